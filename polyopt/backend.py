@@ -1,0 +1,126 @@
+"""What the engines need from an array library. Each adapter implements it."""
+
+import abc
+import contextlib
+import os
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
+from polyopt.rule import Array, Namespace
+from polyopt.state import Spec
+
+HOST = "cpu"
+_MOST_THREADS = 32  # Memory bandwidth runs out well before this.
+
+
+class View(NamedTuple):
+    """Where a tensor's elements lie. Strides are in bytes, and known on the host only."""
+
+    shape: Shape
+    dtype: str
+    device: str
+    address: int = 0
+    strides: Shape = ()
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    def transposed(self) -> "View":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def numpy(self) -> NumpyArray:
+        """Borrow host memory. The array is valid only while the tensor keeps that memory."""
+        dtype = numpy_dtype(self.dtype)
+        if 0 in self.shape:
+            return np.empty(self.shape, dtype)
+        interface = {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+class Backend(abc.ABC):
+    """One framework's tensors."""
+
+    xp: Namespace
+    # A library whose OpenMP threads should run our kernels, since they would compete with ours.
+    openmp_library: str | None = None
+
+    @abc.abstractmethod
+    def view(self, tensor: Array) -> View:
+        """Describe one tensor."""
+
+    @abc.abstractmethod
+    def addresses(self, tensors: Sequence[Array]) -> list[int]:
+        """Return each tensor's address, as quickly as possible."""
+
+    @abc.abstractmethod
+    def layouts(self, tensors: Sequence[Array]) -> object:
+        """Return a quick value that changes if a shape, stride, dtype or device does."""
+
+    @abc.abstractmethod
+    def empty(self, spec: Spec, like: Array) -> Array:
+        """Allocate on the device of `like`."""
+
+    @abc.abstractmethod
+    def assign(self, target: Array, value: Array) -> None:
+        """Overwrite `target` in place, converting the dtype."""
+
+    @abc.abstractmethod
+    def download(self, tensor: Array) -> NumpyArray:
+        """Copy a tensor that is not in host memory."""
+
+    @abc.abstractmethod
+    def upload(self, array: NumpyArray, like: Array) -> Array:
+        """Copy an array to the device of `like`."""
+
+    def stepping(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context with no autograd, no autocast and no queued work on the host."""
+        return contextlib.nullcontext()
+
+    def mark_written(self, tensors: Sequence[Array]) -> None:  # noqa: B027
+        """Tell autograd that these tensors were changed behind its back."""
+
+    def threads(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MOST_THREADS)
+
+    def sparse(self, grads: Sequence[Array]) -> list[bool]:
+        """Say of each gradient whether it holds some rows only."""
+        return [False] * len(grads)
+
+    def rows(self, grad: Array) -> tuple[Array, Array]:
+        """Return a sparse gradient's distinct row numbers, and the summed values of each."""
+        raise NotImplementedError
+
+    def take_rows(self, tensor: Array, rows: Array) -> Array:
+        return tensor[rows]
+
+    def put_rows(self, tensor: Array, rows: Array, values: Array) -> None:
+        tensor[rows] = values
+
+    def spec(self, tensor: Array) -> Spec:
+        return self.view(tensor).spec
+
+    def read(self, tensor: Array) -> NumpyArray:
+        """Return a contiguous copy of a tensor's values."""
+        view = self.view(tensor)
+        return view.numpy().copy() if view.device == HOST else self.download(tensor)
+
+    def write(self, tensor: Array, array: Any) -> None:
+        """Overwrite a tensor with a NumPy array or a number, converting the dtype."""
+        view = self.view(tensor)
+        if view.device == HOST:
+            np.copyto(view.numpy(), array, casting="unsafe")
+        else:
+            values = np.broadcast_to(array, view.shape).astype(numpy_dtype(view.dtype))
+            self.assign(tensor, self.upload(values, tensor))

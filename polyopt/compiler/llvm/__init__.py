@@ -1,0 +1,1 @@
+"""Print kernels, and the runtime that drives them, as LLVM IR."""

@@ -1,0 +1,111 @@
+"""Print the code that all kernels share: the task loop and the strided copy.
+
+A job is five int64: the next task, the number of finished tasks, the number of tasks, their
+address, and the address of the update's numbers. A task is four: a sweep's function, the start
+and end of its (record, tile) pairs, and how many tasks must have finished before it begins.
+Tasks are taken in order, so any number of threads may join at any time, and one is enough.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from polyopt.compiler.llvm.writer import Function, module
+
+_NEXT, _FINISHED, _COUNT, _TASKS, _NUMBERS = range(5)
+_DEFAULT_MXCSR = 0x1F80
+
+
+@contextmanager
+def _default_float_mode(f: Function, triple: str) -> Iterator[None]:
+    """Keep subnormals. Frameworks flush them in some threads and not in others."""
+    if triple.startswith("x86_64"):
+        saved, wanted = f.let("alloca i32"), f.let("alloca i32")
+        f.do(f"store i32 {_DEFAULT_MXCSR}, ptr {wanted}")
+        f.call("void", "llvm.x86.sse.stmxcsr", ("ptr", saved))
+        f.call("void", "llvm.x86.sse.ldmxcsr", ("ptr", wanted))
+        yield
+        f.call("void", "llvm.x86.sse.ldmxcsr", ("ptr", saved))
+    elif triple.startswith(("aarch64", "arm64")):
+        saved = f.call("i64", "llvm.aarch64.get.fpcr")
+        f.call("void", "llvm.aarch64.set.fpcr", ("i64", 0))
+        yield
+        f.call("void", "llvm.aarch64.set.fpcr", ("i64", saved))
+    else:
+        yield
+
+
+def _await_finished(f: Function, count: str, triple: str) -> None:
+    counter = f.element("%job", _FINISHED)
+    with f.forever() as after:
+        finished = f.let(f"load atomic i64, ptr {counter} acquire, align 8")
+        f.leave_if(f.integer("icmp sge", finished, count), after)
+        f.call("i32", "SwitchToThread" if "windows" in triple else "sched_yield")
+
+
+def _worker(name: str, triple: str, to_the_end: bool) -> Function:
+    f = Function(f"@{name}(ptr %job)")
+    count = f.field("%job", _COUNT)
+    tasks, numbers = f.field("%job", _TASKS, "ptr"), f.field("%job", _NUMBERS, "ptr")
+    with _default_float_mode(f, triple), f.forever() as after:
+        number = f.let(f"atomicrmw add ptr {f.element('%job', _NEXT)}, i64 1 monotonic")
+        f.leave_if(f.integer("icmp sge", number, count), after)
+        task = f.element(tasks, f.integer("mul", number, 4))
+        sweep = f.field(task, 0, "ptr")
+        _await_finished(f, f.field(task, 3), triple)
+        with f.loop(f.field(task, 1), f.field(task, 2), 16) as loop:
+            pair = f.let(f"inttoptr i64 {loop.index} to ptr")
+            record, tile = f.field(pair, 0, "ptr"), f.field(pair, 1)
+            f.do(f"call void {sweep}(ptr {record}, i64 {tile}, ptr {numbers})")
+        f.let(f"atomicrmw add ptr {f.element('%job', _FINISHED)}, i64 1 release")
+    if to_the_end:
+        _await_finished(f, count, triple)
+    return f
+
+
+def _transfer(size: int) -> Function:
+    """Copy `length` elements, from index `start` on, between an array and a dense stage.
+
+    The walk is the number of axes, then a length and a stride in bytes for each, innermost first.
+    """
+    f = Function(
+        f"@polyopt_transfer{size}(ptr %array, ptr %walk, ptr %stage, i64 %start, i64 %length, i64 %out)"
+    )
+    element = f"i{8 * size}"
+    outward = f.integer("icmp ne", "%out", 0)
+    rank, width, stride = (f.field("%walk", index) for index in range(3))
+    first_row = f.integer("udiv", "%start", width)
+    stop = f.integer("add", "%start", "%length")
+    last_row = f.integer("udiv", f.integer("sub", stop, 1), width)
+    with f.loop(first_row, f.integer("add", last_row, 1)) as row:
+        with f.loop(1, rank, carried=[("i64", row.index), ("i64", "0")]) as axis:
+            rest, offset = axis.values
+            entry = f.element("%walk", f.integer("mul", axis.index, 2))
+            length = f.field(entry, 1)
+            moved = f.integer("mul", f.integer("urem", rest, length), f.field(entry, 2))
+            axis.following = [f.integer("udiv", rest, length), f.integer("add", offset, moved)]
+        row_start = f.integer("mul", row.index, width)
+        low = f.call("i64", "llvm.smax.i64", ("i64", row_start), ("i64", "%start"))
+        count = f.integer("sub", f.smaller(f.integer("add", row_start, width), stop), low)
+        skipped = f.integer("mul", f.integer("sub", low, row_start), stride)
+        strided = f.element("%array", f.integer("add", axis.values[1], skipped), "i8"), stride
+        dense = f.element("%stage", f.integer("sub", low, "%start"), element), str(size)
+        ends = [
+            (
+                f.let(f"select i1 {outward}, ptr {one[0]}, ptr {other[0]}"),
+                f.let(f"select i1 {outward}, i64 {one[1]}, i64 {other[1]}"),
+            )
+            for one, other in ((dense, strided), (strided, dense))
+        ]
+        with f.loop(0, count) as column:
+            source, target = (
+                f.element(base, f.integer("mul", column.index, step), "i8") for base, step in ends
+            )
+            value = f.let(f"load {element}, ptr {source}, align 1")
+            f.do(f"store {element} {value}, ptr {target}, align 1")
+    return f
+
+
+def print_runtime(triple: str) -> str:
+    """Return the module. `polyopt_lead` returns when the job is done, `polyopt_assist` sooner."""
+    workers = [_worker("polyopt_lead", triple, True), _worker("polyopt_assist", triple, False)]
+    return module([*workers, *map(_transfer, (2, 4, 8))])

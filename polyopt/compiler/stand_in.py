@@ -1,0 +1,116 @@
+"""The array namespace that a rule sees while it is traced."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from polyopt.compiler.tape import UNIT, Reads, Tape, Traced
+from polyopt.namespace import Axis, Composites, normalize_axes, restrict
+
+# Functions such as `zeros` receive no array from which to learn the tape.
+current_tape: ContextVar[Tape] = ContextVar("current_tape")
+
+
+def _elementwise(op: str) -> Callable[..., Traced]:
+    return lambda self, *values: current_tape.get().elementwise(op, *values)
+
+
+def _reduction(op: str) -> Callable[..., Traced]:
+    def reduce(
+        self: Any, x: Traced, /, *, axis: Axis = None, keepdims: bool = False, dtype: Any = None
+    ) -> Traced:
+        tape = x.tape
+        x = tape.operand(x, dtype or ("float32" if x.dtype == "bool" else x.dtype))
+        if axis is not None or keepdims:
+            tape.note(Reads.RANK if axis is None else Reads.AXES)
+        axes = normalize_axes(axis, len(x.labels))
+        labels = tuple(
+            UNIT if position in axes else label
+            for position, label in enumerate(x.labels)
+            if keepdims or position not in axes
+        )
+        if all(x.labels[position] == UNIT for position in axes):
+            return Traced(tape, x.node, x.dtype, labels)
+        return tape.record(op, (x.node,), x.dtype, labels)
+
+    return reduce
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+class _StandIn(Composites):
+    float32, float64, bfloat16, bool = "float32", "float64", "bfloat16", "bool"
+
+    abs, sign, sqrt = _elementwise("abs"), _elementwise("sign"), _elementwise("sqrt")
+    exp, log, tanh = _elementwise("exp"), _elementwise("log"), _elementwise("tanh")
+    maximum, minimum = _elementwise("maximum"), _elementwise("minimum")
+    logical_and, logical_or = _elementwise("and"), _elementwise("or")
+    logical_not = _elementwise("not")
+    sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))
+
+    def where(self, condition: Traced, x: Any, y: Any, /) -> Traced:
+        tape = current_tape.get()
+        return tape.elementwise("where", x, y, condition=tape.operand(condition, "bool"))
+
+    def astype(self, x: Traced, dtype: str, /, *, copy: Any = True) -> Traced:
+        if dtype == "bfloat16":
+            return x.tape.opaque("it computes in bfloat16", dtype, x.shape)
+        return x.tape.operand(x, dtype)
+
+    def finfo(self, of: Any, /) -> Any:
+        info = np.finfo(getattr(of, "dtype", of))
+        names = ("eps", "max", "min", "smallest_normal")
+        return SimpleNamespace(**{name: float(getattr(info, name)) for name in names})
+
+    def asarray(self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Any:
+        return current_tape.get().operand(x, dtype or getattr(x, "dtype", "float64"))
+
+    def full(self, shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Traced:
+        return self.broadcast_to(self.asarray(fill_value, dtype=dtype), shape)
+
+    def full_like(
+        self, x: Traced, /, fill_value: Any, *, dtype: Any = None, device: Any = None
+    ) -> Traced:
+        fill = x.tape.operand(fill_value, dtype or x.dtype)
+        return x.tape.record("broadcast", (fill.node,), fill.dtype, x.labels)
+
+    def broadcast_to(self, x: Traced, /, shape: Any) -> Traced:
+        shape = _as_shape(shape)
+        if not shape:
+            return x
+        x.tape.note(Reads.SHAPE)
+        labels = x.tape.broadcast(x.labels, x.tape.fresh_labels(shape))
+        return x.tape.record("broadcast", (x.node,), x.dtype, labels)
+
+    def reshape(self, x: Traced, /, shape: Any, *, copy: Any = None) -> Traced:
+        old, new = x.shape, _as_shape(shape)
+        if -1 in new:
+            new = tuple(math.prod(old) // -math.prod(new) if size == -1 else size for size in new)
+        if math.prod(old) != math.prod(new):
+            raise ValueError(f"cannot reshape {old} to {shape}")
+        if [size for size in old if size != 1] != [size for size in new if size != 1]:
+            return x.tape.opaque("it joins or splits axes with reshape", x.dtype, new)
+        kept = (label for label in x.labels if label != UNIT)
+        return x.relabelled(tuple(UNIT if size == 1 else next(kept) for size in new))
+
+    def expand_dims(self, x: Traced, /, axis: int = 0) -> Traced:
+        (position,) = normalize_axes(axis, len(x.labels) + 1)
+        return x.relabelled((*x.labels[:position], UNIT, *x.labels[position:]))
+
+    def squeeze(self, x: Traced, /, axis: Axis) -> Traced:
+        axes = normalize_axes(axis, len(x.labels))
+        if any(x.labels[position] != UNIT for position in axes):
+            raise ValueError(f"cannot squeeze axis {axis} of shape {x.shape}")
+        return x.relabelled(tuple(label for at, label in enumerate(x.labels) if at not in axes))
+
+    def permute_dims(self, x: Traced, /, axes: tuple[int, ...]) -> Traced:
+        return x.relabelled(tuple(x.labels[position] for position in axes))
+
+
+STAND_IN = restrict(_StandIn())

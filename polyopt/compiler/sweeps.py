@@ -1,0 +1,199 @@
+"""Split a program into sweeps: loops over a set of axes, with nothing in between.
+
+A reduction ends a sweep. So does a value on few axes that is used on more, such as a row's
+factor: it is computed once into a small temporary. Values as large as the parameter are never
+stored, but computed again. Only the last sweeps write to the user's arrays, so every earlier one
+sees their old values.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+from polyopt.compiler.tape import UNIT, Labels, NotFusableError
+from polyopt.compiler.trace import PARAM, Program
+
+Axes: TypeAlias = tuple[int, ...]
+REDUCTIONS = frozenset({"sum", "mean", "max", "min"})
+
+
+class Buffer(NamedTuple):
+    """Memory that sweeps use: a user's array, a temporary, or a reduction's partial results."""
+
+    role: Literal["array", "temporary", "partial"]
+    dtype: str
+    axes: Axes
+    reduction: str = ""
+    reduced: Axes = ()
+
+
+class Instruction(NamedTuple):
+    """One value of a sweep. `source` is a buffer or a number; `arguments` are earlier values."""
+
+    op: str
+    dtype: str
+    arguments: tuple[int, ...] = ()
+    source: int = -1
+
+
+class Sweep(NamedTuple):
+    """A loop over `axes`. Each write sends a value to a buffer, once all values are computed."""
+
+    axes: Axes
+    instructions: tuple[Instruction, ...]
+    writes: tuple[tuple[int, int], ...]
+
+
+class Kernel(NamedTuple):
+    """Sweeps to run in order. It is the same for all ranks that give the same loops."""
+
+    rank: int
+    buffers: tuple[Buffer, ...]
+    sweeps: tuple[Sweep, ...]
+
+    @property
+    def is_elementwise(self) -> bool:
+        return all(buffer.role == "array" for buffer in self.buffers) and self.rank <= 1
+
+
+class Schedule(NamedTuple):
+    """A kernel, and how an update's arrays map onto it."""
+
+    kernel: Kernel
+    merged: tuple[Axes, ...]  # for each of the kernel's axes, the parameter's axes that form it
+    arrays: dict[int, int]  # buffer -> the number of the update's array
+    written: frozenset[int]  # numbers of arrays
+
+
+def _resolve_labels(program: Program) -> dict[int, int]:
+    """Map each label to the parameter axis that broadcasting tied it to."""
+    axis_of = {axis: axis for axis in range(program.rank)}
+    pairs = [*program.ties, *(pair[::-1] for pair in program.ties)]
+    while found := {
+        new: axis_of[old] for old, new in pairs if old in axis_of and new not in axis_of
+    }:
+        axis_of |= found
+    crossed = any(axis_of.get(one) != axis_of.get(other) for one, other in pairs)
+    for labels in program.broadcasts:
+        axes = [axis_of[label] for label in labels if label in axis_of]
+        crossed |= len(set(axes)) < len(axes)
+    if crossed:
+        raise NotFusableError("it pairs one axis of the parameter with another")
+    return axis_of
+
+
+class _Splitter:
+    def __init__(self, program: Program) -> None:
+        self.records = program.records
+        self.results = [(old, new) for old, new in program.results if old != new]
+        self.buffers: list[Buffer] = []
+        self.buffer_of: dict[tuple[str, int], int] = {}
+        self.arrays: dict[int, int] = {}
+
+        live = {PARAM, *itertools.chain(*self.results)}
+        for node in reversed(range(len(self.records))):
+            if node in live:
+                live.update(self.records[node][1])
+        self.live = sorted(live)
+
+        axis_of = _resolve_labels(program)
+        spans = {node: self._span(node, axis_of) for node in self.live}
+        # Neighbouring axes that no value tells apart become one loop.
+        runs = itertools.groupby(spans[PARAM], lambda axis: [axis in s for s in spans.values()])
+        self.merged = tuple(tuple(run) for _, run in runs)
+        self.axes = {
+            node: tuple(index for index, run in enumerate(self.merged) if run[0] in span)
+            for node, span in spans.items()
+        }
+
+    def _span(self, node: int, axis_of: dict[int, int]) -> Labels:
+        op, _, _, labels, _ = self.records[node]
+        if any(label != UNIT and label not in axis_of for label in labels):
+            raise NotFusableError("one of its arrays has an axis that the parameter lacks")
+        span = tuple(axis_of[label] for label in labels if label != UNIT)
+        if op == "input" and list(span) != sorted(span):
+            raise NotFusableError("its state has the parameter's axes in another order")
+        return span
+
+    def _is_handed_over(self, node: int, to_axes: Axes) -> bool:
+        """Whether `node` reaches a sweep over `to_axes` through a temporary."""
+        return self.axes[node] != to_axes and self.records[node][0] not in ("input", "number")
+
+    def _buffer(self, role: Literal["array", "temporary", "partial"], node: int) -> int:
+        if (role, node) not in self.buffer_of:
+            op, arguments, dtype, _, detail = self.records[node]
+            axes = self.axes[node]
+            buffer = Buffer(role, dtype, axes)
+            if role == "array":
+                self.arrays[len(self.buffers)] = detail[0]
+                buffer = Buffer(role, detail[1], axes)
+            elif role == "partial":
+                reduced = tuple(axis for axis in self.axes[arguments[0]] if axis not in axes)
+                buffer = Buffer(role, "float64", axes, op, reduced)
+            self.buffer_of[role, node] = len(self.buffers)
+            self.buffers.append(buffer)
+        return self.buffer_of[role, node]
+
+    def split(self) -> list[Sweep]:
+        level: dict[int, int] = {}
+        early: dict[tuple[int, Axes], dict[int, int]] = defaultdict(dict)
+        for node in self.live:
+            op, arguments, *_ = self.records[node]
+            level[node] = 0
+            for argument in arguments:
+                if op in REDUCTIONS:
+                    target = self._buffer("partial", node)
+                elif self._is_handed_over(argument, self.axes[node]):
+                    target = self._buffer("temporary", argument)
+                else:
+                    level[node] = max(level[node], level[argument])
+                    continue
+                early[level[argument], self.axes[argument]][target] = argument
+                level[node] = max(level[node], level[argument] + 1)
+
+        final: dict[Axes, dict[int, int]] = defaultdict(dict)
+        for old, new in self.results:
+            final[self.axes[old]][self._buffer("array", old)] = new
+        # A sweep reads arrays on its own axes or fewer, so the wider ones must write first.
+        widest_first = sorted(final, key=len, reverse=True)
+        return [self._sweep(axes, early[at, axes].items()) for at, axes in sorted(early)] + [
+            self._sweep(axes, final[axes].items()) for axes in widest_first
+        ]
+
+    def _sweep(self, axes: Axes, writes: Iterable[tuple[int, int]]) -> Sweep:
+        writes = list(writes)
+        needed = {node for _, node in writes}
+        for node in reversed(self.live):
+            op, arguments, *_ = self.records[node]
+            if node in needed and op not in REDUCTIONS and not self._is_handed_over(node, axes):
+                needed.update(arguments)
+
+        value_of: dict[int, int] = {}
+        # Equal instructions share a value, so a rule may spell out a subexpression twice.
+        position: dict[Instruction, int] = {}
+        for node in sorted(needed):
+            op, arguments, dtype, _, detail = self.records[node]
+            if op == "number":
+                instruction = Instruction(op, dtype, source=detail)
+            elif op == "input":
+                instruction = Instruction("load", dtype, source=self._buffer("array", node))
+            elif self._is_handed_over(node, axes):
+                instruction = Instruction("load", dtype, source=self._buffer("temporary", node))
+            elif op in REDUCTIONS:
+                instruction = Instruction("combine", dtype, source=self._buffer("partial", node))
+            else:
+                instruction = Instruction(op, dtype, tuple(value_of[each] for each in arguments))
+            value_of[node] = position.setdefault(instruction, len(position))
+        return Sweep(axes, tuple(position), tuple((to, value_of[node]) for to, node in writes))
+
+
+@functools.lru_cache(maxsize=1024)
+def schedule(program: Program) -> Schedule:
+    """Return the sweeps that compute `program`."""
+    splitter = _Splitter(program)
+    sweeps = splitter.split()
+    kernel = Kernel(len(splitter.merged), tuple(splitter.buffers), tuple(sweeps))
+    written = frozenset(program.records[old][4][0] for old, _ in splitter.results)
+    return Schedule(kernel, splitter.merged, splitter.arrays, written)

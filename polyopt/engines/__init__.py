@@ -1,0 +1,1 @@
+"""Run one update over many tensors."""

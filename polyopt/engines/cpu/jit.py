@@ -1,0 +1,62 @@
+"""Compile kernels for this processor, once each."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from polyopt.compiler.llvm.kernel import print_sweeps
+from polyopt.compiler.llvm.runtime import print_runtime
+from polyopt.compiler.sweeps import Kernel
+
+_lock = threading.Lock()
+_serial = itertools.count()
+
+
+class Runtime(NamedTuple):
+    """The JIT, which owns all machine code, and the addresses of the two task loops."""
+
+    jit: Any
+    lead: int
+    assist: int
+
+
+def _add(jit: Any, source: str, names: Iterable[str]) -> tuple[int, ...]:
+    module = llvm.parse_assembly(source)
+    module.verify()
+    jit.add_module(module)
+    jit.finalize_object()
+    return tuple(jit.get_function_address(name) for name in names)
+
+
+@functools.cache
+def _load_runtime() -> Runtime:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu=llvm.get_host_cpu_name(),
+        features=llvm.get_host_cpu_features().flatten(),
+        opt=2,
+        jit=True,
+    )
+    jit = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    return Runtime(jit, *_add(jit, print_runtime(triple), ["polyopt_lead", "polyopt_assist"]))
+
+
+def runtime() -> Runtime:
+    """Return the process's runtime."""
+    with _lock:
+        return _load_runtime()
+
+
+@functools.cache
+def compile_kernel(kernel: Kernel) -> tuple[int, ...]:
+    """Return the address of each sweep's function."""
+    jit = runtime().jit
+    with _lock:
+        names = [f"sweep{next(_serial)}" for _ in kernel.sweeps]
+        return _add(jit, print_sweeps(kernel, names), names)

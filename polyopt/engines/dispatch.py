@@ -1,0 +1,138 @@
+"""Choose an engine for each parameter, tracing once for each distinct case."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from polyopt.backend import HOST, Backend
+from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.tape import NotFusableError, Reads
+from polyopt.compiler.trace import Program, Trace, trace
+from polyopt.engines.eager import run_eagerly
+from polyopt.engines.roster import Member, likeness
+from polyopt.errors import FallbackWarning
+from polyopt.rule import Array
+from polyopt.slot import Slot
+from polyopt.update import Scalars, Update
+
+if TYPE_CHECKING:
+    from polyopt.engines.cpu.plan import Plan
+
+Engine = Literal["auto", "fused", "eager"]
+_LEVEL = {Reads.NOTHING: 0, Reads.RANK: 1, Reads.AXES: 1, Reads.SHAPE: 2}
+
+
+class Case:
+    """Members that are alike at some level of detail, and the plans made for them."""
+
+    def __init__(self, members: list[Member], slots: Sequence[Slot], level: int = -1) -> None:
+        self.members = members
+        self.level = level
+        self.slots = [slots[member.index] for member in members]
+        self.plans: dict[Program, Plan | NotFusableError] = {}
+        self._all_slots = slots
+
+    @cached_property
+    def finer(self) -> list["Case"]:
+        alike = defaultdict(list)
+        for member in self.members:
+            alike[likeness(member, self.level + 1)].append(member)
+        return [Case(members, self._all_slots, self.level + 1) for members in alike.values()]
+
+
+class Job(NamedTuple):
+    """Checked work. `run` writes, and returns the new scalar state of `slots`."""
+
+    slots: list[Slot]
+    run: Callable[[], Scalars]
+
+
+class Dispatcher:
+    """Turns updates into jobs."""
+
+    def __init__(self, backend: Backend, engine: Engine, threads: int | None) -> None:
+        if engine not in ("auto", "fused", "eager"):
+            raise ValueError(f"engine must be 'auto', 'fused' or 'eager', not {engine!r}.")
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ValueError(f"threads must be a positive integer or None, not {threads!r}.")
+        self.backend = backend
+        self.engine = engine
+        self.threads = threads
+        self._warned: set[str] = set()
+
+    def jobs(self, update: Update, case: Case, grads: Sequence[Array]) -> list[Job]:
+        """Prepare `update` for a case's members. Nothing is written until the jobs run."""
+        return [job for each in case.finer for job in self._jobs(update, each, grads)]
+
+    def _jobs(
+        self,
+        update: Update,
+        case: Case,
+        grads: Sequence[Array],
+        traced: Trace | None = None,
+    ) -> Iterator[Job]:
+        first = case.members[0]
+        param, grad = first.views[:2]
+        if 0 in param.shape:
+            yield Job(case.slots, lambda: update.scalars)
+            return
+        if self.engine != "eager":
+            try:
+                traced = traced or trace(
+                    update, param.spec, grad.dtype, first.state, first.rounded_dtype
+                )
+                if _LEVEL[traced.reads] > case.level:
+                    for finer in case.finer:
+                        yield from self._jobs(update, finer, grads, traced)
+                        traced = None
+                    return
+                # The framework's own matrix product is the fast way, so there is nothing to report.
+                if not traced.has_matmul:
+                    yield self._fused(case, traced, grads)
+                    return
+            except NotFusableError as reason:
+                self._fall_back(update, case.slots[0], reason)
+        for member, slot in zip(case.members, case.slots, strict=True):
+            yield Job([slot], partial(run_eagerly, self.backend, update, slot, grads[member.index]))
+
+    def _fused(self, case: Case, traced: Trace, grads: Sequence[Array]) -> Job:
+        device = case.members[0].views[0].device
+        if device != HOST:
+            raise NotFusableError(f"there is no fused engine for {device}")
+        if traced.obstacle:
+            raise NotFusableError(traced.obstacle)
+        plan = case.plans.get(traced.program)
+        if plan is None:
+            from polyopt.engines.cpu.plan import Plan  # LLVM loads with the first kernel.
+
+            try:
+                plan = Plan(schedule(traced.program), case.members, flatten=case.level == 0)
+            except NotFusableError as reason:
+                plan = reason
+            case.plans[traced.program] = plan
+        if isinstance(plan, NotFusableError):
+            raise NotFusableError(str(plan))
+        backend, ready = self.backend, plan
+        own = grads if len(grads) == len(case.members) else [grads[m.index] for m in case.members]
+        addresses = backend.addresses(own)
+
+        def run() -> Scalars:
+            threads = self.threads or backend.threads()
+            ready.run(addresses, traced.numbers, threads, backend.openmp_library)
+            return traced.scalars
+
+        return Job(case.slots, run)
+
+    def _fall_back(self, update: Update, slot: Slot, reason: NotFusableError) -> None:
+        problem = (
+            f"{update.rule.name} cannot be fused for parameter {slot.name!r} because {reason}."
+        )
+        if self.engine == "fused":
+            raise RuntimeError(f"{problem} Use engine='auto' or 'eager'.") from None
+        if str(reason) not in self._warned:
+            self._warned.add(str(reason))
+            warnings.warn(
+                f"{problem} It runs eagerly, which is slower.", FallbackWarning, stacklevel=2
+            )

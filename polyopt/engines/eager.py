@@ -1,0 +1,50 @@
+"""Run a rule on the framework's own operations, one parameter at a time."""
+
+from polyopt.backend import Backend
+from polyopt.dtypes import working_dtype
+from polyopt.rule import Array
+from polyopt.slot import Slot
+from polyopt.state import Spec, state_layout
+from polyopt.update import Scalars, Update
+
+
+def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Scalars:
+    """Update one slot in place, and return its new scalar state."""
+    xp = backend.xp
+    weights = slot.param if slot.master is None else slot.master
+    seen = slot.seen(backend.spec(weights))
+
+    def as_seen(tensor: Array, wanted: Spec) -> Array:
+        stored = backend.spec(tensor)
+        if stored.dtype != wanted.dtype:
+            tensor = xp.astype(tensor, getattr(xp, wanted.dtype))
+        if slot.transposed and wanted.shape == seen.shape:
+            return xp.matrix_transpose(tensor)
+        return tensor if stored.shape == wanted.shape else xp.reshape(tensor, wanted.shape)
+
+    def as_stored(value: Array, target: Array, wanted: Spec) -> Array:
+        if slot.transposed and wanted.shape == seen.shape:
+            return xp.matrix_transpose(value)
+        shape = backend.spec(target).shape
+        return value if shape == wanted.shape else xp.reshape(value, shape)
+
+    param_spec = Spec(seen.shape, working_dtype(seen.dtype))
+    specs = state_layout(update.rule, seen).arrays
+    param = as_seen(weights, param_spec)
+    arrays = {key: as_seen(slot.arrays[key], spec) for key, spec in specs.items()}
+    new_param, new_arrays, scalars = update.apply(xp, param, as_seen(grad, param_spec), arrays)
+
+    results = [(f"state {k!r}", slot.arrays[k], arrays[k], new_arrays[k], specs[k]) for k in specs]
+    results.append(("the parameter", weights, param, new_param, param_spec))
+    writes = []
+    for what, target, old, new, spec in results:
+        if new is not old:
+            update.check_result(what, spec, backend.spec(new) if hasattr(new, "dtype") else None)
+            # A rule may hand back one of its inputs, which an earlier write would overwrite.
+            borrowed = any(new is each for each in (param, *arrays.values()))
+            writes.append((target, as_stored(new * 1.0 if borrowed else new, target, spec)))
+    for target, value in writes:
+        backend.assign(target, value)
+    if slot.master is not None:
+        backend.assign(slot.param, slot.master)
+    return scalars

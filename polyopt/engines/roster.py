@@ -1,0 +1,128 @@
+"""The checked tensors of one group, kept from step to step while nothing about them changes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from polyopt.backend import HOST, Backend, View
+from polyopt.dtypes import FLOAT_SIZES, Shape
+from polyopt.rule import Array, Rule
+from polyopt.slot import Slot
+from polyopt.state import Spec, state_layout, without_rate
+
+
+class Member(NamedTuple):
+    """One parameter's arrays, oriented as the rule sees them and numbered as a trace does."""
+
+    index: int
+    views: list[View]
+    state: dict[str, Spec]
+    rounded_dtype: str | None
+
+
+def _long_axes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def check_like_parameter(slot: Slot, what: str, found: View, shape: Shape, device: str) -> None:
+    """Raise unless a gradient or a state tensor can be used with its parameter."""
+    problem = None
+    if found.shape != shape:
+        problem = f"must have shape {shape}, but has {found.shape}. Check that it belongs there"
+    elif found.device != device:
+        problem = f"must be on {device} with it, but is on {found.device}. Move it there"
+    elif found.dtype not in FLOAT_SIZES:
+        problem = f"must be one of {', '.join(FLOAT_SIZES)}, but is {found.dtype}. Cast it"
+    if problem:
+        raise ValueError(f"The {what} of parameter {slot.name!r} {problem}. Nothing was updated.")
+
+
+def _member(backend: Backend, rule: Rule, index: int, slot: Slot, grad: Array) -> Member:
+    param = backend.view(slot.param)
+    if param.device == HOST and 0 not in param.shape:
+        if any(
+            size > 1 and not stride for size, stride in zip(param.shape, param.strides, strict=True)
+        ):
+            raise ValueError(
+                f"Parameter {slot.name!r} is broadcast, so several of its elements share memory "
+                "and cannot be updated. Give the optimizer a copy."
+            )
+
+    def like_param(what: str, tensor: Array) -> View:
+        view = backend.view(tensor)
+        check_like_parameter(slot, what, view, param.shape, param.device)
+        return view.transposed() if slot.transposed else view
+
+    weights = like_param("master copy", slot.param if slot.master is None else slot.master)
+    views, state = [weights, like_param("gradient", grad)], {}
+    for key, spec in state_layout(rule, weights.spec).arrays.items():
+        if spec.shape == weights.shape and slot.transposed:
+            view = like_param(f"state {key!r}", slot.arrays[key])
+        else:
+            view = backend.view(slot.arrays[key])
+            fits = _long_axes(view.shape) == _long_axes(spec.shape)
+            shape = view.shape if fits else spec.shape
+            check_like_parameter(slot, f"state {key!r}", view, shape, param.device)
+        views.append(view)
+        state[key] = Spec(spec.shape, view.dtype)
+    if slot.master is None:
+        return Member(index, views, state, None)
+    return Member(index, [*views, like_param("value", slot.param)], state, param.dtype)
+
+
+class Roster:
+    """Kernels write through raw pointers, so `holds` must be true before each use."""
+
+    def __init__(self, backend: Backend, rule: Rule, slots: list[Slot], grads: Sequence[Array]):
+        self.members = [
+            _member(backend, rule, index, slot, grad)
+            for index, (slot, grad) in enumerate(zip(slots, grads, strict=True))
+        ]
+        self.slots = list(slots)
+        self.params = [slot.param for slot in slots]
+        self._backend = backend
+        self._rule = without_rate(rule)
+        self._state_layouts = {
+            spec: state_layout(rule, spec) for spec in {each.views[0].spec for each in self.members}
+        }
+        masters = [slot.master for slot in slots if slot.master is not None]
+        state = itertools.chain.from_iterable(slot.arrays.values() for slot in slots)
+        self._kept = [*self.params, *masters, *state]
+        self._memory = self._survey(grads)
+
+    def _survey(self, grads: Sequence[Array]) -> object:
+        # State is ours, so its address stands for its layout. Whoever replaces a state tensor
+        # discards the roster.
+        backend = self._backend
+        return backend.layouts(self.params), backend.layouts(grads), backend.addresses(self._kept)
+
+    def holds(self, rule: Rule, slots: list[Slot], grads: Sequence[Array]) -> bool:
+        """Whether these are the same tensors, laid out as before, and `rule` needs no others."""
+        if slots != self.slots or self._survey(grads) != self._memory:
+            return False
+        rule = without_rate(rule)
+        if rule != self._rule:
+            if any(state_layout(rule, spec) != old for spec, old in self._state_layouts.items()):
+                return False
+            self._rule = rule
+        return True
+
+
+def likeness(member: Member, level: int) -> object:
+    """Return what members must share for one trace to serve both.
+
+    Level 0 is enough for a trace that ignores axes, 1 for one that reads no length, 2 for any.
+    """
+    param, grad = member.views[:2]
+    shapes = [param.shape, *(spec.shape for spec in member.state.values())]
+    if level == 2:
+        return tuple(shapes)
+    if level == 1:
+        return tuple(tuple(size == 1 for size in shape) for shape in shapes)
+    state = tuple(
+        (key, spec.dtype, spec.shape == param.shape, spec.shape == ())
+        for key, spec in member.state.items()
+    )
+    size = min(math.prod(param.shape), 2)
+    return param.device, param.dtype, grad.dtype, member.rounded_dtype, size, state

@@ -1,0 +1,22 @@
+"""The exceptions and warnings that callers may want to single out."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(ValueError):
+    """Saved state cannot be read, or does not fit its destination. Nothing was changed."""
+
+
+class MigrationWarning(UserWarning):
+    """A run was moved, but something that it held has no place at the destination."""
+
+
+class FallbackWarning(UserWarning):
+    """`engine="auto"` could not fuse an update and runs it eagerly."""
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    """Quote names for a message. `repr` keeps control characters out of the terminal."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return (", ".join(quoted[:most]) or "none") + rest

@@ -1,0 +1,113 @@
+"""The subset of the array API standard (2024.12) that rules may use."""
+
+import math
+import operator
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from polyopt.rule import Array
+
+Axis = int | tuple[int, ...] | None
+
+_BY_OPERATOR: dict[str, Callable[..., Array]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "pow": operator.pow,
+    "negative": operator.neg,
+    "matmul": operator.matmul,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1.0 / x,
+    "isnan": lambda x: x != x,
+}
+SUBSET = frozenset(
+    {*_BY_OPERATOR}
+    | {"abs", "sign", "sqrt", "exp", "log", "tanh", "maximum", "minimum", "clip", "where"}
+    | {"isfinite", "logical_and", "logical_or", "logical_not"}
+    | {"sum", "mean", "max", "min", "any", "all"}
+    | {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "asarray"}
+    | {"reshape", "expand_dims", "squeeze", "broadcast_to", "permute_dims", "matrix_transpose"}
+    | {"astype", "finfo", "float32", "float64", "bool", "inf"}
+)
+
+
+class _Closed(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{name!r} is outside the part of the array API that rules may use. "
+            f"This namespace has {', '.join(sorted(vars(self)))}."
+        )
+
+
+def restrict(source: Any, **replacements: Any) -> Any:
+    """Return the `xp` that rules receive: the subset of `source`, and an error for the rest."""
+    members = {name: getattr(source, name) for name in SUBSET - replacements.keys()}
+    if hasattr(source, "bfloat16"):
+        members["bfloat16"] = source.bfloat16
+    linalg = _Closed(vector_norm=source.linalg.vector_norm)
+    return _Closed(**members | replacements, linalg=linalg)
+
+
+def normalize_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """Return the axes that `axis` names, counted from 0."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = (axis,) if isinstance(axis, int) else tuple(axis)
+    if not all(-ndim <= each < ndim for each in axes):
+        raise ValueError(f"axis {axis} is out of range for an array with {ndim} axes")
+    return tuple(each % ndim for each in axes)
+
+
+class Composites:
+    """Base of our own namespaces: the functions that follow from a library's primitives."""
+
+    inf = math.inf
+
+    def __init__(self) -> None:
+        vars(self).update(_BY_OPERATOR)
+        self.linalg = SimpleNamespace(vector_norm=self._vector_norm)
+
+    def zeros(self: Any, shape: Any, **placement: Any) -> Array:
+        return self.full(shape, 0.0, **placement)
+
+    def ones(self: Any, shape: Any, **placement: Any) -> Array:
+        return self.full(shape, 1.0, **placement)
+
+    def zeros_like(self: Any, x: Array, /, **placement: Any) -> Array:
+        return self.full_like(x, 0.0, **placement)
+
+    def ones_like(self: Any, x: Array, /, **placement: Any) -> Array:
+        return self.full_like(x, 1.0, **placement)
+
+    def isfinite(self: Any, x: Array, /) -> Array:
+        return self.abs(x) < math.inf
+
+    def clip(self: Any, x: Array, /, min: Any = None, max: Any = None) -> Array:
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def any(self: Any, x: Array, /, **over: Any) -> Array:
+        return self.max(self.abs(self.astype(x, self.float32)), **over) != 0.0
+
+    def all(self: Any, x: Array, /, **over: Any) -> Array:
+        return self.min(self.abs(self.astype(x, self.float32)), **over) != 0.0
+
+    def matrix_transpose(self: Any, x: Array, /) -> Array:
+        return self.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+    def _vector_norm(self: Any, x: Array, /, *, ord: float = 2, **over: Any) -> Array:
+        if ord == 2:
+            return self.sqrt(self.sum(x * x, **over))
+        if ord == 0:
+            return self.sum(self.astype(x != 0.0, x.dtype), **over)
+        if math.isinf(ord):
+            return (self.max if ord > 0 else self.min)(self.abs(x), **over)
+        return self.sum(self.abs(x) ** ord, **over) ** (1 / ord)

@@ -1,0 +1,254 @@
+"""What every optimizer shares: groups, step counts, master weights and the choice of engine."""
+
+import abc
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from polyopt.backend import Backend
+from polyopt.dtypes import working_dtype
+from polyopt.engines.dispatch import Case, Dispatcher, Engine, Job
+from polyopt.engines.roster import Roster
+from polyopt.engines.sparse import densify, excerpt
+from polyopt.rule import Array, Rule, differences, with_options
+from polyopt.slot import Slot, check_state_keys, start, stored_layout
+from polyopt.state import Spec
+from polyopt.treatment import UNTREATED, Treatment
+from polyopt.update import Method, Update
+
+
+class Group(NamedTuple):
+    """Parameters, and the rule that their next step will use."""
+
+    parameters: list[Array]
+    rule: Rule
+
+
+class Batch(NamedTuple):
+    """Slots that are stepped alike."""
+
+    rule: Rule
+    slots: list[Slot]
+    treatment: Treatment = UNTREATED
+    lazy: bool = False
+
+
+def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
+    """Return the rule of a group dictionary: its own or the default, with its overrides."""
+    rule = group.get("rule", default)
+    if not isinstance(rule, Rule):
+        raise TypeError(f"Expected a rule such as polyopt.AdamW(lr=1e-3), but got {rule!r}.")
+    skipped = {"params", "rule", "sparse", *reserved}
+    overrides = {key: value for key, value in group.items() if key not in skipped}
+    return with_options(rule, overrides) if overrides else rule
+
+
+def is_lazy(group: Mapping[str, Any]) -> bool:
+    """Whether a group dictionary asks to update only the rows of a sparse gradient."""
+    setting = group.get("sparse", "dense")
+    if setting not in ("dense", "lazy"):
+        raise ValueError(f"A group's 'sparse' must be 'dense' or 'lazy', not {setting!r}.")
+    return bool(setting == "lazy")
+
+
+class _Prepared:
+    """A roster, and its members sorted by step count and scalar state."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.cases: dict[tuple[int, ...], Case] = {}
+
+    def by_progress(self) -> Iterable[Case]:
+        slots, members = self.roster.slots, self.roster.members
+        progress = [(slot.step, slot.scalars) for slot in slots]
+        if progress.count(progress[0]) == len(progress):
+            parts = [tuple(range(len(slots)))]
+        else:
+            alike = defaultdict(list)
+            for index, key in enumerate(progress):
+                alike[key].append(index)
+            parts = list(map(tuple, alike.values()))
+        self.cases = {
+            part: self.cases.get(part) or Case([members[index] for index in part], slots)
+            for part in parts
+        }
+        return self.cases.values()
+
+
+class Stepper:
+    """Steps batches of slots. Everything is checked before anything is written."""
+
+    def __init__(self, backend: Backend, engine: Engine = "auto", threads: int | None = None):
+        self.backend = backend
+        self.dispatcher = Dispatcher(backend, engine, threads)
+        self.evaluating = False
+        self.master_weights = False
+        # Some native classes keep half-precision state for half-precision parameters.
+        self.state_follows_param = False
+        self._prepared: dict[Slot, _Prepared] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": {}}  # A copy must not write through our pointers.
+
+    def forget_tensors(self) -> None:
+        """Call this after replacing a slot's tensors, as opposed to writing into them."""
+        self._prepared = {}
+
+    def prepare_state(self, slot: Slot, rule: Rule) -> None:
+        """See that a slot has the state that `rule` needs."""
+        backend = self.backend
+        layout = stored_layout(backend, slot, rule)
+        if self.master_weights and slot.master is None:
+            spec = backend.spec(slot.param)
+            if working_dtype(spec.dtype) != spec.dtype:
+                slot.master = backend.empty(Spec(spec.shape, "float32"), slot.param)
+                backend.assign(slot.master, slot.param)
+        stateless = not (slot.arrays or slot.scalars)
+        if not slot.started or (stateless and any(layout)):
+            start(backend, slot, rule, self.state_follows_param)
+        check_state_keys(slot, rule, layout)
+
+    def step(self, work: Iterable[tuple[Batch, Sequence[Array]]]) -> None:
+        """Update each batch from its gradients. A gradient of None skips its slot."""
+        if self.evaluating:
+            raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
+        self._run(work, "update")
+
+    def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
+        """Put the weights for evaluation, or for training, into the parameters."""
+        if evaluating != self.evaluating:
+            method: Method = "to_eval" if evaluating else "to_train"
+            work = [
+                (Batch(batch.rule, batch.slots), [s.param if s.step else None for s in batch.slots])
+                for batch in batches
+                if getattr(type(batch.rule), method) is not getattr(Rule, method)
+            ]
+            self._run(work, method)
+            self.evaluating = evaluating
+
+    def _run(self, work: Iterable[tuple[Batch, Sequence[Array]]], method: Method) -> None:
+        with self.backend.stepping():
+            jobs: list[Job] = []
+            afterwards: list[Callable[[], None]] = []
+            undo: list[tuple[Slot, dict[str, Array], Array]] = []
+            in_use: dict[Slot, _Prepared] = {}
+            try:
+                for batch, given in work:
+                    slots, grads = self._present(batch, given, undo, afterwards)
+                    if slots:
+                        prepared = in_use[slots[0]] = self._prepare(batch.rule, slots, grads, undo)
+                        for case in prepared.by_progress():
+                            first = case.slots[0]
+                            step = first.step + (method == "update")
+                            update = Update(
+                                batch.rule, step, first.scalars, batch.treatment, method
+                            )
+                            jobs += self.dispatcher.jobs(update, case, grads)
+            except BaseException:
+                for slot, arrays, master in undo:
+                    slot.reset()
+                    slot.arrays, slot.master = arrays, master
+                self.forget_tensors()
+                raise
+            self._prepared = in_use
+
+            advance = int(method == "update")
+            for job in jobs:
+                scalars = job.run()
+                for slot in job.slots:
+                    slot.step += advance
+                    slot.scalars = scalars
+            for prepared in in_use.values():
+                self.backend.mark_written(prepared.roster.params)
+            for finish in afterwards:
+                finish()
+
+    def _present(
+        self, batch: Batch, given: Sequence[Array], undo: list[Any], afterwards: list[Any]
+    ) -> tuple[list[Slot], list[Array]]:
+        """Return the slots that have a gradient, and those gradients as dense tensors."""
+        present = [grad is not None for grad in given]
+        slots = list(itertools.compress(batch.slots, present))
+        grads = list(itertools.compress(given, present))
+        for index in itertools.compress(itertools.count(), self.backend.sparse(grads)):
+            slot, grad = slots[index], grads[index]
+            if batch.lazy:
+                self._prepare_undoably(slot, batch.rule, undo)
+                slots[index], grads[index], put_back = excerpt(self.backend, batch.rule, slot, grad)
+                afterwards.append(put_back)
+            else:
+                grads[index] = densify(self.backend, slot, grad)
+        return slots, grads
+
+    def _prepare_undoably(self, slot: Slot, rule: Rule, undo: list[Any]) -> None:
+        if not slot.started:
+            undo.append((slot, dict(slot.arrays), slot.master))
+        self.prepare_state(slot, rule)
+
+    def _prepare(
+        self, rule: Rule, slots: list[Slot], grads: list[Array], undo: list[Any]
+    ) -> _Prepared:
+        prepared = self._prepared.get(slots[0])
+        if prepared and prepared.roster.holds(rule, slots, grads):
+            return prepared
+        for slot in slots:
+            self._prepare_undoably(slot, rule, undo)
+        return _Prepared(Roster(self.backend, rule, slots, grads))
+
+
+class Controls(abc.ABC):
+    """The methods that every polyopt optimizer has, beside its framework's own."""
+
+    _stepper: Stepper
+
+    @abc.abstractmethod
+    def _batches(self) -> list[Batch]:
+        """Return the slots with the rules that their next step will use."""
+
+    @abc.abstractmethod
+    def _declared_rules(self) -> list[Rule]:
+        """Return the rule of each group as the user declared it, at its present rate."""
+
+    @abc.abstractmethod
+    def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        """Give these groups their changed rules, or raise and change none."""
+
+    @property
+    def groups(self) -> list[Group]:
+        """The parameters with their rules, after decay filters and per-parameter settings."""
+        return [
+            Group([slot.param for slot in batch.slots], batch.rule) for batch in self._batches()
+        ]
+
+    @property
+    def rule(self) -> Rule:
+        """The one rule that all parameters follow, usable in any other framework."""
+        first, *others = [batch.rule for batch in self._batches() if batch.slots]
+        for other in others:
+            found = differences(first, other) or (
+                first.lr != other.lr and {"lr": (first.lr, other.lr)}
+            )
+            if found:
+                name, (one, another) = next(iter(found.items()))
+                raise ValueError(
+                    f"The groups follow different rules ({name} is {one!r} in one and {another!r} "
+                    "in another). Read `groups` instead."
+                )
+        return first
+
+    def set(self, *, group: int | None = None, **options: Any) -> None:
+        """Change rule options between steps, in every group or in the one numbered `group`."""
+        rules = dict(enumerate(self._declared_rules()))
+        if group is not None and group not in rules:
+            raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")
+        chosen = rules if group is None else {group: rules[group]}
+        self._set_options({at: with_options(rule, options) for at, rule in chosen.items()}, options)
+
+    def eval(self) -> None:
+        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        self._stepper.switch(self._batches(), evaluating=True)
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`."""
+        self._stepper.switch(self._batches(), evaluating=False)

@@ -1,0 +1,124 @@
+"""The types and ranges of rule options, read from a rule's annotations."""
+
+import math
+import numbers
+import types
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Range:
+    """An interval. `ends` holds its two brackets: round for an open end, square for a closed."""
+
+    low: float
+    high: float
+    ends: str = "[)"
+
+    def __contains__(self, value: float) -> bool:
+        above = value >= self.low if self.ends[0] == "[" else value > self.low
+        below = value <= self.high if self.ends[1] == "]" else value < self.high
+        return above and below
+
+    def __str__(self) -> str:
+        return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+
+
+NonNegative = Annotated[float, Range(0, math.inf)]
+NonPositive = Annotated[float, Range(-math.inf, 0, "(]")]
+Positive = Annotated[float, Range(0, math.inf, "()")]
+Finite = Annotated[float, Range(-math.inf, math.inf, "()")]
+Limit = Annotated[float, Range(0, math.inf, "[]")]
+Beta = Annotated[float, Range(0, 1)]
+Fraction = Annotated[float, Range(0, 1, "[]")]
+Count = Annotated[int, Range(0, math.inf)]
+PositiveCount = Annotated[int, Range(1, math.inf)]
+
+_UNIONS = (Union, types.UnionType)
+_PLAIN = {
+    float: "a number",
+    int: "an integer",
+    bool: "True or False",
+    str: "a string",
+    type(None): "None",
+}
+
+
+class UnfitError(Exception):
+    """A value is not of the annotated type, or lies outside its range."""
+
+
+def conform(value: Any, hint: Any) -> Any:
+    """Return `value` as the plain, hashable Python value that `hint` asks for."""
+    if type(value) is hint and value == value:
+        return value
+    origin, arguments = get_origin(hint), get_args(hint)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if origin is Annotated:
+        value = conform(value, arguments[0])
+        if all(value in extra for extra in arguments[1:] if isinstance(extra, Range)):
+            return value
+    elif origin in _UNIONS:
+        for member in arguments:
+            try:
+                return conform(value, member)
+            except UnfitError:
+                continue
+    elif origin is Literal:
+        if value in arguments:
+            return value
+    elif origin is tuple:
+        return _conform_tuple(value, arguments)
+    elif hint in _PLAIN:
+        return _conform_plain(value, hint)
+    else:
+        return conform(value, tuple[Any, ...] if isinstance(value, list | tuple) else _kind(value))
+    raise UnfitError
+
+
+def _kind(value: Any) -> type:
+    if type(value) not in _PLAIN:
+        raise UnfitError
+    return type(value)
+
+
+def _conform_tuple(value: Any, members: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple):
+        raise UnfitError
+    if members[-1:] == (...,):
+        members = members[:1] * len(value)
+    if len(members) != len(value):
+        raise UnfitError
+    return tuple(map(conform, value, members))
+
+
+def _conform_plain(value: Any, hint: type) -> Any:
+    if hint is bool and isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if hint is float and not math.isnan(number):
+            return number
+        if hint is int and number.is_integer():
+            return int(number)
+    if hint in (str, type(None)) and isinstance(value, hint):
+        return value
+    raise UnfitError
+
+
+def describe(hint: Any) -> str:
+    """Say in words what `conform` accepts."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        ranges = [f" in {extra}" for extra in arguments[1:] if isinstance(extra, Range)]
+        return describe(arguments[0]) + "".join(ranges)
+    if origin in _UNIONS:
+        return " or ".join(map(describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, arguments))
+    if origin is tuple:
+        return "(" + ", ".join("..." if item is ... else describe(item) for item in arguments) + ")"
+    return _PLAIN.get(hint, "a number, a boolean, a string, None or a tuple of these")

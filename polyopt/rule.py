@@ -1,0 +1,168 @@
+"""The contract that every algorithm fulfils."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, get_type_hints
+
+from polyopt.errors import CheckpointError, listing
+from polyopt.options import NonNegative, UnfitError, conform, describe
+
+# No one type covers the arrays of every framework and the compiler's stand-ins.
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+State: TypeAlias = dict[str, Any]
+
+R = TypeVar("R", bound="Rule")
+
+
+class _Validated(type):
+    """Checks options around `__init__`, which `dataclass` writes anew for each subclass."""
+
+    if not TYPE_CHECKING:  # Type checkers should see each dataclass's own signature.
+
+        def __call__(cls, *arguments, **given):
+            check_names(cls, given)
+            given = {name: _checked(cls, name, value) for name, value in given.items()}
+            rule = super().__call__(*arguments, **given)
+            for name in _hints(cls).keys() - given.keys():
+                object.__setattr__(rule, name, _checked(cls, name, getattr(rule, name)))
+            return rule
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rule(metaclass=_Validated):
+    """An optimization algorithm with its options: a frozen value that names no framework.
+
+    Subclass it as a frozen, keyword-only dataclass and write `init` and `update` as pure
+    functions over the array namespace `xp`. Files record `name` (the class name unless you set
+    it), `version` and every option. Every rule has `lr`, which is what schedulers change.
+    """
+
+    name: ClassVar[str] = "Rule"
+    version: ClassVar[int] = 1
+
+    lr: NonNegative = 1.0
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__dict__.get("name", cls.__name__)
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        """Return a parameter's first state: arrays, and Python floats for scalar state."""
+        return {}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        """Return the new parameter and the new state. `step` counts from 1."""
+        raise NotImplementedError(f"{self.name} must define update(xp, param, grad, state, step)")
+
+    def to_eval(self, xp: Namespace, param: Array, state: State) -> Array:
+        """Return the weights to evaluate with, for a rule that keeps two sets."""
+        return param
+
+    def to_train(self, xp: Namespace, param: Array, state: State) -> Array:
+        """Undo `to_eval`."""
+        return param
+
+    def _inert_options(self) -> Iterable[str]:
+        """Name the options that cannot change the weights, given the values of the others."""
+        return ()
+
+
+@functools.cache
+def _hints(cls: type[Rule]) -> dict[str, Any]:
+    if cls.__dict__.get("__annotations__") and "__dataclass_fields__" not in cls.__dict__:
+        raise TypeError(
+            f"{cls.__name__} declares options but is not a dataclass. "
+            "Decorate it with @dataclasses.dataclass(frozen=True, kw_only=True)."
+        )
+    annotated = get_type_hints(cls, include_extras=True)
+    hints = {field.name: annotated[field.name] for field in dataclasses.fields(cls)}
+    if reserved := hints.keys() & {"name", "version", "params", "rule", "sparse", "transposed"}:
+        raise TypeError(
+            f"{cls.__name__} cannot have an option called {listing(sorted(reserved))}: "
+            "rename it, or write `name` and `version` without an annotation."
+        )
+    return hints | ({"lr": NonNegative} if hints["lr"] is float else {})
+
+
+def _checked(cls: type[Rule], name: str, value: Any) -> Any:
+    hint = _hints(cls)[name]
+    try:
+        return conform(value, hint)
+    except UnfitError:
+        raise ValueError(f"{cls.name}: {name} must be {describe(hint)}, not {value!r}.") from None
+
+
+def check_names(cls: type[Rule], names: Iterable[str]) -> None:
+    """Raise if one of `names` is not an option of `cls`."""
+    known = _hints(cls)
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f" Did you mean {close[0]!r}, {describe(known[close[0]])}?" if close else ""
+            raise TypeError(
+                f"{cls.name} has no option {name!r}.{hint} Its options are {', '.join(known)}."
+            )
+
+
+def options_of(rule: Rule) -> dict[str, Any]:
+    """Return every option's value."""
+    return {name: getattr(rule, name) for name in _hints(type(rule))}
+
+
+def with_options(rule: R, changes: Mapping[str, Any]) -> R:
+    """Like `dataclasses.replace`, but quick enough for a rate that changes every step."""
+    cls = type(rule)
+    if changes.keys() != {"lr"} or hasattr(cls, "__post_init__") or hasattr(cls, "__slots__"):
+        return cls(**options_of(rule) | dict(changes))
+    if changes["lr"] == rule.lr:
+        return rule
+    copy = object.__new__(cls)
+    copy.__dict__.update(rule.__dict__, lr=_checked(cls, "lr", changes["lr"]))
+    return copy
+
+
+def same_algorithm(first: type[Rule], second: type[Rule]) -> bool:
+    """Whether two classes differ in their defaults alone, as `Adam` and `AdamW` do."""
+    return first.update is second.update and _hints(first).keys() == _hints(second).keys()
+
+
+def differences(first: Rule, second: Rule) -> dict[str, tuple[Any, Any]]:
+    """Return what makes two rules different mathematics, the learning rate aside."""
+    if not same_algorithm(type(first), type(second)):
+        return {"rule": (first.name, second.name)}
+    inert = {"lr"} | set(first._inert_options()) & set(second._inert_options())
+    theirs = options_of(second)
+    return {
+        name: (value, theirs[name])
+        for name, value in options_of(first).items()
+        if value != theirs[name] and name not in inert
+    }
+
+
+def to_record(rule: Rule) -> dict[str, Any]:
+    """Return the JSON form of a rule."""
+    return {"name": rule.name, "version": rule.version, "options": options_of(rule)}
+
+
+def from_record(record: Mapping[str, Any], classes: Iterable[type[Rule]]) -> Rule:
+    """Rebuild a rule from its JSON form, with the first of `classes` that bears its name."""
+    name = record["name"]
+    cls = next((cls for cls in classes if cls.name == name), None)
+    if cls is None:
+        raise CheckpointError(
+            f"The run used a rule called {name!r}, which is not built in. "
+            "Supply its class with rules=[...]."
+        )
+    if record["version"] != cls.version:
+        raise CheckpointError(
+            f"The run used version {record['version']!r} of the rule {name!r}, but the class at "
+            f"hand is version {cls.version}. Supply the matching class with rules=[...]."
+        )
+    try:
+        return cls(**record["options"])
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"The saved options do not fit the rule. {error}") from None

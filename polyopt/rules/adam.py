@@ -1,0 +1,88 @@
+"""Adam and AdamW."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from polyopt import scalar
+from polyopt.options import Beta, Fraction, NonNegative
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import descent_gradient, moving_average
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(Rule):
+    """Adam.
+
+        g = grad + weight_decay * p       (decoupled: g = grad, p = p * (1 - lr * weight_decay))
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p = p - lr * (m / c1) / (sqrt(v / c2) + eps),   c1 = 1 - beta1^t,  c2 = 1 - beta2^t
+
+    - `amsgrad`: the running maximum of v takes its place in the last line.
+    - `bias_correction=False`: c1 = c2 = 1.
+    - `eps_before_correction`: the divisor is (sqrt(v) + eps) / sqrt(c2).
+    - `nesterov`: beta1 * m + (1 - beta1) * g takes the place of m in the last line.
+    - `post_decay`: the result is multiplied by 1 - post_decay, whatever the rate.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv:1412.6980.
+    Reddi et al., "On the Convergence of Adam and Beyond", arXiv:1904.09237.
+    """
+
+    lr: NonNegative = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    amsgrad: bool = False
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
+    bias_correction: bool = True
+    eps_before_correction: bool = False
+    nesterov: bool = False
+    post_decay: Fraction = 0.0
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        names = ["first_moment", "second_moment"] + ["max_second_moment"] * self.amsgrad
+        return {name: xp.zeros_like(param) for name in names}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        beta1, beta2 = self.betas
+        coupled = 0 if self.decoupled_weight_decay else self.weight_decay
+        grad = descent_gradient(param, grad, self.maximize, coupled)
+        if self.decoupled_weight_decay and self.weight_decay:
+            param = param * (1 - self.lr * self.weight_decay)
+
+        first = moving_average(state["first_moment"], grad, beta1)
+        second = moving_average(state["second_moment"], grad * grad, beta2)
+        new_state = {"first_moment": first, "second_moment": second}
+        if self.amsgrad:
+            second = new_state["max_second_moment"] = xp.maximum(state["max_second_moment"], second)
+        if self.nesterov:
+            first = moving_average(first, grad, beta1)
+
+        # The corrections fold into two scalars, which leaves one division an element.
+        rate, eps = self.lr, self.eps
+        if self.bias_correction:
+            root_correction = scalar.sqrt(1 - beta2**step)
+            rate = rate * root_correction / (1 - beta1**step)
+            eps = eps if self.eps_before_correction else eps * root_correction
+        param = param - rate * (first / (xp.sqrt(second) + eps))
+        return (param * (1 - self.post_decay) if self.post_decay else param), new_state
+
+    def _inert_options(self) -> Iterator[str]:
+        if not self.weight_decay:
+            yield "decoupled_weight_decay"
+        if not (self.bias_correction and self.eps):
+            yield "eps_before_correction"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay: p = p * (1 - lr * weight_decay) comes first.
+
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", arXiv:1711.05101.
+    """
+
+    weight_decay: NonNegative = 1e-2
+    decoupled_weight_decay: bool = True

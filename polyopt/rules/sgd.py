@@ -1,0 +1,52 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from polyopt import scalar
+from polyopt.options import Fraction, NonNegative
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import descent_gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(Rule):
+    """Stochastic gradient descent with momentum.
+
+        g = grad + weight_decay * p
+        b = momentum * b + (1 - dampening) * g      (the first step is not damped)
+        p = p - lr * b,  or with `nesterov`  p - lr * (g + momentum * b)
+
+    With `momentum=0` there is no buffer and b = g, unless `keep_buffer` is set.
+
+    Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
+    """
+
+    lr: NonNegative = 1e-3
+    momentum: NonNegative = 0.0
+    dampening: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+    nesterov: bool = False
+    maximize: bool = False
+    keep_buffer: bool = False
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        buffered = self.keep_buffer or self.momentum
+        return {"gradient_trace": xp.zeros_like(param)} if buffered else {}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        grad = descent_gradient(param, grad, self.maximize, self.weight_decay)
+        if not state:
+            return param - self.lr * grad, {}
+        weight = scalar.where(step == 1, 1.0, 1 - self.dampening)
+        trace = self.momentum * state["gradient_trace"] + weight * grad
+        direction = grad + self.momentum * trace if self.nesterov else trace
+        return param - self.lr * direction, {"gradient_trace": trace}
+
+    def _inert_options(self) -> Iterator[str]:
+        if self.momentum or not self.dampening:
+            yield "keep_buffer"
+        if not self.momentum and not (self.keep_buffer and self.dampening):
+            yield from ("nesterov", "dampening", "keep_buffer")
