@@ -1,0 +1,47 @@
+"""Layer-wise adaptive rate scaling."""
+
+from dataclasses import dataclass
+
+from polyopt.options import NonNegative, Positive
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import norm, trust_ratio
+
+
+@dataclass(frozen=True, kw_only=True)
+class LARS(Rule):
+    """Momentum in which each parameter's step is in proportion to its norm.
+
+        q = trust_coefficient * ||p|| / (||g|| + weight_decay * ||p||)    (1 if either side is 0)
+        u = q * (g + weight_decay * p)
+        b = momentum * b + u
+        p = p - lr * b,  or with `nesterov`  p - lr * (u + momentum * b)
+
+    The paper multiplies by the rate before the buffer. Here it comes after, as in `SGD`: the two
+    agree at a constant rate, and this way a rate of zero stops the parameter.
+
+    Every parameter is scaled, as in the paper. Some packages exempt biases and gains; for that,
+    put them in a group whose rule is `SGD`.
+
+    You et al., "Large Batch Training of Convolutional Networks", arXiv:1708.03888.
+    """
+
+    lr: NonNegative = 1.0
+    momentum: NonNegative = 0.9
+    weight_decay: NonNegative = 0.0
+    trust_coefficient: Positive = 1e-3
+    nesterov: bool = False
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        return {"scaled_gradient_trace": xp.zeros_like(param)}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        size, pull = norm(xp, param), norm(xp, grad)
+        if self.weight_decay:
+            pull = pull + self.weight_decay * size
+            grad = grad + self.weight_decay * param
+        scaled = trust_ratio(xp, self.trust_coefficient * size, pull) * grad
+        trace = self.momentum * state["scaled_gradient_trace"] + scaled
+        direction = scaled + self.momentum * trace if self.nesterov else trace
+        return param - self.lr * direction, {"scaled_gradient_trace": trace}

@@ -1,0 +1,92 @@
+"""Muon."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from polyopt.options import Count, Finite, NonNegative
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Muon(Rule):
+    """Muon: momentum, made nearly orthogonal by a Newton-Schulz iteration.
+
+        m = momentum * m + (1 - momentum) * g
+        X = momentum * m + (1 - momentum) * g           (without `nesterov`: X = m)
+        X = X / max(||X||, eps)
+        X = a * X + (b * A + c * A^2) X,  A = X X^T     (ns_steps times; a, b, c = ns_coefficients)
+        p = p * (1 - lr * weight_decay) - lr * s * X
+
+    s is sqrt(max(1, rows / columns)), or 0.2 * sqrt(max(rows, columns)) if `adjust_lr_fn` is
+    "match_rms_adamw". A parameter with more than two axes is seen as the matrix (out, -1). One
+    with fewer is refused.
+
+    `ns_dtype="float32"` iterates in the parameter's working precision, so float64 parameters keep
+    float64. "bfloat16" rounds each intermediate matrix to that type, as the authors do. That
+    changes a step by a percent or two, and is there to continue such runs, not to save time.
+
+    Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024,
+    https://kellerjordan.github.io/posts/muon/.
+    Liu et al., "Muon is Scalable for LLM Training", arXiv:2502.16982.
+    """
+
+    lr: NonNegative = 1e-3
+    weight_decay: NonNegative = 0.1
+    momentum: NonNegative = 0.95
+    nesterov: bool = True
+    ns_coefficients: tuple[Finite, Finite, Finite] = (3.4445, -4.775, 2.0315)
+    eps: NonNegative = 1e-7
+    ns_steps: Count = 5
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
+    ns_dtype: Literal["float32", "bfloat16"] = "float32"
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        if param.ndim < 2:
+            raise ValueError(
+                f"Muon needs parameters with at least two axes, but one has shape "
+                f"{tuple(param.shape)}. Put biases and gains in a group with a rule of their own, "
+                "such as {'params': [...], 'rule': polyopt.AdamW()}."
+            )
+        return {"gradient_average": xp.zeros_like(param)}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        average = state["gradient_average"]
+        average = average + (1 - self.momentum) * (grad - average)
+        direction = average + (1 - self.momentum) * (grad - average) if self.nesterov else average
+
+        shape = tuple(param.shape)
+        rows, columns = shape[0], math.prod(shape[1:])
+        matrix = xp.reshape(direction, (rows, columns))
+        if rows > columns:  # The result is the same either way, and X X^T is smaller.
+            matrix = xp.matrix_transpose(self._orthogonalize(xp, xp.matrix_transpose(matrix)))
+        else:
+            matrix = self._orthogonalize(xp, matrix)
+
+        if self.adjust_lr_fn == "match_rms_adamw":
+            scale = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            scale = math.sqrt(max(1, rows / columns))
+        if self.weight_decay:
+            param = param * (1 - self.lr * self.weight_decay)
+        return param - (self.lr * scale) * xp.reshape(matrix, shape), {"gradient_average": average}
+
+    def _orthogonalize(self, xp: Namespace, x: Array) -> Array:
+        # A bfloat16 kernel accumulates in float32 and rounds a product with its addend once.
+        # Arithmetic on bfloat16 arrays would round four times, so only the results are rounded.
+        def rounded(value: Array) -> Array:
+            if self.ns_dtype == "float32":
+                return value
+            return xp.astype(xp.astype(value, xp.bfloat16), value.dtype)
+
+        a, b, c = self.ns_coefficients
+        x = rounded(x)
+        x = rounded(x / rounded(xp.maximum(norm(xp, x), self.eps)))
+        for _ in range(self.ns_steps):
+            gram = rounded(x @ xp.matrix_transpose(x))
+            polynomial = rounded(b * gram + c * (gram @ gram))
+            x = rounded(a * x + polynomial @ x)
+        return x

@@ -1,0 +1,84 @@
+"""Schedule-free AdamW."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from polyopt import scalar
+from polyopt.options import Beta, Count, NonNegative, Range
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import moving_average
+
+# x is not stored, and at beta1 = 0 it could not be recovered from y and z.
+_Blend = Annotated[float, Range(0, 1, "(]")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleFreeAdamW(Rule):
+    """AdamW in which averaging the iterates takes the place of a decaying learning rate.
+
+        rate = lr * min(1, t / warmup_steps)
+        v = beta2 * v + (1 - beta2) * g^2
+        z = z - rate * (g / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * y)
+        w = t^r * (largest rate so far)^weight_lr_power,   c = w / (sum of every w so far)
+        x = (1 - c) * x + c * z
+        y = beta1 * x + (1 - beta1) * z
+
+    All three start at the weights that the first step finds. The parameter holds y in training.
+    Call the optimizer's `eval()` for x, the weights to evaluate and publish, and `train()` to
+    go back.
+
+    The paper weights by the present rate. The largest so far comes from the authors' package, and
+    is the same unless the rate falls. At a rate of zero the paper holds: w = 0 and nothing moves.
+
+    Defazio et al., "The Road Less Scheduled", arXiv:2405.15682.
+    """
+
+    lr: NonNegative = 2.5e-3
+    betas: tuple[_Blend, Beta] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+    warmup_steps: Count = 0
+    r: NonNegative = 0.0
+    weight_lr_power: NonNegative = 2.0
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        return {
+            "base_iterate": param,
+            "second_moment": xp.zeros_like(param),
+            "largest_rate": 0.0,
+            "weight_sum": 0.0,
+        }
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        beta1, beta2 = self.betas
+        rate = self.lr
+        if self.warmup_steps:
+            rate = rate * scalar.minimum(step / self.warmup_steps, 1.0)
+        largest = scalar.maximum(state["largest_rate"], rate)
+        weight = scalar.where(rate > 0, step**self.r * largest**self.weight_lr_power, 0.0)
+        total = state["weight_sum"] + weight
+        share = weight / scalar.where(total > 0, total, 1.0)
+
+        second = moving_average(state["second_moment"], grad * grad, beta2)
+        root_correction = scalar.sqrt(1 - beta2**step)
+        move = (rate * root_correction) * (grad / (xp.sqrt(second) + self.eps * root_correction))
+        if self.weight_decay:
+            move = move + (rate * self.weight_decay) * param
+
+        # Weights may have been loaded between `init` and the first step.
+        base = moving_average(state["base_iterate"], param, scalar.where(step == 1, 0.0, 1.0))
+        param = param + share * (base - param) - (1 - beta1 * (1 - share)) * move
+        return param, {
+            "base_iterate": base - move,
+            "second_moment": second,
+            "largest_rate": largest,
+            "weight_sum": total,
+        }
+
+    def to_eval(self, xp: Namespace, param: Array, state: State) -> Array:
+        return param + (1 - 1 / self.betas[0]) * (state["base_iterate"] - param)
+
+    def to_train(self, xp: Namespace, param: Array, state: State) -> Array:
+        return param + (1 - self.betas[0]) * (state["base_iterate"] - param)
