@@ -1,5 +1,6 @@
 """The subset of the array API standard (2024.12) that rules may use."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -47,9 +48,17 @@ class _Closed(SimpleNamespace):
         )
 
 
+def _finfo(source: Callable[[Any], Any], of: Any, /) -> Any:
+    # NumPy's own scalars would carry their dtype into the arithmetic.
+    info = source(of if isinstance(of, type) else getattr(of, "dtype", of))
+    names = ("eps", "max", "min", "smallest_normal")
+    return SimpleNamespace(**{name: float(getattr(info, name)) for name in names})
+
+
 def restrict(source: Any, **replacements: Any) -> Any:
     """Return the `xp` that rules receive: the subset of `source`, and an error for the rest."""
     members = {name: getattr(source, name) for name in SUBSET - replacements.keys()}
+    members["finfo"] = functools.partial(_finfo, replacements.pop("finfo", None) or source.finfo)
     if hasattr(source, "bfloat16"):
         members["bfloat16"] = source.bfloat16
     linalg = _Closed(vector_norm=source.linalg.vector_norm)
@@ -95,10 +104,10 @@ class Composites:
         return x if max is None else self.minimum(x, max)
 
     def any(self: Any, x: Array, /, **over: Any) -> Array:
-        return self.max(self.abs(self.astype(x, self.float32)), **over) != 0.0
+        return self.max(self.astype(self.astype(x, self.bool), self.float32), **over) != 0.0
 
     def all(self: Any, x: Array, /, **over: Any) -> Array:
-        return self.min(self.abs(self.astype(x, self.float32)), **over) != 0.0
+        return self.min(self.astype(self.astype(x, self.bool), self.float32), **over) != 0.0
 
     def matrix_transpose(self: Any, x: Array, /) -> Array:
         return self.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))

@@ -59,7 +59,8 @@ def conform(value: Any, hint: Any) -> Any:
         value = value.tolist()
     if origin is Annotated:
         value = conform(value, arguments[0])
-        if all(value in extra for extra in arguments[1:] if isinstance(extra, Range)):
+        ranges = [extra for extra in arguments[1:] if isinstance(extra, Range)]
+        if value is None or all(value in each for each in ranges):
             return value
     elif origin in _UNIONS:
         for member in arguments:

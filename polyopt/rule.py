@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, get_type_hints
 
@@ -22,13 +23,17 @@ class _Validated(type):
 
     if not TYPE_CHECKING:  # Type checkers should see each dataclass's own signature.
 
-        def __call__(cls, *arguments, **given):
+        def __call__(cls, /, *arguments, **given):
             check_names(cls, given)
             given = {name: _checked(cls, name, value) for name, value in given.items()}
             rule = super().__call__(*arguments, **given)
             for name in _hints(cls).keys() - given.keys():
                 object.__setattr__(rule, name, _checked(cls, name, getattr(rule, name)))
             return rule
+
+        @property
+        def __signature__(cls):
+            return inspect.signature(functools.partial(cls.__init__, None))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,7 +78,7 @@ class Rule(metaclass=_Validated):
 
 @functools.cache
 def _hints(cls: type[Rule]) -> dict[str, Any]:
-    if cls.__dict__.get("__annotations__") and "__dataclass_fields__" not in cls.__dict__:
+    if inspect.get_annotations(cls) and "__dataclass_fields__" not in cls.__dict__:
         raise TypeError(
             f"{cls.__name__} declares options but is not a dataclass. "
             "Decorate it with @dataclasses.dataclass(frozen=True, kw_only=True)."
@@ -116,9 +121,11 @@ def options_of(rule: Rule) -> dict[str, Any]:
 def with_options(rule: R, changes: Mapping[str, Any]) -> R:
     """Like `dataclasses.replace`, but quick enough for a rate that changes every step."""
     cls = type(rule)
-    if changes.keys() != {"lr"} or hasattr(cls, "__post_init__") or hasattr(cls, "__slots__"):
+    # Anything that a rule holds besides its options may have been derived from the old rate.
+    plain = len(vars(rule)) == len(_hints(cls)) and not hasattr(cls, "__post_init__")
+    if changes.keys() != {"lr"} or not plain or hasattr(cls, "__slots__"):
         return cls(**options_of(rule) | dict(changes))
-    if changes["lr"] == rule.lr:
+    if type(changes["lr"]) is float and changes["lr"] == rule.lr:
         return rule
     copy = object.__new__(cls)
     copy.__dict__.update(rule.__dict__, lr=_checked(cls, "lr", changes["lr"]))

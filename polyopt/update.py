@@ -43,10 +43,12 @@ class Update(NamedTuple):
         return param, {key: state[key] for key in arrays}, scalars
 
     def _scalar(self, key: str, value: Any) -> float:
-        if not isinstance(value, int | float):
+        # A float64 sum under NumPy is a subclass of float, but an array everywhere else.
+        if type(value) not in (int, float, bool):
             raise TypeError(
-                f"{self.rule.name}: state {key!r} began as a Python float, but update returned an "
-                "array. To keep an array there, start it with xp.zeros((), dtype=param.dtype)."
+                f"{self.rule.name}: state {key!r} began as a Python float, but update returned "
+                "something else. To keep an array there, start it with "
+                "xp.zeros((), dtype=param.dtype)."
             )
         return float(value)
 
