@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+import ml_dtypes
 
-from polyopt.compiler.tape import UNIT, Reads, Tape, Traced
+from polyopt.compiler.tape import NO_FLOAT_ARRAY, UNIT, NotFusableError, Reads, Tape, Traced
+from polyopt.dtypes import numpy_dtype
 from polyopt.namespace import Axis, Composites, normalize_axes, restrict
 
 # Functions such as `zeros` receive no array from which to learn the tape.
@@ -24,7 +24,9 @@ def _reduction(op: str) -> Callable[..., Traced]:
         self: Any, x: Traced, /, *, axis: Axis = None, keepdims: bool = False, dtype: Any = None
     ) -> Traced:
         tape = x.tape
-        x = tape.operand(x, dtype or ("float32" if x.dtype == "bool" else x.dtype))
+        x = tape.operand(x, dtype or x.dtype)
+        if x.dtype == "bool":
+            raise NotFusableError(NO_FLOAT_ARRAY)
         if axis is not None or keepdims:
             tape.note(Reads.RANK if axis is None else Reads.AXES)
         axes = normalize_axes(axis, len(x.labels))
@@ -59,17 +61,21 @@ class _StandIn(Composites):
         return tape.elementwise("where", x, y, condition=tape.operand(condition, "bool"))
 
     def astype(self, x: Traced, dtype: str, /, *, copy: Any = True) -> Traced:
-        if dtype == "bfloat16":
-            return x.tape.opaque("it computes in bfloat16", dtype, x.shape)
-        return x.tape.operand(x, dtype)
+        return self.asarray(x, dtype=dtype, copy=copy)
 
     def finfo(self, of: Any, /) -> Any:
-        info = np.finfo(getattr(of, "dtype", of))
-        names = ("eps", "max", "min", "smallest_normal")
-        return SimpleNamespace(**{name: float(getattr(info, name)) for name in names})
+        return ml_dtypes.finfo(numpy_dtype(of))
 
-    def asarray(self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Any:
-        return current_tape.get().operand(x, dtype or getattr(x, "dtype", "float64"))
+    def asarray(
+        self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None
+    ) -> Traced:
+        tape = current_tape.get()
+        array = tape.operand(
+            x, dtype or getattr(x, "dtype", "bool" if type(x) is bool else "float64")
+        )
+        if copy and array is x:
+            return tape.record("broadcast", (array.node,), array.dtype, array.labels)
+        return array
 
     def full(self, shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Traced:
         return self.broadcast_to(self.asarray(fill_value, dtype=dtype), shape)
@@ -82,10 +88,12 @@ class _StandIn(Composites):
 
     def broadcast_to(self, x: Traced, /, shape: Any) -> Traced:
         shape = _as_shape(shape)
-        if not shape:
+        if not shape and not x.labels:
             return x
         x.tape.note(Reads.SHAPE)
         labels = x.tape.broadcast(x.labels, x.tape.fresh_labels(shape))
+        if x.tape.shape_of(labels) != shape:
+            raise ValueError(f"cannot broadcast {x.shape} to {shape}")
         return x.tape.record("broadcast", (x.node,), x.dtype, labels)
 
     def reshape(self, x: Traced, /, shape: Any, *, copy: Any = None) -> Traced:

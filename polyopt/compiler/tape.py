@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from polyopt.dtypes import Shape
 
 UNIT = -1  # the label of an axis of length 1
@@ -20,6 +22,9 @@ Record: TypeAlias = tuple[str, tuple[int, ...], str, Labels, Any]
 
 COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 _PROMOTION = ("bool", "bfloat16", "float32", "float64")
+_LOGIC = frozenset({"and", "or", "not"})
+# The standard leaves the result's dtype open, and libraries disagree.
+NO_FLOAT_ARRAY = "it does arithmetic on booleans or numbers alone; convert one with xp.astype"
 
 
 class NotFusableError(Exception):
@@ -60,6 +65,8 @@ class Tape:
     def record(
         self, op: str, arguments: tuple[int, ...], dtype: str, labels: Labels, detail: Any = None
     ) -> "Traced":
+        if dtype == "bfloat16":
+            self.obstacle = self.obstacle or "it computes in bfloat16"
         self.records.append((op, arguments, dtype, labels, detail))
         return Traced(self, len(self.records) - 1, dtype, labels)
 
@@ -77,14 +84,17 @@ class Tape:
             return self.record("convert", (value.node,), dtype, value.labels)
         if not isinstance(value, int | float):
             raise NotFusableError(f"it mixes a {type(value).__name__} into its arrays")
-        self.numbers.append(value)
+        self.numbers.append(float(value))
         return self.record("number", (), dtype, (), len(self.numbers) - 1)
 
     def elementwise(self, op: str, *values: Any, condition: "Traced | None" = None) -> "Traced":
         dtypes = [value.dtype for value in values if type(value) is Traced]
-        dtype = max(dtypes, key=_PROMOTION.index) if dtypes else "float32"
-        if dtype == "bool" and op not in ("and", "or", "not", "where"):
-            dtype = "float32"
+        dtype = "bool" if op in _LOGIC else max(dtypes, key=_PROMOTION.index, default="bool")
+        if dtype == "bool" and op not in _LOGIC:
+            if op in COMPARISONS and len(dtypes) == len(values):
+                dtype = "float32"
+            elif op != "where" or any(type(value) not in (Traced, bool) for value in values):
+                raise NotFusableError(NO_FLOAT_ARRAY)
         operands = [self.operand(value, dtype) for value in values]
         if condition is not None:
             operands.insert(0, condition)
@@ -123,6 +133,16 @@ def _binary(op: str, swapped: bool = False) -> Callable[["Traced", Any], "Traced
     return lambda self, other: self.tape.elementwise(op, self, other)
 
 
+def _in_place(apply: Callable[["Traced", Any], "Traced"]) -> Callable[["Traced", Any], "Traced"]:
+    def overwrite(self: "Traced", other: Any) -> "Traced":
+        self.refuse_if_input()
+        result = apply(self, other)
+        self.node, self.dtype, self.labels = result.node, result.dtype, result.labels
+        return self
+
+    return overwrite
+
+
 class Traced:
     """An array without values."""
 
@@ -139,6 +159,18 @@ class Traced:
     def relabelled(self, labels: Labels) -> "Traced":
         self.tape.note(Reads.AXES)
         return Traced(self.tape, self.node, self.dtype, labels)
+
+    def refuse_if_input(self) -> None:
+        if self.tape.records[self.node][0] == "input":
+            raise TypeError(
+                "A rule must not change the parameter, the gradient or the state in place. "
+                "Write `x = x + y` for `x += y`, and return the new arrays."
+            )
+
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        from polyopt.compiler.stand_in import STAND_IN  # which is built on this module
+
+        return STAND_IN
 
     @property
     def ndim(self) -> int:
@@ -170,6 +202,9 @@ class Traced:
     __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
     __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
     __and__, __or__ = _binary("and"), _binary("or")
+    __rand__, __ror__ = __and__, __or__
+    __iadd__, __isub__ = _in_place(__add__), _in_place(__sub__)
+    __imul__, __itruediv__ = _in_place(__mul__), _in_place(__truediv__)
     __rpow__ = _binary("pow", swapped=True)
 
     def __eq__(self, other: object) -> Any:
@@ -199,9 +234,11 @@ class Traced:
                 return root if exponent > 0 else 1.0 / root
         return self.tape.elementwise("pow", self, exponent)
 
+    __ipow__ = _in_place(__pow__)
+
     def __matmul__(self, other: "Traced") -> "Traced":
         left, right = self.shape, other.shape
-        batch = max(left[:-2], right[:-2], key=len)
+        batch = np.broadcast_shapes(left[:-2], right[:-2])
         columns = right[-1:] if len(right) > 1 else ()
         self.tape.has_matmul = True
         return self.tape.opaque("it multiplies matrices", self.dtype, batch + left[-2:-1] + columns)
@@ -221,7 +258,13 @@ class Traced:
         return self.relabelled((*labels, *remaining))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        self.refuse_if_input()
         raise NotFusableError("it assigns to part of an array")
+
+    def _lacking(self, *arguments: Any) -> NoReturn:
+        raise NotFusableError("it uses %, //, ^ or len() on an array")
+
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __xor__ = __len__ = _lacking
 
     def _read(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise NotFusableError(

@@ -30,7 +30,7 @@ class Case:
     def __init__(self, members: list[Member], slots: Sequence[Slot], level: int = -1) -> None:
         self.members = members
         self.level = level
-        self.slots = [slots[member.index] for member in members]
+        self.slots = [slots[member.position] for member in members]
         self.plans: dict[Program, Plan | NotFusableError] = {}
         self._all_slots = slots
 
@@ -78,24 +78,33 @@ class Dispatcher:
         if 0 in param.shape:
             yield Job(case.slots, lambda: update.scalars)
             return
-        if self.engine != "eager":
+        # The eager engine traces too: a broken contract then raises before anything is written.
+        obstacle = None
+        try:
+            traced = traced or trace(
+                update, param.spec, grad.dtype, first.state, first.rounded_dtype
+            )
+        except NotFusableError as reason:
+            obstacle = reason
+        # A trace that failed may have done so for this shape alone.
+        if _LEVEL[traced.reads if traced else Reads.SHAPE] > case.level:
+            for finer in case.finer:
+                yield from self._jobs(update, finer, grads, traced)
+                traced = None
+            return
+        # The framework's own matrix product is the fast way, so there is nothing to report.
+        if self.engine != "eager" and traced and not traced.has_matmul:
             try:
-                traced = traced or trace(
-                    update, param.spec, grad.dtype, first.state, first.rounded_dtype
-                )
-                if _LEVEL[traced.reads] > case.level:
-                    for finer in case.finer:
-                        yield from self._jobs(update, finer, grads, traced)
-                        traced = None
-                    return
-                # The framework's own matrix product is the fast way, so there is nothing to report.
-                if not traced.has_matmul:
-                    yield self._fused(case, traced, grads)
-                    return
+                yield self._fused(case, traced, grads)
+                return
             except NotFusableError as reason:
-                self._fall_back(update, case.slots[0], reason)
+                obstacle = reason
+        if self.engine != "eager" and obstacle:
+            self._fall_back(update, case.slots[0], obstacle)
         for member, slot in zip(case.members, case.slots, strict=True):
-            yield Job([slot], partial(run_eagerly, self.backend, update, slot, grads[member.index]))
+            yield Job(
+                [slot], partial(run_eagerly, self.backend, update, slot, grads[member.position])
+            )
 
     def _fused(self, case: Case, traced: Trace, grads: Sequence[Array]) -> Job:
         device = case.members[0].views[0].device
@@ -115,7 +124,9 @@ class Dispatcher:
         if isinstance(plan, NotFusableError):
             raise NotFusableError(str(plan))
         backend, ready = self.backend, plan
-        own = grads if len(grads) == len(case.members) else [grads[m.index] for m in case.members]
+        own = (
+            grads if len(grads) == len(case.members) else [grads[m.position] for m in case.members]
+        )
         addresses = backend.addresses(own)
 
         def run() -> Scalars:

@@ -1,11 +1,16 @@
 """Run a rule on the framework's own operations, one parameter at a time."""
 
+import numpy as np
+
 from polyopt.backend import Backend
 from polyopt.dtypes import working_dtype
 from polyopt.rule import Array
 from polyopt.slot import Slot
 from polyopt.state import Spec, state_layout
 from polyopt.update import Scalars, Update
+
+# NumPy 1 computes in float64 when a Python float meets a float32 scalar.
+_SCALARS_WIDEN = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
 def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Scalars:
@@ -34,14 +39,17 @@ def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Sc
     arrays = {key: as_seen(slot.arrays[key], spec) for key, spec in specs.items()}
     new_param, new_arrays, scalars = update.apply(xp, param, as_seen(grad, param_spec), arrays)
 
-    results = [(f"state {k!r}", slot.arrays[k], arrays[k], new_arrays[k], specs[k]) for k in specs]
-    results.append(("the parameter", weights, param, new_param, param_spec))
+    results = [(f"state {k!r}", slot.arrays[k], new_arrays[k], specs[k]) for k in specs]
+    results.append(("the parameter", weights, new_param, param_spec))
+    overwritten = backend.addresses([target for _, target, _, _ in results])
     writes = []
-    for what, target, old, new, spec in results:
-        if new is not old:
+    for what, target, new, spec in results:
+        if new is not target:
+            if _SCALARS_WIDEN and isinstance(new, np.floating):
+                new = new.astype(spec.dtype)
             update.check_result(what, spec, backend.spec(new) if hasattr(new, "dtype") else None)
-            # A rule may hand back one of its inputs, which an earlier write would overwrite.
-            borrowed = any(new is each for each in (param, *arrays.values()))
+            # A rule may hand back an input, or a view of one, which an earlier write would spoil.
+            borrowed = backend.addresses([new])[0] in overwritten
             writes.append((target, as_stored(new * 1.0 if borrowed else new, target, spec)))
     for target, value in writes:
         backend.assign(target, value)

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from polyopt.backend import HOST, Backend, View
+from polyopt.backend import Backend, View
 from polyopt.dtypes import FLOAT_SIZES, Shape
+from polyopt.engines.cpu.memory import Trespass, overlaps_itself
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
 from polyopt.state import Spec, state_layout, without_rate
@@ -15,7 +16,7 @@ from polyopt.state import Spec, state_layout, without_rate
 class Member(NamedTuple):
     """One parameter's arrays, oriented as the rule sees them and numbered as a trace does."""
 
-    index: int
+    position: int
     views: list[View]
     state: dict[str, Spec]
     rounded_dtype: str | None
@@ -40,14 +41,11 @@ def check_like_parameter(slot: Slot, what: str, found: View, shape: Shape, devic
 
 def _member(backend: Backend, rule: Rule, index: int, slot: Slot, grad: Array) -> Member:
     param = backend.view(slot.param)
-    if param.device == HOST and 0 not in param.shape:
-        if any(
-            size > 1 and not stride for size, stride in zip(param.shape, param.strides, strict=True)
-        ):
-            raise ValueError(
-                f"Parameter {slot.name!r} is broadcast, so several of its elements share memory "
-                "and cannot be updated. Give the optimizer a copy."
-            )
+    if overlaps_itself(param):
+        raise ValueError(
+            f"Parameter {slot.name!r} is broadcast or a view of overlapping windows, so several "
+            "of its elements share memory and cannot be updated. Give the optimizer a copy."
+        )
 
     def like_param(what: str, tensor: Array) -> View:
         view = backend.view(tensor)
@@ -90,6 +88,15 @@ class Roster:
         state = itertools.chain.from_iterable(slot.arrays.values() for slot in slots)
         self._kept = [*self.params, *masters, *state]
         self._memory = self._survey(grads)
+        self._trespass = Trespass(
+            [each.views[1] for each in self.members],
+            [[each.views[0], *each.views[2:]] for each in self.members],
+        )
+        if (at := self._trespass.find(backend.addresses(grads))) is not None:
+            raise ValueError(
+                f"The gradient of parameter {slots[at].name!r} shares memory with a parameter or "
+                "state that the step overwrites. Pass a copy. Nothing was updated."
+            )
 
     def _survey(self, grads: Sequence[Array]) -> object:
         # State is ours, so its address stands for its layout. Whoever replaces a state tensor
@@ -100,6 +107,8 @@ class Roster:
     def holds(self, rule: Rule, slots: list[Slot], grads: Sequence[Array]) -> bool:
         """Whether these are the same tensors, laid out as before, and `rule` needs no others."""
         if slots != self.slots or self._survey(grads) != self._memory:
+            return False
+        if self._trespass.find(self._backend.addresses(grads)) is not None:
             return False
         rule = without_rate(rule)
         if rule != self._rule:

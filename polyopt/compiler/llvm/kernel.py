@@ -15,7 +15,6 @@ from typing import NamedTuple
 from polyopt.compiler.llvm.vectors import LANES, STORED, Vectors, type_of
 from polyopt.compiler.llvm.writer import Function, module
 from polyopt.compiler.sweeps import Axes, Buffer, Instruction, Kernel, Sweep
-from polyopt.dtypes import FLOAT_SIZES
 
 SEGMENT = 1024  # elements
 
@@ -30,7 +29,7 @@ class RecordLayout(NamedTuple):
     tile_sizes: int  # ... a tile's length
     tile_counts: int  # ... and the number of tiles
     addresses: int  # for each buffer, its address
-    walks: int  # ... and 0 if it is contiguous, else the address of its shape and strides
+    walks: int  # ... and 0 if it is contiguous, else the address of its walk
     width: int
 
     @classmethod
@@ -119,12 +118,9 @@ class _SweepPrinter:
     def _transfer(self, at: int, offset: str, length: str, outward: bool) -> None:
         f, (walk, stage) = self.function, self.stages[at]
         with f.when(f.let(f"icmp ne ptr {walk}, null")):
-            f.call(
-                "void",
-                f"polyopt_transfer{FLOAT_SIZES[self.buffers[at].dtype]}",
-                *(("ptr", pointer) for pointer in (self.bases[at], walk, stage)),
-                *(("i64", number) for number in (offset, length, int(outward))),
-            )
+            pointers = f"ptr {self.bases[at]}, ptr {walk}, ptr {stage}"
+            numbers = f"i64 {offset}, i64 {length}, i64 {int(outward)}"
+            f.do(f"call void {f.field(walk, 0, 'ptr')}({pointers}, {numbers})")
 
     def _print_segment(self, index: Mapping[int, str], length: str) -> None:
         f, vectors = self.function, self.vectors

@@ -62,17 +62,16 @@ def _worker(name: str, triple: str, to_the_end: bool) -> Function:
     return f
 
 
-def _transfer(size: int) -> Function:
+def print_transfer(name: str, size: int) -> str:
     """Copy `length` elements, from index `start` on, between an array and a dense stage.
 
-    The walk is the number of axes, then a length and a stride in bytes for each, innermost first.
+    A walk is this function's address, the number of axes, then a length and a stride in bytes for
+    each, innermost first.
     """
-    f = Function(
-        f"@polyopt_transfer{size}(ptr %array, ptr %walk, ptr %stage, i64 %start, i64 %length, i64 %out)"
-    )
+    f = Function(f"@{name}(ptr %array, ptr %walk, ptr %stage, i64 %start, i64 %length, i64 %out)")
     element = f"i{8 * size}"
     outward = f.integer("icmp ne", "%out", 0)
-    rank, width, stride = (f.field("%walk", index) for index in range(3))
+    rank, width, stride = (f.field("%walk", index) for index in (1, 2, 3))
     first_row = f.integer("udiv", "%start", width)
     stop = f.integer("add", "%start", "%length")
     last_row = f.integer("udiv", f.integer("sub", stop, 1), width)
@@ -80,8 +79,8 @@ def _transfer(size: int) -> Function:
         with f.loop(1, rank, carried=[("i64", row.index), ("i64", "0")]) as axis:
             rest, offset = axis.values
             entry = f.element("%walk", f.integer("mul", axis.index, 2))
-            length = f.field(entry, 1)
-            moved = f.integer("mul", f.integer("urem", rest, length), f.field(entry, 2))
+            length = f.field(entry, 2)
+            moved = f.integer("mul", f.integer("urem", rest, length), f.field(entry, 3))
             axis.following = [f.integer("udiv", rest, length), f.integer("add", offset, moved)]
         row_start = f.integer("mul", row.index, width)
         low = f.call("i64", "llvm.smax.i64", ("i64", row_start), ("i64", "%start"))
@@ -102,10 +101,10 @@ def _transfer(size: int) -> Function:
             )
             value = f.let(f"load {element}, ptr {source}, align 1")
             f.do(f"store {element} {value}, ptr {target}, align 1")
-    return f
+    return module([f])
 
 
 def print_runtime(triple: str) -> str:
     """Return the module. `polyopt_lead` returns when the job is done, `polyopt_assist` sooner."""
     workers = [_worker("polyopt_lead", triple, True), _worker("polyopt_assist", triple, False)]
-    return module([*workers, *map(_transfer, (2, 4, 8))])
+    return module(workers)

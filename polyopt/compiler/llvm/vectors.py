@@ -92,7 +92,7 @@ class Vectors:
                 is_nan = self._let(f"fcmp uno {kind} {x}, {x}")
                 return self.select(is_nan, x, self.select(wins, x, y, kind), kind)
             case "sign", (x,):
-                result = x  # Zero and NaN are their own sign.
+                result = self.apply("add", dtype, x, "zeroinitializer")  # NaN stays, -0 turns 0.
                 for test, sign in (("ogt", "1.0"), ("olt", "-1.0")):
                     holds = self._let(f"fcmp {test} {kind} {x}, zeroinitializer")
                     result = self.select(holds, self.constant(sign, dtype), result, kind)

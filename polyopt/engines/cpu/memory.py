@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from polyopt.backend import View
+from polyopt.backend import HOST, View
 from polyopt.dtypes import FLOAT_SIZES
 
 
@@ -16,7 +16,7 @@ def _long_axes(view: View) -> list[tuple[int, int]]:
 def walk(view: View, order: Sequence[int] | None = None) -> list[int] | None:
     """Return how to visit a tensor's long axes in `order`, or None if that is memory order.
 
-    The form is the runtime's: the number of axes, then lengths and strides, innermost first.
+    It is the number of axes, then lengths and strides, innermost first.
     """
     axes = _long_axes(view)
     runs: list[list[int]] = []
@@ -37,9 +37,59 @@ def memory_order(view: View) -> list[int]:
 
 
 def _bounds(view: View) -> tuple[int, int]:
+    if view.device != HOST or 0 in view.shape:
+        return 0, 0
     spans = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     low = view.address + sum(span for span in spans if span < 0)
     return low, low + sum(map(abs, spans)) + FLOAT_SIZES[view.dtype]
+
+
+def overlaps_itself(view: View) -> bool:
+    """Whether the axes fail to nest in memory, as when a tensor is broadcast."""
+    if view.device != HOST or 0 in view.shape:
+        return False
+    covered = 1
+    for stride, size in sorted((abs(stride), size) for size, stride in _long_axes(view)):
+        if stride < covered:
+            return True
+        covered += (size - 1) * stride
+    return False
+
+
+def _same_elements(one: View, other: View) -> bool:
+    alike = (one.address, one.dtype) == (other.address, other.dtype)
+    return alike and _long_axes(one) == _long_axes(other)
+
+
+class Trespass:
+    """Finds a gradient that lies in memory which the step overwrites, wherever it has moved to.
+
+    A gradient may be the very view that its own update writes: each element is read first.
+    """
+
+    def __init__(self, grads: Sequence[View], written: Sequence[Sequence[View]]) -> None:
+        self._grads, self._written = grads, written
+        self._offsets = np.array([_bounds(grad._replace(address=0)) for grad in grads]).T
+        self._views = [view for views in written for view in views]
+        self._bounds = np.array([_bounds(view) for view in self._views]).T
+        lows, highs = self._bounds[:, np.argsort(self._bounds[0])]
+        self._lows, self._reach = lows, np.maximum.accumulate(np.append(0, highs))
+        self._cleared: list[int] = []
+
+    def find(self, addresses: list[int]) -> int | None:
+        """Return the number of such a gradient, given the present address of each."""
+        if addresses == self._cleared:
+            return None
+        lows, highs = self._offsets + np.array(addresses, np.int64)
+        for at in np.flatnonzero(self._reach[self._lows.searchsorted(highs)] > lows).tolist():
+            grad = self._grads[at]._replace(address=addresses[at])
+            if any(_same_elements(grad, own) for own in self._written[at]):
+                continue
+            near = np.flatnonzero((self._bounds[0] < highs[at]) & (self._bounds[1] > lows[at]))
+            if any(np.shares_memory(grad.numpy(), self._views[each].numpy()) for each in near):
+                return int(at)
+        self._cleared = addresses
+        return None
 
 
 def any_overlap(views: Sequence[View]) -> bool:

@@ -10,8 +10,8 @@ from polyopt.compiler.llvm.kernel import RecordLayout
 from polyopt.compiler.sweeps import Kernel, Schedule
 from polyopt.compiler.tape import NotFusableError
 from polyopt.compiler.trace import GRAD
-from polyopt.dtypes import NumpyArray
-from polyopt.engines.cpu.jit import compile_kernel
+from polyopt.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.engines.cpu.jit import compile_kernel, compile_transfer
 from polyopt.engines.cpu.memory import any_overlap, memory_order, walk
 from polyopt.engines.cpu.threads import launch
 from polyopt.engines.roster import Member
@@ -83,7 +83,8 @@ class Plan:
                 if route := walk(view, order):
                     if len(axes) < kernel.rank:
                         raise NotFusableError("state that is smaller than the parameter is strided")
-                    self._walks.append(np.array(route, np.int64))
+                    transfer = compile_transfer(FLOAT_SIZES[view.dtype])
+                    self._walks.append(np.array([transfer, *route], np.int64))
                     record[layout.walks + at] = self._walks[-1].ctypes.data
 
     def _allocate_scratch(self, extents: NumpyArray, counts: NumpyArray) -> None:
@@ -94,10 +95,9 @@ class Plan:
                 continue
             slabs = counts[:, list(buffer.reduced)].prod(axis=1)
             lengths = extents[:, list(buffer.axes)].prod(axis=1) * slabs
-            memory = np.empty(lengths.sum(), np.float64)
-            self._records[:, self._layout.addresses + at] = memory.ctypes.data + 8 * _starts(
-                lengths
-            )
+            memory = np.empty(lengths.sum(), buffer.dtype)
+            offsets = memory.itemsize * _starts(lengths)
+            self._records[:, self._layout.addresses + at] = memory.ctypes.data + offsets
             self._scratch.append(memory)
             if buffer.role == "partial":
                 self._partials.append((memory, _IDENTITY[buffer.reduction]))
