@@ -64,7 +64,7 @@ class _StandIn(Composites):
         return self.asarray(x, dtype=dtype, copy=copy)
 
     def finfo(self, of: Any, /) -> Any:
-        return ml_dtypes.finfo(numpy_dtype(of))
+        return ml_dtypes.finfo(numpy_dtype(of))  # type: ignore[no-untyped-call, unused-ignore]
 
     def asarray(
         self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None

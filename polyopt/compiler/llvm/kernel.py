@@ -104,7 +104,9 @@ class _SweepPrinter:
                 slab = self._flat(buffer.reduced, position, self.counts)
                 self.bases[at] = self._slab(buffer, self.bases[at], slab)
 
-        index, length = {}, "1"
+        # A sweep with no axes has one tile, numbered 0, of one element. LLVM 22 must not see
+        # that: it turns a 16-bit store under a constant mask into one of 32 bits.
+        index, length = {}, f.integer("add", "%tile", 1)
         with ExitStack() as loops:
             for axis in self.sweep.axes:
                 start = f.integer("mul", position[axis], self.sizes[axis])
