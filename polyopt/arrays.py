@@ -1,6 +1,7 @@
 """The optimizer for plain arrays."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,13 @@ class ArrayBackend(Backend):
         return View(tuple(tensor.shape), str(tensor.dtype).rpartition(".")[2], device)
 
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
-        return [each.ctypes.data if isinstance(each, np.ndarray) else 0 for each in tensors]
+        # NumPy's C interface fixes the pointer just after the object's header. Asking for
+        # `ctypes.data` instead would take most of a step on small tensors.
+        read, header = ctypes.c_size_t.from_address, object.__basicsize__
+        return [
+            read(id(each) + header).value if issubclass(type(each), np.ndarray) else 0
+            for each in tensors
+        ]
 
     def layouts(self, tensors: Sequence[Array]) -> object:
         return [
