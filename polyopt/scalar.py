@@ -7,13 +7,16 @@ values are arrays.
 import math
 from typing import Any
 
+from array_api_compat import array_namespace
+
 __all__ = ["maximum", "minimum", "sqrt", "where"]
 
 
 def _namespace(*values: Any) -> Any:
     for value in values:
         if not isinstance(value, int | float):
-            return value.__array_namespace__()
+            own = getattr(value, "__array_namespace__", None)  # NumPy 1 and torch lack it.
+            return own() if own else array_namespace(value)
     return None
 
 
