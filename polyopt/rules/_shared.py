@@ -1,6 +1,8 @@
 """Pieces of mathematics that several families use."""
 
-from polyopt.rule import Array, Namespace
+from typing import Any
+
+from polyopt.rule import Array, Namespace, State
 
 
 def descent_gradient(param: Array, grad: Array, maximize: bool, weight_decay: float = 0) -> Array:
@@ -24,3 +26,24 @@ def trust_ratio(xp: Namespace, numerator: Array, denominator: Array) -> Array:
     """Return the ratio of two norms, or 1 where either is zero."""
     usable = xp.logical_and(numerator > 0, denominator > 0)
     return xp.where(usable, numerator, 1.0) / xp.where(usable, denominator, 1.0)
+
+
+def decay(rule: Any, param: Array, grad: Array) -> tuple[Array, Array]:
+    """Return the parameter and gradient after a rule's weight decay, coupled or decoupled."""
+    if rule.decoupled_weight_decay and rule.weight_decay:
+        shrunk = param * (1 - rule.lr * rule.weight_decay)
+        return shrunk, descent_gradient(param, grad, rule.maximize)
+    return param, descent_gradient(param, grad, rule.maximize, rule.weight_decay)
+
+
+def zero_moments(xp: Namespace, param: Array) -> State:
+    """Return Adam's two moments before the first step."""
+    return {"first_moment": xp.zeros_like(param), "second_moment": xp.zeros_like(param)}
+
+
+def adam_moments(state: State, grad: Array, betas: tuple[float, float]) -> State:
+    """Return Adam's two moments after a gradient."""
+    return {
+        "first_moment": moving_average(state["first_moment"], grad, betas[0]),
+        "second_moment": moving_average(state["second_moment"], grad * grad, betas[1]),
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from polyopt.options import NonNegative
+from polyopt.options import NonNegative, NonPositive, Positive
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.rules._shared import descent_gradient
 
@@ -45,3 +45,71 @@ class Adagrad(Rule):
     def _inert_options(self) -> Iterator[str]:
         if not self.eps:
             yield "eps_inside_root"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProximalAdagrad(Rule):
+    """Adagrad with a proximal step for L1 and L2 penalties.
+
+        g = grad + weight_decay * p
+        s = s + g^2,   rate = lr / sqrt(s),   q = p - rate * g
+        p = sign(q) * max(|q| - rate * l1, 0) / (1 + rate * l2)
+
+    Duchi and Singer, "Efficient Learning using Forward-Backward Splitting", 2009.
+    """
+
+    lr: NonNegative = 1e-3
+    initial_accumulator_value: NonNegative = 0.1
+    l1: NonNegative = 0.0
+    l2: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        return {"square_sum": xp.full_like(param, self.initial_accumulator_value)}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        grad = descent_gradient(param, grad, False, self.weight_decay)
+        total = state["square_sum"] + grad * grad
+        rate = self.lr / xp.sqrt(total)
+        param = param - rate * grad
+        if self.l1:
+            param = xp.sign(param) * xp.maximum(xp.abs(param) - rate * self.l1, 0.0)
+        return (param / (1 + rate * self.l2) if self.l2 else param), {"square_sum": total}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FTRL(Rule):
+    """Follow the regularized leader. The rate divides, so it cannot be 0.
+
+        g = grad + weight_decay * p
+        s' = s + g^2,   k = -lr_power
+        z = z + g - p * (s'^k - s^k) / lr
+        p = (sign(z) * l1 - z) / (s'^k / lr + 2 * l2)  where |z| > l1,  else 0
+
+    McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
+    """
+
+    lr: Positive = 1e-3
+    lr_power: NonPositive = -0.5
+    initial_accumulator_value: NonNegative = 0.1
+    l1: NonNegative = 0.0
+    l2: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        total = xp.full_like(param, self.initial_accumulator_value)
+        return {"square_sum": total, "linear_term": xp.zeros_like(param)}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        grad = descent_gradient(param, grad, False, self.weight_decay)
+        total = state["square_sum"] + grad * grad
+        before, after = state["square_sum"] ** -self.lr_power, total**-self.lr_power
+        linear = state["linear_term"] + (grad - param * (after - before) * (1 / self.lr))
+        curvature = after * (1 / self.lr) + 2 * self.l2
+        leader = (xp.sign(linear) * self.l1 - linear) / curvature
+        param = xp.where(xp.abs(linear) <= self.l1, 0.0, leader)
+        return param, {"square_sum": total, "linear_term": linear}

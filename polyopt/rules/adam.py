@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from polyopt import scalar
 from polyopt.options import Beta, Fraction, NonNegative
 from polyopt.rule import Array, Namespace, Rule, State
-from polyopt.rules._shared import descent_gradient, moving_average
+from polyopt.rules._shared import adam_moments, decay, moving_average
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +48,9 @@ class Adam(Rule):
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
         beta1, beta2 = self.betas
-        coupled = 0 if self.decoupled_weight_decay else self.weight_decay
-        grad = descent_gradient(param, grad, self.maximize, coupled)
-        if self.decoupled_weight_decay and self.weight_decay:
-            param = param * (1 - self.lr * self.weight_decay)
-
-        first = moving_average(state["first_moment"], grad, beta1)
-        second = moving_average(state["second_moment"], grad * grad, beta2)
-        new_state = {"first_moment": first, "second_moment": second}
+        param, grad = decay(self, param, grad)
+        new_state = adam_moments(state, grad, self.betas)
+        first, second = new_state.values()
         if self.amsgrad:
             second = new_state["max_second_moment"] = xp.maximum(state["max_second_moment"], second)
         if self.nesterov:

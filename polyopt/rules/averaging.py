@@ -1,0 +1,79 @@
+"""Gradient descent that averages: the weights, or the gradients."""
+
+from dataclasses import dataclass
+
+from polyopt import scalar
+from polyopt.options import Finite, NonNegative, PositiveCount
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import descent_gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class ASGD(Rule):
+    """Averaged stochastic gradient descent. The average is the state "param_average".
+
+        g = grad + weight_decay * p
+        p = p * (1 - lambd * eta) - eta * g            (eta starts at lr, and mu at 1)
+        a = a + mu * (p - a)
+        eta = lr / (1 + lambd * lr * t)^alpha,   mu = 1 / max(1, t - t0)
+
+    So a change of rate takes effect one step late.
+
+    Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992.
+    """
+
+    lr: NonNegative = 1e-2
+    lambd: NonNegative = 1e-4
+    alpha: Finite = 0.75
+    t0: Finite = 1e6
+    weight_decay: NonNegative = 0.0
+    maximize: bool = False
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        return {"param_average": xp.zeros_like(param), "next_rate": self.lr, "next_weight": 1.0}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        grad = descent_gradient(param, grad, self.maximize, self.weight_decay)
+        rate, weight = state["next_rate"], state["next_weight"]
+        param = param * (1 - self.lambd * rate) - rate * grad
+        # Starting from zero makes the average an exact copy until averaging begins.
+        average = scalar.where(weight == 1, 0.0, 1.0) * state["param_average"]
+        return param, {
+            "param_average": average + weight * (param - average),
+            "next_rate": self.lr / (1 + self.lambd * self.lr * step) ** self.alpha,
+            "next_weight": 1 / scalar.maximum(1.0, step - self.t0),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class SAG(Rule):
+    """Stochastic average gradient: descends along the mean of the last `batches` gradients.
+
+        g = grad + weight_decay * p,   i = (t - 1) mod batches
+        d = d - y[i] + g,   y[i] = g
+        p = p - lr * d / min(t, batches)
+
+    It keeps `batches` + 1 arrays for each parameter.
+
+    Schmidt et al., "Minimizing Finite Sums with the Stochastic Average Gradient",
+    arXiv:1309.2388.
+    """
+
+    lr: NonNegative = 1e-3
+    batches: PositiveCount = 1
+    weight_decay: NonNegative = 0.0
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        names = ["gradient_sum", *(f"gradient_{index}" for index in range(self.batches))]
+        return {name: xp.zeros_like(param) for name in names}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        grad = descent_gradient(param, grad, False, self.weight_decay)
+        oldest = f"gradient_{(step - 1) % self.batches}"
+        total = state["gradient_sum"] - state[oldest] + grad
+        param = param - self.lr / scalar.minimum(step, self.batches) * total
+        return param, state | {"gradient_sum": total, oldest: grad}

@@ -1,0 +1,54 @@
+"""Resilient backpropagation."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from polyopt.options import Limit, NonNegative, Range
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rules._shared import descent_gradient
+
+Shrink = Annotated[float, Range(0, 1, "()")]
+Growth = Annotated[float, Range(1, math.inf, "()")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rprop(Rule):
+    """Steps by the gradient's sign, with a step size for each element.
+
+        g = grad + weight_decay * p
+        size = clip(size * (etas[1] if g * last > 0, etas[0] if g * last < 0, else 1), step_sizes)
+        last = 0 where g * last < 0, else g
+        p = p - size * sign(last)
+
+    `lr` is the first step size and nothing else, so a schedule has no effect.
+
+    Riedmiller and Braun, "A Direct Adaptive Method for Faster Backpropagation Learning: The RPROP
+    Algorithm", 1993.
+    """
+
+    lr: NonNegative = 1e-2
+    etas: tuple[Shrink, Growth] = (0.5, 1.2)
+    step_sizes: tuple[NonNegative, Limit] = (1e-6, 50.0)
+    weight_decay: NonNegative = 0.0
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        if self.step_sizes[0] > self.step_sizes[1]:
+            raise ValueError(f"Rprop: step_sizes must be (least, most), not {self.step_sizes}.")
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        return {"last_gradient": xp.zeros_like(param), "step_length": xp.full_like(param, self.lr)}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        grad = descent_gradient(param, grad, self.maximize, self.weight_decay)
+        agreement, size = grad * state["last_gradient"], state["step_length"]
+        turned = agreement < 0
+        size = xp.where(
+            agreement > 0, size * self.etas[1], xp.where(turned, size * self.etas[0], size)
+        )
+        size = xp.minimum(xp.maximum(size, self.step_sizes[0]), self.step_sizes[1])
+        grad = xp.where(turned, 0.0, grad)
+        return param - size * xp.sign(grad), {"last_gradient": grad, "step_length": size}

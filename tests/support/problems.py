@@ -1,0 +1,75 @@
+"""Recorded training problems, and the measure by which two runs are compared."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+import polyopt
+
+SHAPES = [(12, 7), (8, 8), (19,), (4, 3, 2, 5)]
+
+
+def weights(shapes=SHAPES, dtype="float32", seed=0):
+    random = np.random.default_rng(seed)
+    return [np.asarray(0.3 * random.standard_normal(shape), dtype) for shape in shapes]
+
+
+def gradients(steps, shapes=SHAPES, dtype="float32", seed=1, smallest=1e-9):
+    """Return each step's gradients. Each element keeps a size, from `smallest` up to 1."""
+    random = np.random.default_rng(seed)
+    sizes = [smallest ** (random.random(shape) ** 3) for shape in shapes]
+    trends = [0.5 * random.standard_normal(shape) for shape in shapes]
+    return [
+        [
+            np.asarray(size * (trend + random.standard_normal(np.shape(size))), dtype)
+            for size, trend in zip(sizes, trends, strict=True)
+        ]
+        for _ in range(steps)
+    ]
+
+
+def rate_factor(step):
+    """A warm-up and then a wave, for a step counted from 0."""
+    return min(1.0, (step + 1) / 5) * (0.6 + 0.4 * math.cos(step / 9))
+
+
+def _length(arrays):
+    return math.sqrt(sum(float(np.sum(np.square(array))) for array in arrays))
+
+
+def drift(found, expected, start=None):
+    """Return the distance between two lists of arrays, as a share of how far `expected` moved."""
+    assert [np.shape(each) for each in found] == [np.shape(each) for each in expected]
+    found, expected = ([np.asarray(x, np.float64) for x in each] for each in (found, expected))
+    start = [0.0] * len(expected) if start is None else start
+    gap = _length(one - other for one, other in zip(found, expected, strict=True))
+    moved = _length(one - other for one, other in zip(expected, start, strict=True))
+    return gap / moved if moved else math.inf if gap else 0.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowNormalized(polyopt.Rule):
+    """A user's rule with axis and whole-tensor reductions, factored state and scalar state."""
+
+    lr: float = 1e-2
+    beta: float = 0.9
+
+    def init(self, xp, param):
+        state = {"average": xp.zeros_like(param), "weight": 0.0}
+        if param.ndim > 1:
+            state["rows"] = xp.zeros(tuple(param.shape[:-1]), dtype=param.dtype)
+        return state
+
+    def update(self, xp, param, grad, state, step):
+        weight = self.beta * state["weight"] + (1 - self.beta)
+        average = self.beta * state["average"] + (1 - self.beta) * grad
+        new_state = {"average": average, "weight": weight}
+        direction = average / weight
+        if param.ndim > 1:
+            rows = self.beta * state["rows"] + (1 - self.beta) * xp.mean(grad * grad, axis=-1)
+            direction = direction / xp.sqrt(xp.expand_dims(rows, axis=-1) / weight + 1e-8)
+            direction = direction - 0.1 * xp.mean(direction, axis=0, keepdims=True)
+            new_state["rows"] = rows
+        size = xp.sqrt(xp.mean(direction * direction)) + 0.1 * xp.max(xp.abs(direction))
+        return param - self.lr * direction / (size + 1e-8), new_state
