@@ -1,0 +1,1 @@
+"""Each framework's optimizer classes as data. Nothing here imports a framework."""
