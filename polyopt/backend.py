@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
+from importlib.metadata import EntryPoints, entry_points
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,8 +35,8 @@ class View(NamedTuple):
     def transposed(self) -> "View":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
-    def numpy(self) -> NumpyArray:
-        """Borrow host memory. The array is valid only while the tensor keeps that memory."""
+    def numpy(self, owner: Array = None) -> NumpyArray:
+        """Borrow host memory. The array is valid only while `owner` keeps that memory."""
         dtype = numpy_dtype(self.dtype)
         if 0 in self.shape:
             return np.empty(self.shape, dtype)
@@ -45,7 +47,7 @@ class View(NamedTuple):
             "strides": self.strides,
             "typestr": f"|V{dtype.itemsize}",
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 class Backend(abc.ABC):
@@ -111,6 +113,11 @@ class Backend(abc.ABC):
     def spec(self, tensor: Array) -> Spec:
         return self.view(tensor).spec
 
+    def borrow(self, tensor: Array) -> NumpyArray:
+        """Return a tensor's values for reading at once, without a copy where that is possible."""
+        view = self.view(tensor)
+        return view.numpy(tensor) if view.device == HOST else self.download(tensor)
+
     def read(self, tensor: Array) -> NumpyArray:
         """Return a contiguous copy of a tensor's values."""
         view = self.view(tensor)
@@ -124,3 +131,20 @@ class Backend(abc.ABC):
         else:
             values = np.broadcast_to(array, view.shape).astype(numpy_dtype(view.dtype))
             self.assign(tensor, self.upload(values, tensor))
+
+
+@functools.cache
+def _adapters() -> EntryPoints:
+    return entry_points(group="polyopt.adapters")
+
+
+def backend_for(array: Array) -> Backend:
+    """Return the backend of an array's library: its adapter's, or the one for plain arrays."""
+    libraries = {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
+    for adapter in _adapters():
+        if adapter.name in libraries:
+            backend: Backend = adapter.load()
+            return backend
+    from polyopt.arrays import ArrayBackend  # It derives from this module's class.
+
+    return ArrayBackend(array)

@@ -1,10 +1,13 @@
 """What every optimizer shares: groups, step counts, master weights and the choice of engine."""
 
 import abc
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from polyopt.backend import Backend
 from polyopt.dtypes import working_dtype
@@ -13,7 +16,7 @@ from polyopt.engines.roster import Roster
 from polyopt.engines.sparse import densify, excerpt
 from polyopt.rule import Array, Rule, differences, with_options
 from polyopt.slot import Slot, check_state_keys, start, stored_layout
-from polyopt.state import Spec
+from polyopt.state import Spec, StateLayout
 from polyopt.treatment import UNTREATED, Treatment
 from polyopt.update import Method, Update
 
@@ -86,6 +89,9 @@ class Stepper:
         self.master_weights = False
         # Some native classes keep half-precision state for half-precision parameters.
         self.state_follows_param = False
+        # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
+        self.float32_scalars = False
+        self.allocations = 0  # grows whenever a slot is given new arrays
         self._prepared: dict[Slot, _Prepared] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,20 +100,38 @@ class Stepper:
     def forget_tensors(self) -> None:
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
         self._prepared = {}
+        self.allocations += 1
 
     def prepare_state(self, slot: Slot, rule: Rule) -> None:
         """See that a slot has the state that `rule` needs."""
         backend = self.backend
         layout = stored_layout(backend, slot, rule)
-        if self.master_weights and slot.master is None:
-            spec = backend.spec(slot.param)
-            if working_dtype(spec.dtype) != spec.dtype:
+        spec = backend.spec(slot.param)
+        if self.master_weights and working_dtype(spec.dtype) != spec.dtype:
+            if slot.master is None:
                 slot.master = backend.empty(Spec(spec.shape, "float32"), slot.param)
                 backend.assign(slot.master, slot.param)
+                self.allocations += 1
+            elif not slot.started:
+                backend.assign(slot.master, slot.param)
+        self._follow_parameter(slot, layout)
         stateless = not (slot.arrays or slot.scalars)
         if not slot.started or (stateless and any(layout)):
             start(backend, slot, rule, self.state_follows_param)
+            self.allocations += 1
         check_state_keys(slot, rule, layout)
+
+    def _follow_parameter(self, slot: Slot, layout: StateLayout) -> None:
+        """Bring state along when the model was moved or cast after the state was made."""
+        backend = self.backend
+        device = backend.view(slot.param).device
+        for key, spec in layout.arrays.items():
+            view = backend.view(slot.arrays[key]) if key in slot.arrays else None
+            if view and (view.device, working_dtype(view.dtype)) != (device, spec.dtype):
+                moved = backend.empty(Spec(view.shape, spec.dtype), slot.param)
+                backend.write(moved, backend.borrow(slot.arrays[key]))
+                slot.arrays[key] = moved
+                self.allocations += 1
 
     def step(self, work: Iterable[tuple[Batch, Sequence[Array]]]) -> None:
         """Update each batch from its gradients. A gradient of None skips its slot."""
@@ -131,7 +155,7 @@ class Stepper:
         with self.backend.stepping():
             jobs: list[Job] = []
             afterwards: list[Callable[[], None]] = []
-            undo: list[tuple[Slot, dict[str, Array], Array]] = []
+            undo: list[tuple[Slot, Slot]] = []
             in_use: dict[Slot, _Prepared] = {}
             try:
                 for batch, given in work:
@@ -146,9 +170,9 @@ class Stepper:
                             )
                             jobs += self.dispatcher.jobs(update, case, grads)
             except BaseException:
-                for slot, arrays, master in undo:
-                    slot.reset()
-                    slot.arrays, slot.master = arrays, master
+                for slot, before in reversed(undo):
+                    for field in dataclasses.fields(Slot):
+                        setattr(slot, field.name, getattr(before, field.name))
                 self.forget_tensors()
                 raise
             self._prepared = in_use
@@ -156,6 +180,8 @@ class Stepper:
             advance = int(method == "update")
             for job in jobs:
                 scalars = job.run()
+                if self.float32_scalars:
+                    scalars = tuple([(key, float(np.float32(value))) for key, value in scalars])
                 for slot in job.slots:
                     slot.step += advance
                     slot.scalars = scalars
@@ -182,8 +208,7 @@ class Stepper:
         return slots, grads
 
     def _prepare_undoably(self, slot: Slot, rule: Rule, undo: list[Any]) -> None:
-        if not slot.started:
-            undo.append((slot, dict(slot.arrays), slot.master))
+        undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))
         self.prepare_state(slot, rule)
 
     def _prepare(

@@ -1,5 +1,6 @@
 """What state a rule keeps for a parameter, found without allocating it."""
 
+import dataclasses
 import functools
 import types
 from typing import Any, NamedTuple
@@ -58,7 +59,14 @@ def first_state(rule: Rule, xp: Namespace, param: Array) -> tuple[State, dict[st
 
 def without_rate(rule: Rule) -> Rule:
     """Return `rule` at a fixed rate: a key for whatever does not follow the schedule."""
-    return with_options(rule, {"lr": 1.0})
+    return with_options(rule, {"lr": _stand_in_rate(type(rule))})
+
+
+@functools.cache
+def _stand_in_rate(cls: type[Rule]) -> float:
+    # A rule may limit its rate, but its own default is within those limits.
+    default = next(field.default for field in dataclasses.fields(cls) if field.name == "lr")
+    return default if isinstance(default, float) and default else 0.5
 
 
 def state_layout(rule: Rule, param: Spec) -> StateLayout:

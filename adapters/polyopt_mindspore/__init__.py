@@ -1,0 +1,44 @@
+"""polyopt for MindSpore: any rule as an optimizer, drop-in classes, and moving a run."""
+
+from polyopt_mindspore import import_order  # noqa: F401
+from polyopt_mindspore.drop_ins import (
+    ASGD,
+    FTRL,
+    SGD,
+    Adadelta,
+    AdaFactor,
+    Adagrad,
+    Adam,
+    AdaMax,
+    AdamWeightDecay,
+    Lamb,
+    LazyAdam,
+    Momentum,
+    ProximalAdagrad,
+    RMSProp,
+    Rprop,
+)
+from polyopt_mindspore.moving import export, restore, resume
+from polyopt_mindspore.optimizer import Optimizer
+
+__all__ = [
+    "ASGD",
+    "FTRL",
+    "SGD",
+    "AdaFactor",
+    "AdaMax",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamWeightDecay",
+    "Lamb",
+    "LazyAdam",
+    "Momentum",
+    "Optimizer",
+    "ProximalAdagrad",
+    "RMSProp",
+    "Rprop",
+    "export",
+    "restore",
+    "resume",
+]

@@ -1,0 +1,39 @@
+"""polyopt for PaddlePaddle: any rule as an optimizer, drop-in classes, and moving a run."""
+
+from polyopt_paddle.drop_ins import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lamb,
+    Momentum,
+    NAdam,
+    RAdam,
+    RMSProp,
+    Rprop,
+)
+from polyopt_paddle.moving import export, restore, resume
+from polyopt_paddle.optimizer import Optimizer
+
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Momentum",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSProp",
+    "Rprop",
+    "export",
+    "restore",
+    "resume",
+]

@@ -1,0 +1,43 @@
+"""polyopt for PyTorch: any rule as an optimizer, drop-in classes, and moving a run."""
+
+from polyopt_torch import transformers
+from polyopt_torch.drop_ins import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Muon,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+    SparseAdam,
+)
+from polyopt_torch.moving import export, restore, resume
+from polyopt_torch.optimizer import Optimizer
+
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SparseAdam",
+    "export",
+    "restore",
+    "resume",
+    "transformers",
+]

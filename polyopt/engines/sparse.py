@@ -14,7 +14,8 @@ from polyopt.state import Spec
 def _rows(backend: Backend, slot: Slot, grad: Array) -> tuple[Array, Array]:
     rows, values = backend.rows(grad)
     param, found = backend.view(slot.param), backend.view(values)
-    shape = (*found.shape[:1], *param.shape[1:])
+    # torch can also pick single elements, which leaves fewer axes.
+    shape = (*found.shape[:1], *param.shape[len(param.shape) - len(found.shape) + 1 :])
     check_like_parameter(slot, "sparse gradient's rows", found, shape, param.device)
     return rows, values
 

@@ -1,0 +1,234 @@
+"""Move a run out of MindSpore, or into it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn
+from mindspore.experimental import optim as experimental
+from typing_extensions import Unpack
+
+from polyopt.adapter import transfer
+from polyopt.adapter.drop_in import dialect_of, intended
+from polyopt.adapter.storage import install
+from polyopt.adapter.transfer import Arrival, Options, Rate, Run
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.dialects.codec import ParameterState
+from polyopt.dialects.mindspore import EXPERIMENTAL, NN
+from polyopt.engines.dispatch import Engine
+from polyopt.errors import CheckpointError
+from polyopt.optimizer import Batch, Stepper
+from polyopt.slot import Slot
+from polyopt_mindspore.backend import BACKEND, absorb_first_error
+from polyopt_mindspore.base import Fused, parameters_by_key
+from polyopt_mindspore.binding import Binding
+from polyopt_mindspore.groups import ExperimentalGroups, Groups, NativeGroups, RuleGroups
+from polyopt_mindspore.layers import model_tensors
+from polyopt_mindspore.optimizer import Optimizer
+from polyopt_mindspore.rates import Scaled, Setting
+
+_FRAMEWORK = "mindspore"
+_NATIVES = {getattr(nn, name): dialect for name, dialect in NN.items()} | {
+    getattr(experimental, name.removeprefix("experimental.")): dialect
+    for name, dialect in EXPERIMENTAL.items()
+}
+
+
+def _schedule_position(
+    rates: Sequence[tuple[Setting, Rate]], position: int | None, step: int
+) -> int:
+    """MindSpore's schedules count steps. A saved schedule may have counted epochs, or restarted."""
+    fits = position is not None and all(
+        math.isclose(setting.now(position), rate.current, rel_tol=1e-4) for setting, rate in rates
+    )
+    return position if position is not None and rates and fits else step
+
+
+class _MindSporeRun(Run):
+    def __init__(self, optimizer: Any, scheduler: Any = None, exporting: bool = False) -> None:
+        absorb_first_error()
+        self._optimizer, self._scheduler = optimizer, scheduler
+        if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+            raise ValueError(
+                "scheduler= is for the schedulers of experimental.optim, with their own optimizer. "
+                "Other optimizers know their schedule: leave it out."
+            )
+        groups: Groups
+        if isinstance(optimizer, Fused):
+            groups, self._binding = optimizer._groups, optimizer._binding
+            if exporting:
+                self._binding.notice_loads()
+        else:
+            dialect = dialect_of(optimizer, _NATIVES)
+            groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(
+                optimizer, dialect
+            )
+            self._binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
+            if exporting:
+                self._binding.take(self._binding.read(BACKEND.borrow, ()))
+                transfer.warn_if_mishandled(dialect, getattr(optimizer, "init_args", {}))
+        self._groups, self.stepper, self.batches = groups, self._binding.stepper, groups.batches()
+        self._parts = {slots[0]: part for part, slots in groups.parts.items()}
+        if scheduler is not None:
+            self.position = int(scheduler.last_epoch.asnumpy())
+        elif any(groups.rate_of(part).is_scheduled for part in groups.parts):
+            self.position = groups.position
+
+    def _setting(self, batch: Batch) -> Setting:
+        return self._groups.rate_of(self._parts[batch.slots[0]])
+
+    def base_rate(self, batch: Batch) -> float:
+        if self._scheduler is not None:
+            return intended(self._scheduler.base_lrs[self._parts[batch.slots[0]].group].asnumpy())
+        setting = self._setting(batch)
+        return setting.base(self._groups.position) if setting.is_scheduled else batch.rule.lr
+
+    def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
+        install(self.stepper, slot, batch.rule, state, in_place=True)
+        if state is None:
+            self.stepper.prepare_state(slot, batch.rule)
+            slot.started = False
+
+    def plan(
+        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[Slot, int]
+    ) -> Callable[[], None]:
+        latest, ours = max(steps.values()), isinstance(self._optimizer, Optimizer)
+        if not ours and (behind := [slot for slot, step in steps.items() if step != latest]):
+            raise CheckpointError(
+                f"{type(self._optimizer).__name__} keeps one step count, but parameter "
+                f"{behind[0].name!r} has taken {steps[behind[0]]} steps and others {latest}. "
+                "Use polyopt_mindspore.resume."
+            )
+        known = [
+            (self._setting(batch), rate)
+            for batch, rate in zip(self.batches, rates, strict=True)
+            if rate
+        ]
+        scheduled = [(setting, rate) for setting, rate in known if setting.is_scheduled]
+        wanted = defaultdict(list)
+        for setting, rate in known:
+            if not setting.is_scheduled:
+                wanted[setting].append(rate.current)
+        constants = {
+            setting: transfer.one_rate(each, "this optimizer") for setting, each in wanted.items()
+        }
+        if not scheduled and self._scheduler is None:
+            transfer.warn_unscheduled(position, "Give the optimizer a schedule as learning_rate=.")
+        start = _schedule_position(scheduled, position, latest) if ours else latest
+
+        def finish() -> None:
+            for setting, value in constants.items():
+                assert value is not None
+                setting.assign(value)
+            if self._scheduler is not None and position is not None:
+                BACKEND.write(self._scheduler.last_epoch, position)
+            self._groups.position = start
+            self._binding.settle()
+            transfer.check_schedule(
+                rates, [batch.rule.lr for batch in self._groups.batches()], start
+            )
+
+        return finish
+
+
+def export(
+    model: nn.Cell,
+    optimizer: nn.Cell,
+    *,
+    scheduler: Any = None,
+    transposed: Mapping[str, bool] | None = None,
+) -> Checkpoint:
+    """Copy a run into a checkpoint. The optimizer may be polyopt's or MindSpore's own.
+
+    `scheduler` is for `experimental.optim`, whose optimizers do not know theirs. `transposed`
+    names matrices that the model stores as (in, out).
+    """
+    run = _MindSporeRun(optimizer, scheduler, exporting=True)
+    return transfer.export(_FRAMEWORK, model_tensors(model), run, transposed)
+
+
+def restore(
+    checkpoint: Checkpoint,
+    model: nn.Cell,
+    optimizer: nn.Cell,
+    *,
+    scheduler: Any = None,
+    **options: Unpack[Options],
+) -> None:
+    """Fill a model and its optimizer, polyopt's or MindSpore's own."""
+    Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options).restore(
+        _MindSporeRun(optimizer, scheduler)
+    )
+
+
+def resume(
+    checkpoint: Checkpoint,
+    model: nn.Cell,
+    *,
+    learning_rate: Any = None,
+    engine: Engine = "auto",
+    threads: int | None = None,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """Fill a model, and return an optimizer that goes on where the checkpoint's stopped.
+
+    Its `parameters` are in the order of `model.trainable_params()`. `learning_rate` is the whole
+    schedule, from the run's first step, or a number to replace the saved rate. Groups keep the
+    ratios of their rates. A saved loss scale, penalties and centralization are applied.
+    """
+    absorb_first_error()
+    arrival = Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options)
+    # A frozen parameter gets no gradient here, so it may stay out unless it has state.
+    members = [
+        [each for each in group.tensors if each.role == "parameter" or arrival.has_state(each)]
+        for group in arrival.groups
+    ]
+    groups = [group for group, tensors in zip(arrival.groups, members, strict=True) if tensors]
+    members = [tensors for tensors in members if tensors]
+
+    schedule, now = None, None
+    if learning_rate is not None and not isinstance(learning_rate, int | float):
+        schedule = (
+            learning_rate
+            if isinstance(learning_rate, nn.Cell | Tensor)
+            else Tensor(np.array(list(learning_rate), np.float32))
+        )
+        steps = max((state.step for state in checkpoint.state.values()), default=0)
+        now = Setting(schedule).now(checkpoint.schedule_position or steps)
+    leader, ratios = transfer.rate_ratios([group.rate for group in groups], now)
+
+    def own_rate(ratio: float, current: float) -> Any:
+        if ratio == 1:
+            return None
+        if schedule is None:
+            return current
+        return (
+            Scaled(schedule, ratio)
+            if isinstance(schedule, nn.Cell)
+            else Tensor(schedule.asnumpy() * ratio)
+        )
+
+    dictionaries = [
+        group.dictionary()
+        | {"params": [each.tensor for each in tensors], "lr": own_rate(ratio, group.rate.current)}
+        for group, tensors, ratio in zip(groups, members, ratios, strict=True)
+    ]
+    trained = {id(each.tensor) for tensors in members for each in tensors}
+    order = {"order_params": [param for param in model.get_parameters() if id(param) in trained]}
+    optimizer = Optimizer(
+        [*dictionaries, order],
+        groups[0].rule,
+        learning_rate=leader.current if schedule is None else schedule,
+        master_weights=arrival.master_weights,
+        engine=engine,
+        threads=threads,
+    )
+    assert isinstance(optimizer._groups, RuleGroups)
+    optimizer._groups.treatments = [group.treatment for group in groups]
+    arrival.restore(_MindSporeRun(optimizer))
+    if isinstance(learning_rate, int | float):
+        for part in optimizer._groups.parts:
+            part.rate.assign(learning_rate * ratios[part.group])
+    return optimizer

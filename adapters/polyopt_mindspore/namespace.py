@@ -1,0 +1,93 @@
+"""The array API subset on MindSpore's operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mindspore
+import ml_dtypes
+from mindspore import Tensor, ops
+
+from polyopt.namespace import Axis, Composites, normalize_axes, restrict
+from polyopt.rule import Array
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).lower()
+
+
+def _tensors(x: Any, y: Any) -> tuple[Array, Array]:
+    like = x if isinstance(x, Tensor) else y
+    dtype = like.dtype if isinstance(like, Tensor) else mindspore.float32
+    x, y = (each if isinstance(each, Tensor) else Tensor(each, dtype) for each in (x, y))
+    return x, y
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(
+        self: Any, x: Array, /, *, axis: Axis = None, keepdims: bool = False, dtype: Any = None
+    ) -> Array:
+        x = x if dtype is None else ops.cast(x, dtype)
+        axes = normalize_axes(axis, x.ndim)
+        return function(x, axes, keepdims) if axes else x  # () would mean all.
+
+    return reduce
+
+
+class _MindSpore(Composites):
+    float32, float64 = mindspore.float32, mindspore.float64
+    bfloat16, bool = mindspore.bfloat16, mindspore.bool_
+
+    abs, sign, sqrt = map(staticmethod, (ops.abs, ops.sign, ops.sqrt))
+    exp, log, tanh = map(staticmethod, (ops.exp, ops.log, ops.tanh))
+    logical_and, logical_or = staticmethod(ops.logical_and), staticmethod(ops.logical_or)
+    logical_not = staticmethod(ops.logical_not)
+    sum, mean, max, min = map(_reduction, (ops.sum, ops.mean, ops.amax, ops.amin))
+
+    def maximum(self, x: Any, y: Any, /) -> Array:
+        return ops.maximum(*_tensors(x, y))
+
+    def minimum(self, x: Any, y: Any, /) -> Array:
+        return ops.minimum(*_tensors(x, y))
+
+    def where(self, condition: Array, x: Any, y: Any, /) -> Array:
+        return ops.select(condition, *_tensors(x, y))
+
+    def astype(self, x: Array, dtype: Any, /, *, copy: Any = True) -> Array:
+        return ops.cast(x, dtype)
+
+    def finfo(self, of: Any, /) -> Any:
+        return ml_dtypes.finfo(dtype_name(getattr(of, "dtype", of)))
+
+    def asarray(
+        self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None
+    ) -> Array:
+        if isinstance(x, Tensor):
+            return x if dtype is None else ops.cast(x, dtype)
+        return Tensor(x, dtype)
+
+    def full(self, shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
+        shape = (shape,) if isinstance(shape, int) else shape
+        return self.broadcast_to(self.asarray(fill_value, dtype=dtype), shape)
+
+    def full_like(
+        self, x: Array, /, fill_value: Any, *, dtype: Any = None, device: Any = None
+    ) -> Array:
+        return self.full(x.shape, fill_value, dtype=dtype or x.dtype)
+
+    def broadcast_to(self, x: Array, /, shape: Any) -> Array:
+        return x if x.shape == tuple(shape) else ops.broadcast_to(x, tuple(shape))
+
+    def reshape(self, x: Array, /, shape: Any, *, copy: Any = None) -> Array:
+        return ops.reshape(x, tuple(shape))
+
+    def expand_dims(self, x: Array, /, axis: int = 0) -> Array:
+        return ops.expand_dims(x, axis)
+
+    def squeeze(self, x: Array, /, axis: Axis) -> Array:
+        return ops.squeeze(x, normalize_axes(axis, x.ndim))
+
+    def permute_dims(self, x: Array, /, axes: tuple[int, ...]) -> Array:
+        return ops.transpose(x, tuple(axes))
+
+
+NAMESPACE = restrict(_MindSpore())

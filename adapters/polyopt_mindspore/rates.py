@@ -1,0 +1,83 @@
+"""The forms that a learning rate takes in MindSpore: a parameter, a list, or a cell."""
+
+from typing import Any
+
+import mindspore
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+
+from polyopt.adapter.drop_in import intended
+from polyopt.rule import Array
+from polyopt_mindspore.backend import BACKEND
+
+
+class Setting:
+    """A number that MindSpore holds in float32, as a constant or as a schedule."""
+
+    def __init__(self, source: Any) -> None:
+        held = getattr(source, "learning_rate", None)
+        wrapper = type(source).__name__ in ("_ConvertToCell", "_IteratorLearningRate")
+        self.source = held if wrapper else source
+        self._exact: float | None = None
+
+    @property
+    def is_scheduled(self) -> bool:
+        return isinstance(self.source, nn.Cell) or bool(getattr(self.source, "ndim", 0))
+
+    def at(self, position: int) -> float:
+        """Return the value for the step that follows `position` completed ones."""
+        source = self.source
+        if isinstance(source, int | float):
+            return float(source)
+        if isinstance(source, nn.Cell):
+            source = source(Tensor([position], mindspore.int32))
+            return intended(BACKEND.borrow(source))
+        value = BACKEND.borrow(source)
+        if value.ndim and position >= len(value):
+            raise ValueError(
+                f"The list of learning rates has {len(value)} entries, and step {position + 1} "
+                "needs another. Pass a longer list."
+            )
+        if value.ndim:
+            return intended(value[position])
+        unchanged = self._exact is not None and np.float32(self._exact) == value
+        return self._exact if unchanged and self._exact is not None else intended(value)
+
+    def now(self, position: int) -> float:
+        """Like `at`, but a list that has just run out gives its last entry."""
+        size = self.source.shape[0] if getattr(self.source, "ndim", 0) else position + 1
+        return self.at(min(position, size - 1))
+
+    def base(self, position: int) -> float:
+        """Return the rate before the schedule. A list does not say, so its peak stands in."""
+        if getattr(self.source, "ndim", 0):
+            return intended(BACKEND.borrow(self.source).max())
+        schedule, ratio = (
+            (self.source.schedule, self.source.ratio)
+            if isinstance(self.source, Scaled)
+            else (self.source, 1.0)
+        )
+        for name in ("learning_rate", "max_lr"):
+            if isinstance(value := getattr(schedule, name, None), float):
+                return value * ratio
+        return self.at(position)
+
+    def assign(self, value: float) -> None:
+        """Change a constant. It stays exact here for as long as the parameter agrees."""
+        self._exact = value
+        if isinstance(self.source, Parameter):
+            BACKEND.write(self.source, value)
+        else:
+            self.source = value
+
+
+class Scaled(nn.learning_rate_schedule.LearningRateSchedule):
+    """A schedule times a constant."""
+
+    def __init__(self, schedule: nn.Cell, ratio: float) -> None:
+        super().__init__()
+        self.schedule = schedule
+        self.ratio = ratio
+
+    def construct(self, global_step: Array) -> Array:
+        return self.schedule(global_step) * self.ratio

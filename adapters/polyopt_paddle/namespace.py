@@ -1,0 +1,88 @@
+"""The array API subset on Paddle's operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from polyopt.namespace import Axis, Composites, normalize_axes, restrict
+from polyopt.rule import Array
+
+
+def _tensors(x: Any, y: Any) -> tuple[Array, Array]:
+    """Paddle's binary functions take no numbers."""
+    like = x if isinstance(x, paddle.Tensor) else y
+    dtype = like.dtype if isinstance(like, paddle.Tensor) else paddle.float32
+    x, y = (
+        each if isinstance(each, paddle.Tensor) else paddle.full([], each, dtype) for each in (x, y)
+    )
+    return x, y
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(
+        self: Any, x: Array, /, *, axis: Axis = None, keepdims: bool = False, dtype: Any = None
+    ) -> Array:
+        x = x if dtype is None else x.astype(dtype)
+        axes = normalize_axes(axis, x.ndim)
+        return function(x, axis=list(axes), keepdim=keepdims) if axes else x  # [] would mean all.
+
+    return reduce
+
+
+class _Paddle(Composites):
+    float32, float64, bfloat16, bool = paddle.float32, paddle.float64, paddle.bfloat16, paddle.bool
+
+    abs, sign, sqrt = map(staticmethod, (paddle.abs, paddle.sign, paddle.sqrt))
+    exp, log, tanh = map(staticmethod, (paddle.exp, paddle.log, paddle.tanh))
+    logical_and, logical_or = staticmethod(paddle.logical_and), staticmethod(paddle.logical_or)
+    logical_not = staticmethod(paddle.logical_not)
+    sum, mean, max, min = map(_reduction, (paddle.sum, paddle.mean, paddle.max, paddle.min))
+
+    def maximum(self, x: Any, y: Any, /) -> Array:
+        return paddle.maximum(*_tensors(x, y))
+
+    def minimum(self, x: Any, y: Any, /) -> Array:
+        return paddle.minimum(*_tensors(x, y))
+
+    def where(self, condition: Array, x: Any, y: Any, /) -> Array:
+        return paddle.where(condition, *_tensors(x, y))
+
+    def astype(self, x: Array, dtype: Any, /, *, copy: Any = True) -> Array:
+        return x.astype(dtype)
+
+    def finfo(self, of: Any, /) -> Any:
+        return paddle.finfo(getattr(of, "dtype", of))
+
+    def asarray(
+        self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None
+    ) -> Array:
+        if isinstance(x, paddle.Tensor):
+            return x if dtype is None else x.astype(dtype)
+        return paddle.to_tensor(x, dtype=dtype)
+
+    def full(self, shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
+        return paddle.full([shape] if isinstance(shape, int) else list(shape), fill_value, dtype)
+
+    def full_like(
+        self, x: Array, /, fill_value: Any, *, dtype: Any = None, device: Any = None
+    ) -> Array:
+        return paddle.full(x.shape, fill_value, dtype or x.dtype)
+
+    def broadcast_to(self, x: Array, /, shape: Any) -> Array:
+        return paddle.broadcast_to(x, list(shape))
+
+    def reshape(self, x: Array, /, shape: Any, *, copy: Any = None) -> Array:
+        return paddle.reshape(x, list(shape))
+
+    def expand_dims(self, x: Array, /, axis: int = 0) -> Array:
+        return paddle.unsqueeze(x, axis)
+
+    def squeeze(self, x: Array, /, axis: Axis) -> Array:
+        return paddle.squeeze(x, list(normalize_axes(axis, x.ndim)))
+
+    def permute_dims(self, x: Array, /, axes: tuple[int, ...]) -> Array:
+        return paddle.transpose(x, list(axes))
+
+
+NAMESPACE = restrict(_Paddle())

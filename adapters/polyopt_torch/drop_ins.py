@@ -1,0 +1,185 @@
+"""Classes that replace those of `torch.optim`.
+
+Each derives from its namesake, whose signature, defaults and checks it keeps.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from polyopt.adapter.drop_in import changed_arguments, finished_by
+from polyopt.adapter.record import Record, check_same_rule, recorded_rule
+from polyopt.dialects.dialect import Dialect
+from polyopt.dialects.torch import DIALECTS
+from polyopt.errors import CheckpointError
+from polyopt.optimizer import Batch, Stepper
+from polyopt.rule import Rule, options_of, with_options
+from polyopt_torch.backend import BACKEND
+from polyopt_torch.base import Fused, ParamGroup, check_native_group, plain
+from polyopt_torch.optimizer import assign_settings
+
+
+def group_arguments(dialect: Dialect, group: ParamGroup) -> dict[str, Any]:
+    """Return the plain values of a native group's arguments."""
+    return {name: plain(group[name]) for name in dialect.arguments}
+
+
+def split_by_precision(dialect: Dialect, batch: Batch) -> list[Batch]:
+    """torch's Adafactor takes its default epsilon from each parameter's stored type."""
+    rule: Any = batch.rule
+    if dialect.name != "Adafactor" or rule.eps[0] is not None:
+        return [batch]
+    dtypes = [slot.param.dtype for slot in batch.slots]
+    halves = [dtype for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes]
+    if not halves:
+        return [batch]
+    parts = [Batch(rule, [slot for slot in batch.slots if slot.param.dtype not in halves])]
+    for dtype in halves:
+        coarse = with_options(rule, {"eps": (torch.finfo(dtype).eps, rule.eps[1])})
+        parts.append(Batch(coarse, [slot for slot in batch.slots if slot.param.dtype == dtype]))
+    return parts
+
+
+class DropIn(Fused):
+    """Runs a native class's mathematics on polyopt's engines."""
+
+    _dialect: ClassVar[Dialect]
+
+    def _finish_construction(self) -> None:
+        stepper = Stepper(BACKEND)
+        stepper.state_follows_param = True
+        stepper.float32_scalars = torch.get_default_dtype() != torch.float64
+        self._attach(stepper)
+        # `fused=True` promises GradScaler that the step unscales. Without that it does so itself.
+        vars(self).pop("_step_supports_amp_scaling", None)
+        self._take_edits()
+
+    def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
+        for flag in ("differentiable", "capturable"):
+            if group.get(flag):
+                raise ValueError(
+                    f"{flag}=True cannot be honoured: polyopt's step is neither recorded by "
+                    f"autograd nor safe to capture. Use torch.optim.{self._dialect.name} for that."
+                )
+        return group_arguments(self._dialect, group)
+
+    def _rule_from(self, settings: Mapping[str, Any]) -> Rule:
+        return self._dialect.to_rule(settings)
+
+    def _dialect_for(self, rule: Rule) -> Dialect:
+        return self._dialect
+
+    def _is_lazy(self, group: ParamGroup) -> bool:
+        return self._dialect.lazy
+
+    def _split(self, batch: Batch) -> list[Batch]:
+        return split_by_precision(self._dialect, batch)
+
+    def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        arguments = {
+            at: changed_arguments(self._dialect, rule, names) for at, rule in changes.items()
+        }
+        for number, values in arguments.items():
+            assign_settings(self.param_groups[number], values)
+
+    def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
+        dialect, live = self._dialect, self.param_groups[number]
+        check_native_group(saved, dialect, number)
+        # How the saved run was executed says nothing about this one.
+        flags = {flag: live[flag] for flag in ("differentiable", "capturable") if flag in live}
+        group = {name: live[name] for name in self.defaults if name in live} | saved | flags
+        rule: Any = dialect.to_rule(group_arguments(dialect, group))
+        if dialect.name == "AdamW" and rule.weight_decay and not rule.decoupled_weight_decay:
+            raise CheckpointError(
+                f"Saved group {number} has coupled weight decay, which AdamW would decouple. "
+                "Build Adam, as in the saved run."
+            )
+        if record and record.rules:
+            name = self._slots[number][0].name
+            recorded = recorded_rule(next(iter(record.rules.values())), rule, name)
+            native = {option.partition(".")[0] for option in dialect.arguments.values()}
+            check_same_rule(recorded, rule, name, ignored=native & options_of(rule).keys())
+        return group
+
+
+D = TypeVar("D", bound=type[DropIn])
+
+
+def _drop_in(cls: D) -> D:
+    cls._dialect = DIALECTS[cls.__name__]
+    return finished_by(DropIn._finish_construction)(cls)
+
+
+@_drop_in
+class SGD(DropIn, torch.optim.SGD):
+    """`torch.optim.SGD` on polyopt's engines."""
+
+
+@_drop_in
+class Adam(DropIn, torch.optim.Adam):
+    """`torch.optim.Adam` on polyopt's engines."""
+
+
+@_drop_in
+class AdamW(DropIn, torch.optim.AdamW):
+    """`torch.optim.AdamW` on polyopt's engines."""
+
+
+@_drop_in
+class Adamax(DropIn, torch.optim.Adamax):
+    """`torch.optim.Adamax` on polyopt's engines."""
+
+
+@_drop_in
+class NAdam(DropIn, torch.optim.NAdam):
+    """`torch.optim.NAdam` on polyopt's engines."""
+
+
+@_drop_in
+class RAdam(DropIn, torch.optim.RAdam):
+    """`torch.optim.RAdam` on polyopt's engines."""
+
+
+@_drop_in
+class Adagrad(DropIn, torch.optim.Adagrad):
+    """`torch.optim.Adagrad` on polyopt's engines."""
+
+
+@_drop_in
+class Adadelta(DropIn, torch.optim.Adadelta):
+    """`torch.optim.Adadelta` on polyopt's engines."""
+
+
+@_drop_in
+class RMSprop(DropIn, torch.optim.RMSprop):
+    """`torch.optim.RMSprop` on polyopt's engines."""
+
+
+@_drop_in
+class Rprop(DropIn, torch.optim.Rprop):
+    """`torch.optim.Rprop` on polyopt's engines."""
+
+
+@_drop_in
+class ASGD(DropIn, torch.optim.ASGD):
+    """`torch.optim.ASGD` on polyopt's engines."""
+
+
+@_drop_in
+class Adafactor(DropIn, torch.optim.Adafactor):
+    """`torch.optim.Adafactor` on polyopt's engines."""
+
+
+@_drop_in
+class Muon(DropIn, torch.optim.Muon):
+    """`torch.optim.Muon` on polyopt's engines."""
+
+
+@_drop_in
+class SparseAdam(DropIn, torch.optim.SparseAdam):
+    """`torch.optim.SparseAdam` on polyopt's engines."""
+
+    def _check_gradients(self, grads: list[Any]) -> None:
+        if any(grad is not None and not grad.is_sparse for grad in grads):
+            raise RuntimeError("SparseAdam does not support dense gradients. Use Adam for those.")

@@ -1,0 +1,187 @@
+"""Keep `optimizer.state` and the slots in agreement.
+
+Scripts and libraries read and edit `optimizer.state`, so it shows the slots' own tensors under
+the native keys, and whatever is changed there is taken over before the next step.
+"""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
+from polyopt.dialects.codec import Field, ParameterState, decode, number
+from polyopt.dialects.dialect import Dialect
+from polyopt.dialects.entries import Count, Scalar
+from polyopt.dialects.torch import DIALECTS, STEP
+from polyopt.optimizer import Stepper
+from polyopt.rule import Rule
+from polyopt.slot import Slot
+from polyopt_torch.backend import BACKEND
+
+MASTER = "master_param"
+_NATIVE_KEYS = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
+
+
+class Shown(NamedTuple):
+    """A slot, and the terms in which it appears."""
+
+    slot: Slot
+    rule: Rule
+    dialect: Dialect | None
+
+    def layout(self) -> NativeLayout:
+        return native_layout(BACKEND, self.slot, self.rule, self.dialect, STEP)
+
+    def is_ours(self, key: str, layout: NativeLayout) -> bool:
+        """Other keys belong to the user, and are left alone."""
+        return key in layout.keys or key in _NATIVE_KEYS or key == MASTER
+
+    def read(
+        self, entry: Mapping[str, Any], known: ParameterState | None = None
+    ) -> ParameterState | None:
+        """Check one parameter's entries, and return its state if it has any."""
+        layout = self.layout()
+        saved = {
+            key: as_numpy(BACKEND, value, torch.Tensor)
+            for key, value in entry.items()
+            if value is not None and self.is_ours(key, layout)
+        }
+        if not saved and (layout.fields or not known):
+            return None
+        master = saved.pop(MASTER, None)
+        state = decode(
+            self.slot.name, self.rule, layout.fields, layout.state, saved, known, layout.keys
+        )
+        state.master = master
+        return state
+
+
+def _number_dtype() -> torch.dtype:
+    return torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
+
+
+def native_entries(shown: Shown) -> tuple[dict[str, Any], list[Field]]:
+    """Return a started slot's entries, and the fields among them that change with each step."""
+    slot, entries, changing = shown.slot, {}, []
+    fields = shown.layout().fields
+    if any(source not in slot.arrays for each in fields for source in each.sources):
+        return {}, []  # An option was changed, and its state starts at the next step.
+    for each in fields:
+        value: Any
+        if each.sources:
+            value = slot.arrays[each.sources[0]]
+            value = value if value.shape == each.spec.shape else value.view(each.spec.shape)
+        else:
+            value = number(each, shown.rule, slot.step, dict(slot.scalars))
+            if each.spec.dtype != "int":
+                value = torch.tensor(value, dtype=_number_dtype(), device="cpu")
+            if isinstance(each.entry, Count | Scalar):
+                changing.append(each)
+        entries[each.entry.key] = value
+    return entries | ({} if slot.master is None else {MASTER: slot.master}), changing
+
+
+def _contents(state: Mapping[Any, Any]) -> list[Any]:
+    entries = [entry for entry in state.values() if isinstance(entry, dict)]
+    return [*state, *itertools.chain.from_iterable(map(dict.values, entries))]
+
+
+class Mirror:
+    """The link between a stepper's slots and one optimizer's `state`."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._allocations = -1
+        self._contents: list[Any] = []
+        self._terms: dict[Slot, tuple[Shown, dict[str, Any]]] = {}
+        # All step counts and scalars are views of one buffer, which one assignment updates.
+        self._numbers = np.empty(0)
+        self._expected = np.empty(0)
+        self._counted: list[Slot] = []
+        self._scalars: list[tuple[Slot, int]] = []
+        self._integers: list[tuple[dict[str, Any], str, Slot]] = []
+
+    def is_intact(self, state: Mapping[Any, Any]) -> bool:
+        """Whether nobody has changed `state` since it was shown."""
+        contents = _contents(state)
+        return (
+            len(contents) == len(self._contents)
+            and all(map(operator.is_, contents, self._contents))
+            and self._numbers.tobytes() == self._expected.tobytes()
+        )
+
+    def is_stale(self) -> bool:
+        """Whether a slot has been given new tensors since."""
+        return self._allocations != self._stepper.allocations
+
+    def adopt(self, state: Mapping[Any, Any], everything: Iterable[Shown]) -> None:
+        """Take over what `state` holds now, using its tensors themselves."""
+        found = []
+        for now in everything:
+            slot, entry = now.slot, state.get(now.slot.param, {})
+            shown, before = self._terms.get(slot, (now, {}))
+            if entry or before:
+                known = (
+                    ParameterState(slot.step, scalars=dict(slot.scalars)) if slot.started else None
+                )
+                found.append((shown, entry, shown.read(entry, known)))
+        for shown, entry, decoded in found:
+            slot = shown.slot
+            slot.reset()
+            if decoded is not None:
+                for each in shown.layout().fields:
+                    if each.sources:
+                        slot.arrays[each.sources[0]] = torch.as_tensor(entry[each.entry.key])
+                slot.step, slot.scalars = decoded.step, tuple(decoded.scalars.items())
+                slot.started, slot.master = True, entry.get(MASTER)
+        self._stepper.forget_tensors()
+
+    def show(self, state: defaultdict[Any, Any], everything: Iterable[Shown]) -> None:
+        """Make `state` show the slots."""
+        counts, scalars, terms = [], [], {}
+        self._integers = []
+        for shown in everything:
+            slot = shown.slot
+            entries, changing = native_entries(shown) if slot.started else ({}, [])
+            for key in self._terms.get(slot, (shown, {}))[1].keys() - entries.keys():
+                state.get(slot.param, {}).pop(key, None)
+            terms[slot] = shown, entries
+            if not entries:
+                if slot.param in state and not state[slot.param]:
+                    del state[slot.param]
+                continue
+            entry = state[slot.param]
+            entry.update(entries)
+            for each in changing:
+                place = entry, each.entry.key, slot
+                if isinstance(each.entry, Scalar):
+                    scalars.append((place, list(dict(slot.scalars)).index(each.entry.state)))
+                else:
+                    (self._integers if each.spec.dtype == "int" else counts).append(place)
+
+        places = counts + [place for place, _ in scalars]
+        with torch.inference_mode(False):
+            buffer = torch.empty(len(places), dtype=_number_dtype(), device="cpu")
+            for (entry, key, _), view in zip(places, buffer.unbind(), strict=True):
+                entry[key] = view
+        self._numbers, self._terms = buffer.numpy(), terms
+        self._counted = [slot for _, _, slot in counts]
+        self._scalars = [(slot, position) for (_, _, slot), position in scalars]
+        self._allocations = self._stepper.allocations
+        self.advance(state)
+        self._contents = _contents(state)
+
+    def advance(self, state: Mapping[Any, Any]) -> None:
+        """Show the step counts and scalars after a step that made no new tensor."""
+        steps: list[float] = [slot.step for slot in self._counted]
+        self._numbers[:] = steps + [slot.scalars[position][1] for slot, position in self._scalars]
+        self._expected = self._numbers.copy()
+        if self._integers:
+            for entry, key, slot in self._integers:
+                entry[key] = slot.step
+            self._contents = _contents(state)

@@ -1,0 +1,140 @@
+"""Any rule as a PyTorch optimizer."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from polyopt.adapter.record import KEY, Record, recorded_rule, write_record
+from polyopt.dialects.dialect import Dialect, native_for
+from polyopt.dialects.torch import DIALECTS, IMPLEMENTATION_FLAGS
+from polyopt.engines.dispatch import Engine
+from polyopt.errors import CheckpointError
+from polyopt.optimizer import Stepper, group_rule, is_lazy
+from polyopt.rule import Rule, check_names, options_of, with_options
+from polyopt.rules import BUILT_IN
+from polyopt_torch.backend import BACKEND
+from polyopt_torch.base import Fused, ParamGroup, check_native_group, plain
+
+_OPTION_LIKE = {"learning_rate", "beta2", "epsilon"}.union(*(options_of(cls()) for cls in BUILT_IN))
+
+
+def assign_settings(group: ParamGroup, values: Mapping[str, Any]) -> None:
+    """Write into a group. A tensor is filled in place, as schedulers do."""
+    for name, value in values.items():
+        if isinstance(group.get(name), torch.Tensor):
+            group[name].fill_(value)
+        elif plain(group.get(name)) != value or name not in group:
+            group[name] = value
+
+
+class Optimizer(Fused):
+    """A `torch.optim.Optimizer` that follows a polyopt rule.
+
+    A group may override any of the rule's options, or carry a "rule" of its own. The options then
+    stand in `param_groups`, where schedulers change them. `engine` is "auto", "fused" or "eager".
+    `threads` defaults to `torch.get_num_threads()`, and never changes a result.
+    """
+
+    scheduler: Any = None  # the one that `resume` built, if it was asked to
+
+    def __init__(
+        self,
+        params: ParamsT,
+        rule: Rule,
+        *,
+        master_weights: bool = False,
+        engine: Engine = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self._attach(Stepper(BACKEND, engine, threads))
+        self._stepper.master_weights = master_weights
+        super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. Keys that are no option, such as "name", are kept for your own use."""
+        own = "rule" in param_group
+        rule = group_rule(self.defaults["rule"], {"rule": param_group["rule"]} if own else {})
+        options = (
+            options_of(rule) if own else {name: self.defaults[name] for name in options_of(rule)}
+        )
+        for name in param_group.keys() - options.keys():
+            if name in _OPTION_LIKE or difflib.get_close_matches(str(name), options, cutoff=0.85):
+                check_names(type(rule), [name])
+        group = options | {"rule": rule} | param_group
+        self._rule_from(self._settings(group))
+        is_lazy(group)
+        inherited = self.defaults.keys() - group.keys()
+        super().add_param_group(group)
+        for name in inherited:
+            del group[name]
+
+    def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
+        return {name: plain(group[name]) for name in (*options_of(group["rule"]), "rule")}
+
+    def _rule_from(self, settings: Mapping[str, Any]) -> Rule:
+        return group_rule(settings["rule"], settings)
+
+    def _dialect_for(self, rule: Rule) -> Dialect | None:
+        return native_for(DIALECTS, rule)
+
+    def _is_lazy(self, group: ParamGroup) -> bool:
+        return is_lazy(group)
+
+    def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        for number, rule in changes.items():
+            assign_settings(
+                self.param_groups[number], {name: getattr(rule, name) for name in names}
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state as the native class with the same mathematics would, if there is one.
+
+        Each group also has the entry "polyopt", which records its rule as JSON text.
+        """
+        saved = super().state_dict()
+        for group, rule, slots in zip(
+            saved["param_groups"], self._declared_rules(), self._slots, strict=True
+        ):
+            del group["rule"]
+            if dialect := self._dialect_for(rule):
+                arguments = dialect.from_rule(rule) or {}
+                for name in options_of(rule).keys() - arguments.keys():
+                    del group[name]
+                group.update(IMPLEMENTATION_FLAGS | arguments | group)
+            rows = [(str(at), rule, slot.step, dict(slot.scalars)) for at, slot in enumerate(slots)]
+            group[KEY] = write_record(rows, self._stepper.evaluating)
+        return saved
+
+    def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
+        live = self.param_groups[number]
+        rule = self._rule_of(number, live)
+        if record and record.rules:
+            rule = recorded_rule(
+                next(iter(record.rules.values())), rule, self._slots[number][0].name
+            )
+            rule = with_options(rule, {"lr": plain(saved.get("lr")) or rule.lr})
+        dialect = self._dialect_for(rule)
+        if dialect is None and record is None:
+            raise CheckpointError(
+                f"Saved group {number} is a native optimizer's, but no native class has the "
+                f"mathematics of {rule}. Build the optimizer with the rule of the saved run."
+            )
+        options = options_of(rule)
+        if dialect is not None:
+            check_native_group(saved, dialect, number)
+            # A native optimizer saves our entry again, stale, so its own fields win.
+            arguments = dialect.from_rule(rule) or {}
+            edits = {name: plain(saved[name]) for name in arguments.keys() & saved.keys()}
+            followed, before = (
+                options_of(dialect.to_rule(each)) for each in (arguments | edits, arguments)
+            )
+            options |= {name: value for name, value in followed.items() if value != before[name]}
+            consumed = {*IMPLEMENTATION_FLAGS, *arguments} - (
+                {"lr"} if saved["lr"] is not None else set()
+            )
+            saved = {name: value for name, value in saved.items() if name not in consumed}
+        sparse = {"sparse": live["sparse"]} if "sparse" in live else {}
+        return options | sparse | saved | {"rule": live["rule"]}

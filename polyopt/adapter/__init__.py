@@ -1,0 +1,1 @@
+"""The part of an adapter that is the same for every framework."""

@@ -1,0 +1,409 @@
+"""Export a live run, and restore one, given an adapter's view of the model and the optimizer."""
+
+import abc
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from polyopt.adapter.record import check_same_rule
+from polyopt.adapter.storage import check_master, install, snapshot
+from polyopt.backend import Backend
+from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup
+from polyopt.checkpoint.matching import ModelTensor, match, with_stated_layouts
+from polyopt.compiler.traits import traits
+from polyopt.dialects.codec import ParameterState
+from polyopt.dialects.dialect import Dialect
+from polyopt.dtypes import FLOAT_SIZES, NumpyArray, Shape
+from polyopt.errors import CheckpointError, MigrationWarning, listing
+from polyopt.optimizer import Batch, Stepper
+from polyopt.rule import Array, Rule, from_record, to_record
+from polyopt.rules import BUILT_IN
+from polyopt.slot import Slot, stored_layout
+from polyopt.state import Spec, state_layout
+from polyopt.treatment import Treatment
+
+# What `without=` can name, and the fields of a treatment that each stands for.
+_TREATMENTS = {
+    "loss_scale": ("loss_scale",),
+    "penalties": ("l1", "l2"),
+    "centralization": ("centralize",),
+}
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of every adapter's `resume` and `restore`."""
+
+    rules: Iterable[type[Rule]]  # classes of your own rules
+    rename: Mapping[str, str] | Callable[[str], str]  # the checkpoint's names -> the model's
+    transposed: Mapping[str, bool]  # whether the model stores a matrix as (in, out)
+    without: Collection[str]  # "clipping", "loss_scale", "penalties" or "centralization"
+
+
+class Rate(NamedTuple):
+    """A learning rate before its schedule, and now."""
+
+    base: float
+    current: float
+
+
+class Run(abc.ABC):
+    """An optimizer, native or ours, as `export` and `restore` see it."""
+
+    stepper: Stepper
+    batches: list[Batch]
+    position: int | None = None
+
+    def state(self, batch: Batch, slot: Slot) -> ParameterState | None:
+        return snapshot(self.stepper.backend, slot, batch.rule)
+
+    def base_rate(self, batch: Batch) -> float:
+        return batch.rule.lr
+
+    def clipping(self, batch: Batch) -> Clipping | None:
+        return None
+
+    def scheduled_options(self, batch: Batch) -> Collection[str]:
+        """Name the options besides the rate that a schedule rewrites."""
+        return ()
+
+    def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
+        install(self.stepper, slot, batch.rule, state)
+
+    @abc.abstractmethod
+    def plan(
+        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[Slot, int]
+    ) -> Callable[[], None]:
+        """Check that the optimizer can take each batch's rate, and these steps.
+
+        Return what sets the rates and the schedule, to be called once the state is stored.
+        """
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MigrationWarning, stacklevel=4)
+
+
+def warn_if_mishandled(dialect: Dialect, arguments: Mapping[str, Any]) -> None:
+    """Say so if a native run did not do what its arguments ask, since ours will."""
+    for name, harmless in dialect.mishandled.items():
+        if arguments.get(name, harmless) != harmless:
+            warn(
+                f"The native {dialect.name} mishandles {name}={arguments[name]!r} on CPU. The "
+                "checkpoint records what was asked for, so the resumed run may take another course."
+            )
+
+
+def check_schedule(
+    saved: Iterable[Rate | None], found: Iterable[float], position: int | None
+) -> None:
+    """Warn if a schedule, moved to the saved position, does not give the saved rates."""
+    for rate, now in zip(saved, found, strict=True):
+        if rate and not math.isclose(rate.current, now, rel_tol=1e-4, abs_tol=1e-6 * rate.base):
+            warn(
+                f"At position {position} the schedule gives a rate of {now:.6g}, but the saved run "
+                f"had {rate.current:.6g}, from a base of {rate.base:.6g}. Check the schedule."
+            )
+            return
+
+
+def warn_unscheduled(position: int | None, remedy: str) -> None:
+    if position is not None:
+        warn(f"The saved run had a schedule, but this rate will stay as it is now. {remedy}")
+
+
+def one_rate(rates: Iterable[float], what: str) -> float | None:
+    """Return the value of a setting that several saved rates must share."""
+    first, *others = [*rates] or [None]
+    for other in others:
+        assert first is not None
+        assert other is not None
+        if not math.isclose(first, other, rel_tol=1e-9):
+            raise CheckpointError(
+                f"The saved run has the rates {first:.6g} and {other:.6g} where {what} has only "
+                "one. Give the optimizer the saved run's groups, or let `resume` build it."
+            )
+    return first
+
+
+def rate_ratios(rates: Sequence[Rate], scheduled: float | None) -> tuple[Rate, list[float]]:
+    """Return the group rate that the optimizer's own stands for, and each one's ratio to it.
+
+    `scheduled` is what the optimizer's schedule gives now, if it has one.
+    """
+    usable = [rate for rate in rates if (rate.current if scheduled is None else rate.base)]
+    if not usable:
+        return rates[0], [1.0] * len(rates)
+    if scheduled is None:
+        return usable[0], [rate.current / usable[0].current for rate in rates]
+    leader = min(usable, key=lambda rate: abs(rate.current - scheduled))
+    return leader, [rate.base / leader.base for rate in rates]
+
+
+def _reoriented(
+    state: ParameterState, whole: Collection[str], turn: Callable[[NumpyArray], NumpyArray]
+) -> ParameterState:
+    """Lay out, like its weight, the state that has the weight's shape."""
+    arrays = {key: turn(array) if key in whole else array for key, array in state.arrays.items()}
+    master = None if state.master is None else turn(state.master)
+    return ParameterState(state.step, arrays, dict(state.scalars), master)
+
+
+def _like_weight(rule: Rule, shape: Shape, dtype: str) -> list[str]:
+    arrays = state_layout(rule, Spec(shape, dtype)).arrays
+    return [key for key, spec in arrays.items() if spec.shape == shape]
+
+
+def _members(run: Run, model: Sequence[ModelTensor]) -> dict[Slot, ModelTensor]:
+    """Find the optimizer's parameters in the model. Paddle lists buffers among them."""
+    by_identity, members = {id(each.tensor): each for each in model}, {}
+    for batch in run.batches:
+        for slot in batch.slots:
+            found = by_identity.get(id(slot.param))
+            if found is None:
+                raise CheckpointError(
+                    f"The optimizer's parameter {slot.name!r} is not in the model, so it has no "
+                    "name. Pass a model that holds everything the optimizer trains."
+                )
+            if found.role == "buffer":
+                continue
+            if (found.transposed != slot.transposed or found.padded) and traits(
+                batch.rule, slot.seen(found.spec)
+            ).oriented:
+                if not found.padded:
+                    raise CheckpointError(
+                        f"{batch.rule.name} depends on the orientation of {found.names[0]!r}, and "
+                        "the optimizer and the model disagree about it. State it with transposed=."
+                    )
+                found = replace(found, padded=False)  # The extra axis is part of the mathematics.
+            members[slot] = found
+    return members
+
+
+def export(
+    framework: str, model: Sequence[ModelTensor], run: Run, transposed: Mapping[str, bool] | None
+) -> Checkpoint:
+    """Copy a run into a checkpoint."""
+    backend = run.stepper.backend
+    model = with_stated_layouts(model, transposed)
+    members = _members(run, model)
+    tensors = {each.names[0]: each for each in (*model, *members.values())}
+    groups, states = [], {}
+    for batch in run.batches:
+        slots = [slot for slot in batch.slots if slot in members]
+        for slot in slots:
+            state, each = run.state(batch, slot), members[slot]
+            if state is not None:
+                whole = _like_weight(batch.rule, slot.seen(each.spec).shape, each.spec.dtype)
+                state = states[each.names[0]] = _reoriented(state, whole, each.to_neutral)
+                state.arrays = {key: array.copy() for key, array in state.arrays.items()}
+                state.master = None if state.master is None else state.master.copy()
+        if slots:
+            names = tuple(members[slot].names[0] for slot in slots)
+            rule, base = to_record(batch.rule), run.base_rate(batch)
+            groups.append(
+                SavedGroup(names, rule, base, batch.lazy, batch.treatment, run.clipping(batch))
+            )
+    return Checkpoint(
+        framework=framework,
+        weights={
+            name: each.to_neutral(backend.borrow(each.tensor)).copy()
+            for name, each in tensors.items()
+        },
+        tensors={name: each.info for name, each in tensors.items()},
+        groups=groups,
+        state=states,
+        schedule_position=run.position,
+        evaluating=run.stepper.evaluating,
+    )
+
+
+@dataclass
+class ArrivingGroup:
+    """A saved group, with its rule rebuilt and its parameters found in the model."""
+
+    saved: SavedGroup
+    rule: Rule
+    tensors: list[ModelTensor]
+    treatment: Treatment
+    clipping: Clipping | None
+
+    @property
+    def rate(self) -> Rate:
+        return Rate(self.saved.base_lr, self.rule.lr)
+
+    def dictionary(self) -> dict[str, Any]:
+        """Return the group as every adapter's `Optimizer` takes it."""
+        sparse = {"sparse": "lazy"} if self.saved.lazy else {}
+        return {"params": [each.tensor for each in self.tensors], "rule": self.rule, **sparse}
+
+
+class Arrival:
+    """A checkpoint matched to a model. Nothing is written until `restore` has checked it all."""
+
+    def __init__(
+        self, framework: str, checkpoint: Checkpoint, model: Sequence[ModelTensor], options: Options
+    ) -> None:
+        if not isinstance(checkpoint, Checkpoint):
+            raise TypeError(
+                f"Expected a checkpoint, as from polyopt.load(path), not a {type(checkpoint).__name__}."
+            )
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(
+                f"Unknown argument {listing(sorted(unknown))}. Expected {listing(Options.__annotations__)}."
+            )
+        self._without = without = set(options.get("without", ()))
+        if not without <= {"clipping", *_TREATMENTS}:
+            raise ValueError(
+                f"without= takes a list of {listing(['clipping', *_TREATMENTS])}, not {options['without']!r}."
+            )
+        self.checkpoint = checkpoint
+        stated = options.get("transposed", {})
+        self._model = with_stated_layouts(model, stated)
+        self._matches = match(checkpoint, self._model, framework, options.get("rename"), stated)
+        targets = {name: target for target, name in self._matches}
+        self._names: dict[Array, str] = {id(target.tensor): name for target, name in self._matches}
+
+        classes = (*options.get("rules", ()), *BUILT_IN)
+        self._dropped = {
+            field: getattr(Treatment, field)
+            for name in without - {"clipping"}
+            for field in _TREATMENTS[name]
+        }
+        self.groups = [
+            ArrivingGroup(
+                saved,
+                from_record(saved.rule, classes),
+                [targets[name] for name in saved.parameters if name in targets],
+                replace(saved.treatment, **self._dropped),
+                None if "clipping" in without else saved.clipping,
+            )
+            for saved in checkpoint.groups
+        ]
+        if not any(group.tensors for group in self.groups):
+            raise CheckpointError("The checkpoint has no parameter to train. Export the run again.")
+        self.master_weights = any(state.master is not None for state in checkpoint.state.values())
+
+    def has_state(self, tensor: ModelTensor) -> bool:
+        return self._names[id(tensor.tensor)] in self.checkpoint.state
+
+    def restore(self, run: Run) -> None:
+        """Fill the model and the optimizer."""
+        members = _members(run, self._model)
+        group_of = {id(each.tensor): group for group in self.groups for each in group.tensors}
+        self._check_membership(members.values(), group_of)
+        states: list[tuple[Batch, Slot, ParameterState | None]] = []
+        rates: list[Rate | None] = []
+        for batch in run.batches:
+            groups = {}
+            for slot in batch.slots:
+                state, group = None, group_of.get(id(slot.param))
+                if group is not None and slot in members:
+                    if id(group) not in groups:
+                        self._check_alike(run, batch, group, members[slot].names[0])
+                    groups[id(group)] = group.rate
+                    state = self._state(run.stepper, batch.rule, slot, members[slot], group.rule)
+                states.append((batch, slot, state))
+            current = one_rate((rate.current for rate in groups.values()), "a group")
+            rates.append(None if current is None else next(iter(groups.values())))
+        steps = {slot: state.step if state else 0 for _, slot, state in states}
+        finish = run.plan(rates, self.checkpoint.schedule_position, steps)
+
+        backend: Backend = run.stepper.backend
+        with backend.stepping():
+            for target, name in self._matches:
+                backend.write(target.tensor, target.from_neutral(self.checkpoint.weights[name]))
+            backend.mark_written([target.tensor for target, _ in self._matches])
+            for batch, slot, state in states:
+                run.store(batch, slot, state)
+        run.stepper.evaluating = self.checkpoint.evaluating
+        finish()
+
+    def _check_membership(
+        self, members: Iterable[ModelTensor], group_of: Mapping[int, ArrivingGroup]
+    ) -> None:
+        held = {id(each.tensor): each for each in members}
+        tensors, state = self.checkpoint.tensors, self.checkpoint.state
+        added, dropped, changed = [], [], []
+        for target, name in self._matches:
+            key, trains = id(target.tensor), target.role == "parameter"
+            if key in held and key not in group_of and trains:
+                added.append(target.names[0])
+            elif (
+                key in group_of
+                and key not in held
+                and (name in state or (trains and tensors[name].role == "parameter"))
+            ):
+                dropped.append(target.names[0])
+            elif key in group_of and trains != (tensors[name].role == "parameter"):
+                changed.append(target.names[0])
+        if added or dropped:
+            raise CheckpointError(
+                f"The optimizer must train what the saved run trained. Only here: {listing(added)}. "
+                f"Only in the saved run: {listing(dropped)}. Let `resume` build the optimizer."
+            )
+        if changed:
+            warn(f"{listing(changed)} is frozen in only one of the saved run and this model.")
+
+    def _check_alike(self, run: Run, batch: Batch, group: ArrivingGroup, name: str) -> None:
+        check_same_rule(group.rule, batch.rule, name, run.scheduled_options(batch))
+        treatment = replace(batch.treatment, **self._dropped)
+        clipping = None if "clipping" in self._without else run.clipping(batch)
+        settings: dict[str, tuple[Any, Any]] = {
+            what: tuple(
+                {field: getattr(each, field) for field in fields}
+                for each in (group.treatment, treatment)
+            )  # type: ignore[misc]
+            for what, fields in _TREATMENTS.items()
+        }
+        settings["clipping"] = (
+            group.clipping and group.clipping.describe(),
+            clipping and clipping.describe(),
+        )
+        for what, (then, now) in settings.items():
+            if then != now:
+                raise CheckpointError(
+                    f"The saved run and this optimizer differ in {what} for parameter {name!r}: "
+                    f"{then} then, {now} now. Build an optimizer that agrees or, if your training "
+                    f"loop sees to it, pass without=[{what!r}]."
+                )
+        if group.saved.lazy != batch.lazy:
+            raise CheckpointError(
+                f"Only one of the saved run and this optimizer updates parameter {name!r} lazily "
+                "from sparse gradients. Let `resume` build the optimizer."
+            )
+
+    def _state(
+        self, stepper: Stepper, rule: Rule, slot: Slot, target: ModelTensor, saved_rule: Rule
+    ) -> ParameterState | None:
+        name = self._names[id(slot.param)]
+        shape, state = self.checkpoint.weights[name].shape, self.checkpoint.state.get(name)
+        if len(shape) != len(target.spec.shape) and not target.padded:
+            raise CheckpointError(
+                f"{rule.name} depends on the axes of {name!r}, which has {len(shape)} in the "
+                f"checkpoint and {len(target.spec.shape)} here. Use a layer with the same axes."
+            )
+        if state is None:
+            return None
+        stored_layout(stepper.backend, slot, rule)  # It raises for a parameter that cannot train.
+        layout = state_layout(saved_rule, Spec(shape, target.spec.dtype))
+        expected = {key: spec.shape for key, spec in layout.arrays.items()} | dict.fromkeys(
+            layout.scalars, "number"
+        )
+        found = {
+            key: array.shape if array.dtype.name in FLOAT_SIZES else array.dtype.name
+            for key, array in state.arrays.items()
+        } | dict.fromkeys(state.scalars, "number")
+        if found != expected or (state.master is not None and np.shape(state.master) != shape):
+            raise CheckpointError(
+                f"{saved_rule.name} keeps the state {expected} for {name!r}, but the checkpoint has "
+                f"{found}. Supply the class that the saved run used."
+            )
+        state = _reoriented(
+            state, _like_weight(saved_rule, shape, target.spec.dtype), target.from_neutral
+        )
+        check_master(stepper, slot, state.master)
+        return state

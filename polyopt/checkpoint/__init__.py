@@ -1,0 +1,1 @@
+"""A training run in no framework's terms, and its file."""
