@@ -106,6 +106,7 @@ class Stepper:
         """See that a slot has the state that `rule` needs."""
         backend = self.backend
         layout = stored_layout(backend, slot, rule)
+        self._follow_parameter(slot, layout)
         spec = backend.spec(slot.param)
         if self.master_weights and working_dtype(spec.dtype) != spec.dtype:
             if slot.master is None:
@@ -114,7 +115,6 @@ class Stepper:
                 self.allocations += 1
             elif not slot.started:
                 backend.assign(slot.master, slot.param)
-        self._follow_parameter(slot, layout)
         stateless = not (slot.arrays or slot.scalars)
         if not slot.started or (stateless and any(layout)):
             start(backend, slot, rule, self.state_follows_param)
@@ -124,14 +124,26 @@ class Stepper:
     def _follow_parameter(self, slot: Slot, layout: StateLayout) -> None:
         """Bring state along when the model was moved or cast after the state was made."""
         backend = self.backend
-        device = backend.view(slot.param).device
-        for key, spec in layout.arrays.items():
-            view = backend.view(slot.arrays[key]) if key in slot.arrays else None
-            if view and (view.device, working_dtype(view.dtype)) != (device, spec.dtype):
-                moved = backend.empty(Spec(view.shape, spec.dtype), slot.param)
-                backend.write(moved, backend.borrow(slot.arrays[key]))
-                slot.arrays[key] = moved
-                self.allocations += 1
+        param = backend.view(slot.param)
+
+        def brought(tensor: Array, dtype: str) -> Array:
+            view = backend.view(tensor)
+            if (view.device, view.dtype) == (param.device, dtype):
+                return tensor
+            moved = backend.empty(Spec(view.shape, dtype), slot.param)
+            backend.write(moved, backend.borrow(tensor))
+            self.allocations += 1
+            return moved
+
+        for key in layout.arrays.keys() & slot.arrays.keys():
+            dtype, wanted = backend.spec(slot.arrays[key]).dtype, layout.arrays[key].dtype
+            follows = dtype == param.dtype and working_dtype(dtype) == wanted
+            slot.arrays[key] = brought(slot.arrays[key], dtype if follows else wanted)
+        if slot.master is not None and working_dtype(param.dtype) == param.dtype:
+            slot.master = None
+            self.allocations += 1
+        elif slot.master is not None:
+            slot.master = brought(slot.master, "float32")
 
     def step(self, work: Iterable[tuple[Batch, Sequence[Array]]]) -> None:
         """Update each batch from its gradients. A gradient of None skips its slot."""

@@ -12,6 +12,11 @@ Scalars: TypeAlias = tuple[tuple[str, float], ...]
 Method: TypeAlias = Literal["update", "to_eval", "to_train"]
 
 
+def current_weights(xp: Namespace, master: Array, rounded_master: Array, param: Array) -> Array:
+    """Return the master weights, except where someone else has written to the parameter since."""
+    return xp.where(rounded_master == param, master, param)
+
+
 class Update(NamedTuple):
     """All that an update depends on besides its arrays."""
 

@@ -7,7 +7,7 @@ from polyopt.compiler.stand_in import STAND_IN, current_tape
 from polyopt.compiler.tape import UNIT, Labels, Reads, Record, Tape, Traced
 from polyopt.dtypes import working_dtype
 from polyopt.state import Spec
-from polyopt.update import Scalars, Update
+from polyopt.update import Scalars, Update, current_weights
 
 # An update's arrays are numbered: the parameter, its gradient, the state in order, and last the
 # half-precision parameter if the first is its master copy.
@@ -57,15 +57,19 @@ def trace(
     grad = tape.operand(inputs[GRAD], inputs[PARAM].dtype)
     token = current_tape.set(tape)
     try:
-        new_param, new_arrays, scalars = update.apply(STAND_IN, inputs[PARAM], grad, arrays)
+        weights = inputs[PARAM]
+        if rounded_dtype is not None:
+            half = tape.record("input", (), "float32", full, (len(inputs), rounded_dtype))
+            rounded = tape.record(f"round_{rounded_dtype}", (weights.node,), "float32", full)
+            weights = current_weights(STAND_IN, weights, rounded, half)
+        new_param, new_arrays, scalars = update.apply(STAND_IN, weights, grad, arrays)
     finally:
         current_tape.reset(token)
 
     results = [_result(update, "the parameter", inputs[PARAM], new_param)]
     results += [_result(update, f"state {key!r}", arrays[key], new_arrays[key]) for key in arrays]
     if rounded_dtype is not None:
-        rounded = tape.record("input", (), "float32", full, (len(inputs), rounded_dtype))
-        results.append((rounded.node, new_param.node))
+        results.append((half.node, new_param.node))
     program = Program(
         tuple(tape.records), tuple(results), tuple(tape.ties), tuple(tape.broadcasts), len(full)
     )

@@ -7,7 +7,7 @@ from polyopt.dtypes import working_dtype
 from polyopt.rule import Array
 from polyopt.slot import Slot
 from polyopt.state import Spec, state_layout
-from polyopt.update import Scalars, Update
+from polyopt.update import Scalars, Update, current_weights
 
 # NumPy 1 computes in float64 when a Python float meets a float32 scalar.
 _SCALARS_WIDEN = np.lib.NumpyVersion(np.__version__) < "2.0.0"
@@ -36,6 +36,10 @@ def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Sc
     param_spec = Spec(seen.shape, working_dtype(seen.dtype))
     specs = state_layout(update.rule, seen).arrays
     param = as_seen(weights, param_spec)
+    if slot.master is not None:
+        rounded = backend.empty(backend.spec(slot.param), slot.param)
+        backend.assign(rounded, slot.master)
+        param = current_weights(xp, param, *(as_seen(x, param_spec) for x in (rounded, slot.param)))
     arrays = {key: as_seen(slot.arrays[key], spec) for key, spec in specs.items()}
     new_param, new_arrays, scalars = update.apply(xp, param, as_seen(grad, param_spec), arrays)
 

@@ -83,6 +83,9 @@ class Vectors:
         match op, values:
             case "broadcast", (x,):
                 return x
+            case "round_float16" | "round_bfloat16", (x,):
+                stored = op.removeprefix("round_")
+                return self._widen(self._narrow(x, stored), stored)
             case "not", (x,):
                 return self._let(f"xor {kind} {x}, {_constant('i1', 'true')}")
             case "where", (mask, x, y):
