@@ -1,4 +1,8 @@
-"""PyTorch's tensors."""
+"""PyTorch's tensors.
+
+A complex tensor appears to the engines as a real one with a last axis of length 2, which is how
+torch's own optimizers treat it. A DTensor appears whole, as if on a device of its own.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,6 +22,18 @@ from polyopt.state import Spec
 _layout = attrgetter("shape", "dtype", "is_cpu")
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. Not every build of torch can import that class."""
+    return hasattr(tensor, "device_mesh")
+
+
+def _beside(value: Tensor, like: Any) -> Tensor:
+    """Make a tensor of which every rank has a copy usable together with `like`."""
+    if is_distributed(value) or not is_distributed(like):
+        return value
+    return torch.distributed.tensor.DTensor.from_local(value, like.device_mesh)
+
+
 class TorchBackend(Backend):
     xp = restrict(compat)
     openmp_library = torch._C.__file__
@@ -25,15 +41,25 @@ class TorchBackend(Backend):
     def __reduce__(self) -> str:
         return "BACKEND"
 
+    def operand(self, tensor: Tensor) -> Tensor:
+        return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
     def view(self, tensor: Tensor) -> View:
-        shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+        shape, dtype = tuple(tensor.shape), tensor.dtype
+        if dtype.is_complex:
+            shape, dtype = (*shape, 2), dtype.to_real()
+        name = str(dtype).removeprefix("torch.")
         # A wrapper such as DTensor has no memory of its own.
         wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if wraps or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_neg():
-            kind = f" ({type(tensor).__name__}, {tensor.layout})" if tensor.is_cpu else ""
-            return View(shape, dtype, f"{tensor.device}{kind}")
-        strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
-        return View(shape, dtype, HOST, tensor.data_ptr(), strides)
+        if wraps or tensor.layout != torch.strided:
+            kind = type(tensor).__name__ if wraps else tensor.layout
+            return View(shape, name, f"{tensor.device} ({kind})")
+        if not tensor.is_cpu:
+            return View(shape, name, str(tensor.device))
+        if tensor.is_neg() or tensor.is_conj():
+            return View(shape, name, "cpu (with a pending negation)")
+        strides = tuple([stride * dtype.itemsize for stride in self.operand(tensor).stride()])
+        return View(shape, name, HOST, tensor.data_ptr(), strides)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))
@@ -42,16 +68,22 @@ class TorchBackend(Backend):
         return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
 
     def empty(self, spec: Spec, like: Tensor) -> Tensor:
-        dtype = getattr(torch, spec.dtype)
-        if spec.shape == like.shape:
-            return torch.empty_like(like, dtype=dtype)
-        return torch.empty(spec.shape, dtype=dtype, device=like.device)
+        shape, dtype = spec.shape, getattr(torch, spec.dtype)
+        if like.is_complex() and shape[-1:] == (2,):
+            shape, dtype = shape[:-1], dtype.to_complex()
+        with torch.inference_mode(False):  # State outlives the mode in which it was made.
+            if shape == like.shape:
+                return torch.empty_like(like, dtype=dtype)
+            return _beside(torch.empty(shape, dtype=dtype, device=like.device), like)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        target.detach().copy_(value.detach())
+        if is_distributed(value) and not is_distributed(target):
+            value = value.full_tensor()  # type: ignore[attr-defined]
+        self.operand(target.detach()).copy_(_beside(self.operand(value.detach()), target))
 
-    def download(self, tensor: Tensor) -> NumpyArray:
-        copy = tensor.detach().to_dense().to("cpu", copy=True)
+    def download(self, tensor: Any) -> NumpyArray:
+        whole = tensor.detach().full_tensor() if is_distributed(tensor) else tensor.detach()
+        copy = whole.to_dense().to("cpu", copy=True)
         return self.view(copy).numpy(copy)
 
     def upload(self, array: NumpyArray, like: Tensor) -> Tensor:

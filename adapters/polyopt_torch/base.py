@@ -10,18 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from polyopt.adapter.record import KEY, Record, read_record
-from polyopt.adapter.storage import check_master, install
-from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.torch import DIALECTS, LATE_ARGUMENTS
-from polyopt.errors import CheckpointError, listing
+from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Rule, with_options
+from polyopt.rules import ignores_zeros
 from polyopt.slot import Slot
+from polyopt_torch.backend import is_distributed
 from polyopt_torch.mirror import Mirror, Shown
-
-ParamGroup = dict[str, Any]
-_ALL_ARGUMENTS = {name for dialect in DIALECTS.values() for name in dialect.arguments}
+from polyopt_torch.shards import Shards
+from polyopt_torch.state_dicts import Arrival, ParamGroup, check_no_strays, check_outline, pack
 
 
 def plain(value: Any) -> Any:
@@ -34,25 +32,20 @@ def plain(value: Any) -> Any:
 def slots_of(groups: Iterable[ParamGroup], existing: Mapping[int, Slot]) -> list[list[Slot]]:
     """Return each group's slots, named by `param_names` or else by their index in a state dict."""
     result: list[list[Slot]] = []
-    first = 0
+    seen: dict[int, str] = {}
     for group in groups:
         params, names = group["params"], group.get("param_names", ())
-        labels = names if len(names) == len(params) else map(str, range(first, first + len(params)))
-        pairs = zip(params, labels, strict=True)
-        result.append([existing.get(id(param)) or Slot(param, label) for param, label in pairs])
-        first += len(params)
+        result.append([])
+        for position, param in enumerate(params):
+            label = names[position] if len(names) == len(params) else str(len(seen))
+            if id(param) in seen:
+                raise ValueError(
+                    f"Parameters {seen[id(param)]!r} and {label!r} are the same tensor, which "
+                    "would be stepped twice. List it once, as model.parameters() does."
+                )
+            seen[id(param)] = label
+            result[-1].append(existing.get(id(param)) or Slot(param, label))
     return result
-
-
-def check_native_group(saved: ParamGroup, dialect: Dialect, number: int) -> None:
-    """Raise unless a saved group has the settings of `dialect`, and of no other class."""
-    missing = dialect.arguments.keys() - saved.keys() - LATE_ARGUMENTS
-    foreign = (saved.keys() & _ALL_ARGUMENTS) - dialect.arguments.keys()
-    if missing or foreign:
-        raise CheckpointError(
-            f"Saved group {number} is not one of {dialect.name}: it lacks {listing(sorted(missing))} "
-            f"and has {listing(sorted(foreign))} besides. Build the optimizer of the saved run."
-        )
 
 
 class _Resolved(NamedTuple):
@@ -89,6 +82,8 @@ class Fused(Controls, torch.optim.Optimizer):
         self._slots: list[list[Slot]] = [list(slots)]
         self._members: list[list[torch.Tensor]] = []
         self._resolved: dict[int, _Resolved] = {}
+        self._shards: Shards | None = None
+        self._has_complex = False
 
     def __getstate__(self) -> dict[str, Any]:
         self._take_edits()
@@ -103,6 +98,9 @@ class Fused(Controls, torch.optim.Optimizer):
     def _rule_of(self, number: int, group: ParamGroup) -> Rule:
         settings = dict(self._settings(group))
         rate, last = settings.pop("lr"), self._resolved.get(number)
+        # Past its last step a schedule may leave a negative rate. Only stepping refuses that.
+        if isinstance(rate, float) and rate < 0 and "initial_lr" in group:
+            rate = 0.0
         # A relative step ignores the group's rate, and its rule has a rate of its own.
         if last and last.settings == settings and not settings.get("relative_step"):
             return with_options(last.rule, {"lr": rate})
@@ -133,6 +131,9 @@ class Fused(Controls, torch.optim.Optimizer):
         existing = {id(slot.param): slot for slots in self._slots for slot in slots}
         self._slots = slots_of(self.param_groups, existing)
         self._members = list(map(list, members))
+        params = [param for each in members for param in each]
+        self._shards = Shards(self._stepper) if any(map(is_distributed, params)) else None
+        self._has_complex = any(map(torch.is_complex, params))
         return True
 
     def _take_edits(self) -> list[Batch]:
@@ -162,31 +163,47 @@ class Fused(Controls, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._step()
+        return loss
+
+    # The step is compiled already. Dynamo would specialize on each step count and rate.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
         batches = self._take_edits()
-        work = [(batch, [slot.param.grad for slot in batch.slots]) for batch in batches]
-        for _, grads in work:
+        for number, group in enumerate(self.param_groups):
+            if (group["lr"] or 0) < 0:
+                raise ValueError(
+                    f"The lr of group {number} must not be negative, but is {group['lr']}. Check "
+                    "that its schedule is as long as the run. Nothing was updated."
+                )
+        work = []
+        for batch in batches:
+            grads = [slot.param.grad for slot in batch.slots]
             self._check_gradients(grads)
+            if self._has_complex:
+                grads = [grad if grad is None else grad.resolve_conj() for grad in grads]
+            work.append((batch._replace(lazy=batch.lazy or ignores_zeros(batch.rule)), grads))
         try:
-            self._stepper.step(work)
+            (self._shards or self._stepper).step(work)
         finally:
             if self._mirror.is_stale():
                 self._mirror.show(self.state, self._shown(batches))
             else:
                 self._mirror.advance(self.state)
-        return loss
+
+    def _saved_group(self, number: int, group: ParamGroup) -> ParamGroup:
+        """Return a group as a state dict has it."""
+        return group
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in torch's layout. Its large tensors are the live ones."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
         self._mirror.show(self.state, self._shown(self._take_edits()))
-        saved = super().state_dict()
-        for key, entry in saved["state"].items():
-            if isinstance(entry, dict):  # Counts share a buffer, which some savers refuse.
-                saved["state"][key] = {
-                    name: value.clone()
-                    if isinstance(value, torch.Tensor) and not value.ndim
-                    else value
-                    for name, value in entry.items()
-                }
+        groups = [self._saved_group(*each) for each in enumerate(self.param_groups)]
+        saved = pack(groups, self.state)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            saved = post_hook(self, saved) or saved
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -195,90 +212,33 @@ class Fused(Controls, torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         self._follow_membership()
-        _check_outline(state_dict, self.param_groups)
+        check_outline(state_dict, self.param_groups)
 
-        groups, loaded, evaluating = [], [], False
+        groups, arrivals, evaluating = [], [], False
         remaining = dict(state_dict["state"])
         for number, saved in enumerate(copy.deepcopy(state_dict["param_groups"])):
             record = read_record(saved.pop(KEY)) if KEY in saved else None
             evaluating |= bool(record and record.evaluating)
-            live = self.param_groups[number]
+            live, slots = self.param_groups[number], self._slots[number]
             kept = {key: live[key] for key in ("params", "param_names") if key in live}
             try:
                 groups.append(self._merge_group(number, saved, record) | kept)
-                rule = self._rule_from(self._settings(groups[-1]))
+                rule = self._rule_of(number, groups[-1])
             except (TypeError, ValueError) as error:
                 raise CheckpointError(str(error)) from None
-            shown = {
-                each.slot: each
-                for each in self._shown(self._split(Batch(rule, self._slots[number])))
-            }
-            for position, (slot, key) in enumerate(
-                zip(self._slots[number], saved["params"], strict=True)
-            ):
-                entry = remaining.pop(key, {})
+            shown = {each.slot: each for each in self._shown(self._split(Batch(rule, slots)))}
+            for position, (slot, key) in enumerate(zip(slots, saved["params"], strict=True)):
                 known = record.progress.get(str(position)) if record else None
-                loaded.append((shown[slot], entry, self._read(shown[slot], entry, known)))
-        if stray := [key for key in remaining if isinstance(key, int)]:
-            raise CheckpointError(
-                f"The state dict has state for the parameters {listing(stray)}, which are in none "
-                "of its groups. Check how it was edited."
-            )
+                arrivals.append(Arrival(self._stepper, shown[slot], remaining.pop(key, {}), known))
+        check_no_strays(remaining)
 
         state = defaultdict(dict, remaining)
-        for each, entry, decoded in loaded:
-            install(self._stepper, each.slot, each.rule, decoded)
-            layout = each.layout()
-            if others := {k: v for k, v in entry.items() if not each.is_ours(k, layout)}:
-                state[each.slot.param] = others
+        for arrival in arrivals:
+            arrival.store(state)
+        self._stepper.forget_tensors()
         self._stepper.evaluating = evaluating
         self._mirror = Mirror(self._stepper)
-        self._mirror.show(state, [each for each, _, _ in loaded])
+        self._mirror.show(state, [arrival.shown for arrival in arrivals])
         self.__setstate__({"state": state, "param_groups": groups})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
-
-    def _read(
-        self, shown: Shown, entry: Mapping[str, Any], known: ParameterState | None
-    ) -> ParameterState | None:
-        state = shown.read(entry, known)
-        if (
-            state is None
-            and any(value is not None for value in entry.values())
-            and shown.layout().fields
-        ):
-            raise CheckpointError(
-                f"The saved state of parameter {shown.slot.name!r} has the entries {listing(entry)}, "
-                f"which are not those of {shown.rule.name}. Build the optimizer of the saved run."
-            )
-        check_master(self._stepper, shown.slot, state and state.master)
-        return state
-
-
-def _check_outline(state_dict: Mapping[str, Any], groups: list[ParamGroup]) -> None:
-    if not {"state", "param_groups"} <= state_dict.keys():
-        raise CheckpointError(
-            "An optimizer's state dict has the keys 'state' and 'param_groups', but this one has "
-            f"{listing(state_dict)}. Pass the entry that optimizer.state_dict() returned."
-        )
-    saved_groups = state_dict["param_groups"]
-    sizes, saved_sizes = (
-        [len(group["params"]) for group in each] for each in (groups, saved_groups)
-    )
-    if sizes != saved_sizes:
-        raise CheckpointError(
-            f"The optimizer's groups have {sizes} parameters, but the saved groups have "
-            f"{saved_sizes}. Build the groups of the saved run."
-        )
-    names, saved_names = (
-        [name for group in each for name in group.get("param_names", ())]
-        for each in (groups, saved_groups)
-    )
-    if names != saved_names and set(names) == set(saved_names):
-        here, there = next(
-            pair for pair in zip(names, saved_names, strict=True) if pair[0] != pair[1]
-        )
-        raise CheckpointError(
-            f"The optimizer has parameter {here!r} where the saved one had {there!r}, and would "
-            "take its state. List the parameters in the saved order."
-        )

@@ -16,8 +16,9 @@ from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import Rule, options_of, with_options
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, ParamGroup, check_native_group, plain
+from polyopt_torch.base import Fused, plain
 from polyopt_torch.optimizer import assign_settings
+from polyopt_torch.state_dicts import ParamGroup, check_native_group
 
 
 def group_arguments(dialect: Dialect, group: ParamGroup) -> dict[str, Any]:

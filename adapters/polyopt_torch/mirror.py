@@ -7,7 +7,7 @@ the native keys, and whatever is changed there is taken over before the next ste
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from polyopt.dialects.codec import Field, ParameterState, decode, number
 from polyopt.dialects.dialect import Dialect
 from polyopt.dialects.entries import Count, Scalar
 from polyopt.dialects.torch import DIALECTS, STEP
+from polyopt.dtypes import NumpyArray, numpy_dtype
 from polyopt.optimizer import Stepper
 from polyopt.rule import Rule
 from polyopt.slot import Slot
@@ -25,6 +26,17 @@ from polyopt_torch.backend import BACKEND
 
 MASTER = "master_param"
 _NATIVE_KEYS = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
+
+
+def _values(value: Any) -> NumpyArray:
+    return as_numpy(BACKEND, value, torch.Tensor)
+
+
+def _outline(value: Any) -> NumpyArray:
+    if not isinstance(value, torch.Tensor) or value.numel() == 1:
+        return _values(value)
+    shape, dtype = BACKEND.spec(value)
+    return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
 
 
 class Shown(NamedTuple):
@@ -42,12 +54,15 @@ class Shown(NamedTuple):
         return key in layout.keys or key in _NATIVE_KEYS or key == MASTER
 
     def read(
-        self, entry: Mapping[str, Any], known: ParameterState | None = None
+        self,
+        entry: Mapping[str, Any],
+        known: ParameterState | None = None,
+        convert: Callable[[Any], NumpyArray] = _values,
     ) -> ParameterState | None:
         """Check one parameter's entries, and return its state if it has any."""
         layout = self.layout()
         saved = {
-            key: as_numpy(BACKEND, value, torch.Tensor)
+            key: convert(value)
             for key, value in entry.items()
             if value is not None and self.is_ours(key, layout)
         }
@@ -59,6 +74,23 @@ class Shown(NamedTuple):
         )
         state.master = master
         return state
+
+    def check(
+        self, entry: Mapping[str, Any], known: ParameterState | None
+    ) -> ParameterState | None:
+        """Like `read`, but leave large tensors where they are: the arrays returned are blank."""
+        return self.read(entry, known, _outline)
+
+    def fill(self, tensors: Mapping[str, Any], checked: ParameterState | None) -> None:
+        """Give the slot these very tensors, and the counts that `check` found."""
+        slot = self.slot
+        slot.reset()
+        if checked is not None:
+            for each in self.layout().fields:
+                if each.sources:
+                    slot.arrays[each.sources[0]] = torch.as_tensor(tensors[each.entry.key])
+            slot.step, slot.scalars = checked.step, tuple(checked.scalars.items())
+            slot.started, slot.master = True, tensors.get(MASTER)
 
 
 def _number_dtype() -> torch.dtype:
@@ -75,7 +107,8 @@ def native_entries(shown: Shown) -> tuple[dict[str, Any], list[Field]]:
         value: Any
         if each.sources:
             value = slot.arrays[each.sources[0]]
-            value = value if value.shape == each.spec.shape else value.view(each.spec.shape)
+            if BACKEND.spec(value).shape != each.spec.shape:
+                value = value.view(each.spec.shape)
         else:
             value = number(each, shown.rule, slot.step, dict(slot.scalars))
             if each.spec.dtype != "int":
@@ -129,16 +162,9 @@ class Mirror:
                 known = (
                     ParameterState(slot.step, scalars=dict(slot.scalars)) if slot.started else None
                 )
-                found.append((shown, entry, shown.read(entry, known)))
-        for shown, entry, decoded in found:
-            slot = shown.slot
-            slot.reset()
-            if decoded is not None:
-                for each in shown.layout().fields:
-                    if each.sources:
-                        slot.arrays[each.sources[0]] = torch.as_tensor(entry[each.entry.key])
-                slot.step, slot.scalars = decoded.step, tuple(decoded.scalars.items())
-                slot.started, slot.master = True, entry.get(MASTER)
+                found.append((shown, entry, shown.check(entry, known)))
+        for shown, entry, checked in found:
+            shown.fill(entry, checked)
         self._stepper.forget_tensors()
 
     def show(self, state: defaultdict[Any, Any], everything: Iterable[Shown]) -> None:

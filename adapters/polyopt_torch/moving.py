@@ -22,10 +22,11 @@ from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Stepper
 from polyopt.slot import Slot
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, ParamGroup, plain, slots_of
+from polyopt_torch.base import Fused, plain, slots_of
 from polyopt_torch.drop_ins import group_arguments, split_by_precision
 from polyopt_torch.mirror import Shown, native_entries
 from polyopt_torch.optimizer import Optimizer, assign_settings
+from polyopt_torch.state_dicts import ParamGroup
 
 _FRAMEWORK = "torch"
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)

@@ -16,7 +16,11 @@ from polyopt.optimizer import Stepper, group_rule, is_lazy
 from polyopt.rule import Rule, check_names, options_of, with_options
 from polyopt.rules import BUILT_IN
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, ParamGroup, check_native_group, plain
+from polyopt_torch.base import Fused, plain
+from polyopt_torch.state_dicts import ParamGroup, check_native_group
+
+# ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
+torch.serialization.add_safe_globals(list(BUILT_IN))
 
 _OPTION_LIKE = {"learning_rate", "beta2", "epsilon"}.union(*(options_of(cls()) for cls in BUILT_IN))
 
@@ -36,6 +40,9 @@ class Optimizer(Fused):
     A group may override any of the rule's options, or carry a "rule" of its own. The options then
     stand in `param_groups`, where schedulers change them. `engine` is "auto", "fused" or "eager".
     `threads` defaults to `torch.get_num_threads()`, and never changes a result.
+
+    `state_dict()` has the keys of the native class with the same mathematics, if there is one.
+    Each of its groups also has the entry "polyopt", which records the rule as JSON text.
     """
 
     scheduler: Any = None  # the one that `resume` built, if it was asked to
@@ -89,24 +96,18 @@ class Optimizer(Fused):
                 self.param_groups[number], {name: getattr(rule, name) for name in names}
             )
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state as the native class with the same mathematics would, if there is one.
-
-        Each group also has the entry "polyopt", which records its rule as JSON text.
-        """
-        saved = super().state_dict()
-        for group, rule, slots in zip(
-            saved["param_groups"], self._declared_rules(), self._slots, strict=True
-        ):
-            del group["rule"]
-            if dialect := self._dialect_for(rule):
-                arguments = dialect.from_rule(rule) or {}
-                for name in options_of(rule).keys() - arguments.keys():
-                    del group[name]
-                group.update(IMPLEMENTATION_FLAGS | arguments | group)
-            rows = [(str(at), rule, slot.step, dict(slot.scalars)) for at, slot in enumerate(slots)]
-            group[KEY] = write_record(rows, self._stepper.evaluating)
-        return saved
+    def _saved_group(self, number: int, group: ParamGroup) -> ParamGroup:
+        """Use the keys of the native class with the same mathematics, and record the rule."""
+        rule = self._rule_of(number, group)
+        saved = {name: value for name, value in group.items() if name != "rule"}
+        if dialect := self._dialect_for(rule):
+            arguments = dialect.from_rule(rule) or {}
+            for name in options_of(rule).keys() - arguments.keys():
+                del saved[name]
+            saved = IMPLEMENTATION_FLAGS | arguments | saved
+        slots = enumerate(self._slots[number])
+        rows = [(str(at), rule, slot.step, dict(slot.scalars)) for at, slot in slots]
+        return saved | {KEY: write_record(rows, self._stepper.evaluating)}
 
     def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
         live = self.param_groups[number]

@@ -28,6 +28,8 @@ class Adafactor(DropIn):
     ) -> None:
         if relative_step and lr is not None:
             raise ValueError(f"relative_step=True sets the rate, so lr must be None, not {lr!r}.")
+        if not relative_step and lr is None:
+            raise ValueError("relative_step=False needs a rate. Pass lr.")
         defaults = {
             "lr": lr,
             "eps": eps,

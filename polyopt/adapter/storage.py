@@ -76,9 +76,8 @@ def install(
     layout, param = stored_layout(backend, slot, rule), backend.spec(slot.param)
     for key, spec in layout.arrays.items():
         if key not in slot.arrays:
-            dtype = (
-                param.dtype if stepper.state_follows_param and state.master is None else spec.dtype
-            )
+            follows = stepper.state_follows_param and not stepper.master_weights
+            dtype = param.dtype if follows else spec.dtype
             slot.arrays[key] = backend.empty(Spec(spec.shape, dtype), slot.param)
         # State that the saved run did without has no effect on the weights.
         value = state.arrays.get(key)

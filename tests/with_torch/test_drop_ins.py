@@ -1,0 +1,146 @@
+"""Each drop-in against its native class."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch_runs import (
+    CASE_IDS,
+    CASES,
+    HUGGING_FACE,
+    SETTINGS,
+    assert_close_runs,
+    assert_same_runs,
+    copies,
+    drop_in_class,
+    gaps,
+    native_class,
+    outline,
+    parameters,
+    parameters_of,
+    shapes_for,
+    through_a_file,
+    train,
+)
+
+import polyopt
+import polyopt_torch
+
+every_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=CASE_IDS)
+every_class = pytest.mark.parametrize("name", SETTINGS)
+
+
+def assert_follows(optimizer, name, settings):
+    """Allow 1e-5 of the distance moved, or the native class's own float32 error if larger."""
+    start = parameters(shapes_for(name))
+    native, exact = (
+        train(native_class(name)(parameters(shapes_for(name), dtype), **settings), 100)
+        for dtype in (torch.float32, torch.float64)
+    )
+    own_error = gaps(native, exact, start)
+    for key, gap in gaps(optimizer, native, start).items():
+        assert gap <= max(1e-5, own_error[key]), (key, own_error[key])
+
+
+@every_case
+def test_it_follows_the_native_class(name, settings):
+    ours = train(drop_in_class(name)(parameters(shapes_for(name)), **settings), 100)
+    assert_follows(ours, name, settings)
+
+
+@every_case
+def test_it_follows_the_native_class_in_float64(name, settings):
+    start = parameters(shapes_for(name), torch.float64)
+    torch.set_default_dtype(torch.float64)
+    try:
+        ours, native = (
+            train(pick(name)(copies(start), **settings), 30)
+            for pick in (drop_in_class, native_class)
+        )
+        assert outline(ours.state_dict()) == outline(native.state_dict())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close_runs(ours, native, start, 1e-11)
+
+
+@every_case
+@pytest.mark.parametrize("order", [1, -1], ids=["from-native", "to-native"])
+def test_one_resumes_from_the_other(name, settings, order):
+    first_class, second_class = (native_class(name), drop_in_class(name))[::order]
+    first = train(first_class(parameters(shapes_for(name)), **settings), 50)
+    second = second_class(copies(parameters_of(first)))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert_same_runs(second, first)
+    assert_follows(train(second, 100, 50), name, settings)
+
+
+@every_case
+def test_resuming_is_exact(name, settings):
+    first = train(drop_in_class(name)(parameters(shapes_for(name)), **settings), 5)
+    second = drop_in_class(name)(copies(parameters_of(first)))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert_same_runs(train(second, 10, 5), train(first, 10, 5))
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_the_state_dict_is_the_native_one(name, settings, dtype):
+    ours, native = (
+        pick(name)(parameters(shapes_for(name), dtype), **settings)
+        for pick in (drop_in_class, native_class)
+    )
+    assert outline(ours.state_dict()) == outline(native.state_dict())
+    assert outline(train(ours, 2).state_dict()) == outline(train(native, 2).state_dict())
+
+
+@every_class
+def test_the_signature_is_the_native_one(name):
+    def arguments(cls):
+        found = inspect.signature(cls).parameters.values()
+        return [(each.name, each.kind, each.default) for each in found]
+
+    assert arguments(drop_in_class(name)) == arguments(native_class(name))
+
+
+@every_class
+def test_its_rule_gives_the_same_run(name):
+    ours = drop_in_class(name)(parameters(shapes_for(name)), **SETTINGS[name][0])
+    group = {"params": parameters(shapes_for(name))}
+    group |= {"sparse": "lazy"} if name == "SparseAdam" else {}
+    general = polyopt_torch.Optimizer([group], ours.rule)
+    train(ours, 10)
+    train(general, 10, sparse=name == "SparseAdam")
+    torch.testing.assert_close(parameters_of(general), parameters_of(ours), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("flag", ["capturable", "differentiable"])
+def test_a_flag_that_cannot_be_honoured_is_refused(flag):
+    with pytest.raises(ValueError, match=f"{flag}=True cannot be honoured"):
+        polyopt_torch.Adam(parameters(), **{flag: True})
+
+
+@pytest.mark.parametrize("settings", [{"lr": 0.1}, {"relative_step": False, "warmup_init": True}])
+def test_hugging_faces_checks_are_kept(settings):
+    for pick in (native_class, drop_in_class):
+        with pytest.raises(ValueError, match="relative_step"):
+            pick(HUGGING_FACE)(parameters(), **settings)
+
+
+def test_importing_the_adapter_does_not_import_transformers():
+    script = "import sys, polyopt_torch; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_set_writes_the_native_arguments():
+    optimizer = polyopt_torch.transformers.Adafactor(parameters())
+    optimizer.set(d=2.0)
+    assert optimizer.param_groups[0]["clip_threshold"] == optimizer.rule.d == 2.0
+
+
+def test_set_refuses_what_the_state_dict_could_not_record():
+    optimizer = polyopt_torch.Adam(parameters())
+    with pytest.raises(ValueError, match="Adam has no arguments for this value of 'nesterov'"):
+        optimizer.set(nesterov=True)
+    assert optimizer.rule == polyopt.Adam()
