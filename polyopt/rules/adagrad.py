@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from polyopt.options import NonNegative, NonPositive, Positive
+from polyopt import scalar
+from polyopt.options import NonNegative, NonPositive
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.rules._shared import descent_gradient
 
@@ -81,17 +82,19 @@ class ProximalAdagrad(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class FTRL(Rule):
-    """Follow the regularized leader. The rate divides, so it cannot be 0.
+    """Follow the regularized leader.
 
         g = grad + weight_decay * p
         s' = s + g^2,   k = -lr_power
         z = z + g - p * (s'^k - s^k) / lr
         p = (sign(z) * l1 - z) / (s'^k / lr + 2 * l2)  where |z| > l1,  else 0
 
+    The rate divides. At a rate of 0, where many schedules begin, nothing changes.
+
     McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
     """
 
-    lr: Positive = 1e-3
+    lr: NonNegative = 1e-3
     lr_power: NonPositive = -0.5
     initial_accumulator_value: NonNegative = 0.1
     l1: NonNegative = 0.0
@@ -105,11 +108,13 @@ class FTRL(Rule):
     def update(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
-        grad = descent_gradient(param, grad, False, self.weight_decay)
+        moves = scalar.where(self.lr > 0, 1.0, 0.0)
+        inverse_rate = 1 / scalar.where(self.lr > 0, self.lr, 1.0)
+        grad = moves * descent_gradient(param, grad, False, self.weight_decay)
         total = state["square_sum"] + grad * grad
         before, after = state["square_sum"] ** -self.lr_power, total**-self.lr_power
-        linear = state["linear_term"] + (grad - param * (after - before) * (1 / self.lr))
-        curvature = after * (1 / self.lr) + 2 * self.l2
+        linear = state["linear_term"] + (grad - param * (after - before) * inverse_rate)
+        curvature = after * inverse_rate + 2 * self.l2
         leader = (xp.sign(linear) * self.l1 - linear) / curvature
-        param = xp.where(xp.abs(linear) <= self.l1, 0.0, leader)
+        param = moves * xp.where(xp.abs(linear) <= self.l1, 0.0, leader) + (1 - moves) * param
         return param, {"square_sum": total, "linear_term": linear}

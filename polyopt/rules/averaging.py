@@ -73,7 +73,12 @@ class SAG(Rule):
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
         grad = descent_gradient(param, grad, False, self.weight_decay)
-        oldest = f"gradient_{(step - 1) % self.batches}"
-        total = state["gradient_sum"] - state[oldest] + grad
+        turn = (step - 1) % self.batches
+        oldest, new_state = state["gradient_0"], {}
+        for index in range(self.batches):
+            kept = state[f"gradient_{index}"]
+            oldest = scalar.where(turn == index, kept, oldest)
+            new_state[f"gradient_{index}"] = scalar.where(turn == index, grad, kept)
+        total = state["gradient_sum"] - oldest + grad
         param = param - self.lr / scalar.minimum(step, self.batches) * total
-        return param, state | {"gradient_sum": total, oldest: grad}
+        return param, new_state | {"gradient_sum": total}
