@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
 import array_api_compat
@@ -72,6 +74,21 @@ class ArrayBackend(Backend):
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")  # As in a kernel, infinities and NaN pass in silence.
+
+
+@functools.cache
+def _adapters() -> EntryPoints:
+    return entry_points(group="polyopt.adapters")
+
+
+def backend_for(array: Array) -> Backend:
+    """Return the backend of an array's library: its adapter's, or the one for plain arrays."""
+    libraries = {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
+    for adapter in _adapters():
+        if adapter.name in libraries:
+            backend: Backend = adapter.load()
+            return backend
+    return ArrayBackend(array)
 
 
 class Optimizer(Controls):

@@ -2,10 +2,8 @@
 
 import abc
 import contextlib
-import functools
 import os
 from collections.abc import Sequence
-from importlib.metadata import EntryPoints, entry_points
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -85,6 +83,10 @@ class Backend(abc.ABC):
     def upload(self, array: NumpyArray, like: Array) -> Array:
         """Copy an array to the device of `like`."""
 
+    def operand(self, tensor: Array) -> Array:
+        """Return a tensor in the form that `view` describes, for `xp` to compute with."""
+        return tensor
+
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context with no autograd, no autocast and no queued work on the host."""
         return contextlib.nullcontext()
@@ -131,20 +133,3 @@ class Backend(abc.ABC):
         else:
             values = np.broadcast_to(array, view.shape).astype(numpy_dtype(view.dtype))
             self.assign(tensor, self.upload(values, tensor))
-
-
-@functools.cache
-def _adapters() -> EntryPoints:
-    return entry_points(group="polyopt.adapters")
-
-
-def backend_for(array: Array) -> Backend:
-    """Return the backend of an array's library: its adapter's, or the one for plain arrays."""
-    libraries = {cls.__module__.partition(".")[0] for cls in type(array).__mro__}
-    for adapter in _adapters():
-        if adapter.name in libraries:
-            backend: Backend = adapter.load()
-            return backend
-    from polyopt.arrays import ArrayBackend  # It derives from this module's class.
-
-    return ArrayBackend(array)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from polyopt.backend import backend_for
+from polyopt.arrays import backend_for
 from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
 from polyopt.rules.adagrad import Adagrad
 from polyopt.rules.adam import Adam

@@ -171,8 +171,7 @@ class Stepper:
             in_use: dict[Slot, _Prepared] = {}
             try:
                 for batch, given in work:
-                    slots, grads = self._present(batch, given, undo, afterwards)
-                    if slots:
+                    for slots, grads in self._present(batch, given, undo, afterwards):
                         prepared = in_use[slots[0]] = self._prepare(batch.rule, slots, grads, undo)
                         for case in prepared.by_progress():
                             first = case.slots[0]
@@ -204,20 +203,26 @@ class Stepper:
 
     def _present(
         self, batch: Batch, given: Sequence[Array], undo: list[Any], afterwards: list[Any]
-    ) -> tuple[list[Slot], list[Array]]:
-        """Return the slots that have a gradient, and those gradients as dense tensors."""
+    ) -> list[tuple[list[Slot], list[Array]]]:
+        """Return the slots that have a gradient, and those gradients as dense tensors.
+
+        Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
+        """
         present = [grad is not None for grad in given]
         slots = list(itertools.compress(batch.slots, present))
         grads = list(itertools.compress(given, present))
-        for index in itertools.compress(itertools.count(), self.backend.sparse(grads)):
-            slot, grad = slots[index], grads[index]
+        excerpts: tuple[list[Slot], list[Array]] = [], []
+        for index in [*itertools.compress(itertools.count(), self.backend.sparse(grads))][::-1]:
             if batch.lazy:
+                slot = slots.pop(index)
                 self._prepare_undoably(slot, batch.rule, undo)
-                slots[index], grads[index], put_back = excerpt(self.backend, batch.rule, slot, grad)
+                part, values, put_back = excerpt(self.backend, batch.rule, slot, grads.pop(index))
+                excerpts[0].append(part)
+                excerpts[1].append(values)
                 afterwards.append(put_back)
             else:
-                grads[index] = densify(self.backend, slot, grad)
-        return slots, grads
+                grads[index] = densify(self.backend, slots[index], grads[index])
+        return [each for each in ((slots, grads), excerpts) if each[0]]
 
     def _prepare_undoably(self, slot: Slot, rule: Rule, undo: list[Any]) -> None:
         undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))

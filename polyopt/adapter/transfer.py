@@ -241,6 +241,29 @@ class ArrivingGroup:
         return {"params": [each.tensor for each in self.tensors], "rule": self.rule, **sparse}
 
 
+def _check_shared_norms(
+    run: Run, members: Mapping[Slot, ModelTensor], group_of: Mapping[int, ArrivingGroup]
+) -> None:
+    """Raise unless each global norm is taken over the same parameters as in the saved run."""
+    first_then: dict[int, Slot] = {}
+    first_now: dict[int, Slot] = {}
+    for batch in run.batches:
+        now = run.clipping(batch)
+        for slot in batch.slots if now and now.kind == "global_norm" else ():
+            group = group_of.get(id(slot.param))
+            if now and group and group.clipping and slot in members:
+                firsts = {
+                    first_then.setdefault(group.clipping.scope, slot),
+                    first_now.setdefault(now.scope, slot),
+                }
+                if len(firsts) > 1:
+                    names = sorted(members[each].names[0] for each in firsts | {slot})
+                    raise CheckpointError(
+                        f"{listing(names)} are clipped by one global norm in only one of the saved "
+                        "run and this optimizer. Let `resume` build the optimizer."
+                    )
+
+
 class Arrival:
     """A checkpoint matched to a model. Nothing is written until `restore` has checked it all."""
 
@@ -309,6 +332,8 @@ class Arrival:
                 states.append((batch, slot, state))
             current = one_rate((rate.current for rate in groups.values()), "a group")
             rates.append(None if current is None else next(iter(groups.values())))
+        if "clipping" not in self._without:
+            _check_shared_norms(run, members, group_of)
         steps = {slot: state.step if state else 0 for _, slot, state in states}
         finish = run.plan(rates, self.checkpoint.schedule_position, steps)
 

@@ -1,5 +1,6 @@
 """Choose an engine for each parameter, tracing once for each distinct case."""
 
+import contextlib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from polyopt.engines.roster import Member, likeness
 from polyopt.errors import FallbackWarning
 from polyopt.rule import Array
 from polyopt.slot import Slot
+from polyopt.state import Spec, state_layout
 from polyopt.update import Scalars, Update
 
 if TYPE_CHECKING:
@@ -49,6 +51,17 @@ class Job(NamedTuple):
     run: Callable[[], Scalars]
 
 
+def _scalars_without_elements(update: Update, param: Spec) -> Scalars:
+    """An empty shard's scalar state must keep up with that of the other shards."""
+    if update.scalars:
+        filled = Spec(tuple(size or 2 for size in param.shape), param.dtype)
+        with contextlib.suppress(NotFusableError):
+            return trace(
+                update, filled, param.dtype, state_layout(update.rule, filled).arrays
+            ).scalars
+    return update.scalars
+
+
 class Dispatcher:
     """Turns updates into jobs."""
 
@@ -76,7 +89,8 @@ class Dispatcher:
         first = case.members[0]
         param, grad = first.views[:2]
         if 0 in param.shape:
-            yield Job(case.slots, lambda: update.scalars)
+            scalars = _scalars_without_elements(update, param.spec)
+            yield Job(case.slots, lambda: scalars)
             return
         # The eager engine traces too: a broken contract then raises before anything is written.
         obstacle = None

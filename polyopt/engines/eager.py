@@ -20,7 +20,7 @@ def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Sc
     seen = slot.seen(backend.spec(weights))
 
     def as_seen(tensor: Array, wanted: Spec) -> Array:
-        stored = backend.spec(tensor)
+        tensor, stored = backend.operand(tensor), backend.spec(tensor)
         if stored.dtype != wanted.dtype:
             tensor = xp.astype(tensor, getattr(xp, wanted.dtype))
         if slot.transposed and wanted.shape == seen.shape:

@@ -7,12 +7,12 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 import polyopt
 from polyopt.engines.graph import MASTER, OPERATIONS, print_update
 from polyopt.rules import BUILT_IN
 from polyopt.state import NUMPY, Spec, first_state
+from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 NUMPY_OPERATIONS = (
     {name: getattr(np, name, None) for name in OPERATIONS}

@@ -6,9 +6,9 @@ import array_api_strict
 import numpy as np
 import onnx
 import pytest
-from onnx_cases import SETTINGS, all_cases, check, check_all, evaluate, make_node
 
 import polyopt
+from onnx_cases import SETTINGS, all_cases, check, check_all, evaluate, make_node
 from polyopt import SGD, Adagrad, Adam, AdamW
 from polyopt.onnx import DOMAIN, run_node, to_node, to_rule
 from polyopt.rules.lion import Lion

@@ -294,3 +294,12 @@ def test_built_in_rules_run_unchanged_on_the_strict_library(cls, dtype):
     rounding = 16 * np.finfo(dtype).eps
     assert np.abs(plain - start).max() > 10 * rounding
     np.testing.assert_allclose(plain, np.from_dlpack(direct), rtol=rounding, atol=rounding)
+
+
+def test_scalar_state_advances_for_a_parameter_without_elements():
+    params = [np.ones((0, 3)), np.ones((2, 3))]
+    optimizer = polyopt.Optimizer(params, polyopt.NAdam())
+    for _ in range(3):
+        optimizer.step([np.ones_like(param) for param in params])
+    empty, full = (state["momentum_product"] for state in optimizer.state)
+    assert empty == full < 0.1
