@@ -1,36 +1,57 @@
 """Paddle's tensors."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
 from polyopt.backend import HOST, Backend, View
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.dtypes import NumpyArray, numpy_dtype, working_dtype
 from polyopt.rule import Array
 from polyopt.state import Spec
 from polyopt_paddle.namespace import NAMESPACE
 
 TENSOR: Any = paddle.Tensor
-_layout = attrgetter("shape", "strides", "dtype")
+CORE: Any = paddle.base.core
 _HOST_ONLY = not (
     paddle.is_compiled_with_cuda()
     or paddle.is_compiled_with_xpu()
     or paddle.device.get_all_custom_device_type()
 )
+_LAYOUT = [attrgetter("shape"), TENSOR.get_strides, attrgetter("dtype")]
+if not _HOST_ONLY:
+    _LAYOUT.append(lambda tensor: str(tensor.place))
+
+
+def _openmp_library() -> str | None:
+    """Paddle computes on one thread unless this variable, which its import sets, asks for more."""
+    library = Path(paddle.__file__).parent / "libs" / "libiomp5.so"
+    threaded = int(os.environ.get("OMP_NUM_THREADS", "1")) > 1
+    return str(library) if threaded and library.exists() else None
 
 
 class PaddleBackend(Backend):
     xp = NAMESPACE
+    openmp_library = _openmp_library()
 
     def __reduce__(self) -> str:
         return "BACKEND"
 
+    def spec(self, tensor: Array) -> Spec:
+        return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("paddle."))
+
     def view(self, tensor: Array) -> View:
-        shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("paddle.")
+        shape, dtype = self.spec(tensor)
+        if 0 not in shape and not tensor._is_initialized():
+            raise ValueError(
+                f"Tensor {tensor.name!r} has no memory. If it was made under paddle.LazyGuard, "
+                "call its initialize() first."
+            )
         if not tensor.place.is_cpu_place() or not tensor.is_dense():
             return View(shape, dtype, str(tensor.place))
         size = numpy_dtype(dtype).itemsize
@@ -42,8 +63,7 @@ class PaddleBackend(Backend):
         return list(map(TENSOR.data_ptr, tensors))
 
     def layouts(self, tensors: Sequence[Array]) -> object:
-        places = None if _HOST_ONLY else [str(tensor.place) for tensor in tensors]
-        return list(map(_layout, tensors)), places
+        return [list(map(read, tensors)) for read in _LAYOUT]
 
     def empty(self, spec: Spec, like: Array) -> Array:
         return paddle.empty(list(spec.shape), spec.dtype, device=like.place)
@@ -52,7 +72,8 @@ class PaddleBackend(Backend):
         value = value.detach().astype(target.dtype)
         if value.shape != target.shape:
             value = paddle.broadcast_to(value, target.shape)
-        paddle.assign(value, target)
+        # Unlike `paddle.assign`, this leaves the version counter alone, as native steps do.
+        target.copy_(value, False)
 
     def download(self, tensor: Array) -> NumpyArray:
         array: NumpyArray = tensor.numpy()
@@ -63,16 +84,27 @@ class PaddleBackend(Backend):
             array = array.view(np.uint16)  # That is how Paddle spells bfloat16 in NumPy.
         return paddle.to_tensor(array, place=like.place)
 
-    def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        return paddle.no_grad()
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        # `auto_cast(False)` would do, but it is slow and registers hooks for master gradients.
+        casting = CORE._get_amp_attrs()
+        level, casting._amp_level = casting._amp_level, CORE.AmpLevel.O0
+        try:
+            with paddle.no_grad():
+                yield
+        finally:
+            casting._amp_level = level
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         return list(map(TENSOR.is_selected_rows, grads))
 
     def rows(self, grad: Array) -> tuple[Array, Array]:
-        merged = paddle.nn.clip.merge_selected_rows(grad)
-        rows = paddle.to_tensor(merged.rows(), "int64", grad.place)
-        return rows, paddle.nn.clip.get_tensor_from_selected_rows(merged)
+        # `merge_selected_rows` has no half-precision kernel.
+        rows, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
+        values = grad._get_tensor_from_selected_rows()
+        values = values.astype(working_dtype(self.spec(values).dtype))
+        sums = paddle.zeros([len(rows), *values.shape[1:]], values.dtype, device=values.place)
+        return self.upload(rows, values), sums.index_add_(self.upload(places, values), 0, values)
 
     def take_rows(self, tensor: Array, rows: Array) -> Array:
         return paddle.gather(tensor, rows)

@@ -1,42 +1,28 @@
 """Classes that replace those of `paddle.optimizer`.
 
-Each derives from its namesake, whose signature, defaults and checks it keeps.
+Each derives from its namesake, whose signature, defaults and checks it keeps. In a static graph it
+leaves the work to that class, whose operators and variables Paddle's passes and savers know.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 
 from polyopt.adapter.drop_in import finished_by
-from polyopt.dialects.dialect import Dialect
 from polyopt.dialects.paddle import DIALECTS
-from polyopt.optimizer import Stepper
-from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
-from polyopt_paddle.groups import NativeGroups
+from polyopt_paddle.native_groups import NativeGroups, native_stepper
 
 D = TypeVar("D", bound=type[Fused])
-
-
-def native_stepper(optimizer: Any, dialect: Dialect) -> Stepper:
-    """Return a stepper that keeps state in the types that the native class does."""
-    stepper = Stepper(BACKEND)
-    widens = dialect.name in ("Adam", "AdamW", "Lamb")
-    stepper.state_follows_param = not widens or getattr(
-        optimizer, "_use_lowprecision_moment", False
-    )
-    stepper.float32_scalars = optimizer._dtype != paddle.float64
-    stepper.master_weights = bool(optimizer._multi_precision)
-    return stepper
 
 
 def _drop_in(cls: D) -> D:
     dialect = DIALECTS[cls.__name__]
 
     def finish(self: Fused) -> None:
-        if not paddle.in_dynamic_mode():
-            self._refuse_graphs()
         self._attach(native_stepper(self, dialect), NativeGroups(self, dialect))
+        if not self._static:
+            self._batches()  # A bad option raises here, and not at the first step.
 
     return finished_by(finish)(cls)
 

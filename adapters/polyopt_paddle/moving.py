@@ -3,6 +3,8 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import paddle
@@ -11,6 +13,7 @@ from typing_extensions import Unpack
 
 from polyopt.adapter import transfer
 from polyopt.adapter.drop_in import dialect_of
+from polyopt.adapter.record import KEY
 from polyopt.adapter.transfer import Arrival, Options, Rate, Run
 from polyopt.checkpoint.contents import Checkpoint, Clipping
 from polyopt.dialects.codec import ParameterState
@@ -19,14 +22,14 @@ from polyopt.engines.dispatch import Engine
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch
 from polyopt.slot import Slot
-from polyopt.treatment import Treatment
 from polyopt_paddle import state_dicts
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
-from polyopt_paddle.drop_ins import native_stepper
-from polyopt_paddle.groups import Groups, NativeGroups, RuleGroups
+from polyopt_paddle.groups import Groups
 from polyopt_paddle.layers import model_tensors
+from polyopt_paddle.native_groups import NativeGroups, native_stepper
 from polyopt_paddle.optimizer import Optimizer
+from polyopt_paddle.saving import named_rules
 
 _FRAMEWORK = "paddle"
 _NATIVES = {getattr(paddle.optimizer, name): dialect for name, dialect in DIALECTS.items()}
@@ -71,8 +74,8 @@ class _PaddleRun(Run):
         return float(part.multiplier * (scheduler.end_lr if warms_up else scheduler.base_lr))
 
     def clipping(self, batch: Batch) -> Clipping | None:
-        for scope, (clip, slots) in enumerate(self._groups.clips):
-            if batch.slots[0] not in slots:
+        for scope, (clip, slots) in enumerate(self._groups.clips()):
+            if batch.slots[0] not in slots or not self._parts[batch.slots[0]].clipped:
                 continue
             kind = next((kind for kind, (cls, _) in _CLIPS.items() if type(clip) is cls), None)
             if kind is None:
@@ -90,13 +93,13 @@ class _PaddleRun(Run):
     ) -> Callable[[], None]:
         groups, scheduler = self._groups, self._groups.scheduler
         parts = [self._parts[batch.slots[0]] for batch in self.batches]
-        wanted: dict[int | None, list[float]] = defaultdict(list)
+        following: list[float] = []
+        wanted: dict[int, list[float]] = defaultdict(list)
         for part, rate in zip(parts, rates, strict=True):
             if rate and part.multiplier:
-                owner = part.group if part.group in groups.own_rates else None
-                wanted[owner].append(rate.current / part.multiplier)
-        following = wanted.pop(None, [])
-        own_rates = {number: transfer.one_rate(each, "a group") for number, each in wanted.items()}
+                owner = wanted[part.group] if part.group in groups.own_rates else following
+                owner.append(rate.current / part.multiplier)
+        own_rates = {at: transfer.one_rate(each, "a group") or 0.0 for at, each in wanted.items()}
         if scheduler is None:
             shared = transfer.one_rate(following, "this optimizer")
             transfer.warn_unscheduled(position, "Give the optimizer a scheduler as learning_rate=.")
@@ -108,7 +111,7 @@ class _PaddleRun(Run):
                 )
 
         def finish() -> None:
-            groups.own_rates.update(own_rates)  # type: ignore[arg-type]
+            groups.own_rates.update(own_rates)
             if scheduler is not None:
                 vars(scheduler).update(vars(moved))
             elif shared is not None:
@@ -124,30 +127,27 @@ class _NativeRun(_PaddleRun):
     def __init__(self, optimizer: Any) -> None:
         self._dialect = dialect_of(optimizer, _NATIVES)
         self.stepper = native_stepper(optimizer, self._dialect)
-        super().__init__(optimizer, NativeGroups(optimizer, self._dialect))
-        self._saved: state_dicts.Saved | None = None
+        self._settings = NativeGroups(optimizer, self._dialect)
+        super().__init__(optimizer, self._settings)
 
-    def _read(self) -> state_dicts.Saved:
+    @cached_property
+    def _saved(self) -> state_dicts.Saved:
         optimizer = self._optimizer
-        live = {
-            tensor.name: tensor
-            for each in optimizer._accumulators.values()
-            for tensor in each.values()
+        for number in range(len(self._groups.slots)):
+            arguments = {"rescale_grad": self._settings.setting(number, "rescale_grad", 1.0)}
+            transfer.warn_if_mishandled(self._dialect, arguments)
+        live = [each for slot in optimizer._accumulators.values() for each in slot.values()]
+        tensors = {each.name: each for each in live}
+        # Loaded state waits here for its parameter's first step.
+        tensors |= {k: v for k, v in optimizer._accumulators_holder.items() if k != KEY}
+        layouts = {
+            slot: state_dicts.layout_of(slot, rule, self._dialect)
+            for slot, rule in named_rules(self._groups).items()
         }
-        keys = [entry.key for entry in self._dialect.entries]
-        waiting = {k: v for k, v in optimizer._accumulators_holder.items() if k != "polyopt"}
-        entries = state_dicts.split_keys(waiting, keys, optimizer._name)
-        entries |= state_dicts.split_keys(live, keys, optimizer._name)
-        transfer.warn_if_mishandled(
-            self._dialect, {"rescale_grad": getattr(optimizer, "_rescale_grad", 1.0)}
-        )
-        return state_dicts.Saved(entries, optimizer._master_weights)
+        return state_dicts.Saved(tensors, optimizer._master_weights, layouts, optimizer._name)
 
     def state(self, batch: Batch, slot: Slot) -> ParameterState | None:
-        self._saved = self._saved or self._read()
-        layout = state_dicts.layout_of(slot, batch.rule, self._dialect)
-        known = ParameterState(max(self.position, 1)) if self.position else None
-        return self._saved.read(slot.name, slot, batch.rule, layout, known)
+        return self._saved.read(slot, batch.rule, self.position)
 
     def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
         optimizer = self._optimizer
@@ -171,9 +171,9 @@ class _NativeRun(_PaddleRun):
 def _run_of(optimizer: Any) -> Run:
     if not isinstance(optimizer, Fused):
         return _NativeRun(optimizer)
-    run = _PaddleRun(optimizer, optimizer._groups)
-    run.stepper = optimizer._stepper
-    run.stepper.master_weights = bool(optimizer._multi_precision)
+    stepper, groups = optimizer._current()
+    run = _PaddleRun(optimizer, groups)
+    run.stepper = stepper
     return run
 
 
@@ -243,14 +243,17 @@ def resume(
         engine=engine,
         threads=threads,
     )
-    groups = optimizer._groups
-    assert isinstance(groups, RuleGroups)
-    groups.pin([Treatment(l1=each.treatment.l1, l2=each.treatment.l2) for each in arrival.groups])
     scopes = defaultdict(list)
-    for group, slots in zip(arrival.groups, groups.slots, strict=True):
+    for group, slots in zip(arrival.groups, optimizer._groups.slots, strict=True):
         if group.clipping:
             scopes[group.clipping] += slots
-    groups.clips = [(_CLIPS[clip.kind][0](*clip.limits), slots) for clip, slots in scopes.items()]
+    # Another framework's loss scale undoes scaling that a Paddle script may not do: `restore`
+    # then refuses. Paddle's own is Momentum's `rescale_grad`.
+    unscaled: dict[str, Any] = {} if checkpoint.framework == _FRAMEWORK else {"loss_scale": 1.0}
+    optimizer._groups.pin(
+        [replace(group.treatment, **unscaled) for group in arrival.groups],
+        [(_CLIPS[clip.kind][0](*clip.limits), slots) for clip, slots in scopes.items()],
+    )
     arrival.restore(_run_of(optimizer))
     if isinstance(learning_rate, int | float):
         optimizer.set_lr(learning_rate)

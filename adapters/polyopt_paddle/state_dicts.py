@@ -2,27 +2,26 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
 from polyopt.dialects.codec import ParameterState, decode, number
 from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Stacked
+from polyopt.dialects.entries import Stacked, Stored
 from polyopt.dialects.paddle import STEP
 from polyopt.dtypes import NumpyArray, numpy_dtype
 from polyopt.errors import CheckpointError, listing
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
 from polyopt_paddle.backend import BACKEND, TENSOR
+from polyopt_paddle.names import match_names
 
 SCHEDULER = "LR_Scheduler"
 MASTERS = "master_weights"
 MASTER_SUFFIX = "_fp32_master_0"
-
-_GENERATED_NAME = re.compile(r"(?P<kind>.+?)_(?P<counter>\d+)(?P<rest>\.\w+_\d+)?")
 
 
 def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:
@@ -38,37 +37,34 @@ def native_entries(slot: Slot, rule: Rule, dialect: Dialect | None) -> dict[str,
     """Return a started slot's tensors by slot name. Beta powers are made here, from the step."""
     entries = {}
     for each in layout_of(slot, rule, dialect).fields:
+        spec = each.spec
         if isinstance(each.entry, Stacked):
             parts = [BACKEND.borrow(slot.arrays[source]) for source in each.sources]
             value = BACKEND.upload(np.stack(parts), slot.param)
         elif each.sources:
             value = slot.arrays[each.sources[0]]
         else:
-            value = BACKEND.empty(each.spec, slot.param)
+            if isinstance(each.entry, Stored) and slot.arrays:  # unused, but typed like the rest
+                spec = BACKEND.spec(next(iter(slot.arrays.values())))
+            value = BACKEND.empty(spec, slot.param)
             BACKEND.write(value, number(each, rule, slot.step, dict(slot.scalars)))
         entries[each.entry.key] = value
     return entries
 
 
-class Saved(NamedTuple):
-    """A state dict's tensors by parameter name and slot, and its master weights."""
-
-    entries: dict[str, dict[str, Any]]
-    masters: Mapping[str, Any]
-
-    def read(
-        self, name: str, slot: Slot, rule: Rule, layout: NativeLayout, known: ParameterState | None
-    ) -> ParameterState | None:
-        """Check the entries saved under `name`, and return them as the state of `slot`."""
-        entries = {key: to_numpy(value) for key, value in self.entries.get(name, {}).items()}
-        if not entries and (layout.fields or not (known or name in self.masters)):
-            return None
-        state = decode(slot.name, rule, layout.fields, layout.state, entries, known)
-        state.master = to_numpy(self.masters[name]) if name in self.masters else None
-        return state if state.step else None
+def _without_aliases(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """`Model.load` adds each tensor a second time, under a garbled key with "__" in it."""
+    kept: dict[str, Any] = {}
+    first_keys: dict[int, str] = {}
+    for key, value in tensors.items():
+        first = first_keys.setdefault(id(value), str(key))
+        owner, gap, _ = str(key).partition("__")
+        if first == str(key) or not (gap and first.startswith(owner)):
+            kept[str(key)] = value
+    return kept
 
 
-def split_keys(
+def _split_keys(
     tensors: Mapping[str, Any], slot_names: Collection[str], prefix: str | None
 ) -> dict[str, dict[str, Any]]:
     """Sort a state dict's tensors by parameter name and slot, whatever their counters."""
@@ -77,8 +73,8 @@ def split_keys(
     pattern = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_{named}({slots})_\d+")
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
     strangers = []
-    for key, value in tensors.items():
-        found = pattern.fullmatch(str(key))
+    for key, value in _without_aliases(tensors).items():
+        found = pattern.fullmatch(key)
         if found is None or found[2] in entries[found[1]]:
             strangers.append(key)
         else:
@@ -92,41 +88,43 @@ def split_keys(
     return dict(entries)
 
 
-def match_names(saved: Iterable[str], live: Sequence[str]) -> dict[str, str]:
-    """Return the saved name of each live parameter that has one.
+class Saved:
+    """A state dict's tensors, matched to slots. `listed` names parameters that may have none."""
 
-    Generated names count the layers that the process has made, so a model built twice has
-    `linear_2` for `linear_0`. Such names match if exactly one shift fits each kind of layer.
-    """
-    saved, present = list(saved), set(live)
-    if present.issuperset(saved):
-        return {name: name for name in saved}
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        masters: Mapping[str, Any],
+        layouts: Mapping[Slot, NativeLayout],
+        prefix: str | None,
+        listed: Collection[str] = (),
+    ) -> None:
+        keys = {each.entry.key for layout in layouts.values() for each in layout.fields}
+        self._entries = _split_keys(tensors, keys, prefix)
+        self._masters, self._layouts = masters, layouts
+        live = {slot.name: layout for slot, layout in layouts.items()}
 
-    def by_kind(names: Iterable[str]) -> dict[str, dict[tuple[int, str], str]]:
-        kinds: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
-        for name in names:
-            if found := _GENERATED_NAME.fullmatch(name):
-                kinds[found["kind"]][int(found["counter"]), found["rest"] or ""] = name
-            else:
-                kinds[name][0, name] = name
-        return kinds
-
-    matched, here = {}, by_kind(live)
-    for kind, names in by_kind(saved).items():
-        first = min(names)[0]
-        shifts = [
-            shift
-            for shift in {counter - first for counter, _ in here[kind]}
-            if all((counter + shift, rest) in here[kind] for counter, rest in names)
-        ]
-        if len(shifts) != 1:
-            raise CheckpointError(
-                f"The state dict has state for {listing(names.values())}, which fits this "
-                f"optimizer's parameters ({listing(here[kind].values() or live)}) in "
-                f"{'more than one way' if shifts else 'no way'}. Paddle numbers layers as a "
-                "process makes them: build the model inside paddle.utils.unique_name.guard()."
+        def fits(name: str, saved: str) -> bool:
+            entries = self._entries.get(saved, {})
+            return all(
+                to_numpy(entries[each.entry.key]).shape == each.spec.shape
+                for each in live[name].fields
+                if each.sources and each.entry.key in entries
             )
-        matched |= {
-            here[kind][counter + shifts[0], rest]: name for (counter, rest), name in names.items()
-        }
-    return matched
+
+        trained = [slot.name for slot in layouts if not slot.param.stop_gradient]
+        self.names = match_names({*self._entries, *masters, *listed}, live, trained, fits)
+
+    def read(
+        self, slot: Slot, rule: Rule, position: int | None, recorded: ParameterState | None = None
+    ) -> ParameterState | None:
+        """Check a slot's entries, and return them as its state."""
+        name, layout = self.names.get(slot.name, ""), self._layouts[slot]
+        entries = {key: to_numpy(value) for key, value in self._entries.get(name, {}).items()}
+        if not (entries or name in self._masters or (recorded and recorded.step)):
+            return None
+        # Without a count of its own, the schedule's position is the best sign of the step.
+        known = recorded or (None if position is None else ParameterState(max(position, 1)))
+        state = decode(slot.name, rule, layout.fields, layout.state, entries, known)
+        state.master = to_numpy(self._masters[name]) if name in self._masters else None
+        return state if state.step else None

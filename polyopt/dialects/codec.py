@@ -123,7 +123,8 @@ def decode(
         if entry.key not in needed:
             continue
         value = saved[entry.key]
-        if not _fits(each, value.shape) or (each.sources and value.dtype.name not in FLOAT_SIZES):
+        typed = value.dtype.name in FLOAT_SIZES or (not each.sources and value.dtype.kind in "biu")
+        if not (typed and _fits(each, value.shape)):
             raise CheckpointError(
                 f"The saved {entry.key!r} of parameter {name!r} must be {each.spec.dtype} of shape "
                 f"{each.spec.shape}, but is {value.dtype} of shape {value.shape}. Check that the "

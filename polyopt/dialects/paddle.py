@@ -116,6 +116,6 @@ DIALECTS = index(
         rules.Rprop,
         _RATE | {"learning_rate_range": "step_sizes", "etas": "etas"},
         (Stored("prevs", "last_gradient"), Stored("learning_rates", "step_length")),
-        accepts=lambda rule: 0 < rule.step_sizes[0] <= rule.lr <= rule.step_sizes[1],
+        accepts=lambda rule: rule.step_sizes[0] > 0,
     ),
 )

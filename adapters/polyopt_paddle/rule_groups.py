@@ -1,0 +1,110 @@
+"""The groups of `Optimizer`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from polyopt.compiler.traits import traits
+from polyopt.dialects.dialect import Dialect, native_for
+from polyopt.dialects.paddle import DIALECTS
+from polyopt.optimizer import Batch, group_rule, is_lazy
+from polyopt.rule import Array, Rule, with_options
+from polyopt.rules import has_coupled_decay
+from polyopt.slot import Slot
+from polyopt.treatment import Treatment
+from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties
+from polyopt_paddle.layers import model_tensors
+
+_RESERVED = ("learning_rate", "grad_clip", "transposed")
+
+
+class RuleGroups(Groups):
+    """Each group's dictionary is turned into a rule once, when the group is added."""
+
+    def __init__(self, optimizer: Any, default: Rule, model: Any) -> None:
+        super().__init__(optimizer)
+        self._default = default
+        self._rules: dict[int, Rule] = {}
+        self._model = model
+        self._treatments: dict[int, Treatment] = {}
+        self._scopes: Clips = []
+
+    def pin(self, treatments: list[Treatment], clips: Clips) -> None:
+        """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
+        self._treatments, self._scopes = dict(enumerate(treatments)), clips
+        self._identities = []
+        self.parts()
+
+    def clips(self) -> Clips:
+        return self._scopes + super().clips()
+
+    def rule(self, number: int) -> Rule:
+        return self._rules[number]
+
+    def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
+        return native_for(DIALECTS, *rules)
+
+    def _admit(self, number: int, slots: list[Slot]) -> None:
+        group = self.dictionaries[number]
+        rule = self._rules.get(number) or group_rule(self._default, group, _RESERVED)
+        is_lazy(group)
+        self._check_rates(number, group)
+        self._orient(number, rule, slots, group.get("transposed"))
+        if number not in self._rules:
+            self._rules[number] = rule
+            if "learning_rate" not in group and {"lr", "rule"} & group.keys():
+                self.own_rates[number] = rule.lr
+
+    def _check_rates(self, number: int, group: Mapping[str, Any]) -> None:
+        rates = {"lr", "learning_rate"} & group.keys()
+        if len(rates) == 2:
+            raise ValueError(
+                f"Group {number} has both 'lr', a constant rate, and 'learning_rate', a "
+                "multiplier of the optimizer's. Give it one of them."
+            )
+        if "rule" in group and self.scheduler is not None and not rates:
+            raise ValueError(
+                f"Group {number} has its own rule, and the optimizer has a schedule. Give the "
+                "group 'learning_rate', a multiplier of the schedule, or 'lr', a constant rate."
+            )
+
+    def _orient(self, number: int, rule: Rule, slots: list[Slot], stated: Any) -> None:
+        flags = stated if isinstance(stated, list | tuple) else [stated] * len(slots)
+        if len(flags) != len(slots) or not all(isinstance(each, bool | None) for each in flags):
+            raise ValueError(
+                f"'transposed' in group {number} must be True, False or a list of {len(slots)} "
+                f"of these, one for each parameter, not {stated!r}."
+            )
+        tensors = [] if self._model is None else model_tensors(self._model)
+        by_layer = {id(each.tensor): each.transposed for each in tensors}
+        centralizes = number in self._treatments and self._treatments[number].centralize
+        for slot, flag in zip(slots, flags, strict=True):
+            spec = BACKEND.spec(slot.param)
+            transposed = by_layer.get(id(slot.param)) if flag is None else flag
+            if len(spec.shape) != 2 or transposed is False or slot.started:
+                continue
+            slot.transposed = centralizes or traits(rule, spec).oriented
+            if slot.transposed and transposed is None:
+                raise ValueError(
+                    f"{rule.name} depends on the orientation of parameter {slot.name!r}, and "
+                    "Paddle stores a Linear's weight as (in, out). Pass the model that holds it "
+                    "as model=, or set 'transposed' in its group."
+                )
+
+    def _part(self, number: int, param: Array) -> Part:
+        ((multiplier, clipped, regularizer),) = attributes([param])
+        if number in self._treatments:
+            return Part(number, self.multiplier(number), clipped)
+        multiplier = self.dictionaries[number].get("learning_rate", multiplier)
+        own = penalties(regularizer, f"parameter {param.name!r}")
+        return Part(number, multiplier, clipped, *own)
+
+    def _batch(self, part: Part, rule: Rule, slots: list[Slot]) -> Batch:
+        treatment = self._treatments.get(part.group) or Treatment(l1=part.l1, l2=part.l2 or 0.0)
+        if part.l2 is not None and has_coupled_decay(rule):
+            # As in Paddle, a parameter's own regularizer takes the place of the optimizer's.
+            rule, treatment = with_options(rule, {"weight_decay": part.l2}), Treatment(l1=part.l1)
+        return Batch(rule, slots, treatment, is_lazy(self.dictionaries[part.group]))
+
+    def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        self._rules |= changes

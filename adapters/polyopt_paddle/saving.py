@@ -1,0 +1,147 @@
+"""`state_dict` and `set_state_dict`."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LambdaDecay
+
+from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule, write_record
+from polyopt.adapter.storage import check_master, install
+from polyopt.errors import CheckpointError, MigrationWarning, listing
+from polyopt.optimizer import Stepper
+from polyopt.rule import Rule
+from polyopt.slot import Slot
+from polyopt_paddle.groups import Groups
+from polyopt_paddle.state_dicts import (
+    MASTER_SUFFIX,
+    MASTERS,
+    SCHEDULER,
+    Saved,
+    layout_of,
+    native_entries,
+    to_numpy,
+)
+
+_NAME_TABLE = "StructuredToParameterName@@"
+
+
+def named_rules(groups: Groups) -> dict[Slot, Rule]:
+    """Return each slot's rule, and bring its name up to date: a parameter's can be assigned."""
+    rules = {slot: batch.rule for batch in groups.batches() for slot in batch.slots}
+    for slot in rules:
+        slot.name = slot.param.name
+    names = Counter(slot.name for slot in rules)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise CheckpointError(
+            f"A state dict is keyed by parameter name, but {listing(repeated)} names several "
+            "parameters. Give each its own `name`."
+        )
+    return rules
+
+
+def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
+    rules = named_rules(groups)
+    dialect = groups.dialect(dict.fromkeys(rules.values()))
+    prefix = f"{groups.optimizer._name}_" if groups.optimizer._name else ""
+    saved: dict[str, Any] = {}
+    for slot, rule in rules.items():
+        if not slot.started:
+            if not with_record or slot.param.stop_gradient:
+                continue
+            # Beside our entry, a native class insists on state for every parameter that it meets.
+            slot = replace(slot, arrays={})
+        with stepper.backend.stepping():
+            stepper.prepare_state(slot, rule)
+        owner = slot.name
+        if slot.master is not None:
+            slot.master.name = owner = owner + MASTER_SUFFIX
+            saved.setdefault(MASTERS, {})[slot.name] = slot.master
+        for key, tensor in native_entries(slot, rule, dialect).items():
+            tensor.name = f"{owner}_{prefix}{key}_0"
+            saved[tensor.name] = tensor
+    if groups.scheduler is not None:
+        saved[SCHEDULER] = groups.scheduler.state_dict()
+    if with_record:
+        rows = [(slot.name, rule, slot.step, dict(slot.scalars)) for slot, rule in rules.items()]
+        text = write_record(rows, stepper.evaluating).encode()
+        saved[KEY] = paddle.to_tensor(np.frombuffer(text, np.uint8))
+    return saved
+
+
+def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> None:
+    tensors = dict(state_dict)
+    tensors.pop(_NAME_TABLE, None)
+    schedule, masters = _nested(tensors, SCHEDULER), _nested(tensors, MASTERS)
+    record = read_record(to_numpy(tensors.pop(KEY)).tobytes()) if KEY in tensors else None
+    rules = named_rules(groups)
+    dialect = groups.dialect(dict.fromkeys(rules.values()))
+    layouts = {slot: layout_of(slot, rule, dialect) for slot, rule in rules.items()}
+    # Parameters that never moved need no place here.
+    listed = record.progress if record else {}
+    if len(listed) != len(rules):
+        listed = {name: progress for name, progress in listed.items() if progress.step}
+    saved = Saved(tensors, masters, layouts, groups.optimizer._name, listed)
+
+    position = schedule.get("last_epoch")
+    states = {}
+    for slot, rule in rules.items():
+        name, recorded = saved.names.get(slot.name), None
+        if record and name in record.rules:
+            check_same_rule(recorded_rule(record.rules[name], rule, slot.name), rule, slot.name)
+            recorded = record.progress[name]
+        state = saved.read(slot, rule, position if isinstance(position, int) else None, recorded)
+        check_master(stepper, slot, state and state.master)
+        states[slot] = state
+    _check_schedule(groups.scheduler, schedule)
+    absent = [
+        slot.name
+        for slot, layout in layouts.items()
+        if layout.fields and not (slot.name in saved.names or slot.param.stop_gradient)
+    ]
+    if absent and saved.names:
+        _warn(f"The state dict has no state for {listing(absent)}, which will start afresh.")
+
+    with stepper.backend.stepping():
+        for slot, state in states.items():
+            install(stepper, slot, rules[slot], state)
+    stepper.evaluating = bool(record and record.evaluating)
+    if schedule and groups.scheduler is not None:
+        groups.scheduler.set_state_dict(schedule)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, MigrationWarning, stacklevel=4)
+
+
+def _nested(tensors: dict[str, Any], key: str) -> Mapping[str, Any]:
+    value = tensors.pop(key, {})
+    if not isinstance(value, Mapping):
+        raise CheckpointError(
+            f"The state dict's {key!r} must be a dictionary, but is a {type(value).__name__}. "
+            "The file is damaged; use an earlier one."
+        )
+    return value
+
+
+def _check_schedule(scheduler: Any, schedule: Mapping[str, Any]) -> None:
+    if scheduler is not None and schedule:
+        try:
+            copy.deepcopy(scheduler).set_state_dict(schedule)
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise CheckpointError(
+                f"The saved {SCHEDULER!r} does not fit {type(scheduler).__name__} ({error!r}). "
+                "Build the scheduler of the saved run."
+            ) from None
+    elif scheduler is not None and not isinstance(scheduler, LambdaDecay):
+        raise CheckpointError(
+            f"The optimizer has a scheduler, but the state dict has no {SCHEDULER!r}. Add "
+            "scheduler.state_dict() under that key to start the schedule from where it is now."
+        )
+    elif scheduler is not None or schedule:
+        _warn("Only one of this optimizer and the saved run has a schedule, so none was loaded.")
