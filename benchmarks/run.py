@@ -19,8 +19,9 @@ from pathlib import Path
 from contests import FRAMEWORKS, Contest, Step
 from floor import make_floor
 from tensor_sets import TENSOR_SETS
+from training import TRAINING
 
-ROUNDS = {"small": 41, "large": 5}
+ROUNDS = {"small": 41, "large": 5, "training": 31}
 HEADINGS = ("polyopt, ms", "fastest native, ms", "speed-up", "x floor", "extra memory, MB")
 
 
@@ -57,27 +58,45 @@ def extra_megabytes(step: Step) -> float:
     return max(status("VmHWM") - before, 0) / 1024
 
 
-def race(contest: Contest, floor: Step, rounds: int) -> tuple[str, float]:
+def warmed_up(contest: Contest) -> dict[str, Step]:
     steps = {"polyopt": contest.ours(), **{name: make() for name, make in contest.natives.items()}}
     for step in steps.values():
         step()
+    return steps
+
+
+def comparison(ours: float, natives: Mapping[str, float]) -> list[str]:
+    if not natives:
+        return [f"{1e3 * ours:.2f}", "-", "-"]
+    name = min(natives, key=natives.__getitem__)
+    return [
+        f"{1e3 * ours:.2f}",
+        f"{1e3 * natives[name]:.1f} ({name})",
+        f"{natives[name] / ours:.2f}",
+    ]
+
+
+def race(contest: Contest, floor: Step, rounds: int) -> tuple[str, float]:
+    steps = warmed_up(contest)
     times = medians(steps | {"floor": floor}, rounds)
     ours, floor_time = times.pop("polyopt"), times.pop("floor")
-    native = speed_up = "-"
-    if times:
-        name = min(times, key=times.__getitem__)
-        native, speed_up = f"{1e3 * times[name]:.1f} ({name})", f"{times[name] / ours:.2f}"
-    cells = (
-        f"{1e3 * ours:.2f}",
-        native,
-        speed_up,
-        f"{ours / floor_time:.2f}",
-        f"{extra_megabytes(steps['polyopt']):.0f}",
+    memory = extra_megabytes(steps["polyopt"])
+    cells = [contest.name, *comparison(ours, times), f"{ours / floor_time:.2f}", f"{memory:.0f}"]
+    return f"| {' | '.join(cells)} |", floor_time
+
+
+def measure_training(name: str, rounds: int | None) -> None:
+    times = medians(warmed_up(TRAINING[name]()), rounds or ROUNDS["training"])
+    ours, native, speed_up = comparison(times.pop("polyopt"), times)
+    print(
+        f"\n### {name}, training step\n\npolyopt {ours} ms, native {native}: speed-up {speed_up}."
     )
-    return f"| {contest.name} | {' | '.join(cells)} |", floor_time
 
 
 def measure(name: str, tensor_set: str, only: str, rounds: int | None) -> None:
+    if tensor_set == "training":
+        measure_training(name, rounds)
+        return
     shapes = TENSOR_SETS[tensor_set]
     framework = FRAMEWORKS[name](shapes)
     contests = [each for each in framework.contests() if re.search(only, each.name)]
@@ -108,7 +127,7 @@ def measure(name: str, tensor_set: str, only: str, rounds: int | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
-    parser.add_argument("--sets", nargs="+", choices=TENSOR_SETS, default=list(TENSOR_SETS))
+    parser.add_argument("--sets", nargs="+", choices=ROUNDS, default=list(ROUNDS))
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}")
     arguments = parser.parse_args()

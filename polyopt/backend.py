@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -64,10 +64,6 @@ class Backend(abc.ABC):
         """Return each tensor's address, as quickly as possible."""
 
     @abc.abstractmethod
-    def layouts(self, tensors: Sequence[Array]) -> object:
-        """Return a quick value that changes if a shape, stride, dtype or device does."""
-
-    @abc.abstractmethod
     def empty(self, spec: Spec, like: Array) -> Array:
         """Allocate on the device of `like`."""
 
@@ -82,6 +78,15 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def upload(self, array: NumpyArray, like: Array) -> Array:
         """Copy an array to the device of `like`."""
+
+    def layouts(self, tensors: Sequence[Array]) -> object:
+        """Return a value that changes if a shape, stride, dtype or device does."""
+        return [self.view(each)._replace(address=0) for each in tensors]
+
+    def watch(self, tensors: Sequence[Array]) -> Callable[[Sequence[Array]], bool]:
+        """Return a test, run at every step, of whether tensors are laid out as these are now."""
+        before = self.layouts(tensors)
+        return lambda now: self.layouts(now) == before
 
     def operand(self, tensor: Array) -> Array:
         """Return a tensor in the form that `view` describes, for `xp` to compute with."""

@@ -137,8 +137,9 @@ class Stepper:
 
         for key in layout.arrays.keys() & slot.arrays.keys():
             dtype, wanted = backend.spec(slot.arrays[key]).dtype, layout.arrays[key].dtype
-            follows = dtype == param.dtype and working_dtype(dtype) == wanted
-            slot.arrays[key] = brought(slot.arrays[key], dtype if follows else wanted)
+            stale = self.state_follows_param and dtype != param.dtype
+            fits = working_dtype(dtype) == wanted and not stale
+            slot.arrays[key] = brought(slot.arrays[key], dtype if fits else wanted)
         if slot.master is not None and working_dtype(param.dtype) == param.dtype:
             slot.master = None
             self.allocations += 1

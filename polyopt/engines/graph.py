@@ -19,6 +19,7 @@ import linecache
 import sys
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyopt.compiler.python.namespace import new_script
@@ -60,7 +61,8 @@ class Graph(NamedTuple):
 def _define(source: str, operations: tuple[Any, ...]) -> Callable[..., tuple[Any, ...]]:
     name = "polyopt_graph_" + hashlib.sha256(f"{source}{operations}".encode()).hexdigest()[:16]
     module = sys.modules[name] = types.ModuleType(name)
-    file = module.__file__ = f"{name}.py"
+    # No such file is written, but MindSpore wants its folder to exist.
+    file = module.__file__ = str(Path(__file__).with_name(f"{name}.py"))
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     vars(module).update(zip(OPERATIONS, operations, strict=True))
     exec(compile(source, file, "exec"), vars(module))

@@ -87,7 +87,10 @@ class Roster:
         masters = [slot.master for slot in slots if slot.master is not None]
         state = itertools.chain.from_iterable(slot.arrays.values() for slot in slots)
         self._kept = [*self.params, *masters, *state]
-        self._memory = self._survey(grads)
+        # State is ours, so its address stands for its layout. Whoever replaces a state tensor
+        # discards the roster.
+        self._addresses = backend.addresses(self._kept)
+        self._params_alike, self._grads_alike = backend.watch(self.params), backend.watch(grads)
         self._trespass = Trespass(
             [each.views[1] for each in self.members],
             [[each.views[0], *each.views[2:]] for each in self.members],
@@ -98,15 +101,13 @@ class Roster:
                 "state that the step overwrites. Pass a copy. Nothing was updated."
             )
 
-    def _survey(self, grads: Sequence[Array]) -> object:
-        # State is ours, so its address stands for its layout. Whoever replaces a state tensor
-        # discards the roster.
-        backend = self._backend
-        return backend.layouts(self.params), backend.layouts(grads), backend.addresses(self._kept)
-
     def holds(self, rule: Rule, slots: list[Slot], grads: Sequence[Array]) -> bool:
         """Whether these are the same tensors, laid out as before, and `rule` needs no others."""
-        if slots != self.slots or self._survey(grads) != self._memory:
+        if not (
+            slots == self.slots and self._params_alike(self.params) and self._grads_alike(grads)
+        ):
+            return False
+        if self._backend.addresses(self._kept) != self._addresses:
             return False
         if self._trespass.find(self._backend.addresses(grads)) is not None:
             return False

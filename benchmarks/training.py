@@ -1,0 +1,103 @@
+"""A whole training step of a small transformer: forward, backward and update.
+
+Here the framework's worker threads are awake when the update starts, and compete with polyopt's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from contests import Contest, Step
+
+VOCABULARY, WIDTH, HEADS, LAYERS = 4096, 256, 4, 4
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (4, 32))
+ENCODER = (WIDTH, HEADS, 4 * WIDTH, 0.0)
+
+
+def _contest(trainer: Callable[..., Step], ours: Any, natives: dict[str, Any]) -> Contest:
+    entrants = {name: functools.partial(trainer, cls) for name, cls in natives.items()}
+    return Contest("training step", functools.partial(trainer, ours), entrants)
+
+
+def torch_contest() -> Contest:
+    import torch
+    from torch import nn
+
+    import polyopt_torch
+
+    def trainer(cls: Any) -> Step:
+        layers = [nn.TransformerEncoderLayer(*ENCODER, batch_first=True) for _ in range(LAYERS)]
+        model = nn.Sequential(
+            nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY)
+        )
+        optimizer, tokens = cls(model.parameters(), lr=1e-5), torch.tensor(TOKENS)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+            optimizer.step()
+
+        return step
+
+    natives = {"AdamW fused": functools.partial(torch.optim.AdamW, fused=True)}
+    return _contest(trainer, polyopt_torch.AdamW, natives)
+
+
+def paddle_contest() -> Contest:
+    import paddle
+    from paddle import nn
+
+    import polyopt_paddle
+
+    def trainer(cls: Any) -> Step:
+        layers = [nn.TransformerEncoderLayer(*ENCODER) for _ in range(LAYERS)]
+        model = nn.Sequential(
+            nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY)
+        )
+        optimizer, tokens = cls(1e-5, parameters=model.parameters()), paddle.to_tensor(TOKENS)
+
+        def step() -> None:
+            optimizer.clear_grad()
+            nn.functional.cross_entropy(model(tokens), tokens).backward()
+            optimizer.step()
+
+        return step
+
+    natives = {
+        "Adam multi-tensor": functools.partial(paddle.optimizer.Adam, use_multi_tensor=True),
+        "AdamW": paddle.optimizer.AdamW,
+    }
+    return _contest(trainer, polyopt_paddle.AdamW, natives)
+
+
+def mindspore_contest() -> Contest:
+    from mindspore import Tensor, nn, ops
+
+    import polyopt_mindspore
+
+    class Loss(nn.Cell):
+        def construct(self, scores: Any, tokens: Any) -> Any:
+            return ops.cross_entropy(
+                ops.reshape(scores, (-1, VOCABULARY)), ops.reshape(tokens, (-1,))
+            )
+
+    def trainer(cls: Any) -> Step:
+        layers = [nn.TransformerEncoderLayer(*ENCODER, batch_first=True) for _ in range(LAYERS)]
+        model = nn.SequentialCell(
+            nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Dense(WIDTH, VOCABULARY)
+        )
+        params, tokens = model.trainable_params(), Tensor(TOKENS.astype(np.int32))
+        train = nn.TrainOneStepCell(nn.WithLossCell(model, Loss()), cls(params, 1e-5))
+
+        def step() -> None:
+            train(tokens, tokens)
+            params[-1].data_ptr()  # This waits for the queued operations.
+
+        return step
+
+    natives = {"Adam": nn.Adam, "AdamWeightDecay": nn.AdamWeightDecay}
+    return _contest(trainer, polyopt_mindspore.Adam, natives)
+
+
+TRAINING = {"torch": torch_contest, "paddle": paddle_contest, "mindspore": mindspore_contest}

@@ -1,0 +1,134 @@
+"""The checkpoint file keeps everything, refuses what it cannot trust, and is never half written."""
+
+import dataclasses
+import json
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import polyopt
+from polyopt.checkpoint.contents import Clipping, SavedGroup, TensorInfo
+from polyopt.dialects.codec import ParameterState
+from polyopt.rule import from_record
+from polyopt.treatment import Treatment
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/checkpoint-format-1.safetensors"
+ODD_NAME = 'couche "é"/1.weight'
+
+
+def example():
+    """Return what the fixture holds: something in every field of the format."""
+    matrix = np.arange(6, dtype=np.float32).reshape(3, 2).T / 7
+    rule = {"name": "NAdam", "version": 1, "options": {"lr": 0.003, "betas": (0.8, 0.99)}}
+    moments = {"first_moment": matrix + 1, "second_moment": matrix + 2}
+    treatment = Treatment(loss_scale=8.0, l1=0.1, l2=0.2, centralize=True)
+    plain = {"name": "SGD", "version": 1, "options": {"lr": 0.5}}
+    return polyopt.Checkpoint(
+        framework="paddle",
+        weights={
+            ODD_NAME: matrix.astype(ml_dtypes.bfloat16),
+            "empty": np.zeros((0, 3), np.float16),
+            "count": np.array(2**40),
+        },
+        tensors={
+            ODD_NAME: TensorInfo("parameter", "linear", ("tied.weight",)),
+            "empty": TensorInfo("frozen", "known"),
+            "count": TensorInfo("buffer", "unknown"),
+        },
+        groups=[
+            SavedGroup((ODD_NAME,), rule, 0.01, True, treatment, Clipping("value", (2.0, -1.0), 0)),
+            SavedGroup(("empty",), plain, 0.5, False, Treatment(), None),
+        ],
+        state={ODD_NAME: ParameterState(2**33 + 1, moments, {"momentum_product": 1 / 3}, matrix)},
+        schedule_position=12,
+        evaluating=True,
+    )
+
+
+def flat(value):
+    if dataclasses.is_dataclass(value):
+        return flat(vars(value))
+    if isinstance(value, dict):
+        return {key: flat(each) for key, each in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return [flat(each) for each in value] if isinstance(value, list) else value
+
+
+def rewritten(path, change):
+    with safetensors.safe_open(FORMAT_1, "numpy") as file:
+        description = json.loads(file.metadata()["polyopt"])
+    arrays = safetensors.numpy.load_file(FORMAT_1)
+    change(description, arrays)
+    safetensors.numpy.save_file(arrays, path, {"polyopt": json.dumps(description)})
+    return path
+
+
+def test_everything_survives(tmp_path):
+    example().save(tmp_path / "run.safetensors")
+    assert flat(polyopt.load(tmp_path / "run.safetensors")) == flat(example())
+    assert [each.name for each in tmp_path.iterdir()] == ["run.safetensors"]
+
+
+def test_format_1_opens_whole():
+    checkpoint = polyopt.load(FORMAT_1)
+    assert flat(checkpoint) == flat(example())
+    rule = from_record(checkpoint.groups[0].rule, [polyopt.NAdam])
+    assert rule == polyopt.NAdam(lr=0.003, betas=(0.8, 0.99))
+
+
+def test_a_full_disk_leaves_the_earlier_file(tmp_path):
+    path, larger = tmp_path / "run.safetensors", example()
+    larger.save(path)
+    larger.weights["count"] = np.zeros(2**17)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            larger.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list(tmp_path.iterdir()) == [path]
+    assert flat(polyopt.load(path)) == flat(example())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text, arrays: text.update(format=2), "format version 2.*Upgrade"),
+        (lambda text, arrays: arrays.pop("weights/count"), "damaged.*weights/count"),
+        (lambda text, arrays: arrays.update(stray=np.zeros(1)), "does not describe.*stray"),
+        (lambda text, arrays: text["state"][ODD_NAME].update(step=-1), "'step' must be"),
+        (lambda text, arrays: text["groups"].pop(0), "name different parameters"),
+        (lambda text, arrays: text["groups"][0]["treatment"].update(loss_scale=0), "loss scale"),
+    ],
+)
+def test_a_description_that_does_not_fit_is_refused(tmp_path, change, message):
+    with pytest.raises(polyopt.CheckpointError, match=message):
+        polyopt.load(rewritten(tmp_path / "run.safetensors", change))
+
+
+def test_a_cut_file_is_refused(tmp_path):
+    whole, path = FORMAT_1.read_bytes(), tmp_path / "run.safetensors"
+    for length in [*range(0, len(whole), 97), len(whole) - 1]:
+        path.write_bytes(whole[:length])
+        with pytest.raises(polyopt.CheckpointError, match=r"run\.safetensors"):
+            polyopt.load(path)
+
+
+def test_a_rule_is_never_imported_by_name(tmp_path):
+    def name_a_module(text, arrays):
+        text["groups"][0]["rule"]["name"] = "tabnanny.check"
+
+    checkpoint = polyopt.load(rewritten(tmp_path / "run.safetensors", name_a_module))
+    with pytest.raises(polyopt.CheckpointError, match=r"rules=\[\.\.\.\]"):
+        from_record(checkpoint.groups[0].rule, polyopt.rules.BUILT_IN)
+    assert "tabnanny" not in sys.modules
