@@ -5,7 +5,8 @@ torch's own optimizers treat it. A DTensor appears whole, as if on a device of i
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,13 +14,21 @@ import array_api_compat.torch as compat
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from polyopt.backend import HOST, Backend, View
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.namespace import restrict
 from polyopt.state import Spec
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
+
+
+@functools.cache
+def _described(dtype: torch.dtype) -> tuple[str, Shape, int]:
+    """Return the name of a type's real numbers, the axes that they add, and their size."""
+    real = dtype.to_real()
+    return str(real).removeprefix("torch."), (2,) * dtype.is_complex, real.itemsize
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -35,7 +44,7 @@ def _beside(value: Tensor, like: Any) -> Tensor:
 
 
 class TorchBackend(Backend):
-    xp = restrict(compat)
+    xp = restrict(compat, addmm=torch.addmm)
     openmp_library = torch._C.__file__
 
     def __reduce__(self) -> str:
@@ -44,28 +53,34 @@ class TorchBackend(Backend):
     def operand(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
+    def spec(self, tensor: Tensor) -> Spec:
+        name, axes, _ = _described(tensor.dtype)
+        return Spec((*tensor.shape, *axes), name)
+
     def view(self, tensor: Tensor) -> View:
-        shape, dtype = tuple(tensor.shape), tensor.dtype
-        if dtype.is_complex:
-            shape, dtype = (*shape, 2), dtype.to_real()
-        name = str(dtype).removeprefix("torch.")
+        name, axes, size = _described(tensor.dtype)
+        shape = (*tensor.shape, *axes)
         # A wrapper such as DTensor has no memory of its own.
         wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if wraps or tensor.layout != torch.strided:
+        if wraps or tensor.layout is not torch.strided:
             kind = type(tensor).__name__ if wraps else tensor.layout
             return View(shape, name, f"{tensor.device} ({kind})")
         if not tensor.is_cpu:
             return View(shape, name, str(tensor.device))
-        if tensor.is_neg() or tensor.is_conj():
+        if tensor.is_neg() or (axes and tensor.is_conj()):
             return View(shape, name, "cpu (with a pending negation)")
-        strides = tuple([stride * dtype.itemsize for stride in self.operand(tensor).stride()])
-        return View(shape, name, HOST, tensor.data_ptr(), strides)
+        strides = (self.operand(tensor) if axes else tensor).stride()
+        return View(shape, name, HOST, tensor.data_ptr(), tuple([size * n for n in strides]))
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))
 
     def layouts(self, tensors: Sequence[Tensor]) -> object:
         return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
+
+    def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return lambda now: guards.check(*now)
 
     def empty(self, spec: Spec, like: Tensor) -> Tensor:
         shape, dtype = spec.shape, getattr(torch, spec.dtype)
@@ -76,10 +91,15 @@ class TorchBackend(Backend):
                 return torch.empty_like(like, dtype=dtype)
             return _beside(torch.empty(shape, dtype=dtype, device=like.device), like)
 
-    def assign(self, target: Tensor, value: Tensor) -> None:
-        if is_distributed(value) and not is_distributed(target):
-            value = value.full_tensor()  # type: ignore[attr-defined]
-        self.operand(target.detach()).copy_(_beside(self.operand(value.detach()), target))
+    def assign(self, target: Any, value: Any) -> None:
+        target, value = target.detach(), value.detach()
+        if is_distributed(target):
+            value = _beside(value, target).expand(target.shape)
+            value = value.redistribute(placements=target.placements).to_local()
+            target = target.to_local()
+        elif is_distributed(value):
+            value = value.full_tensor()
+        self.operand(target).copy_(self.operand(value))
 
     def download(self, tensor: Any) -> NumpyArray:
         whole = tensor.detach().full_tensor() if is_distributed(tensor) else tensor.detach()
@@ -107,7 +127,11 @@ class TorchBackend(Backend):
 
     def rows(self, grad: Tensor) -> tuple[Any, Tensor]:
         grad = grad.coalesce()
-        return tuple(grad.indices()), grad.values()
+        indices = grad.indices()
+        return indices[0] if len(indices) == 1 else tuple(indices), grad.values()
+
+    def take_rows(self, tensor: Tensor, rows: Any) -> Tensor:
+        return tensor[rows] if isinstance(rows, tuple) else tensor.index_select(0, rows)
 
 
 BACKEND = TorchBackend()

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from polyopt.adapter.record import KEY, Record, read_record
+from polyopt.compiler.traits import traits
 from polyopt.dialects.dialect import Dialect
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Rule, with_options
 from polyopt.rules import ignores_zeros
 from polyopt.slot import Slot
-from polyopt_torch.backend import is_distributed
+from polyopt_torch.backend import BACKEND, is_distributed
 from polyopt_torch.mirror import Mirror, Shown
 from polyopt_torch.shards import Shards
 from polyopt_torch.state_dicts import Arrival, ParamGroup, check_no_strays, check_outline, pack
@@ -46,6 +47,26 @@ def slots_of(groups: Iterable[ParamGroup], existing: Mapping[int, Slot]) -> list
             seen[id(param)] = label
             result[-1].append(existing.get(id(param)) or Slot(param, label))
     return result
+
+
+def _within_range(group: ParamGroup) -> ParamGroup:
+    """Past its last step a schedule may leave a negative rate. Only stepping refuses that."""
+    overshot = "initial_lr" in group and (group.get("lr") or 0) < 0
+    return group | {"lr": 0.0} if overshot else group
+
+
+def _check_complex(batch: Batch, grads: list[Any]) -> None:
+    for slot, grad in zip(batch.slots, grads, strict=True):
+        param = slot.param
+        if (
+            grad is not None
+            and param.is_complex()
+            and traits(batch.rule, BACKEND.spec(param)).oriented
+        ):
+            raise RuntimeError(
+                f"{batch.rule.name} does not support complex parameters such as {slot.name!r}: it "
+                "would take their two parts for an axis. Give them a group with another rule."
+            )
 
 
 class _Resolved(NamedTuple):
@@ -96,11 +117,8 @@ class Fused(Controls, torch.optim.Optimizer):
             self._attach(self._stepper, vars(self).pop("_copied_slots"))
 
     def _rule_of(self, number: int, group: ParamGroup) -> Rule:
-        settings = dict(self._settings(group))
+        settings = dict(self._settings(_within_range(group)))
         rate, last = settings.pop("lr"), self._resolved.get(number)
-        # Past its last step a schedule may leave a negative rate. Only stepping refuses that.
-        if isinstance(rate, float) and rate < 0 and "initial_lr" in group:
-            rate = 0.0
         # A relative step ignores the group's rate, and its rule has a rate of its own.
         if last and last.settings == settings and not settings.get("relative_step"):
             return with_options(last.rule, {"lr": rate})
@@ -181,6 +199,7 @@ class Fused(Controls, torch.optim.Optimizer):
             grads = [slot.param.grad for slot in batch.slots]
             self._check_gradients(grads)
             if self._has_complex:
+                _check_complex(batch, grads)
                 grads = [grad if grad is None else grad.resolve_conj() for grad in grads]
             work.append((batch._replace(lazy=batch.lazy or ignores_zeros(batch.rule)), grads))
         try:
@@ -221,8 +240,9 @@ class Fused(Controls, torch.optim.Optimizer):
             evaluating |= bool(record and record.evaluating)
             live, slots = self.param_groups[number], self._slots[number]
             kept = {key: live[key] for key in ("params", "param_names") if key in live}
+            kept |= {"lr": saved["lr"]} if saved.get("lr") is not None else {}
             try:
-                groups.append(self._merge_group(number, saved, record) | kept)
+                groups.append(self._merge_group(number, _within_range(saved), record) | kept)
                 rule = self._rule_of(number, groups[-1])
             except (TypeError, ValueError) as error:
                 raise CheckpointError(str(error)) from None

@@ -29,14 +29,12 @@ from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.state_dicts import ParamGroup
 
 _FRAMEWORK = "torch"
-_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+# Where DDP, torch.compile and activation checkpointing keep the module that they wrap.
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]:
-    if isinstance(module, _WRAPPERS) or hasattr(module, "_orig_mod"):
-        wrapped: Any = module.module if isinstance(module, _WRAPPERS) else module._orig_mod
-        yield from _tensors(wrapped, prefix)
-        return
     buffers = {
         k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
     }
@@ -54,7 +52,8 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]
         yield ModelTensor((prefix + name,), tensor, BACKEND.spec(tensor), role, layer)
     for name, child in module._modules.items():
         if child is not None:
-            yield from _tensors(child, f"{prefix}{name}.")
+            wrapped = name in _WRAPPED or isinstance(module, _PARALLEL)
+            yield from _tensors(child, prefix if wrapped else f"{prefix}{name}.")
 
 
 def _natives() -> dict[type, Dialect]:
@@ -127,7 +126,7 @@ class _TorchRun(Run):
             )
         elif position is not None and position > getattr(scheduler, "total_steps", position):
             raise CheckpointError(
-                f"The scheduler ends before the saved run's position, {position}. Pass a longer one."
+                f"The scheduler ends before the saved position, {position}. Pass a longer one."
             )
 
         def finish() -> None:
@@ -215,7 +214,7 @@ def restore(
     scheduler: LRScheduler | None = None,
     **options: Unpack[Options],
 ) -> None:
-    """Fill a model and its optimizer, polyopt's or torch's own, and wind a new scheduler forward."""
+    """Fill a model and its optimizer, polyopt's or torch's own, and wind a new scheduler on."""
     arrival = Arrival(_FRAMEWORK, checkpoint, merge_tied(_tensors(model)), options)
     arrival.restore(_TorchRun(optimizer, scheduler))
 

@@ -77,8 +77,9 @@ def check_native_group(saved: ParamGroup, dialect: Dialect, number: int) -> None
     foreign = (saved.keys() & _ALL_ARGUMENTS) - dialect.arguments.keys()
     if missing or foreign:
         raise CheckpointError(
-            f"Saved group {number} is not one of {dialect.name}: it lacks {listing(sorted(missing))} "
-            f"and has {listing(sorted(foreign))} besides. Build the optimizer of the saved run."
+            f"Saved group {number} is not one of {dialect.name}: it lacks "
+            f"{listing(sorted(missing))} and has {listing(sorted(foreign))} besides. Build the "
+            "optimizer of the saved run."
         )
 
 

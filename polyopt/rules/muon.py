@@ -25,7 +25,7 @@ class Muon(Rule):
 
     `ns_dtype="float32"` iterates in the parameter's working precision, so float64 parameters keep
     float64. "bfloat16" rounds each intermediate matrix to that type, as the authors do. That
-    changes a step by a percent or two, and is there to continue such runs, not to save time.
+    changes a step by a percent or two, and saves time only where the library multiplies in it.
 
     Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024,
     https://kellerjordan.github.io/posts/muon/.
@@ -75,16 +75,23 @@ class Muon(Rule):
         return param - (self.lr * scale) * xp.reshape(matrix, shape), {"gradient_average": average}
 
     def _orthogonalize(self, xp: Namespace, x: Array) -> Array:
-        # A bfloat16 kernel accumulates in float32 and rounds a product with its addend once.
-        # Arithmetic on bfloat16 arrays would round four times, so only the results are rounded.
+        dtype, coarse = x.dtype, self.ns_dtype == "bfloat16"
+
         def rounded(value: Array) -> Array:
-            if self.ns_dtype == "float32":
-                return value
-            return xp.astype(xp.astype(value, xp.bfloat16), value.dtype)
+            return xp.astype(xp.astype(value, xp.bfloat16), dtype) if coarse else value
 
         a, b, c = self.ns_coefficients
         x = rounded(x)
-        x = rounded(x / rounded(xp.maximum(norm(xp, x), self.eps)))
+        x = x / rounded(xp.maximum(norm(xp, x), self.eps))
+        # A bfloat16 kernel accumulates in float32 and rounds a product with its addend once. The
+        # standard has no such function, and its operators would round four times.
+        if coarse and hasattr(xp, "addmm"):
+            x = xp.astype(x, xp.bfloat16)
+            for _ in range(self.ns_steps):
+                gram = x @ x.mT
+                x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+            return xp.astype(x, dtype)
+        x = rounded(x)
         for _ in range(self.ns_steps):
             gram = rounded(x @ xp.matrix_transpose(x))
             polynomial = rounded(b * gram + c * (gram @ gram))

@@ -3,11 +3,11 @@
 import importlib
 import io
 
-import problems
 import torch
 
 import polyopt
 import polyopt_torch
+import problems
 from polyopt.rules import BUILT_IN
 
 MATRICES = [(12, 7), (8, 8), (5, 9)]

@@ -1,0 +1,99 @@
+"""Two processes on the loopback interface must reach the weights that one process does."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import two_ranks
+from torch_runs import assert_same, drift, state_columns
+from two_ranks import HALFWAY, OPTIMIZERS, STEPS, ZERO_ARGUMENTS, fit, network
+
+import polyopt
+import polyopt_torch
+import problems
+
+every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    environment = os.environ | {
+        "PYTHONPATH": os.path.dirname(problems.__file__),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            subprocess.Popen([sys.executable, two_ranks.__file__, rank, folder], env=environment)
+            for rank in "01"
+        ]
+        for process in ranks:
+            stack.callback(process.kill)
+        assert [process.wait(600) for process in ranks] == [0, 0]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outcomes(folder):
+    return torch.load(folder / "outcomes.pt")
+
+
+@functools.cache
+def one_process(name):
+    model = network()
+    return fit(model, OPTIMIZERS[name](model.parameters()), range(STEPS))
+
+
+def assert_like_one_process(found, name):
+    assert drift(found, one_process(name), list(network().parameters())) < 1e-9
+
+
+def test_ddp(outcomes):
+    assert_like_one_process(outcomes["ddp"], "AdamW")
+
+
+@pytest.mark.parametrize("name", ZERO_ARGUMENTS)
+def test_zero_redundancy_saved_and_loaded_halfway(outcomes, name):
+    assert_like_one_process(outcomes["zero"][name], name)
+
+
+@every_optimizer
+def test_fsdp(outcomes, name):
+    assert_like_one_process(outcomes["fsdp"][name]["whole"], name)
+
+
+@every_optimizer
+@pytest.mark.parametrize("route", ["loaded", "restored"])
+def test_fsdp_resumed_on_two_ranks(outcomes, name, route):
+    assert_same(outcomes["fsdp"][name][route], outcomes["fsdp"][name]["whole"])
+
+
+@every_optimizer
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_fsdp_resumed_on_one_rank(folder, name):
+    model = network(1)
+    optimizer = OPTIMIZERS[name](model.parameters())
+    two_ranks.load(model, optimizer, folder / name)
+    assert_like_one_process(fit(model, optimizer, range(HALFWAY, STEPS)), name)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+def test_fsdp_exported_and_resumed_on_one_rank(folder, name):
+    model = network(1)
+    optimizer = polyopt_torch.resume(polyopt.load(folder / f"{name}.safetensors"), model)
+    assert_like_one_process(fit(model, optimizer, range(HALFWAY, STEPS)), name)
+
+
+def test_fsdp_with_master_weights(outcomes):
+    model = network().bfloat16()
+    optimizer = polyopt_torch.Optimizer(model.parameters(), polyopt.AdamW(), master_weights=True)
+    fit(model, optimizer, range(STEPS))
+    assert_same(outcomes["masters"], state_columns(optimizer)["master_param"])
+
+
+def test_the_native_adafactor_still_fails_under_fsdp(outcomes):
+    assert outcomes["native Adafactor fails"]

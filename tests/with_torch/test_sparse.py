@@ -1,0 +1,104 @@
+"""Sparse gradients, as embeddings give them."""
+
+import pytest
+import torch
+from torch_runs import (
+    assert_close_runs,
+    assert_same,
+    assert_same_runs,
+    copies,
+    drift,
+    parameters,
+    parameters_of,
+    through_a_file,
+    train,
+)
+
+import polyopt
+import polyopt_torch
+from polyopt_torch import Optimizer
+
+every_engine = pytest.mark.parametrize("engine", ["fused", "eager"])
+
+
+def lazy(params, rule, **arguments):
+    return Optimizer([{"params": params, "sparse": "lazy"}], rule, **arguments)
+
+
+def look_up(optimizer, sparse, steps=6):
+    """Train the first parameter as an embedding table. Rows repeat, and one batch is empty."""
+    table = parameters_of(optimizer)[0]
+    for step in range(steps):
+        rows = torch.tensor([step, step, 7, 2 * step][: 4 * (step != 3)], dtype=torch.long)
+        optimizer.zero_grad()
+        torch.nn.functional.embedding(rows, table, sparse=sparse).sin().sum().backward()
+        optimizer.step()
+    return optimizer
+
+
+@every_engine
+@pytest.mark.parametrize("rule", [polyopt.AdamW(lr=0.05), polyopt.Adafactor(), polyopt.Adagrad()])
+def test_by_default_a_sparse_gradient_counts_as_the_dense_one(engine, rule):
+    sparse, dense = (
+        look_up(Optimizer(parameters()[:1], rule, engine=engine), flag) for flag in (True, False)
+    )
+    assert_same_runs(sparse, dense)
+
+
+@every_engine
+def test_lazy_adam_is_sparse_adam(engine):
+    rule = polyopt.Adam(lr=0.05, eps_before_correction=True)
+    ours = look_up(lazy(parameters()[:1], rule, engine=engine), True)
+    native = look_up(torch.optim.SparseAdam(parameters()[:1], lr=0.05), True)
+    assert drift(parameters_of(ours), parameters_of(native), parameters()[:1]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"eps": 0.0})]
+)
+def test_drop_ins_take_sparse_gradients_as_the_native_classes_do(name, settings):
+    start = parameters()[:1]
+    native = look_up(getattr(torch.optim, name)(copies(start), lr=0.05, **settings), True, 3)
+    ours = getattr(polyopt_torch, name)(copies(parameters_of(native)))
+    ours.load_state_dict(through_a_file(native.state_dict()))
+    assert_close_runs(look_up(ours, True), look_up(native, True), start)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda params: lazy(params, polyopt.AdamW()),
+        polyopt_torch.SparseAdam,
+        polyopt_torch.Adagrad,
+        polyopt_torch.SGD,
+    ],
+)
+def test_a_step_allocates_for_the_rows_seen_and_leaves_the_others(build):
+    table = torch.nn.Parameter(torch.ones(100_000, 4))
+    optimizer = look_up(build([table]), True, 2)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1000
+    assert (table != 1).any(1).nonzero().flatten().tolist() == [0, 1, 2, 7]
+
+
+def test_lazy_rows_have_master_weights():
+    start = parameters(dtype=torch.bfloat16)[:1]
+    ours = train(lazy(copies(start), polyopt.Lion(), master_weights=True), 6, sparse=True)
+    wide = train(lazy([start[0].detach().float()], polyopt.Lion()), 6, sparse=True)
+    assert_same(ours.state[parameters_of(ours)[0]]["master_param"], parameters_of(wide)[0])
+
+
+def test_single_elements_may_be_sparse():
+    ours, native = polyopt_torch.SparseAdam(parameters()), torch.optim.SparseAdam(parameters())
+    for optimizer in (ours, native):
+        for param in parameters_of(optimizer):
+            param.grad = param.detach().relu().to_sparse()
+        optimizer.param_groups[0]["lr"] = 0.1
+        optimizer.step()
+    assert_close_runs(ours, native, parameters())
+
+
+def test_a_rule_that_relates_rows_cannot_be_lazy():
+    with pytest.raises(ValueError, match="needs an elementwise rule"):
+        look_up(lazy(parameters()[:1], polyopt.Lamb()), True)

@@ -1,0 +1,169 @@
+"""One of two processes that train together: `python two_ranks.py RANK FOLDER`.
+
+Rank 0 saves every scenario's outcome in the folder, for test_distributed.py to judge.
+"""
+
+import datetime
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch_runs import through_a_file
+
+import polyopt
+import polyopt_torch
+import problems
+
+HALFWAY, STEPS = 3, 6
+
+
+def muon(params):
+    params = list(params)
+    groups = [
+        {"params": [each for each in params if each.ndim > 1], "rule": polyopt.Muon(lr=0.02)},
+        {"params": [each for each in params if each.ndim == 1]},
+    ]
+    return polyopt_torch.Optimizer(groups, polyopt.AdamW(lr=0.02))
+
+
+def general(rule, **arguments):
+    return lambda params: polyopt_torch.Optimizer(params, rule, **arguments)
+
+
+# engine="fused" raises if it cannot fuse.
+OPTIMIZERS = {
+    "AdamW": general(polyopt.AdamW(lr=0.02), engine="fused"),
+    "ScheduleFreeAdamW": general(polyopt.ScheduleFreeAdamW(lr=0.02), engine="fused"),
+    "FTRL": general(polyopt.FTRL(lr=0.02), engine="fused"),
+    "NAdam drop-in": lambda params: polyopt_torch.NAdam(params, lr=0.02),
+    "Adafactor": general(polyopt.Adafactor(lr=0.05, beta1=0.5)),
+    "Adafactor drop-in": lambda params: polyopt_torch.Adafactor(params, lr=0.05),
+    "Hugging Face's Adafactor": polyopt_torch.transformers.Adafactor,
+    "Lamb": general(polyopt.Lamb(lr=0.05)),
+    "Muon": muon,
+    "a user's rule": general(problems.RowNormalized()),
+}
+ZERO_ARGUMENTS = {
+    "NAdam drop-in": {"optimizer_class": polyopt_torch.NAdam, "lr": 0.02},
+    "Lamb": {"optimizer_class": polyopt_torch.Optimizer, "rule": polyopt.Lamb(lr=0.05)},
+}
+
+
+def network(seed=0):
+    """Its rows divide unevenly, and the last layer leaves rank 1 with empty shards."""
+    torch.manual_seed(seed)
+    layers = [nn.Conv1d(2, 5, 3), nn.Flatten(), nn.Linear(10, 10), nn.Tanh(), nn.Linear(10, 1)]
+    return nn.Sequential(*layers).double()
+
+
+def fit(model, optimizer, steps, share=slice(None)):
+    for step in steps:
+        generator = torch.Generator().manual_seed(step)
+        batch = torch.randn(16, 2, 4, generator=generator, dtype=torch.float64)[share]
+        batch = batch.to(next(model.parameters()).dtype)
+        optimizer.zero_grad()
+        (model(batch)[:, 0] - batch[:, 0, 0]).square().mean().backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
+def load(model, optimizer, path):
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[2], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def gathered(params):
+    return [param.detach().full_tensor() for param in params]
+
+
+def run_ddp(share):
+    model = nn.parallel.DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    return fit(model, OPTIMIZERS["AdamW"](model.parameters()), range(STEPS), share)
+
+
+def run_zero(arguments, share):
+    model = nn.parallel.DistributedDataParallel(network())
+    first, second = (ZeroRedundancyOptimizer(model.parameters(), **arguments) for _ in range(2))
+    fit(model, first, range(HALFWAY), share)
+    for rank in range(2):
+        first.consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            second.load_state_dict(through_a_file(first.state_dict()))
+    return fit(model, second, range(HALFWAY, STEPS), share)
+
+
+def run_fsdp(name, share, folder):
+    model = sharded(network())
+    optimizer = OPTIMIZERS[name](model.parameters())
+    fit(model, optimizer, range(HALFWAY), share)
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / name)
+    checkpoint = polyopt_torch.export(model, optimizer)
+    if dist.get_rank() == 0:
+        checkpoint.save(folder / f"{name}.safetensors")
+    outcomes = {"whole": gathered(fit(model, optimizer, range(HALFWAY, STEPS), share))}
+
+    model = sharded(network(1))
+    optimizer = OPTIMIZERS[name](model.parameters())
+    load(model, optimizer, folder / name)
+    outcomes["loaded"] = gathered(fit(model, optimizer, range(HALFWAY, STEPS), share))
+    polyopt_torch.restore(checkpoint, model, optimizer, rules=[problems.RowNormalized])
+    outcomes["restored"] = gathered(fit(model, optimizer, range(HALFWAY, STEPS), share))
+    return outcomes
+
+
+def run_fsdp_with_masters():
+    model = sharded(network().bfloat16())
+    optimizer = general(polyopt.AdamW(), master_weights=True, engine="fused")(model.parameters())
+    params = fit(model, optimizer, range(STEPS))
+    return gathered(optimizer.state[param]["master_param"] for param in params)
+
+
+def native_adafactor_fails():
+    model = sharded(network())
+    try:
+        fit(model, torch.optim.Adafactor(model.parameters()), range(1))
+    except RuntimeError:
+        return True
+    return False
+
+
+def main(rank, folder):
+    warnings.simplefilter("ignore", polyopt.FallbackWarning)
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank
+    )
+    share = slice(rank, None, 2)
+    outcomes = {
+        "ddp": run_ddp(share),
+        "zero": {name: run_zero(each, share) for name, each in ZERO_ARGUMENTS.items()},
+        "fsdp": {name: run_fsdp(name, share, folder) for name in OPTIMIZERS},
+        "masters": run_fsdp_with_masters(),
+        "native Adafactor fails": native_adafactor_fails(),
+    }
+    if rank == 0:
+        torch.save(outcomes, folder / "outcomes.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
