@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 import mindspore
 import numpy as np
 from mindspore import Tensor, ops
-from mindspore.graph.api import _no_grad
+from mindspore._c_expression import MixedPrecisionType, TensorPy
+from mindspore._c_expression.amp import AmpLevel
 from mindspore.common.sparse_tensor import RowTensorInner
+from mindspore.graph.api import _no_grad, _pynative_executor
+from mindspore.train.amp import AmpDecorator
 
 from polyopt.backend import HOST, Backend, View
 from polyopt.dtypes import NumpyArray, numpy_dtype
@@ -18,24 +22,38 @@ from polyopt.rule import Array
 from polyopt.state import Spec
 from polyopt_mindspore.namespace import NAMESPACE, dtype_name
 
-_layout = attrgetter("_shape", "_dtype")
+_shape, _dtype = attrgetter("_shape"), attrgetter("_dtype")
 
 
 @functools.cache
-def absorb_first_error() -> None:
-    """Under NumPy 2, the first arithmetic in a process raises once and then works."""
-    with contextlib.suppress(SystemError):
+def device() -> str:
+    """Start MindSpore, which fixes its device, and return that device's name."""
+    # Under NumPy 2, the first arithmetic in a process prints a complaint and raises. Then it works.
+    with contextlib.suppress(SystemError), contextlib.redirect_stderr(io.StringIO()):
         Tensor([1.0]) * 2.0
+    target = mindspore.get_context("device_target")
+    return HOST if target == "CPU" else str(target)
 
 
-def _on_host() -> bool:
-    return bool(mindspore.get_context("device_target") == "CPU")
+def dtypes(tensors: Sequence[Array]) -> list[Any]:
+    return list(map(_dtype, tensors))
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Suspend both kinds of autocast: `amp_level="auto"` and `Cell.to_float`."""
+    with AmpDecorator(AmpLevel.AmpO0, mindspore.float32, [], []):
+        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET)
+        try:
+            yield
+        finally:
+            _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
 
 
 class MindSporeBackend(Backend):
     @property
     def xp(self) -> Any:  # type: ignore[override]
-        absorb_first_error()  # Not at import: an operation fixes the device.
+        device()
         return NAMESPACE
 
     def __reduce__(self) -> str:
@@ -43,36 +61,41 @@ class MindSporeBackend(Backend):
 
     def view(self, tensor: Array) -> View:
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
-        if not _on_host():  # There, tensors move to the device when an operation first uses them.
-            return View(shape, dtype, mindspore.get_context("device_target"))
+        if device() != HOST:  # There, tensors move to the device when an operation first uses them.
+            return View(shape, dtype, device())
         if tensor.has_init:
             tensor.init_data()
         # Asking for the address waits for the queued operations.
-        address, size = tensor.data_ptr(), numpy_dtype(dtype).itemsize
+        address, size = tensor.data_ptr(), tensor.itemsize
         return View(shape, dtype, HOST, address, tuple(size * each for each in tensor.stride()))
 
+    def spec(self, tensor: Array) -> Spec:
+        return Spec(tuple(tensor.shape), dtype_name(tensor.dtype))
+
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
-        return list(map(Tensor._data_ptr, tensors)) if _on_host() else [0] * len(tensors)
+        return list(map(TensorPy._data_ptr, tensors)) if device() == HOST else [0] * len(tensors)
 
     def layouts(self, tensors: Sequence[Array]) -> object:
-        return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
+        return list(map(_shape, tensors)), dtypes(tensors), list(map(TensorPy.stride, tensors))
 
     def empty(self, spec: Spec, like: Array) -> Array:
-        if spec.dtype == "bfloat16":
-            return mindspore.mint.empty(spec.shape, dtype=mindspore.bfloat16)
-        return Tensor(np.empty(spec.shape, spec.dtype))
+        if spec.dtype == "bfloat16":  # MindSpore cannot take NumPy 2's arrays of this type.
+            return ops.cast(Tensor(np.zeros(spec.shape, np.float32)), mindspore.bfloat16)
+        return Tensor.from_numpy(np.empty(spec.shape, spec.dtype))
 
     def assign(self, target: Array, value: Array) -> None:
-        if _on_host():
-            self.write(target, self.borrow(value))
-        else:
-            ops.assign(target, self.xp.broadcast_to(ops.cast(value, target.dtype), target.shape))
+        ops.assign(target, self.xp.broadcast_to(ops.cast(value, target.dtype), target.shape))
+
+    def filler(self, tensor: Array) -> Callable[[float], None]:
+        """Return a quick way to fill a tensor, good for as long as it keeps its memory."""
+        if device() == HOST:
+            return self.borrow(tensor).fill
+        return functools.partial(self.write, tensor)
 
     def download(self, tensor: Array) -> NumpyArray:
         if tensor.dtype == mindspore.bfloat16:
-            return self.download(ops.cast(tensor, mindspore.float32)).astype(
-                numpy_dtype("bfloat16")
-            )
+            widened = self.download(ops.cast(tensor, mindspore.float32))
+            return widened.astype(numpy_dtype("bfloat16"))
         return np.array(tensor.asnumpy())
 
     def upload(self, array: NumpyArray, like: Array) -> Array:
@@ -82,7 +105,7 @@ class MindSporeBackend(Backend):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        with _no_grad():
+        with _no_grad(), full_precision():
             yield
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
@@ -96,8 +119,8 @@ class MindSporeBackend(Backend):
         return ops.gather(tensor, rows, 0)
 
     def put_rows(self, tensor: Array, rows: Array, values: Array) -> None:
-        if _on_host():
-            self.borrow(tensor)[rows.asnumpy()] = self.borrow(values)
+        if device() == HOST:  # MindSpore's own scatter copies the whole table there.
+            self.borrow(tensor)[self.borrow(rows)] = self.borrow(values)
         else:
             ops.assign(tensor, ops.tensor_scatter_update(tensor, ops.expand_dims(rows, 1), values))
 

@@ -11,11 +11,11 @@ from polyopt.adapter.drop_in import finished_by
 from polyopt.dialects.mindspore import NN
 from polyopt.optimizer import Stepper
 from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.base import Fused, parameters_by_key
+from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
-from polyopt_mindspore.groups import NativeGroups
+from polyopt_mindspore.native_groups import NativeGroups
 
-D = TypeVar("D", bound=type[Fused])
+D = TypeVar("D", bound=type[Base])
 
 
 def _drop_in(cls: D) -> D:
@@ -30,81 +30,81 @@ def _drop_in(cls: D) -> D:
             )
         stepper = Stepper(BACKEND)
         stepper.float32_scalars = True
-        self._attach(groups, Binding(stepper, groups, dialect, parameters_by_key(self)))
+        self._attach(Binding(stepper, groups, dialect, parameters_by_key(self)))
 
     return finished_by(finish)(cls)
 
 
 @_drop_in
-class SGD(Fused, nn.SGD):  # type: ignore[misc]
+class SGD(Base, nn.SGD):  # type: ignore[misc]
     """`mindspore.nn.SGD` on polyopt's engines."""
 
 
 @_drop_in
-class Momentum(Fused, nn.Momentum):  # type: ignore[misc]
+class Momentum(Base, nn.Momentum):  # type: ignore[misc]
     """`mindspore.nn.Momentum` on polyopt's engines."""
 
 
 @_drop_in
-class Adagrad(Fused, nn.Adagrad):  # type: ignore[misc]
+class Adagrad(Base, nn.Adagrad):  # type: ignore[misc]
     """`mindspore.nn.Adagrad` on polyopt's engines."""
 
 
 @_drop_in
-class Adadelta(Fused, nn.Adadelta):  # type: ignore[misc]
+class Adadelta(Base, nn.Adadelta):  # type: ignore[misc]
     """`mindspore.nn.Adadelta` on polyopt's engines."""
 
 
 @_drop_in
-class Adam(Fused, nn.Adam):  # type: ignore[misc]
+class Adam(Base, nn.Adam):  # type: ignore[misc]
     """`mindspore.nn.Adam` on polyopt's engines."""
 
 
 @_drop_in
-class LazyAdam(Fused, nn.LazyAdam):  # type: ignore[misc]
+class LazyAdam(Base, nn.LazyAdam):  # type: ignore[misc]
     """`mindspore.nn.LazyAdam` on polyopt's engines."""
 
 
 @_drop_in
-class AdamWeightDecay(Fused, nn.AdamWeightDecay):  # type: ignore[misc]
+class AdamWeightDecay(Base, nn.AdamWeightDecay):  # type: ignore[misc]
     """`mindspore.nn.AdamWeightDecay` on polyopt's engines."""
 
 
 @_drop_in
-class AdaMax(Fused, nn.AdaMax):  # type: ignore[misc]
+class AdaMax(Base, nn.AdaMax):  # type: ignore[misc]
     """`mindspore.nn.AdaMax` on polyopt's engines."""
 
 
 @_drop_in
-class RMSProp(Fused, nn.RMSProp):  # type: ignore[misc]
+class RMSProp(Base, nn.RMSProp):  # type: ignore[misc]
     """`mindspore.nn.RMSProp` on polyopt's engines."""
 
 
 @_drop_in
-class Lamb(Fused, nn.Lamb):  # type: ignore[misc]
+class Lamb(Base, nn.Lamb):  # type: ignore[misc]
     """`mindspore.nn.Lamb` on polyopt's engines."""
 
 
 @_drop_in
-class AdaFactor(Fused, nn.AdaFactor):  # type: ignore[misc]
+class AdaFactor(Base, nn.AdaFactor):  # type: ignore[misc]
     """`mindspore.nn.AdaFactor` on polyopt's engines."""
 
 
 @_drop_in
-class FTRL(Fused, nn.FTRL):  # type: ignore[misc]
+class FTRL(Base, nn.FTRL):  # type: ignore[misc]
     """`mindspore.nn.FTRL` on polyopt's engines."""
 
 
 @_drop_in
-class ASGD(Fused, nn.ASGD):  # type: ignore[misc]
+class ASGD(Base, nn.ASGD):  # type: ignore[misc]
     """`mindspore.nn.ASGD` on polyopt's engines."""
 
 
 @_drop_in
-class Rprop(Fused, nn.Rprop):  # type: ignore[misc]
+class Rprop(Base, nn.Rprop):  # type: ignore[misc]
     """`mindspore.nn.Rprop` on polyopt's engines."""
 
 
 @_drop_in
-class ProximalAdagrad(Fused, nn.ProximalAdagrad):  # type: ignore[misc]
+class ProximalAdagrad(Base, nn.ProximalAdagrad):  # type: ignore[misc]
     """`mindspore.nn.ProximalAdagrad` on polyopt's engines."""

@@ -21,11 +21,13 @@ from polyopt.engines.dispatch import Engine
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Stepper
 from polyopt.slot import Slot
-from polyopt_mindspore.backend import BACKEND, absorb_first_error
-from polyopt_mindspore.base import Fused, parameters_by_key
+from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
-from polyopt_mindspore.groups import ExperimentalGroups, Groups, NativeGroups, RuleGroups
+from polyopt_mindspore.groups import RuleGroups
 from polyopt_mindspore.layers import model_tensors
+from polyopt_mindspore.loading import Watch, read
+from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.rates import Scaled, Setting
 
@@ -46,30 +48,40 @@ def _schedule_position(
     return position if position is not None and rates and fits else step
 
 
+def _native_binding(optimizer: Any, exporting: bool) -> Binding:
+    dialect = dialect_of(optimizer, _NATIVES)
+    groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(optimizer, dialect)
+    binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
+    if exporting:
+        read(binding)
+    if exporting and isinstance(groups, NativeGroups):
+        transfer.warn_if_mishandled(dialect, groups.given)
+        for setting in groups.ignored_natively():
+            transfer.warn(
+                f"The native {dialect.name} ignores {setting}. The checkpoint records what was "
+                "asked for, so the resumed run may take another course."
+            )
+    return binding
+
+
 class _MindSporeRun(Run):
     def __init__(self, optimizer: Any, scheduler: Any = None, exporting: bool = False) -> None:
-        absorb_first_error()
         self._optimizer, self._scheduler = optimizer, scheduler
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
             raise ValueError(
                 "scheduler= is for the schedulers of experimental.optim, with their own optimizer. "
                 "Other optimizers know their schedule: leave it out."
             )
-        groups: Groups
-        if isinstance(optimizer, Fused):
-            groups, self._binding = optimizer._groups, optimizer._binding
+        if isinstance(optimizer, Base):
+            binding, self._settle = optimizer._routes.binding, optimizer._routes.settle
             if exporting:
-                self._binding.notice_loads()
+                optimizer._routes.catch_up()
+            optimizer._routes.watch.follow(binding.groups.batches())
         else:
-            dialect = dialect_of(optimizer, _NATIVES)
-            groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(
-                optimizer, dialect
-            )
-            self._binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
-            if exporting:
-                self._binding.take(self._binding.read(BACKEND.borrow, ()))
-                transfer.warn_if_mishandled(dialect, getattr(optimizer, "init_args", {}))
-        self._groups, self.stepper, self.batches = groups, self._binding.stepper, groups.batches()
+            binding = _native_binding(optimizer, exporting)
+            self._settle = Watch(binding).settle
+        groups = binding.groups
+        self._groups, self.stepper, self.batches = groups, binding.stepper, groups.batches()
         self._parts = {slots[0]: part for part, slots in groups.parts.items()}
         if scheduler is not None:
             self.position = int(scheduler.last_epoch.asnumpy())
@@ -125,7 +137,7 @@ class _MindSporeRun(Run):
             if self._scheduler is not None and position is not None:
                 BACKEND.write(self._scheduler.last_epoch, position)
             self._groups.position = start
-            self._binding.settle()
+            self._settle()
             transfer.check_schedule(
                 rates, [batch.rule.lr for batch in self._groups.batches()], start
             )
@@ -178,7 +190,6 @@ def resume(
     schedule, from the run's first step, or a number to replace the saved rate. Groups keep the
     ratios of their rates. A saved loss scale, penalties and centralization are applied.
     """
-    absorb_first_error()
     arrival = Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options)
     # A frozen parameter gets no gradient here, so it may stay out unless it has state.
     members = [
@@ -221,14 +232,16 @@ def resume(
         [*dictionaries, order],
         groups[0].rule,
         learning_rate=leader.current if schedule is None else schedule,
+        loss_scale=groups[0].treatment.loss_scale,
         master_weights=arrival.master_weights,
         engine=engine,
         threads=threads,
     )
-    assert isinstance(optimizer._groups, RuleGroups)
-    optimizer._groups.treatments = [group.treatment for group in groups]
+    resolved = optimizer._routes.groups
+    assert isinstance(resolved, RuleGroups)
+    resolved.treatments = [group.treatment for group in groups]
     arrival.restore(_MindSporeRun(optimizer))
     if isinstance(learning_rate, int | float):
-        for part in optimizer._groups.parts:
+        for part in resolved.parts:
             part.rate.assign(learning_rate * ratios[part.group])
     return optimizer

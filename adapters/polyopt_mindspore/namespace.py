@@ -1,5 +1,6 @@
 """The array API subset on MindSpore's operations."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from polyopt.namespace import Axis, Composites, normalize_axes, restrict
 from polyopt.rule import Array
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     return str(dtype).lower()
 

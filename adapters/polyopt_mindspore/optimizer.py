@@ -5,24 +5,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn
+from mindspore import ParameterTuple, nn
 
 from polyopt.adapter.record import KEY
 from polyopt.dialects.dialect import Dialect, native_for
-from polyopt.dialects.mindspore import DIALECTS
-from polyopt.dtypes import working_dtype
+from polyopt.dialects.mindspore import DIALECTS, STEP
 from polyopt.engines.dispatch import Engine
+from polyopt.errors import listing
 from polyopt.optimizer import Stepper, group_rule, is_lazy
 from polyopt.rule import Array, Rule, differences, with_options
 from polyopt.state import Spec
 from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.base import Fused
-from polyopt_mindspore.binding import MASTER_PREFIX, Binding, key_of, layout_of
+from polyopt_mindspore.base import Base
+from polyopt_mindspore.binding import AT_REST, OWN_RATE, Binding, key_of, layout_of, new_parameter
 from polyopt_mindspore.groups import RuleGroups
 
 # Our entry's length must not depend on options or groups, or a checkpoint would not load.
 _RECORD_BYTES = 32768
-_RECORD_BYTES_EACH = 32
+_RECORD_BYTES_A_LABEL = 28
 
 
 def _is_number(rate: Any) -> bool:
@@ -38,15 +38,14 @@ def _dialect_for(rules: Sequence[Rule]) -> Dialect | None:
     )
 
 
-class Optimizer(Fused):
+class Optimizer(Base):
     """A `mindspore.nn.Optimizer` that follows a polyopt rule.
 
     `learning_rate`, in any of MindSpore's forms, takes the place of the rule's `lr`. A group may
     override any option or carry a "rule" of its own. Its "lr" may be a schedule too, or None to
-    follow the optimizer's. No parameter is exempt from decay because of its name.
+    follow the optimizer's. Gradients are divided by `loss_scale`. No parameter is exempt from decay
+    because of its name. One that is frozen, or whose gradient is None, is left as it is.
     """
-
-    _skips_missing_gradients = True
 
     def __init__(
         self,
@@ -54,6 +53,7 @@ class Optimizer(Fused):
         rule: Rule,
         *,
         learning_rate: Any = None,
+        loss_scale: float = 1.0,
         master_weights: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
@@ -91,7 +91,9 @@ class Optimizer(Fused):
             natives.append({key: value for key, value in native.items() if value is not None})
             constants.append(learning_rate if rate is None else rate)
         order = [each for each in items if "order_params" in each] if grouped else []
-        nn.Optimizer.__init__(self, learning_rate, natives + order if grouped else items)
+        nn.Optimizer.__init__(
+            self, learning_rate, natives + order if grouped else items, loss_scale=loss_scale
+        )
 
         resolved = RuleGroups(
             self, [each["params"] for each in natives], rules, list(map(is_lazy, groups))
@@ -100,36 +102,31 @@ class Optimizer(Fused):
             if _is_number(constants[part.group]):
                 part.rate.assign(constants[part.group])
         stepper.master_weights = master_weights
-        self._attach(resolved, self._make_state(stepper, resolved))
+        self._attach(self._make_state(stepper, resolved))
 
     def _make_state(self, stepper: Stepper, groups: RuleGroups) -> Binding:
-        batches = groups.batches()
-        dialect = _dialect_for([batch.rule for batch in batches])
+        batches, dialect = groups.batches(), _dialect_for(groups.rules)
         pairs = [(slot, batch.rule) for batch in batches for slot in batch.slots]
-        specs = {
-            key_of(each, slot): each.spec
-            for slot, rule in pairs
-            for each in layout_of(slot, rule, dialect).fields
-        }
-        for slot, _ in pairs:
-            spec = BACKEND.spec(slot.param)
-            if stepper.master_weights and working_dtype(spec.dtype) != spec.dtype:
-                specs[MASTER_PREFIX + slot.name] = Spec(spec.shape, "float32")
-        labels = sum(len(json.dumps(slot.name)) + _RECORD_BYTES_EACH for slot, _ in pairs)
-        specs[KEY] = Spec((_RECORD_BYTES + labels,), "uint8")
-        specs.pop("global_step", None)
-        made = {
-            key: Parameter(Tensor.from_numpy(np.zeros(*spec)), name=key, requires_grad=False)
-            for key, spec in specs.items()
-        }
+        specs, record_size = {}, _RECORD_BYTES
+        for slot, rule in pairs:
+            layout = layout_of(slot, rule, dialect)
+            specs |= {key_of(each, slot): each.spec for each in layout.fields}
+            labels = [slot.name, AT_REST, OWN_RATE, *layout.state.scalars]
+            record_size += sum(len(json.dumps(each)) + _RECORD_BYTES_A_LABEL for each in labels)
+        specs[KEY] = Spec((record_size,), "uint8")
+        specs.pop(STEP.key, None)
+        if taken := specs.keys() & self._params.keys():
+            raise ValueError(
+                f"The optimizer needs the name {listing(sorted(taken))} for its state, but a "
+                "parameter has it. Rename that parameter."
+            )
+        made = {key: new_parameter(spec, key) for key, spec in specs.items()}
         self.state = ParameterTuple(made.values())
-        binding = Binding(
-            stepper, groups, dialect, made | {"global_step": self.global_step}, made[KEY]
-        )
+        binding = Binding(stepper, groups, dialect, made | {STEP.key: self.global_step})
         for slot, rule in pairs:
             # A checkpoint saved now should hold first values. The first step makes them again,
             # since weights may be loaded in between.
             stepper.prepare_state(slot, rule)
             slot.started = False
-        binding.settle()
+        binding.publish(batches)
         return binding

@@ -1,0 +1,191 @@
+"""Check what is loaded into an optimizer's parameters, and make the slots follow it.
+
+`load_param_into_net` gives parameters new memory without telling the optimizer. So before every
+step the addresses show whether, and how completely, something was loaded.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule
+from polyopt.dialects.codec import Field, ParameterState, decode
+from polyopt.dialects.entries import Derived
+from polyopt.dialects.mindspore import STEP
+from polyopt.dtypes import NumpyArray
+from polyopt.errors import CheckpointError, listing
+from polyopt.optimizer import Batch
+from polyopt.rule import Rule
+from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.binding import AT_REST, OWN_RATE, Binding, is_shared, key_of
+
+
+def read(binding: Binding, loaded: Collection[str] = ()) -> None:
+    """Make the slots follow the parameters, or raise and leave the slots as they are.
+
+    `loaded` names the keys that came from a checkpoint. With none, the run is the optimizer's own.
+    """
+    groups, parameters = binding.groups, binding.parameters
+    counted = binding.global_step is not None and (not loaded or STEP.key in loaded)
+    position = int(BACKEND.borrow(binding.global_step).item()) if counted else None
+    if position is not None and position < 0:
+        raise CheckpointError(
+            f"{STEP.key!r} must be a count of steps, but is {position}. Use an earlier checkpoint."
+        )
+    record = None
+    if binding.record is not None and (not loaded or KEY in loaded):
+        record = read_record(BACKEND.borrow(binding.record).tobytes())
+
+    states, resting, own_rates, values = {}, set(), {}, {}
+    for part, batch in zip(groups.parts, groups.batches(), strict=True):
+        for slot in batch.slots:
+            known = None if position is None else ParameterState(position)
+            recorded = record.progress.get(slot.name) if record else None
+            if record and recorded:
+                if loaded:
+                    saved_rule = recorded_rule(record.rules[slot.name], batch.rule, slot.name)
+                    check_same_rule(saved_rule, batch.rule, slot.name)
+                known = recorded
+                if AT_REST in known.scalars:
+                    resting.add(slot)
+                else:
+                    known.step = max(known.step + (position or 0), 0)
+                if OWN_RATE in known.scalars:
+                    own_rates[part.group] = known.scalars[OWN_RATE]
+            layout = binding.layouts[slot]
+            fields = [each for each in layout.fields if each.entry is not STEP]
+            keys = {each.entry.key: key_of(each, slot) for each in fields}
+            values |= {k: _value(parameters[k]) for k in keys.values() if k not in values}
+            saved = {name: values[key] for name, key in keys.items()}
+            if loaded:
+                _check_settings(fields, saved, batch.rule)
+            states[slot] = decode(slot.name, batch.rule, fields, layout.state, saved, known)
+            if recorded:  # Shared counters show only the furthest parameter's step.
+                states[slot].step = recorded.step
+
+    latest = max(state.step for state in states.values())
+    groups.position = latest if position is None else position
+    binding.resting, binding.stepper.evaluating = resting, bool(record and record.evaluating)
+    if loaded:
+        groups.replace_own_rates(own_rates)
+    for slot, state in states.items():
+        slot.step, slot.started = state.step, state.step > 0
+        slot.scalars = tuple(state.scalars.items())
+
+
+def _value(parameter: Parameter) -> NumpyArray:
+    """Return what checks need of a parameter: its shape, its type and its first element."""
+    view = BACKEND.view(parameter)
+    if view.address or parameter.size <= 1:
+        return BACKEND.borrow(parameter)
+    return np.broadcast_to(BACKEND.borrow(parameter.reshape(-1)[0]), view.shape)
+
+
+def _check_settings(fields: list[Field], saved: Mapping[str, NumpyArray], rule: Rule) -> None:
+    for entry in (each.entry for each in fields):
+        if isinstance(entry, Derived) and np.float32(entry.value(rule, 0)) != saved[entry.key]:
+            raise CheckpointError(
+                f"The loaded {entry.key!r} is {saved[entry.key]}, but this optimizer has "
+                f"{entry.value(rule, 0)}. Build it like the saved run's."
+            )
+
+
+class Watch:
+    """Keeps a binding true while others load into its parameters, or step them in a graph."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+        self._remember()
+
+    def _remember(self) -> None:
+        binding = self.binding
+        extra = [key for key in (STEP.key, KEY) if key in binding.parameters]
+        self._keys = list(dict.fromkeys(binding.state_keys + extra))
+        self._watched = [binding.parameters[key] for key in self._keys]
+        shared = [each.field.entry.key for each in binding.numbers if is_shared(each.field)]
+        self._counters = [key for key in (STEP.key, *shared) if key in binding.parameters]
+        self._addresses = BACKEND.addresses(self._watched)
+        # Holding on to the memory means that a later load cannot be given the same address.
+        self._held = [Tensor(each) for each in self._watched]
+        self._counts = self._read_counters()
+
+    def _read_counters(self) -> list[bytes]:
+        return [BACKEND.borrow(self.binding.parameters[key]).tobytes() for key in self._counters]
+
+    def notice(self) -> bool:
+        """Take over whatever was loaded, assigned or stepped from outside. Say if anything was."""
+        binding, now = self.binding, BACKEND.addresses(self._watched)
+        if now != self._addresses:
+            pairs = zip(self._keys, now, self._addresses, strict=True)
+            loaded = {key for key, address, before in pairs if address != before}
+            binding.bind(binding.groups.batches())
+            # Replacing a few arrays in the middle of a run is not the load of a checkpoint.
+            surgery = binding.groups.position and loaded.isdisjoint([*self._counters, KEY])
+            if not surgery:
+                self._check_complete(loaded, "A checkpoint was loaded into the optimizer without")
+            read(binding, () if surgery else loaded)
+            self.settle()
+        elif self._read_counters() != self._counts:
+            read(binding)
+            binding.forget_written()
+            self.publish(binding.groups.batches())
+        else:
+            return False
+        return True
+
+    def _check_complete(self, loaded: Collection[str], problem: str) -> None:
+        if missing := [key for key in self.binding.state_keys if key not in loaded]:
+            raise CheckpointError(
+                f"{problem} {listing(missing)}, so it is another optimizer's, or its names differ. "
+                "Build the optimizer with the class and options of the saved run, and load all of "
+                "its state. To move only a counter, use ops.assign."
+            )
+
+    def follow(self, batches: Sequence[Batch]) -> None:
+        """Bind again if the model was cast, or an option changed which state a rule keeps."""
+        if not self.binding.fits(batches):
+            self.binding.bind(batches)
+            self._remember()
+
+    def publish(self, batches: Sequence[Batch]) -> None:
+        """Write the slots' progress into the parameters."""
+        self.binding.publish(batches)
+        self._counts = self._read_counters()
+
+    def settle(self) -> None:
+        """Take the slots for the truth, whatever has happened to the parameters."""
+        batches = self.binding.groups.batches()
+        self.binding.bind(batches)
+        self.binding.publish(batches)
+        self._remember()
+
+    def load(self, values: Sequence[tuple[Parameter, NumpyArray]]) -> None:
+        """Write values of the right shapes into parameters, or raise and change none."""
+        binding = self.binding
+        given = {id(parameter) for parameter, _ in values}
+        loaded = {key for key, each in binding.parameters.items() if id(each) in given}
+        bulk = {
+            id(each)
+            for slot in binding.groups.slots
+            for each in (slot.param, slot.master, *slot.arrays.values())
+        }
+        # Counters and settings are written first, since the checks read them where they belong.
+        small = [(each, array) for each, array in values if id(each) not in bulk]
+        before = [(each, BACKEND.read(each)) for each, _ in small]
+        try:
+            _write(small)
+            binding.bind(binding.groups.batches())
+            self._check_complete(loaded, "The state dict lacks")
+            read(binding, loaded or {KEY})
+        except ValueError:
+            _write(before)
+            binding.bind(binding.groups.batches())
+            raise
+        _write([(each, array) for each, array in values if id(each) in bulk])
+        self.settle()
+
+
+def _write(values: Sequence[tuple[Parameter, NumpyArray]]) -> None:
+    for parameter, array in values:
+        BACKEND.write(parameter, array)
