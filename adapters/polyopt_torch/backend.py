@@ -43,8 +43,13 @@ def _beside(value: Tensor, like: Any) -> Tensor:
     return torch.distributed.tensor.DTensor.from_local(value, like.device_mesh)
 
 
+def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
+    # A DTensor refuses to join or drop an axis that is sharded unevenly.
+    return compat.reshape(_beside(x.full_tensor(), x) if is_distributed(x) else x, shape, copy=copy)
+
+
 class TorchBackend(Backend):
-    xp = restrict(compat, addmm=torch.addmm)
+    xp = restrict(compat, reshape=_reshape, addmm=torch.addmm)
     openmp_library = torch._C.__file__
 
     def __reduce__(self) -> str:

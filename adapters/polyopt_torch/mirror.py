@@ -22,7 +22,7 @@ from polyopt.dtypes import NumpyArray, numpy_dtype
 from polyopt.optimizer import Stepper
 from polyopt.rule import Rule
 from polyopt.slot import Slot
-from polyopt_torch.backend import BACKEND
+from polyopt_torch.backend import BACKEND, is_distributed
 
 MASTER = "master_param"
 _NATIVE_KEYS = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
@@ -108,7 +108,9 @@ def native_entries(shown: Shown) -> tuple[dict[str, Any], list[Field]]:
         if each.sources:
             value = slot.arrays[each.sources[0]]
             if BACKEND.spec(value).shape != each.spec.shape:
-                value = value.view(each.spec.shape)
+                value = BACKEND.xp.reshape(value, each.spec.shape)
+                if is_distributed(value):  # That was a copy.
+                    slot.arrays[each.sources[0]] = value
         else:
             value = number(each, shown.rule, slot.step, dict(slot.scalars))
             if each.spec.dtype != "int":
