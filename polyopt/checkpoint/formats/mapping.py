@@ -1,0 +1,101 @@
+"""Read-only arrays over the bytes of a file."""
+
+import math
+import mmap
+import os
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import IO, Any, TypeVar
+
+import numpy as np
+
+from polyopt.checkpoint.formats.refusals import (
+    MAX_AXES,
+    RefusalError,
+    check_limit,
+    damaged,
+    quoted,
+)
+from polyopt.dtypes import NumpyArray, Shape
+
+Key = TypeVar("Key")
+
+
+def _map(file: IO[bytes]) -> memoryview:
+    if os.fstat(file.fileno()).st_size == 0:
+        return memoryview(b"")
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def map_file(path: Path) -> memoryview:
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+        raise RefusalError("is not a regular file", "Give the path of a saved checkpoint")
+    with path.open("rb") as file:
+        return _map(file)
+
+
+def member(folder: Path, name: object) -> Path:
+    """Return the path of a shard. It may be a link, as in Hugging Face's cache."""
+    if not isinstance(name, str) or PurePath(name).anchor or ".." in PurePath(name).parts:
+        raise RefusalError(
+            f"names the shard {quoted(name)}, which is outside its folder",
+            "Use only checkpoints whose shards lie beside their index",
+        )
+    if not (folder / name).exists():
+        raise RefusalError(f"lacks its shard {quoted(name)}", "Copy the whole folder again")
+    return folder / name
+
+
+def checked_shape(lengths: Any) -> Shape:
+    check_limit(len(lengths), MAX_AXES, "axes in a tensor")
+    if not all(type(length) is int and 0 <= length < 2**63 for length in lengths):
+        raise damaged("a tensor has an impossible shape")
+    return tuple(lengths)
+
+
+def check_size(dtype: np.dtype[Any], shape: Shape, stored: int) -> None:
+    declared = math.prod(shape) * dtype.itemsize
+    if declared != stored:
+        raise damaged(f"a tensor of shape {shape} needs {declared:,} bytes, but has {stored:,}")
+
+
+def array_over(data: Any, dtype: np.dtype[Any], lengths: Any) -> NumpyArray:
+    """View bytes as an array in C order, which must account for all of them."""
+    shape = checked_shape(lengths)
+    check_size(dtype, shape, len(data))
+    return read_only(np.frombuffer(data, dtype).reshape(shape))
+
+
+def read_only(array: NumpyArray) -> NumpyArray:
+    array.flags.writeable = False
+    return array
+
+
+@contextmanager
+def temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RefusalError(
+            f"needs room in {tempfile.gettempdir()!r} to be read ({error.strerror})",
+            "Set TMPDIR to a folder with as much free space as the checkpoint takes",
+        ) from None
+
+
+def joined(parts: Mapping[Key, Iterable[Any]]) -> dict[Key, memoryview]:
+    """Join each key's buffers in a nameless temporary file, so that they take no private memory."""
+    if not parts:
+        return {}
+    spans = {}
+    with temporary_space(), tempfile.TemporaryFile() as file:
+        for key, buffers in parts.items():
+            file.write(bytes(-file.tell() % 64))
+            start = file.tell()
+            file.writelines(buffers)
+            spans[key] = slice(start, file.tell())
+        file.flush()
+        data = _map(file)
+    return {key: data[span] for key, span in spans.items()}
