@@ -1,9 +1,11 @@
 """What `Optimizer` and the drop-ins share."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import paddle
+from paddle.jit.sot.utils import no_eval_frame
 
 from polyopt.errors import listing
 from polyopt.optimizer import Batch, Controls, Stepper
@@ -12,6 +14,7 @@ from polyopt_paddle import saving
 from polyopt_paddle.backend import CORE
 from polyopt_paddle.groups import Groups
 
+F = TypeVar("F", bound=Callable[..., Any])
 Pairs = list[tuple[Array, Array]]
 
 
@@ -23,6 +26,34 @@ def _gradients(params: list[Array]) -> list[Array]:
         if main is not None and not param.stop_gradient:
             grads[at] = main
     return grads
+
+
+def _clipped(clip: Any, pairs: Pairs) -> Pairs:
+    sparse = []
+    if isinstance(clip, paddle.nn.ClipGradByValue):  # Its kernel fails on SelectedRows.
+        sparse = [
+            (param, paddle.nn.clip.merge_selected_rows(grad))
+            for param, grad in pairs
+            if grad.is_selected_rows() and getattr(param, "need_clip", True)
+        ]
+        for _, grad in sparse:
+            grad._get_tensor_from_selected_rows().clip_(clip.min, clip.max)
+        pairs = [(param, grad) for param, grad in pairs if not grad.is_selected_rows()]
+    return [*sparse, *clip(pairs)]
+
+
+def untraced(method: F) -> F:
+    """Make `jit.to_static` call a method as it is, instead of following its code."""
+    plain = functools.wraps(method)(no_eval_frame(method))
+    return cast(F, paddle.jit.not_to_static(paddle.jit.marker.force_dynamic(plain)))
+
+
+def refuse_strangers(names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"{listing(names)} is not among this optimizer's parameters. Build it with every "
+            "parameter that it is to train."
+        )
 
 
 class Fused(Controls, paddle.optimizer.Optimizer):
@@ -48,16 +79,22 @@ class Fused(Controls, paddle.optimizer.Optimizer):
 
     def _current(self) -> tuple[Stepper, Groups]:
         self._check_mode(static=False)
-        self._stepper.master_weights = bool(self._multi_precision)  # `amp.decorate` sets it.
+        self._batches()
         return self._stepper, self._groups
 
     def _batches(self) -> list[Batch]:
-        return self._current()[1].batches()
+        self._stepper.master_weights = bool(self._multi_precision)  # `amp.decorate` sets it.
+        return self._groups.batches()
 
     def _declared_rules(self) -> list[Rule]:
-        return self._current()[1].declared_rules()
+        return self._groups.declared_rules()
 
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        if self._static:
+            raise RuntimeError(
+                "A static program's options are fixed. Pass them to the constructor, and change "
+                "the rate with a scheduler."
+            )
         self._groups.change(changes, names)
 
     def _update(self, batches: list[Batch], grads: Sequence[list[Array]]) -> None:
@@ -73,15 +110,18 @@ class Fused(Controls, paddle.optimizer.Optimizer):
             with self._stepper.backend.stepping():
                 for clip, slots in clips:
                     pairs = [(s.param, found[id(s.param)]) for s in slots if id(s.param) in found]
-                    found |= {id(param): grad for param, grad in clip(pairs)}
+                    found |= {id(param): grad for param, grad in _clipped(clip, pairs)}
             grads = [[found.get(id(slot.param)) for slot in batch.slots] for batch in batches]
         self._stepper.step(zip(batches, grads, strict=True))
 
+    @untraced
     def step(self) -> None:
         """Take one step with the parameters' gradients."""
+        self._check_mode(static=False)
         batches = self._batches()
         self._update(batches, [_gradients([s.param for s in batch.slots]) for batch in batches])
 
+    @untraced
     def minimize(
         self,
         loss: Array,
@@ -90,8 +130,8 @@ class Fused(Controls, paddle.optimizer.Optimizer):
         no_grad_set: Any = None,
     ) -> Any:
         """Step with the gradients that `loss.backward()` left, or add the step to a program."""
+        self._check_mode(self._static)
         if self._static:
-            self._check_mode(static=True)
             return super().minimize(loss, startup_program, parameters, no_grad_set)
         params = list(parameters or (s.param for batch in self._batches() for s in batch.slots))
         left_out = {getattr(each, "name", each) for each in no_grad_set or ()}
@@ -104,17 +144,12 @@ class Fused(Controls, paddle.optimizer.Optimizer):
 
     def apply_gradients(self, params_grads: Pairs) -> Any:
         """Take one step with these pairs of parameter and gradient."""
+        self._check_mode(self._static)
         if self._static:
-            self._check_mode(static=True)
             return super().apply_gradients(params_grads)
         batches, given = self._batches(), {id(param): grad for param, grad in params_grads}
         grads = [[given.pop(id(slot.param), None) for slot in batch.slots] for batch in batches]
-        if given:
-            names = [param.name for param, _ in params_grads if id(param) in given]
-            raise ValueError(
-                f"{listing(names)} is not among this optimizer's parameters. Build it with every "
-                "parameter that it is to train."
-            )
+        refuse_strangers([param.name for param, _ in params_grads if id(param) in given])
         self._update(batches, grads)
         return []
 

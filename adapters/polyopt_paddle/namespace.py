@@ -8,14 +8,14 @@ import paddle
 from polyopt.namespace import Axis, Composites, normalize_axes, restrict
 from polyopt.rule import Array
 
+TENSORS = (paddle.Tensor, paddle.pir.Value)  # in dynamic mode, and in a static graph
+
 
 def _tensors(x: Any, y: Any) -> tuple[Array, Array]:
     """Paddle's binary functions take no numbers."""
-    like = x if isinstance(x, paddle.Tensor) else y
-    dtype = like.dtype if isinstance(like, paddle.Tensor) else paddle.float32
-    x, y = (
-        each if isinstance(each, paddle.Tensor) else paddle.full([], each, dtype) for each in (x, y)
-    )
+    like = x if isinstance(x, TENSORS) else y
+    dtype = like.dtype if isinstance(like, TENSORS) else paddle.float32
+    x, y = (each if isinstance(each, TENSORS) else paddle.full([], each, dtype) for each in (x, y))
     return x, y
 
 
@@ -57,7 +57,7 @@ class _Paddle(Composites):
     def asarray(
         self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None
     ) -> Array:
-        if isinstance(x, paddle.Tensor):
+        if isinstance(x, TENSORS):
             return x if dtype is None else x.astype(dtype)
         return paddle.to_tensor(x, dtype=dtype)
 

@@ -10,16 +10,16 @@ from polyopt.engines.dispatch import Engine
 from polyopt.optimizer import Stepper, group_rule
 from polyopt.rule import Array, Rule, with_options
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.base import Fused
+from polyopt_paddle.base import Fused, Pairs, refuse_strangers
+from polyopt_paddle.namespace import TENSORS
 from polyopt_paddle.rule_groups import RuleGroups
-
-_TENSORS = (paddle.Tensor, paddle.pir.Value)
+from polyopt_paddle.static import ProgramStep
 
 
 def _listed(items: Any) -> list[Any]:
     if isinstance(items, set):
         raise TypeError("Parameters must come in a fixed order. Pass a list, not a set.")
-    return [items] if isinstance(items, _TENSORS) else list(items)
+    return [items] if isinstance(items, TENSORS) else list(items)
 
 
 def _group(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def _group(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def _declared(parameters: Any) -> list[Any]:
     """Return a list of tensors, or of groups that each have one."""
-    if isinstance(parameters, (*_TENSORS, Mapping)):
+    if isinstance(parameters, (*TENSORS, Mapping)):
         raise TypeError("parameters must be a list of tensors or of groups. Wrap it in a list.")
     items = tensors = _listed(parameters)
     if all(isinstance(each, Mapping) for each in items):
@@ -39,7 +39,7 @@ def _declared(parameters: Any) -> list[Any]:
     if not tensors:
         raise ValueError("parameters is empty. Pass at least one tensor.")
     for each in tensors:
-        if not isinstance(each, _TENSORS):
+        if not isinstance(each, TENSORS):
             raise TypeError(
                 f"parameters must hold tensors alone or groups alone, but has a "
                 f"{type(each).__name__} where a tensor belongs."
@@ -87,7 +87,8 @@ class Optimizer(Fused):
         self._multi_precision = master_weights
         self._param_groups = declared if grouped else self._parameter_list
         self._attach(stepper, RuleGroups(self, rule, model))
-        self._groups.batches()
+        self._batches()
+        self._program_step: ProgramStep | None = None
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         before = self._param_groups
@@ -98,3 +99,47 @@ class Optimizer(Fused):
             self._param_groups = before
             raise
         self._parameter_list = [each for group in self._param_groups for each in group["params"]]
+
+    def apply_gradients(self, params_grads: Pairs) -> Any:
+        """Take one step with these pairs of parameter and gradient, or add it to a program."""
+        if not self._static:
+            return super().apply_gradients(params_grads)
+        self._check_mode(static=True)
+        if not paddle.framework.in_pir_mode():
+            raise RuntimeError("A static graph needs Paddle's PIR. Unset FLAGS_enable_pir_api.")
+        pairs = {
+            param.name: (param, grad)
+            for param, grad in params_grads
+            if grad is not None and not param.stop_gradient
+        }
+        if self._param_groups is None:
+            self._param_groups = [param for param, _ in params_grads]
+        names = {slot.name for batch in self._batches() for slot in batch.slots}
+        refuse_strangers([name for name in pairs if name not in names])
+        block = paddle.static.default_main_program().global_block()
+        last = block.ops[-1]
+        self._program_step = ProgramStep(self._groups, pairs, self._multi_precision)
+        operations = block.ops
+        return operations[operations.index(last) + 1 :]
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> Any:
+        if not self._static:
+            return super()._apply_optimize(loss, startup_program, params_grads)
+        with paddle.static.program_guard(loss.block.program, startup_program):
+            return self.apply_gradients(params_grads)
+
+    def eval(self) -> None:
+        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        if self._program_step is None:
+            super().eval()
+        else:
+            self._program_step.switch(evaluating=True)
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`."""
+        if self._program_step is None:
+            super().train()
+        else:
+            self._program_step.switch(evaluating=False)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import paddle
+
 from polyopt.compiler.traits import traits
 from polyopt.dialects.dialect import Dialect, native_for
 from polyopt.dialects.paddle import DIALECTS
@@ -16,6 +18,11 @@ from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties
 from polyopt_paddle.layers import model_tensors
 
 _RESERVED = ("learning_rate", "grad_clip", "transposed")
+
+
+def _identity(param: Array) -> object:
+    """A static program hands out a new object each time it is asked for a parameter."""
+    return id(param) if isinstance(param, paddle.Tensor) else param.name
 
 
 class RuleGroups(Groups):
@@ -76,11 +83,11 @@ class RuleGroups(Groups):
                 f"of these, one for each parameter, not {stated!r}."
             )
         tensors = [] if self._model is None else model_tensors(self._model)
-        by_layer = {id(each.tensor): each.transposed for each in tensors}
+        by_layer = {_identity(each.tensor): each.transposed for each in tensors}
         centralizes = number in self._treatments and self._treatments[number].centralize
         for slot, flag in zip(slots, flags, strict=True):
             spec = BACKEND.spec(slot.param)
-            transposed = by_layer.get(id(slot.param)) if flag is None else flag
+            transposed = by_layer.get(_identity(slot.param)) if flag is None else flag
             if len(spec.shape) != 2 or transposed is False or slot.started:
                 continue
             slot.transposed = centralizes or traits(rule, spec).oriented

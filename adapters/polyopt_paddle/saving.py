@@ -13,6 +13,7 @@ from paddle.optimizer.lr import LambdaDecay
 
 from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule, write_record
 from polyopt.adapter.storage import check_master, install
+from polyopt.dialects.codec import ParameterState
 from polyopt.errors import CheckpointError, MigrationWarning, listing
 from polyopt.optimizer import Stepper
 from polyopt.rule import Rule
@@ -28,6 +29,7 @@ from polyopt_paddle.state_dicts import (
     to_numpy,
 )
 
+_TRANSPOSED = "transposed"  # recorded among a parameter's scalars
 _NAME_TABLE = "StructuredToParameterName@@"
 
 
@@ -43,6 +45,20 @@ def named_rules(groups: Groups) -> dict[Slot, Rule]:
             "parameters. Give each its own `name`."
         )
     return rules
+
+
+def _recorded(slot: Slot) -> dict[str, float]:
+    return dict(slot.scalars) | ({_TRANSPOSED: 1.0} if slot.transposed else {})
+
+
+def _check_orientation(slot: Slot, recorded: ParameterState) -> None:
+    """Nothing else tells a square matrix's row state from its column state."""
+    if recorded.step and (_TRANSPOSED in recorded.scalars) != slot.transposed:
+        then, now = ("(out, in)", "(in, out)")[:: 1 if slot.transposed else -1]
+        raise CheckpointError(
+            f"The saved run took parameter {slot.name!r} to be stored as {then}, but this "
+            f"optimizer as {now}. Pass the saved run's model= or 'transposed'."
+        )
 
 
 def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
@@ -68,7 +84,7 @@ def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
     if groups.scheduler is not None:
         saved[SCHEDULER] = groups.scheduler.state_dict()
     if with_record:
-        rows = [(slot.name, rule, slot.step, dict(slot.scalars)) for slot, rule in rules.items()]
+        rows = [(slot.name, rule, slot.step, _recorded(slot)) for slot, rule in rules.items()]
         text = write_record(rows, stepper.evaluating).encode()
         saved[KEY] = paddle.to_tensor(np.frombuffer(text, np.uint8))
     return saved
@@ -95,6 +111,7 @@ def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> Non
         if record and name in record.rules:
             check_same_rule(recorded_rule(record.rules[name], rule, slot.name), rule, slot.name)
             recorded = record.progress[name]
+            _check_orientation(slot, recorded)
         state = saved.read(slot, rule, position if isinstance(position, int) else None, recorded)
         check_master(stepper, slot, state and state.master)
         states[slot] = state
