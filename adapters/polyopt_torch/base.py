@@ -55,18 +55,24 @@ def _within_range(group: ParamGroup) -> ParamGroup:
     return group | {"lr": 0.0} if overshot else group
 
 
-def _check_complex(batch: Batch, grads: list[Any]) -> None:
-    for slot, grad in zip(batch.slots, grads, strict=True):
-        param = slot.param
-        if (
-            grad is not None
-            and param.is_complex()
-            and traits(batch.rule, BACKEND.spec(param)).oriented
-        ):
-            raise RuntimeError(
-                f"{batch.rule.name} does not support complex parameters such as {slot.name!r}: it "
-                "would take their two parts for an axis. Give them a group with another rule."
-            )
+def _is_unusual(param: torch.Tensor) -> bool:
+    """Whether a parameter is complex, or a piece of FSDP1's flat buffer."""
+    return param.is_complex() or bool(vars(param).keys() & {"_fsdp_flattened", "_is_flat_param"})
+
+
+def _check_unusual(rule: Rule, slot: Slot) -> None:
+    """Raise if a rule would misread such a parameter's shape."""
+    found = traits(rule, BACKEND.spec(slot.param))
+    if slot.param.is_complex() and found.oriented:
+        raise RuntimeError(
+            f"{rule.name} does not support complex parameters such as {slot.name!r}: it would "
+            "take their two parts for an axis. Give them a group with another rule."
+        )
+    if not slot.param.is_complex() and not found.elementwise:
+        raise RuntimeError(
+            f"{rule.name} needs the whole of parameter {slot.name!r}, but FullyShardedDataParallel "
+            "leaves it a flat piece. Shard the model with torch.distributed.fsdp.fully_shard."
+        )
 
 
 class _Resolved(NamedTuple):
@@ -104,7 +110,7 @@ class Fused(Controls, torch.optim.Optimizer):
         self._members: list[list[torch.Tensor]] = []
         self._resolved: dict[int, _Resolved] = {}
         self._shards: Shards | None = None
-        self._has_complex = False
+        self._unusual: set[Slot] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         self._take_edits()
@@ -149,9 +155,10 @@ class Fused(Controls, torch.optim.Optimizer):
         existing = {id(slot.param): slot for slots in self._slots for slot in slots}
         self._slots = slots_of(self.param_groups, existing)
         self._members = list(map(list, members))
-        params = [param for each in members for param in each]
-        self._shards = Shards(self._stepper) if any(map(is_distributed, params)) else None
-        self._has_complex = any(map(torch.is_complex, params))
+        slots = [slot for slots in self._slots for slot in slots]
+        distributed = any(is_distributed(slot.param) for slot in slots)
+        self._shards = Shards(self._stepper) if distributed else None
+        self._unusual = {slot for slot in slots if _is_unusual(slot.param)}
         return True
 
     def _take_edits(self) -> list[Batch]:
@@ -181,12 +188,12 @@ class Fused(Controls, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._apply_gradients()
         return loss
 
     # The step is compiled already. Dynamo would specialize on each step count and rate.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self) -> None:
+    def _apply_gradients(self) -> None:
         batches = self._take_edits()
         for number, group in enumerate(self.param_groups):
             if (group["lr"] or 0) < 0:
@@ -198,9 +205,11 @@ class Fused(Controls, torch.optim.Optimizer):
         for batch in batches:
             grads = [slot.param.grad for slot in batch.slots]
             self._check_gradients(grads)
-            if self._has_complex:
-                _check_complex(batch, grads)
-                grads = [grad if grad is None else grad.resolve_conj() for grad in grads]
+            if self._unusual:
+                for at, slot in enumerate(batch.slots):
+                    if slot in self._unusual and grads[at] is not None:
+                        _check_unusual(batch.rule, slot)
+                        grads[at] = grads[at].resolve_conj()
             work.append((batch._replace(lazy=batch.lazy or ignores_zeros(batch.rule)), grads))
         try:
             (self._shards or self._stepper).step(work)
@@ -209,6 +218,19 @@ class Fused(Controls, torch.optim.Optimizer):
                 self._mirror.show(self.state, self._shown(batches))
             else:
                 self._mirror.advance(self.state)
+
+    def eval(self) -> None:
+        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        self._switch(evaluating=True)
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`."""
+        self._switch(evaluating=False)
+
+    def _switch(self, evaluating: bool) -> None:
+        if evaluating != self._stepper.evaluating:
+            batches = self._take_edits()
+            (self._shards or self._stepper).switch(batches, evaluating)
 
     def _saved_group(self, number: int, group: ParamGroup) -> ParamGroup:
         """Return a group as a state dict has it."""
@@ -239,7 +261,7 @@ class Fused(Controls, torch.optim.Optimizer):
             record = read_record(saved.pop(KEY)) if KEY in saved else None
             evaluating |= bool(record and record.evaluating)
             live, slots = self.param_groups[number], self._slots[number]
-            kept = {key: live[key] for key in ("params", "param_names") if key in live}
+            kept: ParamGroup = {key: live[key] for key in ("params", "param_names") if key in live}
             kept |= {"lr": saved["lr"]} if saved.get("lr") is not None else {}
             try:
                 groups.append(self._merge_group(number, _within_range(saved), record) | kept)

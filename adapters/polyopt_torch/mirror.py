@@ -139,7 +139,7 @@ class Mirror:
         self._expected = np.empty(0)
         self._counted: list[Slot] = []
         self._scalars: list[tuple[Slot, int]] = []
-        self._integers: list[tuple[dict[str, Any], str, Slot]] = []
+        self._integers: list[tuple[Slot, str]] = []
 
     def is_intact(self, state: Mapping[Any, Any]) -> bool:
         """Whether nobody has changed `state` since it was shown."""
@@ -171,7 +171,8 @@ class Mirror:
 
     def show(self, state: defaultdict[Any, Any], everything: Iterable[Shown]) -> None:
         """Make `state` show the slots."""
-        counts, scalars, terms = [], [], {}
+        counts: list[tuple[Slot, str]] = []
+        scalars, terms = [], {}
         self._integers = []
         for shown in everything:
             slot = shown.slot
@@ -183,10 +184,9 @@ class Mirror:
                 if slot.param in state and not state[slot.param]:
                     del state[slot.param]
                 continue
-            entry = state[slot.param]
-            entry.update(entries)
+            state[slot.param].update(entries)
             for each in changing:
-                place = entry, each.entry.key, slot
+                place = slot, each.entry.key
                 if isinstance(each.entry, Scalar):
                     scalars.append((place, list(dict(slot.scalars)).index(each.entry.state)))
                 else:
@@ -195,11 +195,11 @@ class Mirror:
         places = counts + [place for place, _ in scalars]
         with torch.inference_mode(False):
             buffer = torch.empty(len(places), dtype=_number_dtype(), device="cpu")
-            for (entry, key, _), view in zip(places, buffer.unbind(), strict=True):
-                entry[key] = view
+            for (slot, key), view in zip(places, buffer.unbind(), strict=True):
+                state[slot.param][key] = view
         self._numbers, self._terms = buffer.numpy(), terms
-        self._counted = [slot for _, _, slot in counts]
-        self._scalars = [(slot, position) for (_, _, slot), position in scalars]
+        self._counted = [slot for slot, _ in counts]
+        self._scalars = [(slot, position) for (slot, _), position in scalars]
         self._allocations = self._stepper.allocations
         self.advance(state)
         self._contents = _contents(state)
@@ -210,6 +210,6 @@ class Mirror:
         self._numbers[:] = steps + [slot.scalars[position][1] for slot, position in self._scalars]
         self._expected = self._numbers.copy()
         if self._integers:
-            for entry, key, slot in self._integers:
-                entry[key] = slot.step
+            for slot, key in self._integers:
+                state[slot.param][key] = slot.step
             self._contents = _contents(state)

@@ -5,7 +5,8 @@ elementwise rule steps a twin of the slot, which holds this rank's shards and ca
 other rule runs on the DTensors themselves, whose sums and products span all ranks.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from polyopt.compiler.traits import traits
@@ -14,6 +15,8 @@ from polyopt.rule import Rule
 from polyopt.slot import Slot
 from polyopt.state import without_rate
 from polyopt_torch.backend import BACKEND, is_distributed
+
+Work = list[tuple[Batch, list[Any]]]
 
 
 class _Twin(NamedTuple):
@@ -29,9 +32,20 @@ class Shards:
         self._stepper = stepper
         self._twins: dict[Slot, _Twin] = {}
 
-    def step(self, work: Sequence[tuple[Batch, list[Any]]]) -> None:
+    def step(self, work: Work) -> None:
         """Step like the stepper, on local shards wherever that gives the same result."""
-        local_work, stepped = [], []
+        with self._localized(work) as local:
+            self._stepper.step(local)
+
+    def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
+        """Likewise for the weights that evaluation uses."""
+        work = [(each, [s.param if s.step else None for s in each.slots]) for each in batches]
+        with self._localized(work) as local:
+            self._stepper.switch([batch for batch, _ in local], evaluating)
+
+    @contextlib.contextmanager
+    def _localized(self, work: Work) -> Iterator[Work]:
+        local, pairs = [], []
         with BACKEND.stepping():
             for batch, given in work:
                 slots, grads, kind = list(batch.slots), list(given), without_rate(batch.rule)
@@ -43,12 +57,12 @@ class Shards:
                         if grad.placements != slot.param.placements:
                             grad = grad.redistribute(placements=slot.param.placements)
                         slots[at], grads[at] = twin, grad.to_local()
-                        stepped.append((slot, twin))
-                local_work.append((batch._replace(slots=slots), grads))
-        self._stepper.step(local_work)
-        for slot, twin in stepped:
+                        pairs.append((slot, twin))
+                local.append((batch._replace(slots=slots), grads))
+        yield local
+        for slot, twin in pairs:
             slot.step, slot.scalars = twin.step, twin.scalars
-        BACKEND.mark_written([slot.param for slot, _ in stepped])
+        BACKEND.mark_written([slot.param for slot, _ in pairs])
 
     def _twin(self, slot: Slot, rule: Rule, kind: Rule) -> Slot | None:
         shard = slot.param.to_local()

@@ -110,7 +110,7 @@ class Arrival:
                 f"The saved state of parameter {name!r} has the entries {listing(entry)}, which "
                 f"are not those of {shown.rule.name}. Build the optimizer of the saved run."
             )
-        check_master(stepper, shown.slot, checked and checked.master)
+        check_master(stepper, shown.slot, checked.master if checked else None)
         self.shown, self._entry, self._checked = shown, entry, checked
         self._others = {
             key: value for key, value in entry.items() if not shown.is_ours(key, layout)

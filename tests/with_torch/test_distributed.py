@@ -95,5 +95,23 @@ def test_fsdp_with_master_weights(outcomes):
     assert_same(outcomes["masters"], state_columns(optimizer)["master_param"])
 
 
+def test_fsdp_in_eval_mode(outcomes):
+    model = network()
+    optimizer = OPTIMIZERS["ScheduleFreeAdamW"](model.parameters())
+    params = fit(model, optimizer, range(STEPS))
+    optimizer.eval()
+    assert drift(outcomes["eval"], params, list(network().parameters())) < 1e-9
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb"])
+def test_gradients_that_each_rank_holds_a_summand_of(outcomes, name):
+    assert_like_one_process(outcomes["partial"][name], name)
+
+
+def test_fsdp1_runs_elementwise_rules_and_refuses_others(outcomes):
+    assert_like_one_process(outcomes["fsdp1"], "AdamW")
+    assert "Lamb needs the whole of parameter" in outcomes["fsdp1 with Lamb"]
+
+
 def test_the_native_adafactor_still_fails_under_fsdp(outcomes):
-    assert outcomes["native Adafactor fails"]
+    assert "placement changes are not supported" in outcomes["native Adafactor"]

@@ -244,6 +244,12 @@ def test_edits_take_effect(build, edit):
     assert_like_native(build, script)
 
 
+def test_counts_go_on_in_entries_that_were_rebuilt():
+    optimizer = train(polyopt_torch.transformers.Adafactor(parameters()), 2)
+    optimizer.state.update({param: dict(entry) for param, entry in optimizer.state.items()})
+    assert [entry["step"] for entry in train(optimizer, 5, 2).state.values()] == [5] * 4
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
 @pytest.mark.parametrize(
     "build",

@@ -7,6 +7,7 @@ import datetime
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -14,8 +15,9 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial
 from torch_runs import through_a_file
 
 import polyopt
@@ -136,13 +138,47 @@ def run_fsdp_with_masters():
     return gathered(optimizer.state[param]["master_param"] for param in params)
 
 
-def native_adafactor_fails():
+def run_fsdp_to_eval(share):
     model = sharded(network())
+    optimizer = OPTIMIZERS["ScheduleFreeAdamW"](model.parameters())
+    params = fit(model, optimizer, range(STEPS), share)
+    optimizer.eval()
+    return gathered(params)
+
+
+def run_with_partial_gradients(name, share):
+    """Sequence parallelism leaves such gradients on replicated parameters."""
+    mesh, model = init_device_mesh("cpu", (2,)), network()
+    plain = list(model.parameters())
+    params = [nn.Parameter(DTensor.from_local(each.detach(), mesh)) for each in plain]
+    optimizer = OPTIMIZERS[name](params)
+
+    def step():
+        for param, each in zip(params, plain, strict=True):
+            param.grad = DTensor.from_local(each.grad / 2, mesh, [Partial()])
+        optimizer.step()
+
+    return fit(model, SimpleNamespace(zero_grad=model.zero_grad, step=step), range(STEPS), share)
+
+
+def run_fsdp1(name, share):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
+    fit(model, OPTIMIZERS[name](model.parameters()), range(STEPS), share)
+    with FullyShardedDataParallel.summon_full_params(model):
+        return [param.detach().clone() for param in model.parameters()]
+
+
+def run_native_adafactor():
+    model = sharded(network())
+    fit(model, torch.optim.Adafactor(model.parameters()), range(1))
+
+
+def error_of(run, *arguments):
     try:
-        fit(model, torch.optim.Adafactor(model.parameters()), range(1))
-    except RuntimeError:
-        return True
-    return False
+        run(*arguments)
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def main(rank, folder):
@@ -157,7 +193,11 @@ def main(rank, folder):
         "zero": {name: run_zero(each, share) for name, each in ZERO_ARGUMENTS.items()},
         "fsdp": {name: run_fsdp(name, share, folder) for name in OPTIMIZERS},
         "masters": run_fsdp_with_masters(),
-        "native Adafactor fails": native_adafactor_fails(),
+        "eval": run_fsdp_to_eval(share),
+        "partial": {name: run_with_partial_gradients(name, share) for name in ("AdamW", "Lamb")},
+        "fsdp1": run_fsdp1("AdamW", share),
+        "fsdp1 with Lamb": error_of(run_fsdp1, "Lamb", share),
+        "native Adafactor": error_of(run_native_adafactor),
     }
     if rank == 0:
         torch.save(outcomes, folder / "outcomes.pt")
