@@ -52,9 +52,13 @@ def _native_binding(optimizer: Any, exporting: bool) -> Binding:
     dialect = dialect_of(optimizer, _NATIVES)
     groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(optimizer, dialect)
     binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
-    if exporting:
-        read(binding)
-    if exporting and isinstance(groups, NativeGroups):
+    if not exporting:
+        return binding
+    read(binding)
+    if isinstance(groups, ExperimentalGroups):
+        for group in optimizer.param_groups:
+            transfer.warn_if_mishandled(dialect, group)
+    else:
         transfer.warn_if_mishandled(dialect, groups.given)
         for setting in groups.ignored_natively():
             transfer.warn(

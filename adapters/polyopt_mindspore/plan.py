@@ -117,6 +117,8 @@ class Plan:
             counted = latest if is_shared(each.field) else each.slot
             if counted is not None and counted not in self.frozen:
                 self._add_number(each, rules[each.slot], counted)
+        # A compiled graph keeps to the memory that it first saw, even after `set_data`.
+        self._addresses = BACKEND.addresses([self.global_step, *self.tensors])
 
     def _number(self, value: float, dtype: str) -> int:
         self.numbers.append((value, dtype))
@@ -205,4 +207,5 @@ class Plan:
         """Return what two plans must share for one compiled graph to serve both."""
         held = [each if type(each) is int else id(each) for each in self.tensors + self.sources]
         dtypes = [dtype for _, dtype in self.numbers]
-        return held, dtypes, self.offsets, self.calls, self.counts, self.powers, self.flags
+        writes = self.calls, self.counts, self.powers, self.flags
+        return held, self._addresses, dtypes, self.offsets, writes

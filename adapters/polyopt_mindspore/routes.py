@@ -174,8 +174,8 @@ class Routes(nn.Cell):  # type: ignore[misc]
         if self._in_compiled_graph:
             warnings.warn(
                 "Graphs compiled with this optimizer are now out of date, because parameters were "
-                "cast, frozen or skipped, or state with other step counts was loaded. Build the "
-                "training cell or the jit function again.",
+                "cast, frozen, skipped or given new memory by a load. Build the training cell or "
+                "the jit function again.",
                 RuntimeWarning,
                 stacklevel=2,
             )

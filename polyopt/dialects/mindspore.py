@@ -188,7 +188,9 @@ _ADAM_ENTRIES = (
 
 EXPERIMENTAL = index(
     _like_torch("SGD", *_SGD_ENTRIES, accepts=TORCH["SGD"].accepts),
-    _like_torch("Adam", *_ADAM_ENTRIES, fixed={"eps_before_correction": True}),
+    _like_torch(
+        "Adam", *_ADAM_ENTRIES, fixed={"eps_before_correction": True}, mishandled={"amsgrad": False}
+    ),
     _like_torch("AdamW", *_ADAM_ENTRIES),
     _like_torch("Adamax", _STEP_T, _AVERAGES[0], Stored("exp_inf.", "infinity_norm")),
     _like_torch(
