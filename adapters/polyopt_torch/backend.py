@@ -74,8 +74,11 @@ class TorchBackend(Backend):
             return View(shape, name, str(tensor.device))
         if tensor.is_neg() or (axes and tensor.is_conj()):
             return View(shape, name, "cpu (with a pending negation)")
+        address = tensor.data_ptr()
+        if not address and 0 not in shape:
+            return View(shape, name, "cpu (without memory)")
         strides = (self.operand(tensor) if axes else tensor).stride()
-        return View(shape, name, HOST, tensor.data_ptr(), tuple([size * n for n in strides]))
+        return View(shape, name, HOST, address, tuple([size * n for n in strides]))
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))

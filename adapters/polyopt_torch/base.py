@@ -92,7 +92,7 @@ class Fused(Controls, torch.optim.Optimizer):
         """Build the rule from what `_settings` returned."""
 
     @abc.abstractmethod
-    def _dialect_for(self, rule: Rule) -> Dialect | None:
+    def _dialect_for(self, rule: Rule, lazy: bool) -> Dialect | None:
         """Return the class whose keys hold this rule's state."""
 
     @abc.abstractmethod
@@ -137,7 +137,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _shown(self, batches: Iterable[Batch]) -> Iterator[Shown]:
         for batch in batches:
-            dialect = self._dialect_for(batch.rule)
+            dialect = self._dialect_for(batch.rule, batch.lazy)
             yield from (Shown(slot, batch.rule, dialect) for slot in batch.slots)
 
     def _split(self, batch: Batch) -> list[Batch]:
@@ -204,6 +204,8 @@ class Fused(Controls, torch.optim.Optimizer):
         work = []
         for batch in batches:
             grads = [slot.param.grad for slot in batch.slots]
+            # The backward pass of sgn, for one, gives zeros that have no memory.
+            grads = [g.clone() if g is not None and g._is_zerotensor() else g for g in grads]
             self._check_gradients(grads)
             if self._unusual:
                 for at, slot in enumerate(batch.slots):
@@ -265,10 +267,11 @@ class Fused(Controls, torch.optim.Optimizer):
             kept |= {"lr": saved["lr"]} if saved.get("lr") is not None else {}
             try:
                 groups.append(self._merge_group(number, _within_range(saved), record) | kept)
-                rule = self._rule_of(number, groups[-1])
+                rule, lazy = self._rule_of(number, groups[-1]), self._is_lazy(groups[-1])
             except (TypeError, ValueError) as error:
                 raise CheckpointError(str(error)) from None
-            shown = {each.slot: each for each in self._shown(self._split(Batch(rule, slots)))}
+            batches = self._split(Batch(rule, slots, lazy=lazy))
+            shown = {each.slot: each for each in self._shown(batches)}
             for position, (slot, key) in enumerate(zip(slots, saved["params"], strict=True)):
                 known = record.progress.get(str(position)) if record else None
                 arrivals.append(Arrival(self._stepper, shown[slot], remaining.pop(key, {}), known))

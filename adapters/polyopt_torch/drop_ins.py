@@ -68,7 +68,7 @@ class DropIn(Fused):
     def _rule_from(self, settings: Mapping[str, Any]) -> Rule:
         return self._dialect.to_rule(settings)
 
-    def _dialect_for(self, rule: Rule) -> Dialect:
+    def _dialect_for(self, rule: Rule, lazy: bool) -> Dialect:
         return self._dialect
 
     def _is_lazy(self, group: ParamGroup) -> bool:
@@ -87,6 +87,11 @@ class DropIn(Fused):
     def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
         dialect, live = self._dialect, self.param_groups[number]
         check_native_group(saved, dialect, number)
+        if saved.pop("sparse", None) == "lazy" and not dialect.lazy:
+            raise CheckpointError(
+                f"Saved group {number} updated only the rows of its sparse gradients, which "
+                f"{dialect.name} does not. Build the Optimizer of the saved run."
+            )
         # How the saved run was executed says nothing about this one.
         flags = {flag: live[flag] for flag in ("differentiable", "capturable") if flag in live}
         group = {name: live[name] for name in self.defaults if name in live} | saved | flags

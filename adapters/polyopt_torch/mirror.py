@@ -60,6 +60,8 @@ class Shown(NamedTuple):
         convert: Callable[[Any], NumpyArray] = _values,
     ) -> ParameterState | None:
         """Check one parameter's entries, and return its state if it has any."""
+        if not entry and not (known and known.step):
+            return None  # It may be frozen, and of a type or shape that the rule would refuse.
         layout = self.layout()
         saved = {
             key: convert(value)

@@ -84,8 +84,9 @@ class Optimizer(Fused):
     def _rule_from(self, settings: Mapping[str, Any]) -> Rule:
         return group_rule(settings["rule"], settings)
 
-    def _dialect_for(self, rule: Rule) -> Dialect | None:
-        return native_for(DIALECTS, rule)
+    def _dialect_for(self, rule: Rule, lazy: bool) -> Dialect | None:
+        sparse_adam = DIALECTS["SparseAdam"]
+        return sparse_adam if lazy and sparse_adam.from_rule(rule) else native_for(DIALECTS, rule)
 
     def _is_lazy(self, group: ParamGroup) -> bool:
         return is_lazy(group)
@@ -100,7 +101,7 @@ class Optimizer(Fused):
         """Use the keys of the native class with the same mathematics, and record the rule."""
         rule = self._rule_of(number, group)
         saved = {name: value for name, value in group.items() if name != "rule"}
-        if dialect := self._dialect_for(rule):
+        if dialect := self._dialect_for(rule, is_lazy(group)):
             arguments = dialect.from_rule(rule) or {}
             for name in options_of(rule).keys() - arguments.keys():
                 del saved[name]
@@ -117,7 +118,9 @@ class Optimizer(Fused):
                 next(iter(record.rules.values())), rule, self._slots[number][0].name
             )
             rule = with_options(rule, {"lr": plain(saved.get("lr")) or rule.lr})
-        dialect = self._dialect_for(rule)
+        if record is None and "sparse" in live:  # A native group cannot say.
+            saved = {"sparse": live["sparse"]} | saved
+        dialect = self._dialect_for(rule, is_lazy(saved))
         if dialect is None and record is None:
             raise CheckpointError(
                 f"Saved group {number} is a native optimizer's, but no native class has the "
@@ -137,5 +140,4 @@ class Optimizer(Fused):
                 {"lr"} if saved["lr"] is not None else set()
             )
             saved = {name: value for name, value in saved.items() if name not in consumed}
-        sparse = {"sparse": live["sparse"]} if "sparse" in live else {}
-        return options | sparse | saved | {"rule": live["rule"]}
+        return options | saved | {"rule": live["rule"]}

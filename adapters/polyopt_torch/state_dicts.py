@@ -98,14 +98,15 @@ class Arrival:
     def __init__(
         self, stepper: Stepper, shown: Shown, entry: Any, known: ParameterState | None
     ) -> None:
-        name, layout = shown.slot.name, shown.layout()
+        name = shown.slot.name
         if not isinstance(entry, Mapping):
             raise CheckpointError(
                 f"The saved state of parameter {name!r} must be a dictionary, but is a "
                 f"{type(entry).__name__}. Check how the state dict was edited."
             )
         checked = shown.check(entry, known)
-        if checked is None and layout.fields and any(each is not None for each in entry.values()):
+        filled = any(each is not None for each in entry.values())
+        if checked is None and filled and shown.layout().fields:
             raise CheckpointError(
                 f"The saved state of parameter {name!r} has the entries {listing(entry)}, which "
                 f"are not those of {shown.rule.name}. Build the optimizer of the saved run."
@@ -113,7 +114,7 @@ class Arrival:
         check_master(stepper, shown.slot, checked.master if checked else None)
         self.shown, self._entry, self._checked = shown, entry, checked
         self._others = {
-            key: value for key, value in entry.items() if not shown.is_ours(key, layout)
+            key: value for key, value in entry.items() if not shown.is_ours(key, shown.layout())
         }
         self._follows_param = stepper.state_follows_param
 

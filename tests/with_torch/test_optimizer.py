@@ -1,5 +1,7 @@
 """Any rule as a torch optimizer: engines, groups and odd tensors."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -166,6 +168,32 @@ def test_a_gradient_may_have_another_type_than_its_parameter():
     for each in (param, plain):
         Optimizer([each], polyopt.SGD(lr=0.1)).step()
     assert_same(param, plain)
+
+
+def test_a_zero_gradient_without_memory():
+    ours, native = AdamW(parameters(), lr=0.1), torch.optim.AdamW(parameters(), lr=0.1)
+    for optimizer in (ours, native):
+        train(optimizer, 2).zero_grad()
+        for param in parameters_of(optimizer):
+            param.sgn().backward(torch.ones_like(param))
+            assert param.grad.data_ptr() == 0
+        optimizer.step()
+    assert_close_runs(ours, native, parameters())
+
+
+def test_a_lazy_module_may_take_its_shape_after_the_optimizer_was_made():
+    model = torch.nn.LazyLinear(2)
+    optimizer = AdamW(model.parameters())
+    model(torch.ones(5)).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state[model.weight]["exp_avg"], torch.full((2, 5), 0.1))
+
+
+def test_no_gradient_is_kept_alive():
+    optimizer = train(AdamW(parameters()), 2)
+    gradient = weakref.ref(parameters_of(optimizer)[0].grad)
+    optimizer.zero_grad()
+    assert gradient() is None
 
 
 def test_eval_and_train_swap_the_weights():

@@ -1,5 +1,7 @@
 """Sparse gradients, as embeddings give them."""
 
+import copy
+
 import pytest
 import torch
 from torch_runs import (
@@ -7,7 +9,6 @@ from torch_runs import (
     assert_same,
     assert_same_runs,
     copies,
-    drift,
     parameters,
     parameters_of,
     through_a_file,
@@ -46,11 +47,26 @@ def test_by_default_a_sparse_gradient_counts_as_the_dense_one(engine, rule):
 
 
 @every_engine
-def test_lazy_adam_is_sparse_adam(engine):
+def test_lazy_adam_is_sparse_adam_and_shares_its_checkpoints(engine):
     rule = polyopt.Adam(lr=0.05, eps_before_correction=True)
     ours = look_up(lazy(parameters()[:1], rule, engine=engine), True)
     native = look_up(torch.optim.SparseAdam(parameters()[:1], lr=0.05), True)
-    assert drift(parameters_of(ours), parameters_of(native), parameters()[:1]) < 1e-5
+    assert_close_runs(ours, native, parameters()[:1])
+    saved = [through_a_file(each.state_dict()) for each in (ours, native)]
+    ours.load_state_dict(saved[1])
+    native.load_state_dict(saved[0])
+    assert_close_runs(look_up(ours, True), look_up(native, True), parameters()[:1])
+
+
+def test_loading_never_changes_lazy_updates_to_dense_or_back():
+    was_lazy = look_up(lazy(parameters()[:1], polyopt.Adam()), True)
+    was_dense = look_up(Optimizer(parameters()[:1], polyopt.Adam()), True)
+    for saved, other in [(was_lazy, was_dense), (was_dense, was_lazy)]:
+        resumed = copy.deepcopy(other)
+        resumed.load_state_dict(saved.state_dict())
+        assert resumed.param_groups[0].get("sparse") == saved.param_groups[0].get("sparse")
+    with pytest.raises(polyopt.CheckpointError, match="updated only the rows"):
+        polyopt_torch.Adam(parameters()[:1]).load_state_dict(was_lazy.state_dict())
 
 
 @pytest.mark.parametrize(

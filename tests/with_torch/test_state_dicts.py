@@ -122,6 +122,20 @@ def test_the_users_own_entries_survive():
     assert (second.state[parameters_of(second)[0]]["note"], second.state["epoch"]) == ("kept", 3)
 
 
+@pytest.mark.parametrize(
+    "build", [torch.optim.Adam, polyopt_torch.Adam, lambda each: Optimizer(each, polyopt.Muon())]
+)
+def test_frozen_parameters_may_be_quantized(build):
+    model = torch.nn.Linear(3, 3)
+    model.bias = torch.nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False)
+    model.weight.grad = torch.eye(3)
+    first = build(model.parameters())
+    first.step()
+    second = loaded(build(model.parameters()), first)
+    third = polyopt_torch.resume(polyopt_torch.export(model, second), model)
+    assert_same(third.state[model.weight], first.state[model.weight])
+
+
 def _last(**changes):
     return lambda saved: saved["state"][3].update(changes)
 
