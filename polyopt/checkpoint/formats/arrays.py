@@ -9,6 +9,9 @@ import numpy as np
 
 from polyopt.dtypes import NumpyArray
 
+# In Paddle's flat layout, the entry that maps each key to its tensor's internal name.
+NAME_TABLE = "StructuredToParameterName@@"
+
 
 class Deferred:
     """An array that is made only when a writer reaches it, and is not kept afterwards."""
@@ -29,6 +32,16 @@ class Deferred:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> "Deferred":
+        return Deferred(self.shape[::-1], self.dtype, lambda: np.asarray(self).T)
+
+    def reshape(self, *shape: Any) -> "Deferred":
+        """Take what `ndarray.reshape` takes, and raise at once if the size differs."""
+        # A broadcast scalar has the shape without the memory.
+        lengths = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        return Deferred(lengths, self.dtype, lambda: np.asarray(self).reshape(lengths))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
         array = np.asarray(self._compute())

@@ -18,6 +18,7 @@ from polyopt.checkpoint.formats.refusals import (
     check_limit,
     damaged,
     quoted,
+    unread_type,
 )
 from polyopt.dtypes import NumpyArray, numpy_dtype
 from polyopt.errors import CheckpointError
@@ -127,13 +128,6 @@ def _verified(data: memoryview) -> memoryview:
     return body
 
 
-def _quantized(name: str, kind: str) -> RefusalError:
-    return RefusalError(
-        f"holds {quoted(name)} as {quoted(kind)}, a type that is not read",
-        "Save it in an unquantized type",
-    )
-
-
 def _shape(first: _Slice) -> tuple[int, ...]:
     # Old versions gave scalars the dimensions [0].
     return () if first.dims == (0,) and len(first.content) else checked_shape(first.dims)
@@ -149,7 +143,7 @@ def read(data: memoryview) -> dict[str, NumpyArray | str]:
             stored = sum(len(part.content) for part in parts)
             check_size(_TYPES[parts[0].type], _shape(parts[0]), stored)
         elif parts[0].type != "str":
-            raise _quantized(name, parts[0].type)
+            raise unread_type(name, parts[0].type)
         entries[name] = parts
     whole = joined(
         {name: [part.content for part in parts] for name, parts in entries.items() if parts[1:]}
@@ -168,7 +162,7 @@ def check_safetensors(arrays: dict[str, NumpyArray], metadata: dict[str, str]) -
     """Apply what MindSpore notes in the metadata of its safetensors files."""
     for name in arrays.keys() & metadata.keys():
         if metadata[name] == "Int4":
-            raise _quantized(name, "Int4")
+            raise unread_type(name, "Int4")
     if "crc_num" in metadata:
         crc = 0
         for name in sorted(arrays):
@@ -211,8 +205,8 @@ def _records(name: str, tensor: Tensor, progress: Progress | None) -> Iterator[A
     described = tensor_class(dims=dims, type=code.encode()).SerializeToString()
 
     def head(length: int) -> bytes:
-        inner = described + _opening(_CONTENT, length)
-        outer = named + _opening(_TENSOR, len(inner) + length) + inner
+        inner: bytes = described + _opening(_CONTENT, length)
+        outer: bytes = named + _opening(_TENSOR, len(inner) + length) + inner
         return _opening(_RECORD, len(outer) + length) + outer
 
     yield head(min(tensor.nbytes, SLICE_BYTES))

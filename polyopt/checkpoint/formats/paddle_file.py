@@ -1,11 +1,12 @@
 """The pickles of `paddle.save`."""
 
+from collections.abc import Iterator
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import Foreign, Named
+from polyopt.checkpoint.formats.arrays import NAME_TABLE, Foreign, Named
 from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, spelled
 from polyopt.checkpoint.formats.mapping import array_over, joined
 from polyopt.checkpoint.formats.pickling import Payload, Pickler
@@ -58,11 +59,11 @@ def _rejoined(tree: dict[Any, Any]) -> dict[Any, Any]:
     for key, entry in table.items():
         result[key] = array_over(data[key], parts[key][0].dtype, entry["OriginShape"])
     # Splitting moved those entries to the end; the name table still has the model's order.
-    order = [key for key in result.get("StructuredToParameterName@@", ()) if key in result]
+    order = [key for key in result.get(NAME_TABLE, ()) if key in result]
     return {key: result[key] for key in order} | result
 
 
-def _all_blocks(arrays: list[NumpyArray]) -> Any:
+def _all_blocks(arrays: list[NumpyArray]) -> Iterator[memoryview]:
     return (block for array in arrays for block in blocks(array))
 
 

@@ -19,6 +19,7 @@ from polyopt.checkpoint.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
     RESAVE,
+    UNPACK,
     RefusalError,
     blaming,
     check_limit,
@@ -30,18 +31,17 @@ from polyopt.checkpoint.formats.refusals import (
 _SAFETENSORS = re.compile(rb"(?s).{4}\0\0\0\0\{")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(rb'\{\s*["}][^\0]*\Z')
-_UNPACK = "Unpack it, and give the checkpoint inside"
 _DOWNLOAD = "Download the file itself"
 _STRANGERS = [
     (rb"\Z", "is empty", "Copy or save it again"),
     (rb"version https://git-lfs", "is a Git LFS pointer, not the file", "Run: git lfs pull"),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", "is a web page", _DOWNLOAD),
-    (rb"\x1f\x8b", "is compressed with gzip", _UNPACK),
-    (rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|PK\x05\x06", "is an archive", _UNPACK),
-    (rb"(?s).{257}ustar", "is a tar archive", _UNPACK),
+    (rb"\x1f\x8b", "is compressed with gzip", UNPACK),
+    (rb"BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|PK\x05\x06", "is an archive", UNPACK),
+    (rb"(?s).{257}ustar", "is a tar archive", UNPACK),
     (rb"\x89HDF|GGUF|\x93NUMPY", "is an HDF5, GGUF or NumPy file", RESAVE),
     (
-        rb"\xed\xe8\x3a\x7f|\xee\xe8\x3a\x7f",
+        rb"[\xd8-\xda]\x5e\x3a\x7f",
         "is encrypted by MindSpore",
         "Load it there with its dec_key, and save it without enc_key",
     ),
@@ -129,6 +129,8 @@ def read(path: str | os.PathLike[str]) -> Contents:
                     "Give the files inside it, or copy the whole folder again",
                 )
             return Contents("distributed", distributed.read(path), {})
+        if path.name == distributed.METADATA:
+            return Contents("distributed", distributed.read(path.parent), {})
         data = map_file(path)
         if _JSON.match(bytes(data[:64])):
             return _read_shards(path, data)

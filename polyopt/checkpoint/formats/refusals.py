@@ -18,6 +18,7 @@ MAX_AXES = 32
 # Views, broadcasts and sparse tensors declare more than they store.
 MAX_UNSTORED_BYTES = 16 * 2**30
 
+UNPACK = "Unpack it, and give the checkpoint inside"
 RESAVE = "Load it where it was made, and save state_dict() with the framework's own function"
 
 # What parsers raise when a field holds something that no writer would put there.
@@ -25,8 +26,7 @@ _MALFORMED = (
     ArithmeticError,
     AttributeError,
     LookupError,
-    NotImplementedError,
-    RecursionError,
+    RuntimeError,
     TypeError,
     ValueError,
     struct.error,
@@ -51,6 +51,13 @@ def damaged(detail: str) -> RefusalError:
     return RefusalError(f"is cut short or damaged ({detail})", "Copy or save it again")
 
 
+def unread_type(name: str, kind: str) -> RefusalError:
+    return RefusalError(
+        f"holds {quoted(name)} as {quoted(kind)}, a type that is not read",
+        "Save it in an unquantized type",
+    )
+
+
 def check_limit(found: int, limit: int, what: str) -> None:
     if found > limit:
         raise RefusalError(
@@ -72,6 +79,10 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
     except OSError as error:
         raise CheckpointError(
             f"{shown} cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from None
+    except MemoryError:
+        raise CheckpointError(
+            f"{shown} needs more memory than is free. Read it on a larger machine."
         ) from None
     except _MALFORMED as error:
         detail = f"{type(error).__name__}: {quoted(error)}"

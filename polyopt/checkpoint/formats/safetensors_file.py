@@ -12,10 +12,10 @@ from polyopt.checkpoint.formats.mapping import array_over
 from polyopt.checkpoint.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
-    RefusalError,
     check_limit,
     damaged,
     quoted,
+    unread_type,
 )
 from polyopt.dtypes import NumpyArray, numpy_dtype
 
@@ -53,10 +53,7 @@ def read(path: Path, data: memoryview) -> tuple[dict[str, NumpyArray], dict[str,
     body, arrays = data[8 + length :], {}
     for name, entry in header.items():
         if entry["dtype"] not in _TYPES:
-            raise RefusalError(
-                f"holds {quoted(name)} as {quoted(entry['dtype'])}, a type that is not read",
-                "Save it in an unquantized type",
-            )
+            raise unread_type(name, entry["dtype"])
         start, end = entry["data_offsets"]
         arrays[name] = array_over(body[start:end], _TYPES[entry["dtype"]], entry["shape"])
     return arrays, metadata
@@ -67,9 +64,9 @@ def write(file: IO[bytes], tree: Any, metadata: dict[str, str], progress: Progre
     tensors = flat_tensors(tree, "safetensors")
     if _METADATA in tensors or not all(type(x) is str for pair in metadata.items() for x in pair):
         raise TypeError(f"safetensors keeps the name {_METADATA!r} for a table of strings.")
-    # Widest first keeps every tensor aligned. The header keeps the tree's order.
+    # Widest first keeps every tensor aligned. MindSpore wants the header in the same order.
     stored = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header: dict[str, Any] = ({_METADATA: metadata} if metadata else {}) | dict.fromkeys(tensors)
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     offset = 0
     for name in stored:
         tensor = tensors[name]

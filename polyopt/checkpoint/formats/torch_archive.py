@@ -15,12 +15,13 @@ from polyopt.checkpoint.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
     RESAVE,
+    UNPACK,
     RefusalError,
     check_limit,
     damaged,
     quoted,
 )
-from polyopt.checkpoint.formats.torch_tensors import TYPE_NAMES, Storage, View, storage_of
+from polyopt.checkpoint.formats.torch_tensors import TYPE_NAMES, View, storage_of
 from polyopt.checkpoint.formats.unpickling import Call, Program, parse
 
 ZIP_SIGNATURE = b"PK\x03\x04"
@@ -54,7 +55,7 @@ class _Window(io.RawIOBase):
 
 
 def is_legacy(data: memoryview) -> bool:
-    return data[:1] == pickle.PROTO and _LEGACY_SIGNATURE in bytes(data[:24])
+    return bytes(data[:1]) == pickle.PROTO and _LEGACY_SIGNATURE in bytes(data[:24])
 
 
 def _big_endian() -> RefusalError:
@@ -90,9 +91,11 @@ def open_zip(data: memoryview) -> Archive:
     if "constants.pkl" in entries or "archive_format" in entries:
         raise RefusalError("is a TorchScript or torch.export program, not a checkpoint", RESAVE)
     if "data.pkl" not in entries:
+        raise RefusalError("is a zip archive, but not one that torch.save wrote", UNPACK)
+    if min(info.header_offset for info in infos) > 0:
         raise RefusalError(
-            "is a zip archive, but not one that torch.save wrote",
-            "Unpack it, and give the checkpoint inside",
+            "holds several archives, as a shard of a distributed checkpoint does",
+            "Give the folder instead",
         )
     if len({name.lower() for name in entries}) != len(infos):  # torch ignores case.
         raise damaged("its zip archive repeats a name")
@@ -100,7 +103,7 @@ def open_zip(data: memoryview) -> Archive:
         raise damaged("its records declare more bytes than the file has")
     check_limit(entries["data.pkl"].file_size, MAX_HEADER_BYTES, "bytes of header")
     records = {name: _stored(data, info) for name, info in entries.items()}
-    if records.get("byteorder") == b"big":
+    if bytes(records.get("byteorder", b"")) == b"big":
         raise _big_endian()
     storages = {name[5:]: record for name, record in records.items() if name.startswith("data/")}
     return Archive(parse(records["data.pkl"]), storages, len(data))
@@ -114,11 +117,7 @@ def open_legacy(data: memoryview) -> Archive:
     *_, machine, contents, order = programs
     if not machine.root["little_endian"]:
         raise _big_endian()
-    storages: dict[str, Storage] = {}
-    for reference in contents.references:
-        if reference.key[0] == "storage":  # A pickled model also refers to its source code.
-            storage = storage_of(reference)
-            storages[storage.key] = storage
+    storages = {storage.key: storage for storage in map(storage_of, contents.references)}
     records = {}
     for key in order.root:
         if not isinstance(key, str):

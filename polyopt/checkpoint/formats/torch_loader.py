@@ -14,7 +14,7 @@ from typing import Any
 
 from polyopt.checkpoint.formats.arrays import Foreign
 from polyopt.checkpoint.formats.mapping import read_only, temporary_space
-from polyopt.checkpoint.formats.refusals import RefusalError, damaged, quoted
+from polyopt.checkpoint.formats.refusals import MAX_VALUES, RefusalError, damaged, quoted
 from polyopt.checkpoint.formats.torch_archive import Archive, write_zip
 from polyopt.checkpoint.formats.torch_tensors import (
     DENSE,
@@ -56,7 +56,7 @@ class _StandIn(Call):
 
     def __new__(cls, *args: Any) -> Any:
         call = super().__new__(cls)
-        Call.__init__(call, cls.name, args)
+        Call.__init__(call, cls.__name__, args)
         return call
 
     def __init__(self, *args: Any) -> None:
@@ -68,8 +68,8 @@ class _StandIn(Call):
 
 def _stand_in(name: str, is_dictionary: bool) -> type:
     # The loader sets items only on the standard dictionaries themselves.
-    members = {"__new__": lambda *_: OrderedDict()} if is_dictionary else {}
-    return type("StandIn", (_StandIn,), {"name": name, **members})
+    members: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if is_dictionary else {}
+    return type(name, (_StandIn,), members)
 
 
 def _as_array(tensor: Any) -> NumpyArray:
@@ -100,7 +100,7 @@ class _LoadedTree(TreeBuilder):
         if isinstance(node, self._torch.dtype):
             return Foreign(str(node))
         if isinstance(node, type) and issubclass(node, _StandIn):
-            return Foreign(node.name)
+            return Foreign(node.__name__)
         named = node if hasattr(node, "__qualname__") else type(node)
         return Foreign(f"{named.__module__}.{named.__qualname__}")
 
@@ -134,6 +134,8 @@ def _stand_ins(path: Path, archive: Archive) -> list[tuple[type, str]] | None:
     program = archive.program
     if program.protocol != 2 or program.calls_a_result:
         return None
+    if sum(len(call.state) for call in program.calls if type(call.state) is dict) > MAX_VALUES:
+        return None  # The loader would copy a shared state once for each use.
     if path.suffix == ".safetensors":  # The loader believes that suffix.
         return None
     try:

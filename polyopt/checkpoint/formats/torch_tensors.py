@@ -101,9 +101,8 @@ def view_of(call: Call, records: Mapping[str, memoryview]) -> View:
     if storage.key not in records:
         raise damaged(f"the storage {quoted(storage.key)} is missing")
     stored = len(records[storage.key])
-    view = View(
-        storage.key, dtype, *checked_shape([offset]), checked_shape(shape), checked_shape(strides)
-    )
+    (offset,) = checked_shape([offset])
+    view = View(storage.key, dtype, offset, checked_shape(shape), checked_shape(strides))
     last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     needed = (last + 1) * dtype.itemsize if all(shape) else 0
     if storage.length * storage.dtype.itemsize != stored or needed > stored:

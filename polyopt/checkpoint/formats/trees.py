@@ -150,7 +150,7 @@ class TreeBuilder:
         return read_only(array.astype(array.dtype.newbyteorder("=")))
 
     def _dictionary(self, pairs: Any) -> dict[Any, Any]:
-        result = {}
+        result: dict[Any, Any] = {}
         for key, value in pairs:
             name = self.build(key)
             if type(name) not in _ATOMS:
@@ -194,6 +194,7 @@ class TreeBuilder:
         if dtype is None or (dtype.kind == "U" and builder != "scalar"):
             return Foreign("numpy.ndarray")
         if dtype.kind == "U":
+            self.declare(len(self._buffer(data)))
             return str(self._buffer(data), "utf-32-le")
         array = array_over(self._buffer(data), dtype, checked_shape(shape)[:: -1 if fortran else 1])
         if builder == "scalar":

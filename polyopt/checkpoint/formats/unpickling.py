@@ -90,7 +90,7 @@ class Program:
 def code_bearing(name: str) -> RefusalError:
     return RefusalError(
         f"carries code: loading it would use {quoted(name)}",
-        f"Nothing was run. If you trust it: {RESAVE[0].lower()}{RESAVE[1:]}",
+        "Nothing was run. Only if you trust it, load it where it was made and save its state again",
     )
 
 
@@ -229,13 +229,17 @@ class _Machine:
 
     def build(self) -> None:
         state = self.stack.pop()
-        if not isinstance(self.stack[-1], Call):
-            raise damaged("its pickle sets the state of something that has none")
+        if not isinstance(self.stack[-1], Call) or self.stack[-1].state is not None:
+            raise damaged("its pickle sets a state that cannot be set")
         self.stack[-1].state = state
 
     def refer(self) -> None:
-        self.program.references.append(Persistent(self.stack.pop()))
-        self.push(self.program.references[-1])
+        match self.stack.pop():
+            case ("module", Global() as layer, *_):  # torch's legacy files add a layer's source.
+                self.push(layer)
+            case key:
+                self.program.references.append(Persistent(key))
+                self.push(self.program.references[-1])
 
     def start(self, protocol: int) -> None:
         self.program.protocol = protocol
