@@ -66,7 +66,7 @@ class PaddleBackend(Backend):
         return [list(map(read, tensors)) for read in _LAYOUT]
 
     def empty(self, spec: Spec, like: Array) -> Array:
-        return paddle.empty(list(spec.shape), spec.dtype, device=like.place)
+        return paddle.empty(list(spec.shape), getattr(paddle, spec.dtype), device=like.place)
 
     def assign(self, target: Array, value: Array) -> None:
         value = value.detach().astype(target.dtype)

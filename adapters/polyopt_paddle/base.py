@@ -56,7 +56,7 @@ def refuse_strangers(names: list[str]) -> None:
         )
 
 
-class Fused(Controls, paddle.optimizer.Optimizer):
+class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     """In dynamic mode, steps with polyopt's engines and keeps its state in slots."""
 
     _groups: Groups
@@ -160,6 +160,10 @@ class Fused(Controls, paddle.optimizer.Optimizer):
             return super()._apply_optimize(loss, startup_program, params_grads, param_group_idx)
         grouped = isinstance(params_grads, dict)
         return self.apply_gradients(params_grads["params"] if grouped else params_grads)
+
+    def _create_optimization_pass(self, *arguments: Any, **keywords: Any) -> Any:
+        self._check_mode(static=True)  # It would run a native kernel on state of its own.
+        return super()._create_optimization_pass(*arguments, **keywords)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in Paddle's layout. Its large tensors are the live ones."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from paddle import nn
+from paddle.compat.nn import Linear as TorchLinear
 
 from polyopt.checkpoint.contents import Layer, Role
 from polyopt.checkpoint.matching import ModelTensor, merge_tied
@@ -24,7 +25,7 @@ _LINEAR_NAME = re.compile(r"(Fused|Column|Row)\w*Linear")
 
 def _is_linear(layer: Any) -> bool:
     kinds = [cls for cls in type(layer).__mro__ if cls.__module__.startswith("paddle.")]
-    return isinstance(layer, nn.Linear) or any(
+    return isinstance(layer, nn.Linear | TorchLinear) or any(
         _LINEAR_NAME.fullmatch(cls.__name__) for cls in kinds
     )
 
@@ -46,11 +47,11 @@ def _tensors(layer: Any, prefix: str) -> Iterator[ModelTensor]:
         spec = BACKEND.spec(tensor)
         linear = name == "weight" and len(spec.shape) == 2 and _is_linear(layer)
         kind: Layer = (
-            "linear" if linear else "known" if isinstance(layer, nn.Embedding) else "unknown"
+            "linear" if linear else "embedding" if isinstance(layer, nn.Embedding) else "unknown"
         )
-        yield ModelTensor(
-            (prefix + renamed.get(name, name),), tensor, spec, role, kind, transposed=linear
-        )
+        out_by_in = isinstance(layer, TorchLinear) or getattr(layer, "transpose_weight", False)
+        names = (prefix + renamed.get(name, name),)
+        yield ModelTensor(names, tensor, spec, role, kind, transposed=linear and not out_by_in)
     for name, child in layer._sub_layers.items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")
@@ -62,8 +63,8 @@ def model_tensors(model: Any) -> list[ModelTensor]:
         _tensors(getattr(model, "network", model) if not isinstance(model, nn.Layer) else model, "")
     )
     # A Linear that shares an embedding's table must use it the embedding's way round.
-    tables = {id(each.tensor) for each in found if each.layer == "known"}
+    tables = {id(each.tensor) for each in found if each.layer == "embedding"}
     return merge_tied(
-        replace(each, layer="known", transposed=False) if id(each.tensor) in tables else each
+        replace(each, layer="embedding", transposed=False) if id(each.tensor) in tables else each
         for each in found
     )

@@ -243,7 +243,7 @@ def resume(
         engine=engine,
         threads=threads,
     )
-    scopes = defaultdict(list)
+    scopes: dict[Clipping, list[Slot]] = defaultdict(list)
     for group, slots in zip(arrival.groups, optimizer._groups.slots, strict=True):
         if group.clipping:
             scopes[group.clipping] += slots

@@ -53,7 +53,8 @@ def match_names(
     if set(live).issuperset(saved) and not doubtful:
         return unchanged
 
-    matched, here = {}, _by_counter(live)
+    matched: dict[str, str] = {}
+    here = _by_counter(live)
     for kind, names in _by_counter(saved).items():
         ways = _shifts(names, here[kind])
         if len(ways) > 1:

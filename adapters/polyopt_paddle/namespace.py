@@ -37,7 +37,8 @@ class _Paddle(Composites):
     exp, log, tanh = map(staticmethod, (paddle.exp, paddle.log, paddle.tanh))
     logical_and, logical_or = staticmethod(paddle.logical_and), staticmethod(paddle.logical_or)
     logical_not = staticmethod(paddle.logical_not)
-    sum, mean, max, min = map(_reduction, (paddle.sum, paddle.mean, paddle.max, paddle.min))
+    sum, mean = _reduction(paddle.sum), _reduction(paddle.mean)
+    max, min = _reduction(paddle.max), _reduction(paddle.min)
 
     def maximum(self, x: Any, y: Any, /) -> Array:
         return paddle.maximum(*_tensors(x, y))

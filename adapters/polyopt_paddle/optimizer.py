@@ -61,6 +61,7 @@ class Optimizer(Fused):
     """
 
     _groups: RuleGroups
+    _parameter_list: list[Array] | None
     _records_rules = True
 
     def __init__(

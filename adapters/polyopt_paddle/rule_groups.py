@@ -56,7 +56,7 @@ class RuleGroups(Groups):
         rule = self._rules.get(number) or group_rule(self._default, group, _RESERVED)
         is_lazy(group)
         self._check_rates(number, group)
-        self._orient(number, rule, slots, group.get("transposed"))
+        self._orient(number, rule, slots)
         if number not in self._rules:
             self._rules[number] = rule
             if "learning_rate" not in group and {"lr", "rule"} & group.keys():
@@ -75,7 +75,8 @@ class RuleGroups(Groups):
                 "group 'learning_rate', a multiplier of the schedule, or 'lr', a constant rate."
             )
 
-    def _orient(self, number: int, rule: Rule, slots: list[Slot], stated: Any) -> None:
+    def _orient(self, number: int, rule: Rule, slots: list[Slot]) -> None:
+        stated = self.dictionaries[number].get("transposed")
         flags = stated if isinstance(stated, list | tuple) else [stated] * len(slots)
         if len(flags) != len(slots) or not all(isinstance(each, bool | None) for each in flags):
             raise ValueError(
@@ -90,13 +91,14 @@ class RuleGroups(Groups):
             transposed = by_layer.get(_identity(slot.param)) if flag is None else flag
             if len(spec.shape) != 2 or transposed is False or slot.started:
                 continue
-            slot.transposed = centralizes or traits(rule, spec).oriented
-            if slot.transposed and transposed is None:
+            oriented = centralizes or traits(rule, spec).oriented
+            if oriented and transposed is None:
                 raise ValueError(
                     f"{rule.name} depends on the orientation of parameter {slot.name!r}, and "
                     "Paddle stores a Linear's weight as (in, out). Pass the model that holds it "
                     "as model=, or set 'transposed' in its group."
                 )
+            slot.transposed = oriented
 
     def _part(self, number: int, param: Array) -> Part:
         ((multiplier, clipped, regularizer),) = attributes([param])
@@ -114,4 +116,8 @@ class RuleGroups(Groups):
         return Batch(rule, slots, treatment, is_lazy(self.dictionaries[part.group]))
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        for number, rule in changes.items():
+            # An option may decide whether orientation matters. Later, the state's shapes tell.
+            if not any(slot.started for slot in self.slots[number]):
+                self._orient(number, rule, self.slots[number])
         self._rules |= changes

@@ -11,6 +11,12 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
+from polyopt.adapter.conventions import (
+    PADDLE_MASTER_SUFFIX,
+    PADDLE_MASTERS,
+    PADDLE_SCHEDULER,
+    TRANSPOSED,
+)
 from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule, write_record
 from polyopt.adapter.storage import check_master, install
 from polyopt.dialects.codec import ParameterState
@@ -19,17 +25,8 @@ from polyopt.optimizer import Stepper
 from polyopt.rule import Rule
 from polyopt.slot import Slot
 from polyopt_paddle.groups import Groups
-from polyopt_paddle.state_dicts import (
-    MASTER_SUFFIX,
-    MASTERS,
-    SCHEDULER,
-    Saved,
-    layout_of,
-    native_entries,
-    to_numpy,
-)
+from polyopt_paddle.state_dicts import Saved, layout_of, native_entries, to_numpy
 
-_TRANSPOSED = "transposed"  # recorded among a parameter's scalars
 _NAME_TABLE = "StructuredToParameterName@@"
 
 
@@ -48,12 +45,12 @@ def named_rules(groups: Groups) -> dict[Slot, Rule]:
 
 
 def _recorded(slot: Slot) -> dict[str, float]:
-    return dict(slot.scalars) | ({_TRANSPOSED: 1.0} if slot.transposed else {})
+    return dict(slot.scalars) | ({TRANSPOSED: 1.0} if slot.transposed else {})
 
 
 def _check_orientation(slot: Slot, recorded: ParameterState) -> None:
     """Nothing else tells a square matrix's row state from its column state."""
-    if recorded.step and (_TRANSPOSED in recorded.scalars) != slot.transposed:
+    if recorded.step and (TRANSPOSED in recorded.scalars) != slot.transposed:
         then, now = ("(out, in)", "(in, out)")[:: 1 if slot.transposed else -1]
         raise CheckpointError(
             f"The saved run took parameter {slot.name!r} to be stored as {then}, but this "
@@ -76,13 +73,13 @@ def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
             stepper.prepare_state(slot, rule)
         owner = slot.name
         if slot.master is not None:
-            slot.master.name = owner = owner + MASTER_SUFFIX
-            saved.setdefault(MASTERS, {})[slot.name] = slot.master
+            slot.master.name = owner = owner + PADDLE_MASTER_SUFFIX
+            saved.setdefault(PADDLE_MASTERS, {})[slot.name] = slot.master
         for key, tensor in native_entries(slot, rule, dialect).items():
             tensor.name = f"{owner}_{prefix}{key}_0"
             saved[tensor.name] = tensor
     if groups.scheduler is not None:
-        saved[SCHEDULER] = groups.scheduler.state_dict()
+        saved[PADDLE_SCHEDULER] = groups.scheduler.state_dict()
     if with_record:
         rows = [(slot.name, rule, slot.step, _recorded(slot)) for slot, rule in rules.items()]
         text = write_record(rows, stepper.evaluating).encode()
@@ -93,7 +90,7 @@ def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
 def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> None:
     tensors = dict(state_dict)
     tensors.pop(_NAME_TABLE, None)
-    schedule, masters = _nested(tensors, SCHEDULER), _nested(tensors, MASTERS)
+    schedule, masters = _nested(tensors, PADDLE_SCHEDULER), _nested(tensors, PADDLE_MASTERS)
     record = read_record(to_numpy(tensors.pop(KEY)).tobytes()) if KEY in tensors else None
     rules = named_rules(groups)
     dialect = groups.dialect(dict.fromkeys(rules.values()))
@@ -113,9 +110,11 @@ def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> Non
             recorded = record.progress[name]
             _check_orientation(slot, recorded)
         state = saved.read(slot, rule, position if isinstance(position, int) else None, recorded)
-        check_master(stepper, slot, state and state.master)
+        check_master(stepper, slot, state.master if state else None)
         states[slot] = state
     _check_schedule(groups.scheduler, schedule)
+    if bool(schedule) == (groups.scheduler is None):
+        _warn("Only one of this optimizer and the saved run has a schedule, so none was loaded.")
     absent = [
         slot.name
         for slot, layout in layouts.items()
@@ -152,13 +151,11 @@ def _check_schedule(scheduler: Any, schedule: Mapping[str, Any]) -> None:
             copy.deepcopy(scheduler).set_state_dict(schedule)
         except (KeyError, RuntimeError, TypeError) as error:
             raise CheckpointError(
-                f"The saved {SCHEDULER!r} does not fit {type(scheduler).__name__} ({error!r}). "
-                "Build the scheduler of the saved run."
+                f"The saved {PADDLE_SCHEDULER!r} does not fit {type(scheduler).__name__} "
+                f"({error!r}). Build the scheduler of the saved run."
             ) from None
     elif scheduler is not None and not isinstance(scheduler, LambdaDecay):
         raise CheckpointError(
-            f"The optimizer has a scheduler, but the state dict has no {SCHEDULER!r}. Add "
+            f"The optimizer has a scheduler, but the state dict has no {PADDLE_SCHEDULER!r}. Add "
             "scheduler.state_dict() under that key to start the schedule from where it is now."
         )
-    elif scheduler is not None or schedule:
-        _warn("Only one of this optimizer and the saved run has a schedule, so none was loaded.")

@@ -19,10 +19,6 @@ from polyopt.slot import Slot
 from polyopt_paddle.backend import BACKEND, TENSOR
 from polyopt_paddle.names import match_names
 
-SCHEDULER = "LR_Scheduler"
-MASTERS = "master_weights"
-MASTER_SUFFIX = "_fp32_master_0"
-
 
 def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:
     return native_layout(BACKEND, slot, rule, dialect, STEP)

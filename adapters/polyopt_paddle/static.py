@@ -61,7 +61,7 @@ class _Kept(NamedTuple):
 
     rule: Rule
     slot: Slot
-    count: str
+    counter: str
     state: dict[str, str]
 
 
@@ -197,7 +197,7 @@ class ProgramStep:
             slot = replace(
                 kept.slot,
                 param=read(kept.slot.name),
-                step=int(read(kept.count)[0]),
+                step=int(read(kept.counter)[0]),
                 started=True,
                 master=state.pop(MASTER, None),
                 scalars=tuple((key, float(state.pop(key))) for key in numbers),

@@ -171,6 +171,22 @@ def test_a_checkpoint_has_torchs_names_and_layouts():
     assert_identical(traces, [grad.T, grad])
 
 
+@pytest.mark.parametrize(
+    "linear",
+    [
+        lambda: nn.Linear(3, 2),
+        lambda: paddle.compat.nn.Linear(3, 2),
+        lambda: paddle.incubate.nn.FusedLinear(3, 2),
+        lambda: paddle.incubate.nn.FusedLinear(3, 2, transpose_weight=True),
+    ],
+)
+def test_every_kind_of_linear_is_saved_as_out_by_in(linear):
+    layer = linear()
+    checkpoint = export(layer, polyopt_paddle.SGD(parameters=layer.parameters()))
+    assert checkpoint.weights["weight"].shape == (2, 3)
+    assert checkpoint.tensors["weight"].layer == "linear"
+
+
 def test_recurrent_and_tied_weights_appear_once():
     def network():
         model = nn.LayerDict({"lstm": nn.LSTM(3, 4), "a": nn.Linear(4, 4), "b": nn.Linear(4, 4)})

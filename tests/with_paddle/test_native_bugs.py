@@ -1,5 +1,8 @@
 """Native bugs that the drop-ins leave out. Each test fails once Paddle mends its bug."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -114,3 +117,24 @@ def test_only_the_native_class_fails(name, start):
     assert drift(found, transcribed(name, start, steps, [0.01])[0], start) < 1e-5
     with pytest.raises((ValueError, IndexError)):
         run(getattr(paddle.optimizer, name)(0.01, parameters=params), params, steps)
+
+
+def test_only_the_native_class_fails_to_clip_a_sparse_gradient_by_value():
+    layer, clip = paddle.nn.Embedding(3, 2, sparse=True), paddle.nn.ClipGradByValue(0.5)
+    (start,) = values(layer.parameters())
+    layer(tensor([0, 1, 2, 2])).sum().backward()
+    polyopt_paddle.SGD(1.0, parameters=layer.parameters(), grad_clip=clip).step()
+    np.testing.assert_array_equal(layer.weight.numpy(), start - 0.5)
+    # The native kernel misreads memory, so it may fail in any way: it gets a process of its own.
+    script = """if True:
+        import paddle
+        layer, clip = paddle.nn.Embedding(3, 2, sparse=True), paddle.nn.ClipGradByValue(0.5)
+        layer(paddle.to_tensor([0, 1, 2, 2])).sum().backward()
+        expected = layer.weight.numpy() - 0.5
+        print("ready", flush=True)
+        paddle.optimizer.SGD(1.0, parameters=layer.parameters(), grad_clip=clip).step()
+        assert (layer.weight.numpy() == expected).all()
+    """
+    native = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ready" in native.stdout
+    assert native.returncode

@@ -1,6 +1,7 @@
 """`Optimizer`: any rule, with groups, schedules, both engines and awkward tensors."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import paddle
@@ -194,12 +195,23 @@ def test_an_oriented_rule_sees_linear_weights_as_out_by_in(rule, engine, told_by
     assert drift(under_numpy(rule, start, steps), expected, start) > 0.02
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaybeCentred(polyopt.Rule):
+    centred: bool = False
+
+    def update(self, xp, param, grad, state, step):
+        return param - grad + (xp.mean(grad, axis=0) if self.centred else 0.0), state
+
+
 def test_an_oriented_rule_needs_to_be_told():
     model = Net()
     with pytest.raises(ValueError, match=r"orientation of parameter 'embedding_0\.w_0'"):
         Optimizer(model.parameters(), RowNormalized())
     with pytest.raises(ValueError, match="orientation of parameter 'p0'"):
         Optimizer(parameters(), RowNormalized(), model=model)
+    optimizer = Optimizer(parameters(), MaybeCentred())
+    with pytest.raises(ValueError, match="orientation of parameter 'p0'"):
+        optimizer.set(centred=True)
 
 
 @both_engines

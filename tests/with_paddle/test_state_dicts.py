@@ -208,6 +208,7 @@ def test_loading_into_a_running_optimizer_copies():
 
 
 @pytest.mark.parametrize("steps", [1000, 30_000, 200_000])
+@pytest.mark.filterwarnings("ignore:Only one of this optimizer")
 def test_the_step_survives_powers_that_have_underflowed(steps):
     """Native powers are repeated float32 products, which stick at a subnormal number."""
     params = parameters()[2:3]

@@ -162,6 +162,28 @@ def test_a_drop_in_is_the_native_class_there(name):
     assert drift(results[0], program.model.first_weights()) > 0
 
 
+def test_model_fit():
+    def fitted():
+        network = Net()
+        tokens, targets = (
+            static.InputSpec([None], "int64", "x"),
+            static.InputSpec([None, 3], name="y"),
+        )
+        model = paddle.Model(network, tokens, targets)
+        optimizer = Optimizer(network.parameters(), RowNormalized(), model=network)
+        model.prepare(optimizer, paddle.nn.MSELoss())
+        if not paddle.in_dynamic_mode():
+            model.eval_batch(*([each] for each in batch(0)))  # This runs the startup program.
+            for param, value in zip(network.parameters(), network.first_weights(), strict=True):
+                in_scope(param).set(value, paddle.CPUPlace())
+        model.fit([([x], [y]) for x, y in map(batch, range(4))], verbose=0)
+        return network.parameters()
+
+    expected, start = values(fitted()), Net().first_weights()
+    with static_mode():
+        assert_follows(read(fitted()), expected, start, 1e-4)
+
+
 def schedule_free(model):
     return Optimizer(model.parameters(), polyopt.ScheduleFreeAdamW(lr=0.02, eps=1e-3))
 
@@ -192,7 +214,7 @@ def test_eval_and_train():
         program.optimizer.eval()
         evaluating = read(program.params)
         assert_follows(evaluating, expected, start, 1e-4)
-        with pytest.raises(ValueError, match="polyopt_evaluating"):
+        with pytest.raises(ValueError, match="AssertOp"):
             program.train([6])
         assert_identical(read(program.params), evaluating)
         program.optimizer.train()
@@ -237,6 +259,10 @@ def test_what_a_program_cannot_do_is_refused():
         optimizer = Program(lambda model: Optimizer(None, polyopt.Adam())).optimizer
         with pytest.raises(RuntimeError, match="options are fixed"):
             optimizer.set(eps=0.1)
-        for method in (optimizer.step, optimizer.state_dict):
+        for method in (
+            optimizer.step,
+            optimizer.state_dict,
+            lambda: polyopt_paddle.export(Net(), optimizer),
+        ):
             with pytest.raises(RuntimeError, match=r"paddle\.static\.save"):
                 method()

@@ -87,6 +87,14 @@ def test_accumulated_and_tied_gradients(kind):
     assert_like_native(kind, loop)
 
 
+@ours
+def test_as_the_inner_optimizer_of_look_ahead(kind):
+    def loop(model, optimizer):
+        train(model, paddle.incubate.LookAhead(optimizer, k=2), range(6))
+
+    assert_like_native(kind, loop)
+
+
 def test_main_grad_takes_the_place_of_the_gradient():
     params = parameters([np.zeros(2, np.float32)])
     params[0].main_grad = paddle.to_tensor([1.0, 2.0])
