@@ -10,10 +10,10 @@ from typing import Any
 import mindspore
 import numpy as np
 from mindspore import Tensor, ops
-from mindspore._c_expression import MixedPrecisionType, TensorPy
+from mindspore._c_expression import TensorPy
 from mindspore._c_expression.amp import AmpLevel
 from mindspore.common.sparse_tensor import RowTensorInner
-from mindspore.graph.api import _no_grad, _pynative_executor
+from mindspore.graph.api import _no_grad
 from mindspore.train.amp import AmpDecorator
 
 from polyopt.backend import HOST, Backend, View
@@ -37,17 +37,6 @@ def device() -> str:
 
 def dtypes(tensors: Sequence[Array]) -> list[Any]:
     return list(map(_dtype, tensors))
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Suspend both kinds of autocast: `amp_level="auto"` and `Cell.to_float`."""
-    with AmpDecorator(AmpLevel.AmpO0, mindspore.float32, [], []):
-        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET)
-        try:
-            yield
-        finally:
-            _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
 
 
 class MindSporeBackend(Backend):
@@ -84,7 +73,11 @@ class MindSporeBackend(Backend):
         return Tensor.from_numpy(np.empty(spec.shape, spec.dtype))
 
     def assign(self, target: Array, value: Array) -> None:
-        ops.assign(target, self.xp.broadcast_to(ops.cast(value, target.dtype), target.shape))
+        value = self.xp.broadcast_to(ops.cast(value, target.dtype), target.shape)
+        if target.dtype == mindspore.bfloat16 and device() == HOST:  # There is no kernel for it.
+            self.write(target, self.borrow(value))
+        else:
+            ops.assign(target, value)
 
     def filler(self, tensor: Array) -> Callable[[float], None]:
         """Return a quick way to fill a tensor, good for as long as it keeps its memory."""
@@ -105,7 +98,7 @@ class MindSporeBackend(Backend):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        with _no_grad(), full_precision():
+        with _no_grad(), AmpDecorator(AmpLevel.AmpO0, mindspore.float32, [], []):
             yield
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mindspore import Parameter, Tensor, nn
+from mindspore._c_expression import MixedPrecisionType
 from mindspore.nn.cell import _IncompatibleKeys
 
 from polyopt.adapter.record import KEY
@@ -18,6 +19,7 @@ from polyopt_mindspore.routes import Routes
 
 # Settings that one class keeps as parameters and another does not, and AdaFactor's placeholder.
 _OPTIONAL_KEYS = ("learning_rate", "Parameter$")
+_PRECISION_FLAGS = {"fp16", "bf16", "fp32"}
 
 
 def parameters_by_key(optimizer: Any) -> dict[str, Parameter]:
@@ -43,6 +45,12 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
     def _attach(self, binding: Binding) -> None:
         # Through `vars`, so that the cell takes neither for a part of its own.
         vars(self).update(_stepper=binding.stepper, _routes=Routes(binding))
+
+    def add_flags(self, **flags: Any) -> Any:
+        """Stay out of `to_float` on an enclosing cell, which would round the state."""
+        if flags.keys() & _PRECISION_FLAGS:
+            self.mixed_precision_type = MixedPrecisionType.NOTSET
+        return super().add_flags(**{k: v for k, v in flags.items() if k not in _PRECISION_FLAGS})
 
     def construct(self, gradients: Sequence[Array]) -> Any:
         """Take one step. `gradients` follows the order of `parameters`."""

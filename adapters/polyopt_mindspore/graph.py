@@ -9,6 +9,7 @@ from typing import Any
 
 import mindspore
 from mindspore import Tensor, nn, ops
+from mindspore._c_expression.amp import AmpLevel, create_amp_strategy
 from mindspore.common.sparse_tensor import RowTensorInner
 
 from polyopt.state import Spec
@@ -46,8 +47,10 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
             flags=tuple(plan.flags),
             has_eval_mode=plan.has_eval_mode,
             evaluating=numbers[plan.evaluating],
+            one=numbers[plan.one],
             _dtypes=dtypes(plan.params),
         )
+        self.amp_strategy = create_amp_strategy(AmpLevel.AmpO0, mindspore.float32, [], [])
         self.take(plan)
 
     def take(self, plan: Plan) -> bool:
@@ -72,31 +75,31 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
 
     def update(self, gradients: Any) -> bool:
         self._check(gradients)
-        position = self.global_step.value()
+        position = self.global_step
         settings: Any = ()
         for source in self.sources:
             settings += (_reshape(_setting(source, position), ()),)
         steps: Any = ()
         for offset in self.offsets:
-            steps += (_reshape(position, ()) + self.numbers[offset],)
+            steps += (_reshape(position + self.numbers[offset], ()),)
 
-        for function, dtype, lazy, place, _, held, step, changing, numbers in self.calls:
+        for function, borrowed, dtype, lazy, place, _, held, step, changing, numbers in self.calls:
             targets = _picked(self.tensors, held)
             inputs = (
                 _cast(steps[step], dtype),
                 _all_cast(_picked(settings, changing), dtype),
                 _picked(self.numbers, numbers),
             )
-            grad = gradients[place]
+            grad, rows, old = gradients[place], None, targets
             if isinstance(grad, RowTensorInner):
                 values = _cast(grad.values, dtype)
                 if lazy:
-                    _update_rows(function, targets, grad.indices, values, inputs)
+                    rows = grad.indices
+                    grad, old = _summed_by_row(values, rows), _rows_of(targets, rows)
                 else:
-                    dense = ops.unsorted_segment_sum(values, grad.indices, targets[0].shape[0])
-                    _update_whole(function, targets, dense, inputs)
-            else:
-                _update_whole(function, targets, _cast(grad, dtype), inputs)
+                    grad = ops.unsorted_segment_sum(values, grad.indices, targets[0].shape[0])
+            new = function(old[0], _cast(grad, dtype), inputs[0], inputs[1], inputs[2], old[1:])
+            _store(targets, _copied(new, borrowed, self.one), rows)
 
         for at, step in self.counts:
             _fill(self.tensors[at], steps[step])
@@ -113,7 +116,7 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
                 f"Expected a tuple of {self.count} gradients, one for each of "
                 f"optimizer.parameters, but got {len(gradients)}."
             )
-        for _, _, _, place, name, held, _, _, _ in self.calls:
+        for _, _, _, _, place, name, held, _, _, _ in self.calls:
             grad, shape = gradients[place], self.tensors[held[0]].shape
             if grad is None:
                 raise ValueError(
@@ -151,26 +154,31 @@ def _fill(target: Any, value: Any) -> None:
     _assign(target, ops.broadcast_to(_cast(value, target.dtype), target.shape))
 
 
-def _update_whole(function: Any, targets: Any, grad: Any, inputs: Any) -> None:
-    # A rule may return one of its inputs, which must then keep the value from before the step.
-    old: Any = ()
-    for target in targets:
-        old += (target.value(),)
-    new = function(old[0], grad, inputs[0], inputs[1], inputs[2], old[1:])
-    for at in range(len(targets)):
-        _assign(targets[at], new[at])
-
-
-def _update_rows(function: Any, targets: Any, rows: Any, values: Any, inputs: Any) -> None:
+def _summed_by_row(values: Any, rows: Any) -> Any:
     # A repeated row is updated once for each mention, alike. That keeps every shape static.
     places = ops.unique(rows)[1]
-    grad = _gather(ops.unsorted_segment_sum(values, places, rows.shape[0]), places, 0)
-    old: Any = ()
-    for target in targets:
-        old += (_gather(target, rows, 0) if target.ndim else target.value(),)
-    new = function(old[0], grad, inputs[0], inputs[1], inputs[2], old[1:])
+    return _gather(ops.unsorted_segment_sum(values, places, rows.shape[0]), places, 0)
+
+
+def _rows_of(tensors: Any, rows: Any) -> Any:
+    taken: Any = ()
+    for tensor in tensors:
+        taken += (_gather(tensor, rows, 0) if tensor.ndim else tensor,)
+    return taken
+
+
+def _copied(results: Any, borrowed: Any, one: Any) -> Any:
+    own: Any = ()
+    for at in range(len(results)):
+        result = results[at]
+        own += (result * _cast(one, result.dtype) if borrowed[at] else result,)
+    return own
+
+
+def _store(targets: Any, results: Any, rows: Any) -> None:
     for at in range(len(targets)):
-        if targets[at].ndim:
-            ops.scatter_update(targets[at], rows, new[at])
+        result = ops.depend(results[at], results)  # Nothing is written until all is computed.
+        if rows is not None and targets[at].ndim:
+            ops.scatter_update(targets[at], rows, result)
         else:
-            _assign(targets[at], new[at])
+            _assign(targets[at], result)

@@ -59,12 +59,17 @@ OPERATIONS = {
     "float32": mindspore.float32,
     "float64": mindspore.float64,
 }
+# Run on these, an update shows which of its results may be an input, or a view of one.
+_FOLLOWING_MEMORY = dict.fromkeys(OPERATIONS, lambda *operands: False) | dict.fromkeys(
+    ("reshape", "broadcast_to", "permute_dims", "astype"), lambda x, _: x
+)
 
 
 class Call(NamedTuple):
     """One parameter's update. The integers are places in the lists of a `Plan`."""
 
     function: Any
+    borrowed: tuple[bool, ...]  # which results must be copied before anything is assigned
     dtype: Any
     lazy: bool
     gradient: int
@@ -96,6 +101,9 @@ class Plan:
 
         batches = groups.batches()
         self.evaluating = self._number(binding.stepper.evaluating, "bool")
+        self.one = self._number(
+            1.0, "float32"
+        )  # The compiler would drop a product with a constant.
         self.has_eval_mode = any(type(each.rule).to_eval is not Rule.to_eval for each in batches)
         places = {slot: index for index, slot in enumerate(groups.slots)}
         rules = {slot: each.rule for each in batches for slot in each.slots}
@@ -175,13 +183,22 @@ class Plan:
                 nonzero=changing.keys() - {"lr"},
             )
             numbers = tuple(self._number(each, dtype) for each in graph.numbers)
-            self._made[key] = graph.function(OPERATIONS), numbers
-        function, numbers = self._made[key]
+            borrowed = graph.function(_FOLLOWING_MEMORY)(
+                True,
+                False,
+                False,
+                [False] * len(changing),
+                [False] * len(numbers),
+                [True] * len(specs),
+            )
+            self._made[key] = graph.function(OPERATIONS), borrowed, numbers
+        function, borrowed, numbers = self._made[key]
         tensors = tuple(map(self._tensor, (slot.param, *state.values())))
         sources = tuple(map(self._source, changing.values()))
         self.calls.append(
             Call(
                 function,
+                borrowed,
                 OPERATIONS[dtype],
                 batch.lazy,
                 gradient,

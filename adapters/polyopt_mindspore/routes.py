@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.sparse_tensor import RowTensorInner
 
 from polyopt.backend import HOST
@@ -17,6 +17,21 @@ from polyopt_mindspore.graph import GraphStep
 from polyopt_mindspore.groups import Groups
 from polyopt_mindspore.loading import Watch
 from polyopt_mindspore.plan import Plan
+
+
+class _Refusal(nn.Cell):  # type: ignore[misc]
+    """Raises an error while it is being compiled."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+
+        def fail() -> None:
+            raise error
+
+        self.fail = ops.constexpr(fail, reuse_result=False)
+
+    def construct(self, gradients: Sequence[Array]) -> Any:
+        return self.fail()
 
 
 class Routes(nn.Cell):  # type: ignore[misc]
@@ -51,12 +66,15 @@ class Routes(nn.Cell):  # type: ignore[misc]
         # The compiler would compile a method or a property, but it runs this.
         if name != "graph_to_compile":
             return super().__getattr__(name)
-        if self.binding.stepper.dispatcher.engine == "fused":
-            raise RuntimeError(
-                "A compiled graph runs MindSpore's own operations, so it cannot be fused. Use "
-                "engine='auto', or call the optimizer outside graph mode and jit."
-            )
-        self._keep_graph(self._current_graph(), compiled=True)
+        try:
+            if self.binding.stepper.dispatcher.engine == "fused":
+                raise RuntimeError(
+                    "A compiled graph runs MindSpore's own operations, so it cannot be fused. Use "
+                    "engine='auto', or call the optimizer outside graph mode and jit."
+                )
+            self._keep_graph(self._current_graph(), compiled=True)
+        except Exception as error:  # From here, the compiler would report a missing attribute.
+            return _Refusal(error)
         return self._graph
 
     def _plan(self) -> Plan:

@@ -13,6 +13,11 @@ mindspore.device_context.cpu.op_tuning.threads_num(1)
 device()  # Tests do arithmetic before they build an optimizer.
 
 
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The graph compiler leaves reports in the working directory.
+
+
 @pytest.fixture
 def graph_mode():
     mindspore.set_context(mode=mindspore.GRAPH_MODE)

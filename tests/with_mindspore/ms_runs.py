@@ -21,6 +21,7 @@ _BUSY = {
     "ProximalAdagrad": {"l1": 0.01},
     "AdEMAMix": {"alpha_warmup": 5, "beta3_warmup": 5},
     "RAdam": {"betas": (0.9, 0.99)},
+    "AdaBelief": {"betas": (0.9, 0.99)},
     "LARS": {"trust_coefficient": 0.5},
     "ScheduleFreeAdamW": {"warmup_steps": 3},
 }
