@@ -1,6 +1,7 @@
 """A whole training step of a small transformer: forward, backward and update.
 
 Here the framework's worker threads are awake when the update starts, and compete with polyopt's.
+The update is a small part of the step, so all entrants train one model, in the same memory.
 """
 
 import functools
@@ -26,11 +27,10 @@ def torch_contest() -> Contest:
 
     import polyopt_torch
 
+    layers = [nn.TransformerEncoderLayer(*ENCODER, batch_first=True) for _ in range(LAYERS)]
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
+
     def trainer(cls: Any) -> Step:
-        layers = [nn.TransformerEncoderLayer(*ENCODER, batch_first=True) for _ in range(LAYERS)]
-        model = nn.Sequential(
-            nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY)
-        )
         optimizer, tokens = cls(model.parameters(), lr=1e-5), torch.tensor(TOKENS)
 
         def step() -> None:
@@ -50,11 +50,10 @@ def paddle_contest() -> Contest:
 
     import polyopt_paddle
 
+    layers = [nn.TransformerEncoderLayer(*ENCODER) for _ in range(LAYERS)]
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
+
     def trainer(cls: Any) -> Step:
-        layers = [nn.TransformerEncoderLayer(*ENCODER) for _ in range(LAYERS)]
-        model = nn.Sequential(
-            nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY)
-        )
         optimizer, tokens = cls(1e-5, parameters=model.parameters()), paddle.to_tensor(TOKENS)
 
         def step() -> None:
@@ -82,11 +81,10 @@ def mindspore_contest() -> Contest:
                 ops.reshape(scores, (-1, VOCABULARY)), ops.reshape(tokens, (-1,))
             )
 
+    layers = [nn.TransformerEncoderLayer(*ENCODER, batch_first=True) for _ in range(LAYERS)]
+    model = nn.SequentialCell(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Dense(WIDTH, VOCABULARY))
+
     def trainer(cls: Any) -> Step:
-        layers = [nn.TransformerEncoderLayer(*ENCODER, batch_first=True) for _ in range(LAYERS)]
-        model = nn.SequentialCell(
-            nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Dense(WIDTH, VOCABULARY)
-        )
         params, tokens = model.trainable_params(), Tensor(TOKENS.astype(np.int32))
         train = nn.TrainOneStepCell(nn.WithLossCell(model, Loss()), cls(params, 1e-5))
 

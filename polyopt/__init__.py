@@ -1,9 +1,11 @@
 """One optimizer for PyTorch, PaddlePaddle, MindSpore and plain arrays."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from polyopt import onnx, scalar
 from polyopt.arrays import Optimizer
 from polyopt.checkpoint.contents import Checkpoint
-from polyopt.checkpoint.file import load
 from polyopt.errors import CheckpointError, FallbackWarning, MigrationWarning
 from polyopt.rule import Rule
 from polyopt.rules import (
@@ -31,6 +33,19 @@ from polyopt.rules import (
     Rprop,
     ScheduleFreeAdamW,
 )
+
+if TYPE_CHECKING:
+    from polyopt.migration.conversion import convert
+    from polyopt.migration.source import load
+else:
+
+    def __getattr__(name: str) -> object:
+        """A script that only trains need not load the file readers."""
+        homes = {"convert": "conversion", "load": "source"}
+        if name not in homes:
+            raise AttributeError(f"module 'polyopt' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"polyopt.migration.{homes[name]}"), name)
+
 
 __all__ = [
     "ASGD",
@@ -62,6 +77,7 @@ __all__ = [
     "Rprop",
     "Rule",
     "ScheduleFreeAdamW",
+    "convert",
     "load",
     "onnx",
     "scalar",

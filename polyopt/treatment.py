@@ -31,3 +31,9 @@ class Treatment:
 
 
 UNTREATED = Treatment()
+# What `without=` can name, and the fields of a treatment that each stands for.
+TREATMENTS = {
+    "loss_scale": ("loss_scale",),
+    "penalties": ("l1", "l2"),
+    "centralization": ("centralize",),
+}

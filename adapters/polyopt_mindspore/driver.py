@@ -11,7 +11,8 @@ from mindspore import Parameter, Tensor
 from polyopt.dtypes import NumpyArray
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver, NoKernelError
-from polyopt_mindspore.backend import BACKEND, absorb_first_error
+from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.backend import device as start
 
 _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU operator|not support")
 
@@ -23,7 +24,7 @@ class MindSporeDriver(Driver):
         super().__init__(device)
         if device != "cpu":
             mindspore.set_device({"gpu": "GPU", "ascend": "Ascend"}[device.lower()])
-        absorb_first_error()
+        start()
 
     def _tensor(self, array: NumpyArray) -> Tensor:
         if array.dtype.name == "bfloat16":

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from polyopt.adapter.record import check_same_rule
+from polyopt.adapter.recuts import fitted
 from polyopt.adapter.storage import check_master, install, snapshot
 from polyopt.backend import Backend
 from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup
-from polyopt.checkpoint.matching import ModelTensor, match, with_stated_layouts
+from polyopt.checkpoint.matching import ModelTensor, match, renamed, with_stated_layouts
 from polyopt.compiler.traits import traits
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.dialect import Dialect
@@ -24,14 +25,7 @@ from polyopt.rule import Array, Rule, from_record, to_record
 from polyopt.rules import BUILT_IN
 from polyopt.slot import Slot, stored_layout
 from polyopt.state import Spec, state_layout
-from polyopt.treatment import Treatment
-
-# What `without=` can name, and the fields of a treatment that each stands for.
-_TREATMENTS = {
-    "loss_scale": ("loss_scale",),
-    "penalties": ("l1", "l2"),
-    "centralization": ("centralize",),
-}
+from polyopt.treatment import TREATMENTS, Treatment
 
 
 class Options(TypedDict, total=False):
@@ -279,22 +273,24 @@ class Arrival:
                 f"Unknown argument {listing(sorted(unknown))}. Expected {listing(Options.__annotations__)}."
             )
         self._without = without = set(options.get("without", ()))
-        if not without <= {"clipping", *_TREATMENTS}:
+        if not without <= {"clipping", *TREATMENTS}:
             raise ValueError(
-                f"without= takes a list of {listing(['clipping', *_TREATMENTS])}, not {options['without']!r}."
+                f"without= takes a list of {listing(['clipping', *TREATMENTS])}, not {options['without']!r}."
             )
-        self.checkpoint = checkpoint
         stated = options.get("transposed", {})
-        self._model = with_stated_layouts(model, stated)
-        self._matches = match(checkpoint, self._model, framework, options.get("rename"), stated)
+        model = with_stated_layouts(model, stated)
+        classes = (*options.get("rules", ()), *BUILT_IN)
+        checkpoint = fitted(renamed(checkpoint, options.get("rename")), model, classes)
+        self.checkpoint = checkpoint
+        self._matches = match(checkpoint, model, framework, stated)
+        self._model = [target for target, _ in self._matches]
         targets = {name: target for target, name in self._matches}
         self._names: dict[Array, str] = {id(target.tensor): name for target, name in self._matches}
 
-        classes = (*options.get("rules", ()), *BUILT_IN)
         self._dropped = {
             field: getattr(Treatment, field)
             for name in without - {"clipping"}
-            for field in _TREATMENTS[name]
+            for field in TREATMENTS[name]
         }
         self.groups = [
             ArrivingGroup(
@@ -382,7 +378,7 @@ class Arrival:
                 {field: getattr(each, field) for field in fields}
                 for each in (group.treatment, treatment)
             )  # type: ignore[misc]
-            for what, fields in _TREATMENTS.items()
+            for what, fields in TREATMENTS.items()
         }
         settings["clipping"] = (
             group.clipping and group.clipping.describe(),

@@ -9,8 +9,21 @@ from polyopt.dtypes import NumpyArray
 from polyopt.treatment import Treatment
 
 Role = Literal["parameter", "frozen", "buffer"]
-# What the layer's type says of a weight: that it is a Linear's matrix, that it is not, or nothing.
-Layer = Literal["linear", "known", "unknown"]
+# The kind of layer that a weight belongs to. A Linear's matrix is "linear" when held as (out, in),
+# and "in-out" when held the other way round, as GPT-2's is. "plain" is stored alike in every
+# framework. A live model's layer of another type is "unknown"; a file leaves most "unstated".
+Layer = Literal[
+    "linear",
+    "in-out",
+    "embedding",
+    "norm",
+    "conv1d",
+    "prelu",
+    "plain",
+    "unknown",
+    "unstated",
+    "known",
+]
 
 
 @dataclass(frozen=True)
@@ -71,4 +84,5 @@ class Checkpoint:
     def __repr__(self) -> str:
         rules = sorted({group.rule["name"] for group in self.groups})
         step = max((state.step for state in self.state.values()), default=0)
-        return f"<Checkpoint from {self.framework!r}: {len(self.weights)} tensors, {rules}, step {step}>"
+        contents = f"{len(self.weights)} tensors, {rules}, step {step}"
+        return f"<Checkpoint from {self.framework!r}: {contents}>"

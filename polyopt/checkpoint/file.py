@@ -9,9 +9,10 @@ from typing import Any, Literal, get_type_hints
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup, TensorInfo
+from polyopt.checkpoint.formats import reading, writing
+from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.dialects.codec import ParameterState
 from polyopt.dtypes import NumpyArray
 from polyopt.errors import CheckpointError, listing
@@ -19,6 +20,7 @@ from polyopt.options import Count, NonNegative, UnfitError, conform, describe
 from polyopt.treatment import Treatment
 
 FORMAT_VERSION = 1
+FILE_NAME = "run.safetensors"  # in a folder that `convert` writes
 _METADATA_KEY = "polyopt"
 
 
@@ -48,25 +50,32 @@ def _flatten(checkpoint: Checkpoint) -> tuple[dict[str, NumpyArray], dict[str, A
         "schedule_position": checkpoint.schedule_position,
         "evaluating": checkpoint.evaluating,
     }
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    return {key: np.asarray(array, order="C") for key, array in arrays.items()}, description
+    return arrays, description
+
+
+def write(checkpoint: Checkpoint, path: Path, progress: Progress | None = None) -> None:
+    """Write straight to `path`, a tensor at a time."""
+    arrays, description = _flatten(checkpoint)
+    writing.write("safetensors", path, arrays, {_METADATA_KEY: json.dumps(description)}, progress)
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
+
+
+def temporary_beside(path: Path) -> Path:
+    return path.with_name(f".polyopt-{secrets.token_hex(8)}.tmp")
 
 
 def save(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
     """Write under a temporary name, and rename once the data is on disk."""
-    arrays, description = _flatten(checkpoint)
     target = Path(path).resolve()
-    temporary = target.with_name(f".polyopt-{secrets.token_hex(8)}.tmp")
-    temporary.touch(exist_ok=False)
+    temporary = temporary_beside(target)
     try:
-        mode = temporary.stat().st_mode  # safetensors makes its files private.
-        safetensors.numpy.save_file(arrays, temporary, {_METADATA_KEY: json.dumps(description)})
-        temporary.chmod(mode)
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
+        write(checkpoint, temporary)
+        sync(temporary)
         temporary.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Could not write {str(path)!r}: {error}") from None
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -134,31 +143,27 @@ def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
     return checkpoint
 
 
-def load(path: str | os.PathLike[str]) -> Checkpoint:
-    """Read a file that `Checkpoint.save` wrote. Nothing in it is run or imported."""
-    shown = repr(os.fspath(path))
-    with open(path, "rb"):  # Python's own errors for a missing file or a folder are the clearest.
-        pass
+def find(path: Path) -> Path | None:
+    """Return the file if it is one of ours, or ours inside it if it is a folder."""
+    file = path / FILE_NAME if path.is_dir() else path
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            text = (file.metadata() or {}).get(_METADATA_KEY)
-            if text is None:
-                raise CheckpointError(
-                    f"{shown} is a safetensors file, but not a polyopt checkpoint. Load it into "
-                    "its model, and save the run with an adapter's export()."
-                )
-            description = json.loads(text)
-            if _get(description, "format", int) > FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{shown} has format version {description['format']}, but this polyopt reads "
-                    f"versions up to {FORMAT_VERSION}. Upgrade polyopt."
-                )
-            return _assemble(description, {key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{shown} is not a whole safetensors file ({str(error)!r}). It may be cut short, or a "
-            "framework's own checkpoint: load that in its framework, and call the adapter's export()."
-        ) from None
+        with safetensors.safe_open(file, framework="numpy") as opened:
+            return file if _METADATA_KEY in (opened.metadata() or {}) else None
+    except (OSError, safetensors.SafetensorError):  # The general reader will say what is wrong.
+        return None
+
+
+def read(path: Path) -> Checkpoint:
+    """Read a file that `find` found. Its arrays stay mapped."""
+    shown, contents = repr(os.fspath(path)), reading.read(path)
+    try:
+        description = json.loads(contents.metadata[_METADATA_KEY])
+        if _get(description, "format", int) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{shown} has format version {description['format']}, but this polyopt reads "
+                f"versions up to {FORMAT_VERSION}. Upgrade polyopt."
+            )
+        return _assemble(description, contents.tree)
     except CheckpointError:
         raise
     except (

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from polyopt.rule import Array
 from polyopt.state import Spec
 
 # Only torch counts a BatchNorm's batches, and reads the count only when momentum is None.
-_BATCH_COUNTER = "num_batches_tracked"
+BATCH_COUNTER = "num_batches_tracked"
+LINEAR = frozenset({"linear", "in-out"})
+
+C = TypeVar("C", bound=Checkpoint)
 
 
 @dataclass(frozen=True)
@@ -81,28 +84,46 @@ class Match(NamedTuple):
     name: str
 
 
-def match(
-    checkpoint: Checkpoint,
-    model: Sequence[ModelTensor],
-    framework: str,
-    rename: Mapping[str, str] | Callable[[str], str] | None,
-    stated: Iterable[str] = (),
-) -> list[Match]:
-    """Pair every tensor of the model with one of the checkpoint, or raise."""
-    renamed = rename if callable(rename) else lambda name: (rename or {}).get(name, name)
-    saved: dict[str, str] = {}
+def renamed(checkpoint: C, rename: Mapping[str, str] | Callable[[str], str] | None) -> C:
+    """Return the checkpoint under other names, sharing its arrays."""
+    if not rename:
+        return checkpoint
+    new = rename if callable(rename) else lambda name: rename.get(name, name)
+    owners: dict[str, str] = {}
     for name, info in checkpoint.tensors.items():
-        for alias in map(renamed, (name, *info.aliases)):
-            if saved.setdefault(alias, name) != name:
+        for alias in map(new, (name, *info.aliases)):
+            if owners.setdefault(alias, name) != name:
                 raise CheckpointError(
-                    f"`rename` gives {saved[alias]!r} and {name!r} the same name, {alias!r}."
+                    f"Renaming gives {owners[alias]!r} and {name!r} the same name, {alias!r}. "
+                    "Keep them apart."
                 )
+    return replace(
+        checkpoint,
+        weights={new(name): each for name, each in checkpoint.weights.items()},
+        tensors={
+            new(name): replace(info, aliases=tuple(map(new, info.aliases)))
+            for name, info in checkpoint.tensors.items()
+        },
+        groups=[
+            replace(group, parameters=tuple(map(new, group.parameters)))
+            for group in checkpoint.groups
+        ],
+        state={new(name): each for name, each in checkpoint.state.items()},
+    )
 
+
+def pair(
+    checkpoint: Checkpoint, model: Sequence[ModelTensor], option: str
+) -> tuple[list[Match], list[str]]:
+    """Pair tensors by name, or raise. Also return the batch counters that one side lacks."""
+    saved = {
+        alias: name for name, info in checkpoint.tensors.items() for alias in (name, *info.aliases)
+    }
     matches: dict[str, Match] = {}
     missing = []
     for target in model:
         found = {saved[name] for name in target.names if name in saved}
-        if len(found) > 1 or found & matches.keys():
+        if len(found) > 1 or any(name in matches for name in found):
             raise CheckpointError(
                 f"{target.names[0]!r} is tied to another tensor in only one of the checkpoint and "
                 "the model. Tie the same weights in both."
@@ -110,20 +131,29 @@ def match(
         matches |= {name: Match(target, name) for name in found}
         missing += [] if found else [target.names[0]]
     surplus = [name for name in checkpoint.tensors if name not in matches]
-    counters = [name for name in missing + surplus if name.rpartition(".")[2] == _BATCH_COUNTER]
+    counters = [name for name in missing + surplus if name.rpartition(".")[2] == BATCH_COUNTER]
     if len(counters) < len(missing + surplus):
         missing, surplus = (sorted(set(names) - set(counters)) for names in (missing, surplus))
         raise CheckpointError(
             f"The checkpoint and the model must have the same tensors. Only in the model: "
             f"{listing(missing)}. Only in the checkpoint: {listing(surplus)}. Build the same "
-            "model, or map the checkpoint's names to the model's with rename=."
+            f"model, or map the checkpoint's names to the model's with {option}."
         )
-    settled = set(stated)
-    for target, name in matches.values():
-        crossing = checkpoint.framework != framework and not settled & set(target.names)
-        _check_tensor(
-            checkpoint, target, name, crossing and "paddle" in (framework, checkpoint.framework)
-        )
+    return list(matches.values()), counters
+
+
+def match(
+    checkpoint: Checkpoint, model: Sequence[ModelTensor], framework: str, stated: Iterable[str] = ()
+) -> list[Match]:
+    """Pair every tensor of a live model with one of the checkpoint, or raise."""
+    matches, counters = pair(checkpoint, model, "rename=")
+    settled, frameworks = set(stated), {framework, checkpoint.framework}
+    for at, (target, name) in enumerate(matches):
+        if {target.layer, checkpoint.tensors[name].layer} == {"linear", "in-out"}:
+            target = replace(target, transposed=not target.transposed)
+            matches[at] = Match(target, name)
+        crossing = "paddle" in frameworks and len(frameworks) > 1
+        _check_tensor(checkpoint, target, name, crossing and settled.isdisjoint(target.names))
     if counters:
         warnings.warn(
             f"Only torch counts a BatchNorm's batches, so {listing(counters)} was not carried "
@@ -131,7 +161,17 @@ def match(
             MigrationWarning,
             stacklevel=4,
         )
-    return list(matches.values())
+    return matches
+
+
+def check_digits(name: str, saved: NumpyArray, wanted: str) -> None:
+    """Raise unless the model's type holds the saved values exactly."""
+    exact = wanted in ("float32", "float64") and FLOAT_SIZES.get(saved.dtype.name) == 2
+    if not exact and not np.can_cast(saved.dtype, numpy_dtype(wanted), "safe"):
+        raise CheckpointError(
+            f"{name!r} is {saved.dtype} in the checkpoint, and would lose digits as the model's "
+            f"{wanted}. Build the model in {saved.dtype}; you can cast it afterwards."
+        )
 
 
 def _check_tensor(checkpoint: Checkpoint, target: ModelTensor, name: str, may_flip: bool) -> None:
@@ -149,15 +189,14 @@ def _check_tensor(checkpoint: Checkpoint, target: ModelTensor, name: str, may_fl
         )
     layers = {checkpoint.tensors[name].layer, target.layer}
     square = saved.ndim == 2 and saved.shape[0] == saved.shape[1] > 1
-    if may_flip and square and "linear" in layers and len(layers) > 1:
+    if "unstated" in layers:  # The model's layer speaks for both.
+        doubtful = "unknown" in layers
+    else:
+        doubtful = bool(layers & LINEAR and layers - LINEAR)
+    if may_flip and square and doubtful:
         raise CheckpointError(
-            f"{shown!r} is a square matrix that belongs to a Linear layer in only one of the "
-            f"checkpoint and the model, so its orientation is uncertain. To settle it, {remedy}."
+            f"{shown!r} is a square matrix that is not known to belong to the same kind of layer "
+            f"in the checkpoint and the model, so its orientation is uncertain. To settle it, "
+            f"{remedy}."
         )
-    wanted = target.spec.dtype
-    exact = wanted in ("float32", "float64") and FLOAT_SIZES.get(saved.dtype.name) == 2
-    if not exact and not np.can_cast(saved.dtype, numpy_dtype(wanted), "safe"):
-        raise CheckpointError(
-            f"{shown!r} is {saved.dtype} in the checkpoint, and would lose digits as the model's "
-            f"{wanted}. Build the model in {saved.dtype}; you can cast it afterwards."
-        )
+    check_digits(shown, saved, target.spec.dtype)

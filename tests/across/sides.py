@@ -1,13 +1,14 @@
 """One network and one training loop in each framework. Arrays go in and out in torch's layout."""
 
 import functools
-import os
+import itertools
 import warnings
 
 import numpy as np
 
 import polyopt
-from problems import RowNormalized, gradients, rate_factor, weights
+from polyopt.rules import BUILT_IN
+from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 FRAMEWORKS = ("torch", "paddle", "mindspore")
 SHAPES = {
@@ -27,8 +28,20 @@ STATISTICS = {"batch.running_mean": (8,), "batch.running_var": (8,)}
 START = dict(zip(SHAPES, weights(SHAPES.values()), strict=True)) | {
     name: 0.5 + abs(value) for name, value in zip(STATISTICS, weights([(8,)] * 2), strict=True)
 }
-GRADIENTS = [dict(zip(SHAPES, each, strict=True)) for each in gradients(20, SHAPES.values())]
+GRADIENTS = [dict(zip(SHAPES, each, strict=True)) for each in gradients(40, SHAPES.values())]
+MATRICES = [name for name, shape in SHAPES.items() if len(shape) == 2]
+DIRECTIONS = list(itertools.permutations(FRAMEWORKS, 2))
 TOKENS = np.arange(24).reshape(4, 6) * 5 % 8
+
+
+def on_matrices(rule):
+    return dict.fromkeys(MATRICES, rule) | {...: polyopt.AdamW(lr=0.02, weight_decay=0)}
+
+
+ORIENTED = [polyopt.Adafactor(beta1=0.9), polyopt.Muon(lr=0.02), RowNormalized()]
+SETUPS = {cls.name: {...: cls()} for cls in BUILT_IN}
+SETUPS |= {"SGD": {...: polyopt.SGD(momentum=0.9)}, "SAG": {...: polyopt.SAG(batches=3)}}
+SETUPS |= {rule.name: on_matrices(rule) for rule in ORIENTED}
 
 
 class Side:
@@ -56,32 +69,52 @@ class Side:
             self.step(optimizer, params, given)
         return [self.read(param) for param in params]
 
-    def train(self, steps, *, source=None, target=None, rules=None, native=None):
-        """Take recorded steps with polyopt's `rules` or a `native` class, between checkpoints."""
-        model, optimizer = self.model(), None
+    def build(self, model, rules, native):
         params = {name: self.tensor(model, name) for name in SHAPES}
         if native:
-            optimizer = self.native(list(params.values()), *native)
-        elif rules:
-            groups = {}
-            for name, param in params.items():
-                groups.setdefault(rules.get(name, rules[...]), []).append(param)
-            groups = [{"params": members, "rule": rule} for rule, members in groups.items()]
-            optimizer = self.optimizer(groups, rules[...], model=model)
+            name, arguments, *chosen = native
+            return self.native([params[key] for key in (chosen or params)], name, arguments)
+        groups = {}
+        for name, param in params.items():
+            groups.setdefault(rules.get(name, rules[...]), []).append(param)
+        groups = [{"params": members, "rule": rule} for rule, members in groups.items()]
+        return self.optimizer(groups, rules[...], model=model)
+
+    def train(
+        self, steps, *, source=None, target=None, rules=None, native=None, code=None, files=None
+    ):
+        """Take recorded steps with polyopt's `rules`, a `native` class, or what `code` builds.
+
+        `source` and `target` are checkpoints. `files` is a folder for the framework's own files.
+        """
+        model, scope = self.model(), {}
+        optimizer = self.build(model, rules, native) if rules or native else None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Only torch counts a BatchNorm's batches")
-            if source is None:
+            if code:
+                exec(code, scope := {"model": model, "RowNormalized": RowNormalized})
+                optimizer = scope["optimizer"]
+            elif source is None:
                 for name, value in START.items():
                     self.write(self.tensor(model, name), self.to_native(name, value))
-            elif optimizer is None:
-                optimizer = self.adapter.resume(polyopt.load(source), model, rules=[RowNormalized])
             else:
-                self.adapter.restore(polyopt.load(source), model, optimizer)
+                checkpoint = (
+                    source if isinstance(source, polyopt.Checkpoint) else polyopt.load(source)
+                )
+                if optimizer is None:
+                    optimizer = self.adapter.resume(checkpoint, model, rules=[RowNormalized])
+                else:
+                    self.adapter.restore(checkpoint, model, optimizer)
         for step in steps:
             given = [self.to_native(name, grad) for name, grad in GRADIENTS[step].items()]
-            self.step(optimizer, list(params.values()), given)
+            self.step(optimizer, [self.tensor(model, name) for name in SHAPES], given)
+            if hasattr(scope.get("scheduler"), "step"):
+                scope["scheduler"].step()
         if target:
             self.adapter.export(model, optimizer).save(target)
+        if files:
+            files.mkdir()
+            self.save(files, model, optimizer)
         found = {
             name: self.from_native(name, self.read(self.tensor(model, name))) for name in START
         }
@@ -113,7 +146,8 @@ class Torch(Side):
         return self.adapter.Optimizer(params, rule, **options)
 
     def native(self, params, name, arguments):
-        return getattr(self.torch.optim, name)(params, **arguments)
+        family = self.adapter.transformers if "." in name else self.torch.optim
+        return getattr(family, name.rpartition(".")[2])(params, **arguments)
 
     def step(self, optimizer, params, grads):
         for param, grad in zip(params, grads, strict=True):
@@ -125,6 +159,11 @@ class Torch(Side):
 
     def write(self, tensor, array):
         tensor.data.copy_(self.torch.tensor(array))
+
+    def save(self, folder, model, optimizer):
+        self.torch.save(model.state_dict(), folder / "model.pt")
+        if optimizer:
+            self.torch.save(optimizer.state_dict(), folder / "optimizer.pt")
 
 
 class Paddle(Side):
@@ -142,6 +181,7 @@ class Paddle(Side):
 
     def model(self):
         nn = self.paddle.nn
+        self.paddle.utils.unique_name.switch()  # as in a new process
         layers = {"table": nn.Embedding(8, 8), "conv": nn.Conv1D(8, 8, 3)}
         layers |= {"batch": nn.BatchNorm1D(8), "norm": nn.LayerNorm(8)}
         model = nn.LayerDict(layers | {"square": nn.Linear(8, 8), "head": nn.Linear(8, 5)})
@@ -176,6 +216,11 @@ class Paddle(Side):
     def write(self, tensor, array):
         tensor.set_value(array)
 
+    def save(self, folder, model, optimizer):
+        self.paddle.save(model.state_dict(), str(folder / "model.pdparams"))
+        if optimizer:
+            self.paddle.save(optimizer.state_dict(), str(folder / "optimizer.pdopt"))
+
 
 class MindSpore(Side):
     spelling = (
@@ -187,12 +232,12 @@ class MindSpore(Side):
     )
 
     def __init__(self):
-        os.environ["GLOG_v"] = "3"  # noqa: SIM112
         import mindspore
 
         import polyopt_mindspore
 
         self.mindspore, self.adapter = mindspore, polyopt_mindspore
+        polyopt_mindspore.backend.device()  # It absorbs the first operation's error.
 
     def to_native(self, name, array):
         return array[:, :, None] if name == "conv.weight" else array
@@ -221,7 +266,10 @@ class MindSpore(Side):
         return self.adapter.Optimizer(params, rule, **options)
 
     def native(self, params, name, arguments):
-        return functools.reduce(getattr, name.split("."), self.mindspore.nn)(params, **arguments)
+        from mindspore.experimental import optim
+
+        family = optim if "." in name else self.mindspore.nn
+        return getattr(family, name.rpartition(".")[2])(params, **arguments)
 
     def step(self, optimizer, params, grads):
         given = {id(param): grad for param, grad in zip(params, grads, strict=True)}
@@ -233,10 +281,20 @@ class MindSpore(Side):
     def write(self, tensor, array):
         tensor.set_data(self.mindspore.Tensor(array))
 
+    def save(self, folder, model, optimizer):
+        self.mindspore.save_checkpoint(model, str(folder / "model.ckpt"))
+        if optimizer:
+            self.mindspore.save_checkpoint(optimizer, str(folder / "optimizer.ckpt"))
+
 
 @functools.cache
 def _side(framework):
     return dict(zip(FRAMEWORKS, (Torch, Paddle, MindSpore), strict=True))[framework]()
+
+
+def distance(found, expected):
+    """Return how far apart two models are, as a share of the way that `expected` has come."""
+    return drift(*([each[name] for name in START] for each in (found, expected, START)))
 
 
 def call(framework, method, *arguments, **keywords):

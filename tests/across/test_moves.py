@@ -4,29 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from sides import FRAMEWORKS, SHAPES, START
+from sides import DIRECTIONS, FRAMEWORKS, ORIENTED, SETUPS, distance, on_matrices
 
 import polyopt
-from polyopt.rules import BUILT_IN
-from problems import RowNormalized, drift
 
 FIRST, SECOND, WHOLE = range(10), range(10, 20), range(20)
-MATRICES = [name for name, shape in SHAPES.items() if len(shape) == 2]
-DIRECTIONS = list(itertools.permutations(FRAMEWORKS, 2))
-
-
-def on_matrices(rule):
-    return dict.fromkeys(MATRICES, rule) | {...: polyopt.AdamW(lr=0.02, weight_decay=0)}
-
-
-ORIENTED = [polyopt.Adafactor(beta1=0.9), polyopt.Muon(lr=0.02), RowNormalized()]
-SETUPS = {cls.name: {...: cls()} for cls in BUILT_IN}
-SETUPS |= {"SGD": {...: polyopt.SGD(momentum=0.9)}, "SAG": {...: polyopt.SAG(batches=3)}}
-SETUPS |= {rule.name: on_matrices(rule) for rule in ORIENTED}
-
-
-def distance(found, expected):
-    return drift(*([each[name] for name in START] for each in (found, expected, START)))
 
 
 @pytest.mark.parametrize("name", SETUPS)

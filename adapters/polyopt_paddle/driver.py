@@ -1,0 +1,55 @@
+"""Build and step Paddle optimizers for `verify`, `compare` and the conformance suite."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from polyopt.checkpoint.formats.arrays import Named
+from polyopt.dtypes import NumpyArray
+from polyopt.rule import Array
+from polyopt.testing.driver import Driver, NoKernelError
+from polyopt_paddle.backend import BACKEND
+
+
+class PaddleDriver(Driver):
+    backend = BACKEND
+
+    def _tensor(self, array: NumpyArray) -> Any:
+        bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+        return paddle.to_tensor(np.array(bits, order="C"), place=self.device)
+
+    def _tensors(self, tree: Any) -> Any:
+        if isinstance(tree, Mapping):
+            return {key: self._tensors(value) for key, value in tree.items()}
+        if isinstance(tree, Named):
+            tensor = self._tensor(tree.array)
+            tensor.name = tree.name
+            return tensor
+        return self._tensor(tree) if isinstance(tree, np.ndarray) else tree
+
+    def parameter(self, name: str, array: NumpyArray) -> Array:
+        # Slots are numbered by a counter that outlives them. These must end in _0.
+        paddle.utils.unique_name.switch()
+        return paddle.base.framework.EagerParamBase.from_tensor(self._tensor(array), name=name)
+
+    def construct(
+        self, cls: Any, groups: list[dict[str, Any]], arguments: Mapping[str, Any]
+    ) -> Any:
+        plain = len(groups) == 1 and groups[0].keys() == {"params"}
+        return cls(parameters=groups[0]["params"] if plain else groups, **arguments)
+
+    def load(self, optimizer: Any, tree: Mapping[Any, Any]) -> None:
+        optimizer.set_state_dict(self._tensors(tree))
+
+    def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
+        for param, grad in zip(params, grads, strict=True):
+            param.clear_gradient(set_to_zero=False)
+            param.backward(self._tensor(grad))
+        try:
+            optimizer.step()
+        except RuntimeError as error:
+            if "is not registered" in str(error):
+                raise NoKernelError(str(error).strip().splitlines()[0]) from None
+            raise

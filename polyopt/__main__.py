@@ -1,0 +1,3 @@
+from polyopt.cli.commands import main
+
+main()

@@ -1,0 +1,192 @@
+"""The commands. A refusal is one line and exit status 2."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from typer import Argument, Option
+
+from polyopt.cli import arguments as given
+from polyopt.cli import showing
+from polyopt.dialects.catalogue import FRAMEWORKS, find_class
+from polyopt.errors import CheckpointError, listing
+from polyopt.migration import conversion, describing
+from polyopt.migration.folder import check_output
+from polyopt.migration.source import open_run
+from polyopt.testing import verification
+from polyopt.testing.worker import WorkerError
+
+app = typer.Typer(
+    help="Move training runs between PyTorch, Paddle and MindSpore, and compare their optimizers.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+_TARGET = "The target"
+_REFUSED = 2
+
+
+def _answer(
+    as_json: bool, show: Callable[[Mapping[str, Any]], None], work: Callable[[], Any]
+) -> Any:
+    try:
+        result = work()
+    except (CheckpointError, ImportError, OSError, WorkerError) as error:
+        if as_json:
+            showing.as_json({"verdict": "refused", "reason": str(error)})
+        showing.console(stderr=True).print(showing.safe(f"Refused: {error}"))
+        raise typer.Exit(_REFUSED) from None
+    (showing.as_json if as_json else show)(result)
+    return result
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    terminal = showing.console(stderr=True)
+    columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda count, total: bar.update(task, advance=count, total=total)
+
+
+@app.command()
+def inspect(
+    files: given.Files,
+    as_json: given.Json = False,
+    optimizer: given.Class = None,
+    set_: given.Settings = None,
+    group: given.Groups = None,
+    step: given.Step = None,
+    layer: given.Layers = None,
+    names: given.Names = None,
+    order: given.Order = None,
+    members: given.Members = None,
+    frozen: given.Frozen = None,
+    model_key: given.ModelKey = None,
+    optimizer_key: given.OptimizerKey = None,
+    weights_only: given.WeightsOnly = False,
+    mixed_steps: given.MixedSteps = False,
+) -> None:
+    """Say what checkpoint files hold, and what a conversion would still need to know."""
+    typed = dict(locals())
+    _answer(
+        as_json,
+        showing.inspection,
+        lambda: describing.describe_files(files, given.hints_from(typed)),
+    )
+
+
+def _target(name: str, metavar: str | None, text: str) -> Any:
+    return Option(name, metavar=metavar, help=text, rich_help_panel=_TARGET, show_default=False)
+
+
+@app.command()
+def convert(
+    files: given.Files,
+    to: Annotated[str, Option(metavar="|".join(conversion.TARGETS), help="Whose files to write.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
+    force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False,
+    as_json: given.Json = False,
+    template: Annotated[
+        Path | None,
+        _target(
+            "--template", "FILE", "The weights of a fresh target model, for its names and layouts."
+        ),
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        _target("--rename", "OLD=NEW", "Rename a tensor or a layer. * carries text over."),
+    ] = None,
+    target_layer: Annotated[
+        list[str] | None,
+        _target("--target-layer", "PATTERN=KIND", "Like --layer, for the target model."),
+    ] = None,
+    target_optimizer: Annotated[
+        str | None, _target("--target-optimizer", "CLASS", "Insist on this native class.")
+    ] = None,
+    approximate: Annotated[
+        bool, _target("--approximate", None, "Accept different mathematics.")
+    ] = False,
+    without: Annotated[
+        list[str] | None,
+        _target(
+            "--without", "WHAT", "Leave out clipping, loss_scale, penalties or centralization."
+        ),
+    ] = None,
+    optimizer: given.Class = None,
+    set_: given.Settings = None,
+    group: given.Groups = None,
+    step: given.Step = None,
+    layer: given.Layers = None,
+    names: given.Names = None,
+    order: given.Order = None,
+    members: given.Members = None,
+    frozen: given.Frozen = None,
+    model_key: given.ModelKey = None,
+    optimizer_key: given.OptimizerKey = None,
+    weights_only: given.WeightsOnly = False,
+    mixed_steps: given.MixedSteps = False,
+) -> None:
+    """Write a run as another framework's own files, and print the code that resumes it."""
+    typed = dict(locals())
+
+    def work() -> dict[str, Any]:
+        check_output(output, files, force)
+        with _progress() as progress:
+            return conversion.convert(
+                open_run(files, given.hints_from(typed)),
+                to,
+                output,
+                template=template,
+                rename=given.pairs(rename, "--rename"),
+                target_layer=given.pairs(target_layer, "--target-layer"),
+                target_optimizer=target_optimizer,
+                approximate=approximate,
+                without=without or (),
+                force=force,
+                progress=progress,
+            )
+
+    _answer(as_json, showing.conversion, work)
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A folder that convert wrote.")],
+    as_json: given.Json = False,
+) -> None:
+    """Step the real source and target optimizers on the same gradients. Exit 1 if they part."""
+    result = _answer(as_json, showing.verification, lambda: verification.verify(folder))
+    raise typer.Exit(result["verdict"] != "equivalent")
+
+
+@app.command()
+def explain(
+    optimizer: Annotated[str, Argument(metavar="CLASS", help="As mindspore.AdamWeightDecay.")],
+    to: Annotated[
+        list[str] | None, Option(metavar="|".join(FRAMEWORKS), help="Where to look for the same.")
+    ] = None,
+    set_: given.Settings = None,
+    as_json: given.Json = False,
+) -> None:
+    """Say what a class computes, and what computes the same in another framework."""
+
+    def work() -> dict[str, Any]:
+        if strangers := set(to or ()) - FRAMEWORKS.keys():
+            raise CheckpointError(f"--to takes {listing(FRAMEWORKS)}, not {listing(strangers)}.")
+        return describing.explain(find_class(optimizer), given.settings(set_), to or ())
+
+    _answer(as_json, showing.explanation, work)
+
+
+def main() -> None:
+    # An ordinary exit lets half-written output and child processes be cleared away.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    app(prog_name="polyopt")

@@ -1,0 +1,165 @@
+"""Results in the terminal. Text from users' files is escaped, and is never markup."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+_MOST_ROWS = 40
+_FINDINGS = ("inexact", "notes", "assumed", "synthesized", "dropped")
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def safe(value: object) -> str:
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(value))
+
+
+def say(text: str, style: str = "") -> None:
+    console().print(safe(text), style=style)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if isinstance(value, Mapping):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(_finite(result), indent=1, default=str))
+
+
+def table(headings: Sequence[str], rows: Sequence[Iterable[object]]) -> None:
+    shown = Table(box=None, pad_edge=False)
+    for heading in headings:
+        shown.add_column(heading, overflow="fold")
+    for row in rows[:_MOST_ROWS]:
+        shown.add_row(*map(safe, row))
+    console().print(shown, soft_wrap=False)
+    if len(rows) > _MOST_ROWS:
+        say(f"and {len(rows) - _MOST_ROWS} more; --json lists them all")
+
+
+def _findings(result: Mapping[str, Any]) -> None:
+    for origin in ("read", "derived", "supplied", "assumed"):
+        values = [
+            f"{x['name']}={x['value']!r}"
+            for x in result.get("settings", ())
+            if x["origin"] == origin
+        ]
+        if values and origin != "read":
+            say(f"{origin}: {', '.join(values[:_MOST_ROWS])}")
+    for kind in _FINDINGS:
+        for sentence in result.get(kind, ())[:_MOST_ROWS]:
+            say(
+                sentence if kind == "notes" else f"{kind}: {sentence}",
+                "yellow" if kind == "inexact" else "",
+            )
+
+
+def inspection(result: Mapping[str, Any]) -> None:
+    say(
+        f"{result['framework']}: {len(result['tensors'])} tensors, {result['values']:,} values",
+        "bold",
+    )
+    table(
+        ("tensor", "shape", "type", "layer", "step"),
+        [
+            (x["name"], x["shape"], x["dtype"], x["layer"], x.get("step") or "")
+            for x in result["tensors"]
+        ],
+    )
+    if result["needs"]:
+        if result["candidates"]:
+            say(f"\nThe optimizer's state fits {', '.join(result['candidates'])}.".strip())
+        say(f"To convert: {result['needs']}", "yellow")
+        return
+    schedule = (
+        ""
+        if result["schedule_position"] is None
+        else f", schedule at {result['schedule_position']}"
+    )
+    say(f"{result['optimizer'] or 'No optimizer'}, step {result['step']}{schedule}", "bold")
+    for number, group in enumerate(result["groups"][:_MOST_ROWS]):
+        options = ", ".join(f"{name}={value!r}" for name, value in group["rule"]["options"].items())
+        say(
+            f"group {number}, {len(group['parameters'])} tensors: {group['rule']['name']}({options})"
+        )
+    _findings(result)
+
+
+def conversion(report: Mapping[str, Any]) -> None:
+    source, target = (
+        report[side]["optimizer"] or report[side]["framework"] for side in ("source", "target")
+    )
+    verdicts = {
+        "equivalent": ("Equivalent within rounding", "bold green"),
+        "approximate": ("Approximate", "bold yellow"),
+    }
+    verdict, style = verdicts.get(report["verdict"], ("Weights only", "bold yellow"))
+    say(f"{verdict}: {source} -> {target}", style)
+    if report["tensors"]:
+        say(
+            f"{len(report['tensors'])} tensors, {sum(row['transposed'] for row in report['tensors'])} of them transposed. report.json has the evidence."
+        )
+    _findings(report)
+    print(f"\n# Build `model`, then:\n{report['code']}")
+
+
+def verification(result: Mapping[str, Any]) -> None:
+    rows = sorted(result["tensors"], key=lambda row: (row["agrees"], -row["drift"]))
+    table(
+        ("tensor", "drift", "rounding floor", ""),
+        [
+            (
+                x["tensor"],
+                f"{x['drift']:.1e}",
+                f"{x['floor']:.1e}",
+                "" if x["agrees"] else "differs",
+            )
+            for x in rows
+        ],
+    )
+    for side in (result["source"], result["target"]):
+        if side["no_kernel"]:
+            say(
+                f"{side['no_kernel']} has no kernel on this machine, so {side['ran']} stood in.",
+                "yellow",
+            )
+    _findings(result)
+    verdict, style = (
+        result["verdict"].capitalize(),
+        "bold green" if result["verdict"] == "equivalent" else "bold red",
+    )
+    say(
+        f"{verdict}: {result['source']['ran']} and {result['target']['ran']}, over {result['steps']} steps.",
+        style,
+    )
+    if result["verdict"] == "inconclusive":
+        say("The weights moved too little, beside their rounding, to show a fault.")
+
+
+def explanation(result: Mapping[str, Any]) -> None:
+    say(f"{result['optimizer']} is {result['rule']}", "bold")
+    print(f"\n{result['mathematics']}\n")
+    if result["state"]:
+        table(("saved as", "holds"), list(result["state"].items()))
+    for target in result["targets"]:
+        print()
+        say(
+            f"In {target['framework']}, {'this class is the same' if target['native'] else 'no class is the same. Use'}:",
+            "bold",
+        )
+        say(f"    {target['constructor']}")
+        for name, causes in target["namesakes"].items():
+            say(
+                f"{name} {'is not the same: ' + '; '.join(causes) if causes else 'can be made the same too'}."
+            )

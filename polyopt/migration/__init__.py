@@ -1,0 +1,1 @@
+"""Read a framework's own checkpoint files, and write another's."""

@@ -1,0 +1,181 @@
+"""The answers of `inspect` and `explain`."""
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from polyopt.checkpoint import file
+from polyopt.dialects.catalogue import FRAMEWORKS, NativeClass
+from polyopt.dialects.causes import cause, namesakes, related
+from polyopt.dialects.entries import Stacked, Stored
+from polyopt.errors import CheckpointError
+from polyopt.migration import from_mindspore, from_paddle, from_torch
+from polyopt.migration.gathering import gather
+from polyopt.migration.hints import Findings, Hints
+from polyopt.migration.outline import Group, Member, Outline, hollow
+from polyopt.migration.recipe import recipe_for
+from polyopt.migration.snippet import call, literal
+from polyopt.migration.source import model_of, open_run
+from polyopt.migration.target import choose
+from polyopt.migration.weights import Weight
+from polyopt.rule import Rule, differences
+from polyopt.state import Spec
+
+_CANDIDATES = {
+    "torch": from_torch.candidates,
+    "paddle": from_paddle.candidates,
+    "mindspore": from_mindspore.candidates,
+}
+
+
+def _summary(tensors: list[dict[str, Any]]) -> dict[str, Any]:
+    types = Counter(each["dtype"] for each in tensors)
+    return {
+        "values": sum(each.pop("size") for each in tensors),
+        "dtypes": dict(types),
+        "tensors": tensors,
+    }
+
+
+def _tensor(name: str, array: Any, layer: str, **more: Any) -> dict[str, Any]:
+    return {
+        "name": name,
+        "shape": array.shape,
+        "dtype": array.dtype.name,
+        "layer": layer,
+        "size": array.size,
+        **more,
+    }
+
+
+def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
+    """Say what the files hold. What would stop a conversion is reported as `needs`, not raised."""
+    try:
+        checkpoint = open_run(paths, hints)
+    except CheckpointError as refusal:
+        if len(paths) == 1 and file.find(paths[0]):
+            raise
+        parts = gather(paths, hints, Findings())
+        weights = model_of(parts, {}, "", describe=False) if parts.weights else []
+        if not weights and parts.optimizer is None:
+            raise
+        fitting = (
+            _CANDIDATES[parts.framework](parts.optimizer) if parts.optimizer is not None else []
+        )
+        return {
+            "framework": parts.framework,
+            "optimizer": None,
+            "candidates": list(map(str, fitting)),
+            "needs": str(refusal),
+            **_summary([_tensor(each.keys[0], each.array, each.layer) for each in weights]),
+        }
+    origin = checkpoint.origin
+    assert origin is not None
+    stored = {name: (each.keys[0], each.array) for name, each in origin.weights.items()}
+    tensors = [
+        _tensor(
+            *stored.get(name, (name, checkpoint.weights[name])),
+            info.layer,
+            role=info.role,
+            step=getattr(checkpoint.state.get(name), "step", None),
+        )
+        for name, info in checkpoint.tensors.items()
+    ]
+    return {
+        "framework": checkpoint.framework,
+        "optimizer": origin.outline.name
+        if origin.outline
+        else "polyopt"
+        if checkpoint.groups
+        else None,
+        "needs": None,
+        "step": max((state.step for state in checkpoint.state.values()), default=0),
+        "schedule_position": checkpoint.schedule_position,
+        "groups": [
+            {"parameters": x.parameters, "rule": x.rule, "base_lr": x.base_lr}
+            for x in checkpoint.groups
+        ],
+        **asdict(origin.findings),
+        "settings": [each._asdict() for each in origin.findings.settings],
+        **_summary(tensors),
+    }
+
+
+def constructor_for(
+    rule: Rule, framework: str, lazy: bool = False, native: NativeClass | None = None
+) -> tuple[NativeClass | None, str]:
+    """Return the framework's class that follows a rule, if there is one, and the call to make."""
+    member = Member(Weight([""], [""], hollow(Spec((2, 2), "float32"))))
+    outline = Outline(framework, native, [Group(rule, rule.lr, [member], lazy=lazy)], None)
+    outline.native = native or choose(outline, Findings())
+    outline.groups[0].dialect = outline.native and outline.native.dialect
+    recipe = recipe_for(outline)
+    params = "[{'params': params, 'sparse': 'lazy'}]" if "sparse" in recipe.groups[0] else "params"
+    first = f"parameters={params}" if framework == "paddle" else params
+    return outline.native, call(recipe.constructor, recipe.arguments, first)
+
+
+def _state_keys(native: NativeClass) -> dict[str, str]:
+    return {
+        entry.key: entry.state
+        if isinstance(entry, Stored)
+        else "past gradients"
+        if isinstance(entry, Stacked)
+        else getattr(entry, "state", "from the step count")
+        for entry in native.dialect.entries
+    }
+
+
+def explain(
+    native: NativeClass, given: Mapping[str, Any], targets: Sequence[str]
+) -> dict[str, Any]:
+    """Say what a class computes, and what computes the same elsewhere."""
+    rate = native.rate_argument
+    # The rate changes no formula, so it need not be asked for.
+    defaults = {
+        name: 0.9 if name == "momentum" else 0.001
+        for name in (rate, "momentum")
+        if name in native.dialect.arguments
+    }
+    arguments = defaults | native.defaults | native.known(given)
+    rule, elsewhere = native.rule(arguments), []
+    for framework in targets or [each for each in FRAMEWORKS if each != native.framework]:
+        same, code = constructor_for(rule, framework, native.dialect.lazy)
+        others = {}
+        for other in namesakes(native):
+            if other.framework == framework and other != same:
+                found = (
+                    differences(rule, other.rule(other.dialect.nearest_arguments(rule)))
+                    if related(native, other)
+                    else None
+                )
+                sides = str(native), str(other)
+                others[str(other)] = (
+                    ["it is an unrelated algorithm"]
+                    if found is None
+                    else [
+                        cause(option, dict(zip(sides, values, strict=True)))
+                        for option, values in found.items()
+                    ]
+                )
+        elsewhere.append(
+            {
+                "framework": framework,
+                "native": same and str(same),
+                "constructor": code,
+                "state": same and _state_keys(same),
+                "namesakes": others,
+            }
+        )
+    documented = next(cls for cls in type(rule).__mro__ if "update" in vars(cls))
+    return {
+        "optimizer": str(native),
+        "arguments": arguments,
+        "rule": literal(rule),
+        "mathematics": inspect.getdoc(documented),
+        "state": _state_keys(native),
+        "targets": elsewhere,
+    }

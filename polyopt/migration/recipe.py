@@ -1,0 +1,85 @@
+"""The call that builds an outline's optimizer, as data: to be printed, or made."""
+
+from typing import Any, NamedTuple
+
+from polyopt.migration.outline import Group, Outline
+
+
+class Recipe(NamedTuple):
+    """Each group's "params" holds the keys of its tensors. Other values are literals or rules."""
+
+    constructor: str
+    groups: list[dict[str, Any]]
+    arguments: dict[str, Any]
+
+
+def leading_group(outline: Outline) -> Group:
+    """Return the group whose rate is the optimizer's own, where others are multiples of it."""
+    return next((x for x in outline.groups if x.rule.lr or x.base_lr), outline.groups[0])
+
+
+def _multiplier(outline: Outline, group: Group) -> float:
+    leader = leading_group(outline)
+    if leader.rule.lr:
+        return group.rule.lr / leader.rule.lr
+    return group.base_lr / leader.base_lr if leader.base_lr else 1.0
+
+
+def native_arguments(group: Group) -> dict[str, Any]:
+    assert group.dialect is not None
+    arguments = group.dialect.from_rule(group.rule) or {}
+    if arguments.get("relative_step"):  # These classes then insist on having no rate.
+        arguments |= dict.fromkeys({"lr", "learning_rate"} & arguments.keys())
+    return arguments
+
+
+def _own(outline: Outline) -> Recipe:
+    leader, groups = leading_group(outline), []
+    for group in outline.groups:
+        settings: dict[str, Any] = {"params": [each.key for each in group.members]}
+        settings |= {} if group.rule == leader.rule else {"rule": group.rule}
+        settings |= {"sparse": "lazy"} if group.lazy else {}
+        if outline.framework == "paddle":
+            flags = [member.transposed for member in group.members]
+            settings["transposed"] = flags if len(set(flags)) > 1 else flags[0]
+            settings |= {"learning_rate": _multiplier(outline, group)} if "rule" in settings else {}
+        elif outline.framework == "mindspore" and "rule" in settings:
+            settings["lr"] = None if group.rule.lr == leader.rule.lr else group.rule.lr
+        groups.append(settings)
+    arguments: dict[str, Any] = {"rule": leader.rule}
+    arguments |= {} if outline.framework == "torch" else {"learning_rate": leader.rule.lr}
+    return Recipe(
+        outline.name, groups, arguments | ({"master_weights": True} if outline.has_masters else {})
+    )
+
+
+def recipe_for(outline: Outline) -> Recipe:
+    """Return the call, at the present rates."""
+    native = outline.native
+    if native is None:
+        return _own(outline)
+    shared, groups = native_arguments(leading_group(outline)), []
+    for group in outline.groups:
+        own = {name: x for name, x in native_arguments(group).items() if x != shared[name]}
+        if own.pop("learning_rate", None) is not None:
+            own |= (
+                {"learning_rate": _multiplier(outline, group)}
+                if native.framework == "paddle"
+                else {"lr": group.rule.lr}
+            )
+        groups.append({"params": [member.key for member in group.members], **own})
+    defaults, constructor = native.defaults, native.path
+    if str(native) == "torch.AdamW":
+        del shared["decoupled_weight_decay"]  # It is a key of the groups, but no argument.
+    arguments = {
+        name: value
+        for name, value in shared.items()
+        if name == native.rate_argument or name not in defaults or value != defaults[name]
+    }
+    if str(native) == "mindspore.AdaFactor":
+        arguments |= {"beta1": 0.0} if shared["beta1"] is None else {}
+    if native.framework == "paddle" and outline.has_masters:
+        arguments["multi_precision"] = True
+    if outline.drop_in:
+        constructor = f"polyopt_{native.framework}.{native.dialect.name}"
+    return Recipe(constructor, groups, arguments)

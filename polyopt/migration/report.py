@@ -1,0 +1,92 @@
+"""report.json: what was done to each tensor and setting, and on what evidence."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.migration.hints import Findings
+from polyopt.migration.outline import Outline
+from polyopt.migration.placement import Placed
+from polyopt.migration.recipe import leading_group, recipe_for
+from polyopt.migration.source import Origin
+from polyopt.rule import to_record
+
+_UNCHECKED = [
+    "The order of the data, and random state.",
+    "The model's own defaults: padding, a norm's epsilon and momentum, train or eval mode.",
+    "Gradient clipping, loss scaling and the schedule's function, which such files do not hold.",
+]
+
+
+def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]]:
+    """`names` and `turned` place a tensor in torch's terms; `transposed` compares the two files."""
+    rows = []
+    for each in placed:
+        sources = [origin.weights[name] for name in each.sources if name in origin.weights]
+        evidence = [*(source.evidence for source in sources[:1]), each.evidence]
+        rows.append(
+            {
+                "source": [source.keys[0] for source in sources] or list(each.sources),
+                "destination": each.target.keys[0],
+                "shape": each.target.array.shape,
+                "transposed": each.transposed != bool(origin.transposed.intersection(each.sources)),
+                "layer": each.target.layer,
+                "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
+                "names": each.sources,
+                "part": each.part,
+                "turned": each.transposed,
+            }
+        )
+    return rows
+
+
+def target_of(framework: str, outline: Outline | None) -> dict[str, Any]:
+    if outline is None:
+        return {"framework": framework, "optimizer": None, "step": None}
+    return {
+        "framework": framework,
+        "optimizer": outline.name,
+        "constructor": recipe_for(outline).constructor,
+        "step": max(outline.steps),
+        "schedule_position": outline.position,
+        "rate": leading_group(outline).rule.lr,
+        "groups": [
+            {
+                "parameters": [x.key for x in group.members],
+                "rule": to_record(group.rule),
+                "base_lr": group.base_lr,
+                "lazy": group.lazy,
+            }
+            for group in outline.groups
+        ],
+    }
+
+
+def report_of(
+    checkpoint: Checkpoint,
+    origin: Origin,
+    target: dict[str, Any],
+    rows: list[dict[str, Any]],
+    findings: Findings,
+    code: str,
+) -> dict[str, Any]:
+    verdict = (
+        "approximate" if findings.inexact else "equivalent" if checkpoint.groups else "weights only"
+    )
+    return {
+        "polyopt_report": 1,
+        "verdict": verdict,
+        "source": {
+            "framework": checkpoint.framework,
+            "optimizer": origin.outline and origin.outline.name,
+            "files": [str(each) for each in origin.paths],
+            "options": {name: value for name, value in origin.hints.items() if name != "rules"},
+        },
+        "target": target,
+        **asdict(findings),
+        "settings": [each._asdict() for each in findings.settings],
+        "unchecked": _UNCHECKED,
+        "tensors": rows,
+        "code": code,
+    }

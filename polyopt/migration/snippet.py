@@ -1,0 +1,187 @@
+"""Code to paste, which builds the optimizer and loads the files. Names enter it only as literals."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from polyopt.checkpoint.formats.arrays import NAME_TABLE
+from polyopt.migration.gathering import REPORT
+from polyopt.migration.outline import Outline
+from polyopt.migration.recipe import Recipe, leading_group, recipe_for
+from polyopt.migration.trees import FILES
+from polyopt.rule import Rule, options_of
+from polyopt.rules import BUILT_IN
+
+_MOST_NAMES_SHOWN = 24
+
+
+class Code(str):
+    """Text that is ours, and is printed as it is."""
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, Code):
+        return str(value)
+    if isinstance(value, Rule):
+        cls, given = type(value), options_of(value)
+        usual = options_of(cls()) if cls in BUILT_IN else {}
+        changed = {
+            name: x for name, x in given.items() if name == "lr" or usual.get(name, ...) != x
+        }
+        return call(f"polyopt.{cls.name}" if cls in BUILT_IN else cls.__name__, changed)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        inner = ", ".join(map(literal, value))
+        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' * (len(value) == 1)})"
+    return (
+        f"float('{value}')"
+        if isinstance(value, float) and not math.isfinite(value)
+        else ascii(value)
+    )
+
+
+def call(function: str, keywords: dict[str, Any], *first: str) -> str:
+    return f"{function}({', '.join([*first, *(f'{k}={literal(v)}' for k, v in keywords.items())])})"
+
+
+def _groups(recipe: Recipe, folder: Path) -> tuple[list[str], set[str]]:
+    lines, imports = [], set()
+    sources = [literal(group["params"]) for group in recipe.groups]
+    if sum(len(group["params"]) for group in recipe.groups) > _MOST_NAMES_SHOWN:
+        imports.add("json")
+        lines += [
+            f"with open({literal(str(folder / REPORT))}) as file:",
+            "    saved = json.load(file)['target']['groups']",
+        ]
+        sources = [f"saved[{at}]['parameters']" for at in range(len(sources))]
+    rows = [
+        f"    {literal(group | {'params': Code(f'[params[name] for name in {source}]')})},"
+        for group, source in zip(recipe.groups, sources, strict=True)
+    ]
+    return [*lines, "groups = [", *rows, "]"], imports
+
+
+def _schedule_comment(outline: Outline) -> str:
+    base = leading_group(outline).base_lr
+    return (
+        f"# The run had a schedule with the base rate {base:.6g}, at position {outline.position}."
+    )
+
+
+def _torch(outline: Outline, recipe: Recipe, file: str) -> list[str]:
+    lines = [f"optimizer = {call(recipe.constructor, recipe.arguments, 'groups')}"]
+    if outline.position is not None:
+        lines += [
+            f"for group, rate in zip(optimizer.param_groups, {literal([x.base_lr for x in outline.groups])}):",
+            "    group['lr'] = rate",
+            _schedule_comment(outline),
+            "scheduler = None  # Build it here, for this optimizer.",
+            f"for _ in range({outline.position} if scheduler else 0):",
+            "    scheduler.step()",
+        ]
+    return [*lines, f"optimizer.load_state_dict(torch.load({file}))"]
+
+
+def _paddle(outline: Outline, recipe: Recipe, file: str) -> list[str]:
+    lines, arguments = (
+        [f"state = paddle.load({file})"],
+        {"parameters": Code("groups")} | recipe.arguments,
+    )
+    if outline.position is not None:
+        lines += [
+            _schedule_comment(outline),
+            "scheduler = None  # Build it here.",
+            "del state['LR_Scheduler']",
+            "if scheduler:",
+        ]
+        lines += [f"    for _ in range({outline.position}):", "        scheduler.step()"]
+        lines += ["    state['LR_Scheduler'] = scheduler.state_dict()"]
+        arguments["learning_rate"] = Code(f"scheduler or {literal(arguments['learning_rate'])}")
+    return [
+        *lines,
+        f"optimizer = {call(recipe.constructor, arguments)}",
+        "optimizer.set_state_dict(state)",
+    ]
+
+
+def _mindspore(outline: Outline, recipe: Recipe, file: str) -> list[str]:
+    lines, arguments = [], dict(recipe.arguments)
+    takes_schedule = arguments.get("learning_rate") is not None
+    if "experimental" not in recipe.constructor:
+        lines += [
+            "trained = {id(param) for group in groups for param in group['params']}",
+            "groups.append({'order_params': [p for p in model.get_parameters() if id(p) in trained]})",
+        ]
+    if outline.position is not None and takes_schedule:
+        lines += [
+            _schedule_comment(outline),
+            "scheduler = None  # Put it here, whole: a list of rates, or a schedule cell.",
+        ]
+        arguments["learning_rate"] = Code(
+            f"{literal(arguments['learning_rate'])} if scheduler is None else scheduler"
+        )
+    elif outline.position is not None and "lr" in arguments:
+        lines += [
+            _schedule_comment(outline),
+            "# These are its present rates. Build the optimizer at the base rates to go on with it.",
+        ]
+    return [
+        *lines,
+        f"optimizer = {call(recipe.constructor, arguments, 'groups')}",
+        f"state = mindspore.load_checkpoint({file})",
+        "_, unused = mindspore.load_param_into_net(optimizer, state, strict_load=True)",
+        "assert not unused, unused",
+    ]
+
+
+def _model(framework: str, file: str) -> list[str]:
+    if framework == "torch":
+        return [
+            f"model.load_state_dict(torch.load({file}))",
+            "params = dict(model.named_parameters(remove_duplicate=False))",
+        ]
+    if framework == "mindspore":
+        return [
+            f"missing, _ = mindspore.load_param_into_net(model, mindspore.load_checkpoint({file}), strict_load=True)",
+            "assert not missing, missing",
+            "params = model.parameters_dict()",
+        ]
+    return [
+        f"weights = paddle.load({file}, keep_name_table=True)",
+        "params = model.state_dict()",
+        "# The optimizer's state is keyed by these names.",
+        f"for key, name in weights.pop({NAME_TABLE!r}).items():",
+        "    assert params[key].shape == weights[key].shape, key",
+        "    params[key].name = name",
+        "missing, _ = model.set_state_dict(weights)",
+        "assert all('.cell' in f'.{key}' for key in missing), missing  # An RNN lists its weights twice.",
+    ]
+
+
+def code_for(framework: str, outline: Outline | None, folder: Path) -> str:
+    """Return code that needs `model` and leaves `optimizer`."""
+    model_file, optimizer_file = (literal(str(folder / name)) for name in FILES[framework])
+    lines, imports = _model(framework, model_file), {framework}
+    if outline:
+        recipe = recipe_for(outline)
+        groups, needed = _groups(recipe, folder)
+        imports |= (
+            needed
+            | {recipe.constructor.partition(".")[0]}
+            | ({"polyopt"} if "rule" in recipe.arguments else set())
+        )
+        imports |= (
+            {"mindspore.experimental.optim"} if "experimental" in recipe.constructor else set()
+        )
+        build = {"torch": _torch, "paddle": _paddle, "mindspore": _mindspore}[framework]
+        lines += groups + build(outline, recipe, optimizer_file)
+    return "\n".join([*(f"import {name}" for name in sorted(imports)), "", *lines, ""])
+
+
+def resuming_code(file: Path) -> str:
+    """Return code for our own file, which any adapter takes."""
+    return (
+        "import polyopt\nimport polyopt_torch as adapter  # or polyopt_paddle, polyopt_mindspore\n\n"
+        f"optimizer = adapter.resume(polyopt.load({literal(str(file))}), model)\n"
+    )

@@ -1,0 +1,1 @@
+"""Checks that two optimizers, or a rule's engines, agree."""

@@ -1,0 +1,126 @@
+"""Load a run's files into the real optimizer, and step it. This runs in a framework's process."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.adapter.storage import install
+from polyopt.arrays import ArrayBackend
+from polyopt.checkpoint.formats.writing import write
+from polyopt.dtypes import NumpyArray, Shape
+from polyopt.migration.hints import Hints
+from polyopt.migration.outline import Outline
+from polyopt.migration.recipe import native_arguments, recipe_for
+from polyopt.migration.source import Loaded, open_run
+from polyopt.optimizer import Batch, Stepper
+from polyopt.rule import Rule, from_record, with_options
+from polyopt.rules import BUILT_IN
+from polyopt.slot import Slot
+from polyopt.testing.driver import NoKernelError, driver_for
+
+# Each step's gradient is one array times one of these, so that signs and sizes change.
+FACTORS = (1.0, 0.6, -0.8, 1.5, 0.9, -0.3, 1.2, 0.7, -1.1, 0.8)
+
+
+class Cut(NamedTuple):
+    """How a file's tensor is made from tensors in torch's terms."""
+
+    names: Sequence[str]
+    part: Sequence[int]
+    turned: bool
+    shape: Shape
+
+    def apply(self, arrays: Sequence[NumpyArray]) -> NumpyArray:
+        whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        part = np.split(whole, self.part[1])[self.part[0]] if self.part[1] > 1 else whole
+        return (part.T if self.turned else part).reshape(self.shape)
+
+
+class Gradient(NamedTuple):
+    seed: int
+    shape: Shape
+    scale: float
+
+    def make(self) -> NumpyArray:
+        values = np.random.default_rng(self.seed).standard_normal(self.shape, np.float32)
+        return np.asarray(values * np.float32(self.scale))
+
+
+def _moving(rule: Rule, base_lr: float) -> Rule:
+    """A schedule that has run down to zero would hide any fault."""
+    return rule if rule.lr else with_options(rule, {"lr": base_lr})
+
+
+def _steps(bases: Sequence[NumpyArray], like: Sequence[NumpyArray]) -> Iterator[list[NumpyArray]]:
+    for factor in FACTORS:
+        yield [
+            np.asarray(x * np.float32(factor)).astype(y.dtype)
+            for x, y in zip(bases, like, strict=True)
+        ]
+
+
+def _in_framework(outline: Outline, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
+    driver, members = driver_for(outline.framework), outline.members
+    params = {x.key: driver.parameter(x.weight.generated or x.key, x.weight.array) for x in members}
+    optimizer, tree = driver.build(recipe_for(outline), params), dict(outline.tree)
+    if outline.framework == "torch":  # Saved groups replace the constructor's.
+        tree["param_groups"] = [
+            saved | (native_arguments(group) if outline.native else {"lr": group.rule.lr})
+            for saved, group in zip(tree["param_groups"], outline.groups, strict=True)
+        ]
+    driver.load(optimizer, tree)
+    if outline.evaluating:
+        optimizer.train()
+    for grads in _steps([bases[x.key] for x in members], [x.weight.array for x in members]):
+        driver.step(optimizer, list(params.values()), grads)
+    return {key: driver.backend.read(param) for key, param in params.items()}
+
+
+def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
+    slots = {name: Slot(np.array(checkpoint.weights[name]), name) for name in bases}
+    stepper = Stepper(ArrayBackend(np.empty(0)))
+    stepper.master_weights = any(each.master is not None for each in checkpoint.state.values())
+    batches = []
+    for group in checkpoint.groups:
+        rule = _moving(from_record(group.rule, BUILT_IN), group.base_lr)
+        batches.append(Batch(rule, [slots[name] for name in group.parameters]))
+        for slot in batches[-1].slots:
+            install(stepper, slot, rule, checkpoint.state.get(slot.name))
+    stepper.evaluating = checkpoint.evaluating
+    stepper.switch(batches, evaluating=False)
+    for grads in _steps(list(bases.values()), [slot.param for slot in slots.values()]):
+        given = dict(zip(bases, grads, strict=True))
+        stepper.step([(each, [given[slot.name] for slot in each.slots]) for each in batches])
+    return {name: slot.param for name, slot in slots.items()}
+
+
+def replay(
+    paths: Sequence[str],
+    hints: Hints,
+    cuts: Mapping[str, Cut],
+    gradients: Mapping[str, Gradient],
+    drop_in: bool,
+    result: Path,
+) -> dict[str, Any]:
+    """Write the weights after some steps to `result`, and say what took the steps."""
+    checkpoint = open_run(paths, hints)
+    bases = {
+        key: cut.apply([gradients[name].make() for name in cut.names]) for key, cut in cuts.items()
+    }
+    outline, missing = checkpoint.origin and checkpoint.origin.outline, None
+    if outline is None:
+        weights, ran = _on_arrays(checkpoint, bases), "polyopt.Optimizer"
+    else:
+        outline.drop_in = drop_in
+        for group in outline.groups:
+            group.rule = _moving(group.rule, group.base_lr)
+        try:
+            weights = _in_framework(outline, bases)
+        except NoKernelError:
+            missing, outline.drop_in = recipe_for(outline).constructor, True
+            weights = _in_framework(outline, bases)
+        ran = recipe_for(outline).constructor
+    write("safetensors", result, weights)
+    return {"ran": ran, "no_kernel": missing}

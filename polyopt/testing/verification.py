@@ -1,0 +1,143 @@
+"""Step a conversion's source and target on the same gradients, and measure how far they part."""
+
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from polyopt.checkpoint.formats.reading import read
+from polyopt.dialects.codec import ParameterState
+from polyopt.dtypes import NumpyArray
+from polyopt.errors import CheckpointError
+from polyopt.migration.gathering import REPORT, read_json
+from polyopt.migration.source import Loaded, open_run
+from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
+from polyopt.testing.worker import Worker
+
+TOLERANCE = 5e-5  # of the distance moved
+_BLURRED = 0.05  # A floor above this could hide a wrong state.
+_USUAL_GRADIENT = 1e-2
+
+
+def _length(array: NumpyArray) -> float:
+    return math.sqrt(np.square(array, dtype=np.float64).sum())
+
+
+def _scale(state: ParameterState | None) -> float:
+    """Gradients much larger than the run's own would drown the state under test."""
+    arrays = state.arrays if state else {}
+    squares = [key for key in arrays if any(word in key for word in ("square", "second", "spread"))]
+    plain = [key for key in arrays if any(word in key for word in ("gradient", "first"))]
+    size = 0.0
+    if (keys := squares or plain) and arrays[keys[0]].size:
+        size = float(np.abs(arrays[keys[0]]).mean(dtype=np.float64)) ** (0.5 if squares else 1)
+    return size if 0 < size < math.inf else _USUAL_GRADIENT
+
+
+def _own_cuts(checkpoint: Loaded) -> dict[str, Cut]:
+    """Return how the checkpoint's own files store each trained tensor."""
+    assert checkpoint.origin is not None
+    stored, turned, cuts = checkpoint.origin.weights, checkpoint.origin.transposed, {}
+    for name in (name for group in checkpoint.groups for name in group.parameters):
+        key, array = (
+            (stored[name].keys[0], stored[name].array)
+            if stored
+            else (name, checkpoint.weights[name])
+        )
+        cuts[key] = Cut([name], (0, 1), name in turned, array.shape)
+    return cuts
+
+
+def _row(key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray) -> dict[str, Any]:
+    eps = float(ml_dtypes.finfo(found.dtype).eps)  # type: ignore[no-untyped-call, unused-ignore]
+    expected = expected.astype(np.float64)
+    gap, moved = (
+        _length(found.astype(np.float64) - expected),
+        _length(expected - start.astype(np.float64)),
+    )
+    drift = gap / moved if moved else math.inf if gap else 0.0
+    # Each step may round a weight by half a last digit.
+    floor = len(FACTORS) * eps / 2 * _length(expected) / moved if moved else 0.0
+    agrees = drift <= max(TOLERANCE, floor)
+    return {"tensor": key, "drift": drift, "floor": floor, "moved": moved, "agrees": agrees}
+
+
+def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str, Any]:
+    paths, hints = report["source"]["files"], dict(report["source"]["options"])
+    if not paths or report["verdict"] == "weights only":
+        raise CheckpointError(
+            f"{str(folder)!r} was not made from an optimizer's files, so there is nothing to step."
+        )
+    if "members" in hints:
+        hints["members"] = {int(number): each for number, each in hints["members"].items()}
+    source = open_run(paths, hints)  # type: ignore[arg-type]
+    source_cuts = _own_cuts(source)
+    keys = {cut.names[0]: key for key, cut in source_cuts.items()}
+    gradients = {
+        name: Gradient(seed, source.weights[name].shape, _scale(source.state.get(name)))
+        for seed, name in enumerate(keys)
+    }
+    target = report["target"]
+    cuts = {
+        row["destination"]: Cut(row["names"], row["part"], row["turned"], tuple(row["shape"]))
+        for row in report["tensors"]
+        if row["names"] and row["names"][0] in keys
+    } or {name: Cut([name], (0, 1), False, source.weights[name].shape) for name in keys}
+    drop_in = target.get("constructor", "").startswith("polyopt_")
+    with Worker(source.framework) as first, Worker(target["framework"]) as second:
+        first.send(replay, paths, hints, source_cuts, gradients, False, scratch / "source")  # type: ignore[arg-type]
+        second.send(replay, [str(folder)], {}, cuts, gradients, drop_in, scratch / "target")
+        sides = {"source": first.receive(), "target": second.receive()}
+
+    ends, found = (read(scratch / side).tree for side in sides)
+    expected = {
+        name: ends[key].T if source_cuts[key].turned else ends[key] for name, key in keys.items()
+    }
+    rows = [
+        _row(
+            key,
+            found[key],
+            *(cut.apply([each[name] for name in cut.names]) for each in (expected, source.weights)),
+        )
+        for key, cut in cuts.items()
+    ]
+    if not all(row["agrees"] for row in rows):
+        verdict = "different"
+    else:
+        verdict = (
+            "equivalent"
+            if any(row["moved"] and row["floor"] < _BLURRED for row in rows)
+            else "inconclusive"
+        )
+    notes = source.origin.findings.notes if source.origin else []
+    return {
+        "verdict": verdict,
+        "steps": len(FACTORS),
+        "tolerance": TOLERANCE,
+        **sides,
+        "notes": notes,
+        "tensors": rows,
+    }
+
+
+def verify(folder: Path) -> dict[str, Any]:
+    """Return each tensor's drift, as a share of the distance that the source moved it."""
+    file = folder / REPORT
+    report = read_json(file) if file.is_file() else None
+    if not isinstance(report, dict) or report.get("polyopt_report") != 1:
+        raise CheckpointError(
+            f"{str(folder)!r} has no {REPORT} of polyopt's. Name a folder that `polyopt convert` wrote."
+        )
+    with tempfile.TemporaryDirectory(prefix="polyopt-") as scratch:
+        try:
+            return _measure(report, folder, Path(scratch))
+        except CheckpointError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"The files do not fit {str(file)!r} ({error!r}). If any has changed since, convert again."
+            ) from error

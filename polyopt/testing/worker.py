@@ -1,0 +1,85 @@
+"""A process for one framework. Paddle and MindSpore cannot share one, and either may crash."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class WorkerError(RuntimeError):
+    """A framework's process ended without an answer."""
+
+
+class Worker:
+    """Calls functions, which must be importable, in another interpreter. Use it in a `with`."""
+
+    def __init__(self, framework: str) -> None:
+        self._framework = framework
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        quiet = {"GLOG_v": "3"} if framework == "mindspore" else {}
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START.format(path=sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | quiet,
+        )
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._process, self._log:
+            self._process.kill()
+
+    def send(self, function: Callable[P, Any], *arguments: P.args, **keywords: P.kwargs) -> None:
+        """Start a call. `receive` waits for its result."""
+        assert self._process.stdin
+        pickle.dump(pickle.dumps((function, arguments, keywords)), self._process.stdin)
+        self._process.stdin.flush()
+
+    def receive(self) -> Any:
+        assert self._process.stdout
+        try:
+            succeeded, result, trace = pickle.load(self._process.stdout)
+        except EOFError:
+            status = self._process.wait()
+            self._log.seek(0)
+            last = self._log.read()[-400:].decode(errors="replace")
+            raise WorkerError(f"{self._framework} ended with status {status}: {last!r}") from None
+        if succeeded:
+            return result
+        raise result from WorkerError(f"in the process of {self._framework}:\n{trace}")
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        self.send(function, *arguments, **keywords)
+        result: T = self.receive()
+        return result
+
+
+_START = "import sys; sys.path[:] = {path!a}; from polyopt.testing.worker import serve; serve()"
+
+
+def serve() -> None:
+    # Frameworks print, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            function, arguments, keywords = pickle.loads(request)
+            answer = pickle.dumps((True, function(*arguments, **keywords), ""))
+        except Exception as error:
+            # Unpickling a framework's own exception would import that framework.
+            ours = type(error).__module__.partition(".")[0] in ("builtins", "polyopt")
+            sendable = error if ours else WorkerError(repr(error))
+            answer = pickle.dumps((False, sendable, traceback.format_exc()))
+        answers.write(answer)
+        answers.flush()

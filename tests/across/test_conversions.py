@@ -1,0 +1,153 @@
+"""Files of every algorithm, converted in every direction, and resumed by the code that is printed."""
+
+import numpy as np
+import pytest
+from sides import DIRECTIONS, FRAMEWORKS, MATRICES, SETUPS, distance
+
+import polyopt
+from polyopt.checkpoint.formats.reading import read
+from polyopt.dialects.catalogue import CLASSES
+from problems import RowNormalized
+
+FIRST, SECOND, WHOLE = range(20), range(20, 40), range(40)
+DECAY = {"weight_decay": 0.05}
+ARGUMENTS = {
+    "torch.SGD": {"lr": 0.01, "momentum": 0.9, "dampening": 0.1} | DECAY,
+    "torch.Adam": {"amsgrad": True} | DECAY,
+    "torch.RMSprop": {"momentum": 0.5, "centered": True},
+    "torch.ASGD": {"t0": 10},
+    "torch.Muon": {"lr": 0.02},
+    "paddle.SGD": {"learning_rate": 0.01} | DECAY,
+    "paddle.Momentum": {"learning_rate": 0.01, "use_nesterov": True},
+    "paddle.Adam": {"amsgrad": True, "beta1": 0.8} | DECAY,
+    "paddle.Adadelta": {"learning_rate": 1.0},
+    "paddle.Adagrad": {"learning_rate": 0.01},
+    "paddle.RMSProp": {"learning_rate": 0.01, "momentum": 0.5},
+    "paddle.ASGD": {"learning_rate": 0.01, "batch_num": 3},
+    "mindspore.SGD": {"momentum": 0.9} | DECAY,
+    "mindspore.Momentum": {"learning_rate": 0.01, "momentum": 0.8},
+    "mindspore.Adam": {"use_amsgrad": True} | DECAY,
+    "mindspore.AdamWeightDecay": DECAY,
+    "mindspore.RMSProp": {"centered": True},  # The other formula has a native bug.
+    "mindspore.experimental.SGD": {"lr": 0.01, "momentum": 0.9},
+}
+# The network has no sparse gradients, Lamb no CPU kernel, and the last two save half their state.
+LEFT_OUT = {
+    "torch.SparseAdam",
+    "mindspore.Lamb",
+    "mindspore.experimental.NAdam",
+    "mindspore.experimental.ASGD",
+}
+NATIVES = [native for name, native in CLASSES.items() if name not in LEFT_OUT]
+
+
+def leaves(tree, path=()):
+    if isinstance(tree, dict):
+        return {k: v for key, each in tree.items() for k, v in leaves(each, (*path, key)).items()}
+    return {path: tree} if isinstance(tree, np.ndarray) else {}
+
+
+def check_there_and_back(inside, templates, folder, source, target, setup, hints, stand_ins=("mindspore.Lamb",)):
+    """Return the drift. Drop-ins take the steps of `stand_ins`: Lamb has no CPU kernel."""
+    expected, _ = inside(source, "train", WHOLE, **setup)
+    inside(source, "train", FIRST, files=folder / "first", **setup)
+    hints |= {"rules": [RowNormalized]}
+    first = polyopt.load(folder / "first", **hints)
+    report = polyopt.convert(first, target, folder / "there", template=templates[target])
+    assert report["verdict"] == "equivalent"
+    code = report["code"]
+    if report["target"]["optimizer"] in stand_ins:
+        name = report["target"]["optimizer"].rpartition(".")[2]
+        code = code.replace(report["target"]["constructor"], f"polyopt_{target}.{name}")
+        code = f"import polyopt_{target}\n{code}"
+    found, _ = inside(target, "train", SECOND, code=code)
+
+    there = polyopt.load(folder / "there", rules=[RowNormalized])
+    polyopt.convert(there, source, folder / "back", template=templates[source])
+    back = polyopt.load(folder / "back", rules=[RowNormalized])
+    for name, weight in first.weights.items():
+        assert back.weights[name].tobytes() == weight.tobytes(), name
+    for name, state in first.state.items():
+        for key, array in state.arrays.items():
+            dropped = any(repr(key) in each for each in report["dropped"])
+            assert dropped or back.state[name].arrays[key].tobytes() == array.tobytes(), (name, key)
+    return distance(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("native", "target"),
+    [(native, target) for native in NATIVES for target in FRAMEWORKS if target != native.framework],
+    ids=str,
+)
+def test_a_native_run_goes_on_elsewhere(inside, templates, tmp_path, native, target):
+    arguments, name = ARGUMENTS.get(str(native), {}), native.dialect.name
+    # These depend on a kernel's axes, and MindSpore's Conv1d has another.
+    chosen = MATRICES if native.dialect.rule in (polyopt.Adafactor, polyopt.Muon) else ()
+    hints = {} if native.framework == "torch" else {"optimizer": str(native), "set": arguments}
+    setup = {"native": (name, arguments, *chosen)}
+    gap = check_there_and_back(
+        inside, templates, tmp_path, native.framework, target, setup, hints
+    )
+    if name == "Muon" and 5e-5 <= gap < 5e-3:
+        pytest.xfail("torch iterates in bfloat16, which magnifies each framework's last digit")
+    check_gap(gap, name, native.framework, target)
+
+
+def check_gap(gap, name, *frameworks):
+    if name == "RAdam" and "paddle" in frameworks and 5e-5 <= gap < 2e-4:
+        pytest.xfail("Paddle's own RAdam works out its rectification in float32")
+    assert gap < 5e-5
+
+
+def test_radam_converts_exactly_for_the_drop_in(inside, templates, tmp_path):
+    run = "torch", "paddle", {"native": ("RAdam", {})}, {}, ["paddle.RAdam"]
+    assert check_there_and_back(inside, templates, tmp_path, *run) < 1e-5
+
+
+@pytest.mark.parametrize(("source", "target"), DIRECTIONS)
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_run_of_any_rule_goes_on_elsewhere(inside, templates, tmp_path, name, source, target):
+    rules, hints = SETUPS[name], {}
+    if source == "paddle":  # Its files hold no constant rate.
+        hints["set"] = {"learning_rate": rules[...].lr}
+    if source != "torch" and MATRICES[0] in rules:
+        hints["group"] = {",".join(MATRICES): {"lr": rules[MATRICES[0]].lr}}
+    gap = check_there_and_back(
+        inside, templates, tmp_path, source, target, {"rules": rules}, hints
+    )
+    check_gap(gap, name, target)
+
+
+@pytest.mark.parametrize(("source", "target"), DIRECTIONS)
+def test_the_files_come_back_as_the_framework_wrote_them(
+    inside, templates, tmp_path, source, target
+):
+    name, arguments = {
+        "torch": ("Adadelta", {}),
+        "paddle": ("Adam", {"amsgrad": True}),
+        "mindspore": ("AdamWeightDecay", {}),
+    }[source]
+    hints = {"optimizer": f"{source}.{name}"}
+    check_there_and_back(
+        inside, templates, tmp_path, source, target, {"native": (name, arguments)}, hints
+    )
+    for file in (tmp_path / "first").iterdir():
+        first, back = (leaves(read(each).tree) for each in (file, tmp_path / "back" / file.name))
+        if file.name == "optimizer.ckpt":  # The weights are in the model's file.
+            first = {key: x for key, x in first.items() if key[0].startswith(("adam_", "global"))}
+        assert first.keys() == back.keys()
+        for key, array in first.items():
+            assert (back[key].dtype, back[key].shape) == (array.dtype, array.shape), key
+            if "_pow_" in key[-1]:  # derived from the step
+                np.testing.assert_allclose(back[key], array, rtol=1e-6)
+            else:
+                assert back[key].tobytes() == array.tobytes(), key
+
+
+@pytest.mark.parametrize(("source", "target"), DIRECTIONS)
+def test_loaded_files_resume_in_a_live_model(inside, tmp_path, source, target):
+    native = ("Adadelta", {"rho": 0.9, "lr" if source == "torch" else "learning_rate": 0.5})
+    expected, _ = inside(source, "train", WHOLE, native=native)
+    inside(source, "train", FIRST, native=native, files=tmp_path / "run")
+    checkpoint = polyopt.load(tmp_path / "run", optimizer=f"{source}.Adadelta", set=native[1])
+    assert distance(inside(target, "train", SECOND, source=checkpoint)[0], expected) < 5e-5
