@@ -41,7 +41,7 @@ def dtypes(tensors: Sequence[Array]) -> list[Any]:
 
 class MindSporeBackend(Backend):
     @property
-    def xp(self) -> Any:  # type: ignore[override]
+    def xp(self) -> Any:
         device()
         return NAMESPACE
 

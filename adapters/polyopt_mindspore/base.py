@@ -40,11 +40,11 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
         super()._init_group_params(parameters, *others)
         # The base class forgets which group a parameter came from.
         declared = [list(group["params"]) for group in parameters if "params" in group]
-        vars(self)["_declared"] = declared
+        self.__dict__["_declared"] = declared
 
     def _attach(self, binding: Binding) -> None:
-        # Through `vars`, so that the cell takes neither for a part of its own.
-        vars(self).update(_stepper=binding.stepper, _routes=Routes(binding))
+        # Through `__dict__`, so that the cell takes neither for a part of its own.
+        self.__dict__.update(_stepper=binding.stepper, _routes=Routes(binding))
 
     def add_flags(self, **flags: Any) -> Any:
         """Stay out of `to_float` on an enclosing cell, which would round the state."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from polyopt.adapter.conventions import AT_REST, MINDSPORE_MASTER_PREFIX, OWN_RATE
 from polyopt.adapter.record import KEY, write_record
 from polyopt.adapter.storage import NativeLayout, native_layout
 from polyopt.dialects.codec import Field, number
@@ -24,12 +25,6 @@ from polyopt.slot import Slot
 from polyopt.state import Spec, without_rate
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
-
-MASTER_PREFIX = "master_param."
-# In our own entry, a step is relative to `global_step`, so that a compiled graph, which cannot
-# rewrite the entry, leaves it true. These two may stand among a parameter's scalars.
-AT_REST = "at rest"  # its step is absolute, because it did not take part in the last one
-OWN_RATE = "own rate"  # `set` parted its rate from a parameter that other groups share
 
 
 class Number(NamedTuple):
@@ -105,7 +100,7 @@ class Binding:
         self.layouts, self._dtypes = layouts, dtypes(self._params)
         self._structure = [without_rate(batch.rule) for batch in batches]
         self.numbers: list[Number] = []
-        self.state_keys = []  # all that a checkpoint must hold
+        self.state_keys: list[str] = []  # all that a checkpoint must hold
         for key, (each, slot) in keyed.items():
             parameter = self.parameters[key]
             if each.sources:
@@ -116,7 +111,7 @@ class Binding:
                 self.numbers.append(Number(parameter, each, slot))
             if parameter.size:  # `save_checkpoint` leaves out empty tensors.
                 self.state_keys.append(key)
-        self.state_keys += [key for slot in layouts if (key := self._bind_master(slot))]
+        self.state_keys += filter(None, map(self._bind_master, layouts))
         self._fillers: list[Callable[[float], None]] = [
             BACKEND.filler(each.parameter) for each in self.numbers
         ]
@@ -125,7 +120,7 @@ class Binding:
         self.stepper.forget_tensors()
 
     def _bind_master(self, slot: Slot) -> str | None:
-        key, spec = MASTER_PREFIX + slot.name, BACKEND.spec(slot.param)
+        key, spec = MINDSPORE_MASTER_PREFIX + slot.name, BACKEND.spec(slot.param)
         cell: Any = self.groups.optimizer
         if not self.stepper.master_weights or working_dtype(spec.dtype) == spec.dtype:
             if self.parameters.pop(key, None) is not None:
@@ -167,13 +162,13 @@ class Binding:
                     self._fillers[index](value)
                     self._written[index] = value
         if self.record is not None:
-            self._publish_record(batches)
+            self._publish_record(self.record, batches)
 
     def forget_written(self) -> None:
         """Call this when someone else may have written the numbers."""
         self._written, self._recorded = [None] * len(self.numbers), None
 
-    def _publish_record(self, batches: Sequence[Batch]) -> None:
+    def _publish_record(self, record: Parameter, batches: Sequence[Batch]) -> None:
         position, resting, rows = self.groups.position, self.resting, []
         for part, batch in zip(self.groups.parts, batches, strict=True):
             rule = without_rate(batch.rule)
@@ -187,8 +182,13 @@ class Binding:
         evaluating = self.stepper.evaluating
         if (rows, evaluating) != self._recorded:
             text = write_record([(*row[:3], dict(row[3])) for row in rows], evaluating).encode()
-            padded = np.frombuffer(text.ljust(self.record.size), np.uint8)
-            BACKEND.write(self.record, padded)
+            if len(text) > record.size:
+                raise ValueError(
+                    f"The rules of the groups take {len(text)} bytes to record, but the entry "
+                    f"{KEY!r} holds {record.size}. Let fewer groups differ in more than their rate."
+                )
+            padded = np.frombuffer(text.ljust(record.size), np.uint8)
+            BACKEND.write(record, padded)
             self._recorded = rows, evaluating
 
 

@@ -32,8 +32,8 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
             for _, dtype in plan.numbers
         )
         sources = [numbers[each] if type(each) is int else each for each in plan.sources]
-        # Through `vars`, so that the cell neither renames these parameters nor checks their names.
-        vars(self).update(
+        # Through `__dict__`, so that the cell neither renames these parameters nor checks their names.
+        self.__dict__.update(
             plan=plan,
             numbers=numbers,
             sources=tuple(sources),
@@ -63,7 +63,8 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
 
     def suits(self, groups: Groups) -> bool:
         """Whether no parameter was cast, frozen or thawed since the plan was made."""
-        return groups.frozen() == self.plan.frozen and dtypes(self.plan.params) == self._dtypes
+        uncast = dtypes(self.plan.params) == self._dtypes
+        return bool(uncast and groups.frozen() == self.plan.frozen)
 
     def construct(self, gradients: Any) -> bool:
         if self.has_eval_mode:  # noqa: SIM102  Other rules are spared a branch in the graph.

@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 def centralizes(param: Array) -> bool:
     """MindSpore centralizes a gradient only if its second axis is a multiple of 16."""
-    return param.ndim > 1 and param.shape[1] % 16 == 0
+    return bool(param.ndim > 1 and param.shape[1] % 16 == 0)
 
 
 class Groups(abc.ABC):

@@ -34,7 +34,9 @@ def _tensors(cell: Any, prefix: str) -> Iterator[ModelTensor]:
         role: Role = "buffer"
         if key not in buffers and name not in _BUFFERS:
             role = "parameter" if tensor.requires_grad else "frozen"
-        layer: Layer = "known" if isinstance(cell, nn.Embedding | mint.nn.Embedding) else "unknown"
+        layer: Layer = (
+            "embedding" if isinstance(cell, nn.Embedding | mint.nn.Embedding) else "unknown"
+        )
         if isinstance(cell, nn.Dense | mint.nn.Linear) and name == "weight":
             layer = "linear"
         padded = isinstance(cell, nn.Conv1d | nn.Conv1dTranspose) and len(spec.shape) == 4

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from polyopt.adapter.conventions import AT_REST, OWN_RATE
 from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule
 from polyopt.dialects.codec import Field, ParameterState, decode
 from polyopt.dialects.entries import Derived
@@ -18,7 +19,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.optimizer import Batch
 from polyopt.rule import Rule
 from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.binding import AT_REST, OWN_RATE, Binding, is_shared, key_of
+from polyopt_mindspore.binding import Binding, is_shared, key_of
 
 
 def read(binding: Binding, loaded: Collection[str] = ()) -> None:
@@ -37,7 +38,8 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     if binding.record is not None and (not loaded or KEY in loaded):
         record = read_record(BACKEND.borrow(binding.record).tobytes())
 
-    states, resting, own_rates, values = {}, set(), {}, {}
+    states, resting, own_rates = {}, set(), {}
+    values: dict[str, NumpyArray] = {}
     for part, batch in zip(groups.parts, groups.batches(), strict=True):
         for slot in batch.slots:
             known = None if position is None else ParameterState(position)
@@ -106,6 +108,9 @@ class Watch:
         shared = [each.field.entry.key for each in binding.numbers if is_shared(each.field)]
         self._counters = [key for key in (STEP.key, *shared) if key in binding.parameters]
         self._addresses = BACKEND.addresses(self._watched)
+        self._numbers = [binding.parameters[key] for key in extra]
+        self._numbers += [each.parameter for each in binding.numbers]
+        self._number_addresses = BACKEND.addresses(self._numbers)
         # Holding on to the memory means that a later load cannot be given the same address.
         self._held = [Tensor(each) for each in self._watched]
         self._counts = self._read_counters()
@@ -115,12 +120,18 @@ class Watch:
 
     def notice(self) -> bool:
         """Take over whatever was loaded, assigned or stepped from outside. Say if anything was."""
-        binding, now = self.binding, BACKEND.addresses(self._watched)
+        binding, now = self.binding, self._addresses
+        # Once a run is under way, a load shows in the numbers. The engines see to lone arrays.
+        if (
+            not binding.groups.position
+            or BACKEND.addresses(self._numbers) != self._number_addresses
+        ):
+            now = BACKEND.addresses(self._watched)
         if now != self._addresses:
             pairs = zip(self._keys, now, self._addresses, strict=True)
             loaded = {key for key, address, before in pairs if address != before}
             binding.bind(binding.groups.batches())
-            # Replacing a few arrays in the middle of a run is not the load of a checkpoint.
+            # Replacing some state in the middle of a run is not the load of a checkpoint.
             surgery = binding.groups.position and loaded.isdisjoint([*self._counters, KEY])
             if not surgery:
                 self._check_complete(loaded, "A checkpoint was loaded into the optimizer without")

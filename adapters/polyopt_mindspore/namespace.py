@@ -58,7 +58,7 @@ class _MindSpore(Composites):
         return ops.cast(x, dtype)
 
     def finfo(self, of: Any, /) -> Any:
-        return ml_dtypes.finfo(dtype_name(getattr(of, "dtype", of)))
+        return ml_dtypes.finfo(dtype_name(getattr(of, "dtype", of)))  # type: ignore[no-untyped-call]
 
     def asarray(
         self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None

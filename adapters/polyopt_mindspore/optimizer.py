@@ -1,41 +1,27 @@
 """Any rule as a MindSpore optimizer."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from mindspore import ParameterTuple, nn
 
+from polyopt.adapter.conventions import mindspore_dialect, mindspore_record_size
 from polyopt.adapter.record import KEY
-from polyopt.dialects.dialect import Dialect, native_for
-from polyopt.dialects.mindspore import DIALECTS, STEP
+from polyopt.dialects.mindspore import STEP
 from polyopt.engines.dispatch import Engine
 from polyopt.errors import listing
 from polyopt.optimizer import Stepper, group_rule, is_lazy
-from polyopt.rule import Array, Rule, differences, with_options
+from polyopt.rule import Array, Rule, with_options
 from polyopt.state import Spec
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base
-from polyopt_mindspore.binding import AT_REST, OWN_RATE, Binding, key_of, layout_of, new_parameter
+from polyopt_mindspore.binding import Binding, key_of, layout_of, new_parameter
 from polyopt_mindspore.groups import RuleGroups
-
-# Our entry's length must not depend on options or groups, or a checkpoint would not load.
-_RECORD_BYTES = 32768
-_RECORD_BYTES_A_LABEL = 28
 
 
 def _is_number(rate: Any) -> bool:
     return isinstance(rate, int | float | np.floating)
-
-
-def _dialect_for(rules: Sequence[Rule]) -> Dialect | None:
-    """The `nn` classes vary only the rate and the decay between groups."""
-    varying = {name for rule in rules for name in differences(rule, rules[0])}
-    uniform = varying <= {"weight_decay"}
-    return native_for(
-        {name: each for name, each in DIALECTS.items() if uniform or "." in name}, *rules
-    )
 
 
 class Optimizer(Base):
@@ -69,7 +55,8 @@ class Optimizer(Base):
             if grouped
             else [{"params": items}]
         )
-        rules, natives, constants = [], [], []
+        rules, natives = [], []
+        constants: list[Any] = []
         for number, group in enumerate(groups):
             rate = group.get("lr")
             skipped = (
@@ -100,20 +87,17 @@ class Optimizer(Base):
         )
         for part in resolved.parts:
             if _is_number(constants[part.group]):
-                part.rate.assign(constants[part.group])
+                part.rate.assign(float(constants[part.group]))
         stepper.master_weights = master_weights
         self._attach(self._make_state(stepper, resolved))
 
     def _make_state(self, stepper: Stepper, groups: RuleGroups) -> Binding:
-        batches, dialect = groups.batches(), _dialect_for(groups.rules)
+        batches, dialect = groups.batches(), mindspore_dialect(groups.rules)
         pairs = [(slot, batch.rule) for batch in batches for slot in batch.slots]
-        specs, record_size = {}, _RECORD_BYTES
-        for slot, rule in pairs:
-            layout = layout_of(slot, rule, dialect)
-            specs |= {key_of(each, slot): each.spec for each in layout.fields}
-            labels = [slot.name, AT_REST, OWN_RATE, *layout.state.scalars]
-            record_size += sum(len(json.dumps(each)) + _RECORD_BYTES_A_LABEL for each in labels)
-        specs[KEY] = Spec((record_size,), "uint8")
+        layouts = {slot: layout_of(slot, rule, dialect) for slot, rule in pairs}
+        specs = {key_of(f, slot): f.spec for slot, each in layouts.items() for f in each.fields}
+        labels = [(slot.name, each.state.scalars) for slot, each in layouts.items()]
+        specs[KEY] = Spec((mindspore_record_size(labels),), "uint8")
         specs.pop(STEP.key, None)
         if taken := specs.keys() & self._params.keys():
             raise ValueError(

@@ -17,7 +17,7 @@ class Setting:
     def __init__(self, source: Any) -> None:
         held = getattr(source, "learning_rate", None)
         wrapper = type(source).__name__ in ("_ConvertToCell", "_IteratorLearningRate")
-        self.source = held if wrapper else source
+        self.source: Any = held if wrapper else source
         self._exact: float | None = None
 
     @property
@@ -71,7 +71,7 @@ class Setting:
             self.source = value
 
 
-class Scaled(nn.learning_rate_schedule.LearningRateSchedule):
+class Scaled(nn.learning_rate_schedule.LearningRateSchedule):  # type: ignore[misc]
     """A schedule times a constant."""
 
     def __init__(self, schedule: nn.Cell, ratio: float) -> None:

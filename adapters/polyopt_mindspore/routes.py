@@ -50,7 +50,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         self._keep_graph(None, compiled=False)
 
     def _keep_graph(self, graph: GraphStep | None, compiled: bool) -> None:
-        vars(self).update(_graph=graph, _in_compiled_graph=compiled)
+        self.__dict__.update(_graph=graph, _in_compiled_graph=compiled)
 
     def __call__(self, gradients: Sequence[Array]) -> bool:
         grads = self._checked(gradients)
@@ -94,9 +94,8 @@ class Routes(nn.Cell):  # type: ignore[misc]
     def _current_graph(self) -> GraphStep:
         self.catch_up()
         plan = self._plan()
-        if self._graph is not None and self._graph.take(plan):
-            return self._graph
-        return GraphStep(plan)
+        graph: GraphStep | None = self._graph
+        return graph if graph is not None and graph.take(plan) else GraphStep(plan)
 
     def step_with_operations(self, gradients: Sequence[Array]) -> bool:
         """Run the graph's operations one by one. On a device, nothing then visits the host."""

@@ -44,15 +44,19 @@ class Dialect:
             options[option] = (*options.get(option, ()), value) if indexed else value
         return self.rule(**options | self.to_options(options))
 
-    def from_rule(self, rule: Rule) -> Values | None:
-        """Return the arguments with which the class follows `rule`, or None if none do."""
-        if not same_algorithm(type(rule), self.rule) or not self.accepts(rule):
-            return None
+    def nearest_arguments(self, rule: Rule) -> Values:
+        """Return each argument's value in `rule`, whatever the class makes of them."""
         options, arguments = options_of(rule), {}
         for argument, target in self.arguments.items():
             option, indexed, index = target.partition(".")
             arguments[argument] = options[option][int(index)] if indexed else options[option]
-        arguments |= self.to_arguments(arguments)
+        return arguments | self.to_arguments(arguments)
+
+    def from_rule(self, rule: Rule) -> Values | None:
+        """Return the arguments with which the class follows `rule`, or None if none do."""
+        if not same_algorithm(type(rule), self.rule) or not self.accepts(rule):
+            return None
+        arguments = self.nearest_arguments(rule)
         followed = self.to_rule(arguments)
         return None if differences(followed, rule) or followed.lr != rule.lr else arguments
 

@@ -2,10 +2,10 @@
 
 import mindspore
 import numpy as np
-import problems
 from mindspore import Parameter, Tensor, nn, ops
 
 import polyopt
+import problems
 from polyopt.rules import BUILT_IN
 
 MATRICES = [(12, 7), (8, 8), (4, 3, 2, 5)]

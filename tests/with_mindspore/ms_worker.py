@@ -4,10 +4,10 @@ import sys
 
 import mindspore
 import numpy as np
-import problems
 from mindspore import Tensor, communication, nn
 from ms_runs import RULES, batches, values
 
+import problems
 from polyopt_mindspore import Optimizer
 
 

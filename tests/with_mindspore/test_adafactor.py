@@ -3,12 +3,12 @@
 import itertools
 
 import numpy as np
-import problems
 import pytest
 from mindspore import Parameter, Tensor, ops
 from ms_runs import jitted, parameters, rates, saved, tensors, value, values
 
 import polyopt
+import problems
 from polyopt_mindspore import Optimizer
 
 SHAPES = [(19,), (12, 7), (8, 8), (3, 5, 4), (4, 3, 2, 5)]

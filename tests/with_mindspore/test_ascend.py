@@ -5,13 +5,13 @@ import sys
 from typing import NamedTuple
 
 import mindspore
-import problems
 import pytest
 from mindspore import Tensor, nn, ops
 from mindspore.common.sparse_tensor import RowTensorInner
 from ms_runs import RULES, parameters, rates, tensors
 
 import polyopt_mindspore
+import problems
 from polyopt_mindspore import Optimizer
 from polyopt_mindspore.plan import OPERATIONS
 

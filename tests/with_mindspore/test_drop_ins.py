@@ -6,13 +6,13 @@ from collections import defaultdict
 
 import mindspore
 import numpy as np
-import problems
 import pytest
 from mindspore import nn
 from ms_runs import assert_same, jitted, parameters, rates, run, saved, through_file
 from ms_transcriptions import UPDATES, defaults, transcribe
 
 import polyopt_mindspore
+import problems
 
 STEPS, TOLERANCE = 100, 1e-5
 WEIGHTS, GRADIENTS = problems.weights(), problems.gradients(STEPS)

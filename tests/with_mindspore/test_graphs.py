@@ -4,7 +4,6 @@ import dataclasses
 
 import mindspore
 import numpy as np
-import problems
 import pytest
 from mindspore import Tensor, nn, ops
 from ms_runs import (
@@ -23,6 +22,7 @@ from ms_runs import (
 
 import polyopt
 import polyopt_mindspore
+import problems
 from polyopt_mindspore import Optimizer
 
 SHAPES = [(5, 7), (4, 3, 2)]

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import mindspore
 import numpy as np
-import problems
 import pytest
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.experimental import optim as experimental
@@ -26,6 +25,7 @@ from ms_runs import (
 
 import polyopt
 import polyopt_mindspore
+import problems
 from polyopt import CheckpointError
 from polyopt_mindspore import Optimizer
 

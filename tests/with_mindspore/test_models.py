@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mindspore
 import numpy as np
-import problems
 import pytest
 from mindspore import Parameter, Tensor, amp, dataset, nn, ops
 from mindspore.common.sparse_tensor import RowTensorInner
@@ -26,6 +25,7 @@ from ms_runs import (
 
 import polyopt
 import polyopt_mindspore
+import problems
 from polyopt.dtypes import numpy_dtype
 from polyopt_mindspore import Optimizer
 

@@ -2,7 +2,6 @@
 
 import mindspore
 import numpy as np
-import problems
 import pytest
 from mindspore import mint, nn, ops
 from mindspore.experimental import optim as experimental
@@ -10,6 +9,7 @@ from ms_runs import RULES, Net, assert_same, rates, run, saved, through_file, va
 
 import polyopt
 import polyopt_mindspore
+import problems
 from polyopt import CheckpointError, MigrationWarning
 from polyopt_mindspore import Optimizer, export, restore, resume
 

@@ -4,8 +4,6 @@ import dataclasses
 
 import mindspore
 import numpy as np
-import onnx_cases
-import problems
 import pytest
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
@@ -23,7 +21,9 @@ from ms_runs import (
     with_numpy,
 )
 
+import onnx_cases
 import polyopt
+import problems
 from polyopt.namespace import SUBSET
 from polyopt.state import NUMPY
 from polyopt_mindspore import Optimizer
@@ -186,7 +186,7 @@ def test_onnx_cases():
 
 
 def test_mindspore_still_rounds_python_numbers_to_float32():
-    """So the eager engine has float32's options even for float64 weights. The fused one is exact."""
+    """So the eager engine's options have float32's digits only. The fused engine is exact."""
     assert value(Tensor(1.0, mindspore.float64) * 0.1) == np.float32(0.1)
     start, gradients = problems.weights(dtype="float64"), problems.gradients(5, dtype="float64")
     params = parameters(start)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ms_worker
 import numpy as np
+
 import problems
 
 HERE = Path(__file__).parent

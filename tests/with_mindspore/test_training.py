@@ -2,7 +2,6 @@
 
 import mindspore
 import numpy as np
-import problems
 import pytest
 from mindspore import Tensor, amp, dataset, nn, ops, train
 from ms_runs import (
@@ -22,6 +21,7 @@ from ms_transcriptions import transcribe
 
 import polyopt
 import polyopt_mindspore
+import problems
 
 START, BATCHES = values(Net().trainable_params()), batches(8)
 
