@@ -138,6 +138,10 @@ class TorchBackend(Backend):
         indices = grad.indices()
         return indices[0] if len(indices) == 1 else tuple(indices), grad.values()
 
+    def join_rows(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        joined = torch.cat(list(tensors))
+        return joined, joined.split_with_sizes([tensor.shape[0] for tensor in tensors])
+
     def take_rows(self, tensor: Tensor, rows: Any) -> Tensor:
         return tensor[rows] if isinstance(rows, tuple) else tensor.index_select(0, rows)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
 from polyopt.dialects.codec import Field, ParameterState, decode, number
 from polyopt.dialects.dialect import Dialect
@@ -24,7 +25,6 @@ from polyopt.rule import Rule
 from polyopt.slot import Slot
 from polyopt_torch.backend import BACKEND, is_distributed
 
-MASTER = "master_param"
 _NATIVE_KEYS = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
 
 
@@ -51,7 +51,7 @@ class Shown(NamedTuple):
 
     def is_ours(self, key: str, layout: NativeLayout) -> bool:
         """Other keys belong to the user, and are left alone."""
-        return key in layout.keys or key in _NATIVE_KEYS or key == MASTER
+        return key in layout.keys or key in _NATIVE_KEYS or key == TORCH_MASTER
 
     def read(
         self,
@@ -70,7 +70,7 @@ class Shown(NamedTuple):
         }
         if not saved and (layout.fields or not known):
             return None
-        master = saved.pop(MASTER, None)
+        master = saved.pop(TORCH_MASTER, None)
         state = decode(
             self.slot.name, self.rule, layout.fields, layout.state, saved, known, layout.keys
         )
@@ -92,7 +92,7 @@ class Shown(NamedTuple):
                 if each.sources:
                     slot.arrays[each.sources[0]] = torch.as_tensor(tensors[each.entry.key])
             slot.step, slot.scalars = checked.step, tuple(checked.scalars.items())
-            slot.started, slot.master = True, tensors.get(MASTER)
+            slot.started, slot.master = True, tensors.get(TORCH_MASTER)
 
 
 def _number_dtype() -> torch.dtype:
@@ -120,7 +120,7 @@ def native_entries(shown: Shown) -> tuple[dict[str, Any], list[Field]]:
             if isinstance(each.entry, Count | Scalar):
                 changing.append(each)
         entries[each.entry.key] = value
-    return entries | ({} if slot.master is None else {MASTER: slot.master}), changing
+    return entries | ({} if slot.master is None else {TORCH_MASTER: slot.master}), changing
 
 
 def _contents(state: Mapping[Any, Any]) -> list[Any]:

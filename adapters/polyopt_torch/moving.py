@@ -34,6 +34,15 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+def _layer(module: torch.nn.Module) -> Layer:
+    if isinstance(module, torch.nn.Linear):
+        return "linear"
+    if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return "embedding"
+    library = sys.modules.get("transformers.pytorch_utils")
+    return "in-out" if library and isinstance(module, library.Conv1D) else "unknown"
+
+
 def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]:
     buffers = {
         k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
@@ -46,9 +55,7 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]
         role: Role = (
             "buffer" if name in buffers else "parameter" if tensor.requires_grad else "frozen"
         )
-        layer: Layer = "known" if isinstance(module, torch.nn.Embedding) else "unknown"
-        if isinstance(module, torch.nn.Linear) and name == "weight":
-            layer = "linear"
+        layer = _layer(module) if name == "weight" else "unknown"
         yield ModelTensor((prefix + name,), tensor, BACKEND.spec(tensor), role, layer)
     for name, child in module._modules.items():
         if child is not None:
@@ -199,7 +206,7 @@ def export(
 ) -> Checkpoint:
     """Copy a run into a checkpoint. The optimizer may be polyopt's or torch's own.
 
-    `transposed` names matrices that the model stores as (in, out), as GPT-2's Conv1D does.
+    `transposed` names matrices that the model stores as (in, out), in layers of its own.
     """
     return transfer.export(
         _FRAMEWORK, merge_tied(_tensors(model)), _TorchRun(optimizer, scheduler), transposed

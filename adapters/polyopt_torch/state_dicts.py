@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.storage import check_master
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.dialect import Dialect
@@ -15,7 +16,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.optimizer import Stepper
 from polyopt.state import Spec
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.mirror import MASTER, Shown
+from polyopt_torch.mirror import Shown
 
 ParamGroup = dict[str, Any]
 _ALL_ARGUMENTS = {name for dialect in DIALECTS.values() for name in dialect.arguments}
@@ -128,7 +129,7 @@ class Arrival:
                     dtype = stored.dtype if self._follows_param else each.spec.dtype
                     specs[each.entry.key] = Spec(each.spec.shape, dtype)
             if self._checked.master is not None:
-                specs[MASTER] = Spec(stored.shape, "float32")
+                specs[TORCH_MASTER] = Spec(stored.shape, "float32")
         copies = {key: BACKEND.empty(spec, param) for key, spec in specs.items()}
         for key, tensor in copies.items():
             value = torch.as_tensor(self._entry[key])

@@ -75,23 +75,23 @@ class Muon(Rule):
         return param - (self.lr * scale) * xp.reshape(matrix, shape), {"gradient_average": average}
 
     def _orthogonalize(self, xp: Namespace, x: Array) -> Array:
-        dtype, coarse = x.dtype, self.ns_dtype == "bfloat16"
-
-        def rounded(value: Array) -> Array:
-            return xp.astype(xp.astype(value, xp.bfloat16), dtype) if coarse else value
-
         a, b, c = self.ns_coefficients
-        x = rounded(x)
-        x = x / rounded(xp.maximum(norm(xp, x), self.eps))
+        dtype, coarse = x.dtype, self.ns_dtype == "bfloat16"
         # A bfloat16 kernel accumulates in float32 and rounds a product with its addend once. The
-        # standard has no such function, and its operators would round four times.
+        # standard has no such function, so elsewhere only the results are rounded.
         if coarse and hasattr(xp, "addmm"):
             x = xp.astype(x, xp.bfloat16)
+            x = x / xp.maximum(xp.linalg.vector_norm(x), self.eps)
             for _ in range(self.ns_steps):
                 gram = x @ x.mT
                 x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
             return xp.astype(x, dtype)
+
+        def rounded(value: Array) -> Array:
+            return xp.astype(xp.astype(value, xp.bfloat16), dtype) if coarse else value
+
         x = rounded(x)
+        x = rounded(x / rounded(xp.maximum(norm(xp, x), self.eps)))
         for _ in range(self.ns_steps):
             gram = rounded(x @ xp.matrix_transpose(x))
             polynomial = rounded(b * gram + c * (gram @ gram))

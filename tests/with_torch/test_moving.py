@@ -23,6 +23,7 @@ from torch_runs import (
     shapes_for,
     train,
 )
+from transformers.pytorch_utils import Conv1D
 
 import polyopt
 import polyopt_torch
@@ -160,6 +161,12 @@ def test_wrappers_do_not_appear_in_names():
     names = export(model, optimizer).weights.keys()
     model[0], model[3] = torch.compile(model[0], backend="eager"), checkpoint_wrapper(model[3])
     assert export(nn.DataParallel(model), optimizer).weights.keys() == names
+
+
+def test_hugging_faces_transposed_layer_is_recognised():
+    model = nn.Sequential(Conv1D(3, 3), nn.Linear(3, 3), nn.Embedding(3, 3))
+    tensors = export(model, polyopt_torch.Adam(model.parameters())).tensors
+    assert [tensors[f"{at}.weight"].layer for at in range(3)] == ["in-out", "linear", "embedding"]
 
 
 def test_master_weights_and_eval_mode_are_carried(saved):

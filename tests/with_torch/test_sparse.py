@@ -9,6 +9,7 @@ from torch_runs import (
     assert_same,
     assert_same_runs,
     copies,
+    give_gradients,
     parameters,
     parameters_of,
     through_a_file,
@@ -17,6 +18,7 @@ from torch_runs import (
 
 import polyopt
 import polyopt_torch
+import problems
 from polyopt_torch import Optimizer
 
 every_engine = pytest.mark.parametrize("engine", ["fused", "eager"])
@@ -103,6 +105,26 @@ def test_lazy_rows_have_master_weights():
     ours = train(lazy(copies(start), polyopt.Lion(), master_weights=True), 6, sparse=True)
     wide = train(lazy([start[0].detach().float()], polyopt.Lion()), 6, sparse=True)
     assert_same(ours.state[parameters_of(ours)[0]]["master_param"], parameters_of(wide)[0])
+
+
+@every_engine
+def test_many_small_tables_step_as_each_would_alone(engine):
+    def tables():
+        return parameters([(9, 4), (5, 4), (6, 3)]) + parameters([(7, 4)] * 3, torch.bfloat16)
+
+    def build(params):
+        return lazy(params, polyopt.NAdam(lr=0.05), master_weights=True, engine=engine)
+
+    together, alone = build(tables()), [build([table]) for table in tables()]
+    for step, grads in enumerate(problems.gradients(4, [table.shape for table in tables()])):
+        for params in (parameters_of(together), [parameters_of(each)[0] for each in alone]):
+            give_gradients(params, grads, step, sparse=True)
+            params[-1].grad = params[-1].grad if step else None  # It stays one step behind.
+        for optimizer in (together, *alone):
+            optimizer.step()
+    for table, other in zip(parameters_of(together), alone, strict=True):
+        (twin,) = parameters_of(other)
+        assert_same((table, together.state[table]), (twin, other.state[twin]))
 
 
 def test_single_elements_may_be_sparse():
