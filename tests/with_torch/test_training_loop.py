@@ -282,6 +282,7 @@ def test_state_made_in_inference_mode_serves_outside_it(engine):
     )
     with torch.inference_mode():
         train(first, 1)
+    assert not any(each.is_inference() for each in first.state[parameters_of(first)[0]].values())
     assert_same_runs(train(first, 3, 1), train(second, 3))
 
 
