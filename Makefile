@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
-SUITES := with_mindspore with_torch with_paddle core across formats
+SUITES := with_mindspore with_torch with_paddle core across formats cuda
 
 .PHONY: demo test lint benchmark test-oldest $(SUITES:%=test-%)
 
@@ -27,7 +27,7 @@ benchmark: .venv/installed-demo
 # The core under NumPy 1.26, with no framework installed. Set PYTHON to the oldest you have.
 test-oldest:
 	$(PYTHON) -m venv --clear .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet "numpy==1.26.4" ".[onnx]" array-api-strict hypothesis pytest
+	.venv-oldest/bin/python -m pip install --quiet "numpy==1.26.4" ".[onnx]" hypothesis pytest
 	.venv-oldest/bin/pytest -q tests/core
 
 .venv/installed-%: pyproject.toml constraints.txt

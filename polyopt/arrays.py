@@ -76,6 +76,51 @@ class ArrayBackend(Backend):
         return np.errstate(all="ignore")  # As in a kernel, infinities and NaN pass in silence.
 
 
+class CupyBackend(ArrayBackend):
+    """CuPy, whose arrays the CUDA engine can reach."""
+
+    def __init__(self, example: Array) -> None:
+        super().__init__(example)
+        self.xp = restrict(self._library, bfloat16=numpy_dtype("bfloat16"))
+
+    def view(self, tensor: Array) -> View:
+        if not isinstance(tensor, self._library.ndarray):
+            return super().view(tensor)
+        kind = "hip" if self._library.cuda.runtime.is_hip else "cuda"
+        device = f"{kind}:{tensor.data.device_id}"
+        return View(tensor.shape, tensor.dtype.name, device, tensor.data.ptr, tensor.strides)
+
+    def addresses(self, tensors: Sequence[Array]) -> list[int]:
+        ours = self._library.ndarray
+        return [each.data.ptr if isinstance(each, ours) else 0 for each in tensors]
+
+    def layouts(self, tensors: Sequence[Array]) -> object:
+        ours = self._library.ndarray
+        return [
+            (each.shape, each.strides, each.dtype, each.data.device_id)
+            if isinstance(each, ours)
+            else self.view(each)
+            for each in tensors
+        ]
+
+    def empty(self, spec: Spec, like: Array) -> Array:
+        with like.device:
+            if spec.shape == like.shape:
+                return self._library.empty_like(like, dtype=numpy_dtype(spec.dtype))
+            return self._library.empty(spec.shape, dtype=numpy_dtype(spec.dtype))
+
+    def download(self, tensor: Array) -> NumpyArray:
+        array: NumpyArray = tensor.get()
+        return array
+
+    def cuda_stream(self, index: int) -> int:
+        return int(self._library.cuda.get_current_stream(index).ptr)
+
+
+def _plain_backend(array: Array) -> Backend:
+    return (CupyBackend if array_api_compat.is_cupy_array(array) else ArrayBackend)(array)
+
+
 @functools.cache
 def _adapters() -> EntryPoints:
     return entry_points(group="polyopt.adapters")
@@ -88,11 +133,11 @@ def backend_for(array: Array) -> Backend:
         if adapter.name in libraries:
             backend: Backend = adapter.load()
             return backend
-    return ArrayBackend(array)
+    return _plain_backend(array)
 
 
 class Optimizer(Controls):
-    """Updates NumPy arrays, or other mutable array API arrays, in place.
+    """Updates NumPy or CuPy arrays, or other mutable array API arrays, in place.
 
     `params` holds arrays, or groups: dictionaries with the arrays under "params", and any of the
     rule's options or a "rule" of their own. `engine` is "auto", "fused" or "eager". `threads`
@@ -119,7 +164,7 @@ class Optimizer(Controls):
             self._groups.append(Batch(group_rule(rule, group), slots, lazy=is_lazy(group)))
             self._slots += slots
         _check_parameters(self._slots)
-        self._stepper = Stepper(ArrayBackend(self._slots[0].param), engine, threads)
+        self._stepper = Stepper(_plain_backend(self._slots[0].param), engine, threads)
 
     def step(self, grads: Iterable[Array | None]) -> None:
         """Take one step. `grads` follows the parameters' order, and None skips a parameter."""

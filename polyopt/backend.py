@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -17,8 +18,15 @@ HOST = "cpu"
 _MOST_THREADS = 32  # Memory bandwidth runs out well before this.
 
 
+@functools.cache
+def cuda_index(device: str) -> int | None:
+    """Return the number in "cuda:0", the name for plain memory on an NVIDIA GPU."""
+    kind, _, number = device.partition(":")
+    return int(number) if kind == "cuda" and number.isdigit() else None
+
+
 class View(NamedTuple):
-    """Where a tensor's elements lie. Strides are in bytes, and known on the host only."""
+    """Where a tensor's elements lie. Strides are in bytes, and known only if it is addressable."""
 
     shape: Shape
     dtype: str
@@ -29,6 +37,11 @@ class View(NamedTuple):
     @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
+
+    @property
+    def addressable(self) -> bool:
+        """Whether a kernel could reach it. The host and all GPUs share one range of addresses."""
+        return self.device == HOST or (self.address != 0 and cuda_index(self.device) is not None)
 
     def transposed(self) -> "View":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
@@ -99,6 +112,10 @@ class Backend(abc.ABC):
     def mark_written(self, tensors: Sequence[Array]) -> None:  # noqa: B027
         """Tell autograd that these tensors were changed behind its back."""
 
+    def cuda_stream(self, index: int) -> int:
+        """Return the handle of the stream on which the framework now queues work for a GPU."""
+        raise NotImplementedError
+
     def threads(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, _MOST_THREADS)
@@ -116,6 +133,10 @@ class Backend(abc.ABC):
 
     def put_rows(self, tensor: Array, rows: Array, values: Array) -> None:
         tensor[rows] = values
+
+    def join_rows(self, tensors: Sequence[Array]) -> tuple[Array, Sequence[Array]] | None:
+        """Concatenate tensors and return a view of each one's rows too, if the library can."""
+        return None
 
     def spec(self, tensor: Array) -> Spec:
         return self.view(tensor).spec

@@ -13,7 +13,8 @@ from polyopt.backend import Backend
 from polyopt.dtypes import working_dtype
 from polyopt.engines.dispatch import Case, Dispatcher, Engine, Job
 from polyopt.engines.roster import Roster
-from polyopt.engines.sparse import densify, excerpt
+from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
+from polyopt.engines.sparse import densify, excerpt, pool
 from polyopt.rule import Array, Rule, differences, with_options
 from polyopt.slot import Slot, check_state_keys, start, stored_layout
 from polyopt.state import Spec, StateLayout
@@ -35,6 +36,11 @@ class Batch(NamedTuple):
     slots: list[Slot]
     treatment: Treatment = UNTREATED
     lazy: bool = False
+
+    def scaled(self, scale: float) -> "Batch":
+        """Return the batch for gradients that are `scale` times too large."""
+        scale *= self.treatment.loss_scale
+        return self._replace(treatment=dataclasses.replace(self.treatment, loss_scale=scale))
 
 
 def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
@@ -93,8 +99,10 @@ class Stepper:
         self.float32_scalars = False
         self.allocations = 0  # grows whenever a slot is given new arrays
         self._prepared: dict[Slot, _Prepared] = {}
+        self.unsettled: Unsettled | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        self.settle()
         return vars(self) | {"_prepared": {}}  # A copy must not write through our pointers.
 
     def forget_tensors(self) -> None:
@@ -146,15 +154,43 @@ class Stepper:
         elif slot.master is not None:
             slot.master = brought(slot.master, "float32")
 
-    def step(self, work: Iterable[tuple[Batch, Sequence[Array]]]) -> None:
-        """Update each batch from its gradients. A gradient of None skips its slot."""
+    def step(
+        self, work: Iterable[tuple[Batch, Sequence[Array]]], scaling: Scaling | None = None
+    ) -> None:
+        """Update each batch from its gradients. A gradient of None skips its slot.
+
+        After a step with `scaling`, call `settle` before reading a slot's count or scalar state.
+        """
         if self.evaluating:
             raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
-        self._run(work, "update")
+        self.settle()
+        if scaling is None:
+            self._run(work, "update")
+        else:
+            self._step_scaled(list(work), scaling)
+
+    def settle(self) -> None:
+        """Learn whether the GPU skipped the last step, and if so take back its count."""
+        if self.unsettled is not None:
+            self.unsettled.settle()
+            self.unsettled = None
+
+    def _step_scaled(self, work: list[tuple[Batch, Sequence[Array]]], scaling: Scaling) -> None:
+        backend = self.backend
+        pairs = [pair for batch, given in work for pair in zip(batch.slots, given, strict=True)]
+        # Kernels can leave their own work undone, but not new state or the copying of rows.
+        started = all(slot.started for slot, grad in pairs if grad is not None)
+        dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
+        guard = guard_of(backend, scaling) if started and dense else None
+        if (guard and self._run(work, "update", guard)) or backend.read(scaling.skip).item():
+            return
+        scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
+        self._run([(batch.scaled(scale), given) for batch, given in work], "update")
 
     def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
         """Put the weights for evaluation, or for training, into the parameters."""
         if evaluating != self.evaluating:
+            self.settle()
             method: Method = "to_eval" if evaluating else "to_train"
             work = [
                 (Batch(batch.rule, batch.slots), [s.param if s.step else None for s in batch.slots])
@@ -164,7 +200,13 @@ class Stepper:
             self._run(work, method)
             self.evaluating = evaluating
 
-    def _run(self, work: Iterable[tuple[Batch, Sequence[Array]]], method: Method) -> None:
+    def _run(
+        self,
+        work: Iterable[tuple[Batch, Sequence[Array]]],
+        method: Method,
+        guard: Guard | None = None,
+    ) -> bool:
+        """Return False, with nothing stepped, if some job cannot heed the guard."""
         with self.backend.stepping():
             jobs: list[Job] = []
             afterwards: list[Callable[[], None]] = []
@@ -180,7 +222,7 @@ class Stepper:
                             update = Update(
                                 batch.rule, step, first.scalars, batch.treatment, method
                             )
-                            jobs += self.dispatcher.jobs(update, case, grads)
+                            jobs += self.dispatcher.jobs(update, case, grads, guard)
             except BaseException:
                 for slot, before in reversed(undo):
                     for field in dataclasses.fields(Slot):
@@ -188,6 +230,11 @@ class Stepper:
                 self.forget_tensors()
                 raise
             self._prepared = in_use
+            if guard:
+                if not (in_use and all(job.guarded for job in jobs)):
+                    return False
+                stepped = (slot for job in jobs for slot in job.slots)
+                self.unsettled = Unsettled(self.backend, guard, stepped)
 
             advance = int(method == "update")
             for job in jobs:
@@ -201,6 +248,7 @@ class Stepper:
                 self.backend.mark_written(prepared.roster.params)
             for finish in afterwards:
                 finish()
+        return True
 
     def _present(
         self, batch: Batch, given: Sequence[Array], undo: list[Any], afterwards: list[Any]
@@ -223,7 +271,9 @@ class Stepper:
                 afterwards.append(put_back)
             else:
                 grads[index] = densify(self.backend, slots[index], grads[index])
-        return [each for each in ((slots, grads), excerpts) if each[0]]
+        parts, rows, hand_back = pool(self.backend, *excerpts)
+        afterwards.insert(0, hand_back)
+        return [each for each in ((slots, grads), (parts, rows)) if each[0]]
 
     def _prepare_undoably(self, slot: Slot, rule: Rule, undo: list[Any]) -> None:
         undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))

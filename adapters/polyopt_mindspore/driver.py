@@ -1,20 +1,36 @@
 """Build and step MindSpore optimizers for `verify`, `compare` and the conformance suite."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from polyopt.adapter.transfer import Run
 from polyopt.dtypes import NumpyArray
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver, NoKernelError
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.backend import device as start
+from polyopt_mindspore.base import Base
+from polyopt_mindspore.moving import _MindSporeRun
+from polyopt_mindspore.rates import Setting
 
 _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU operator|not support")
+
+
+class _Compiled:
+    def __init__(self, optimizer: Any) -> None:
+        def step(grads: tuple[Tensor, ...]) -> Any:
+            return optimizer(grads)
+
+        self.parameters, self._step = optimizer.parameters, mindspore.jit(step, fullgraph=True)
+
+    def __call__(self, grads: tuple[Tensor, ...]) -> None:
+        self._step(grads)
 
 
 class MindSporeDriver(Driver):
@@ -49,3 +65,32 @@ class MindSporeDriver(Driver):
             if found := _NO_KERNEL.search(str(error)):
                 raise NoKernelError(str(error)[found.start() :].splitlines()[0]) from None
             raise
+
+    def in_graph(self, optimizer: Any) -> Any:
+        return _Compiled(optimizer)
+
+    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        if isinstance(optimizer, Base):  # Ours keep all the digits of a rate that they are told.
+            held = dict.fromkeys(part.rate for part in optimizer._routes.binding.groups.parts)
+        elif hasattr(optimizer, "param_groups"):
+            held = dict.fromkeys(Setting(group["lr"]) for group in optimizer.param_groups)
+        else:
+            sources = optimizer.group_lr if optimizer.is_group_lr else [optimizer.learning_rate]
+            held = dict.fromkeys(Setting(each) for each in sources if each is not None)
+        rates = {
+            each: each.at(0) for each in held if each.source is not None and not each.is_scheduled
+        }
+
+        def scale(factor: float) -> None:
+            for setting, rate in rates.items():
+                setting.assign(rate * factor)
+
+        return scale
+
+    def run_of(self, optimizer: Any) -> Run:
+        return _MindSporeRun(optimizer, exporting=True)
+
+    def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
+        file = str(folder / "optimizer.ckpt")
+        mindspore.save_checkpoint(optimizer, file)
+        mindspore.load_param_into_net(fresh, mindspore.load_checkpoint(file), strict_load=True)

@@ -1,16 +1,20 @@
 """Build and step Paddle optimizers for `verify`, `compare` and the conformance suite."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
+from polyopt.adapter.transfer import Run
 from polyopt.checkpoint.formats.arrays import Named
 from polyopt.dtypes import NumpyArray
-from polyopt.rule import Array
+from polyopt.rule import Array, Rule
 from polyopt.testing.driver import Driver, NoKernelError
 from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.moving import _run_of
+from polyopt_paddle.optimizer import Optimizer
 
 
 class PaddleDriver(Driver):
@@ -53,3 +57,17 @@ class PaddleDriver(Driver):
             if "is not registered" in str(error):
                 raise NoKernelError(str(error).strip().splitlines()[0]) from None
             raise
+
+    def own(self, params: Sequence[Array], rule: Rule, **options: Any) -> Any:
+        return Optimizer([{"params": list(params), "transposed": False}], rule, **options)
+
+    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        rate = optimizer.get_lr()
+        return lambda factor: optimizer.set_lr(rate * factor)
+
+    def run_of(self, optimizer: Any) -> Run:
+        return _run_of(optimizer)
+
+    def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
+        paddle.save(optimizer.state_dict(), str(folder / "optimizer.pdopt"))
+        fresh.set_state_dict(paddle.load(str(folder / "optimizer.pdopt")))

@@ -1,15 +1,18 @@
 """Build and step torch optimizers for `verify`, `compare` and the conformance suite."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from polyopt.adapter.transfer import Run
 from polyopt.dtypes import NumpyArray
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver
 from polyopt_torch.backend import BACKEND
+from polyopt_torch.moving import _TorchRun
 
 
 class TorchDriver(Driver):
@@ -34,7 +37,26 @@ class TorchDriver(Driver):
         optimizer.load_state_dict(self._tensors(tree))
 
     def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
-        sparse = isinstance(optimizer, torch.optim.SparseAdam)
         for param, grad in zip(params, grads, strict=True):
-            param.grad = self._tensor(grad).to_sparse(1) if sparse else self._tensor(grad)
+            tensor = self._tensor(grad)
+            if isinstance(optimizer, torch.optim.SparseAdam):  # Every row is there, zero or not.
+                rows = torch.arange(len(tensor), device=tensor.device)[None]
+                tensor = torch.sparse_coo_tensor(rows, tensor, tensor.shape, check_invariants=True)
+            param.grad = tensor
         optimizer.step()
+
+    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        rates = [group["lr"] for group in optimizer.param_groups]
+
+        def scale(factor: float) -> None:
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = None if rate is None else rate * factor
+
+        return scale
+
+    def run_of(self, optimizer: Any) -> Run:
+        return _TorchRun(optimizer, None)
+
+    def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
+        torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+        fresh.load_state_dict(torch.load(folder / "optimizer.pt"))

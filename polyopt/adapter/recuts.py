@@ -83,7 +83,11 @@ def fitted(checkpoint: C, model: Sequence[ModelTensor], classes: Collection[type
     for each in model:
         name = each.names[0]
         saved = checkpoint.weights.get(name)
-        if saved is not None and saved.ndim > len(each.spec.shape) and same_kernel(saved.shape, each.spec.shape):
+        if (
+            saved is not None
+            and saved.ndim > len(each.spec.shape)
+            and same_kernel(saved.shape, each.spec.shape)
+        ):
             recuts.append(Recut((name,), (name,), each.spec.shape))
     return recut(checkpoint, recuts, classes)[0]
 

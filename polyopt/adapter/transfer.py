@@ -111,11 +111,9 @@ def warn_unscheduled(position: int | None, remedy: str) -> None:
 
 def one_rate(rates: Iterable[float], what: str) -> float | None:
     """Return the value of a setting that several saved rates must share."""
-    first, *others = [*rates] or [None]
-    for other in others:
-        assert first is not None
-        assert other is not None
-        if not math.isclose(first, other, rel_tol=1e-9):
+    first = next(iter(rates := list(rates)), None)
+    for other in rates:
+        if first is not None and not math.isclose(first, other, rel_tol=1e-9):
             raise CheckpointError(
                 f"The saved run has the rates {first:.6g} and {other:.6g} where {what} has only "
                 "one. Give the optimizer the saved run's groups, or let `resume` build it."
@@ -266,16 +264,19 @@ class Arrival:
     ) -> None:
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(
-                f"Expected a checkpoint, as from polyopt.load(path), not a {type(checkpoint).__name__}."
+                "Expected a checkpoint, as from polyopt.load(path), not a "
+                f"{type(checkpoint).__name__}."
             )
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(
-                f"Unknown argument {listing(sorted(unknown))}. Expected {listing(Options.__annotations__)}."
+                f"Unknown argument {listing(sorted(unknown))}. Expected "
+                f"{listing(Options.__annotations__)}."
             )
         self._without = without = set(options.get("without", ()))
         if not without <= {"clipping", *TREATMENTS}:
             raise ValueError(
-                f"without= takes a list of {listing(['clipping', *TREATMENTS])}, not {options['without']!r}."
+                f"without= takes a list of {listing(['clipping', *TREATMENTS])}, not "
+                f"{options['without']!r}."
             )
         stated = options.get("transposed", {})
         model = with_stated_layouts(model, stated)
@@ -363,8 +364,9 @@ class Arrival:
                 changed.append(target.names[0])
         if added or dropped:
             raise CheckpointError(
-                f"The optimizer must train what the saved run trained. Only here: {listing(added)}. "
-                f"Only in the saved run: {listing(dropped)}. Let `resume` build the optimizer."
+                "The optimizer must train what the saved run trained. Only here: "
+                f"{listing(added)}. Only in the saved run: {listing(dropped)}. Let `resume` build "
+                "the optimizer."
             )
         if changed:
             warn(f"{listing(changed)} is frozen in only one of the saved run and this model.")
@@ -377,7 +379,7 @@ class Arrival:
             what: tuple(
                 {field: getattr(each, field) for field in fields}
                 for each in (group.treatment, treatment)
-            )  # type: ignore[misc]
+            )
             for what, fields in TREATMENTS.items()
         }
         settings["clipping"] = (
@@ -420,8 +422,8 @@ class Arrival:
         } | dict.fromkeys(state.scalars, "number")
         if found != expected or (state.master is not None and np.shape(state.master) != shape):
             raise CheckpointError(
-                f"{saved_rule.name} keeps the state {expected} for {name!r}, but the checkpoint has "
-                f"{found}. Supply the class that the saved run used."
+                f"{saved_rule.name} keeps the state {expected} for {name!r}, but the checkpoint "
+                f"has {found}. Supply the class that the saved run used."
             )
         state = _reoriented(
             state, _like_weight(saved_rule, shape, target.spec.dtype), target.from_neutral

@@ -22,7 +22,6 @@ Layer = Literal[
     "plain",
     "unknown",
     "unstated",
-    "known",
 ]
 
 

@@ -32,7 +32,8 @@ Class = Annotated[
     _hint(
         "--optimizer",
         "CLASS",
-        "The class that wrote the state, as paddle.AdamW. Its defaults apply where --set is silent.",
+        "The class that wrote the state, as paddle.AdamW. Its defaults apply where --set is "
+        "silent.",
     ),
 ]
 Groups = Annotated[

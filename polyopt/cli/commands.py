@@ -12,14 +12,14 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from typer import Argument, Option
 
 from polyopt.cli import arguments as given
-from polyopt.cli import showing
+from polyopt.cli import plotting, showing
 from polyopt.dialects.catalogue import FRAMEWORKS, find_class
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration import conversion, describing
 from polyopt.migration.folder import check_output
 from polyopt.migration.source import open_run
-from polyopt.testing import verification
-from polyopt.testing.worker import WorkerError
+from polyopt.testing import comparison, verification
+from polyopt.testing.worker import Worker, WorkerError
 
 app = typer.Typer(
     help="Move training runs between PyTorch, Paddle and MindSpore, and compare their optimizers.",
@@ -184,6 +184,45 @@ def explain(
         return describing.explain(find_class(optimizer), given.settings(set_), to or ())
 
     _answer(as_json, showing.explanation, work)
+
+
+@app.command()
+def compare(
+    first: Annotated[str, Argument(metavar="FIRST", help="As torch.RMSprop.")],
+    second: Annotated[str, Argument(metavar="SECOND", help="As paddle.RMSProp.")],
+    set_: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="For both, under either one's name."),
+    ] = None,
+    set_first: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the first alone.")
+    ] = None,
+    set_second: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the second alone.")
+    ] = None,
+    steps: Annotated[int, Option(min=1, max=10_000, help="How many steps to take.")] = 50,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the drift in this picture.")
+    ] = None,
+    as_json: given.Json = False,
+) -> None:
+    """Run two real optimizers on the same gradients, and say why they part. Exit 1 if they do."""
+
+    def work() -> dict[str, Any]:
+        natives = [find_class(first), find_class(second)]
+        each = [
+            given.settings(set_first, "--set-first"),
+            given.settings(set_second, "--set-second"),
+        ]
+        if plot:
+            plotting.check_plot(plot)
+        with Worker(natives[0].framework) as one, Worker(natives[1].framework) as other:
+            result = comparison.compare(natives, given.settings(set_), each, steps, [one, other])
+        if plot:
+            plotting.draw(result, plot)
+        return result
+
+    raise typer.Exit(_answer(as_json, showing.comparison, work)["verdict"] != "equivalent")
 
 
 def main() -> None:

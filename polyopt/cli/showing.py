@@ -91,7 +91,8 @@ def inspection(result: Mapping[str, Any]) -> None:
     for number, group in enumerate(result["groups"][:_MOST_ROWS]):
         options = ", ".join(f"{name}={value!r}" for name, value in group["rule"]["options"].items())
         say(
-            f"group {number}, {len(group['parameters'])} tensors: {group['rule']['name']}({options})"
+            f"group {number}, {len(group['parameters'])} tensors: "
+            f"{group['rule']['name']}({options})"
         )
     _findings(result)
 
@@ -108,7 +109,9 @@ def conversion(report: Mapping[str, Any]) -> None:
     say(f"{verdict}: {source} -> {target}", style)
     if report["tensors"]:
         say(
-            f"{len(report['tensors'])} tensors, {sum(row['transposed'] for row in report['tensors'])} of them transposed. report.json has the evidence."
+            f"{len(report['tensors'])} tensors, "
+            f"{sum(row['transposed'] for row in report['tensors'])} of them transposed. "
+            "report.json has the evidence."
         )
     _findings(report)
     print(f"\n# Build `model`, then:\n{report['code']}")
@@ -140,7 +143,8 @@ def verification(result: Mapping[str, Any]) -> None:
         "bold green" if result["verdict"] == "equivalent" else "bold red",
     )
     say(
-        f"{verdict}: {result['source']['ran']} and {result['target']['ran']}, over {result['steps']} steps.",
+        f"{verdict}: {result['source']['ran']} and {result['target']['ran']}, over "
+        f"{result['steps']} steps.",
         style,
     )
     if result["verdict"] == "inconclusive":
@@ -155,11 +159,43 @@ def explanation(result: Mapping[str, Any]) -> None:
     for target in result["targets"]:
         print()
         say(
-            f"In {target['framework']}, {'this class is the same' if target['native'] else 'no class is the same. Use'}:",
+            f"In {target['framework']}, "
+            f"{'this class is the same' if target['native'] else 'no class is the same. Use'}:",
             "bold",
         )
         say(f"    {target['constructor']}")
         for name, causes in target["namesakes"].items():
+            verdict = f"is not the same: {'; '.join(causes)}" if causes else "can be the same too"
+            say(f"{name} {verdict}.")
+
+
+def comparison(result: Mapping[str, Any]) -> None:
+    first, second = (side["optimizer"] for side in result["sides"])
+    same = result["verdict"] == "equivalent"
+    say(
+        f"{result['verdict'].capitalize()}: {first} and {second}",
+        "bold green" if same else "bold red",
+    )
+    say(
+        f"After {result['steps']} steps they are {result['drift']:.1e} of the distance moved "
+        f"apart. The rounding floor is {result['floor']:.1e}."
+    )
+    if result["verdict"] == "inconclusive":
+        say("The weights moved too little to tell. Raise the rate with --set lr=VALUE.")
+    for side in result["sides"]:
+        name = side["optimizer"]
+        if not side["has_kernel"]:
+            say(f"{name} has no kernel on this machine, so polyopt's drop-in stood in.", "yellow")
+        if name in result["bugs"]:
             say(
-                f"{name} {'is not the same: ' + '; '.join(causes) if causes else 'can be made the same too'}."
+                f"{name} is {side['drift_from_its_formula']:.1e} away from its own formula.",
+                "yellow",
             )
+            for sentence in result["bugs"][name]:
+                say(f"  Known of it: {sentence}")
+    if result["causes"]:
+        say("Causes, each with the drift that changing it alone makes:")
+    for each in result["causes"]:
+        say(f"  {each['effect']:.1e}  {each['cause']}")
+    say(f"This matches {first} (measured drift {result['drift_with_constructor']:.1e}):")
+    say(f"    {result['constructor']}")

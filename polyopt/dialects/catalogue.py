@@ -53,7 +53,8 @@ class NativeClass(NamedTuple):
         names = self.dialect.arguments
         for name in given.keys() - names.keys() - _IMMATERIAL:
             raise CheckpointError(
-                f"{self} has no argument {name!r} that can be set here. It has {listing(names, 12)}."
+                f"{self} has no argument {name!r} that can be set here. It has "
+                f"{listing(names, 12)}."
             )
         return {
             name: 0.0 if (name, value) == ("weight_decay", None) else value

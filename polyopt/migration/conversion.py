@@ -39,8 +39,8 @@ def _check_surroundings(
         raise CheckpointError(f"--without takes {listing(choices)}, not {listing(without)}.")
     used = {"clipping": [group.clipping.describe() for group in groups if group.clipping]}
     for what, names in TREATMENTS.items():
-        values = [(name, getattr(group.treatment, name)) for group in groups for name in names]
-        used[what] = [f"{name}={x}" for name, x in values if x != getattr(UNTREATED, name)]
+        given = [(name, getattr(group.treatment, name)) for group in groups for name in names]
+        used[what] = [f"{name}={x}" for name, x in given if x != getattr(UNTREATED, name)]
     for what, values in used.items():
         if values and what not in without:
             raise CheckpointError(
@@ -139,9 +139,14 @@ def convert(
     text = json.dumps(
         report_of(checkpoint, origin, target, rows, findings, code), indent=1, default=list
     )
+
+    def advance(count: int) -> None:
+        if progress:
+            progress(count, total)
+
     with replacing(folder) as new:
         for name, writer in writers.items():
-            writer(new / name, progress=progress and (lambda count: progress(count, total)))
+            writer(new / name, progress=advance)
         (new / REPORT).write_text(text)
     report: dict[str, Any] = json.loads(text)
     return report

@@ -10,7 +10,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.migration.hints import Findings, Hints, Setting, select
 from polyopt.migration.outline import Group, Member
 from polyopt.migration.weights import spellings
-from polyopt.options import NonNegative, UnfitError, conform
+from polyopt.options import NonNegative, Positive, UnfitError, conform
 from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.treatment import Treatment
@@ -25,6 +25,7 @@ class Evidence(NamedTuple):
     candidates: Sequence[NativeClass]
     arguments: Callable[[NativeClass], Mapping[str, Any]]
     rate: float | None  # the present one, before any group's multiplier
+    base: float | None  # a guess at the base rate, if there is a schedule
     record: Record | None
     label: Callable[[Member], str]  # by which the record knows a member
 
@@ -32,7 +33,8 @@ class Evidence(NamedTuple):
 def _overrides(members: Sequence[Member], hints: Hints) -> dict[Member, dict[str, Any]]:
     """Return what --group says of each member. The first pattern that matches it counts."""
     by_name = {member.weight.names[0]: member for member in members}
-    names, found = spellings(member.weight for member in members), {}
+    names = spellings(member.weight for member in members)
+    found: dict[Member, dict[str, Any]] = {}
     for pattern, values in hints.get("group", {}).items():
         for name in select(pattern, names, "--group"):
             found.setdefault(by_name[name], dict(values))
@@ -46,11 +48,21 @@ def _rate(framework: str, shared: Any, own: dict[str, Any]) -> Any:
     return own.pop("lr", own.pop("learning_rate", shared))
 
 
-def _grouped(rules: Mapping[Member, tuple[Rule, float]]) -> list[Group]:
+def _grouped(
+    members: Sequence[Member],
+    overrides: Mapping[Member, dict[str, Any]],
+    rule_with: Callable[[Member, dict[str, Any]], Rule],
+    kind: Callable[[Member], object],
+) -> list[Group]:
+    """Build a rule once for each kind of member and its settings, and group equal rules."""
+    built: dict[object, Rule] = {}
     alike = defaultdict(list)
-    for member, key in rules.items():
-        alike[key].append(member)
-    return [Group(rule, base, members) for (rule, base), members in alike.items()]
+    for member in members:
+        own = overrides.get(member, {})
+        if (key := (kind(member), repr(own))) not in built:
+            built[key] = rule_with(member, dict(own))
+        alike[built[key]].append(member)
+    return [Group(rule, rule.lr, each) for rule, each in alike.items()]
 
 
 def _from_report(
@@ -87,21 +99,23 @@ def _from_record(
     findings.settings.append(
         Setting("learning_rate", shared, "read" if given is None else "supplied")
     )
-    classes, rules, built = (*hints.get("rules", ()), *BUILT_IN), {}, {}
-    for member in members:
-        written, own = (
-            evidence.record.rules[evidence.label(member)],
-            dict(overrides.get(member, {})),
-        )
-        key = id(written), repr(own)
-        if key not in built:
-            rate = _rate(framework, shared, own)
-            options = {**written["options"], **supplied, **own, "lr": rate}
-            built[key] = from_record({**written, "options": options}, classes)
-        rules[member] = built[key], built[key].lr
+    classes, recorded = (*hints.get("rules", ()), *BUILT_IN), evidence.record.rules
+
+    def rule_with(member: Member, own: dict[str, Any]) -> Rule:
+        written, rate = recorded[evidence.label(member)], _rate(framework, shared, own)
+        options = {**written["options"], **supplied, **own, "lr": rate}
+        return from_record({**written, "options": options}, classes)
+
     if not overrides:
         findings.assumed.append("All groups have one learning rate. --group gives others.")
-    return _grouped(rules)
+    return _grouped(members, overrides, rule_with, lambda x: id(recorded[evidence.label(x)]))
+
+
+def _exempt_from_decay(native: NativeClass, members: Sequence[Member]) -> list[Member]:
+    """Without groups, most of MindSpore's `nn` classes go by a parameter's name."""
+    if not native.path.startswith("mindspore.nn") or native.dialect.name in ("FTRL", "AdaFactor"):
+        return []
+    return [each for each in members if "beta" in each.key or "gamma" in each.key]
 
 
 def _from_class(
@@ -114,69 +128,55 @@ def _from_class(
     supplied, overrides = dict(hints.get("set", {})), _overrides(members, hints)
     lazy = any([supplied.pop(name, False) for name in _LAZY]) or native.dialect.lazy  # noqa: C419
     scale = supplied.pop(_LOSS_SCALE, 1.0) if native.framework == "mindspore" else 1.0
-    treatment = Treatment(loss_scale=conform(scale, NonNegative) or 1.0)
     read, rate = dict(evidence.arguments(native)), native.rate_argument
-    base = supplied.get(rate)
-    if evidence.rate is not None:
-        read[rate] = evidence.rate
-    # Under Paddle's schedulers the constructor's rate is the base, and the file has the present one.
-    now = (
-        {rate: evidence.rate} if native.framework == "paddle" and evidence.rate is not None else {}
-    )
-    shared = native.defaults | read | native.known(supplied) | now
+    read |= {} if evidence.rate is None else {rate: evidence.rate}
+    shared = native.defaults | read | native.known(supplied)
     findings.settings += [
-        Setting(
-            name,
-            value,
-            "supplied"
-            if name in supplied and name not in now
-            else "read"
-            if name in read
-            else "assumed",
-        )
-        for name, value in shared.items()
+        Setting(name, x, "supplied" if name in supplied else "read" if name in read else "assumed")
+        for name, x in shared.items()
     ]
-    findings.settings += [
-        Setting(f"{pattern}: {name}", value, "supplied")
-        for pattern, values in hints.get("group", {}).items()
-        for name, value in values.items()
-    ]
-    filters = native.path.startswith("mindspore.nn") and native.dialect.name not in (
-        "FTRL",
-        "AdaFactor",
-    )
-    rules, built, exempt = {}, {}, []
-    for member in members:
-        own = dict(overrides.get(member, {}))
-        if (
-            filters
-            and not overrides
-            and shared.get("weight_decay")
-            and ("beta" in member.key or "gamma" in member.key)
-        ):
-            own["weight_decay"] = 0.0
-            exempt.append(member.key)
-        key = repr(own)
-        if key not in built:
-            first = _rate(native.framework, base, dict(own)) if base is not None and now else None
-            present = (
-                {rate: _rate(native.framework, shared.get(rate), own)}
-                if rate in shared or own.keys() & {"lr", rate}
-                else {}
-            )
-            rule = native.rule(shared | own | present)
-            built[key] = rule, rule.lr if first is None else conform(first, NonNegative)
-        rules[member] = built[key]
-    if exempt:
+    exempt = _exempt_from_decay(native, members) if shared.get("weight_decay") else []
+    if exempt and not overrides:
+        overrides = {member: {"weight_decay": 0.0} for member in exempt}
         findings.assumed.append(
-            f"The run had no groups, so MindSpore kept decay from {listing(exempt)}. Otherwise pass --group."
+            "The run had no groups, so MindSpore kept decay from "
+            f"{listing(each.key for each in exempt)}. Otherwise pass --group."
         )
     elif not overrides:
         findings.assumed.append("All parameters have the same settings. --group gives others.")
-    groups = _grouped(rules)
+
+    def rule_with(member: Member, own: dict[str, Any]) -> Rule:
+        if own.keys() & {"lr", "learning_rate"}:
+            own[rate] = _rate(native.framework, shared.get(rate), own)
+        return native.rule(shared | own)
+
+    groups = _grouped(members, overrides, rule_with, lambda member: None)
     for group in groups:
-        group.lazy, group.treatment = lazy, treatment
+        group.lazy = lazy
+        group.treatment = Treatment(loss_scale=conform(scale, Positive))
     return groups
+
+
+def _declared(
+    framework: str, members: Sequence[Member], evidence: Evidence, hints: Hints, findings: Findings
+) -> tuple[NativeClass | None, list[Group]]:
+    if "optimizer" in hints:
+        native = find_class(hints["optimizer"])
+        if native not in evidence.candidates:
+            raise CheckpointError(
+                "--optimizer names the class that wrote the files, but their state is not that "
+                f"of {native}. It fits {listing(map(str, evidence.candidates), 9)}."
+            )
+        findings.settings.append(Setting("optimizer", str(native), "supplied"))
+        return native, _from_class(native, members, evidence, hints, findings)
+    if evidence.record:
+        return None, _from_record(framework, members, evidence, hints, findings)
+    fitting = [str(each) for each in evidence.candidates]
+    raise CheckpointError(
+        f"These files do not say which class wrote them. Their state fits {listing(fitting, 9)}. "
+        f"Name it, as in --optimizer {fitting[0] if fitting else f'{framework}.Adam'}, and give "
+        "with --set the arguments that were not its defaults."
+    )
 
 
 def declare(
@@ -188,27 +188,33 @@ def declare(
     findings: Findings,
 ) -> tuple[NativeClass | None, list[Group]]:
     """Return the class, which is None for our own `Optimizer`, and the groups."""
+    if report and not ({"optimizer", "set", "group"} & hints.keys()):
+        return _from_report(report, members, evidence, hints, findings)
+    findings.settings += [
+        Setting(f"{pattern}: {name}", value, "supplied")
+        for pattern, values in hints.get("group", {}).items()
+        for name, value in values.items()
+    ]
     try:
-        if "optimizer" in hints:
-            native = find_class(hints["optimizer"])
-            if native not in evidence.candidates:
-                raise CheckpointError(
-                    f"--optimizer names the class that wrote the files, but their state is not that "
-                    f"of {native}. It fits {listing(map(str, evidence.candidates), 9)}."
-                )
-            findings.settings.append(Setting("optimizer", str(native), "supplied"))
-            return native, _from_class(native, members, evidence, hints, findings)
-        if report and not ({"set", "group"} & hints.keys()):
-            return _from_report(report, members, evidence, hints, findings)
-        if evidence.record:
-            return None, _from_record(framework, members, evidence, hints, findings)
+        if evidence.base is None or evidence.rate is None:
+            return _declared(framework, members, evidence, hints, findings)
+        # Under a schedule the file has the present rate, and the constructor's is the base.
+        supplied = dict(hints.get("set", {}))
+        given = supplied.pop("lr", supplied.pop("learning_rate", None))
+        base, now = evidence.base if given is None else conform(given, NonNegative), evidence.rate
+        findings.settings.append(
+            Setting("base rate", base, "assumed" if given is None else "supplied")
+        )
+        # A present rate of zero would lose the ratios between groups.
+        evidence = evidence._replace(rate=now or base)
+        native, groups = _declared(
+            framework, members, evidence, hints | {"set": supplied}, findings
+        )
     except UnfitError:
         raise CheckpointError(
-            "A learning rate or a loss scale is not a number of 0 or more. Check --set and --group."
+            "A learning rate or a loss scale is negative or no number. Check --set and --group."
         ) from None
-    fitting = [str(each) for each in evidence.candidates]
-    raise CheckpointError(
-        f"These files do not say which class wrote them. Their state fits {listing(fitting, 9)}. "
-        f"Name it, as in --optimizer {fitting[-1] if fitting else f'{framework}.Adam'}, and give "
-        "with --set the arguments that were not its defaults."
-    )
+    for group in groups:
+        group.base_lr = group.rule.lr / now * base if now else group.rule.lr
+        group.rule = group.rule if now else with_options(group.rule, {"lr": 0.0})
+    return native, groups

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from polyopt.checkpoint import file
-from polyopt.dialects.catalogue import FRAMEWORKS, NativeClass
+from polyopt.dialects.catalogue import FRAMEWORKS, NativeClass, mishandled
 from polyopt.dialects.causes import cause, namesakes, related
 from polyopt.dialects.entries import Stacked, Stored
 from polyopt.errors import CheckpointError
@@ -16,8 +16,8 @@ from polyopt.migration import from_mindspore, from_paddle, from_torch
 from polyopt.migration.gathering import gather
 from polyopt.migration.hints import Findings, Hints
 from polyopt.migration.outline import Group, Member, Outline, hollow
-from polyopt.migration.recipe import recipe_for
-from polyopt.migration.snippet import call, literal
+from polyopt.migration.recipe import Recipe, recipe_for
+from polyopt.migration.snippet import Code, call, literal
 from polyopt.migration.source import model_of, open_run
 from polyopt.migration.target import choose
 from polyopt.migration.weights import Weight
@@ -104,18 +104,34 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
     }
 
 
-def constructor_for(
-    rule: Rule, framework: str, lazy: bool = False, native: NativeClass | None = None
-) -> tuple[NativeClass | None, str]:
-    """Return the framework's class that follows a rule, if there is one, and the call to make."""
+def _outline_of(rule: Rule, framework: str, lazy: bool) -> Outline:
     member = Member(Weight([""], [""], hollow(Spec((2, 2), "float32"))))
-    outline = Outline(framework, native, [Group(rule, rule.lr, [member], lazy=lazy)], None)
-    outline.native = native or choose(outline, Findings())
-    outline.groups[0].dialect = outline.native and outline.native.dialect
-    recipe = recipe_for(outline)
-    params = "[{'params': params, 'sparse': 'lazy'}]" if "sparse" in recipe.groups[0] else "params"
-    first = f"parameters={params}" if framework == "paddle" else params
-    return outline.native, call(recipe.constructor, recipe.arguments, first)
+    return Outline(framework, None, [Group(rule, rule.lr, [member], lazy=lazy)], None)
+
+
+def class_for(rule: Rule, framework: str, lazy: bool) -> NativeClass | None:
+    """Return the framework's class that follows a rule, if there is one."""
+    return choose(_outline_of(rule, framework, lazy), Findings())
+
+
+def recipe_of(rule: Rule, framework: str, lazy: bool, native: NativeClass | None) -> Recipe:
+    """Return the call of a class, or without one of our `Optimizer`, for one group."""
+    outline = _outline_of(rule, framework, lazy)
+    outline.native, outline.groups[0].dialect = native, native.dialect if native else None
+    outline.drop_in = bool(native and mishandled(native.dialect, [rule]))
+    return recipe_for(outline)
+
+
+def call_of(recipe: Recipe, framework: str) -> str:
+    lazy, keywords = "sparse" in recipe.groups[0], dict(recipe.arguments)
+    params = "[{'params': params, 'sparse': 'lazy'}]" if lazy else "params"
+    if framework == "paddle" and "rule" in keywords:
+        keywords = {"rule": keywords["rule"], "model": Code("model")}
+    elif "rule" in keywords:
+        keywords = {"rule": keywords["rule"]}
+    return call(
+        recipe.constructor, keywords, f"parameters={params}" if framework == "paddle" else params
+    )
 
 
 def _state_keys(native: NativeClass) -> dict[str, str]:
@@ -143,7 +159,8 @@ def explain(
     arguments = defaults | native.defaults | native.known(given)
     rule, elsewhere = native.rule(arguments), []
     for framework in targets or [each for each in FRAMEWORKS if each != native.framework]:
-        same, code = constructor_for(rule, framework, native.dialect.lazy)
+        same = class_for(rule, framework, native.dialect.lazy)
+        code = call_of(recipe_of(rule, framework, native.dialect.lazy, same), framework)
         others = {}
         for other in namesakes(native):
             if other.framework == framework and other != same:

@@ -51,7 +51,9 @@ def _own_prefixes(record: Record, hints: Hints) -> set[str]:
     return prefixes
 
 
-def split_flat(tree: Mapping[str, Any], keys: Collection[str], hints: Hints) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_flat(
+    tree: Mapping[str, Any], keys: Collection[str], hints: Hints
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a file's weights, and the rest. `keys` are those of all the files."""
     record = _record(tree)
     prefixes = {
@@ -166,7 +168,8 @@ def read_optimizer(
     position = counted or 0
     rates = [tree[key] for key in sorted(tree) if key.startswith("learning_rate")]
     rate = _rate(rates[0], position) if rates else None
-    evidence = Evidence(candidates(tree), arguments, rate, record, lambda member: member.key)
+    base = intended(np.max(rates[0])) if rate is not None and np.ndim(rates[0]) else None
+    evidence = Evidence(candidates(tree), arguments, rate, base, record, lambda member: member.key)
     native, groups = declare("mindspore", members, evidence, report, hints, findings)
     # A schedule object leaves no key, and a list is saved whole.
     scheduled = any(map(np.ndim, rates)) if rates else counted is not None
@@ -185,8 +188,6 @@ def read_optimizer(
     used = set()
     for group in groups:
         group.dialect = dialect
-        if scheduled and rate and np.size(rates[0]) > 1 and group.rule.lr == rate:
-            group.base_lr = intended(np.max(rates[0]))
         for member in group.members:
             layout = layout_of("mindspore", group, member.weight.spec)
             fields = [each for each in layout.fields if each.entry is not STEP]

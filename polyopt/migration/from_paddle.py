@@ -127,19 +127,16 @@ def read_optimizer(
     def arguments(native: NativeClass) -> dict[str, Any]:
         first = next(iter(entries.values()), {})
         shown: dict[str, Any] = {"amsgrad": "moment2_max" in first}
-        shown |= {"batch_num": len(first["y"])} if np.ndim(first.get("y")) else {}
+        shown |= {"batch_num": len(first["y"])} if np.ndim(first.get("y", 0)) else {}
         return {name: value for name, value in shown.items() if name in native.dialect.arguments}
 
     rate, position = (
         np.asarray(_array(schedule.get(key))).tolist() for key in ("last_lr", "last_epoch")
     )
     position = position if type(position) is int and position >= 0 else None
+    rate = rate if type(rate) in (int, float) else None
     evidence = Evidence(
-        candidates(tree),
-        arguments,
-        rate if type(rate) in (int, float) else None,
-        record,
-        lambda member: member.weight.generated or "",
+        candidates(tree), arguments, rate, rate, record, lambda x: x.weight.generated or ""
     )
     native, groups = declare("paddle", members, evidence, report, hints, findings)
     dialect = native.dialect if native else native_for(DIALECTS, *(group.rule for group in groups))

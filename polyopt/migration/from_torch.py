@@ -57,8 +57,9 @@ def _saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, A
         or not all(isinstance(x, Mapping) for x in state.values())
     ):
         raise CheckpointError(
-            f"The optimizer's state ({listing(strays or state)}) does not fit the parameters of its "
-            "groups. It may be one rank's share, or a wrapper's: save the whole inner optimizer."
+            f"The optimizer's state ({listing(strays or state)}) does not fit the parameters of "
+            "its groups. It may be one rank's share, or a wrapper's: save the whole inner "
+            "optimizer."
         )
     entries = {
         index: {k: np.asarray(v) for k, v in state.get(index, {}).items() if v is not None}
@@ -105,7 +106,8 @@ def _identify(
         native = find_class(hints["optimizer"])
         if native.framework != "torch":
             raise CheckpointError(
-                f"The files are torch's, but --optimizer names {native}. It is the class that wrote them."
+                f"The files are torch's, but --optimizer names {native}. It is the class that "
+                "wrote them."
             )
         if others := sorted(
             {
@@ -233,10 +235,9 @@ def _aligned(
         if shapes is None or (name not in stated[number] if number in stated else name in claimed):
             return False
         saved = found[number][member]
-        return (
-            not entries[number][member]
-            or (all(saved.get(k) == v for k, v in shapes.items())
-            and (bool(shapes) or not any(np.prod(x) > 1 for x in saved.values())))
+        return not entries[number][member] or (
+            all(saved.get(k) == v for k, v in shapes.items())
+            and (bool(shapes) or not any(np.prod(x) > 1 for x in saved.values()))
         )
 
     sizes = list(map(len, entries))
@@ -300,7 +301,8 @@ def read_optimizer(
         owners = _by_name(list(hints["names"]), weights, "--names")
         if len(owners) != len(indices):
             raise CheckpointError(
-                f"--names must list the optimizer's {len(indices)} parameters, but has {len(owners)}."
+                f"--names must list the optimizer's {len(indices)} parameters, but has "
+                f"{len(owners)}."
             )
     elif all(isinstance(index, str) for index in indices):
         owners = _by_name(indices, weights, "the optimizer's state")

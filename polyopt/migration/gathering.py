@@ -26,6 +26,7 @@ _BYSTANDERS = re.compile(
 _USUAL_WEIGHTS = re.compile(
     r"(model|net|network|module|weights|params)(_?state)?(_?dict)?|state_dict"
 )
+_COMPANIONS = (REPORT, "config.json", "trainer_state.json", "scaler.pt")
 _COUNTERS = ("global_step", "step", "iteration", "iter", "epoch", "step_num", "epoch_num")
 _DEEPEST = 4  # how far down a state dict is looked for
 _LARGEST_JSON = 2**28
@@ -139,15 +140,15 @@ def _choose(found: list[Found], wanted: str | None, what: str, option: str) -> F
     return chosen[0] if chosen else None
 
 
-def _framework(files: Mapping[Path, str], trees: Mapping[Path, Any], hints: Hints) -> str:
+def _framework(files: Mapping[Path, str], stated: str) -> str:
     kinds = {"torch" if kind == "distributed" else kind for kind in files.values()} - {
         "safetensors"
     }
     if len(kinds) > 1:
         raise CheckpointError(
-            f"The files are of several frameworks ({listing(sorted(kinds))}). Name those of one run."
+            f"The files are of several frameworks ({listing(sorted(kinds))}). Name those of one "
+            "run."
         )
-    stated = hints.get("optimizer", "").partition(".")[0].removeprefix("polyopt_")
     return kinds.pop() if kinds else stated if stated in ("paddle", "mindspore") else "torch"
 
 
@@ -211,10 +212,9 @@ def _position(scheduler: Any) -> int | None:
 
 def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: str = "") -> Parts:
     """Read the files, and folders of them. `framework` settles what safetensors leaves open."""
-    companions = {each.name: each for each in paths if each.name in (REPORT, "config.json")}
+    companions = {each.name: each for each in paths if each.name in _COMPANIONS}
     for folder in filter(Path.is_dir, paths):
-        names = (REPORT, "config.json", "trainer_state.json", "scaler.pt")
-        companions |= {name: folder / name for name in names if (folder / name).exists()}
+        companions |= {name: folder / name for name in _COMPANIONS if (folder / name).exists()}
     contents = {
         file: read(file)
         for path in paths
@@ -223,8 +223,8 @@ def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: s
     }
     files = {file: each.kind for file, each in contents.items()}
     trees = {file: each.tree for file, each in contents.items()}
-    stated: Hints = {"optimizer": framework} if framework else hints
-    parts = Parts(_framework(files, trees, stated), files, config=companions.get("config.json"))
+    stated = framework or hints.get("optimizer", "").partition(".")[0].removeprefix("polyopt_")
+    parts = Parts(_framework(files, stated), files, config=companions.get("config.json"))
     if REPORT in companions:
         parts.report = read_json(companions[REPORT])
     if parts.framework == "mindspore":

@@ -16,7 +16,7 @@ _PATIENCE = 120  # seconds
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 
-def describe(config: Path) -> list[tuple[list[str], str]] | None:
+def describe(config: Path) -> list[tuple[list[str], Any]] | None:
     """Return each parameter's names and kind of layer, in order, or None if that fails."""
     if importlib.util.find_spec("transformers") is None:
         return None

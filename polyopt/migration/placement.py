@@ -81,10 +81,10 @@ def _unclear(names: Sequence[str], what: str) -> CheckpointError:
 def _inferred(checkpoint: Checkpoint, request: Request, findings: Findings) -> list[Weight]:
     """Return the tensors of a target model that is built of its framework's own layers."""
     framework, source = request.framework, checkpoint.framework
-    arrays = {}
-    for name, info in checkpoint.tensors.items():
+    arrays: dict[str, Any] = {}
+    for name, saved in checkpoint.tensors.items():
         array = checkpoint.weights[name]
-        arrays |= dict.fromkeys((name, *info.aliases), hollow(Spec(array.shape, array.dtype.name)))
+        arrays |= dict.fromkeys((name, *saved.aliases), hollow(Spec(array.shape, array.dtype.name)))
     weights = read_weights("torch", arrays, {})
     infos = {id(each): checkpoint.tensors.get(each.keys[0]) for each in weights}
     for weight in weights:
@@ -156,7 +156,8 @@ def _orient(checkpoint: Checkpoint, placed: Sequence[Placed], request: Request) 
         else:
             raise CheckpointError(
                 f"{each.target.keys[0]!r} must have shape {shape}, but the checkpoint's has "
-                f"{saved.shape}. Use the same model as --template, or pair the tensors with --rename."
+                f"{saved.shape}. Use the same model as --template, or pair the tensors with "
+                "--rename."
             )
         if (
             saved.ndim == 2
@@ -191,8 +192,9 @@ def _orient(checkpoint: Checkpoint, placed: Sequence[Placed], request: Request) 
         layer = names[0].rpartition(".")[0] or names[0]
         raise CheckpointError(
             f"{listing(names)} is square, and the files do not show which way round both models "
-            f"store it. State the kind of layer (linear, in-out, embedding or plain), as in --layer "
-            f"{layer!r}=linear for the source and --target-layer {layer!r}=linear for the target."
+            "store it. State the kind of layer (linear, in-out, embedding or plain), as in "
+            f"--layer {layer!r}=linear for the source and --target-layer {layer!r}=linear for the "
+            "target."
         )
 
 
@@ -238,9 +240,9 @@ def place(
     original = {rename(name): name for name in checkpoint.tensors}
     checkpoint = renamed(checkpoint, rename)
     present = set(map(rename, names))
-    for each in template or ():
-        if present.isdisjoint(each.names) and each.keys[0] in present:
-            each.names = list(each.keys)
+    for weight in template or ():
+        if present.isdisjoint(weight.names) and weight.keys[0] in present:
+            weight.names = list(weight.keys)
 
     def apply(recuts: Sequence[Recut]) -> Checkpoint:
         changed, inexact = recut(checkpoint, recuts, request.classes, _join, request.approximate)

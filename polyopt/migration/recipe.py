@@ -18,7 +18,7 @@ def leading_group(outline: Outline) -> Group:
     return next((x for x in outline.groups if x.rule.lr or x.base_lr), outline.groups[0])
 
 
-def _multiplier(outline: Outline, group: Group) -> float:
+def multiplier(outline: Outline, group: Group) -> float:
     leader = leading_group(outline)
     if leader.rule.lr:
         return group.rule.lr / leader.rule.lr
@@ -42,7 +42,7 @@ def _own(outline: Outline) -> Recipe:
         if outline.framework == "paddle":
             flags = [member.transposed for member in group.members]
             settings["transposed"] = flags if len(set(flags)) > 1 else flags[0]
-            settings |= {"learning_rate": _multiplier(outline, group)} if "rule" in settings else {}
+            settings |= {"learning_rate": multiplier(outline, group)} if "rule" in settings else {}
         elif outline.framework == "mindspore" and "rule" in settings:
             settings["lr"] = None if group.rule.lr == leader.rule.lr else group.rule.lr
         groups.append(settings)
@@ -63,7 +63,7 @@ def recipe_for(outline: Outline) -> Recipe:
         own = {name: x for name, x in native_arguments(group).items() if x != shared[name]}
         if own.pop("learning_rate", None) is not None:
             own |= (
-                {"learning_rate": _multiplier(outline, group)}
+                {"learning_rate": multiplier(outline, group)}
                 if native.framework == "paddle"
                 else {"lr": group.rule.lr}
             )

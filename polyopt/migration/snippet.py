@@ -1,4 +1,4 @@
-"""Code to paste, which builds the optimizer and loads the files. Names enter it only as literals."""
+"""Code to paste, which builds the optimizer and loads the files. Names enter it as literals."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from polyopt.checkpoint.formats.arrays import NAME_TABLE
 from polyopt.migration.gathering import REPORT
 from polyopt.migration.outline import Outline
-from polyopt.migration.recipe import Recipe, leading_group, recipe_for
+from polyopt.migration.recipe import Recipe, leading_group, multiplier, recipe_for
 from polyopt.migration.trees import FILES
 from polyopt.rule import Rule, options_of
 from polyopt.rules import BUILT_IN
@@ -73,7 +73,8 @@ def _torch(outline: Outline, recipe: Recipe, file: str) -> list[str]:
     lines = [f"optimizer = {call(recipe.constructor, recipe.arguments, 'groups')}"]
     if outline.position is not None:
         lines += [
-            f"for group, rate in zip(optimizer.param_groups, {literal([x.base_lr for x in outline.groups])}):",
+            "for group, rate in zip(optimizer.param_groups, "
+            f"{literal([x.base_lr for x in outline.groups])}):",
             "    group['lr'] = rate",
             _schedule_comment(outline),
             "scheduler = None  # Build it here, for this optimizer.",
@@ -108,23 +109,32 @@ def _paddle(outline: Outline, recipe: Recipe, file: str) -> list[str]:
 def _mindspore(outline: Outline, recipe: Recipe, file: str) -> list[str]:
     lines, arguments = [], dict(recipe.arguments)
     takes_schedule = arguments.get("learning_rate") is not None
-    if "experimental" not in recipe.constructor:
-        lines += [
-            "trained = {id(param) for group in groups for param in group['params']}",
-            "groups.append({'order_params': [p for p in model.get_parameters() if id(p) in trained]})",
-        ]
     if outline.position is not None and takes_schedule:
+        shares = {
+            at: multiplier(outline, x)
+            for at, x in enumerate(outline.groups)
+            if recipe.groups[at].get("lr") is not None
+        }
+        forms = "a list of rates" if shares else "a list of rates or a schedule cell"
+        lines += [_schedule_comment(outline), f"scheduler = None  # Put it here, whole: {forms}."]
+        lines += ["if scheduler is not None:"] if shares else []
         lines += [
-            _schedule_comment(outline),
-            "scheduler = None  # Put it here, whole: a list of rates, or a schedule cell.",
+            f"    groups[{at}]['lr'] = [{share!r} * rate for rate in scheduler]"
+            for at, share in shares.items()
         ]
-        arguments["learning_rate"] = Code(
-            f"{literal(arguments['learning_rate'])} if scheduler is None else scheduler"
-        )
+        rate = literal(arguments["learning_rate"])
+        arguments["learning_rate"] = Code(f"{rate} if scheduler is None else scheduler")
     elif outline.position is not None and "lr" in arguments:
         lines += [
             _schedule_comment(outline),
-            "# These are its present rates. Build the optimizer at the base rates to go on with it.",
+            "# These are its present rates. Build the optimizer at the base rates to go on with "
+            "it.",
+        ]
+    if "experimental" not in recipe.constructor:
+        lines += [
+            "trained = {id(param) for group in groups for param in group['params']}",
+            "order = [param for param in model.get_parameters() if id(param) in trained]",
+            "groups.append({'order_params': order})",
         ]
     return [
         *lines,
@@ -143,7 +153,8 @@ def _model(framework: str, file: str) -> list[str]:
         ]
     if framework == "mindspore":
         return [
-            f"missing, _ = mindspore.load_param_into_net(model, mindspore.load_checkpoint({file}), strict_load=True)",
+            f"missing, _ = mindspore.load_param_into_net(model, mindspore.load_checkpoint({file}), "
+            "strict_load=True)",
             "assert not missing, missing",
             "params = model.parameters_dict()",
         ]
@@ -155,7 +166,8 @@ def _model(framework: str, file: str) -> list[str]:
         "    assert params[key].shape == weights[key].shape, key",
         "    params[key].name = name",
         "missing, _ = model.set_state_dict(weights)",
-        "assert all('.cell' in f'.{key}' for key in missing), missing  # An RNN lists its weights twice.",
+        "assert all('.cell' in f'.{key}' for key in missing), missing  # An RNN lists its weights "
+        "twice.",
     ]
 
 
@@ -182,6 +194,7 @@ def code_for(framework: str, outline: Outline | None, folder: Path) -> str:
 def resuming_code(file: Path) -> str:
     """Return code for our own file, which any adapter takes."""
     return (
-        "import polyopt\nimport polyopt_torch as adapter  # or polyopt_paddle, polyopt_mindspore\n\n"
-        f"optimizer = adapter.resume(polyopt.load({literal(str(file))}), model)\n"
+        "import polyopt\nimport polyopt_torch as adapter  # or polyopt_paddle, "
+        f"polyopt_mindspore\n\noptimizer = adapter.resume(polyopt.load({literal(str(file))}), "
+        "model)\n"
     )

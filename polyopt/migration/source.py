@@ -69,7 +69,7 @@ def model_of(parts: Parts, stated: Mapping[str, str], option: str, describe: boo
             weight.layer, weight.evidence = row["layer"], "report.json"
     described = hugging_face.describe(parts.config) if parts.config and describe else None
     if described and all(by_key.keys() & names for names, _ in described):
-        ordered = {}
+        ordered: dict[Weight, None] = {}
         for names, layer in described:
             present = [by_key[name] for name in names if name in by_key]
             ordered |= dict.fromkeys(present)
@@ -138,8 +138,8 @@ def _check(outline: Outline, hints: Hints, findings: Findings) -> None:
             continue
         if master.shape != weight.shape or master.dtype != np.float32:
             raise CheckpointError(
-                f"The master weights of {member.key!r} must be float32 of shape {weight.shape}, but "
-                f"are {master.dtype} of shape {master.shape}. Pass the files of one run."
+                f"The master weights of {member.key!r} must be float32 of shape {weight.shape}, "
+                f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
             )
         # Some kernels truncate where others round, so a last digit may differ.
         close = np.isclose(
@@ -175,7 +175,7 @@ def _assemble(framework: str, weights: Sequence[Weight], origin: Origin) -> Load
         {},
         [],
         {},
-        outline and outline.position,
+        outline.position if outline else None,
         bool(outline and outline.evaluating),
         origin,
     )
@@ -229,7 +229,8 @@ def open_run(paths: Sequence[StrPath], hints: Hints) -> Loaded:
     """Like `load`, but large arrays stay in their files, which must not change meanwhile."""
     if unknown := hints.keys() - Hints.__annotations__.keys():
         raise TypeError(
-            f"Unknown argument {listing(sorted(unknown))}. Expected {listing(Hints.__annotations__, 20)}."
+            f"Unknown argument {listing(sorted(unknown))}. Expected "
+            f"{listing(Hints.__annotations__, 20)}."
         )
     hints = hints | {"rules": tuple(hints.get("rules", ()))}
     origin = Origin([Path(each).absolute() for each in paths], hints, Findings())

@@ -57,9 +57,8 @@ def _obstacle(native: NativeClass, outline: Outline) -> str | None:
         return "it keeps one step count for all parameters"
     if "." in dialect.name and any(isinstance(entry, Scalar) for entry in dialect.entries):
         return "it does not load all of its state"
-    if str(native) == "paddle.Rprop" and not all(
-        x.step_sizes[0] <= x.lr <= x.step_sizes[1] for x in rules
-    ):  # type: ignore[attr-defined]
+    limits = [(getattr(rule, "step_sizes", (0, 0)), rule.lr) for rule in rules]
+    if str(native) == "paddle.Rprop" and not all(x[0] <= rate <= x[1] for x, rate in limits):
         return "its rate must lie among its step sizes"
     if str(native) == "torch.Muon" and any(each.weight.array.ndim != 2 for each in members):
         return "it takes only matrices"
@@ -85,7 +84,10 @@ def choose(outline: Outline, findings: Findings) -> NativeClass | None:
     own = _own_dialect(outline.framework, rules)
     fitting.sort(key=lambda each: (bool(mishandled(each.dialect, rules)), each.dialect is not own))
     for native in fitting:
-        if (obstacle := _obstacle(native, outline)) is None:
+        obstacle = _obstacle(native, outline)
+        if str(native) == "torch.SparseAdam":
+            obstacle = obstacle or "it takes no dense gradients"
+        if obstacle is None:
             return native
         reasons.append(f"{native} has the mathematics, but {obstacle}.")
     because = reasons[0] if reasons else f"No class of {outline.framework} has this mathematics."
@@ -105,7 +107,8 @@ def nearest_rule(native: NativeClass, rule: Rule) -> Rule:
     """Return what a class computes when each of its arguments has the value that `rule` has."""
     if not same_algorithm(type(rule), native.dialect.rule):
         raise CheckpointError(
-            f"{native} is unrelated to {rule.name}, and has no use for its state. Choose another class."
+            f"{native} is unrelated to {rule.name}, and has no use for its state. Choose another "
+            "class."
         )
     return native.rule(native.dialect.nearest_arguments(rule))
 
@@ -125,7 +128,8 @@ def _demand(outline: Outline, native: NativeClass, approximate: bool, findings: 
         findings.inexact.append(f"{native} computes something else than the saved run did: {told}.")
         if not approximate:
             raise CheckpointError(
-                f"{findings.inexact[-1]} Leave --target-optimizer out, or accept that with --approximate."
+                f"{findings.inexact[-1]} Leave --target-optimizer out, or accept that with "
+                "--approximate."
             )
     if obstacle := _obstacle(native, outline):
         raise CheckpointError(
@@ -242,7 +246,8 @@ def outline_for(
     if native and (faults := mishandled(native.dialect, rules)):
         outline.drop_in = True
         findings.notes.append(
-            f"{native} mishandles this value of {listing(faults)} on CPU, so the code uses polyopt's drop-in."
+            f"{native} mishandles this value of {listing(faults)} on CPU, so the code uses "
+            "polyopt's drop-in."
         )
     _fit_state(outline, values, findings)
     return outline

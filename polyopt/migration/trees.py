@@ -63,7 +63,8 @@ def _row(
 
 
 def _torch(outline: Outline) -> dict[str, Any]:
-    groups, state, count = [], {}, 0
+    groups, count = [], 0
+    state: dict[int, dict[str, Any]] = {}
     for group in outline.groups:
         indices = list(range(count, count := count + len(group.members)))
         settings = (
@@ -80,7 +81,7 @@ def _torch(outline: Outline) -> dict[str, Any]:
         groups.append(settings | {"params": indices, "param_names": [x.key for x in group.members]})
         for index, member in zip(indices, group.members, strict=True):
             if member.state is not None:
-                # The native classes keep state in the weight's type; Hugging Face's and ours do not.
+                # torch's classes keep state in the weight's type; Hugging Face's and ours do not.
                 follows = outline.native and "." not in outline.native.dialect.name
                 entries = encode(
                     "torch", group, member, member.weight.spec.dtype if follows else None
@@ -120,7 +121,12 @@ def _mindspore(outline: Outline) -> dict[str, Any]:
     recipe = recipe_for(outline)
     rate = recipe.arguments.get("learning_rate")
     # Loading it would overwrite a schedule, and with groups of their own rates it has other keys.
-    if outline.native and rate and outline.position is None and all("lr" not in x for x in recipe.groups):
+    if (
+        outline.native
+        and rate
+        and outline.position is None
+        and all("lr" not in x for x in recipe.groups)
+    ):
         tree["learning_rate"] = np.array(rate, np.float32)
     # The native classes index a schedule by their count. Ours can keep the two apart.
     position = step if outline.native or outline.position is None else outline.position

@@ -92,7 +92,8 @@ def read_weights(
     framework: str, arrays: Mapping[str, Any], generated: Mapping[str, str]
 ) -> list[Weight]:
     """Return each tensor once, in the file's order."""
-    plain, merged = unwrapped(arrays), {}
+    plain = unwrapped(arrays)
+    merged: dict[object, Weight] = {}
     for key in sorted(arrays, key=lambda key: bool(_RECURRENT_ALIAS.search(key))):
         array = arrays[key]
         identity = generated.get(key, id(array)) if array.size else key

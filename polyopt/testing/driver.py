@@ -3,15 +3,21 @@
 import abc
 import importlib.util
 import pkgutil
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from polyopt.adapter.transfer import Run
+from polyopt.arrays import ArrayBackend
 from polyopt.backend import Backend
 from polyopt.dtypes import NumpyArray
-from polyopt.errors import listing
+from polyopt.errors import CheckpointError, MigrationWarning, listing
 from polyopt.migration.recipe import Recipe
-from polyopt.rule import Array
+from polyopt.rule import Array, Rule
 
 _ENTRY_POINTS = "polyopt.drivers"
 
@@ -40,6 +46,38 @@ class Driver(abc.ABC):
     def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
         """Take one step. Raise `NoKernelError` if the framework lacks the kernel."""
 
+    @abc.abstractmethod
+    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        """Return a function that sets every rate to a multiple of what it is now."""
+
+    @abc.abstractmethod
+    def run_of(self, optimizer: Any) -> Run:
+        """Return the adapter's view of an optimizer, or raise `CheckpointError` if it has none."""
+
+    @abc.abstractmethod
+    def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
+        """Save one optimizer in the framework's own file, and load that into another."""
+
+    def in_graph(self, optimizer: Any) -> Any:
+        """Return what `step` takes in place of the optimizer to step in a graph, or None."""
+        return None
+
+    def own(self, params: Sequence[Array], rule: Rule, **options: Any) -> Any:
+        """Return the adapter's `Optimizer` for tensors that are stored as the rule sees them."""
+        cls = pkgutil.resolve_name(f"{type(self).__module__.partition('.')[0]}.Optimizer")
+        return self.construct(cls, [{"params": list(params)}], {"rule": rule, **options})
+
+    def states(self, optimizer: Any, params: Sequence[Array]) -> list[dict[str, NumpyArray]]:
+        """Return a copy of each parameter's state, under the rule's own names."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", MigrationWarning)
+            run = self.run_of(optimizer)
+            found = {id(x.param): run.state(batch, x) for batch in run.batches for x in batch.slots}
+        return [
+            {key: np.array(x) for key, x in (state.arrays | state.scalars).items()} if state else {}
+            for state in (found.get(id(param)) for param in params)
+        ]
+
     def construct(
         self, cls: Any, groups: list[dict[str, Any]], arguments: Mapping[str, Any]
     ) -> Any:
@@ -52,6 +90,39 @@ class Driver(abc.ABC):
         return self.construct(pkgutil.resolve_name(recipe.constructor), groups, recipe.arguments)
 
 
+class ArrayDriver(Driver):
+    """NumPy, which has no optimizer but ours and no files of its own."""
+
+    backend = ArrayBackend(np.empty(0))
+
+    def parameter(self, name: str, array: NumpyArray) -> Array:
+        return np.array(array)
+
+    def load(self, optimizer: Any, tree: Mapping[Any, Any]) -> None:
+        raise TypeError("polyopt.Optimizer has no state dict.")
+
+    def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
+        self.load(fresh, {})
+
+    def run_of(self, optimizer: Any) -> Run:
+        raise CheckpointError("polyopt.Optimizer has no model to export.")
+
+    def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
+        optimizer.step(grads)
+
+    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        rates = [group.rule.lr for group in optimizer.groups]
+
+        def scale(factor: float) -> None:
+            for number, rate in enumerate(rates):
+                optimizer.set(group=number, lr=rate * factor)
+
+        return scale
+
+    def states(self, optimizer: Any, params: Sequence[Array]) -> list[dict[str, NumpyArray]]:
+        return [{key: np.array(x) for key, x in state.items()} for state in optimizer.state]
+
+
 def driver_names() -> list[str]:
     """Name the frameworks that have a driver, and are installed."""
     found = entry_points(group=_ENTRY_POINTS)
@@ -59,6 +130,8 @@ def driver_names() -> list[str]:
 
 
 def driver_for(framework: str, device: str = "cpu") -> Driver:
+    if framework == "numpy":
+        return ArrayDriver()
     if framework not in driver_names():
         raise ModuleNotFoundError(
             f"{framework!r} is not installed here; {listing(driver_names())} can run. Install it, "

@@ -109,7 +109,7 @@ def replay(
     bases = {
         key: cut.apply([gradients[name].make() for name in cut.names]) for key, cut in cuts.items()
     }
-    outline, missing = checkpoint.origin and checkpoint.origin.outline, None
+    outline, missing = checkpoint.origin.outline if checkpoint.origin else None, None
     if outline is None:
         weights, ran = _on_arrays(checkpoint, bases), "polyopt.Optimizer"
     else:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from polyopt.checkpoint.formats.reading import read
@@ -15,16 +14,13 @@ from polyopt.dtypes import NumpyArray
 from polyopt.errors import CheckpointError
 from polyopt.migration.gathering import REPORT, read_json
 from polyopt.migration.source import Loaded, open_run
+from polyopt.testing import courses
+from polyopt.testing.courses import TOLERANCE
 from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
 from polyopt.testing.worker import Worker
 
-TOLERANCE = 5e-5  # of the distance moved
 _BLURRED = 0.05  # A floor above this could hide a wrong state.
 _USUAL_GRADIENT = 1e-2
-
-
-def _length(array: NumpyArray) -> float:
-    return math.sqrt(np.square(array, dtype=np.float64).sum())
 
 
 def _scale(state: ParameterState | None) -> float:
@@ -53,15 +49,9 @@ def _own_cuts(checkpoint: Loaded) -> dict[str, Cut]:
 
 
 def _row(key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray) -> dict[str, Any]:
-    eps = float(ml_dtypes.finfo(found.dtype).eps)  # type: ignore[no-untyped-call, unused-ignore]
-    expected = expected.astype(np.float64)
-    gap, moved = (
-        _length(found.astype(np.float64) - expected),
-        _length(expected - start.astype(np.float64)),
-    )
-    drift = gap / moved if moved else math.inf if gap else 0.0
-    # Each step may round a weight by half a last digit.
-    floor = len(FACTORS) * eps / 2 * _length(expected) / moved if moved else 0.0
+    drift = courses.drift([found], [expected], [start])
+    moved = courses.length(expected.astype(np.float64) - start.astype(np.float64))
+    floor = courses.rounding(expected, len(FACTORS)) / moved if moved else 0.0
     agrees = drift <= max(TOLERANCE, floor)
     return {"tensor": key, "drift": drift, "floor": floor, "moved": moved, "agrees": agrees}
 
@@ -130,7 +120,8 @@ def verify(folder: Path) -> dict[str, Any]:
     report = read_json(file) if file.is_file() else None
     if not isinstance(report, dict) or report.get("polyopt_report") != 1:
         raise CheckpointError(
-            f"{str(folder)!r} has no {REPORT} of polyopt's. Name a folder that `polyopt convert` wrote."
+            f"{str(folder)!r} has no {REPORT} of polyopt's. Name a folder that `polyopt convert` "
+            "wrote."
         )
     with tempfile.TemporaryDirectory(prefix="polyopt-") as scratch:
         try:
@@ -139,5 +130,6 @@ def verify(folder: Path) -> dict[str, Any]:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise CheckpointError(
-                f"The files do not fit {str(file)!r} ({error!r}). If any has changed since, convert again."
+                f"The files do not fit {str(file)!r} ({error!r}). If any has changed since, "
+                "convert again."
             ) from error

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import cloudpickle
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -18,7 +20,7 @@ class WorkerError(RuntimeError):
 
 
 class Worker:
-    """Calls functions, which must be importable, in another interpreter. Use it in a `with`."""
+    """Calls functions in another interpreter. Use it in a `with`."""
 
     def __init__(self, framework: str) -> None:
         self._framework = framework
@@ -42,7 +44,7 @@ class Worker:
     def send(self, function: Callable[P, Any], *arguments: P.args, **keywords: P.kwargs) -> None:
         """Start a call. `receive` waits for its result."""
         assert self._process.stdin
-        pickle.dump(pickle.dumps((function, arguments, keywords)), self._process.stdin)
+        pickle.dump(cloudpickle.dumps((function, arguments, keywords)), self._process.stdin)
         self._process.stdin.flush()
 
     def receive(self) -> Any:
@@ -71,7 +73,7 @@ def serve() -> None:
     # Frameworks print, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         try:
             function, arguments, keywords = pickle.loads(request)

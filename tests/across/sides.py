@@ -81,13 +81,25 @@ class Side:
         return self.optimizer(groups, rules[...], model=model)
 
     def train(
-        self, steps, *, source=None, target=None, rules=None, native=None, code=None, files=None
+        self,
+        steps,
+        *,
+        source=None,
+        target=None,
+        rules=None,
+        native=None,
+        code=None,
+        files=None,
+        save_at=None,
     ):
         """Take recorded steps with polyopt's `rules`, a `native` class, or what `code` builds.
 
-        `source` and `target` are checkpoints. `files` is a folder for the framework's own files.
+        `source` and `target` are checkpoints. `files` is a folder for the framework's own files,
+        saved at the end or before the step `save_at`.
         """
         model, scope = self.model(), {}
+        if files:
+            files.mkdir()
         optimizer = self.build(model, rules, native) if rules or native else None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Only torch counts a BatchNorm's batches")
@@ -106,14 +118,15 @@ class Side:
                 else:
                     self.adapter.restore(checkpoint, model, optimizer)
         for step in steps:
+            if step == save_at:
+                self.save(files, model, optimizer)
             given = [self.to_native(name, grad) for name, grad in GRADIENTS[step].items()]
             self.step(optimizer, [self.tensor(model, name) for name in SHAPES], given)
             if hasattr(scope.get("scheduler"), "step"):
                 scope["scheduler"].step()
         if target:
             self.adapter.export(model, optimizer).save(target)
-        if files:
-            files.mkdir()
+        if files and save_at is None:
             self.save(files, model, optimizer)
         found = {
             name: self.from_native(name, self.read(self.tensor(model, name))) for name in START

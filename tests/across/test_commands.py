@@ -179,7 +179,7 @@ def test_explain_names_the_equal_and_what_its_namesake_lacks():
     assert "torch.optim.AdamW(params, lr=0.001, eps=1e-06)" in polyopt(
         "explain", "paddle.AdamW", "--set", "epsilon=1e-6"
     )
-    assert "'paddle.AdamW'" in polyopt("explain", "paddle.AdamV", status=2)
+    assert "'paddle.AdamW'" in polyopt("explain", "AdamW", status=2)
 
 
 def test_output_is_replaced_only_on_request_and_other_files_never(run, tmp_path):
@@ -222,7 +222,8 @@ def test_a_full_disk_leaves_the_earlier_result(run, tmp_path):
 
 def test_a_kill_leaves_no_result_and_no_other_framework_is_needed(paddle_run, tmp_path):
     script = (
-        "import os, sys; sys.modules.update(paddle=None, mindspore=None, torch=None); import polyopt\n"
+        "import os, sys; sys.modules.update(paddle=None, mindspore=None, torch=None); import "
+        "polyopt\n"
         "run = polyopt.load(sys.argv[1], optimizer='paddle.Adam', set={'beta1': 0.8})\n"
         "polyopt.convert(run, 'mindspore', 'whole')\n"
         "polyopt.convert(run, 'mindspore', 'cut', progress=lambda *_: os.kill(os.getpid(), 9))"

@@ -1,4 +1,4 @@
-"""Files of every algorithm, converted in every direction, and resumed by the code that is printed."""
+"""Files of every algorithm, converted in every direction, and resumed by the printed code."""
 
 import numpy as np
 import pytest
@@ -40,6 +40,8 @@ LEFT_OUT = {
 }
 NATIVES = [native for name, native in CLASSES.items() if name not in LEFT_OUT]
 
+SAVED = {}  # each source run's end, and its files from halfway
+
 
 def leaves(tree, path=()):
     if isinstance(tree, dict):
@@ -47,12 +49,19 @@ def leaves(tree, path=()):
     return {path: tree} if isinstance(tree, np.ndarray) else {}
 
 
-def check_there_and_back(inside, templates, folder, source, target, setup, hints, stand_ins=("mindspore.Lamb",)):
+def check_there_and_back(
+    inside, templates, folder, source, target, setup, hints, stand_ins=("mindspore.Lamb",)
+):
     """Return the drift. Drop-ins take the steps of `stand_ins`: Lamb has no CPU kernel."""
-    expected, _ = inside(source, "train", WHOLE, **setup)
-    inside(source, "train", FIRST, files=folder / "first", **setup)
+    key = source, repr(setup)
+    if key not in SAVED:
+        SAVED[key] = (
+            inside(source, "train", WHOLE, files=folder / "first", save_at=20, **setup)[0],
+            folder / "first",
+        )
+    expected, files = SAVED[key]
     hints |= {"rules": [RowNormalized]}
-    first = polyopt.load(folder / "first", **hints)
+    first = polyopt.load(files, **hints)
     report = polyopt.convert(first, target, folder / "there", template=templates[target])
     assert report["verdict"] == "equivalent"
     code = report["code"]
@@ -85,16 +94,14 @@ def test_a_native_run_goes_on_elsewhere(inside, templates, tmp_path, native, tar
     chosen = MATRICES if native.dialect.rule in (polyopt.Adafactor, polyopt.Muon) else ()
     hints = {} if native.framework == "torch" else {"optimizer": str(native), "set": arguments}
     setup = {"native": (name, arguments, *chosen)}
-    gap = check_there_and_back(
-        inside, templates, tmp_path, native.framework, target, setup, hints
-    )
+    gap = check_there_and_back(inside, templates, tmp_path, native.framework, target, setup, hints)
     if name == "Muon" and 5e-5 <= gap < 5e-3:
         pytest.xfail("torch iterates in bfloat16, which magnifies each framework's last digit")
     check_gap(gap, name, native.framework, target)
 
 
 def check_gap(gap, name, *frameworks):
-    if name == "RAdam" and "paddle" in frameworks and 5e-5 <= gap < 2e-4:
+    if name.endswith("RAdam") and "paddle" in frameworks and 5e-5 <= gap < 2e-4:
         pytest.xfail("Paddle's own RAdam works out its rectification in float32")
     assert gap < 5e-5
 
@@ -112,9 +119,8 @@ def test_a_run_of_any_rule_goes_on_elsewhere(inside, templates, tmp_path, name, 
         hints["set"] = {"learning_rate": rules[...].lr}
     if source != "torch" and MATRICES[0] in rules:
         hints["group"] = {",".join(MATRICES): {"lr": rules[MATRICES[0]].lr}}
-    gap = check_there_and_back(
-        inside, templates, tmp_path, source, target, {"rules": rules}, hints
-    )
+        hints["group"]["*"] = {"lr": rules[...].lr}
+    gap = check_there_and_back(inside, templates, tmp_path, source, target, {"rules": rules}, hints)
     check_gap(gap, name, target)
 
 
@@ -131,10 +137,8 @@ def test_the_files_come_back_as_the_framework_wrote_them(
     check_there_and_back(
         inside, templates, tmp_path, source, target, {"native": (name, arguments)}, hints
     )
-    for file in (tmp_path / "first").iterdir():
+    for file in SAVED[source, repr({"native": (name, arguments)})][1].iterdir():
         first, back = (leaves(read(each).tree) for each in (file, tmp_path / "back" / file.name))
-        if file.name == "optimizer.ckpt":  # The weights are in the model's file.
-            first = {key: x for key, x in first.items() if key[0].startswith(("adam_", "global"))}
         assert first.keys() == back.keys()
         for key, array in first.items():
             assert (back[key].dtype, back[key].shape) == (array.dtype, array.shape), key

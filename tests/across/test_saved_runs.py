@@ -23,6 +23,7 @@ HINTS = {
     },
     "mindspore": {
         "optimizer": "mindspore.Adadelta",
+        "set": {"learning_rate": RATE},
         "group": DECAYED | {"*": {"lr": RATE * rate_factor(HALF) / 2}},
     },
 }

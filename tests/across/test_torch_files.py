@@ -145,7 +145,7 @@ def test_a_lightning_checkpoint(tmp_path):
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer, module = lightning.Trainer(max_steps=3, default_root_dir=tmp_path, **quiet), Module()
-    trainer.fit(module, [torch.randn(5, 6) for _ in range(3)])
+    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(15, 6), 5))
     found = polyopt.load(next(tmp_path.rglob("*.ckpt")))
     assert_same_run(found, module, trainer.optimizers[0])
     assert (found.schedule_position, found.groups[0].base_lr) == (3, 1e-3)

@@ -38,7 +38,7 @@ def example():
         },
         tensors={
             ODD_NAME: TensorInfo("parameter", "linear", ("tied.weight",)),
-            "empty": TensorInfo("frozen", "known"),
+            "empty": TensorInfo("frozen", "embedding"),
             "count": TensorInfo("buffer", "unknown"),
         },
         groups=[

@@ -1,0 +1,232 @@
+"""Run two native classes on the same gradients, and find why they part."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.dialects.bugs import BUGS
+from polyopt.dialects.catalogue import NativeClass
+from polyopt.dialects.causes import cause, related
+from polyopt.dialects.dialect import Values
+from polyopt.errors import CheckpointError, listing
+from polyopt.migration.describing import call_of, class_for, recipe_of
+from polyopt.migration.recipe import Recipe
+from polyopt.rule import Rule, differences, options_of, with_options
+from polyopt.rules import Adafactor
+from polyopt.testing import courses
+from polyopt.testing.courses import Moment, Problem, follow, from_recipe, from_rule
+from polyopt.testing.driver import NoKernelError
+from polyopt.testing.worker import Worker
+
+_FLOORS = 4  # How many rounding floors two right answers may be apart.
+_LEAST_DRIFT = 1e-6  # Less than this is no difference, even where float32 happens to be exact.
+_BLURRED = 0.01  # A floor above this could hide a difference.
+_USUAL = {"lr": 1e-3, "momentum": 0.9}  # for arguments that have no default in either class
+
+
+class Side(NamedTuple):
+    """A class, the arguments that it was given, and the rule that it then follows."""
+
+    native: NativeClass
+    given: Values
+    rule: Rule
+
+    def recipe(self, drop_in: bool = False) -> Recipe:
+        name = f"polyopt_{self.native.framework}.{self.native.dialect.name}"
+        return Recipe(name if drop_in else self.native.path, [{}], self.given)
+
+
+def _translated(native: NativeClass, other: NativeClass, settings: Mapping[str, Any]) -> Values:
+    """Return the settings that a class has, whichever of the two classes names them."""
+    own, by_option = native.dialect.arguments, {}
+    for name, value in settings.items():
+        option = own.get(name) or other.dialect.arguments.get(name) or name
+        by_option[option] = value
+        if isinstance(value, tuple | list):
+            by_option |= {f"{option}.{at}": each for at, each in enumerate(value)}
+    given = {name: by_option[option] for name, option in own.items() if option in by_option}
+    for name, option in own.items():
+        parts = {key: x for key, x in by_option.items() if key.startswith(f"{option}.")}
+        if parts and name not in given:
+            usual = enumerate(native.defaults[name])
+            given[name] = tuple(parts.get(f"{option}.{at}", each) for at, each in usual)
+    return given
+
+
+def _sides(
+    natives: Sequence[NativeClass], both: Mapping[str, Any], each: Sequence[Mapping[str, Any]]
+) -> list[Side]:
+    names = {x for native in natives for pair in native.dialect.arguments.items() for x in pair}
+    if strangers := both.keys() - names - {name.partition(".")[0] for name in names}:
+        raise CheckpointError(
+            f"Neither class has an argument {listing(sorted(strangers))}. {natives[0]} has "
+            f"{listing(natives[0].dialect.arguments, 12)}."
+        )
+    sides = []
+    for native, other, own, theirs in zip(natives, natives[::-1], each, each[::-1], strict=True):
+        given = _translated(native, other, both) | native.known(own)
+        borrowed = _translated(native, other, other.defaults | other.known(theirs))
+        for name in native.dialect.arguments.keys() - native.defaults.keys() - given.keys():
+            given[name] = borrowed.get(name) or _USUAL[native.dialect.arguments[name]]
+        if (native.defaults | given).get("relative_step"):  # It then insists on having no rate.
+            given.pop(native.rate_argument, None)
+        sides.append(Side(native, given, native.rule(given)))
+    return sides
+
+
+def _in_float32(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_in_float32, value))
+    return float(np.float32(value)) if type(value) is float and abs(value) < 1e38 else value
+
+
+def _floor(rule: Rule, problem: Problem, exact: list[Moment], drift: Callable[..., float]) -> float:
+    """Return the drift that comes from float32 alone, in the arrays and in the options."""
+    options = {name: _in_float32(value) for name, value in options_of(rule).items()}
+    try:
+        rounded = with_options(rule, options)
+    except ValueError:  # A beta was rounded up to 1.
+        rounded = rule
+    return max(drift(follow("numpy", from_rule(each), problem), exact) for each in (rule, rounded))
+
+
+def _causes(sides: Sequence[Side], effect: Callable[[int, Rule], float]) -> list[dict[str, Any]]:
+    """An option is a cause if the other side's value moves either's float64 run."""
+    first, second = sides
+    found = differences(first.rule, second.rule)
+    found |= {"lr": (first.rule.lr, second.rule.lr)} if first.rule.lr != second.rule.lr else {}
+    causes = []
+    for option, values in found.items():
+        effects = []
+        for at, side in enumerate(sides):
+            try:
+                effects.append(effect(at, with_options(side.rule, {option: values[1 - at]})))
+            except ValueError:  # This option cannot change alone.
+                continue
+        arguments = [
+            [
+                name
+                for name, x in side.native.dialect.arguments.items()
+                if x.partition(".")[0] == option
+            ]
+            for side in sides
+        ]
+        by_default = all(
+            names and side.given.keys().isdisjoint(names)
+            for names, side in zip(arguments, sides, strict=True)
+        )
+        labels = (
+            [str(side.native) for side in sides]
+            if first.native != second.native
+            else ["the first", "the second"]
+        )
+        if not max(effects, default=0) <= _LEAST_DRIFT:
+            words = cause(option, dict(zip(labels, values, strict=True)), by_default)
+            causes.append(
+                {"option": option, "values": values, "cause": words, "effect": max(effects)}
+            )
+    return sorted(causes, key=lambda each: -each["effect"])
+
+
+def _run(worker: Worker, side: Side, problem: Problem) -> tuple[list[Moment], bool]:
+    """Return a class's course, and whether its own kernel took it."""
+    framework = side.native.framework
+    try:
+        return worker.call(follow, framework, from_recipe(side.recipe()), problem), True
+    except NoKernelError:
+        return worker.call(
+            follow, framework, from_recipe(side.recipe(drop_in=True)), problem
+        ), False
+    except (TypeError, ValueError, AssertionError) as error:
+        raise CheckpointError(
+            f"{side.native} does not take these arguments ({str(error)[:300]!r})."
+        ) from None
+
+
+def compare(
+    natives: Sequence[NativeClass],
+    both: Mapping[str, Any],
+    each: Sequence[Mapping[str, Any]],
+    steps: int,
+    workers: Sequence[Worker],
+) -> dict[str, Any]:
+    """`both` holds settings for the two classes, and `each` those for one alone."""
+    first, second = sides = _sides(natives, both, each)
+    fixed_rate = any(getattr(side.rule, "relative_step", False) for side in sides)
+    problem = Problem(
+        courses.shapes_for(first.rule, second.rule),
+        steps,
+        schedule=None if fixed_rate else courses.rate_factor,
+    )
+    start = problem.weights()
+
+    def drift(found: list[Moment], expected: list[Moment], step: int = -1) -> float:
+        return courses.drift(found[step].weights, expected[step].weights, start)
+
+    def exactly(rule: Rule) -> list[Moment]:
+        if isinstance(rule, Adafactor) and rule.eps[0] is None:  # It would follow the dtype.
+            rule = with_options(rule, {"eps": (float(np.finfo(np.float32).eps), rule.eps[1])})
+        return follow("numpy", from_rule(rule), problem._replace(dtype="float64"))
+
+    real, ran = zip(
+        *(_run(worker, side, problem) for worker, side in zip(workers, sides, strict=True)),
+        strict=True,
+    )
+    ideal = [exactly(side.rule) for side in sides]
+    floor = max(
+        _floor(side.rule, problem, exact, drift) for side, exact in zip(sides, ideal, strict=True)
+    )
+    limit, total = max(_FLOORS * floor, _LEAST_DRIFT), drift(real[1], real[0])
+    strays = [drift(course, exact) for course, exact in zip(real, ideal, strict=True)]
+    faulty = [
+        str(side.native)
+        for side, stray in zip(sides, strays, strict=True)
+        if not stray <= max(limit, courses.TOLERANCE)
+    ]
+
+    causes = []
+    if related(*natives):
+        causes = _causes(sides, lambda at, rule: drift(exactly(rule), ideal[at]))
+    if not all(ran):
+        verdict = "no native kernel"
+    elif not related(*natives):
+        verdict = "unrelated algorithm"
+    elif faulty and not total <= limit:
+        verdict = "native bug"
+    elif floor > _BLURRED and not causes:
+        verdict = "inconclusive"
+    else:
+        verdict = (
+            "equivalent" if not causes and total <= max(limit, courses.TOLERANCE) else "different"
+        )
+
+    framework, lazy = second.native.framework, first.native.dialect.lazy
+    able = second.native.dialect.from_rule(first.rule) is not None
+    native = second.native if able else class_for(first.rule, framework, lazy)
+    unusable = native == second.native and (str(native) in faulty or not ran[1])
+    remedy = recipe_of(first.rule, framework, lazy, None if unusable else native)
+    mended = workers[1].call(follow, framework, from_recipe(remedy), problem)
+    return {
+        "verdict": verdict,
+        "steps": steps,
+        "drift": total,
+        "floor": floor,
+        "sides": [
+            {
+                "optimizer": str(side.native),
+                "arguments": side.native.defaults | side.given,
+                "has_kernel": kernel,
+                "drift_from_its_formula": stray,
+            }
+            for side, kernel, stray in zip(sides, ran, strays, strict=True)
+        ],
+        "causes": causes,
+        "bugs": {name: BUGS.get(name, []) for name in faulty},
+        "constructor": call_of(remedy, framework),
+        "drift_with_constructor": drift(mended, real[0]),
+        "curves": {
+            "as given": [drift(real[1], real[0], step) for step in range(steps)],
+            "with the constructor": [drift(mended, real[0], step) for step in range(steps)],
+        },
+    }

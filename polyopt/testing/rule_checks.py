@@ -1,0 +1,164 @@
+"""Whether a rule keeps the contract, on every engine and in every framework."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import array_api_strict
+import numpy as np
+
+from polyopt.compiler.tape import NotFusableError
+from polyopt.compiler.trace import trace
+from polyopt.dtypes import Shape
+from polyopt.engines.graph import print_update
+from polyopt.namespace import restrict
+from polyopt.rule import Rule, from_record, to_record
+from polyopt.state import Spec, first_state, state_layout
+from polyopt.testing import courses
+from polyopt.testing.courses import Moment, Problem, follow, from_rule
+from polyopt.testing.driver import driver_names
+from polyopt.testing.worker import Worker
+from polyopt.update import Update
+
+_STRICT = restrict(array_api_strict)
+_ARRAY = type(array_api_strict.asarray(0.0))
+
+
+@contextlib.contextmanager
+def _checking(rule: Rule, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        detail = error if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+        raise AssertionError(f"{rule.name} fails the check of {what}: {detail}") from error
+
+
+def _values(arrays: dict[str, Any]) -> dict[str, bytes]:
+    return {key: np.from_dlpack(x).tobytes() for key, x in arrays.items() if type(x) is _ARRAY}
+
+
+def _check_result(what: str, old: Any, new: Any) -> str | None:
+    if type(old) is not _ARRAY:
+        return (
+            None
+            if type(new) in (int, float)
+            else f"{what} began as a Python number, and is one no more"
+        )
+    if type(new) is not _ARRAY:
+        kind = f"{type(new).__module__}.{type(new).__name__}"
+        return f"{what} comes back as a {kind}. Compute with xp alone"
+    if (new.dtype, new.shape) != (old.dtype, old.shape):
+        found, wanted = (f"{each.dtype} of shape {each.shape}" for each in (new, old))
+        return f"{what} comes back as {found}, not {wanted}"
+    return None
+
+
+def _check_purity(rule: Rule, problem: Problem) -> None:
+    """Call the rule as written, on arrays that have nothing but the standard's operations."""
+    params = [array_api_strict.asarray(each) for each in problem.weights()]
+    states = [dict(rule.init(_STRICT, param)) for param in params]
+    for step, grads in enumerate(problem.gradients(), 1):
+        for at, grad in enumerate(map(array_api_strict.asarray, grads)):
+            place = f"at step {step}, in tensor {at} of shape {grad.shape}"
+            old = {"the parameter": params[at]} | {f"state {k!r}": x for k, x in states[at].items()}
+            before = _values(old | {"the gradient": grad})
+            try:
+                params[at], states[at] = rule.update(
+                    _STRICT, params[at], grad, dict(states[at]), step
+                )
+            except Exception as error:
+                raise AssertionError(
+                    f"{place}, it raises {error!r} on arrays that follow the standard strictly. "
+                    "Compute with xp alone, not with NumPy or a framework."
+                ) from error
+            new = {"the parameter": params[at]} | {f"state {k!r}": x for k, x in states[at].items()}
+            after = _values(old | {"the gradient": grad})
+            faults = [
+                f"it changes {what} in place" for what in before if before[what] != after[what]
+            ]
+            faults += [_check_result(what, x, new.get(what)) or "" for what, x in old.items()]
+            if fault := next(filter(None, faults), None):
+                raise AssertionError(f"{place}, {fault}.")
+
+
+def _agree(
+    found: Sequence[Moment], expected: Sequence[Moment], problem: Problem, tolerance: float
+) -> None:
+    if difference := courses.first_difference(found, expected, problem, tolerance):
+        raise AssertionError(f"they first differ {difference}.")
+
+
+def _multiplies_matrices(rule: Rule, spec: Spec) -> bool:
+    scalars = first_state(rule, _STRICT, array_api_strict.ones(spec.shape))[1]
+    with contextlib.suppress(NotFusableError):
+        update = Update(rule, 1, tuple(scalars.items()))
+        return trace(update, spec, spec.dtype, state_layout(rule, spec).arrays).has_matmul
+    return False
+
+
+def _check_in(
+    worker: Worker,
+    name: str,
+    rule: Rule,
+    problem: Problem,
+    fused: list[Moment],
+    exactly: float,
+    tolerance: float,
+    graph: bool,
+) -> None:
+    def course(engine: str = "auto", **how: Any) -> list[Moment]:
+        return worker.call(follow, name, from_rule(rule, engine=engine), problem, **how)
+
+    with _checking(rule, f"{name}'s fused engine against NumPy's"):
+        whole = course("fused")
+        _agree(whole, fused, problem, exactly)
+    with _checking(rule, f"{name}'s eager engine against the fused one"):
+        _agree(course("eager"), fused, problem, tolerance)
+    with _checking(rule, f"a run saved and resumed in {name} against an uninterrupted one"):
+        _agree(course("fused", resume_at=problem.steps // 2), whole, problem, 0)
+    with _checking(rule, f"{name}'s graph mode against the fused engine"):
+        if graph and (compiled := course(graph=True)):
+            _agree(compiled, fused, problem, tolerance)
+
+
+def check_rule(
+    rule: Rule,
+    *,
+    steps: int = 20,
+    shapes: Sequence[Shape] | None = None,
+    frameworks: Collection[str] | None = None,
+    graph: bool = True,
+    tolerance: float = courses.TOLERANCE,
+) -> None:
+    """Raise `AssertionError`, naming the first step, tensor and state entry, if a rule is wrong.
+
+    It must be pure and keep to the array API, fuse, and give one answer on both engines, in every
+    installed framework (or those in `frameworks`), across a save and a load, and in a compiled
+    graph unless `graph` is false. The tolerance is a share of the distance moved.
+    """
+    if not isinstance(rule, Rule) or steps < 2 or (shapes is not None and not shapes):
+        raise TypeError(
+            "check_rule takes a rule such as MyRule(lr=0.01), 2 steps or more, and some shapes."
+        )
+    problem = Problem(shapes or courses.shapes_for(rule), steps)
+    specs = [Spec(tuple(shape), "float32") for shape in problem.shapes]
+    with _checking(rule, "array API purity"), np.errstate(all="ignore"):
+        for dtype in ("float32", "float64"):
+            _check_purity(rule, problem._replace(dtype=dtype))
+    with _checking(rule, "its options as a file records them"):
+        if from_record(to_record(rule), [type(rule)]) != rule:
+            raise AssertionError("the rule that is rebuilt from them is another.")
+    with _checking(rule, "the fused engine against the eager one"):
+        fused = follow("numpy", from_rule(rule, engine="fused"), problem)
+        _agree(fused, follow("numpy", from_rule(rule, engine="eager"), problem), problem, tolerance)
+    with _checking(rule, "graph mode"):
+        for spec in specs if graph else ():
+            layout = state_layout(rule, spec)
+            print_update(
+                rule, spec, layout.arrays | dict.fromkeys(layout.scalars, Spec((), "float32"))
+            )
+    # Matrix products are each framework's own.
+    exactly = tolerance if any(_multiplies_matrices(rule, spec) for spec in specs) else 0
+    for name in driver_names() if frameworks is None else frameworks:
+        with Worker(name) as worker:
+            _check_in(worker, name, rule, problem, fused, exactly, tolerance, graph)
