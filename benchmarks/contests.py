@@ -11,7 +11,7 @@ from tensor_sets import Shapes
 import polyopt
 
 Step = Callable[[], object]
-# Rules that no framework has a class for. They race the framework's Adam, for scale.
+# Rules that no framework has a class for. They race the floor alone.
 NEWCOMERS = ("Lion", "ScheduleFreeAdamW", "AdEMAMix", "Adan", "AdaBelief", "LARS")
 
 
@@ -34,6 +34,7 @@ class Framework:
     params: list[Any]
     grads: list[Any]
     adapter: Any
+    built: Any = None  # the latest entrant
 
     def tensors(self, shapes: Shapes, scale: float, seed: int) -> list[Any]:
         return [self.tensor(value) for value in _values(shapes, scale, seed)]
@@ -47,30 +48,27 @@ class Framework:
     def entrant(self, cls: Any, **arguments: Any) -> Callable[[], Step]:
         return functools.partial(self.stepper, cls, **arguments)
 
-    def rule_contests(self, adams: dict[str, Any], fastest: str) -> Iterator[Contest]:
+    def rule_contests(self, adams: dict[str, Any]) -> Iterator[Contest]:
         for name in ("AdamW", *NEWCOMERS):
-            ours = self.entrant(
-                self.adapter.Optimizer, rule=getattr(polyopt, name)(), engine="fused"
-            )
-            yield Contest(
-                f"Optimizer({name})", ours, adams if name == "AdamW" else {fastest: adams[fastest]}
-            )
+            rule = getattr(polyopt, name)()
+            ours = self.entrant(self.adapter.Optimizer, rule=rule, engine="fused")
+            yield Contest(f"Optimizer({name})", ours, adams if name == "AdamW" else {})
 
 
 class Torch(Framework):
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, dtype: str = "float32") -> None:
         import torch
 
         import polyopt_torch
 
-        self.torch, self.adapter = torch, polyopt_torch
+        self.torch, self.adapter, self.dtype = torch, polyopt_torch, getattr(torch, dtype)
         self.params = [torch.nn.Parameter(each) for each in self.tensors(shapes, 0.1, 0)]
         self.grads = self.tensors(shapes, 0.01, 1)
         for param, grad in zip(self.params, self.grads, strict=True):
             param.grad = grad
 
     def tensor(self, value: np.ndarray) -> Any:
-        return self.torch.tensor(value)
+        return self.torch.tensor(value, dtype=self.dtype)
 
     def stepper(self, cls: Any, **arguments: Any) -> Step:
         params = self.params
@@ -87,7 +85,8 @@ class Torch(Framework):
                 param.grad = self.torch.sparse_coo_tensor(
                     rows[None], values, param.shape, check_invariants=True
                 )
-        step: Step = cls(params, **arguments).step
+        self.built = cls(params, **arguments)
+        step: Step = self.built.step
         return step
 
     def contests(self) -> Iterator[Contest]:
@@ -96,7 +95,7 @@ class Torch(Framework):
             f"{name} fused": self.entrant(getattr(optim, name), fused=True)
             for name in ("Adam", "AdamW")
         }
-        yield from self.rule_contests(adams, "AdamW fused")
+        yield from self.rule_contests(adams)
         for name in self.adapter.__all__:
             native = getattr(optim, name, None)
             if native is None or name == "Optimizer":
@@ -135,7 +134,8 @@ class Paddle(Framework):
         return self.paddle.to_tensor(value)
 
     def stepper(self, cls: Any, **arguments: Any) -> Step:
-        step: Step = cls(parameters=self.params, learning_rate=1e-3, **arguments).step
+        self.built = cls(parameters=self.params, learning_rate=1e-3, **arguments)
+        step: Step = self.built.step
         return step
 
     def contests(self) -> Iterator[Contest]:
@@ -144,7 +144,7 @@ class Paddle(Framework):
             "Adam multi-tensor": self.entrant(optimizer.Adam, use_multi_tensor=True),
             "AdamW": self.entrant(optimizer.AdamW),
         }
-        yield from self.rule_contests(adams, "Adam multi-tensor")
+        yield from self.rule_contests(adams)
         for name in self.adapter.__all__:
             native = getattr(optimizer, name, None)
             if native is None or name == "Optimizer":
@@ -170,7 +170,8 @@ class MindSpore(Framework):
         return self.mindspore.Tensor(value)
 
     def stepper(self, cls: Any, **arguments: Any) -> Step:
-        optimizer, grads = cls(self.params, **arguments), tuple(self.grads)
+        optimizer = self.built = cls(self.params, **arguments)
+        grads = tuple(self.grads)
 
         def step() -> None:
             optimizer(grads)
@@ -181,7 +182,7 @@ class MindSpore(Framework):
     def contests(self) -> Iterator[Contest]:
         nn = self.mindspore.nn
         adams = {name: self.entrant(getattr(nn, name)) for name in ("Adam", "AdamWeightDecay")}
-        yield from self.rule_contests(adams, "Adam")
+        yield from self.rule_contests(adams)
         required = {
             "Momentum": {"learning_rate": 1e-3, "momentum": 0.9},
             "Lamb": {"learning_rate": 1e-3},

@@ -15,14 +15,20 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from contests import FRAMEWORKS, Contest, Step
+import peers
+from contests import FRAMEWORKS, Contest, Framework, Step
 from floor import make_floor
-from tensor_sets import TENSOR_SETS
+from tensor_sets import TENSOR_SETS, Shapes
 from training import TRAINING
 
-ROUNDS = {"small": 41, "large": 5, "training": 31}
-HEADINGS = ("polyopt, ms", "fastest native, ms", "speed-up", "x floor", "extra memory, MB")
+from polyopt.state import Spec, state_layout
+
+ROUNDS = {"small": 31, "large": 5, "many": 11, "resnet50": 15, "bfloat16": 7, "training": 31}
+# These sets show how the cost scales, which a few rows do.
+ROWS = {"many": r"\(AdamW", "resnet50": r"\(AdamW", "bfloat16": "^(SGD|AdamW)$"}
+HEADINGS = ("polyopt, ms", "fastest native, ms", "speed-up", "floor, ms", "x floor", "extra MB")
 
 
 def seconds(step: Step) -> float:
@@ -58,8 +64,8 @@ def extra_megabytes(step: Step) -> float:
     return max(status("VmHWM") - before, 0) / 1024
 
 
-def warmed_up(contest: Contest) -> dict[str, Step]:
-    steps = {"polyopt": contest.ours(), **{name: make() for name, make in contest.natives.items()}}
+def warmed_up(ours: Step, contest: Contest) -> dict[str, Step]:
+    steps = {"polyopt": ours, **{name: make() for name, make in contest.natives.items()}}
     for step in steps.values():
         step()
     return steps
@@ -76,70 +82,85 @@ def comparison(ours: float, natives: Mapping[str, float]) -> list[str]:
     ]
 
 
-def race(contest: Contest, floor: Step, rounds: int) -> tuple[str, float]:
-    steps = warmed_up(contest)
-    times = medians(steps | {"floor": floor}, rounds)
-    ours, floor_time = times.pop("polyopt"), times.pop("floor")
-    memory = extra_megabytes(steps["polyopt"])
-    cells = [contest.name, *comparison(ours, times), f"{ours / floor_time:.2f}", f"{memory:.0f}"]
-    return f"| {' | '.join(cells)} |", floor_time
+class Floors:
+    """The floor of a rule is one pass over the gradient, the parameter and state of its size."""
+
+    def __init__(self, framework: Framework, shapes: Shapes, item_size: int) -> None:
+        self._framework, self._shapes = framework, shapes
+        self._sizes = [item_size * math.prod(shape) for shape in shapes]
+        self._arrays = [framework.grads, framework.params]
+
+    def of(self, optimizer: Any) -> Step | None:
+        """Return None for an optimizer that steps other tensors, or only some rows."""
+        groups, matrix = optimizer.groups, Spec((64, 64), "float32")
+        if sum(len(group.parameters) for group in groups) < len(self._shapes):
+            return None
+        count = 2 + list(state_layout(groups[0].rule, matrix).arrays.values()).count(matrix)
+        while len(self._arrays) < count:
+            self._arrays.append(self._framework.tensors(self._shapes, 0.1, len(self._arrays)))
+        rows = [[x.data_ptr() for x in row] for row in zip(*self._arrays[:count], strict=True)]
+        return make_floor(rows, self._sizes, len(os.sched_getaffinity(0)))
 
 
-def measure_training(name: str, rounds: int | None) -> None:
-    times = medians(warmed_up(TRAINING[name]()), rounds or ROUNDS["training"])
+def race(contest: Contest, framework: Framework, floors: Floors, rounds: int) -> str:
+    step = contest.ours()
+    floor = floors.of(framework.built)
+    times = medians(warmed_up(step, contest) | ({"floor": floor} if floor else {}), rounds)
+    ours, least = times.pop("polyopt"), times.pop("floor", None)
+    beside_floor = [f"{1e3 * least:.2f}", f"{ours / least:.2f}"] if least else ["-", "-"]
+    cells = [contest.name, *comparison(ours, times), *beside_floor, f"{extra_megabytes(step):.0f}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def measure_training(name: str, rounds: int) -> None:
+    contest = TRAINING[name]()
+    times = medians(warmed_up(contest.ours(), contest), rounds)
     ours, native, speed_up = comparison(times.pop("polyopt"), times)
     print(
         f"\n### {name}, training step\n\npolyopt {ours} ms, native {native}: speed-up {speed_up}."
     )
 
 
-def measure(name: str, tensor_set: str, only: str, rounds: int | None) -> None:
+def measure(name: str, tensor_set: str, only: str | None, rounds: int, with_peers: bool) -> None:
     if tensor_set == "training":
         measure_training(name, rounds)
         return
-    shapes = TENSOR_SETS[tensor_set]
-    framework = FRAMEWORKS[name](shapes)
-    contests = [each for each in framework.contests() if re.search(only, each.name)]
+    shapes, half = TENSOR_SETS[tensor_set], tensor_set == "bfloat16"
+    if (half or with_peers) and name != "torch":  # The others have no bfloat16 kernels on CPU.
+        return
+    framework = FRAMEWORKS[name](shapes, "bfloat16") if half else FRAMEWORKS[name](shapes)
+    everyone = peers.contests(framework) if with_peers else framework.contests()
+    only = "" if with_peers else ROWS.get(tensor_set, "") if only is None else only
+    contests = [each for each in everyone if re.search(only, each.name)]
     print(f"\n### {name}, {tensor_set} set\n")
-    if tensor_set == "small" and contests:
-        step = contests[0].ours()
-        print(
-            f"The first step of {contests[0].name}, compilation included: {seconds(step):.2f} s.\n"
-        )
-
-    spare = [framework.tensors(shapes, 0.1, seed) for seed in (2, 3)]
-    addresses = [
-        [each.data_ptr() for each in four]
-        for four in zip(framework.grads, framework.params, *spare, strict=True)
-    ]
-    floor = make_floor(addresses, list(map(math.prod, shapes)), len(os.sched_getaffinity(0)))
+    if tensor_set == "small" and contests and not with_peers:
+        first = seconds(contests[0].ours())
+        print(f"The first step of {contests[0].name}, compilation included: {first:.2f} s.\n")
+    floors = Floors(framework, shapes, 2 if half else 4)
     print(f"| | {' | '.join(HEADINGS)} |\n|---|{'---:|' * len(HEADINGS)}", flush=True)
-    floors = []
     for contest in contests:
-        row, floor_time = race(contest, floor, rounds or ROUNDS[tensor_set])
-        floors.append(floor_time)
-        print(row, flush=True)
+        print(race(contest, framework, floors, rounds), flush=True)
+        framework.built = None
         gc.collect()
-    if floors:
-        print(f"\nThe floor (four reads, three writes): {1e3 * statistics.median(floors):.2f} ms.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     parser.add_argument("--sets", nargs="+", choices=ROUNDS, default=list(ROUNDS))
-    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
+    parser.add_argument("--only", help="a regular expression for the rows to run")
     parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}")
+    parser.add_argument("--peers", action="store_true", help="race torch.compile and optax instead")
     arguments = parser.parse_args()
     cases = [(name, each) for name in arguments.frameworks for each in arguments.sets]
-    if len(cases) == 1:
-        measure(*cases[0], arguments.only, arguments.rounds)
-        return
     for name, tensor_set in cases:
-        options = ["--frameworks", name, "--sets", tensor_set, "--only", arguments.only]
-        options += ["--rounds", str(arguments.rounds)] if arguments.rounds else []
-        quiet = {"GLOG_v": "3"} if name == "mindspore" else {}
-        subprocess.run([sys.executable, __file__, *options], env=os.environ | quiet, check=True)
+        if len(cases) == 1:
+            rounds = arguments.rounds or ROUNDS[tensor_set]
+            measure(name, tensor_set, arguments.only, rounds, arguments.peers)
+        else:
+            command = [sys.executable, *sys.argv, "--frameworks", name, "--sets", tensor_set]
+            quiet = {"GLOG_v": "3"} if name == "mindspore" else {}
+            subprocess.run(command, env=os.environ | quiet, check=True)
 
 
 if __name__ == "__main__":

@@ -14,4 +14,25 @@ def _gpt2() -> Shapes:
     return [(50257, width), (1024, width), *(attention + feed_forward) * 12, *norm]
 
 
-TENSOR_SETS: dict[str, Shapes] = {"small": [(64, 64), (64,)] * 200, "large": _gpt2()}
+def _resnet50() -> Shapes:
+    def convolution(inputs: int, outputs: int, side: int) -> Shapes:
+        return [(outputs, inputs, side, side), (outputs,), (outputs,)]
+
+    shapes, inputs = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += convolution(inputs, width, 1) + convolution(width, width, 3)
+            shapes += convolution(width, 4 * width, 1)
+            shapes += [] if block else convolution(inputs, 4 * width, 1)
+            inputs = 4 * width
+    return [*shapes, (1000, inputs), (1000,)]
+
+
+_PAIR: Shapes = [(64, 64), (64,)]
+TENSOR_SETS: dict[str, Shapes] = {
+    "small": _PAIR * 200,
+    "large": _gpt2(),
+    "many": _PAIR * 2000,
+    "resnet50": _resnet50(),
+    "bfloat16": _gpt2(),
+}
