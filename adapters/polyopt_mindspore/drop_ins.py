@@ -220,6 +220,11 @@ class AdaFactor(_DropIn, nn.AdaFactor):  # type: ignore[misc]
         loss_scale: float = 1.0,
     ) -> None:
         self._build("AdaFactor", locals())
+        if relative_step and self.is_group_lr:
+            raise ValueError(
+                "A group has an 'lr', but relative_step=True computes the rate from the step. "
+                "Remove it, or pass relative_step=False and a learning_rate."
+            )
 
 
 class FTRL(_DropIn, nn.FTRL):  # type: ignore[misc]

@@ -32,7 +32,7 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
             for _, dtype in plan.numbers
         )
         sources = [numbers[each] if type(each) is int else each for each in plan.sources]
-        # Through `__dict__`, so that the cell neither renames these parameters nor checks their names.
+        # Through `__dict__`, so that the cell does not take these parameters for its own.
         self.__dict__.update(
             plan=plan,
             numbers=numbers,

@@ -56,15 +56,18 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
                 if OWN_RATE in known.scalars:
                     own_rates[part.group] = known.scalars[OWN_RATE]
             layout = binding.layouts[slot]
-            fields = [each for each in layout.fields if each.entry is not STEP]
+            # Shared numbers speak for one group and one step count. Our own entry says more.
+            fields = [
+                each
+                for each in layout.fields
+                if each.entry is not STEP and not (recorded and is_shared(each))
+            ]
             keys = {each.entry.key: key_of(each, slot) for each in fields}
             values |= {k: _value(parameters[k]) for k in keys.values() if k not in values}
             saved = {name: values[key] for name, key in keys.items()}
             if loaded:
                 _check_settings(fields, saved, batch.rule)
             states[slot] = decode(slot.name, batch.rule, fields, layout.state, saved, known)
-            if recorded:  # Shared counters show only the furthest parameter's step.
-                states[slot].step = recorded.step
 
     latest = max(state.step for state in states.values())
     groups.position = latest if position is None else position

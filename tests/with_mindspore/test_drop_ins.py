@@ -160,6 +160,31 @@ def test_a_graph_keeps_all_state_as_the_engines_do(name, arguments):
     assert_within(drifts(saved(optimizer), expected), {})
 
 
+@cases(
+    [
+        ("AdaFactor", {"weight_decay": 0.5}),
+        ("AdaFactor", {"grad_centralization": True}),
+        ("AdamWeightDecay", {"grad_centralization": True}),
+        ("Adam", {"grad_centralization": True}),
+    ]
+)
+def test_group_settings_that_the_native_class_still_ignores(name, arguments):
+    start, gradients = problems.weights([(3, 16)]), problems.gradients(5, [(3, 16)], smallest=0.1)
+    common = {"use_offload": True} if name == "Adam" else {}
+    plain = transcribe(name, common, start, gradients)
+    honoured = transcribe(name, arguments, start, gradients, "grad_centralization" in arguments)
+    for module, expected in ((nn, plain), (polyopt_mindspore, honoured)):
+        optimizer = getattr(module, name)([{"params": parameters(start), **arguments}], **common)
+        run(optimizer, gradients)
+        assert problems.drift([saved(optimizer)["w0"]], [expected["w0"]], start) < 1e-4
+    assert problems.drift([plain["w0"]], [honoured["w0"]], start) > 0.01
+
+
+def test_adafactor_refuses_a_group_rate_that_it_would_not_use():
+    with pytest.raises(ValueError, match="relative_step=True computes the rate"):
+        polyopt_mindspore.AdaFactor([{"params": parameters(), "lr": 0.1}])
+
+
 def test_adafactor_warms_up():
     arguments, start = {"warmup_init": True}, [np.zeros_like(each) for each in WEIGHTS]
     ours, native = (

@@ -186,6 +186,15 @@ def test_eval_mode_and_a_rate_set_for_one_group_are_saved(load, tmp_path):
     assert_same(saved(trained(second, LATE)), saved(trained(first, LATE)))
 
 
+def test_betas_set_for_one_group_outlast_the_shared_powers(tmp_path):
+    rule = polyopt.Adam(eps_before_correction=True)
+    first, second = (Optimizer([{"params": [p]} for p in parameters()], rule) for _ in range(2))
+    for optimizer in (first, second):
+        optimizer.set(group=1, betas=(0.5, 0.7))
+    second.load_state_dict(through_file(trained(first), tmp_path))
+    assert_same(saved(trained(second, LATE)), saved(trained(first, LATE)))
+
+
 def test_counters_and_single_arrays_can_be_changed_as_in_the_native_class():
     results = []
     for module in (polyopt_mindspore, nn):
