@@ -35,6 +35,14 @@ def _openmp_library() -> str | None:
     return str(library) if threaded and library.exists() else None
 
 
+def _device(place: Any) -> str | None:
+    """Return the engines' name for a place whose memory they can reach."""
+    if place.is_cpu_place():
+        return HOST
+    nvidia = place.is_gpu_place() and not paddle.is_compiled_with_rocm()
+    return f"cuda:{place.gpu_device_id()}" if nvidia else None
+
+
 class PaddleBackend(Backend):
     xp = NAMESPACE
     openmp_library = _openmp_library()
@@ -52,11 +60,12 @@ class PaddleBackend(Backend):
                 f"Tensor {tensor.name!r} has no memory. If it was made under paddle.LazyGuard, "
                 "call its initialize() first."
             )
-        if not tensor.place.is_cpu_place() or not tensor.is_dense():
+        device = _device(tensor.place)
+        if device is None or not tensor.is_dense():
             return View(shape, dtype, str(tensor.place))
         size = numpy_dtype(dtype).itemsize
         return View(
-            shape, dtype, HOST, tensor.data_ptr(), tuple(size * each for each in tensor.strides)
+            shape, dtype, device, tensor.data_ptr(), tuple(size * each for each in tensor.strides)
         )
 
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
@@ -94,6 +103,10 @@ class PaddleBackend(Backend):
                 yield
         finally:
             casting._amp_level = level
+
+    def cuda_stream(self, index: int) -> int:
+        stream: Any = paddle.device.current_stream(paddle.CUDAPlace(index))
+        return int(stream.__cuda_stream__()[1])
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         return list(map(TENSOR.is_selected_rows, grads))

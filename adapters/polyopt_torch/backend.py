@@ -70,15 +70,18 @@ class TorchBackend(Backend):
         if wraps or tensor.layout is not torch.strided:
             kind = type(tensor).__name__ if wraps else tensor.layout
             return View(shape, name, f"{tensor.device} ({kind})")
-        if not tensor.is_cpu:
-            return View(shape, name, str(tensor.device))
+        device = HOST if tensor.is_cpu else str(tensor.device)
+        if tensor.is_cuda and torch.version.hip:
+            return View(shape, name, f"{device} (ROCm)")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            return View(shape, name, device)
         if tensor.is_neg() or (axes and tensor.is_conj()):
-            return View(shape, name, "cpu (with a pending negation)")
+            return View(shape, name, f"{device} (with a pending negation)")
         address = tensor.data_ptr()
         if not address and 0 not in shape:
-            return View(shape, name, "cpu (without memory)")
+            return View(shape, name, f"{device} (without memory)")
         strides = (self.operand(tensor) if axes else tensor).stride()
-        return View(shape, name, HOST, address, tuple([size * n for n in strides]))
+        return View(shape, name, device, address, tuple([size * n for n in strides]))
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))
@@ -126,6 +129,9 @@ class TorchBackend(Backend):
 
     def mark_written(self, tensors: Sequence[Tensor]) -> None:
         torch.autograd.graph.increment_version(tensors)
+
+    def cuda_stream(self, index: int) -> int:
+        return int(torch.cuda.current_stream(index).cuda_stream)
 
     def threads(self) -> int:
         return torch.get_num_threads()

@@ -12,6 +12,7 @@ import torch
 from polyopt.adapter.record import KEY, Record, read_record
 from polyopt.compiler.traits import traits
 from polyopt.dialects.dialect import Dialect
+from polyopt.engines.scaling import Scaling
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Rule, with_options
@@ -112,6 +113,24 @@ class Fused(Controls, torch.optim.Optimizer):
         self._shards: Shards | None = None
         self._unusual: set[Slot] = set()
 
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """torch's `state`. Reading it waits to learn whether the GPU skipped the last step."""
+        self._settle()
+        state: defaultdict[torch.Tensor, Any] = vars(self)["state"]
+        return state
+
+    @state.setter
+    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        self._settle()
+        vars(self)["state"] = state
+
+    def _settle(self) -> None:
+        stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
+        if stepper is not None and stepper.unsettled is not None:
+            stepper.settle()
+            self._mirror.advance(vars(self)["state"])
+
     def __getstate__(self) -> dict[str, Any]:
         self._take_edits()
         slots = [slot for slots in self._slots for slot in slots]
@@ -163,7 +182,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _take_edits(self) -> list[Batch]:
         """Return the batches, with whatever was changed in `param_groups` and `state`."""
-        regrouped = self._follow_membership()
+        state, regrouped = self.state, self._follow_membership()
         batches = [
             part
             for rule, slots, group in zip(
@@ -171,9 +190,9 @@ class Fused(Controls, torch.optim.Optimizer):
             )
             for part in self._split(Batch(rule, slots, lazy=self._is_lazy(group)))
         ]
-        if regrouped or not self._mirror.is_intact(self.state):
-            self._mirror.adopt(self.state, self._shown(batches))
-            self._mirror.show(self.state, self._shown(batches))
+        if regrouped or not self._mirror.is_intact(state):
+            self._mirror.adopt(state, self._shown(batches))
+            self._mirror.show(state, self._shown(batches))
         return batches
 
     def _batches(self) -> list[Batch]:
@@ -213,13 +232,21 @@ class Fused(Controls, torch.optim.Optimizer):
                         _check_unusual(batch.rule, slot)
                         grads[at] = grads[at].resolve_conj()
             work.append((batch._replace(lazy=batch.lazy or ignores_zeros(batch.rule)), grads))
+        state = self.state
         try:
-            (self._shards or self._stepper).step(work)
+            (self._shards or self._stepper).step(work, self._scaling())
         finally:
             if self._mirror.is_stale():
-                self._mirror.show(self.state, self._shown(batches))
+                self._mirror.show(state, self._shown(batches))
             else:
-                self._mirror.advance(self.state)
+                self._mirror.advance(state)
+
+    def _scaling(self) -> Scaling | None:
+        """Return what GradScaler has left for this step, if it was told that we take it."""
+        skip = vars(self).get("found_inf")  # With no gradients at all, it is a plain 0.
+        if not isinstance(skip, torch.Tensor):
+            return None
+        return Scaling(vars(self).get("grad_scale"), skip)
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
@@ -255,6 +282,7 @@ class Fused(Controls, torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         self._follow_membership()
+        self._settle()
         check_outline(state_dict, self.param_groups)
 
         groups, arrivals, evaluating = [], [], False

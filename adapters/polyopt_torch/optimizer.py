@@ -60,6 +60,13 @@ class Optimizer(Fused):
         self._stepper.master_weights = master_weights
         super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule})
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler should leave unscaling and skipping to the CUDA kernels."""
+        return self._stepper.dispatcher.engine == "fused" and all(
+            group["params"][0].is_cuda for group in self.param_groups if group["params"]
+        )
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Keys that are no option, such as "name", are kept for your own use."""
         own = "rule" in param_group

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from polyopt.compiler.traits import traits
+from polyopt.engines.scaling import Scaling
 from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import Rule
 from polyopt.slot import Slot
@@ -32,10 +33,11 @@ class Shards:
         self._stepper = stepper
         self._twins: dict[Slot, _Twin] = {}
 
-    def step(self, work: Work) -> None:
+    def step(self, work: Work, scaling: Scaling | None) -> None:
         """Step like the stepper, on local shards wherever that gives the same result."""
         with self._localized(work) as local:
-            self._stepper.step(local)
+            self._stepper.step(local, scaling)
+            self._stepper.settle()  # The twins' counts are about to be copied.
 
     def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
         """Likewise for the weights that evaluation uses."""

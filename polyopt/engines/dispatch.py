@@ -1,26 +1,25 @@
 """Choose an engine for each parameter, tracing once for each distinct case."""
 
 import contextlib
+import importlib.util
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from polyopt.backend import HOST, Backend
+from polyopt.backend import HOST, Backend, cuda_index
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.tape import NotFusableError, Reads
 from polyopt.compiler.trace import Program, Trace, trace
 from polyopt.engines.eager import run_eagerly
 from polyopt.engines.roster import Member, likeness
+from polyopt.engines.scaling import Guard
 from polyopt.errors import FallbackWarning
 from polyopt.rule import Array
 from polyopt.slot import Slot
 from polyopt.state import Spec, state_layout
 from polyopt.update import Scalars, Update
-
-if TYPE_CHECKING:
-    from polyopt.engines.cpu.plan import Plan
 
 Engine = Literal["auto", "fused", "eager"]
 _LEVEL = {Reads.NOTHING: 0, Reads.RANK: 1, Reads.AXES: 1, Reads.SHAPE: 2}
@@ -33,7 +32,8 @@ class Case:
         self.members = members
         self.level = level
         self.slots = [slots[member.position] for member in members]
-        self.plans: dict[Program, Plan | NotFusableError] = {}
+        self.plans: dict[Program, Any] = {}  # the device's Plan, or a NotFusableError
+        self.gpu = cuda_index(members[0].views[0].device)
         self._all_slots = slots
 
     @cached_property
@@ -49,6 +49,7 @@ class Job(NamedTuple):
 
     slots: list[Slot]
     run: Callable[[], Scalars]
+    guarded: bool = False  # whether it heeds the guard that it was made with
 
 
 def _scalars_without_elements(update: Update, param: Spec) -> Scalars:
@@ -75,22 +76,25 @@ class Dispatcher:
         self.threads = threads
         self._warned: set[str] = set()
 
-    def jobs(self, update: Update, case: Case, grads: Sequence[Array]) -> list[Job]:
+    def jobs(
+        self, update: Update, case: Case, grads: Sequence[Array], guard: Guard | None = None
+    ) -> list[Job]:
         """Prepare `update` for a case's members. Nothing is written until the jobs run."""
-        return [job for each in case.finer for job in self._jobs(update, each, grads)]
+        return [job for each in case.finer for job in self._jobs(update, each, grads, guard)]
 
     def _jobs(
         self,
         update: Update,
         case: Case,
         grads: Sequence[Array],
+        guard: Guard | None,
         traced: Trace | None = None,
     ) -> Iterator[Job]:
         first = case.members[0]
         param, grad = first.views[:2]
         if 0 in param.shape:
             scalars = _scalars_without_elements(update, param.spec)
-            yield Job(case.slots, lambda: scalars)
+            yield Job(case.slots, lambda: scalars, guarded=True)
             return
         # The eager engine traces too: a broken contract then raises before anything is written.
         obstacle = None
@@ -103,52 +107,68 @@ class Dispatcher:
         # A trace that failed may have done so for this shape alone.
         if _LEVEL[traced.reads if traced else Reads.SHAPE] > case.level:
             for finer in case.finer:
-                yield from self._jobs(update, finer, grads, traced)
+                yield from self._jobs(update, finer, grads, guard, traced)
                 traced = None
             return
+        # Until the CUDA engine has passed its tests on a real GPU, it runs only on request.
+        fusing = self.engine == "fused" or (self.engine == "auto" and case.gpu is None)
         # The framework's own matrix product is the fast way, so there is nothing to report.
-        if self.engine != "eager" and traced and not traced.has_matmul:
+        if fusing and traced and not traced.has_matmul:
             try:
-                yield self._fused(case, traced, grads)
+                yield self._fused(case, traced, grads, guard)
                 return
             except NotFusableError as reason:
                 obstacle = reason
-        if self.engine != "eager" and obstacle:
+        if fusing and obstacle:
             self._fall_back(update, case.slots[0], obstacle)
         for member, slot in zip(case.members, case.slots, strict=True):
             yield Job(
                 [slot], partial(run_eagerly, self.backend, update, slot, grads[member.position])
             )
 
-    def _fused(self, case: Case, traced: Trace, grads: Sequence[Array]) -> Job:
+    def _plan(self, case: Case, program: Program) -> Any:
+        arguments = schedule(program), case.members, case.level == 0
+        if case.gpu is None:
+            from polyopt.engines.cpu import plan as cpu  # LLVM loads with the first kernel.
+
+            return cpu.Plan(*arguments)
+        if importlib.util.find_spec("cupy") is None:
+            raise NotFusableError("the CUDA engine needs CuPy, which polyopt[cuda] installs")
+        from polyopt.engines.cuda import plan as cuda
+
+        return cuda.Plan(*arguments, self.backend, case.slots[0].param, case.gpu)
+
+    def _fused(self, case: Case, traced: Trace, grads: Sequence[Array], guard: Guard | None) -> Job:
         device = case.members[0].views[0].device
-        if device != HOST:
+        if device != HOST and case.gpu is None:
             raise NotFusableError(f"there is no fused engine for {device}")
         if traced.obstacle:
             raise NotFusableError(traced.obstacle)
         plan = case.plans.get(traced.program)
         if plan is None:
-            from polyopt.engines.cpu.plan import Plan  # LLVM loads with the first kernel.
-
             try:
-                plan = Plan(schedule(traced.program), case.members, flatten=case.level == 0)
+                plan = self._plan(case, traced.program)
             except NotFusableError as reason:
                 plan = reason
             case.plans[traced.program] = plan
         if isinstance(plan, NotFusableError):
             raise NotFusableError(str(plan))
-        backend, ready = self.backend, plan
+        backend = self.backend
         own = (
             grads if len(grads) == len(case.members) else [grads[m.position] for m in case.members]
         )
         addresses = backend.addresses(own)
+        if case.gpu is None:
+            threads = self.threads or backend.threads()
+            work = partial(plan.run, addresses, traced.numbers, threads, backend.openmp_library)
+        else:
+            work = plan.prepare(addresses, traced.numbers, guard)
 
         def run() -> Scalars:
-            threads = self.threads or backend.threads()
-            ready.run(addresses, traced.numbers, threads, backend.openmp_library)
+            work()
             return traced.scalars
 
-        return Job(case.slots, run)
+        return Job(case.slots, run, guard is not None and guard.gpu == case.gpu)
 
     def _fall_back(self, update: Update, slot: Slot, reason: NotFusableError) -> None:
         problem = (

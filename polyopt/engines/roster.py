@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from polyopt.backend import Backend, View
 from polyopt.dtypes import FLOAT_SIZES, Shape
-from polyopt.engines.cpu.memory import Trespass, overlaps_itself
+from polyopt.engines.memory import Trespass, overlaps_itself
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
 from polyopt.state import Spec, state_layout, without_rate

@@ -1,5 +1,7 @@
 """Gradients that hold some rows of a table only."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,6 +11,8 @@ from polyopt.engines.roster import check_like_parameter
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
 from polyopt.state import Spec
+
+_WORTH_POOLING = 2**14  # elements
 
 
 def _rows(backend: Backend, slot: Slot, grad: Array) -> tuple[Array, Array]:
@@ -55,3 +59,43 @@ def excerpt(
         slot.step, slot.scalars = part.step, part.scalars
 
     return part, values, put_back
+
+
+def pool(
+    backend: Backend, parts: list[Slot], grads: list[Array]
+) -> tuple[list[Slot], list[Array], Callable[[], None]]:
+    """Join small excerpts that are alike: checking each would cost more than updating it.
+
+    Their tensors become views of the pool's. The function returned hands back its progress.
+    """
+    alike = defaultdict(list)
+    for part, grad in zip(parts, grads, strict=True):
+        shape, _, device, *_ = backend.view(grad)
+        masters = [] if part.master is None else [part.master]
+        tensors = [grad, part.param, *part.arrays.values(), *masters]
+        dtypes = [each.dtype for each in tensors]
+        key = (part.step, part.scalars, shape[1:], device, *part.arrays, *dtypes)
+        alike[key if math.prod(shape) < _WORTH_POOLING else part].append((part, tensors))
+
+    slots, values, followers = [], [], []
+    for members in alike.values():
+        group, columns = [part for part, _ in members], zip(*(t for _, t in members), strict=True)
+        joined = list(filter(None, map(backend.join_rows, columns))) if len(group) > 1 else []
+        if not joined:
+            slots += group
+            values += [tensors[0] for _, tensors in members]
+            continue
+        whole = replace(group[0])
+        rows = zip(*((tensor, *views) for tensor, views in joined[1:]), strict=True)
+        for slot, (param, *rest) in zip((whole, *group), rows, strict=True):
+            slot.param, slot.arrays = param, dict(zip(slot.arrays, rest, strict=False))
+            slot.master = None if slot.master is None else rest[-1]
+        slots.append(whole)
+        values.append(joined[0][0])
+        followers += [(part, whole) for part in group]
+
+    def hand_back() -> None:
+        for part, whole in followers:
+            part.step, part.scalars = whole.step, whole.scalars
+
+    return slots, values, hand_back

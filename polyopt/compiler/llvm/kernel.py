@@ -10,32 +10,16 @@ Whoever uses the result combines the slabs in order, so threads cannot change it
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from polyopt.compiler.llvm.vectors import LANES, STORED, Vectors, type_of
 from polyopt.compiler.llvm.writer import Function, module
+from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Axes, Buffer, Instruction, Kernel, Sweep
 
 SEGMENT = 1024  # elements
 
 _COMBINE = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 _IDENTITY = {"add": "0.0", "maximum": "0xFFF0000000000000", "minimum": "0x7FF0000000000000"}
-
-
-class RecordLayout(NamedTuple):
-    """Where each list starts in a tensor's record, a row of int64."""
-
-    extents: int  # for each axis, its length
-    tile_sizes: int  # ... a tile's length
-    tile_counts: int  # ... and the number of tiles
-    addresses: int  # for each buffer, its address
-    walks: int  # ... and 0 if it is contiguous, else the address of its walk
-    width: int
-
-    @classmethod
-    def of(cls, kernel: Kernel) -> "RecordLayout":
-        rank, buffers = kernel.rank, len(kernel.buffers)
-        return cls(0, rank, 2 * rank, 3 * rank, 3 * rank + buffers, 3 * rank + 2 * buffers)
 
 
 class _SweepPrinter:

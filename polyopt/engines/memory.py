@@ -1,11 +1,11 @@
-"""Questions about how tensors lie in memory."""
+"""Questions about how tensors lie in memory. None reads an element, so they suit a GPU too."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from polyopt.backend import HOST, View
+from polyopt.backend import View
 from polyopt.dtypes import FLOAT_SIZES
 
 
@@ -37,7 +37,7 @@ def memory_order(view: View) -> list[int]:
 
 
 def _bounds(view: View) -> tuple[int, int]:
-    if view.device != HOST or 0 in view.shape:
+    if not view.addressable or 0 in view.shape:
         return 0, 0
     spans = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     low = view.address + sum(span for span in spans if span < 0)
@@ -46,7 +46,7 @@ def _bounds(view: View) -> tuple[int, int]:
 
 def overlaps_itself(view: View) -> bool:
     """Whether the axes fail to nest in memory, as when a tensor is broadcast."""
-    if view.device != HOST or 0 in view.shape:
+    if not view.addressable or 0 in view.shape:
         return False
     covered = 1
     for stride, size in sorted((abs(stride), size) for size, stride in _long_axes(view)):
@@ -69,7 +69,9 @@ class Trespass:
 
     def __init__(self, grads: Sequence[View], written: Sequence[Sequence[View]]) -> None:
         self._grads, self._written = grads, written
-        self._offsets = np.array([_bounds(grad._replace(address=0)) for grad in grads]).T
+        self._offsets = np.array([_bounds(grad) for grad in grads]).T
+        self._offsets -= np.array([grad.address for grad in grads], np.int64)
+        self._known = np.array([grad.addressable and 0 not in grad.shape for grad in grads])
         self._views = [view for views in written for view in views]
         self._bounds = np.array([_bounds(view) for view in self._views]).T
         lows, highs = self._bounds[:, np.argsort(self._bounds[0])]
@@ -80,7 +82,7 @@ class Trespass:
         """Return the number of such a gradient, given the present address of each."""
         if addresses == self._cleared:
             return None
-        lows, highs = self._offsets + np.array(addresses, np.int64)
+        lows, highs = (self._offsets + np.array(addresses, np.int64)) * self._known
         for at in np.flatnonzero(self._reach[self._lows.searchsorted(highs)] > lows).tolist():
             grad = self._grads[at]._replace(address=addresses[at])
             if any(_same_elements(grad, own) for own in self._written[at]):

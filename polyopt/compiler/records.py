@@ -1,0 +1,21 @@
+"""The record that tells a kernel about one tensor, on any processor."""
+
+from typing import NamedTuple
+
+from polyopt.compiler.sweeps import Kernel
+
+
+class RecordLayout(NamedTuple):
+    """Where each list starts in a tensor's record, a row of int64."""
+
+    extents: int  # for each axis, its length
+    tile_sizes: int  # ... a tile's length
+    tile_counts: int  # ... and the number of tiles
+    addresses: int  # for each buffer, its address
+    walks: int  # ... and 0 if it is contiguous, else the address of its walk
+    width: int
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "RecordLayout":
+        rank, buffers = kernel.rank, len(kernel.buffers)
+        return cls(0, rank, 2 * rank, 3 * rank, 3 * rank + buffers, 3 * rank + 2 * buffers)

@@ -1,0 +1,1 @@
+"""The fused engine for NVIDIA GPUs. It is compiled and emulated, but has not run on one yet."""

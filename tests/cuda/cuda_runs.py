@@ -1,0 +1,88 @@
+"""Runs that can be made on the CPU engine and on the emulated GPU alike."""
+
+import numpy as np
+from emulator import OnGpu
+
+import polyopt
+from polyopt.arrays import ArrayBackend
+from polyopt.dtypes import numpy_dtype
+from polyopt.optimizer import Batch, Stepper
+from polyopt.rule import with_options
+from polyopt.rules import BUILT_IN
+from polyopt.slot import Slot
+from problems import drift, gradients, rate_factor, weights
+
+DTYPES = ["float32", "float64", "float16", "bfloat16"]
+# Matrix products run in the framework, so Muon has no kernel.
+RULES = [cls() for cls in BUILT_IN if cls is not polyopt.Muon]
+
+
+class EveryOperation(polyopt.Rule):
+    """Uses the exactly rounded operations that built-in rules seldom do."""
+
+    def init(self, xp, param):
+        return {"low": xp.zeros_like(param), "high": xp.zeros_like(param)}
+
+    def update(self, xp, param, grad, state, step):
+        flag = ((grad <= param) & ~(grad == 0)) | (grad != grad)
+        wide = xp.sqrt(xp.abs(xp.astype(grad, xp.float64))) / 3
+        chosen = xp.where(flag, -grad, xp.astype(xp.astype(wide, xp.float32), param.dtype))
+        chosen = xp.where(grad < -1, xp.astype(xp.astype(param, xp.bool), param.dtype), chosen)
+        low, high = xp.minimum(grad, param), xp.maximum(xp.sign(grad), param / grad)
+        return chosen, {"low": low, "high": high}
+
+
+class Run:
+    """Steps arrays in place: on the CPU engine, or on `gpu` if there is one."""
+
+    def __init__(self, rule, params, gpu=None, engine="fused", **settings):
+        self.rule, self.params, self.gpu = rule, params, gpu
+        self.stepper = Stepper(OnGpu(gpu) if gpu else ArrayBackend(params[0]), engine)
+        vars(self.stepper).update(settings)
+        self.slots = [Slot(param, str(at)) for at, param in enumerate(params)]
+        self._given = []
+
+    def step(self, grads, scaling=None, factor=1.0):
+        self._given.append(grads)  # A framework would not reuse their memory ahead of the stream.
+        rule = with_options(self.rule, {"lr": factor * self.rule.lr})
+        self.stepper.step([(Batch(rule, self.slots), grads)], scaling)
+
+    def arrays(self):
+        if self.gpu:
+            self.gpu.synchronize()
+        masters = [slot.master for slot in self.slots if slot.master is not None]
+        state = [array for slot in self.slots for array in slot.arrays.values()]
+        return [each.copy() for each in (*self.params, *masters, *state)]
+
+    def progress(self):
+        self.stepper.settle()
+        return [(slot.step, slot.scalars) for slot in self.slots]
+
+
+def unchanged(array):
+    return array
+
+
+def train(rule, shapes, gpu=None, dtype="float32", lay=(unchanged, unchanged), **settings):
+    """Return the arrays after three steps. `lay` places the parameters and the gradients."""
+    kind = numpy_dtype(dtype)
+    run = Run(rule, list(map(lay[0], weights(shapes, kind))), gpu, **settings)
+    for step, grads in enumerate(gradients(3, shapes, kind)):
+        run.step(list(map(lay[1], grads)), factor=rate_factor(step))
+    assert [step for step, _ in run.progress()] == [3] * len(shapes)
+    return run.arrays()
+
+
+def assert_same_bits(found, expected):
+    """A GPU has one NaN, so any two count as the same."""
+    for one, other in zip(found, expected, strict=True):
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        bits = (np.where(x != x, np.nan, x.astype(np.float64)) for x in (one, other))
+        np.testing.assert_array_equal(*(each.view(np.uint64) for each in bits))
+
+
+def assert_close(found, expected, start, dtype="float32"):
+    """Sums are added in another order than on the CPU, and nothing else differs."""
+    origins = [*start, *[0.0] * (len(expected) - len(start))]
+    for one, other, origin in zip(found, expected, origins, strict=True):
+        assert drift([one], [other], [origin]) < (1e-12 if dtype == "float64" else 1e-5)

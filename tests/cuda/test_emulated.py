@@ -1,0 +1,233 @@
+"""The CUDA source and the launch tables, run on the host and compared with the CPU engine."""
+
+import numpy as np
+import pytest
+from cuda_runs import (
+    DTYPES,
+    RULES,
+    EveryOperation,
+    Run,
+    assert_close,
+    assert_same_bits,
+    train,
+    unchanged,
+)
+
+import polyopt
+from polyopt.compiler.traits import traits
+from polyopt.dtypes import numpy_dtype
+from polyopt.optimizer import Batch
+from polyopt.state import Spec
+from problems import RowNormalized, gradients, rate_factor, weights
+
+TILE = pytest.importorskip("polyopt.engines.cuda.plan").TILE
+SHAPES = [(), (0,), (1,), (3, 0), (3,), (127,), (129,), (8, 8), (TILE,), (5, 7, 3), (2 * TILE + 5,)]
+MATRICES = [(67, 131), (9, 9), (3, 260)]
+
+
+def shifted(array):
+    """Return a copy that is one element off a multiple of 16 bytes."""
+    block = np.empty(array.size + 16, array.dtype)
+    start = -block.ctypes.data % 16 // array.itemsize + 1
+    copy = block[start : start + array.size].reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+LAYOUTS = {
+    "transposed": np.asfortranarray,
+    "channels last": lambda x: np.moveaxis(np.moveaxis(x, x.ndim // 2, -1).copy(), -1, x.ndim // 2),
+    "sliced": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+    "shifted": shifted,
+}
+
+
+@pytest.mark.parametrize("rule", [*RULES, RowNormalized()], ids=lambda rule: rule.name)
+def test_each_rule_follows_the_cpu_engine(gpu, rule):
+    shapes = [*MATRICES, (TILE + 5,)]
+    found, expected = train(rule, shapes, gpu), train(rule, shapes)
+    assert "launch" in gpu.log
+    if traits(rule, Spec((3, 5), "float32")).elementwise:
+        assert_same_bits(found, expected)
+    else:
+        assert_close(found, expected, weights(shapes))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        *((dtype, {}) for dtype in DTYPES),
+        *((dtype, {"master_weights": True}) for dtype in DTYPES[2:]),
+        ("bfloat16", {"state_follows_param": True}),
+    ],
+    ids=str,
+)
+def test_each_type_and_size_gives_the_same_bits(gpu, dtype, settings):
+    rule = polyopt.AdamW(lr=0.05)
+    expected = train(rule, SHAPES, None, dtype, **settings)
+    assert_same_bits(train(rule, SHAPES, gpu, dtype, **settings), expected)
+    assert_same_bits(train(rule, SHAPES, gpu, dtype, (shifted, shifted), **settings), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:])
+def test_master_weights_follow_a_parameter_that_was_overwritten(gpu, dtype):
+    results = []
+    for place in (gpu, None):
+        params = weights([(131,)], numpy_dtype(dtype))
+        run = Run(polyopt.AdamW(lr=0.05), params, place, master_weights=True)
+        for grads in gradients(2, [(131,)], numpy_dtype(dtype)):
+            params[0][::3] = 2
+            run.step(grads)
+            results.append(run.arrays())
+    assert_same_bits(results[1], results[3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_special_values_give_the_same_bits(gpu, dtype):
+    tiny = [5e-324, 1e-45, 1e-40, 6e-8, 1.0, 3.0, 65504.0, 3e38, 0.0, np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        values = np.array([*tiny, *np.negative(tiny)]).astype(numpy_dtype(dtype))
+    results = []
+    for place in (gpu, None):
+        run = Run(EveryOperation(), [np.repeat(values, len(values))], place)
+        run.step([np.tile(values, len(values))])
+        results.append(run.arrays())
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:])
+def test_rounding_to_half_precision_agrees_at_every_tie(gpu, dtype):
+    class CopyGradient(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            return grad, {}
+
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype)).astype(np.float32)
+        half = 0x8000 if dtype == "bfloat16" else 0x1000  # of the gap to the next value
+        grad = (every.view("u4")[:, None] + np.uint32([0, half - 1, half, half + 1])).view("f4")
+        run = Run(CopyGradient(), [np.zeros(grad.shape, numpy_dtype(dtype))], gpu)
+        run.step([grad])
+        assert_same_bits(run.arrays(), [grad.astype(numpy_dtype(dtype))])
+
+
+def test_transcendental_functions_agree_to_rounding(gpu):
+    class Smooth(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            return xp.tanh(param) + xp.exp(grad) + xp.log(2 + grad**2) + xp.abs(grad) ** 0.3, {}
+
+    assert_close(train(Smooth(), [(131,)], gpu), train(Smooth(), [(131,)]), [])
+
+
+@pytest.mark.parametrize("rule", [polyopt.AdamW(), RowNormalized()], ids=lambda rule: rule.name)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides_and_addresses_do_not_change_the_bits(gpu, rule, layout):
+    shapes, lay = [(67, 131), (5, 9, 12), (1031,)], LAYOUTS[layout]
+    expected = train(rule, shapes, gpu)
+    for pair in [(lay, unchanged), (unchanged, lay), (lay, lay)]:
+        assert_same_bits(train(rule, shapes, gpu, lay=pair), expected)
+
+
+def test_a_gradient_may_be_broadcast_or_of_another_type(gpu):
+    lay = unchanged, lambda grad: np.broadcast_to(grad[0].astype("f8"), grad.shape)
+    found, expected = (train(polyopt.AdamW(), MATRICES, place, lay=lay) for place in (gpu, None))
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        ("float32", (67, 131)),
+        ("float32", (2, 70, 133)),
+        ("float32", (131, 3, 2, 5)),
+        ("float32", (34 * TILE + 1,)),
+        ("float64", (66, 67, 3)),
+        ("bfloat16", (66, 261)),
+    ],
+)
+def test_reductions_count_every_element_once_along_any_axes(gpu, dtype, shape):
+    """Sums of small whole numbers are exact in any order."""
+    rank = len(shape)
+    choices = [tuple(at for at in range(rank) if bits >> at & 1) for bits in range(1, 2**rank)]
+    cases = [(op, axes) for axes in choices for op in ("sum", "max")]
+    cases = [*cases[:: max(rank - 1, 1) | 1], ("mean", choices[-1]), ("min", choices[0])]
+
+    class Reduce(polyopt.Rule):
+        def init(self, xp, param):
+            return {
+                key: xp.zeros_like(each) for key, each in self.update(xp, param, param)[1].items()
+            }
+
+        def update(self, xp, param, grad, state=None, step=None):
+            results = {
+                f"{op}{at}": getattr(xp, op)(grad, axis=at, keepdims=True) for op, at in cases
+            }
+            return param, results
+
+    random, kind = np.random.default_rng(0), numpy_dtype(dtype)
+    runs = [Run(Reduce(), [np.zeros(shape, kind)], place) for place in (gpu, None)]
+    for low, high in [(1, 99), (-99, -1)]:  # The second step must not see the first one's slabs.
+        grads = [random.integers(low, high, shape).astype(kind)]
+        for run in runs:
+            run.step(grads)
+        assert_same_bits(*(run.arrays() for run in runs))
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_nan_and_infinities_reach_only_the_results_that_depend_on_them(gpu, odd, axis):
+    class Extremes(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            high, low = (each(grad, axis=axis, keepdims=True) for each in (xp.max, xp.min))
+            return param + xp.where(high > 2, high, low), {}
+
+    grad = np.ones((67, 131), np.float32)
+    grad[65, 130] = grad[3, 40] = odd
+    runs = [Run(Extremes(), [np.zeros_like(grad)], place) for place in (gpu, None)]
+    for run in runs:
+        run.step([grad])
+    assert_same_bits(*(run.arrays() for run in runs))
+
+
+@pytest.mark.parametrize("rule", [polyopt.Adafactor(), RowNormalized()], ids=lambda rule: rule.name)
+def test_rules_with_reductions_take_any_shape(gpu, rule):
+    shapes = [(), (0,), (1, 1), (1, 7), (3, 0), (2, 67, 9), (4, 3, 2, 5)]
+    found, expected = (train(rule, shapes, place, "float64") for place in (gpu, None))
+    assert_close(found, expected, weights(shapes, "float64"), "float64")
+
+
+def test_other_parameters_do_not_change_the_bits(gpu):
+    together = train(RowNormalized(), MATRICES[:1] * 3, gpu)[0]
+    params, grads = weights(MATRICES[:1]), gradients(3, MATRICES[:1] * 3)
+    run = Run(RowNormalized(), params, gpu)
+    for step, given in enumerate(grads):
+        run.step(given[:1], factor=rate_factor(step))
+    assert_same_bits(run.arrays()[:1], [together])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("view", [np.s_[1, 8:-8], np.s_[1:-1, 1:-1], np.s_[-2:0:-1, 1:-1:2]])
+def test_nothing_is_written_outside_a_tensor(gpu, dtype, view):
+    shapes = [(3, width) for width in (*range(18, 34), 300, TILE + 17)]
+    results = []
+    for place in (gpu, None):
+        blocks, (grads,) = (
+            weights(shapes, numpy_dtype(dtype)),
+            gradients(1, shapes, numpy_dtype(dtype)),
+        )
+        run = Run(polyopt.AdamW(lr=0.05), [block[view] for block in blocks], place)
+        run.step([grad[view] for grad in grads])
+        gpu.synchronize()
+        results.append(blocks + grads)
+    assert_same_bits(*results)
+
+
+def test_the_evaluation_weights_are_the_same(gpu):
+    results = []
+    for place in (gpu, None):
+        run = Run(polyopt.ScheduleFreeAdamW(), weights(MATRICES), place)
+        for grads in gradients(3, MATRICES):
+            run.step(grads)
+        run.stepper.switch([Batch(run.rule, run.slots)], evaluating=True)
+        results.append(run.arrays())
+    assert_same_bits(*results)

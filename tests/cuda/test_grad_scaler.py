@@ -1,0 +1,79 @@
+"""torch's own GradScaler, over an optimizer whose tensors pass for the emulated GPU's."""
+
+import pytest
+
+import polyopt
+from problems import gradients, weights
+
+torch = pytest.importorskip("torch")
+polyopt_torch = pytest.importorskip("polyopt_torch")
+SHAPES = [(12, 7), (19,)]
+OVERFLOWS = [True, False, False, True, True, False, True]
+
+
+def on_gpu(gpu, params, rule):
+    class Backend(polyopt_torch.backend.TorchBackend):
+        def view(self, tensor):
+            return super().view(tensor)._replace(device="cuda:0")
+
+        def download(self, tensor):
+            gpu.log.append("wait for the stream")
+            return tensor.numpy().copy()
+
+        def cuda_stream(self, index):
+            return gpu.stream
+
+    class Optimizer(polyopt_torch.Optimizer):
+        _step_supports_amp_scaling = True
+
+    optimizer = Optimizer(params, rule, engine="fused")
+    optimizer._stepper.backend = optimizer._stepper.dispatcher.backend = Backend()
+    return optimizer
+
+
+def train(gpu, make, unscale_first):
+    params = [torch.nn.Parameter(torch.from_numpy(each)) for each in weights(SHAPES)]
+    optimizer, scaler = make(params), torch.amp.GradScaler("cpu", init_scale=1000.0)
+    for overflow, grads in zip(OVERFLOWS, gradients(len(OVERFLOWS), SHAPES), strict=True):
+        optimizer.zero_grad()
+        loss = sum((p * torch.from_numpy(g)).sum() for p, g in zip(params, grads, strict=True))
+        scaler.scale(loss * (torch.inf if overflow else 1)).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        gpu.synchronize()  # torch's operations are not on the emulated stream.
+    return params, optimizer
+
+
+@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [lambda opt: list(opt.state.values()), lambda opt: opt.state_dict()["state"]],
+    ids=["state", "state_dict"],
+)
+def test_the_kernels_unscale_and_skip_as_the_scaler_itself_would(gpu, read, unscale_first):
+    rule = polyopt.NAdam()
+    params, optimizer = train(gpu, lambda params: on_gpu(gpu, params, rule), unscale_first)
+    assert gpu.log.count("read back") == len(OVERFLOWS) - 2  # All after the first that counted.
+    expected, plain = train(gpu, lambda params: polyopt_torch.Optimizer(params, rule), True)
+    torch.testing.assert_close(read(optimizer), read(plain), rtol=0, atol=0)
+    torch.testing.assert_close(params, expected, rtol=0, atol=0)
+    assert optimizer.state[params[0]]["step"] == OVERFLOWS.count(False)
+
+
+def test_a_load_after_a_skipped_step_keeps_its_own_count(gpu):
+    rule = polyopt.AdamW()
+    params, optimizer = train(gpu, lambda params: on_gpu(gpu, params, rule), False)
+    saved = train(gpu, lambda params: polyopt_torch.Optimizer(params, rule), True)[1].state_dict()
+    for entry in saved["state"].values():
+        entry["step"] = torch.tensor(40.0)
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[params[0]]["step"] == 40
+    assert [slot.step for slot in optimizer._batches()[0].slots] == [40, 40]
+
+
+def test_on_the_cpu_the_scaler_does_its_own_work():
+    params = [torch.nn.Parameter(torch.ones(3))]
+    optimizer = polyopt_torch.Optimizer(params, polyopt.AdamW(), engine="fused")
+    assert not optimizer._step_supports_amp_scaling

@@ -1,0 +1,85 @@
+"""Every kernel compiles for real GPUs, to instructions that round as the CPU's do."""
+
+import re
+
+import pytest
+from cuda_runs import DTYPES, RULES, EveryOperation
+
+import polyopt
+from polyopt.compiler.cuda.kernel import print_kernel
+from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.trace import GRAD, trace
+from polyopt.state import Spec, state_layout
+from polyopt.update import Update
+from problems import RowNormalized
+
+nvrtc = pytest.importorskip("cupy").cuda.nvrtc
+device = pytest.importorskip("polyopt.engines.cuda.device")
+
+# An addition or a product without a rounding mode may be contracted by the assembler.
+INEXACT = r"\b(?:fma|mad)\.\S*f\d\d|\b(?:add|sub|mul)\.f\d\d|\S*\.(?:approx|full|ftz)\b\S*"
+
+
+def source_of(rule, dtype, master=False, shape=(3, 5)):
+    param = Spec(shape, "float32" if master else dtype)
+    layout = state_layout(rule, param)
+    update = Update(rule, 100, tuple((name, 0.5) for name in layout.scalars))
+    plan = schedule(trace(update, param, dtype, layout.arrays, dtype if master else None).program)
+    return print_kernel(plan.kernel, next(at for at, n in plan.arrays.items() if n == GRAD))
+
+
+def ptx_of(source, architecture="sm_90"):
+    with device.compiled(source, architecture) as program:
+        assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+        return nvrtc.getPTX(program).decode()
+
+
+def joined(sources):
+    """Return one module for several, which compiles sooner than they would one by one."""
+    prelude, mark, _ = sources[0].partition("struct Arguments")
+    bodies = [each[each.index(mark) :].replace('extern "C" ', "") for each in sources]
+    return prelude + "".join(f"namespace n{at} {{{body}}}\n" for at, body in enumerate(bodies))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_rule_compiles_to_exact_arithmetic_and_wide_accesses(dtype, architecture):
+    rules = [*RULES, RowNormalized(), EveryOperation()]
+    ptx = ptx_of(joined([source_of(rule, dtype) for rule in rules]), architecture)
+    assert not re.findall(INEXACT, ptx)
+    assert not re.findall(r"\b(?:atom|red)\.", ptx)
+    entries = ptx.split(".entry ")[1:]
+    for at, rule in enumerate(rules):
+        own = "".join(each for each in entries if re.match(rf"_ZN\dn{at}\dsweep", each))
+        assert "ld.global.v4.u32" in own, rule.name
+        assert "st.global.v4.u32" in own, rule.name
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:])
+def test_master_weights_compile_to_exact_arithmetic(dtype):
+    ptx = ptx_of(source_of(polyopt.AdamW(), dtype, master=True))
+    assert not re.findall(INEXACT, ptx)
+    assert all(each in ptx for each in ("div.rn.f32", "sqrt.rn.f32", "mul.rn.f32"))
+    assert ("cvt.rn.f16.f32" in ptx) == (dtype == "float16")
+
+
+@pytest.mark.parametrize("flag", ["--fmad", "--ftz", "--prec-div", "--prec-sqrt"])
+def test_the_check_notices_each_option_that_is_reversed(monkeypatch, flag):
+    opposite = {f"{flag}=true": f"{flag}=false", f"{flag}=false": f"{flag}=true"}
+    monkeypatch.setattr(device, "OPTIONS", [opposite.get(each, each) for each in device.OPTIONS])
+    assert re.findall(INEXACT, ptx_of(source_of(polyopt.AdamW(), "float32")))
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3, 4, 5)])
+def test_transcendental_functions_and_other_ranks_compile(shape):
+    class Smooth(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            large = xp.min(grad, axis=tuple(range(0, grad.ndim, 2)), keepdims=True) > 0
+            return xp.where(large, xp.tanh(param) + xp.exp(grad), xp.log(grad) ** 0.3), {}
+
+    assert ".entry sweep0" in ptx_of(source_of(Smooth(), "float32", shape=shape))
+
+
+def test_an_unknown_architecture_is_refused_with_the_remedy():
+    with pytest.raises(RuntimeError, match=r"(?s)sm_10\. Use engine='eager'.*gpu-architecture"):
+        ptx_of(source_of(polyopt.SGD(), "float32"), "sm_10")
