@@ -14,9 +14,9 @@ from polyopt.errors import listing
 from polyopt.optimizer import Stepper, group_rule, is_lazy
 from polyopt.rule import Array, Rule, with_options
 from polyopt.state import Spec
-from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base
 from polyopt_mindspore.binding import Binding, key_of, layout_of, new_parameter
+from polyopt_mindspore.gpu import backend_for
 from polyopt_mindspore.groups import RuleGroups
 
 
@@ -44,7 +44,7 @@ class Optimizer(Base):
         engine: Engine = "auto",
         threads: int | None = None,
     ) -> None:
-        stepper, rule = Stepper(BACKEND, engine, threads), group_rule(rule, {})
+        stepper, rule = Stepper(backend_for(engine), engine, threads), group_rule(rule, {})
         if learning_rate is None or _is_number(learning_rate):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
