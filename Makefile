@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
-SUITES := with_mindspore with_torch with_paddle core across formats cuda
+SUITES := across with_mindspore with_torch with_paddle cuda core formats
 
 .PHONY: demo test lint benchmark test-oldest $(SUITES:%=test-%)
 

@@ -25,6 +25,11 @@ def cuda_index(device: str) -> int | None:
     return int(number) if kind == "cuda" and number.isdigit() else None
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
 class View(NamedTuple):
     """Where a tensor's elements lie. Strides are in bytes, and known only if it is addressable."""
 
@@ -117,8 +122,7 @@ class Backend(abc.ABC):
         raise NotImplementedError
 
     def threads(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MOST_THREADS)
+        return usable_cores()
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         """Say of each gradient whether it holds some rows only."""

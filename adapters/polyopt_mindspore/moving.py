@@ -11,9 +11,10 @@ from mindspore.experimental import optim as experimental
 from typing_extensions import Unpack
 
 from polyopt.adapter import transfer
+from polyopt.adapter.arrival import Arrival, Options
 from polyopt.adapter.drop_in import dialect_of, intended
 from polyopt.adapter.storage import install
-from polyopt.adapter.transfer import Arrival, Options, Rate, Run
+from polyopt.adapter.transfer import Rate, Run
 from polyopt.checkpoint.contents import Checkpoint
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.mindspore import EXPERIMENTAL, NN

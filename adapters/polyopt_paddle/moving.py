@@ -12,9 +12,10 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from typing_extensions import Unpack
 
 from polyopt.adapter import transfer
+from polyopt.adapter.arrival import Arrival, Options
 from polyopt.adapter.drop_in import dialect_of
 from polyopt.adapter.record import KEY
-from polyopt.adapter.transfer import Arrival, Options, Rate, Run
+from polyopt.adapter.transfer import Rate, Run
 from polyopt.checkpoint.contents import Checkpoint, Clipping
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.paddle import DIALECTS

@@ -10,8 +10,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from typing_extensions import Unpack
 
 from polyopt.adapter import transfer
+from polyopt.adapter.arrival import Arrival, Options
 from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.transfer import Arrival, Options, Rate, Run
+from polyopt.adapter.transfer import Rate, Run
 from polyopt.checkpoint.contents import Checkpoint, Layer, Role
 from polyopt.checkpoint.matching import ModelTensor, merge_tied
 from polyopt.dialects.codec import ParameterState

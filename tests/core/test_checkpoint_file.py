@@ -53,7 +53,7 @@ def example():
 
 def flat(value):
     if dataclasses.is_dataclass(value):
-        return flat(vars(value))
+        return flat({key: each for key, each in vars(value).items() if key != "origin"})
     if isinstance(value, dict):
         return {key: flat(each) for key, each in value.items()}
     if isinstance(value, np.ndarray):

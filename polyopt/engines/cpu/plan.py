@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from polyopt.backend import usable_cores
 from polyopt.compiler.sweeps import Kernel, Schedule
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray
 from polyopt.engines.cpu.jit import compile_kernel, compile_transfer
@@ -17,6 +18,7 @@ TILE = 32768  # elements
 _TILING = Tiling(TILE, longest_row=4096, longest_column=TILE, fewest_reduced=64)
 _TILE_OVERHEAD = 256  # the cost of starting a tile, in elements
 _WORK_A_THREAD = 4 * TILE
+_WAVE_A_THREAD = 8 * TILE
 _IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
@@ -47,21 +49,28 @@ class Plan:
     def _make_tasks(self, kernel: Kernel, tables: Tables) -> None:
         rows = np.arange(len(self._records))
         records = self._records.ctypes.data + self._records.strides[0] * rows
+        sweeps = [
+            (function, tables.tile_counts(sweep), tables.tile_elements(sweep) + _TILE_OVERHEAD)
+            for function, sweep in zip(compile_kernel(kernel), kernel.sweeps, strict=True)
+        ]
+        self._work = sum(int(numbers @ costs) for _, numbers, costs in sweeps)
+        # A few tensors go through all their sweeps together, while they are still in cache.
+        sizes = np.max([numbers * costs for _, numbers, costs in sweeps], axis=0)
+        waves = starts(sizes) // (_WAVE_A_THREAD * usable_cores()) * (len(sweeps) > 1)
         self._tiles: list[NumpyArray] = []
         tasks: list[tuple[int, int, int, int]] = []
-        self._work = 0
-        for function, sweep in zip(compile_kernel(kernel), kernel.sweeps, strict=True):
-            number = tables.tile_counts(sweep)
-            within = np.arange(number.sum()) - np.repeat(starts(number), number)
-            pairs = np.column_stack([np.repeat(records, number), within])
-            cost = np.repeat(tables.tile_elements(sweep) + _TILE_OVERHEAD, number)
-            # Small tensors share a task, so that threads seldom meet at the counter.
-            firsts = np.unique(starts(cost) // TILE, return_index=True)[1]
-            edges = (pairs.ctypes.data + 16 * np.append(firsts, len(pairs))).tolist()
-            earlier = len(tasks)
-            tasks += [(function, edges[k], edges[k + 1], earlier) for k in range(len(firsts))]
-            self._tiles.append(pairs)
-            self._work += int(cost.sum())
+        for wave in np.split(rows, np.flatnonzero(np.diff(waves)) + 1):
+            for function, numbers, costs in sweeps:
+                number = numbers[wave]
+                within = np.arange(number.sum()) - np.repeat(starts(number), number)
+                pairs = np.column_stack([np.repeat(records[wave], number), within])
+                # Small tensors share a task, so that threads seldom meet at the counter.
+                cost = np.repeat(costs[wave], number)
+                firsts = np.unique(starts(cost) // TILE, return_index=True)[1]
+                edges = (pairs.ctypes.data + 16 * np.append(firsts, len(pairs))).tolist()
+                earlier = len(tasks)
+                tasks += [(function, edges[k], edges[k + 1], earlier) for k in range(len(firsts))]
+                self._tiles.append(pairs)
         self._tasks = np.array(tasks, np.int64)
         self._tasks_address = self._tasks.ctypes.data
 
