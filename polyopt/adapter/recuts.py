@@ -68,6 +68,18 @@ def attention_recuts(checkpoint: Checkpoint, wanted: Collection[str]) -> list[Re
                 and shape[0] % len(results) == 0
             ):
                 recuts.append(Recut(sources, results))
+    unsure = [
+        name
+        for each in recuts
+        for name in each.sources
+        if checkpoint.weights[name].ndim == 2
+        and checkpoint.tensors[name].layer in ("unknown", "in-out")
+    ]
+    if unsure:
+        raise CheckpointError(
+            f"{listing(unsure)} must be cut as another attention layer's matrices are, but is not "
+            "known to be a Linear's. If it is, state that: --layer '*_proj.weight=linear'."
+        )
     return recuts
 
 

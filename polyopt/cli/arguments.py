@@ -111,19 +111,21 @@ def settings(items: Sequence[str] | None, option: str = "--set") -> dict[str, An
 
 
 def _names(path: Path) -> Any:
+    """Read a name a line, JSON, or a list as Python prints it."""
+    data = path.read_bytes()
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        names = (
-            json.loads(text)
-            if text.lstrip()[:1] in ("[", "{")
-            else list(filter(None, map(str.strip, text.splitlines())))
-        )
-    except (RecursionError, ValueError) as error:
+        text = data.decode(json.detect_encoding(data)).strip()  # PowerShell's > writes UTF-16.
+        if text.startswith(("[", "{")):
+            names = json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
+        else:
+            names = list(filter(None, map(str.strip, text.splitlines())))
+        entries = [*names, *(names.values() if isinstance(names, dict) else ())]
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise CheckpointError(
-            f"{str(path)!r} must be UTF-8 text with a name a line, or JSON ({error})."
+            f"{str(path)!r} must be Unicode text with a name a line, or JSON ({error!r})."
         ) from None
-    if not names:
-        raise CheckpointError(f"{str(path)!r} lists no names. Write one on each line.")
+    if not entries or isinstance(names, set) or not all(type(each) is str for each in entries):
+        raise CheckpointError(f"{str(path)!r} is no list of names. Write one on each line.")
     return names
 
 

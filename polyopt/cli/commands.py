@@ -36,7 +36,7 @@ def _answer(
 ) -> Any:
     try:
         result = work()
-    except (CheckpointError, ImportError, OSError, WorkerError) as error:
+    except (CheckpointError, ImportError, MemoryError, OSError, WorkerError) as error:
         if as_json:
             showing.as_json({"verdict": "refused", "reason": str(error)})
         showing.console(stderr=True).print(showing.safe(f"Refused: {error}"))
@@ -104,6 +104,10 @@ def convert(
         list[str] | None,
         _target("--rename", "OLD=NEW", "Rename a tensor or a layer. * carries text over."),
     ] = None,
+    skip: Annotated[
+        list[str] | None,
+        _target("--skip", "PATTERN", "Untrained tensors that only one of the models has."),
+    ] = None,
     target_layer: Annotated[
         list[str] | None,
         _target("--target-layer", "PATTERN=KIND", "Like --layer, for the target model."),
@@ -146,6 +150,7 @@ def convert(
                 output,
                 template=template,
                 rename=given.pairs(rename, "--rename"),
+                skip=",".join(skip or ()),
                 target_layer=given.pairs(target_layer, "--target-layer"),
                 target_optimizer=target_optimizer,
                 approximate=approximate,

@@ -22,6 +22,7 @@ _IMMATERIAL = {
     *torch.IMPLEMENTATION_FLAGS,
     *("multi_precision", "use_multi_tensor", "name", "use_locking", "use_offload", "compression"),
 }
+_BY_GROUP = " State what it does with --group, as in '*.bias:weight_decay=0'."
 
 
 class NativeClass(NamedTuple):
@@ -54,7 +55,7 @@ class NativeClass(NamedTuple):
         for name in given.keys() - names.keys() - _IMMATERIAL:
             raise CheckpointError(
                 f"{self} has no argument {name!r} that can be set here. It has "
-                f"{listing(names, 12)}."
+                f"{listing(names, 12)}.{_BY_GROUP * name.endswith(('_fun', '_fn', 'lr_ratio'))}"
             )
         return {
             name: 0.0 if (name, value) == ("weight_decay", None) else value

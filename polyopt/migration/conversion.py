@@ -15,12 +15,12 @@ from polyopt.dialects.catalogue import find_class
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.folder import check_output, replacing
 from polyopt.migration.gathering import REPORT, gather
-from polyopt.migration.hints import Findings
+from polyopt.migration.hints import Findings, reading
 from polyopt.migration.placement import Request, place
 from polyopt.migration.report import report_of, target_of, tensor_rows
 from polyopt.migration.snippet import code_for, resuming_code
 from polyopt.migration.source import Origin, StrPath, model_of
-from polyopt.migration.target import outline_for
+from polyopt.migration.target import narrowed, outline_for
 from polyopt.migration.trees import FILES, model_tree, optimizer_tree
 from polyopt.migration.weights import Weight
 from polyopt.rule import Rule
@@ -51,13 +51,14 @@ def _check_surroundings(
 
 
 def _template(path: Path, framework: str, layers: Mapping[str, str]) -> list[Weight]:
-    parts = gather([path], {"weights_only": True}, Findings(), framework)
-    if parts.framework != framework:
-        raise CheckpointError(
-            f"--template must hold the weights of the {framework} model, but {str(path)!r} is a "
-            f"file of {parts.framework}. Save a fresh target model, and pass that."
-        )
-    weights = model_of(parts, layers, "--target-layer", describe=framework == "torch")
+    with reading([path]):
+        parts = gather([path], {"weights_only": True}, Findings(), framework)
+        if parts.framework != framework:
+            raise CheckpointError(
+                f"--template must hold the weights of the {framework} model, but {str(path)!r} is "
+                f"a file of {parts.framework}. Save a fresh target model, and pass that."
+            )
+        weights = model_of(parts, layers, "--target-layer", describe=framework == "torch")
     for each in weights:
         each.generated = each.generated or each.keys[0]
     return weights
@@ -80,6 +81,7 @@ def convert(
     *,
     template: StrPath | None = None,
     rename: Mapping[str, str] | None = None,
+    skip: str | None = None,
     target_layer: Mapping[str, str] | None = None,
     target_optimizer: str | None = None,
     approximate: bool = False,
@@ -101,10 +103,10 @@ def convert(
 
     writers: dict[str, Callable[..., None]]
     if to == "polyopt":
-        if template or rename or target_layer or target_optimizer or without:
+        if template or rename or skip or target_layer or target_optimizer or without:
             raise CheckpointError(
-                "polyopt's own file fits any model, so it takes no --template, --rename, --without "
-                "or --target option. Give those to `resume`."
+                "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
+                "--without or --target option. Give those to `resume`."
             )
         step = max((state.step for state in checkpoint.state.values()), default=0)
         target, rows = {"framework": to, "optimizer": "polyopt", "step": step}, []
@@ -117,10 +119,13 @@ def convert(
         _check_surroundings(checkpoint, without, findings)
         classes, layers = (*rules, *origin.hints.get("rules", ()), *BUILT_IN), target_layer or {}
         model = _template(Path(template), to, layers) if template else None
-        request = Request(to, model, rename or {}, layers, approximate, classes)
+        request = Request(to, model, rename or {}, skip, layers, approximate, classes)
         keys = {name: weight.keys[0] for name, weight in origin.weights.items()}
-        cut, placed = place(checkpoint, keys, origin.packed, request, findings)
+        cut, placed = place(checkpoint, keys, origin.earlier, request, findings)
+        cut = narrowed(cut) if to == "torch" and origin.earlier.half_state else cut
         trees, outline = [model_tree(to, cut, placed)], None
+        if target_optimizer and not cut.groups:
+            raise CheckpointError("There is no optimizer for --target-optimizer. Leave it out.")
         if cut.groups:
             demanded = find_class(target_optimizer) if target_optimizer else None
             outline = outline_for(cut, placed, to, demanded, approximate, classes, findings)

@@ -1,5 +1,6 @@
 """The rules of a Paddle or MindSpore run, whose files hold no class, options or groups."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -72,11 +73,13 @@ def _from_report(
     classes, groups = (*hints.get("rules", ()), *BUILT_IN), []
     # Training may have gone on since the report was written.
     then = conform(target["rate"], NonNegative)
-    factor = evidence.rate / then if evidence.rate is not None and then else 1.0
-    factor = 1.0 if abs(factor - 1) < 1e-7 else factor
-    for saved in target["groups"]:
-        rule = from_record(saved["rule"], classes)
-        rule = with_options(rule, {"lr": rule.lr * factor})
+    rates = [conform(x["rule"]["options"]["lr"], NonNegative) for x in target["groups"]]
+    if evidence.rate is not None and not math.isclose(evidence.rate, then, rel_tol=1e-7):
+        shares = rates if then else [conform(x["base_lr"], NonNegative) for x in target["groups"]]
+        leader = next(filter(None, shares), 0)
+        rates = [evidence.rate * (each / leader if leader else 1) for each in shares]
+    for saved, rate in zip(target["groups"], rates, strict=True):
+        rule = with_options(from_record(saved["rule"], classes), {"lr": rate})
         own = [by_key.pop(key) for key in saved["parameters"] if key in by_key]
         groups.append(
             Group(rule, conform(saved["base_lr"], NonNegative), own, lazy=bool(saved["lazy"]))
@@ -202,9 +205,18 @@ def declare(
         supplied = dict(hints.get("set", {}))
         given = supplied.pop("lr", supplied.pop("learning_rate", None))
         base, now = evidence.base if given is None else conform(given, NonNegative), evidence.rate
+        if not base:
+            raise CheckpointError(
+                "The schedule stands at a rate of 0, and the files do not hold its base rate. Give "
+                "it: --set learning_rate=VALUE."
+            )
         findings.settings.append(
             Setting("base rate", base, "assumed" if given is None else "supplied")
         )
+        if given is None:
+            findings.assumed.append(
+                "The base rate is the largest in the files. --set learning_rate gives another."
+            )
         # A present rate of zero would lose the ratios between groups.
         evidence = evidence._replace(rate=now or base)
         native, groups = _declared(

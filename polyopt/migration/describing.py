@@ -14,7 +14,7 @@ from polyopt.dialects.entries import Stacked, Stored
 from polyopt.errors import CheckpointError
 from polyopt.migration import from_mindspore, from_paddle, from_torch
 from polyopt.migration.gathering import gather
-from polyopt.migration.hints import Findings, Hints
+from polyopt.migration.hints import Findings, Hints, reading
 from polyopt.migration.outline import Group, Member, Outline, hollow
 from polyopt.migration.recipe import Recipe, recipe_for
 from polyopt.migration.snippet import Code, call, literal
@@ -58,13 +58,13 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
     except CheckpointError as refusal:
         if len(paths) == 1 and file.find(paths[0]):
             raise
-        parts = gather(paths, hints, Findings())
-        weights = model_of(parts, {}, "", describe=False) if parts.weights else []
-        if not weights and parts.optimizer is None:
+        with reading(paths):
+            parts = gather(paths, hints, Findings())
+            weights = model_of(parts, {}, "", describe=False) if parts.weights else []
+            state = parts.optimizer
+            fitting = [] if state is None else _CANDIDATES[parts.framework](state)
+        if not weights and state is None:
             raise
-        fitting = (
-            _CANDIDATES[parts.framework](parts.optimizer) if parts.optimizer is not None else []
-        )
         return {
             "framework": parts.framework,
             "optimizer": None,

@@ -20,7 +20,7 @@ from polyopt.dialects.entries import Scalar, Stored
 from polyopt.dialects.mindspore import DIALECTS, STEP
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.declaring import Evidence, declare
-from polyopt.migration.hints import Findings, Hints, select
+from polyopt.migration.hints import Findings, Hints, Setting, select
 from polyopt.migration.outline import Group, Member, Outline, layout_of
 from polyopt.migration.weights import Weight, spellings
 from polyopt.rule import from_record, with_options
@@ -69,6 +69,25 @@ def split_flat(
         elif isinstance(value, np.ndarray):
             weights[key] = value
     return weights, rest
+
+
+def is_extra(key: str, value: Any, keys: Collection[str]) -> bool:
+    """Whether an entry is a number that the script appended, such as its best score."""
+    return np.ndim(value) == 0 and "." not in key and not any(x + key in keys for x in _PREFIXES)
+
+
+def unwrapped_file(tree: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A cell around the network renames its weights, but not state that was made before."""
+    owners = {key[len(x) :] for key in tree for x in _PREFIXES if key.startswith(x)}
+    if not owners or _SHARED.isdisjoint(tree) or owners & tree.keys():
+        return tree
+    first = min(owners)
+    wrappers = {key.removesuffix(first) for key in tree if key.endswith(f".{first}")}
+    fitting = [x for x in wrappers - _PREFIXES if all(x + owner in tree for owner in owners)]
+    if len(fitting) != 1:
+        return tree
+    bare = {key.removeprefix(fitting[0]): value for key, value in tree.items()}
+    return bare if len(bare) == len(tree) else tree
 
 
 def _state_keys(tree: Mapping[str, Any]) -> set[str]:
@@ -137,6 +156,8 @@ def read_optimizer(
         if counts.size == 1 and counts.dtype.kind in "iu" and counts[0] >= 0
         else None
     )
+    if counted == 0 and not record and any(np.ptp(tree[key]) for key in keys if tree[key].size):
+        counted = None  # Earlier releases counted only under a schedule.
     held = (
         set(record.rules)
         if record
@@ -169,6 +190,9 @@ def read_optimizer(
     rates = [tree[key] for key in sorted(tree) if key.startswith("learning_rate")]
     rate = _rate(rates[0], position) if rates else None
     base = intended(np.max(rates[0])) if rate is not None and np.ndim(rates[0]) else None
+    if base is not None:
+        upcoming = [intended(each) for each in np.ravel(rates[0])[position : position + 3]]
+        findings.settings.append(Setting("next rates", upcoming, "read"))
     evidence = Evidence(candidates(tree), arguments, rate, base, record, lambda member: member.key)
     native, groups = declare("mindspore", members, evidence, report, hints, findings)
     # A schedule object leaves no key, and a list is saved whole.
@@ -205,9 +229,9 @@ def read_optimizer(
                     f"{native} leaves {listing(lost)} out of its checkpoints, so no run can go on "
                     "from them exactly. Use polyopt_mindspore.export on the live optimizer."
                 )
-            guess = step if counted is None else counted
+            guess = max(step or 0, 1) if counted is None else counted
             recorded = record.progress.get(member.key) if record else None
-            known = recorded or (None if guess is None else ParameterState(guess))
+            known = recorded or ParameterState(guess)
             if recorded and AT_REST not in recorded.scalars:
                 recorded.step = max(recorded.step + position, 0)
             if recorded and OWN_RATE in recorded.scalars and not hints.get("group"):

@@ -23,7 +23,7 @@ from polyopt.dialects.entries import Stored
 from polyopt.dialects.paddle import DIALECTS
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.declaring import Evidence, declare
-from polyopt.migration.hints import Findings, Hints, select
+from polyopt.migration.hints import Findings, Hints, follows_metric, select
 from polyopt.migration.outline import Member, Outline, layout_of
 from polyopt.migration.weights import Weight, spellings
 
@@ -134,9 +134,11 @@ def read_optimizer(
         np.asarray(_array(schedule.get(key))).tolist() for key in ("last_lr", "last_epoch")
     )
     position = position if type(position) is int and position >= 0 else None
-    rate = rate if type(rate) in (int, float) else None
+    rate = base = rate if type(rate) in (int, float) else None
+    if follows_metric(schedule, findings):
+        position = base = None
     evidence = Evidence(
-        candidates(tree), arguments, rate, rate, record, lambda x: x.weight.generated or ""
+        candidates(tree), arguments, rate, base, record, lambda x: x.weight.generated or ""
     )
     native, groups = declare("paddle", members, evidence, report, hints, findings)
     dialect = native.dialect if native else native_for(DIALECTS, *(group.rule for group in groups))

@@ -268,10 +268,6 @@ def read_optimizer(
     findings: Findings,
 ) -> Outline:
     """`step` is the best guess for state that does not count."""
-    if "group" in hints:
-        raise CheckpointError(
-            "A torch file has its own groups. Leave --group out; --members says who is in them."
-        )
     everyone, entries = _saved_parts(tree)
     saved = [group for group in everyone if group["params"]]
     if not saved:
@@ -294,6 +290,16 @@ def read_optimizer(
         _group(number, group, native, record, hints, findings)
         for number, (group, record) in enumerate(zip(saved, records, strict=True))
     ]
+
+    if position is None and any("initial_lr" in group for group in saved):
+        findings.notes.append(
+            "The run had a schedule, but the files give no position. The code keeps the present "
+            "rate; pass the scheduler's file too to go on with it."
+        )
+    if any("base_momentum" in group for group in saved):
+        findings.notes.append(
+            "The schedule cycles the momentum too. Only its present value is carried."
+        )
 
     indices = list(entries)
     listed = [name for group in saved for name in group.get("param_names") or ()]
@@ -321,7 +327,9 @@ def read_optimizer(
             known = record.progress.get(str(at)) if record else None
             master = found.pop(TORCH_MASTER, None)
             if found or not layout.fields:
-                known = known or (None if step is None else ParameterState(step))
+                # Saved state shows that a step was taken, even within a schedule's first epoch.
+                least = 1 if found else 0
+                known = known or ParameterState(1 if step is None else max(step, least))
                 member.state = decode(
                     member.key, group.rule, layout.fields, layout.state, found, known, layout.keys
                 )

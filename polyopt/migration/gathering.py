@@ -14,9 +14,9 @@ from polyopt.adapter.record import KEY
 from polyopt.checkpoint.formats.arrays import NAME_TABLE, Named
 from polyopt.checkpoint.formats.reading import read
 from polyopt.errors import CheckpointError, listing
-from polyopt.migration.from_mindspore import split_flat
+from polyopt.migration.from_mindspore import is_extra, split_flat, unwrapped_file
 from polyopt.migration.from_paddle import SLOT_KEY
-from polyopt.migration.hints import Findings, Hints
+from polyopt.migration.hints import Findings, Hints, follows_metric
 
 REPORT = "report.json"
 _SUFFIXES = {".pt", ".pth", ".bin", ".pdparams", ".pdopt", ".ckpt", ".safetensors"}
@@ -129,8 +129,17 @@ def _choose(found: list[Found], wanted: str | None, what: str, option: str) -> F
     chosen = found if wanted is None else [each for each in found if str(each) == wanted]
     if wanted is None and what == "models":
         usual = [x for x in found if _USUAL_WEIGHTS.fullmatch(x.key.rpartition(".")[2].lower())]
-        whole = [x for x in found if not x.key and len(_tensors(x.value)) >= len(x.value) - 1]
-        chosen = usual + whole or found
+        # A loss or a random state, saved beside a model, is not one.
+        real = [
+            x
+            for x in found
+            if any(
+                isinstance(each, Named) or (each.ndim and each.dtype != np.uint8)
+                for each in _tensors(x.value).values()
+            )
+        ]
+        whole = [x for x in real if not x.key and len(_tensors(x.value)) >= len(x.value) - 1]
+        chosen = usual + whole or real or found
     if len(chosen) > 1 or (wanted is not None and not chosen):
         places = [str(each) for each in found]
         remedy = (
@@ -182,14 +191,21 @@ def different_steps(sign: str) -> CheckpointError:
     )
 
 
-def _merge_mindspore(parts: Parts, trees: Mapping[Path, Any], hints: Hints) -> None:
+def _merge_mindspore(
+    parts: Parts, trees: Mapping[Path, Any], hints: Hints, findings: Findings
+) -> None:
     """An optimizer's file repeats the weights, which shows whether two files belong together."""
+    trees = {file: unwrapped_file(tree) for file, tree in trees.items()}
     keys = {key for tree in trees.values() for key in tree}
     halves = [split_flat(tree, keys, hints) for tree in trees.values()]
     if sum(any(key not in _COUNTERS for key in state) for _, state in halves) > 1:
         raise CheckpointError("Several of the files hold an optimizer. Name those of one step.")
     for weights, state in sorted(halves, key=lambda half: len(half[1])):
+        if extras := [key for key, x in weights.items() if state and is_extra(key, x, keys)]:
+            findings.dropped.append(f"Numbers that were saved beside the run: {listing(extras)}.")
         for key, array in weights.items():
+            if key in extras:
+                continue
             first = parts.weights.setdefault(key, array)
             if (
                 first is not array
@@ -228,7 +244,7 @@ def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: s
     if REPORT in companions:
         parts.report = read_json(companions[REPORT])
     if parts.framework == "mindspore":
-        _merge_mindspore(parts, trees, hints)
+        _merge_mindspore(parts, trees, hints, findings)
         return parts
 
     found = [Found(file, *each) for file, tree in trees.items() for each in _dictionaries(tree)]
@@ -261,7 +277,8 @@ def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: s
             findings.dropped.append(f"Entries of the model that are no tensors: {listing(others)}.")
     if optimizer:
         parts.optimizer = optimizer.value
-        positions = {_position(each.value) for each in found} - {None}
+        schedulers = [] if is_paddle else [each.value for each in found]
+        positions = {_position(x) for x in schedulers if not follows_metric(x, findings)} - {None}
         if len(positions) == 1:
             parts.position = positions.pop()
         elif positions:

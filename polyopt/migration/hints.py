@@ -1,7 +1,8 @@
 """What the user tells us because the files do not, and what we tell the user in return."""
 
+import contextlib
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
@@ -29,6 +30,47 @@ class Hints(TypedDict, total=False):
     weights_only: bool  # leave the optimizer behind
     mixed_steps: bool  # accept weights and state from different steps
     rules: Iterable[type[Rule]]  # classes of your own rules
+
+
+_OF_THE_MODEL = {"layer", "model_key", "weights_only", "rules"}
+_MEANINGLESS = {
+    "torch": {"group"},  # Its files have their own, and --members says who is in them.
+    "paddle": {"order", "members"},
+    "mindspore": {"names", "order", "members", "model_key", "optimizer_key"},
+}
+
+
+def check_apply(hints: Hints, framework: str) -> None:
+    """Raise for a hint that is malformed, or would be passed over."""
+    if type(step := hints.get("step", 0)) is not int or not 0 <= step < 2**31:
+        raise CheckpointError(f"--step takes a count of steps, not {step!r}.")
+    idle, where = hints.keys() & _MEANINGLESS[framework], f"for files of {framework}"
+    if not idle and hints.get("weights_only"):
+        idle, where = hints.keys() - _OF_THE_MODEL, "beside --weights-only"
+    if not idle and "names" in hints:
+        idle, where = hints.keys() & {"order", "members"}, "beside --names"
+        if isinstance(hints["names"], Mapping) != (framework == "paddle"):
+            raise CheckpointError(
+                "--names takes a list for torch, in the order of the indices, and for Paddle a "
+                "JSON object from the model's keys to the generated names."
+            )
+    if idle:
+        options = ", ".join(sorted(f"--{name.replace('_', '-')}" for name in idle))
+        raise CheckpointError(f"{options} has no meaning {where}. Leave it out.")
+
+
+@contextlib.contextmanager
+def reading(paths: Iterable[Any]) -> Iterator[None]:
+    """Files can be sound in their format, and still hold anything in any place."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{listing(map(str, paths))} is not laid out as a checkpoint is ({error!r}). "
+            "Use another copy, or save the run again."
+        ) from error
 
 
 def wildcard(pattern: str) -> str:
@@ -69,3 +111,12 @@ class Findings:
     synthesized: list[str] = field(default_factory=list)
     inexact: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+def follows_metric(scheduler: Mapping[Any, Any], findings: Findings) -> bool:
+    """Such a schedule has no position to wind a new one forward to."""
+    if found := "num_bad_epochs" in scheduler:
+        findings.dropped.append(
+            "The plateau schedule's best value and patience. A new one goes on from this rate."
+        )
+    return found

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from polyopt.checkpoint.contents import Checkpoint, Layer
 from polyopt.checkpoint.formats.arrays import Deferred
 from polyopt.checkpoint.matching import LINEAR, ModelTensor, check_digits, pair, renamed
 from polyopt.errors import CheckpointError, listing
-from polyopt.migration.hints import Findings, wildcard
+from polyopt.migration.hints import Findings, select, wildcard
 from polyopt.migration.outline import hollow
-from polyopt.migration.weights import SPELLINGS, Weight, read_weights, state_layers
+from polyopt.migration.weights import SPELLINGS, Weight, read_weights, spellings, state_layers
 from polyopt.rule import Rule
 from polyopt.state import Spec
 
@@ -23,7 +23,7 @@ _UNSURE = ("unknown", "unstated")
 
 @dataclass
 class Placed:
-    """A tensor of the target, and where it comes from. `name` is None if it is made up."""
+    """A tensor of the target, and where it comes from. `name` is None if it is its own source."""
 
     target: Weight
     name: str | None
@@ -37,9 +37,19 @@ class Request(NamedTuple):
     framework: str
     template: list[Weight] | None
     rename: Mapping[str, str]
+    skip: str | None
     layers: Mapping[str, str]
     approximate: bool
     classes: Collection[type[Rule]]
+
+
+class Earlier(NamedTuple):
+    """What the conversion that wrote the files changed, so that the way back can undo it."""
+
+    framework: str = ""
+    packed: Collection[str] = ()  # attention projections that it split
+    in_out: Collection[str] = ()  # matrices that its source stored as GPT-2's
+    half_state: bool = False  # its source was a class of torch's, whose state has the weight's type
 
 
 def _join(arrays: Sequence[Any]) -> Deferred:
@@ -78,7 +88,9 @@ def _unclear(names: Sequence[str], what: str) -> CheckpointError:
     )
 
 
-def _inferred(checkpoint: Checkpoint, request: Request, findings: Findings) -> list[Weight]:
+def _inferred(
+    checkpoint: Checkpoint, request: Request, earlier: Earlier, findings: Findings
+) -> list[Weight]:
     """Return the tensors of a target model that is built of its framework's own layers."""
     framework, source = request.framework, checkpoint.framework
     arrays: dict[str, Any] = {}
@@ -94,6 +106,8 @@ def _inferred(checkpoint: Checkpoint, request: Request, findings: Findings) -> l
                 "linear" if info.layer == "in-out" and framework != source else info.layer
             )
             weight.evidence = ""
+        if framework == earlier.framework != "paddle" and weight.keys[0] in earlier.in_out:
+            weight.layer, weight.evidence = "in-out", "report.json"
     state_layers(weights, request.layers, "--target-layer")
 
     unclear = []
@@ -214,10 +228,36 @@ def _wanted_projections(
     }
 
 
+def _skipping(
+    checkpoint: Checkpoint, keys: Mapping[str, str], request: Request, findings: Findings
+) -> tuple[Checkpoint, set[Weight]]:
+    """Return the checkpoint without what --skip names, and the template's tensors that it names."""
+    if not request.skip:
+        return checkpoint, set()
+    known = spellings(request.template or ())
+    for name, info in checkpoint.tensors.items():
+        known[name] = (*known.get(name, ()), name, keys.get(name, name), *info.aliases)
+    chosen = set(select(request.skip, known, "--skip"))
+    if trained := [x for group in checkpoint.groups for x in group.parameters if x in chosen]:
+        raise CheckpointError(
+            f"--skip matches {listing(trained)}, which the optimizer trains. Narrow the pattern."
+        )
+    kept = [each for each in request.template or () if each.names[0] in chosen]
+    if lost := [name for name in checkpoint.tensors if name in chosen]:
+        findings.dropped.append(f"{listing(lost)}, as asked.")
+    if kept:
+        findings.synthesized.append(
+            f"{listing(each.keys[0] for each in kept)} has the template's values, as asked."
+        )
+    weights = {name: x for name, x in checkpoint.weights.items() if name not in chosen}
+    tensors = {name: x for name, x in checkpoint.tensors.items() if name not in chosen}
+    return replace(checkpoint, weights=weights, tensors=tensors), set(kept)
+
+
 def place(
     checkpoint: Checkpoint,
     keys: Mapping[str, str],
-    packed: Collection[str],
+    earlier: Earlier,
     request: Request,
     findings: Findings,
 ) -> tuple[Checkpoint, list[Placed]]:
@@ -225,10 +265,9 @@ def place(
 
     `keys` has the source's own spelling of each name.
     """
-    template, names = (
-        request.template,
-        [x for n, i in checkpoint.tensors.items() for x in (n, *i.aliases)],
-    )
+    checkpoint, skipped = _skipping(checkpoint, keys, request, findings)
+    template = request.template
+    names = [x for name, info in checkpoint.tensors.items() for x in (name, *info.aliases)]
     wanted = {name for each in template or () for name in each.names}
     by_pattern = _renamer(request.rename, names)
 
@@ -249,16 +288,27 @@ def place(
         findings.inexact += inexact
         return changed
 
-    projections = wanted if template else _wanted_projections(checkpoint, request.framework, packed)
+    projections = (
+        wanted if template else _wanted_projections(checkpoint, request.framework, earlier.packed)
+    )
     recuts = attention_recuts(checkpoint, projections)
     checkpoint = apply(recuts)
     cuts = {name: (each, at) for each in recuts for at, name in enumerate(each.results)}
 
-    weights = template or _inferred(checkpoint, request, findings)
-    model = [ModelTensor(tuple(x.names), x, x.spec, "parameter", x.layer) for x in weights]
-    matches, counters = pair(checkpoint, model, "--rename OLD=NEW")
+    weights = template or _inferred(checkpoint, request, earlier, findings)
+    model = [
+        ModelTensor(tuple(x.names), x, x.spec, "parameter", x.layer)
+        for x in weights
+        if x not in skipped
+    ]
+    matches, counters = pair(
+        checkpoint, model, "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
+    )
     found = {id(target.tensor): name for target, name in matches}
     placed = [Placed(each, found.get(id(each))) for each in weights]
+    for weight in weights:
+        if weight.names[0] in counters:
+            weight.array = hollow(weight.spec)
     if lost := [name for name in counters if name in checkpoint.tensors]:
         findings.dropped.append(
             f"BatchNorm's batch counts, which only torch keeps: {listing(lost)}."

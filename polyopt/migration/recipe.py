@@ -15,10 +15,11 @@ class Recipe(NamedTuple):
 
 def leading_group(outline: Outline) -> Group:
     """Return the group whose rate is the optimizer's own, where others are multiples of it."""
-    return next((x for x in outline.groups if x.rule.lr or x.base_lr), outline.groups[0])
+    return max(outline.groups, key=lambda group: (group.rule.lr > 0, group.base_lr > 0))
 
 
 def multiplier(outline: Outline, group: Group) -> float:
+    """While a schedule stands at 0, only the base rates show the ratio."""
     leader = leading_group(outline)
     if leader.rule.lr:
         return group.rule.lr / leader.rule.lr
@@ -37,14 +38,15 @@ def _own(outline: Outline) -> Recipe:
     leader, groups = leading_group(outline), []
     for group in outline.groups:
         settings: dict[str, Any] = {"params": [each.key for each in group.members]}
-        settings |= {} if group.rule == leader.rule else {"rule": group.rule}
+        share = multiplier(outline, group)
+        settings |= {} if group.rule == leader.rule and share == 1 else {"rule": group.rule}
         settings |= {"sparse": "lazy"} if group.lazy else {}
         if outline.framework == "paddle":
             flags = [member.transposed for member in group.members]
             settings["transposed"] = flags if len(set(flags)) > 1 else flags[0]
-            settings |= {"learning_rate": multiplier(outline, group)} if "rule" in settings else {}
+            settings |= {"learning_rate": share} if "rule" in settings else {}
         elif outline.framework == "mindspore" and "rule" in settings:
-            settings["lr"] = None if group.rule.lr == leader.rule.lr else group.rule.lr
+            settings["lr"] = None if share == 1 else group.rule.lr
         groups.append(settings)
     arguments: dict[str, Any] = {"rule": leader.rule}
     arguments |= {} if outline.framework == "torch" else {"learning_rate": leader.rule.lr}
@@ -61,12 +63,10 @@ def recipe_for(outline: Outline) -> Recipe:
     shared, groups = native_arguments(leading_group(outline)), []
     for group in outline.groups:
         own = {name: x for name, x in native_arguments(group).items() if x != shared[name]}
-        if own.pop("learning_rate", None) is not None:
-            own |= (
-                {"learning_rate": multiplier(outline, group)}
-                if native.framework == "paddle"
-                else {"lr": group.rule.lr}
-            )
+        own.pop("learning_rate", None)
+        if shared.get("learning_rate") is not None and (share := multiplier(outline, group)) != 1:
+            is_paddle = native.framework == "paddle"
+            own |= {"learning_rate": share} if is_paddle else {"lr": group.rule.lr}
         groups.append({"params": [member.key for member in group.members], **own})
     defaults, constructor = native.defaults, native.path
     if str(native) == "torch.AdamW":

@@ -32,6 +32,7 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]
                 "shape": each.target.array.shape,
                 "transposed": each.transposed != bool(origin.transposed.intersection(each.sources)),
                 "layer": each.target.layer,
+                "source_layer": sources[0].layer if sources else None,
                 "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
                 "names": each.sources,
                 "part": each.part,

@@ -1,6 +1,7 @@
 """Code to paste, which builds the optimizer and loads the files. Names enter it as literals."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from polyopt.migration.gathering import REPORT
 from polyopt.migration.outline import Outline
 from polyopt.migration.recipe import Recipe, leading_group, multiplier, recipe_for
 from polyopt.migration.trees import FILES
-from polyopt.rule import Rule, options_of
+from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
 
-_MOST_NAMES_SHOWN = 24
+_LONGEST_NAMES = 200  # characters. A longer list is read from the report.
 
 
 class Code(str):
@@ -48,7 +49,7 @@ def call(function: str, keywords: dict[str, Any], *first: str) -> str:
 def _groups(recipe: Recipe, folder: Path) -> tuple[list[str], set[str]]:
     lines, imports = [], set()
     sources = [literal(group["params"]) for group in recipe.groups]
-    if sum(len(group["params"]) for group in recipe.groups) > _MOST_NAMES_SHOWN:
+    if sum(map(len, sources)) > _LONGEST_NAMES:
         imports.add("json")
         lines += [
             f"with open({literal(str(folder / REPORT))}) as file:",
@@ -69,18 +70,40 @@ def _schedule_comment(outline: Outline) -> str:
     )
 
 
+def _schedule_check(outline: Outline, found: str) -> str:
+    """Another function, base rate or position would leave the first steps looking right."""
+    leader = leading_group(outline)
+    slack = 1e-4 * leader.rule.lr + 1e-6 * leader.base_lr
+    return (
+        f"    assert abs({found} - {leader.rule.lr!r}) <= {slack:.1e}, "
+        '"The schedule does not give the saved rate here."'
+    )
+
+
+def _wind_forward(outline: Outline, assign: str) -> list[str]:
+    """Return lines for a scheduler that reads, and writes, the rates of `param_groups`."""
+    leader = outline.groups.index(leading_group(outline))
+
+    def set_rates(rates: list[float]) -> list[str]:
+        return [f"for group, rate in zip(optimizer.param_groups, {literal(rates)}):", assign]
+
+    return [
+        _schedule_comment(outline),
+        *set_rates([group.base_lr for group in outline.groups]),
+        "scheduler = None  # Build it here, for this optimizer.",
+        "if scheduler:",
+        f"    for _ in range({outline.position}):",
+        "        scheduler.step()",
+        _schedule_check(outline, f"float(optimizer.param_groups[{leader}]['lr'])"),
+        # torch's file restores them.
+        *(set_rates([x.rule.lr for x in outline.groups]) if outline.framework != "torch" else ()),
+    ]
+
+
 def _torch(outline: Outline, recipe: Recipe, file: str) -> list[str]:
     lines = [f"optimizer = {call(recipe.constructor, recipe.arguments, 'groups')}"]
     if outline.position is not None:
-        lines += [
-            "for group, rate in zip(optimizer.param_groups, "
-            f"{literal([x.base_lr for x in outline.groups])}):",
-            "    group['lr'] = rate",
-            _schedule_comment(outline),
-            "scheduler = None  # Build it here, for this optimizer.",
-            f"for _ in range({outline.position} if scheduler else 0):",
-            "    scheduler.step()",
-        ]
+        lines += _wind_forward(outline, "    group['lr'] = rate")
     return [*lines, f"optimizer.load_state_dict(torch.load({file}))"]
 
 
@@ -97,6 +120,7 @@ def _paddle(outline: Outline, recipe: Recipe, file: str) -> list[str]:
             "if scheduler:",
         ]
         lines += [f"    for _ in range({outline.position}):", "        scheduler.step()"]
+        lines += [_schedule_check(outline, "scheduler()")]
         lines += ["    state['LR_Scheduler'] = scheduler.state_dict()"]
         arguments["learning_rate"] = Code(f"scheduler or {literal(arguments['learning_rate'])}")
     return [
@@ -116,29 +140,33 @@ def _mindspore(outline: Outline, recipe: Recipe, file: str) -> list[str]:
             if recipe.groups[at].get("lr") is not None
         }
         forms = "a list of rates" if shares else "a list of rates or a schedule cell"
-        lines += [_schedule_comment(outline), f"scheduler = None  # Put it here, whole: {forms}."]
-        lines += ["if scheduler is not None:"] if shares else []
+        index = max(outline.steps) if outline.native else outline.position
+        lines += [
+            _schedule_comment(outline),
+            f"# MindSpore takes a new rate at every step, and the next is number {index}.",
+            f"scheduler = None  # Put it here, whole: {forms}.",
+            "if scheduler is not None:",
+            f"    rate = scheduler(mindspore.Tensor({index})) if callable(scheduler) else "
+            f"scheduler[{index}]",
+            _schedule_check(outline, "float(rate)"),
+        ]
         lines += [
             f"    groups[{at}]['lr'] = [{share!r} * rate for rate in scheduler]"
             for at, share in shares.items()
         ]
         rate = literal(arguments["learning_rate"])
         arguments["learning_rate"] = Code(f"{rate} if scheduler is None else scheduler")
-    elif outline.position is not None and "lr" in arguments:
-        lines += [
-            _schedule_comment(outline),
-            "# These are its present rates. Build the optimizer at the base rates to go on with "
-            "it.",
-        ]
     if "experimental" not in recipe.constructor:
         lines += [
             "trained = {id(param) for group in groups for param in group['params']}",
             "order = [param for param in model.get_parameters() if id(param) in trained]",
             "groups.append({'order_params': order})",
         ]
+    lines += [f"optimizer = {call(recipe.constructor, arguments, 'groups')}"]
+    if outline.position is not None and "lr" in arguments:
+        lines += _wind_forward(outline, "    group['lr'].set_data(mindspore.Tensor(rate))")
     return [
         *lines,
-        f"optimizer = {call(recipe.constructor, arguments, 'groups')}",
         f"state = mindspore.load_checkpoint({file})",
         "_, unused = mindspore.load_param_into_net(optimizer, state, strict_load=True)",
         "assert not unused, unused",
@@ -171,12 +199,34 @@ def _model(framework: str, file: str) -> list[str]:
     ]
 
 
+def _ties(outline: Outline) -> list[str]:
+    """In a model that lacks a tie, one of the tensors would load, and never be trained."""
+    ties = [each.weight.keys for each in outline.members if len(each.weight.names) > 1]
+    if not ties:
+        return []
+    return [
+        f"for tied in {literal(ties)}:",
+        "    assert len({id(params[name]) for name in tied if name in params}) == 1, tied",
+    ]
+
+
+def _buildable(outline: Outline) -> Outline:
+    """Some of MindSpore's torch-like classes refuse a rate of 0, which `_wind_forward` sets."""
+    if outline.position is None or "experimental" not in outline.name:
+        return outline
+    groups = [
+        replace(group, rule=with_options(group.rule, {"lr": group.base_lr}))
+        for group in outline.groups
+    ]
+    return replace(outline, groups=groups)
+
+
 def code_for(framework: str, outline: Outline | None, folder: Path) -> str:
     """Return code that needs `model` and leaves `optimizer`."""
     model_file, optimizer_file = (literal(str(folder / name)) for name in FILES[framework])
     lines, imports = _model(framework, model_file), {framework}
     if outline:
-        recipe = recipe_for(outline)
+        recipe = recipe_for(_buildable(outline))
         groups, needed = _groups(recipe, folder)
         imports |= (
             needed
@@ -187,7 +237,7 @@ def code_for(framework: str, outline: Outline | None, folder: Path) -> str:
             {"mindspore.experimental.optim"} if "experimental" in recipe.constructor else set()
         )
         build = {"torch": _torch, "paddle": _paddle, "mindspore": _mindspore}[framework]
-        lines += groups + build(outline, recipe, optimizer_file)
+        lines += _ties(outline) + groups + build(outline, recipe, optimizer_file)
     return "\n".join([*(f"import {name}" for name in sorted(imports)), "", *lines, ""])
 
 

@@ -1,6 +1,7 @@
 """From a framework's own files to a checkpoint."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,14 +13,15 @@ from typing_extensions import Unpack
 from polyopt.checkpoint import file
 from polyopt.checkpoint.contents import Checkpoint, Layer, Role, SavedGroup, TensorInfo
 from polyopt.checkpoint.matching import LINEAR
-from polyopt.dialects.catalogue import mishandled
+from polyopt.dialects.catalogue import find_class, mishandled
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.entries import Count, Power
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration import from_mindspore, from_paddle, from_torch, hugging_face
 from polyopt.migration.gathering import Parts, different_steps, gather
-from polyopt.migration.hints import STATABLE_LAYERS, Findings, Hints, Setting
+from polyopt.migration.hints import STATABLE_LAYERS, Findings, Hints, Setting, check_apply, reading
 from polyopt.migration.outline import Group, Member, Outline, hollow, layout_of
+from polyopt.migration.placement import Earlier
 from polyopt.migration.weights import Weight, read_weights, state_layers
 from polyopt.rule import to_record
 
@@ -36,7 +38,7 @@ class Origin:
     weights: dict[str, Weight] = field(default_factory=dict)
     transposed: set[str] = field(default_factory=set)  # the names of those that were turned
     outline: Outline | None = None
-    packed: set[str] = field(default_factory=set)  # projections that an earlier conversion split
+    earlier: Earlier = field(default_factory=Earlier)
 
 
 @dataclass(repr=False)
@@ -240,22 +242,26 @@ def open_run(paths: Sequence[StrPath], hints: Hints) -> Loaded:
                 f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
             )
         return Loaded(**vars(file.read(own)), origin=origin)
-    try:
+    with reading(paths):
         return _open_native(origin)
-    except CheckpointError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"{listing(map(os.fspath, paths))} is not laid out as a checkpoint is ({error!r}). "
-            "Use another copy, or save the run again."
-        ) from error
+
+
+def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
+    rows = report["tensors"]
+    in_out = {row["destination"] for row in rows if row.get("source_layer") == "in-out"}
+    return Earlier(
+        report["source"]["framework"],
+        {name for row in rows for name in row["names"] if "_proj_" in name},
+        {each.names[0] for each in weights if each.keys[0] in in_out},
+        re.fullmatch(r"torch\.\w+", report["source"]["optimizer"] or "") is not None,
+    )
 
 
 def _open_native(origin: Origin) -> Loaded:
     hints, findings = origin.hints, origin.findings
     parts = gather(origin.paths, hints, findings)
-    names = hints.get("names")
-    if parts.framework == "paddle" and isinstance(names, Mapping):
+    check_apply(hints, parts.framework)
+    if isinstance(names := hints.get("names"), Mapping):
         parts.generated |= names
     describe = parts.framework == "torch" and not ({"order", "names"} & hints.keys())
     weights = model_of(parts, hints.get("layer", {}), "--layer", describe)
@@ -263,8 +269,12 @@ def _open_native(origin: Origin) -> Loaded:
         findings.assumed.append(
             "The model is the one that the installed transformers builds from config.json."
         )
-    rows = (_our_report(parts) or {}).get("tensors", ())
-    origin.packed = {name for row in rows for name in row["names"] if "_proj_" in name}
+    if report := _our_report(parts):
+        origin.earlier = _earlier(report, weights)
+    stated = str(find_class(hints["optimizer"])) if "optimizer" in hints else None
+    if parts.optimizer is None and parts.framework == "paddle" and stated == "paddle.SGD":
+        parts.optimizer = {}
+        findings.assumed.append("The run had no schedule: Paddle's SGD then saves no file.")
     if hints.get("weights_only"):
         findings.dropped.append("The optimizer, as asked.")
     elif parts.optimizer is None:

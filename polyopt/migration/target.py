@@ -16,7 +16,7 @@ from polyopt.dialects.entries import Scalar
 from polyopt.dtypes import working_dtype
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.hints import Findings
-from polyopt.migration.outline import Group, Member, Outline, hollow, layout_of
+from polyopt.migration.outline import Group, Member, Outline, as_type, hollow, layout_of
 from polyopt.migration.placement import Placed
 from polyopt.rule import Rule, differences, from_record, same_algorithm
 from polyopt.state import FRUGAL_NUMPY, Spec, first_state
@@ -31,6 +31,36 @@ _UNGROUPED = {
 
 def _is_half(array: Any) -> bool:
     return bool(working_dtype(array.dtype.name) != array.dtype.name)
+
+
+def narrowed(checkpoint: Checkpoint) -> Checkpoint:
+    """Give state its half-precision weight's type again, unless that would change any value."""
+    states = dict(checkpoint.state)
+    for name, state in checkpoint.state.items():
+        if not _is_half(weight := checkpoint.weights[name]):
+            continue
+        arrays = {key: as_type(x, weight.dtype.name) for key, x in state.arrays.items()}
+        with np.errstate(over="ignore"):
+            if not all(np.array_equal(arrays[key], x) for key, x in state.arrays.items()):
+                return checkpoint
+        states[name] = replace(state, arrays=arrays)
+    return replace(checkpoint, state=states)
+
+
+def _note_precision(outline: Outline, findings: Findings) -> None:
+    halves = [each for each in outline.members if _is_half(each.weight.array)]
+    if outline.native and outline.framework == "torch":
+        return
+    if any(_is_half(x) for each in halves if each.state for x in each.state.arrays.values()):
+        findings.notes.append(
+            "The half-precision state is widened to float32, so later steps round less than the "
+            "saved run's did."
+        )
+    if halves and outline.native:
+        findings.notes.append(
+            f"{outline.native} has no half-precision kernel on CPU. There, use polyopt_"
+            f"{outline.native} in its place."
+        )
 
 
 def _obstacle(native: NativeClass, outline: Outline) -> str | None:
@@ -249,5 +279,13 @@ def outline_for(
             f"{native} mishandles this value of {listing(faults)} on CPU, so the code uses "
             "polyopt's drop-in."
         )
+    progress = [x.rule.lr / x.base_lr for x in outline.groups if x.base_lr]
+    uneven = progress and not np.allclose(progress, progress[0], rtol=1e-5, atol=0)
+    if uneven and outline.position is not None and framework != "torch":
+        findings.notes.append(
+            "The schedule did not keep the groups' rates in proportion. The code starts from the "
+            "present rates, and one schedule for all would keep their present ratios."
+        )
+    _note_precision(outline, findings)
     _fit_state(outline, values, findings)
     return outline

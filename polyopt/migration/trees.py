@@ -20,7 +20,7 @@ from polyopt.checkpoint.formats.arrays import NAME_TABLE, Named
 from polyopt.dialects.entries import Scalar
 from polyopt.dialects.mindspore import STEP
 from polyopt.dialects.torch import IMPLEMENTATION_FLAGS
-from polyopt.migration.outline import Group, Member, Outline, as_type, encode, hollow, layout_of
+from polyopt.migration.outline import Group, Member, Outline, as_type, encode, layout_of
 from polyopt.migration.placement import Placed
 from polyopt.migration.recipe import leading_group, native_arguments, recipe_for
 from polyopt.rule import Rule, options_of
@@ -36,7 +36,7 @@ def model_tree(framework: str, checkpoint: Checkpoint, placed: Sequence[Placed])
     tree: dict[str, Any] = {}
     for each in placed:
         target = each.target
-        array = hollow(target.spec) if each.name is None else checkpoint.weights[each.name]
+        array = target.array if each.name is None else checkpoint.weights[each.name]
         array = as_type(
             array.T if each.transposed and framework == "paddle" else array, target.spec.dtype
         )

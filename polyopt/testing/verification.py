@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,29 @@ def _row(key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray) -
     return {"tensor": key, "drift": drift, "floor": floor, "moved": moved, "agrees": agrees}
 
 
+def _untrained_rows(
+    report: Mapping[str, Any], source: Loaded, trained: Collection[str], folder: Path
+) -> Iterator[dict[str, Any]]:
+    """Yield a row for each buffer or frozen weight that did not arrive as it was."""
+    target = open_run([folder], {})
+    assert target.origin is not None
+    stored = {x.keys[0]: x.array for x in target.origin.weights.values()} or target.weights
+    for key, cut in _target_cuts(report, source).items():
+        if cut.names[0] not in trained:
+            expected = cut.apply([source.weights[name] for name in cut.names])
+            if not np.array_equal(stored[key], expected, equal_nan=True):
+                yield {"tensor": key, "drift": math.inf, "floor": 0, "moved": 0, "agrees": False}
+
+
+def _target_cuts(report: Mapping[str, Any], source: Loaded) -> dict[str, Cut]:
+    """polyopt's own file has no rows, since it stores each tensor as it is."""
+    return {
+        row["destination"]: Cut(row["names"], row["part"], row["turned"], tuple(row["shape"]))
+        for row in report["tensors"]
+        if row["names"]
+    } or {name: Cut([name], (0, 1), False, x.shape) for name, x in source.weights.items()}
+
+
 def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str, Any]:
     paths, hints = report["source"]["files"], dict(report["source"]["options"])
     if not paths or report["verdict"] == "weights only":
@@ -72,11 +95,7 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         for seed, name in enumerate(keys)
     }
     target = report["target"]
-    cuts = {
-        row["destination"]: Cut(row["names"], row["part"], row["turned"], tuple(row["shape"]))
-        for row in report["tensors"]
-        if row["names"] and row["names"][0] in keys
-    } or {name: Cut([name], (0, 1), False, source.weights[name].shape) for name in keys}
+    cuts = {key: cut for key, cut in _target_cuts(report, source).items() if cut.names[0] in keys}
     drop_in = target.get("constructor", "").startswith("polyopt_")
     with Worker(source.framework) as first, Worker(target["framework"]) as second:
         first.send(replay, paths, hints, source_cuts, gradients, False, scratch / "source")  # type: ignore[arg-type]
@@ -95,6 +114,7 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         )
         for key, cut in cuts.items()
     ]
+    rows += _untrained_rows(report, source, keys, folder)
     if not all(row["agrees"] for row in rows):
         verdict = "different"
     else:
@@ -128,7 +148,14 @@ def verify(folder: Path) -> dict[str, Any]:
             return _measure(report, folder, Path(scratch))
         except CheckpointError:
             raise
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except (
+            ArithmeticError,
+            AssertionError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise CheckpointError(
                 f"The files do not fit {str(file)!r} ({error!r}). If any has changed since, "
                 "convert again."

@@ -80,7 +80,9 @@ def serve() -> None:
             answer = pickle.dumps((True, function(*arguments, **keywords), ""))
         except Exception as error:
             # Unpickling a framework's own exception would import that framework.
-            ours = type(error).__module__.partition(".")[0] in ("builtins", "polyopt")
+            # A bare RuntimeError is how frameworks fail, too.
+            module = type(error).__module__.partition(".")[0]
+            ours = module in ("builtins", "polyopt") and type(error) is not RuntimeError
             sendable = error if ours else WorkerError(repr(error))
             answer = pickle.dumps((False, sendable, traceback.format_exc()))
         answers.write(answer)

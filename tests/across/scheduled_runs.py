@@ -37,11 +37,15 @@ def _train(side, model, optimizer, params, scheduler, save):
     return {name: side.from_native(name, side.read(side.tensor(model, name))) for name in START}
 
 
-def in_torch(folder):
+def restarting(step):
+    return step % (STEPS // 2) / STEPS
+
+
+def in_torch(folder, name="Adadelta", factor=rate_factor):
     side, model, params, matrices, rest = _begin("torch")
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": rest, "lr": RATE / 2}]
-    optimizer = side.torch.optim.Adadelta(groups, lr=RATE)
-    scheduler = side.torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+    optimizer = getattr(side.torch.optim, name)(groups, lr=RATE)
+    scheduler = side.torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
     def save():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scheduled_runs
-from scheduled_runs import RATE, STEPS
+from scheduled_runs import RATE, STEPS, restarting
 from sides import DIRECTIONS, MATRICES, SHAPES, distance
 
 import polyopt
@@ -48,6 +48,26 @@ def test_groups_and_the_schedule_go_on(inside, workers, templates, tmp_path, sou
         target, "train", range(HALF, STEPS), code=f"from problems import rate_factor\n{code}"
     )
     assert distance(found, expected) < 5e-5
+
+
+@pytest.mark.parametrize("target", ["paddle", "mindspore"])
+@pytest.mark.parametrize("name", ["Adadelta", "AdamW", "RMSprop"])
+def test_groups_keep_their_ratio_where_the_schedule_stands_at_zero(
+    inside, workers, templates, tmp_path, name, target
+):
+    expected = workers["torch"].call(scheduled_runs.in_torch, tmp_path, name, restarting)
+    checkpoint = polyopt.load(tmp_path)
+    report = polyopt.convert(checkpoint, target, tmp_path / "out", template=templates[target])
+    # MindSpore's torch-like classes have schedulers of their own.
+    scheduler = SCHEDULERS[target]
+    if "experimental" in report["code"]:
+        scheduler = (
+            "mindspore.experimental.optim.lr_scheduler.LambdaLR(optimizer, "
+            "lambda step: rate_factor(int(step)))"
+        )
+    code = report["code"].replace("scheduler = None", f"scheduler = {scheduler}")
+    code = f"from scheduled_runs import restarting as rate_factor\n{code}"
+    assert distance(inside(target, "train", range(HALF, STEPS), code=code)[0], expected) < 5e-5
 
 
 def test_mindspore_does_not_say_who_had_a_groups_rate(workers, tmp_path):
