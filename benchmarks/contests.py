@@ -170,8 +170,10 @@ class MindSpore(Framework):
         return self.mindspore.Tensor(value)
 
     def stepper(self, cls: Any, **arguments: Any) -> Step:
-        optimizer = self.built = cls(self.params, **arguments)
-        grads = tuple(self.grads)
+        # The native classes of these names compile a loop over the tensors, and fail on hundreds.
+        count = 16 if cls.__name__ in ("ASGD", "Rprop") else len(self.params)
+        optimizer = self.built = cls(self.params[:count], **arguments)
+        grads = tuple(self.grads[:count])
 
         def step() -> None:
             optimizer(grads)

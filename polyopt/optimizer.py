@@ -11,7 +11,7 @@ import numpy as np
 
 from polyopt.backend import Backend
 from polyopt.dtypes import working_dtype
-from polyopt.engines.dispatch import Case, Dispatcher, Engine, Job
+from polyopt.engines.dispatch import Case, Dispatcher, Engine, Gradients, Job
 from polyopt.engines.roster import Roster
 from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
 from polyopt.engines.sparse import densify, excerpt, pool
@@ -66,23 +66,22 @@ class _Prepared:
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
-        self.cases: dict[tuple[int, ...], Case] = {}
+        self._whole = Case(roster.members, roster.slots)
+        self._parts: dict[tuple[int, ...], Case] = {}
 
     def by_progress(self) -> Iterable[Case]:
         slots, members = self.roster.slots, self.roster.members
-        progress = [(slot.step, slot.scalars) for slot in slots]
-        if progress.count(progress[0]) == len(progress):
-            parts = [tuple(range(len(slots)))]
-        else:
-            alike = defaultdict(list)
-            for index, key in enumerate(progress):
-                alike[key].append(index)
-            parts = list(map(tuple, alike.values()))
-        self.cases = {
-            part: self.cases.get(part) or Case([members[index] for index in part], slots)
-            for part in parts
+        steps, scalars = [slot.step for slot in slots], [slot.scalars for slot in slots]
+        if steps.count(steps[0]) == scalars.count(scalars[0]) == len(slots):
+            return [self._whole]
+        alike = defaultdict(list)
+        for index, key in enumerate(zip(steps, scalars, strict=True)):
+            alike[key].append(index)
+        self._parts = {
+            part: self._parts.get(part) or Case([members[index] for index in part], slots)
+            for part in map(tuple, alike.values())
         }
-        return self.cases.values()
+        return self._parts.values()
 
 
 class Stepper:
@@ -216,13 +215,14 @@ class Stepper:
                 for batch, given in work:
                     for slots, grads in self._present(batch, given, undo, afterwards):
                         prepared = in_use[slots[0]] = self._prepare(batch.rule, slots, grads, undo)
+                        found = Gradients(grads, prepared.roster.grad_addresses)
                         for case in prepared.by_progress():
                             first = case.slots[0]
                             step = first.step + (method == "update")
                             update = Update(
                                 batch.rule, step, first.scalars, batch.treatment, method
                             )
-                            jobs += self.dispatcher.jobs(update, case, grads, guard)
+                            jobs += self.dispatcher.jobs(update, case, found, guard)
             except BaseException:
                 for slot, before in reversed(undo):
                     for field in dataclasses.fields(Slot):
@@ -257,11 +257,12 @@ class Stepper:
 
         Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
         """
-        present = [grad is not None for grad in given]
-        slots = list(itertools.compress(batch.slots, present))
-        grads = list(itertools.compress(given, present))
+        slots, grads = list(batch.slots), [grad for grad in given if grad is not None]
+        if len(grads) < len(slots):
+            slots = [slot for slot, grad in zip(slots, given, strict=True) if grad is not None]
         excerpts: tuple[list[Slot], list[Array]] = [], []
-        for index in [*itertools.compress(itertools.count(), self.backend.sparse(grads))][::-1]:
+        sparse = self.backend.sparse(grads)
+        for index in [*itertools.compress(itertools.count(), sparse)][::-1] if any(sparse) else ():
             if batch.lazy:
                 slot = slots.pop(index)
                 self._prepare_undoably(slot, batch.rule, undo)
@@ -271,6 +272,8 @@ class Stepper:
                 afterwards.append(put_back)
             else:
                 grads[index] = densify(self.backend, slots[index], grads[index])
+        if not excerpts[0]:
+            return [(slots, grads)] if slots else []
         parts, rows, hand_back = pool(self.backend, *excerpts)
         afterwards.insert(0, hand_back)
         return [each for each in ((slots, grads), (parts, rows)) if each[0]]

@@ -44,6 +44,13 @@ class Case:
         return [Case(members, self._all_slots, self.level + 1) for members in alike.values()]
 
 
+class Gradients(NamedTuple):
+    """A roster's gradients, and where they lie."""
+
+    tensors: Sequence[Array]
+    addresses: list[int]
+
+
 class Job(NamedTuple):
     """Checked work. `run` writes, and returns the new scalar state of `slots`."""
 
@@ -77,7 +84,7 @@ class Dispatcher:
         self._warned: set[str] = set()
 
     def jobs(
-        self, update: Update, case: Case, grads: Sequence[Array], guard: Guard | None = None
+        self, update: Update, case: Case, grads: Gradients, guard: Guard | None = None
     ) -> list[Job]:
         """Prepare `update` for a case's members. Nothing is written until the jobs run."""
         return [job for each in case.finer for job in self._jobs(update, each, grads, guard)]
@@ -86,7 +93,7 @@ class Dispatcher:
         self,
         update: Update,
         case: Case,
-        grads: Sequence[Array],
+        grads: Gradients,
         guard: Guard | None,
         traced: Trace | None = None,
     ) -> Iterator[Job]:
@@ -123,7 +130,8 @@ class Dispatcher:
             self._fall_back(update, case.slots[0], obstacle)
         for member, slot in zip(case.members, case.slots, strict=True):
             yield Job(
-                [slot], partial(run_eagerly, self.backend, update, slot, grads[member.position])
+                [slot],
+                partial(run_eagerly, self.backend, update, slot, grads.tensors[member.position]),
             )
 
     def _plan(self, case: Case, program: Program) -> Any:
@@ -138,7 +146,7 @@ class Dispatcher:
 
         return cuda.Plan(*arguments, self.backend, case.slots[0].param, case.gpu)
 
-    def _fused(self, case: Case, traced: Trace, grads: Sequence[Array], guard: Guard | None) -> Job:
+    def _fused(self, case: Case, traced: Trace, grads: Gradients, guard: Guard | None) -> Job:
         device = case.members[0].views[0].device
         if device != HOST and case.gpu is None:
             raise NotFusableError(f"there is no fused engine for {device}")
@@ -153,11 +161,9 @@ class Dispatcher:
             case.plans[traced.program] = plan
         if isinstance(plan, NotFusableError):
             raise NotFusableError(str(plan))
-        backend = self.backend
-        own = (
-            grads if len(grads) == len(case.members) else [grads[m.position] for m in case.members]
-        )
-        addresses = backend.addresses(own)
+        backend, addresses = self.backend, grads.addresses
+        if len(addresses) != len(case.members):
+            addresses = [addresses[member.position] for member in case.members]
         if case.gpu is None:
             threads = self.threads or backend.threads()
             work = partial(plan.run, addresses, traced.numbers, threads, backend.openmp_library)

@@ -95,7 +95,8 @@ class Roster:
             [each.views[1] for each in self.members],
             [[each.views[0], *each.views[2:]] for each in self.members],
         )
-        if (at := self._trespass.find(backend.addresses(grads))) is not None:
+        self.grad_addresses = backend.addresses(grads)  # as of the latest check
+        if (at := self._trespass.find(self.grad_addresses)) is not None:
             raise ValueError(
                 f"The gradient of parameter {slots[at].name!r} shares memory with a parameter or "
                 "state that the step overwrites. Pass a copy. Nothing was updated."
@@ -109,7 +110,8 @@ class Roster:
             return False
         if self._backend.addresses(self._kept) != self._addresses:
             return False
-        if self._trespass.find(self._backend.addresses(grads)) is not None:
+        self.grad_addresses = self._backend.addresses(grads)
+        if self._trespass.find(self.grad_addresses) is not None:
             return False
         rule = without_rate(rule)
         if rule != self._rule:

@@ -55,7 +55,7 @@ class Plan:
         ]
         self._work = sum(int(numbers @ costs) for _, numbers, costs in sweeps)
         # A few tensors go through all their sweeps together, while they are still in cache.
-        sizes = np.max([numbers * costs for _, numbers, costs in sweeps], axis=0)
+        sizes = np.max([0 * rows, *(numbers * costs for _, numbers, costs in sweeps)], axis=0)
         waves = starts(sizes) // (_WAVE_A_THREAD * usable_cores()) * (len(sweeps) > 1)
         self._tiles: list[NumpyArray] = []
         tasks: list[tuple[int, int, int, int]] = []
