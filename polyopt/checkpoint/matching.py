@@ -112,6 +112,13 @@ def renamed(checkpoint: C, rename: Mapping[str, str] | Callable[[str], str] | No
     )
 
 
+def _copies(checkpoint: Checkpoint, names: set[str], trained: set[str]) -> set[str]:
+    """A tensor that was saved under each of its names comes back as untrained, equal copies."""
+    first = min(names & trained or names)
+    weights = checkpoint.weights
+    return {x for x in names - trained - {first} if np.array_equal(weights[x], weights[first])}
+
+
 def pair(
     checkpoint: Checkpoint, model: Sequence[ModelTensor], option: str
 ) -> tuple[list[Match], list[str]]:
@@ -120,9 +127,13 @@ def pair(
         alias: name for name, info in checkpoint.tensors.items() for alias in (name, *info.aliases)
     }
     matches: dict[str, Match] = {}
-    missing = []
+    trained = {name for group in checkpoint.groups for name in group.parameters}
+    missing, copies = [], set()
     for target in model:
         found = {saved[name] for name in target.names if name in saved}
+        if len(found) > 1:
+            copies |= (same := _copies(checkpoint, found, trained))
+            found -= same
         if len(found) > 1 or any(name in matches for name in found):
             raise CheckpointError(
                 f"{target.names[0]!r} is tied to another tensor in only one of the checkpoint and "
@@ -130,7 +141,7 @@ def pair(
             )
         matches |= {name: Match(target, name) for name in found}
         missing += [] if found else [target.names[0]]
-    surplus = [name for name in checkpoint.tensors if name not in matches]
+    surplus = [name for name in checkpoint.tensors if name not in matches and name not in copies]
     counters = [name for name in missing + surplus if name.rpartition(".")[2] == BATCH_COUNTER]
     if len(counters) < len(missing + surplus):
         missing, surplus = (sorted(set(names) - set(counters)) for names in (missing, surplus))

@@ -20,9 +20,9 @@ from polyopt.dialects.entries import Scalar, Stored
 from polyopt.dialects.mindspore import DIALECTS, STEP
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.declaring import Evidence, declare
-from polyopt.migration.hints import Findings, Hints, Setting, select
+from polyopt.migration.hints import Findings, Hints, Setting
 from polyopt.migration.outline import Group, Member, Outline, layout_of
-from polyopt.migration.weights import Weight, spellings
+from polyopt.migration.weights import Weight, frozen_names
 from polyopt.rule import from_record, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.state import Spec, state_layout
@@ -163,9 +163,7 @@ def read_optimizer(
         if record
         else {key[len(x) :] for key in keys for x in _PREFIXES if key.startswith(x)}
     )
-    frozen = set(
-        select(hints["frozen"], spellings(weights), "--frozen") if "frozen" in hints else ()
-    )
+    frozen = frozen_names(weights, hints)
     members = [
         Member(x) for x in weights if x.keys[0] in held and x.may_train and x.names[0] not in frozen
     ]

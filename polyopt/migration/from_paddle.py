@@ -23,9 +23,9 @@ from polyopt.dialects.entries import Stored
 from polyopt.dialects.paddle import DIALECTS
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.declaring import Evidence, declare
-from polyopt.migration.hints import Findings, Hints, follows_metric, select
+from polyopt.migration.hints import Findings, Hints, follows_metric
 from polyopt.migration.outline import Member, Outline, layout_of
-from polyopt.migration.weights import Weight, spellings
+from polyopt.migration.weights import Weight, frozen_names
 
 _SLOTS = sorted({entry.key for dialect in DIALECTS.values() for entry in dialect.entries})
 SLOT_KEY = re.compile(rf"(.+?)_({'|'.join(_SLOTS)})_\d+", re.DOTALL)
@@ -86,9 +86,7 @@ def _by_owner(
 def _members(
     weights: Sequence[Weight], held: Collection[str], stateless: bool, hints: Hints
 ) -> list[Member]:
-    frozen = set(
-        select(hints["frozen"], spellings(weights), "--frozen") if "frozen" in hints else ()
-    )
+    frozen = frozen_names(weights, hints)
     if stateless:
         chosen = [x for x in weights if x.may_train and not _BUFFER.fullmatch(x.generated or "")]
     else:

@@ -16,7 +16,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.migration.hints import Findings, Hints, Setting, select
 from polyopt.migration.indices import align
 from polyopt.migration.outline import Group, Member, Outline, layout_of
-from polyopt.migration.weights import Weight, spellings, unwrapped
+from polyopt.migration.weights import Weight, frozen_names, spellings, unwrapped
 from polyopt.rule import from_record, options_of, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.state import Spec
@@ -209,8 +209,8 @@ def _aligned(
 ) -> list[Weight]:
     if "order" in hints:
         weights, ordered = _by_name(hints["order"], weights, "--order"), True
-    frozen = select(hints["frozen"], spellings(weights), "--frozen") if "frozen" in hints else []
-    pool = [each for each in weights if each.may_train and each.names[0] not in set(frozen)]
+    frozen = frozen_names(weights, hints)
+    pool = [each for each in weights if each.may_train and each.names[0] not in frozen]
     stated = {
         number: set(select(pattern, spellings(weights), "--members"))
         for number, pattern in hints.get("members", {}).items()

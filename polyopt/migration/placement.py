@@ -10,7 +10,14 @@ import numpy as np
 from polyopt.adapter.recuts import Recut, attention_recuts, recut, same_kernel
 from polyopt.checkpoint.contents import Checkpoint, Layer
 from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.checkpoint.matching import LINEAR, ModelTensor, check_digits, pair, renamed
+from polyopt.checkpoint.matching import (
+    BATCH_COUNTER,
+    LINEAR,
+    ModelTensor,
+    check_digits,
+    pair,
+    renamed,
+)
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.hints import Findings, select, wildcard
 from polyopt.migration.outline import hollow
@@ -140,7 +147,7 @@ def _inferred(
             "The target model has the same names, and its framework's own layers."
         )
     keeps_counters = framework == "torch"
-    return [x for x in weights if keeps_counters or not x.names[0].endswith("num_batches_tracked")]
+    return [x for x in weights if keeps_counters or not x.names[0].endswith(BATCH_COUNTER)]
 
 
 def _orientation(layer: Layer, framework: str) -> str | None:
@@ -307,7 +314,9 @@ def place(
     found = {id(target.tensor): name for target, name in matches}
     placed = [Placed(each, found.get(id(each))) for each in weights]
     for weight in weights:
-        if weight.names[0] in counters:
+        if weight.names[0].endswith(BATCH_COUNTER) and not (
+            id(weight) in found or weight in skipped
+        ):
             weight.array = hollow(weight.spec)
     if lost := [name for name in counters if name in checkpoint.tensors]:
         findings.dropped.append(

@@ -15,6 +15,7 @@ from polyopt.rule import to_record
 _UNCHECKED = [
     "The order of the data, and random state.",
     "The model's own defaults: padding, a norm's epsilon and momentum, train or eval mode.",
+    "BatchNorm's statistics from here on, which each framework updates in its own way.",
     "Gradient clipping, loss scaling and the schedule's function, which such files do not hold.",
 ]
 

@@ -22,7 +22,7 @@ from polyopt.migration.gathering import Parts, different_steps, gather
 from polyopt.migration.hints import STATABLE_LAYERS, Findings, Hints, Setting, check_apply, reading
 from polyopt.migration.outline import Group, Member, Outline, hollow, layout_of
 from polyopt.migration.placement import Earlier
-from polyopt.migration.weights import Weight, read_weights, state_layers
+from polyopt.migration.weights import Weight, frozen_names, read_weights, state_layers
 from polyopt.rule import to_record
 
 StrPath = str | os.PathLike[str]
@@ -105,7 +105,7 @@ def _read_optimizer(
     return outline
 
 
-def _check(outline: Outline, hints: Hints, findings: Findings) -> None:
+def _check(outline: Outline, weights: Sequence[Weight], hints: Hints, findings: Findings) -> None:
     if not outline.members:
         raise CheckpointError(
             "The optimizer's state belongs to none of the weights. Pass the files of one run."
@@ -125,6 +125,11 @@ def _check(outline: Outline, hints: Hints, findings: Findings) -> None:
     else:
         findings.settings.append(
             Setting("step", step, "supplied" if "step" in hints else "assumed")
+        )
+    frozen = frozen_names(weights, hints)
+    if held := [each.key for each in outline.members if each.weight.names[0] in frozen]:
+        raise CheckpointError(
+            f"--frozen matches {listing(held)}, which the optimizer holds. Narrow the pattern."
         )
     if native := outline.native:
         for name in mishandled(native.dialect, [group.rule for group in outline.groups]):
@@ -284,7 +289,7 @@ def _open_native(origin: Origin) -> Loaded:
         )
     else:
         origin.outline = _read_optimizer(parts, weights, hints, findings)
-        _check(origin.outline, hints, findings)
+        _check(origin.outline, weights, hints, findings)
     return _assemble(parts.framework, weights, origin)
 
 

@@ -10,7 +10,7 @@ from polyopt.checkpoint.contents import Layer
 from polyopt.checkpoint.matching import BATCH_COUNTER
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray
 from polyopt.errors import CheckpointError, listing
-from polyopt.migration.hints import STATABLE_LAYERS, select
+from polyopt.migration.hints import STATABLE_LAYERS, Hints, select
 from polyopt.state import Spec
 
 _STATISTICS = ("running_mean", "running_var")
@@ -86,6 +86,12 @@ def unwrapped(keys: Iterable[str]) -> dict[str, str]:
 def spellings(weights: Iterable[Weight]) -> dict[str, Collection[str]]:
     """Return what a user's pattern may call each tensor."""
     return {each.names[0]: (*each.keys, *each.names) for each in weights}
+
+
+def frozen_names(weights: Iterable[Weight], hints: Hints) -> set[str]:
+    """Return the tensors that --frozen names."""
+    pattern = hints.get("frozen")
+    return set(select(pattern, spellings(weights), "--frozen") if pattern else ())
 
 
 def read_weights(

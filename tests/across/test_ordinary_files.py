@@ -155,6 +155,24 @@ def test_the_code_stops_at_a_model_that_lacks_a_tie(tmp_path):
         exec(code, {"model": untied})
 
 
+def test_a_tie_that_was_saved_as_two_copies(tmp_path):
+    model = nn.Sequential(nn.Embedding(6, 4), nn.LayerNorm(4), nn.Linear(4, 6, bias=False))
+    model[2].weight = model[0].weight
+    torch_run(file := tmp_path / "run.pt", model)
+    torch.save(model.state_dict(), fresh := tmp_path / "fresh.pt")
+    run = torch.load(file)
+    run["model"]["2.weight"] = run["model"]["2.weight"].clone()  # as .cpu() does on a GPU
+    torch.save(run, file)
+    report = polyopt.convert(polyopt.load(file), "torch", tmp_path / "out", template=fresh)
+    exec(report["code"], scope := {"model": model})
+    found = scope["optimizer"].state[model[2].weight]["momentum_buffer"]
+    assert torch.equal(found, model[0].weight.grad)
+    run["model"]["2.weight"] += 1
+    torch.save(run, file)
+    with pytest.raises(CheckpointError, match="tied to another tensor in only one"):
+        polyopt.convert(polyopt.load(file), "torch", tmp_path / "other", template=fresh)
+
+
 def test_buffers_that_one_model_lacks_can_be_skipped(tmp_path):
     source, target = nn.Linear(4, 6), nn.Linear(4, 6)
     source.register_buffer("mask", torch.ones(5))

@@ -70,6 +70,27 @@ def test_groups_keep_their_ratio_where_the_schedule_stands_at_zero(
     assert distance(inside(target, "train", range(HALF, STEPS), code=code)[0], expected) < 5e-5
 
 
+NATIVE_LOADERS = {
+    "paddle": """import paddle
+optimizer = paddle.optimizer.Adadelta(1.0, rho=0.9, parameters=model.parameters())
+model.set_state_dict(paddle.load(OUT + "/model.pdparams"))
+optimizer.set_state_dict(paddle.load(OUT + "/optimizer.pdopt"))""",
+    "mindspore": """import mindspore
+optimizer = mindspore.nn.Adadelta(model.trainable_params())
+mindspore.load_checkpoint(OUT + "/model.ckpt", model)
+mindspore.load_checkpoint(OUT + "/optimizer.ckpt", optimizer)""",
+}
+
+
+@pytest.mark.parametrize("target", NATIVE_LOADERS)
+def test_with_a_template_the_native_loaders_are_enough(inside, templates, tmp_path, target):
+    run, out = tmp_path / "run", tmp_path / "out"
+    expected, _ = inside("torch", "train", range(6), native=("Adadelta", {}), files=run, save_at=3)
+    polyopt.convert(polyopt.load(run), target, out, template=templates[target])
+    code = f"OUT = {str(out)!r}\n{NATIVE_LOADERS[target]}"
+    assert distance(inside(target, "train", range(3, 6), code=code)[0], expected) < 5e-5
+
+
 def test_mindspore_does_not_say_who_had_a_groups_rate(workers, tmp_path):
     workers["mindspore"].call(scheduled_runs.in_mindspore, tmp_path)
     with pytest.raises(CheckpointError, match=r"learning_rate_group_1.*--group"):
