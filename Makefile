@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/installed-demo
+benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/run.py
 
 # The core under NumPy 1.26, with no framework installed. Set PYTHON to the oldest you have.
