@@ -335,6 +335,9 @@ class Controls(abc.ABC):
 
     def set(self, *, group: int | None = None, **options: Any) -> None:
         """Change rule options between steps, in every group or in the one numbered `group`."""
+        for name, value in options.items():  # A norm or a rate is often a tensor of one element.
+            if hasattr(value, "item") and tuple(value.shape) in ((), (1,)):
+                options[name] = value.item()
         rules = dict(enumerate(self._declared_rules()))
         if group is not None and group not in rules:
             raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")

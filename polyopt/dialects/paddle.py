@@ -5,6 +5,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from polyopt import rules
 from polyopt.dialects.dialect import Dialect, index, same
 from polyopt.dialects.entries import Count, Derived, Power, Scalar, Stacked, Stored, beta1, beta2
@@ -25,7 +27,9 @@ _EACH_ELEMENT: dict[str, Any] = {"shape": "param", "dtype": None}
 
 
 def _radam_rho(rule: Any, step: int) -> float:
-    return step * beta2(rule) ** step / (1 - beta2(rule) ** step) if step else 1.0
+    """The kernel carries this forward, with beta2 as float32 holds it."""
+    base = float(np.float32(beta2(rule)))
+    return step * base**step / (1 - base**step) if step and base < 1 else 1.0
 
 
 DIALECTS = index(
