@@ -3,72 +3,28 @@
 import copy
 import os
 import pickle
-import platform
 import signal
-import subprocess
-import sys
 import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from fused_runs import (
+    DTYPES,
+    SHAPES,
+    CopyGradient,
+    Factored,
+    arrays,
+    each_rule,
+    run,
+    snapshot,
+    unchanged,
+)
 
 import polyopt
-from polyopt.compiler.llvm.kernel import print_sweeps
-from polyopt.compiler.llvm.runtime import print_runtime, print_transfer
-from polyopt.compiler.sweeps import schedule
-from polyopt.compiler.trace import trace
 from polyopt.dtypes import numpy_dtype
 from polyopt.engines.cpu import jit
-from polyopt.state import Spec, state_layout
-from polyopt.update import Update
-
-DTYPES = ["float32", "float64", "float16", "bfloat16"]
-SHAPES = [(301, 4099), (70, 9, 33), (5, 5), (200_003,)]
-
-
-class Factored(polyopt.Rule):
-    """Reduces along the first axis, the last, and all."""
-
-    def init(self, xp, param):
-        return {"rows": xp.zeros_like(xp.sum(param, axis=-1, keepdims=True))}
-
-    def update(self, xp, param, grad, state, step):
-        rows = 0.5 * state["rows"] + xp.mean(grad * grad, axis=-1, keepdims=True)
-        scaled = (grad - xp.mean(grad, axis=0)) / xp.sqrt(rows + 1e-3)
-        return param - self.lr * scaled / (1 + xp.linalg.vector_norm(scaled)), {"rows": rows}
-
-
-class CopyGradient(polyopt.Rule):
-    def update(self, xp, param, grad, state, step):
-        return grad, {}
-
-
-each_rule = pytest.mark.parametrize("rule", [polyopt.AdamW(), Factored()], ids=["AdamW", "sums"])
-
-
-def arrays(shapes, dtype="float32", seed=0):
-    generator = np.random.default_rng(seed)
-    return [generator.normal(size=shape).astype(numpy_dtype(dtype)) for shape in shapes]
-
-
-def snapshot(params, optimizer):
-    state = [array for each in optimizer.state for array in each.values()]
-    return [array.tobytes() for array in (*params, *state)], optimizer.steps
-
-
-def unchanged(array):
-    return array
-
-
-def run(rule, shapes=SHAPES, dtype="float32", lay_param=unchanged, lay_grad=unchanged, **settings):
-    params = [lay_param(each) for each in arrays(shapes, dtype)]
-    optimizer = polyopt.Optimizer(params, rule, **{"engine": "fused"} | settings)
-    for seed in (1, 2):
-        optimizer.step([lay_grad(each) for each in arrays(shapes, dtype, seed)])
-    return snapshot(params, optimizer)
 
 
 def unaligned(array):
@@ -428,71 +384,3 @@ def test_a_copy_continues_alike_in_its_own_memory(rule, clone):
     assert snapshot(params, optimizer) == before
     optimizer.step(grads)
     assert snapshot(copied_params, copied) == snapshot(params, optimizer)
-
-
-@pytest.mark.parametrize(
-    ("triple", "cpu", "root", "contracted"),
-    [
-        ("aarch64-unknown-linux-gnu", "generic", "fsqrt", "fmla"),
-        ("x86_64-unknown-linux-gnu", "haswell", "vsqrtps", "vfmadd"),
-    ],
-)
-def test_the_code_compiles_for_other_processors(triple, cpu, root, contracted):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    try:
-        machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2)
-    except RuntimeError:
-        pytest.skip(f"this build of LLVM lacks {triple}")
-    param, sources = Spec((3, 5), "float16"), [print_runtime(triple), print_transfer("copy", 2)]
-    state = state_layout(Factored(), param).arrays
-    kernel = schedule(trace(Update(Factored(), 1), param, "bfloat16", state).program).kernel
-    sources.append(print_sweeps(kernel, [f"sweep{at}" for at in range(len(kernel.sweeps))]))
-    assembly = "".join(machine.emit_assembly(llvm.parse_assembly(each)) for each in sources)
-    assert root in assembly
-    assert contracted not in assembly
-
-
-@pytest.fixture
-def use_processor(monkeypatch):
-    """Compile for an older x86 processor, in a JIT of its own."""
-    if platform.machine() != "x86_64" or "+avx2" not in jit._processor()[1]:
-        pytest.skip("needs AVX2")
-
-    def use(name, features):
-        monkeypatch.setattr(jit, "_processor", lambda: (name, features))
-        older = jit._load_runtime.__wrapped__()
-        monkeypatch.setattr(jit, "runtime", lambda: older)
-        for compiler in (jit.compile_kernel, jit.compile_transfer):
-            monkeypatch.setattr(
-                f"polyopt.engines.cpu.plan.{compiler.__name__}", compiler.__wrapped__
-            )
-
-    return use
-
-
-@pytest.mark.parametrize("processor", ["haswell", "x86-64"])
-def test_narrower_vectors_give_the_same_bits(use_processor, processor):
-    dtypes = DTYPES if processor == "haswell" else ["float32"]
-    cases = [(rule, dtype) for rule in (polyopt.AdamW(), Factored()) for dtype in dtypes]
-    expected = [run(rule, [(67, 1031)], dtype) for rule, dtype in cases]
-    use_processor(processor, "")
-    assert [run(rule, [(67, 1031)], dtype) for rule, dtype in cases] == expected
-
-
-def test_float16_falls_back_on_a_processor_that_cannot_convert_it(use_processor):
-    use_processor("x86-64", "-f16c")
-    with pytest.warns(polyopt.FallbackWarning, match="cannot convert float16"):
-        run(polyopt.SGD(), [(5,)], "float16", engine="auto")
-
-
-def test_llvm_loads_with_the_first_kernel_and_strided_copies_with_the_first_stride():
-    script = """
-import sys, numpy as np, polyopt
-param = np.ones((2, 3))
-polyopt.Optimizer([param], polyopt.AdamW(), engine="eager").step([param + 1])
-assert "llvmlite" not in sys.modules
-polyopt.Optimizer([param], polyopt.AdamW(), engine="fused").step([param + 1])
-assert sys.modules["polyopt.engines.cpu.jit"].compile_transfer.cache_info().misses == 0
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
