@@ -16,6 +16,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.migration.folder import check_output, replacing
 from polyopt.migration.gathering import REPORT, gather
 from polyopt.migration.hints import Findings, reading
+from polyopt.migration.hugging_face import describing
 from polyopt.migration.placement import Request, place
 from polyopt.migration.report import report_of, target_of, tensor_rows
 from polyopt.migration.snippet import code_for, resuming_code
@@ -51,14 +52,14 @@ def _check_surroundings(
 
 
 def _template(path: Path, framework: str, layers: Mapping[str, str]) -> list[Weight]:
-    with reading([path]):
+    with reading([path]), describing([path]) as describe:
         parts = gather([path], {"weights_only": True}, Findings(), framework)
         if parts.framework != framework:
             raise CheckpointError(
                 f"--template must hold the weights of the {framework} model, but {str(path)!r} is "
                 f"a file of {parts.framework}. Save a fresh target model, and pass that."
             )
-        weights = model_of(parts, layers, "--target-layer", describe=framework == "torch")
+        weights = model_of(parts, layers, "--target-layer", describe)
     for each in weights:
         each.generated = each.generated or each.keys[0]
     return weights

@@ -60,7 +60,7 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
             raise
         with reading(paths):
             parts = gather(paths, hints, Findings())
-            weights = model_of(parts, {}, "", describe=False) if parts.weights else []
+            weights = model_of(parts, {}, "") if parts.weights else []
             state = parts.optimizer
             fitting = [] if state is None else _CANDIDATES[parts.framework](state)
         if not weights and state is None:

@@ -10,14 +10,14 @@ from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.record import KEY, Record, read_record
 from polyopt.dialects.catalogue import NativeClass, find_class
 from polyopt.dialects.codec import ParameterState, decode
-from polyopt.dialects.dialect import native_for
+from polyopt.dialects.dialect import Dialect, native_for
 from polyopt.dialects.torch import DIALECTS, IMPLEMENTATION_FLAGS, LATE_ARGUMENTS
 from polyopt.errors import CheckpointError, listing
 from polyopt.migration.hints import Findings, Hints, Setting, select
 from polyopt.migration.indices import align
 from polyopt.migration.outline import Group, Member, Outline, layout_of
 from polyopt.migration.weights import Weight, frozen_names, spellings, unwrapped
-from polyopt.rule import from_record, options_of, with_options
+from polyopt.rule import Rule, from_record, options_of, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.state import Spec
 
@@ -66,6 +66,12 @@ def _saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, A
         for index in indices
     }
     return [dict(group) for group in groups], entries
+
+
+def own_dialect(rule: Rule, lazy: bool) -> Dialect | None:
+    """Return the class under whose keys `polyopt_torch.Optimizer` saves a group."""
+    sparse = DIALECTS["SparseAdam"]
+    return sparse if lazy and sparse.from_rule(rule) else native_for(DIALECTS, rule)
 
 
 def candidates(tree: Any) -> list[NativeClass]:
@@ -150,7 +156,7 @@ def _group(
         written = next(iter(record.rules.values()))
         options = {**written["options"], "lr": values.get("lr")}
         rule = from_record({**written, "options": options}, (*hints.get("rules", ()), *BUILT_IN))
-        dialect = native_for(DIALECTS, rule)
+        dialect = own_dialect(rule, values.get("sparse") == "lazy")
         # A native optimizer saves our entry again, stale, so its own fields win.
         if dialect and (arguments := dialect.from_rule(rule)):
             edited = arguments | {name: values[name] for name in arguments.keys() & values.keys()}

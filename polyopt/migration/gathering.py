@@ -56,7 +56,6 @@ class Parts:
     position: int | None = None
     counted: int | None = None  # steps, as the training script counted them
     report: Any = None  # of the conversion that wrote these files
-    config: Path | None = None  # Hugging Face's description of the model
 
 
 def read_json(path: Path) -> Any:
@@ -240,7 +239,7 @@ def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: s
     files = {file: each.kind for file, each in contents.items()}
     trees = {file: each.tree for file, each in contents.items()}
     stated = framework or hints.get("optimizer", "").partition(".")[0].removeprefix("polyopt_")
-    parts = Parts(_framework(files, stated), files, config=companions.get("config.json"))
+    parts = Parts(_framework(files, stated), files)
     if REPORT in companions:
         parts.report = read_json(companions[REPORT])
     if parts.framework == "mindspore":

@@ -4,31 +4,49 @@ The model is built without weights, offline, in a process of its own. Only trans
 classes are used, never code that comes with a model.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+# Waits for each parameter's names and kind of layer, in order. The list is empty if that fails.
+Describe = Callable[[], list[tuple[list[str], Any]]]
+
+_CONFIG = "config.json"
 _PATIENCE = 120  # seconds
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 
-def describe(config: Path) -> list[tuple[list[str], Any]] | None:
-    """Return each parameter's names and kind of layer, in order, or None if that fails."""
-    if importlib.util.find_spec("transformers") is None:
-        return None
+@contextlib.contextmanager
+def describing(paths: Iterable[Path]) -> Iterator[Describe]:
+    """Start on the config.json among these files or folders, so that it overlaps their reading."""
+    configs = [each / _CONFIG if each.is_dir() else each for each in paths]
+    configs = [each for each in configs if each.name == _CONFIG and each.is_file()]
+    if not configs or importlib.util.find_spec("transformers") is None:
+        yield list
+        return
     # -I keeps this folder, and the user's, off the module path.
-    command = [sys.executable, "-I", __file__, str(config.resolve())]
-    try:
-        done = subprocess.run(
-            command, env=os.environ | _OFFLINE, capture_output=True, check=True, timeout=_PATIENCE
-        )
-    except subprocess.SubprocessError:
-        return None
-    return [(names, layer) for names, layer in json.loads(done.stdout.splitlines()[-1])]
+    command = [sys.executable, "-I", __file__, str(configs[-1].resolve())]
+    with subprocess.Popen(
+        command, env=os.environ | _OFFLINE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+
+        def describe() -> Any:
+            try:
+                printed, _ = process.communicate(timeout=_PATIENCE)
+            except subprocess.TimeoutExpired:
+                return []
+            return [] if process.returncode else json.loads(printed.splitlines()[-1])
+
+        try:
+            yield describe
+        finally:
+            process.kill()
 
 
 def _parameters(settings: dict[str, Any]) -> list[tuple[list[str], str]]:
@@ -60,4 +78,5 @@ def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     given = json.loads(Path(sys.argv[1]).read_bytes(), object_hook=_without_implementations)
-    print("\n" + json.dumps(_parameters(given)))
+    print("\n" + json.dumps(_parameters(given)), flush=True)
+    os._exit(0)  # Unloading torch takes most of a second.

@@ -30,6 +30,7 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]
             {
                 "source": [source.keys[0] for source in sources] or list(each.sources),
                 "destination": each.target.keys[0],
+                "aliases": each.target.keys[1:],
                 "shape": each.target.array.shape,
                 "transposed": each.transposed != bool(origin.transposed.intersection(each.sources)),
                 "layer": each.target.layer,

@@ -17,9 +17,10 @@ from polyopt.dialects.catalogue import find_class, mishandled
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.entries import Count, Power
 from polyopt.errors import CheckpointError, listing
-from polyopt.migration import from_mindspore, from_paddle, from_torch, hugging_face
+from polyopt.migration import from_mindspore, from_paddle, from_torch
 from polyopt.migration.gathering import Parts, different_steps, gather
 from polyopt.migration.hints import STATABLE_LAYERS, Findings, Hints, Setting, check_apply, reading
+from polyopt.migration.hugging_face import Describe, describing
 from polyopt.migration.outline import Group, Member, Outline, hollow, layout_of
 from polyopt.migration.placement import Earlier
 from polyopt.migration.weights import Weight, frozen_names, read_weights, state_layers
@@ -57,7 +58,9 @@ def _our_report(parts: Parts) -> Any:
     return report if ours and report["target"]["framework"] == parts.framework else None
 
 
-def model_of(parts: Parts, stated: Mapping[str, str], option: str, describe: bool) -> list[Weight]:
+def model_of(
+    parts: Parts, stated: Mapping[str, str], option: str, describe: Describe = list
+) -> list[Weight]:
     """Return the model's tensors, with all that the files and the user tell of them."""
     if not parts.weights:
         raise CheckpointError(
@@ -66,10 +69,17 @@ def model_of(parts: Parts, stated: Mapping[str, str], option: str, describe: boo
     weights = read_weights(parts.framework, parts.weights, parts.generated)
     by_key = {key: each for each in weights for key in each.keys}
     for row in (_our_report(parts) or {}).get("tensors", ()):
+        tied = [
+            by_key[key] for key in (row["destination"], *row.get("aliases", ())) if key in by_key
+        ]
+        for copy in tied[1:]:  # MindSpore's files cannot share an array.
+            if copy is not tied[0] and np.array_equal(copy.array, tied[0].array):
+                tied[0].keys, tied[0].names = tied[0].keys + copy.keys, tied[0].names + copy.names
+                weights.remove(copy)
         if row["destination"] in by_key and row["layer"] in STATABLE_LAYERS:
             weight = by_key[row["destination"]]
             weight.layer, weight.evidence = row["layer"], "report.json"
-    described = hugging_face.describe(parts.config) if parts.config and describe else None
+    described = describe() if parts.framework == "torch" else []
     if described and all(by_key.keys() & names for names, _ in described):
         ordered: dict[Weight, None] = {}
         for names, layer in described:
@@ -247,8 +257,9 @@ def open_run(paths: Sequence[StrPath], hints: Hints) -> Loaded:
                 f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
             )
         return Loaded(**vars(file.read(own)), origin=origin)
-    with reading(paths):
-        return _open_native(origin)
+    stated_order = {"order", "names"} & hints.keys()
+    with reading(paths), describing([] if stated_order else origin.paths) as describe:
+        return _open_native(origin, describe)
 
 
 def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
@@ -262,13 +273,12 @@ def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
     )
 
 
-def _open_native(origin: Origin) -> Loaded:
+def _open_native(origin: Origin, describe: Describe) -> Loaded:
     hints, findings = origin.hints, origin.findings
     parts = gather(origin.paths, hints, findings)
     check_apply(hints, parts.framework)
     if isinstance(names := hints.get("names"), Mapping):
         parts.generated |= names
-    describe = parts.framework == "torch" and not ({"order", "names"} & hints.keys())
     weights = model_of(parts, hints.get("layer", {}), "--layer", describe)
     if any(each.evidence == "config.json" for each in weights):
         findings.assumed.append(

@@ -15,6 +15,7 @@ from polyopt.dialects.dialect import Dialect, native_for
 from polyopt.dialects.entries import Scalar
 from polyopt.dtypes import working_dtype
 from polyopt.errors import CheckpointError, listing
+from polyopt.migration.from_torch import own_dialect
 from polyopt.migration.hints import Findings
 from polyopt.migration.outline import Group, Member, Outline, as_type, hollow, layout_of
 from polyopt.migration.placement import Placed
@@ -269,7 +270,7 @@ def outline_for(
     shared = native.dialect if native else _own_dialect(framework, rules)
     for group in outline.groups:
         group.dialect = (
-            _own_dialect("torch", [group.rule]) if framework == "torch" and not native else shared
+            own_dialect(group.rule, group.lazy) if framework == "torch" and not native else shared
         )
         if native:
             group.rule = native.dialect.to_rule(native.dialect.from_rule(group.rule) or {})

@@ -49,10 +49,8 @@ def leaves(tree, path=()):
     return {path: tree} if isinstance(tree, np.ndarray) else {}
 
 
-def check_there_and_back(
-    inside, templates, folder, source, target, setup, hints, stand_ins=("mindspore.Lamb",)
-):
-    """Return the drift. Drop-ins take the steps of `stand_ins`: Lamb has no CPU kernel."""
+def check_there_and_back(inside, templates, folder, source, target, setup, hints):
+    """Return the drift. MindSpore's Lamb has no CPU kernel, so its drop-in takes the steps."""
     key = source, repr(setup)
     if key not in SAVED:
         SAVED[key] = (
@@ -65,7 +63,7 @@ def check_there_and_back(
     report = polyopt.convert(first, target, folder / "there", template=templates[target])
     assert report["verdict"] == "equivalent"
     code = report["code"]
-    if report["target"]["optimizer"] in stand_ins:
+    if report["target"]["optimizer"] == "mindspore.Lamb":
         name = report["target"]["optimizer"].rpartition(".")[2]
         code = code.replace(report["target"]["constructor"], f"polyopt_{target}.{name}")
         code = f"import polyopt_{target}\n{code}"
@@ -97,18 +95,16 @@ def test_a_native_run_goes_on_elsewhere(inside, templates, tmp_path, native, tar
     gap = check_there_and_back(inside, templates, tmp_path, native.framework, target, setup, hints)
     if name == "Muon" and 5e-5 <= gap < 5e-3:
         pytest.xfail("torch iterates in bfloat16, which magnifies each framework's last digit")
-    check_gap(gap, name, native.framework, target)
-
-
-def check_gap(gap, name, *frameworks):
-    if name.endswith("RAdam") and "paddle" in frameworks and 5e-5 <= gap < 2e-4:
-        pytest.xfail("Paddle's own RAdam works out its rectification in float32")
     assert gap < 5e-5
 
 
-def test_radam_converts_exactly_for_the_drop_in(inside, templates, tmp_path):
-    run = "torch", "paddle", {"native": ("RAdam", {})}, {}, ["paddle.RAdam"]
-    assert check_there_and_back(inside, templates, tmp_path, *run) < 1e-5
+def test_radam_converts_before_its_rectification_begins(inside, templates, tmp_path):
+    run, native = tmp_path / "run", ("RAdam", {"lr": 0.02})
+    expected, _ = inside("torch", "train", range(8), native=native, files=run, save_at=2)
+    report = polyopt.convert(
+        polyopt.load(run), "paddle", tmp_path / "out", template=templates["paddle"]
+    )
+    assert distance(inside("paddle", "train", range(2, 8), code=report["code"])[0], expected) < 1e-5
 
 
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)
@@ -121,7 +117,7 @@ def test_a_run_of_any_rule_goes_on_elsewhere(inside, templates, tmp_path, name, 
         hints["group"] = {",".join(MATRICES): {"lr": rules[MATRICES[0]].lr}}
         hints["group"]["*"] = {"lr": rules[...].lr}
     gap = check_there_and_back(inside, templates, tmp_path, source, target, {"rules": rules}, hints)
-    check_gap(gap, name, target)
+    assert gap < 5e-5
 
 
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)

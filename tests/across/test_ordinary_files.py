@@ -149,7 +149,9 @@ def test_the_code_stops_at_a_model_that_lacks_a_tie(tmp_path):
     tied, untied = (nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6)) for _ in range(2))
     tied[1].weight = tied[0].weight
     torch_run(tmp_path / "run.pt", tied)
-    code = polyopt.convert(polyopt.load(tmp_path), "torch", tmp_path / "out")["code"]
+    run = polyopt.load(tmp_path, layer={"0": "embedding"})
+    polyopt.convert(run, "mindspore", tmp_path / "there")
+    code = polyopt.convert(polyopt.load(tmp_path / "there"), "torch", tmp_path / "out")["code"]
     exec(code, {"model": tied})
     with pytest.raises(AssertionError, match=r"1\.weight"):
         exec(code, {"model": untied})
