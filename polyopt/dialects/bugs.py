@@ -76,6 +76,11 @@ NATIVE_BUGS: dict[str, dict[str, Bug]] = {
         "nesterov_with_amsgrad": Bug(("Adam",), "`use_amsgrad=True` turns `use_nesterov` off."),
         "loss_scale": Bug(("AdaFactor",), "It ignores `loss_scale`.", _WARNS),
         "group_decay": Bug(("AdaFactor",), "It ignores a group's `weight_decay`."),
+        "half_state": Bug(
+            ("AdaFactor",),
+            "Its state for a float16 parameter is float16, which underflows for small gradients.",
+            "`Optimizer` keeps float32 state. The drop-in keeps the native type.",
+        ),
         "centralization": Bug(
             ("AdamWeightDecay", "AdaFactor", "Adam"),
             "It ignores `grad_centralization` (`Adam` only with `use_offload=True`).",

@@ -51,14 +51,18 @@ def make_node(op_type, attributes, count=1):
     return onnx.helper.make_node(op_type, inputs, outputs, domain=DOMAIN, **attributes)
 
 
-def evaluate(node, inputs):
-    """Return what ONNX's reference evaluator makes of a node."""
+def evaluator_for(node):
+    """Return ONNX's reference evaluator for a node, as a function of the list of inputs."""
     untyped = onnx.helper.make_empty_tensor_value_info
     graph = onnx.helper.make_graph(
         [node], "step", list(map(untyped, node.input)), list(map(untyped, node.output))
     )
     evaluator = ReferenceEvaluator(graph, opsets={DOMAIN: 1})
-    return evaluator.run(None, dict(zip(node.input, inputs, strict=True)))
+    return lambda inputs: evaluator.run(None, dict(zip(node.input, inputs, strict=True)))
+
+
+def evaluate(node, inputs):
+    return evaluator_for(node)(inputs)
 
 
 @functools.cache

@@ -219,15 +219,10 @@ def test_a_sparse_gradient_is_its_dense_equivalent(compiled):
     assert problems.drift(found, with_numpy(RULES["Adafactor"], start, dense), start) < 1e-5
 
 
-def native_lazy_run(target=None):
+def native_lazy_run():
     native = nn.LazyAdam(parameters(WEIGHTS[:1]), 0.1, beta2=0.9)
-    if target:
-        native.target = target
+    native.target = "CPU"  # Otherwise it does not sum repeated rows.
     return run_sparse(native, sparse_run()[0], compiled=True)
-
-
-def test_the_native_lazy_adam_still_sums_repeated_rows_only_with_a_target():
-    assert problems.drift(native_lazy_run(), native_lazy_run(target="CPU"), WEIGHTS[:1]) > 0.1
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -245,7 +240,7 @@ def test_the_native_lazy_adam_still_sums_repeated_rows_only_with_a_target():
 )
 def test_lazy_updates_follow_the_native_class(make, compiled):
     (gradients, _), start = sparse_run(), WEIGHTS[:1]
-    expected = native_lazy_run(target="CPU")
+    expected = native_lazy_run()
     found = run_sparse(make(parameters(start)), gradients, compiled)
     assert problems.drift(found, expected, start) < 1e-5
 

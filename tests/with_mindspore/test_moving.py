@@ -101,25 +101,6 @@ def test_native_state_is_read_and_written(module, name, tmp_path):
         assert problems.drift([found[key]], [expected]) < 1e-5, key
 
 
-@pytest.mark.parametrize("name", ["NAdam", "ASGD"])
-def test_two_experimental_classes_still_leave_state_out_of_their_files(name, tmp_path):
-    native = native_class(experimental, name)(Net().trainable_params())
-    run(native, EARLY)
-    rule = getattr(polyopt, name)(lr=0.05, **EXPERIMENTAL[name])
-    ours = Optimizer(Net().trainable_params(), rule)
-    with pytest.raises(CheckpointError, match=r"lacks .*'mu_"):
-        ours.load_state_dict(through_file(native, tmp_path), strict=False)
-
-
-def test_the_experimental_adam_still_ignores_amsgrad():
-    model = Net()
-    native = experimental.Adam(model.trainable_params(), amsgrad=True)
-    run(native, EARLY)
-    assert not value(native.max_exp_avg_sq[0]).any()
-    with pytest.warns(MigrationWarning, match="amsgrad"):
-        export(model, native)
-
-
 def test_an_experimental_scheduler_moves_with_its_optimizer(tmp_path):
     runs = []
     for seed in (0, 1):

@@ -17,11 +17,11 @@ from ms_runs import (
     value,
     values,
 )
-from ms_transcriptions import transcribe
 
 import polyopt
 import polyopt_mindspore
 import problems
+from conformance.references.mindspore_transcriptions import transcribe
 
 START, BATCHES = values(Net().trainable_params()), batches(8)
 

@@ -99,13 +99,6 @@ def assert_same_state(found, expected, limit=1e-5):
         assert gap < limit, f"{key}: {gap:.2g}"
 
 
-def assert_state_is(state, transcription, limit=1e-5):
-    found = tensors_of(state)
-    assert found.keys() == transcription.keys()
-    for key, value in found.items():
-        assert drift([value], [np.broadcast_to(transcription[key], value.shape)]) < limit, key
-
-
 class Net(nn.Layer):
     """An embedding, a square Linear, a norm layer and an oblong Linear."""
 

@@ -1,11 +1,11 @@
-"""The drop-ins against the classes of `paddle.optimizer`."""
+"""How arguments, groups and saved state reach the drop-ins. conformance/ has the mathematics."""
 
 import inspect
 
 import numpy as np
 import paddle
 import pytest
-from paddle.nn import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from paddle.nn import ClipGradByGlobalNorm, ClipGradByValue
 from paddle.regularizer import L1Decay, L2Decay
 from paddle_runs import (
     GRADS,
@@ -13,7 +13,6 @@ from paddle_runs import (
     assert_follows,
     assert_identical,
     assert_same_state,
-    assert_state_is,
     give,
     new_process,
     parameters,
@@ -23,42 +22,17 @@ from paddle_runs import (
     values,
     wave,
 )
-from transcriptions import transcribed
 
 import polyopt
 import polyopt_paddle
+from conformance.drop_in_cases import DECAY, paddle_setting, resolved
+from conformance.drop_in_cases import PADDLE as CASES
+from conformance.drop_in_cases import PADDLE_BETAS as BETAS
 from polyopt.dialects.paddle import DIALECTS
-from problems import drift, rate_factor
+from problems import drift
 
-BETAS = {"beta1": 0.75, "beta2": 0.9375, "epsilon": 1e-4}
 # L1 decay makes weights hop around zero, where a rounding error decides their sign.
 BEFORE_ZERO = 20
-DECAY = {"weight_decay": 0.05}
-CASES = [(name, {}) for name in DIALECTS] + [
-    ("SGD", DECAY),
-    ("SGD", {"weight_decay": L1Decay(0.05), "grad_clip": ClipGradByValue(0.3, -0.1)}),
-    ("Momentum", {"momentum": 0.7, "use_nesterov": True, **DECAY}),
-    ("Momentum", {"momentum": 0.0, "weight_decay": L1Decay(0.05)}),
-    ("Momentum", {"use_multi_tensor": True, "weight_decay": L2Decay(0.05)}),
-    ("Adagrad", {"epsilon": 1e-3, "initial_accumulator_value": 0.2, **DECAY}),
-    ("Adadelta", {"epsilon": 1e-2, "rho": 0.8, **DECAY}),
-    ("Adam", {"amsgrad": True, "name": "mine", **BETAS, **DECAY}),
-    ("Adam", {"use_multi_tensor": True, "multi_precision": True, "lazy_mode": True}),
-    ("Adam", {"weight_decay": L1Decay(0.05), "grad_clip": ClipGradByGlobalNorm(0.5)}),
-    ("Adam", {"weight_decay": L2Decay(0.05), "grad_clip": ClipGradByNorm(0.5)}),
-    ("Adam", {"grad_clip": ClipGradByValue(0.2)}),
-    ("AdamW", {"amsgrad": True, "weight_decay": 0.3, **BETAS}),
-    ("AdamW", {"weight_decay": 0.3, "apply_decay_param_fun": lambda name: name != "p1"}),
-    ("Adamax", BETAS | DECAY),
-    ("RMSProp", {"rho": 0.8, "epsilon": 1e-3, "momentum": 0.6, "centered": True, **DECAY}),
-    ("Lamb", {"lamb_weight_decay": 0.1, **BETAS}),
-    ("Lamb", {"exclude_from_weight_decay_fn": lambda param: param.ndim == 1}),
-    ("Lamb", {"lamb_weight_decay": 0.0, "always_adapt": True}),
-    ("NAdam", {"momentum_decay": 0.05, **BETAS, **DECAY}),
-    ("RAdam", BETAS | DECAY),
-    ("ASGD", {"batch_num": 3, **DECAY}),
-    ("Rprop", {"learning_rate_range": (1e-3, 0.05), "etas": (0.4, 1.5)}),
-]
 every_case = pytest.mark.parametrize(
     ("name", "options"), CASES, ids=["-".join([name, *options]) for name, options in CASES]
 )
@@ -66,17 +40,15 @@ every_class = pytest.mark.parametrize("name", DIALECTS)
 
 
 def build(module, name, params, /, **options):
-    rate = {"Rprop": 0.01, "Adadelta": wave(1.0)}.get(name, wave())  # Rprop takes no scheduler.
-    settings = {"learning_rate": rate, "parameters": params}
-    if "beta2" in DIALECTS[name].arguments:
-        # The native kernels round 0.999 to float32, which alone moves their state by 1.3e-5.
-        settings["beta2"] = float(np.float32(0.999))
-    return getattr(module, name)(**settings | options)
+    setting = paddle_setting(name, {})
+    rate = setting.arguments["learning_rate"]
+    common = {"learning_rate": wave(rate) if setting.scheduled else rate, "parameters": params}
+    return getattr(module, name)(**setting.arguments | common | resolved(options))
 
 
-def outcome(module, name, options, dtype="float32", arrange=list, steps=100):
+def outcome(module, name, options, arrange=list, steps=100):
     with new_process():
-        params = parameters(dtype=dtype)
+        params = parameters()
         optimizer = build(module, name, arrange(params), **options)
         return run(optimizer, params, GRADS[:steps]), optimizer.state_dict()
 
@@ -86,33 +58,6 @@ def assert_like_native(name, options, **how):
     expected, expected_state = outcome(paddle.optimizer, name, options, **how)
     assert_follows(found, expected)
     assert_same_state(state, expected_state)
-
-
-@every_case
-def test_it_follows_the_native_class(name, options):
-    assert_like_native(name, options)
-
-
-@every_class
-def test_with_its_defaults_it_is_within_the_native_error_of_a_transcription(name):
-    rates = [0.01 * (1 if name == "Rprop" else rate_factor(step)) for step in range(100)]
-    rates = [100 * rate for rate in rates] if name == "Adadelta" else rates
-    expected, expected_state = transcribed(name, START, GRADS, rates)
-    defaults = {"beta2": 0.999} if "beta2" in DIALECTS[name].arguments else {}
-    for module, limit in ((polyopt_paddle, 1e-5), (paddle.optimizer, 2e-5)):
-        found, state = outcome(module, name, defaults)
-        assert_follows(found, expected, limit=limit)
-        assert_state_is(state, expected_state, limit)
-
-
-@every_class
-def test_it_follows_the_native_class_in_float64(name):
-    found, state = outcome(polyopt_paddle, name, {}, "float64")
-    expected, expected_state = outcome(paddle.optimizer, name, {}, "float64")
-    # Most native kernels take their options as float32.
-    limit = 1e-12 if name in ("SGD", "Adam", "ASGD") else 1e-5
-    assert_follows(found, expected, limit=limit)
-    assert_same_state(state, expected_state, limit)
 
 
 @every_case

@@ -28,10 +28,10 @@ from paddle_runs import (
     train,
     values,
 )
-from transcriptions import transcribed
 
 import polyopt
 import polyopt_paddle
+from conformance.references.paddle_transcriptions import transcribed
 from polyopt.dialects.paddle import DIALECTS
 from polyopt_paddle import Optimizer, export, resume
 from problems import RowNormalized
@@ -82,7 +82,7 @@ def test_master_weights_follow_a_float64_transcription_across_a_reload(name, hal
 
     masters = values(resumed.state_dict()["master_weights"].values())
     assert_identical(found, [master.astype(half) for master in masters])
-    expected, _ = transcribed(name, start, steps, [0.01] * 40)
+    expected = transcribed(name, start, steps, [0.01] * 40)
     limit = 1e-3 if name == "Adadelta" else 2e-5  # At this rate Adadelta barely moves.
     assert_follows(masters, expected, [each.astype(np.float64) for each in start], limit)
 

@@ -7,10 +7,10 @@ import paddle
 import pytest
 from paddle import nn
 from paddle_runs import Net, assert_follows, assert_identical, tensor, train, values
-from transcriptions import adam
 
 import polyopt
 import polyopt_paddle
+from conformance.references.paddle_transcriptions import adam
 from polyopt.dialects.paddle import DIALECTS
 from polyopt_paddle import Optimizer
 from problems import weights

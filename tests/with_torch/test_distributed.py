@@ -111,7 +111,3 @@ def test_gradients_that_each_rank_holds_a_summand_of(outcomes, name):
 def test_fsdp1_runs_elementwise_rules_and_refuses_others(outcomes):
     assert_like_one_process(outcomes["fsdp1"], "AdamW")
     assert "Lamb needs the whole of parameter" in outcomes["fsdp1 with Lamb"]
-
-
-def test_the_native_adafactor_still_fails_under_fsdp(outcomes):
-    assert "placement changes are not supported" in outcomes["native Adafactor"]

@@ -1,4 +1,4 @@
-"""Each drop-in against its native class."""
+"""What a drop-in shares with its native class besides the mathematics, which conformance/ has."""
 
 import inspect
 import subprocess
@@ -15,7 +15,6 @@ from torch_runs import (
     assert_same_runs,
     copies,
     drop_in_class,
-    gaps,
     native_class,
     outline,
     parameters,
@@ -32,48 +31,16 @@ every_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=CASE_IDS)
 every_class = pytest.mark.parametrize("name", SETTINGS)
 
 
-def assert_follows(optimizer, name, settings):
-    """Allow 1e-5 of the distance moved, or the native class's own float32 error if larger."""
-    start = parameters(shapes_for(name))
-    native, exact = (
-        train(native_class(name)(parameters(shapes_for(name), dtype), **settings), 100)
-        for dtype in (torch.float32, torch.float64)
-    )
-    own_error = gaps(native, exact, start)
-    for key, gap in gaps(optimizer, native, start).items():
-        assert gap <= max(1e-5, own_error[key]), (key, own_error[key])
-
-
-@every_case
-def test_it_follows_the_native_class(name, settings):
-    ours = train(drop_in_class(name)(parameters(shapes_for(name)), **settings), 100)
-    assert_follows(ours, name, settings)
-
-
-@every_case
-def test_it_follows_the_native_class_in_float64(name, settings):
-    start = parameters(shapes_for(name), torch.float64)
-    torch.set_default_dtype(torch.float64)
-    try:
-        ours, native = (
-            train(pick(name)(copies(start), **settings), 30)
-            for pick in (drop_in_class, native_class)
-        )
-        assert outline(ours.state_dict()) == outline(native.state_dict())
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert_close_runs(ours, native, start, 1e-11)
-
-
 @every_case
 @pytest.mark.parametrize("order", [1, -1], ids=["from-native", "to-native"])
 def test_one_resumes_from_the_other(name, settings, order):
     first_class, second_class = (native_class(name), drop_in_class(name))[::order]
-    first = train(first_class(parameters(shapes_for(name)), **settings), 50)
+    start = parameters(shapes_for(name))
+    first = train(first_class(copies(start), **settings), 50)
     second = second_class(copies(parameters_of(first)))
     second.load_state_dict(through_a_file(first.state_dict()))
     assert_same_runs(second, first)
-    assert_follows(train(second, 100, 50), name, settings)
+    assert_close_runs(train(second, 60, 50), train(first, 60, 50), start)
 
 
 @every_case

@@ -8,64 +8,12 @@ import torch
 import polyopt
 import polyopt_torch
 import problems
+from conformance.drop_in_cases import TORCH as SETTINGS
 from polyopt.rules import BUILT_IN
 
 MATRICES = [(12, 7), (8, 8), (5, 9)]
 HUGGING_FACE = "transformers.Adafactor"
 
-# Each class with settings that between them use every argument.
-_ADAM = {"lr": 0.02, "betas": (0.8, 0.95), "eps": 1e-6, "weight_decay": 0.1}
-SETTINGS = {
-    "SGD": [
-        {"lr": 0.05, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1},
-        {"lr": 0.05, "momentum": 0.8, "nesterov": True, "maximize": True},
-        {"lr": 0.05},
-    ],
-    "Adam": [
-        _ADAM | {"amsgrad": True},
-        _ADAM | {"decoupled_weight_decay": True, "maximize": True},
-        {"lr": 0.02},
-    ],
-    "AdamW": [_ADAM | {"amsgrad": True, "maximize": True}, {"lr": 0.02}],
-    "Adamax": [_ADAM | {"maximize": True}, {"lr": 0.02}],
-    "NAdam": [
-        _ADAM | {"momentum_decay": 0.02},
-        _ADAM | {"decoupled_weight_decay": True, "maximize": True},
-        {"lr": 0.02},
-    ],
-    "RAdam": [_ADAM, _ADAM | {"decoupled_weight_decay": True, "maximize": True}, {"lr": 0.05}],
-    "Adagrad": [
-        {"lr": 0.1, "lr_decay": 0.02, "weight_decay": 0.1, "initial_accumulator_value": 0.2},
-        {"lr": 0.1, "eps": 1e-6, "maximize": True},
-    ],
-    "Adadelta": [{"lr": 3.0, "rho": 0.8, "eps": 1e-4, "weight_decay": 0.1, "maximize": True}, {}],
-    "RMSprop": [
-        {"alpha": 0.9, "eps": 1e-6, "momentum": 0.7, "centered": True},
-        {"weight_decay": 0.1, "maximize": True},
-        {},
-    ],
-    "Rprop": [{"etas": (0.4, 1.3), "step_sizes": (1e-4, 0.05), "maximize": True}, {}],
-    "ASGD": [
-        {"lr": 0.05, "lambd": 0.1, "alpha": 0.5, "t0": 20, "weight_decay": 0.1, "maximize": True},
-        {"lr": 0.05},
-    ],
-    "Adafactor": [
-        {"lr": 0.2, "beta2_decay": -0.5, "eps": (1e-3, 0.3), "d": 1.2, "weight_decay": 0.1},
-        {"lr": 0.03, "maximize": True},
-    ],
-    "Muon": [
-        {"lr": 0.02, "momentum": 0.8, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"},
-        {"lr": 0.02, "weight_decay": 0, "ns_coefficients": (2, -1.5, 0.5), "ns_steps": 3, "eps": 9},
-        {"lr": 0.02},
-    ],
-    "SparseAdam": [{"lr": 0.02, "betas": (0.8, 0.95), "eps": 1e-6, "maximize": True}, {"lr": 0.02}],
-    HUGGING_FACE: [
-        {"lr": 0.03, "relative_step": False, "beta1": 0.8, "weight_decay": 0.1},
-        {"lr": 0.03, "relative_step": False, "scale_parameter": False, "clip_threshold": 0.7},
-        {"eps": (1e-8, 0.3), "decay_rate": -0.5},
-        {"warmup_init": True},
-    ],
-}
 CASES = [(name, settings) for name, each in SETTINGS.items() for settings in each]
 CASE_IDS = [f"{name}-{number}" for name, each in SETTINGS.items() for number in range(len(each))]
 

@@ -168,11 +168,6 @@ def run_fsdp1(name, share):
         return [param.detach().clone() for param in model.parameters()]
 
 
-def run_native_adafactor():
-    model = sharded(network())
-    fit(model, torch.optim.Adafactor(model.parameters()), range(1))
-
-
 def error_of(run, *arguments):
     try:
         run(*arguments)
@@ -197,7 +192,6 @@ def main(rank, folder):
         "partial": {name: run_with_partial_gradients(name, share) for name in ("AdamW", "Lamb")},
         "fsdp1": run_fsdp1("AdamW", share),
         "fsdp1 with Lamb": error_of(run_fsdp1, "Lamb", share),
-        "native Adafactor": error_of(run_native_adafactor),
     }
     if rank == 0:
         torch.save(outcomes, folder / "outcomes.pt")

@@ -1,4 +1,4 @@
-"""Paddle's updates in float64 NumPy, with its defaults and slot names, and without polyopt.
+"""Paddle's updates as this project transcribed them: in float64, with its defaults and slot names.
 
 Each takes the state `s`, which it changes, and returns the new parameter.
 """
@@ -6,6 +6,8 @@ Each takes the state `s`, which it changes, and returns the new parameter.
 from collections import defaultdict
 
 import numpy as np
+
+from conformance.problem import keyed, stacked
 
 
 def sgd(s, p, g, t, lr):
@@ -102,15 +104,24 @@ def rprop(s, p, g, t, lr):
     return p - s["learning_rates"] * np.sign(s["prevs"])
 
 
-def transcribed(name, start, steps, rates, **options):
-    """Return the parameters after these steps, and their state under the state dict's keys."""
-    params, states = (
-        [each.astype(np.float64) for each in start],
-        [defaultdict(float) for _ in start],
-    )
+def _steps(name, start, steps, rates, **options):
+    params = [each.astype(np.float64) for each in start]
+    states = [defaultdict(float) for _ in start]
     for t, (grads, lr) in enumerate(zip(steps, rates, strict=True), 1):
         params = [
             globals()[name.lower()](s, p, g.astype(np.float64), t, lr, **options)
             for s, p, g in zip(states, params, grads, strict=True)
         ]
-    return params, {f"p{at}_{key}_0": s[key] for at, s in enumerate(states) for key in s}
+        yield params, states
+
+
+def transcribed(name, start, steps, rates, **options):
+    """Return the parameters after these steps."""
+    *_, (params, _) = _steps(name, start, steps, rates, **options)
+    return params
+
+
+def run(setting, problem):
+    rates = [setting.arguments["learning_rate"] * problem.factor(t) for t in range(problem.steps)]
+    steps = _steps(setting.native.dialect.name, problem.weights(), problem.gradients(), rates)
+    return stacked(keyed(*each) for each in steps)

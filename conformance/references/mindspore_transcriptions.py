@@ -1,15 +1,16 @@
-"""The updates of `mindspore.nn`, in float64 and without polyopt.
+"""The updates of `mindspore.nn`, as this project transcribed them in float64.
 
 Each takes the class's arguments `a`, the rate, the step, a weight, its gradient and its state `s`
 under the native keys. It changes `s` and returns the new weight.
 """
 
-import inspect
-from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
-from mindspore import nn
+
+from conformance.natives import defaults_by_name
+from conformance.natives.mindspore import arguments_of
+from conformance.problem import keyed, stacked
 
 
 def _average(s, key, value, beta, first=0.0):
@@ -150,26 +151,29 @@ UPDATES = {
 _DECOUPLED = ("AdamWeightDecay", "Lamb", "AdaFactor")
 
 
-def defaults(name):
-    """Read the native defaults. MindSpore's decorators hide the signature in a closure."""
-    function = getattr(nn, name).__init__
-    while "params" not in inspect.signature(function).parameters:
-        cells = [cell.cell_contents for cell in function.__closure__]
-        function = next(each for each in cells if inspect.isfunction(each))
-    return {key: each.default for key, each in inspect.signature(function).parameters.items()}
-
-
-def transcribe(name, arguments, weights, gradients, centralize=False):
-    """Return the weights and state after all steps, under the keys of parameters w0, w1, ..."""
-    a = SimpleNamespace(**{"loss_scale": 1.0} | defaults(name) | arguments)
-    weights, states = [each.astype(float) for each in weights], defaultdict(dict)
+def _steps(name, arguments, weights, gradients, centralize=False, restarts=False):
+    a = SimpleNamespace(**{"loss_scale": 1.0} | defaults_by_name(f"mindspore.{name}") | arguments)
+    start = [each.astype(float) for each in weights]
+    weights, states = list(start), [{} for _ in start]
     for t, grads in enumerate(gradients, 1):
         lr = a.learning_rate[t - 1] if isinstance(a.learning_rate, list) else a.learning_rate
-        for at, p in enumerate(weights):
+        for at, p in enumerate(start if restarts else weights):
             g = grads[at].astype(float) / a.loss_scale
             g = g if name in _DECOUPLED else g + a.weight_decay * p
             if centralize and g.ndim > 1 and g.shape[1] % 16 == 0:
                 g = g - g.mean(tuple(range(1, g.ndim)), keepdims=True)
             weights[at] = UPDATES[name](a, lr, t, p, g, states[at])
-    found = {f"w{at}": p for at, p in enumerate(weights)}
-    return found | {f"{k}w{at}": np.asarray(v) for at, s in states.items() for k, v in s.items()}
+        yield weights, states
+
+
+def transcribe(name, arguments, weights, gradients, centralize=False):
+    """Return the weights and state after all steps, under the keys of parameters w0, w1, ..."""
+    *_, (weights, states) = _steps(name, arguments, weights, gradients, centralize)
+    found = keyed([], [state | {"": p} for state, p in zip(states, weights, strict=True)])
+    return {f"{key}w{at}": np.asarray(value) for (key, at), value in found.items()}
+
+
+def run(setting, problem):
+    name, arguments = setting.native.dialect.name, arguments_of(setting, problem)
+    steps = _steps(name, arguments, problem.weights(), problem.gradients(), False, problem.restarts)
+    return stacked(keyed(*each) for each in steps)

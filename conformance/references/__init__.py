@@ -1,0 +1,1 @@
+"""References other than the native classes."""

@@ -1,0 +1,110 @@
+"""The rules that come from papers, as packages for PyTorch have them."""
+
+import contextlib
+from unittest import mock
+
+import lion_pytorch
+import pytorch_optimizer
+import schedulefree
+import torch
+
+import polyopt
+from conformance.natives.torch import follow
+from conformance.problem import Problem
+from polyopt.rule import options_of
+from problems import drift
+
+
+def _muon(params, ns_dtype, **options):
+    return torch.optim.Muon(params, **options)
+
+
+def _schedule_free(params, **options):
+    optimizer = schedulefree.AdamWScheduleFree(params, **options)
+    optimizer.train()
+    return optimizer
+
+
+def _ademamix(params, alpha_warmup, beta3_warmup, **options):
+    cls = pytorch_optimizer.AdEMAMix
+    optimizer = cls(params, **options, t_alpha_beta3=beta3_warmup, weight_decouple=True)
+    # The package has one length for both warm-ups.
+    optimizer.schedule_alpha = lambda _, step, alpha: cls.schedule_alpha(alpha_warmup, step, alpha)
+    return optimizer
+
+
+def _adan(params, no_prox, **options):
+    return pytorch_optimizer.Adan(params, weight_decouple=no_prox, **options)
+
+
+def _adabelief(params, decoupled_weight_decay, **options):
+    return pytorch_optimizer.AdaBelief(params, weight_decouple=decoupled_weight_decay, **options)
+
+
+# Each rule's constructor, and its state's keys in the package's state or group.
+_PACKAGES = {
+    "Lion": (lion_pytorch.Lion, {"gradient_average": "exp_avg"}),
+    "Muon": (_muon, {"gradient_average": "momentum_buffer"}),
+    "ScheduleFreeAdamW": (
+        _schedule_free,
+        {
+            "base_iterate": "z",
+            "second_moment": "exp_avg_sq",
+            "largest_rate": "lr_max",
+            "weight_sum": "weight_sum",
+        },
+    ),
+    "AdEMAMix": (
+        _ademamix,
+        {"fast_average": "exp_avg", "slow_average": "exp_avg_slow", "second_moment": "exp_avg_sq"},
+    ),
+    "Adan": (
+        _adan,
+        {
+            "gradient_average": "exp_avg",
+            "change_average": "exp_avg_diff",
+            "lookahead_moment": "exp_avg_sq",
+            "previous_gradient": "previous_grad",
+        },
+    ),
+    "AdaBelief": (_adabelief, {"gradient_average": "exp_avg", "gradient_spread": "exp_avg_var"}),
+    "LARS": (pytorch_optimizer.LARS, {"scaled_gradient_trace": "momentum_buffer"}),
+}
+
+
+def run(rule, problem):
+    build, keys = _PACKAGES[rule.name]
+
+    def states(optimizer):
+        (group,) = optimizer.param_groups
+        found = [group | optimizer.state[param] for param in group["params"]]
+        return [{ours: each[theirs] for ours, theirs in keys.items()} for each in found]
+
+    coarse = getattr(rule, "ns_dtype", None) == "bfloat16"
+    # Otherwise torch's Muon is kept in float64, since bfloat16 would hide a small mistake.
+    unrounded = mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    with contextlib.nullcontext() if coarse else unrounded:
+        dtype = "float32" if coarse else "float64"
+        found = follow(lambda params: build(params, **options_of(rule)), states, problem, dtype)
+    # Adan's package keeps the negative.
+    return {key: -x if key[0] == "previous_gradient" else x for key, x in found.items()}
+
+
+def check_eval_and_train(engine):
+    rule, problem = polyopt.ScheduleFreeAdamW(lr=0.02, weight_decay=0.1, warmup_steps=5), Problem()
+    start, params = problem.weights(), problem.weights()
+    tensors = list(map(torch.tensor, start))
+    ours = polyopt.Optimizer(params, rule, engine=engine)
+    theirs = _schedule_free(tensors, **options_of(rule))
+    for number, grads in enumerate(problem.gradients(), 1):
+        for tensor, grad in zip(tensors, grads, strict=True):
+            tensor.grad = torch.tensor(grad)
+        ours.step(grads)
+        theirs.step()
+        for switch in ("eval", "train") if number in (40, 100) else ():
+            before = params[0].copy()
+            getattr(ours, switch)()
+            getattr(theirs, switch)()
+            assert drift(params[:1], [before], start[:1]) > 0.01
+            for param, tensor, first in zip(params, tensors, start, strict=True):
+                assert drift([param], [tensor.numpy()], [first]) < 1e-11, (number, switch)

@@ -1,0 +1,90 @@
+"""Every rule against its references, on every backend, engine and type."""
+
+import pytest
+
+from conformance.cases import EXACT, FIRST, NAMED
+from conformance.measure import assert_mostly_alike, assert_within, gaps
+from conformance.problem import HALF_TYPES
+from conformance.report import covers
+from conformance.targets import ENGINES, Target, targets
+from polyopt.rules import BUILT_IN
+
+SOME_STEPS = 12
+
+
+def _is_routine(case, target):
+    """NumPy runs every case. Other backends repeat all only where they bring their own operations.
+
+    Their fused kernels are NumPy's, so there, and in other types, one case a rule is enough.
+    """
+    first = case is FIRST[case.rule.name]
+    if target.engine == "graph":
+        return first and target.dtype == "float32"
+    if target.backend == "numpy":
+        return first or target.dtype not in HALF_TYPES
+    thorough = "float32" if target.backend == "mindspore" else "float64"
+    return first or (target.engine != "fused" and target.dtype == (*case.only, thorough)[0])
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        everything = metafunc.config.option.exhaustive
+        rows = [
+            covers(
+                case,
+                target,
+                backend=target.backend,
+                subject=case.rule.name,
+                route=target.engine,
+                dtype=target.dtype,
+                id=f"{target}-{name}",
+            )
+            for target in targets(ENGINES)
+            for name, case in NAMED.items()
+            if target.dtype in (case.only or [target.dtype])
+            and (everything or _is_routine(case, target))
+        ]
+        metafunc.parametrize(("case", "target"), rows)
+
+
+def tolerance(case, target):
+    if target.dtype != "float64":
+        return 1e-5
+    # MindSpore's operations round Python numbers to float32, and Paddle's round exponents.
+    rounds = target.backend == "mindspore" and (
+        target.engine != "fused" or case.rule.name == "Muon"
+    )
+    rounds |= target[:2] == ("paddle", "eager") and case.rule.name == "FTRL"
+    return max(case.accuracy, 1e-6 if rounds else EXACT)
+
+
+def compare(lab, case, target, steps, device="cpu", rule=None):
+    """Return the largest gap over the first `steps`, or raise. `rule` replaces the case's."""
+    problem = case.problem
+    if target.dtype in HALF_TYPES:
+        problem = problem.but(grid=target.dtype, restarts=True, steps=min(steps, problem.steps))
+    if target.engine == "graph":
+        problem = problem.for_graphs(steps)
+    lab.need(target.backend)
+    expected = case.reference(lab, problem)
+    arguments = rule or case.rule, problem, case.norms, min(steps, problem.steps), target, device
+    found = lab.run(target.backend, "running:run_rule", *arguments, device=device)
+    if found is None:
+        pytest.skip("its driver has no graph step")
+    if case.coarse:
+        return assert_mostly_alike(gaps(found, expected, problem))
+    return assert_within(gaps(found, expected, problem), tolerance(case, target))
+
+
+def test_rule(case, target, lab, device, pytestconfig, record_property):
+    if reason := target.obstacle(device):
+        pytest.skip(reason)
+    if case.coarse and target.backend == "strict":
+        pytest.skip(Target("strict", "eager", "bfloat16").obstacle(device))
+    whole = target.backend == "numpy" and target.dtype not in HALF_TYPES
+    steps = case.problem.steps if whole or pytestconfig.option.exhaustive else SOME_STEPS
+    record_property("gap", compare(lab, case, target, steps, device))
+
+
+def test_the_table_has_every_rule():
+    assert FIRST.keys() == {cls.name for cls in BUILT_IN}
