@@ -23,6 +23,8 @@ from polyopt_torch.mirror import Mirror, Shown
 from polyopt_torch.shards import Shards
 from polyopt_torch.state_dicts import Arrival, ParamGroup, check_no_strays, check_outline, pack
 
+_gradient = operator.attrgetter("param.grad")
+
 
 def plain(value: Any) -> Any:
     """Return a group's value without tensors, and with tuples for lists."""
@@ -222,9 +224,10 @@ class Fused(Controls, torch.optim.Optimizer):
                 )
         work = []
         for batch in batches:
-            grads = [slot.param.grad for slot in batch.slots]
+            grads = list(map(_gradient, batch.slots))
             # The backward pass of sgn, for one, gives zeros that have no memory.
-            grads = [g.clone() if g is not None and g._is_zerotensor() else g for g in grads]
+            if any(map(torch.Tensor._is_zerotensor, [g for g in grads if g is not None])):
+                grads = [g.clone() if g is not None and g._is_zerotensor() else g for g in grads]
             self._check_gradients(grads)
             if self._unusual:
                 for at, slot in enumerate(batch.slots):

@@ -3,7 +3,7 @@
 Each derives from its namesake, whose signature, defaults and checks it keeps.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -56,13 +56,20 @@ class DropIn(Fused):
         vars(self).pop("_step_supports_amp_scaling", None)
         self._take_edits()
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. A closure is called first, with gradients enabled, for its result."""
+        if not self.defaults.get("differentiable"):
+            return super().step(closure)
+        # Autograd can record only torch's own operations. Our `step` has run the hooks already.
+        native = getattr(torch.optim, self._dialect.name).step
+        return (native.__wrapped__ if hasattr(native, "hooked") else native)(self, closure)
+
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
-        for flag in ("differentiable", "capturable"):
-            if group.get(flag):
-                raise ValueError(
-                    f"{flag}=True cannot be honoured: polyopt's step is neither recorded by "
-                    f"autograd nor safe to capture. Use torch.optim.{self._dialect.name} for that."
-                )
+        if group.get("capturable") and not all(param.is_cpu for param in group["params"]):
+            raise ValueError(
+                "capturable=True cannot be honoured on an accelerator: replays of a captured step "
+                f"would repeat its count and rate. Use torch.optim.{self._dialect.name} for that."
+            )
         return group_arguments(self._dialect, group)
 
     def _rule_from(self, settings: Mapping[str, Any]) -> Rule:

@@ -19,7 +19,7 @@ from polyopt.dialects.codec import Field, ParameterState, decode, number
 from polyopt.dialects.dialect import Dialect
 from polyopt.dialects.entries import Count, Scalar
 from polyopt.dialects.torch import DIALECTS, STEP
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
 from polyopt.optimizer import Stepper
 from polyopt.rule import Rule
 from polyopt.slot import Slot
@@ -46,6 +46,11 @@ class Shown(NamedTuple):
     rule: Rule
     dialect: Dialect | None
 
+    @property
+    def can_train(self) -> bool:
+        """Adagrad's constructor makes state even for the integers of a quantized model."""
+        return BACKEND.spec(self.slot.param).dtype in FLOAT_SIZES
+
     def layout(self) -> NativeLayout:
         return native_layout(BACKEND, self.slot, self.rule, self.dialect, STEP)
 
@@ -60,7 +65,7 @@ class Shown(NamedTuple):
         convert: Callable[[Any], NumpyArray] = _values,
     ) -> ParameterState | None:
         """Check one parameter's entries, and return its state if it has any."""
-        if not entry and not (known and known.step):
+        if not (self.can_train and (entry or (known and known.step))):
             return None  # It may be frozen, and of a type or shape that the rule would refuse.
         layout = self.layout()
         saved = {
@@ -124,8 +129,12 @@ def native_entries(shown: Shown) -> tuple[dict[str, Any], list[Field]]:
 
 
 def _contents(state: Mapping[Any, Any]) -> list[Any]:
-    entries = [entry for entry in state.values() if isinstance(entry, dict)]
+    entries = filter(dict.__instancecheck__, state.values())
     return [*state, *itertools.chain.from_iterable(map(dict.values, entries))]
+
+
+def _addresses(views: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, views))
 
 
 class Mirror:
@@ -139,6 +148,8 @@ class Mirror:
         # All step counts and scalars are views of one buffer, which one assignment updates.
         self._numbers = np.empty(0)
         self._expected = np.empty(0)
+        self._views: tuple[torch.Tensor, ...] = ()
+        self._addresses: list[int] = []
         self._counted: list[Slot] = []
         self._scalars: list[tuple[Slot, int]] = []
         self._integers: list[tuple[Slot, str]] = []
@@ -150,6 +161,7 @@ class Mirror:
             len(contents) == len(self._contents)
             and all(map(operator.is_, contents, self._contents))
             and self._numbers.tobytes() == self._expected.tobytes()
+            and _addresses(self._views) == self._addresses  # Assigning to `data` moves a view.
         )
 
     def is_stale(self) -> bool:
@@ -197,8 +209,10 @@ class Mirror:
         places = counts + [place for place, _ in scalars]
         with torch.inference_mode(False):
             buffer = torch.empty(len(places), dtype=_number_dtype(), device="cpu")
-            for (slot, key), view in zip(places, buffer.unbind(), strict=True):
-                state[slot.param][key] = view
+            self._views = buffer.unbind()
+        for (slot, key), view in zip(places, self._views, strict=True):
+            state[slot.param][key] = view
+        self._addresses = _addresses(self._views)
         self._numbers, self._terms = buffer.numpy(), terms
         self._counted = [slot for slot, _ in counts]
         self._scalars = [(slot, position) for (slot, _), position in scalars]

@@ -162,14 +162,13 @@ class _TorchRun(Run):
         for batch in self.batches:
             on_device = self._group(batch).get("fused") or self._group(batch).get("capturable")
             for slot in batch.slots:
+                shown = Shown(slot, batch.rule, self._dialect)
+                if not shown.can_train:
+                    continue
                 optimizer.state.pop(slot.param, None)
                 if not slot.started and isinstance(optimizer, torch.optim.Adagrad):
                     self.stepper.prepare_state(slot, batch.rule)  # It makes state only once.
-                entries = (
-                    native_entries(Shown(slot, batch.rule, self._dialect))[0]
-                    if slot.started
-                    else {}
-                )
+                entries = native_entries(shown)[0] if slot.started else {}
                 if entries:
                     optimizer.state[slot.param] = {
                         key: value.to(slot.param.device) if on_device else value

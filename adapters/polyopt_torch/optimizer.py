@@ -1,28 +1,27 @@
 """Any rule as a PyTorch optimizer."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
+from polyopt.adapter.group_keys import own_keys
 from polyopt.adapter.record import KEY, Record, recorded_rule, write_record
 from polyopt.dialects.dialect import Dialect, native_for
 from polyopt.dialects.torch import DIALECTS, IMPLEMENTATION_FLAGS
 from polyopt.engines.dispatch import Engine
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Stepper, group_rule, is_lazy
-from polyopt.rule import Rule, check_names, options_of, with_options
+from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused, plain
+from polyopt_torch.origins import Origins
 from polyopt_torch.state_dicts import ParamGroup, check_native_group
 
 # ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
 torch.serialization.add_safe_globals(list(BUILT_IN))
-
-_OPTION_LIKE = {"learning_rate", "beta2", "epsilon"}.union(*(options_of(cls()) for cls in BUILT_IN))
 
 
 def assign_settings(group: ParamGroup, values: Mapping[str, Any]) -> None:
@@ -58,7 +57,12 @@ class Optimizer(Fused):
     ) -> None:
         self._attach(Stepper(BACKEND, engine, threads))
         self._stepper.master_weights = master_weights
+        self._origins = Origins()
         super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._origins = Origins(self.param_groups)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -74,9 +78,7 @@ class Optimizer(Fused):
         options = (
             options_of(rule) if own else {name: self.defaults[name] for name in options_of(rule)}
         )
-        for name in param_group.keys() - options.keys():
-            if name in _OPTION_LIKE or difflib.get_close_matches(str(name), options, cutoff=0.85):
-                check_names(type(rule), [name])
+        own_keys(rule, param_group)
         group = options | {"rule": rule} | param_group
         self._rule_from(self._settings(group))
         is_lazy(group)
@@ -84,6 +86,11 @@ class Optimizer(Fused):
         super().add_param_group(group)
         for name in inherited:
             del group[name]
+        self._origins.add(group, param_group)
+
+    def _declared_rules(self) -> list[Rule]:
+        self._origins.follow(self.param_groups)
+        return super()._declared_rules()
 
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
         return {name: plain(group[name]) for name in (*options_of(group["rule"]), "rule")}

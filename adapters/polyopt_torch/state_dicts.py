@@ -19,7 +19,6 @@ from polyopt_torch.backend import BACKEND
 from polyopt_torch.mirror import Shown
 
 ParamGroup = dict[str, Any]
-_ALL_ARGUMENTS = {name for dialect in DIALECTS.values() for name in dialect.arguments}
 
 
 def _unshared(entry: Any) -> Any:
@@ -74,8 +73,15 @@ def check_outline(state_dict: Mapping[str, Any], groups: list[ParamGroup]) -> No
 
 def check_native_group(saved: ParamGroup, dialect: Dialect, number: int) -> None:
     """Raise unless a saved group has the settings of `dialect`, and of no other class."""
-    missing = dialect.arguments.keys() - saved.keys() - LATE_ARGUMENTS
-    foreign = (saved.keys() & _ALL_ARGUMENTS) - dialect.arguments.keys()
+    needed = dialect.arguments.keys() - LATE_ARGUMENTS
+    missing = needed - saved.keys()
+    # Wrappers such as SAM keep keys of their own in a group, so only a whole set tells of a class.
+    foreign = {
+        name
+        for other in DIALECTS.values()
+        if missing or needed <= other.arguments.keys() <= {*saved, *LATE_ARGUMENTS}
+        for name in (other.arguments.keys() & saved.keys()) - dialect.arguments.keys()
+    }
     if missing or foreign:
         raise CheckpointError(
             f"Saved group {number} is not one of {dialect.name}: it lacks "
@@ -106,7 +112,7 @@ class Arrival:
                 f"{type(entry).__name__}. Check how the state dict was edited."
             )
         checked = shown.check(entry, known)
-        filled = any(each is not None for each in entry.values())
+        filled = shown.can_train and any(each is not None for each in entry.values())
         if checked is None and filled and shown.layout().fields:
             raise CheckpointError(
                 f"The saved state of parameter {name!r} has the entries {listing(entry)}, which "
@@ -115,7 +121,9 @@ class Arrival:
         check_master(stepper, shown.slot, checked.master if checked else None)
         self.shown, self._entry, self._checked = shown, entry, checked
         self._others = {
-            key: value for key, value in entry.items() if not shown.is_ours(key, shown.layout())
+            key: value
+            for key, value in entry.items()
+            if not (shown.can_train and shown.is_ours(key, shown.layout()))
         }
         self._follows_param = stepper.state_follows_param
 
