@@ -4,7 +4,7 @@ import abc
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
@@ -14,6 +14,7 @@ from polyopt.optimizer import Batch
 from polyopt.rule import Array, Rule, with_options
 from polyopt.slot import Slot
 
+T = TypeVar("T")
 Clips = list[tuple[Any, list[Slot]]]
 
 
@@ -40,6 +41,10 @@ def penalties(regularizer: Any, owner: str) -> tuple[float, float | None]:
     return (regularizer._coeff, 0.0) if type(regularizer) is L1Decay else (0.0, regularizer._coeff)
 
 
+def renumbered(values: Mapping[int, T], moves: Mapping[int, int]) -> dict[int, T]:
+    return {moves[number]: value for number, value in values.items() if number in moves}
+
+
 def attributes(params: Iterable[Array]) -> list[tuple[float, bool, Any]]:
     """Return each parameter's ParamAttr: its multiplier, `need_clip` and regularizer."""
     return [
@@ -59,6 +64,7 @@ class Groups(abc.ABC):
         self.optimizer = optimizer
         self.slots: list[list[Slot]] = []
         self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
+        self._order: list[dict[str, Any]] = []
         self._identities: list[list[int]] = []
         self._attributes: object = None
         self._parts: dict[Part, list[Slot]] = {}
@@ -86,6 +92,14 @@ class Groups(abc.ABC):
     @abc.abstractmethod
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         """Make `rule` return these, or raise and keep none."""
+
+    @abc.abstractmethod
+    def _renumber(self, moves: Mapping[int, int]) -> None:
+        """Carry what is kept for each group to its new number, and forget those that have none."""
+
+    @abc.abstractmethod
+    def _take_edits(self) -> object:
+        """Take over edits to the groups. Return whatever `_part` reads of them."""
 
     @property
     def grouped(self) -> bool:
@@ -126,11 +140,28 @@ class Groups(abc.ABC):
             self._admit(number, group)
         self.slots, self._identities, self._attributes = slots, identities, None
 
+    def _follow_order(self) -> None:
+        """Follow groups that were removed, replaced or reordered."""
+        order = list(self.dictionaries)
+        # A copy of a group shares its list of parameters.
+        numbers = {id(group["params"]): number for number, group in enumerate(order)}
+        keys = [id(group["params"]) for group in self._order]
+        moves = {at: numbers[key] for at, key in enumerate(keys) if key in numbers}
+        if self._order and not self.grouped:
+            moves = {0: 0}
+        if list(moves.values()) != list(range(len(self._order))):
+            self.own_rates, self._identities = renumbered(self.own_rates, moves), []
+            self._renumber(moves)
+        self._order = order
+
     def parts(self) -> dict[Part, list[Slot]]:
+        self._follow_order()
         members = [group["params"] for group in self.dictionaries]
         self._follow(members)
-        multipliers = list(map(self.multiplier, range(len(members))))
-        found = attributes(itertools.chain(*members)), multipliers, self.optimizer.regularization
+        own = attributes(itertools.chain(*members))
+        coefficients = [getattr(each, "_coeff", each) for _, _, each in own if each is not None]
+        multipliers = [group.get("learning_rate") for group in self.dictionaries]
+        found = own, coefficients, multipliers, self._take_edits()
         if found != self._attributes:
             parts = defaultdict(list)
             for number, slots in enumerate(self.slots):

@@ -15,7 +15,7 @@ from polyopt.rule import Array, Rule, with_options
 from polyopt.slot import Slot
 from polyopt.treatment import Treatment
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.groups import Groups, Part, attributes, penalties
+from polyopt_paddle.groups import Groups, Part, attributes, penalties, renumbered
 
 # These keep float32 state for half-precision parameters, even without master weights.
 _WIDENING = ("Adam", "AdamW", "Adamax", "Lamb", "NAdam", "RAdam")
@@ -80,6 +80,12 @@ class NativeGroups(Groups):
 
     def dialect(self, rules: Iterable[Rule]) -> Dialect:
         return self._dialect
+
+    def _renumber(self, moves: Mapping[int, int]) -> None:
+        self._changed = defaultdict(dict, renumbered(self._changed, moves))
+
+    def _take_edits(self) -> object:
+        return list(map(self._inherited, range(len(self.slots)))) if self._regularizes else None
 
     def _admit(self, number: int, slots: list[Slot]) -> None:
         read = _READ_IN_EVERY_GROUP | self.optimizer._default_dict.keys()

@@ -52,9 +52,10 @@ class Optimizer(Fused):
 
     `learning_rate`, a number or a scheduler, takes the place of the rule's `lr`. A group may
     override any option or carry a "rule" of its own; its "lr" is a constant rate, and its
-    "learning_rate" a multiplier. A rule that depends on a matrix's orientation needs `model`, or
-    each group's "transposed" (a boolean, or a list of them), to tell which weights are stored as
-    (in, out). In a static graph `parameters` may be None, for all of the program's.
+    "learning_rate" a multiplier. Keys that are no option, such as "name", are kept for your own
+    use. A rule that depends on a matrix's orientation needs `model`, or each group's "transposed"
+    (a boolean, or a list of them), to tell which weights are stored as (in, out). In a static graph
+    `parameters` may be None, for all of the program's.
 
     The state dict has the keys of the native class with the same mathematics, if there is one.
     Its entry "polyopt" records the rules, as JSON text in a uint8 tensor.

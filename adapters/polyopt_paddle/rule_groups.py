@@ -5,19 +5,31 @@ from typing import Any
 
 import paddle
 
+from polyopt.adapter.group_keys import own_keys
 from polyopt.compiler.traits import traits
 from polyopt.dialects.dialect import Dialect, native_for
 from polyopt.dialects.paddle import DIALECTS
+from polyopt.errors import listing
 from polyopt.optimizer import Batch, group_rule, is_lazy
-from polyopt.rule import Array, Rule, with_options
+from polyopt.rule import Array, Rule, options_of, with_options
 from polyopt.rules import has_coupled_decay
 from polyopt.slot import Slot
 from polyopt.treatment import Treatment
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties
+from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered
 from polyopt_paddle.layers import model_tensors
 
-_RESERVED = ("learning_rate", "grad_clip", "transposed")
+_RESERVED = ("params", "rule", "sparse", "learning_rate", "grad_clip", "transposed")
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _options(rule: Rule, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the rule's options among a group's settings. Keys such as "name" are the user's."""
+    others = {*_RESERVED, *own_keys(rule, [key for key in settings if key not in _RESERVED])}
+    return {key: value for key, value in settings.items() if key not in others}
 
 
 def _identity(param: Array) -> object:
@@ -26,12 +38,13 @@ def _identity(param: Array) -> object:
 
 
 class RuleGroups(Groups):
-    """Each group's dictionary is turned into a rule once, when the group is added."""
+    """A group's dictionary is turned into a rule when it is added. Edits then change that rule."""
 
     def __init__(self, optimizer: Any, default: Rule, model: Any) -> None:
         super().__init__(optimizer)
         self._default = default
         self._rules: dict[int, Rule] = {}
+        self._seen: dict[int, dict[str, Any]] = {}
         self._model = model
         self._treatments: dict[int, Treatment] = {}
         self._scopes: Clips = []
@@ -53,14 +66,43 @@ class RuleGroups(Groups):
 
     def _admit(self, number: int, slots: list[Slot]) -> None:
         group = self.dictionaries[number]
-        rule = self._rules.get(number) or group_rule(self._default, group, _RESERVED)
+        rule = self._rules.get(number)
+        if rule is None:
+            rule = group_rule(self._default, {"rule": group.get("rule", self._default)})
+            rule = with_options(rule, _options(rule, group))
         is_lazy(group)
         self._check_rates(number, group)
         self._orient(number, rule, slots)
         if number not in self._rules:
-            self._rules[number] = rule
+            self._rules[number], self._seen[number] = rule, _settings(group)
             if "learning_rate" not in group and {"lr", "rule"} & group.keys():
                 self.own_rates[number] = rule.lr
+
+    def _renumber(self, moves: Mapping[int, int]) -> None:
+        self._rules, self._seen = renumbered(self._rules, moves), renumbered(self._seen, moves)
+        self._treatments = renumbered(self._treatments, moves)
+
+    def _take_edits(self) -> None:
+        for number, group in enumerate(self.dictionaries):
+            now, seen = _settings(group), self._seen[number]
+            edits = {k: v for k, v in now.items() if k not in seen or v is not seen[k]}
+            if not edits and len(now) == len(seen):
+                continue
+            rule, removed = self._rules[number], seen.keys() - now.keys()
+            fixed = (edits.keys() | removed) & {"rule", "transposed"}
+            if refused := fixed | (removed & options_of(rule).keys()):
+                raise ValueError(
+                    f"Group {number} cannot have its {listing(sorted(refused))} replaced or "
+                    "removed. Put that back and assign new values to options, or build a new "
+                    "optimizer."
+                )
+            self._check_rates(number, group)
+            self._keep({number: with_options(rule, _options(rule, edits))}, ())
+            if "lr" in edits:
+                self.own_rates[number] = self._rules[number].lr
+            elif "learning_rate" in edits.keys() - seen.keys():
+                self.own_rates.pop(number, None)
+            self._seen[number] = now
 
     def _check_rates(self, number: int, group: Mapping[str, Any]) -> None:
         rates = {"lr", "learning_rate"} & group.keys()
@@ -121,3 +163,6 @@ class RuleGroups(Groups):
             if not any(slot.started for slot in self.slots[number]):
                 self._orient(number, rule, self.slots[number])
         self._rules |= changes
+        for number, rule in changes.items():
+            for name in self._seen[number].keys() & names:
+                self.dictionaries[number][name] = self._seen[number][name] = getattr(rule, name)
