@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from mindspore import Parameter, Tensor, nn
 from mindspore._c_expression import MixedPrecisionType
 from mindspore.nn.cell import _IncompatibleKeys
@@ -45,6 +46,22 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
     def _attach(self, binding: Binding) -> None:
         # Through `__dict__`, so that the cell takes neither for a part of its own.
         self.__dict__.update(_stepper=binding.stepper, _routes=Routes(binding))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse to replace what was read when the optimizer was built: no step would notice."""
+        routes = vars(self).get("_routes")
+        if routes is not None and hasattr(self, name):
+            old = getattr(self, name)
+            held = set(map(id, old if isinstance(old, tuple) else [old]))
+            state = map(id, routes.binding.parameters.values())
+            read = name in routes.groups.attributes_read() or not held.isdisjoint(state)
+            if read and not _is_harmless(old, value):
+                raise ValueError(
+                    f"The optimizer read {name!r} when it was built, and would not follow this "
+                    "change. Change an option with set(...) and a parameter with ops.assign, or "
+                    "build a new optimizer. In place of nn.LARS, use the rule polyopt.LARS."
+                )
+        super().__setattr__(name, value)
 
     def add_flags(self, **flags: Any) -> Any:
         """Stay out of `to_float` on an enclosing cell, which would round the state."""
@@ -99,6 +116,24 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
             )
         self._routes.load(list(values.values()))
         return _IncompatibleKeys(missing, unexpected)
+
+
+def _is_harmless(old: Any, new: Any) -> bool:
+    """Whether an assignment changes nothing, or writes into the parameter that is there."""
+    if old is new:
+        return True
+    if isinstance(old, Parameter):
+        return not isinstance(new, Parameter | nn.Cell)
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        return len(old) == len(new) and all(
+            one is other or (not isinstance(one, Parameter) and _is_harmless(one, other))
+            for one, other in zip(old, new, strict=True)
+        )
+    numeric = int | float | Tensor
+    if isinstance(new, Parameter) or not (isinstance(old, numeric) and isinstance(new, numeric)):
+        return False
+    before, after = (as_numpy(BACKEND, each, Tensor).astype(np.float32) for each in (old, new))
+    return np.array_equal(before.ravel(), after.ravel())
 
 
 def _fitted(key: str, value: Any, target: Parameter) -> Any:

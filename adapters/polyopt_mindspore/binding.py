@@ -15,7 +15,7 @@ from polyopt.adapter.record import KEY, write_record
 from polyopt.adapter.storage import NativeLayout, native_layout
 from polyopt.dialects.codec import Field, number
 from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Scalar, Stored
+from polyopt.dialects.entries import Count, Power, Scalar, Stored
 from polyopt.dialects.mindspore import STEP
 from polyopt.dtypes import working_dtype
 from polyopt.errors import listing
@@ -163,6 +163,18 @@ class Binding:
                     self._written[index] = value
         if self.record is not None:
             self._publish_record(self.record, batches)
+
+    def shows_no_progress(self) -> bool:
+        """Whether there are numbers that each step changes, and all are as they were written."""
+        moving = [
+            (BACKEND.borrow(each.parameter), written)
+            for each, written in zip(self.numbers, self._written, strict=True)
+            if isinstance(each.field.entry, Count | Power | Scalar)
+        ]
+        return bool(moving) and all(
+            written is not None and (value == value.dtype.type(written)).all()
+            for value, written in moving
+        )
 
     def forget_written(self) -> None:
         """Call this when someone else may have written the numbers."""

@@ -68,6 +68,10 @@ class Groups(abc.ABC):
         """Make the groups follow these rules, the rate aside, or raise and keep none."""
         raise NotImplementedError
 
+    def attributes_read(self) -> set[str]:
+        """Name the optimizer's attributes that are not read again at each step."""
+        return {"learning_rate", "weight_decay", "reciprocal_scale", "grad_centralization_flags"}
+
     def changing(self, part: Part, batch: Batch) -> dict[str, Setting]:
         """Return the options that a graph must read from a parameter or a schedule."""
         return {"lr": self.rate_of(part)}

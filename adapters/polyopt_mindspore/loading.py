@@ -29,11 +29,7 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     """
     groups, parameters = binding.groups, binding.parameters
     counted = binding.global_step is not None and (not loaded or STEP.key in loaded)
-    position = int(BACKEND.borrow(binding.global_step).item()) if counted else None
-    if position is not None and position < 0:
-        raise CheckpointError(
-            f"{STEP.key!r} must be a count of steps, but is {position}. Use an earlier checkpoint."
-        )
+    position = _position(binding) if counted else None
     record = None
     if binding.record is not None and (not loaded or KEY in loaded):
         record = read_record(BACKEND.borrow(binding.record).tobytes())
@@ -75,8 +71,18 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     if loaded:
         groups.replace_own_rates(own_rates)
     for slot, state in states.items():
-        slot.step, slot.started = state.step, state.step > 0
+        # Winding `global_step` back to restart a schedule does not discard the state.
+        slot.step, slot.started = state.step, state.step > 0 or (slot.started and not loaded)
         slot.scalars = tuple(state.scalars.items())
+
+
+def _position(binding: Binding) -> int:
+    position = int(BACKEND.borrow(binding.global_step).item())
+    if position < 0:
+        raise CheckpointError(
+            f"{STEP.key!r} must be a count of steps, but is {position}. Use an earlier checkpoint."
+        )
+    return position
 
 
 def _value(parameter: Parameter) -> NumpyArray:
@@ -101,6 +107,7 @@ class Watch:
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
+        self.graphs_step = False  # whether a graph may advance `global_step`
         self._remember()
 
     def _remember(self) -> None:
@@ -141,7 +148,11 @@ class Watch:
             read(binding, () if surgery else loaded)
             self.settle()
         elif self._read_counters() != self._counts:
-            read(binding)
+            if binding.groups.skips and not self.graphs_step and binding.shows_no_progress():
+                # Only the schedule was moved. Bias correction goes on from the steps taken.
+                binding.groups.position = _position(binding)
+            else:
+                read(binding)
             binding.forget_written()
             self.publish(binding.groups.batches())
         else:

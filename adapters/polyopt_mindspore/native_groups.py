@@ -63,6 +63,10 @@ class NativeGroups(Groups):
             decay = float(f"{_plain(decay) / optimizer.loss_scale:.15g}")
         return Part(number, self._rate_at(index), decay, self._centralize_at(index), filtered)
 
+    def attributes_read(self) -> set[str]:
+        filters = ("decay_flags", "exec_weight_decay") if self.optimizer.exec_weight_decay else ()
+        return {*super().attributes_read(), *self._arguments, *filters}
+
     def ignored_natively(self) -> Iterator[str]:
         """Name the settings that a drop-in honours, but the native class passes over."""
         name, given = self._dialect.name, self.given

@@ -51,6 +51,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
 
     def _keep_graph(self, graph: GraphStep | None, compiled: bool) -> None:
         self.__dict__.update(_graph=graph, _in_compiled_graph=compiled)
+        self.watch.graphs_step |= graph is not None
 
     def __call__(self, gradients: Sequence[Array]) -> bool:
         grads = self._checked(gradients)
