@@ -35,7 +35,7 @@ class Origins:
     def _add_stranger(self, group: ParamGroup) -> None:
         """A copy that took a group's place still has the options of that group's rule."""
         rules = {id(each.group["params"]): each.rule for each in self._origins.values()}
-        rule = rules.get(id(group["params"]), group["rule"])
+        rule = rules.get(id(group["params"])) or group["rule"]
         self._origins[id(group)] = _Origin(group, rule, {}, {})
 
     def follow(self, groups: Iterable[ParamGroup]) -> None:
