@@ -70,7 +70,7 @@ ModelKey = Annotated[str | None, _hint("--model-key", "KEY", "Which of several m
 OptimizerKey = Annotated[
     str | None, _hint("--optimizer-key", "KEY", "Which of several optimizers to take.")
 ]
-WeightsOnly = Annotated[bool, _hint("--weights-only", None, "Leave the optimizer behind.")]
+DropOptimizer = Annotated[bool, _hint("--drop-optimizer", None, "Leave the optimizer behind.")]
 MixedSteps = Annotated[
     bool, _hint("--mixed-steps", None, "Accept weights and state from different steps.")
 ]

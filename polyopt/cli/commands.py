@@ -71,7 +71,7 @@ def inspect(
     frozen: given.Frozen = None,
     model_key: given.ModelKey = None,
     optimizer_key: given.OptimizerKey = None,
-    weights_only: given.WeightsOnly = False,
+    drop_optimizer: given.DropOptimizer = False,
     mixed_steps: given.MixedSteps = False,
 ) -> None:
     """Say what checkpoint files hold, and what a conversion would still need to know."""
@@ -135,7 +135,7 @@ def convert(
     frozen: given.Frozen = None,
     model_key: given.ModelKey = None,
     optimizer_key: given.OptimizerKey = None,
-    weights_only: given.WeightsOnly = False,
+    drop_optimizer: given.DropOptimizer = False,
     mixed_steps: given.MixedSteps = False,
 ) -> None:
     """Write a run as another framework's own files, and print the code that resumes it."""

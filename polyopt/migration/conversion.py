@@ -53,7 +53,7 @@ def _check_surroundings(
 
 def _template(path: Path, framework: str, layers: Mapping[str, str]) -> list[Weight]:
     with reading([path]), describing([path]) as describe:
-        parts = gather([path], {"weights_only": True}, Findings(), framework)
+        parts = gather([path], {"drop_optimizer": True}, Findings(), framework)
         if parts.framework != framework:
             raise CheckpointError(
                 f"--template must hold the weights of the {framework} model, but {str(path)!r} is "

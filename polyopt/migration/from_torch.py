@@ -277,7 +277,7 @@ def read_optimizer(
     everyone, entries = _saved_parts(tree)
     saved = [group for group in everyone if group["params"]]
     if not saved:
-        raise CheckpointError("The optimizer has no parameters. Pass --weights-only.")
+        raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
     if "members" in hints:
         renumbered = {
             n: sum(bool(g["params"]) for g in everyone[:n])

@@ -261,7 +261,7 @@ def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: s
     ]
     model = _choose(models, hints.get("model_key"), "models", "--model-key")
     optimizer = None
-    if not hints.get("weights_only"):
+    if not hints.get("drop_optimizer"):
         optimizer = _choose(optimizers, hints.get("optimizer_key"), "optimizers", "--optimizer-key")
     if unused := [str(x) for x in models + optimizers if x is not model and x is not optimizer]:
         findings.dropped.append(f"Other tensors in the files: {listing(unused, 9)}.")

@@ -27,12 +27,12 @@ class Hints(TypedDict, total=False):
     frozen: str  # the pattern of tensors that the optimizer does not hold
     model_key: str  # where a dictionary has the weights, as "ema" or "nets.generator"
     optimizer_key: str
-    weights_only: bool  # leave the optimizer behind
+    drop_optimizer: bool  # leave the optimizer behind
     mixed_steps: bool  # accept weights and state from different steps
     rules: Iterable[type[Rule]]  # classes of your own rules
 
 
-_OF_THE_MODEL = {"layer", "model_key", "weights_only", "rules"}
+_OF_THE_MODEL = {"layer", "model_key", "drop_optimizer", "rules"}
 _MEANINGLESS = {
     "torch": {"group"},  # Its files have their own, and --members says who is in them.
     "paddle": {"order", "members"},
@@ -45,8 +45,8 @@ def check_apply(hints: Hints, framework: str) -> None:
     if type(step := hints.get("step", 0)) is not int or not 0 <= step < 2**31:
         raise CheckpointError(f"--step takes a count of steps, not {step!r}.")
     idle, where = hints.keys() & _MEANINGLESS[framework], f"for files of {framework}"
-    if not idle and hints.get("weights_only"):
-        idle, where = hints.keys() - _OF_THE_MODEL, "beside --weights-only"
+    if not idle and hints.get("drop_optimizer"):
+        idle, where = hints.keys() - _OF_THE_MODEL, "beside --drop-optimizer"
     if not idle and "names" in hints:
         idle, where = hints.keys() & {"order", "members"}, "beside --names"
         if isinstance(hints["names"], Mapping) != (framework == "paddle"):

@@ -21,7 +21,7 @@ _UNCHECKED = [
 
 
 def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]]:
-    """`names` and `turned` place a tensor in torch's terms; `transposed` compares the two files."""
+    """`transposed` compares the two files. The `neutral` fields make a tensor from torch's form."""
     rows = []
     for each in placed:
         sources = [origin.weights[name] for name in each.sources if name in origin.weights]
@@ -36,9 +36,9 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]
                 "layer": each.target.layer,
                 "source_layer": sources[0].layer if sources else None,
                 "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
-                "names": each.sources,
-                "part": each.part,
-                "turned": each.transposed,
+                "neutral_names": each.sources,
+                "neutral_part": each.part,
+                "neutral_transposed": each.transposed,
             }
         )
     return rows

@@ -267,7 +267,7 @@ def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
     in_out = {row["destination"] for row in rows if row.get("source_layer") == "in-out"}
     return Earlier(
         report["source"]["framework"],
-        {name for row in rows for name in row["names"] if "_proj_" in name},
+        {name for row in rows for name in row["neutral_names"] if "_proj_" in name},
         {each.names[0] for each in weights if each.keys[0] in in_out},
         re.fullmatch(r"torch\.\w+", report["source"]["optimizer"] or "") is not None,
     )
@@ -290,12 +290,12 @@ def _open_native(origin: Origin, describe: Describe) -> Loaded:
     if parts.optimizer is None and parts.framework == "paddle" and stated == "paddle.SGD":
         parts.optimizer = {}
         findings.assumed.append("The run had no schedule: Paddle's SGD then saves no file.")
-    if hints.get("weights_only"):
+    if hints.get("drop_optimizer"):
         findings.dropped.append("The optimizer, as asked.")
     elif parts.optimizer is None:
         raise CheckpointError(
             f"{listing(map(str, parts.files))} holds no optimizer state. Pass the optimizer's file "
-            "too, or --weights-only to go without."
+            "too, or --drop-optimizer to go without."
         )
     else:
         origin.outline = _read_optimizer(parts, weights, hints, findings)

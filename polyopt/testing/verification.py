@@ -73,9 +73,14 @@ def _untrained_rows(
 def _target_cuts(report: Mapping[str, Any], source: Loaded) -> dict[str, Cut]:
     """polyopt's own file has no rows, since it stores each tensor as it is."""
     return {
-        row["destination"]: Cut(row["names"], row["part"], row["turned"], tuple(row["shape"]))
+        row["destination"]: Cut(
+            row["neutral_names"],
+            row["neutral_part"],
+            row["neutral_transposed"],
+            tuple(row["shape"]),
+        )
         for row in report["tensors"]
-        if row["names"]
+        if row["neutral_names"]
     } or {name: Cut([name], (0, 1), False, x.shape) for name, x in source.weights.items()}
 
 

@@ -111,7 +111,9 @@ def test_projections_of_unknown_layout_are_not_joined(tmp_path):
     torch.save(nn.MultiheadAttention(4, 1, bias=False).state_dict(), tmp_path / "fresh.pt")
 
     def convert(pattern):
-        run = polyopt.load(tmp_path / "run.pdparams", weights_only=True, layer={pattern: "linear"})
+        run = polyopt.load(
+            tmp_path / "run.pdparams", drop_optimizer=True, layer={pattern: "linear"}
+        )
         polyopt.convert(run, "torch", tmp_path / "out", template=tmp_path / "fresh.pt")
 
     with pytest.raises(CheckpointError, match=r"q_proj.weight.*--layer"):
@@ -203,7 +205,7 @@ def test_verify_looks_at_buffers_too(tmp_path):
 def test_a_loss_beside_the_model_is_no_second_model(tmp_path):
     model = nn.Linear(4, 6)
     torch.save({"model": model.state_dict(), "loss": torch.ones(())}, tmp_path / "run.pt")
-    assert list(polyopt.load(tmp_path, weights_only=True).weights) == ["weight", "bias"]
+    assert list(polyopt.load(tmp_path, drop_optimizer=True).weights) == ["weight", "bias"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -219,7 +221,7 @@ def test_names_as_people_save_them(tmp_path, spell, encoding):
     "hints",
     [
         {"group": {"*": {"lr": 0.1}}},
-        {"weights_only": True, "set": {"lr": 0.1}},
+        {"drop_optimizer": True, "set": {"lr": 0.1}},
         {"names": ["weight", "bias"], "order": ["weight", "bias"]},
     ],
 )

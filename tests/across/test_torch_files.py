@@ -278,8 +278,8 @@ def test_another_librarys_settings_are_not_passed_over(tmp_path, run):
 
 def test_weights_alone_are_taken_only_on_request(tmp_path, run):
     (file,) = saved(tmp_path, model=run[0].state_dict())
-    with pytest.raises(CheckpointError, match=r"no optimizer state.*--weights-only"):
+    with pytest.raises(CheckpointError, match=r"no optimizer state.*--drop-optimizer"):
         polyopt.load(file)
-    report = polyopt.convert(polyopt.load(file, weights_only=True), "mindspore", tmp_path / "out")
+    report = polyopt.convert(polyopt.load(file, drop_optimizer=True), "mindspore", tmp_path / "out")
     assert report["verdict"] == "weights only"
     assert {each.name for each in (tmp_path / "out").iterdir()} == {"model.ckpt", "report.json"}
