@@ -50,10 +50,16 @@ class Setting(NamedTuple):
         return Problem(
             scheduled=self.scheduled,
             decayed=coupled and bool(self.arguments.get("weight_decay")),
-            # RAdam's kernel rectifies 2e-5 off at first, which tiny gradients would expose. A large
-            # tensor would leave the others nothing of a global norm.
-            extremes=self.name != "paddle.RAdam" and "GlobalNorm" not in repr(self.arguments),
+            extremes=not self._is_unsettled_by_extremes(),
             **shapes,
+        )
+
+    def _is_unsettled_by_extremes(self):
+        return (
+            self.name == "paddle.RAdam"  # Its kernel rectifies 2e-5 off at first.
+            or "GlobalNorm" in repr(self.arguments)  # The large tensor would take the whole norm.
+            # With decay as its only gradient, long steps take a weight to zero.
+            or (self.name == "mindspore.Rprop" and self.arguments["step_sizes"][1] > 0.01)
         )
 
 
@@ -173,6 +179,15 @@ def mindspore_setting(name, arguments, fault=""):
     scheduled = "rate" in arguments
     arguments = {("learning_rate" if key == "rate" else key): x for key, x in arguments.items()}
     return Setting(f"mindspore.{name}", arguments, scheduled, fault)
+
+
+def with_rate_list(setting, problem):
+    """Return a setting's arguments as MindSpore takes them."""
+    if not problem.scheduled:
+        return setting.arguments
+    rate = setting.arguments["learning_rate"]
+    rates = [rate * problem.factor(step) for step in range(problem.steps)]
+    return setting.arguments | {"learning_rate": rates}
 
 
 _LIST = {"rate": 0.05}

@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 
+import polyopt
 from conformance.problem import keyed, parameters, record, stacked
 from polyopt.arrays import backend_for
 from polyopt.namespace import restrict
@@ -23,6 +24,9 @@ class _LibraryDriver(ArrayDriver):
 
     def parameter(self, name, array):
         return self._library.asarray(np.array(array))
+
+    def own(self, params, rule, **options):
+        return polyopt.Optimizer(params, rule, **options)
 
     def step(self, optimizer, params, grads):
         optimizer.step([self.parameter("", each) for each in grads])

@@ -4,6 +4,7 @@ import re
 
 import mindspore
 
+from conformance.drop_in_cases import with_rate_list
 from conformance.natives import class_of
 from conformance.problem import parameters, record
 from polyopt_mindspore.driver import MindSporeDriver
@@ -11,14 +12,6 @@ from polyopt_mindspore.driver import MindSporeDriver
 # On these small tensors, threads that wait for each other cost far more than they save.
 mindspore.device_context.cpu.op_tuning.threads_num(1)
 _ON_THE_HOST = range(10, 20)
-
-
-def arguments_of(setting, problem):
-    if not problem.scheduled:
-        return setting.arguments
-    rate = setting.arguments["learning_rate"]
-    rates = [rate * problem.factor(step) for step in range(problem.steps)]
-    return setting.arguments | {"learning_rate": rates}
 
 
 def compiled(optimizer):
@@ -39,7 +32,7 @@ def run(setting, problem, dtype, ours=False, device="cpu", graph=False):
     """With `graph`, ten steps stay outside it, so each route must find the other's state."""
     driver = MindSporeDriver(device)
     params = parameters(driver, problem, dtype, "w")
-    optimizer = class_of(setting.native, ours)(params, **arguments_of(setting, problem))
+    optimizer = class_of(setting.native, ours)(params, **with_rate_list(setting, problem))
     in_graph = compiled(optimizer) if graph else optimizer
     states = [{} for _ in params]
     for key, value in optimizer.parameters_dict().items():

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from conformance.drop_in_cases import with_rate_list
 from conformance.natives import defaults_by_name
-from conformance.natives.mindspore import arguments_of
 from conformance.problem import keyed, stacked
 
 
@@ -174,6 +174,6 @@ def transcribe(name, arguments, weights, gradients, centralize=False):
 
 
 def run(setting, problem):
-    name, arguments = setting.native.dialect.name, arguments_of(setting, problem)
+    name, arguments = setting.native.dialect.name, with_rate_list(setting, problem)
     steps = _steps(name, arguments, problem.weights(), problem.gradients(), False, problem.restarts)
     return stacked(keyed(*each) for each in steps)

@@ -81,9 +81,10 @@ def nadam(s, p, g, t, lr):
 
 def radam(s, p, g, t, lr):
     m, _ = _moments(s, g, t)
-    s["beta1_pow"], s["beta2_pow"], s["rho"] = 0.9**t, 0.999**t, t * 0.999**t / (1 - 0.999**t)
+    held = float(np.float32(0.999))  # The kernel carries its state forward with this.
+    s["beta1_pow"], s["beta2_pow"], s["rho"] = 0.9**t, 0.999**t, t * held**t / (1 - held**t)
     most = 2 / (1 - 0.999) - 1
-    rho = most - 2 * s["rho"]
+    rho = most - 2 * t * 0.999**t / (1 - 0.999**t)
     if rho <= 5:
         return p - lr * m
     k = np.sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho))

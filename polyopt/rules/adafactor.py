@@ -90,8 +90,11 @@ class Adafactor(Rule):
         if self.beta1 is not None:
             change = moving_average(state["update_average"], change, self.beta1)
             new_state["update_average"] = change
-        if self.weight_decay:
-            param = param * (1 - (size if self.scale_weight_decay else self.lr) * self.weight_decay)
+        if self.weight_decay and self.scale_weight_decay:
+            # This share can be near 1e-6, and float32 would keep little of it in 1 - share.
+            change = change + (size * self.weight_decay) * param
+        elif self.weight_decay:
+            param = param * (1 - self.lr * self.weight_decay)
         return param - change, new_state
 
     def _normalize(

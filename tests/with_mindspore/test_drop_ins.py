@@ -12,9 +12,8 @@ from ms_runs import assert_same, parameters, run, saved, through_file
 
 import polyopt_mindspore
 import problems
-from conformance.drop_in_cases import SETTINGS
+from conformance.drop_in_cases import SETTINGS, with_rate_list
 from conformance.natives import defaults
-from conformance.natives.mindspore import arguments_of
 from conformance.references.mindspore_transcriptions import UPDATES, transcribe
 from polyopt.dialects.catalogue import CLASSES
 
@@ -22,7 +21,7 @@ STEPS, TOLERANCE = 40, 1e-5
 WEIGHTS, GRADIENTS = problems.weights(), problems.gradients(STEPS)
 NATIVE_IS_RIGHT, NATIVE_IS_NO_REFERENCE = (
     [
-        (each.native.dialect.name, arguments_of(each, each.problem))
+        (each.native.dialect.name, with_rate_list(each, each.problem))
         for each in SETTINGS["mindspore"]
         if bool(each.fault) == faulty
     ]
