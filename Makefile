@@ -3,17 +3,22 @@ BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
 SUITES := across with_mindspore with_torch with_paddle cuda core formats
 
-.PHONY: demo test lint benchmark test-oldest $(SUITES:%=test-%)
+.PHONY: demo test lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py --picture docs/relay.png
 
 test: .venv/installed-dev
-	@$(MAKE) --no-print-directory --keep-going --jobs=2 $(SUITES:%=test-%)
+	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-conformance $(SUITES:%=test-%)
 
 $(SUITES:%=test-%): test-%: .venv/installed-dev
 	@$(BIN)/python -m pytest -q tests/$* > .venv/$*.log 2>&1; status=$$?; \
 		echo "== tests/$*"; cat .venv/$*.log; exit $$status
+
+test-conformance: .venv/installed-dev
+	@$(BIN)/python -m pytest -q conformance --require-all > .venv/conformance.log 2>&1; status=$$?; \
+		echo "== conformance"; cat .venv/conformance.log; exit $$status
+	@$(BIN)/python -m conformance.pages --check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

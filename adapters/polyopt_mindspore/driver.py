@@ -24,13 +24,13 @@ _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU oper
 
 class _Compiled:
     def __init__(self, optimizer: Any) -> None:
-        def step(grads: tuple[Tensor, ...]) -> Any:
+        def step(*grads: Tensor) -> Any:
             return optimizer(grads)
 
         self.parameters, self._step = optimizer.parameters, mindspore.jit(step, fullgraph=True)
 
     def __call__(self, grads: tuple[Tensor, ...]) -> None:
-        self._step(grads)
+        self._step(*grads)  # As one tuple, they would be compiled in as a constant.
 
 
 class MindSporeDriver(Driver):
