@@ -112,7 +112,9 @@ class ProgramStep:
                     "group, or train in dynamic mode."
                 )
             grad = paddle.add_n([paddle.zeros_like(param), grad])
-        count = _variable(f"{slot.name}_{STEP.key}", Spec((1,), "int64"), 0)
+        # The name keeps one algorithm's saved state out of another that keeps the same arrays.
+        algorithm = next(cls for cls in type(batch.rule).__mro__ if "update" in vars(cls))
+        count = _variable(f"{slot.name}_{algorithm.__name__}_{STEP.key}", Spec((1,), "int64"), 0)
         variables, state = self._state(batch.rule, slot, count)
         graph = print_update(
             batch.rule,

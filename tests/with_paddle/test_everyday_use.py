@@ -123,3 +123,23 @@ def test_with_l1_decay_only_weights_that_round_to_either_side_of_zero_part(name)
     compared = flips.cumsum(0) - flips == 0
     assert flips.any(0).mean() < 0.02
     assert abs(found - expected)[compared].max() < 1e-5 * abs(expected[-1] - expected[0]).max()
+
+
+def test_a_static_program_refuses_the_state_of_another_algorithm(tmp_path):
+    def program(rule):
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.utils.unique_name.guard(), paddle.static.program_guard(main, startup):
+            loss = paddle.nn.Linear(4, 1)(paddle.static.data("x", [2, 4])).mean()
+            polyopt_paddle.Optimizer(None, rule).minimize(loss)
+        paddle.static.Executor().run(startup)
+        return main
+
+    paddle.enable_static()
+    try:
+        with paddle.static.scope_guard(paddle.static.Scope()):
+            paddle.static.save(program(polyopt.Adam()), str(tmp_path / "run"))
+            paddle.static.load(program(polyopt.Adam()), str(tmp_path / "run"))
+            with pytest.raises(AssertionError, match="Lamb_step"):
+                paddle.static.load(program(polyopt.Lamb()), str(tmp_path / "run"))
+    finally:
+        paddle.disable_static()
