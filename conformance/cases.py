@@ -211,6 +211,8 @@ CASES = [
         for norms in ((), _NORMS)
         for eps in ((1e-12, 0.3), (1e-30, 1e-3))
     ),
+    # A rate above 1 / sqrt(t), so that the relative step takes effect.
+    native(drop_ins.torch_setting("Adafactor", {"lr": 0.5, "eps": (1e-3, 0.3)})),
     published(Lion(lr=1e-2, betas=(0.83, 0.947), weight_decay=0.3)),
     _small(Lion()),
     published(

@@ -42,6 +42,14 @@ class _LibraryDriver(ArrayDriver):
 _LIBRARIES = {"strict": "array_api_strict", "cupy": "cupy"}
 
 
+def _driver(backend, device):
+    if backend in _LIBRARIES:
+        return _LibraryDriver(_LIBRARIES[backend], device)
+    if backend == "mindspore":
+        return importlib.import_module("conformance.natives.mindspore").Driver(device)
+    return driver_for(backend, device)
+
+
 def _changes(rule, problem, norms, step):
     return {"lr": rule.lr * problem.factor(step)} | ({"global_norm": norms[step]} if norms else {})
 
@@ -50,16 +58,11 @@ def run_rule(rule, problem, norms, steps, target, device="cpu"):
     """Record the first `steps` of a problem. Return None for a graph where there are none."""
     if target.engine == "pure":
         return _run_on_jax(rule, problem, norms, steps, target.dtype, device)
-    library = _LIBRARIES.get(target.backend)
-    driver = _LibraryDriver(library, device) if library else driver_for(target.backend, device)
-    problem = problem.but(steps=steps)
+    driver, problem = _driver(target.backend, device), problem.but(steps=steps)
     params = parameters(driver, problem, target.dtype)
     engine = "auto" if target.engine == "graph" else target.engine
     optimizer = driver.own(params, rule, engine=engine)
-    in_graph = driver.in_graph
-    if target.backend == "mindspore":
-        from conformance.natives.mindspore import compiled as in_graph
-    stepper = in_graph(optimizer) if target.engine == "graph" else optimizer
+    stepper = driver.in_graph(optimizer) if target.engine == "graph" else optimizer
     if stepper is None:
         return None
 

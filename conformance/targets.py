@@ -32,7 +32,7 @@ class Target(NamedTuple):
         """Say why nothing can run here, if that is so."""
         kind = device.partition(":")[0].lower()
         if self.backend == "cupy" and kind != "cuda":
-            return "CuPy needs a GPU, and `--device cuda`"
+            return "it needs a GPU, and `--device cuda`"
         if self.backend in ("numpy", "strict") and kind != "cpu":
             return "it runs on the CPU only"
         if self.backend == "strict" and self.dtype in HALF_TYPES:

@@ -48,13 +48,11 @@ def pytest_generate_tests(metafunc):
 
 
 def tolerance(case, target):
-    if target.dtype != "float64":
-        return 1e-5
     # MindSpore's operations round Python numbers to float32, and Paddle's round exponents.
-    rounds = target.backend == "mindspore" and (
-        target.engine != "fused" or case.rule.name == "Muon"
-    )
-    rounds |= target[:2] == ("paddle", "eager") and case.rule.name == "FTRL"
+    on_operations = target.engine != "fused" or case.rule.name == "Muon"
+    if target.dtype != "float64" or (target.backend == "mindspore" and on_operations):
+        return 1e-5
+    rounds = target[:2] == ("paddle", "eager") and case.rule.name == "FTRL"
     return max(case.accuracy, 1e-6 if rounds else EXACT)
 
 
