@@ -46,7 +46,7 @@ def _driver(backend, device):
     if backend in _LIBRARIES:
         return _LibraryDriver(_LIBRARIES[backend], device)
     if backend == "mindspore":
-        return importlib.import_module("conformance.natives.mindspore").Driver(device)
+        importlib.import_module("conformance.natives.mindspore")  # It limits MindSpore's threads.
     return driver_for(backend, device)
 
 

@@ -48,7 +48,11 @@ class MindSporeDriver(Driver):
         return Tensor(np.array(array, order="C"))
 
     def parameter(self, name: str, array: NumpyArray) -> Array:
-        return Parameter(self._tensor(array), name=name)
+        if array.dtype.name != "bfloat16":
+            return Parameter(self._tensor(array), name=name)
+        param = self.parameter(name, array.astype(np.float32))  # NumPy 2 rules out the direct way.
+        param.set_dtype(mindspore.bfloat16)
+        return param
 
     def load(self, optimizer: Any, tree: Mapping[Any, Any]) -> None:
         state = {
@@ -60,7 +64,7 @@ class MindSporeDriver(Driver):
         given = {id(param): grad for param, grad in zip(params, grads, strict=True)}
         try:
             optimizer(tuple(self._tensor(given[id(each)]) for each in optimizer.parameters))
-            params[-1].asnumpy()  # Operations are queued, and so are their errors.
+            BACKEND.view(params[-1])  # This waits for the queued operations, and their errors.
         except (RuntimeError, TypeError) as error:
             if found := _NO_KERNEL.search(str(error)):
                 raise NoKernelError(str(error)[found.start() :].splitlines()[0]) from None

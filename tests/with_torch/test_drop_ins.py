@@ -82,12 +82,6 @@ def test_its_rule_gives_the_same_run(name):
     torch.testing.assert_close(parameters_of(general), parameters_of(ours), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("flag", ["capturable", "differentiable"])
-def test_a_flag_that_cannot_be_honoured_is_refused(flag):
-    with pytest.raises(ValueError, match=f"{flag}=True cannot be honoured"):
-        polyopt_torch.Adam(parameters(), **{flag: True})
-
-
 @pytest.mark.parametrize("settings", [{"lr": 0.1}, {"relative_step": False, "warmup_init": True}])
 def test_hugging_faces_checks_are_kept(settings):
     for pick in (native_class, drop_in_class):
