@@ -23,10 +23,13 @@ def _call(job, *arguments):
         raise AssertionError(str(failure)) from None
 
 
-def _start(framework, folder):
+def _start(framework, device, folder):
     os.chdir(folder)  # MindSpore's compiler leaves reports in the working directory.
     if importlib.util.find_spec(module := f"conformance.natives.{framework}"):
         importlib.import_module(module)
+    if (framework, device) == ("mindspore", "cpu"):
+        # Passing tiny operations between its queues takes three times as long as running them.
+        importlib.import_module("mindspore").runtime.launch_blocking()
 
 
 class Lab(contextlib.ExitStack):
@@ -52,7 +55,7 @@ class Lab(contextlib.ExitStack):
         try:
             if key not in self._workers:
                 self._workers[key] = self.enter_context(Worker(framework))
-                self._workers[key].call(_start, framework, self._folder)
+                self._workers[key].call(_start, framework, device, self._folder)
             return self._workers[key].call(_call, job, *arguments)
         except WorkerError as error:
             if error.__cause__ is None:  # The process has died. Later tests get a new one.

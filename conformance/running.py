@@ -90,6 +90,7 @@ def _run_on_jax(rule, problem, norms, steps, dtype, device):
     import jax
 
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)  # Each operation is compiled alone.
     place = jax.devices(device.partition(":")[0])[int(device.partition(":")[2] or 0)]
     gradients = problem.gradients(dtype)[:steps]
     run = call_purely(

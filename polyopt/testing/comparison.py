@@ -158,6 +158,7 @@ def compare(
         courses.shapes_for(first.rule, second.rule),
         steps,
         schedule=None if fixed_rate else courses.rate_factor,
+        with_state=False,
     )
     start = problem.weights()
 

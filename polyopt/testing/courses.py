@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     steps: int = 50
     dtype: str = "float32"
     schedule: Callable[[int], float] | None = rate_factor
+    with_state: bool = True  # Reading it takes longer than the step.
 
     def _typed(self, values: Any) -> NumpyArray:
         # Through float32, so that a float64 run is of the same problem.
@@ -120,10 +121,9 @@ def follow(
         scale(problem.schedule(step) if problem.schedule else 1.0)
         driver.step(stepper, params, grads)
         states: list[dict[str, NumpyArray]] = [{} for _ in params]
-        with contextlib.suppress(
-            CheckpointError
-        ):  # Of a class that we do not know, the weights do.
-            states = driver.states(optimizer, params)
+        if problem.with_state:
+            with contextlib.suppress(CheckpointError):  # Of an unknown class, the weights do.
+                states = driver.states(optimizer, params)
         course.append(Moment([driver.backend.read(param) for param in params], states))
     return course
 

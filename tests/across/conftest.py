@@ -1,15 +1,27 @@
 import contextlib
+import os
 
 import pytest
 from sides import FRAMEWORKS, call
 
 from polyopt.testing.worker import Worker
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers, whose tensors are tiny
+
 
 @pytest.fixture(scope="session")
 def workers():
+    def run_in_turn():
+        """MindSpore's threads and queues cost more than these operations. Its suite has them."""
+        import mindspore
+
+        mindspore.device_context.cpu.op_tuning.threads_num(1)
+        mindspore.runtime.launch_blocking()
+
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(Worker(name)) for name in FRAMEWORKS}
+        started = {name: stack.enter_context(Worker(name)) for name in FRAMEWORKS}
+        started["mindspore"].call(run_in_turn)
+        yield started
 
 
 @pytest.fixture(scope="session")
