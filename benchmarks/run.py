@@ -134,8 +134,9 @@ def measure(name: str, tensor_set: str, only: str | None, rounds: int, with_peer
     contests = [each for each in everyone if re.search(only, each.name)]
     print(f"\n### {name}, {tensor_set} set\n")
     if tensor_set == "small" and contests and not with_peers:
-        first = seconds(contests[0].ours())
-        print(f"The first step of {contests[0].name}, compilation included: {first:.2f} s.\n")
+        # A second optimizer makes its state too, but finds LLVM loaded and the kernel compiled.
+        first, again = (seconds(contests[0].ours()) for _ in range(2))
+        print(f"{contests[0].name}: first step {first:.2f} s, compilation {first - again:.2f} s.\n")
     floors = Floors(framework, shapes, 2 if half else 4)
     print(f"| | {' | '.join(HEADINGS)} |\n|---|{'---:|' * len(HEADINGS)}", flush=True)
     for contest in contests:
