@@ -25,7 +25,9 @@ from training import TRAINING
 
 from polyopt.state import Spec, state_layout
 
-ROUNDS = {"small": 31, "large": 5, "many": 11, "resnet50": 15, "bfloat16": 7, "training": 31}
+ROUNDS = {"small": 31, "large": 21, "many": 21, "resnet50": 31, "bfloat16": 21, "training": 101}
+FEWEST_ROUNDS, SECONDS_A_ROW, SECONDS_OF_TRAINING = 5, 15, 90
+MEGABYTES_BEFORE_RESTART = 8000
 # These sets show how the cost scales, which a few rows do.
 ROWS = {"many": r"\(AdamW", "resnet50": r"\(AdamW", "bfloat16": "^(SGD|AdamW)$"}
 HEADINGS = ("polyopt, ms", "fastest native, ms", "speed-up", "floor, ms", "x floor", "extra MB")
@@ -37,10 +39,13 @@ def seconds(step: Step) -> float:
     return time.perf_counter() - start
 
 
-def medians(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
+def medians(steps: Mapping[str, Step], rounds: int, patience: float) -> dict[str, float]:
     """Give each entrant a turn in every round, so that all meet the same disturbances."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
+    deadline = time.perf_counter() + patience
+    for done in range(rounds):
+        if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
         for name, step in steps.items():
             # Idle worker threads spin for a while, and would be charged to the next entrant.
             # A quick step is also repeated, so that each is timed with its own data in cache.
@@ -50,18 +55,18 @@ def medians(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def megabytes(field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) / 1024
+
+
 def extra_megabytes(step: Step) -> float:
     """Return how far a step raises the process's resident memory at its peak."""
-
-    def status(field: str) -> int:
-        found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-        assert found
-        return int(found[1])
-
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    before = megabytes("VmRSS")
     step()
-    return max(status("VmHWM") - before, 0) / 1024
+    return max(megabytes("VmHWM") - before, 0)
 
 
 def warmed_up(ours: Step, contest: Contest) -> dict[str, Step]:
@@ -105,7 +110,8 @@ class Floors:
 def race(contest: Contest, framework: Framework, floors: Floors, rounds: int) -> str:
     step = contest.ours()
     floor = floors.of(framework.built)
-    times = medians(warmed_up(step, contest) | ({"floor": floor} if floor else {}), rounds)
+    steps = warmed_up(step, contest) | ({"floor": floor} if floor else {})
+    times = medians(steps, rounds, SECONDS_A_ROW)
     ours, least = times.pop("polyopt"), times.pop("floor", None)
     beside_floor = [f"{1e3 * least:.2f}", f"{ours / least:.2f}"] if least else ["-", "-"]
     cells = [contest.name, *comparison(ours, times), *beside_floor, f"{extra_megabytes(step):.0f}"]
@@ -114,14 +120,16 @@ def race(contest: Contest, framework: Framework, floors: Floors, rounds: int) ->
 
 def measure_training(name: str, rounds: int) -> None:
     contest = TRAINING[name]()
-    times = medians(warmed_up(contest.ours(), contest), rounds)
+    times = medians(warmed_up(contest.ours(), contest), rounds, SECONDS_OF_TRAINING)
     ours, native, speed_up = comparison(times.pop("polyopt"), times)
     print(
         f"\n### {name}, training step\n\npolyopt {ours} ms, native {native}: speed-up {speed_up}."
     )
 
 
-def measure(name: str, tensor_set: str, only: str | None, rounds: int, with_peers: bool) -> None:
+def measure(name: str, tensor_set: str, arguments: argparse.Namespace) -> None:
+    rounds = arguments.rounds or ROUNDS[tensor_set]
+    only, with_peers = arguments.only, arguments.peers
     if tensor_set == "training":
         measure_training(name, rounds)
         return
@@ -132,17 +140,21 @@ def measure(name: str, tensor_set: str, only: str | None, rounds: int, with_peer
     everyone = peers.contests(framework) if with_peers else framework.contests()
     only = "" if with_peers else ROWS.get(tensor_set, "") if only is None else only
     contests = [each for each in everyone if re.search(only, each.name)]
-    print(f"\n### {name}, {tensor_set} set\n")
-    if tensor_set == "small" and contests and not with_peers:
-        # A second optimizer makes its state too, but finds LLVM loaded and the kernel compiled.
-        first, again = (seconds(contests[0].ours()) for _ in range(2))
-        print(f"{contests[0].name}: first step {first:.2f} s, compilation {first - again:.2f} s.\n")
+    if not arguments.skip:
+        print(f"\n### {name}, {tensor_set} set\n")
+        if tensor_set == "small" and contests and not with_peers:
+            print(
+                f"{contests[0].name}: the first step takes {seconds(contests[0].ours()):.2f} s.\n"
+            )
+        print(f"| | {' | '.join(HEADINGS)} |\n|---|{'---:|' * len(HEADINGS)}", flush=True)
     floors = Floors(framework, shapes, 2 if half else 4)
-    print(f"| | {' | '.join(HEADINGS)} |\n|---|{'---:|' * len(HEADINGS)}", flush=True)
-    for contest in contests:
+    for done, contest in enumerate(contests[arguments.skip :], arguments.skip + 1):
         print(race(contest, framework, floors, rounds), flush=True)
         framework.built = None
         gc.collect()
+        # MindSpore never frees an optimizer's state, so a fresh process takes the other rows.
+        if done < len(contests) and megabytes("VmRSS") > MEGABYTES_BEFORE_RESTART:
+            os.execv(sys.executable, [sys.executable, *sys.argv, "--skip", str(done)])
 
 
 def main() -> None:
@@ -150,14 +162,14 @@ def main() -> None:
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     parser.add_argument("--sets", nargs="+", choices=ROUNDS, default=list(ROUNDS))
     parser.add_argument("--only", help="a regular expression for the rows to run")
-    parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}")
+    parser.add_argument("--rounds", type=int, help=f"at most; default: {ROUNDS}")
+    parser.add_argument("--skip", type=int, default=0, help="leave out so many rows at the start")
     parser.add_argument("--peers", action="store_true", help="race torch.compile and optax instead")
     arguments = parser.parse_args()
     cases = [(name, each) for name in arguments.frameworks for each in arguments.sets]
     for name, tensor_set in cases:
         if len(cases) == 1:
-            rounds = arguments.rounds or ROUNDS[tensor_set]
-            measure(name, tensor_set, arguments.only, rounds, arguments.peers)
+            measure(name, tensor_set, arguments)
         else:
             command = [sys.executable, *sys.argv, "--frameworks", name, "--sets", tensor_set]
             quiet = {"GLOG_v": "3"} if name == "mindspore" else {}
