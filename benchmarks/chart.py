@@ -26,10 +26,11 @@ def main() -> None:
         axes.plot(large, names, "o", label="large set")
         axes.plot(small, names, "x", label="small set")
         axes.axvline(1, color="0.4", linewidth=1)
-        axes.set(title=framework, xscale="log", xlabel="speed-up over the fastest native choice")
+        axes.set(title=framework, xscale="log")
         axes.set_xticks([1, 2, 5, 10, 20, 50], labels=["1", "2", "5", "10", "20", "50"])
         axes.grid(color="0.92")
-    axes.legend(loc="lower right")
+    figure.supxlabel("speed-up over the fastest native choice")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(PAGE.with_suffix(".png"), dpi=100, metadata={"Software": None})
 
 
