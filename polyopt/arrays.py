@@ -19,6 +19,11 @@ from polyopt.rule import Array, Rule, State
 from polyopt.slot import Slot
 from polyopt.state import NUMPY, Spec
 
+# An older NumPy cannot ask another library to bring an array off its device.
+_TO_HOST: dict[str, Any] = (
+    {"device": "cpu"} if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else {}
+)
+
 
 class ArrayBackend(Backend):
     """NumPy, or another library of mutable arrays that follows the array API standard."""
@@ -67,7 +72,7 @@ class ArrayBackend(Backend):
         target[...] = self._library.astype(self._library.asarray(value), target.dtype, copy=False)
 
     def download(self, tensor: Array) -> NumpyArray:
-        return np.from_dlpack(tensor, device="cpu", copy=True)
+        return np.from_dlpack(tensor, **_TO_HOST).copy()
 
     def upload(self, array: NumpyArray, like: Array) -> Array:
         return self._library.asarray(array, device=like.device)

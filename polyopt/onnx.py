@@ -193,9 +193,10 @@ def run_node(node: "NodeProto", inputs: Sequence[Array]) -> list[Array]:
         state = dict(zip(operator.state.values(), stored, strict=True))
         backend = backend_for(param)
         with backend.stepping():
-            param, state = rule.update(backend.xp, param, grad, state, step)
-        rows.append([param, *(state[key] for key in operator.state.values())])
-    return [_unboxed(each) for column in zip(*rows, strict=True) for each in column]
+            new, state = rule.update(backend.xp, param, grad, state, step)
+        outputs = [new, *(state[key] for key in operator.state.values())]
+        rows.append([_unboxed(each, param.dtype) for each in outputs])
+    return [each for column in zip(*rows, strict=True) for each in column]
 
 
 def _operator(node: "NodeProto") -> _Operator:
@@ -245,9 +246,9 @@ def _tensor_count(node: "NodeProto", operator: _Operator) -> int:
     return count
 
 
-def _unboxed(value: Array) -> Array:
-    """NumPy's arithmetic turns 0-d arrays into scalars, which this undoes."""
-    return np.asarray(value) if isinstance(value, np.generic) else value
+def _unboxed(value: Array, dtype: Any = None) -> Array:
+    """NumPy's arithmetic turns 0-d arrays into scalars, and NumPy 1 widens them. Undo that."""
+    return np.asarray(value, dtype) if isinstance(value, np.generic) else value
 
 
 def _number(name: str, value: Any) -> Any:
