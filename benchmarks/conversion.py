@@ -34,7 +34,7 @@ NATIVE = {
 
 
 def run(*arguments: object) -> tuple[float, float]:
-    """Return a Python process's seconds, and its peak private memory in MB."""
+    """Return a Python process's seconds, and its peak private memory in MiB."""
     os.sync()
     start, peak = time.perf_counter(), 0
     command = [sys.executable, *map(str, arguments)]
@@ -103,7 +103,7 @@ def main() -> None:
     source, rounds = arguments.folder, arguments.rounds
     first = polyopt.load(source)
     print(
-        "| | polyopt, s | native, s | ratio | peak private memory, MB |\n|---|---:|---:|---:|---:|"
+        "| | polyopt, s | native, s | ratio | peak private memory, MiB |\n|---|---:|---:|---:|---:|"
     )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

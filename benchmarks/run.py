@@ -30,7 +30,7 @@ FEWEST_ROUNDS, SECONDS_A_ROW, SECONDS_OF_TRAINING = 5, 15, 90
 MEGABYTES_BEFORE_RESTART = 8000
 # These sets show how the cost scales, which a few rows do.
 ROWS = {"many": r"\(AdamW", "resnet50": r"\(AdamW", "bfloat16": "^(SGD|AdamW)$"}
-HEADINGS = ("polyopt, ms", "fastest native, ms", "speed-up", "floor, ms", "x floor", "extra MB")
+HEADINGS = ("polyopt, ms", "fastest native, ms", "speed-up", "floor, ms", "x floor", "extra MiB")
 
 
 def seconds(step: Step) -> float:

@@ -81,9 +81,15 @@ def check_schedule(
     """Warn if a schedule, moved to the saved position, does not give the saved rates."""
     for rate, now in zip(saved, found, strict=True):
         if rate and not math.isclose(rate.current, now, rel_tol=1e-4, abs_tol=1e-6 * rate.base):
+            gap = (
+                f"the schedule gives a rate of {now:.6g}, but the saved run had "
+                f"{rate.current:.6g}, from a base of {rate.base:.6g}."
+            )
             warn(
-                f"At position {position} the schedule gives a rate of {now:.6g}, but the saved run "
-                f"had {rate.current:.6g}, from a base of {rate.base:.6g}. Check the schedule."
+                f"The checkpoint has no position for a schedule, and {gap} If that run had a "
+                "schedule, pass it to `export` as scheduler=."
+                if position is None
+                else f"At position {position} {gap} Check the schedule."
             )
             return
 

@@ -148,6 +148,20 @@ def _choose(found: list[Found], wanted: str | None, what: str, option: str) -> F
     return chosen[0] if chosen else None
 
 
+def _unused(found: list[Found], chosen: list[Found]) -> list[str]:
+    """Name what is left out. Of a dictionary around a chosen one, that is its own tensors alone."""
+    names = []
+    for each in found:
+        if any(each is other for other in chosen):
+            continue
+        prefix = each.key and f"{each.key}."
+        if any(other.file == each.file and other.key.startswith(prefix) for other in chosen):
+            names += [prefix + key for key in _tensors(each.value)]
+        else:
+            names.append(str(each))
+    return names
+
+
 def _framework(files: Mapping[Path, str], stated: str) -> str:
     kinds = {"torch" if kind == "distributed" else kind for kind in files.values()} - {
         "safetensors"
@@ -263,7 +277,7 @@ def gather(paths: Sequence[Path], hints: Hints, findings: Findings, framework: s
     optimizer = None
     if not hints.get("drop_optimizer"):
         optimizer = _choose(optimizers, hints.get("optimizer_key"), "optimizers", "--optimizer-key")
-    if unused := [str(x) for x in models + optimizers if x is not model and x is not optimizer]:
+    if unused := _unused(models + optimizers, [each for each in (model, optimizer) if each]):
         findings.dropped.append(f"Other tensors in the files: {listing(unused, 9)}.")
     if model:
         tensors, table = _tensors(model.value), model.value.get(NAME_TABLE)

@@ -208,6 +208,13 @@ def test_a_loss_beside_the_model_is_no_second_model(tmp_path):
     assert list(polyopt.load(tmp_path, drop_optimizer=True).weights) == ["weight", "bias"]
 
 
+def test_tensors_beside_the_model_are_dropped_by_name(tmp_path):
+    torch_run(tmp_path / "run.pt", loss=torch.ones(()), rng=torch.get_rng_state())
+    command("convert", tmp_path / "run.pt", "--to", "torch", "-o", tmp_path / "out", "--json")
+    report = json.loads((tmp_path / "out" / "report.json").read_bytes())
+    assert "Other tensors in the files: 'loss', 'rng'." in report["dropped"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("spell", ["\r\n".join, json.dumps, repr])
 def test_names_as_people_save_them(tmp_path, spell, encoding):

@@ -145,6 +145,14 @@ def test_a_missing_or_different_schedule_is_reported(schedule, message):
         resume(export(model, optimizer, scheduler=scheduler), network(1), scheduler=schedule)
 
 
+def test_a_schedule_that_export_was_not_given_is_reported():
+    model = network(0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    fit(model, optimizer, range(3), SCHEDULES["cosine"](optimizer))
+    with pytest.warns(MigrationWarning, match="no position .* `export` as scheduler="):
+        resume(export(model, optimizer), network(1), scheduler=SCHEDULES["cosine"])
+
+
 def test_restore_matches_by_name_not_by_order():
     model, other = network(0), network(1)
     first = polyopt_torch.Adam(model.parameters())
