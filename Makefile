@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
 SUITES := across with_mindspore with_torch with_paddle cuda core formats
+FRAMEWORKS := torch paddle mindspore
 
 .PHONY: demo test lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
+.PHONY: test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py --picture docs/relay.png
@@ -35,7 +37,19 @@ test-oldest:
 	.venv-oldest/bin/python -m pip install --quiet "numpy==1.26.4" ".[onnx]" hypothesis pytest
 	.venv-oldest/bin/pytest -q tests/core
 
+# Each adapter's suite on the oldest version of its framework, in an environment of its own.
+test-oldest-frameworks: $(FRAMEWORKS:%=test-oldest-%)
+
+$(FRAMEWORKS:%=test-oldest-%): test-oldest-%: .venv-oldest-%/installed
+	.venv-oldest-$*/bin/python -m pytest -q tests/with_$*
+
+.PRECIOUS: .venv-oldest-%/installed
+.venv-oldest-%/installed: pyproject.toml tests/with_%/oldest.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement tests/with_$*/oldest.txt --editable .
+	touch $@
+
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]" paddlepaddle
 	touch $@

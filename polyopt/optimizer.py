@@ -12,6 +12,7 @@ import numpy as np
 from polyopt.backend import Backend
 from polyopt.dtypes import working_dtype
 from polyopt.engines.dispatch import Case, Dispatcher, Engine, Gradients, Job
+from polyopt.engines.exclusive import Exclusive
 from polyopt.engines.roster import Roster
 from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
 from polyopt.engines.sparse import densify, excerpt, pool
@@ -90,6 +91,7 @@ class Stepper:
     def __init__(self, backend: Backend, engine: Engine = "auto", threads: int | None = None):
         self.backend = backend
         self.dispatcher = Dispatcher(backend, engine, threads)
+        self.exclusive = Exclusive()  # held by whatever changes or reads the slots
         self.evaluating = False
         self.master_weights = False
         # Some native classes keep half-precision state for half-precision parameters.
@@ -162,11 +164,12 @@ class Stepper:
         """
         if self.evaluating:
             raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
-        self.settle()
-        if scaling is None:
-            self._run(work, "update")
-        else:
-            self._step_scaled(list(work), scaling)
+        with self.exclusive:
+            self.settle()
+            if scaling is None:
+                self._run(work, "update")
+            else:
+                self._step_scaled(list(work), scaling)
 
     def settle(self) -> None:
         """Learn whether the GPU skipped the last step, and if so take back its count."""

@@ -1,0 +1,75 @@
+"""Keep other threads and signal handlers away from an optimizer while it changes or is read."""
+
+import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers cost more than a small step.
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+_SIGNALS = sorted(_signal.valid_signals())
+
+
+class _HeldSignals:
+    """Stands in for Python's signal handlers, and calls them afterwards.
+
+    A signal mask would not do: any other thread could take the signal, and Python would still run
+    its handler in the main one.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Callable[..., Any]] = {}
+        self._arrived: dict[int, Any] = {}
+        self.holding = False
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if self.holding:
+            self._arrived[number] = frame
+        else:  # It came while the handlers were being exchanged.
+            self._handlers[number](number, frame)
+
+    def hold(self) -> None:
+        for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
+            if callable(handler):
+                self._handlers[number] = handler
+                _signal.signal(number, self)
+        self.holding = True
+
+    def release(self) -> None:
+        self.holding = False
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
+        if self._arrived:
+            with ExitStack() as calls:  # Each handler runs, even if an earlier one raises.
+                for number, frame in reversed(self._arrived.items()):
+                    calls.callback(self._handlers[number], number, frame)
+
+
+class Exclusive:
+    """A reentrant lock, inside which no signal handler runs. Ctrl-C takes effect on leaving it."""
+
+    def __init__(self) -> None:
+        # By process: a forked child lacks the thread that may have held its parent's lock.
+        self._locks: dict[int, Any] = defaultdict(threading.RLock)
+        self._entries: dict[int, list[tuple[Any, _HeldSignals | None]]] = {}  # by thread
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def __enter__(self) -> None:
+        thread, signals = threading.get_ident(), None
+        entries = self._entries.setdefault(thread, [])
+        if not entries and thread == threading.main_thread().ident:
+            signals = _HeldSignals()
+            signals.hold()
+        lock = self._locks[os.getpid()]
+        lock.acquire()
+        entries.append((lock, signals))
+
+    def __exit__(self, *exception: object) -> None:
+        lock, signals = self._entries[threading.get_ident()].pop()
+        lock.release()
+        if signals:
+            signals.release()
