@@ -1,0 +1,34 @@
+"""Reach a framework's private names, and check its version, with errors that say what to do."""
+
+import functools
+import importlib
+import re
+from types import ModuleType
+from typing import Any
+
+
+def private_name(module: str, path: str) -> Any:
+    """Import `module`, and return what the dotted `path` names in it."""
+    framework = importlib.import_module(module.partition(".")[0])
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        name = framework.__name__
+        raise ImportError(
+            f"polyopt needs {module}.{path}, which {name} {framework.__version__} does not have. "
+            f"Upgrade polyopt, or install a version of {name} that its README lists."
+        ) from error
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def require_version(framework: ModuleType, oldest: str) -> None:
+    """Raise if a framework is older than `oldest`. A build from source may call itself 0.0.0."""
+    found = str(framework.__version__)
+    if (0, 0) < _release(found) < _release(oldest):
+        raise ImportError(
+            f"polyopt needs {framework.__name__} {oldest} or later, but {found} is installed. "
+            "Install a newer build for your device."
+        )
