@@ -13,9 +13,11 @@ class RecordLayout(NamedTuple):
     tile_counts: int  # ... and the number of tiles
     addresses: int  # for each buffer, its address
     walks: int  # ... and 0 if it is contiguous, else the address of its walk
+    numbers: int  # on the CPU, the address of the numbers that the tensor's update uses
     width: int
 
     @classmethod
     def of(cls, kernel: Kernel) -> "RecordLayout":
         rank, buffers = kernel.rank, len(kernel.buffers)
-        return cls(0, rank, 2 * rank, 3 * rank, 3 * rank + buffers, 3 * rank + 2 * buffers)
+        numbers = 3 * rank + 2 * buffers
+        return cls(0, rank, 2 * rank, 3 * rank, 3 * rank + buffers, numbers, numbers + 1)

@@ -168,7 +168,7 @@ class Dispatcher:
             threads = self.threads or backend.threads()
             work = partial(plan.run, addresses, traced.numbers, threads, backend.openmp_library)
         else:
-            work = plan.prepare(addresses, traced.numbers, guard)
+            work = plan.prepare(addresses, [traced.numbers], None, guard)
 
         def run() -> Scalars:
             work()

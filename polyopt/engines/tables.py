@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     fewest_reduced: int  # A reduction's slabs have at most this share of the parameter's numbers.
 
     def sizes(self, kernel: Kernel, extents: NumpyArray) -> NumpyArray:
+        extents = np.maximum(extents, 1)  # An empty axis has no tiles, of any length.
         if kernel.rank < 2:
             return np.minimum(extents, self.elements)
         reduced = {axis for buffer in kernel.buffers for axis in buffer.reduced}
@@ -79,7 +80,7 @@ class Tables:
 
     def _bind_arrays(self, schedule: Schedule, members: Sequence[Member]) -> None:
         kernel, layout = self._kernel, self.layout
-        in_any_order = kernel.is_elementwise
+        in_any_order = kernel.rank <= 1 and all(each.role != "partial" for each in kernel.buffers)
         for row, (lengths, member) in enumerate(zip(self._extents.tolist(), members, strict=True)):
             order = memory_order(member.views[0]) if in_any_order else None
             for at, number in schedule.arrays.items():
@@ -87,7 +88,7 @@ class Tables:
                 if math.prod(view.shape) != math.prod(lengths[axis] for axis in axes):
                     raise NotFusableError("its state does not line up with the parameter's axes")
                 self.records[row, layout.addresses + at] = view.address
-                if route := walk(view, order):
+                if 0 not in view.shape and (route := walk(view, order)):
                     if len(axes) < kernel.rank:
                         raise NotFusableError("state that is smaller than the parameter is strided")
                     self.walks.append(Walk((row, layout.walks + at), view.dtype, route))

@@ -5,11 +5,16 @@ from emulator import OnGpu
 
 import polyopt
 from polyopt.arrays import ArrayBackend
+from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.trace import trace
 from polyopt.dtypes import numpy_dtype
+from polyopt.engines.roster import Member
 from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import with_options
 from polyopt.rules import BUILT_IN
 from polyopt.slot import Slot
+from polyopt.state import Spec, state_layout
+from polyopt.update import Update
 from problems import drift, gradients, rate_factor, weights
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
@@ -57,6 +62,27 @@ class Run:
     def progress(self):
         self.stepper.settle()
         return [(slot.step, slot.scalars) for slot in self.slots]
+
+
+def plan_of(gpu, rule, params, grads, shape=None):
+    """Return a plan made without a stepper, its numbers, and each parameter's state, of zeros."""
+    from polyopt.engines.cpu import plan as cpu
+    from polyopt.engines.cuda import plan as cuda
+
+    backend = OnGpu(gpu) if gpu else ArrayBackend(params[0])
+    spec = Spec(shape or params[0].shape, "float32")
+    layout = state_layout(rule, spec).arrays
+    traced = trace(Update(rule, 1, ()), spec, "float32", layout)
+    states = [
+        {key: np.zeros(each.shape, each.dtype) for key, each in layout.items()} for _ in params
+    ]
+    members = [
+        Member(at, list(map(backend.view, [param, grad, *state.values()])), layout, None)
+        for at, (param, grad, state) in enumerate(zip(params, grads, states, strict=True))
+    ]
+    arguments = schedule(traced.program), members, False
+    plan = cuda.Plan(*arguments, backend, params[0], 0) if gpu else cpu.Plan(*arguments)
+    return plan, traced.numbers, states
 
 
 def unchanged(array):

@@ -22,7 +22,7 @@ static unsigned short float_to_half_bits(float x) { return bits_as<unsigned shor
 #define MATH(name) \
   template <class... T> static float name(float x, T... y) { return __builtin_##name##f(x, y...); } \
   template <class... T> static double name(double x, T... y) { return __builtin_##name(x, y...); }
-MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(tanh) MATH(pow)
+MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(tanh) MATH(pow) MATH(floor)
 
 static ucontext_t scheduler, lanes[32];
 static char stacks[32][1 << 16];

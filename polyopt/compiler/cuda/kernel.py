@@ -38,7 +38,7 @@ _FORMS = {
     "abs": "fabs({})",
     "broadcast": "{}",
     "convert": "{}",
-    **{op: op + "({})" for op in ("sqrt", "exp", "log", "tanh", "sign")},
+    **{op: op + "({})" for op in ("sqrt", "exp", "log", "tanh", "sign", "floor")},
     **{op: op + "({}, {})" for op in ("pow", "maximum", "minimum")},
     **{f"round_{dtype}": f"widen({narrow}({{}}))" for dtype, narrow in _NARROW.items()},
 }
@@ -132,7 +132,9 @@ class _SweepPrinter:
                 say(f"const {each.dtype} unscale = inverse_scale(arguments.tables);")
         for number, each in enumerate(self.sweep.instructions):
             if each.op == "number":
-                say(f"const {each.dtype} v{number} = arguments.numbers[{each.source}];")
+                own = f"pointer<double>(tile.numbers)[{each.source}]"
+                shared = f"arguments.numbers[{each.source}]"
+                say(f"const {each.dtype} v{number} = tile.numbers ? {own} : {shared};")
 
     def _print_rows(self, level: int) -> None:
         """Print the loops from this one inwards, and the totals that stay in registers for them."""

@@ -165,11 +165,12 @@ struct Tables {
   int64 records;  // the address of their records
   int64 grads;    // ... of their gradients' addresses
   int64 starts;   // ... of each sweep's first tile in each tensor, and then its number of tiles
+  int64 rows;     // ... of the address of each one's numbers (0: it sits out), or 0 if they share
   int64 scale;    // ... of a float by which to divide the gradients, or 0
   int64 skip;     // ... and of a float that cancels the step unless it is zero, or 0
 };
 
-struct Tile { int64 member, number; };
+struct Tile { int64 member, number, numbers; };
 
 // Give each warp a tile. A negative member means that it has nothing to do.
 INLINE Tile find_tile(const Tables& tables, int sweep) {
@@ -182,7 +183,8 @@ INLINE Tile find_tile(const Tables& tables, int sweep) {
     const int64 middle = (low + high) / 2;
     if (starts[middle] <= warp) low = middle; else high = middle;
   }
-  return {low, warp - starts[low]};
+  const int64 numbers = tables.rows ? pointer<int64>(tables.rows)[low] : 0;
+  return {tables.rows && !numbers ? -1 : low, warp - starts[low], numbers};
 }
 
 INLINE double inverse_scale(const Tables& tables) {
