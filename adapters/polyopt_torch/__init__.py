@@ -1,5 +1,6 @@
 """polyopt for PyTorch: any rule as an optimizer, drop-in classes, and moving a run."""
 
+from polyopt_torch import private as private  # First, since it checks torch's version.
 from polyopt_torch import transformers
 from polyopt_torch.drop_ins import (
     ASGD,

@@ -14,12 +14,12 @@ import array_api_compat.torch as compat
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from polyopt.backend import HOST, Backend, View
 from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.namespace import restrict
 from polyopt.state import Spec
+from polyopt_torch import private
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
 
@@ -50,7 +50,7 @@ def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
 
 class TorchBackend(Backend):
     xp = restrict(compat, reshape=_reshape, addmm=torch.addmm)
-    openmp_library = torch._C.__file__
+    openmp_library = private.OPENMP_LIBRARY
 
     def __reduce__(self) -> str:
         return "BACKEND"
@@ -90,7 +90,7 @@ class TorchBackend(Backend):
         return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
 
     def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        guards = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         return lambda now: guards.check(*now)
 
     def empty(self, spec: Spec, like: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ class TorchBackend(Backend):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), private.DisableAutocast():
             yield
 
     def mark_written(self, tensors: Sequence[Tensor]) -> None:

@@ -18,6 +18,7 @@ from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Rule, with_options
 from polyopt.rules import ignores_zeros
 from polyopt.slot import Slot
+from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_distributed
 from polyopt_torch.mirror import Mirror, Shown
 from polyopt_torch.shards import Shards
@@ -60,7 +61,7 @@ def _within_range(group: ParamGroup) -> ParamGroup:
 
 def _is_unusual(param: torch.Tensor) -> bool:
     """Whether a parameter is complex, or a piece of FSDP1's flat buffer."""
-    return param.is_complex() or bool(vars(param).keys() & {"_fsdp_flattened", "_is_flat_param"})
+    return param.is_complex() or private.is_flattened(param)
 
 
 def _check_unusual(rule: Rule, slot: Slot) -> None:
@@ -226,8 +227,10 @@ class Fused(Controls, torch.optim.Optimizer):
         for batch in batches:
             grads = list(map(_gradient, batch.slots))
             # The backward pass of sgn, for one, gives zeros that have no memory.
-            if any(map(torch.Tensor._is_zerotensor, [g for g in grads if g is not None])):
-                grads = [g.clone() if g is not None and g._is_zerotensor() else g for g in grads]
+            if any(map(private.is_zero_tensor, [g for g in grads if g is not None])):
+                grads = [
+                    g.clone() if g is not None and private.is_zero_tensor(g) else g for g in grads
+                ]
             self._check_gradients(grads)
             if self._unusual:
                 for at, slot in enumerate(batch.slots):
@@ -270,19 +273,19 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in torch's layout. Its large tensors are the live ones."""
-        for hook in self._optimizer_state_dict_pre_hooks.values():
+        for hook in private.hooks(self, "state_dict_pre"):
             hook(self)
         self._mirror.show(self.state, self._shown(self._take_edits()))
         groups = [self._saved_group(*each) for each in enumerate(self.param_groups)]
         saved = pack(groups, self.state)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in private.hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or the native class's. If anything does not fit, nothing is changed."""
         state_dict = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for hook in private.hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
         self._follow_membership()
         self._settle()
@@ -316,5 +319,5 @@ class Fused(Controls, torch.optim.Optimizer):
         self._mirror = Mirror(self._stepper)
         self._mirror.show(state, [arrival.shown for arrival in arrivals])
         self.__setstate__({"state": state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in private.hooks(self, "load_state_dict_post"):
             post_hook(self)

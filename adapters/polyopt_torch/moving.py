@@ -22,6 +22,7 @@ from polyopt.engines.dispatch import Engine
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Stepper
 from polyopt.slot import Slot
+from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused, plain, slots_of
 from polyopt_torch.drop_ins import group_arguments, split_by_precision
@@ -30,9 +31,7 @@ from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.state_dicts import ParamGroup
 
 _FRAMEWORK = "torch"
-# Where DDP, torch.compile and activation checkpointing keep the module that they wrap.
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _layer(module: torch.nn.Module) -> Layer:
@@ -45,10 +44,8 @@ def _layer(module: torch.nn.Module) -> Layer:
 
 
 def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]:
-    buffers = {
-        k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
-    }
-    for name, tensor in (module._parameters | buffers).items():
+    buffers = private.saved_buffers(module)
+    for name, tensor in (private.own_parameters(module) | buffers).items():
         if tensor is None:
             continue
         if torch.nn.parameter.is_lazy(tensor):
@@ -58,9 +55,9 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]
         )
         layer = _layer(module) if name == "weight" else "unknown"
         yield ModelTensor((prefix + name,), tensor, BACKEND.spec(tensor), role, layer)
-    for name, child in module._modules.items():
+    for name, child in private.children(module).items():
         if child is not None:
-            wrapped = name in _WRAPPED or isinstance(module, _PARALLEL)
+            wrapped = name in private.WRAPPED_MODULES or isinstance(module, _PARALLEL)
             yield from _tensors(child, prefix if wrapped else f"{prefix}{name}.")
 
 
@@ -181,7 +178,7 @@ def _position(scheduler: Any) -> int:
     return int(
         scheduler.last_epoch
         if hasattr(scheduler, "last_epoch")
-        else _position(scheduler._schedulers[0])
+        else _position(private.chained_schedulers(scheduler)[0])
     )
 
 

@@ -1,0 +1,59 @@
+"""Every name of torch's that is not public, and the check of its version."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from polyopt.adapter.private import private_name, require_version
+
+require_version(torch, "2.6.0")
+
+TensorGuards = private_name("torch", "_C._dynamo.guards.TensorGuards")
+DisableAutocast = private_name("torch", "_C._DisableAutocast")
+OPENMP_LIBRARY: str = private_name("torch", "_C.__file__")
+is_zero_tensor: Callable[[torch.Tensor], bool] = private_name("torch", "Tensor._is_zerotensor")
+version_of: Callable[[torch.Tensor], int] = private_name("torch", "Tensor._version").__get__
+foreach_div_ = private_name("torch", "_foreach_div_")
+
+# Where torch.compile and activation checkpointing keep the module that they wrap.
+WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
+_FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
+
+
+def _attribute(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise AttributeError(
+            f"polyopt needs the attribute {name} of {type(owner).__name__}, which torch "
+            f"{torch.__version__} does not give it. Upgrade polyopt, or install a version of torch "
+            "that its README lists."
+        )
+    return getattr(owner, name)
+
+
+def hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[..., Any]]:
+    """Return the hooks of an event such as "state_dict_pre"."""
+    return list(_attribute(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return dict(_attribute(module, "_parameters"))
+
+
+def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    unsaved: Collection[str] = _attribute(module, "_non_persistent_buffers_set")
+    return {k: v for k, v in _attribute(module, "_buffers").items() if k not in unsaved}
+
+
+def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
+    """Unlike `named_children`, this gives a shared module under each of its names."""
+    return dict(_attribute(module, "_modules"))
+
+
+def chained_schedulers(scheduler: object) -> list[Any]:
+    return list(_attribute(scheduler, "_schedulers"))
+
+
+def is_flattened(param: torch.Tensor) -> bool:
+    """Whether a parameter is a piece of FSDP1's flat buffer."""
+    return not _FSDP1_MARKS.isdisjoint(vars(param))
