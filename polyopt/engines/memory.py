@@ -1,7 +1,9 @@
 """Questions about how tensors lie in memory. None reads an element, so they suit a GPU too."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,6 +63,77 @@ def _same_elements(one: View, other: View) -> bool:
     return alike and _long_axes(one) == _long_axes(other)
 
 
+class _Footprint(NamedTuple):
+    """The bytes of the tensor numbered `number`, or their remainders after some divisions."""
+
+    low: int
+    high: int
+    number: int
+    axes: list[tuple[int, int]]  # lengths, and strides above 0
+
+
+def _footprint(number: int, view: View) -> _Footprint:
+    axes = [(size, abs(stride)) for size, stride in _long_axes(view) if stride]
+    return _Footprint(*_bounds(view), number, axes)
+
+
+def _modulo(footprints: list[_Footprint], period: int) -> list[_Footprint] | None:
+    """Take every address modulo `period`, counted from a place that no footprint spans."""
+    arcs = []
+    for low, high, number, axes in footprints:
+        dropped = sum((size - 1) * stride for size, stride in axes if not stride % period)
+        kept = [(size, stride) for size, stride in axes if stride % period]
+        arcs.append((low % period, high - low - dropped, number, kept))
+    arcs.sort()
+    reach = max(start + length for start, length, _, _ in arcs) - period
+    for origin, length, _, _ in arcs:
+        if origin >= reach:
+            return [
+                _Footprint(low := (start - origin) % period, low + length, number, axes)
+                for start, length, number, axes in arcs
+            ]
+        reach = max(reach, origin + length)
+    return None
+
+
+def _separate(footprints: list[_Footprint] | None) -> list[list[int]] | None:
+    """Divide tensors into several sets with no byte in common, if their strides show a way.
+
+    Equal addresses have equal remainders. So the columns of a matrix, whose bounds all overlap,
+    come apart modulo the length of a row.
+    """
+    while footprints:
+        sets: list[list[int]] = []
+        reach = -1
+        for low, high, number, _ in sorted(footprints):
+            if low >= reach:
+                sets.append([])
+            sets[-1].append(number)
+            reach = max(reach, high)
+        if len(sets) > 1:
+            return sets
+        strides = sorted({stride for each in footprints for _, stride in each.axes}, reverse=True)
+        periods = dict.fromkeys(itertools.accumulate(strides, math.gcd))
+        footprints = next(filter(None, map(_modulo, itertools.repeat(footprints), periods)), None)
+    return None
+
+
+def _inseparable(views: Mapping[int, View]) -> Iterator[list[_Footprint]]:
+    """Yield sets of tensors in the order of their addresses. Any two that overlap are in one."""
+    everyone = {number: _footprint(number, view) for number, view in views.items()}
+    pending = [[number for number, each in everyone.items() if each.high]]
+    while pending:
+        footprints = [everyone[number] for number in pending.pop()]
+        if sets := _separate(footprints):
+            pending += [numbers for numbers in sets if len(numbers) > 1]
+        else:
+            yield sorted(footprints)
+
+
+def _share_memory(one: View, other: View) -> bool:
+    return bool(np.shares_memory(one.numpy(), other.numpy()))
+
+
 class Trespass:
     """Finds a gradient that lies in memory which the step overwrites, wherever it has moved to.
 
@@ -69,37 +142,61 @@ class Trespass:
 
     def __init__(self, grads: Sequence[View], written: Sequence[Sequence[View]]) -> None:
         self._grads, self._written = grads, written
-        self._offsets = np.array([_bounds(grad) for grad in grads]).T
-        self._offsets -= np.array([grad.address for grad in grads], np.int64)
-        self._known = np.array([grad.addressable and 0 not in grad.shape for grad in grads])
+        bounds = np.array([_bounds(grad) for grad in grads], np.int64).reshape(-1, 2).T
+        self._known = bounds[0] != bounds[1]
+        self._offsets = bounds - np.array([grad.address for grad in grads], np.int64)
         self._views = [view for views in written for view in views]
-        self._bounds = np.array([_bounds(view) for view in self._views]).T
-        lows, highs = self._bounds[:, np.argsort(self._bounds[0])]
+        bounds = np.array([_bounds(view) for view in self._views], np.int64).reshape(-1, 2).T
+        lows, highs = bounds[:, np.argsort(bounds[0])]
         self._lows, self._reach = lows, np.maximum.accumulate(np.append(0, highs))
-        self._cleared: list[int] = []
+        self._latest: list[int] = []
+        # Where each gradient was last found harmless though it lay within written bounds.
+        self._cleared = np.zeros(len(grads), np.int64)
 
     def find(self, addresses: list[int]) -> int | None:
-        """Return the number of such a gradient, given the present address of each."""
-        if addresses == self._cleared:
+        """Return the number of such a gradient, given the address of each, or 0 if it is absent."""
+        if addresses == self._latest:
             return None
-        lows, highs = (self._offsets + np.array(addresses, np.int64)) * self._known
-        for at in np.flatnonzero(self._reach[self._lows.searchsorted(highs)] > lows).tolist():
-            grad = self._grads[at]._replace(address=addresses[at])
-            if any(_same_elements(grad, own) for own in self._written[at]):
-                continue
-            near = np.flatnonzero((self._bounds[0] < highs[at]) & (self._bounds[1] > lows[at]))
-            if any(np.shares_memory(grad.numpy(), self._views[each].numpy()) for each in near):
-                return int(at)
-        self._cleared = addresses
+        now = np.fromiter(addresses, np.int64, len(addresses))
+        lows, highs = self._offsets + now
+        near = self._reach[self._lows.searchsorted(highs)] > lows
+        if near.any():
+            suspects = np.flatnonzero(near & self._known & (now != 0) & (now != self._cleared))
+            grads = {
+                at: self._grads[at]._replace(address=addresses[at]) for at in suspects.tolist()
+            }
+            if (found := min(self._overlapping(grads), default=None)) is not None:
+                return found
+            self._cleared[suspects] = now[suspects]
+        self._latest = list(addresses)
         return None
+
+    def _overlapping(self, grads: dict[int, View]) -> Iterator[int]:
+        """Yield the lowest number of an offender in each set. Written tensors get negative ones."""
+        views = {
+            at: grad
+            for at, grad in grads.items()
+            if not any(_same_elements(grad, own) for own in self._written[at])
+        }
+        if not views:
+            return
+        views.update(enumerate(self._views, -len(self._views)))
+        for footprints in _inseparable(views):
+            written = [each for each in footprints if each.number < 0]
+            for at, low, high in sorted((n, low, high) for low, high, n, _ in footprints if n >= 0):
+                near = (each.number for each in written if each.low < high and each.high > low)
+                if any(_share_memory(views[at], views[number]) for number in near):
+                    yield at
+                    break
 
 
 def any_overlap(views: Sequence[View]) -> bool:
     """Whether two of the tensors have an element in common."""
-    reaching: list[tuple[int, View]] = []
-    for (low, high), view in sorted(zip(map(_bounds, views), views, strict=True)):
-        reaching = [(end, other) for end, other in reaching if end > low]
-        if any(np.shares_memory(view.numpy(), other.numpy()) for _, other in reaching):
-            return True
-        reaching.append((high, view))
+    for footprints in _inseparable(dict(enumerate(views))):
+        reaching: list[_Footprint] = []
+        for each in footprints:
+            reaching = [other for other in reaching if other.high > each.low]
+            if any(_share_memory(views[each.number], views[other.number]) for other in reaching):
+                return True
+            reaching.append(each)
     return False

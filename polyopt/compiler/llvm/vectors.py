@@ -26,6 +26,7 @@ _INSTRUCTIONS = {
 }
 _INTRINSICS = {
     "abs": "fabs",
+    "floor": "floor",
     "sqrt": "sqrt",
     "exp": "exp",
     "log": "log",
