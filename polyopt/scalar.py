@@ -14,7 +14,7 @@ __all__ = ["maximum", "minimum", "sqrt", "where"]
 
 def _namespace(*values: Any) -> Any:
     for value in values:
-        if not isinstance(value, int | float):
+        if not issubclass(type(value), int | float):  # A symbol notices `isinstance`.
             own = getattr(value, "__array_namespace__", None)  # NumPy 1 and torch lack it.
             return own() if own else array_namespace(value)
     return None

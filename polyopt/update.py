@@ -44,10 +44,11 @@ class Update(NamedTuple):
                 f"{self.rule.name}.update must return the state keys that init made "
                 f"({listing(sorted(expected))}), but returned {listing(sorted(state))}."
             )
-        scalars = tuple([(key, self._scalar(key, state[key])) for key, _ in self.scalars])
+        scalars = tuple([(key, self.scalar(key, state[key])) for key, _ in self.scalars])
         return param, {key: state[key] for key in arrays}, scalars
 
-    def _scalar(self, key: str, value: Any) -> float:
+    def scalar(self, key: str, value: Any) -> float:
+        """Check a returned value of the scalar state."""
         # A float64 sum under NumPy is a subclass of float, but an array everywhere else.
         if type(value) not in (int, float, bool):
             raise TypeError(

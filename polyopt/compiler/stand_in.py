@@ -7,7 +7,8 @@ from typing import Any
 
 import ml_dtypes
 
-from polyopt.compiler.tape import NO_FLOAT_ARRAY, UNIT, NotFusableError, Reads, Tape, Traced
+from polyopt.compiler.program import UNIT
+from polyopt.compiler.tape import Reads, Tape, Traced
 from polyopt.dtypes import numpy_dtype
 from polyopt.namespace import Axis, Composites, normalize_axes, restrict
 
@@ -26,7 +27,7 @@ def _reduction(op: str) -> Callable[..., Traced]:
         tape = x.tape
         x = tape.operand(x, dtype or x.dtype)
         if x.dtype == "bool":
-            raise NotFusableError(NO_FLOAT_ARRAY)
+            x = tape.operand(x, tape.as_float())
         if axis is not None or keepdims:
             tape.note(Reads.RANK if axis is None else Reads.AXES)
         axes = normalize_axes(axis, len(x.labels))
@@ -36,8 +37,8 @@ def _reduction(op: str) -> Callable[..., Traced]:
             if keepdims or position not in axes
         )
         if all(x.labels[position] == UNIT for position in axes):
-            return Traced(tape, x.node, x.dtype, labels)
-        return tape.record(op, (x.node,), x.dtype, labels)
+            return tape.record("view", (x.node,), x.dtype, labels)
+        return tape.record(op, (x.node,), x.dtype, labels, axes)
 
     return reduce
 
@@ -71,7 +72,7 @@ class _StandIn(Composites):
     ) -> Traced:
         tape = current_tape.get()
         array = tape.operand(
-            x, dtype or getattr(x, "dtype", "bool" if type(x) is bool else "float64")
+            x, dtype or getattr(x, "dtype", "bool" if type(x) is bool else tape.default_dtype)
         )
         if copy and array is x:
             return tape.record("broadcast", (array.node,), array.dtype, array.labels)
@@ -103,7 +104,8 @@ class _StandIn(Composites):
         if math.prod(old) != math.prod(new):
             raise ValueError(f"cannot reshape {old} to {shape}")
         if [size for size in old if size != 1] != [size for size in new if size != 1]:
-            return x.tape.opaque("it joins or splits axes with reshape", x.dtype, new)
+            x.tape.obstruct("it joins or splits axes with reshape")
+            return x.tape.reshaped("reshape", (x.node,), x.dtype, new)
         kept = (label for label in x.labels if label != UNIT)
         return x.relabelled(tuple(UNIT if size == 1 else next(kept) for size in new))
 
@@ -118,7 +120,7 @@ class _StandIn(Composites):
         return x.relabelled(tuple(label for at, label in enumerate(x.labels) if at not in axes))
 
     def permute_dims(self, x: Traced, /, axes: tuple[int, ...]) -> Traced:
-        return x.relabelled(tuple(x.labels[position] for position in axes))
+        return x.permuted(normalize_axes(axes, len(x.labels)))
 
 
 STAND_IN = restrict(_StandIn())

@@ -12,11 +12,20 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
-from polyopt.compiler.tape import UNIT, Labels, NotFusableError
-from polyopt.compiler.trace import PARAM, Program
+from polyopt.compiler.program import (
+    PARAM,
+    PRODUCTS,
+    REDUCTIONS,
+    UNIT,
+    VIEWS,
+    Labels,
+    NotFusableError,
+    Program,
+    parameter_axes,
+    renumbered,
+)
 
 Axes: TypeAlias = tuple[int, ...]
-REDUCTIONS = frozenset({"sum", "mean", "max", "min"})
 
 
 class Buffer(NamedTuple):
@@ -67,38 +76,28 @@ class Schedule(NamedTuple):
     written: frozenset[int]  # numbers of arrays
 
 
-def _resolve_labels(program: Program) -> dict[int, int]:
-    """Map each label to the parameter axis that broadcasting tied it to."""
-    axis_of = {axis: axis for axis in range(program.rank)}
-    pairs = [*program.ties, *(pair[::-1] for pair in program.ties)]
-    while found := {
-        new: axis_of[old] for old, new in pairs if old in axis_of and new not in axis_of
-    }:
-        axis_of |= found
-    crossed = any(axis_of.get(one) != axis_of.get(other) for one, other in pairs)
-    for labels in program.broadcasts:
-        axes = [axis_of[label] for label in labels if label in axis_of]
-        crossed |= len(set(axes)) < len(axes)
-    if crossed:
-        raise NotFusableError("it pairs one axis of the parameter with another")
-    return axis_of
+def _without_views(program: Program) -> Program:
+    """Loops go by labels, so to them a view is its source."""
+    sources: list[int] = []
+    for node, record in enumerate(program.records):
+        sources.append(sources[record.arguments[0]] if record.op in VIEWS else node)
+    records = tuple([renumbered(each, sources) for each in program.records])
+    return Program(
+        records, tuple((old, sources[new]) for old, new in program.results), program.rank
+    )
 
 
 class _Splitter:
     def __init__(self, program: Program) -> None:
-        self.records = program.records
-        self.results = [(old, new) for old, new in program.results if old != new]
+        if any(each.op in PRODUCTS for each in program.records):
+            raise NotFusableError("it multiplies matrices")
+        axis_of, program = parameter_axes(program), _without_views(program)
+        self.records, self.results = program.records, program.changes
         self.buffers: list[Buffer] = []
         self.buffer_of: dict[tuple[str, int], int] = {}
         self.arrays: dict[int, int] = {}
+        self.live = program.needed([PARAM, *itertools.chain(*self.results)])
 
-        live = {PARAM, *itertools.chain(*self.results)}
-        for node in reversed(range(len(self.records))):
-            if node in live:
-                live.update(self.records[node][1])
-        self.live = sorted(live)
-
-        axis_of = _resolve_labels(program)
         spans = {node: self._span(node, axis_of) for node in self.live}
         # Neighbouring axes that no value tells apart become one loop.
         runs = itertools.groupby(spans[PARAM], lambda axis: [axis in s for s in spans.values()])
@@ -119,7 +118,7 @@ class _Splitter:
 
     def _is_handed_over(self, node: int, to_axes: Axes) -> bool:
         """Whether `node` reaches a sweep over `to_axes` through a temporary."""
-        return self.axes[node] != to_axes and self.records[node][0] not in ("input", "number")
+        return self.axes[node] != to_axes and self.records[node].op not in ("input", "number")
 
     def _buffer(self, role: Literal["array", "temporary", "partial"], node: int) -> int:
         if (role, node) not in self.buffer_of:
@@ -195,5 +194,5 @@ def schedule(program: Program) -> Schedule:
     splitter = _Splitter(program)
     sweeps = splitter.split()
     kernel = Kernel(len(splitter.merged), tuple(splitter.buffers), tuple(sweeps))
-    written = frozenset(program.records[old][4][0] for old, _ in splitter.results)
+    written = frozenset(program.records[old].detail[0] for old, _ in splitter.results)
     return Schedule(kernel, splitter.merged, splitter.arrays, written)

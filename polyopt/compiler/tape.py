@@ -1,34 +1,28 @@
-"""Stand-in arrays that record the operations applied to them.
-
-Every axis longer than 1 carries a label. A parameter's axes are labelled by their position; other
-axes get fresh labels, which broadcasting later ties to the parameter's. That is how the row and
-the column statistics of a square matrix are told apart. Reordering axes or adding unit axes
-only changes labels, and records nothing.
-"""
+"""Stand-in arrays that record the operations applied to them."""
 
 import enum
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
+from polyopt.compiler.program import (
+    COMPARISONS,
+    UNIT,
+    VIEWS,
+    Labels,
+    NotFusableError,
+    Record,
+    shape_of,
+)
+from polyopt.compiler.prologue import Recorder, Symbol, is_number
 from polyopt.dtypes import Shape
 
-UNIT = -1  # the label of an axis of length 1
-Labels: TypeAlias = tuple[int, ...]
-# Operation, argument nodes, dtype, labels, detail. Plain tuples: a step builds and hashes them.
-Record: TypeAlias = tuple[str, tuple[int, ...], str, Labels, Any]
-
-COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 _PROMOTION = ("bool", "bfloat16", "float32", "float64")
 _LOGIC = frozenset({"and", "or", "not"})
 # The standard leaves the result's dtype open, and libraries disagree.
-NO_FLOAT_ARRAY = "it does arithmetic on booleans or numbers alone; convert one with xp.astype"
-
-
-class NotFusableError(Exception):
-    """An update is valid but cannot run as a kernel. The message completes 'because ...'."""
+_NO_FLOAT_ARRAY = "it does arithmetic on booleans or numbers alone; convert one with xp.astype"
 
 
 class Reads(enum.IntEnum):
@@ -41,17 +35,22 @@ class Reads(enum.IntEnum):
 
 
 class Tape:
-    """The operations of one trace, and the numbers that met its arrays."""
+    """The operations of one trace, and the numbers that met its arrays.
 
-    def __init__(self, shape: Shape) -> None:
+    `dtype` is the parameter's working type, and `default_dtype` that of arrays made without one.
+    """
+
+    def __init__(self, shape: Shape, dtype: str, default_dtype: str = "float64") -> None:
+        self.dtype, self.default_dtype = dtype, default_dtype
         self.records: list[Record] = []
-        self.numbers: list[float] = []
+        self.prologue = Recorder()
+        self.numbers: list[Any] = []
         self.extents = list(shape)
-        self.ties: list[tuple[int, int]] = []
-        self.broadcasts: list[Labels] = []
         self.reads = Reads.NOTHING
-        self.obstacle: str | None = None
-        self.has_matmul = False
+        self.obstacle: str | None = None  # why no kernel can run it, though a framework can
+
+    def obstruct(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
 
     def note(self, reads: Reads) -> None:
         self.reads = max(self.reads, reads)
@@ -65,27 +64,36 @@ class Tape:
     def record(
         self, op: str, arguments: tuple[int, ...], dtype: str, labels: Labels, detail: Any = None
     ) -> "Traced":
-        if dtype == "bfloat16":
-            self.obstacle = self.obstacle or "it computes in bfloat16"
-        self.records.append((op, arguments, dtype, labels, detail))
+        types = [self.records[each].dtype for each in arguments] + [dtype] * (op != "convert")
+        if "bfloat16" in types:
+            self.obstruct("it computes in bfloat16")
+        self.records.append(Record(op, arguments, dtype, labels, detail))
         return Traced(self, len(self.records) - 1, dtype, labels)
 
-    def opaque(self, obstacle: str, dtype: str, shape: Shape) -> "Traced":
-        """Stand for a result that no kernel can compute, so that the trace may go on."""
-        self.obstacle = self.obstacle or obstacle
+    def reshaped(self, op: str, arguments: tuple[int, ...], dtype: str, shape: Shape) -> "Traced":
+        """Record a result whose axes are not those of its arguments."""
         self.note(Reads.SHAPE)
-        return self.record("opaque", (), dtype, self.fresh_labels(shape))
+        return self.record(op, arguments, dtype, self.fresh_labels(shape))
 
     def operand(self, value: Any, dtype: str) -> "Traced":
         """Return `value` as an array of `dtype`. A number becomes a kernel argument."""
         if type(value) is Traced:
             if value.dtype == dtype:
                 return value
+            op, arguments, *_ = self.records[value.node]
+            narrowed = (op, value.dtype) == ("convert", "bfloat16")
+            if narrowed and dtype == self.records[arguments[0]].dtype == "float32":
+                return self.record("round_bfloat16", arguments, dtype, value.labels)
             return self.record("convert", (value.node,), dtype, value.labels)
-        if not isinstance(value, int | float):
+        if not is_number(value):
             raise NotFusableError(f"it mixes a {type(value).__name__} into its arrays")
-        self.numbers.append(float(value))
+        self.numbers.append(value)
         return self.record("number", (), dtype, (), len(self.numbers) - 1)
+
+    def as_float(self) -> str:
+        """Return the type for arithmetic that has no float array to take one from."""
+        self.obstruct(_NO_FLOAT_ARRAY)
+        return self.dtype
 
     def elementwise(self, op: str, *values: Any, condition: "Traced | None" = None) -> "Traced":
         dtypes = [value.dtype for value in values if type(value) is Traced]
@@ -94,7 +102,7 @@ class Tape:
             if op in COMPARISONS and len(dtypes) == len(values):
                 dtype = "float32"
             elif op != "where" or any(type(value) not in (Traced, bool) for value in values):
-                raise NotFusableError(NO_FLOAT_ARRAY)
+                dtype = self.as_float()
         operands = [self.operand(value, dtype) for value in values]
         if condition is not None:
             operands.insert(0, condition)
@@ -113,24 +121,28 @@ class Tape:
         rank = max(len(first), len(second))
         padded = [(UNIT,) * (rank - len(labels)) + labels for labels in (first, second)]
         for one, other in zip(*padded, strict=True):
-            if UNIT in (one, other) or one == other:
-                continue
-            if self.extents[one] != self.extents[other]:
+            if UNIT not in (one, other) and self.extents[one] != self.extents[other]:
                 raise ValueError(
                     f"shapes {self.shape_of(first)} and {self.shape_of(second)} do not broadcast"
                 )
-            self.ties.append((one, other))
-        self.broadcasts.append(tuple(map(max, *padded)))
-        return self.broadcasts[-1]
+        return tuple(map(max, *padded))
 
     def shape_of(self, labels: Labels) -> Shape:
-        return tuple([1 if label == UNIT else self.extents[label] for label in labels])
+        return shape_of(labels, self.extents)
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[["Traced", Any], "Traced"]:
     if swapped:
         return lambda self, other: self.tape.elementwise(op, other, self)
     return lambda self, other: self.tape.elementwise(op, self, other)
+
+
+def _unfused(op: str, swapped: bool = False) -> Callable[["Traced", Any], "Traced"]:
+    def apply(self: "Traced", other: Any) -> "Traced":
+        self.tape.obstruct("it uses % or // on an array")
+        return _binary(op, swapped)(self, other)
+
+    return apply
 
 
 def _in_place(apply: Callable[["Traced", Any], "Traced"]) -> Callable[["Traced", Any], "Traced"]:
@@ -157,11 +169,20 @@ class Traced:
         self.labels = labels
 
     def relabelled(self, labels: Labels) -> "Traced":
+        """Return the same elements with other axes of length 1."""
         self.tape.note(Reads.AXES)
-        return Traced(self.tape, self.node, self.dtype, labels)
+        return self.tape.record("view", (self.node,), self.dtype, labels)
+
+    def permuted(self, order: tuple[int, ...]) -> "Traced":
+        self.tape.note(Reads.AXES)
+        labels = tuple([self.labels[position] for position in order])
+        return self.tape.record("permute", (self.node,), self.dtype, labels, order)
 
     def refuse_if_input(self) -> None:
-        if self.tape.records[self.node][0] == "input":
+        record = self.tape.records[self.node]
+        while record.op in VIEWS:
+            record = self.tape.records[record.arguments[0]]
+        if record.op == "input":
             raise TypeError(
                 "A rule must not change the parameter, the gradient or the state in place. "
                 "Write `x = x + y` for `x += y`, and return the new arrays."
@@ -188,12 +209,12 @@ class Traced:
 
     @property
     def mT(self) -> "Traced":
-        *batch, rows, columns = self.labels
-        return self.relabelled((*batch, columns, rows))
+        *batch, rows, columns = range(len(self.labels))
+        return self.permuted((*batch, columns, rows))
 
     @property
     def T(self) -> "Traced":
-        return self.relabelled(self.labels[::-1])
+        return self.permuted(tuple(range(len(self.labels)))[::-1])
 
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
@@ -206,6 +227,8 @@ class Traced:
     __iadd__, __isub__ = _in_place(__add__), _in_place(__sub__)
     __imul__, __itruediv__ = _in_place(__mul__), _in_place(__truediv__)
     __rpow__ = _binary("pow", swapped=True)
+    __mod__, __rmod__ = _unfused("remainder"), _unfused("remainder", swapped=True)
+    __floordiv__, __rfloordiv__ = _unfused("floor_divide"), _unfused("floor_divide", swapped=True)
 
     def __eq__(self, other: object) -> Any:
         return self.tape.elementwise("equal", self, other)
@@ -226,7 +249,9 @@ class Traced:
         return self.tape.elementwise("not", self)
 
     def __pow__(self, exponent: Any) -> "Traced":
-        if type(exponent) is not Traced:
+        if type(exponent) is Symbol:
+            self.tape.prologue.prefers_numbers = True  # Some exponents have an exact form.
+        elif type(exponent) is not Traced:
             if exponent == 2:
                 return self * self
             if exponent in (0.5, -0.5):
@@ -238,10 +263,20 @@ class Traced:
 
     def __matmul__(self, other: "Traced") -> "Traced":
         left, right = self.shape, other.shape
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
-        columns = right[-1:] if len(right) > 1 else ()
-        self.tape.has_matmul = True
-        return self.tape.opaque("it multiplies matrices", self.dtype, batch + left[-2:-1] + columns)
+        if not (left and right) or left[-1] != right[-min(len(right), 2)]:
+            raise ValueError(f"cannot multiply matrices of shapes {left} and {right}")
+        if len(right) == 1:
+            return self._without_unit(self @ other[:, None], -1)
+        if len(left) == 1:
+            return self._without_unit(self[None] @ other, -2)
+        dtype = max(self.dtype, other.dtype, key=_PROMOTION.index)
+        nodes = tuple([self.tape.operand(each, dtype).node for each in (self, other)])
+        shape = (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+        return self.tape.reshaped("matmul", nodes, dtype, shape)
+
+    @staticmethod
+    def _without_unit(x: "Traced", axis: int) -> "Traced":
+        return x.relabelled((*x.labels[:axis], *x.labels[axis:][1:]))
 
     def __getitem__(self, key: Any) -> "Traced":
         items = key if isinstance(key, tuple) else (key,)
@@ -262,9 +297,9 @@ class Traced:
         raise NotFusableError("it assigns to part of an array")
 
     def _lacking(self, *arguments: Any) -> NoReturn:
-        raise NotFusableError("it uses %, //, ^ or len() on an array")
+        raise NotFusableError("it uses ^ or len() on an array")
 
-    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __xor__ = __len__ = _lacking
+    __xor__ = __len__ = _lacking
 
     def _read(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise NotFusableError(

@@ -1,38 +1,46 @@
 """Run an update on stand-in arrays, to learn what it computes."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from polyopt.compiler.program import FIRST_STATE, GRAD, PARAM, PRODUCTS, UNIT, Program
+from polyopt.compiler.prologue import Prologue, Recorder, Symbol
 from polyopt.compiler.stand_in import STAND_IN, current_tape
-from polyopt.compiler.tape import UNIT, Labels, Reads, Record, Tape, Traced
+from polyopt.compiler.tape import Reads, Tape, Traced
 from polyopt.dtypes import working_dtype
+from polyopt.rule import Rule, options_of
 from polyopt.state import Spec
 from polyopt.update import Scalars, Update, current_weights
 
-# An update's arrays are numbered: the parameter, its gradient, the state in order, and last the
-# half-precision parameter if the first is its master copy.
-PARAM, GRAD, FIRST_STATE = 0, 1, 2
 
-
-class Program(NamedTuple):
-    """The structure of an update. It holds no option's value, so it is the key of its kernel."""
-
-    records: tuple[Record, ...]
-    results: tuple[tuple[int, int], ...]  # the node of an input, and the node that replaces it
-    ties: tuple[tuple[int, int], ...]
-    broadcasts: tuple[Labels, ...]
-    rank: int
-
-
-class Trace(NamedTuple):
-    """A program, with its arguments and what is known of it."""
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A program, the prologue that gives its numbers, and what is known of both."""
 
     program: Program
-    numbers: list[float]
-    scalars: Scalars
+    prologue: Prologue
+    extents: tuple[int, ...]  # the length of each label's axis
     reads: Reads
     obstacle: str | None
-    has_matmul: bool
+    prefers_numbers: bool
+
+    @cached_property
+    def has_matmul(self) -> bool:
+        return any(each.op in PRODUCTS for each in self.program.records)
+
+    @cached_property
+    def _prologue(self) -> Any:
+        return self.prologue.function()
+
+    def evaluate(self, update: Update) -> tuple[tuple[float, ...], Scalars]:
+        """Return the program's numbers and the new scalar state, where at most "lr" is a symbol."""
+        if not update.scalars:
+            return self._prologue((update.step, update.rule.lr))  # type: ignore[no-any-return]
+        keys, values = zip(*update.scalars, strict=True)
+        numbers, values = self._prologue((update.step, update.rule.lr, *values))
+        return numbers, tuple(zip(keys, values, strict=True))
 
 
 def trace(
@@ -41,9 +49,18 @@ def trace(
     grad_dtype: str,
     state: Mapping[str, Spec],
     rounded_dtype: str | None = None,
+    *,
+    changing: Sequence[str] | None = None,
+    nonzero: Collection[str] = (),
+    default_dtype: str = "float64",
 ) -> Trace:
-    """Trace `update` for arrays stored with these shapes and types."""
-    tape = Tape(param.shape)
+    """Trace `update` for arrays stored with these shapes and types.
+
+    With `changing`, the step, the options that it names and the scalar state are symbols:
+    "betas.0" is the first of a tuple. An `if` on one raises `NeedsNumbersError`, unless `nonzero`
+    vouches that the branch for values other than zero will do.
+    """
+    tape = Tape(param.shape, working_dtype(param.dtype), default_dtype)
     full = tuple([UNIT if size == 1 else axis for axis, size in enumerate(param.shape)])
     inputs = []
     for number, spec in enumerate([param, Spec(param.shape, grad_dtype), *state.values()]):
@@ -54,6 +71,14 @@ def trace(
         inputs.append(tape.record("input", (), working_dtype(spec.dtype), labels, detail))
 
     arrays = dict(zip(state, inputs[FIRST_STATE:], strict=True))
+    scalars: dict[str, Any] = dict(update.scalars)
+    call = update._replace(scalars=())
+    if changing is not None:
+        step: Any = tape.prologue.input()
+        call = call._replace(
+            step=step, rule=_with_symbols(call.rule, tape.prologue, changing, nonzero)
+        )
+        scalars = {key: tape.prologue.input() for key in scalars}
     grad = tape.operand(inputs[GRAD], inputs[PARAM].dtype)
     token = current_tape.set(tape)
     try:
@@ -62,18 +87,44 @@ def trace(
             half = tape.record("input", (), "float32", full, (len(inputs), rounded_dtype))
             rounded = tape.record(f"round_{rounded_dtype}", (weights.node,), "float32", full)
             weights = current_weights(STAND_IN, weights, rounded, half)
-        new_param, new_arrays, scalars = update.apply(STAND_IN, weights, grad, arrays)
+        new_param, new, _ = call.apply(STAND_IN, weights, grad, arrays | scalars)
     finally:
         current_tape.reset(token)
 
+    kept = [new[k] if type(new[k]) is Symbol else update.scalar(k, new[k]) for k in scalars]
     results = [_result(update, "the parameter", inputs[PARAM], new_param)]
-    results += [_result(update, f"state {key!r}", arrays[key], new_arrays[key]) for key in arrays]
+    results += [_result(update, f"state {key!r}", arrays[key], new[key]) for key in arrays]
     if rounded_dtype is not None:
         results.append((half.node, new_param.node))
-    program = Program(
-        tuple(tape.records), tuple(results), tuple(tape.ties), tuple(tape.broadcasts), len(full)
+    return Trace(
+        Program(tuple(tape.records), tuple(results), len(full)),
+        tape.prologue.finish(tape.numbers, kept),
+        tuple(tape.extents),
+        tape.reads,
+        tape.obstacle,
+        tape.prologue.prefers_numbers,
     )
-    return Trace(program, tape.numbers, scalars, tape.reads, tape.obstacle, tape.has_matmul)
+
+
+def _with_symbols(
+    rule: Rule, prologue: Recorder, changing: Sequence[str], nonzero: Collection[str]
+) -> Rule:
+    options = options_of(rule)
+    for target in changing:
+        symbol = prologue.input()
+        symbol.nonzero = target in nonzero
+        name, indexed, index = target.partition(".")
+        old, position = options[name], int(index or 0)
+        options[name] = (*old[:position], symbol, *old[position + 1 :]) if indexed else symbol
+    copy = object.__new__(type(rule))
+    for name, value in options.items():
+        object.__setattr__(copy, name, value)
+    # Whatever a rule holds besides its options may have been derived from one that changes.
+    if vars(rule).keys() - options.keys():
+        prologue.prefers_numbers = True
+        if hasattr(copy, "__post_init__"):
+            copy.__post_init__()
+    return copy
 
 
 def _result(update: Update, what: str, old: Traced, new: Any) -> tuple[int, int]:

@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from polyopt.compiler.sweeps import REDUCTIONS
-from polyopt.compiler.tape import NotFusableError, Reads
+from polyopt.compiler.program import REDUCTIONS, NotFusableError
+from polyopt.compiler.tape import Reads
 from polyopt.compiler.trace import trace
 from polyopt.rule import Rule
 from polyopt.state import Spec, state_layout, without_rate
@@ -37,6 +37,6 @@ def _traits(rule: Rule, param: Spec) -> Traits:
     except NotFusableError:
         return Traits(elementwise=False, oriented=True)
     oriented = any(each.reads >= Reads.AXES for each in traces)
-    reduces = any(record[0] in REDUCTIONS for each in traces for record in each.program.records)
+    reduces = any(record.op in REDUCTIONS for each in traces for record in each.program.records)
     shared_state = any(spec.shape != param.shape for spec in layout.arrays.values())
     return Traits(not (oriented or reduces or shared_state), oriented)

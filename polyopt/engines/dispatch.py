@@ -9,9 +9,10 @@ from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 from polyopt.backend import HOST, Backend, cuda_index
+from polyopt.compiler.program import NotFusableError, Program
 from polyopt.compiler.sweeps import schedule
-from polyopt.compiler.tape import NotFusableError, Reads
-from polyopt.compiler.trace import Program, Trace, trace
+from polyopt.compiler.tape import Reads
+from polyopt.compiler.trace import Trace, trace
 from polyopt.engines.eager import run_eagerly
 from polyopt.engines.roster import Member, likeness
 from polyopt.engines.scaling import Guard
@@ -64,9 +65,8 @@ def _scalars_without_elements(update: Update, param: Spec) -> Scalars:
     if update.scalars:
         filled = Spec(tuple(size or 2 for size in param.shape), param.dtype)
         with contextlib.suppress(NotFusableError):
-            return trace(
-                update, filled, param.dtype, state_layout(update.rule, filled).arrays
-            ).scalars
+            state = state_layout(update.rule, filled).arrays
+            return trace(update, filled, param.dtype, state).evaluate(update)[1]
     return update.scalars
 
 
@@ -122,7 +122,7 @@ class Dispatcher:
         # The framework's own matrix product is the fast way, so there is nothing to report.
         if fusing and traced and not traced.has_matmul:
             try:
-                yield self._fused(case, traced, grads, guard)
+                yield self._fused(update, case, traced, grads, guard)
                 return
             except NotFusableError as reason:
                 obstacle = reason
@@ -146,7 +146,9 @@ class Dispatcher:
 
         return cuda.Plan(*arguments, self.backend, case.slots[0].param, case.gpu)
 
-    def _fused(self, case: Case, traced: Trace, grads: Gradients, guard: Guard | None) -> Job:
+    def _fused(
+        self, update: Update, case: Case, traced: Trace, grads: Gradients, guard: Guard | None
+    ) -> Job:
         device = case.members[0].views[0].device
         if device != HOST and case.gpu is None:
             raise NotFusableError(f"there is no fused engine for {device}")
@@ -161,18 +163,19 @@ class Dispatcher:
             case.plans[traced.program] = plan
         if isinstance(plan, NotFusableError):
             raise NotFusableError(str(plan))
+        numbers, scalars = traced.evaluate(update)
         backend, addresses = self.backend, grads.addresses
         if len(addresses) != len(case.members):
             addresses = [addresses[member.position] for member in case.members]
         if case.gpu is None:
             threads = self.threads or backend.threads()
-            work = partial(plan.run, addresses, traced.numbers, threads, backend.openmp_library)
+            work = partial(plan.run, addresses, list(numbers), threads, backend.openmp_library)
         else:
-            work = plan.prepare(addresses, [traced.numbers], None, guard)
+            work = plan.prepare(addresses, [list(numbers)], None, guard)
 
         def run() -> Scalars:
             work()
-            return traced.scalars
+            return scalars
 
         return Job(case.slots, run, guard is not None and guard.gpu == case.gpu)
 

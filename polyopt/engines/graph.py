@@ -1,4 +1,4 @@
-"""One parameter's update as a straight-line function, for a framework's graph compiler.
+"""One parameter's update as straight-line functions, for a framework's graph compiler.
 
     graph = print_update(rule, param_spec, state_specs)
     update = graph.function(operations)
@@ -9,6 +9,9 @@
 the specs. Results have the shapes and types of the inputs. Nothing is written in place, but a
 result may be one of the inputs, so assign them only after the call.
 
+`update` is `apply(param, grad, prologue(step, changing, numbers), state)`. Parameters that share a
+step and a `Graph` can share one call of `prologue`.
+
 `graph.numbers` holds all that follows from the other options, worked out in float64. If a changed
 rule prints the same `source`, a compiled graph needs only the new numbers.
 """
@@ -16,33 +19,32 @@ rule prints the same `source`, a compiled graph needs only the new numbers.
 import functools
 import hashlib
 import linecache
+import math
 import sys
+import traceback
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyopt.compiler.python.namespace import new_script
-from polyopt.compiler.python.symbols import Script, Symbol
+from polyopt import compiler, scalar
+from polyopt.compiler.inlining import inline
+from polyopt.compiler.program import NotFusableError, Program
+from polyopt.compiler.prologue import NeedsNumbersError
+from polyopt.compiler.source import OPERATIONS, cast, expression
+from polyopt.compiler.trace import trace
 from polyopt.dtypes import working_dtype
-from polyopt.rule import Rule, options_of
+from polyopt.rule import Rule
 from polyopt.state import Spec, state_layout
 from polyopt.treatment import UNTREATED, Treatment
-from polyopt.update import Update, current_weights
+from polyopt.update import Update
 
-# What an adapter supplies. Operands are tensors of one dtype, never numbers, and broadcast.
-OPERATIONS = (
-    *("negative", "abs", "sign", "sqrt", "exp", "expm1", "log", "tanh", "logical_not"),  # (x)
-    *("add", "subtract", "multiply", "divide", "remainder", "pow", "matmul"),  # (x, y)
-    *("maximum", "minimum", "less", "less_equal", "equal", "not_equal"),
-    *("logical_and", "logical_or"),
-    "where",  # (condition, x, y)
-    *("reduce_sum", "reduce_mean", "reduce_max", "reduce_min"),  # (x, axes, keepdims)
-    *("reshape", "broadcast_to", "permute_dims"),  # (x, tuple of integers)
-    "astype",  # (x, one of the following)
-    *("boolean", "float16", "bfloat16", "float32", "float64"),
-)
+__all__ = ["MASTER", "OPERATIONS", "Graph", "print_update"]
+
 MASTER = "master weights"  # the key of the float32 copy among a parameter's state specs
+_UPDATE = """def update(param, grad, step, changing, numbers, state):
+    return apply(param, grad, prologue(step, changing, numbers), state)
+"""
 
 
 class Graph(NamedTuple):
@@ -52,13 +54,17 @@ class Graph(NamedTuple):
     numbers: tuple[float, ...]
     dtype: str
 
-    def function(self, operations: Mapping[str, Any]) -> Callable[..., tuple[Any, ...]]:
-        """Return the update as a function over `OPERATIONS`, whose source `inspect` can find."""
-        return _define(self.source, tuple(operations[name] for name in OPERATIONS))
+    def function(
+        self, operations: Mapping[str, Any], name: str = "update"
+    ) -> Callable[..., tuple[Any, ...]]:
+        """Return a function over `OPERATIONS`, whose source `inspect` can find."""
+        module = _define(self.source, tuple(operations[each] for each in OPERATIONS))
+        function: Callable[..., tuple[Any, ...]] = getattr(module, name)
+        return function
 
 
 @functools.cache
-def _define(source: str, operations: tuple[Any, ...]) -> Callable[..., tuple[Any, ...]]:
+def _define(source: str, operations: tuple[Any, ...]) -> types.ModuleType:
     name = "polyopt_graph_" + hashlib.sha256(f"{source}{operations}".encode()).hexdigest()[:16]
     module = sys.modules[name] = types.ModuleType(name)
     # No such file is written, but MindSpore wants its folder to exist.
@@ -66,8 +72,32 @@ def _define(source: str, operations: tuple[Any, ...]) -> Callable[..., tuple[Any
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     vars(module).update(zip(OPERATIONS, operations, strict=True))
     exec(compile(source, file, "exec"), vars(module))
-    update: Callable[..., tuple[Any, ...]] = module.update
-    return update
+    return module
+
+
+class _Place(NamedTuple):
+    """A tensor that the functions receive, and what it is to the rule."""
+
+    name: str
+    stored: Spec
+    seen: Spec
+    transposed: bool = False
+
+    def load(self) -> str:
+        x = cast(self.name, self.stored.dtype, self.seen.dtype)
+        if self.transposed:
+            return f"permute_dims({x}, (1, 0))"
+        if math.prod(self.stored.shape) > math.prod(self.seen.shape):  # filled with one number
+            return f"reduce_max({x}, {tuple(range(len(self.stored.shape)))}, False)"
+        return x if self.stored.shape == self.seen.shape else f"reshape({x}, {self.seen.shape})"
+
+    def store(self, x: str) -> str:
+        if self.transposed:
+            x = f"permute_dims({x}, (1, 0))"
+        elif self.stored.shape != self.seen.shape:
+            filled = math.prod(self.stored.shape) > math.prod(self.seen.shape)
+            x = f"{'broadcast_to' if filled else 'reshape'}({x}, {self.stored.shape})"
+        return cast(x, self.seen.dtype, self.stored.dtype)
 
 
 def print_update(
@@ -85,75 +115,83 @@ def print_update(
 
     `state` has the rule's arrays, its scalar state (stored with any shape and float type; the
     largest element counts) and perhaps `MASTER`. `changing` names the options that arrive as
-    tensors: "betas.0" is the first of a tuple. An `if` on one raises, unless `nonzero` vouches that
-    the branch for values other than zero will do.
+    tensors, and `nonzero` those on which the rule may branch, as for `trace`.
     """
-    script = new_script(working_dtype(param.dtype))
-    xp = script.xp
-    stored = script.define("param", *param)
-    kept = {
-        key: script.define(f"state[{at}]", *spec) for at, (key, spec) in enumerate(state.items())
-    }
+    dtype = working_dtype(param.dtype)
+    names = {key: f"state[{at}]" for at, key in enumerate(state)}
+    returned = {name: name for name in ("param", *names.values())}
     if 0 in param.shape:
-        return _finish(script, [stored, *kept.values()])
-    seen = Spec(param.shape[::-1] if transposed else param.shape, script.dtype)
+        return Graph(_source([], [], [], returned.values()), (), dtype)
+    seen, single = Spec(param.shape[::-1] if transposed else param.shape, dtype), Spec((), dtype)
     layout = state_layout(rule, seen)
+    update = Update(rule, 1, tuple((key, 0.0) for key in layout.scalars), treatment)
+    rounded = param.dtype if MASTER in state else None
+    try:
+        symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero}
+        traced = trace(update, seen, dtype, layout.arrays, rounded, **symbols, default_dtype=dtype)
+    except (NotFusableError, NeedsNumbersError) as reason:
+        raise _refusal(reason) from None
 
-    def as_seen(x: Symbol, wanted: Spec) -> Any:
-        x = xp.astype(x, wanted.dtype)
-        return x.mT if transposed and wanted.shape == seen.shape else xp.reshape(x, wanted.shape)
+    def place(name: str, stored: Spec, wanted: Spec = seen) -> _Place:
+        turned = transposed and wanted.shape == seen.shape and len(seen.shape) == 2
+        return _Place(name, stored, wanted, turned)
 
-    def as_stored(x: Symbol, like: Symbol) -> Any:
-        x = x.mT if transposed and x.shape == seen.shape else x
-        x = xp.reshape(x, like.shape) if x.size == like.size else xp.broadcast_to(x, like.shape)
-        return xp.astype(x, like.dtype)
-
-    weights = stored
-    if MASTER in kept:
-        rounded = xp.astype(xp.astype(kept[MASTER], param.dtype), "float32")
-        weights = current_weights(xp, kept[MASTER], rounded, xp.astype(stored, "float32"))
-    grad = script.define("grad", param.shape, grad_dtype or param.dtype)
-    inputs = {key: as_seen(kept[key], spec) for key, spec in layout.arrays.items()}
-    inputs |= {key: xp.astype(xp.max(kept[key]), script.dtype) for key in layout.scalars}
-    step: Any = script.define("step", (), script.dtype)
-    update = Update(_with_symbols(rule, script, changing, nonzero), step, treatment=treatment)
-    new_param, results, _ = update.apply(xp, as_seen(weights, seen), as_seen(grad, seen), inputs)
-
-    results |= {key: xp.asarray(results[key]) for key in layout.scalars}
-    specs = layout.arrays | dict.fromkeys(layout.scalars, Spec((), script.dtype))
-    checks = [(f"state {key!r}", results[key], spec) for key, spec in specs.items()]
-    for what, new, spec in [("the parameter", new_param, seen), *checks]:
-        update.check_result(what, spec, Spec(new.shape, new.dtype) if type(new) is Symbol else None)
-    results[MASTER] = new_param
-    new_state = [
-        as_stored(results[key], old) if key in results else old for key, old in kept.items()
+    own = place("param", param)
+    shared = ["step", *(f"changing[{at}]" for at in range(len(changing)))]
+    scalars = [_Place(names[key], state[key], single) for key in layout.scalars]
+    places = [
+        place(names[MASTER], state[MASTER]) if rounded else own,
+        place("grad", Spec(param.shape, grad_dtype or param.dtype)),
+        *(place(names[key], state[key], spec) for key, spec in layout.arrays.items()),
+        *([own] if rounded else []),
+        *(_Place(name, single, single) for name in shared),
+        *scalars,
     ]
-    return _finish(script, [as_stored(new_param, stored), *new_state])
+    stored = [dtype] * (len(shared) + len(scalars))
+    program, numbers = inline(traced, stored, dtype, counts=False, complements=True)
+    for old, new in program.changes:
+        target = places[program.records[old].detail[0]]
+        returned[target.name] = target.store(f"v{new}")
+    lines = _lines(program, places, shared, traced.extents, dtype)
+    return Graph(_source(*lines, returned.values()), numbers, dtype)
 
 
-def _with_symbols(
-    rule: Rule, script: Script, changing: Sequence[str], nonzero: Collection[str]
-) -> Rule:
-    options = options_of(rule)
-    for at, target in enumerate(changing):
-        symbol = script.define(f"changing[{at}]", (), script.dtype)
-        symbol.known_nonzero = target in nonzero
-        name, indexed, index = target.partition(".")
-        old, position = options[name], int(index or 0)
-        options[name] = (*old[:position], symbol, *old[position + 1 :]) if indexed else symbol
-    copy = object.__new__(type(rule))
-    for name, value in options.items():
-        object.__setattr__(copy, name, value)
-    # Whatever a rule holds besides its options may have been derived from one that changes.
-    if getattr(rule, "__dict__", {}).keys() - options.keys() and hasattr(copy, "__post_init__"):
-        copy.__post_init__()
-    return copy
+def _lines(
+    program: Program, places: list[_Place], shared: list[str], extents: Sequence[int], dtype: str
+) -> tuple[list[str], list[int], list[str]]:
+    """Return the prologue's lines, the nodes that it hands over, and the other lines."""
+    early: dict[int, str] = {}
+    late: dict[int, str] = {}
+    results = [new for _, new in program.changes]
+    for node in program.needed(results):
+        op, arguments, _, labels, detail = program.records[node]
+        if op == "input":
+            value, is_early = places[detail[0]].load(), places[detail[0]].name in shared
+        else:
+            value = expression(program, node, extents, dtype)
+            is_early = not labels and all(each in early for each in arguments)
+        (early if is_early else late)[node] = f"v{node} = {value}"
+    used = {*results, *(each for node in late for each in program.records[node].arguments)}
+    return list(early.values()), sorted(used & early.keys()), list(late.values())
 
 
-def _finish(script: Script, results: Sequence[Symbol]) -> Graph:
-    lines = [f"    {line.name} = {line.expression}\n" for line in script.needed_for(results)]
-    returned = f"    return ({''.join(f'{each.name}, ' for each in results)})\n"
-    source = "".join(
-        ["def update(param, grad, step, changing, numbers, state):\n", *lines, returned]
+def _source(early: list[str], handed: list[int], late: list[str], results: Iterable[str]) -> str:
+    def function(head: str, lines: list[str], values: Iterable[str]) -> str:
+        returned = f"return ({''.join(f'{each}, ' for each in values)})"
+        return "\n    ".join([f"def {head}:", *lines, returned]) + "\n"
+
+    taken = [f"v{node} = shared[{at}]" for at, node in enumerate(handed)]
+    prologue = function("prologue(step, changing, numbers)", early, (f"v{n}" for n in handed))
+    return prologue + function("apply(param, grad, shared, state)", taken + late, results) + _UPDATE
+
+
+def _refusal(reason: Exception) -> TypeError:
+    """Return the error that names the rule's line."""
+    ours = (str(Path(compiler.__file__).parent), scalar.__file__)
+    frames = traceback.extract_tb(reason.__traceback__)
+    frame = next(each for each in reversed(frames) if not each.filename.startswith(ours))
+    return TypeError(
+        f"This rule cannot run in a compiled graph: in {frame.filename}, line {frame.lineno} "
+        f"({frame.line!r}) {reason}. Use operators, xp, and polyopt.scalar's sqrt, minimum, "
+        "maximum and where, or step outside the graph."
     )
-    return Graph(source, tuple(script.numbers), script.dtype)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyopt.compiler.program import GRAD, NotFusableError
 from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Buffer, Kernel, Schedule, Sweep
-from polyopt.compiler.tape import NotFusableError
-from polyopt.compiler.trace import GRAD
 from polyopt.dtypes import NumpyArray
 from polyopt.engines.memory import any_overlap, memory_order, walk
 from polyopt.engines.roster import Member

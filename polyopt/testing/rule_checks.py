@@ -7,7 +7,7 @@ from typing import Any
 import array_api_strict
 import numpy as np
 
-from polyopt.compiler.tape import NotFusableError
+from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.trace import trace
 from polyopt.dtypes import Shape
 from polyopt.engines.graph import print_update

@@ -109,7 +109,8 @@ def test_other_option_values_need_only_new_numbers():
     )
     assert one.source == other.source
     assert one.numbers != other.numbers
-    assert inspect.getsource(one.function(NUMPY_OPERATIONS)) == one.source
+    functions = [one.function(NUMPY_OPERATIONS, name) for name in ("prologue", "apply", "update")]
+    assert "".join(map(inspect.getsource, functions)) == one.source
 
 
 def test_any_option_can_arrive_as_a_tensor():

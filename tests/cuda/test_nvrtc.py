@@ -7,8 +7,9 @@ from cuda_runs import DTYPES, RULES, EveryOperation
 
 import polyopt
 from polyopt.compiler.cuda.kernel import print_kernel
+from polyopt.compiler.program import GRAD
 from polyopt.compiler.sweeps import schedule
-from polyopt.compiler.trace import GRAD, trace
+from polyopt.compiler.trace import trace
 from polyopt.state import Spec, state_layout
 from polyopt.update import Update
 from problems import RowNormalized

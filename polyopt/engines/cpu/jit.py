@@ -11,8 +11,8 @@ import llvmlite.binding as llvm
 
 from polyopt.compiler.llvm.kernel import print_sweeps
 from polyopt.compiler.llvm.runtime import print_runtime, print_transfer
+from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.sweeps import Kernel
-from polyopt.compiler.tape import NotFusableError
 
 _lock = threading.Lock()
 _serial = itertools.count()

@@ -8,9 +8,8 @@ import numpy as np
 
 from polyopt.backend import Backend
 from polyopt.compiler.cuda.kernel import BLOCK, LANES, number_count, pack_length
+from polyopt.compiler.program import GRAD, NotFusableError
 from polyopt.compiler.sweeps import Schedule
-from polyopt.compiler.tape import NotFusableError
-from polyopt.compiler.trace import GRAD
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray
 from polyopt.engines.cuda import device
 from polyopt.engines.roster import Member

@@ -1,1 +1,0 @@
-"""Print an update as straight-line Python, for a framework's graph compiler."""
