@@ -1,6 +1,7 @@
 """Paddle's tensors."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -11,13 +12,13 @@ import numpy as np
 import paddle
 
 from polyopt.backend import HOST, Backend, View
-from polyopt.dtypes import NumpyArray, numpy_dtype, working_dtype
+from polyopt.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
 from polyopt.rule import Array
 from polyopt.state import Spec
+from polyopt_paddle import private
 from polyopt_paddle.namespace import NAMESPACE
+from polyopt_paddle.private import TENSOR
 
-TENSOR: Any = paddle.Tensor
-CORE: Any = paddle.base.core
 _HOST_ONLY = not (
     paddle.is_compiled_with_cuda()
     or paddle.is_compiled_with_xpu()
@@ -55,7 +56,7 @@ class PaddleBackend(Backend):
 
     def view(self, tensor: Array) -> View:
         shape, dtype = self.spec(tensor)
-        if 0 not in shape and not tensor._is_initialized():
+        if 0 not in shape and not private.has_memory(tensor):
             raise ValueError(
                 f"Tensor {tensor.name!r} has no memory. If it was made under paddle.LazyGuard, "
                 "call its initialize() first."
@@ -75,14 +76,48 @@ class PaddleBackend(Backend):
         return [list(map(read, tensors)) for read in _LAYOUT]
 
     def empty(self, spec: Spec, like: Array) -> Array:
-        return paddle.empty(list(spec.shape), getattr(paddle, spec.dtype), device=like.place)
+        return private.empty(list(spec.shape), getattr(paddle, spec.dtype), like.place)
 
     def assign(self, target: Array, value: Array) -> None:
-        value = value.detach().astype(target.dtype)
+        if value.dtype != target.dtype:
+            value = value.detach().astype(target.dtype)
         if value.shape != target.shape:
             value = paddle.broadcast_to(value, target.shape)
-        # Unlike `paddle.assign`, this leaves the version counter alone, as native steps do.
-        target.copy_(value, False)
+        if target.is_contiguous():
+            # Unlike `paddle.assign`, this leaves the version counter alone, as native steps do.
+            target.copy_(value, False)
+        else:  # Under Paddle 3.0, `copy_` would replace its strides.
+            target.detach()[...] = value
+
+    def split(self, flat: Array, shapes: Sequence[Shape]) -> list[Array]:
+        # Unlike indexing and `reshape`, this makes views on devices without strided kernels too.
+        pieces, start = [], 0
+        for shape in shapes:
+            end = start + math.prod(shape)
+            if end > start:
+                pieces.append(private.slice_view(flat, start, end))
+                private.set_shape(pieces[-1].get_tensor(), list(shape))
+            else:
+                pieces.append(private.empty(list(shape), flat.dtype, flat.place))
+            start = end
+        return pieces
+
+    def join(self, tensors: Sequence[Array]) -> Array | None:
+        if not all(map(TENSOR.is_contiguous, tensors)):
+            return None
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        flat = private.empty([sum(map(math.prod, shapes))], tensors[0].dtype, tensors[0].place)
+        for piece, tensor in zip(self.split(flat, shapes), tensors, strict=True):
+            if 0 not in piece.shape:
+                piece.copy_(tensor, False)
+                private.share_memory(piece, tensor)
+        return flat
+
+    def stack(self, tensors: Sequence[Array]) -> Array:
+        return paddle.stack(list(tensors))
+
+    def unstack(self, tensor: Array) -> list[Array]:
+        return list(paddle.unstack(tensor))
 
     def download(self, tensor: Array) -> NumpyArray:
         array: NumpyArray = tensor.numpy()
@@ -96,17 +131,18 @@ class PaddleBackend(Backend):
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         # `auto_cast(False)` would do, but it is slow and registers hooks for master gradients.
-        casting = CORE._get_amp_attrs()
-        level, casting._amp_level = casting._amp_level, CORE.AmpLevel.O0
+        casting = private.amp_state()
+        level = private.amp_level(casting)
+        private.amp_level.set(casting, private.AMP_OFF)
         try:
             with paddle.no_grad():
                 yield
         finally:
-            casting._amp_level = level
+            private.amp_level.set(casting, level)
 
     def cuda_stream(self, index: int) -> int:
-        stream: Any = paddle.device.current_stream(paddle.CUDAPlace(index))
-        return int(stream.__cuda_stream__()[1])
+        stream = paddle.device.current_stream(paddle.CUDAPlace(index))
+        return int(private.cuda_stream(private.stream_base(stream)))
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         return list(map(TENSOR.is_selected_rows, grads))
@@ -114,9 +150,9 @@ class PaddleBackend(Backend):
     def rows(self, grad: Array) -> tuple[Array, Array]:
         # `merge_selected_rows` has no half-precision kernel.
         rows, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
-        values = grad._get_tensor_from_selected_rows()
+        values = private.row_values(grad)
         values = values.astype(working_dtype(self.spec(values).dtype))
-        sums = paddle.zeros([len(rows), *values.shape[1:]], values.dtype, device=values.place)
+        sums = private.full([len(rows), *values.shape[1:]], 0.0, values.dtype, values.place)
         return self.upload(rows, values), sums.index_add_(self.upload(places, values), 0, values)
 
     def take_rows(self, tensor: Array, rows: Array) -> Array:

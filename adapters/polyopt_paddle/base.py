@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import paddle
-from paddle.jit.sot.utils import no_eval_frame
 
 from polyopt.errors import listing
 from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Array, Rule
-from polyopt_paddle import saving
-from polyopt_paddle.backend import CORE
+from polyopt_paddle import private, saving
 from polyopt_paddle.groups import Groups
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,7 +18,7 @@ Pairs = list[tuple[Array, Array]]
 
 def _gradients(params: list[Array]) -> list[Array]:
     """Return None for a parameter that is frozen or has no gradient."""
-    grads: list[Array] = CORE.eager.get_all_grads(params)
+    grads: list[Array] = private.all_grads(params)
     for at, param in enumerate(params):
         main = getattr(param, "main_grad", None)  # Distributed training accumulates there.
         if main is not None and not param.stop_gradient:
@@ -32,20 +30,21 @@ def _clipped(clip: Any, pairs: Pairs) -> Pairs:
     sparse = []
     if isinstance(clip, paddle.nn.ClipGradByValue):  # Its kernel fails on SelectedRows.
         sparse = [
-            (param, paddle.nn.clip.merge_selected_rows(grad))
+            (param, private.merge_rows(grad))
             for param, grad in pairs
             if grad.is_selected_rows() and getattr(param, "need_clip", True)
         ]
         for _, grad in sparse:
-            grad._get_tensor_from_selected_rows().clip_(clip.min, clip.max)
+            private.row_values(grad).clip_(clip.min, clip.max)
         pairs = [(param, grad) for param, grad in pairs if not grad.is_selected_rows()]
     return [*sparse, *clip(pairs)]
 
 
 def untraced(method: F) -> F:
     """Make `jit.to_static` call a method as it is, instead of following its code."""
-    plain = functools.wraps(method)(no_eval_frame(method))
-    return cast(F, paddle.jit.not_to_static(paddle.jit.marker.force_dynamic(plain)))
+    plain = functools.wraps(method)(private.no_eval_frame(method))
+    private.break_graph_at(plain)
+    return cast(F, paddle.jit.not_to_static(plain))
 
 
 def refuse_strangers(names: list[str]) -> None:
@@ -60,7 +59,6 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     """In dynamic mode, steps with polyopt's engines and keeps its state in slots."""
 
     _groups: Groups
-    _multi_precision: bool
     _records_rules = False
 
     def _attach(self, stepper: Stepper, groups: Groups) -> None:
@@ -83,8 +81,17 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         return self._stepper, self._groups
 
     def _batches(self) -> list[Batch]:
-        self._stepper.master_weights = bool(self._multi_precision)  # `amp.decorate` sets it.
-        return self._groups.batches()
+        with self._stepper.exclusive:
+            self._follow_precision()
+            return self._groups.batches()
+
+    def _follow_precision(self) -> None:
+        """`amp.decorate` turns master weights on after the optimizer is built."""
+        self._stepper.master_weights = bool(private.multi_precision(self))
+
+    def _merged_batches(self) -> list[Batch]:
+        self._follow_precision()
+        return self._groups.merged_batches()
 
     def _declared_rules(self) -> list[Rule]:
         return self._groups.declared_rules()
@@ -98,7 +105,12 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._groups.change(changes, names)
 
     def _update(self, batches: list[Batch], grads: Sequence[list[Array]]) -> None:
-        if self._get_auxiliary_var("found_inf"):  # That is how GradScaler skips a step.
+        overflowed = private.get_auxiliary(self, "found_inf")  # That is how GradScaler skips.
+        if isinstance(overflowed, paddle.Tensor):
+            # As in the native class, the scaler reads the answer back instead of waiting again.
+            overflowed = bool(overflowed)
+            private.set_auxiliary(self, "found_inf", overflowed)
+        if overflowed:
             return
         if clips := self._groups.clips():
             found = {
@@ -118,8 +130,9 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def step(self) -> None:
         """Take one step with the parameters' gradients."""
         self._check_mode(static=False)
-        batches = self._batches()
-        self._update(batches, [_gradients([s.param for s in batch.slots]) for batch in batches])
+        with self._stepper.exclusive:
+            batches = self._merged_batches()
+            self._update(batches, [_gradients([s.param for s in each.slots]) for each in batches])
 
     @untraced
     def minimize(
@@ -133,7 +146,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(self._static)
         if self._static:
             return super().minimize(loss, startup_program, parameters, no_grad_set)
-        params = list(parameters or (s.param for batch in self._batches() for s in batch.slots))
+        params = list(parameters or (p for g in self._groups.dictionaries for p in g["params"]))
         left_out = {getattr(each, "name", each) for each in no_grad_set or ()}
         pairs = [
             (param, grad)
@@ -147,10 +160,12 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(self._static)
         if self._static:
             return super().apply_gradients(params_grads)
-        batches, given = self._batches(), {id(param): grad for param, grad in params_grads}
-        grads = [[given.pop(id(slot.param), None) for slot in batch.slots] for batch in batches]
-        refuse_strangers([param.name for param, _ in params_grads if id(param) in given])
-        self._update(batches, grads)
+        given = {id(param): grad for param, grad in params_grads}
+        with self._stepper.exclusive:
+            batches = self._merged_batches()
+            grads = [[given.pop(id(slot.param), None) for slot in each.slots] for each in batches]
+            refuse_strangers([param.name for param, _ in params_grads if id(param) in given])
+            self._update(batches, grads)
         return []
 
     def _apply_optimize(
@@ -167,10 +182,12 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in Paddle's layout. Its large tensors are the live ones."""
-        return saving.save(*self._current(), self._records_rules)
+        with self._stepper.exclusive:
+            return saving.save(*self._current(), self._records_rules)
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or the native class's. If anything does not fit, nothing is changed."""
-        saving.load(*self._current(), state_dict)
+        with self._stepper.exclusive:
+            saving.load(*self._current(), state_dict)
 
     load_state_dict = set_state_dict

@@ -12,6 +12,7 @@ from polyopt.checkpoint.formats.arrays import Named
 from polyopt.dtypes import NumpyArray
 from polyopt.rule import Array, Rule
 from polyopt.testing.driver import Driver, NoKernelError
+from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.moving import _run_of
 from polyopt_paddle.optimizer import Optimizer
@@ -36,7 +37,7 @@ class PaddleDriver(Driver):
     def parameter(self, name: str, array: NumpyArray) -> Array:
         # Slots are numbered by a counter that outlives them. These must end in _0.
         paddle.utils.unique_name.switch()
-        return paddle.base.framework.EagerParamBase.from_tensor(self._tensor(array), name=name)
+        return private.PARAMETER.from_tensor(self._tensor(array), name=name)
 
     def construct(
         self, cls: Any, groups: list[dict[str, Any]], arguments: Mapping[str, Any]

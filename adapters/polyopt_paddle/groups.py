@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,8 @@ from polyopt.dialects.dialect import Dialect
 from polyopt.optimizer import Batch
 from polyopt.rule import Array, Rule, with_options
 from polyopt.slot import Slot
+from polyopt.state import without_rate
+from polyopt_paddle import private
 
 T = TypeVar("T")
 Clips = list[tuple[Any, list[Slot]]]
@@ -38,7 +41,8 @@ def penalties(regularizer: Any, owner: str) -> tuple[float, float | None]:
             f"The regularizer of {owner} must be L1Decay or L2Decay, not "
             f"{type(regularizer).__name__}. Add that penalty to the loss instead."
         )
-    return (regularizer._coeff, 0.0) if type(regularizer) is L1Decay else (0.0, regularizer._coeff)
+    coefficient = private.coefficient(regularizer)
+    return (coefficient, 0.0) if type(regularizer) is L1Decay else (0.0, coefficient)
 
 
 def renumbered(values: Mapping[int, T], moves: Mapping[int, int]) -> dict[int, T]:
@@ -57,8 +61,28 @@ def attributes(params: Iterable[Array]) -> list[tuple[float, bool, Any]]:
     ]
 
 
+class _Reading:
+    """Objects as they were at one time. Comparing by identity is quick, and safe for tensors."""
+
+    def __init__(self, objects: list[Any], tensors: Iterable[Array]) -> None:
+        self._objects, self._tensors = objects, list(tensors)
+        self._regularizers = [each for each in objects if isinstance(each, L1Decay | L2Decay)]
+        self._values = self._inner_values()
+
+    def _inner_values(self) -> list[Any]:
+        numbers = [tensor.tolist() for tensor in self._tensors]
+        return [*numbers, *map(private.coefficient, self._regularizers)]
+
+    def holds(self, objects: list[Any]) -> bool:
+        return (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and self._inner_values() == self._values
+        )
+
+
 class Groups(abc.ABC):
-    """An optimizer's groups. Scripts and wrappers edit them, so each step reads them anew."""
+    """An optimizer's groups. Scripts and wrappers edit them, so each step looks for changes."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -68,6 +92,10 @@ class Groups(abc.ABC):
         self._identities: list[list[int]] = []
         self._attributes: object = None
         self._parts: dict[Part, list[Slot]] = {}
+        self._tensors: dict[int, Array] = {}  # options whose value may change in place
+        self._reading: _Reading | None = None
+        self._merged: list[tuple[Part, Batch]] = []
+        self._latest: tuple[float, list[Batch]] | None = None
 
     @abc.abstractmethod
     def rule(self, number: int) -> Rule:
@@ -101,27 +129,32 @@ class Groups(abc.ABC):
     def _take_edits(self) -> object:
         """Take over edits to the groups. Return whatever `_part` reads of them."""
 
+    @abc.abstractmethod
+    def _watched(self) -> list[Any]:
+        """Return the optimizer's attributes that `rule`, `_part` and `_batch` read."""
+
     @property
     def grouped(self) -> bool:
-        declared = self.optimizer._param_groups
+        declared = private.param_groups(self.optimizer)
         return bool(declared) and isinstance(declared[0], dict)
 
     @property
     def dictionaries(self) -> list[dict[str, Any]]:
-        declared = self.optimizer._param_groups or []
+        declared = private.param_groups(self.optimizer) or []
         return declared if self.grouped else [{"params": declared}]
 
     @property
     def scheduler(self) -> Any:
-        rate = self.optimizer._learning_rate
+        rate = private.learning_rate(self.optimizer)
         return rate if isinstance(rate, LRScheduler) else None
 
     def clips(self) -> Clips:
         """Return each clipper with its slots. Paddle clips a group alone, even by "global" norm."""
+        default = private.grad_clip(self.optimizer)
         return [
             (clip, slots)
             for group, slots in zip(self.dictionaries, self.slots, strict=True)
-            if (clip := group.get("grad_clip", self.optimizer._grad_clip)) is not None
+            if (clip := group.get("grad_clip", default)) is not None
         ]
 
     def _follow(self, members: list[list[Array]]) -> None:
@@ -159,7 +192,7 @@ class Groups(abc.ABC):
         members = [group["params"] for group in self.dictionaries]
         self._follow(members)
         own = attributes(itertools.chain(*members))
-        coefficients = [getattr(each, "_coeff", each) for _, _, each in own if each is not None]
+        coefficients = [private.coefficient.get(each, each) for *_, each in own if each is not None]
         multipliers = [group.get("learning_rate") for group in self.dictionaries]
         found = own, coefficients, multipliers, self._take_edits()
         if found != self._attributes:
@@ -170,9 +203,9 @@ class Groups(abc.ABC):
             self._attributes, self._parts = found, dict(parts)
         return self._parts
 
-    def _at_rate(self, number: int, multiplier: float) -> Rule:
+    def _at_rate(self, number: int, multiplier: float, rule: Rule | None = None) -> Rule:
         rate = self.own_rates[number] if number in self.own_rates else self.optimizer.get_lr()
-        return with_options(self.rule(number), {"lr": multiplier * float(rate)})
+        return with_options(rule or self.rule(number), {"lr": multiplier * float(rate)})
 
     def multiplier(self, number: int) -> float:
         return float(self.dictionaries[number].get("learning_rate", 1.0))
@@ -187,7 +220,47 @@ class Groups(abc.ABC):
             for part, slots in self.parts().items()
         ]
 
+    def _sources(self) -> list[Any]:
+        """Return every object on which the batches depend, besides the optimizer's rate."""
+        groups, chain = self.dictionaries, itertools.chain.from_iterable
+        members = [group["params"] for group in groups]
+        return [
+            *self._watched(),
+            *chain(self.own_rates.items()),
+            *map(len, groups),
+            *chain(groups),
+            *chain(map(dict.values, groups)),
+            *chain([*params, None] for params in members),
+            *chain(attributes(chain(members))),
+        ]
+
+    def merged_batches(self) -> list[Batch]:
+        """Like `batches`, but groups that step alike share one, and it is kept while it holds."""
+        sources = self._sources()
+        if self._reading is None or not self._reading.holds(sources):
+            self._reading, self._tensors = None, {}
+            merged: dict[object, tuple[Part, Batch]] = {}
+            for batch, part in zip(self.batches(), self._parts, strict=True):
+                rate = part.multiplier, self.own_rates.get(part.group)
+                key = without_rate(batch.rule), rate, batch.treatment, batch.lazy
+                merged.setdefault(key, (part, batch._replace(slots=[])))[1].slots.extend(
+                    batch.slots
+                )
+            self._merged, self._latest = list(merged.values()), None
+            self._reading = _Reading(sources, self._tensors.values())
+        now = self.optimizer.get_lr()
+        if self._latest is None or self._latest[0] != now:
+            self._latest = (
+                now,
+                [
+                    Batch(self._at_rate(part.group, part.multiplier, batch.rule), *batch[1:])
+                    for part, batch in self._merged
+                ],
+            )
+        return self._latest[1]
+
     def change(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        self._reading = None
         if "lr" in names:
             if self.scheduler is not None and changes.keys() - self.own_rates.keys():
                 raise ValueError("lr follows the optimizer's scheduler. Change that instead.")

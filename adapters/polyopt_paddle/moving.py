@@ -20,10 +20,11 @@ from polyopt.checkpoint.contents import Checkpoint, Clipping
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.paddle import DIALECTS
 from polyopt.engines.dispatch import Engine
+from polyopt.engines.exclusive import Exclusive
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch
 from polyopt.slot import Slot
-from polyopt_paddle import state_dicts
+from polyopt_paddle import private, state_dicts
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
 from polyopt_paddle.groups import Groups
@@ -137,36 +138,40 @@ class _NativeRun(_PaddleRun):
         for number in range(len(self._groups.slots)):
             arguments = {"rescale_grad": self._settings.setting(number, "rescale_grad", 1.0)}
             transfer.warn_if_mishandled(self._dialect, arguments)
-        live = [each for slot in optimizer._accumulators.values() for each in slot.values()]
+        live = [each for slot in private.accumulators(optimizer).values() for each in slot.values()]
         tensors = {each.name: each for each in live}
         # Loaded state waits here for its parameter's first step.
-        tensors |= {k: v for k, v in optimizer._accumulators_holder.items() if k != KEY}
+        tensors |= {k: v for k, v in private.waiting_state(optimizer).items() if k != KEY}
         layouts = {
             slot: state_dicts.layout_of(slot, rule, self._dialect)
             for slot, rule in named_rules(self._groups).items()
         }
-        return state_dicts.Saved(tensors, optimizer._master_weights, layouts, optimizer._name)
+        return state_dicts.Saved(
+            tensors, private.master_weights(optimizer), layouts, private.key_prefix(optimizer)
+        )
 
     def state(self, batch: Batch, slot: Slot) -> ParameterState | None:
         return self._saved.read(slot, batch.rule, self.position)
 
     def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
         optimizer = self._optimizer
-        optimizer._accumulators_holder = {}
-        if state is None and slot.name not in optimizer._already_create_accumulator:
+        private.waiting_state.set(optimizer, {})
+        if state is None and slot.name not in private.has_state(optimizer):
             return
         super().store(batch, slot, state)
         self.stepper.prepare_state(slot, batch.rule)
-        optimizer._create_accumulators(
+        private.create_accumulators(optimizer)(
             paddle.static.default_main_program().global_block(), [slot.param]
         )
         for key, tensor in state_dicts.native_entries(slot, batch.rule, self._dialect).items():
-            BACKEND.write(
-                optimizer._get_accumulator_master(key, slot.param), BACKEND.borrow(tensor)
-            )
+            BACKEND.write(private.accumulator(optimizer, key, slot.param), BACKEND.borrow(tensor))
         if slot.master is not None:
-            BACKEND.assign(optimizer._master_weights[slot.name], slot.master)
+            BACKEND.assign(private.master_weights(optimizer)[slot.name], slot.master)
         slot.reset()
+
+
+def _exclusive(optimizer: Any) -> Exclusive:
+    return optimizer._stepper.exclusive if isinstance(optimizer, Fused) else Exclusive()
 
 
 def _run_of(optimizer: Any) -> Run:
@@ -190,9 +195,10 @@ def export(
     The optimizer knows its scheduler, so `scheduler` may be left out. `transposed` says of
     matrices outside Linear layers that they are stored as (in, out).
     """
-    if scheduler is not None and scheduler is not optimizer._learning_rate:
+    if scheduler is not None and scheduler is not private.learning_rate(optimizer):
         raise ValueError("The scheduler is not this optimizer's learning_rate. Leave it out.")
-    return transfer.export(_FRAMEWORK, model_tensors(model), _run_of(optimizer), transposed)
+    with _exclusive(optimizer):
+        return transfer.export(_FRAMEWORK, model_tensors(model), _run_of(optimizer), transposed)
 
 
 def restore(
@@ -202,7 +208,8 @@ def restore(
     **options: Unpack[Options],
 ) -> None:
     """Fill a model and its optimizer, polyopt's or Paddle's own, and wind its scheduler forward."""
-    Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options).restore(_run_of(optimizer))
+    with _exclusive(optimizer):
+        Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options).restore(_run_of(optimizer))
 
 
 def resume(

@@ -7,8 +7,9 @@ import paddle
 
 from polyopt.namespace import Axis, Composites, normalize_axes, restrict
 from polyopt.rule import Array
+from polyopt_paddle import private
 
-TENSORS = (paddle.Tensor, paddle.pir.Value)  # in dynamic mode, and in a static graph
+TENSORS = (paddle.Tensor, private.VALUE)  # in dynamic mode, and in a static graph
 
 
 def _tensors(x: Any, y: Any) -> tuple[Array, Array]:

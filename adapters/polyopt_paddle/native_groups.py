@@ -14,21 +14,30 @@ from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import Array, Rule, with_options
 from polyopt.slot import Slot
 from polyopt.treatment import Treatment
+from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups, Part, attributes, penalties, renumbered
 
 # These keep float32 state for half-precision parameters, even without master weights.
 _WIDENING = ("Adam", "AdamW", "Adamax", "Lamb", "NAdam", "RAdam")
 _READ_IN_EVERY_GROUP = {"learning_rate", "weight_decay"}
+# What a step reads besides the dialect's arguments.
+_SETTINGS = (
+    "regularization",
+    "regularization_method",
+    "regularization_coeff",
+    "rescale_grad",
+    "lazy_mode",
+)
 
 
 def native_stepper(optimizer: Any, dialect: Dialect) -> Stepper:
     """Return a stepper that keeps state in the types that the native class does."""
     stepper = Stepper(BACKEND)
-    narrowed = getattr(optimizer, "_use_lowprecision_moment", False)
+    narrowed = private.lowprecision_moment.get(optimizer, False)
     stepper.state_follows_param = narrowed or dialect.name not in _WIDENING
-    stepper.float32_scalars = optimizer._dtype != paddle.float64
-    stepper.master_weights = bool(optimizer._multi_precision)
+    stepper.float32_scalars = private.dtype(optimizer) != paddle.float64
+    stepper.master_weights = bool(private.multi_precision(optimizer))
     return stepper
 
 
@@ -44,18 +53,26 @@ class NativeGroups(Groups):
         self._regularizes = "weight_decay" in dialect.arguments and dialect.name != "AdamW"
         self._changed: dict[int, Values] = defaultdict(dict)
         self._rules: dict[int, tuple[Values, Rule]] = {}
+        names = [*dialect.arguments.keys() - {"learning_rate"}, *_SETTINGS]
+        self._attribute_names = [*names, *map(private.argument_attribute, names)]
 
     def setting(self, number: int, name: str, default: Any = None) -> Any:
         optimizer = self.optimizer
         # With groups, a native step leaves the last group's values in the attributes.
-        if self.grouped and name in optimizer._default_dict:
-            value = self.dictionaries[number].get(name, optimizer._default_dict[name])
+        if self.grouped and name in private.defaults(optimizer):
+            value = self.dictionaries[number].get(name, private.defaults(optimizer)[name])
         else:
-            attribute = "_n" if name == "batch_num" else f"_{name}"
+            attribute = private.argument_attribute(name)
             value = getattr(optimizer, attribute, getattr(optimizer, name, default))
         if name in ("learning_rate_range", "etas"):  # A native step turns these into tensors.
             return tuple(map(_plain, value[0]))
+        if isinstance(value, paddle.Tensor):
+            self._tensors[id(value)] = value
         return _plain(value)
+
+    def _watched(self) -> list[Any]:
+        found, defaults = vars(self.optimizer), private.defaults(self.optimizer)
+        return [*map(found.get, self._attribute_names), *defaults.values()]
 
     def _inherited(self, number: int) -> tuple[float, float | None]:
         """Return the penalties of a parameter that has no regularizer of its own."""
@@ -88,7 +105,7 @@ class NativeGroups(Groups):
         return list(map(self._inherited, range(len(self.slots)))) if self._regularizes else None
 
     def _admit(self, number: int, slots: list[Slot]) -> None:
-        read = _READ_IN_EVERY_GROUP | self.optimizer._default_dict.keys()
+        read = _READ_IN_EVERY_GROUP | private.defaults(self.optimizer).keys()
         options = {"lr", *self._dialect.arguments}
         if unread := options.intersection(self.dictionaries[number]) - read:
             warnings.warn(

@@ -9,6 +9,7 @@ from paddle.optimizer.lr import LRScheduler
 from polyopt.engines.dispatch import Engine
 from polyopt.optimizer import Stepper, group_rule
 from polyopt.rule import Array, Rule, with_options
+from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused, Pairs, refuse_strangers
 from polyopt_paddle.namespace import TENSORS
@@ -62,7 +63,6 @@ class Optimizer(Fused):
     """
 
     _groups: RuleGroups
-    _parameter_list: list[Array] | None
     _records_rules = True
 
     def __init__(
@@ -81,46 +81,53 @@ class Optimizer(Fused):
         if not isinstance(learning_rate, LRScheduler):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
+        if engine == "fused" and not paddle.in_dynamic_mode():
+            raise ValueError(
+                "engine='fused' needs dynamic mode: in a static graph the step is made of Paddle's "
+                "own operations. Use engine='auto'."
+            )
         declared = None if parameters is None else _declared(parameters)
         grouped = declared is not None and isinstance(declared[0], dict)
         # The inherited handling of groups overwrites each parameter's own rate and regularizer.
         flat = [each for g in declared or () for each in g["params"]] if grouped else declared
         super().__init__(learning_rate, flat, None, grad_clip)
-        self._multi_precision = master_weights
-        self._param_groups = declared if grouped else self._parameter_list
+        private.multi_precision.set(self, master_weights)
+        private.param_groups.set(self, declared if grouped else private.parameter_list(self))
         self._attach(stepper, RuleGroups(self, rule, model))
         self._batches()
         self._program_step: ProgramStep | None = None
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        before = self._param_groups
-        self._param_groups = [*self._groups.dictionaries, _group(param_group)]
-        try:
-            self._groups.parts()
-        except (TypeError, ValueError):
-            self._param_groups = before
-            raise
-        self._parameter_list = [each for group in self._param_groups for each in group["params"]]
+        with self._stepper.exclusive:
+            before = private.param_groups(self)
+            groups = [*self._groups.dictionaries, _group(param_group)]
+            private.param_groups.set(self, groups)
+            try:
+                self._groups.parts()
+            except (TypeError, ValueError):
+                private.param_groups.set(self, before)
+                raise
+            private.parameter_list.set(self, [each for g in groups for each in g["params"]])
 
     def apply_gradients(self, params_grads: Pairs) -> Any:
         """Take one step with these pairs of parameter and gradient, or add it to a program."""
         if not self._static:
             return super().apply_gradients(params_grads)
         self._check_mode(static=True)
-        if not paddle.framework.in_pir_mode():
+        if not private.in_pir_mode():
             raise RuntimeError("A static graph needs Paddle's PIR. Unset FLAGS_enable_pir_api.")
         pairs = {
             param.name: (param, grad)
             for param, grad in params_grads
             if grad is not None and not param.stop_gradient
         }
-        if self._param_groups is None:
-            self._param_groups = [param for param, _ in params_grads]
+        if private.param_groups(self) is None:
+            private.param_groups.set(self, [param for param, _ in params_grads])
         names = {slot.name for batch in self._batches() for slot in batch.slots}
         refuse_strangers([name for name in pairs if name not in names])
         block = paddle.static.default_main_program().global_block()
         last = block.ops[-1]
-        self._program_step = ProgramStep(self._groups, pairs, self._multi_precision)
+        self._program_step = ProgramStep(self._groups, pairs, private.multi_precision(self))
         operations = block.ops
         return operations[operations.index(last) + 1 :]
 

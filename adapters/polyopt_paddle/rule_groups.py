@@ -52,7 +52,7 @@ class RuleGroups(Groups):
     def pin(self, treatments: list[Treatment], clips: Clips) -> None:
         """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
         self._treatments, self._scopes = dict(enumerate(treatments)), clips
-        self._identities = []
+        self._identities, self._reading = [], None
         self.parts()
 
     def clips(self) -> Clips:
@@ -103,6 +103,9 @@ class RuleGroups(Groups):
             elif "learning_rate" in edits.keys() - seen.keys():
                 self.own_rates.pop(number, None)
             self._seen[number] = now
+
+    def _watched(self) -> list[Any]:
+        return []
 
     def _check_rates(self, number: int, group: Mapping[str, Any]) -> None:
         rates = {"lr", "learning_rate"} & group.keys()

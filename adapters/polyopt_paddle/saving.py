@@ -22,8 +22,9 @@ from polyopt.adapter.storage import check_master, install
 from polyopt.dialects.codec import ParameterState
 from polyopt.errors import CheckpointError, MigrationWarning, listing
 from polyopt.optimizer import Stepper
-from polyopt.rule import Rule
+from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
+from polyopt_paddle import private
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.state_dicts import Saved, layout_of, native_entries, to_numpy
 
@@ -58,26 +59,38 @@ def _check_orientation(slot: Slot, recorded: ParameterState) -> None:
         )
 
 
+def _named(tensor: Array, name: str) -> Array:
+    alias = tensor.detach()
+    alias.name = name
+    return alias
+
+
 def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
     rules = named_rules(groups)
     dialect = groups.dialect(dict.fromkeys(rules.values()))
-    prefix = f"{groups.optimizer._name}_" if groups.optimizer._name else ""
+    prefix = f"{name}_" if (name := private.key_prefix(groups.optimizer)) else ""
+    # State that is due, such as that of a model cast since the last step, is made on copies.
+    scratch = Stepper(stepper.backend)
+    scratch.master_weights = stepper.master_weights
+    scratch.state_follows_param = stepper.state_follows_param
     saved: dict[str, Any] = {}
-    for slot, rule in rules.items():
-        if not slot.started:
-            if not with_record or slot.param.stop_gradient:
-                continue
+    for live, rule in rules.items():
+        if live.started:
+            slot = replace(live, arrays=dict(live.arrays))
+        elif with_record and not live.param.stop_gradient:
             # Beside our entry, a native class insists on state for every parameter that it meets.
-            slot = replace(slot, arrays={})
+            slot = Slot(live.param, live.name, live.transposed)
+        else:
+            continue
         with stepper.backend.stepping():
-            stepper.prepare_state(slot, rule)
+            scratch.prepare_state(slot, rule)
         owner = slot.name
         if slot.master is not None:
-            slot.master.name = owner = owner + PADDLE_MASTER_SUFFIX
-            saved.setdefault(PADDLE_MASTERS, {})[slot.name] = slot.master
+            owner += PADDLE_MASTER_SUFFIX
+            saved.setdefault(PADDLE_MASTERS, {})[slot.name] = _named(slot.master, owner)
         for key, tensor in native_entries(slot, rule, dialect).items():
-            tensor.name = f"{owner}_{prefix}{key}_0"
-            saved[tensor.name] = tensor
+            name = f"{owner}_{prefix}{key}_0"
+            saved[name] = _named(tensor, name)
     if groups.scheduler is not None:
         saved[PADDLE_SCHEDULER] = groups.scheduler.state_dict()
     if with_record:
@@ -99,7 +112,7 @@ def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> Non
     listed = record.progress if record else {}
     if len(listed) != len(rules):
         listed = {name: progress for name, progress in listed.items() if progress.step}
-    saved = Saved(tensors, masters, layouts, groups.optimizer._name, listed)
+    saved = Saved(tensors, masters, layouts, private.key_prefix(groups.optimizer), listed)
 
     position = schedule.get("last_epoch")
     states = {}

@@ -16,8 +16,9 @@ from polyopt.dtypes import NumpyArray, numpy_dtype
 from polyopt.errors import CheckpointError, listing
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
-from polyopt_paddle.backend import BACKEND, TENSOR
+from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.names import match_names
+from polyopt_paddle.private import TENSOR
 
 
 def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.static.nn.control_flow import Assert
-from paddle.static.pir_io import set_var
 
 from polyopt.arrays import ArrayBackend
 from polyopt.dialects.codec import own_entries
@@ -19,6 +17,7 @@ from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot, stored_layout
 from polyopt.state import FRUGAL_NUMPY, Spec, first_state
+from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.namespace import NAMESPACE
@@ -41,7 +40,7 @@ _OPERATIONS = (
 
 
 def _variable(name: str, spec: Spec, value: float) -> Array:
-    return paddle.pir.core.create_persistable_value(
+    return private.persistable_value(
         spec.dtype,
         list(spec.shape),
         paddle.utils.unique_name.generate(name),
@@ -72,11 +71,11 @@ class ProgramStep:
         self, groups: Groups, pairs: Mapping[str, tuple[Array, Array]], master_weights: bool
     ) -> None:
         optimizer, batches = groups.optimizer, groups.batches()
-        self._master_weights = master_weights
+        self._keeps_masters = master_weights
         self._number = functools.cache(lambda value, dtype: paddle.full([], value, dtype))
         self._kept: list[_Kept] = []
         self._mode: str | None = None
-        self._skip = optimizer._get_auxiliary_var("found_inf")
+        self._skip = private.get_auxiliary(optimizer, "found_inf")
         if any(type(batch.rule).to_eval is not Rule.to_eval for batch in batches):
             self._refuse_eval_mode()
 
@@ -84,12 +83,12 @@ class ProgramStep:
         for clip, slots in groups.clips():
             clipped = clip([pairs[slot.name] for slot in slots if slot.name in pairs])
             pairs |= {param.name: (param, grad) for param, grad in clipped}
-        optimizer._create_global_learning_rate()
+        private.create_rate_variable(optimizer)
         for part, batch in zip(groups.parts(), batches, strict=True):
             if part.group in groups.own_rates:
-                rate = paddle.full([], batch.rule.lr, optimizer._global_learning_rate().dtype)
+                rate = paddle.full([], batch.rule.lr, private.rate_variable(optimizer).dtype)
             else:
-                rate = optimizer._global_learning_rate() * float(part.multiplier)
+                rate = private.rate_variable(optimizer) * float(part.multiplier)
             for slot in batch.slots:
                 if slot.name in pairs:
                     param, grad = pairs[slot.name]
@@ -98,7 +97,7 @@ class ProgramStep:
     def _refuse_eval_mode(self) -> None:
         mode = _variable("polyopt_evaluating", Spec((1,), "int64"), 0)
         self._mode, evaluating = mode.name, mode != 0
-        Assert(paddle.logical_not(evaluating), [mode])
+        private.Assert(paddle.logical_not(evaluating), [mode])
         # Nothing orders that check before the writes.
         self._skip = evaluating if self._skip is None else paddle.logical_or(self._skip, evaluating)
 
@@ -175,7 +174,7 @@ class ProgramStep:
                 turned = slot.transposed and arrays[key].shape == unknown.shape
                 value = first[key].T if turned else first[key]
                 state[key] = paddle.where(count.reshape([]) == 0, value, state[key])
-        if self._master_weights and dtype != spec.dtype:
+        if self._keeps_masters and dtype != spec.dtype:
             # A master that does not round to its parameter takes the parameter's value.
             master = _variable(f"{slot.name}_fp32_master", Spec(spec.shape, dtype), 0.0)
             variables[MASTER] = state[MASTER] = master
@@ -190,7 +189,8 @@ class ProgramStep:
             return to_numpy(np.array(_in_scope(name)))
 
         def write(name: str, array: Any) -> None:
-            set_var(name, array.view(np.uint16) if array.dtype.name == "bfloat16" else array)
+            bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+            private.set_variable(name, bits)
 
         mode = read(self._mode)
         for kept in self._kept:

@@ -1,16 +1,24 @@
 """Paddle parameters with recorded gradients, and comparisons of two runs."""
 
 import io
+import sys
 
 import ml_dtypes
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 
 from problems import drift, gradients, rate_factor, weights
 
 new_process = paddle.utils.unique_name.guard
 START, GRADS = weights(), gradients(100)
+
+
+def since(version, feature):
+    """Skip a test under a Paddle that came before `feature`."""
+    found, needed = (tuple(map(int, each.split(".")[:2])) for each in (paddle.__version__, version))
+    return pytest.mark.skipif((0, 0) < found < needed, reason=f"Paddle {version} added {feature}")
 
 
 def tensor(array):
@@ -56,6 +64,17 @@ def run(optimizer, params, steps):
         optimizer.step()
         advance(optimizer)
     return values(params)
+
+
+def python_calls(work):
+    """Return how many Python functions `work` calls."""
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
 
 
 def through_file(state):

@@ -14,6 +14,7 @@ from paddle_runs import (
     assert_identical,
     new_process,
     run,
+    since,
     through_file,
     train,
     values,
@@ -175,7 +176,10 @@ def test_a_checkpoint_has_torchs_names_and_layouts():
     "linear",
     [
         lambda: nn.Linear(3, 2),
-        lambda: paddle.compat.nn.Linear(3, 2),
+        pytest.param(
+            lambda: paddle.compat.nn.Linear(3, 2),
+            marks=since("3.3", "paddle.compat.nn.Linear"),
+        ),
         lambda: paddle.incubate.nn.FusedLinear(3, 2),
         lambda: paddle.incubate.nn.FusedLinear(3, 2, transpose_weight=True),
     ],

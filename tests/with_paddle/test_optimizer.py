@@ -224,7 +224,7 @@ def test_empty_0d_transposed_and_broadcast_tensors(rule, engine):
     params = parameters(start)
     whole = paddle.zeros([3, 7])
     params[4] = whole[:, 1:6].T  # A strided view, among numbers that must stay as they are.
-    params[4].copy_(tensor(start[4]), True)
+    params[4][...] = tensor(start[4])
     optimizer = Optimizer(params, rule, engine=engine)
     params[4].stop_gradient = False
     for at, grads in enumerate(steps):

@@ -125,6 +125,10 @@ def test_use_lowprecision_moment():
 @both_halves
 @pytest.mark.parametrize("engine", ["fused", "eager"])
 def test_a_rule_with_master_weights_is_the_float32_run(half, engine):
+    truncates = paddle.full([], 1 - 2**-13).astype("float16").astype("float32").item() < 1
+    if truncates and half is np.float16 and engine != "fused":
+        pytest.skip("this Paddle's CPU cast to float16 cannot round to nearest")
+
     def started(arrays):
         params = parameters(arrays)
         groups = [{"params": params, "transposed": True}]

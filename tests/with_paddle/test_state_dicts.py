@@ -17,6 +17,7 @@ from paddle_runs import (
     new_process,
     parameters,
     run,
+    since,
     tensors_of,
     through_file,
     train,
@@ -181,14 +182,18 @@ def test_what_is_left_behind_is_reported():
 
 @pytest.mark.parametrize(
     "form",
-    [{"return_numpy": True}, {"safetensors": True}, {"keep_name_table": True}],
+    [
+        {"return_numpy": True},
+        pytest.param({"safetensors": True}, marks=since("3.2", "safetensors files")),
+        {"keep_name_table": True},
+    ],
     ids=lambda form: next(iter(form)),
 )
 def test_each_form_that_paddle_loads(form, tmp_path):
     params, path = parameters(), str(tmp_path / "state")
     optimizer = Optimizer(params, polyopt.NAdam())
     copies = parameters(run(optimizer, params, GRADS[:3]))
-    paddle.save(optimizer.state_dict(), path, safetensors="safetensors" in form)
+    paddle.save(optimizer.state_dict(), path, **(form if "safetensors" in form else {}))
     resumed = Optimizer(copies, polyopt.NAdam())
     resumed.set_state_dict(paddle.load(path, **form))
     assert_identical(run(resumed, copies, GRADS[3:6]), run(optimizer, params, GRADS[3:6]))

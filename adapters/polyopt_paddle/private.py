@@ -1,0 +1,112 @@
+"""Every name of Paddle's that is outside its documented API. No other module spells one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from polyopt.adapter.private import private_name, require_version
+
+require_version(paddle, "3.0")
+
+
+def _name(path: str) -> Any:
+    return private_name("paddle", path)
+
+
+class Attribute:
+    """A private attribute of Paddle's objects, which cannot be checked before there is one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, owner: Any) -> Any:
+        try:
+            return getattr(owner, self.name)
+        except AttributeError:
+            kinds = [cls for cls in type(owner).__mro__ if cls.__module__.startswith("paddle.")]
+            if not kinds:
+                raise
+        return private_name(kinds[0].__module__, f"{kinds[0].__name__}.{self.name}")  # It raises.
+
+    def get(self, owner: Any, default: Any = None) -> Any:
+        """Read an attribute that only some classes have."""
+        return getattr(owner, self.name, default)
+
+    def set(self, owner: Any, value: Any) -> None:
+        setattr(owner, self.name, value)
+
+
+# Tensors
+TENSOR: Any = paddle.Tensor
+VALUE = _name("pir.Value")
+PARAMETER = _name("base.framework.EagerParamBase")
+all_grads = _name("base.core.eager.get_all_grads")
+has_memory = _name("Tensor._is_initialized")
+row_values = _name("Tensor._get_tensor_from_selected_rows")
+merge_rows = _name("nn.clip.merge_selected_rows")
+slice_view = _name("Tensor._slice")
+share_memory = _name("Tensor._share_buffer_to")
+set_shape = _name("base.core.DenseTensor._set_dims")
+# These take a place in every version, unlike `paddle.empty` and `paddle.full`.
+empty, full = _name("_C_ops.empty"), _name("_C_ops.full")
+stream_base, cuda_stream = Attribute("stream_base"), Attribute("cuda_stream")
+
+# Automatic casting
+amp_state, AMP_OFF = _name("base.core._get_amp_attrs"), _name("base.core.AmpLevel.O0")
+amp_level = Attribute("_amp_level")
+
+# Layers
+BATCH_NORM = _name("nn.layer.norm._BatchNormBase")
+INSTANCE_NORM = _name("nn.layer.norm._InstanceNormBase")
+STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
+PRELU_WEIGHT = "_weight"
+wrapped_layer, sublayers = Attribute("_layers"), Attribute("_sub_layers")
+own_parameters, own_buffers = Attribute("_parameters"), Attribute("_buffers")
+unsaved_buffers = Attribute("_non_persistable_buffer_names_set")
+
+# Optimizers
+param_groups, parameter_list = Attribute("_param_groups"), Attribute("_parameter_list")
+learning_rate, grad_clip = Attribute("_learning_rate"), Attribute("_grad_clip")
+defaults, key_prefix = Attribute("_default_dict"), Attribute("_name")
+multi_precision, dtype = Attribute("_multi_precision"), Attribute("_dtype")
+use_multi_tensor = Attribute("_use_multi_tensor")
+lowprecision_moment = Attribute("_use_lowprecision_moment")
+accumulators, waiting_state = Attribute("_accumulators"), Attribute("_accumulators_holder")
+master_weights, has_state = Attribute("_master_weights"), Attribute("_already_create_accumulator")
+create_accumulators = Attribute("_create_accumulators")
+coefficient = Attribute("_coeff")  # of a regularizer
+accumulator = _name("optimizer.Optimizer._get_accumulator_master")
+get_auxiliary = _name("optimizer.Optimizer._get_auxiliary_var")
+set_auxiliary = _name("optimizer.Optimizer._set_auxiliary_var")
+create_rate_variable = _name("optimizer.Optimizer._create_global_learning_rate")
+rate_variable = _name("optimizer.Optimizer._global_learning_rate")
+# Our classes override these methods, which would go unnoticed if Paddle renamed one.
+OVERRIDDEN = ("_add_param_group", "_apply_optimize", "_create_optimization_pass")
+for _method in OVERRIDDEN:
+    _name(f"optimizer.Optimizer.{_method}")
+
+# Static graphs
+in_pir_mode = _name("framework.in_pir_mode")
+persistable_value = _name("pir.core.create_persistable_value")
+Assert = private_name("paddle.static.nn.control_flow", "Assert")
+set_variable = private_name("paddle.static.pir_io", "set_var")
+no_eval_frame = private_name("paddle.jit.sot.utils", "no_eval_frame")
+
+
+def argument_attribute(name: str) -> str:
+    """Return the attribute in which most classes keep an argument of their constructor."""
+    return "_n" if name == "batch_num" else f"_{name}"
+
+
+def operator(name: str) -> Any:
+    """Return an optimizer's operator, such as "adam", which works in place."""
+    return _name(f"_C_ops.{name}_")
+
+
+def break_graph_at(function: Callable[..., Any]) -> None:
+    """Make `jit.to_static` end its graph where this function is called."""
+    if hasattr(getattr(paddle.jit, "marker", None), "force_dynamic"):
+        _name("jit.marker.force_dynamic")(function)
+    else:
+        private_name("paddle.jit.sot.utils.paddle_api_config", "add_break_graph_apis")([function])
