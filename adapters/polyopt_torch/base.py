@@ -2,61 +2,30 @@
 
 import abc
 import copy
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from polyopt.adapter.record import KEY, Record, read_record
 from polyopt.compiler.traits import traits
 from polyopt.dialects.dialect import Dialect
+from polyopt.dialects.torch import DIALECTS
 from polyopt.engines.scaling import Scaling
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Controls, Stepper
-from polyopt.rule import Rule, with_options
+from polyopt.rule import Rule
 from polyopt.rules import ignores_zeros
 from polyopt.slot import Slot
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_distributed
-from polyopt_torch.mirror import Mirror, Shown
-from polyopt_torch.shards import Shards
-from polyopt_torch.state_dicts import Arrival, ParamGroup, check_no_strays, check_outline, pack
-
-_gradient = operator.attrgetter("param.grad")
-
-
-def plain(value: Any) -> Any:
-    """Return a group's value without tensors, and with tuples for lists."""
-    if isinstance(value, list | tuple):
-        return tuple(map(plain, value))
-    return value.item() if isinstance(value, torch.Tensor) else value
-
-
-def slots_of(groups: Iterable[ParamGroup], existing: Mapping[int, Slot]) -> list[list[Slot]]:
-    """Return each group's slots, named by `param_names` or else by their index in a state dict."""
-    result: list[list[Slot]] = []
-    seen: dict[int, str] = {}
-    for group in groups:
-        params, names = group["params"], group.get("param_names", ())
-        result.append([])
-        for position, param in enumerate(params):
-            label = names[position] if len(names) == len(params) else str(len(seen))
-            if id(param) in seen:
-                raise ValueError(
-                    f"Parameters {seen[id(param)]!r} and {label!r} are the same tensor, which "
-                    "would be stepped twice. List it once, as model.parameters() does."
-                )
-            seen[id(param)] = label
-            result[-1].append(existing.get(id(param)) or Slot(param, label))
-    return result
-
-
-def _within_range(group: ParamGroup) -> ParamGroup:
-    """Past its last step a schedule may leave a negative rate. Only stepping refuses that."""
-    overshot = "initial_lr" in group and (group.get("lr") or 0) < 0
-    return group | {"lr": 0.0} if overshot else group
+from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
+from polyopt_torch.mirror import Mirror, State
+from polyopt_torch.shards import Shards, Work
+from polyopt_torch.shown import Shown, copy_of
+from polyopt_torch.state_dicts import Arrival, check_no_strays, check_outline, pack
 
 
 def _is_unusual(param: torch.Tensor) -> bool:
@@ -79,11 +48,6 @@ def _check_unusual(rule: Rule, slot: Slot) -> None:
         )
 
 
-class _Resolved(NamedTuple):
-    settings: object
-    rule: Rule
-
-
 class Fused(Controls, torch.optim.Optimizer):
     """Subclasses say how a group's settings become a rule."""
 
@@ -104,105 +68,130 @@ class Fused(Controls, torch.optim.Optimizer):
         """Whether a group updates only the rows of a sparse gradient."""
 
     @abc.abstractmethod
-    def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
-        """Check a saved group, and return the live group that loading it gives."""
+    def _merge_group(
+        self, number: int, saved: ParamGroup, record: Record | None, name: str
+    ) -> ParamGroup:
+        """Check a saved group, and return the live group that loading it gives.
 
-    def _attach(self, stepper: Stepper, slots: Iterable[Slot] = ()) -> None:
+        `name` is that of its first parameter.
+        """
+
+    def _attach(
+        self, stepper: Stepper, slots: Iterable[Slot] = (), terms: Iterable[Shown] = ()
+    ) -> None:
         self._stepper = stepper
-        self._mirror = Mirror(stepper)
-        self._slots: list[list[Slot]] = [list(slots)]
-        self._members: list[list[torch.Tensor]] = []
-        self._resolved: dict[int, _Resolved] = {}
+        self._mirror = Mirror(stepper, terms)
+        self._groups = Groups(slots)
+        self._unchecked = True  # whether `state` must be read, even if it looks unchanged
         self._shards: Shards | None = None
         self._unusual: set[Slot] = set()
+        self._repeats = False  # whether a parameter is listed twice
 
     @property
-    def state(self) -> defaultdict[torch.Tensor, Any]:
+    def state(self) -> State:
         """torch's `state`. Reading it waits to learn whether the GPU skipped the last step."""
         self._settle()
-        state: defaultdict[torch.Tensor, Any] = vars(self)["state"]
+        state: State = vars(self)["state"]
         return state
 
     @state.setter
-    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+    def state(self, state: State) -> None:
         self._settle()
         vars(self)["state"] = state
 
     def _settle(self) -> None:
         stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
         if stepper is not None and stepper.unsettled is not None:
-            stepper.settle()
-            self._mirror.advance(vars(self)["state"])
+            with stepper.exclusive:
+                stepper.settle()
+                self._mirror.take_back(vars(self)["state"])
 
     def __getstate__(self) -> dict[str, Any]:
-        self._take_edits()
-        slots = [slot for slots in self._slots for slot in slots]
-        return super().__getstate__() | {"_stepper": self._stepper, "_copied_slots": slots}
+        with self._stepper.exclusive:
+            state = super().__getstate__()
+            slots = {slot: copy_of(slot) for slot in self._groups.all_slots()}
+            terms = [
+                (slots[slot], rule, dialect and dialect.name)
+                for slot, rule, dialect in self._mirror.terms().values()
+                if slot in slots
+            ]
+        ours = {"_copied_slots": list(slots.values()), "_copied_terms": terms}
+        return state | ours | {"_stepper": self._stepper}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_copied_slots" in state:
-            self._attach(self._stepper, vars(self).pop("_copied_slots"))
+            copied = vars(self).pop("_copied_terms", ())
+            terms = [Shown(slot, rule, DIALECTS.get(name)) for slot, rule, name in copied]
+            self._attach(self._stepper, vars(self).pop("_copied_slots"), terms)
 
-    def _rule_of(self, number: int, group: ParamGroup) -> Rule:
-        settings = dict(self._settings(_within_range(group)))
-        rate, last = settings.pop("lr"), self._resolved.get(number)
-        # A relative step ignores the group's rate, and its rule has a rate of its own.
-        if last and last.settings == settings and not settings.get("relative_step"):
-            return with_options(last.rule, {"lr": rate})
-        rule = self._rule_from(settings | {"lr": rate})
-        self._resolved[number] = _Resolved(settings, rule)
-        return rule
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        with self._stepper.exclusive:  # No step on another thread may come between two tensors.
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _rule_of(self, group: ParamGroup) -> Rule:
+        return self._rule_from(self._settings(within_range(group)))
+
+    def _reading(self, group: ParamGroup, known: dict[Any, Batch]) -> Batch:
+        """Return how a group is stepped, as a batch without slots."""
+        settings, lazy = self._settings(within_range(group)), self._is_lazy(group)
+        key = *settings.values(), lazy
+        return shared(key, lambda: Batch(self._rule_from(settings), [], lazy=lazy), known)
 
     def _declared_rules(self) -> list[Rule]:
-        return [self._rule_of(number, group) for number, group in enumerate(self.param_groups)]
+        return list(map(self._rule_of, self.param_groups))
 
-    def _shown(self, batches: Iterable[Batch]) -> Iterator[Shown]:
+    def _shown(
+        self, batches: Iterable[Batch], only: Container[Slot] | None = None
+    ) -> Iterator[Shown]:
         for batch in batches:
-            dialect = self._dialect_for(batch.rule, batch.lazy)
-            yield from (Shown(slot, batch.rule, dialect) for slot in batch.slots)
+            slots = [slot for slot in dict.fromkeys(batch.slots) if only is None or slot in only]
+            dialect = self._dialect_for(batch.rule, batch.lazy) if slots else None
+            yield from (Shown(slot, batch.rule, dialect) for slot in slots)
 
-    def _split(self, batch: Batch) -> list[Batch]:
-        """Divide a group whose parameters do not all follow its rule as it stands."""
-        return [batch]
+    def _shown_afresh(self, groups: Iterable[ParamGroup], slots: list[list[Slot]]) -> list[Shown]:
+        """Return the terms that these groups give, and keep nothing of them."""
+        known: dict[Any, Batch] = {}
+        batches = [
+            self._reading(group, known)._replace(slots=members)
+            for group, members in zip(groups, slots, strict=True)
+        ]
+        return list(self._shown(self._split(batches)))
 
-    def _follow_membership(self) -> bool:
-        """Keep a slot for each parameter of `param_groups`. Return whether any were added."""
-        members = [group["params"] for group in self.param_groups]
-        if list(map(len, members)) == list(map(len, self._members)) and all(
-            all(map(operator.is_, now, then))
-            for now, then in zip(members, self._members, strict=True)
-        ):
-            return False
-        existing = {id(slot.param): slot for slots in self._slots for slot in slots}
-        self._slots = slots_of(self.param_groups, existing)
-        self._members = list(map(list, members))
-        slots = [slot for slots in self._slots for slot in slots]
-        distributed = any(is_distributed(slot.param) for slot in slots)
-        self._shards = Shards(self._stepper) if distributed else None
-        self._unusual = {slot for slot in slots if _is_unusual(slot.param)}
-        return True
+    def _split(self, batches: list[Batch]) -> list[Batch]:
+        """Divide the batches whose parameters do not all follow their rule as it stands."""
+        return batches
 
     def _take_edits(self) -> list[Batch]:
-        """Return the batches, with whatever was changed in `param_groups` and `state`."""
-        state, regrouped = self.state, self._follow_membership()
-        batches = [
-            part
-            for rule, slots, group in zip(
-                self._declared_rules(), self._slots, self.param_groups, strict=True
-            )
-            for part in self._split(Batch(rule, slots, lazy=self._is_lazy(group)))
-        ]
-        if regrouped or not self._mirror.is_intact(state):
-            self._mirror.adopt(state, self._shown(batches))
-            self._mirror.show(state, self._shown(batches))
+        """Take over what was changed in `param_groups` and `state`. Return the batches to step."""
+        state, groups, mirror = self.state, self._groups, self._mirror
+        regrouped, reread = groups.follow(self.param_groups, self._reading)
+        if regrouped:
+            slots = groups.all_slots()
+            distributed = any(is_distributed(slot.param) for slot in slots)
+            self._shards = Shards(self._stepper) if distributed else None
+            self._unusual = {slot for slot in slots if _is_unusual(slot.param)}
+            self._repeats = len(slots) < sum(map(len, groups.slots))
+        self._unchecked |= regrouped or (reread and mirror.has_other_keys)
+        batches = self._split(groups.merged())
+        if self._unchecked or not mirror.is_intact(state):
+            mirror.adopt(state, list(self._shown(batches)))
+            self._unchecked = False
         return batches
 
     def _batches(self) -> list[Batch]:
-        return self._take_edits()
+        with self._stepper.exclusive:
+            self._take_edits()
+            return self._split(self._groups.batches())
 
     def _check_gradients(self, grads: list[Any]) -> None:
         """Raise for gradients that the native class refuses."""
+
+    def _in_turns(self, batch: Batch) -> list[Batch]:
+        """Divide a batch that lists a parameter twice. torch steps it twice."""
+        return in_turns(batch)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A closure is called first, with gradients enabled, for its result."""
@@ -216,36 +205,58 @@ class Fused(Controls, torch.optim.Optimizer):
     # The step is compiled already. Dynamo would specialize on each step count and rate.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _apply_gradients(self) -> None:
-        batches = self._take_edits()
-        for number, group in enumerate(self.param_groups):
-            if (group["lr"] or 0) < 0:
+        with self._stepper.exclusive:
+            batches, state, mirror = self._take_edits(), self.state, self._mirror
+            if self._groups.overshot:
+                number = min(self._groups.overshot)
                 raise ValueError(
-                    f"The lr of group {number} must not be negative, but is {group['lr']}. Check "
-                    "that its schedule is as long as the run. Nothing was updated."
+                    f"The lr of group {number} must not be negative, but is "
+                    f"{self.param_groups[number]['lr']}. Check that its schedule is as long as "
+                    "the run. Nothing was updated."
                 )
+            try:
+                self._step_work(self._work(batches), self._scaling())
+            finally:
+                mirror.advance(state)
+                if mirror.is_stale():
+                    stale = mirror.stale(slot for batch in batches for slot in batch.slots)
+                    mirror.show(state, self._shown(batches, stale))
+
+    def _work(self, batches: list[Batch]) -> Work:
+        if self._repeats:
+            batches = [turn for batch in batches for turn in self._in_turns(batch)]
         work = []
         for batch in batches:
-            grads = list(map(_gradient, batch.slots))
-            # The backward pass of sgn, for one, gives zeros that have no memory.
-            if any(map(private.is_zero_tensor, [g for g in grads if g is not None])):
-                grads = [
-                    g.clone() if g is not None and private.is_zero_tensor(g) else g for g in grads
-                ]
+            grads = [slot.param.grad for slot in batch.slots]
             self._check_gradients(grads)
             if self._unusual:
                 for at, slot in enumerate(batch.slots):
                     if slot in self._unusual and grads[at] is not None:
                         _check_unusual(batch.rule, slot)
                         grads[at] = grads[at].resolve_conj()
-            work.append((batch._replace(lazy=batch.lazy or ignores_zeros(batch.rule)), grads))
-        state = self.state
+            if not batch.lazy and ignores_zeros(batch.rule):
+                batch = batch._replace(lazy=True)
+            work.append((batch, grads))
+        return work
+
+    def _step_work(self, work: Work, scaling: Scaling | None) -> None:
+        stepper = self._shards or self._stepper
         try:
-            (self._shards or self._stepper).step(work, self._scaling())
-        finally:
-            if self._mirror.is_stale():
-                self._mirror.show(state, self._shown(batches))
-            else:
-                self._mirror.advance(state)
+            return stepper.step(work, scaling)
+        except ValueError:
+            # The backward pass of sgn, for one, gives zeros that have no memory. The stepper's own
+            # checks refuse them before it writes, which spares every other step a search.
+            zeros = [
+                (grads, at)
+                for _, grads in work
+                for at, grad in enumerate(grads)
+                if grad is not None and private.is_zero_tensor(grad)
+            ]
+            if not zeros:
+                raise
+        for grads, at in zeros:
+            grads[at] = grads[at].clone()
+        return stepper.step(work, scaling)
 
     def _scaling(self) -> Scaling | None:
         """Return what GradScaler has left for this step, if it was told that we take it."""
@@ -263,21 +274,21 @@ class Fused(Controls, torch.optim.Optimizer):
         self._switch(evaluating=False)
 
     def _switch(self, evaluating: bool) -> None:
-        if evaluating != self._stepper.evaluating:
-            batches = self._take_edits()
-            (self._shards or self._stepper).switch(batches, evaluating)
+        with self._stepper.exclusive:
+            if evaluating != self._stepper.evaluating:
+                batches = [part for each in self._take_edits() for part in in_turns(each)[:1]]
+                (self._shards or self._stepper).switch(batches, evaluating)
 
-    def _saved_group(self, number: int, group: ParamGroup) -> ParamGroup:
-        """Return a group as a state dict has it."""
-        return group
+    def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
+        """Return the groups and the state as a state dict has them, and change nothing."""
+        return self.param_groups, self.state
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in torch's layout. Its large tensors are the live ones."""
         for hook in private.hooks(self, "state_dict_pre"):
             hook(self)
-        self._mirror.show(self.state, self._shown(self._take_edits()))
-        groups = [self._saved_group(*each) for each in enumerate(self.param_groups)]
-        saved = pack(groups, self.state)
+        with self._stepper.exclusive:
+            saved = pack(*self._saved())
         for post_hook in private.hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved
@@ -287,37 +298,50 @@ class Fused(Controls, torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in private.hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        self._follow_membership()
-        self._settle()
-        check_outline(state_dict, self.param_groups)
+        with self._stepper.exclusive:
+            self._settle()
+            self._load(state_dict)
+        for post_hook in private.hooks(self, "load_state_dict_post"):
+            post_hook(self)
 
-        groups, arrivals, evaluating = [], [], False
-        remaining = dict(state_dict["state"])
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        """Build new groups, slots and state, and then put them in the place of the old."""
+        check_outline(state_dict, self.param_groups)
+        slots = slots_of(self.param_groups)
+        owners: dict[Any, Slot] = {}
+        groups, evaluating, progress = [], False, {}
         for number, saved in enumerate(copy.deepcopy(state_dict["param_groups"])):
             record = read_record(saved.pop(KEY)) if KEY in saved else None
             evaluating |= bool(record and record.evaluating)
-            live, slots = self.param_groups[number], self._slots[number]
+            live = self.param_groups[number]
             kept: ParamGroup = {key: live[key] for key in ("params", "param_names") if key in live}
             kept |= {"lr": saved["lr"]} if saved.get("lr") is not None else {}
+            owners.update(zip(saved["params"], slots[number], strict=True))
+            for position, slot in enumerate(slots[number] if record else ()):
+                progress[slot] = record and record.progress.get(str(position))
+            name = slots[number][0].name if slots[number] else ""
             try:
-                groups.append(self._merge_group(number, _within_range(saved), record) | kept)
-                rule, lazy = self._rule_of(number, groups[-1]), self._is_lazy(groups[-1])
+                groups.append(self._merge_group(number, within_range(saved), record, name) | kept)
+                self._rule_of(groups[-1])
             except (TypeError, ValueError) as error:
                 raise CheckpointError(str(error)) from None
-            batches = self._split(Batch(rule, slots, lazy=lazy))
-            shown = {each.slot: each for each in self._shown(batches)}
-            for position, (slot, key) in enumerate(zip(slots, saved["params"], strict=True)):
-                known = record.progress.get(str(position)) if record else None
-                arrivals.append(Arrival(self._stepper, shown[slot], remaining.pop(key, {}), known))
-        check_no_strays(remaining)
+        entries = {owners[key]: each for key, each in state_dict["state"].items() if key in owners}
+        others = {key: each for key, each in state_dict["state"].items() if key not in owners}
+        arrivals = [
+            Arrival(self._stepper, shown, entries.get(shown.slot, {}), progress.get(shown.slot))
+            for shown in self._shown_afresh(groups, slots)
+        ]
+        check_no_strays(others)
 
-        state = defaultdict(dict, remaining)
-        for arrival in arrivals:
-            arrival.store(state)
+        state = defaultdict(dict, others)
+        filled = [arrival.store(state) for arrival in arrivals]
+        before = dict(vars(self))
+        try:
+            self._attach(self._stepper, [shown.slot for shown in filled])
+            self._mirror.show(state, filled)
+            self.__setstate__({"state": state, "param_groups": groups})
+        except BaseException:  # A subclass's own `__setstate__` may refuse.
+            vars(self).update(before)
+            raise
         self._stepper.forget_tensors()
         self._stepper.evaluating = evaluating
-        self._mirror = Mirror(self._stepper)
-        self._mirror.show(state, [arrival.shown for arrival in arrivals])
-        self.__setstate__({"state": state, "param_groups": groups})
-        for post_hook in private.hooks(self, "load_state_dict_post"):
-            post_hook(self)

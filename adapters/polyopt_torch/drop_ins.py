@@ -11,19 +11,30 @@ import torch
 from polyopt.adapter.drop_in import changed_arguments, finished_by
 from polyopt.adapter.record import Record, check_same_rule, recorded_rule
 from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.torch import DIALECTS
+from polyopt.dialects.torch import DIALECTS, LATE_ARGUMENTS
+from polyopt.engines.scaling import Scaling
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import Rule, options_of, with_options
+from polyopt.slot import Slot
+from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, plain
+from polyopt_torch.base import Fused
+from polyopt_torch.groups import ParamGroup, in_turns, plain
+from polyopt_torch.native_muon import NativeMuon
 from polyopt_torch.optimizer import assign_settings
-from polyopt_torch.state_dicts import ParamGroup, check_native_group
+from polyopt_torch.shards import Work
+from polyopt_torch.state_dicts import check_native_group
 
 
 def group_arguments(dialect: Dialect, group: ParamGroup) -> dict[str, Any]:
-    """Return the plain values of a native group's arguments."""
-    return {name: plain(group[name]) for name in dialect.arguments}
+    """Return the plain values of a native group's arguments, which an older torch may lack."""
+    return {
+        name: getattr(dialect.rule, option)
+        if name not in group and name in LATE_ARGUMENTS
+        else plain(group[name])
+        for name, option in dialect.arguments.items()
+    }
 
 
 def split_by_precision(dialect: Dialect, batch: Batch) -> list[Batch]:
@@ -35,10 +46,11 @@ def split_by_precision(dialect: Dialect, batch: Batch) -> list[Batch]:
     halves = [dtype for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes]
     if not halves:
         return [batch]
-    parts = [Batch(rule, [slot for slot in batch.slots if slot.param.dtype not in halves])]
+    parts = [batch._replace(slots=[s for s in batch.slots if s.param.dtype not in halves])]
     for dtype in halves:
         coarse = with_options(rule, {"eps": (torch.finfo(dtype).eps, rule.eps[1])})
-        parts.append(Batch(coarse, [slot for slot in batch.slots if slot.param.dtype == dtype]))
+        slots = [slot for slot in batch.slots if slot.param.dtype == dtype]
+        parts.append(batch._replace(rule=coarse, slots=slots))
     return parts
 
 
@@ -52,8 +64,6 @@ class DropIn(Fused):
         stepper.state_follows_param = True
         stepper.float32_scalars = torch.get_default_dtype() != torch.float64
         self._attach(stepper)
-        # `fused=True` promises GradScaler that the step unscales. Without that it does so itself.
-        vars(self).pop("_step_supports_amp_scaling", None)
         self._take_edits()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -61,8 +71,20 @@ class DropIn(Fused):
         if not self.defaults.get("differentiable"):
             return super().step(closure)
         # Autograd can record only torch's own operations. Our `step` has run the hooks already.
-        native = getattr(torch.optim, self._dialect.name).step
-        return (native.__wrapped__ if hasattr(native, "hooked") else native)(self, closure)
+        return private.unhooked_step(getattr(torch.optim, self._dialect.name))(self, closure)
+
+    def _step_work(self, work: Work, scaling: Scaling | None) -> None:
+        """With `fused=True` GradScaler leaves unscaling to us, and scripts then read gradients."""
+        super()._step_work(work, scaling)
+        if scaling is None or scaling.scale is None:
+            return
+        divisor = torch.where(scaling.skip != 0, 1.0, scaling.scale).reshape(())
+        alike: dict[object, dict[int, torch.Tensor]] = {}
+        for grad in (grad for _, grads in work for grad in grads if grad is not None):
+            alike.setdefault((grad.device, grad.dtype), {})[id(grad)] = grad
+        with torch.no_grad():
+            for grads in (list(each.values()) for each in alike.values()):
+                private.foreach_div_(grads, divisor.to(grads[0].device))
 
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
         if group.get("capturable") and not all(param.is_cpu for param in group["params"]):
@@ -81,9 +103,6 @@ class DropIn(Fused):
     def _is_lazy(self, group: ParamGroup) -> bool:
         return self._dialect.lazy
 
-    def _split(self, batch: Batch) -> list[Batch]:
-        return split_by_precision(self._dialect, batch)
-
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         arguments = {
             at: changed_arguments(self._dialect, rule, names) for at, rule in changes.items()
@@ -91,7 +110,9 @@ class DropIn(Fused):
         for number, values in arguments.items():
             assign_settings(self.param_groups[number], values)
 
-    def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
+    def _merge_group(
+        self, number: int, saved: ParamGroup, record: Record | None, name: str
+    ) -> ParamGroup:
         dialect, live = self._dialect, self.param_groups[number]
         check_native_group(saved, dialect, number)
         if saved.pop("sparse", None) == "lazy" and not dialect.lazy:
@@ -101,7 +122,7 @@ class DropIn(Fused):
             )
         # How the saved run was executed says nothing about this one.
         flags = {flag: live[flag] for flag in ("differentiable", "capturable") if flag in live}
-        group = {name: live[name] for name in self.defaults if name in live} | saved | flags
+        group = {key: live[key] for key in self.defaults if key in live} | saved | flags
         rule: Any = dialect.to_rule(group_arguments(dialect, group))
         if dialect.name == "AdamW" and rule.weight_decay and not rule.decoupled_weight_decay:
             raise CheckpointError(
@@ -109,7 +130,6 @@ class DropIn(Fused):
                 "Build Adam, as in the saved run."
             )
         if record and record.rules:
-            name = self._slots[number][0].name
             recorded = recorded_rule(next(iter(record.rules.values())), rule, name)
             native = {option.partition(".")[0] for option in dialect.arguments.values()}
             check_same_rule(recorded, rule, name, ignored=native & options_of(rule).keys())
@@ -127,6 +147,16 @@ def _drop_in(cls: D) -> D:
 @_drop_in
 class SGD(DropIn, torch.optim.SGD):
     """`torch.optim.SGD` on polyopt's engines."""
+
+    def _in_turns(self, batch: Batch) -> list[Batch]:
+        """At its first step torch starts a buffer for each listing, and keeps the last."""
+        last = {slot: at for at, slot in enumerate(batch.slots)}
+        slots = [
+            slot if slot.arrays or last[slot] == at else Slot(slot.param, slot.name)
+            for at, slot in enumerate(batch.slots)
+        ]
+        rule: Any = batch.rule
+        return in_turns(batch._replace(slots=slots) if rule.momentum else batch)
 
 
 @_drop_in
@@ -183,9 +213,12 @@ class ASGD(DropIn, torch.optim.ASGD):
 class Adafactor(DropIn, torch.optim.Adafactor):
     """`torch.optim.Adafactor` on polyopt's engines."""
 
+    def _split(self, batches: list[Batch]) -> list[Batch]:
+        return [part for batch in batches for part in split_by_precision(self._dialect, batch)]
+
 
 @_drop_in
-class Muon(DropIn, torch.optim.Muon):
+class Muon(DropIn, NativeMuon):
     """`torch.optim.Muon` on polyopt's engines."""
 
 

@@ -1,5 +1,6 @@
 """Move a run out of PyTorch, or into it."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,11 +25,11 @@ from polyopt.optimizer import Batch, Stepper
 from polyopt.slot import Slot
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, plain, slots_of
+from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import group_arguments, split_by_precision
-from polyopt_torch.mirror import Shown, native_entries
+from polyopt_torch.groups import ParamGroup, plain, slots_of
 from polyopt_torch.optimizer import Optimizer, assign_settings
-from polyopt_torch.state_dicts import ParamGroup
+from polyopt_torch.shown import Shown
 
 _FRAMEWORK = "torch"
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -63,7 +64,9 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[ModelTensor]
 
 def _natives() -> dict[type, Dialect]:
     natives = {
-        getattr(torch.optim, name): each for name, each in DIALECTS.items() if "." not in name
+        getattr(torch.optim, name): each
+        for name, each in DIALECTS.items()
+        if hasattr(torch.optim, name)
     }
     if library := sys.modules.get("transformers.optimization"):
         natives[library.Adafactor] = DIALECTS["transformers.Adafactor"]
@@ -85,7 +88,7 @@ class _TorchRun(Run):
             self.stepper.state_follows_param = "." not in dialect.name
             self.batches = [
                 part
-                for group, slots in zip(groups, slots_of(groups, {}), strict=True)
+                for group, slots in zip(groups, slots_of(groups), strict=True)
                 for part in split_by_precision(
                     dialect,
                     Batch(
@@ -94,6 +97,14 @@ class _TorchRun(Run):
                 )
             ]
         self.batches = [batch for batch in self.batches if batch.slots]
+        seen: set[Slot] = set()
+        for slot in (slot for batch in self.batches for slot in batch.slots):
+            if slot in seen:
+                raise CheckpointError(
+                    f"The optimizer lists parameter {slot.name!r} twice and so steps it twice, "
+                    "which a checkpoint cannot say. List it once, as model.parameters() does."
+                )
+            seen.add(slot)
         self._group_of = {id(param): group for group in groups for param in group["params"]}
         self.position = None if scheduler is None else _position(scheduler)
 
@@ -154,7 +165,7 @@ class _TorchRun(Run):
     def _publish(self) -> None:
         optimizer = self._optimizer
         if isinstance(optimizer, Fused):
-            optimizer._mirror.show(optimizer.state, optimizer._shown(self.batches))
+            optimizer._mirror.replace(optimizer.state, optimizer._shown(self.batches))
             return
         for batch in self.batches:
             on_device = self._group(batch).get("fused") or self._group(batch).get("capturable")
@@ -165,12 +176,18 @@ class _TorchRun(Run):
                 optimizer.state.pop(slot.param, None)
                 if not slot.started and isinstance(optimizer, torch.optim.Adagrad):
                     self.stepper.prepare_state(slot, batch.rule)  # It makes state only once.
-                entries = native_entries(shown)[0] if slot.started else {}
+                entries = shown.entries()
                 if entries:
                     optimizer.state[slot.param] = {
                         key: value.to(slot.param.device) if on_device else value
                         for key, value in entries.items()
                     }
+
+
+def _exclusive(optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
+    return (
+        optimizer._stepper.exclusive if isinstance(optimizer, Fused) else contextlib.nullcontext()
+    )
 
 
 def _position(scheduler: Any) -> int:
@@ -205,9 +222,9 @@ def export(
 
     `transposed` names matrices that the model stores as (in, out), in layers of its own.
     """
-    return transfer.export(
-        _FRAMEWORK, merge_tied(_tensors(model)), _TorchRun(optimizer, scheduler), transposed
-    )
+    with _exclusive(optimizer):
+        run = _TorchRun(optimizer, scheduler)
+        return transfer.export(_FRAMEWORK, merge_tied(_tensors(model)), run, transposed)
 
 
 def restore(
@@ -220,7 +237,8 @@ def restore(
 ) -> None:
     """Fill a model and its optimizer, polyopt's or torch's own, and wind a new scheduler on."""
     arrival = Arrival(_FRAMEWORK, checkpoint, merge_tied(_tensors(model)), options)
-    arrival.restore(_TorchRun(optimizer, scheduler))
+    with _exclusive(optimizer):
+        arrival.restore(_TorchRun(optimizer, scheduler))
 
 
 def resume(

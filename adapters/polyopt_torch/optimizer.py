@@ -1,5 +1,6 @@
 """Any rule as a PyTorch optimizer."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,13 +13,17 @@ from polyopt.dialects.dialect import Dialect, native_for
 from polyopt.dialects.torch import DIALECTS, IMPLEMENTATION_FLAGS
 from polyopt.engines.dispatch import Engine
 from polyopt.errors import CheckpointError
-from polyopt.optimizer import Stepper, group_rule, is_lazy
+from polyopt.optimizer import Batch, Stepper, group_rule, is_lazy
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
+from polyopt.slot import Slot
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, plain
+from polyopt_torch.base import Fused
+from polyopt_torch.groups import ParamGroup, plain, slots_of
+from polyopt_torch.mirror import entry_of
 from polyopt_torch.origins import Origins
-from polyopt_torch.state_dicts import ParamGroup, check_native_group
+from polyopt_torch.shown import Shown
+from polyopt_torch.state_dicts import check_native_group
 
 # ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
 torch.serialization.add_safe_globals(list(BUILT_IN))
@@ -31,6 +36,12 @@ def assign_settings(group: ParamGroup, values: Mapping[str, Any]) -> None:
             group[name].fill_(value)
         elif plain(group.get(name)) != value or name not in group:
             group[name] = value
+
+
+@functools.lru_cache(maxsize=1024)
+def _dialect_for(rule: Rule, lazy: bool) -> Dialect | None:
+    sparse_adam = DIALECTS["SparseAdam"]
+    return sparse_adam if lazy and sparse_adam.from_rule(rule) else native_for(DIALECTS, rule)
 
 
 class Optimizer(Fused):
@@ -92,6 +103,10 @@ class Optimizer(Fused):
         self._origins.follow(self.param_groups)
         return super()._declared_rules()
 
+    def _take_edits(self) -> list[Batch]:
+        self._origins.follow(self.param_groups)
+        return super()._take_edits()
+
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
         return {name: plain(group[name]) for name in (*options_of(group["rule"]), "rule")}
 
@@ -99,8 +114,7 @@ class Optimizer(Fused):
         return group_rule(settings["rule"], settings)
 
     def _dialect_for(self, rule: Rule, lazy: bool) -> Dialect | None:
-        sparse_adam = DIALECTS["SparseAdam"]
-        return sparse_adam if lazy and sparse_adam.from_rule(rule) else native_for(DIALECTS, rule)
+        return _dialect_for(rule, lazy)
 
     def _is_lazy(self, group: ParamGroup) -> bool:
         return is_lazy(group)
@@ -111,26 +125,43 @@ class Optimizer(Fused):
                 self.param_groups[number], {name: getattr(rule, name) for name in names}
             )
 
-    def _saved_group(self, number: int, group: ParamGroup) -> ParamGroup:
+    def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
+        """Give the state the keys that the present options call for."""
+        groups, state = self._origins.edited(self.param_groups), dict(self.state)
+        slots = slots_of(groups, self._groups.all_slots())
+        everything = self._shown_afresh(groups, slots)
+        terms = self._mirror.terms() | self._mirror.edits(state, everything)
+        for now in everything:
+            before = terms.get(now.slot, now)
+            if before.dialect is not now.dialect and before.slot.started:
+                ours = before.keys() | before.layout().keys
+                others = {k: v for k, v in entry_of(state, now.slot).items() if k not in ours}
+                state[now.slot.param] = Shown(before.slot, now.rule, now.dialect).entries() | others
+        saved = [
+            self._saved_group(group, [terms[s].slot if s in terms else s for s in members])
+            for group, members in zip(groups, slots, strict=True)
+        ]
+        return saved, state
+
+    def _saved_group(self, group: ParamGroup, slots: list[Slot]) -> ParamGroup:
         """Use the keys of the native class with the same mathematics, and record the rule."""
-        rule = self._rule_of(number, group)
+        rule = self._rule_of(group)
         saved = {name: value for name, value in group.items() if name != "rule"}
         if dialect := self._dialect_for(rule, is_lazy(group)):
             arguments = dialect.from_rule(rule) or {}
             for name in options_of(rule).keys() - arguments.keys():
                 del saved[name]
             saved = IMPLEMENTATION_FLAGS | arguments | saved
-        slots = enumerate(self._slots[number])
-        rows = [(str(at), rule, slot.step, dict(slot.scalars)) for at, slot in slots]
+        rows = [(str(at), rule, slot.step, dict(slot.scalars)) for at, slot in enumerate(slots)]
         return saved | {KEY: write_record(rows, self._stepper.evaluating)}
 
-    def _merge_group(self, number: int, saved: ParamGroup, record: Record | None) -> ParamGroup:
+    def _merge_group(
+        self, number: int, saved: ParamGroup, record: Record | None, name: str
+    ) -> ParamGroup:
         live = self.param_groups[number]
-        rule = self._rule_of(number, live)
+        rule = self._rule_of(live)
         if record and record.rules:
-            rule = recorded_rule(
-                next(iter(record.rules.values())), rule, self._slots[number][0].name
-            )
+            rule = recorded_rule(next(iter(record.rules.values())), rule, name)
             rule = with_options(rule, {"lr": plain(saved.get("lr")) or rule.lr})
         if record is None and "sparse" in live:  # A native group cannot say.
             saved = {"sparse": live["sparse"]} | saved

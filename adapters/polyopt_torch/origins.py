@@ -1,12 +1,13 @@
 """Follow edits to what `Optimizer` built its groups from: a dictionary and a rule."""
 
+import itertools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from polyopt.optimizer import group_rule
 from polyopt.rule import Rule, options_of, same_algorithm
-from polyopt_torch.base import plain
-from polyopt_torch.state_dicts import ParamGroup
+from polyopt_torch.groups import ParamGroup, plain
 
 
 @dataclass
@@ -15,6 +16,13 @@ class _Origin:
     rule: Rule
     given: ParamGroup
     seen: ParamGroup
+
+    def edits(self) -> ParamGroup:
+        return {
+            key: value
+            for key, value in self.given.items()
+            if key != "params" and (key not in self.seen or value is not self.seen[key])
+        }
 
 
 class Origins:
@@ -26,29 +34,49 @@ class Origins:
 
     def __init__(self, groups: Iterable[ParamGroup] = ()) -> None:
         self._origins: dict[int, _Origin] = {}
+        self._given: list[ParamGroup] = []
+        self._followed: list[object] = []
         for group in groups:
             self.add(group, {})
 
     def add(self, group: ParamGroup, given: ParamGroup) -> None:
         self._origins[id(group)] = _Origin(group, group["rule"], given, dict(given))
+        self._given += [given] if given else []
 
-    def _add_stranger(self, group: ParamGroup) -> None:
-        """A copy that took a group's place still has the options of that group's rule."""
+    def _origin(self, group: ParamGroup) -> _Origin:
+        if id(group) in self._origins:
+            return self._origins[id(group)]
+        # A copy that took a group's place still has the options of that group's rule.
         rules = {id(each.group["params"]): each.rule for each in self._origins.values()}
-        rule = rules.get(id(group["params"])) or group["rule"]
-        self._origins[id(group)] = _Origin(group, rule, {}, {})
+        return _Origin(group, rules.get(id(group["params"])) or group["rule"], {}, {})
 
-    def follow(self, groups: Iterable[ParamGroup]) -> None:
+    def _watched(self, groups: list[ParamGroup]) -> list[object]:
+        given = itertools.chain.from_iterable(map(dict.values, self._given))
+        return [*groups, *map(operator.itemgetter("rule"), groups), *given]
+
+    def edited(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        """Return copies of the groups as `follow` would leave them."""
+        copies = []
         for number, group in enumerate(groups):
-            if id(group) not in self._origins:
-                self._add_stranger(group)
-            origin = self._origins[id(group)]
-            for key, value in origin.given.items():
-                if key != "params" and (key not in origin.seen or value is not origin.seen[key]):
-                    group[key] = origin.seen[key] = value
+            origin = self._origin(group)
+            copies.append(group | origin.edits())
+            if copies[-1]["rule"] is not origin.rule:
+                _check_replacement(number, copies[-1], origin.rule)
+        return copies
+
+    def follow(self, groups: list[ParamGroup]) -> None:
+        watched = self._watched(groups)
+        if len(watched) == len(self._followed) and all(map(operator.is_, watched, self._followed)):
+            return
+        for number, group in enumerate(groups):
+            origin = self._origins[id(group)] = self._origin(group)
+            edits = origin.edits()
+            group |= edits
+            origin.seen |= edits
             if group["rule"] is not origin.rule:
                 _check_replacement(number, group, origin.rule)
                 origin.rule = group["rule"]
+        self._followed = self._watched(groups)
 
 
 def _check_replacement(number: int, group: ParamGroup, old: Rule) -> None:

@@ -36,6 +36,12 @@ def hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[...
     return list(_attribute(optimizer, f"_optimizer_{event}_hooks").values())
 
 
+def unhooked_step(cls: type[torch.optim.Optimizer]) -> Callable[..., Any]:
+    """Return a class's `step` without the hooks, which torch adds with the first instance."""
+    step: Any = cls.step
+    return step.__wrapped__ if hasattr(step, "hooked") else step  # type: ignore[no-any-return]
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return dict(_attribute(module, "_parameters"))
 

@@ -11,34 +11,44 @@ from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.storage import check_master
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.dialect import Dialect
+from polyopt.dialects.entries import Count
 from polyopt.dialects.torch import DIALECTS, LATE_ARGUMENTS
 from polyopt.errors import CheckpointError, listing
 from polyopt.optimizer import Stepper
 from polyopt.state import Spec
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.mirror import Shown
+from polyopt_torch.groups import ParamGroup
+from polyopt_torch.shown import Shown
 
-ParamGroup = dict[str, Any]
 
-
-def _unshared(entry: Any) -> Any:
-    """Counts are views of one buffer, which some savers refuse."""
+def _snapshot(entry: Any) -> Any:
+    """Copy the counts, so that all of them stay those of one step."""
     if isinstance(entry, dict):
-        return {key: _unshared(value) for key, value in entry.items()}
+        return {key: _snapshot(value) for key, value in entry.items()}
     return entry.clone() if isinstance(entry, torch.Tensor) and not entry.ndim else entry
 
 
 def pack(groups: Iterable[ParamGroup], state: Mapping[Any, Any]) -> dict[str, Any]:
     """Return a state dict: the groups and the state, with a number for each parameter."""
     numbers: dict[int, int] = {}
-    packed = [
-        group | {"params": [numbers.setdefault(id(each), len(numbers)) for each in group["params"]]}
-        for group in groups
-    ]
+    fused: list[torch.Tensor] = []
+    packed, first = [], 0
+    for group in groups:
+        params = group["params"]
+        # As in torch, a parameter that a group lists twice has the number of its last place.
+        numbers |= {id(p): at for at, p in enumerate(params, first) if id(p) not in numbers}
+        packed.append(group | {"params": [numbers[id(param)] for param in params]})
+        first += len(params)
+        fused += params if group.get("fused") or group.get("capturable") else []
     entries = {
-        numbers[id(key)] if isinstance(key, torch.Tensor) else key: _unshared(entry)
-        for key, entry in state.items()
+        numbers[id(key)] if isinstance(key, torch.Tensor) else key: _snapshot(entry)
+        for key, entry in list(state.items())
     }
+    for param in fused:
+        entry = entries.get(numbers[id(param)])
+        step = entry.get("step") if isinstance(entry, dict) else None
+        if entry and isinstance(step, torch.Tensor):
+            entry["step"] = step.to(param.device, torch.float32, non_blocking=step.is_cpu)
     return {"state": entries, "param_groups": packed}
 
 
@@ -99,6 +109,25 @@ def check_no_strays(remaining: Iterable[Any]) -> None:
         )
 
 
+def _counts(shown: Shown) -> bool:
+    return any(isinstance(each.entry, Count) for each in shown.layout().fields)
+
+
+def _brought(value: Any, param: torch.Tensor, key: object = None) -> Any:
+    """Copy a user's own state. As in torch, its tensors go to the parameter's device and type."""
+    if isinstance(value, dict):
+        return {name: _brought(each, param, name) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_brought(each, param) for each in value)
+    if not isinstance(value, torch.Tensor):
+        return copy.deepcopy(value)
+    if key == "step":
+        return value.detach().clone()
+    # torch would also round a tensor of integers to the parameter's type.
+    floating = value.is_floating_point() and param.is_floating_point()
+    return value.detach().to(param.device, param.dtype if floating else value.dtype, copy=True)
+
+
 class Arrival:
     """One parameter's saved entries, checked."""
 
@@ -113,25 +142,30 @@ class Arrival:
             )
         checked = shown.check(entry, known)
         filled = shown.can_train and any(each is not None for each in entry.values())
-        if checked is None and filled and shown.layout().fields:
+        # Where a class keeps no count, the user's keys may be all that an entry has.
+        if checked is None and filled and _counts(shown):
             raise CheckpointError(
                 f"The saved state of parameter {name!r} has the entries {listing(entry)}, which "
                 f"are not those of {shown.rule.name}. Build the optimizer of the saved run."
             )
+        blank = [k for k, each in entry.items() if isinstance(each, torch.Tensor) and each.is_meta]
+        if blank and not shown.slot.param.is_meta:
+            raise CheckpointError(
+                f"The saved {listing(blank)} of parameter {name!r} must have values, but the meta "
+                "device keeps none. Load a state dict of a run that has them."
+            )
         check_master(stepper, shown.slot, checked.master if checked else None)
         self.shown, self._entry, self._checked = shown, entry, checked
-        self._others = {
-            key: value
-            for key, value in entry.items()
-            if not (shown.can_train and shown.is_ours(key, shown.layout()))
-        }
+        ours = shown.keys() if entry else set()
+        self._others = {key: value for key, value in entry.items() if key not in ours}
         self._follows_param = stepper.state_follows_param
 
-    def store(self, state: defaultdict[Any, Any]) -> None:
-        """Copy our entries into the slot, and the user's own into `state`."""
+    def store(self, state: defaultdict[Any, Any]) -> Shown:
+        """Copy our entries into a new slot, and the user's own into `state`."""
         param = self.shown.slot.param
-        stored, specs = BACKEND.spec(param), {}
+        specs = {}
         if self._checked is not None:
+            stored = BACKEND.spec(param)
             for each in self.shown.layout().fields:
                 if each.sources:
                     dtype = stored.dtype if self._follows_param else each.spec.dtype
@@ -142,6 +176,6 @@ class Arrival:
         for key, tensor in copies.items():
             value = torch.as_tensor(self._entry[key])
             BACKEND.assign(tensor, value.to_dense() if value.is_sparse else value)
-        self.shown.fill(copies, self._checked)
         if self._others:
-            state[param] = copy.deepcopy(self._others)
+            state[param] = _brought(self._others, param)
+        return self.shown.filled(copies, self._checked)

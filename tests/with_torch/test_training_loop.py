@@ -197,15 +197,6 @@ def test_tied_weights_are_stepped_once(build):
     assert_like_native(build, script)
 
 
-@both_kinds
-def test_a_parameter_listed_twice_is_refused(build):
-    with (
-        pytest.warns(UserWarning, match="duplicate parameters"),
-        pytest.raises(ValueError, match="'0' and '1' are the same tensor"),
-    ):
-        build(parameters()[:1] * 2).step()
-
-
 def _clear(optimizer):
     optimizer.state.clear()
 

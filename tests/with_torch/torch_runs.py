@@ -3,6 +3,7 @@
 import importlib
 import io
 
+import pytest
 import torch
 
 import polyopt
@@ -28,6 +29,8 @@ def rule_id(rule):
 def native_class(name):
     if name == HUGGING_FACE:
         return importlib.import_module("transformers.optimization").Adafactor
+    if not hasattr(torch.optim, name):
+        pytest.skip(f"torch {torch.__version__} has no {name} to compare with")
     return getattr(torch.optim, name)
 
 

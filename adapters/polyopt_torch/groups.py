@@ -1,0 +1,170 @@
+"""Read `param_groups` at every step, at the cost of one comparison while they are unchanged."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from polyopt.optimizer import Batch
+from polyopt.rule import with_options
+from polyopt.slot import Slot
+from polyopt_torch import private
+from polyopt_torch.comparing import changed_at, unchanged
+
+ParamGroup = dict[str, Any]
+_LISTS = ("params", "param_names")
+
+
+def plain(value: Any) -> Any:
+    """Return a group's value without tensors, and with tuples for lists."""
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def within_range(group: ParamGroup) -> ParamGroup:
+    """Past its last step a schedule may leave a negative rate. Only stepping refuses that."""
+    overshot = "initial_lr" in group and (group.get("lr") or 0) < 0
+    return group | {"lr": 0.0} if overshot else group
+
+
+def slots_of(groups: Iterable[ParamGroup], existing: Iterable[Slot] = ()) -> list[list[Slot]]:
+    """Return each group's slots, named by `param_names` or else by their index in a state dict.
+
+    A parameter that is listed twice has one slot.
+    """
+    slots, result, first = {id(slot.param): slot for slot in existing}, [], 0
+    for group in groups:
+        params, names = group["params"], group.get("param_names", ())
+        for at, param in enumerate(params):
+            if id(param) not in slots:
+                label = names[at] if len(names) == len(params) else str(first + at)
+                slots[id(param)] = Slot(param, label)
+        result.append([slots[id(param)] for param in params])
+        first += len(params)
+    return result
+
+
+def _copy(group: ParamGroup) -> ParamGroup:
+    return {key: list(value) if type(value) is list else value for key, value in group.items()}
+
+
+def _tensors(group: ParamGroup) -> list[torch.Tensor]:
+    """Return the settings that can change in place."""
+    values = [value for key, value in group.items() if key not in _LISTS]
+    values += [each for value in values if isinstance(value, list | tuple) for each in value]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _stamp(tensor: torch.Tensor) -> object:
+    """Return what changes with a tensor's value, if possible without waiting for its device."""
+    if tensor.is_cpu or tensor.is_inference():
+        return tensor.tolist() if tensor.numel() == 1 else None
+    return private.version_of(tensor)
+
+
+def shared(key: object, build: Callable[[], Batch], known: dict[Any, Batch]) -> Batch:
+    """Return one object for equal keys, so that groups which are stepped alike make one batch."""
+    try:
+        found = known.get(key)
+    except TypeError:  # `build` has the words for a setting that cannot be hashed.
+        return build()
+    return found or known.setdefault(key, build())
+
+
+class Groups:
+    """The slots of an optimizer's groups and what their settings mean, as of the last `follow`."""
+
+    def __init__(self, slots: Iterable[Slot] = ()) -> None:
+        self.slots: list[list[Slot]] = [list(slots)]
+        self.overshot: set[int] = set()  # the groups whose rate is negative
+        self._copies: list[ParamGroup] = []
+        self._readings: list[Batch] = []  # without slots
+        self._stamps: dict[int, tuple[list[torch.Tensor], list[object]]] = {}
+        self._merged: list[Batch] | None = None
+
+    def all_slots(self) -> list[Slot]:
+        return list(dict.fromkeys(slot for slots in self.slots for slot in slots))
+
+    def follow(
+        self, groups: list[ParamGroup], read: Callable[[ParamGroup, dict[Any, Batch]], Batch]
+    ) -> tuple[bool, bool]:
+        """Read the groups that have changed. One that `read` refuses is read again next time.
+
+        Return whether the parameters are others, and whether any group was read.
+        """
+        if len(groups) != len(self._copies):
+            stale, regrouped = list(range(len(groups))), True
+        else:
+            self._follow_rates(groups)
+            if not (stale := self._changed(groups)):
+                return False, False
+            members = [[each[at]["params"] for at in stale] for each in (groups, self._copies)]
+            regrouped = not unchanged(*members)
+        known: dict[Any, Batch] = {}
+        readings = [read(groups[at], known) for at in stale]
+        if regrouped:
+            self.slots = slots_of(groups, self.all_slots())
+        if len(stale) == len(groups):
+            self._readings, self._copies = list(readings), [{}] * len(groups)
+            self._stamps, self.overshot = {}, set()
+        for at, reading in zip(stale, readings, strict=True):
+            group = groups[at]
+            self._readings[at], self._copies[at] = reading, _copy(group)
+            self._stamps.pop(at, None)
+            if tensors := _tensors(group):
+                self._stamps[at] = tensors, list(map(_stamp, tensors))
+            (self.overshot.discard if within_range(group) is group else self.overshot.add)(at)
+        self._merged = None
+        return regrouped, True
+
+    def _follow_rates(self, groups: list[ParamGroup]) -> None:
+        """Take over what a schedule did, without reading the other settings."""
+        before, readings = list(self._readings), self._readings
+        known: dict[object, Batch] = {}
+        for at, (group, copy, reading) in enumerate(zip(groups, self._copies, before, strict=True)):
+            rate, last = group["lr"], copy["lr"]
+            if rate is last or not (isinstance(rate, float) and isinstance(last, float)):
+                continue
+            # A relative step ignores the group's rate, and its rule has a rate of its own.
+            if rate != last and rate >= 0 <= last and not group.get("relative_step"):
+                key = id(reading), rate
+                if key not in known:
+                    known[key] = Batch(with_options(reading.rule, {"lr": rate}), *reading[1:])
+                readings[at], copy["lr"], self._merged = known[key], rate, None
+
+    def _changed(self, groups: list[ParamGroup]) -> list[int]:
+        stale = [] if unchanged(groups, self._copies) else changed_at(groups, self._copies)
+        for at, (tensors, stamps) in self._stamps.items():
+            if list(map(_stamp, tensors)) != stamps:
+                stale.append(at)
+        return sorted(set(stale))
+
+    def batches(self) -> list[Batch]:
+        """Return a batch for each group."""
+        pairs = zip(self._readings, self.slots, strict=True)
+        return [reading._replace(slots=slots) for reading, slots in pairs]
+
+    def merged(self) -> list[Batch]:
+        """Return one batch for all the groups that are stepped alike."""
+        if self._merged is None:
+            alike: dict[int, Batch] = {}
+            for reading, slots in zip(self._readings, self.slots, strict=True):
+                if batch := alike.get(id(reading)):
+                    batch.slots.extend(slots)
+                else:
+                    alike[id(reading)] = Batch(reading.rule, list(slots), *reading[2:])
+            self._merged = list(alike.values())
+        return self._merged
+
+
+def in_turns(batch: Batch) -> list[Batch]:
+    """Move each further listing of a parameter to a later batch."""
+    turns: list[list[Slot]] = []
+    listings: dict[int, int] = {}
+    for slot in batch.slots:
+        turn = listings[id(slot.param)] = listings.get(id(slot.param), -1) + 1
+        if turn == len(turns):
+            turns.append([])
+        turns[turn].append(slot)
+    return [batch._replace(slots=slots) for slots in turns]

@@ -1,0 +1,122 @@
+"""One parameter's state under the keys of `optimizer.state`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from polyopt.adapter.conventions import TORCH_MASTER
+from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
+from polyopt.dialects.codec import ParameterState, decode, number
+from polyopt.dialects.dialect import Dialect
+from polyopt.dialects.torch import STEP
+from polyopt.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
+from polyopt.rule import Rule
+from polyopt.slot import Slot
+from polyopt.state import Spec, without_rate
+from polyopt_torch.backend import BACKEND
+
+
+def copy_of(slot: Slot) -> Slot:
+    """Return a slot with the same tensors, which can be changed in this one's place."""
+    return dataclasses.replace(slot, arrays=dict(slot.arrays))
+
+
+def _blank(tensor: torch.Tensor) -> NumpyArray:
+    """Return ones in a tensor's shape and type. As a count, 1 says that a step was taken."""
+    shape, dtype = BACKEND.spec(tensor)
+    return np.broadcast_to(np.ones((), numpy_dtype(dtype)), shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
+    stand_in = torch.empty(param.shape, dtype=getattr(torch, param.dtype), device="meta")
+    return native_layout(BACKEND, Slot(stand_in, ""), rule, dialect, STEP)
+
+
+class Shown(NamedTuple):
+    """A slot, and the terms in which it appears."""
+
+    slot: Slot
+    rule: Rule
+    dialect: Dialect | None
+
+    @property
+    def can_train(self) -> bool:
+        """Adagrad's constructor makes state even for the integers of a quantized model."""
+        return BACKEND.spec(self.slot.param).dtype in FLOAT_SIZES
+
+    def layout(self) -> NativeLayout:
+        return _layout(without_rate(self.rule), self.dialect, BACKEND.spec(self.slot.param))
+
+    def keys(self) -> set[str]:
+        """Return the keys that the rule uses with its present options. Others are the user's."""
+        if not self.can_train:
+            return set()
+        return {TORCH_MASTER, *(each.entry.key for each in self.layout().fields)}
+
+    def read(
+        self, entry: Mapping[str, Any], known: ParameterState | None = None, values: bool = True
+    ) -> ParameterState | None:
+        """Check one parameter's entries, and return its state if it has any."""
+        if not (self.can_train and (entry or (known and known.step))):
+            return None  # It may be frozen, and of a type or shape that the rule would refuse.
+        layout, ours = self.layout(), self.keys()
+        numbers = {each.entry.key for each in layout.fields if not each.sources}
+
+        def convert(key: str, value: Any) -> NumpyArray:
+            tensor = isinstance(value, torch.Tensor)
+            if tensor and (value.is_meta or not (values or key in numbers)):
+                return _blank(value)
+            return as_numpy(BACKEND, value, torch.Tensor)
+
+        saved = {k: convert(k, v) for k, v in entry.items() if k in ours and v is not None}
+        master = saved.pop(TORCH_MASTER, None)
+        if not saved and (layout.fields or not (known or master is not None)):
+            return None
+        state = decode(self.slot.name, self.rule, layout.fields, layout.state, saved, known)
+        state.master = master
+        return state
+
+    def check(
+        self, entry: Mapping[str, Any], known: ParameterState | None
+    ) -> ParameterState | None:
+        """Like `read`, but leave state tensors where they are: the arrays returned are blank."""
+        return self.read(entry, known, values=False)
+
+    def filled(self, tensors: Mapping[str, Any], checked: ParameterState | None) -> "Shown":
+        """Return these terms for a new slot, with these very tensors and what `check` found."""
+        slot = Slot(self.slot.param, self.slot.name)
+        if checked is not None:
+            for each in self.layout().fields:
+                if each.sources:
+                    slot.arrays[each.sources[0]] = torch.as_tensor(tensors[each.entry.key])
+            slot.step, slot.scalars = checked.step, tuple(checked.scalars.items())
+            slot.started, slot.master = True, tensors.get(TORCH_MASTER)
+        return self._replace(slot=slot)
+
+    def entries(self) -> dict[str, Any]:
+        """Return the slot's own tensors under their keys, and new ones for its numbers."""
+        slot, entries = self.slot, {}
+        if not slot.started:
+            return {}
+        fields = self.layout().fields
+        if any(source not in slot.arrays for each in fields for source in each.sources):
+            return {}  # An option was changed, and its state starts at the next step.
+        dtype = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
+        with torch.inference_mode(False):
+            for each in fields:
+                value: Any
+                if each.sources:
+                    value = slot.arrays[each.sources[0]]
+                    if BACKEND.spec(value).shape != each.spec.shape:
+                        value = BACKEND.xp.reshape(value, each.spec.shape)
+                else:
+                    value = number(each, self.rule, slot.step, dict(slot.scalars))
+                    if each.spec.dtype != "int":
+                        value = torch.full((), value, dtype=dtype, device="cpu")
+                entries[each.entry.key] = value
+        return entries | ({} if slot.master is None else {TORCH_MASTER: slot.master})
