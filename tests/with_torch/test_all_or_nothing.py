@@ -37,7 +37,7 @@ def at_each_call(action):
     numbers = itertools.count()
 
     def profile(frame, event, _):
-        if event == "call" and frame.f_globals["__name__"].startswith("polyopt"):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("polyopt"):
             action(next(numbers))
 
     sys.setprofile(profile)
