@@ -21,3 +21,24 @@ class RecordLayout(NamedTuple):
         rank, buffers = kernel.rank, len(kernel.buffers)
         numbers = 3 * rank + 2 * buffers
         return cls(0, rank, 2 * rank, 3 * rank, 3 * rank + buffers, numbers, numbers + 1)
+
+
+class NestedLayout(NamedTuple):
+    """What follows that on a GPU, where a kernel with several axes has `depth` loops at most."""
+
+    depth: int
+    extents: int  # for each loop, its length
+    slabs: int  # for each buffer, how many slabs it has
+    nests: int  # for each sweep, which of its nests the tensor takes
+    first_grid: int  # ... and for each loop, its lanes, a tile's length and the number of tiles
+    width: int
+
+    @classmethod
+    def of(cls, kernel: Kernel, depth: int) -> "NestedLayout":
+        extents, sweeps = RecordLayout.of(kernel).width, len(kernel.sweeps)
+        nests = extents + depth + len(kernel.buffers)
+        width = nests + sweeps * (1 + 3 * depth)
+        return cls(depth, extents, extents + depth, nests, nests + sweeps, width)
+
+    def grids(self, sweep: int) -> int:
+        return self.first_grid + 3 * self.depth * sweep

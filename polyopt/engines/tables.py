@@ -18,9 +18,12 @@ class Tiling(NamedTuple):
     """Tiles fix the order of every sum: changing them changes results in the last bits."""
 
     elements: int
-    longest_row: int  # along the last axis, if there are several
-    longest_column: int  # along each of the others
-    fewest_reduced: int  # A reduction's slabs have at most this share of the parameter's numbers.
+    longest_row: int = 1  # along the last axis, if there are several
+    longest_column: int = 1  # along each of the others
+    fewest_reduced: int = (
+        1  # A reduction's slabs have at most this share of the parameter's numbers.
+    )
+    in_memory_order: bool = False  # even for a sum, whose bits then depend on the layout
 
     def sizes(self, kernel: Kernel, extents: NumpyArray) -> NumpyArray:
         extents = np.maximum(extents, 1)  # An empty axis has no tiles, of any length.
@@ -75,11 +78,13 @@ class Tables:
         self.records[:, layout.tile_sizes : layout.addresses] = tiles
         self.grad = next((at for at, number in schedule.arrays.items() if number == GRAD), None)
         self.walks: list[Walk] = []
-        self._bind_arrays(schedule, members)
+        self._bind_arrays(schedule, members, tiling.in_memory_order)
 
-    def _bind_arrays(self, schedule: Schedule, members: Sequence[Member]) -> None:
+    def _bind_arrays(
+        self, schedule: Schedule, members: Sequence[Member], in_any_order: bool
+    ) -> None:
         kernel, layout = self._kernel, self.layout
-        in_any_order = kernel.rank <= 1 and all(each.role != "partial" for each in kernel.buffers)
+        in_any_order |= kernel.rank <= 1 and all(each.role != "partial" for each in kernel.buffers)
         for row, (lengths, member) in enumerate(zip(self._extents.tolist(), members, strict=True)):
             order = memory_order(member.views[0]) if in_any_order else None
             for at, number in schedule.arrays.items():
@@ -87,8 +92,9 @@ class Tables:
                 if math.prod(view.shape) != math.prod(lengths[axis] for axis in axes):
                     raise NotFusableError("its state does not line up with the parameter's axes")
                 self.records[row, layout.addresses + at] = view.address
-                if 0 not in view.shape and (route := walk(view, order)):
-                    if len(axes) < kernel.rank:
+                smaller = len(axes) < kernel.rank
+                if 0 not in view.shape and (route := walk(view, None if smaller else order)):
+                    if smaller:
                         raise NotFusableError("state that is smaller than the parameter is strided")
                     self.walks.append(Walk((row, layout.walks + at), view.dtype, route))
 
@@ -96,9 +102,13 @@ class Tables:
         """Yield each scratch buffer, its column in the records, and each member's length of it."""
         for at, buffer in enumerate(self._kernel.buffers):
             if buffer.role != "array":
-                slabs = self._counts[:, list(buffer.reduced)].prod(axis=1)
-                lengths = self._extents[:, list(buffer.axes)].prod(axis=1) * slabs
+                lengths = self._extents[:, list(buffer.axes)].prod(axis=1) * self.slab_counts(at)
                 yield self.layout.addresses + at, buffer, lengths
+
+    def slab_counts(self, at: int) -> NumpyArray:
+        """Return how many slabs each member has in a buffer."""
+        counts: NumpyArray = self._counts[:, list(self._kernel.buffers[at].reduced)].prod(axis=1)
+        return counts
 
     def tile_counts(self, sweep: Sweep) -> NumpyArray:
         """Return how many tiles each member has in a sweep."""

@@ -64,25 +64,33 @@ class Run:
         return [(slot.step, slot.scalars) for slot in self.slots]
 
 
+def members_of(backend, rule, params, grads, shape=None, master=False):
+    """Return a schedule, its numbers, the members and their state, without a stepper.
+
+    The rule is traced for `shape`. With `master`, the gradients stand in for the half weights.
+    """
+    spec, grad_dtype = Spec(shape or params[0].shape, params[0].dtype.name), grads[0].dtype.name
+    layout, rounded = state_layout(rule, spec), grad_dtype if master else None
+    update = Update(rule, 100, tuple((name, 0.5) for name in layout.scalars))
+    traced = trace(update, spec, grad_dtype, layout.arrays, rounded)
+    members, states = [], []
+    for at, (param, grad) in enumerate(zip(params, grads, strict=True)):
+        states.append({key: np.zeros(*each) for key, each in layout.arrays.items()})
+        arrays = [param, grad, *states[-1].values(), *[grad] * master]
+        members.append(Member(at, list(map(backend.view, arrays)), layout.arrays, rounded))
+    return schedule(traced.program), list(traced.evaluate(update)[0]), members, states
+
+
 def plan_of(gpu, rule, params, grads, shape=None):
-    """Return a plan made without a stepper, its numbers, and each parameter's state, of zeros."""
+    """Return a plan on the emulated GPU or else on the CPU, its numbers and its state."""
     from polyopt.engines.cpu import plan as cpu
     from polyopt.engines.cuda import plan as cuda
 
     backend = OnGpu(gpu) if gpu else ArrayBackend(params[0])
-    spec = Spec(shape or params[0].shape, "float32")
-    layout = state_layout(rule, spec).arrays
-    traced = trace(Update(rule, 1, ()), spec, "float32", layout)
-    states = [
-        {key: np.zeros(each.shape, each.dtype) for key, each in layout.items()} for _ in params
-    ]
-    members = [
-        Member(at, list(map(backend.view, [param, grad, *state.values()])), layout, None)
-        for at, (param, grad, state) in enumerate(zip(params, grads, states, strict=True))
-    ]
-    arguments = schedule(traced.program), members, False
-    plan = cuda.Plan(*arguments, backend, params[0], 0) if gpu else cpu.Plan(*arguments)
-    return plan, traced.numbers, states
+    sweeps, numbers, members, states = members_of(backend, rule, params, grads, shape)
+    if gpu:
+        return cuda.Plan(sweeps, members, False, backend, params[0], 0, []), numbers, states
+    return cpu.Plan(sweeps, members, False), numbers, states
 
 
 def unchanged(array):

@@ -1,5 +1,7 @@
 """The CUDA source and the launch tables, run on the host and compared with the CPU engine."""
 
+import itertools
+
 import numpy as np
 import pytest
 from cuda_runs import (
@@ -16,11 +18,11 @@ from cuda_runs import (
 import polyopt
 from polyopt.compiler.traits import traits
 from polyopt.dtypes import numpy_dtype
+from polyopt.engines.cuda.tiles import TILE
 from polyopt.optimizer import Batch
 from polyopt.state import Spec
 from problems import RowNormalized, gradients, rate_factor, weights
 
-TILE = pytest.importorskip("polyopt.engines.cuda.plan").TILE
 SHAPES = [(), (0,), (1,), (3, 0), (3,), (127,), (129,), (8, 8), (TILE,), (5, 7, 3), (2 * TILE + 5,)]
 MATRICES = [(67, 131), (9, 9), (3, 260)]
 
@@ -121,11 +123,16 @@ def test_transcendental_functions_agree_to_rounding(gpu):
 
 @pytest.mark.parametrize("rule", [polyopt.AdamW(), RowNormalized()], ids=lambda rule: rule.name)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides_and_addresses_do_not_change_the_bits(gpu, rule, layout):
+def test_only_the_order_of_a_parameters_axes_changes_the_bits_of_a_sum(gpu, rule, layout):
     shapes, lay = [(67, 131), (5, 9, 12), (1031,)], LAYOUTS[layout]
     expected = train(rule, shapes, gpu)
-    for pair in [(lay, unchanged), (unchanged, lay), (lay, lay)]:
-        assert_same_bits(train(rule, shapes, gpu, lay=pair), expected)
+    assert_same_bits(train(rule, shapes, gpu, lay=(unchanged, lay)), expected)
+    found = train(rule, shapes, gpu, lay=(lay, unchanged))
+    assert_same_bits(train(rule, shapes, gpu, lay=(lay, lay)), found)
+    if layout in ("transposed", "channels last") and isinstance(rule, RowNormalized):
+        assert_close(found, expected, weights(shapes))
+    else:
+        assert_same_bits(found, expected)
 
 
 def test_a_gradient_may_be_broadcast_or_of_another_type(gpu):
@@ -143,6 +150,8 @@ def test_a_gradient_may_be_broadcast_or_of_another_type(gpu):
         ("float32", (34 * TILE + 1,)),
         ("float64", (66, 67, 3)),
         ("bfloat16", (66, 261)),
+        ("bfloat16", (72, 264)),
+        ("float32", (12, 40, 3, 3)),
     ],
 )
 def test_reductions_count_every_element_once_along_any_axes(gpu, dtype, shape):
@@ -165,9 +174,14 @@ def test_reductions_count_every_element_once_along_any_axes(gpu, dtype, shape):
             return param, results
 
     random, kind = np.random.default_rng(0), numpy_dtype(dtype)
-    runs = [Run(Reduce(), [np.zeros(shape, kind)], place) for place in (gpu, None)]
+    lays = [unchanged, LAYOUTS["transposed"], LAYOUTS["channels last"]][:rank]
+    lays = [(lay, unchanged) for lay in lays] + [(lays[-1], lays[-1])]
+    runs = [
+        Run(Reduce(), [lay(np.zeros(shape, kind)) for lay, _ in lays], place)
+        for place in (gpu, None)
+    ]
     for low, high in [(1, 99), (-99, -1)]:  # The second step must not see the first one's slabs.
-        grads = [random.integers(low, high, shape).astype(kind)]
+        grads = [lay(random.integers(low, high, shape).astype(kind)) for _, lay in lays]
         for run in runs:
             run.step(grads)
         assert_same_bits(*(run.arrays() for run in runs))
@@ -194,6 +208,27 @@ def test_rules_with_reductions_take_any_shape(gpu, rule):
     shapes = [(), (0,), (1, 1), (1, 7), (3, 0), (2, 67, 9), (4, 3, 2, 5)]
     found, expected = (train(rule, shapes, place, "float64") for place in (gpu, None))
     assert_close(found, expected, weights(shapes, "float64"), "float64")
+
+
+def test_short_axes_in_any_order_share_one_launch_a_sweep(gpu):
+    shapes = [(40, 3, 7, 7), (9, 70, 3, 3), (3, 2, 17, 11), (2, 2, 2, 700), (2, 2, 900, 2)]
+    orders = list(itertools.permutations(range(4)))[::5]
+    results = []
+    for place in (gpu, None):
+
+        def lay(arrays):
+            return [
+                array.transpose(order).copy().transpose(np.argsort(order))
+                for array in arrays
+                for order in orders
+            ]
+
+        run = Run(polyopt.Adafactor(), lay(weights(shapes)), place)
+        for grads in gradients(2, shapes):
+            run.step(lay(grads))
+        results.append(run.arrays())
+    assert_close(*results, lay(weights(shapes)))
+    assert gpu.log.count("launch") == 2 * 10
 
 
 def test_other_parameters_do_not_change_the_bits(gpu):

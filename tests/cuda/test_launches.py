@@ -28,16 +28,24 @@ def scaled(grads, scale, overflow=False):
     return [np.full_like(grad, np.inf) if overflow else grad * scale for grad in grads]
 
 
-def test_a_step_is_one_launch_for_all_tensors_and_an_upload_if_gradients_moved(gpu):
-    shapes = [(size, 3) for size in range(1, 200)]
-    run, (grads, moved) = Run(polyopt.AdamW(), weights(shapes), gpu), gradients(2, shapes)
-    run.step(grads)
-    assert gpu.log == ["upload", "launch"]
-    for given, expected in [(grads, ["launch"]), (moved, ["upload", "launch"])]:
+@pytest.mark.parametrize(("tensors", "uploads"), [(480, 0), (600, 2)])
+def test_a_step_is_one_launch_and_uploads_only_addresses_that_it_cannot_carry(
+    gpu, tensors, uploads
+):
+    shapes = [(size % 9 + 2, 3) for size in range(tensors)]
+    run, expected = (Run(polyopt.AdamW(), weights(shapes), place) for place in (gpu, None))
+    grads, moved = gradients(2, shapes)
+    for each in (run, expected):
+        each.step(grads)
+    assert gpu.log.count("launch") == 1
+    gpu.created.clear()
+    for given, log in [(grads, ["launch"]), (moved, [*["upload"] * uploads, "launch"])]:
         gpu.log.clear()
-        run.step(given, factor=0.5)
-        assert gpu.log == expected
-    gpu.synchronize()
+        for each in (run, expected):
+            each.step(given, factor=0.5)
+        assert gpu.log == log
+    assert not gpu.created  # neither events nor pinned memory
+    assert_same_bits(run.arrays(), expected.arrays())
 
 
 @each_rule
@@ -157,14 +165,13 @@ def unaligned(shape):
         (lambda run, grads: [run.params[1], grads[1]], ValueError, "'0' shares memory"),
         (lambda run, grads: [run.params[0].T, grads[1]], ValueError, "'0' shares memory"),
         (lambda run, grads: [grads[0], unaligned((4, 4))], RuntimeError, "not aligned"),
-        (lambda run, grads: setattr(run.gpu, "capturing", True), RuntimeError, "CUDA graph"),
         (
             lambda run, grads: run.stepper.backend.elsewhere.append(grads[1]),
             ValueError,
             "'1' must be on cuda:0 with it, but is on cuda:1",
         ),
     ],
-    ids=["another parameter", "transposed", "unaligned", "captured", "another GPU"],
+    ids=["another parameter", "transposed", "unaligned", "another GPU"],
 )
 def test_a_refused_step_changes_nothing(gpu, spoil, error, message, earlier_steps):
     run, (grads,) = Run(polyopt.AdamW(), weights([(4, 4)] * 2), gpu), gradients(1, [(4, 4)] * 2)
@@ -187,6 +194,18 @@ def test_parameters_that_overlap_are_refused_and_interleaved_ones_are_not(gpu):
     Run(rule, [block[::2], block[1::2]], gpu).step(grads)
     gpu.synchronize()
     assert block.tolist() == [-1, -2] * 4
+
+
+@pytest.mark.parametrize("call", ["_load_module", "driver.moduleGetFunction"])
+def test_a_kernel_that_does_not_load_is_refused_before_anything_changes(gpu, monkeypatch, call):
+    def fail(*arguments):
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setattr(f"polyopt.engines.cuda.device.{call}", fail)
+    run = Run(polyopt.AdamW(), weights(SHAPES), gpu)
+    with pytest.raises(RuntimeError, match=r"cannot be fused.*could not load.*no kernel image"):
+        run.step(gradients(1, SHAPES)[0])
+    assert_same_bits(run.arrays()[: len(SHAPES)], weights(SHAPES))
 
 
 def test_without_cupy_the_error_says_what_to_install(gpu, monkeypatch):

@@ -3,15 +3,14 @@
 import re
 
 import pytest
-from cuda_runs import DTYPES, RULES, EveryOperation
+from cuda_runs import DTYPES, RULES, EveryOperation, members_of
+from emulator import allocate
 
 import polyopt
-from polyopt.compiler.cuda.kernel import print_kernel
-from polyopt.compiler.program import GRAD
-from polyopt.compiler.sweeps import schedule
-from polyopt.compiler.trace import trace
-from polyopt.state import Spec, state_layout
-from polyopt.update import Update
+from polyopt.arrays import ArrayBackend
+from polyopt.compiler.cuda.kernel import UPLOAD, print_kernel
+from polyopt.compiler.program import NotFusableError
+from polyopt.engines.cuda.tiles import make_tables
 from problems import RowNormalized
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
@@ -21,12 +20,12 @@ device = pytest.importorskip("polyopt.engines.cuda.device")
 INEXACT = r"\b(?:fma|mad)\.\S*f\d\d|\b(?:add|sub|mul)\.f\d\d|\S*\.(?:approx|full|ftz)\b\S*"
 
 
-def source_of(rule, dtype, master=False, shape=(3, 5)):
-    param = Spec(shape, "float32" if master else dtype)
-    layout = state_layout(rule, param)
-    update = Update(rule, 100, tuple((name, 0.5) for name in layout.scalars))
-    plan = schedule(trace(update, param, dtype, layout.arrays, dtype if master else None).program)
-    return print_kernel(plan.kernel, next(at for at, n in plan.arrays.items() if n == GRAD))
+def source_of(rule, dtype, master=False, shape=(64, 128), order=None):
+    param = allocate(shape, order, "float32" if master else dtype)
+    grad = allocate(shape, order, dtype)
+    plan, _, members, _ = members_of(ArrayBackend(param), rule, [param], [grad], master=master)
+    tables = make_tables(plan, members, False)
+    return print_kernel(plan.kernel, tables.grad, tables.nests)
 
 
 def ptx_of(source, architecture="sm_90"):
@@ -35,9 +34,13 @@ def ptx_of(source, architecture="sm_90"):
         return nvrtc.getPTX(program).decode()
 
 
+def assert_argument_is_not_copied(ptx):
+    assert all(int(size) < 1024 for size in re.findall(r"__local_depot\d+\[(\d+)\]", ptx))
+
+
 def joined(sources):
     """Return one module for several, which compiles sooner than they would one by one."""
-    prelude, mark, _ = sources[0].partition("struct Arguments")
+    prelude, mark, _ = sources[0].partition('extern "C" ')
     bodies = [each[each.index(mark) :].replace('extern "C" ', "") for each in sources]
     return prelude + "".join(f"namespace n{at} {{{body}}}\n" for at, body in enumerate(bodies))
 
@@ -52,8 +55,9 @@ def test_every_rule_compiles_to_exact_arithmetic_and_wide_accesses(dtype, archit
     entries = ptx.split(".entry ")[1:]
     for at, rule in enumerate(rules):
         own = "".join(each for each in entries if re.match(rf"_ZN\dn{at}\dsweep", each))
-        assert "ld.global.v4.u32" in own, rule.name
-        assert "st.global.v4.u32" in own, rule.name
+        assert re.search(r"ld\.global\.v[24]\.u32", own), rule.name
+        assert re.search(r"st\.global\.v[24]\.u32", own), rule.name
+    assert_argument_is_not_copied(ptx)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[2:])
@@ -81,6 +85,17 @@ def test_transcendental_functions_and_other_ranks_compile(shape):
     assert ".entry sweep0" in ptx_of(source_of(Smooth(), "float32", shape=shape))
 
 
-def test_an_unknown_architecture_is_refused_with_the_remedy():
-    with pytest.raises(RuntimeError, match=r"(?s)sm_10\. Use engine='eager'.*gpu-architecture"):
+@pytest.mark.parametrize("order", [None, (0, 2, 3, 1)])
+def test_grids_of_lanes_compile_to_exact_arithmetic(order):
+    ptx = ptx_of(source_of(polyopt.Adafactor(), "float32", shape=(32, 128, 3, 3), order=order))
+    assert not re.findall(INEXACT, ptx)
+    assert_argument_is_not_copied(ptx)
+
+
+def test_the_upload_compiles():
+    assert_argument_is_not_copied(ptx_of(UPLOAD))
+
+
+def test_an_unknown_architecture_cannot_be_fused():
+    with pytest.raises(NotFusableError, match=r"(?s)for sm_10.*gpu-architecture"):
         ptx_of(source_of(polyopt.SGD(), "float32"), "sm_10")

@@ -1,8 +1,11 @@
 """What a plan promises to the stepper, whatever the stepper asks of it today."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from cuda_runs import assert_same_bits, plan_of
+from emulator import CaptureError
 
 import polyopt
 from problems import gradients, weights
@@ -56,3 +59,57 @@ def test_a_reduction_over_an_empty_axis_gives_its_identity(gpu, on_gpu, shapes):
     for (rows, _), state in zip(shapes, states, strict=True):
         assert state["sum"].tolist() == [2 * rows + 1] * 5
         assert state["max"].tolist() == [2 if rows else -np.inf] * 5
+
+
+class Halve(polyopt.Rule):
+    """Has scratch memory, and gives exact results."""
+
+    def update(self, xp, param, grad, state, step):
+        return param / 2 + xp.max(grad, axis=-1, keepdims=True), {}
+
+
+@pytest.mark.parametrize("count", [3, 600], ids=["carried", "spilled"])
+@pytest.mark.parametrize(
+    "script",
+    # A capital captures a graph, its small letter replays that, and a dot is an ordinary step.
+    ["Aaa..a.", "A.aa.", ".Aa..a.", "ABba.ab", ".AB.ab."],
+)
+def test_graphs_and_ordinary_steps_may_come_in_any_order(gpu, count, script):
+    shapes = [(3, 2)] * count
+    params, expected = weights(shapes), weights(shapes)
+    grads, graphs = dict(zip("ab.", gradients(3, shapes), strict=True)), {}
+    with gpu.capture() if script[0] == "A" else contextlib.nullcontext():
+        plan, numbers, _ = plan_of(gpu, Halve(), params, grads["."])
+    for letter in script:
+        given = grads[letter.lower()]
+        if letter.isupper():
+            with gpu.capture() as graphs[letter.lower()]:
+                assert plan.is_capturing()
+                plan.prepare(addresses(given), [numbers], None, None)()
+            continue
+        if letter == ".":
+            assert not plan.is_capturing()
+            plan.prepare(addresses(given), [numbers], None, None)()
+        else:
+            graphs[letter].replay()
+        expected = [p / 2 + g.max(-1, keepdims=True) for p, g in zip(expected, given, strict=True)]
+    gpu.synchronize()
+    assert_same_bits(params, expected)
+
+
+def test_the_emulator_rejects_what_a_capture_forbids(gpu):
+    from polyopt.engines.cuda import device
+
+    event = device.hold(None, gpu.stream)
+    calls = [
+        device.release_finished,
+        event.synchronize,
+        lambda: device.follow(gpu.stream, event),
+        lambda: device.hold(None, gpu.stream),
+        lambda: device.Readback(0, None, gpu.stream),
+        lambda: device.upload(0, bytes(8), 0, 7),
+        gpu.synchronize,
+    ]
+    for call in calls:
+        with gpu.capture(), pytest.raises(CaptureError):
+            call()

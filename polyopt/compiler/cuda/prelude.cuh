@@ -24,12 +24,18 @@ INLINE float16 to_float16(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
   return result;
 }
-INLINE uint4 load_wide(int64 address) {
-  uint4 words;
+INLINE void load_wide(int64 address, uint4& words) {
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                : "l"(address) : "memory");
-  return words;
+}
+INLINE void load_wide(int64 address, uint2& words) {
+  asm volatile("ld.global.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y) : "l"(address) : "memory");
+}
+INLINE void store_wide(int64 address, uint2 words) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};"
+               :: "l"(address), "r"(words.x), "r"(words.y) : "memory");
 }
 INLINE void store_wide(int64 address, uint4 words) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
@@ -38,8 +44,8 @@ INLINE void store_wide(int64 address, uint4 words) {
 #else
 INLINE float widen(float16 x) { return half_bits_to_float(x.bits); }
 INLINE float16 to_float16(float x) { return {float_to_half_bits(x)}; }
-INLINE uint4 load_wide(int64 address) { return *(uint4*)address; }
-INLINE void store_wide(int64 address, uint4 words) { *(uint4*)address = words; }
+template <class T> INLINE void load_wide(int64 address, T& words) { words = *(T*)address; }
+template <class T> INLINE void store_wide(int64 address, T words) { *(T*)address = words; }
 #endif
 
 // Number types
@@ -78,32 +84,40 @@ template <class T> INLINE T* element(int64 base, int64 walk, int64 index) {
   return pointer<T>(base);
 }
 
-template <class T, int N> RARE Pack<T, N> gather(int64 base, int64 walk, int64 index, int count) {
+// Move `count` elements that lie `step` apart in the order of the walk.
+template <class T, int N>
+RARE Pack<T, N> gather(int64 base, int64 walk, int64 index, int64 step, int count) {
   Pack<T, N> pack = {};
 #pragma unroll 1
-  for (int k = 0; k < count; ++k) pack.at[k] = *element<T>(base, walk, index + k);
+  for (int k = 0; k < count; ++k) pack.at[k] = *element<T>(base, walk, index + k * step);
   return pack;
 }
 
 template <class T, int N>
-RARE void scatter(int64 base, int64 walk, int64 index, int count, Pack<T, N> pack) {
+RARE void scatter(int64 base, int64 walk, int64 index, int64 step, int count, Pack<T, N> pack) {
 #pragma unroll 1
-  for (int k = 0; k < count; ++k) *element<T>(base, walk, index + k) = pack.at[k];
+  for (int k = 0; k < count; ++k) *element<T>(base, walk, index + k * step) = pack.at[k];
 }
 
-// Whether `count` elements from `address` on can move 16 bytes at a time.
+// What one instruction moves of a pack.
+template <int BYTES> struct Access { typedef uint4 Words; };
+template <> struct Access<8> { typedef uint2 Words; };
+
+// Whether `count` elements from `address` on can move as whole words.
 template <class T, int N> INLINE bool is_wide(int64 address, int64 walk, int count) {
-  return sizeof(T) * N % 16 == 0 && count == N && !walk && address % 16 == 0;
+  constexpr int size = sizeof(typename Access<sizeof(T) * N>::Words);
+  return sizeof(T) * N % size == 0 && count == N && !walk && address % size == 0;
 }
 
 template <class T, int N> INLINE Pack<T, N> load(int64 base, int64 walk, int64 index, int count) {
   const int64 address = base + index * int64(sizeof(T));
-  if (!is_wide<T, N>(address, walk, count)) return gather<T, N>(base, walk, index, count);
+  if (!is_wide<T, N>(address, walk, count)) return gather<T, N>(base, walk, index, 1, count);
   Pack<T, N> pack;
+  typename Access<sizeof pack>::Words words;
 #pragma unroll
-  for (int k = 0; k < int(sizeof(pack) / 16); ++k) {
-    const uint4 words = load_wide(address + 16 * k);
-    memcpy((char*)&pack + 16 * k, &words, 16);
+  for (int k = 0; k < int(sizeof pack / sizeof words); ++k) {
+    load_wide(address + k * int(sizeof words), words);
+    memcpy((char*)&pack + k * sizeof words, &words, sizeof words);
   }
   return pack;
 }
@@ -111,13 +125,56 @@ template <class T, int N> INLINE Pack<T, N> load(int64 base, int64 walk, int64 i
 template <class T, int N>
 INLINE void store(int64 base, int64 walk, int64 index, int count, Pack<T, N> pack) {
   const int64 address = base + index * int64(sizeof(T));
-  if (!is_wide<T, N>(address, walk, count)) return scatter(base, walk, index, count, pack);
+  if (!is_wide<T, N>(address, walk, count)) return scatter(base, walk, index, 1, count, pack);
+  typename Access<sizeof pack>::Words words;
 #pragma unroll
-  for (int k = 0; k < int(sizeof(pack) / 16); ++k) {
-    uint4 words;
-    memcpy(&words, (char*)&pack + 16 * k, 16);
-    store_wide(address + 16 * k, words);
+  for (int k = 0; k < int(sizeof pack / sizeof words); ++k) {
+    memcpy(&words, (char*)&pack + k * sizeof words, sizeof words);
+    store_wide(address + k * int(sizeof words), words);
   }
+}
+
+// The same for a pack whose elements are not neighbours. Its loads are all in flight together.
+template <class T, int N>
+INLINE Pack<T, N> load_spread(int64 base, int64 walk, int64 index, int64 step, int count) {
+  if (walk) return gather<T, N>(base, walk, index, step, count);
+  Pack<T, N> pack = {};
+#pragma unroll
+  for (int k = 0; k < N; ++k) if (k < count) pack.at[k] = pointer<T>(base)[index + k * step];
+  return pack;
+}
+
+template <class T, int N> INLINE void store_spread(
+    int64 base, int64 walk, int64 index, int64 step, int count, Pack<T, N> pack) {
+  if (walk) return scatter(base, walk, index, step, count, pack);
+#pragma unroll
+  for (int k = 0; k < N; ++k) if (k < count) pointer<T>(base)[index + k * step] = pack.at[k];
+}
+
+// Grids of lanes
+
+// One side of a grid: this lane's place along it, and how far apart its lanes are in the warp.
+struct Side { int place, lanes, spacing; };
+
+// Take a side from the lanes that are left. `spare` then counts copies of the grid so far.
+INLINE Side take_side(Side& spare, unsigned lanes) {
+  const Side side = {int(spare.place % lanes), int(lanes), spare.spacing};
+  spare = {int(spare.place / lanes), int(spare.lanes / lanes), int(spare.spacing * lanes)};
+  return side;
+}
+
+INLINE unsigned take_position(unsigned& tile, unsigned tiles) {
+  const unsigned position = tile % tiles;
+  tile /= tiles;
+  return position;
+}
+
+// Count the elements of a pack, `gap` apart, that lie among the next `left` of a tile.
+template <int N> INLINE int within(int left, int gap) {
+  int count = 0;
+#pragma unroll
+  for (int k = 0; k < N; ++k) count += k * gap < left;
+  return count;
 }
 
 // Reductions
@@ -143,10 +200,47 @@ template <class Op, class T> INLINE T fold(T value) {
   return value;
 }
 
+template <class Op, class T, int N> INLINE Pack<T, N> identity() {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int k = 0; k < N; ++k) pack.at[k] = Op::identity();
+  return pack;
+}
+
+// Combine packs along one side of a grid, into its first lane. All of the warp must call this.
+template <class Op, class T, int N> INLINE void fold_along(Pack<T, N>& pack, Side side) {
+#pragma unroll 1
+  for (int distance = 1; distance < side.lanes; distance *= 2) {
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      const T other = __shfl_down_sync(0xFFFFFFFF, pack.at[k], distance * side.spacing);
+      if (side.place + distance < side.lanes) pack.at[k] = Op::of(pack.at[k], other);
+    }
+  }
+}
+
 // One lane alone ever writes a given element of a slab. Its first visit discards the last step's.
-template <class Op> INLINE void deposit(int64 slabs, int64 index, bool first, double value) {
-  double* target = pointer<double>(slabs) + index;
-  *target = first ? value : Op::of(*target, value);
+template <class Op, class T, int N> INLINE void deposit(
+    int64 slabs, int64 index, int64 step, int count, bool first, Pack<T, N> totals) {
+  Pack<double, N> pack = load_spread<double, N>(slabs, 0, index, step, first ? 0 : count);
+#pragma unroll
+  for (int k = 0; k < N; ++k)
+    pack.at[k] = first ? totals.at[k] : Op::of(pack.at[k], double(totals.at[k]));
+  store_spread(slabs, 0, index, step, count, pack);
+}
+
+// Combine a pack over slabs of `size` elements, which the copies of the grid share among them.
+template <class Op, int N> INLINE Pack<double, N> combine_spread(
+    int64 base, int64 slabs, int64 size, int64 index, int64 step, int count, Side spare) {
+  Pack<double, N> totals = identity<Op, double, N>();
+#pragma unroll (4 / N)
+  for (int64 slab = spare.place; slab < slabs; slab += spare.lanes) {
+    const Pack<double, N> pack = load_spread<double, N>(base, 0, slab * size + index, step, count);
+#pragma unroll
+    for (int k = 0; k < N; ++k) totals.at[k] = Op::of(totals.at[k], pack.at[k]);
+  }
+  fold_along<Op>(totals, spare);
+  return totals;
 }
 
 // Combine the elements from `index` up to `stop`, `stride` apart.
@@ -160,35 +254,49 @@ template <class Op> RARE double combine(int64 slabs, int64 index, int64 stop, in
 
 // Launches
 
-struct Tables {
+// A step's words are the address of each gradient, then, if tensors differ in their numbers, the
+// word at which each one's begin (-1: it sits the step out), and those numbers.
+struct Arguments {
   int64 members;  // how many tensors there are
   int64 records;  // the address of their records
-  int64 grads;    // ... of their gradients' addresses
   int64 starts;   // ... of each sweep's first tile in each tensor, and then its number of tiles
-  int64 rows;     // ... of the address of each one's numbers (0: it sits out), or 0 if they share
   int64 scale;    // ... of a float by which to divide the gradients, or 0
-  int64 skip;     // ... and of a float that cancels the step unless it is zero, or 0
+  int64 skip;     // ... of a float that cancels the step unless it is zero, or 0
+  int64 spilled;  // ... and of the step's words, or 0 if they fit below
+  int64 shared;   // how many numbers all tensors share, or -1 if they differ
+  int64 words[505];  // those numbers, then the step's words: 4 KB in all
 };
+
+INLINE int64 word(const Arguments& arguments, int64 at) {
+  if (arguments.spilled) return pointer<int64>(arguments.spilled)[at];
+  return arguments.words[at + (arguments.shared < 0 ? 0 : arguments.shared)];
+}
 
 struct Tile { int64 member, number, numbers; };
 
 // Give each warp a tile. A negative member means that it has nothing to do.
-INLINE Tile find_tile(const Tables& tables, int sweep) {
-  const int64* starts = pointer<int64>(tables.starts) + sweep * (tables.members + 1);
+INLINE Tile find_tile(const Arguments& arguments, int sweep) {
+  const int64 members = arguments.members;
+  const int64* starts = pointer<int64>(arguments.starts) + sweep * (members + 1);
   const int64 warp = (int64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
-  if (warp >= starts[tables.members]) return {-1, 0};
-  if (tables.skip && *pointer<float>(tables.skip) != 0) return {-1, 0};
-  int64 low = 0, high = tables.members;
+  if (warp >= starts[members]) return {-1};
+  if (arguments.skip && *pointer<float>(arguments.skip) != 0) return {-1};
+  int64 low = 0, high = members;
   while (high - low > 1) {
     const int64 middle = (low + high) / 2;
     if (starts[middle] <= warp) low = middle; else high = middle;
   }
-  const int64 numbers = tables.rows ? pointer<int64>(tables.rows)[low] : 0;
-  return {tables.rows && !numbers ? -1 : low, warp - starts[low], numbers};
+  const int64 numbers = arguments.shared < 0 ? word(arguments, members + low) : 0;
+  return {numbers < 0 ? -1 : low, warp - starts[low], numbers};
 }
 
-INLINE double inverse_scale(const Tables& tables) {
-  return tables.scale ? 1.0 / double(*pointer<float>(tables.scale)) : 1.0;
+INLINE double number(const Arguments& arguments, Tile tile, int at) {
+  const int64 bits = tile.numbers ? word(arguments, tile.numbers + at) : arguments.words[at];
+  return __longlong_as_double(bits);
+}
+
+INLINE double inverse_scale(const Arguments& arguments) {
+  return arguments.scale ? 1.0 / double(*pointer<float>(arguments.scale)) : 1.0;
 }
 
 INLINE int64 smaller(int64 x, int64 y) { return x < y ? x : y; }

@@ -2,32 +2,50 @@
 
 import ctypes
 import functools
-import threading
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from cupy import cuda
 from cupy.cuda import driver, nvrtc, runtime
 
-from polyopt.compiler.cuda.kernel import BLOCK, OPTIONS, print_kernel
+from polyopt.compiler.cuda.kernel import (
+    ARGUMENT_WORDS,
+    BLOCK,
+    OPTIONS,
+    UPLOAD,
+    UPLOAD_WORDS,
+    Nests,
+    print_kernel,
+)
+from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.sweeps import Kernel
-from polyopt.dtypes import NumpyArray
 
-_lock = threading.Lock()
-_held: list[tuple[Any, object]] = []  # memory that queued work uses, and the event that frees it
+# Memory that queued work uses, and the event that frees it. The garbage collector adds to this
+# at any moment, so it has no lock.
+_held: dict[object, tuple[Any, object]] = {}
+
+
+def select(index: int) -> int:
+    """Make a GPU this thread's current one, for the calls below. Return the one that was."""
+    before: int = runtime.getDevice()
+    runtime.setDevice(index)  # This also gives a new thread its context.
+    return before
+
+
+def restore(before: int, index: int) -> None:
+    if before != index:
+        runtime.setDevice(before)
 
 
 @contextmanager
 def using(index: int) -> Iterator[None]:
-    """Make a GPU this thread's current one, for the calls below."""
-    before = runtime.getDevice()
-    runtime.setDevice(index)  # This also gives a new thread its context.
+    before = select(index)
     try:
         yield
     finally:
-        if before != index:
-            runtime.setDevice(before)
+        restore(before, index)
 
 
 @contextmanager
@@ -38,10 +56,8 @@ def compiled(source: str, architecture: str) -> Iterator[int]:
         try:
             nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={architecture}"])
         except nvrtc.NVRTCError as error:
-            raise RuntimeError(
-                f"NVRTC could not compile a step for {architecture}. Use engine='eager'.\n"
-                f"{nvrtc.getProgramLog(program)}"
-            ) from error
+            log = nvrtc.getProgramLog(program).strip()
+            raise NotFusableError(f"NVRTC could not compile for {architecture} ({log})") from error
         yield program
     finally:
         nvrtc.destroyProgram(program)
@@ -53,34 +69,59 @@ def _load_module(source: str, index: int) -> int:
     return module
 
 
+def _load(source: str, names: list[str], index: int) -> tuple[int, ...]:
+    """Modules are never unloaded, so a CUDA graph may keep their functions."""
+    try:
+        with using(index):
+            module = _load_module(source, index)
+            return tuple(driver.moduleGetFunction(module, name) for name in names)
+    except NotFusableError:
+        raise
+    except (RuntimeError, OSError) as error:  # CUDA's own errors, and libraries that are missing
+        raise NotFusableError(f"CuPy could not load a kernel on cuda:{index} ({error})") from error
+
+
 @functools.cache
-def load_kernel(kernel: Kernel, grad: int | None, index: int) -> tuple[int, ...]:
-    """Return each sweep's function on the current GPU, which is number `index`."""
-    module = _load_module(print_kernel(kernel, grad), index)
-    return tuple(driver.moduleGetFunction(module, f"sweep{at}") for at in range(len(kernel.sweeps)))
+def load_kernel(kernel: Kernel, grad: int | None, nests: Nests, index: int) -> tuple[int, ...]:
+    """Return each sweep's function on GPU number `index`."""
+    names = [f"sweep{at}" for at in range(len(kernel.sweeps))]
+    return _load(print_kernel(kernel, grad, nests), names, index)
+
+
+@functools.cache
+def load_upload(index: int) -> int:
+    return _load(UPLOAD, ["upload"], index)[0]
 
 
 def is_capturing(stream: int) -> bool:
     return bool(runtime.streamIsCapturing(stream))
 
 
-def launch(function: int, blocks: int, argument: Any, stream: int) -> None:
-    """Queue a kernel. Its one argument, a ctypes value, is copied at once."""
-    pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-    grid, block = (blocks, 1, 1), (BLOCK, 1, 1)
-    driver.launchKernel(function, *grid, *block, 0, stream, ctypes.addressof(pointers), 0)
+def launch(kernels: Iterable[tuple[int, int]], argument: bytes, stream: int) -> None:
+    """Queue functions, each with its number of blocks. Their one argument is copied at once."""
+    pointer = ctypes.c_char_p(argument.ljust(8 * ARGUMENT_WORDS, b"\0"))
+    pointers = ctypes.addressof(pointer)
+    for function, blocks in kernels:
+        driver.launchKernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, pointers, 0)
 
 
-def hold(memory: object, stream: int) -> Any:
-    """Keep memory until the work now queued on a stream is done. Return the event of that.
+def upload(address: int, words: bytes, index: int, stream: int) -> None:
+    """Queue a copy to the GPU, in the arguments of a kernel.
 
-    An allocator hands freed memory out again at once, trusting that one stream does all the work.
+    Unlike a memcpy, that needs no pinned memory, never waits, and is kept whole in a CUDA graph.
     """
-    event = cuda.Event(disable_timing=True)
+    kernels = [(load_upload(index), ARGUMENT_WORDS // BLOCK)]
+    for start in range(0, len(words), 8 * UPLOAD_WORDS):
+        piece = words[start : start + 8 * UPLOAD_WORDS]
+        launch(kernels, struct.pack("2q", address + start, len(piece) // 8) + piece, stream)
+
+
+def new_event() -> Any:
+    return cuda.Event(disable_timing=True)
+
+
+def record(event: Any, stream: int) -> None:
     runtime.eventRecord(event.ptr, stream)
-    with _lock:
-        _held[:] = [*(each for each in _held if not each[0].done), (event, memory)]
-    return event
 
 
 def follow(stream: int, event: Any) -> None:
@@ -88,12 +129,27 @@ def follow(stream: int, event: Any) -> None:
     runtime.streamWaitEvent(stream, event.ptr)
 
 
-def upload(address: int, values: NumpyArray, stream: int) -> None:
-    """Queue a copy of a contiguous array. A copy from memory that is not pinned might wait."""
-    staged = cuda.alloc_pinned_memory(values.nbytes)
-    ctypes.memmove(staged.ptr, values.ctypes.data, values.nbytes)
-    runtime.memcpyAsync(address, staged.ptr, values.nbytes, runtime.memcpyHostToDevice, stream)
-    hold(staged, stream)
+def hold_until(event: Any, memory: object) -> None:
+    """Keep memory until an event is done.
+
+    An allocator hands freed memory out again at once, trusting that one stream does all the work.
+    """
+    _held[object()] = event, memory
+
+
+def hold(memory: object, stream: int) -> Any:
+    """Keep memory until the work now queued on a stream is done. Return the event of that."""
+    event = new_event()
+    record(event, stream)
+    hold_until(event, memory)
+    return event
+
+
+def release_finished() -> None:
+    """Let go of what need no longer be held. This would invalidate a capture."""
+    for key, (event, _) in _held.copy().items():
+        if event.done:
+            _held.pop(key, None)
 
 
 class Readback:
