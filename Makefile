@@ -8,7 +8,7 @@ FRAMEWORKS := torch paddle mindspore
 .PHONY: test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
-	$(BIN)/python examples/relay.py --picture docs/relay.png
+	$(BIN)/python examples/relay.py
 
 test: .venv/installed-dev
 	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-conformance $(SUITES:%=test-%)

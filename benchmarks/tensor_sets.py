@@ -35,4 +35,9 @@ TENSOR_SETS: dict[str, Shapes] = {
     "many": _PAIR * 2000,
     "resnet50": _resnet50(),
     "bfloat16": _gpt2(),
+    "experts": _PAIR * 200,
+    "groups": _PAIR * 500,
+    "columns": [],  # Each row cuts its own matrix.
 }
+TENSORS_AN_EXPERT = 4
+COLUMN_LENGTH, COLUMN_COUNTS = 64, (250, 1000, 4000)

@@ -18,7 +18,7 @@ ENCODER = (WIDTH, HEADS, 4 * WIDTH, 0.0)
 
 def _contest(trainer: Callable[..., Step], ours: Any, natives: dict[str, Any]) -> Contest:
     entrants = {name: functools.partial(trainer, cls) for name, cls in natives.items()}
-    return Contest("training step", functools.partial(trainer, ours), entrants)
+    return Contest(ours.__name__, functools.partial(trainer, ours), entrants)
 
 
 def torch_contest() -> Contest:
@@ -40,7 +40,10 @@ def torch_contest() -> Contest:
 
         return step
 
-    natives = {"AdamW fused": functools.partial(torch.optim.AdamW, fused=True)}
+    natives = {"AdamW": torch.optim.AdamW} | {
+        f"AdamW {flag}": functools.partial(torch.optim.AdamW, **{flag: True})
+        for flag in ("foreach", "fused")
+    }
     return _contest(trainer, polyopt_torch.AdamW, natives)
 
 
