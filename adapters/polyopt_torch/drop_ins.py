@@ -129,6 +129,8 @@ class DropIn(Fused):
                 f"Saved group {number} has coupled weight decay, which AdamW would decouple. "
                 "Build Adam, as in the saved run."
             )
+        if dialect.name == "AdamW" and "decoupled_weight_decay" in group:
+            group["decoupled_weight_decay"] = True  # torch 2.6 would keep what Adam had saved.
         if record and record.rules:
             recorded = recorded_rule(next(iter(record.rules.values())), rule, name)
             native = {option.partition(".")[0] for option in dialect.arguments.values()}

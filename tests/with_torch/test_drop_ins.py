@@ -19,6 +19,7 @@ from torch_runs import (
     outline,
     parameters,
     parameters_of,
+    require_arguments,
     shapes_for,
     through_a_file,
     train,
@@ -34,6 +35,7 @@ every_class = pytest.mark.parametrize("name", SETTINGS)
 @every_case
 @pytest.mark.parametrize("order", [1, -1], ids=["from-native", "to-native"])
 def test_one_resumes_from_the_other(name, settings, order):
+    require_arguments(name, settings)
     first_class, second_class = (native_class(name), drop_in_class(name))[::order]
     start = parameters(shapes_for(name))
     first = train(first_class(copies(start), **settings), 50)
@@ -45,6 +47,7 @@ def test_one_resumes_from_the_other(name, settings, order):
 
 @every_case
 def test_resuming_is_exact(name, settings):
+    require_arguments(name, settings)
     first = train(drop_in_class(name)(parameters(shapes_for(name)), **settings), 5)
     second = drop_in_class(name)(copies(parameters_of(first)))
     second.load_state_dict(through_a_file(first.state_dict()))
@@ -54,6 +57,7 @@ def test_resuming_is_exact(name, settings):
 @every_case
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_the_state_dict_is_the_native_one(name, settings, dtype):
+    require_arguments(name, settings)
     ours, native = (
         pick(name)(parameters(shapes_for(name), dtype), **settings)
         for pick in (drop_in_class, native_class)

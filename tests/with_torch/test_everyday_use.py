@@ -98,7 +98,7 @@ def test_a_wrappers_keys_may_be_arguments_of_other_classes(build):
 
 
 def test_no_class_loads_anothers_groups():
-    names = [name for name in SETTINGS if name not in ("AdamW", "transformers.Adafactor")]
+    names = [name for name in SETTINGS if name != "AdamW" and hasattr(torch.optim, name)]
     for saver in names:
         saved = train(getattr(torch.optim, saver)(parameters([(3, 2)])), 1).state_dict()
         for loader in set(names) - {saver}:

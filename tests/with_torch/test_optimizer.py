@@ -160,6 +160,7 @@ def test_a_gradient_that_no_longer_fits_changes_nothing():
     assert_same_runs(ours, untouched)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
 def test_a_gradient_may_have_another_type_than_its_parameter():
     (param,), (plain,) = parameters([(9, 4)]), parameters([(9, 4)])
     param.grad_dtype = torch.bfloat16

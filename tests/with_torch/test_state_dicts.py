@@ -18,6 +18,7 @@ from torch_runs import (
     outline,
     parameters,
     parameters_of,
+    require_arguments,
     rule_id,
     shapes_for,
     through_a_file,
@@ -95,7 +96,7 @@ def test_a_checkpoint_of_an_early_torch_loads():
     native = train(torch.optim.AdamW(parameters(), lr=0.02), 5)
     saved = through_a_file(native.state_dict())
     for key in ("maximize", "foreach", "fused", "capturable", "decoupled_weight_decay"):
-        del saved["param_groups"][0][key]
+        saved["param_groups"][0].pop(key, None)
     for entry in saved["state"].values():
         entry["step"] = int(entry["step"])
     params = parameters_of(native)
@@ -187,6 +188,7 @@ def test_what_does_not_fit_changes_nothing(build, damage, message):
 
 
 def test_adamw_refuses_coupled_decay():
+    require_arguments("Adam", ["decoupled_weight_decay"])  # Without it, the two save alike.
     with pytest.raises(CheckpointError, match="coupled weight decay"):
         loaded(polyopt_torch.AdamW(parameters()), torch.optim.Adam(parameters(), weight_decay=0.1))
 

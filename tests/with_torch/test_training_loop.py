@@ -72,7 +72,7 @@ def test_the_table_has_every_scheduler():
 
 
 @both_kinds
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:The epoch parameter")  # torch 2.6 warns itself.
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers(build, name):
     assert_like_native(

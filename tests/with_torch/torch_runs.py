@@ -1,6 +1,7 @@
 """Run optimizers on recorded gradients, and compare the outcomes."""
 
 import importlib
+import inspect
 import io
 
 import pytest
@@ -32,6 +33,12 @@ def native_class(name):
     if not hasattr(torch.optim, name):
         pytest.skip(f"torch {torch.__version__} has no {name} to compare with")
     return getattr(torch.optim, name)
+
+
+def require_arguments(name, arguments):
+    """Skip a test of an argument that this torch's class, and so its drop-in, does not have yet."""
+    if missing := set(arguments) - inspect.signature(drop_in_class(name)).parameters.keys():
+        pytest.skip(f"{name} of torch {torch.__version__} has no {', '.join(missing)}")
 
 
 def drop_in_class(name):
