@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyopt.backend import View
-from polyopt.dtypes import FLOAT_SIZES
+from polyopt.dtypes import FLOAT_SIZES, NumpyArray
 
 
 def _long_axes(view: View) -> list[tuple[int, int]]:
@@ -134,6 +134,20 @@ def _share_memory(one: View, other: View) -> bool:
     return bool(np.shares_memory(one.numpy(), other.numpy()))
 
 
+class Bounds:
+    """The stretches of memory from the first byte to the last of some tensors."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        bounds = np.array([_bounds(view) for view in views], np.int64).reshape(-1, 2).T
+        self._lows, highs = bounds[:, np.argsort(bounds[0])]
+        self._reach = np.maximum.accumulate(np.append(0, highs))
+
+    def meet(self, lows: NumpyArray, highs: NumpyArray) -> NumpyArray:
+        """Say of each stretch whether it reaches into one of these."""
+        near: NumpyArray = self._reach[self._lows.searchsorted(highs)] > lows
+        return near
+
+
 class Trespass:
     """Finds a gradient that lies in memory which the step overwrites, wherever it has moved to.
 
@@ -146,9 +160,7 @@ class Trespass:
         self._known = bounds[0] != bounds[1]
         self._offsets = bounds - np.array([grad.address for grad in grads], np.int64)
         self._views = [view for views in written for view in views]
-        bounds = np.array([_bounds(view) for view in self._views], np.int64).reshape(-1, 2).T
-        lows, highs = bounds[:, np.argsort(bounds[0])]
-        self._lows, self._reach = lows, np.maximum.accumulate(np.append(0, highs))
+        self._bounds = Bounds(self._views)
         self._latest: list[int] = []
         # Where each gradient was last found harmless though it lay within written bounds.
         self._cleared = np.zeros(len(grads), np.int64)
@@ -158,8 +170,7 @@ class Trespass:
         if addresses == self._latest:
             return None
         now = np.fromiter(addresses, np.int64, len(addresses))
-        lows, highs = self._offsets + now
-        near = self._reach[self._lows.searchsorted(highs)] > lows
+        near = self._bounds.meet(*(self._offsets + now))
         if near.any():
             suspects = np.flatnonzero(near & self._known & (now != 0) & (now != self._cleared))
             grads = {
