@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any
@@ -11,7 +13,7 @@ import array_api_compat
 import numpy as np
 
 from polyopt.backend import HOST, Backend, View
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.engines.dispatch import Engine
 from polyopt.namespace import restrict
 from polyopt.optimizer import Batch, Controls, Stepper, group_rule, is_lazy
@@ -80,6 +82,16 @@ class ArrayBackend(Backend):
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")  # As in a kernel, infinities and NaN pass in silence.
 
+    def split(self, flat: Array, shapes: Sequence[Shape]) -> Sequence[Array] | None:
+        if not (isinstance(flat, np.ndarray) or array_api_compat.is_cupy_array(flat)):
+            return None  # The standard promises no views.
+        ends = itertools.accumulate(map(math.prod, shapes), initial=0)
+        pairs = zip(itertools.pairwise(ends), shapes, strict=True)
+        return [flat[start:stop].reshape(shape) for (start, stop), shape in pairs]
+
+    def stack(self, tensors: Sequence[Array]) -> Array:
+        return self._library.stack(tensors)
+
 
 class CupyBackend(ArrayBackend):
     """CuPy, whose arrays the CUDA engine can reach."""
@@ -145,8 +157,8 @@ class Optimizer(Controls):
     """Updates NumPy or CuPy arrays, or other mutable array API arrays, in place.
 
     `params` holds arrays, or groups: dictionaries with the arrays under "params", and any of the
-    rule's options or a "rule" of their own. `engine` is "auto", "fused" or "eager". `threads`
-    limits the fused engine, and never changes its results.
+    rule's options or a "rule" of their own. `engine` is "auto", "fused", "foreach" or "eager".
+    `threads` limits the fused engine, and never changes its results.
     """
 
     def __init__(

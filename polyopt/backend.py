@@ -15,6 +15,7 @@ from polyopt.rule import Array, Namespace
 from polyopt.state import Spec
 
 HOST = "cpu"
+_CACHE_BYTES = 16 * 2**20
 _MOST_THREADS = 32  # Memory bandwidth runs out well before this.
 
 
@@ -47,6 +48,10 @@ class View(NamedTuple):
     def addressable(self) -> bool:
         """Whether a kernel could reach it. The host and all GPUs share one range of addresses."""
         return self.device == HOST or (self.address != 0 and cuda_index(self.device) is not None)
+
+    @property
+    def is_cuda(self) -> bool:
+        return cuda_index(self.device) is not None
 
     def transposed(self) -> "View":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
@@ -123,6 +128,60 @@ class Backend(abc.ABC):
 
     def threads(self) -> int:
         return usable_cores()
+
+    def is_capturing(self) -> bool:
+        """Whether operations are now being recorded, to be replayed without Python."""
+        return False
+
+    def widest_float(self, like: Array) -> str:
+        """Return the type in which a tensor's device should do scalar arithmetic."""
+        return "float64"
+
+    def is_plain(self, tensor: Array) -> bool:
+        """Whether a tensor can be joined with others, as a distributed one cannot."""
+        return True
+
+    def apply_to_lists(self, op: str, in_place: bool, *operands: Any) -> Sequence[Array]:
+        """Apply an operation of `compiler.lists` to lists of tensors and to numbers, if possible.
+
+        A factor comes last. "lerp" stands for "blend", as x + s * (y - x).
+        """
+        raise NotImplementedError
+
+    def assign_all(self, targets: Sequence[Array], values: Sequence[Array]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            self.assign(target, value)
+
+    def split(self, flat: Array, shapes: Sequence[Shape]) -> Sequence[Array] | None:
+        """Return tensors that share the memory of consecutive pieces of a 1-d one."""
+        return None
+
+    def piece(self, tensor: Array, index: tuple[Any, ...]) -> Array:
+        """Return a view, given integers and then a slice. Only a backend with `split` needs it."""
+        return tensor[index]
+
+    def join(self, tensors: Sequence[Array]) -> Array | None:
+        """Move these very tensors' memory into consecutive pieces of a new 1-d one, if it can."""
+        return None
+
+    def stack(self, tensors: Sequence[Array]) -> Array:
+        """Copy tensors of one shape along a new first axis. Without this each goes alone."""
+        raise NotImplementedError
+
+    def unstack(self, tensor: Array) -> Sequence[Array]:
+        return [tensor[at, ...] for at in range(tensor.shape[0])]
+
+    def most_stacked(self, like: Array, size: int) -> int:
+        """Return how many matrices to multiply at once, if each needs `size` bytes meanwhile."""
+        return max(_CACHE_BYTES // size, 1) if self.view(like).device == HOST else 2**31
+
+    def multiplies_bfloat16(self, like: Array) -> bool:
+        """Whether a tensor's device multiplies bfloat16 matrices faster than float32 ones."""
+        return False
+
+    def add_product(self, z: Array, x: Array, y: Array, beta: float, alpha: float) -> Array:
+        """Return `beta * z + alpha * (x @ y)`, for matrices or stacks of them."""
+        return (z if beta == 1 else beta * z) + (x @ y if alpha == 1 else alpha * (x @ y))
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         """Say of each gradient whether it holds some rows only."""

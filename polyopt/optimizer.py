@@ -3,24 +3,29 @@
 import abc
 import dataclasses
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyopt.backend import Backend
 from polyopt.dtypes import working_dtype
-from polyopt.engines.dispatch import Case, Dispatcher, Engine, Gradients, Job
+from polyopt.engines import counters
+from polyopt.engines.batch import Batch as Batch
+from polyopt.engines.dispatch import Dispatcher, Engine, Job
 from polyopt.engines.exclusive import Exclusive
-from polyopt.engines.roster import Roster
+from polyopt.engines.fused import refuse_capture
+from polyopt.engines.roster import EntangledError, Roster, presence
+from polyopt.engines.routes import NeedsHostError
 from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
 from polyopt.engines.sparse import densify, excerpt, pool
 from polyopt.rule import Array, Rule, differences, with_options
 from polyopt.slot import Slot, check_state_keys, start, stored_layout
 from polyopt.state import Spec, StateLayout
-from polyopt.treatment import UNTREATED, Treatment
-from polyopt.update import Method, Update
+from polyopt.update import Method, Scalars
+
+Work = list[tuple[Batch, Sequence[Array]]]
 
 
 class Group(NamedTuple):
@@ -28,20 +33,6 @@ class Group(NamedTuple):
 
     parameters: list[Array]
     rule: Rule
-
-
-class Batch(NamedTuple):
-    """Slots that are stepped alike."""
-
-    rule: Rule
-    slots: list[Slot]
-    treatment: Treatment = UNTREATED
-    lazy: bool = False
-
-    def scaled(self, scale: float) -> "Batch":
-        """Return the batch for gradients that are `scale` times too large."""
-        scale *= self.treatment.loss_scale
-        return self._replace(treatment=dataclasses.replace(self.treatment, loss_scale=scale))
 
 
 def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
@@ -62,27 +53,19 @@ def is_lazy(group: Mapping[str, Any]) -> bool:
     return bool(setting == "lazy")
 
 
-class _Prepared:
-    """A roster, and its members sorted by step count and scalar state."""
+@dataclasses.dataclass
+class _Draft:
+    """A step that is checked, and not yet written."""
 
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
-        self._whole = Case(roster.members, roster.slots)
-        self._parts: dict[tuple[int, ...], Case] = {}
-
-    def by_progress(self) -> Iterable[Case]:
-        slots, members = self.roster.slots, self.roster.members
-        steps, scalars = [slot.step for slot in slots], [slot.scalars for slot in slots]
-        if steps.count(steps[0]) == scalars.count(scalars[0]) == len(slots):
-            return [self._whole]
-        alike = defaultdict(list)
-        for index, key in enumerate(zip(steps, scalars, strict=True)):
-            alike[key].append(index)
-        self._parts = {
-            part: self._parts.get(part) or Case([members[index] for index in part], slots)
-            for part in map(tuple, alike.values())
-        }
-        return self._parts.values()
+    method: Method
+    guard: Guard | None
+    jobs: list[Job] = dataclasses.field(default_factory=list)
+    rosters: list[Roster] = dataclasses.field(default_factory=list)  # to keep for the next step
+    written: list[Array] = dataclasses.field(default_factory=list)
+    afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    undo: list[tuple[Slot, Slot]] = dataclasses.field(default_factory=list)
+    # Where slots stood before an earlier batch of this step was taken to have moved them.
+    rewind: list[tuple[Slot, int, Scalars]] = dataclasses.field(default_factory=list)
 
 
 class Stepper:
@@ -99,16 +82,20 @@ class Stepper:
         # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
         self.float32_scalars = False
         self.allocations = 0  # grows whenever a slot is given new arrays
-        self._prepared: dict[Slot, _Prepared] = {}
+        self.engines: tuple[str, ...] = ()  # those that took the last step
+        self._rosters: list[Roster] = []
+        self._in_turn = False  # whether batches share memory, and so cannot share a kernel's call
+        self._on_host: set[type[Rule]] = set()  # rules that cannot do with counters
         self.unsettled: Unsettled | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()
-        return vars(self) | {"_prepared": {}}  # A copy must not write through our pointers.
+        return vars(self) | {"_rosters": []}  # A copy must not write through our pointers.
 
     def forget_tensors(self) -> None:
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
-        self._prepared = {}
+        self._rosters, self._in_turn = [], False
+        self.dispatcher.scratch.forget_state()
         self.allocations += 1
 
     def prepare_state(self, slot: Slot, rule: Rule) -> None:
@@ -144,6 +131,7 @@ class Stepper:
             self.allocations += 1
             return moved
 
+        slot.counters = {key: brought(x, backend.spec(x).dtype) for key, x in slot.counters.items()}
         for key in layout.arrays.keys() & slot.arrays.keys():
             dtype, wanted = backend.spec(slot.arrays[key]).dtype, layout.arrays[key].dtype
             stale = self.state_follows_param and dtype != param.dtype
@@ -167,17 +155,23 @@ class Stepper:
         with self.exclusive:
             self.settle()
             if scaling is None:
-                self._run(work, "update")
+                self._run(list(work), "update")
             else:
                 self._step_scaled(list(work), scaling)
 
     def settle(self) -> None:
         """Learn whether the GPU skipped the last step, and if so take back its count."""
         if self.unsettled is not None:
-            self.unsettled.settle()
-            self.unsettled = None
+            with self.exclusive:
+                if self.unsettled is not None:
+                    self.unsettled.settle()
+                    self.unsettled = None
 
-    def _step_scaled(self, work: list[tuple[Batch, Sequence[Array]]], scaling: Scaling) -> None:
+    def read_counters(self, slots: Iterable[Slot]) -> None:
+        """Bring counts and scalar state up to date where the device keeps them. This waits."""
+        counters.read_counters(self.backend, [slot for slot in slots if slot.counters])
+
+    def _step_scaled(self, work: Work, scaling: Scaling) -> None:
         backend = self.backend
         pairs = [pair for batch, given in work for pair in zip(batch.slots, given, strict=True)]
         # Kernels can leave their own work undone, but not new state or the copying of rows.
@@ -191,109 +185,168 @@ class Stepper:
 
     def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
         """Put the weights for evaluation, or for training, into the parameters."""
-        if evaluating != self.evaluating:
+        with self.exclusive:
+            if evaluating == self.evaluating:
+                return
             self.settle()
             method: Method = "to_eval" if evaluating else "to_train"
-            work = [
-                (Batch(batch.rule, batch.slots), [s.param if s.step else None for s in batch.slots])
-                for batch in batches
-                if getattr(type(batch.rule), method) is not getattr(Rule, method)
-            ]
+            work: Work = []
+            for rule, slots, *_ in batches:
+                if getattr(type(rule), method) is not getattr(Rule, method):
+                    self.read_counters(slots)
+                    work.append((Batch(rule, slots), [s.param if s.step else None for s in slots]))
             self._run(work, method)
             self.evaluating = evaluating
 
-    def _run(
-        self,
-        work: Iterable[tuple[Batch, Sequence[Array]]],
-        method: Method,
-        guard: Guard | None = None,
-    ) -> bool:
+    def _run(self, work: Work, method: Method, guard: Guard | None = None) -> bool:
         """Return False, with nothing stepped, if some job cannot heed the guard."""
         with self.backend.stepping():
-            jobs: list[Job] = []
-            afterwards: list[Callable[[], None]] = []
-            undo: list[tuple[Slot, Slot]] = []
-            in_use: dict[Slot, _Prepared] = {}
-            try:
-                for batch, given in work:
-                    for slots, grads in self._present(batch, given, undo, afterwards):
-                        prepared = in_use[slots[0]] = self._prepare(batch.rule, slots, grads, undo)
-                        found = Gradients(grads, prepared.roster.grad_addresses)
-                        for case in prepared.by_progress():
-                            first = case.slots[0]
-                            step = first.step + (method == "update")
-                            update = Update(
-                                batch.rule, step, first.scalars, batch.treatment, method
-                            )
-                            jobs += self.dispatcher.jobs(update, case, found, guard)
-            except BaseException:
-                for slot, before in reversed(undo):
-                    for field in dataclasses.fields(Slot):
-                        setattr(slot, field.name, getattr(before, field.name))
-                self.forget_tensors()
-                raise
-            self._prepared = in_use
+            draft = self._draft(work, method, guard)
+            jobs = draft.jobs
             if guard:
-                if not (in_use and all(job.guarded for job in jobs)):
+                if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
                     return False
-                stepped = (slot for job in jobs for slot in job.slots)
-                self.unsettled = Unsettled(self.backend, guard, stepped)
-
-            advance = int(method == "update")
+                stepped = (slot for job in jobs for each in job.progress for slot in each.slots)
+                if hosted := [slot for slot in stepped if not slot.counters]:
+                    self.unsettled = Unsettled(self.backend, guard, hosted)
             for job in jobs:
-                scalars = job.run()
-                if self.float32_scalars:
-                    scalars = tuple([(key, float(np.float32(value))) for key, value in scalars])
-                for slot in job.slots:
-                    slot.step += advance
-                    slot.scalars = scalars
-            for prepared in in_use.values():
-                self.backend.mark_written(prepared.roster.params)
-            for finish in afterwards:
+                self._advance(job, job.run())
+            self.backend.mark_written(draft.written)
+            for finish in draft.afterwards:
                 finish()
+        if method == "update":
+            self.engines = tuple(sorted({job.engine for job in jobs if job.engine}))
         return True
 
-    def _present(
-        self, batch: Batch, given: Sequence[Array], undo: list[Any], afterwards: list[Any]
-    ) -> list[tuple[list[Slot], list[Array]]]:
-        """Return the slots that have a gradient, and those gradients as dense tensors.
+    def _advance(self, job: Job, found: Scalars | None = None) -> None:
+        for slots, step, scalars in job.progress:
+            scalars = found or scalars
+            if scalars and self.float32_scalars:
+                scalars = tuple([(key, float(np.float32(value))) for key, value in scalars])
+            for slot in slots:
+                slot.step = step
+                slot.scalars = scalars
+
+    def _draft(self, work: Work, method: Method, guard: Guard | None) -> _Draft:
+        """Check and allocate all that a step needs, or raise and leave the slots as they were."""
+        draft, in_turn = _Draft(method, guard), self._in_turn
+        try:
+            try:
+                for part in [[each] for each in work] if in_turn else [work]:
+                    done = len(draft.jobs)
+                    self._add(draft, part)
+                    for job in draft.jobs[done:] if in_turn else ():
+                        slots = (slot for each in job.progress for slot in each.slots)
+                        draft.rewind += [(slot, slot.step, slot.scalars) for slot in slots]
+                        self._advance(job)
+            finally:
+                for slot, step, scalars in reversed(draft.rewind):
+                    slot.step, slot.scalars = step, scalars
+        except BaseException as error:
+            for slot, before in reversed(draft.undo):
+                for field in dataclasses.fields(Slot):
+                    setattr(slot, field.name, getattr(before, field.name))
+            self.forget_tensors()
+            if isinstance(error, NeedsHostError):
+                self._on_host.add(error.cls)
+            elif isinstance(error, EntangledError) and len(work) > 1 and not in_turn:
+                in_turn = True
+            else:
+                raise
+            self._in_turn = in_turn
+        else:
+            self._rosters = draft.rosters
+            return draft
+        return self._draft(work, method, guard)
+
+    def _add(self, draft: _Draft, work: Work) -> None:
+        """Add batches that may share one call of each kernel."""
+        batches = [batch for batch, _ in work]
+        grads = list(itertools.chain.from_iterable([given for _, given in work]))
+        present = presence(grads)
+        sparse = any(self.backend.sparse(list(itertools.compress(grads, present))))
+        if sparse or self._on_host or self.dispatcher.engine == "eager":
+            work = [self._dense(draft, self._hosted(draft, *each), each[1]) for each in work]
+            batches, grads = [batch for batch, _ in work], [x for _, given in work for x in given]
+            present = presence(grads)
+        known = self._rosters[len(draft.rosters) :][:1]
+        roster = self._add_jobs(draft, batches, grads, present, *known)
+        draft.rosters.append(roster)
+        draft.written += itertools.compress(roster.params, present)
+
+    def _add_jobs(
+        self,
+        draft: _Draft,
+        batches: list[Batch],
+        grads: list[Array],
+        present: list[bool],
+        roster: Roster | None = None,
+    ) -> Roster:
+        if roster and not roster.is_intact(batches):
+            roster = None
+        found = roster and roster.locate(grads, present)
+        if not (roster and found):
+            pairs = [(batch, slot) for batch in batches for slot in batch.slots]
+            for at, (batch, slot) in itertools.compress(enumerate(pairs), present):
+                if not roster or at not in roster.members:
+                    self._prepare_undoably(slot, batch, draft.undo)
+            roster = Roster(self.backend, batches, grads, roster)
+            found = roster.locate(grads, present)
+            assert found
+        if any(present):
+            how = draft.method, draft.guard, self.state_follows_param
+            draft.jobs += self.dispatcher.jobs(roster, batches, found, *how)
+        return roster
+
+    def _hosted(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> Batch:
+        """Return a batch without counters if it cannot use them. The host then waits for them."""
+        if not batch.uses_counters:
+            return batch
+        backend, rule = self.backend, batch.rule
+        rows = batch.lazy and any(backend.sparse([grad for grad in given if grad is not None]))
+        if not (rows or type(rule) in self._on_host or self.dispatcher.engine == "eager"):
+            return batch
+        if backend.is_capturing():
+            raise refuse_capture(rule.name)
+        if not any(slot is each[0] for each in draft.rewind for slot in batch.slots):
+            self.read_counters(batch.slots)
+        draft.afterwards.append(partial(counters.write_counters, backend, batch.slots))
+        if batch.rate is not None:
+            rule = with_options(rule, {"lr": float(backend.borrow(batch.rate).item())})
+        return batch._replace(rule=rule, counts_on_device=False, rate=None)
+
+    def _dense(
+        self, draft: _Draft, batch: Batch, given: Sequence[Array]
+    ) -> tuple[Batch, Sequence[Array]]:
+        """Return a batch's gradients as dense tensors, and add the jobs of those that stay rows.
 
         Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
         """
-        slots, grads = list(batch.slots), [grad for grad in given if grad is not None]
-        if len(grads) < len(slots):
-            slots = [slot for slot, grad in zip(slots, given, strict=True) if grad is not None]
+        grads, places = list(given), [at for at, grad in enumerate(given) if grad is not None]
         excerpts: tuple[list[Slot], list[Array]] = [], []
-        sparse = self.backend.sparse(grads)
-        for index in [*itertools.compress(itertools.count(), sparse)][::-1] if any(sparse) else ():
+        put_backs = []
+        for at in itertools.compress(places, self.backend.sparse([grads[at] for at in places])):
+            slot = batch.slots[at]
             if batch.lazy:
-                slot = slots.pop(index)
-                self._prepare_undoably(slot, batch.rule, undo)
-                part, values, put_back = excerpt(self.backend, batch.rule, slot, grads.pop(index))
+                self._prepare_undoably(slot, batch, draft.undo)
+                part, values, put_back = excerpt(self.backend, batch.rule, slot, grads[at])
                 excerpts[0].append(part)
                 excerpts[1].append(values)
-                afterwards.append(put_back)
+                put_backs.append(put_back)
+                grads[at] = None
             else:
-                grads[index] = densify(self.backend, slots[index], grads[index])
-        if not excerpts[0]:
-            return [(slots, grads)] if slots else []
-        parts, rows, hand_back = pool(self.backend, *excerpts)
-        afterwards.insert(0, hand_back)
-        return [each for each in ((slots, grads), (parts, rows)) if each[0]]
+                grads[at] = densify(self.backend, slot, grads[at])
+        if put_backs:
+            parts, rows, hand_back = pool(self.backend, *excerpts)
+            draft.afterwards[:0] = [hand_back, *put_backs]
+            self._add_jobs(draft, [batch._replace(slots=parts)], rows, presence(rows))
+        return batch, grads
 
-    def _prepare_undoably(self, slot: Slot, rule: Rule, undo: list[Any]) -> None:
+    def _prepare_undoably(self, slot: Slot, batch: Batch, undo: list[Any]) -> None:
         undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))
-        self.prepare_state(slot, rule)
-
-    def _prepare(
-        self, rule: Rule, slots: list[Slot], grads: list[Array], undo: list[Any]
-    ) -> _Prepared:
-        prepared = self._prepared.get(slots[0])
-        if prepared and prepared.roster.holds(rule, slots, grads):
-            return prepared
-        for slot in slots:
-            self._prepare_undoably(slot, rule, undo)
-        return _Prepared(Roster(self.backend, rule, slots, grads))
+        self.prepare_state(slot, batch.rule)
+        if batch.uses_counters:
+            self.allocations += counters.make_counters(self.backend, slot, self.float32_scalars)
 
 
 class Controls(abc.ABC):
@@ -321,6 +374,11 @@ class Controls(abc.ABC):
         ]
 
     @property
+    def engines(self) -> tuple[str, ...]:
+        """The engines that took the last step, by name. "native" is the framework's operator."""
+        return self._stepper.engines
+
+    @property
     def rule(self) -> Rule:
         """The one rule that all parameters follow, usable in any other framework."""
         first, *others = [batch.rule for batch in self._batches() if batch.slots]
@@ -341,11 +399,13 @@ class Controls(abc.ABC):
         for name, value in options.items():  # A norm or a rate is often a tensor of one element.
             if hasattr(value, "item") and tuple(value.shape) in ((), (1,)):
                 options[name] = value.item()
-        rules = dict(enumerate(self._declared_rules()))
-        if group is not None and group not in rules:
-            raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")
-        chosen = rules if group is None else {group: rules[group]}
-        self._set_options({at: with_options(rule, options) for at, rule in chosen.items()}, options)
+        with self._stepper.exclusive:
+            rules = dict(enumerate(self._declared_rules()))
+            if group is not None and group not in rules:
+                raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")
+            chosen = rules if group is None else {group: rules[group]}
+            changes = {at: with_options(rule, options) for at, rule in chosen.items()}
+            self._set_options(changes, options)
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""

@@ -4,7 +4,8 @@ import dataclasses
 import difflib
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, get_type_hints
 
 from polyopt.errors import CheckpointError, listing
@@ -116,6 +117,16 @@ def check_names(cls: type[Rule], names: Iterable[str]) -> None:
 def options_of(rule: Rule) -> dict[str, Any]:
     """Return every option's value."""
     return {name: getattr(rule, name) for name in _hints(type(rule))}
+
+
+@functools.cache
+def _structure_getter(cls: type[Rule]) -> Callable[[Rule], Hashable]:
+    return operator.attrgetter("__class__", *(name for name in _hints(cls) if name != "lr"))
+
+
+def structure(rule: Rule) -> Hashable:
+    """Return a key for all of a rule but its rate."""
+    return _structure_getter(type(rule))(rule)
 
 
 def with_options(rule: R, changes: Mapping[str, Any]) -> R:

@@ -1,15 +1,37 @@
 """A parameter together with its optimizer state."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from polyopt.backend import HOST, Backend
-from polyopt.dtypes import FLOAT_SIZES, numpy_dtype, working_dtype
+from polyopt.dtypes import FLOAT_SIZES, Shape, numpy_dtype, working_dtype
 from polyopt.errors import listing
 from polyopt.rule import Array, Rule
 from polyopt.state import FRUGAL_NUMPY, Spec, StateLayout, first_state, state_layout
 from polyopt.update import Scalars
+
+COUNT = ""  # the key of the step count among a slot's counters
+
+
+class Peers(Protocol):
+    """The processes that hold the shards of some tensors."""
+
+    rank: int
+    count: int
+
+    def add_up(self, tensor: Array) -> None:
+        """Replace a tensor, in every process, by the sum of all."""
+
+
+class Sharding(NamedTuple):
+    """The whole of which a slot holds one part, and the axis along which it is divided."""
+
+    whole: Shape
+    shape: Shape  # the same as it is traced: a program would take no notice of an axis of length 1
+    axis: int
+    peers: Peers
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +50,9 @@ class Slot:
     arrays: dict[str, Array] = field(default_factory=dict)
     scalars: Scalars = ()
     master: Array = None  # the float32 weights behind a half-precision parameter
+    # 0-d tensors on the device. Where there are any, `step` and `scalars` may be out of date.
+    counters: dict[str, Array] = field(default_factory=dict)
+    sharding: Sharding | None = None  # for a shard whose rule needs sums over the whole
 
     def seen(self, stored: Spec) -> Spec:
         """Turn the parameter's stored shape into the one that the rule sees, or back."""
@@ -35,6 +60,7 @@ class Slot:
 
     def reset(self) -> None:
         self.step, self.started, self.arrays, self.scalars, self.master = 0, False, {}, (), None
+        self.counters = {}
 
 
 def stored_layout(backend: Backend, slot: Slot, rule: Rule) -> StateLayout:
@@ -82,6 +108,7 @@ def start(backend: Backend, slot: Slot, rule: Rule, state_follows_param: bool = 
         value = xp.reshape(value, backend.spec(target).shape)
         (backend.write if on_host else backend.assign)(target, value)
     slot.step, slot.started, slot.scalars = 0, True, tuple(scalars.items())
+    slot.counters = {}
 
 
 def check_state_keys(slot: Slot, rule: Rule, layout: StateLayout) -> None:

@@ -6,6 +6,7 @@ torch's own optimizers treat it. A DTensor appears whole, as if on a device of i
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -19,7 +20,7 @@ from polyopt.backend import HOST, Backend, View
 from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.namespace import restrict
 from polyopt.state import Spec
-from polyopt_torch import private
+from polyopt_torch import lists, private
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
 
@@ -135,6 +136,41 @@ class TorchBackend(Backend):
 
     def threads(self) -> int:
         return torch.get_num_threads()
+
+    def is_capturing(self) -> bool:
+        cuda: Any = torch.cuda
+        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+    def widest_float(self, like: Tensor) -> str:
+        return "float64" if like.is_cpu or like.is_cuda else "float32"
+
+    def is_plain(self, tensor: Tensor) -> bool:
+        wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        return not (wraps or tensor.is_conj()) and tensor.layout is torch.strided
+
+    def apply_to_lists(self, op: str, in_place: bool, *operands: Any) -> Sequence[Tensor]:
+        return lists.apply(op, in_place, *operands)
+
+    def assign_all(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        private.foreach_copy_(list(targets), list(values))
+
+    def split(self, flat: Tensor, shapes: Sequence[Shape]) -> Sequence[Tensor]:
+        pieces = flat.split_with_sizes(list(map(math.prod, shapes)))
+        return list(map(Tensor.view, pieces, shapes))
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(tensors))
+
+    def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.unbind()
+
+    def multiplies_bfloat16(self, like: Tensor) -> bool:
+        return not like.is_cpu or private.has_bfloat16_instructions()
+
+    def add_product(self, z: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor:
+        if x.shape[:-2] != y.shape[:-2] or not beta:  # With a factor of 0, torch would drop a NaN.
+            return super().add_product(z, x, y, beta, alpha)  # type: ignore[no-any-return]
+        return (torch.baddbmm if x.ndim == 3 else torch.addmm)(z, x, y, beta=beta, alpha=alpha)
 
     def sparse(self, grads: Sequence[Tensor]) -> list[bool]:
         return [grad.is_sparse for grad in grads]

@@ -15,6 +15,16 @@ OPENMP_LIBRARY: str = private_name("torch", "_C.__file__")
 is_zero_tensor: Callable[[torch.Tensor], bool] = private_name("torch", "Tensor._is_zerotensor")
 version_of: Callable[[torch.Tensor], int] = private_name("torch", "Tensor._version").__get__
 foreach_div_ = private_name("torch", "_foreach_div_")
+_ON_LISTS = "neg abs sign sqrt exp log tanh reciprocal add sub mul div pow maximum minimum"
+FOREACH: dict[str, Callable[..., Any]] = {
+    name + end: private_name("torch", f"_foreach_{name}{end}")
+    for name in (*_ON_LISTS.split(), "addcmul", "addcdiv", "lerp")
+    for end in ("", "_")
+}
+foreach_copy_ = private_name("torch", "_foreach_copy_")
+has_bfloat16_instructions: Callable[[], bool] = private_name(
+    "torch", "cpu._is_avx512_bf16_supported"
+)
 
 # Where torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")

@@ -1,20 +1,24 @@
 """Step distributed parameters, as FSDP2 and tensor parallelism make them.
 
-A slot holds DTensors, so that its state is saved and resharded like the native classes'. An
-elementwise rule steps a twin of the slot, which holds this rank's shards and can be fused. Any
-other rule runs on the DTensors themselves, whose sums and products span all ranks.
+A slot holds DTensors, so that its state is saved and resharded like the native classes'. The
+engines step a twin of the slot, which holds this rank's shards. A rule that needs more than
+reductions over the whole, or needs those and has no kernel, runs on the DTensors themselves.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
+from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.traits import traits
 from polyopt.engines.scaling import Scaling
+from polyopt.engines.shards import divide
 from polyopt.optimizer import Batch, Stepper
-from polyopt.rule import Rule
-from polyopt.slot import Slot
-from polyopt.state import without_rate
+from polyopt.rule import Rule, structure
+from polyopt.slot import Sharding, Slot, stored_layout
 from polyopt_torch.backend import BACKEND, is_distributed
 
 Work = list[tuple[Batch, list[Any]]]
@@ -26,12 +30,23 @@ class _Twin(NamedTuple):
     slot: Slot | None  # None if the rule needs the whole tensor
 
 
+@dataclasses.dataclass(eq=False)
+class _Peers:
+    group: Any
+    rank: int
+    count: int
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        torch.distributed.all_reduce(tensor, group=self.group)
+
+
 class Shards:
     """The twins of one optimizer's slots."""
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         self._twins: dict[Slot, _Twin] = {}
+        self._peers: dict[Any, _Peers] = {}
 
     def step(self, work: Work, scaling: Scaling | None) -> None:
         """Step like the stepper, on local shards wherever that gives the same result."""
@@ -41,6 +56,8 @@ class Shards:
 
     def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
         """Likewise for the weights that evaluation uses."""
+        batches = list(batches)
+        self._stepper.read_counters(slot for each in batches for slot in each.slots)
         work = [(each, [s.param if s.step else None for s in each.slots]) for each in batches]
         with self._localized(work) as local:
             self._stepper.switch([batch for batch, _ in local], evaluating)
@@ -50,12 +67,16 @@ class Shards:
         local, pairs = [], []
         with BACKEND.stepping():
             for batch, given in work:
-                slots, grads, kind = list(batch.slots), list(given), without_rate(batch.rule)
+                slots, grads, kind = list(batch.slots), list(given), structure(batch.rule)
                 for at, (slot, grad) in enumerate(zip(batch.slots, given, strict=True)):
                     if grad is None or not is_distributed(slot.param):
                         continue
                     if twin := self._twin(slot, batch.rule, kind):
-                        twin.step, twin.scalars = slot.step, slot.scalars
+                        twin.step, twin.scalars, twin.counters = (
+                            slot.step,
+                            slot.scalars,
+                            slot.counters,
+                        )
                         if grad.placements != slot.param.placements:
                             grad = grad.redistribute(placements=slot.param.placements)
                         slots[at], grads[at] = twin, grad.to_local()
@@ -63,24 +84,53 @@ class Shards:
                 local.append((batch._replace(slots=slots), grads))
         yield local
         for slot, twin in pairs:
-            slot.step, slot.scalars = twin.step, twin.scalars
+            slot.step, slot.scalars, slot.counters = twin.step, twin.scalars, twin.counters
         BACKEND.mark_written([slot.param for slot, _ in pairs])
 
-    def _twin(self, slot: Slot, rule: Rule, kind: Rule) -> Slot | None:
+    def _twin(self, slot: Slot, rule: Rule, kind: object) -> Slot | None:
         shard = slot.param.to_local()
 
         def survey() -> tuple[object, list[Any]]:
-            tensors = [shard, slot.master, *slot.arrays.values()]
+            tensors = [shard, slot.master, *slot.arrays.values(), *slot.counters.values()]
             return (kind, slot.started, shard.dtype, shard.device, *map(id, tensors)), tensors
 
         known = self._twins.get(slot)
         if known and known.circumstances == survey()[0]:
             return known.slot
-        twin = None
-        if traits(rule, BACKEND.spec(slot.param)).elementwise:
-            self._stepper.prepare_state(slot, rule)
-            twin = Slot(shard, slot.name, started=True)
+        twin, placements = None, slot.param.placements
+        whole = all(each.is_replicate() for each in placements)
+        with contextlib.suppress(NotFusableError):
+            sharding = None
+            if whole or traits(rule, BACKEND.spec(slot.param)).elementwise:
+                self._stepper.prepare_state(slot, rule)
+            else:
+                sharding = self._divide_state(slot, rule)
+            twin = Slot(shard, slot.name, started=True, sharding=sharding)
             twin.arrays = {key: array.to_local() for key, array in slot.arrays.items()}
             twin.master = None if slot.master is None else slot.master.to_local()
         self._twins[slot] = _Twin(*survey(), twin)
         return twin
+
+    def _divide_state(self, slot: Slot, rule: Rule) -> Sharding:
+        """Shard the state that follows the parameter's sharded axis, such as row statistics."""
+        param, stepper, dtensor = slot.param, self._stepper, torch.distributed.tensor
+        (dim, placement), *others = [
+            p for p in enumerate(param.placements) if not p[1].is_replicate()
+        ]
+        if others or type(placement) is not dtensor.Shard:
+            raise NotFusableError("it is sharded in more than one way")
+        if not stepper.dispatcher.fuses_on(param.to_local()):
+            raise NotFusableError("no kernel runs on its device")
+        group = param.device_mesh.get_group(dim)
+        peers = self._peers.setdefault(group, _Peers(group, group.rank(), group.size()))
+        sharding, axes = divide(rule, BACKEND.spec(param), placement.dim, peers)
+        stepper.prepare_state(slot, rule)
+        for key, spec in stored_layout(BACKEND, slot, rule).arrays.items():
+            array, axis, wanted = slot.arrays[key], axes[key], list(param.placements)
+            if axis is not None and array.shape[: axis + 1] != spec.shape[: axis + 1]:
+                axis -= 1  # A native layout drops an axis of length 1.
+            wanted[dim] = dtensor.Replicate() if axis is None else dtensor.Shard(axis)
+            if list(array.placements) != wanted:
+                slot.arrays[key] = array.redistribute(placements=wanted)
+                stepper.allocations += 1
+        return sharding

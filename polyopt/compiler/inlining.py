@@ -56,7 +56,7 @@ class _Scalars:
         tape, complements = self._tape, self._complements
         if op in ("floor_divide", "remainder"):
             quotient = tape.elementwise("floor", x / y)
-            return quotient if op == "floor_divide" else x - quotient * y  # type: ignore[no-any-return]
+            return quotient if op == "floor_divide" else x - quotient * y
         if complements is not None and type(x) is not Traced:
             if op == "subtract" and x == 1:
                 if y.node not in complements:
@@ -68,7 +68,7 @@ class _Scalars:
                 power = tape.elementwise("exp", logarithm)
                 complements[power.node] = -tape.elementwise("expm1", logarithm)
                 return power
-        return x**y if op == "pow" else tape.elementwise(op, x, y)  # type: ignore[no-any-return]
+        return x**y if op == "pow" else tape.elementwise(op, x, y)
 
 
 def inline(

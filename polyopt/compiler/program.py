@@ -53,12 +53,16 @@ class Program(NamedTuple):
 
     @property
     def array_count(self) -> int:
-        return 1 + max(each.detail[0] for each in self.records if each.op == "input")
+        return 1 + max(int(each.detail[0]) for each in self.records if each.op == "input")
 
     @property
     def changes(self) -> list[tuple[int, int]]:
         """The results that are not simply their input."""
         return [(old, new) for old, new in self.results if old != new]
+
+    @property
+    def multiplies(self) -> bool:
+        return any(self.records[node].op in PRODUCTS for node in self.needed())
 
     def needed(self, nodes: Iterable[int] | None = None) -> list[int]:
         """Return, in order, these nodes or else the changed ones, and all that they depend on."""

@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from polyopt.compiler.program import (
     PARAM,
-    PRODUCTS,
     REDUCTIONS,
     UNIT,
     VIEWS,
@@ -89,7 +88,7 @@ def _without_views(program: Program) -> Program:
 
 class _Splitter:
     def __init__(self, program: Program) -> None:
-        if any(each.op in PRODUCTS for each in program.records):
+        if program.multiplies:
             raise NotFusableError("it multiplies matrices")
         axis_of, program = parameter_axes(program), _without_views(program)
         self.records, self.results = program.records, program.changes

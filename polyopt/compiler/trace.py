@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from polyopt.compiler.program import FIRST_STATE, GRAD, PARAM, PRODUCTS, UNIT, Program
+from polyopt.compiler.program import FIRST_STATE, GRAD, PARAM, UNIT, Program
 from polyopt.compiler.prologue import Prologue, Recorder, Symbol
 from polyopt.compiler.stand_in import STAND_IN, current_tape
 from polyopt.compiler.tape import Reads, Tape, Traced
@@ -28,7 +28,7 @@ class Trace:
 
     @cached_property
     def has_matmul(self) -> bool:
-        return any(each.op in PRODUCTS for each in self.program.records)
+        return self.program.multiplies
 
     @cached_property
     def _prologue(self) -> Any:

@@ -1,192 +1,344 @@
-"""Choose an engine for each parameter, tracing once for each distinct case."""
+"""Choose an engine for each parameter, and prepare the work that a step commits."""
 
-import contextlib
-import importlib.util
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
 
-from polyopt.backend import HOST, Backend, cuda_index
-from polyopt.compiler.program import NotFusableError, Program
-from polyopt.compiler.sweeps import schedule
-from polyopt.compiler.tape import Reads
-from polyopt.compiler.trace import Trace, trace
+from polyopt.backend import HOST, Backend
+from polyopt.compiler.program import PARAM, NotFusableError
+from polyopt.engines import counters, probe
+from polyopt.engines.batch import Batch
 from polyopt.engines.eager import run_eagerly
-from polyopt.engines.roster import Member, likeness
+from polyopt.engines.foreach.plans import make_plan, needs_shapes
+from polyopt.engines.foreach.scratch import Scratch
+from polyopt.engines.fused import Launch, Numbers, fuse, refuse_capture
+from polyopt.engines.members import Member
+from polyopt.engines.products import ProductPlan
+from polyopt.engines.roster import Gradients, Roster, presence
+from polyopt.engines.routes import EXACT, NeedsHostError, Router, Task
 from polyopt.engines.scaling import Guard
+from polyopt.engines.shards import ShardPlan
 from polyopt.errors import FallbackWarning
 from polyopt.rule import Array
 from polyopt.slot import Slot
-from polyopt.state import Spec, state_layout
-from polyopt.update import Scalars, Update
+from polyopt.update import Method, Scalars, Update
 
-Engine = Literal["auto", "fused", "eager"]
-_LEVEL = {Reads.NOTHING: 0, Reads.RANK: 1, Reads.AXES: 1, Reads.SHAPE: 2}
-
-
-class Case:
-    """Members that are alike at some level of detail, and the plans made for them."""
-
-    def __init__(self, members: list[Member], slots: Sequence[Slot], level: int = -1) -> None:
-        self.members = members
-        self.level = level
-        self.slots = [slots[member.position] for member in members]
-        self.plans: dict[Program, Any] = {}  # the device's Plan, or a NotFusableError
-        self.gpu = cuda_index(members[0].views[0].device)
-        self._all_slots = slots
-
-    @cached_property
-    def finer(self) -> list["Case"]:
-        alike = defaultdict(list)
-        for member in self.members:
-            alike[likeness(member, self.level + 1)].append(member)
-        return [Case(members, self._all_slots, self.level + 1) for members in alike.values()]
+Engine = Literal["auto", "fused", "foreach", "eager"]
+# Given slots that share an update, and their gradients, it returns what writes the step through one
+# of the framework's own operators, or None if there is none with that mathematics.
+Operator = Callable[[Update, list[Slot], list[Array]], Callable[[], None] | None]
 
 
-class Gradients(NamedTuple):
-    """A roster's gradients, and where they lie."""
+class Progress(NamedTuple):
+    """Where some slots stand after a job."""
 
-    tensors: Sequence[Array]
-    addresses: list[int]
+    slots: Sequence[Slot]
+    step: int
+    scalars: Scalars
 
 
 class Job(NamedTuple):
-    """Checked work. `run` writes, and returns the new scalar state of `slots`."""
+    """Checked work. `run` writes, and returns the scalar state if only running can tell it."""
 
-    slots: list[Slot]
-    run: Callable[[], Scalars]
+    run: Callable[[], Scalars | None]
+    progress: Sequence[Progress] = ()
+    engine: str | None = None
     guarded: bool = False  # whether it heeds the guard that it was made with
 
 
-def _scalars_without_elements(update: Update, param: Spec) -> Scalars:
-    """An empty shard's scalar state must keep up with that of the other shards."""
-    if update.scalars:
-        filled = Spec(tuple(size or 2 for size in param.shape), param.dtype)
-        with contextlib.suppress(NotFusableError):
-            state = state_layout(update.rule, filled).arrays
-            return trace(update, filled, param.dtype, state).evaluate(update)[1]
-    return update.scalars
-
-
 class Dispatcher:
-    """Turns updates into jobs."""
+    """Turns batches into jobs."""
 
     def __init__(self, backend: Backend, engine: Engine, threads: int | None) -> None:
-        if engine not in ("auto", "fused", "eager"):
-            raise ValueError(f"engine must be 'auto', 'fused' or 'eager', not {engine!r}.")
+        if engine not in get_args(Engine):
+            raise ValueError(
+                f"engine must be 'auto', 'fused', 'foreach' or 'eager', not {engine!r}."
+            )
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive integer or None, not {threads!r}.")
-        self.backend = backend
-        self.engine = engine
-        self.threads = threads
+        self.backend, self.engine, self.threads = backend, engine, threads
+        self.operator: Operator | None = None
+        self.router, self.scratch = Router(), Scratch()
         self._warned: set[str] = set()
+        self._distrust: dict[str, str | None] = {}
 
     def jobs(
-        self, update: Update, case: Case, grads: Gradients, guard: Guard | None = None
-    ) -> list[Job]:
-        """Prepare `update` for a case's members. Nothing is written until the jobs run."""
-        return [job for each in case.finer for job in self._jobs(update, each, grads, guard)]
-
-    def _jobs(
         self,
-        update: Update,
-        case: Case,
+        roster: Roster,
+        batches: Sequence[Batch],
         grads: Gradients,
-        guard: Guard | None,
-        traced: Trace | None = None,
-    ) -> Iterator[Job]:
-        first = case.members[0]
-        param, grad = first.views[:2]
-        if 0 in param.shape:
-            scalars = _scalars_without_elements(update, param.spec)
-            yield Job(case.slots, lambda: scalars, guarded=True)
-            return
+        method: Method = "update",
+        guard: Guard | None = None,
+        narrow: bool = False,
+    ) -> list[Job]:
+        """Nothing is written until the jobs run, in order.
+
+        With `narrow`, list operations on bfloat16 tensors compute in that type.
+        """
+        jobs = [
+            Job(partial(self._set_rate, cell, batches[number]), guarded=True)
+            for (number, _), cell in roster.rates.items()
+        ]
+        by_progress, advance = roster.by_progress(grads.present), int(method == "update")
         # The eager engine traces too: a broken contract then raises before anything is written.
-        obstacle = None
-        try:
-            traced = traced or trace(
-                update, param.spec, grad.dtype, first.state, first.rounded_dtype
+        tasks = [
+            task
+            for batch, cases in zip(batches, roster.cases, strict=True)
+            for case in cases
+            for (step, scalars), chosen in by_progress(case)
+            for task in self.router.tasks(
+                Update(batch.rule, step + advance, scalars, batch.treatment, method), case, chosen
             )
-        except NotFusableError as reason:
-            obstacle = reason
-        # A trace that failed may have done so for this shape alone.
-        if _LEVEL[traced.reads if traced else Reads.SHAPE] > case.level:
-            for finer in case.finer:
-                yield from self._jobs(update, finer, grads, guard, traced)
-                traced = None
-            return
-        # Until the CUDA engine has passed its tests on a real GPU, it runs only on request.
-        fusing = self.engine == "fused" or (self.engine == "auto" and case.gpu is None)
-        # The framework's own matrix product is the fast way, so there is nothing to report.
-        if fusing and traced and not traced.has_matmul:
-            try:
-                yield self._fused(update, case, traced, grads, guard)
-                return
-            except NotFusableError as reason:
-                obstacle = reason
-        if fusing and obstacle:
-            self._fall_back(update, case.slots[0], obstacle)
-        for member, slot in zip(case.members, case.slots, strict=True):
-            yield Job(
-                [slot],
-                partial(run_eagerly, self.backend, update, slot, grads.tensors[member.position]),
-            )
+        ]
+        launch = Launch(self.backend, self.threads or self.backend.threads(), guard)
+        return jobs + _Preparation(self, launch, roster, grads, narrow).jobs(tasks)
 
-    def _plan(self, case: Case, program: Program) -> Any:
-        arguments = schedule(program), case.members, case.level == 0
-        if case.gpu is None:
-            from polyopt.engines.cpu import plan as cpu  # LLVM loads with the first kernel.
-
-            return cpu.Plan(*arguments)
-        if importlib.util.find_spec("cupy") is None:
-            raise NotFusableError("the CUDA engine needs CuPy, which polyopt[cuda] installs")
-        from polyopt.engines.cuda import plan as cuda
-
-        return cuda.Plan(*arguments, self.backend, case.slots[0].param, case.gpu)
-
-    def _fused(
-        self, update: Update, case: Case, traced: Trace, grads: Gradients, guard: Guard | None
-    ) -> Job:
-        device = case.members[0].views[0].device
-        if device != HOST and case.gpu is None:
-            raise NotFusableError(f"there is no fused engine for {device}")
-        if traced.obstacle:
-            raise NotFusableError(traced.obstacle)
-        plan = case.plans.get(traced.program)
-        if plan is None:
-            try:
-                plan = self._plan(case, traced.program)
-            except NotFusableError as reason:
-                plan = reason
-            case.plans[traced.program] = plan
-        if isinstance(plan, NotFusableError):
-            raise NotFusableError(str(plan))
-        numbers, scalars = traced.evaluate(update)
-        backend, addresses = self.backend, grads.addresses
-        if len(addresses) != len(case.members):
-            addresses = [addresses[member.position] for member in case.members]
-        if case.gpu is None:
-            threads = self.threads or backend.threads()
-            work = partial(plan.run, addresses, list(numbers), threads, backend.openmp_library)
+    def _set_rate(self, cell: Array, batch: Batch) -> None:
+        rate = batch.rate
+        if rate is None:
+            counters.fill(self.backend, cell, batch.rule.lr)
         else:
-            work = plan.prepare(addresses, [list(numbers)], None, guard)
+            self.backend.assign(cell, self.backend.xp.reshape(rate, ()) if rate.ndim else rate)
 
-        def run() -> Scalars:
-            work()
-            return scalars
+    def fuses_on(self, tensor: Array) -> bool:
+        """Whether this engine means to run our kernels on a tensor's device."""
+        view = self.backend.view(tensor)
+        if self.engine != "auto":
+            return self.engine == "fused"
+        return view.device == HOST or (view.is_cuda and not self.distrust(view.device, tensor))
 
-        return Job(case.slots, run, guard is not None and guard.gpu == case.gpu)
+    def distrust(self, device: str, like: Array) -> str | None:
+        """Return the reason, if "auto" keeps our kernels off a GPU."""
+        if device not in self._distrust:
+            self._distrust[device] = probe.distrust(self.backend, device, like, self._step_scratch)
+        return self._distrust[device]
 
-    def _fall_back(self, update: Update, slot: Slot, reason: NotFusableError) -> None:
-        problem = (
-            f"{update.rule.name} cannot be fused for parameter {slot.name!r} because {reason}."
+    def _step_scratch(self, engine: Any, batches: list[Batch], grads: list[Array]) -> None:
+        roster = Roster(self.backend, batches, grads)
+        found = roster.locate(grads, presence(grads))
+        assert found
+        for job in Dispatcher(self.backend, engine, None).jobs(roster, batches, found):
+            job.run()
+
+    def fall_back(self, task: Task, reason: str, instead: str, *, strict: bool = True) -> None:
+        """Warn once for each reason, or raise if kernels were asked for."""
+        name, verb = (
+            task.update.rule.name,
+            "run on lists" if self.engine == "foreach" else "be fused",
         )
-        if self.engine == "fused":
-            raise RuntimeError(f"{problem} Use engine='auto' or 'eager'.") from None
-        if str(reason) not in self._warned:
-            self._warned.add(str(reason))
-            warnings.warn(
-                f"{problem} It runs eagerly, which is slower.", FallbackWarning, stacklevel=2
+        slot = next(each.slot for each in task.case.members if each.position == task.chosen[0])
+        problem = f"{name} cannot {verb} for parameter {slot.name!r} because {reason}."
+        if self.engine == "fused" and strict:
+            raise RuntimeError(f"{problem} Use engine='auto', 'foreach' or 'eager'.") from None
+        if reason not in self._warned:
+            self._warned.add(reason)
+            message = f"{problem} It runs on the {instead} engine, which is slower."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+class _Preparation:
+    """The jobs of one roster for one step."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, launch: Launch, roster: Roster, grads: Gradients, narrow: bool
+    ) -> None:
+        self._dispatcher, self._launch, self._backend = dispatcher, launch, launch.backend
+        self._roster, self._grads, self._narrow = roster, grads, narrow
+        self._jobs: list[Job] = []
+        self._unfused: list[Task] = []
+        # These plans are for one set of members. Those that this step does not use are dropped.
+        self._earlier: dict[object, Any] = roster.plans.get(None, {})
+        self._plans: dict[object, Any] = {}
+
+    def jobs(self, tasks: Sequence[Task]) -> list[Job]:
+        dispatcher, products, sharded = self._dispatcher, [], []
+        kernels: dict[int, list[Task]] = defaultdict(list)
+        fusing = {
+            each: self._fuses(task) for each, task in {t.case.device: t for t in tasks}.items()
+        }
+        for task in tasks:
+            route = task.route
+            if task.case.members[0].slot.sharding:
+                sharded.append(task)
+            elif not fusing[task.case.device] or route.is_empty:
+                self._unfused.append(task)
+            elif route.kernel is not None:
+                kernels[route.kernel].append(task)
+            elif route.traced and route.traced.has_matmul:
+                products.append(task)
+            else:
+                kernels[-1 - len(kernels)].append(task)  # Trying will tell the reason.
+        for alike in kernels.values():
+            self._fuse(alike)
+        for (program, extents, numbers, _), alike in self._merged(products, True).items():
+            try:
+                self._multiply(alike, program, extents, numbers)
+            except NotFusableError as reason:
+                if dispatcher.engine == "fused":
+                    dispatcher.fall_back(alike[0], str(reason), self._next(alike[0]), strict=False)
+                self._unfused += alike
+        if sharded:
+            self._step_shards(sharded)
+        hosted = [t for t in (*self._unfused, *products, *sharded) if t.route.constants is None]
+        if hosted and self._backend.is_capturing():
+            raise refuse_capture(hosted[0].update.rule.name)
+        if self._unfused:
+            self._step_unfused()
+        self._roster.plans[None] = self._plans
+        return self._jobs
+
+    def _fuses(self, task: Task) -> bool:
+        dispatcher, case = self._dispatcher, task.case
+        if dispatcher.engine != "auto" or case.gpu is None:
+            return dispatcher.engine == "fused" or (dispatcher.engine, case.device) == (
+                "auto",
+                HOST,
             )
+        if reason := dispatcher.distrust(case.device, case.members[0].tensors[PARAM]):
+            dispatcher.fall_back(task, reason, "foreach")
+        return not reason
+
+    def _members(self, tasks: Sequence[Task]) -> list[Member]:
+        return [self._roster.members[at] for task in tasks for at in task.chosen]
+
+    def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[Progress]]:
+        numbers, progress, slot_at = [], [], self._roster.slots.__getitem__
+        for update, case, chosen, route in tasks:
+            own, scalars = route.evaluate(update)
+            slots = case.slots if chosen is case.positions else list(map(slot_at, chosen))
+            numbers.append(own)
+            progress.append(Progress(slots, update.step, scalars))
+        return numbers, progress
+
+    def _plan(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self._plans:
+            self._plans[key] = self._earlier.get(key) or make()
+        return self._plans[key]
+
+    def _fuse(self, tasks: list[Task]) -> None:
+        numbers, progress = self._evaluate(tasks)
+        guard, first = self._launch.guard, tasks[0]
+        try:
+            run = fuse(self._launch, self._roster, self._grads, tasks, numbers)
+        except NotFusableError as reason:
+            self._dispatcher.fall_back(first, str(reason), self._next(first))
+            self._unfused += tasks
+        else:
+            guarded = guard is not None and guard.gpu == first.case.gpu
+            self._jobs.append(Job(run, progress, "fused", guarded))
+
+    def _merged(self, tasks: Sequence[Task], by_shape: bool) -> dict[tuple[Any, ...], list[Task]]:
+        """Join the tasks, of any batch or count, that have one program and equal numbers."""
+        alike = defaultdict(list)
+        for task in tasks:
+            update, case, chosen, route = task
+            parts = [task]
+            if by_shape and case.level < EXACT:
+                parts = self._dispatcher.router.tasks(update, case, chosen, EXACT)
+            for each in parts:
+                route, traced = each.route, each.route.traced
+                extents = traced.extents if by_shape and traced else None
+                alike[route, extents, route.evaluate(update)[0], case.device].append(each)
+        merged: dict[tuple[Any, ...], list[Task]] = defaultdict(list)
+        for (route, *rest), same in alike.items():
+            merged[(route.program, *rest)] += same
+        return merged
+
+    def _multiply(self, tasks: list[Task], program: Any, extents: Any, numbers: Numbers) -> None:
+        if self._roster.overlapping:
+            raise NotFusableError("two parameters, or their state, share memory")
+        if tasks[0].case.device != HOST and tasks[0].case.gpu is None:
+            raise NotFusableError(f"there is no fused engine for {tasks[0].case.device}")
+        backend, members = self._backend, self._members(tasks)
+        plan = self._plan(
+            (ProductPlan, program, *(each.position for each in members)),
+            lambda: ProductPlan(backend, program, extents, members, self._dispatcher.scratch),
+        )
+        run = plan.prepare(self._launch, self._grads, numbers)
+        self._jobs.append(Job(run, self._evaluate(tasks)[1], "fused"))
+
+    def _step_shards(self, tasks: list[Task]) -> None:
+        """Every rank must make the same collectives, so there is nothing to fall back on."""
+        peers: dict[object, list[Task]] = defaultdict(list)
+        for task in tasks:
+            peers[task.case.members[0].slot.sharding.peers, task.case.device].append(task)
+        for alike in peers.values():
+            numbers, progress = self._evaluate(alike)
+            key = tuple((task.route.program, *task.chosen) for task in alike)
+            try:
+                for task in alike:
+                    _ = task.route.schedule
+                parts: Any = [(task.route.program, self._members([task])) for task in alike]
+                plan = self._plan(key, partial(ShardPlan, self._backend, parts))
+                run = plan.prepare(self._launch, self._grads, numbers)
+            except NotFusableError as reason:
+                raise RuntimeError(
+                    f"{alike[0].update.rule.name} cannot be fused on shards because {reason}. Use "
+                    "engine='eager'. Nothing was updated."
+                ) from None
+            self._jobs.append(Job(run, progress, "fused"))
+
+    def _next(self, task: Task) -> str:
+        """Return the engine for a task that no kernel takes."""
+        if self._dispatcher.engine == "eager" or self._roster.overlapping or not task.route.program:
+            return "eager"
+        return "foreach" if self._backend.is_plain(task.case.members[0].tensors[PARAM]) else "eager"
+
+    def _step_unfused(self) -> None:
+        dispatcher, backend, tensors = self._dispatcher, self._backend, self._grads.tensors
+        by_shape: dict[bool, list[Task]] = {False: [], True: []}
+        for task in self._unfused:
+            _, case, chosen, route = task
+            if route.is_empty and route.constants is None:
+                self._jobs.append(Job(lambda: None, self._evaluate([task])[1], guarded=True))
+            elif not route.program or self._next(task) == "eager":
+                self._jobs += self._eagerly(task)
+            elif not self._step_natively(task, [tensors[at] for at in chosen]):
+                first, scratch = case.members[0], dispatcher.scratch
+                shaped = needs_shapes(backend, route.program, first, scratch, self._narrow)
+                by_shape[shaped or route.is_empty].append(task)
+        overwritten = self._roster.is_overwritten(self._grads)
+        for shaped, tasks in by_shape.items():
+            for (program, extents, numbers, _), alike in self._merged(tasks, shaped).items():
+                members = self._members(alike)
+                positions = [each.position for each in members]
+                make = partial(
+                    make_plan,
+                    *(backend, program, extents, members, dispatcher.scratch),
+                    complete=all(task.chosen is task.case.positions for task in alike),
+                    narrow=self._narrow,
+                )
+                plan = self._plan((program, *positions), make)
+                run = partial(plan.run, [tensors[at] for at in positions], numbers, overwritten)
+                self._jobs.append(Job(run, self._evaluate(alike)[1], "foreach"))
+
+    def _step_natively(self, task: Task, grads: list[Array]) -> bool:
+        operator = self._dispatcher.operator
+        if operator is None or task.route.constants is not None:
+            return False
+        progress = self._evaluate([task])[1]
+        if run := operator(task.update, list(progress[0].slots), grads):
+            self._jobs.append(Job(run, progress, "native"))
+        return run is not None
+
+    def _eagerly(self, task: Task) -> Iterator[Job]:
+        dispatcher, update, route = self._dispatcher, task.update, task.route
+        if route.constants is not None:
+            raise NeedsHostError(update.rule)
+        overlapping, plain = self._roster.overlapping, route.program is None
+        # Where kernels were tried, this has been said. The framework's own product is the fast way.
+        tried = dispatcher.fuses_on(task.case.members[0].tensors[PARAM])
+        if (
+            dispatcher.engine != "eager"
+            and not tried
+            and not (route.traced and route.traced.has_matmul)
+        ):
+            reason = f"there is no fused engine for {task.case.device}"
+            reason = "two parameters, or their state, share memory" if overlapping else reason
+            dispatcher.fall_back(task, str(route.obstacle) if plain else reason, "eager")
+        (progress,) = self._evaluate([task])[1]
+        for slot, at in zip(progress.slots, task.chosen, strict=True):
+            run = partial(run_eagerly, self._backend, update, slot, self._grads.tensors[at])
+            yield Job(run, [progress._replace(slots=[slot])], "eager")

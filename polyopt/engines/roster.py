@@ -1,140 +1,215 @@
-"""The checked tensors of one group, kept from step to step while nothing about them changes."""
+"""The checked tensors of a step, kept for the next while nothing about them changes."""
 
 import itertools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from polyopt.backend import Backend, View
-from polyopt.dtypes import FLOAT_SIZES, Shape
-from polyopt.engines.memory import Trespass, overlaps_itself
-from polyopt.rule import Array, Rule
+from polyopt.backend import Backend, View, cuda_index
+from polyopt.compiler.program import GRAD, PARAM
+from polyopt.engines.batch import Batch
+from polyopt.engines.members import Member, likeness, make_member
+from polyopt.engines.memory import Trespass, any_overlap
+from polyopt.rule import Array, structure
 from polyopt.slot import Slot
-from polyopt.state import Spec, state_layout, without_rate
+from polyopt.state import Spec, state_layout
+from polyopt.update import Scalars
+
+_NOWHERE = View((), "float32", "nowhere")
+_progress = operator.attrgetter("step", "scalars")
 
 
-class Member(NamedTuple):
-    """One parameter's arrays, oriented as the rule sees them and numbered as a trace does."""
-
-    position: int
-    views: list[View]
-    state: dict[str, Spec]
-    rounded_dtype: str | None
+class EntangledError(ValueError):
+    """Tensors of one step share memory. Those of different batches may, if they go in turn."""
 
 
-def _long_axes(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
+class Case:
+    """Members of one batch that are alike at some level of detail."""
+
+    def __init__(self, members: list[Member], level: int = -1, key: str = "") -> None:
+        self.members, self.level = members, level
+        self.key = sys.intern(key)  # equal for cases that one trace can serve
+        self.positions = [member.position for member in members]
+        self.slots = [member.slot for member in members]
+        self.device = members[0].views[PARAM].device
+        self.gpu = cuda_index(self.device)
+
+    @cached_property
+    def finer(self) -> list["Case"]:
+        alike = defaultdict(list)
+        for member in self.members:
+            alike[likeness(member, self.level + 1)].append(member)
+        return [Case(each, self.level + 1, f"{self.key}{key}") for key, each in alike.items()]
+
+    @cached_property
+    def _finer_of(self) -> dict[int, "Case"]:
+        return {position: case for case in self.finer for position in case.positions}
+
+    def divide(self, chosen: list[int]) -> Iterable[tuple["Case", list[int]]]:
+        """Sort some of the positions into the finer cases."""
+        if chosen is self.positions:
+            return [(case, case.positions) for case in self.finer]
+        parts = defaultdict(list)
+        for position in chosen:
+            parts[self._finer_of[position]].append(position)
+        return parts.items()
 
 
-def check_like_parameter(slot: Slot, what: str, found: View, shape: Shape, device: str) -> None:
-    """Raise unless a gradient or a state tensor can be used with its parameter."""
-    problem = None
-    if found.shape != shape:
-        problem = f"must have shape {shape}, but has {found.shape}. Check that it belongs there"
-    elif found.device != device:
-        problem = f"must be on {device} with it, but is on {found.device}. Move it there"
-    elif found.dtype not in FLOAT_SIZES:
-        problem = f"must be one of {', '.join(FLOAT_SIZES)}, but is {found.dtype}. Cast it"
-    if problem:
-        raise ValueError(f"The {what} of parameter {slot.name!r} {problem}. Nothing was updated.")
+class Gradients(NamedTuple):
+    """For each slot its gradient or None, whether it has one, and its address or 0."""
+
+    tensors: Sequence[Array]
+    present: list[bool]
+    addresses: list[int]
 
 
-def _member(backend: Backend, rule: Rule, index: int, slot: Slot, grad: Array) -> Member:
-    param = backend.view(slot.param)
-    if overlaps_itself(param):
-        raise ValueError(
-            f"Parameter {slot.name!r} is broadcast or a view of overlapping windows, so several "
-            "of its elements share memory and cannot be updated. Give the optimizer a copy."
-        )
+def presence(grads: Iterable[Array]) -> list[bool]:
+    return list(map(operator.is_not, grads, itertools.repeat(None)))
 
-    def like_param(what: str, tensor: Array) -> View:
-        view = backend.view(tensor)
-        check_like_parameter(slot, what, view, param.shape, param.device)
-        return view.transposed() if slot.transposed else view
 
-    weights = like_param("master copy", slot.param if slot.master is None else slot.master)
-    views, state = [weights, like_param("gradient", grad)], {}
-    for key, spec in state_layout(rule, weights.spec).arrays.items():
-        if spec.shape == weights.shape and slot.transposed:
-            view = like_param(f"state {key!r}", slot.arrays[key])
-        else:
-            view = backend.view(slot.arrays[key])
-            fits = _long_axes(view.shape) == _long_axes(spec.shape)
-            shape = view.shape if fits else spec.shape
-            check_like_parameter(slot, f"state {key!r}", view, shape, param.device)
-        views.append(view)
-        state[key] = Spec(spec.shape, view.dtype)
-    if slot.master is None:
-        return Member(index, views, state, None)
-    return Member(index, [*views, like_param("value", slot.param)], state, param.dtype)
+def _outline(batches: Sequence[Batch]) -> list[tuple[list[Slot], bool]]:
+    return [(batch.slots, batch.counts_on_device or batch.rate is not None) for batch in batches]
 
 
 class Roster:
-    """Kernels write through raw pointers, so `holds` must be true before each use."""
+    """Kernels write through raw pointers, so `is_intact` and `locate` come before each use.
 
-    def __init__(self, backend: Backend, rule: Rule, slots: list[Slot], grads: Sequence[Array]):
-        self.members = [
-            _member(backend, rule, index, slot, grad)
-            for index, (slot, grad) in enumerate(zip(slots, grads, strict=True))
-        ]
-        self.slots = list(slots)
-        self.params = [slot.param for slot in slots]
+    A slot becomes a member with its first gradient, and stays one through steps without any.
+    Positions count the slots of all batches.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        batches: Sequence[Batch],
+        grads: Sequence[Array],
+        earlier: "Roster | None" = None,
+    ) -> None:
+        """`earlier` is an intact roster that lacks a member, or the layout of a gradient."""
         self._backend = backend
-        self._rule = without_rate(rule)
-        self._state_layouts = {
-            spec: state_layout(rule, spec) for spec in {each.views[0].spec for each in self.members}
-        }
-        masters = [slot.master for slot in slots if slot.master is not None]
-        state = itertools.chain.from_iterable(slot.arrays.values() for slot in slots)
-        self._kept = [*self.params, *masters, *state]
-        # State is ours, so its address stands for its layout. Whoever replaces a state tensor
-        # discards the roster.
-        self._addresses = backend.addresses(self._kept)
-        self._params_alike, self._grads_alike = backend.watch(self.params), backend.watch(grads)
-        self._trespass = Trespass(
-            [each.views[1] for each in self.members],
-            [[each.views[0], *each.views[2:]] for each in self.members],
-        )
-        self.grad_addresses = backend.addresses(grads)  # as of the latest check
-        if (at := self._trespass.find(self.grad_addresses)) is not None:
-            raise ValueError(
-                f"The gradient of parameter {slots[at].name!r} shares memory with a parameter or "
-                "state that the step overwrites. Pass a copy. Nothing was updated."
-            )
+        self._outline = [(list(slots), counted) for slots, counted in _outline(batches)]
+        self.slots = [slot for batch in batches for slot in batch.slots]
+        self.params = [slot.param for slot in self.slots]
+        if len(set(self.slots)) < len(self.slots):
+            raise EntangledError("A parameter is listed twice in one group. List it once.")
+        self.rates: dict[tuple[int, str], Array] = dict(earlier.rates) if earlier else {}
+        self.members: dict[int, Member] = {}
+        self._alike: dict[int, Callable[[Sequence[Array]], bool]] = {}
+        self.cases: list[list[Case]] = []
+        positions = itertools.count()
+        for number, batch in enumerate(batches):
+            own = [at for _, at in zip(batch.slots, positions, strict=False)]
+            for at in own:
+                self._admit(number, batch, at, grads[at], earlier)
+            members = [self.members[at] for at in own if at in self.members]
+            self.cases.append(Case(members).finer if members else [])
+        self.plans: dict[Any, Any] = {}  # whatever the engines have made for these tensors
+        self._rules = [batch.rule for batch in batches]
+        self._structures = list(map(structure, self._rules))
+        self._watch(grads)
 
-    def holds(self, rule: Rule, slots: list[Slot], grads: Sequence[Array]) -> bool:
-        """Whether these are the same tensors, laid out as before, and `rule` needs no others."""
-        if not (
-            slots == self.slots and self._params_alike(self.params) and self._grads_alike(grads)
-        ):
+    def _admit(
+        self, number: int, batch: Batch, at: int, grad: Array, earlier: "Roster | None"
+    ) -> None:
+        backend, slot, rate = self._backend, self.slots[at], None
+        if earlier and not earlier.is_new(at, grad) and at in earlier.members:
+            self.members[at], self._alike[at] = earlier.members[at], earlier._alike[at]
+        elif grad is not None:
+            if batch.uses_counters:
+                key = number, backend.view(slot.param).device
+                if key not in self.rates:
+                    spec = Spec((), backend.widest_float(slot.param))
+                    self.rates[key] = backend.empty(spec, slot.param)
+                rate = self.rates[key]
+            self.members[at] = make_member(backend, batch.rule, at, slot, grad, rate)
+            self._alike[at] = backend.watch([grad])
+
+    def _watch(self, grads: Sequence[Array]) -> None:
+        backend, members = self._backend, self.members.values()
+        kept = {id(x): x for member in members for x in member.tensors if x is not None}
+        self._kept = list(kept.values())
+        self._addresses, self._kept_alike = backend.addresses(self._kept), backend.watch(self._kept)
+        self._expected = self._latest = presence(grads)
+        self._grads_alike = backend.watch(list(itertools.compress(grads, self._expected)))
+        seen: list[View] = [_NOWHERE] * len(self.slots)
+        written: list[list[View]] = [[] for _ in self.slots]
+        for at, member in self.members.items():
+            seen[at] = member.views[GRAD]
+            written[at] = [member.views[PARAM], *member.views[GRAD + 1 : member.array_count]]
+        self._trespass = Trespass(seen, written)
+        # Where strides are not known, equal addresses still give tied weights away.
+        hidden = [m for m in members if not m.views[PARAM].addressable and 0 not in m.spec.shape]
+        starts = list(filter(None, backend.addresses([each.slot.param for each in hidden])))
+        known = [view for view in itertools.chain(*written) if view.addressable]
+        self.overlapping = len(set(starts)) < len(starts) or any_overlap(known)
+        if self.overlapping and len(self.cases) > 1:
+            raise EntangledError("Two parameters, or their state, share memory.")
+
+    def is_new(self, at: int, grad: Array) -> bool:
+        """Whether a gradient is the slot's first, or is laid out otherwise than its last."""
+        return grad is not None and not (at in self._alike and self._alike[at]([grad]))
+
+    def is_intact(self, batches: Sequence[Batch]) -> bool:
+        """Whether these are the same slots, laid out as before, and their rules need no others."""
+        if _outline(batches) != self._outline or not self._kept_alike(self._kept):
             return False
         if self._backend.addresses(self._kept) != self._addresses:
             return False
-        self.grad_addresses = self._backend.addresses(grads)
-        if self._trespass.find(self.grad_addresses) is not None:
-            return False
-        rule = without_rate(rule)
-        if rule != self._rule:
-            if any(state_layout(rule, spec) != old for spec, old in self._state_layouts.items()):
-                return False
-            self._rule = rule
+        rules = [batch.rule for batch in batches]
+        structures = list(map(structure, rules))
+        if structures != self._structures:
+            for cases, old, new in zip(self.cases, self._rules, rules, strict=True):
+                specs = {member.spec for case in cases for member in case.members}
+                if any(state_layout(old, spec) != state_layout(new, spec) for spec in specs):
+                    return False
+            self._rules, self._structures = rules, structures
         return True
 
+    def locate(self, grads: Sequence[Array], present: list[bool]) -> Gradients | None:
+        """Return None if some gradient `is_new`."""
+        backend, everyone = self._backend, all(present)
+        given = grads if everyone else list(itertools.compress(grads, present))
+        if present == self._expected:
+            if not self._grads_alike(given):
+                return None
+        elif any(map(self.is_new, itertools.compress(itertools.count(), present), given)):
+            return None
+        elif present == self._latest:  # This set seems to last, and one test of it is quicker.
+            self._expected, self._grads_alike = present, backend.watch(given)
+        self._latest, addresses = present, backend.addresses(given)
+        if not everyone:
+            following = iter(addresses).__next__
+            addresses = [following() if each else 0 for each in present]
+        if (at := self._trespass.find(addresses)) is not None:
+            raise EntangledError(
+                f"The gradient of parameter {self.slots[at].name!r} shares memory with a parameter "
+                "or state that the step overwrites. Pass a copy. Nothing was updated."
+            )
+        return Gradients(grads, present, addresses)
 
-def likeness(member: Member, level: int) -> object:
-    """Return what members must share for one trace to serve both.
+    def is_overwritten(self, grads: Gradients) -> bool:
+        """Whether a gradient is the very tensor that its own update writes."""
+        return not self._written_addresses.isdisjoint(grads.addresses)
 
-    Level 0 is enough for a trace that ignores axes, 1 for one that reads no length, 2 for any.
-    """
-    param, grad = member.views[:2]
-    shapes = [param.shape, *(spec.shape for spec in member.state.values())]
-    if level == 2:
-        return tuple(shapes)
-    if level == 1:
-        return tuple(tuple(size == 1 for size in shape) for shape in shapes)
-    state = tuple(
-        (key, spec.dtype, spec.shape == param.shape, spec.shape == ())
-        for key, spec in member.state.items()
-    )
-    size = min(math.prod(param.shape), 2)
-    return param.device, param.dtype, grad.dtype, member.rounded_dtype, size, state
+    @cached_property
+    def _written_addresses(self) -> frozenset[int]:
+        return frozenset(self._addresses) - {0}
+
+    def by_progress(self, present: list[bool]) -> Callable[[Case], Any]:
+        """Return what sorts a case's members that have a gradient by count and scalar state."""
+        progress: list[tuple[int, Scalars]] = list(map(_progress, self.slots))
+        if all(present) and progress.count(progress[0]) == len(progress):
+            return lambda case: [(progress[0], case.positions)]
+
+        def sort(case: Case) -> Any:
+            alike = defaultdict(list)
+            for position in case.positions:
+                if present[position]:
+                    alike[progress[position]].append(position)
+            whole = len(case.positions)
+            return [(key, case.positions if len(x) == whole else x) for key, x in alike.items()]
+
+        return sort

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from polyopt.backend import Backend
 from polyopt.compiler.traits import traits
-from polyopt.engines.roster import check_like_parameter
+from polyopt.engines.members import check_like_parameter
 from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
 from polyopt.state import Spec

@@ -10,8 +10,8 @@ from polyopt.compiler.program import GRAD, NotFusableError
 from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Buffer, Kernel, Schedule, Sweep
 from polyopt.dtypes import NumpyArray
+from polyopt.engines.members import Member
 from polyopt.engines.memory import any_overlap, memory_order, walk
-from polyopt.engines.roster import Member
 
 
 class Tiling(NamedTuple):

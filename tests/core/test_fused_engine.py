@@ -246,21 +246,22 @@ def test_a_new_rate_or_step_compiles_nothing(rule):
     [(lambda x: 1, 1), (lambda x: x.ndim, 2), (lambda x: x.shape[0], 3)],
     ids=["nothing", "rank", "shape"],
 )
-def test_a_step_traces_once_for_each_distinct_case(read, cases):
+def test_a_run_traces_once_for_each_distinct_case(read, cases):
     calls = []
 
     class Counted(polyopt.Rule):
         def update(self, xp, param, grad, state, step):
-            calls.append(step)
-            return param - read(param) * grad, {}
+            calls.append(None)
+            return param - self.lr * step * read(param) * grad, {}
 
     shapes = [(2, 3), (4, 3), (5,)] * 10
     params = [np.zeros(shape) for shape in shapes]
     optimizer = polyopt.Optimizer(params, Counted(), engine="fused")
-    for _ in range(2):
+    for rate in (1.0, 0.5, 2.0):
+        optimizer.set(lr=rate)
         optimizer.step([np.ones(shape) for shape in shapes])
-    assert calls == [1] * cases + [2] * cases
-    assert all((param == -2 * read(param)).all() for param in params)
+    assert len(calls) == cases
+    assert all((param == -8 * read(param)).all() for param in params)
 
 
 @each_rule

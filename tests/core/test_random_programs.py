@@ -1,4 +1,4 @@
-"""The fused engine against the eager one, on programs, shapes and strides drawn from a seed.
+"""The other engines against the eager one, on programs, shapes and strides drawn from a seed.
 
 Set POLYOPT_SEEDS to search further than the default.
 """
@@ -220,16 +220,17 @@ def assert_same_bits(found, expected):
     np.testing.assert_array_equal(np.signbit(found)[numbers], np.signbit(expected)[numbers])
 
 
-def compare_engines(rule, dtypes, check):
+def compare_engines(rule, dtypes, check, engine):
     draw = random.Random(f"arrays {rule}")
     small = [shape for shape in SMALL if shape or SCALARS_KEEP_TYPE]
     shapes = [draw.choice(LARGE)] * (draw.random() < 0.4) + draw.sample(small, draw.randrange(1, 5))
+    shapes += shapes[-1:] * draw.randrange(3)
     draw.shuffle(shapes)
     common = draw.choice(dtypes)
     types = [common if draw.random() < 0.85 else draw.choice(dtypes) for _ in shapes]
     expected = [random_array(draw, *each) for each in zip(shapes, types, strict=True)]
     found = [lay_out(draw, each) for each in expected]
-    fused = polyopt.Optimizer(found, rule, engine="fused", threads=draw.randrange(1, 4))
+    fused = polyopt.Optimizer(found, rule, engine=engine, threads=draw.randrange(1, 4))
     eager = polyopt.Optimizer(expected, rule, engine="eager")
     for _ in range(3):
         grads = [random_gradient(draw, *each) for each in zip(shapes, types, strict=True)]
@@ -252,21 +253,26 @@ def test_the_programs_cover_the_subset():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_correctly_rounded_programs_give_numpys_bits(seed):
-    compare_engines(RandomRule(lr=0.3, seed=seed), DTYPES, assert_same_bits)
+@pytest.mark.parametrize("engine", ["fused", "foreach"])
+def test_correctly_rounded_programs_give_numpys_bits(seed, engine):
+    compare_engines(RandomRule(lr=0.3, seed=seed), DTYPES, assert_same_bits, engine)
 
 
 @pytest.mark.skipif(not SCALARS_KEEP_TYPE, reason="NumPy 1 widens float32 scalars")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_exact_reductions_give_numpys_bits(seed):
-    compare_engines(RandomRule(lr=0.3, seed=seed, reduces=True), DTYPES, assert_same_bits)
+@pytest.mark.parametrize("engine", ["fused", "foreach"])
+def test_exact_reductions_give_numpys_bits(seed, engine):
+    compare_engines(RandomRule(lr=0.3, seed=seed, reduces=True), DTYPES, assert_same_bits, engine)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_sums_and_transcendentals_agree_to_rounding(seed):
+@pytest.mark.parametrize("engine", ["fused", "foreach"])
+def test_sums_and_transcendentals_agree_to_rounding(seed, engine):
     # In float64, because NumPy's own float32 sums along an outer axis drift.
     check = functools.partial(np.testing.assert_allclose, rtol=1e-11, atol=1e-11)
-    compare_engines(RandomRule(lr=0.3, seed=seed, exact=False, reduces=True), ["float64"], check)
+    compare_engines(
+        RandomRule(lr=0.3, seed=seed, exact=False, reduces=True), ["float64"], check, engine
+    )
 
 
 @pytest.mark.parametrize("name", EXACT)

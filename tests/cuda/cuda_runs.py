@@ -8,7 +8,7 @@ from polyopt.arrays import ArrayBackend
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.trace import trace
 from polyopt.dtypes import numpy_dtype
-from polyopt.engines.roster import Member
+from polyopt.engines.members import Member
 from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import with_options
 from polyopt.rules import BUILT_IN

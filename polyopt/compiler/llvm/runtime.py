@@ -1,8 +1,9 @@
 """Print the code that all kernels share: the task loop and the strided copy.
 
 A job is five int64: the next task, the number of finished tasks, the number of tasks, their
-address, and the address of the update's numbers. A task is four: a sweep's function, the start
-and end of its (record, tile) pairs, and how many tasks must have finished before it begins.
+address, and the column in which a record has the address of its numbers, or 0 to sit the step
+out. A task is four: a sweep's function, the start and end of its (record, tile) pairs, and how
+many tasks must have finished before it begins.
 Tasks are taken in order, so any number of threads may join at any time, and one is enough.
 """
 
@@ -45,7 +46,7 @@ def _await_finished(f: Function, count: str, triple: str) -> None:
 def _worker(name: str, triple: str, to_the_end: bool) -> Function:
     f = Function(f"@{name}(ptr %job)")
     count = f.field("%job", _COUNT)
-    tasks, numbers = f.field("%job", _TASKS, "ptr"), f.field("%job", _NUMBERS, "ptr")
+    tasks, column = f.field("%job", _TASKS, "ptr"), f.field("%job", _NUMBERS)
     with _default_float_mode(f, triple), f.forever() as after:
         number = f.let(f"atomicrmw add ptr {f.element('%job', _NEXT)}, i64 1 monotonic")
         f.leave_if(f.integer("icmp sge", number, count), after)
@@ -55,7 +56,9 @@ def _worker(name: str, triple: str, to_the_end: bool) -> Function:
         with f.loop(f.field(task, 1), f.field(task, 2), 16) as loop:
             pair = f.let(f"inttoptr i64 {loop.index} to ptr")
             record, tile = f.field(pair, 0, "ptr"), f.field(pair, 1)
-            f.do(f"call void {sweep}(ptr {record}, i64 {tile}, ptr {numbers})")
+            numbers = f.field(record, column, "ptr")
+            with f.when(f.let(f"icmp ne ptr {numbers}, null")):
+                f.do(f"call void {sweep}(ptr {record}, i64 {tile}, ptr {numbers})")
         f.let(f"atomicrmw add ptr {f.element('%job', _FINISHED)}, i64 1 release")
     if to_the_end:
         _await_finished(f, count, triple)

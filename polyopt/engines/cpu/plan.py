@@ -1,8 +1,12 @@
 """The tables that run one kernel over many tensors in one call."""
 
+import array
 import ctypes
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +15,7 @@ from polyopt.compiler.sweeps import Kernel, Schedule
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray
 from polyopt.engines.cpu.jit import compile_kernel, compile_transfer
 from polyopt.engines.cpu.threads import launch
-from polyopt.engines.roster import Member
+from polyopt.engines.members import Member
 from polyopt.engines.tables import Tables, Tiling, starts
 
 TILE = 32768  # elements
@@ -19,6 +23,7 @@ _TILING = Tiling(TILE, longest_row=4096, longest_column=TILE, fewest_reduced=64)
 _TILE_OVERHEAD = 256  # the cost of starting a tile, in elements
 _WORK_A_THREAD = 4 * TILE
 _WAVE_A_THREAD = 8 * TILE
+_Job = ctypes.c_int64 * 5
 _IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
@@ -27,7 +32,8 @@ class Plan:
 
     def __init__(self, schedule: Schedule, members: Sequence[Member], flatten: bool) -> None:
         tables = Tables(schedule, members, flatten, _TILING)
-        self._records = tables.records
+        self._records, self._numbers_column = tables.records, tables.layout.numbers
+        self._grads: list[int] = []
         self._grad_column = None if tables.grad is None else tables.layout.addresses + tables.grad
         self._walks: list[NumpyArray] = []
         for cell, dtype, route in tables.walks:
@@ -74,16 +80,31 @@ class Plan:
         self._tasks = np.array(tasks, np.int64)
         self._tasks_address = self._tasks.ctypes.data
 
-    def run(
-        self, grads: list[int], numbers: list[float], threads: int, openmp_library: str | None
+    def prepare(
+        self,
+        grads: list[int],
+        numbers: Sequence[Sequence[float]],
+        rows: NumpyArray | None,
+        threads: int,
+        openmp_library: str | None,
+    ) -> Callable[[], None]:
+        """Return what runs every sweep, with the gradients at these addresses."""
+        values = array.array("d", itertools.chain(*numbers, [0.0]))
+        places: Any = values.buffer_info()[0]
+        if rows is not None:
+            firsts = itertools.accumulate([8 * len(each) for each in numbers[:-1]], initial=places)
+            places = np.array([*firsts, 0], np.int64)[rows]
+        threads = min(threads, 1 + self._work // _WORK_A_THREAD)
+        return partial(self._run, grads, values, places, threads, openmp_library)
+
+    def _run(
+        self, grads: list[int], values: object, places: Any, threads: int, library: str | None
     ) -> None:
-        """Run every sweep, with the gradients at these addresses."""
-        if self._grad_column is not None:
-            self._records[:, self._grad_column] = grads
+        """`values` owns the memory at `places`."""
+        if self._grad_column is not None and grads != self._grads:
+            self._records[:, self._grad_column] = self._grads = grads
+        self._records[:, self._numbers_column] = places
         for memory, identity in self._partials:
             memory.fill(identity)
-        arguments = (ctypes.c_double * len(numbers))(*numbers)
-        job = (ctypes.c_int64 * 5)(
-            0, 0, len(self._tasks), self._tasks_address, ctypes.addressof(arguments)
-        )
-        launch(job, min(threads, 1 + self._work // _WORK_A_THREAD), openmp_library)
+        job = _Job(0, 0, len(self._tasks), self._tasks_address, self._numbers_column)
+        launch(job, threads, library)

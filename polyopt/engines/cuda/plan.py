@@ -21,7 +21,7 @@ from polyopt.compiler.sweeps import Schedule
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray
 from polyopt.engines.cuda import device
 from polyopt.engines.cuda.tiles import make_tables
-from polyopt.engines.roster import Member
+from polyopt.engines.members import Member
 from polyopt.engines.scaling import Guard
 from polyopt.engines.tables import Tables, starts
 from polyopt.rule import Array

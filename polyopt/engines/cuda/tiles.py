@@ -16,8 +16,8 @@ from polyopt.compiler.cuda.nested import Loops, Nest
 from polyopt.compiler.cuda.sweep import LANES, pack_length
 from polyopt.compiler.sweeps import Axes, Kernel, Schedule, Sweep
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray, Shape
+from polyopt.engines.members import Member
 from polyopt.engines.memory import memory_order
-from polyopt.engines.roster import Member
 from polyopt.engines.tables import Tables, Tiling
 
 TILE = 4096  # elements

@@ -1,0 +1,31 @@
+"""The operations of `polyopt.compiler.lists`, on torch's lists of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from polyopt_torch.private import FOREACH
+
+_NAMES = {"negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div"}
+_NAMES |= {"add_scaled": "add", "add_product": "addcmul", "add_quotient": "addcdiv"}
+_FACTORS = {"add_scaled": "alpha", "add_product": "value", "add_quotient": "value"}
+
+
+def _call(name: str, in_place: bool, x: Any, *others: Any, **factor: float) -> Sequence[Tensor]:
+    result = FOREACH[name + "_" * in_place](x, *others, **factor)
+    return x if in_place else result  # type: ignore[no-any-return]
+
+
+def apply(op: str, in_place: bool, x: Any, *others: Any) -> Sequence[Tensor]:
+    name = _NAMES.get(op, op)
+    if op in _FACTORS:
+        return _call(name, in_place, x, *others[:-1], **{_FACTORS[op]: others[-1]})
+    if type(x) is float and op == "subtract":
+        return _call("add", True, _call("neg", False, *others), x)
+    if type(x) is float and op == "divide":
+        return _call("mul", True, _call("reciprocal", False, *others), x)
+    if op == "sign":  # torch's sign of NaN is 0, which would hide a run that has diverged.
+        floor = _call("minimum", False, x, -1.0)
+        return _call("maximum", True, _call("sign", in_place, x), floor)
+    return _call(name, in_place, x, *others)

@@ -1,0 +1,302 @@
+"""The three ways to give a framework many tensors at once: lists, joined buffers and stacks."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from polyopt.backend import Backend
+from polyopt.compiler.lists import ListProgram, print_lists
+from polyopt.compiler.products import join_products
+from polyopt.compiler.program import GRAD, PARAM, REARRANGING, Program, shape_of
+from polyopt.dtypes import FLOAT_SIZES
+from polyopt.engines.buckets import Piece, capacity, fill
+from polyopt.engines.foreach.evaluation import Evaluator, cast, is_borrowed, peak_bytes
+from polyopt.engines.foreach.scratch import Joined, Scratch
+from polyopt.engines.members import Member
+from polyopt.rule import Array
+
+Columns = list[Sequence[Array]]  # for each array's number, that array of every member
+
+
+@functools.lru_cache(maxsize=1024)
+def is_elementwise(program: Program, arrays: int) -> bool:
+    """Whether the first `arrays` inputs have one shape, and an element needs only its own."""
+    records = [program.records[node] for node in program.needed()]
+    full = program.records[PARAM].labels
+    return not any(
+        each.op in REARRANGING
+        or each.labels not in (full, ())
+        or (each.op == "input" and each.detail[0] < arrays and each.labels != full)
+        for each in records
+    )
+
+
+class Plan(abc.ABC):
+    """A program, and the members that it steps with one list of numbers."""
+
+    def __init__(self, backend: Backend, program: Program, members: Sequence[Member]) -> None:
+        self._backend, self._program, self._members = backend, program, members
+        self._columns: Columns = list(zip(*(each.tensors for each in members), strict=True))
+        self._like = backend.operand(members[0].tensors[PARAM])
+        self._complex = any(backend.operand(each) is not each for each in self._columns[PARAM])
+        self._shapes = [each.stored_shape for each in members]
+        records, changes = program.records, program.changes
+        self._inputs = {
+            records[node].detail[0]: node
+            for node in program.needed()
+            if records[node].op == "input"
+        }
+        self._targets: list[tuple[int, str]] = [records[old].detail for old, _ in changes]
+        self._results = tuple(new for _, new in changes)
+
+    def run(self, grads: Sequence[Array], numbers: Sequence[float], overwritten: bool) -> None:
+        """`overwritten` says that some gradient is a tensor which its own update writes."""
+        columns = list(self._columns)
+        columns[GRAD] = [x * 1.0 for x in grads] if overwritten and GRAD in self._inputs else grads
+        if self._complex:
+            columns = [list(map(self._backend.operand, column)) for column in columns]
+        self._run(columns, numbers)
+
+    @abc.abstractmethod
+    def _run(self, columns: Columns, numbers: Sequence[float]) -> None: ...
+
+    def _pick(self, column: Sequence[Array], bucket: list[Piece]) -> list[Array]:
+        if bucket[0].index is not None:
+            return [self._backend.piece(column[bucket[0].place], bucket[0].index)]
+        return [column[each.place] for each in bucket]
+
+    def _compute(
+        self, evaluator: Evaluator, load: Callable[[int], Array], numbers: Sequence[float]
+    ) -> list[tuple[Array, str]]:
+        """Return the results, in memory that writing the inputs will not spoil."""
+        results = evaluator(self._results, load, numbers)
+        return [
+            (x * 1.0 if is_borrowed(self._program, node) else x, dtype)
+            for node, (x, dtype) in zip(self._results, results, strict=True)
+        ]
+
+
+class ListPlan(Plan):
+    """Each call takes a list of the tensors themselves."""
+
+    def __init__(
+        self, backend: Backend, program: Program, members: Sequence[Member], printed: ListProgram
+    ) -> None:
+        super().__init__(backend, program, members)
+        self._printed, arrays = printed, members[0].array_count
+        size = FLOAT_SIZES[members[0].views[PARAM].dtype]
+        self._buckets = fill(self._shapes, capacity(size * printed.temporaries))
+        self._inputs = {number: node for number, node in self._inputs.items() if number < arrays}
+        records = program.records
+        self._numbers = {at: each.detail for at, each in enumerate(records) if each.op == "number"}
+        self._counters = [pair for pair in program.changes if records[pair[0]].detail[0] >= arrays]
+        self._evaluator = Evaluator(backend, program, None, self._like)
+
+    def _singles(self, columns: Columns, numbers: Sequence[float]) -> dict[int, Sequence[Array]]:
+        """Compute what follows from the counters, for all members at once."""
+        backend, count = self._backend, len(self._members)
+        nodes = (*self._printed.singles, *(new for _, new in self._counters))
+        values = self._evaluator(nodes, lambda number: backend.stack(columns[number]), numbers)
+        return {
+            node: backend.unstack(x) if x.shape else [x] * count
+            for node, (x, _) in zip(nodes, values, strict=True)
+        }
+
+    def _run(self, columns: Columns, numbers: Sequence[float]) -> None:
+        backend, printed = self._backend, self._printed
+        known: dict[Any, Any] = {node: numbers[at] for node, at in self._numbers.items()}
+        known[None] = 1.0
+        singles = self._singles(columns, numbers) if printed.singles or self._counters else {}
+        for bucket in self._buckets:
+            values: dict[Any, Any] = known | {
+                n: self._pick(columns[at], bucket) for at, n in self._inputs.items()
+            }
+            values |= {n: [singles[n][each.place] for each in bucket] for n in printed.singles}
+            targets = [values[old] for old, _ in printed.copies]
+            for op, result, operands, factors, sign, in_place, dying in printed.calls:
+                x, *others = map(values.__getitem__, operands)
+                scale = [sign * values[each] for each in factors[:1]]
+                if op == "blend":
+                    op, own = "lerp", values[factors[1]]
+                    if own + scale[0] != 1:
+                        x = backend.apply_to_lists("multiply", in_place, x, own)
+                        op, in_place = "add_scaled", True
+                values[result] = backend.apply_to_lists(op, in_place, x, *others, *scale)
+                del x, others
+                for each in dying:
+                    del values[each]
+            for target, (_, new) in zip(targets, printed.copies, strict=True):
+                value = values[new]
+                if type(value) is float:
+                    value = [self._evaluator((new,), columns.__getitem__, numbers)[0][0]] * len(
+                        target
+                    )
+                backend.assign_all(target, value)
+        for old, new in self._counters:
+            backend.assign_all(columns[self._program.records[old].detail[0]], singles[new])
+
+
+class JoinedPlan(Plan):
+    """A bucket's tensors are copied into flat buffers, unless they are state that lives in one."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        program: Program,
+        members: Sequence[Member],
+        scratch: Scratch,
+        move_state: bool,
+    ) -> None:
+        super().__init__(backend, program, members)
+        self._scratch, first = scratch, members[0]
+        self._dtypes = {number: first.views[number].dtype for number in self._inputs}
+        size = peak_bytes(program, None) + sum(map(FLOAT_SIZES.__getitem__, self._dtypes.values()))
+        self._buckets = fill(self._shapes, capacity(size))
+        self._evaluator = Evaluator(backend, program, None, self._like)
+        ours = [n for n in self._inputs if n != GRAD and first.tensors[n] is not first.slot.param]
+        self._state = [
+            {
+                n: scratch.state(backend, self._pick(self._columns[n], bucket), move_state)
+                for n in ours
+            }
+            if len(bucket) > 1
+            else {}
+            for bucket in self._buckets
+        ]
+        self._sizes = [tuple(each.shape for each in bucket) for bucket in self._buckets]
+
+    def _run(self, columns: Columns, numbers: Sequence[float]) -> None:
+        for each in zip(self._buckets, self._sizes, self._state, strict=True):
+            self._run_bucket(columns, numbers, *each)
+
+    def _run_bucket(
+        self,
+        columns: Columns,
+        numbers: Sequence[float],
+        bucket: list[Piece],
+        shapes: Any,
+        state: dict[int, Array | None],
+    ) -> None:
+        backend, device = self._backend, self._members[0].views[PARAM].device
+        tensors = {number: self._pick(columns[number], bucket) for number in self._inputs}
+        flat, copies = {}, {}
+        for number, dtype in self._dtypes.items():
+            flat[number] = tensors[number][0] if len(bucket) == 1 else state.get(number)
+            if flat[number] is None:
+                joined = self._scratch.joined(backend, number, dtype, shapes, device, self._like)
+                assert isinstance(joined, Joined)
+                flat[number], copies[number] = joined
+
+        def load(number: int) -> Array:
+            if number in copies:
+                backend.assign_all(copies[number], tensors[number])
+            return flat[number]
+
+        results = self._compute(self._evaluator, load, numbers)
+        for (number, _), (value, _) in zip(self._targets, results, strict=True):
+            backend.assign(flat[number], value)
+            if number in copies:
+                backend.assign_all(tensors[number], copies[number])
+
+
+class StackedPlan(Plan):
+    """Tensors of one shape are stacked along a new axis. That suits any program."""
+
+    def __init__(
+        self, backend: Backend, program: Program, members: Sequence[Member], extents: Sequence[int]
+    ) -> None:
+        super().__init__(backend, join_products(program), members)
+        stacks = type(backend).stack is not Backend.stack
+        length = capacity(peak_bytes(self._program, extents)) if stacks else 1
+        self._seen = {
+            number: shape_of(program.records[node].labels, extents)
+            for number, node in self._inputs.items()
+        }
+        self._evaluators = [
+            Evaluator(backend, self._program, extents, self._like, each) for each in (False, True)
+        ]
+        alike: dict[object, list[int]] = {}
+        for at, member in enumerate(members):
+            stored = tuple(view.shape for view in member.views)
+            alike.setdefault((member.slot.transposed, stored), []).append(at)
+        self._buckets = [
+            places[start : start + length]
+            for places in alike.values()
+            for start in range(0, len(places), length)
+        ]
+
+    def _run(self, columns: Columns, numbers: Sequence[float]) -> None:
+        for bucket in self._buckets:
+            self._run_bucket([[column[at] for at in bucket] for column in columns], numbers, bucket)
+
+    def _run_bucket(self, tensors: Columns, numbers: Sequence[float], bucket: list[int]) -> None:
+        backend, xp, first = self._backend, self._backend.xp, self._members[bucket[0]]
+        lead = (len(bucket),) * (len(bucket) > 1)
+
+        def is_turned(number: int) -> bool:
+            return first.slot.transposed and self._seen[number] == first.views[PARAM].shape
+
+        def shaped(x: Array, shape: tuple[int, ...]) -> Array:
+            shape = (*x.shape[: len(lead)], *shape)
+            return x if tuple(x.shape) == shape else xp.reshape(x, shape)
+
+        def load(number: int) -> Array:
+            x = backend.stack(tensors[number]) if lead else tensors[number][0]
+            return xp.matrix_transpose(x) if is_turned(number) else shaped(x, self._seen[number])
+
+        results = self._compute(self._evaluators[len(lead)], load, numbers)
+        for (number, dtype), (x, held) in zip(self._targets, results, strict=True):
+            stored = tuple(tensors[number][0].shape)
+            x = xp.matrix_transpose(x) if is_turned(number) else shaped(x, stored)
+            if not lead:
+                backend.assign(tensors[number][0], x)
+                continue
+            values = backend.unstack(cast(backend, x, held, dtype))
+            backend.assign_all(tensors[number], [*values] * (lead[0] // len(values)))
+
+
+def make_plan(
+    backend: Backend,
+    program: Program,
+    extents: Sequence[int] | None,
+    members: Sequence[Member],
+    scratch: Scratch,
+    *,
+    complete: bool,
+    narrow: bool,
+) -> Plan:
+    """Return the plan for members that `needs_shapes` has sorted, which then have `extents`.
+
+    `complete` says that no member like them sits this step out. With `narrow`, lists
+    of bfloat16 are computed in that type.
+    """
+    if extents is not None:
+        return StackedPlan(backend, program, members, extents)
+    printed = as_lists(backend, program, members[0], narrow)
+    if printed:
+        return ListPlan(backend, program, members, printed)
+    return JoinedPlan(backend, program, members, scratch, complete)
+
+
+def as_lists(
+    backend: Backend, program: Program, member: Member, narrow: bool
+) -> ListProgram | None:
+    """Return the list operations that compute a program from the tensors as they are stored."""
+    (dtype, *others) = {view.dtype for view in member.views[: member.array_count]}
+    exact = dtype in ("float32", "float64") or (narrow and dtype == "bfloat16")
+    if others or not exact or type(backend).apply_to_lists is Backend.apply_to_lists:
+        return None
+    return print_lists(program, member.array_count)
+
+
+def needs_shapes(
+    backend: Backend, program: Program, member: Member, scratch: Scratch, narrow: bool
+) -> bool:
+    """Whether a program must be traced for each shape, and run on stacks."""
+    if not is_elementwise(program, member.array_count):
+        return True
+    if as_lists(backend, program, member, narrow):
+        return False
+    has_counters = len(member.views) > member.array_count
+    return has_counters or not scratch.has_views(backend, member.tensors[PARAM])
