@@ -20,12 +20,12 @@ device = pytest.importorskip("polyopt.engines.cuda.device")
 INEXACT = r"\b(?:fma|mad)\.\S*f\d\d|\b(?:add|sub|mul)\.f\d\d|\S*\.(?:approx|full|ftz)\b\S*"
 
 
-def source_of(rule, dtype, master=False, shape=(64, 128), order=None):
+def source_of(rule, dtype, master=False, shape=(64, 128), order=None, strided=False):
     param = allocate(shape, order, "float32" if master else dtype)
     grad = allocate(shape, order, dtype)
     plan, _, members, _ = members_of(ArrayBackend(param), rule, [param], [grad], master=master)
     tables = make_tables(plan, members, False)
-    return print_kernel(plan.kernel, tables.grad, tables.nests)
+    return print_kernel(plan.kernel, tables.grad, tables.nests, strided)
 
 
 def ptx_of(source, architecture="sm_90"):
@@ -85,9 +85,9 @@ def test_transcendental_functions_and_other_ranks_compile(shape):
     assert ".entry sweep0" in ptx_of(source_of(Smooth(), "float32", shape=shape))
 
 
-@pytest.mark.parametrize("order", [None, (0, 2, 3, 1)])
-def test_grids_of_lanes_compile_to_exact_arithmetic(order):
-    ptx = ptx_of(source_of(polyopt.Adafactor(), "float32", shape=(32, 128, 3, 3), order=order))
+@pytest.mark.parametrize(("order", "strided"), [(None, True), ((0, 2, 3, 1), False)])
+def test_grids_of_lanes_and_walks_compile_to_exact_arithmetic(order, strided):
+    ptx = ptx_of(source_of(polyopt.Adafactor(), "float32", False, (32, 128, 3, 3), order, strided))
     assert not re.findall(INEXACT, ptx)
     assert_argument_is_not_copied(ptx)
 

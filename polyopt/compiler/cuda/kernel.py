@@ -67,9 +67,12 @@ def _print_sweep(kernel: Kernel, number: int, grad: int | None, nests: Nests) ->
     return [*lines, "  }", "}"]
 
 
-def print_kernel(kernel: Kernel, grad: int | None, nests: Nests = ()) -> str:
+def print_kernel(kernel: Kernel, grad: int | None, nests: Nests, strided: bool) -> str:
     """Return a module with the kernels `sweep0`, `sweep1`... `grad` is the gradient's buffer."""
-    lines = [(files(__package__) / "prelude.cuh").read_text()]
+    lines = [
+        f"constexpr bool STRIDED = {int(strided)};",
+        (files(__package__) / "prelude.cuh").read_text(),
+    ]
     for number in range(len(kernel.sweeps)):
         lines += ["", *_print_sweep(kernel, number, grad, nests)]
     return "\n".join(lines) + "\n"

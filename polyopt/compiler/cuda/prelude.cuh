@@ -1,4 +1,5 @@
 // What every kernel uses. It includes nothing, so NVRTC needs no CUDA toolkit.
+// STRIDED says whether any array has a walk. The code for one costs each thread many registers.
 
 #define INLINE static __device__ __forceinline__
 #define RARE static __device__ __noinline__
@@ -73,7 +74,7 @@ template <class T> INLINE T* pointer(int64 address) { return (T*)address; }
 
 // A walk is the number of axes, then a length and a stride in bytes for each, innermost first.
 template <class T> INLINE T* element(int64 base, int64 walk, int64 index) {
-  if (!walk) return pointer<T>(base) + index;
+  if (!STRIDED || !walk) return pointer<T>(base) + index;
   const int64* entries = pointer<int64>(walk);
 #pragma unroll 1
   for (int64 axis = 0; axis < entries[0]; ++axis) {
@@ -84,19 +85,17 @@ template <class T> INLINE T* element(int64 base, int64 walk, int64 index) {
   return pointer<T>(base);
 }
 
-// Move `count` elements that lie `step` apart in the order of the walk.
-template <class T, int N>
-RARE Pack<T, N> gather(int64 base, int64 walk, int64 index, int64 step, int count) {
+template <class T, int N> RARE Pack<T, N> gather(int64 base, int64 walk, int64 index, int count) {
   Pack<T, N> pack = {};
 #pragma unroll 1
-  for (int k = 0; k < count; ++k) pack.at[k] = *element<T>(base, walk, index + k * step);
+  for (int k = 0; k < count; ++k) pack.at[k] = *element<T>(base, walk, index + k);
   return pack;
 }
 
 template <class T, int N>
-RARE void scatter(int64 base, int64 walk, int64 index, int64 step, int count, Pack<T, N> pack) {
+RARE void scatter(int64 base, int64 walk, int64 index, int count, Pack<T, N> pack) {
 #pragma unroll 1
-  for (int k = 0; k < count; ++k) *element<T>(base, walk, index + k * step) = pack.at[k];
+  for (int k = 0; k < count; ++k) *element<T>(base, walk, index + k) = pack.at[k];
 }
 
 // What one instruction moves of a pack.
@@ -106,12 +105,12 @@ template <> struct Access<8> { typedef uint2 Words; };
 // Whether `count` elements from `address` on can move as whole words.
 template <class T, int N> INLINE bool is_wide(int64 address, int64 walk, int count) {
   constexpr int size = sizeof(typename Access<sizeof(T) * N>::Words);
-  return sizeof(T) * N % size == 0 && count == N && !walk && address % size == 0;
+  return sizeof(T) * N % size == 0 && count == N && !(STRIDED && walk) && address % size == 0;
 }
 
 template <class T, int N> INLINE Pack<T, N> load(int64 base, int64 walk, int64 index, int count) {
   const int64 address = base + index * int64(sizeof(T));
-  if (!is_wide<T, N>(address, walk, count)) return gather<T, N>(base, walk, index, 1, count);
+  if (!is_wide<T, N>(address, walk, count)) return gather<T, N>(base, walk, index, count);
   Pack<T, N> pack;
   typename Access<sizeof pack>::Words words;
 #pragma unroll
@@ -125,7 +124,7 @@ template <class T, int N> INLINE Pack<T, N> load(int64 base, int64 walk, int64 i
 template <class T, int N>
 INLINE void store(int64 base, int64 walk, int64 index, int count, Pack<T, N> pack) {
   const int64 address = base + index * int64(sizeof(T));
-  if (!is_wide<T, N>(address, walk, count)) return scatter(base, walk, index, 1, count, pack);
+  if (!is_wide<T, N>(address, walk, count)) return scatter(base, walk, index, count, pack);
   typename Access<sizeof pack>::Words words;
 #pragma unroll
   for (int k = 0; k < int(sizeof pack / sizeof words); ++k) {
@@ -134,21 +133,19 @@ INLINE void store(int64 base, int64 walk, int64 index, int count, Pack<T, N> pac
   }
 }
 
-// The same for a pack whose elements are not neighbours. Its loads are all in flight together.
+// The same for a pack whose elements lie `step` apart. Its loads are all in flight together.
 template <class T, int N>
 INLINE Pack<T, N> load_spread(int64 base, int64 walk, int64 index, int64 step, int count) {
-  if (walk) return gather<T, N>(base, walk, index, step, count);
   Pack<T, N> pack = {};
 #pragma unroll
-  for (int k = 0; k < N; ++k) if (k < count) pack.at[k] = pointer<T>(base)[index + k * step];
+  for (int k = 0; k < N; ++k) if (k < count) pack.at[k] = *element<T>(base, walk, index + k * step);
   return pack;
 }
 
 template <class T, int N> INLINE void store_spread(
     int64 base, int64 walk, int64 index, int64 step, int count, Pack<T, N> pack) {
-  if (walk) return scatter(base, walk, index, step, count, pack);
 #pragma unroll
-  for (int k = 0; k < N; ++k) if (k < count) pointer<T>(base)[index + k * step] = pack.at[k];
+  for (int k = 0; k < N; ++k) if (k < count) *element<T>(base, walk, index + k * step) = pack.at[k];
 }
 
 // Grids of lanes
@@ -267,12 +264,10 @@ struct Arguments {
   int64 words[505];  // those numbers, then the step's words: 4 KB in all
 };
 
-INLINE int64 word(const Arguments& arguments, int64 at) {
-  if (arguments.spilled) return pointer<int64>(arguments.spilled)[at];
-  return arguments.words[at + (arguments.shared < 0 ? 0 : arguments.shared)];
-}
-
-struct Tile { int64 member, number, numbers; };
+struct Tile {
+  int64 member, number, grad;
+  const int64* numbers;  // float64, as bits
+};
 
 // Give each warp a tile. A negative member means that it has nothing to do.
 INLINE Tile find_tile(const Arguments& arguments, int sweep) {
@@ -286,13 +281,12 @@ INLINE Tile find_tile(const Arguments& arguments, int sweep) {
     const int64 middle = (low + high) / 2;
     if (starts[middle] <= warp) low = middle; else high = middle;
   }
-  const int64 numbers = arguments.shared < 0 ? word(arguments, members + low) : 0;
-  return {numbers < 0 ? -1 : low, warp - starts[low], numbers};
-}
-
-INLINE double number(const Arguments& arguments, Tile tile, int at) {
-  const int64 bits = tile.numbers ? word(arguments, tile.numbers + at) : arguments.words[at];
-  return __longlong_as_double(bits);
+  const bool differ = arguments.shared < 0;
+  const int64* words = arguments.words + (differ ? 0 : arguments.shared);
+  if (arguments.spilled) words = pointer<int64>(arguments.spilled);
+  const int64 first = differ ? words[members + low] : 0;
+  if (first < 0) return {-1};
+  return {low, warp - starts[low], words[low], differ ? words + first : arguments.words};
 }
 
 INLINE double inverse_scale(const Arguments& arguments) {

@@ -96,7 +96,7 @@ class SweepPrinter(abc.ABC):
         for at in sorted({*self.loaded, *self.combined, *self.writes}):
             base = f"record[{layout.addresses + at}]"
             if at == self.grad:
-                base = "word(arguments, tile.member)"
+                base = "tile.grad"
             # Only arrays as large as the parameter can be strided.
             buffer = self.buffers[at]
             strided = buffer.role == "array" and len(buffer.axes) == self.kernel.rank
@@ -106,7 +106,8 @@ class SweepPrinter(abc.ABC):
             if each.op == "load" and each.source == self.grad:
                 say(f"const {each.dtype} unscale = inverse_scale(arguments);")
             if each.op == "number":
-                say(f"const {each.dtype} v{number} = number(arguments, tile, {each.source});")
+                value = f"__longlong_as_double(tile.numbers[{each.source}])"
+                say(f"const {each.dtype} v{number} = {value};")
 
     def print_total(self, at: int) -> None:
         """Start a reduction, in the registers `total`."""

@@ -54,7 +54,7 @@ def compiled(source: str, architecture: str) -> Iterator[int]:
     program = nvrtc.createProgram(source, "polyopt.cu", [], [])
     try:
         try:
-            nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={architecture}"])
+            nvrtc.compileProgram(program, [*OPTIONS, "-w", f"--gpu-architecture={architecture}"])
         except nvrtc.NVRTCError as error:
             log = nvrtc.getProgramLog(program).strip()
             raise NotFusableError(f"NVRTC could not compile for {architecture} ({log})") from error
@@ -82,10 +82,12 @@ def _load(source: str, names: list[str], index: int) -> tuple[int, ...]:
 
 
 @functools.cache
-def load_kernel(kernel: Kernel, grad: int | None, nests: Nests, index: int) -> tuple[int, ...]:
+def load_kernel(
+    kernel: Kernel, grad: int | None, nests: Nests, strided: bool, index: int
+) -> tuple[int, ...]:
     """Return each sweep's function on GPU number `index`."""
     names = [f"sweep{at}" for at in range(len(kernel.sweeps))]
-    return _load(print_kernel(kernel, grad, nests), names, index)
+    return _load(print_kernel(kernel, grad, nests, strided), names, index)
 
 
 @functools.cache

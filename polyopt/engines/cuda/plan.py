@@ -100,7 +100,7 @@ class Plan:
 
         tables = make_tables(schedule, members, flatten)
         firsts = np.array([np.cumsum([0, *tables.tile_counts(each)]) for each in kernel.sweeps])
-        functions = device.load_kernel(kernel, tables.grad, tables.nests, index)
+        functions = device.load_kernel(kernel, tables.grad, tables.nests, bool(tables.walks), index)
         device.load_upload(index)  # If that fails too, it must be before anything is written.
         blocks = [-(-int(tiles[-1]) * LANES // BLOCK) for tiles in firsts]
         self._launches = [each for each in zip(functions, blocks, strict=True) if each[1]]
