@@ -23,6 +23,7 @@ from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_distributed
 from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
 from polyopt_torch.mirror import Mirror, State
+from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
 from polyopt_torch.shown import Shown, copy_of
 from polyopt_torch.state_dicts import Arrival, check_no_strays, check_outline, pack
@@ -50,6 +51,12 @@ def _check_unusual(rule: Rule, slot: Slot) -> None:
 
 class Fused(Controls, torch.optim.Optimizer):
     """Subclasses say how a group's settings become a rule."""
+
+    _counts_on_device = False  # in every group, capturable or not
+
+    @abc.abstractmethod
+    def _any_rate(self, group: ParamGroup) -> float:
+        """Return a rate that the group's rule takes, to stand for one that is not read."""
 
     @abc.abstractmethod
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
@@ -112,7 +119,7 @@ class Fused(Controls, torch.optim.Optimizer):
             slots = {slot: copy_of(slot) for slot in self._groups.all_slots()}
             terms = [
                 (slots[slot], rule, dialect and dialect.name)
-                for slot, rule, dialect in self._mirror.terms().values()
+                for slot, rule, dialect, _ in self._mirror.terms().values()
                 if slot in slots
             ]
         ours = {"_copied_slots": list(slots.values()), "_copied_terms": terms}
@@ -131,14 +138,26 @@ class Fused(Controls, torch.optim.Optimizer):
             twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
+    def _readable(self, group: ParamGroup) -> ParamGroup:
+        """Return a group with a rate that a rule takes. The meta device has no values."""
+        blank = is_blank(group.get("lr"))
+        return group | {"lr": self._any_rate(group)} if blank else within_range(group)
+
     def _rule_of(self, group: ParamGroup) -> Rule:
-        return self._rule_from(self._settings(within_range(group)))
+        return self._rule_from(self._settings(self._readable(group)))
 
     def _reading(self, group: ParamGroup, known: dict[Any, Batch]) -> Batch:
-        """Return how a group is stepped, as a batch without slots."""
-        settings, lazy = self._settings(within_range(group)), self._is_lazy(group)
-        key = *settings.values(), lazy
-        return shared(key, lambda: Batch(self._rule_from(settings), [], lazy=lazy), known)
+        """Return how a group is stepped, as a batch without slots. This reads no device's rate."""
+        rate, lazy = device_rate(group), self._is_lazy(group)
+        counted = bool(group.get("capturable")) or self._counts_on_device
+        group = within_range(group) if rate is None else group | {"lr": self._any_rate(group)}
+        settings = self._settings(group)
+
+        def build() -> Batch:
+            rule = self._rule_from(settings)
+            return Batch(rule, [], lazy=lazy, counts_on_device=counted, rate=rate)
+
+        return shared((*settings.values(), lazy, counted, id(rate)), build, known)
 
     def _declared_rules(self) -> list[Rule]:
         return list(map(self._rule_of, self.param_groups))
@@ -149,7 +168,7 @@ class Fused(Controls, torch.optim.Optimizer):
         for batch in batches:
             slots = [slot for slot in dict.fromkeys(batch.slots) if only is None or slot in only]
             dialect = self._dialect_for(batch.rule, batch.lazy) if slots else None
-            yield from (Shown(slot, batch.rule, dialect) for slot in slots)
+            yield from (Shown(slot, batch.rule, dialect, batch.uses_counters) for slot in slots)
 
     def _shown_afresh(self, groups: Iterable[ParamGroup], slots: list[list[Slot]]) -> list[Shown]:
         """Return the terms that these groups give, and keep nothing of them."""
@@ -184,7 +203,13 @@ class Fused(Controls, torch.optim.Optimizer):
     def _batches(self) -> list[Batch]:
         with self._stepper.exclusive:
             self._take_edits()
-            return self._split(self._groups.batches())
+            pairs = zip(self._groups.batches(), self.param_groups, strict=True)
+            return self._split(
+                [
+                    b if b.rate is None else b._replace(rule=self._rule_of(group))
+                    for b, group in pairs
+                ]
+            )
 
     def _check_gradients(self, grads: list[Any]) -> None:
         """Raise for gradients that the native class refuses."""
@@ -206,6 +231,7 @@ class Fused(Controls, torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _apply_gradients(self) -> None:
         with self._stepper.exclusive:
+            scaling = self._scaling()
             batches, state, mirror = self._take_edits(), self.state, self._mirror
             if self._groups.overshot:
                 number = min(self._groups.overshot)
@@ -215,7 +241,7 @@ class Fused(Controls, torch.optim.Optimizer):
                     "the run. Nothing was updated."
                 )
             try:
-                self._step_work(self._work(batches), self._scaling())
+                self._step_work(self._work(batches), scaling)
             finally:
                 mirror.advance(state)
                 if mirror.is_stale():
@@ -234,6 +260,8 @@ class Fused(Controls, torch.optim.Optimizer):
                     if slot in self._unusual and grads[at] is not None:
                         _check_unusual(batch.rule, slot)
                         grads[at] = grads[at].resolve_conj()
+            if batch.rate is not None:
+                batch = ready_to_start(batch, grads)
             if not batch.lazy and ignores_zeros(batch.rule):
                 batch = batch._replace(lazy=True)
             work.append((batch, grads))
@@ -276,7 +304,7 @@ class Fused(Controls, torch.optim.Optimizer):
     def _switch(self, evaluating: bool) -> None:
         with self._stepper.exclusive:
             if evaluating != self._stepper.evaluating:
-                batches = [part for each in self._take_edits() for part in in_turns(each)[:1]]
+                batches = [part for each in self._batches() for part in in_turns(each)[:1]]
                 (self._shards or self._stepper).switch(batches, evaluating)
 
     def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
@@ -288,7 +316,9 @@ class Fused(Controls, torch.optim.Optimizer):
         for hook in private.hooks(self, "state_dict_pre"):
             hook(self)
         with self._stepper.exclusive:
-            saved = pack(*self._saved())
+            terms = self._mirror.terms().values()
+            counted = {id(each.slot.param) for each in terms if "step" in each.counters()}
+            saved = pack(*self._saved(), counted)
         for post_hook in private.hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved
@@ -315,7 +345,11 @@ class Fused(Controls, torch.optim.Optimizer):
             evaluating |= bool(record and record.evaluating)
             live = self.param_groups[number]
             kept: ParamGroup = {key: live[key] for key in ("params", "param_names") if key in live}
-            kept |= {"lr": saved["lr"]} if saved.get("lr") is not None else {}
+            if (rate := saved.get("lr")) is not None:
+                # A rate that a file brought to the CPU goes back, or a graph would hold it fixed.
+                tensors = isinstance(rate, torch.Tensor) and isinstance(live["lr"], torch.Tensor)
+                kept["lr"] = rate.to(live["lr"].device) if tensors and rate.is_cpu else rate
+            saved |= {"lr": self._any_rate(live)} if is_blank(rate) else {}
             owners.update(zip(saved["params"], slots[number], strict=True))
             for position, slot in enumerate(slots[number] if record else ()):
                 progress[slot] = record and record.progress.get(str(position))

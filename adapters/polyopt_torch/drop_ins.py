@@ -73,11 +73,28 @@ class DropIn(Fused):
         # Autograd can record only torch's own operations. Our `step` has run the hooks already.
         return private.unhooked_step(getattr(torch.optim, self._dialect.name))(self, closure)
 
+    def _scaling(self) -> Scaling | None:
+        """Only a GPU knows whether it skipped a step, so from now on it keeps the counts."""
+        scaling, backend = super()._scaling(), self._stepper.backend
+        if scaling and not self._counts_on_device and backend.view(scaling.skip).is_cuda:
+            self._counts_on_device = True
+            self._groups.forget()
+        return scaling
+
     def _step_work(self, work: Work, scaling: Scaling | None) -> None:
-        """With `fused=True` GradScaler leaves unscaling to us, and scripts then read gradients."""
-        super()._step_work(work, scaling)
-        if scaling is None or scaling.scale is None:
+        """With `fused=True` GradScaler leaves unscaling and skipping to us."""
+        if scaling is None:
+            super()._step_work(work, scaling)
             return
+        # As in torch, state begins even in a step that is skipped. Nothing then waits to know.
+        for batch, given in work:
+            for slot, grad in zip(batch.slots, given, strict=True):
+                if grad is not None and not slot.started:
+                    self._stepper.prepare_state(slot, batch.rule)
+        super()._step_work(work, scaling)
+        if scaling.scale is None:
+            return
+        # torch's kernels leave the gradients unscaled, and scripts log them.
         divisor = torch.where(scaling.skip != 0, 1.0, scaling.scale).reshape(())
         alike: dict[object, dict[int, torch.Tensor]] = {}
         for grad in (grad for _, grads in work for grad in grads if grad is not None):
@@ -86,12 +103,10 @@ class DropIn(Fused):
             for grads in (list(each.values()) for each in alike.values()):
                 private.foreach_div_(grads, divisor.to(grads[0].device))
 
+    def _any_rate(self, group: ParamGroup) -> float:
+        return self._dialect.rule.lr
+
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
-        if group.get("capturable") and not all(param.is_cpu for param in group["params"]):
-            raise ValueError(
-                "capturable=True cannot be honoured on an accelerator: replays of a captured step "
-                f"would repeat its count and rate. Use torch.optim.{self._dialect.name} for that."
-            )
         return group_arguments(self._dialect, group)
 
     def _rule_from(self, settings: Mapping[str, Any]) -> Rule:

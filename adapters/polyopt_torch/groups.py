@@ -49,9 +49,9 @@ def _copy(group: ParamGroup) -> ParamGroup:
     return {key: list(value) if type(value) is list else value for key, value in group.items()}
 
 
-def _tensors(group: ParamGroup) -> list[torch.Tensor]:
-    """Return the settings that can change in place."""
-    values = [value for key, value in group.items() if key not in _LISTS]
+def _tensors(group: ParamGroup, rate: object) -> list[torch.Tensor]:
+    """Return the settings that can change in place, but for a rate that the kernels read."""
+    values = [value for key, value in group.items() if key not in _LISTS and value is not rate]
     values += [each for value in values if isinstance(value, list | tuple) for each in value]
     return [value for value in values if isinstance(value, torch.Tensor)]
 
@@ -86,12 +86,17 @@ class Groups:
     def all_slots(self) -> list[Slot]:
         return list(dict.fromkeys(slot for slots in self.slots for slot in slots))
 
+    def forget(self) -> None:
+        """Have every group read again."""
+        self._copies = []
+
     def follow(
         self, groups: list[ParamGroup], read: Callable[[ParamGroup, dict[Any, Batch]], Batch]
     ) -> tuple[bool, bool]:
         """Read the groups that have changed. One that `read` refuses is read again next time.
 
-        Return whether the parameters are others, and whether any group was read.
+        Return whether the parameters, or the place of their counts, are others, and whether any
+        group was read.
         """
         if len(groups) != len(self._copies):
             stale, regrouped = list(range(len(groups))), True
@@ -105,6 +110,11 @@ class Groups:
         readings = [read(groups[at], known) for at in stale]
         if regrouped:
             self.slots = slots_of(groups, self.all_slots())
+        else:
+            pairs = zip(stale, readings, strict=True)
+            regrouped = any(
+                new.uses_counters != self._readings[at].uses_counters for at, new in pairs
+            )
         if len(stale) == len(groups):
             self._readings, self._copies = list(readings), [{}] * len(groups)
             self._stamps, self.overshot = {}, set()
@@ -112,9 +122,11 @@ class Groups:
             group = groups[at]
             self._readings[at], self._copies[at] = reading, _copy(group)
             self._stamps.pop(at, None)
-            if tensors := _tensors(group):
+            if tensors := _tensors(group, reading.rate):
                 self._stamps[at] = tensors, list(map(_stamp, tensors))
-            (self.overshot.discard if within_range(group) is group else self.overshot.add)(at)
+            self.overshot.discard(at)
+            if reading.rate is None and within_range(group) is not group:
+                self.overshot.add(at)
         self._merged = None
         return regrouped, True
 

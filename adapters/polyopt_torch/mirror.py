@@ -9,14 +9,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+from polyopt.engines.counters import make_counters
+
 from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.dialects.codec import ParameterState
-from polyopt.dialects.entries import Count, Scalar
+from polyopt.dtypes import FLOAT_SIZES
 from polyopt.optimizer import Stepper
-from polyopt.slot import Slot
+from polyopt.slot import COUNT, Slot
+from polyopt_torch.backend import BACKEND, is_distributed
 from polyopt_torch.comparing import unchanged
 from polyopt_torch.counts import Cell, Counts, cell_of
-from polyopt_torch.shown import Shown
+from polyopt_torch.shown import Shown, up_to_date
 
 State = defaultdict[Any, Any]
 
@@ -27,7 +31,7 @@ def entry_of(state: Mapping[Any, Any], slot: Slot) -> Mapping[str, Any]:
 
 
 def _tensors(slot: Slot) -> list[Any]:
-    return [slot.master, *slot.arrays.values()]
+    return [slot.master, *slot.arrays.values(), *slot.counters.values()]
 
 
 class _Record(NamedTuple):
@@ -73,7 +77,8 @@ class Mirror:
             if record and slot not in recounted and _is_as_shown(record, now, entry):
                 continue
             shown = now if record is None or _fits(now, record.shown, entry) else record.shown
-            known = ParameterState(slot.step, scalars=dict(slot.scalars)) if slot.started else None
+            last = up_to_date(slot)
+            known = ParameterState(last.step, scalars=dict(last.scalars)) if slot.started else None
             checked = shown.check(entry, known)
             if checked or slot.started:
                 found[slot] = shown.filled(entry, checked)
@@ -89,7 +94,14 @@ class Mirror:
                 setattr(slot, field.name, getattr(shown.slot, field.name))
         present = {now.slot for now in everything}
         self._records = {slot: each for slot, each in self._records.items() if slot in present}
-        self.show(state, [shown._replace(slot=slot) for slot, shown in edits.items()])
+        changed = []
+        for now in everything:
+            slot, record = now.slot, self._records.get(now.slot)
+            if slot in edits:
+                changed.append(edits[slot]._replace(slot=slot, on_device=now.on_device))
+            elif record and bool(slot.counters) != now.on_device:
+                changed.append(record.shown._replace(on_device=now.on_device))
+        self.show(state, changed)
 
     def is_stale(self) -> bool:
         """Whether some slot may have been given new tensors since."""
@@ -139,7 +151,26 @@ class Mirror:
                 self._integers.append((slot, key, entries, copy_of[id(slot.param)]))
         self.advance(state)
 
+    def _place_counters(self, shown: Shown, entry: Mapping[str, Any]) -> None:
+        """Do now what the next step would. It may be captured, and its replays would repeat it."""
+        slot, before = shown.slot, shown.slot.counters
+        if not shown.on_device:
+            last = up_to_date(slot)
+            slot.step, slot.scalars, slot.counters = last.step, last.scalars, {}
+        elif not is_distributed(slot.param):  # Those are counted beside their shards.
+            own = {
+                name: entry[key]
+                for key, name in shown.counters().items()
+                if _can_count(entry.get(key), slot.param)
+            }
+            slot.counters = own | before
+            make_counters(BACKEND, slot, self._stepper.float32_scalars)
+        if len(slot.counters) != len(before):
+            self._stepper.forget_tensors()
+
     def _show(self, state: State, shown: Shown) -> None:
+        if shown.slot.started:
+            self._place_counters(shown, entry_of(state, shown.slot))
         slot, entries = shown.slot, shown.entries()
         entry = state.setdefault(slot.param, {}) if entries else state.get(slot.param, {})
         if before := self._records.pop(slot, None):
@@ -151,14 +182,15 @@ class Mirror:
         if not slot.started:
             return
         cells, integer = [], None
+        hosted = {} if slot.counters else shown.counters()
         for each in shown.layout().fields if entries else ():
             key = each.entry.key
             if each.sources and slot.arrays[each.sources[0]] is not entries[key]:
                 slot.arrays[each.sources[0]] = entries[key]  # It was reshaped.
                 self._stepper.forget_tensors()
-            elif isinstance(each.entry, Count | Scalar):
+            elif key in hosted:
                 names = [name for name, _ in slot.scalars]
-                at = names.index(each.entry.state) if isinstance(each.entry, Scalar) else None
+                at = None if hosted[key] == COUNT else names.index(hosted[key])
                 # A tensor that is there already stays the one that counts: it may be shared.
                 if cell := cell_of(slot, at, entry.get(key)) or cell_of(slot, at, entries[key]):
                     entries[key] = cell.tensor
@@ -181,6 +213,14 @@ class Mirror:
             self.advance(state)
         else:
             self.show(state, self.terms().values())
+
+
+def _can_count(value: Any, param: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    view = BACKEND.view(value)
+    wide = FLOAT_SIZES.get(view.dtype, 0) >= 4
+    return wide and view.shape == () and view.device == BACKEND.view(param).device
 
 
 def _is_as_shown(record: _Record, now: Shown, entry: Mapping[str, Any]) -> bool:

@@ -29,7 +29,7 @@ from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import group_arguments, split_by_precision
 from polyopt_torch.groups import ParamGroup, plain, slots_of
 from polyopt_torch.optimizer import Optimizer, assign_settings
-from polyopt_torch.shown import Shown
+from polyopt_torch.shown import Shown, up_to_date
 
 _FRAMEWORK = "torch"
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -113,7 +113,7 @@ class _TorchRun(Run):
 
     def state(self, batch: Batch, slot: Slot) -> ParameterState | None:
         if self._dialect is None:
-            return super().state(batch, slot)
+            return super().state(batch, up_to_date(slot))
         return Shown(slot, batch.rule, self._dialect).read(
             self._optimizer.state.get(slot.param, {})
         )

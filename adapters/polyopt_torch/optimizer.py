@@ -17,12 +17,13 @@ from polyopt.optimizer import Batch, Stepper, group_rule, is_lazy
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.slot import Slot
+from polyopt.state import without_rate
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
 from polyopt_torch.groups import ParamGroup, plain, slots_of
 from polyopt_torch.mirror import entry_of
 from polyopt_torch.origins import Origins
-from polyopt_torch.shown import Shown
+from polyopt_torch.shown import Shown, up_to_date
 from polyopt_torch.state_dicts import check_native_group
 
 # ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
@@ -48,8 +49,10 @@ class Optimizer(Fused):
     """A `torch.optim.Optimizer` that follows a polyopt rule.
 
     A group may override any of the rule's options, or carry a "rule" of its own. The options then
-    stand in `param_groups`, where schedulers change them. `engine` is "auto", "fused" or "eager".
-    `threads` defaults to `torch.get_num_threads()`, and never changes a result.
+    stand in `param_groups`, where schedulers change them. `engine` is "auto", "fused", "foreach"
+    or "eager". `threads` defaults to `torch.get_num_threads()`, and never changes a result. With
+    `capturable` the parameters' device keeps the step counts, so that a CUDA graph can replay the
+    step. Give each group a tensor as its "lr" to change the rate between replays.
 
     `state_dict()` has the keys of the native class with the same mathematics, if there is one.
     Each of its groups also has the entry "polyopt", which records the rule as JSON text.
@@ -65,11 +68,13 @@ class Optimizer(Fused):
         master_weights: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
+        capturable: bool = False,
     ) -> None:
         self._attach(Stepper(BACKEND, engine, threads))
         self._stepper.master_weights = master_weights
         self._origins = Origins()
-        super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule})
+        flags = {"capturable": True} if capturable else {}
+        super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule} | flags)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -90,8 +95,9 @@ class Optimizer(Fused):
             options_of(rule) if own else {name: self.defaults[name] for name in options_of(rule)}
         )
         own_keys(rule, param_group)
-        group = options | {"rule": rule} | param_group
-        self._rule_from(self._settings(group))
+        flags = {"capturable": True} if self.defaults.get("capturable") else {}
+        group = options | {"rule": rule} | flags | param_group
+        self._rule_of(group)
         is_lazy(group)
         inherited = self.defaults.keys() - group.keys()
         super().add_param_group(group)
@@ -106,6 +112,9 @@ class Optimizer(Fused):
     def _take_edits(self) -> list[Batch]:
         self._origins.follow(self.param_groups)
         return super()._take_edits()
+
+    def _any_rate(self, group: ParamGroup) -> float:
+        return without_rate(group["rule"]).lr
 
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
         return {name: plain(group[name]) for name in (*options_of(group["rule"]), "rule")}
@@ -138,7 +147,9 @@ class Optimizer(Fused):
                 others = {k: v for k, v in entry_of(state, now.slot).items() if k not in ours}
                 state[now.slot.param] = Shown(before.slot, now.rule, now.dialect).entries() | others
         saved = [
-            self._saved_group(group, [terms[s].slot if s in terms else s for s in members])
+            self._saved_group(
+                group, [up_to_date(terms[s].slot if s in terms else s) for s in members]
+            )
             for group, members in zip(groups, slots, strict=True)
         ]
         return saved, state
@@ -185,4 +196,5 @@ class Optimizer(Fused):
                 {"lr"} if saved["lr"] is not None else set()
             )
             saved = {name: value for name, value in saved.items() if name not in consumed}
-        return options | saved | {"rule": live["rule"]}
+        saved.pop("capturable", None)  # How the saved run was executed says nothing about this one.
+        return options | saved | {key: live[key] for key in ("rule", "capturable") if key in live}

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from polyopt.engines.counters import read_counters
 
 from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
 from polyopt.dialects.codec import ParameterState, decode, number
 from polyopt.dialects.dialect import Dialect
+from polyopt.dialects.entries import Count, Scalar
 from polyopt.dialects.torch import STEP
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
 from polyopt.rule import Rule
-from polyopt.slot import Slot
+from polyopt.slot import COUNT, Slot
 from polyopt.state import Spec, without_rate
 from polyopt_torch.backend import BACKEND
 
@@ -23,6 +25,15 @@ from polyopt_torch.backend import BACKEND
 def copy_of(slot: Slot) -> Slot:
     """Return a slot with the same tensors, which can be changed in this one's place."""
     return dataclasses.replace(slot, arrays=dict(slot.arrays))
+
+
+def up_to_date(slot: Slot) -> Slot:
+    """Return a slot, or a copy with what its device has counted. That waits for the device."""
+    if not slot.counters or slot.param.is_meta:
+        return slot
+    copy = copy_of(slot)
+    read_counters(BACKEND, [copy])
+    return copy
 
 
 def _blank(tensor: torch.Tensor) -> NumpyArray:
@@ -43,6 +54,7 @@ class Shown(NamedTuple):
     slot: Slot
     rule: Rule
     dialect: Dialect | None
+    on_device: bool = False  # whether the parameter's device keeps its count and scalar state
 
     @property
     def can_train(self) -> bool:
@@ -57,6 +69,12 @@ class Shown(NamedTuple):
         if not self.can_train:
             return set()
         return {TORCH_MASTER, *(each.entry.key for each in self.layout().fields)}
+
+    def counters(self) -> dict[str, str]:
+        """Return the keys of the count and the scalar state, each with its name among counters."""
+        entries = [each.entry for each in self.layout().fields]
+        counts = {each.key: COUNT for each in entries if isinstance(each, Count)}
+        return counts | {each.key: each.state for each in entries if isinstance(each, Scalar)}
 
     def read(
         self, entry: Mapping[str, Any], known: ParameterState | None = None, values: bool = True
@@ -99,13 +117,14 @@ class Shown(NamedTuple):
         return self._replace(slot=slot)
 
     def entries(self) -> dict[str, Any]:
-        """Return the slot's own tensors under their keys, and new ones for its numbers."""
+        """Return the slot's own tensors under their keys, and new ones for numbers on the host."""
         slot, entries = self.slot, {}
         if not slot.started:
             return {}
         fields = self.layout().fields
         if any(source not in slot.arrays for each in fields for source in each.sources):
             return {}  # An option was changed, and its state starts at the next step.
+        counters = self.counters() if slot.counters else {}
         dtype = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
         with torch.inference_mode(False):
             for each in fields:
@@ -114,6 +133,8 @@ class Shown(NamedTuple):
                     value = slot.arrays[each.sources[0]]
                     if BACKEND.spec(value).shape != each.spec.shape:
                         value = BACKEND.xp.reshape(value, each.spec.shape)
+                elif (name := counters.get(each.entry.key)) in slot.counters:
+                    value = slot.counters[name]
                 else:
                     value = number(each, self.rule, slot.step, dict(slot.scalars))
                     if each.spec.dtype != "int":

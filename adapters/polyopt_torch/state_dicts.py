@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.storage import check_master
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Count
 from polyopt.dialects.torch import DIALECTS, LATE_ARGUMENTS
 from polyopt.errors import CheckpointError, listing
 from polyopt.optimizer import Stepper
@@ -28,10 +27,15 @@ def _snapshot(entry: Any) -> Any:
     return entry.clone() if isinstance(entry, torch.Tensor) and not entry.ndim else entry
 
 
-def pack(groups: Iterable[ParamGroup], state: Mapping[Any, Any]) -> dict[str, Any]:
-    """Return a state dict: the groups and the state, with a number for each parameter."""
+def pack(
+    groups: Iterable[ParamGroup], state: Mapping[Any, Any], counted: Container[int]
+) -> dict[str, Any]:
+    """Return a state dict: the groups and the state, with a number for each parameter.
+
+    `counted` has the ids of the parameters whose "step" is ours.
+    """
     numbers: dict[int, int] = {}
-    fused: list[torch.Tensor] = []
+    places: dict[int, torch.device] = {}
     packed, first = [], 0
     for group in groups:
         params = group["params"]
@@ -39,16 +43,17 @@ def pack(groups: Iterable[ParamGroup], state: Mapping[Any, Any]) -> dict[str, An
         numbers |= {id(p): at for at, p in enumerate(params, first) if id(p) not in numbers}
         packed.append(group | {"params": [numbers[id(param)] for param in params]})
         first += len(params)
-        fused += params if group.get("fused") or group.get("capturable") else []
+        beside = group.get("fused") or group.get("capturable")
+        for param in (each for each in params if id(each) in counted):
+            places[numbers[id(param)]] = param.device if beside else torch.device("cpu")
     entries = {
         numbers[id(key)] if isinstance(key, torch.Tensor) else key: _snapshot(entry)
         for key, entry in list(state.items())
     }
-    for param in fused:
-        entry = entries.get(numbers[id(param)])
-        step = entry.get("step") if isinstance(entry, dict) else None
-        if entry and isinstance(step, torch.Tensor):
-            entry["step"] = step.to(param.device, torch.float32, non_blocking=step.is_cpu)
+    for number, device in places.items():  # torch's own classes expect the count there.
+        step = entries[number].get("step") if isinstance(entries.get(number), dict) else None
+        if isinstance(step, torch.Tensor) and not step.is_meta:
+            entries[number]["step"] = step.to(device, non_blocking=step.is_cpu)
     return {"state": entries, "param_groups": packed}
 
 
@@ -109,10 +114,6 @@ def check_no_strays(remaining: Iterable[Any]) -> None:
         )
 
 
-def _counts(shown: Shown) -> bool:
-    return any(isinstance(each.entry, Count) for each in shown.layout().fields)
-
-
 def _brought(value: Any, param: torch.Tensor, key: object = None) -> Any:
     """Copy a user's own state. As in torch, its tensors go to the parameter's device and type."""
     if isinstance(value, dict):
@@ -143,7 +144,7 @@ class Arrival:
         checked = shown.check(entry, known)
         filled = shown.can_train and any(each is not None for each in entry.values())
         # Where a class keeps no count, the user's keys may be all that an entry has.
-        if checked is None and filled and _counts(shown):
+        if checked is None and filled and shown.counters():
             raise CheckpointError(
                 f"The saved state of parameter {name!r} has the entries {listing(entry)}, which "
                 f"are not those of {shown.rule.name}. Build the optimizer of the saved run."

@@ -142,14 +142,6 @@ def test_adagrad_takes_frozen_integer_parameters():
         torch.testing.assert_close(run(*pair), run(native, native))
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_FLAGS if name not in ("SGD", "Adagrad")])
-def test_capturable_changes_nothing_on_the_cpu(name):
-    cls = getattr(polyopt_torch, name)
-    assert_same_runs(train(cls(parameters(), capturable=True), 3), train(cls(parameters()), 3))
-    with pytest.raises(ValueError, match="capturable=True cannot be honoured on an accelerator"):
-        cls([torch.ones(2, device="meta")], capturable=True)
-
-
 @pytest.mark.parametrize("name", WITH_FLAGS)
 def test_a_differentiable_step_gives_the_native_hypergradient(name):
     def run(module):
