@@ -28,6 +28,11 @@ def within_range(group: ParamGroup) -> ParamGroup:
     return group | {"lr": 0.0} if overshot else group
 
 
+def ignores_rate(group: ParamGroup) -> bool:
+    """Under Hugging Face's relative step, the rule has a rate of its own."""
+    return bool(group.get("relative_step")) and "decay_rate" in group
+
+
 def slots_of(groups: Iterable[ParamGroup], existing: Iterable[Slot] = ()) -> list[list[Slot]]:
     """Return each group's slots, named by `param_names` or else by their index in a state dict.
 
@@ -138,8 +143,7 @@ class Groups:
             rate, last = group["lr"], copy["lr"]
             if rate is last or not (isinstance(rate, float) and isinstance(last, float)):
                 continue
-            # A relative step ignores the group's rate, and its rule has a rate of its own.
-            if rate != last and rate >= 0 <= last and not group.get("relative_step"):
+            if rate != last and rate >= 0 <= last and not ignores_rate(group):
                 key = id(reading), rate
                 if key not in known:
                     known[key] = Batch(with_options(reading.rule, {"lr": rate}), *reading[1:])

@@ -9,13 +9,13 @@ from polyopt.dtypes import Shape
 from polyopt.optimizer import Batch
 from polyopt.rule import Rule, with_options
 from polyopt.state import FRUGAL_NUMPY, first_state
-from polyopt_torch.groups import ParamGroup
+from polyopt_torch.groups import ParamGroup, ignores_rate
 
 
 def device_rate(group: ParamGroup) -> torch.Tensor | None:
     """Return a group's rate, unless the host is the one to read it."""
     rate = group["lr"]
-    if not isinstance(rate, torch.Tensor) or rate.numel() != 1 or group.get("relative_step"):
+    if not isinstance(rate, torch.Tensor) or rate.numel() != 1 or ignores_rate(group):
         return None
     beside = group.get("capturable") and all(param.is_cpu for param in group["params"])
     return rate if beside or not rate.is_cpu else None

@@ -189,7 +189,7 @@ def test_a_step_that_the_scaler_skips_is_not_counted():
             give_gradients(params, grads)
             optimizer.found_inf = torch.tensor(float(number in (0, 3)))
             optimizer.step()
-            assert_same(optimizer.state[params[0]]["step"], torch.tensor([0.0, 1, 2, 2, 3][number]))
+            assert optimizer.state[params[0]]["step"] == [0, 1, 2, 2, 3][number]
         return optimizer
 
     native = run(torch.optim.AdamW)
