@@ -14,7 +14,6 @@ from two_ranks import HALFWAY, OPTIMIZERS, STEPS, ZERO_ARGUMENTS, fit, network
 
 import polyopt
 import polyopt_torch
-import problems
 
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 
@@ -23,7 +22,7 @@ every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
     environment = os.environ | {
-        "PYTHONPATH": os.path.dirname(problems.__file__),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     with contextlib.ExitStack() as stack:
@@ -86,6 +85,13 @@ def test_fsdp_exported_and_resumed_on_one_rank(folder, name):
     model = network(1)
     optimizer = polyopt_torch.resume(polyopt.load(folder / f"{name}.safetensors"), model)
     assert_like_one_process(fit(model, optimizer, range(HALFWAY, STEPS)), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "sweeps"), [("AdamW", 0), ("Lamb", 1), ("Adafactor drop-in", 3), ("a user's rule", 3)]
+)
+def test_fsdp_fuses_and_takes_one_collective_a_sweep_for_all_tensors(outcomes, name, sweeps):
+    assert outcomes["fsdp"][name]["cost"] == (("fused",), sweeps)
 
 
 def test_fsdp_with_master_weights(outcomes):

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor.debug import CommDebugMode
 from torch_runs import through_a_file
 
 import polyopt
@@ -46,12 +47,12 @@ OPTIMIZERS = {
     "ScheduleFreeAdamW": general(polyopt.ScheduleFreeAdamW(lr=0.02), engine="fused"),
     "FTRL": general(polyopt.FTRL(lr=0.02), engine="fused"),
     "NAdam drop-in": lambda params: polyopt_torch.NAdam(params, lr=0.02),
-    "Adafactor": general(polyopt.Adafactor(lr=0.05, beta1=0.5)),
+    "Adafactor": general(polyopt.Adafactor(lr=0.05, beta1=0.5), engine="fused"),
     "Adafactor drop-in": lambda params: polyopt_torch.Adafactor(params, lr=0.05),
     "Hugging Face's Adafactor": polyopt_torch.transformers.Adafactor,
-    "Lamb": general(polyopt.Lamb(lr=0.05)),
+    "Lamb": general(polyopt.Lamb(lr=0.05), engine="fused"),
     "Muon": muon,
-    "a user's rule": general(problems.RowNormalized()),
+    "a user's rule": general(problems.RowNormalized(), engine="fused"),
 }
 ZERO_ARGUMENTS = {
     "NAdam drop-in": {"optimizer_class": polyopt_torch.NAdam, "lr": 0.02},
@@ -121,6 +122,10 @@ def run_fsdp(name, share, folder):
     if dist.get_rank() == 0:
         checkpoint.save(folder / f"{name}.safetensors")
     outcomes = {"whole": gathered(fit(model, optimizer, range(HALFWAY, STEPS), share))}
+
+    with CommDebugMode() as collectives:
+        optimizer.step()
+    outcomes["cost"] = optimizer.engines, collectives.get_total_counts()
 
     model = sharded(network(1))
     optimizer = OPTIMIZERS[name](model.parameters())

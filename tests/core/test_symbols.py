@@ -1,0 +1,139 @@
+"""The step, the rate and scalar state as symbols: on the host, and in counters on a device."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+
+import polyopt
+from polyopt.arrays import ArrayBackend
+from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.trace import trace
+from polyopt.optimizer import Batch, Stepper
+from polyopt.rule import with_options
+from polyopt.rules import BUILT_IN
+from polyopt.slot import COUNT, Slot
+from polyopt.state import Spec, state_layout
+from polyopt.update import Update
+from problems import RowNormalized, drift, gradients, rate_factor, weights
+
+RULES = [cls() for cls in BUILT_IN] + [
+    polyopt.SGD(momentum=0.9, dampening=0.3),
+    polyopt.AdEMAMix(beta3_warmup=4, alpha_warmup=4),
+    polyopt.ASGD(t0=2),
+    polyopt.SAG(batches=3),
+    RowNormalized(),
+]
+each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+
+
+@each_rule
+def test_symbols_give_the_kernel_and_the_very_numbers_that_numbers_give(rule):
+    param = Spec((5, 9), "float32")
+    layout = state_layout(rule, param)
+    scalars = tuple((name, 0.25) for name in layout.scalars)
+    once = trace(Update(rule, 1, scalars), param, "float32", layout.arrays, changing=["lr"])
+    assert once.prefers_numbers == (rule.name == "SAG")  # which picks an array by the step
+    for step, lr in [] if once.prefers_numbers else [(1, 0.0), (2, 0.3), (7, 1e-3), (10**7, 1.0)]:
+        update = Update(with_options(rule, {"lr": lr}), step, scalars)
+        anew = trace(update, param, "float32", layout.arrays)
+        assert once.evaluate(update) == anew.evaluate(update)
+        assert once.program == anew.program
+    assert once.has_matmul or schedule(once.program)
+
+
+def caught(step):
+    try:
+        return float(step)
+    except Exception:
+        return -1.0
+
+
+PYTHON = {
+    "if": lambda step: 1.0 if step > 2 else 0.5,
+    "math": math.sqrt,
+    "numpy": lambda step: float(np.log1p(step)),
+    "min": lambda step: min(step, 2),
+    "index": lambda step: [1.0, 0.5][step % 2],
+    "key": lambda step: {1: 3.0}.get(step, 1.0),
+    "text": lambda step: len(f"{step * 5}"),
+    "isinstance": lambda step: step if isinstance(step, int) else -1.0,
+    "method": lambda step: step.bit_length(),
+    "caught": caught,
+    "where": lambda step: sum(polyopt.scalar.where(step > 2, (1, 2), (3, 4))),
+}
+
+
+@pytest.mark.parametrize("engine", ["fused", "foreach"])
+@pytest.mark.parametrize("name", PYTHON)
+def test_a_rule_may_treat_the_step_as_the_python_number_that_it_is(name, engine):
+    class Reading(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            return param - PYTHON[name](step) * grad, {}
+
+    param, expected = np.zeros(3), 0.0
+    optimizer = polyopt.Optimizer([param], Reading(), engine=engine)
+    for step in range(1, 5):
+        optimizer.step([np.ones(3)])
+        expected -= PYTHON[name](step)
+    assert param.tolist() == [expected] * 3
+
+
+def test_a_value_that_a_rule_derives_from_its_rate_follows_the_schedule():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Derived(polyopt.Rule):
+        def __post_init__(self):
+            object.__setattr__(self, "half", self.lr / 2)
+
+        def update(self, xp, param, grad, state, step):
+            return param - self.half * grad, {}
+
+    param = np.zeros(3)
+    optimizer = polyopt.Optimizer([param], Derived(), engine="fused")
+    for rate in (2.0, 8.0):
+        optimizer.set(lr=rate)
+        optimizer.step([np.ones(3)])
+    assert param.tolist() == [-5] * 3
+
+
+SHAPES = [(12, 7), (8, 8), (12, 7), (3, 0)]
+
+
+def train(rule, engine, on_device):
+    """The second parameter misses a step, so counts differ within the batch."""
+    shapes = SHAPES[:3] if rule.name == "Muon" else SHAPES
+    params, rate = weights(shapes, "float64"), np.zeros(1)
+    stepper, slots = Stepper(ArrayBackend(params[0]), engine), [Slot(x, "w") for x in params]
+    for step, grads in enumerate(gradients(7, shapes, "float64")):
+        rate[0], grads[1] = rule.lr * rate_factor(step + 4), None if step == 2 else grads[1]
+        # Only the first step, which starts the state, may read the rule's own rate.
+        now = with_options(rule, {"lr": 0.5 if on_device and step else float(rate[0])})
+        stepper.step([(Batch(now, slots, rate=rate if on_device else None), grads)])
+        for slot in slots:
+            slot.step = 99 if slot.counters else slot.step  # as after the replays of a graph
+    stepper.read_counters(slots)
+    return stepper, slots
+
+
+@each_rule
+@pytest.mark.parametrize("engine", ["fused", "foreach"])
+def test_counters_on_the_device_give_the_hosts_run(rule, engine):
+    (stepper, found), (_, expected) = train(rule, engine, True), train(rule, "eager", False)
+    assert engine in stepper.engines
+    assert [int(slot.counters[COUNT]) for slot in found] == [slot.step for slot in expected]
+    for one, other, start in zip(found, expected, weights(SHAPES, "float64"), strict=False):
+        assert drift([one.param], [other.param], [start]) < 1e-10
+        assert drift(list(one.arrays.values()), list(other.arrays.values())) < 1e-10
+        assert dict(one.scalars) == pytest.approx(dict(other.scalars), rel=1e-12)
+
+
+@pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])
+def test_a_rule_that_needs_the_step_in_python_reads_the_device(engine):
+    class Branching(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            return param - self.lr * (grad if step > 2 else 2 * grad), {}
+
+    found, expected = (train(Branching(), engine, each)[1] for each in (True, False))
+    assert [slot.param.tolist() for slot in found] == [slot.param.tolist() for slot in expected]
+    assert [slot.step for slot in found] == [7, 6, 7, 7]
