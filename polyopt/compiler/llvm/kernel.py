@@ -17,7 +17,8 @@ from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Axes, Buffer, Instruction, Kernel, Sweep
 
 SEGMENT = 1024  # elements
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 2048
+_SHORT = 1024  # elements
 
 _COMBINE = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 _IDENTITY = {"add": "0.0", "maximum": "0xFFF0000000000000", "minimum": "0x7FF0000000000000"}
@@ -49,9 +50,11 @@ class _SweepPrinter:
             for at in used
             if self.buffers[at].role == "array" and len(self.buffers[at].axes) == kernel.rank > 0
         }
-        # A sweep over one or two arrays leaves the processor's own prefetcher too little in flight.
-        streams = sorted(self.loaded & self.stages.keys())
-        self.prefetched = streams if len(streams) <= 2 else []
+        # The processor's own prefetcher keeps too little in flight. What follows a short tensor,
+        # such as one row of a table, is of no use.
+        self.prefetched = sorted(self.loaded & self.stages.keys())
+        short = f.integer("icmp sle", self._product(self.extents.values()), _SHORT)
+        self.ahead = f.let(f"select i1 {short}, i64 0, i64 {_PREFETCH_BYTES}")
         self.numbers = {
             each: self.vectors.convert(
                 self.vectors.load_one(f.element("%numbers", each.source), "float64"),
@@ -168,8 +171,8 @@ class _SweepPrinter:
             for at, start in starts.items()
         }
         for at in self.prefetched if mask is None else ():
-            ahead = self.function.element(pointers[at], _PREFETCH_BYTES, "i8")
-            hints = ("i32", 0), ("i32", 2), ("i32", 1)  # to read, into L2, as data
+            ahead = self.function.element(pointers[at], self.ahead, "i8")
+            hints = ("i32", 0), ("i32", 3), ("i32", 1)  # to read, into L1, as data
             self.function.call("void", "llvm.prefetch.p0", ("ptr", ahead), *hints)
         values: list[str] = []
         for each in instructions:

@@ -146,7 +146,9 @@ class Vectors:
         if stored == "bfloat16":
             # Round to nearest, ties to even. The carry would turn some NaNs into numbers.
             bits = self._cast("bitcast", value, "float", "i32")
-            bias = self._bits("add", self._bits("and", self._bits("lshr", bits, 16), 1), 0x7FFF)
+            odd = self._bits("icmp ne", self._bits("and", bits, 0x10000), 0)
+            halves = _constant("i32", 0x8000), _constant("i32", 0x7FFF)
+            bias = self.select(odd, *halves, vector("i32"))
             rounded = self._bits("lshr", self._let(f"add {vector('i32')} {bits}, {bias}"), 16)
             is_nan = self._let(f"fcmp uno {vector('float')} {value}, {value}")
             result = self.select(is_nan, _constant("i32", 0x7FC0), rounded, vector("i32"))
