@@ -71,6 +71,15 @@ class View(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
+class HostRows(NamedTuple):
+    """Sparse gradients as they lie in host memory. A row may come several times."""
+
+    numbers: NumpyArray  # of all their rows, end to end
+    counts: list[int]
+    values: list[Array]  # contiguous
+    layouts: list[Any]  # each changes with the shape of a row, its dtype or its device
+
+
 class Backend(abc.ABC):
     """One framework's tensors."""
 
@@ -190,6 +199,14 @@ class Backend(abc.ABC):
     def rows(self, grad: Array) -> tuple[Array, Array]:
         """Return a sparse gradient's distinct row numbers, and the summed values of each."""
         raise NotImplementedError
+
+    def host_rows(self, grads: Sequence[Array]) -> HostRows | None:
+        """Describe sparse gradients without copying their values, if all of them allow it."""
+        return None
+
+    def summing_order(self, grad: Array) -> NumpyArray | None:
+        """Return the order in which `rows` adds up a host gradient's rows, if not as they come."""
+        return None
 
     def take_rows(self, tensor: Array, rows: Array) -> Array:
         return tensor[rows]

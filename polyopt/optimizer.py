@@ -18,6 +18,7 @@ from polyopt.engines.exclusive import Exclusive
 from polyopt.engines.fused import refuse_capture
 from polyopt.engines.roster import EntangledError, Roster, presence
 from polyopt.engines.routes import NeedsHostError
+from polyopt.engines.rows import RowStepper
 from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
 from polyopt.engines.sparse import densify, excerpt, pool
 from polyopt.rule import Array, Rule, differences, with_options
@@ -61,6 +62,7 @@ class _Draft:
     guard: Guard | None
     jobs: list[Job] = dataclasses.field(default_factory=list)
     rosters: list[Roster] = dataclasses.field(default_factory=list)  # to keep for the next step
+    read: list[object] = dataclasses.field(default_factory=list)  # Kernels hold only addresses.
     written: list[Array] = dataclasses.field(default_factory=list)
     afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     undo: list[tuple[Slot, Slot]] = dataclasses.field(default_factory=list)
@@ -84,6 +86,7 @@ class Stepper:
         self.allocations = 0  # grows whenever a slot is given new arrays
         self.engines: tuple[str, ...] = ()  # those that took the last step
         self._rosters: list[Roster] = []
+        self._rows = RowStepper(self.dispatcher)
         self._in_turn = False  # whether batches share memory, and so cannot share a kernel's call
         self._on_host: set[type[Rule]] = set()  # rules that cannot do with counters
         self.unsettled: Unsettled | None = None
@@ -94,7 +97,7 @@ class Stepper:
 
     def forget_tensors(self) -> None:
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
-        self._rosters, self._in_turn = [], False
+        self._rosters, self._rows, self._in_turn = [], RowStepper(self.dispatcher), False
         self.dispatcher.scratch.forget_state()
         self.allocations += 1
 
@@ -264,10 +267,12 @@ class Stepper:
         batches = [batch for batch, _ in work]
         grads = list(itertools.chain.from_iterable([given for _, given in work]))
         present = presence(grads)
-        sparse = any(self.backend.sparse(list(itertools.compress(grads, present))))
-        if sparse or self._on_host or self.dispatcher.engine == "eager":
-            work = [self._dense(draft, self._hosted(draft, *each), each[1]) for each in work]
-            batches, grads = [batch for batch, _ in work], [x for _, given in work for x in given]
+        sparse = self.backend.sparse(list(itertools.compress(grads, present)))
+        if any(sparse) or self._on_host or self.dispatcher.engine == "eager":
+            batches = [self._hosted(draft, *each) for each in work]
+            remaining = iter(self._add_rows(draft, batches, grads, sparse))
+            parts = [(each, list(itertools.islice(remaining, len(each.slots)))) for each in batches]
+            grads = [grad for part in parts for grad in self._dense(draft, *part)]
             present = presence(grads)
         known = self._rosters[len(draft.rosters) :][:1]
         roster = self._add_jobs(draft, batches, grads, present, *known)
@@ -296,6 +301,7 @@ class Stepper:
         if any(present):
             how = draft.method, draft.guard, self.state_follows_param
             draft.jobs += self.dispatcher.jobs(roster, batches, found, *how)
+            draft.read.append(found)
         return roster
 
     def _hosted(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> Batch:
@@ -315,9 +321,26 @@ class Stepper:
             rule = with_options(rule, {"lr": float(backend.borrow(batch.rate).item())})
         return batch._replace(rule=rule, counts_on_device=False, rate=None)
 
-    def _dense(
-        self, draft: _Draft, batch: Batch, given: Sequence[Array]
-    ) -> tuple[Batch, Sequence[Array]]:
+    def _add_rows(
+        self, draft: _Draft, batches: list[Batch], grads: list[Array], sparse: list[bool]
+    ) -> list[Array]:
+        """Add the jobs that update rows in place, and return the gradients that are left."""
+        flags, lazy = iter(sparse), [batch.lazy for batch in batches for _ in batch.slots]
+        chosen = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
+        if self._rows.allocations != self.allocations:  # A dense step may have replaced state.
+            self._rows = RowStepper(self.dispatcher)
+        prepare_state = partial(self._prepare_undoably, undo=draft.undo)
+        jobs = self._rows.jobs(batches, grads, chosen, prepare_state)
+        self._rows.allocations = self.allocations
+        if not jobs:
+            return grads
+        draft.jobs += jobs
+        draft.written += [
+            slot.param for job in jobs for each in job.progress for slot in each.slots
+        ]
+        return [None if taken else grad for grad, taken in zip(grads, chosen, strict=True)]
+
+    def _dense(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> list[Array]:
         """Return a batch's gradients as dense tensors, and add the jobs of those that stay rows.
 
         Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
@@ -340,7 +363,7 @@ class Stepper:
             parts, rows, hand_back = pool(self.backend, *excerpts)
             draft.afterwards[:0] = [hand_back, *put_backs]
             self._add_jobs(draft, [batch._replace(slots=parts)], rows, presence(rows))
-        return batch, grads
+        return grads
 
     def _prepare_undoably(self, slot: Slot, batch: Batch, undo: list[Any]) -> None:
         undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))

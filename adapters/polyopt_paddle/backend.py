@@ -1,6 +1,7 @@
 """Paddle's tensors."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.backend import HOST, Backend, View
+from polyopt.backend import HOST, Backend, HostRows, View
 from polyopt.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
 from polyopt.rule import Array
 from polyopt.state import Spec
@@ -154,6 +155,19 @@ class PaddleBackend(Backend):
         values = values.astype(working_dtype(self.spec(values).dtype))
         sums = private.full([len(rows), *values.shape[1:]], 0.0, values.dtype, values.place)
         return self.upload(rows, values), sums.index_add_(self.upload(places, values), 0, values)
+
+    def host_rows(self, grads: Sequence[Array]) -> HostRows | None:
+        values = list(map(private.row_values, grads))
+        layouts = [(each.shape[1:], each.dtype) for each in values]
+        on_host = _HOST_ONLY or all(each.place.is_cpu_place() for each in values)
+        # The rows of half-precision gradients are summed in float32.
+        if not (on_host and {dtype for _, dtype in layouts} <= {paddle.float32, paddle.float64}):
+            return None
+        rows = list(map(TENSOR.rows, grads))
+        counts = list(map(len, rows))
+        if not all(counts) or not all(map(TENSOR.is_contiguous, values)):
+            return None
+        return HostRows(np.fromiter(itertools.chain(*rows), np.int64), counts, values, layouts)
 
     def take_rows(self, tensor: Array, rows: Array) -> Array:
         return paddle.gather(tensor, rows)

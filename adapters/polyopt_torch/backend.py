@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import array_api_compat.torch as compat
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyopt.backend import HOST, Backend, View
+from polyopt.backend import HOST, Backend, HostRows, View
 from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.namespace import restrict
 from polyopt.state import Spec
@@ -179,6 +179,22 @@ class TorchBackend(Backend):
         grad = grad.coalesce()
         indices = grad.indices()
         return indices[0] if len(indices) == 1 else tuple(indices), grad.values()
+
+    def host_rows(self, grads: Sequence[Tensor]) -> HostRows | None:
+        layouts = list(map(_layout, grads))
+        if not all(map(itemgetter(-1), layouts)):
+            return None
+        indices = list(map(private.sparse_indices, grads))
+        values = list(map(private.sparse_values, grads))
+        sparse_axes, counts = zip(*map(Tensor.size, indices), strict=True)
+        if set(sparse_axes) != {1} or not all(map(Tensor.is_contiguous, values)):
+            return None
+        numbers = torch.cat(indices, 1).numpy()[0]
+        return HostRows(numbers, list(counts), values, layouts)
+
+    def summing_order(self, grad: Tensor) -> NumpyArray:
+        order: NumpyArray = private.sparse_indices(grad)[0].sort().indices.numpy()  # not stable
+        return order
 
     def join_rows(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         joined = torch.cat(list(tensors))

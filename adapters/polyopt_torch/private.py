@@ -13,6 +13,9 @@ TensorGuards = private_name("torch", "_C._dynamo.guards.TensorGuards")
 DisableAutocast = private_name("torch", "_C._DisableAutocast")
 OPENMP_LIBRARY: str = private_name("torch", "_C.__file__")
 is_zero_tensor: Callable[[torch.Tensor], bool] = private_name("torch", "Tensor._is_zerotensor")
+# The public ones refuse a tensor that is not coalesced.
+sparse_indices = private_name("torch", "Tensor._indices")
+sparse_values = private_name("torch", "Tensor._values")
 version_of: Callable[[torch.Tensor], int] = private_name("torch", "Tensor._version").__get__
 foreach_div_ = private_name("torch", "_foreach_div_")
 _ON_LISTS = "neg abs sign sqrt exp log tanh reciprocal add sub mul div pow maximum minimum"

@@ -81,9 +81,21 @@ class Dispatcher:
             Job(partial(self._set_rate, cell, batches[number]), guarded=True)
             for (number, _), cell in roster.rates.items()
         ]
-        by_progress, advance = roster.by_progress(grads.present), int(method == "update")
+        tasks = self.tasks(roster, batches, grads.present, method)
+        launch = Launch(self.backend, self.threads or self.backend.threads(), guard)
+        return jobs + _Preparation(self, launch, roster, grads, narrow).jobs(tasks)
+
+    def tasks(
+        self,
+        roster: Roster,
+        batches: Sequence[Batch],
+        present: list[bool],
+        method: Method = "update",
+    ) -> list[Task]:
+        """Sort the members that have a gradient by their update and its route."""
+        by_progress, advance = roster.by_progress(present), int(method == "update")
         # The eager engine traces too: a broken contract then raises before anything is written.
-        tasks = [
+        return [
             task
             for batch, cases in zip(batches, roster.cases, strict=True)
             for case in cases
@@ -92,8 +104,6 @@ class Dispatcher:
                 Update(batch.rule, step + advance, scalars, batch.treatment, method), case, chosen
             )
         ]
-        launch = Launch(self.backend, self.threads or self.backend.threads(), guard)
-        return jobs + _Preparation(self, launch, roster, grads, narrow).jobs(tasks)
 
     def _set_rate(self, cell: Array, batch: Batch) -> None:
         rate = batch.rate

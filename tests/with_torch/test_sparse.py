@@ -1,6 +1,7 @@
 """Sparse gradients, as embeddings give them."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ import polyopt
 import polyopt_torch
 import problems
 from polyopt_torch import Optimizer
+from polyopt_torch.backend import TorchBackend
 
 every_engine = pytest.mark.parametrize("engine", ["fused", "eager"])
 
@@ -140,3 +142,140 @@ def test_single_elements_may_be_sparse():
 def test_a_rule_that_relates_rows_cannot_be_lazy():
     with pytest.raises(ValueError, match="needs an elementwise rule"):
         look_up(lazy(parameters()[:1], polyopt.Lamb()), True)
+
+
+def ragged_tables(dtype=torch.float32):
+    return parameters([(9, 4), (50, 37), (6,), (7, 2, 3), (5, 1), (300, 1100)], dtype)
+
+
+def give_rows(params, step):
+    """Rows repeat and are not sorted. Some gradients are empty, and some absent."""
+    random = torch.Generator().manual_seed(step)
+    for number, param in enumerate(params):
+        rows = torch.randint(
+            len(param), (1, (step + number) % 4 * len(param) // 2), generator=random
+        )
+        values = torch.randn(rows.numel(), *param.shape[1:], generator=random).to(param.dtype)
+        grad = torch.sparse_coo_tensor(rows, values, param.shape, check_invariants=True)
+        param.grad = None if (step + number) % 5 == 0 else grad
+
+
+@pytest.mark.parametrize(
+    ("dtype", "master_weights"),
+    [
+        (torch.float32, False),
+        (torch.float64, False),
+        (torch.bfloat16, False),
+        (torch.float16, True),
+    ],
+)
+def test_rows_updated_in_place_have_the_bits_of_rows_copied_out(dtype, master_weights, monkeypatch):
+    def run(threads):
+        params = ragged_tables(dtype) + parameters([(8, 4)])
+        groups = [
+            {"params": params[:2], "sparse": "lazy", "lr": 0.01},
+            {"params": params[2:], "sparse": "lazy"},
+        ]
+        optimizer = Optimizer(groups, polyopt.NAdam(lr=0.05), master_weights=master_weights)
+        monkeypatch.setattr(optimizer._stepper.dispatcher, "threads", threads)
+        for step in range(7):
+            give_rows(params, step)
+            if step == 4:
+                params[0].grad = params[0].grad.to_dense()
+            optimizer.param_groups[1]["lr"] *= 0.9
+            optimizer.step()
+        return optimizer
+
+    with monkeypatch.context() as patch:
+        patch.delattr("polyopt.optimizer.excerpt")
+        in_place = run(threads=3)
+    monkeypatch.setattr(TorchBackend, "host_rows", lambda self, grads: None)
+    assert_same_runs(in_place, run(threads=1))
+
+
+@pytest.mark.parametrize("cls", ["SparseAdam", "SGD", "Adagrad"])
+def test_a_table_costs_two_operations_and_no_python_call(cls):
+    def cost(count):
+        params = parameters([(9, 4)] * count)
+        optimizer = getattr(polyopt_torch, cls)(params)
+        for param in params:
+            torch.nn.functional.embedding(
+                torch.tensor([3, 1, 3]), param, sparse=True
+            ).sum().backward()
+        for _ in range(3):
+            optimizer.step()
+        calls = []
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        optimizer.step()
+        sys.setprofile(None)
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        names = [event.name for event in profile.events()]
+        engines = [code for code in calls if "engines" in code.co_filename]
+        return len(engines), sum(name.startswith("aten::") for name in names)
+
+    (few_calls, few), (many_calls, many) = cost(4), cost(44)
+    assert many_calls == few_calls
+    assert many - few <= 2 * 40
+
+
+@pytest.mark.parametrize("row", [9, -1, 2**40])
+def test_a_row_outside_its_table_stops_the_whole_step(row):
+    params = parameters([(9, 4)] * 3)
+    optimizer = polyopt_torch.SparseAdam(params, lr=0.1)
+    for step in range(3):
+        give_rows(params, step)
+        optimizer.step()
+    before = copy.deepcopy(optimizer)
+    params[1].grad._indices()[0, -1] = row
+    with pytest.raises(IndexError, match=f"parameter '1' has row {row},"):
+        optimizer.step()
+    assert_same_runs(optimizer, before)
+
+
+def transposed(param):
+    param.data = param.data.T.contiguous().T
+
+
+def moved(param):
+    param.data = param.data.clone()
+
+
+def widened(param):
+    param.data, param.grad = param.data.double(), param.grad.double()
+
+
+def with_strided_values(param):
+    values = param.grad._values().T.contiguous().T
+    param.grad = torch.sparse_coo_tensor(
+        param.grad._indices(), values, param.shape, check_invariants=True
+    )
+
+
+def with_its_own_rows_as_gradient(param):
+    rows = torch.tensor([[1, 2, 3]])
+    param.grad = torch.sparse_coo_tensor(rows, param.data[:3], param.shape, check_invariants=True)
+
+
+@pytest.mark.parametrize(
+    "change", [transposed, moved, widened, with_strided_values, with_its_own_rows_as_gradient]
+)
+def test_a_table_may_change_between_steps(change):
+    runs = []
+    for engine in ("fused", "eager"):
+        params = parameters([(9, 4)] * 2)
+        runs.append(lazy(params, polyopt.SGD(lr=0.5, momentum=0.5), engine=engine))
+        for step in (1, 2, 1):
+            give_rows(params, step)
+            if step == 2:
+                change(params[0])
+            runs[-1].step()
+    assert_same_runs(*runs)
+
+
+def test_a_copy_of_the_optimizer_writes_its_own_tables():
+    original = look_up(polyopt_torch.SparseAdam(parameters()[:1]), True)
+    first, second = copy.deepcopy(original), copy.deepcopy(original)
+    look_up(first, True)
+    assert_same_runs(original, second)
+    assert_same_runs(look_up(original, True), first)

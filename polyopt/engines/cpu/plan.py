@@ -20,8 +20,8 @@ from polyopt.engines.tables import Tables, Tiling, starts
 
 TILE = 32768  # elements
 _TILING = Tiling(TILE, longest_row=4096, longest_column=TILE, fewest_reduced=64)
-_TILE_OVERHEAD = 256  # the cost of starting a tile, in elements
-_WORK_A_THREAD = 4 * TILE
+TILE_OVERHEAD = 256  # the cost of starting a tile, in elements
+WORK_A_THREAD = 4 * TILE
 _WAVE_A_THREAD = 8 * TILE
 _Job = ctypes.c_int64 * 5
 _IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
@@ -56,7 +56,7 @@ class Plan:
         rows = np.arange(len(self._records))
         records = self._records.ctypes.data + self._records.strides[0] * rows
         sweeps = [
-            (function, tables.tile_counts(sweep), tables.tile_elements(sweep) + _TILE_OVERHEAD)
+            (function, tables.tile_counts(sweep), tables.tile_elements(sweep) + TILE_OVERHEAD)
             for function, sweep in zip(compile_kernel(kernel), kernel.sweeps, strict=True)
         ]
         self._work = sum(int(numbers @ costs) for _, numbers, costs in sweeps)
@@ -94,7 +94,7 @@ class Plan:
         if rows is not None:
             firsts = itertools.accumulate([8 * len(each) for each in numbers[:-1]], initial=places)
             places = np.array([*firsts, 0], np.int64)[rows]
-        threads = min(threads, 1 + self._work // _WORK_A_THREAD)
+        threads = min(threads, 1 + self._work // WORK_A_THREAD)
         return partial(self._run, grads, values, places, threads, openmp_library)
 
     def _run(
