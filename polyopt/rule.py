@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, get_type_hints
@@ -136,10 +137,13 @@ def with_options(rule: R, changes: Mapping[str, Any]) -> R:
     plain = len(vars(rule)) == len(_hints(cls)) and not hasattr(cls, "__post_init__")
     if changes.keys() != {"lr"} or not plain or hasattr(cls, "__slots__"):
         return cls(**options_of(rule) | dict(changes))
-    if type(changes["lr"]) is float and changes["lr"] == rule.lr:
+    rate = changes["lr"]
+    if type(rate) is float and rate == rule.lr:
         return rule
+    if not (type(rate) is float and 0 <= rate < math.inf and _hints(cls)["lr"] is NonNegative):
+        rate = _checked(cls, "lr", rate)
     copy = object.__new__(cls)
-    copy.__dict__.update(rule.__dict__, lr=_checked(cls, "lr", changes["lr"]))
+    copy.__dict__.update(rule.__dict__, lr=rate)
     return copy
 
 

@@ -44,6 +44,12 @@ def _beside(value: Tensor, like: Any) -> Tensor:
     return torch.distributed.tensor.DTensor.from_local(value, like.device_mesh)
 
 
+def _distinct(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """torch's guards fail on a tensor that comes twice, as one gradient for two parameters does."""
+    last = {id(tensor): at for at, tensor in enumerate(tensors)}
+    return [each if last[id(each)] == at else each.detach() for at, each in enumerate(tensors)]
+
+
 def _reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
     # A DTensor refuses to join or drop an axis that is sharded unevenly.
     return compat.reshape(_beside(x.full_tensor(), x) if is_distributed(x) else x, shape, copy=copy)
@@ -91,8 +97,10 @@ class TorchBackend(Backend):
         return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
 
     def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-        guards = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return lambda now: guards.check(*now)
+        check = private.TensorGuards(
+            *_distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        return lambda now: check(*now) or check(*_distinct(now))
 
     def empty(self, spec: Spec, like: Tensor) -> Tensor:
         shape, dtype = spec.shape, getattr(torch, spec.dtype)

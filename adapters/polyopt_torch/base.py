@@ -241,7 +241,8 @@ class Fused(Controls, torch.optim.Optimizer):
                     "the run. Nothing was updated."
                 )
             try:
-                self._step_work(self._work(batches), scaling)
+                for work in self._rounds(self._work(batches)):
+                    self._step_work(work, scaling)
             finally:
                 mirror.advance(state)
                 if mirror.is_stale():
@@ -266,6 +267,25 @@ class Fused(Controls, torch.optim.Optimizer):
                 batch = batch._replace(lazy=True)
             work.append((batch, grads))
         return work
+
+    def _rounds(self, work: Work) -> list[Work]:
+        """Rows are read before a step writes, so a second listing's need a step of their own."""
+        if not self._repeats or not any(
+            batch.lazy and grad is not None and grad.is_sparse
+            for batch, grads in work
+            for grad in grads
+        ):
+            return [work]
+        rounds: list[Work] = [[]]
+        seen: set[int] = set()
+        for batch, grads in work:
+            params = {id(slot.param) for slot in batch.slots}
+            if seen & params:
+                rounds.append([(batch, grads)])
+            else:
+                rounds[0].append((batch, grads))
+            seen |= params
+        return rounds
 
     def _step_work(self, work: Work, scaling: Scaling | None) -> None:
         stepper = self._shards or self._stepper

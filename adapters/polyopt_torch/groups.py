@@ -1,5 +1,7 @@
 """Read `param_groups` at every step, at the cost of one comparison while they are unchanged."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +15,7 @@ from polyopt_torch.comparing import changed_at, unchanged
 
 ParamGroup = dict[str, Any]
 _LISTS = ("params", "param_names")
+_rate = operator.itemgetter("lr")
 
 
 def plain(value: Any) -> Any:
@@ -86,6 +89,9 @@ class Groups:
         self._copies: list[ParamGroup] = []
         self._readings: list[Batch] = []  # without slots
         self._stamps: dict[int, tuple[list[torch.Tensor], list[object]]] = {}
+        self._plain_rates: list[bool] = []  # whether the rule's rate is the group's own number
+        self._leaders: list[int] = []  # for each group, the first that is stepped alike
+        self._members: dict[int, list[Slot]] = {}  # by leader
         self._merged: list[Batch] | None = None
 
     def all_slots(self) -> list[Slot]:
@@ -106,7 +112,6 @@ class Groups:
         if len(groups) != len(self._copies):
             stale, regrouped = list(range(len(groups))), True
         else:
-            self._follow_rates(groups)
             if not (stale := self._changed(groups)):
                 return False, False
             members = [[each[at]["params"] for at in stale] for each in (groups, self._copies)]
@@ -114,7 +119,7 @@ class Groups:
         known: dict[Any, Batch] = {}
         readings = [read(groups[at], known) for at in stale]
         if regrouped:
-            self.slots = slots_of(groups, self.all_slots())
+            self.slots, self._leaders = slots_of(groups, self.all_slots()), [-1]
         else:
             pairs = zip(stale, readings, strict=True)
             regrouped = any(
@@ -122,7 +127,7 @@ class Groups:
             )
         if len(stale) == len(groups):
             self._readings, self._copies = list(readings), [{}] * len(groups)
-            self._stamps, self.overshot = {}, set()
+            self._stamps, self.overshot, self._plain_rates = {}, set(), [False] * len(groups)
         for at, reading in zip(stale, readings, strict=True):
             group = groups[at]
             self._readings[at], self._copies[at] = reading, _copy(group)
@@ -132,25 +137,36 @@ class Groups:
             self.overshot.discard(at)
             if reading.rate is None and within_range(group) is not group:
                 self.overshot.add(at)
+            usual = isinstance(group["lr"], float) and at not in self.overshot
+            self._plain_rates[at] = usual and not ignores_rate(group)
         self._merged = None
         return regrouped, True
 
     def _follow_rates(self, groups: list[ParamGroup]) -> None:
         """Take over what a schedule did, without reading the other settings."""
-        before, readings = list(self._readings), self._readings
         known: dict[object, Batch] = {}
-        for at, (group, copy, reading) in enumerate(zip(groups, self._copies, before, strict=True)):
-            rate, last = group["lr"], copy["lr"]
-            if rate is last or not (isinstance(rate, float) and isinstance(last, float)):
-                continue
-            if rate != last and rate >= 0 <= last and not ignores_rate(group):
-                key = id(reading), rate
-                if key not in known:
-                    known[key] = Batch(with_options(reading.rule, {"lr": rate}), *reading[1:])
-                readings[at], copy["lr"], self._merged = known[key], rate, None
+        before, readings = self._readings, list(self._readings)
+        rates = zip(map(_rate, groups), self._copies, map(id, before), strict=True)
+        try:
+            for at, (rate, copy, source) in enumerate(rates):
+                if not (self._plain_rates[at] and isinstance(rate, float) and rate >= 0):
+                    continue
+                reading = known.get((source, rate))
+                if reading is None:
+                    rule, *others = before[at]
+                    rule = with_options(rule, {"lr": rate})
+                    reading = known[source, rate] = Batch._make((rule, *others))
+                readings[at], copy["lr"] = reading, rate
+        finally:
+            self._readings, self._merged = readings, None
 
     def _changed(self, groups: list[ParamGroup]) -> list[int]:
-        stale = [] if unchanged(groups, self._copies) else changed_at(groups, self._copies)
+        """Return the groups that need a new reading."""
+        stale = []
+        if not unchanged(groups, self._copies):
+            self._follow_rates(groups)
+            if not unchanged(groups, self._copies):
+                stale = changed_at(groups, self._copies)
         for at, (tensors, stamps) in self._stamps.items():
             if list(map(_stamp, tensors)) != stamps:
                 stale.append(at)
@@ -164,13 +180,14 @@ class Groups:
     def merged(self) -> list[Batch]:
         """Return one batch for all the groups that are stepped alike."""
         if self._merged is None:
-            alike: dict[int, Batch] = {}
-            for reading, slots in zip(self._readings, self.slots, strict=True):
-                if batch := alike.get(id(reading)):
-                    batch.slots.extend(slots)
-                else:
-                    alike[id(reading)] = Batch(reading.rule, list(slots), *reading[2:])
-            self._merged = list(alike.values())
+            firsts: dict[int, int] = {}
+            leaders = list(map(firsts.setdefault, map(id, self._readings), itertools.count()))
+            if leaders != self._leaders:  # A schedule leaves the same groups alike.
+                self._leaders, self._members = leaders, {at: [] for at in firsts.values()}
+                for leader, slots in zip(leaders, self.slots, strict=True):
+                    self._members[leader] += slots
+            pairs = [(self._readings[at], slots) for at, slots in self._members.items()]
+            self._merged = [Batch._make((each[0], slots, *each[2:])) for each, slots in pairs]
         return self._merged
 
 

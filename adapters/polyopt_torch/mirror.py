@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from polyopt.engines.counters import make_counters
 
 from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.dialects.codec import ParameterState
 from polyopt.dtypes import FLOAT_SIZES
+from polyopt.engines.counters import make_counters
 from polyopt.optimizer import Stepper
 from polyopt.slot import COUNT, Slot
 from polyopt_torch.backend import BACKEND, is_distributed

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from polyopt.engines.counters import read_counters
 
 from polyopt.adapter.conventions import TORCH_MASTER
 from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
@@ -16,6 +15,7 @@ from polyopt.dialects.dialect import Dialect
 from polyopt.dialects.entries import Count, Scalar
 from polyopt.dialects.torch import STEP
 from polyopt.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
+from polyopt.engines.counters import read_counters
 from polyopt.rule import Rule
 from polyopt.slot import COUNT, Slot
 from polyopt.state import Spec, without_rate

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_runs import (
     SETTINGS,
     assert_close_runs,
-    assert_same,
     assert_same_runs,
     copies,
     drop_in_class,

@@ -187,6 +187,32 @@ def test_fused_has_the_step_on_the_parameters_device():
     optimizer.step()
 
 
+@pytest.mark.parametrize("first_shared", [0, 2])
+def test_two_parameters_may_have_one_gradient(first_shared):
+    def script(cls):
+        optimizer = train(cls(params := parameters([(3, 2)] * 2), lr=0.05), first_shared)
+        for number in range(3):
+            params[0].grad = params[1].grad = torch.full((3, 2), number - 0.5)
+            optimizer.step()
+        return optimizer
+
+    assert_close_runs(*both("AdamW", script), parameters([(3, 2)] * 2))
+
+
+def test_groups_that_are_alike_may_part_and_meet_again():
+    def script(cls):
+        optimizer = cls([{"params": [each]} for each in parameters()], lr=0.05)
+        rates = [(1, 1, 1, 1), (2, 2, 2, 2), (2, 3, 2, 3), (1, 3, 3, 3), (0, 0, 0, 0), (1, 2, 3, 4)]
+        for number, factors in enumerate(rates):
+            for group, factor in zip(optimizer.param_groups, factors, strict=True):
+                group["lr"] = 0.01 * factor
+            optimizer.param_groups[number % 4]["weight_decay"] = 0.1 * (number // 2)
+            train(optimizer, number + 1, number, schedule=False)
+        return optimizer
+
+    assert_close_runs(*both("AdamW", script), parameters())
+
+
 def test_groups_may_be_empty_and_come_and_go():
     def script(cls):
         first, second, *others = parameters()
