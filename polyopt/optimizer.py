@@ -287,10 +287,9 @@ class Stepper:
         present: list[bool],
         roster: Roster | None = None,
     ) -> Roster:
-        if roster and not roster.is_intact(batches):
-            roster = None
-        found = roster and roster.locate(grads, present)
+        found = roster.locate(grads, present) if roster and roster.fits(batches) else None
         if not (roster and found):
+            roster = roster if roster and roster.is_intact(batches) else None
             pairs = [(batch, slot) for batch in batches for slot in batch.slots]
             for at, (batch, slot) in itertools.compress(enumerate(pairs), present):
                 if not roster or at not in roster.members:

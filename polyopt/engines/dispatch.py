@@ -94,16 +94,20 @@ class Dispatcher:
     ) -> list[Task]:
         """Sort the members that have a gradient by their update and its route."""
         by_progress, advance = roster.by_progress(present), int(method == "update")
-        # The eager engine traces too: a broken contract then raises before anything is written.
-        return [
-            task
-            for batch, cases in zip(batches, roster.cases, strict=True)
-            for case in cases
-            for (step, scalars), chosen in by_progress(case)
-            for task in self.router.tasks(
-                Update(batch.rule, step + advance, scalars, batch.treatment, method), case, chosen
-            )
-        ]
+        tasks: list[Task] = []
+        for (rule, _, treatment, *_), cases in zip(batches, roster.cases, strict=True):
+            for case in cases:
+                for (step, scalars), chosen in by_progress(case):
+                    update = Update(rule, step + advance, scalars, treatment, method)
+                    last = roster.routes.get(case)
+                    if last and last[1:] == (treatment, method, len(scalars)):
+                        tasks.append(Task(update, case, chosen, last[0]))
+                        continue
+                    # The eager engine traces too, so a broken contract raises before any write.
+                    tasks += self.router.tasks(update, case, chosen)
+                    if tasks[-1].case is case and tasks[-1].route.lasts:
+                        roster.routes[case] = tasks[-1].route, treatment, method, len(scalars)
+        return tasks
 
     def _set_rate(self, cell: Array, batch: Batch) -> None:
         rate = batch.rate
@@ -165,21 +169,20 @@ class _Preparation:
     def jobs(self, tasks: Sequence[Task]) -> list[Job]:
         dispatcher, products, sharded = self._dispatcher, [], []
         kernels: dict[int, list[Task]] = defaultdict(list)
-        fusing = {
-            each: self._fuses(task) for each, task in {t.case.device: t for t in tasks}.items()
-        }
+        by_route = defaultdict(list)
         for task in tasks:
-            route = task.route
-            if task.case.members[0].slot.sharding:
-                sharded.append(task)
-            elif not fusing[task.case.device] or route.is_empty:
-                self._unfused.append(task)
+            by_route[task.route].append(task)
+        for route, alike in by_route.items():
+            if alike[0].case.members[0].slot.sharding:
+                sharded += alike
+            elif route.is_empty or not self._fuses(alike[0]):
+                self._unfused += alike
             elif route.kernel is not None:
-                kernels[route.kernel].append(task)
+                kernels[route.kernel] += alike
             elif route.traced and route.traced.has_matmul:
-                products.append(task)
+                products += alike
             else:
-                kernels[-1 - len(kernels)].append(task)  # Trying will tell the reason.
+                self._fuse(alike)  # Trying will tell the reason.
         for alike in kernels.values():
             self._fuse(alike)
         for (program, extents, numbers, _), alike in self._merged(products, True).items():
@@ -214,13 +217,15 @@ class _Preparation:
         return [self._roster.members[at] for task in tasks for at in task.chosen]
 
     def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[Progress]]:
-        numbers, progress, slot_at = [], [], self._roster.slots.__getitem__
+        numbers, slot_at = [], self._roster.slots.__getitem__
+        slots: dict[tuple[int, Scalars], list[Slot]] = defaultdict(list)
         for update, case, chosen, route in tasks:
             own, scalars = route.evaluate(update)
-            slots = case.slots if chosen is case.positions else list(map(slot_at, chosen))
             numbers.append(own)
-            progress.append(Progress(slots, update.step, scalars))
-        return numbers, progress
+            slots[update.step, scalars] += (
+                case.slots if chosen is case.positions else map(slot_at, chosen)
+            )
+        return numbers, [Progress(each, *key) for key, each in slots.items()]
 
     def _plan(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self._plans:

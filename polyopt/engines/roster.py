@@ -16,10 +16,8 @@ from polyopt.engines.memory import Trespass, any_overlap
 from polyopt.rule import Array, structure
 from polyopt.slot import Slot
 from polyopt.state import Spec, state_layout
-from polyopt.update import Scalars
 
 _NOWHERE = View((), "float32", "nowhere")
-_progress = operator.attrgetter("step", "scalars")
 
 
 class EntangledError(ValueError):
@@ -74,8 +72,16 @@ def _outline(batches: Sequence[Batch]) -> list[tuple[list[Slot], bool]]:
     return [(batch.slots, batch.counts_on_device or batch.rate is not None) for batch in batches]
 
 
+class _Watch(NamedTuple):
+    """Some members' tensors, where they lay, and a test of their gradients' layouts and theirs."""
+
+    kept: list[Array]
+    addresses: list[int]
+    alike: Callable[[Sequence[Array]], bool]
+
+
 class Roster:
-    """Kernels write through raw pointers, so `is_intact` and `locate` come before each use.
+    """Kernels write through raw pointers, so `fits` and `locate` come before each use.
 
     A slot becomes a member with its first gradient, and stays one through steps without any.
     Positions count the slots of all batches.
@@ -97,7 +103,7 @@ class Roster:
             raise EntangledError("A parameter is listed twice in one group. List it once.")
         self.rates: dict[tuple[int, str], Array] = dict(earlier.rates) if earlier else {}
         self.members: dict[int, Member] = {}
-        self._alike: dict[int, Callable[[Sequence[Array]], bool]] = {}
+        self._watches: dict[int, _Watch] = {}
         self.cases: list[list[Case]] = []
         positions = itertools.count()
         for number, batch in enumerate(batches):
@@ -107,6 +113,7 @@ class Roster:
             members = [self.members[at] for at in own if at in self.members]
             self.cases.append(Case(members).finer if members else [])
         self.plans: dict[Any, Any] = {}  # whatever the engines have made for these tensors
+        self.routes: dict[Case, Any] = {}  # those that last while only the rates change
         self._rules = [batch.rule for batch in batches]
         self._structures = list(map(structure, self._rules))
         self._watch(grads)
@@ -115,8 +122,8 @@ class Roster:
         self, number: int, batch: Batch, at: int, grad: Array, earlier: "Roster | None"
     ) -> None:
         backend, slot, rate = self._backend, self.slots[at], None
-        if earlier and not earlier.is_new(at, grad) and at in earlier.members:
-            self.members[at], self._alike[at] = earlier.members[at], earlier._alike[at]
+        if earlier and at in earlier.members and (grad is None or earlier._takes(at, grad)):
+            self.members[at], self._watches[at] = earlier.members[at], earlier._watches[at]
         elif grad is not None:
             if batch.uses_counters:
                 key = number, backend.view(slot.param).device
@@ -125,15 +132,16 @@ class Roster:
                     self.rates[key] = backend.empty(spec, slot.param)
                 rate = self.rates[key]
             self.members[at] = make_member(backend, batch.rule, at, slot, grad, rate)
-            self._alike[at] = backend.watch([grad])
+            kept = [each for each in self.members[at].tensors if each is not None]
+            self._watches[at] = _Watch(kept, backend.addresses(kept), backend.watch([grad, *kept]))
 
     def _watch(self, grads: Sequence[Array]) -> None:
         backend, members = self._backend, self.members.values()
-        kept = {id(x): x for member in members for x in member.tensors if x is not None}
-        self._kept = list(kept.values())
-        self._addresses, self._kept_alike = backend.addresses(self._kept), backend.watch(self._kept)
+        self._kept = [each for watch in self._watches.values() for each in watch.kept]
+        self._addresses = [each for watch in self._watches.values() for each in watch.addresses]
+        self._kept_alike = backend.watch(self._kept)
         self._expected = self._latest = presence(grads)
-        self._grads_alike = backend.watch(list(itertools.compress(grads, self._expected)))
+        self._watch_together(list(itertools.compress(grads, self._expected)))
         seen: list[View] = [_NOWHERE] * len(self.slots)
         written: list[list[View]] = [[] for _ in self.slots]
         for at, member in self.members.items():
@@ -148,15 +156,28 @@ class Roster:
         if self.overlapping and len(self.cases) > 1:
             raise EntangledError("Two parameters, or their state, share memory.")
 
-    def is_new(self, at: int, grad: Array) -> bool:
-        """Whether a gradient is the slot's first, or is laid out otherwise than its last."""
-        return grad is not None and not (at in self._alike and self._alike[at]([grad]))
+    def _watch_together(self, given: Sequence[Array]) -> None:
+        watches = [
+            self._watches[at] for at in itertools.compress(itertools.count(), self._expected)
+        ]
+        kept = [each for watch in watches for each in watch.kept]
+        addresses = [each for watch in watches for each in watch.addresses]
+        self._together = _Watch(kept, addresses, self._backend.watch([*given, *kept]))
+
+    def _takes(self, at: int, grad: Array) -> bool:
+        return self._watches[at].alike([grad, *self._watches[at].kept])
 
     def is_intact(self, batches: Sequence[Batch]) -> bool:
-        """Whether these are the same slots, laid out as before, and their rules need no others."""
-        if _outline(batches) != self._outline or not self._kept_alike(self._kept):
-            return False
-        if self._backend.addresses(self._kept) != self._addresses:
+        """Whether it `fits`, and the tensors of all members, stepped or not, lie as they did."""
+        return self.fits(batches) and self._is_unmoved()
+
+    def _is_unmoved(self) -> bool:
+        kept = self._kept
+        return self._kept_alike(kept) and self._backend.addresses(kept) == self._addresses
+
+    def fits(self, batches: Sequence[Batch]) -> bool:
+        """Whether these are the same slots, and their rules need no other state."""
+        if _outline(batches) != self._outline:
             return False
         rules = [batch.rule for batch in batches]
         structures = list(map(structure, rules))
@@ -165,25 +186,42 @@ class Roster:
                 specs = {member.spec for case in cases for member in case.members}
                 if any(state_layout(old, spec) != state_layout(new, spec) for spec in specs):
                     return False
-            self._rules, self._structures = rules, structures
+            self._rules, self._structures, self.routes = rules, structures, {}
+        return True
+
+    def _are_as_before(self, given: Sequence[Array], present: list[bool]) -> bool:
+        """Check the members that have a gradient. No kernel touches the others."""
+        addresses = self._backend.addresses
+        if present == self._expected:
+            kept, before, alike = self._together
+            return alike([*given, *kept]) and addresses(kept) == before
+        kept, before = [], []
+        watches = map(self._watches.get, itertools.compress(itertools.count(), present))
+        for watch, grad in zip(watches, given, strict=True):
+            if watch is None or not watch.alike([grad, *watch.kept]):
+                return False
+            kept += watch.kept
+            before += watch.addresses
+        if addresses(kept) != before:
+            return False
+        if present == self._latest:  # This set seems to last, and one test of it is quicker.
+            self._expected = present
+            self._watch_together(given)
         return True
 
     def locate(self, grads: Sequence[Array], present: list[bool]) -> Gradients | None:
-        """Return None if some gradient `is_new`."""
+        """Return None if a gradient is its slot's first, or a tensor has another layout or place."""
         backend, everyone = self._backend, all(present)
         given = grads if everyone else list(itertools.compress(grads, present))
-        if present == self._expected:
-            if not self._grads_alike(given):
-                return None
-        elif any(map(self.is_new, itertools.compress(itertools.count(), present), given)):
+        if not self._are_as_before(given, present):
             return None
-        elif present == self._latest:  # This set seems to last, and one test of it is quicker.
-            self._expected, self._grads_alike = present, backend.watch(given)
         self._latest, addresses = present, backend.addresses(given)
         if not everyone:
             following = iter(addresses).__next__
             addresses = [following() if each else 0 for each in present]
         if (at := self._trespass.find(addresses)) is not None:
+            if not self._is_unmoved():  # The memory may be what a resting member has left.
+                return None
             raise EntangledError(
                 f"The gradient of parameter {self.slots[at].name!r} shares memory with a parameter "
                 "or state that the step overwrites. Pass a copy. Nothing was updated."
@@ -200,15 +238,19 @@ class Roster:
 
     def by_progress(self, present: list[bool]) -> Callable[[Case], Any]:
         """Return what sorts a case's members that have a gradient by count and scalar state."""
-        progress: list[tuple[int, Scalars]] = list(map(_progress, self.slots))
-        if all(present) and progress.count(progress[0]) == len(progress):
-            return lambda case: [(progress[0], case.positions)]
+        slots, first = self.slots, self.slots[0]
+        if all(present) and all(
+            [slot.step == first.step and slot.scalars == first.scalars for slot in slots]
+        ):
+            progress = first.step, first.scalars
+            return lambda case: [(progress, case.positions)]
 
         def sort(case: Case) -> Any:
             alike = defaultdict(list)
             for position in case.positions:
                 if present[position]:
-                    alike[progress[position]].append(position)
+                    slot = slots[position]
+                    alike[slot.step, slot.scalars].append(position)
             whole = len(case.positions)
             return [(key, case.positions if len(x) == whole else x) for key, x in alike.items()]
 

@@ -46,6 +46,7 @@ class Route:
         self.is_empty = 0 in member.spec.shape
         self.level = 0 if self.is_empty else _LEVEL[traced.reads if traced else Reads.SHAPE]
         self.constants: tuple[float, ...] | None = None  # the numbers, if the device has counters
+        self.lasts = False  # whether it holds at any step and rate
         self._device = member.views[GRAD].device
         if member.slot.sharding:
             self.level = EXACT
@@ -103,7 +104,9 @@ def _with_symbols(update: Update, member: Member) -> Route | None:
     with contextlib.suppress(Exception):
         traced = _trace(update, member, changing=("lr",))
         if has_counters or not traced.prefers_numbers:
-            return Route(member, traced)
+            route = Route(member, traced)
+            route.lasts = True
+            return route
     if has_counters:
         raise NeedsHostError(update.rule)
     return None
@@ -135,9 +138,6 @@ class Router:
             if len(self._known) >= _MOST_RULES:
                 self._known.clear()
             known = self._known[key] = {}
-        route = known.get(case.key)
-        if route is not None and level <= case.level >= route.level:
-            return [Task(update, case, chosen, route)]
         return list(_tasks(known, update, case, chosen, level, {}))
 
 
