@@ -210,7 +210,7 @@ class Roster:
         return True
 
     def locate(self, grads: Sequence[Array], present: list[bool]) -> Gradients | None:
-        """Return None if a gradient is its slot's first, or a tensor has another layout or place."""
+        """Return None if a gradient is its slot's first, or a tensor's layout or place is new."""
         backend, everyone = self._backend, all(present)
         given = grads if everyone else list(itertools.compress(grads, present))
         if not self._are_as_before(given, present):
@@ -238,12 +238,11 @@ class Roster:
 
     def by_progress(self, present: list[bool]) -> Callable[[Case], Any]:
         """Return what sorts a case's members that have a gradient by count and scalar state."""
-        slots, first = self.slots, self.slots[0]
-        if all(present) and all(
-            [slot.step == first.step and slot.scalars == first.scalars for slot in slots]
-        ):
-            progress = first.step, first.scalars
-            return lambda case: [(progress, case.positions)]
+        slots = self.slots
+        if all(present):
+            steps, scalars = [slot.step for slot in slots], [slot.scalars for slot in slots]
+            if steps.count(steps[0]) == scalars.count(scalars[0]) == len(slots):
+                return lambda case: [((steps[0], scalars[0]), case.positions)]
 
         def sort(case: Case) -> Any:
             alike = defaultdict(list)

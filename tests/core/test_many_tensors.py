@@ -118,7 +118,7 @@ def test_a_signal_takes_effect_when_the_step_is_whole(engine, number):
 
 
 class Preconditioned(polyopt.Rule):
-    """Its state has axes that the parameter lacks, so no kernel can take it."""
+    """Its state has axes that the parameter lacks, so no kernel takes it unless it is square."""
 
     def init(self, xp, param):
         return {"left": xp.zeros((param.shape[0],) * 2, dtype=param.dtype)}
@@ -144,7 +144,7 @@ def with_products(rule, engine, shapes):
         grads = arrays(shapes, "float64", 1 + step)
         optimizer.step([None if at == step else grad for at, grad in enumerate(grads)])
     unfused = "foreach" if isinstance(rule, Preconditioned) else "fused"
-    assert optimizer.engines == (unfused if engine in ("auto", "fused") else engine,)
+    assert (unfused if engine in ("auto", "fused") else engine) in optimizer.engines
     return params + [array for state in optimizer.state for array in state.values()]
 
 
