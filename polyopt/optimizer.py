@@ -95,6 +95,15 @@ class Stepper:
         self.settle()
         return vars(self) | {"_rosters": []}  # A copy must not write through our pointers.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "exclusive" not in state:  # Version 0.1.0 pickled fewer attributes.
+            old = state["dispatcher"]
+            fresh = vars(Stepper(state["backend"], old.engine, old.threads))
+            state = fresh | {
+                key: state[key] for key in fresh.keys() & state.keys() - {"dispatcher"}
+            }
+        vars(self).update(state)
+
     def forget_tensors(self) -> None:
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
         self._rosters, self._rows, self._in_turn = [], RowStepper(self.dispatcher), False

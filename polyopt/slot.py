@@ -54,6 +54,10 @@ class Slot:
     counters: dict[str, Array] = field(default_factory=dict)
     sharding: Sharding | None = None  # for a shard whose rule needs sums over the whole
 
+    def __setstate__(self, state: tuple[None, dict[str, Array]]) -> None:
+        for name, value in ({"counters": {}, "sharding": None} | state[1]).items():
+            setattr(self, name, value)  # Version 0.1.0 pickled neither of those two.
+
     def seen(self, stored: Spec) -> Spec:
         """Turn the parameter's stored shape into the one that the rule sees, or back."""
         return Spec(stored.shape[::-1], stored.dtype) if self.transposed else stored

@@ -35,7 +35,7 @@ def pack(
     `counted` has the ids of the parameters whose "step" is ours.
     """
     numbers: dict[int, int] = {}
-    places: dict[int, torch.device] = {}
+    places: dict[int, tuple[torch.device, torch.dtype | None]] = {}
     packed, first = [], 0
     for group in groups:
         params = group["params"]
@@ -43,17 +43,18 @@ def pack(
         numbers |= {id(p): at for at, p in enumerate(params, first) if id(p) not in numbers}
         packed.append(group | {"params": [numbers[id(param)] for param in params]})
         first += len(params)
+        dtype = torch.float32 if group.get("fused") else None
         beside = group.get("fused") or group.get("capturable")
         for param in (each for each in params if id(each) in counted):
-            places[numbers[id(param)]] = param.device if beside else torch.device("cpu")
+            places[numbers[id(param)]] = param.device if beside else torch.device("cpu"), dtype
     entries = {
         numbers[id(key)] if isinstance(key, torch.Tensor) else key: _snapshot(entry)
         for key, entry in list(state.items())
     }
-    for number, device in places.items():  # torch's own classes expect the count there.
+    for number, (device, dtype) in places.items():  # torch's own classes expect the count there.
         step = entries[number].get("step") if isinstance(entries.get(number), dict) else None
         if isinstance(step, torch.Tensor) and not step.is_meta:
-            entries[number]["step"] = step.to(device, non_blocking=step.is_cpu)
+            entries[number]["step"] = step.to(device, dtype, non_blocking=step.is_cpu)
     return {"state": entries, "param_groups": packed}
 
 

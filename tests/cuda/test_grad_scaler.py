@@ -11,7 +11,7 @@ SHAPES = [(12, 7), (19,)]
 OVERFLOWS = [True, False, False, True, True, False, True]
 
 
-def on_gpu(gpu, params, rule):
+def on_gpu(gpu, params, rule=None):
     class Backend(polyopt_torch.backend.TorchBackend):
         def view(self, tensor):
             return super().view(tensor)._replace(device="cuda:0")
@@ -26,7 +26,10 @@ def on_gpu(gpu, params, rule):
     class Optimizer(polyopt_torch.Optimizer):
         _step_supports_amp_scaling = True
 
-    optimizer = Optimizer(params, rule, engine="fused")
+    optimizer = (
+        Optimizer(params, rule, engine="fused") if rule else polyopt_torch.AdamW(params, fused=True)
+    )
+    optimizer._stepper.dispatcher.engine = "fused"
     optimizer._stepper.backend = optimizer._stepper.dispatcher.backend = Backend()
     return optimizer
 
@@ -60,6 +63,16 @@ def test_the_kernels_unscale_and_skip_as_the_scaler_itself_would(gpu, read, unsc
     torch.testing.assert_close(read(optimizer), read(plain), rtol=0, atol=0)
     torch.testing.assert_close(params, expected, rtol=0, atol=0)
     assert optimizer.state[params[0]]["step"] == OVERFLOWS.count(False)
+
+
+def test_a_fused_drop_in_never_waits(gpu):
+    params, optimizer = train(gpu, lambda params: on_gpu(gpu, params), True)
+    assert not {"read back", "wait for the stream"} & set(gpu.log)
+    expected, native = train(gpu, lambda params: torch.optim.AdamW(params, fused=True), True)
+    found = params, optimizer.state_dict()["state"]
+    torch.testing.assert_close(
+        found, (expected, native.state_dict()["state"]), rtol=1e-5, atol=1e-8
+    )
 
 
 def test_a_load_after_a_skipped_step_keeps_its_own_count(gpu):

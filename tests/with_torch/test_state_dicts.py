@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -199,6 +200,14 @@ def test_named_parameters_in_another_order_are_refused():
     assert first.state_dict()["param_groups"][0]["param_names"] == ["a", "b"]
     with pytest.raises(CheckpointError, match="'b' where the saved one had 'a'"):
         loaded(polyopt_torch.Adam(named[::-1]), first)
+
+
+def test_a_pickle_of_version_0_1_0_goes_on():
+    def build():
+        return train(Optimizer(parameters([(2,)]), polyopt.NAdam()), 3)
+
+    found = pickle.loads((Path(__file__).parent / "optimizer_0_1_0.pickle").read_bytes())
+    assert_same_runs(train(found, 6, 3), train(build(), 6, 3))
 
 
 def test_format_1_opens():
