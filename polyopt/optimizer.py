@@ -223,6 +223,8 @@ class Stepper:
                     self.unsettled = Unsettled(self.backend, guard, hosted)
             for job in jobs:
                 self._advance(job, job.run())
+            if self.backend.is_capturing():
+                self.dispatcher.scratch.keep_for_graph(jobs)
             self.backend.mark_written(draft.written)
             for finish in draft.afterwards:
                 finish()
@@ -374,6 +376,12 @@ class Stepper:
         return grads
 
     def _prepare_undoably(self, slot: Slot, batch: Batch, undo: list[Any]) -> None:
+        if batch.uses_counters and not slot.counters and self.backend.is_capturing():
+            raise RuntimeError(
+                f"Parameter {slot.name!r} has no state on its device yet, and a CUDA graph would "
+                "start it again at every replay. Take one step before capturing. Nothing was "
+                "updated."
+            )
         undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))
         self.prepare_state(slot, batch.rule)
         if batch.uses_counters:

@@ -1,6 +1,9 @@
 """Checks that need a GPU. `python card_sides.py FRAMEWORK CHECK` runs one, in its own process."""
 
+import contextlib
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,7 @@ import polyopt
 from polyopt.compiler.traits import traits
 from polyopt.dtypes import numpy_dtype
 from polyopt.state import Spec
-from problems import RowNormalized, gradients, weights
+from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 SHAPES = [(301, 1031), (9, 9), (3, 70, 5), (200_003,), (1,)]
 UNAVAILABLE = 77  # the exit status if this build of the framework cannot use the GPU
@@ -172,7 +175,119 @@ def scaler(side):
     assert_same_bits(found, on_cpu(polyopt.NAdam(), start, steps))
 
 
+def layouts(side):
+    """Short axes, channels last and transposed matrices."""
+    from polyopt_torch import Optimizer
+
+    torch, shapes = side.torch, [(64, 96, 3, 3), (32, 3, 7, 7), (300, 1028), (5000, 3)]
+    start, steps = weights(shapes), gradients(3, shapes)
+
+    def reordered(tensor):
+        if tensor.ndim == 4:
+            return tensor.contiguous(memory_format=torch.channels_last)
+        return tensor.T.contiguous().T
+
+    def train(rule, lay):
+        params = [lay(side.tensor(each)).requires_grad_() for each in start]
+        optimizer = Optimizer(params, rule, engine="fused")
+        for grads in steps:
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = lay(side.tensor(grad))
+            optimizer.step()
+        return [each.detach().cpu().numpy() for each in params]
+
+    for rule in (polyopt.Adafactor(), polyopt.Lamb(lr=0.05), RowNormalized()):
+        for lay in (torch.Tensor.contiguous, reordered):
+            found = train(rule, lay)
+            assert_close(found, on_cpu(rule, start, steps), start)
+            assert_same_bits(train(rule, lay), found)
+
+
+@contextlib.contextmanager
+def never_waiting(side):
+    if side.device == "cuda":
+        side.torch.cuda.set_sync_debug_mode("error")
+    yield
+    if side.device == "cuda":
+        side.torch.cuda.set_sync_debug_mode("default")
+
+
+def stepped(side, make, shapes=SHAPES, watched=False):
+    """Return an optimizer after three steps with new gradients, and its parameters."""
+    params = [side.tensor(each).requires_grad_() for each in weights(shapes)]
+    optimizer = make(params)
+    for step, grads in enumerate(gradients(3, shapes)):
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = side.tensor(grad)
+        with never_waiting(side) if watched and step else contextlib.nullcontext():
+            optimizer.step()
+    return optimizer, [each.detach().cpu().numpy() for each in params]
+
+
+def auto(side):
+    from polyopt_torch import Optimizer
+
+    for shapes in (SHAPES, [(3, 5)] * 700):  # The second has more addresses than a launch carries.
+        optimizer, found = stepped(side, lambda x: Optimizer(x, polyopt.AdamW()), shapes, True)
+        assert optimizer.engines == ("fused",)
+        assert_same_bits(found, on_cpu(polyopt.AdamW(), weights(shapes), gradients(3, shapes)))
+
+
+def drop_ins(side):
+    import polyopt_torch
+
+    names = ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adafactor"]
+    for name in names:
+        ours, native = (
+            partial(getattr(x, name), lr=0.05) for x in (polyopt_torch, side.torch.optim)
+        )
+        optimizer, found = stepped(side, ours, watched=True)
+        assert optimizer.engines == ("fused",), name
+        assert drift(found, stepped(side, native)[1], weights(SHAPES)) < 1e-4, name
+
+
+def graphs(side):
+    """Twenty replays under a schedule, also with ordinary steps between, are twenty steps."""
+    import polyopt_torch
+
+    torch, steps = side.torch, gradients(21, SHAPES)
+
+    def train(make, is_replayed):
+        params = [side.tensor(each).requires_grad_() for each in weights(SHAPES)]
+        optimizer, graph = make(params), None
+        rate = optimizer.param_groups[0]["lr"] = torch.tensor(0.05, device=side.device)
+        for step, grads in enumerate(steps):
+            rate.fill_(0.05 * rate_factor(step))
+            given = list(map(side.tensor, grads))
+            if step and is_replayed(step) and graph is None:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):  # The gradients first get their addresses here.
+                    kept = list(map(torch.empty_like, params))
+                    for param, grad in zip(params, kept, strict=True):
+                        param.grad = grad
+                    optimizer.step()
+            if step and is_replayed(step):
+                for target, grad in zip(kept, given, strict=True):
+                    target.copy_(grad)
+                graph.replay()
+            else:
+                for param, grad in zip(params, given, strict=True):
+                    param.grad = grad
+                with never_waiting(side) if step else contextlib.nullcontext():
+                    optimizer.step()
+        return params, optimizer.state_dict()["state"]
+
+    rules = polyopt.NAdam(), polyopt.Adafactor()
+    makers = [partial(polyopt_torch.Optimizer, rule=rule, capturable=True) for rule in rules]
+    for make in [partial(polyopt_torch.AdamW, capturable=True), *makers]:
+        expected = train(make, lambda step: False)
+        assert expected[1][0]["step"] == len(steps)
+        for is_replayed in (lambda step: True, lambda step: step % 3 != 2):
+            torch.testing.assert_close(train(make, is_replayed), expected, rtol=0, atol=0)
+
+
 if __name__ == "__main__":
     framework, check = sys.argv[1:]
+    warnings.simplefilter("error", polyopt.FallbackWarning)
     chosen = globals()[framework.capitalize()]()
     sys.exit(globals()[check](chosen) if chosen.available else UNAVAILABLE)

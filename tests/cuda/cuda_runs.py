@@ -18,7 +18,7 @@ from polyopt.update import Update
 from problems import drift, gradients, rate_factor, weights
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
-# Matrix products run in the framework, so Muon has no kernel.
+# Muon's matrix products run in the framework, between two kernels.
 RULES = [cls() for cls in BUILT_IN if cls is not polyopt.Muon]
 
 
@@ -47,10 +47,10 @@ class Run:
         self.slots = [Slot(param, str(at)) for at, param in enumerate(params)]
         self._given = []
 
-    def step(self, grads, scaling=None, factor=1.0):
+    def step(self, grads, scaling=None, factor=1.0, **batch):
         self._given.append(grads)  # A framework would not reuse their memory ahead of the stream.
         rule = with_options(self.rule, {"lr": factor * self.rule.lr})
-        self.stepper.step([(Batch(rule, self.slots), grads)], scaling)
+        self.stepper.step([(Batch(rule, self.slots, **batch), grads)], scaling)
 
     def arrays(self):
         if self.gpu:
@@ -61,6 +61,7 @@ class Run:
 
     def progress(self):
         self.stepper.settle()
+        self.stepper.read_counters(self.slots)
         return [(slot.step, slot.scalars) for slot in self.slots]
 
 
@@ -89,7 +90,7 @@ def plan_of(gpu, rule, params, grads, shape=None):
     backend = OnGpu(gpu) if gpu else ArrayBackend(params[0])
     sweeps, numbers, members, states = members_of(backend, rule, params, grads, shape)
     if gpu:
-        return cuda.Plan(sweeps, members, False, backend, params[0], 0, []), numbers, states
+        return cuda.Plan(sweeps, members, False, backend, params[0], 0), numbers, states
     return cpu.Plan(sweeps, members, False), numbers, states
 
 

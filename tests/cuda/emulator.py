@@ -19,6 +19,7 @@ import numpy as np
 from polyopt.arrays import ArrayBackend
 from polyopt.backend import Backend
 from polyopt.dtypes import numpy_dtype
+from polyopt.engines import probe
 
 _CAPTURING = 99  # the stream
 _HERE = Path(__file__).parent
@@ -119,6 +120,7 @@ class Gpu:
         self.queues = defaultdict(deque)
         self.stream, self.device, self.graph = 7, 0, None
         self.log, self.created = [], defaultdict(int)
+        self.lazy = True  # NumPy's arithmetic is on no stream, so a test that uses it clears this.
         self.metered = False  # Set it before the first kernel is loaded.
         self._folder, self._pinned = folder, []
 
@@ -153,6 +155,7 @@ class Gpu:
         for name in ("load_kernel", "load_upload"):
             monkeypatch.setattr(device, name, functools.cache(getattr(device, name).__wrapped__))
         monkeypatch.setattr(device, "_held", {})
+        monkeypatch.setattr(probe, "verdicts", {})
 
     @contextlib.contextmanager
     def capture(self):
@@ -181,6 +184,8 @@ class Gpu:
         else:
             self.forbid_in_capture("work on another stream")
             self.queues[stream].append(work)
+            if not self.lazy:
+                self.synchronize()
 
     def synchronize(self):
         """Finish all work, that of the current stream first."""
@@ -238,7 +243,7 @@ class OnGpu(ArrayBackend):
 
     def __init__(self, gpu):
         super().__init__(np.empty(0))
-        self.gpu, self.elsewhere = gpu, []
+        self.gpu, self.elsewhere, self.counting = gpu, [], False
 
     def view(self, tensor):
         index = int(any(tensor is each for each in self.elsewhere))
@@ -257,6 +262,16 @@ class OnGpu(ArrayBackend):
         if any(like is each for each in self.elsewhere):
             self.elsewhere.append(array)
         return array
+
+    def assign(self, target, value):
+        """Counters and rates are written in the stream's order. NumPy uses the rest at once."""
+        if self.gpu.graph or (self.counting and not target.ndim):
+            self.gpu.queue(self.gpu.stream, functools.partial(super().assign, target, value))
+        else:
+            super().assign(target, value)
+
+    def is_capturing(self):
+        return self.gpu.graph is not None
 
     def download(self, tensor):
         self.gpu.log.append("wait for the stream")

@@ -10,6 +10,7 @@ import pytest
 pytestmark = pytest.mark.cuda
 FRAMEWORKS = ["cupy", "torch", "paddle", "mindspore"]
 CHECKS = ["rules", "types", "streams", "subnormals"]
+TORCH_CHECKS = ["scaler", "layouts", "auto", "drop_ins", "graphs"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -23,7 +24,10 @@ def card():
 
 @pytest.mark.parametrize(
     ("framework", "check"),
-    [*((name, check) for name in FRAMEWORKS for check in CHECKS), ("torch", "scaler")],
+    [
+        *((name, check) for name in FRAMEWORKS for check in CHECKS),
+        *(("torch", check) for check in TORCH_CHECKS),
+    ],
 )
 def test_the_gpu_follows_the_cpu_engine(framework, check):
     if importlib.util.find_spec(framework) is None:

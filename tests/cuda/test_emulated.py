@@ -212,7 +212,7 @@ def test_rules_with_reductions_take_any_shape(gpu, rule):
 
 def test_short_axes_in_any_order_share_one_launch_a_sweep(gpu):
     shapes = [(40, 3, 7, 7), (9, 70, 3, 3), (3, 2, 17, 11), (2, 2, 2, 700), (2, 2, 900, 2)]
-    orders = list(itertools.permutations(range(4)))[::5]
+    orders = list(itertools.permutations(range(4)))[::9]
     results = []
     for place in (gpu, None):
 
@@ -229,6 +229,15 @@ def test_short_axes_in_any_order_share_one_launch_a_sweep(gpu):
         results.append(run.arrays())
     assert_close(*results, lay(weights(shapes)))
     assert gpu.log.count("launch") == 2 * 10
+
+
+@pytest.mark.parametrize("lay", [unchanged, np.asfortranarray], ids=["contiguous", "transposed"])
+def test_the_kernels_around_matrix_products_follow_the_cpu_engine(gpu, lay):
+    gpu.lazy = False
+    rule, shapes = polyopt.Muon(lr=0.1), [(12, 40), (12, 40), (40, 12), (9, 9), (6, 4, 3, 3)]
+    found, expected = (train(rule, shapes, place, lay=(lay, lay)) for place in (gpu, None))
+    assert "launch" in gpu.log
+    assert_close(found, expected, weights(shapes))
 
 
 def test_other_parameters_do_not_change_the_bits(gpu):

@@ -3,7 +3,6 @@
 import copy
 import gc
 import sys
-import warnings
 import weakref
 
 import numpy as np
@@ -146,14 +145,6 @@ def test_a_copy_knows_of_a_skipped_step(gpu):
     gpu.synchronize()
 
 
-def test_auto_keeps_to_eager_without_a_warning(gpu):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        found = train(polyopt.AdamW(), SHAPES, gpu, engine="auto")
-    assert "launch" not in gpu.log
-    assert_same_bits(found, train(polyopt.AdamW(), SHAPES, engine="eager"))
-
-
 def unaligned(shape):
     return np.zeros(4 * np.prod(shape) + 1, np.uint8)[1:].view(np.float32).reshape(shape)
 
@@ -210,5 +201,5 @@ def test_a_kernel_that_does_not_load_is_refused_before_anything_changes(gpu, mon
 
 def test_without_cupy_the_error_says_what_to_install(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(RuntimeError, match=r"needs CuPy, which polyopt\[cuda\] installs"):
+    with pytest.raises(RuntimeError, match=r"needs CuPy, which polyopt\[cuda12\] or"):
         train(polyopt.AdamW(), SHAPES, gpu)

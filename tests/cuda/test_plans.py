@@ -55,7 +55,7 @@ def test_a_reduction_over_an_empty_axis_gives_its_identity(gpu, on_gpu, shapes):
         plan.prepare(given, [numbers], None, None)()
         gpu.synchronize()
     else:
-        plan.run(given, numbers, 1, None)
+        plan.prepare(given, [numbers], None, 1, None)()
     for (rows, _), state in zip(shapes, states, strict=True):
         assert state["sum"].tolist() == [2 * rows + 1] * 5
         assert state["max"].tolist() == [2 if rows else -np.inf] * 5
@@ -77,6 +77,7 @@ class Halve(polyopt.Rule):
 def test_graphs_and_ordinary_steps_may_come_in_any_order(gpu, count, script):
     shapes = [(3, 2)] * count
     params, expected = weights(shapes), weights(shapes)
+    calls = []  # They hold what the graphs use.
     grads, graphs = dict(zip("ab.", gradients(3, shapes), strict=True)), {}
     with gpu.capture() if script[0] == "A" else contextlib.nullcontext():
         plan, numbers, _ = plan_of(gpu, Halve(), params, grads["."])
@@ -85,7 +86,8 @@ def test_graphs_and_ordinary_steps_may_come_in_any_order(gpu, count, script):
         if letter.isupper():
             with gpu.capture() as graphs[letter.lower()]:
                 assert plan.is_capturing()
-                plan.prepare(addresses(given), [numbers], None, None)()
+                calls.append(plan.prepare(addresses(given), [numbers], None, None))
+                calls[-1]()
             continue
         if letter == ".":
             assert not plan.is_capturing()

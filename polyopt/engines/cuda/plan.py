@@ -30,7 +30,6 @@ from polyopt.state import Spec
 _HEAD = struct.Struct(f"{HEAD_WORDS}q")  # as `Arguments` in the source
 _ROOM = 8 * (ARGUMENT_WORDS - HEAD_WORDS)  # bytes
 _SECTOR_WORDS = 4
-_EVER_CAPTURED: list[object] = []  # for an owner that keeps no such list
 
 
 def _check_placement(addresses: Sequence[int], size: int, strides: Sequence[int] = ()) -> None:
@@ -71,10 +70,7 @@ class _Block:
 
 
 class Plan:
-    """`like` is a tensor on the members' GPU, whose number is `index`.
-
-    The plan adds to `captured` whatever must live for as long as a CUDA graph may be replayed.
-    """
+    """`like` is a tensor on the members' GPU, whose number is `index`."""
 
     def __init__(
         self,
@@ -84,7 +80,6 @@ class Plan:
         backend: Backend,
         like: Array,
         index: int,
-        captured: list[object] = _EVER_CAPTURED,
     ) -> None:
         kernel, self._backend, self._index = schedule.kernel, backend, index
         for view in (member.views[at] for member in members for at in schedule.arrays.values()):
@@ -108,7 +103,6 @@ class Plan:
         spill = len(members) * (2 + self._numbers)
         self._new_block = partial(_Block, tables, firsts.astype(np.int64), spill, backend, like)
         self._block: _Block | None = None  # that of ordinary steps
-        self._captured = captured
         self._stream: int | None = None  # of the last ordinary step
         self._last_use: Any = None  # ... and the event that follows it
 
@@ -137,7 +131,7 @@ class Plan:
             self._block = block
         return self._block
 
-    def _own_numbers(self, numbers: list[list[float]], rows: NumpyArray) -> bytes:
+    def _own_numbers(self, numbers: Sequence[Sequence[float]], rows: NumpyArray) -> bytes:
         """Return the word at which each member's numbers begin, and then those numbers."""
         members, count = self._members, self._numbers
         places = np.asarray(rows, np.int64)
@@ -150,14 +144,15 @@ class Plan:
     def prepare(
         self,
         grads: list[int],
-        numbers: list[list[float]],
+        numbers: Sequence[Sequence[float]],
         rows: NumpyArray | None,
         guard: Guard | None,
     ) -> Callable[[], None]:
         """Check a step with the gradients at these addresses, and return what queues it.
 
         Member `i` uses `numbers[rows[i]]`, or sits the step out if that row is -1. Without
-        `rows`, all use the first list.
+        `rows`, all use the first list. Whoever captures the call must keep it for as long as the
+        graph may be replayed: it holds the memory that the graph uses.
         """
         words, read = self._pack_grads(*grads), grads
         if not all(grads):
@@ -191,7 +186,6 @@ class Plan:
         self, block: _Block, argument: bytes, spilled: bytes, stream: int, guard: Guard | None
     ) -> None:
         block.in_graph = True
-        self._captured.append((block.memory, guard))
         with device.using(self._index):
             self._queue(block, argument, spilled, stream)
 

@@ -28,9 +28,14 @@ class Scratch:
         self._view_count = 0
         self._has_views: bool | None = None
         self._state: dict[int, tuple[Joined, list[int]]] = {}  # by the id of each tensor
+        self._captured: list[object] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
+
+    def keep_for_graph(self, jobs: object) -> None:
+        """Keep the memory of a captured step, whose graph may outlive its plans and buffers."""
+        self._captured.append((jobs, dict(self._buffers)))
 
     def has_views(self, backend: Backend, like: Array) -> bool:
         if self._has_views is None:
