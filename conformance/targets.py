@@ -8,16 +8,16 @@ from conformance.problem import HALF_TYPES
 DTYPES = ("float32", "float64", *HALF_TYPES)
 # JAX's arrays are immutable, so there the suite calls the rule itself.
 _ENGINES = {
-    "numpy": ("fused", "eager"),
-    "strict": ("eager",),
+    "numpy": ("fused", "foreach", "eager"),
+    "strict": ("foreach", "eager"),
     "jax": ("pure",),
-    "torch": ("fused", "eager"),
-    "paddle": ("fused", "eager"),
-    "mindspore": ("fused", "eager", "graph"),
-    "cupy": ("fused", "eager"),
+    "torch": ("fused", "foreach", "eager"),
+    "paddle": ("fused", "foreach", "eager"),
+    "mindspore": ("fused", "foreach", "eager", "graph"),
+    "cupy": ("fused", "foreach", "eager"),
 }
 _ADDED = sorted({each.name for each in entry_points(group="polyopt.drivers")} - _ENGINES.keys())
-ENGINES = _ENGINES | dict.fromkeys(_ADDED, ("fused", "eager", "graph"))
+ENGINES = _ENGINES | dict.fromkeys(_ADDED, ("fused", "foreach", "eager", "graph"))
 
 
 class Target(NamedTuple):

@@ -20,9 +20,11 @@ def _is_routine(case, target):
     first = case is FIRST[case.rule.name]
     if target.engine == "graph":
         return first and target.dtype == "float32"
+    thorough = "float32" if target.backend == "mindspore" else "float64"
+    if target.engine == "foreach":  # Only torch has list operations, which the eager engine lacks.
+        return (first or target.backend == "torch") and target.dtype == (*case.only, thorough)[0]
     if target.backend == "numpy":
         return first or target.dtype not in HALF_TYPES
-    thorough = "float32" if target.backend == "mindspore" else "float64"
     return first or (target.engine != "fused" and target.dtype == (*case.only, thorough)[0])
 
 
@@ -52,7 +54,7 @@ def tolerance(case, target):
     on_operations = target.engine != "fused" or case.rule.name == "Muon"
     if target.dtype != "float64" or (target.backend == "mindspore" and on_operations):
         return 1e-5
-    rounds = target[:2] == ("paddle", "eager") and case.rule.name == "FTRL"
+    rounds = target.backend == "paddle" and on_operations and case.rule.name == "FTRL"
     return max(case.accuracy, 1e-6 if rounds else EXACT)
 
 

@@ -12,7 +12,7 @@ class MigrationWarning(UserWarning):
 
 
 class FallbackWarning(UserWarning):
-    """`engine="auto"` could not fuse an update and runs it eagerly."""
+    """An update runs on a slower engine than the one that was meant for it."""
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

@@ -112,8 +112,9 @@ def _check_in(
     with _checking(rule, f"{name}'s fused engine against NumPy's"):
         whole = course("fused")
         _agree(whole, fused, problem, exactly)
-    with _checking(rule, f"{name}'s eager engine against the fused one"):
-        _agree(course("eager"), fused, problem, tolerance)
+    for engine in ("eager", "foreach"):
+        with _checking(rule, f"{name}'s {engine} engine against the fused one"):
+            _agree(course(engine), fused, problem, tolerance)
     with _checking(rule, f"a run saved and resumed in {name} against an uninterrupted one"):
         _agree(course("fused", resume_at=problem.steps // 2), whole, problem, 0)
     with _checking(rule, f"{name}'s graph mode against the fused engine"):
@@ -132,7 +133,7 @@ def check_rule(
 ) -> None:
     """Raise `AssertionError`, naming the first step, tensor and state entry, if a rule is wrong.
 
-    It must be pure and keep to the array API, fuse, and give one answer on both engines, in every
+    It must be pure and keep to the array API, fuse, and give one answer on all engines, in every
     installed framework (or those in `frameworks`), across a save and a load, and in a compiled
     graph unless `graph` is false. The tolerance is a share of the distance moved.
     """
