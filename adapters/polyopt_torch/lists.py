@@ -19,7 +19,7 @@ def _call(name: str, in_place: bool, x: Any, *others: Any, **factor: float) -> S
 
 def apply(op: str, in_place: bool, x: Any, *others: Any) -> Sequence[Tensor]:
     name = _NAMES.get(op, op)
-    if op in _FACTORS:
+    if op in _FACTORS and type(others[-1]) is float:
         return _call(name, in_place, x, *others[:-1], **{_FACTORS[op]: others[-1]})
     if type(x) is float and op == "subtract":
         return _call("add", True, _call("neg", False, *others), x)

@@ -39,6 +39,7 @@ class ListProgram(NamedTuple):
     copies: tuple[tuple[int, int], ...]
     temporaries: int  # the most lists that exist at once, besides the inputs
     singles: tuple[int, ...]  # nodes that are one number for each tensor, and are given
+    uniform: tuple[int, ...]  # the numbers that cannot differ between the tensors of a call
 
 
 class _Joiner:
@@ -112,4 +113,11 @@ def print_lists(program: Program, arrays: int) -> ListProgram | None:
     if any(home.get(new) in dict(copies) for _, new in copies):
         return None
     singles = sorted(n for n in last_use if n not in full and records[n].op != "number")
-    return ListProgram(tuple(ordered), copies, most, tuple(singles))
+    shared = [new for _, new in copies]
+    for call in ordered:
+        shared += filter(None, call.factors) if call.op in ("add_scaled", "blend") else ()
+        shared += call.operands[:1]
+    if len(changes) < len(program.changes):  # Counters are computed for all tensors at once.
+        shared = program.needed()
+    uniform = sorted({records[node].detail for node in shared if records[node].op == "number"})
+    return ListProgram(tuple(ordered), copies, most, tuple(singles), tuple(uniform))

@@ -11,13 +11,13 @@ from polyopt.compiler.program import PARAM, NotFusableError
 from polyopt.engines import counters, probe
 from polyopt.engines.batch import Batch
 from polyopt.engines.eager import run_eagerly
-from polyopt.engines.foreach.plans import make_plan, needs_shapes
+from polyopt.engines.foreach.plans import as_lists, make_plan, needs_shapes
 from polyopt.engines.foreach.scratch import Scratch
 from polyopt.engines.fused import Launch, Numbers, fuse, refuse_capture
 from polyopt.engines.members import Member
 from polyopt.engines.products import ProductPlan
 from polyopt.engines.roster import Gradients, Roster, presence
-from polyopt.engines.routes import EXACT, NeedsHostError, Router, Task
+from polyopt.engines.routes import EXACT, NeedsHostError, Route, Router, Task
 from polyopt.engines.scaling import Guard
 from polyopt.engines.shards import ShardPlan
 from polyopt.errors import FallbackWarning
@@ -245,17 +245,27 @@ class _Preparation:
             self._jobs.append(Job(run, progress, "fused", guarded))
 
     def _merged(self, tasks: Sequence[Task], by_shape: bool) -> dict[tuple[Any, ...], list[Task]]:
-        """Join the tasks, of any batch or count, that have one program and equal numbers."""
+        """Join the tasks, of any batch or count, that one call of each operation can serve."""
         alike = defaultdict(list)
+        uniform: dict[Route, Sequence[int] | None] = {}
         for task in tasks:
-            update, case, chosen, route = task
+            update, case, chosen, _ = task
             parts = [task]
             if by_shape and case.level < EXACT:
                 parts = self._dispatcher.router.tasks(update, case, chosen, EXACT)
             for each in parts:
                 route, traced = each.route, each.route.traced
-                extents = traced.extents if by_shape and traced else None
-                alike[route, extents, route.evaluate(update)[0], case.device].append(each)
+                assert route.program
+                assert traced
+                if not by_shape and route not in uniform:
+                    printed = as_lists(self._backend, route.program, case.members[0], self._narrow)
+                    uniform[route] = printed.uniform if printed else None
+                numbers = route.evaluate(update)[0]
+                if (places := uniform.get(route)) is not None:
+                    numbers = tuple([numbers[at] for at in places])
+                alike[route, traced.extents if by_shape else None, numbers, case.device].append(
+                    each
+                )
         merged: dict[tuple[Any, ...], list[Task]] = defaultdict(list)
         for (route, *rest), same in alike.items():
             merged[(route.program, *rest)] += same
@@ -316,7 +326,7 @@ class _Preparation:
                 by_shape[shaped or route.is_empty].append(task)
         overwritten = self._roster.is_overwritten(self._grads)
         for shaped, tasks in by_shape.items():
-            for (program, extents, numbers, _), alike in self._merged(tasks, shaped).items():
+            for (program, extents, *_), alike in self._merged(tasks, shaped).items():
                 members = self._members(alike)
                 positions = [each.position for each in members]
                 make = partial(
@@ -326,8 +336,10 @@ class _Preparation:
                     narrow=self._narrow,
                 )
                 plan = self._plan((program, *positions), make)
-                run = partial(plan.run, [tensors[at] for at in positions], numbers, overwritten)
-                self._jobs.append(Job(run, self._evaluate(alike)[1], "foreach"))
+                numbers, progress = self._evaluate(alike)
+                grads = [tensors[at] for at in positions]
+                run = partial(plan.run, grads, _by_member(alike, numbers), overwritten)
+                self._jobs.append(Job(run, progress, "foreach"))
 
     def _step_natively(self, task: Task, grads: list[Array]) -> bool:
         operator = self._dispatcher.operator
@@ -357,3 +369,13 @@ class _Preparation:
         for slot, at in zip(progress.slots, task.chosen, strict=True):
             run = partial(run_eagerly, self._backend, update, slot, self._grads.tensors[at])
             yield Job(run, [progress._replace(slots=[slot])], "eager")
+
+
+def _by_member(tasks: Sequence[Task], numbers: Sequence[Numbers]) -> list[Any]:
+    """Return each number of a program, as a list if it is not the same for all members."""
+    return [
+        column[0]
+        if column.count(column[0]) == len(column)
+        else [value for value, task in zip(column, tasks, strict=True) for _ in task.chosen]
+        for column in zip(*numbers, strict=True)
+    ]

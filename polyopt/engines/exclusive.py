@@ -32,19 +32,23 @@ class _HeldSignals:
     def hold(self) -> None:
         for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
             if callable(handler):
+                if type(handler) is _HeldSignals and not handler.holding:  # A signal left it here.
+                    handler = handler._handlers[number]
                 self._handlers[number] = handler
                 _signal.signal(number, self)
         self.holding = True
 
     def release(self) -> None:
-        self.holding = False
-        for number, handler in self._handlers.items():
-            if _signal.getsignal(number) is self:
-                _signal.signal(number, handler)
-        if self._arrived:
-            with ExitStack() as calls:  # Each handler runs, even if an earlier one raises.
-                for number, frame in reversed(self._arrived.items()):
-                    calls.callback(self._handlers[number], number, frame)
+        try:
+            self.holding = False
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) is self:
+                    _signal.signal(number, handler)
+        finally:
+            if self._arrived:
+                with ExitStack() as calls:  # Each handler runs, even if an earlier one raises.
+                    for number, frame in reversed(self._arrived.items()):
+                        calls.callback(self._handlers[number], number, frame)
 
 
 class Exclusive:

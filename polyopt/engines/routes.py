@@ -20,7 +20,7 @@ from polyopt.update import Scalars, Update
 
 EXACT = 2  # the level of likeness at which members have one shape
 _LEVEL = {Reads.NOTHING: 0, Reads.RANK: 1, Reads.AXES: 1, Reads.SHAPE: EXACT}
-_MOST_RULES = 4096  # A schedule of an option other than the rate makes a new rule at each step.
+_MOST_RULES = 1024  # A schedule of an option other than the rate makes a new rule at each step.
 _serial = itertools.count()
 
 

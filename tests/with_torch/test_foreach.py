@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import operator
+import random
 import weakref
 
 import pytest
@@ -95,6 +97,40 @@ def test_every_rule_follows_the_fused_engine(rule, bucket_bytes, monkeypatch):
     assert_follows_fused(rule, 1e-10)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomSums(polyopt.Rule):
+    """Sums of products, in which values are used again, dropped and handed from state to state."""
+
+    lr: float = 0.5
+    seed: int = 0
+
+    def init(self, xp, param):
+        return {"a": 2 * param, "b": 1 - param}
+
+    def update(self, xp, param, grad, state, step):
+        draw, values = random.Random(self.seed), [param, grad, *state.values()]
+
+        def term():
+            x, y, k = draw.choice(values[-3:]), draw.choice(values), draw.choice([0.25, 1 / step])
+            return draw.choice(
+                [x, y, k * x, x * y, k * (x * y), y * (1 - k), x / (2 + y * y), k - x]
+            )
+
+        for _ in range(draw.randrange(1, 5)):
+            total = draw.choice([operator.add, operator.sub])(term(), term())
+            values.append(draw.choice([total, total, xp.tanh(total)]))
+        a, b, new = draw.choice(values), draw.choice(values), draw.choice(values[-2:])
+        return xp.tanh(param - self.lr * new), {"a": draw.choice([a, xp.tanh(a)]), "b": xp.tanh(b)}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_working_in_place_never_spoils_a_value_that_is_still_needed(seed):
+    (found, state), (expected, kept) = (
+        train(RandomSums(seed=seed), e) for e in ("foreach", "eager")
+    )
+    torch.testing.assert_close(found + state, expected + kept, rtol=1e-9, atol=1e-9)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rule", [polyopt.AdamW(lr=0.05), polyopt.Lamb(lr=0.05)], ids=str)
 @pytest.mark.parametrize("master_weights", [False, True])
@@ -176,6 +212,19 @@ def test_a_drop_in_issues_about_as_few_operations_as_the_native_class(name, argu
 
     # The native ASGD reads its scalar state, which on the meta device has no value.
     assert 0 < calls(polyopt_torch) <= 1.5 * calls(torch.optim, "cpu" if name == "ASGD" else "meta")
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "RAdam", "Adagrad"])
+def test_counts_and_rates_that_differ_take_no_more_operations(name):
+    def uneven(params):
+        groups = [{"params": [each], "lr": 0.1 / (1 + at)} for at, each in enumerate(params)]
+        optimizer = getattr(polyopt_torch, name)(groups)
+        for param in params:
+            param.grad = torch.ones_like(param)
+            optimizer.step()
+        return optimizer
+
+    assert watched(uneven, 9).calls == watched(getattr(polyopt_torch, name), 9).calls <= 9
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,12 @@ class Plan(abc.ABC):
         ]
 
 
+def _signed(sign: float, factor: Any) -> Any:
+    return [sign * each for each in factor] if type(factor) is list else sign * factor
+
+
 class ListPlan(Plan):
-    """Each call takes a list of the tensors themselves."""
+    """Each call takes a list of the tensors themselves. A number may be a list too, by member."""
 
     def __init__(
         self, backend: Backend, program: Program, members: Sequence[Member], printed: ListProgram
@@ -107,16 +111,20 @@ class ListPlan(Plan):
         backend, printed = self._backend, self._printed
         known: dict[Any, Any] = {node: numbers[at] for node, at in self._numbers.items()}
         known[None] = 1.0
+        varying: dict[int, Sequence[Any]] = {
+            node: each for node, each in known.items() if type(each) is list
+        }
         singles = self._singles(columns, numbers) if printed.singles or self._counters else {}
+        varying |= {node: singles[node] for node in printed.singles}
         for bucket in self._buckets:
             values: dict[Any, Any] = known | {
                 n: self._pick(columns[at], bucket) for at, n in self._inputs.items()
             }
-            values |= {n: [singles[n][each.place] for each in bucket] for n in printed.singles}
+            values |= {n: [x[each.place] for each in bucket] for n, x in varying.items()}
             targets = [values[old] for old, _ in printed.copies]
             for op, result, operands, factors, sign, in_place, dying in printed.calls:
                 x, *others = map(values.__getitem__, operands)
-                scale = [sign * values[each] for each in factors[:1]]
+                scale = [_signed(sign, values[each]) for each in factors[:1]]
                 if op == "blend":
                     op, own = "lerp", values[factors[1]]
                     if own + scale[0] != 1:
