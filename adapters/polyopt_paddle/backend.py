@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter, eq
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,7 @@ _HOST_ONLY = not (
     or paddle.is_compiled_with_xpu()
     or paddle.device.get_all_custom_device_type()
 )
-_LAYOUT = [attrgetter("shape"), TENSOR.get_strides, attrgetter("dtype")]
-if not _HOST_ONLY:
-    _LAYOUT.append(lambda tensor: str(tensor.place))
+_layout = attrgetter("shape", "strides", "dtype")
 
 
 def _openmp_library() -> str | None:
@@ -43,6 +41,13 @@ def _device(place: Any) -> str | None:
         return HOST
     nvidia = place.is_gpu_place() and not paddle.is_compiled_with_rocm()
     return f"cuda:{place.gpu_device_id()}" if nvidia else None
+
+
+def _rows_as(tensor: Array, start: int, stop: int, shape: Sequence[int]) -> Array:
+    """Return a view of contiguous rows. Indexing copies on devices without strided kernels."""
+    view = private.slice_view(tensor, start, stop)
+    private.set_shape(view.get_tensor(), list(shape))
+    return view
 
 
 class PaddleBackend(Backend):
@@ -73,8 +78,23 @@ class PaddleBackend(Backend):
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
         return list(map(TENSOR.data_ptr, tensors))
 
-    def layouts(self, tensors: Sequence[Array]) -> object:
-        return [list(map(read, tensors)) for read in _LAYOUT]
+    def watch(self, tensors: Sequence[Array]) -> Callable[[Sequence[Array]], bool]:
+        count, layouts = len(tensors), list(map(_layout, tensors))
+
+        def alike(now: Sequence[Array]) -> bool:
+            return len(now) == count and all(map(eq, map(_layout, now), layouts))
+
+        if _HOST_ONLY:
+            return alike
+        places = list(zip(self.addresses(tensors), map(private.place_name, tensors), strict=True))
+        # Asking for a place costs more than all the rest, and the same address implies it.
+        return lambda now: (
+            alike(now)
+            and all(
+                tensor.data_ptr() == address or private.place_name(tensor) == place
+                for tensor, (address, place) in zip(now, places, strict=True)
+            )
+        )
 
     def empty(self, spec: Spec, like: Array) -> Array:
         return private.empty(list(spec.shape), getattr(paddle, spec.dtype), like.place)
@@ -91,17 +111,23 @@ class PaddleBackend(Backend):
             target.detach()[...] = value
 
     def split(self, flat: Array, shapes: Sequence[Shape]) -> list[Array]:
-        # Unlike indexing and `reshape`, this makes views on devices without strided kernels too.
         pieces, start = [], 0
         for shape in shapes:
             end = start + math.prod(shape)
             if end > start:
-                pieces.append(private.slice_view(flat, start, end))
-                private.set_shape(pieces[-1].get_tensor(), list(shape))
+                pieces.append(_rows_as(flat, start, end, shape))
             else:
                 pieces.append(private.empty(list(shape), flat.dtype, flat.place))
             start = end
         return pieces
+
+    def piece(self, tensor: Array, index: tuple[Any, ...]) -> Array:
+        if not tensor.is_contiguous():
+            return tensor.detach()[index]
+        for at in index[:-1]:
+            tensor = _rows_as(tensor, at, at + 1, tensor.shape[1:])
+        start, stop, _ = index[-1].indices(tensor.shape[0])
+        return private.slice_view(tensor, start, stop)
 
     def join(self, tensors: Sequence[Array]) -> Array | None:
         if not all(map(TENSOR.is_contiguous, tensors)):
@@ -118,7 +144,14 @@ class PaddleBackend(Backend):
         return paddle.stack(list(tensors))
 
     def unstack(self, tensor: Array) -> list[Array]:
-        return list(paddle.unstack(tensor))
+        count, *shape = tensor.shape
+        if 0 in shape:
+            return self.split(tensor, [tuple(shape)] * count)
+        tensor = tensor.contiguous()
+        return [_rows_as(tensor, at, at + 1, shape) for at in range(count)]
+
+    def is_plain(self, tensor: Array) -> bool:
+        return bool(tensor.is_dense())
 
     def download(self, tensor: Array) -> NumpyArray:
         array: NumpyArray = tensor.numpy()

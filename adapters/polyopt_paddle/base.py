@@ -140,7 +140,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(static=False)
         with self._stepper.exclusive:
             batches = self._merged_batches()
-            self._update(batches, [_gradients([s.param for s in each.slots]) for each in batches])
+            self._update(batches, list(map(_gradients, self._groups.merged_params)))
 
     @untraced
     def minimize(

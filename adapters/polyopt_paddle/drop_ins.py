@@ -10,8 +10,10 @@ import paddle
 
 from polyopt.adapter.drop_in import finished_by
 from polyopt.dialects.paddle import DIALECTS
+from polyopt_paddle import private
 from polyopt_paddle.base import Fused
 from polyopt_paddle.native_groups import NativeGroups, native_stepper
+from polyopt_paddle.operator_choice import OperatorChoice
 
 D = TypeVar("D", bound=type[Fused])
 
@@ -20,7 +22,9 @@ def _drop_in(cls: D) -> D:
     dialect = DIALECTS[cls.__name__]
 
     def finish(self: Fused) -> None:
-        self._attach(native_stepper(self, dialect), NativeGroups(self, dialect))
+        stepper, merged = native_stepper(self, dialect), private.use_multi_tensor.get(self)
+        stepper.dispatcher.operator = OperatorChoice(dialect, bool(merged))
+        self._attach(stepper, NativeGroups(self, dialect))
         if not self._static:
             self._batches()  # A bad option raises here, and not at the first step.
 

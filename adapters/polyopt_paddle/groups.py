@@ -12,9 +12,8 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from polyopt.dialects.dialect import Dialect
 from polyopt.optimizer import Batch
-from polyopt.rule import Array, Rule, with_options
+from polyopt.rule import Array, Rule, structure, with_options
 from polyopt.slot import Slot
-from polyopt.state import without_rate
 from polyopt_paddle import private
 
 T = TypeVar("T")
@@ -88,6 +87,7 @@ class Groups(abc.ABC):
         self.optimizer = optimizer
         self.slots: list[list[Slot]] = []
         self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
+        self.merged_params: list[list[Array]] = []  # those of the latest `merged_batches`
         self._order: list[dict[str, Any]] = []
         self._identities: list[list[int]] = []
         self._attributes: object = None
@@ -242,11 +242,12 @@ class Groups(abc.ABC):
             merged: dict[object, tuple[Part, Batch]] = {}
             for batch, part in zip(self.batches(), self._parts, strict=True):
                 rate = part.multiplier, self.own_rates.get(part.group)
-                key = without_rate(batch.rule), rate, batch.treatment, batch.lazy
+                key = structure(batch.rule), rate, batch.treatment, batch.lazy
                 merged.setdefault(key, (part, batch._replace(slots=[])))[1].slots.extend(
                     batch.slots
                 )
             self._merged, self._latest = list(merged.values()), None
+            self.merged_params = [[s.param for s in batch.slots] for _, batch in self._merged]
             self._reading = _Reading(sources, self._tensors.values())
         now = self.optimizer.get_lr()
         if self._latest is None or self._latest[0] != now:

@@ -13,6 +13,7 @@ from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused, Pairs, refuse_strangers
 from polyopt_paddle.namespace import TENSORS
+from polyopt_paddle.operator_choice import OperatorChoice
 from polyopt_paddle.rule_groups import RuleGroups
 from polyopt_paddle.static import ProgramStep
 
@@ -81,6 +82,8 @@ class Optimizer(Fused):
         if not isinstance(learning_rate, LRScheduler):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
+        if engine == "auto":
+            stepper.dispatcher.operator = OperatorChoice()
         if engine == "fused" and not paddle.in_dynamic_mode():
             raise ValueError(
                 "engine='fused' needs dynamic mode: in a static graph the step is made of Paddle's "

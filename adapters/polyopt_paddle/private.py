@@ -48,6 +48,7 @@ merge_rows = _name("nn.clip.merge_selected_rows")
 slice_view = _name("Tensor._slice")
 share_memory = _name("Tensor._share_buffer_to")
 set_shape = _name("base.core.DenseTensor._set_dims")
+place_name = _name("Tensor._place_str").__get__
 # These take a place in every version, unlike `paddle.empty` and `paddle.full`.
 empty, full = _name("_C_ops.empty"), _name("_C_ops.full")
 stream_base, cuda_stream = Attribute("stream_base"), Attribute("cuda_stream")

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections import Counter
 
 import ml_dtypes
 import numpy as np
@@ -64,6 +65,34 @@ def run(optimizer, params, steps):
         optimizer.step()
         advance(optimizer)
     return values(params)
+
+
+def without_kernels(optimizer):
+    """Send a step on the CPU the way that it takes on a device where no kernel of ours runs."""
+    if hasattr(optimizer, "_stepper"):
+        optimizer._stepper.dispatcher.engine = "foreach"
+    return optimizer
+
+
+def operations(work):
+    """Count the kernels that Paddle runs. Its own tally leaves out `copy_` and `add_n`."""
+    found = Counter()
+
+    def note(frame, event, function):
+        if event == "c_call" and function.__name__ in ("copy_", "add_n"):
+            found[function.__name__.removesuffix("_")] += 1
+
+    paddle.base.core.clear_low_precision_op_list()
+    paddle.set_flags({"FLAGS_low_precision_op_list": 1})
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+    for name, by_type in paddle.base.core.get_low_precision_op_list().items():
+        found[name.removesuffix("_")] += sum(map(int, by_type.split(",")))
+    return found
 
 
 def python_calls(work):

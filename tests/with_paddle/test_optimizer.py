@@ -1,4 +1,4 @@
-"""`Optimizer`: any rule, with groups, schedules, both engines and awkward tensors."""
+"""`Optimizer`: any rule, with groups, schedules, every engine and awkward tensors."""
 
 import copy
 import dataclasses
@@ -32,7 +32,7 @@ from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 RULES = [cls() for cls in BUILT_IN] + [RowNormalized(), polyopt.SAG(batches=3)]
 every_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-both_engines = pytest.mark.parametrize("engine", ["fused", "eager"])
+every_engine = pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])
 
 
 def under_numpy(rule, start, steps, scheduled=False):
@@ -171,7 +171,7 @@ def test_the_rate_cannot_be_set_against_a_scheduler():
     assert optimizer.rule.eps == 1e-8
 
 
-@both_engines
+@every_engine
 @pytest.mark.parametrize("rule", [polyopt.Muon(), RowNormalized()], ids=lambda rule: rule.name)
 @pytest.mark.parametrize("told_by", ["model", "group"])
 def test_an_oriented_rule_sees_linear_weights_as_out_by_in(rule, engine, told_by):
@@ -214,7 +214,7 @@ def test_an_oriented_rule_needs_to_be_told():
         optimizer.set(centred=True)
 
 
-@both_engines
+@every_engine
 @pytest.mark.parametrize(
     "rule", [polyopt.AdamW(lr=0.1), polyopt.Lamb(lr=0.1)], ids=["AdamW", "Lamb"]
 )
@@ -240,7 +240,7 @@ def test_empty_0d_transposed_and_broadcast_tensors(rule, engine):
     assert not whole.numpy()[:, [0, 6]].any()
 
 
-@both_engines
+@every_engine
 def test_a_bad_gradient_changes_nothing(engine):
     params = parameters()
     optimizer = Optimizer(params, polyopt.Adam(), engine=engine)

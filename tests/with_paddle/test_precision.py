@@ -123,7 +123,7 @@ def test_use_lowprecision_moment():
 
 
 @both_halves
-@pytest.mark.parametrize("engine", ["fused", "eager"])
+@pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])
 def test_a_rule_with_master_weights_is_the_float32_run(half, engine):
     truncates = paddle.full([], 1 - 2**-13).astype("float16").astype("float32").item() < 1
     if truncates and half is np.float16 and engine != "fused":

@@ -15,7 +15,7 @@ from polyopt.dialects.paddle import DIALECTS
 from polyopt_paddle import Optimizer
 from problems import weights
 
-both_engines = pytest.mark.parametrize("engine", ["fused", "eager"])
+every_engine = pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])
 (TABLE,) = weights([(10, 4)])
 LOOKUPS = [[1, 2, 2, 7], [2, 3], [7, 7, 7, 1], [9], [1, 2]]
 
@@ -46,7 +46,7 @@ def test_a_sparse_gradient_acts_as_the_dense_one_does_on_the_native_class(name):
     assert_follows(found, expected, [TABLE], 2e-5)
 
 
-@both_engines
+@every_engine
 @pytest.mark.parametrize(
     "clip",
     [nn.ClipGradByGlobalNorm(0.1), nn.ClipGradByNorm(0.1), nn.ClipGradByValue(0.01)],

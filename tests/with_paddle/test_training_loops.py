@@ -29,7 +29,7 @@ from polyopt.rules import BUILT_IN
 from polyopt_paddle import Optimizer
 from problems import drift, gradients, weights
 
-both_engines = pytest.mark.parametrize("engine", ["fused", "eager"])
+every_engine = pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])
 # A large epsilon keeps rounding errors in tiny gradients from deciding a step.
 BUILDERS = {
     "native": lambda p, **k: paddle.optimizer.AdamW(wave(), epsilon=1e-3, parameters=p, **k),
@@ -183,7 +183,7 @@ def test_a_step_inside_a_full_graph_is_refused(kind):
         paddle.jit.to_static(step, full_graph=True)()
 
 
-@both_engines
+@every_engine
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("recording", [True, False])
 def test_a_step_leaves_the_tracer_as_it_was(engine, training, recording, monkeypatch):
