@@ -1,6 +1,6 @@
 """polyopt for MindSpore: any rule as an optimizer, drop-in classes, and moving a run."""
 
-from polyopt_mindspore import import_order  # noqa: F401
+from polyopt_mindspore import import_order, private  # noqa: F401
 from polyopt_mindspore.drop_ins import (
     ASGD,
     FTRL,

@@ -3,26 +3,26 @@
 import contextlib
 import functools
 import io
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any
 
 import mindspore
 import numpy as np
 from mindspore import Tensor, ops
-from mindspore._c_expression import TensorPy
-from mindspore._c_expression.amp import AmpLevel
-from mindspore.common.sparse_tensor import RowTensorInner
-from mindspore.graph.api import _no_grad
-from mindspore.train.amp import AmpDecorator
 
 from polyopt.backend import HOST, Backend, View
 from polyopt.dtypes import NumpyArray, numpy_dtype
 from polyopt.rule import Array
 from polyopt.state import Spec
+from polyopt_mindspore import private
 from polyopt_mindspore.namespace import NAMESPACE, dtype_name
 
-_shape, _dtype = attrgetter("_shape"), attrgetter("_dtype")
+# There, operations work on a copy of what `asnumpy` shows, even on the CPU. It has the address.
+_DEVICE_COPIES = private.RELEASE == (2, 7, 0)
+# MindSpore 2.7 has one switch for recording gradients in all threads. Steps that overlapped would
+# leave it off.
+_turns = threading.RLock() if private.RELEASE < (2, 10) else contextlib.nullcontext()
 
 
 @functools.cache
@@ -36,7 +36,33 @@ def device() -> str:
 
 
 def dtypes(tensors: Sequence[Array]) -> list[Any]:
-    return list(map(_dtype, tensors))
+    return list(map(private.dtype_of, tensors))
+
+
+def shapes(tensors: Sequence[Array]) -> list[Any]:
+    return list(map(private.shape_of, tensors))
+
+
+def first_address(tensor: Array) -> int:
+    """Return the address of the first element. MindSpore 2.7.0 leaves out a view's offset."""
+    skipped = tensor.storage_offset() if _DEVICE_COPIES else 0
+    return private.address_of(tensor) + int(skipped * tensor.itemsize)
+
+
+def _make_device_copy(tensor: Array) -> None:
+    if tensor.dtype == mindspore.bfloat16:
+        tensor.view(tensor.shape)
+    else:
+        ops.assign(tensor, tensor)  # Unlike a view, this adopts the memory that is there.
+
+
+def _address_of_copy(tensor: Array) -> int:
+    """The first operation on a tensor makes that copy."""
+    if not tensor.size:
+        return 0
+    if not private.address_of(tensor):
+        _make_device_copy(tensor)
+    return first_address(tensor)
 
 
 class MindSporeBackend(Backend):
@@ -54,18 +80,22 @@ class MindSporeBackend(Backend):
             return View(shape, dtype, device())
         if tensor.has_init:
             tensor.init_data()
-        # Asking for the address waits for the queued operations.
-        address, size = tensor.data_ptr(), tensor.itemsize
+        if _DEVICE_COPIES and tensor.size and not private.has_device_memory(tensor):
+            _make_device_copy(tensor)
+        (address,), size = self.addresses([tensor]), tensor.itemsize
         return View(shape, dtype, HOST, address, tuple(size * each for each in tensor.stride()))
 
     def spec(self, tensor: Array) -> Spec:
         return Spec(tuple(tensor.shape), dtype_name(tensor.dtype))
 
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
-        return list(map(TensorPy._data_ptr, tensors)) if device() == HOST else [0] * len(tensors)
+        if device() != HOST:
+            return [0] * len(tensors)
+        # Asking for an address waits for the queued operations.
+        return list(map(_address_of_copy if _DEVICE_COPIES else private.address_of, tensors))
 
     def layouts(self, tensors: Sequence[Array]) -> object:
-        return list(map(_shape, tensors)), dtypes(tensors), list(map(TensorPy.stride, tensors))
+        return shapes(tensors), dtypes(tensors), list(map(private.strides_of, tensors))
 
     def empty(self, spec: Spec, like: Array) -> Array:
         if spec.dtype == "bfloat16":  # MindSpore cannot take NumPy 2's arrays of this type.
@@ -98,11 +128,14 @@ class MindSporeBackend(Backend):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        with _no_grad(), AmpDecorator(AmpLevel.AmpO0, mindspore.float32, [], []):
+        with _turns, private.no_grad(), private.no_autocast():
             yield
 
+    def widest_float(self, like: Array) -> str:
+        return "float32" if device() == "Ascend" else "float64"
+
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
-        return [isinstance(grad, RowTensorInner) for grad in grads]
+        return [isinstance(grad, private.RowTensor) for grad in grads]
 
     def rows(self, grad: Array) -> tuple[Array, Array]:
         rows, positions = ops.unique(grad.indices)

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn
-from mindspore._c_expression import MixedPrecisionType
-from mindspore.nn.cell import _IncompatibleKeys
 
 from polyopt.adapter.record import KEY
 from polyopt.adapter.storage import as_numpy
@@ -14,6 +12,7 @@ from polyopt.dtypes import FLOAT_SIZES
 from polyopt.errors import CheckpointError, listing
 from polyopt.optimizer import Batch, Controls
 from polyopt.rule import Array, Rule
+from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 from polyopt_mindspore.routes import Routes
@@ -26,22 +25,17 @@ _PRECISION_FLAGS = {"fp16", "bf16", "fp32"}
 def parameters_by_key(optimizer: Any) -> dict[str, Parameter]:
     """Return an optimizer's parameters by their present names and by those they first had."""
     lists = [value for value in vars(optimizer).values() if isinstance(value, list)]
-    lists += optimizer._params_list.values()
+    lists += private.parameter_lists(optimizer)
     loose = [each for values in lists for each in values if isinstance(each, Parameter)]
     named = {each.name: each for each in (*optimizer.get_parameters(), *loose)}
-    return named | {key: each for key, each in optimizer._params.items() if each is not None}
+    own = private.own_parameters(optimizer)
+    return named | {key: each for key, each in own.items() if each is not None}
 
 
-class Base(Controls, nn.Optimizer):  # type: ignore[misc]
+class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[misc]
     """Steps with polyopt's engines. Its state is MindSpore parameters, under the native names."""
 
     _routes: Routes
-
-    def _init_group_params(self, parameters: Any, *others: Any) -> None:
-        super()._init_group_params(parameters, *others)
-        # The base class forgets which group a parameter came from.
-        declared = [list(group["params"]) for group in parameters if "params" in group]
-        self.__dict__["_declared"] = declared
 
     def _attach(self, binding: Binding) -> None:
         # Through `__dict__`, so that the cell takes neither for a part of its own.
@@ -52,7 +46,7 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
         routes = vars(self).get("_routes")
         if routes is not None and hasattr(self, name):
             old = getattr(self, name)
-            held = set(map(id, old if isinstance(old, tuple) else [old]))
+            held = {*map(id, old if isinstance(old, tuple) else [old])}
             state = map(id, routes.binding.parameters.values())
             read = name in routes.groups.attributes_read() or not held.isdisjoint(state)
             if read and not _is_harmless(old, value):
@@ -66,7 +60,7 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
     def add_flags(self, **flags: Any) -> Any:
         """Stay out of `to_float` on an enclosing cell, which would round the state."""
         if flags.keys() & _PRECISION_FLAGS:
-            self.mixed_precision_type = MixedPrecisionType.NOTSET
+            self.mixed_precision_type = private.NO_PRECISION
         return super().add_flags(**{k: v for k, v in flags.items() if k not in _PRECISION_FLAGS})
 
     def construct(self, gradients: Sequence[Array]) -> Any:
@@ -82,13 +76,24 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         self._routes.change(changes, names)
 
+    def set(self, *, group: int | None = None, **options: Any) -> None:
+        with self._stepper.exclusive:
+            super().set(group=group, **options)
+
     def eval(self) -> None:
-        super().eval()
-        self._routes.publish()
+        with self._stepper.exclusive:
+            super().eval()
+            self._routes.publish()
 
     def train(self) -> None:
-        super().train()
-        self._routes.publish()
+        with self._stepper.exclusive:
+            super().train()
+            self._routes.publish()
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        """Return the live parameters, as MindSpore does, once any step in another thread ends."""
+        with self._stepper.exclusive:
+            return super().state_dict(*arguments, **keywords)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load our state or the native class's. If anything does not fit, nothing is changed.
@@ -115,7 +120,7 @@ class Base(Controls, nn.Optimizer):  # type: ignore[misc]
                 "run, or pass strict=False."
             )
         self._routes.load(list(values.values()))
-        return _IncompatibleKeys(missing, unexpected)
+        return private.IncompatibleKeys(missing, unexpected)
 
 
 def _is_harmless(old: Any, new: Any) -> bool:

@@ -23,6 +23,7 @@ from polyopt.optimizer import Batch, Stepper
 from polyopt.rule import Rule
 from polyopt.slot import Slot
 from polyopt.state import Spec, without_rate
+from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
 
@@ -76,7 +77,7 @@ class Binding:
         self.global_step, self.record = parameters.get(STEP.key), parameters.get(KEY)
         self.resting: set[Slot] = set()
         self._recorded: object = None
-        self._params = [slot.param for slot in groups.slots]
+        self._weights = [slot.param for slot in groups.slots]
         self.bind(groups.batches())
 
     def bind(self, batches: Sequence[Batch]) -> None:
@@ -97,7 +98,7 @@ class Binding:
                 f"These options need the state {listing(sorted(missing))}, and a MindSpore "
                 "optimizer's parameters are fixed when it is built. Build a new optimizer."
             )
-        self.layouts, self._dtypes = layouts, dtypes(self._params)
+        self.layouts, self._dtypes = layouts, dtypes(self._weights)
         self._structure = [without_rate(batch.rule) for batch in batches]
         self.numbers: list[Number] = []
         self.state_keys: list[str] = []  # all that a checkpoint must hold
@@ -124,7 +125,7 @@ class Binding:
         cell: Any = self.groups.optimizer
         if not self.stepper.master_weights or working_dtype(spec.dtype) == spec.dtype:
             if self.parameters.pop(key, None) is not None:
-                del cell._params[key]
+                del private.own_parameters(cell)[key]
             slot.master = None
             return None
         if key not in self.parameters:
@@ -136,7 +137,7 @@ class Binding:
 
     def fits(self, batches: Sequence[Batch]) -> bool:
         """Whether the model was not cast, and no option has changed which state a rule keeps."""
-        if dtypes(self._params) != self._dtypes:
+        if dtypes(self._weights) != self._dtypes:
             return False
         structure = [without_rate(batch.rule) for batch in batches]
         if structure != self._structure:

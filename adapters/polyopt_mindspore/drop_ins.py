@@ -12,9 +12,9 @@ from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 from polyopt.dialects.mindspore import NN
 from polyopt.optimizer import Stepper
-from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
+from polyopt_mindspore.gpu import backend_for
 from polyopt_mindspore.native_groups import NativeGroups
 
 Params: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
@@ -28,7 +28,7 @@ class _DropIn(Base):
         named = {key: value for key, value in arguments.items() if key not in ("self", "kwargs")}
         getattr(nn, name).__init__(self, **named, **arguments.get("kwargs", {}))
         groups = NativeGroups(self, NN[name], vars(self).get("_declared", ()))
-        stepper = Stepper(BACKEND)
+        stepper = Stepper(backend_for("auto"))
         stepper.float32_scalars = True
         self._attach(Binding(stepper, groups, NN[name], parameters_by_key(self)))
 

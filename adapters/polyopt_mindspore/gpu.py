@@ -1,31 +1,30 @@
 """MindSpore's tensors as the CUDA engine needs them: on the GPU, at known addresses."""
 
+import functools
+import importlib.util
+import warnings
 from collections.abc import Sequence
 
 import mindspore
 from mindspore import ops
-from mindspore._c_expression import TensorPy
 
 from polyopt.backend import View
 from polyopt.engines.dispatch import Engine
+from polyopt.errors import FallbackWarning
+from polyopt.optimizer import Stepper
 from polyopt.rule import Array
 from polyopt.state import Spec
-from polyopt_mindspore.backend import BACKEND, MindSporeBackend, device
+from polyopt_mindspore import private
+from polyopt_mindspore.backend import BACKEND, MindSporeBackend, device, first_address
 
 
-def _gpu_of(tensor: Array) -> str:
-    """Return the number of a tensor's GPU. It moves there when an operation first uses it."""
+def _is_on_gpu(tensor: Array) -> bool:
+    """Move a tensor to the GPU, as the first operation on it does, and say if it is there."""
     if tensor.has_init:
         tensor.init_data()
-    if not tensor.device.startswith("GPU:"):
+    if not tensor.device.startswith("GPU") or not private.address_of(tensor):
         ops.assign(tensor, tensor)
-    kind, _, number = str(tensor.device).partition(":")
-    if kind != "GPU":
-        raise RuntimeError(
-            f"The CUDA engine needs tensors on the GPU, but MindSpore keeps one of shape "
-            f"{tensor.shape} on {tensor.device}. Use engine='auto'. Nothing was updated."
-        )
-    return number
+    return bool(tensor.device.startswith("GPU"))
 
 
 class GpuBackend(MindSporeBackend):
@@ -34,11 +33,11 @@ class GpuBackend(MindSporeBackend):
 
     def view(self, tensor: Array) -> View:
         shape, dtype = self.spec(tensor)
-        if 0 in shape:
-            return View(shape, dtype, f"cuda:{mindspore.get_context('device_id')}")
-        place = f"cuda:{_gpu_of(tensor)}"
+        place = f"cuda:{mindspore.get_context('device_id')}"
+        if 0 in shape or not _is_on_gpu(tensor):  # No kernel can reach it.
+            return View(shape, dtype, place)
         strides = tuple(tensor.itemsize * each for each in tensor.stride())
-        return View(shape, dtype, place, TensorPy._data_ptr(tensor), strides)
+        return View(shape, dtype, place, first_address(tensor), strides)
 
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
         # Asking for an address waits until MindSpore's threads have put their work on the stream.
@@ -48,7 +47,7 @@ class GpuBackend(MindSporeBackend):
         return ops.zeros(spec.shape, getattr(mindspore, spec.dtype))
 
     def cuda_stream(self, index: int) -> int:
-        return int(mindspore.runtime.current_stream().stream_ptr())
+        return private.stream_handle(mindspore.runtime.current_stream())
 
 
 GPU_BACKEND = GpuBackend()
@@ -56,4 +55,28 @@ GPU_BACKEND = GpuBackend()
 
 def backend_for(engine: Engine) -> MindSporeBackend:
     """Return the backend with which an optimizer steps."""
-    return GPU_BACKEND if engine == "fused" and device() == "GPU" else BACKEND
+    if device() != "GPU" or engine not in ("auto", "fused"):
+        return BACKEND
+    if engine == "fused":
+        return GPU_BACKEND
+    if mindspore.get_context("mode") == mindspore.GRAPH_MODE:
+        return BACKEND
+    if importlib.util.find_spec("cupy") is None:
+        _warn("they need CuPy, which polyopt[cuda12] or polyopt[cuda13] installs")
+        return BACKEND
+    return GPU_BACKEND
+
+
+def takes_kernels(stepper: Stepper, param: Array) -> bool:
+    """Whether "auto" steps with the CUDA kernels, which first have to pass a check."""
+    if stepper.backend is not GPU_BACKEND:
+        return False
+    if reason := stepper.dispatcher.distrust(GPU_BACKEND.view(param).device, param):
+        _warn(reason)
+    return not reason
+
+
+@functools.cache
+def _warn(reason: str) -> None:
+    message = f"The step runs as MindSpore's operations, not as CUDA kernels, because {reason}."
+    warnings.warn(message, FallbackWarning, stacklevel=2)

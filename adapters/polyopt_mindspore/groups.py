@@ -10,6 +10,7 @@ from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
 from polyopt.slot import Slot
 from polyopt.treatment import Treatment
+from polyopt_mindspore import private
 from polyopt_mindspore.backend import device
 from polyopt_mindspore.rates import Setting
 
@@ -40,7 +41,7 @@ class Groups(abc.ABC):
         self.optimizer = optimizer
         self.position = 0  # completed steps: where the schedules stand
         # A cell that wraps the optimizer may rename parameters, but not these keys.
-        names = {id(param): key for key, param in optimizer._params.items()}
+        names = {id(param): key for key, param in private.own_parameters(optimizer).items()}
         self.slots = [
             Slot(param, names.get(id(param), param.name)) for param in optimizer.parameters
         ]

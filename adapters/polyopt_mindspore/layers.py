@@ -7,13 +7,13 @@ from mindspore import mint, nn
 
 from polyopt.checkpoint.contents import Layer, Role
 from polyopt.checkpoint.matching import ModelTensor, merge_tied
+from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 
-_normalization = nn.layer.normalization
 _AFFINE = {"gamma": "weight", "beta": "bias"}
 _STATISTICS = {"moving_mean": "running_mean", "moving_variance": "running_var"}
 _RENAMED: list[tuple[Any, dict[str, str]]] = [
-    ((_normalization._BatchNorm, _normalization._InstanceNorm), _AFFINE | _STATISTICS),
+    (private.NORMS_WITH_STATISTICS, _AFFINE | _STATISTICS),
     ((nn.LayerNorm, nn.GroupNorm), _AFFINE),
     (nn.Embedding, {"embedding_table": "weight"}),
     (nn.PReLU, {"w": "weight"}),
@@ -26,8 +26,8 @@ def _tensors(cell: Any, prefix: str) -> Iterator[ModelTensor]:
         yield from _tensors(cell.bn2d, prefix)
         return
     renamed = next((names for kind, names in _RENAMED if isinstance(cell, kind)), {})
-    buffers = {k: v for k, v in cell._buffers.items() if k not in cell._non_persistent_buffers_set}
-    for key, tensor in (cell._params | buffers).items():
+    buffers = private.saved_buffers(cell)
+    for key, tensor in (private.own_parameters(cell) | buffers).items():
         if tensor is None:
             continue
         name, spec = renamed.get(key, key), BACKEND.spec(tensor)
@@ -41,7 +41,7 @@ def _tensors(cell: Any, prefix: str) -> Iterator[ModelTensor]:
             layer = "linear"
         padded = isinstance(cell, nn.Conv1d | nn.Conv1dTranspose) and len(spec.shape) == 4
         yield ModelTensor((prefix + name,), tensor, spec, role, layer, padded=padded)
-    for name, child in cell._cells.items():
+    for name, child in private.children(cell).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")
 

@@ -117,7 +117,7 @@ class Watch:
         self._watched = [binding.parameters[key] for key in self._keys]
         shared = [each.field.entry.key for each in binding.numbers if is_shared(each.field)]
         self._counters = [key for key in (STEP.key, *shared) if key in binding.parameters]
-        self._addresses = BACKEND.addresses(self._watched)
+        self._addresses = [BACKEND.view(each).address for each in self._watched]
         self._numbers = [binding.parameters[key] for key in extra]
         self._numbers += [each.parameter for each in binding.numbers]
         self._number_addresses = BACKEND.addresses(self._numbers)
@@ -128,14 +128,15 @@ class Watch:
     def _read_counters(self) -> list[bytes]:
         return [BACKEND.borrow(self.binding.parameters[key]).tobytes() for key in self._counters]
 
+    def has_new_memory(self) -> bool:
+        """Whether a load gave the numbers new memory. That shows only on the host."""
+        return BACKEND.addresses(self._numbers) != self._number_addresses
+
     def notice(self) -> bool:
         """Take over whatever was loaded, assigned or stepped from outside. Say if anything was."""
         binding, now = self.binding, self._addresses
         # Once a run is under way, a load shows in the numbers. The engines see to lone arrays.
-        if (
-            not binding.groups.position
-            or BACKEND.addresses(self._numbers) != self._number_addresses
-        ):
+        if not binding.groups.position or self.has_new_memory():
             now = BACKEND.addresses(self._watched)
         if now != self._addresses:
             pairs = zip(self._keys, now, self._addresses, strict=True)

@@ -19,6 +19,7 @@ from polyopt.checkpoint.contents import Checkpoint
 from polyopt.dialects.codec import ParameterState
 from polyopt.dialects.mindspore import EXPERIMENTAL, NN
 from polyopt.engines.dispatch import Engine
+from polyopt.engines.exclusive import Exclusive
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Stepper
 from polyopt.slot import Slot
@@ -150,6 +151,11 @@ class _MindSporeRun(Run):
         return finish
 
 
+def _exclusive(optimizer: nn.Cell) -> Exclusive:
+    """A native optimizer has no lock to share, but signals can still be held back."""
+    return optimizer._stepper.exclusive if isinstance(optimizer, Base) else Exclusive()
+
+
 def export(
     model: nn.Cell,
     optimizer: nn.Cell,
@@ -162,8 +168,9 @@ def export(
     `scheduler` is for `experimental.optim`, whose optimizers do not know theirs. `transposed`
     names matrices that the model stores as (in, out).
     """
-    run = _MindSporeRun(optimizer, scheduler, exporting=True)
-    return transfer.export(_FRAMEWORK, model_tensors(model), run, transposed)
+    with _exclusive(optimizer):
+        run = _MindSporeRun(optimizer, scheduler, exporting=True)
+        return transfer.export(_FRAMEWORK, model_tensors(model), run, transposed)
 
 
 def restore(
@@ -175,9 +182,9 @@ def restore(
     **options: Unpack[Options],
 ) -> None:
     """Fill a model and its optimizer, polyopt's or MindSpore's own."""
-    Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options).restore(
-        _MindSporeRun(optimizer, scheduler)
-    )
+    arrival = Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options)
+    with _exclusive(optimizer):
+        arrival.restore(_MindSporeRun(optimizer, scheduler))
 
 
 def resume(

@@ -14,6 +14,7 @@ from polyopt.errors import listing
 from polyopt.optimizer import Stepper, group_rule, is_lazy
 from polyopt.rule import Array, Rule, with_options
 from polyopt.state import Spec
+from polyopt_mindspore import private
 from polyopt_mindspore.base import Base
 from polyopt_mindspore.binding import Binding, key_of, layout_of, new_parameter
 from polyopt_mindspore.gpu import backend_for
@@ -99,7 +100,7 @@ class Optimizer(Base):
         labels = [(slot.name, each.state.scalars) for slot, each in layouts.items()]
         specs[KEY] = Spec((mindspore_record_size(labels),), "uint8")
         specs.pop(STEP.key, None)
-        if taken := specs.keys() & self._params.keys():
+        if taken := specs.keys() & private.own_parameters(self).keys():
             raise ValueError(
                 f"The optimizer needs the name {listing(sorted(taken))} for its state, but a "
                 "parameter has it. Rename that parameter."

@@ -1,228 +1,230 @@
 """Work out on the host what a step made of MindSpore's operations will do."""
 
-from collections.abc import Hashable
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mindspore
-from mindspore import ops
+import numpy as np
+from mindspore import Tensor
 
-from polyopt.compiler.traits import traits
+from polyopt.backend import HOST
 from polyopt.dialects.entries import Count, FirstStepFlag, Power, Scalar
+from polyopt.dialects.mindspore_operators import Operator, Setup, operator_for
 from polyopt.dtypes import working_dtype
-from polyopt.engines.graph import MASTER, print_update
+from polyopt.engines.graph import MASTER
 from polyopt.optimizer import Batch
-from polyopt.rule import Rule
+from polyopt.rule import Array, Rule
 from polyopt.slot import Slot
 from polyopt.state import Spec
-from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.binding import Binding, Number, is_shared
+from polyopt_mindspore.backend import BACKEND, device
+from polyopt_mindspore.binding import Binding, Number, is_shared, key_of
+from polyopt_mindspore.calls import Calls, Member
 from polyopt_mindspore.rates import Setting
-
-# Primitives, since the functions of `ops` are Python that the compiler would have to read.
-OPERATIONS = {
-    "negative": ops.Neg(),
-    "abs": ops.Abs(),
-    "sign": ops.Sign(),
-    "sqrt": ops.Sqrt(),
-    "exp": ops.Exp(),
-    "expm1": ops.Expm1(),
-    "log": ops.Log(),
-    "tanh": ops.Tanh(),
-    "logical_not": ops.LogicalNot(),
-    "add": ops.Add(),
-    "subtract": ops.Sub(),
-    "multiply": ops.Mul(),
-    "divide": ops.Div(),
-    "remainder": ops.FloorMod(),
-    "pow": ops.Pow(),
-    "matmul": ops.matmul,
-    "maximum": ops.Maximum(),
-    "minimum": ops.Minimum(),
-    "less": ops.Less(),
-    "less_equal": ops.LessEqual(),
-    "equal": ops.Equal(),
-    "not_equal": ops.NotEqual(),
-    "logical_and": ops.LogicalAnd(),
-    "logical_or": ops.LogicalOr(),
-    "where": ops.Select(),
-    "reduce_sum": ops.sum,
-    "reduce_mean": ops.mean,
-    "reduce_max": ops.amax,
-    "reduce_min": ops.amin,
-    "reshape": ops.Reshape(),
-    "broadcast_to": ops.broadcast_to,
-    "permute_dims": ops.Transpose(),
-    "astype": ops.Cast(),
-    "boolean": mindspore.bool_,
-    "float16": mindspore.float16,
-    "bfloat16": mindspore.bfloat16,
-    "float32": mindspore.float32,
-    "float64": mindspore.float64,
-}
-# Run on these, an update shows which of its results may be an input, or a view of one.
-_FOLLOWING_MEMORY = dict.fromkeys(OPERATIONS, lambda *operands: False) | dict.fromkeys(
-    ("reshape", "broadcast_to", "permute_dims", "astype"), lambda x, _: x
-)
+from polyopt_mindspore.script import Script
 
 
-class Call(NamedTuple):
-    """One parameter's update. The integers are places in the lists of a `Plan`."""
+class Gradient(NamedTuple):
+    """What a plan knows of a gradient. The shape of a sparse one is that of its parameter."""
 
-    function: Any
-    borrowed: tuple[bool, ...]  # which results must be copied before anything is assigned
-    dtype: Any
-    lazy: bool
-    gradient: int
-    name: str
-    tensors: tuple[int, ...]  # the parameter, then its state
-    step: int
-    changing: tuple[int, ...]
-    numbers: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool = False
+
+
+Gradients = tuple[Gradient | None, ...]
+
+
+def _check_gradient(slot: Slot, grad: Gradient | None) -> Gradient:
+    if grad is None:
+        raise ValueError(
+            f"Parameter {slot.name!r} has no gradient, and a graph cannot skip it. Pass zeros, "
+            "or set its requires_grad to False before compiling."
+        )
+    known = min(grad.shape, default=0) >= 0  # A graph may leave lengths open.
+    if known and not grad.sparse and grad.shape != slot.param.shape:
+        raise ValueError(
+            f"The gradient of parameter {slot.name!r} must have shape {slot.param.shape}, but has "
+            f"{grad.shape}. Check that it belongs there."
+        )
+    return grad
+
+
+def _shards_parameters() -> bool:
+    """Whether the compiler may divide parameters between devices, which joining would undo."""
+    return str(mindspore.get_auto_parallel_context("parallel_mode")).endswith("auto_parallel")
 
 
 class Plan:
-    """The structure of a step, apart from the numbers that may change once it is compiled."""
+    """The script of a step for such gradients, and the tensors that it writes."""
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, gradients: Gradients) -> None:
         groups = binding.groups
-        self.global_step, self.count = binding.global_step, len(groups.slots)
-        self.frozen = groups.frozen()
-        self.params = [slot.param for slot in groups.slots]
-        self.numbers: list[tuple[float, str]] = []
-        self.tensors: list[Any] = []
-        self.sources: list[Any] = []  # parameters or schedules, or places among the numbers
-        self.offsets: list[int] = []  # for each step count: the number to add to `global_step`
-        self.calls: list[Call] = []
-        self.counts: list[tuple[int, int]] = []  # a tensor, and its step
-        self.powers: list[tuple[int, int, int]] = []  # a tensor, its step and its base
-        self.flags: list[tuple[int, int]] = []  # a tensor, and its value after any step
-        self._made: dict[Hashable, Any] = {}
-        self._position = groups.position
-
-        batches = groups.batches()
-        self.evaluating = self._number(binding.stepper.evaluating, "bool")
-        self.one = self._number(
-            1.0, "float32"
-        )  # The compiler would drop a product with a constant.
+        if len(gradients) != len(groups.slots):
+            raise ValueError(
+                f"Expected a tuple of {len(groups.slots)} gradients, one for each of "
+                f"optimizer.parameters, but got {len(gradients)}."
+            )
+        self.gradients, self.frozen, self.script = gradients, groups.frozen(), Script()
+        self.tensors = [slot.param for slot in groups.slots]
+        self._binding, self._native = binding, not groups.skips
+        self._places = {slot: index for index, slot in enumerate(groups.slots)}
+        self._settings: dict[Setting, str] = {}
+        self._steps: dict[int, str] = {}
+        self._flagged: set[Slot] = set()  # whose flag an operator writes
+        script, batches = self.script, groups.batches()
         self.has_eval_mode = any(type(each.rule).to_eval is not Rule.to_eval for each in batches)
-        places = {slot: index for index, slot in enumerate(groups.slots)}
+        script.number(binding.stepper.evaluating, "bool")  # It comes first.
+
+        # Schedules see the count from before the step, and all else sees the new one.
+        changing = [
+            {name: self._setting(each) for name, each in groups.changing(part, batch).items()}
+            for part, batch in zip(groups.parts, batches, strict=True)
+        ]
+        script.do(
+            f"assign_add({script.hold(binding.global_step)}, {self._one(binding.global_step)})"
+        )
         rules = {slot: each.rule for each in batches for slot in each.slots}
-        scalars: dict[Slot, dict[str, Any]] = {slot: {} for slot in rules}
-        for parameter, field, slot in binding.numbers:
-            if isinstance(field.entry, Scalar):
-                scalars[slot][field.entry.state] = parameter
-        for number, (part, batch) in enumerate(zip(groups.parts, batches, strict=True)):
-            changing = groups.changing(part, batch)
-            for slot in batch.slots:
-                if slot not in self.frozen and slot.param.size:
-                    arrays = {key: slot.arrays[key] for key in binding.layouts[slot].state.arrays}
-                    state = arrays | scalars[slot]
-                    state |= {} if slot.master is None else {MASTER: slot.master}
-                    self._add_call(number, batch, changing, slot, places[slot], state)
         active = [slot for slot in rules if slot not in self.frozen]
         latest = max(active, key=lambda slot: slot.step, default=None)
+        powers = {}
         for each in binding.numbers:
-            counted = latest if is_shared(each.field) else each.slot
-            if counted is not None and counted not in self.frozen:
-                self._add_number(each, rules[each.slot], counted)
+            if is_shared(each.field) and latest is not None:
+                value = self._advance(each, rules[each.slot], latest)
+                if self._native and isinstance(each.field.entry, Power):
+                    powers[each.field.entry.key] = value
+        for batch, settings in zip(batches, changing, strict=True):
+            alike = defaultdict(list)
+            for slot in batch.slots:
+                if slot not in self.frozen and slot.param.size:
+                    alike[slot.step, slot.scalars].append(slot)
+            for slots in alike.values():
+                calls = Calls(script, batch, settings, functools.partial(self._step, slots[0]))
+                self._update(calls, slots, powers)
+        for each in binding.numbers:
+            slot = each.slot
+            if not is_shared(each.field) and slot not in self.frozen and slot not in self._flagged:
+                self._advance(each, rules[slot], slot)
         # A compiled graph keeps to the memory that it first saw, even after `set_data`.
-        self._addresses = BACKEND.addresses([self.global_step, *self.tensors])
-
-    def _number(self, value: float, dtype: str) -> int:
-        self.numbers.append((value, dtype))
-        return len(self.numbers) - 1
-
-    def _tensor(self, tensor: Any) -> int:
-        self.tensors.append(tensor)
-        return len(self.tensors) - 1
-
-    def _step(self, slot: Slot) -> int:
-        key = "step", slot.step
-        if key not in self._made:
-            self._made[key] = len(self.offsets)
-            self.offsets.append(self._number(slot.step - self._position + 1, "int32"))
-        place: int = self._made[key]
-        return place
-
-    def _source(self, setting: Setting) -> int:
-        if setting not in self._made:
-            source = setting.source
-            self._made[setting] = len(self.sources)
-            self.sources.append(
-                self._number(source, "float32") if type(source) is float else source
-            )
-        place: int = self._made[setting]
-        return place
-
-    def _add_call(
-        self,
-        batch_number: int,
-        batch: Batch,
-        changing: dict[str, Setting],
-        slot: Slot,
-        gradient: int,
-        state: dict[str, Any],
-    ) -> None:
-        spec = BACKEND.spec(slot.param)
-        dtype = working_dtype(spec.dtype)
-        specs: dict[str, Spec] = {key: BACKEND.spec(each) for key, each in state.items()}
-        key = batch_number, spec, tuple(specs.items())
-        if key not in self._made:
-            if batch.lazy and not traits(batch.rule, spec).elementwise:
-                raise ValueError(
-                    f"'sparse': 'lazy' needs an elementwise rule, but {batch.rule.name} relates "
-                    f"the rows of parameter {slot.name!r} to each other. Remove it from the group."
-                )
-            graph = print_update(
-                batch.rule,
-                spec,
-                specs,
-                grad_dtype=dtype,
-                treatment=batch.treatment,
-                changing=tuple(changing),
-                nonzero=changing.keys() - {"lr"},
-            )
-            numbers = tuple(self._number(each, dtype) for each in graph.numbers)
-            borrowed = graph.function(_FOLLOWING_MEMORY)(
-                True,
-                False,
-                False,
-                [False] * len(changing),
-                [False] * len(numbers),
-                [True] * len(specs),
-            )
-            self._made[key] = graph.function(OPERATIONS), borrowed, numbers
-        function, borrowed, numbers = self._made[key]
-        tensors = tuple(map(self._tensor, (slot.param, *state.values())))
-        sources = tuple(map(self._source, changing.values()))
-        self.calls.append(
-            Call(
-                function,
-                borrowed,
-                OPERATIONS[dtype],
-                batch.lazy,
-                gradient,
-                slot.name,
-                tensors,
-                self._step(slot),
-                sources,
-                numbers,
-            )
-        )
-
-    def _add_number(self, each: Number, rule: Rule, counted: Slot) -> None:
-        entry = each.field.entry
-        if isinstance(entry, Count):
-            self.counts.append((self._tensor(each.parameter), self._step(counted)))
-        elif isinstance(entry, Power):
-            base = self._number(entry.base(rule), "float32")
-            self.powers.append((self._tensor(each.parameter), self._step(counted), base))
-        elif isinstance(entry, FirstStepFlag) and not entry.value(rule, 1):
-            self.flags.append((self._tensor(each.parameter), self._number(0.0, "float32")))
+        state = [each for slot in active for each in (*slot.arrays.values(), slot.master)]
+        self.tensors += [each for each in state if each is not None]
+        self._addresses = BACKEND.addresses([binding.global_step, *self.tensors])
 
     def structure(self) -> object:
         """Return what two plans must share for one compiled graph to serve both."""
-        held = [each if type(each) is int else id(each) for each in self.tensors + self.sources]
-        dtypes = [dtype for _, dtype in self.numbers]
-        writes = self.calls, self.counts, self.powers, self.flags
-        return held, self._addresses, dtypes, self.offsets, writes
+        return self.script.structure(), self._addresses
+
+    def _one(self, like: Array) -> str:
+        return self.script.hold(_constant(1, BACKEND.spec(like)))
+
+    def _setting(self, setting: Setting) -> str:
+        if setting not in self._settings:
+            script, source = self.script, setting.source
+            if type(source) is float:
+                value = script.number(source, "float32")
+            elif isinstance(source, Tensor) and not source.ndim:
+                value = script.hold(source)
+            else:
+                held, position = script.hold(source), script.hold(self._binding.global_step)
+                is_list = isinstance(source, Tensor)
+                value = f"gather({held}, {position}, 0)" if is_list else f"{held}({position})"
+                value = script.let(f"reshape(astype({value}, float32), ())")
+            self._settings[setting] = value
+        return self._settings[setting]
+
+    def _step(self, slot: Slot) -> str:
+        """Return the number of the step that a slot is taking. A drop-in has only one count."""
+        script, binding = self.script, self._binding
+        count = script.hold(binding.global_step)
+        if self._native:
+            return count
+        if slot.step not in self._steps:
+            offset = script.number(slot.step - binding.groups.position, "int32")
+            self._steps[slot.step] = script.let(f"add({count}, {offset})")
+        return self._steps[slot.step]
+
+    def _advance(self, number: Number, rule: Rule, counted: Slot) -> str:
+        """Write a counter's value after this step. Scalar state is the update's to write."""
+        script, entry, (shape, dtype) = (
+            self.script,
+            number.field.entry,
+            BACKEND.spec(number.parameter),
+        )
+        target = script.hold(number.parameter)
+        if isinstance(entry, Power):
+            base = script.number(entry.base(rule), "float32")
+            if self._native:
+                value = script.let(f"multiply({target}, {base})")
+                script.do(f"assign({target}, {value})")
+                return value
+            value = f"pow({base}, astype(reshape({self._step(counted)}, ()), float32))"
+        elif isinstance(entry, Count):
+            if self._native:
+                script.do(f"assign_add({target}, {self._one(number.parameter)})")
+                return target
+            value = f"reshape({self._step(counted)}, ())"
+        elif isinstance(entry, FirstStepFlag) and not entry.value(rule, 1):
+            value = script.hold(_constant(0, Spec((), "float32")))
+        else:
+            return target
+        value = script.let(f"astype({value}, {script.hold(getattr(mindspore, dtype))})")
+        script.do(f"assign({target}, {f'broadcast_to({value}, {shape})' if shape else value})")
+        return target
+
+    def _member(self, slot: Slot, lazy: bool) -> Member:
+        binding, place = self._binding, self._places[slot]
+        grad, layout = _check_gradient(slot, self.gradients[place]), binding.layouts[slot]
+        fields = {each.entry.key: each for each in layout.fields if not is_shared(each)}
+        entries = {key: binding.parameters[key_of(each, slot)] for key, each in fields.items()}
+        arrays = {key: slot.arrays[key] for key in layout.state.arrays}
+        shapes = {key: each.spec.shape for key, each in fields.items() if each.sources}
+        for key, shape in shapes.items():
+            if entries[key].shape != shape:
+                raise ValueError(
+                    f"The state {entries[key].name!r} of parameter {slot.name!r} must have shape "
+                    f"{shape}, but has {entries[key].shape}. Restore it. Nothing was updated."
+                )
+        scalars = {
+            each.entry.state: entries[key]
+            for key, each in fields.items()
+            if isinstance(each.entry, Scalar)
+        }
+        arrays |= {} if slot.master is None else {MASTER: slot.master}
+        member = Member(slot.name, slot.param, arrays, scalars, entries, place, grad.dtype)
+        if not grad.sparse:
+            return member
+        dtype = working_dtype(BACKEND.spec(slot.param).dtype)
+        values, rows = f"astype(grads[{place}].values, {dtype})", f"grads[{place}].indices"
+        if lazy:
+            return member._replace(grad=values, grad_dtype=dtype, rows=rows)
+        dense = f"densify({values}, {rows}, {slot.param.shape[0]})"
+        return member._replace(grad=dense, grad_dtype=dtype)
+
+    def _operator(self, batch: Batch, member: Member, powers: Sequence[str]) -> Operator | None:
+        # Operators compute in the type of their tensors, and the rules in float32 or wider.
+        dtypes = {each.dtype for each in (member.param, *member.arrays.values())}
+        if member.rows is not None or dtypes != {mindspore.float32}:
+            return None
+        entries, has_axes = {*member.entries, *powers}, bool(member.param.shape)
+        setup = Setup(device() == HOST, device() == "Ascend", self._native, has_axes, entries)
+        return operator_for(batch.rule, setup)
+
+    def _update(self, calls: Calls, slots: list[Slot], powers: dict[str, str]) -> None:
+        chosen: dict[Operator | None, list[Member]] = defaultdict(list)
+        for slot in slots:
+            member = self._member(slot, calls.batch.lazy)
+            operator = self._operator(calls.batch, member, list(powers))
+            chosen[operator].append(member)
+            if operator and "stat." in operator.inputs:
+                self._flagged.add(slot)
+        for operator, members in chosen.items():
+            if operator is None:
+                calls.by_operations(members, joining=not _shards_parameters())
+            else:
+                calls.by_operator(operator, members, powers)
+
+
+@functools.cache
+def _constant(value: float, spec: Spec) -> Any:
+    return Tensor(np.full(spec.shape, value, spec.dtype))

@@ -8,6 +8,7 @@ from mindspore import Parameter, Tensor, nn
 
 from polyopt.adapter.drop_in import intended
 from polyopt.rule import Array
+from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 
 
@@ -15,9 +16,8 @@ class Setting:
     """A number that MindSpore holds in float32, as a constant or as a schedule."""
 
     def __init__(self, source: Any) -> None:
-        held = getattr(source, "learning_rate", None)
-        wrapper = type(source).__name__ in ("_ConvertToCell", "_IteratorLearningRate")
-        self.source: Any = held if wrapper else source
+        wrapped = isinstance(source, private.RATE_WRAPPERS)
+        self.source: Any = source.learning_rate if wrapped else source
         self._exact: float | None = None
 
     @property

@@ -4,19 +4,21 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import mindspore
 from mindspore import Parameter, Tensor, nn, ops
-from mindspore.common.sparse_tensor import RowTensorInner
 
 from polyopt.backend import HOST
 from polyopt.dtypes import NumpyArray
 from polyopt.errors import FallbackWarning, listing
 from polyopt.rule import Array, Rule
-from polyopt_mindspore.backend import BACKEND, device
+from polyopt_mindspore import private
+from polyopt_mindspore.backend import BACKEND, device, dtypes
 from polyopt_mindspore.binding import Binding
-from polyopt_mindspore.graph import GraphStep
+from polyopt_mindspore.gpu import takes_kernels
+from polyopt_mindspore.graph import NAMED_GRADIENTS, GraphStep, described, name_gradients
 from polyopt_mindspore.groups import Groups
 from polyopt_mindspore.loading import Watch
-from polyopt_mindspore.plan import Plan
+from polyopt_mindspore.plan import Gradients, Plan
 
 
 class _Refusal(nn.Cell):  # type: ignore[misc]
@@ -47,25 +49,35 @@ class Routes(nn.Cell):  # type: ignore[misc]
         order = {slot: index for index, slot in enumerate(groups.slots)}
         self.groups, self.binding, self.watch = groups, binding, Watch(binding)
         self._places = [[order[slot] for slot in slots] for slots in groups.parts.values()]
-        self._keep_graph(None, compiled=False)
-
-    def _keep_graph(self, graph: GraphStep | None, compiled: bool) -> None:
-        self.__dict__.update(_graph=graph, _in_compiled_graph=compiled)
-        self.watch.graphs_step |= graph is not None
+        self._needs_numbers = False  # whether a rule reads the step or the rate in Python
+        self._graphs: dict[Gradients, GraphStep]
+        self.__dict__["_graphs"] = {}
 
     def __call__(self, gradients: Sequence[Array]) -> bool:
-        grads = self._checked(gradients)
-        engine = self.binding.stepper.dispatcher.engine
-        if device() == HOST or engine == "fused" or any(grad is None for grad in gradients):
-            return self._step_with_engines(grads)
-        return self.step_with_operations(gradients)
+        with self.binding.stepper.exclusive:
+            grads = self._checked(gradients)
+            if self._takes_engines() or any(grad is None for grad in gradients):
+                return self._step_with_engines(grads)
+            return self.step_with_operations(gradients)
+
+    def _takes_engines(self) -> bool:
+        stepper = self.binding.stepper
+        engine = stepper.dispatcher.engine
+        if engine == "fused" or self._needs_numbers:
+            return True
+        if device() != HOST:
+            return takes_kernels(stepper, self.groups.slots[0].param)
+        if engine != "foreach":
+            return True
+        # The CPU has no operation that assigns to bfloat16.
+        return mindspore.bfloat16 in dtypes([slot.param for slot in self.groups.slots])
 
     def construct(self, gradients: Sequence[Array]) -> Any:
-        return self.graph_to_compile(gradients)
+        return getattr(self, name_gradients(gradients))(tuple(gradients))
 
     def __getattr__(self, name: str) -> Any:
         # The compiler would compile a method or a property, but it runs this.
-        if name != "graph_to_compile":
+        if name not in NAMED_GRADIENTS:
             return super().__getattr__(name)
         try:
             if self.binding.stepper.dispatcher.engine == "fused":
@@ -73,13 +85,15 @@ class Routes(nn.Cell):  # type: ignore[misc]
                     "A compiled graph runs MindSpore's own operations, so it cannot be fused. Use "
                     "engine='auto', or call the optimizer outside graph mode and jit."
                 )
-            self._keep_graph(self._current_graph(), compiled=True)
+            with self.binding.stepper.exclusive:
+                graph = self._current_graph(NAMED_GRADIENTS[name])
         except Exception as error:  # From here, the compiler would report a missing attribute.
             return _Refusal(error)
-        return self._graph
+        graph.is_compiled = True
+        return graph
 
-    def _plan(self) -> Plan:
-        """Do on the host what a graph cannot do before its step, and describe that step."""
+    def _prepare(self) -> None:
+        """Do on the host what a graph cannot do before its step."""
         batches = self.groups.batches()
         self.watch.follow(batches)
         self.binding.resting = self.groups.frozen()
@@ -90,26 +104,30 @@ class Routes(nn.Cell):  # type: ignore[misc]
                         self.binding.stepper.prepare_state(slot, batch.rule)
                         slot.started = False
         self.watch.publish(batches)
-        return Plan(self.binding)
 
-    def _current_graph(self) -> GraphStep:
+    def _current_graph(self, gradients: Gradients) -> GraphStep:
         self.catch_up()
-        plan = self._plan()
-        graph: GraphStep | None = self._graph
-        return graph if graph is not None and graph.take(plan) else GraphStep(plan)
+        self._prepare()
+        plan, graph = Plan(self.binding, gradients), self._graphs.get(gradients)
+        if graph is None or not graph.take(plan):
+            graph = self._graphs[gradients] = GraphStep(plan)
+        self.watch.graphs_step = True
+        return graph
 
     def step_with_operations(self, gradients: Sequence[Array]) -> bool:
         """Run the graph's operations one by one. On a device, nothing then visits the host."""
-        if self._graph is None or not self._graph.suits(self.groups):
+        kinds = described(gradients)
+        graph = self._graphs.get(kinds)
+        if graph is None or not graph.suits(self.groups) or self.watch.has_new_memory():
             try:
-                graph = self._current_graph()
+                graph = self._current_graph(kinds)
             except TypeError as reason:  # The rule needs Python numbers.
                 warnings.warn(str(reason), FallbackWarning, stacklevel=2)
+                self._needs_numbers = True
                 return self._step_with_engines(self._checked(gradients))
-            self._keep_graph(graph, graph is self._graph and self._in_compiled_graph)
         self.binding.stepper.step([])  # It raises in eval mode.
         with BACKEND.stepping():
-            return bool(self._graph.update(gradients))
+            return bool(graph.update(gradients))
 
     def _checked(self, gradients: Sequence[Array]) -> list[Array]:
         """Return the gradients, with None for each parameter that sits this step out."""
@@ -125,7 +143,9 @@ class Routes(nn.Cell):  # type: ignore[misc]
             if isinstance(grad, Tensor):
                 if grad.init is not None:
                     grad.init_data()
-            elif not isinstance(grad, RowTensorInner) and not (grad is None and self.groups.skips):
+            elif not isinstance(grad, private.RowTensor) and not (
+                grad is None and self.groups.skips
+            ):
                 raise TypeError(
                     f"The gradient of parameter {slot.name!r} must be a Tensor, not "
                     f"{type(grad).__name__}. Pass zeros for an unused parameter; "
@@ -149,8 +169,9 @@ class Routes(nn.Cell):  # type: ignore[misc]
 
     def catch_up(self) -> Groups:
         """Return the groups, once they know of every load and of every step in a graph."""
-        if self.watch.notice():
-            self._tell_graph()
+        with self.binding.stepper.exclusive:
+            if self.watch.notice():
+                self._tell_graph()
         return self.groups
 
     def publish(self) -> None:
@@ -163,8 +184,9 @@ class Routes(nn.Cell):  # type: ignore[misc]
         self._tell_graph()
 
     def load(self, values: Sequence[tuple[Parameter, NumpyArray]]) -> None:
-        self.watch.load(values)
-        self._tell_graph()
+        with self.binding.stepper.exclusive:
+            self.watch.load(values)
+            self._tell_graph()
 
     def change(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         """Give groups their changed rules, or raise and change none."""
@@ -173,7 +195,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         groups.change(changes, names)
         try:
             self.watch.follow(groups.batches())
-            if self._in_compiled_graph and not self._graph.take(self._plan()):
+            if any(each.is_compiled and not each.fits(plan) for each, plan in self._plans()):
                 raise ValueError(
                     f"This change of {listing(names)} needs other operations than the compiled "
                     "graph holds. Set it before compiling, or build a new optimizer. For a rate, "
@@ -186,10 +208,17 @@ class Routes(nn.Cell):  # type: ignore[misc]
             self.watch.settle()
             raise
 
+    def _plans(self) -> list[tuple[GraphStep, Plan]]:
+        """Return each graph, with the plan that it would have to follow now."""
+        if self._graphs:
+            self._prepare()
+        return [(graph, Plan(self.binding, kinds)) for kinds, graph in self._graphs.items()]
+
     def _tell_graph(self) -> None:
-        if self._graph is None or self._graph.take(self._plan()):
-            return
-        if self._in_compiled_graph:
+        stale = [graph for graph, plan in self._plans() if not graph.take(plan)]
+        for graph in stale:
+            del self._graphs[graph.plan.gradients]
+        if any(graph.is_compiled for graph in stale):
             warnings.warn(
                 "Graphs compiled with this optimizer are now out of date, because parameters were "
                 "cast, frozen, skipped or given new memory by a load. Build the training cell or "
@@ -197,4 +226,3 @@ class Routes(nn.Cell):  # type: ignore[misc]
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self._keep_graph(None, compiled=False)

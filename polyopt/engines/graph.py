@@ -17,10 +17,11 @@ rule prints the same `source`, a compiled graph needs only the new numbers.
 """
 
 import functools
-import hashlib
-import linecache
+import itertools
 import math
+import os
 import sys
+import tempfile
 import traceback
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -39,9 +40,10 @@ from polyopt.state import Spec, state_layout
 from polyopt.treatment import UNTREATED, Treatment
 from polyopt.update import Update
 
-__all__ = ["MASTER", "OPERATIONS", "Graph", "print_update"]
+__all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_update"]
 
 MASTER = "master weights"  # the key of the float32 copy among a parameter's state specs
+_serial_numbers = itertools.count()
 _UPDATE = """def update(param, grad, step, changing, numbers, state):
     return apply(param, grad, prologue(step, changing, numbers), state)
 """
@@ -58,19 +60,40 @@ class Graph(NamedTuple):
         self, operations: Mapping[str, Any], name: str = "update"
     ) -> Callable[..., tuple[Any, ...]]:
         """Return a function over `OPERATIONS`, whose source `inspect` can find."""
-        module = _define(self.source, tuple(operations[each] for each in OPERATIONS))
+        module = define(self.source, {each: operations[each] for each in OPERATIONS})
         function: Callable[..., tuple[Any, ...]] = getattr(module, name)
         return function
 
+    @property
+    def prologue(self) -> str:
+        """The source of that function alone."""
+        return self.source.partition("def apply(")[0]
+
+    @property
+    def reads_step(self) -> bool:
+        """If it does not, any value will do for the step."""
+        return " = step\n" in self.prologue
+
+
+def define(source: str, names: Mapping[str, Any]) -> types.ModuleType:
+    """Run source as a module that sees these names, and whose lines `inspect` can find."""
+    return _define(source, tuple(names.items()))
+
 
 @functools.cache
-def _define(source: str, operations: tuple[Any, ...]) -> types.ModuleType:
-    name = "polyopt_graph_" + hashlib.sha256(f"{source}{operations}".encode()).hexdigest()[:16]
+def _folder(process: int) -> tempfile.TemporaryDirectory[str]:
+    """It is removed when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="polyopt-")
+
+
+@functools.cache
+def _define(source: str, names: tuple[tuple[str, Any], ...]) -> types.ModuleType:
+    name = f"polyopt_graph_{next(_serial_numbers)}"
     module = sys.modules[name] = types.ModuleType(name)
-    # No such file is written, but MindSpore wants its folder to exist.
-    file = module.__file__ = str(Path(__file__).with_name(f"{name}.py"))
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    vars(module).update(zip(OPERATIONS, operations, strict=True))
+    # MindSpore's compiler opens the file, and logs an error for each line if there is none.
+    file = module.__file__ = str(Path(_folder(os.getpid()).name, f"{name}.py"))
+    Path(file).write_text(source)
+    vars(module).update(names)
     exec(compile(source, file, "exec"), vars(module))
     return module
 

@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 import mindspore
 import pytest
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, mint, nn, ops
 from mindspore.common.sparse_tensor import RowTensorInner
 from ms_runs import RULES, parameters, rates, tensors
 
 import polyopt_mindspore
 import problems
-from polyopt_mindspore import Optimizer
-from polyopt_mindspore.plan import OPERATIONS
+from polyopt_mindspore import Optimizer, private
+from polyopt_mindspore.script import OPERATIONS
 
-SHAPES = [(5, 7)]
+SHAPES = [(5, 7), (2, 3)]
 GRADS = tensors(problems.gradients(1, SHAPES)[0])
 FUNCTIONS = ("mindspore.ops.function", "mindspore.ops.auto_generate")
+PLUMBING = ("TupleGetItem", "Partial", "Depend")  # These launch nothing.
 READS = {"asnumpy", "numpy", "item", "tolist", "__bool__", "__float__", "__int__", "__array__"}
 HOST_ACCESS = READS | {"data_ptr", "from_numpy", "_check_tensor_input"}  # the last is in Tensor()
 
@@ -30,6 +31,8 @@ class Seen(NamedTuple):
 
 def platforms(operation):
     """Return the line of the installed documentation that lists an operation's devices."""
+    if operation is private.SplitWithSize:
+        operation = mint.split  # Its public form.
     text = operation.__doc__ or ""
     if listed := re.search(r"Supported Platforms:\s*(.*)", text):
         return listed[1]
@@ -49,10 +52,12 @@ def watch(step, grads):
             seen.dtypes.add(argument.dtype)
         elif event == "call":
             seen.names.add(code.co_name)
-            if frame.f_back.f_globals["__name__"].startswith("polyopt"):
-                if isinstance(owner, ops.Primitive):
+            if frame.f_back.f_globals.get("__name__", "").startswith(
+                ("polyopt", ops.Map.__module__)
+            ):
+                if isinstance(owner, ops.Primitive) and owner.name not in PLUMBING:
                     seen.operations.add(type(owner))
-                elif frame.f_globals["__name__"].startswith(FUNCTIONS):
+                elif frame.f_globals.get("__name__", "").startswith(FUNCTIONS):
                     seen.operations.add(frame.f_globals[code.co_name])
 
     step(grads)  # The first step prepares, on the host.
@@ -89,7 +94,9 @@ def test_so_do_the_counters_and_schedules_of_drop_ins(name):
     seen = watch(optimizer._routes.step_with_operations, GRADS)
     assert_fit_for_ascend(optimizer, seen)
     assert not seen.names & HOST_ACCESS
-    assert_fit_for_ascend(optimizer, watch(optimizer._routes.step_with_operations, (sparse,)))
+    assert_fit_for_ascend(
+        optimizer, watch(optimizer._routes.step_with_operations, (sparse, GRADS[1]))
+    )
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -87,6 +87,7 @@ def test_a_drop_in_keeps_half_precision_state_like_its_class():
     assert problems.drift(values(ours.parameters), values(native.parameters), start) < 2e-3
 
 
+@pytest.mark.skipif(not hasattr(nn.Cell, "to"), reason="This MindSpore has no Cell.to")
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_state_follows_a_model_that_is_cast_and_cast_back(dtype, tmp_path):
     model = nn.SequentialCell(nn.Dense(3, 4))
@@ -269,6 +270,7 @@ def test_two_optimizers_step_on_two_threads():
         list(pool.map(run, optimizers, [gradients] * 2))
     for optimizer, rule in zip(optimizers, rules, strict=True):
         assert_same(values(optimizer.parameters), with_numpy(rule, start, gradients))
+    assert mindspore.grad(ops.square)(Tensor(3.0)) == 6  # Recording is on again.
 
 
 def test_forked_loader_workers_start_after_threaded_steps():

@@ -1,5 +1,6 @@
 """What needs processes of its own."""
 
+import importlib.util
 import os
 import re
 import socket
@@ -7,8 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mindspore
 import ms_worker
 import numpy as np
+import pytest
+from mindspore import nn
 
 import problems
 
@@ -47,6 +51,21 @@ def test_data_parallel_processes_reach_the_single_process_answer(tmp_path):
         assert problems.drift(found, expected, start) < 1e-5, name
 
 
+def test_mindspore_can_be_imported_after_its_files_were_read(tmp_path):
+    """Before 2.10 it must be the one that loads protobuf."""
+    mindspore.save_checkpoint(nn.Dense(2, 3), str(tmp_path / "a.ckpt"))
+    code = """
+import sys, polyopt, polyopt.checkpoint.formats.mindspore_file as file
+polyopt.load
+assert file.read(memoryview(open("a.ckpt", "rb").read()))["weight"].shape == (3, 2)
+assert "google.protobuf" not in sys.modules
+import mindspore
+"""
+    result = python(code, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="Paddle is not installed")
 def test_importing_after_paddle_names_the_cause(tmp_path):
     result = python("import paddle, polyopt_mindspore", tmp_path)
     assert result.returncode == 1

@@ -1,13 +1,15 @@
-"""MindSpore's .ckpt: a run of protobuf records, each a name and a tensor or a slice of one."""
+"""MindSpore's .ckpt: a run of protobuf records, each a name and a tensor or a slice of one.
 
+The protobuf library stays unloaded: MindSpore before 2.10 cannot be imported after it.
+"""
+
+import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator
-from functools import cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, flat_tensors, spelled
 from polyopt.checkpoint.formats.mapping import array_over, check_size, checked_shape, joined
@@ -31,29 +33,12 @@ _NAMES = ["Bool", "BFloat16", "Float16", "Float32", "Float64"]
 _NAMES += [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
 _CODES = {name.lower(): name for name in _NAMES}
 _TYPES = {name: numpy_dtype(name.lower()) for name in _NAMES}
-# The byte that opens each length-prefixed field.
-_RECORD, _TENSOR, _CONTENT = b"\x0a", b"\x12", b"\x1a"
-
-
-@cache
-def _messages() -> tuple[Any, Any]:
-    """Return the classes of a record and of its tensor."""
-    field = descriptor_pb2.FieldDescriptorProto
-    schema = descriptor_pb2.FileDescriptorProto(name="ckpt.proto", syntax="proto2")
-    tensor = schema.message_type.add(name="Tensor").field
-    tensor.add(name="dims", number=1, type=field.TYPE_INT64, label=field.LABEL_REPEATED)
-    tensor.add(name="type", number=2, type=field.TYPE_BYTES)
-    tensor.add(name="content", number=3, type=field.TYPE_BYTES)
-    record = schema.message_type.add(name="Record").field
-    record.add(name="name", number=1, type=field.TYPE_BYTES)
-    record.add(name="tensor", number=2, type=field.TYPE_MESSAGE, type_name=".Tensor")
-    record.add(name="table", number=3, type=field.TYPE_BYTES)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(schema)
-    return (
-        message_factory.GetMessageClass(pool.FindMessageTypeByName("Record")),
-        message_factory.GetMessageClass(pool.FindMessageTypeByName("Tensor")),
-    )
+# The byte that opens each field. Dimensions come one by one, or packed.
+_RECORD = b"\x0a"
+_NAME, _TENSOR, _TABLE = b"\x0a", b"\x12", b"\x1a"
+_DIM, _DIMS, _TYPE, _CONTENT = b"\x08", b"\x0a", b"\x12", b"\x1a"
+_VARINT, _PREFIXED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_MAX_FIELDS = 4 * MAX_AXES
 
 
 class _Slice(NamedTuple):
@@ -63,14 +48,53 @@ class _Slice(NamedTuple):
     content: memoryview
 
 
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    """Return the number that starts at `position`, and where it ends."""
+    number = 0
+    for index, byte in enumerate(data[position : position + 10]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, position + index + 1
+    raise damaged("a record is not valid protobuf")
+
+
 def _record_span(data: memoryview, position: int) -> tuple[int, int]:
     if data[position] == _RECORD[0]:
-        length = 0
-        for index, byte in enumerate(data[position + 1 : position + 11]):
-            length |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                return position + index + 2, position + index + 2 + length
+        with contextlib.suppress(RefusalError):
+            length, start = _varint(data, position + 1)
+            return start, start + length
     raise damaged(f"no record starts at byte {position:,}")
+
+
+def _fields(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    """Yield the opening and the bytes of each field of a message."""
+    position = count = 0
+    while position < len(data):
+        count += 1
+        check_limit(count, _MAX_FIELDS, "fields in a record")
+        key, start = _varint(data, position)
+        opening, wire_type = bytes(data[position:start]), key & 7
+        if wire_type == _VARINT:
+            _, position = _varint(data, start)
+        elif wire_type == _PREFIXED:
+            length, start = _varint(data, start)
+            position = start + length
+        else:
+            position = start + _FIXED_BYTES.get(wire_type, len(data))
+        if position > len(data) or key < 8:
+            raise damaged("a record is not valid protobuf")
+        yield opening, data[start:position]
+
+
+def _dims(fields: list[tuple[bytes, memoryview]]) -> tuple[int, ...]:
+    dims: list[int] = []
+    for opening, data in fields:
+        position = 0
+        while opening in (_DIM, _DIMS) and position < len(data):
+            size, position = _varint(data, position)
+            dims.append(size if size < 2**63 else size - 2**64)
+            check_limit(len(dims), MAX_AXES, "axes in a tensor")
+    return tuple(dims)
 
 
 def recognizes(data: memoryview) -> bool:
@@ -83,24 +107,18 @@ def recognizes(data: memoryview) -> bool:
 
 
 def _parse(data: memoryview) -> _Slice:
-    try:
-        record = _messages()[0].FromString(data)
-    except message.DecodeError:
-        raise damaged("a record is not valid protobuf") from None
-    name = record.name.decode()
-    if record.HasField("table"):
+    record, empty = dict(_fields(data)), data[:0]
+    name = str(record.get(_NAME, empty), "utf-8")
+    if _TABLE in record:
         raise RefusalError(
             f"holds {quoted(name)} as a MapParameter, which no other framework has",
             "Save the checkpoint without it",
         )
-    if not record.HasField("name") or not record.tensor.HasField("content"):
+    fields = list(_fields(record.get(_TENSOR, empty)))
+    tensor = dict(fields)
+    if _NAME not in record or _CONTENT not in tensor:
         raise damaged("a record is incomplete")
-    check_limit(len(record.tensor.dims), MAX_AXES, "axes in a tensor")
-    # protobuf hands out a copy. Writers put the content last, so the file's own bytes can serve.
-    content = record.tensor.content
-    tail = data[len(data) - len(content) :]
-    kept = tail if content.startswith(tail) else memoryview(content)
-    return _Slice(name, record.tensor.type.decode(), tuple(record.tensor.dims), kept)
+    return _Slice(name, str(tensor.get(_TYPE, empty), "utf-8"), _dims(fields), tensor[_CONTENT])
 
 
 def _slices(data: memoryview) -> Iterator[_Slice]:
@@ -189,8 +207,7 @@ def _opening(key: bytes, length: int) -> bytes:
 
 
 def _records(name: str, tensor: Tensor, progress: Progress | None) -> Iterator[Any]:
-    """Yield an entry's bytes. The content goes around protobuf, which would copy it three times."""
-    record_class, tensor_class = _messages()
+    """Yield an entry's bytes."""
     if tensor.dtype.kind == "U":
         code, dims = "str", [0]
         tensor = np.frombuffer(np.asarray(tensor).tobytes(), np.uint8)
@@ -201,8 +218,9 @@ def _records(name: str, tensor: Tensor, progress: Progress | None) -> Iterator[A
                 f"A MindSpore file cannot hold {name!r}: the shape (0,) means a scalar there. "
                 "Leave the tensor out, as MindSpore does."
             )
-    named = record_class(name=name.encode()).SerializeToString()
-    described = tensor_class(dims=dims, type=code.encode()).SerializeToString()
+    named = _opening(_NAME, len(name.encode())) + name.encode()
+    described = b"".join(_opening(_DIM, size) for size in dims)
+    described += _opening(_TYPE, len(code)) + code.encode()
 
     def head(length: int) -> bytes:
         inner: bytes = described + _opening(_CONTENT, length)

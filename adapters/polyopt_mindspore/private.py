@@ -1,0 +1,114 @@
+"""Every name of MindSpore's that is not public, and the check of its version."""
+
+import ctypes
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mindspore
+from mindspore import Parameter, Tensor, nn
+
+from polyopt.adapter.private import private_name, require_version
+from polyopt.backend import HOST
+
+require_version(mindspore, "2.7.0")
+
+RELEASE = tuple(map(int, re.findall(r"\d+", mindspore.__version__)[:3]))
+_CORE = "mindspore._c_expression"
+RowTensor = private_name("mindspore.common.sparse_tensor", "RowTensorInner")
+IncompatibleKeys = private_name("mindspore.nn.cell", "_IncompatibleKeys")
+SplitWithSize = private_name("mindspore.ops.auto_generate", "SplitWithSize")
+Lamb = private_name("mindspore.ops.operations._inner_ops", "Lamb")
+no_grad = private_name("mindspore", "_no_grad")
+NORMS_WITH_STATISTICS = tuple(
+    private_name("mindspore.nn.layer.normalization", name)
+    for name in ("_BatchNorm", "_InstanceNorm")
+)
+# Cells in which an optimizer wraps a rate that is a parameter or a list.
+RATE_WRAPPERS = tuple(
+    private_name("mindspore.nn.optim.optimizer", name)
+    for name in ("_ConvertToCell", "_IteratorLearningRate")
+)
+NO_PRECISION = private_name(_CORE, "MixedPrecisionType.NOTSET")
+
+# The public forms of these go through Python, which is too slow for every tensor at every step.
+address_of: Callable[[Tensor], int] = private_name(_CORE, "TensorPy._data_ptr")
+shape_of: Callable[[Tensor], Any] = private_name(_CORE, "TensorPy._shape").__get__
+dtype_of: Callable[[Tensor], Any] = private_name(_CORE, "TensorPy._dtype").__get__
+strides_of: Callable[[Tensor], Any] = private_name(_CORE, "TensorPy.stride")
+
+_NO_AUTOCAST: Any = private_name(f"{_CORE}.amp", "AmpLevel.AmpO0"), mindspore.float32, [], []
+_amp_context = private_name("mindspore.train.amp", "AmpDecorator")
+_amp_strategy = private_name(f"{_CORE}.amp", "create_amp_strategy")
+_init_groups = private_name("mindspore.nn", "Optimizer._init_group_params")
+
+
+def can_split(device: str) -> bool:
+    """Whether `SplitWithSize` is known to have a kernel. MindSpore lists Ascend alone for it."""
+    return device == "Ascend" or (device == HOST and RELEASE >= (2, 10))
+
+
+def no_autocast() -> Any:
+    return _amp_context(*_NO_AUTOCAST)
+
+
+def keep_from_autocast(cell: nn.Cell) -> None:
+    """Do for a compiled cell what `no_autocast` does for a block."""
+    cell.amp_strategy = _amp_strategy(*_NO_AUTOCAST)
+
+
+class RemembersGroups:
+    """For a subclass of `nn.Optimizer`, which forgets which group a parameter came from."""
+
+    def _init_group_params(self, parameters: Any, *others: Any) -> None:
+        _init_groups(self, parameters, *others)
+        declared = [list(group["params"]) for group in parameters if "params" in group]
+        self.__dict__["_declared"] = declared
+
+
+def _attribute(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise AttributeError(
+            f"polyopt needs the attribute {name} of {type(owner).__name__}, which mindspore "
+            f"{mindspore.__version__} does not give it. Upgrade polyopt, or install a version of "
+            "mindspore that its README lists."
+        )
+    return getattr(owner, name)
+
+
+def own_parameters(cell: nn.Cell) -> dict[str, Parameter | None]:
+    """Return the cell's own dictionary, not a copy."""
+    held: dict[str, Parameter | None] = _attribute(cell, "_params")
+    return held
+
+
+def parameter_lists(cell: nn.Cell) -> list[Any]:
+    return list(_attribute(cell, "_params_list").values())
+
+
+def has_device_memory(tensor: Tensor) -> bool:
+    """For 2.7.0. This is slow, but asking for an address that is not there logs an error."""
+    try:
+        tensor.untyped_storage()
+    except RuntimeError as error:
+        return "has no device" not in str(error)
+    return True
+
+
+def saved_buffers(cell: nn.Cell) -> dict[str, Tensor | None]:
+    unsaved = _attribute(cell, "_non_persistent_buffers_set")
+    return {k: v for k, v in _attribute(cell, "_buffers").items() if k not in unsaved}
+
+
+def children(cell: nn.Cell) -> Mapping[str, nn.Cell | None]:
+    """Unlike `name_cells`, this gives a shared cell under each of its names."""
+    return dict(_attribute(cell, "_cells"))
+
+
+def stream_handle(stream: Any) -> int:
+    """Return the device's own handle of a stream. MindSpore 2.7 has it only inside a capsule."""
+    if hasattr(stream, "stream_ptr"):
+        return int(stream.stream_ptr())
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    opened = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    return int(opened(_attribute(stream, "device_stream")(), None) or 0)
