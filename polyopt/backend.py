@@ -153,8 +153,9 @@ class Backend(abc.ABC):
     def apply_to_lists(self, op: str, in_place: bool, *operands: Any) -> Sequence[Array]:
         """Apply an operation of `compiler.lists` to lists of tensors and to numbers, if possible.
 
-        A factor comes last. A number that is not `uniform` may be a list, with one for each tensor.
-        "lerp" stands for "blend", as x + s * (y - x).
+        A factor comes last. A later operand of a binary operation, and the factor of a product or
+        quotient, may be a list with one number for each tensor. "lerp" stands for "blend", as
+        x + s * (y - x).
         """
         raise NotImplementedError
 

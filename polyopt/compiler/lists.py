@@ -113,10 +113,7 @@ def print_lists(program: Program, arrays: int) -> ListProgram | None:
     if any(home.get(new) in dict(copies) for _, new in copies):
         return None
     singles = sorted(n for n in last_use if n not in full and records[n].op != "number")
-    shared = [new for _, new in copies]
-    for call in ordered:
-        shared += filter(None, call.factors) if call.op in ("add_scaled", "blend") else ()
-        shared += call.operands[:1]
+    shared = [new for _, new in copies] + [call.operands[0] for call in ordered]
     if len(changes) < len(program.changes):  # Counters are computed for all tensors at once.
         shared = program.needed()
     uniform = sorted({records[node].detail for node in shared if records[node].op == "number"})

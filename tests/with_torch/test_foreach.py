@@ -71,6 +71,7 @@ def train(rule, engine, dtype=torch.float64, **settings):
         for at, (param, grad) in enumerate(zip(params, grads, strict=True)):
             param.grad = None if (step, at) in [(2, 0), (3, 4)] else torch.tensor(grad, dtype=dtype)
         optimizer.set(lr=rule.lr * problems.rate_factor(step))
+        optimizer.set(lr=rule.lr * problems.rate_factor(step + 1), group=1)
         optimizer.step()
     assert optimizer.engines == (engine,)
     state = optimizer.state_dict()["state"]
@@ -214,8 +215,8 @@ def test_a_drop_in_issues_about_as_few_operations_as_the_native_class(name, argu
     assert 0 < calls(polyopt_torch) <= 1.5 * calls(torch.optim, "cpu" if name == "ASGD" else "meta")
 
 
-@pytest.mark.parametrize("name", ["AdamW", "NAdam", "RAdam", "Adagrad"])
-def test_counts_and_rates_that_differ_take_no_more_operations(name):
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "NAdam", "RAdam", "Adagrad"])
+def test_counts_and_rates_that_differ_take_no_more_operations_for_more_tensors(name):
     def uneven(params):
         groups = [{"params": [each], "lr": 0.1 / (1 + at)} for at, each in enumerate(params)]
         optimizer = getattr(polyopt_torch, name)(groups)
@@ -224,14 +225,24 @@ def test_counts_and_rates_that_differ_take_no_more_operations(name):
             optimizer.step()
         return optimizer
 
-    assert watched(uneven, 9).calls == watched(getattr(polyopt_torch, name), 9).calls <= 9
+    # torch's list form of x + a * y takes one number, so a sum with several takes two calls.
+    sums = {"SGD": 1, "NAdam": 1}.get(name, 0)
+    even = watched(getattr(polyopt_torch, name), 9).calls
+    assert watched(uneven, 9).calls == watched(uneven, 18).calls == even + sums
 
 
 @pytest.mark.parametrize(
-    "rule", [Cautious(), EveryListOperation(), polyopt.Lamb(), polyopt.Muon()], ids=lambda r: r.name
+    ("rule", "device"),
+    [
+        *((rule, "meta") for rule in (Cautious(), polyopt.Lamb(), polyopt.Muon())),
+        (EveryListOperation(), "cpu"),  # On meta, torch works out each list's shapes in Python.
+    ],
 )
-def test_more_tensors_take_no_more_operations(rule):
-    few, many = (watched(lambda p: polyopt_torch.Optimizer(p, rule), n).calls for n in (10, 1000))
+def test_more_tensors_take_no_more_operations(rule, device):
+    def make(params):
+        return polyopt_torch.Optimizer(params, rule, engine="foreach")
+
+    few, many = (watched(make, count, device=device).calls for count in (10, 1000))
     assert 0 < many == few
 
 

@@ -1,1 +1,1 @@
-"""The fused engine for NVIDIA GPUs. It is compiled and emulated, but has not run on one yet."""
+"""The fused engine for NVIDIA GPUs. docs/cuda.md says what of it has run on one."""

@@ -90,7 +90,10 @@ class ListPlan(Plan):
         super().__init__(backend, program, members)
         self._printed, arrays = printed, members[0].array_count
         size = FLOAT_SIZES[members[0].views[PARAM].dtype]
-        self._buckets = fill(self._shapes, capacity(size * printed.temporaries))
+        # A factor that differs between members takes one more list.
+        self._buckets = [
+            fill(self._shapes, capacity(size * (printed.temporaries + more))) for more in (0, 1)
+        ]
         self._inputs = {number: node for number, node in self._inputs.items() if number < arrays}
         records = program.records
         self._numbers = {at: each.detail for at, each in enumerate(records) if each.op == "number"}
@@ -115,8 +118,9 @@ class ListPlan(Plan):
             node: each for node, each in known.items() if type(each) is list
         }
         singles = self._singles(columns, numbers) if printed.singles or self._counters else {}
+        buckets = self._buckets[bool(varying)]
         varying |= {node: singles[node] for node in printed.singles}
-        for bucket in self._buckets:
+        for bucket in buckets:
             values: dict[Any, Any] = known | {
                 n: self._pick(columns[at], bucket) for at, n in self._inputs.items()
             }
@@ -127,9 +131,12 @@ class ListPlan(Plan):
                 scale = [_signed(sign, values[each]) for each in factors[:1]]
                 if op == "blend":
                     op, own = "lerp", values[factors[1]]
-                    if own + scale[0] != 1:
+                    if list in (type(own), type(scale[0])) or own + scale[0] != 1:
                         x = backend.apply_to_lists("multiply", in_place, x, own)
                         op, in_place = "add_scaled", True
+                if op == "add_scaled" and type(scale[0]) is list:
+                    others = [backend.apply_to_lists("multiply", False, *others, scale[0])]
+                    scale = [1.0]
                 values[result] = backend.apply_to_lists(op, in_place, x, *others, *scale)
                 del x, others
                 for each in dying:
