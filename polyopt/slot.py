@@ -55,8 +55,9 @@ class Slot:
     sharding: Sharding | None = None  # for a shard whose rule needs sums over the whole
 
     def __setstate__(self, state: tuple[None, dict[str, Array]]) -> None:
-        for name, value in ({"counters": {}, "sharding": None} | state[1]).items():
-            setattr(self, name, value)  # Version 0.1.0 pickled neither of those two.
+        self.counters, self.sharding = {}, None  # Version 0.1.0 pickled neither.
+        for name, value in state[1].items():
+            setattr(self, name, value)
 
     def seen(self, stored: Spec) -> Spec:
         """Turn the parameter's stored shape into the one that the rule sees, or back."""

@@ -80,7 +80,8 @@ class Calls:
     script: Script
     batch: Batch
     changing: Mapping[str, str]  # the options that are float32 tensors
-    step: Callable[[], str]  # this step's number, an int32 tensor of shape (1,)
+    step: Callable[[], str]  # this step's number, a tensor of shape (1,)
+    step_dtype: str = "int32"
 
     def __post_init__(self) -> None:
         self._graphs: dict[object, Graph] = {}
@@ -119,7 +120,8 @@ class Calls:
         if key not in self._shared:
             step = "None"
             if graph.reads_step:
-                step = self._cast(script.let(f"reshape({self.step()}, ())"), "int32", graph.dtype)
+                single = script.let(f"reshape({self.step()}, ())")
+                step = self._cast(single, self.step_dtype, graph.dtype)
             changing = [self._cast(each, "float32", graph.dtype) for each in self.changing.values()]
             numbers = [script.number(each, graph.dtype) for each in graph.numbers]
             function = script.hold(graph.function(OPERATIONS, "prologue"))
@@ -254,9 +256,7 @@ class Calls:
         )
         results = [f"{new}[{at}]" for at in range(len(inputs))]
         for at in (at for at, each in enumerate(borrowed) if each):
-            one = script.number(
-                1.0, "float32"
-            )  # The compiler would drop a product with a constant.
+            one = script.number(1.0, "float32")  # A product with a constant would be dropped.
             results[at] = script.let(f"multiply({results[at]}, astype({one}, {results[at]}.dtype))")
         # Writes keep their order, so nothing is written until all is computed.
         return [f"depend({results[0]}, {listed(results)})", *results[1:]]
@@ -298,7 +298,8 @@ class Calls:
         grads += f" + {script.gradients([each.grad for each in members[1:]])}"
         grad = self._cast(joined(grads), first.grad_dtype, graph.dtype)
         rank = 1 if flatten else len(shapes[0])
-        for at, result in enumerate(self._results(graph, grad, inputs, arrays)):
+        # These are no copies to rely on: the compiler cancels a split against a join.
+        for at, result in enumerate(self._results(graph, grad, inputs, 0)):
             pieces = (
                 self._split(result, sizes, rank) if at < arrays else script.repeated(result, count)
             )

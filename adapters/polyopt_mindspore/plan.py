@@ -88,19 +88,22 @@ class Plan:
         rules = {slot: each.rule for each in batches for slot in each.slots}
         active = [slot for slot in rules if slot not in self.frozen]
         latest = max(active, key=lambda slot: slot.step, default=None)
-        powers = {}
+        powers, self._count = {}, binding.global_step
         for each in binding.numbers:
             if is_shared(each.field) and latest is not None:
                 value = self._advance(each, rules[each.slot], latest)
                 if self._native and isinstance(each.field.entry, Power):
                     powers[each.field.entry.key] = value
+                elif self._native and isinstance(each.field.entry, Count):
+                    self._count = each.parameter  # The class computes with this one.
         for batch, settings in zip(batches, changing, strict=True):
             alike = defaultdict(list)
             for slot in batch.slots:
                 if slot not in self.frozen and slot.param.size:
                     alike[slot.step, slot.scalars].append(slot)
             for slots in alike.values():
-                calls = Calls(script, batch, settings, functools.partial(self._step, slots[0]))
+                step = functools.partial(self._step, slots[0])
+                calls = Calls(script, batch, settings, step, BACKEND.spec(self._count).dtype)
                 self._update(calls, slots, powers)
         for each in binding.numbers:
             slot = each.slot
@@ -136,7 +139,7 @@ class Plan:
     def _step(self, slot: Slot) -> str:
         """Return the number of the step that a slot is taking. A drop-in has only one count."""
         script, binding = self.script, self._binding
-        count = script.hold(binding.global_step)
+        count = script.hold(self._count)
         if self._native:
             return count
         if slot.step not in self._steps:

@@ -23,6 +23,7 @@ from polyopt.state import Spec
 from polyopt_torch import lists, private
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
+_TINY_MATRIX = 256  # elements
 
 
 @functools.cache
@@ -173,7 +174,8 @@ class TorchBackend(Backend):
         return tensor.unbind()
 
     def multiplies_bfloat16(self, like: Tensor) -> bool:
-        return not like.is_cpu or private.has_bfloat16_instructions()
+        tiny = like.numel() <= _TINY_MATRIX  # Casts would cost more than float32 saves.
+        return tiny or not like.is_cpu or private.has_bfloat16_instructions()
 
     def add_product(self, z: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor:
         if x.shape[:-2] != y.shape[:-2] or not beta:  # With a factor of 0, torch would drop a NaN.

@@ -64,7 +64,10 @@ class ProductPlan:
         self._members = [members[at : at + length] for at in range(0, len(members), length)]
         self._buckets: dict[int, _Bucket] = {}
         self._own: dict[tuple[int, Shape], Array] = {}
-        self._evaluator = Evaluator(backend, stages.middle, extents, self._like, stacked=True)
+        self._alone, self._together = (
+            Evaluator(backend, stages.middle, extents, self._like, stacked)
+            for stacked in (False, True)
+        )
 
     def _stack(self, number: int, length: int) -> Array:
         shape, dtype = (length, *self._specs[number].shape), self._specs[number].dtype
@@ -83,7 +86,7 @@ class ProductPlan:
             if bucket is None or any(stacks[n] is not x for n, x in bucket.stacks.items()):
                 bucket = self._buckets[at] = _Bucket(self._backend, self._stages, members, stacks)
             calls.append(bucket.before.prepare(launch, grads, [numbers]))
-            calls.append(partial(self._multiply, stacks, numbers))
+            calls.append(partial(self._multiply, stacks, len(members), numbers))
             calls.append(bucket.after.prepare(launch, grads, [numbers]))
 
         def run() -> None:
@@ -92,9 +95,13 @@ class ProductPlan:
 
         return run
 
-    def _multiply(self, stacks: dict[int, Array], numbers: Numbers) -> None:
+    def _multiply(self, stacks: dict[int, Array], length: int, numbers: Numbers) -> None:
         results = tuple(new for _, new in self._stages.middle.results)
-        values = self._evaluator(results, stacks.__getitem__, numbers)
+        if length > 1:
+            values = self._together(results, stacks.__getitem__, numbers)
+        else:  # A library's product of stacks may add in another order than that of matrices.
+            found = self._alone(results, lambda number: stacks[number][0, ...], numbers)
+            values = [(self._backend.xp.reshape(x, (1, *x.shape)), dtype) for x, dtype in found]
         for link, (value, _) in zip(self._stages.products, values, strict=True):
             self._backend.assign(stacks[link.number], value)
         self._backend.addresses(list(stacks.values()))  # This waits for the host's queued work.

@@ -60,7 +60,7 @@ class Muon(Rule):
 
         shape = tuple(param.shape)
         rows, columns = shape[0], math.prod(shape[1:])
-        matrix = xp.reshape(direction, (rows, columns))
+        matrix = xp.reshape(self._normalize(xp, direction), (rows, columns))
         if rows > columns:  # The result is the same either way, and X X^T is smaller.
             matrix = xp.matrix_transpose(self._orthogonalize(xp, xp.matrix_transpose(matrix)))
         else:
@@ -72,28 +72,35 @@ class Muon(Rule):
             scale = math.sqrt(max(1, rows / columns))
         if self.weight_decay:
             param = param * (1 - self.lr * self.weight_decay)
-        return param - (self.lr * scale) * xp.reshape(matrix, shape), {"gradient_average": average}
+        change = xp.reshape(xp.astype(matrix, param.dtype), shape)
+        return param - (self.lr * scale) * change, {"gradient_average": average}
+
+    def _is_narrow(self, xp: Namespace) -> bool:
+        """A bfloat16 kernel accumulates in float32 and rounds a product with its addend once.
+
+        The standard has no such function, so elsewhere only the results are rounded.
+        """
+        return self.ns_dtype == "bfloat16" and hasattr(xp, "addmm")
+
+    def _rounded(self, xp: Namespace, x: Array) -> Array:
+        return xp.astype(xp.astype(x, xp.bfloat16), x.dtype) if self.ns_dtype == "bfloat16" else x
+
+    def _normalize(self, xp: Namespace, x: Array) -> Array:
+        if self._is_narrow(xp):
+            x = xp.astype(x, xp.bfloat16)
+            return x / xp.maximum(xp.linalg.vector_norm(x), self.eps)
+        if self.ns_dtype == "bfloat16":
+            x = self._rounded(xp, xp.astype(x, xp.float32))
+        return self._rounded(xp, x / self._rounded(xp, xp.maximum(norm(xp, x), self.eps)))
 
     def _orthogonalize(self, xp: Namespace, x: Array) -> Array:
         a, b, c = self.ns_coefficients
-        dtype, coarse = x.dtype, self.ns_dtype == "bfloat16"
-        # A bfloat16 kernel accumulates in float32 and rounds a product with its addend once. The
-        # standard has no such function, so elsewhere only the results are rounded.
-        if coarse and hasattr(xp, "addmm"):
-            x = xp.astype(x, xp.bfloat16)
-            x = x / xp.maximum(xp.linalg.vector_norm(x), self.eps)
-            for _ in range(self.ns_steps):
-                gram = x @ x.mT
-                x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-            return xp.astype(x, dtype)
-
-        def rounded(value: Array) -> Array:
-            return xp.astype(xp.astype(value, xp.bfloat16), dtype) if coarse else value
-
-        x = rounded(x)
-        x = rounded(x / rounded(xp.maximum(norm(xp, x), self.eps)))
         for _ in range(self.ns_steps):
-            gram = rounded(x @ xp.matrix_transpose(x))
-            polynomial = rounded(b * gram + c * (gram @ gram))
-            x = rounded(a * x + polynomial @ x)
+            gram = x @ xp.matrix_transpose(x)
+            if self._is_narrow(xp):
+                x = xp.addmm(x, xp.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+            else:
+                gram = self._rounded(xp, gram)
+                polynomial = self._rounded(xp, b * gram + c * (gram @ gram))
+                x = self._rounded(xp, a * x + polynomial @ x)
         return x

@@ -181,7 +181,13 @@ def test_groups_that_share_a_batch_follow_an_edit(edit, monkeypatch):
         return run(optimizer, params, GRADS[3:6])
 
     found, unedited = edited(edit), edited(lambda *_: None)
-    monkeypatch.setattr(Groups, "merged_batches", Groups.batches)
+
+    def read_afresh(groups):
+        batches = groups.batches()
+        groups.merged_params = [[slot.param for slot in each.slots] for each in batches]
+        return batches
+
+    monkeypatch.setattr(Groups, "merged_batches", read_afresh)
     assert_identical(found, edited(edit))
     assert not same(found, unedited)
 
