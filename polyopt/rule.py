@@ -77,6 +77,10 @@ class Rule(metaclass=_Validated):
         """Name the options that cannot change the weights, given the values of the others."""
         return ()
 
+    def _ignores_zeros(self) -> bool:
+        """Whether an element, and its state, is known to stay as it is if its gradient is zero."""
+        return False
+
 
 @functools.cache
 def _hints(cls: type[Rule]) -> dict[str, Any]:

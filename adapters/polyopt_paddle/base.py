@@ -9,8 +9,6 @@ import paddle
 from polyopt.errors import listing
 from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Array, Rule
-from polyopt.rules import ignores_zeros
-from polyopt.treatment import UNTREATED
 from polyopt_paddle import private, saving
 from polyopt_paddle.groups import Groups
 
@@ -26,12 +24,6 @@ def _gradients(params: list[Array]) -> list[Array]:
         if main is not None and not param.stop_gradient:
             grads[at] = main
     return grads
-
-
-def _skipping_zeros(batch: Batch) -> Batch:
-    """Where the rows that a sparse gradient leaves out would not change, do not visit them."""
-    untouched = ignores_zeros(batch.rule) and batch.treatment == UNTREATED
-    return batch._replace(lazy=True) if untouched else batch
 
 
 def _clipped(clip: Any, pairs: Pairs) -> Pairs:
@@ -132,7 +124,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                     pairs = [(s.param, found[id(s.param)]) for s in slots if id(s.param) in found]
                     found |= {id(param): grad for param, grad in _clipped(clip, pairs)}
             grads = [[found.get(id(slot.param)) for slot in batch.slots] for batch in batches]
-        self._stepper.step(zip(map(_skipping_zeros, batches), grads, strict=True))
+        self._stepper.step(zip(batches, grads, strict=True))
 
     @untraced
     def step(self) -> None:

@@ -17,7 +17,6 @@ from polyopt.engines.scaling import Scaling
 from polyopt.errors import CheckpointError
 from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Rule
-from polyopt.rules import ignores_zeros
 from polyopt.slot import Slot
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_distributed
@@ -263,15 +262,13 @@ class Fused(Controls, torch.optim.Optimizer):
                         grads[at] = grads[at].resolve_conj()
             if batch.rate is not None:
                 batch = ready_to_start(batch, grads)
-            if not batch.lazy and ignores_zeros(batch.rule):
-                batch = batch._replace(lazy=True)
             work.append((batch, grads))
         return work
 
     def _rounds(self, work: Work) -> list[Work]:
         """Rows are read before a step writes, so a second listing's need a step of their own."""
         if not self._repeats or not any(
-            batch.lazy and grad is not None and grad.is_sparse
+            grad is not None and grad.is_sparse and batch.skipping_zeros().lazy
             for batch, grads in work
             for grad in grads
         ):

@@ -27,3 +27,8 @@ class Batch(NamedTuple):
         """Return the batch for gradients that are `scale` times too large."""
         scale *= self.treatment.loss_scale
         return self._replace(treatment=dataclasses.replace(self.treatment, loss_scale=scale))
+
+    def skipping_zeros(self) -> "Batch":
+        """Return the batch as lazy, if the rows that a sparse gradient lacks would not change."""
+        untouched = self.treatment == Treatment(loss_scale=self.treatment.loss_scale)
+        return self._replace(lazy=True) if untouched and self.rule._ignores_zeros() else self

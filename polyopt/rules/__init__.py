@@ -67,10 +67,3 @@ def has_coupled_decay(rule: Rule) -> bool:
     """Whether a rule is known to add `weight_decay * param` to the gradient before all else."""
     known = any(type(rule).update is cls.update for cls in _COUPLED)
     return known and not getattr(rule, "decoupled_weight_decay", False)
-
-
-def ignores_zeros(rule: Rule) -> bool:
-    """Whether a rule is known to leave an element, and its state, alone if its gradient is zero."""
-    if type(rule) is SGD:
-        return not (rule.weight_decay or rule.momentum or rule.keep_buffer)
-    return type(rule) is Adagrad and not rule.weight_decay

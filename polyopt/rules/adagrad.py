@@ -47,6 +47,9 @@ class Adagrad(Rule):
         if not self.eps:
             yield "eps_inside_root"
 
+    def _ignores_zeros(self) -> bool:
+        return type(self) is Adagrad and not self.weight_decay
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProximalAdagrad(Rule):

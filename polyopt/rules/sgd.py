@@ -50,3 +50,6 @@ class SGD(Rule):
             yield "keep_buffer"
         if not self.momentum and not (self.keep_buffer and self.dampening):
             yield from ("nesterov", "dampening", "keep_buffer")
+
+    def _ignores_zeros(self) -> bool:
+        return type(self) is SGD and not (self.weight_decay or self.momentum or self.keep_buffer)
