@@ -27,7 +27,7 @@ from tables import Result, sections
 from tensor_sets import TENSOR_SETS
 from training import TRAINING
 
-from polyopt.state import Spec, state_layout
+from polyopt.core.state import Spec, state_layout
 
 
 class Effort(NamedTuple):

@@ -9,9 +9,9 @@ import polyopt
 from conformance import drop_in_cases as drop_ins
 from conformance.problem import MATRICES, PARAMETER, Problem
 from polyopt import LARS, AdaBelief, Adan, AdEMAMix, Lion, Muon, ScheduleFreeAdamW
-from polyopt.dialects.codec import fields
-from polyopt.dialects.entries import Scalar, Stacked
-from polyopt.state import Spec, state_layout
+from polyopt.core.state import Spec
+from polyopt.frameworks.codec import native_layout
+from polyopt.frameworks.entries import Count, Scalar, Stacked
 
 TRANSCRIPTION = "a float64 transcription"  # this project's own, where nothing else exists
 EXACT = 1e-11
@@ -35,7 +35,7 @@ def _under_our_names(run, dialect, rule, problem):
     found = {key: each for key, each in run.items() if key[0] == PARAMETER}
     for at, weight in enumerate(problem.weights()):
         spec = Spec(weight.shape, "float64")
-        for entry, _, sources in fields(dialect.entries, spec, state_layout(rule, spec)):
+        for entry, _, sources in native_layout(rule, dialect, spec, False, Count("")).fields:
             if isinstance(entry, Scalar):
                 found[entry.state, at] = run[entry.key, at].reshape(problem.steps, -1)[:, 0]
             for index, name in enumerate(sources):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from conformance.problem import MATRICES, Problem
-from polyopt.dialects.catalogue import CLASSES
-from polyopt.dialects.paddle import DIALECTS as PADDLE_DIALECTS
+from polyopt.frameworks.catalogue import CLASSES
+from polyopt.frameworks.paddle.classes import DIALECTS as PADDLE_DIALECTS
 from polyopt.rules import has_coupled_decay
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from conformance.cases import CASES, TRANSCRIPTION
 from conformance.drop_in_cases import SETTINGS
 from conformance.targets import DTYPES, ENGINES
-from polyopt.dialects.bugs import NATIVE_BUGS, NO_KERNEL
-from polyopt.dialects.catalogue import CLASSES
-from polyopt.dialects.causes import cause, family, related
+from polyopt.frameworks.catalogue import CLASSES, FRAMEWORKS
+from polyopt.frameworks.causes import cause, family, related
+from polyopt.frameworks.mindspore.classes import NO_KERNEL
 from polyopt.rule import differences
 from polyopt.rules import BUILT_IN
 
@@ -79,7 +79,7 @@ def support(results):
         + [results.cell(subject=name, route="drop-in", dtype=dtype) for dtype in DTYPES[:2]]
         + [results.cell(subject=name, route="drop-in in a graph") if "mindspore" in name else ""]
         for name in CLASSES
-        if ".experimental." not in name
+        if name.split(".")[1] not in ("experimental", "mint")
     ]
     return {
         "places": table(["Backend", "Engine", *DTYPES], places),
@@ -118,7 +118,9 @@ def _compared(first, other):
         else:
             sentence = cause(option, sides)
             mathematics.append(f"{sentence[0].upper()}{sentence[1:]}.")
-    note = " It has no CPU kernel." * (str(other) in NO_KERNEL)
+    note = " It has no CPU kernel." * (
+        other.framework == "mindspore" and other.dialect.name in NO_KERNEL
+    )
     return [(" ".join(mathematics) or "The same.") + note, "; ".join(defaults)]
 
 
@@ -130,7 +132,7 @@ def _bugs(results, framework):
             bug.remedy,
             {"1": "yes"}.get(seen := results.cell(backend=framework, subject=key), seen),
         ]
-        for key, bug in NATIVE_BUGS[framework].items()
+        for key, bug in FRAMEWORKS[framework].bugs.items()
     ]
     return f"### {_NAMES[framework]}\n\n" + table(["Class", "Bug", "In polyopt", "Seen"], rows)
 
@@ -146,7 +148,7 @@ def same_name(results):
     ]
     return {
         "namesakes": table(["Class", "Compared with", "Mathematics", "Defaults"], rows),
-        "bugs": "\n\n".join(_bugs(results, framework) for framework in NATIVE_BUGS),
+        "bugs": "\n\n".join(_bugs(results, framework) for framework in FRAMEWORKS),
     }
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 import polyopt
 from conformance.problem import keyed, parameters, record, stacked
-from polyopt.arrays import backend_for
-from polyopt.namespace import restrict
+from polyopt.core.namespace import restrict
 from polyopt.rule import with_options
+from polyopt.stepping.arrays import backend_for
 from polyopt.testing.driver import ArrayDriver, driver_for
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from conformance.report import covers
-from polyopt.dialects.catalogue import CLASSES
+from polyopt.frameworks.catalogue import CLASSES
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from conformance.drop_in_cases import SETTINGS, mindspore_setting, numbered, paddle_setting
 from conformance.measure import assert_within, gaps, worst_by_entry
 from conformance.report import covers
-from polyopt.dialects.catalogue import CLASSES
+from polyopt.frameworks.catalogue import CLASSES
 
 TOLERANCE = 1e-5
 

@@ -8,9 +8,9 @@ from conformance.cases import NAMED, PACKAGES
 from conformance.problem import Problem
 from polyopt import LARS, AdaBelief, Adan, AdEMAMix, Lion, Muon, ScheduleFreeAdamW
 from polyopt.compiler.trace import trace
+from polyopt.compiler.update import Update
+from polyopt.core.state import Spec, state_layout
 from polyopt.rule import with_options
-from polyopt.state import Spec, state_layout
-from polyopt.update import Update
 
 _PUBLISHED = Lion | Muon | ScheduleFreeAdamW | AdEMAMix | Adan | AdaBelief | LARS
 RULES = {name: case.rule for name, case in NAMED.items() if isinstance(case.rule, _PUBLISHED)}

@@ -9,8 +9,8 @@ import polyopt
 import problems
 from conformance.report import covers
 from conformance.running import call_purely
+from polyopt.core.state import NUMPY
 from polyopt.rules import BUILT_IN
-from polyopt.state import NUMPY
 
 STEPS, SHAPES = 5000, [(6, 11)]
 # Rounding errors add up like a random walk, or a little faster where a sum keeps growing.

@@ -1,12 +1,13 @@
 """Each native bug is still there, and polyopt does not have it.
 
-When a framework mends one, remove it from `polyopt.dialects.bugs` with its function in `pins`.
+When a framework mends one, remove it from its `classes.BUGS` with its function in `pins`.
 """
 
 import pytest
 
 from conformance.report import covers
-from polyopt.dialects.bugs import NATIVE_BUGS, NO_KERNEL
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.mindspore.classes import NO_KERNEL
 
 
 def _row(framework, key, route):
@@ -17,14 +18,14 @@ def _row(framework, key, route):
 
 @pytest.mark.parametrize(
     ("framework", "key"),
-    [_row(framework, key, "native bug") for framework, bugs in NATIVE_BUGS.items() for key in bugs],
+    [_row(framework, key, "native bug") for framework, x in FRAMEWORKS.items() for key in x.bugs],
 )
 def test_it_is_still_there(framework, key, lab):
     lab.run(framework, f"pins.{framework}:{key}")
 
 
 @pytest.mark.parametrize(
-    ("framework", "name"), [_row(*each.split("."), "no kernel") for each in sorted(NO_KERNEL)]
+    ("framework", "name"), [_row("mindspore", each, "no kernel") for each in sorted(NO_KERNEL)]
 )
 def test_the_kernel_is_still_missing(framework, name, lab):
     lab.run(framework, f"pins.{framework}:no_kernel", name)

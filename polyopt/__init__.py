@@ -1,11 +1,14 @@
 """One optimizer for PyTorch, PaddlePaddle, MindSpore and plain arrays."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
+from polyopt import backend as backend
 from polyopt import onnx, scalar
-from polyopt.arrays import Optimizer
+from polyopt import optimizer as optimizer
 from polyopt.checkpoint.contents import Checkpoint
+from polyopt.core import old_pickles
 from polyopt.errors import CheckpointError, FallbackWarning, MigrationWarning
 from polyopt.rule import Rule
 from polyopt.rules import (
@@ -33,6 +36,9 @@ from polyopt.rules import (
     Rprop,
     ScheduleFreeAdamW,
 )
+from polyopt.stepping.optimizer import Optimizer
+
+sys.modules.update(old_pickles.modules())
 
 if TYPE_CHECKING:
     from polyopt.migration.conversion import convert

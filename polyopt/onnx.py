@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from polyopt.arrays import backend_for
 from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
 from polyopt.rules.adagrad import Adagrad
 from polyopt.rules.adam import Adam
 from polyopt.rules.sgd import SGD
+from polyopt.stepping.arrays import backend_for
 
 if TYPE_CHECKING:
     from onnx import NodeProto

@@ -11,10 +11,10 @@ import mindspore
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.backend import HOST, Backend, View
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.core.dtypes import NumpyArray, numpy_dtype
+from polyopt.core.state import Spec
+from polyopt.engines.backend import HOST, Backend, View
 from polyopt.rule import Array
-from polyopt.state import Spec
 from polyopt_mindspore import private
 from polyopt_mindspore.namespace import NAMESPACE, dtype_name
 

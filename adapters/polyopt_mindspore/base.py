@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.record import KEY
-from polyopt.adapter.storage import as_numpy
-from polyopt.dtypes import FLOAT_SIZES
+from polyopt.core.dtypes import FLOAT_SIZES
+from polyopt.engines.batch import Batch
 from polyopt.errors import CheckpointError, listing
-from polyopt.optimizer import Batch, Controls
+from polyopt.frameworks.record import KEY
+from polyopt.live.storage import as_numpy
 from polyopt.rule import Array, Rule
+from polyopt.stepping.controls import Controls
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.adapter.conventions import AT_REST, MINDSPORE_MASTER_PREFIX, OWN_RATE
-from polyopt.adapter.record import KEY, write_record
-from polyopt.adapter.storage import NativeLayout, native_layout
-from polyopt.dialects.codec import Field, number
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Count, Power, Scalar, Stored
-from polyopt.dialects.mindspore import STEP
-from polyopt.dtypes import working_dtype
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import Spec, without_rate
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot, trainable_spec
 from polyopt.errors import listing
-from polyopt.optimizer import Batch, Stepper
-from polyopt.rule import Rule
-from polyopt.slot import Slot
-from polyopt.state import Spec, without_rate
+from polyopt.frameworks.codec import Field, number
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.entries import Count, Power, Scalar, Stored, is_shared
+from polyopt.frameworks.mindspore.classes import STEP
+from polyopt.frameworks.mindspore.naming import MASTER_PREFIX, key_of
+from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, layout_of
+from polyopt.frameworks.record import KEY, write_record
+from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
@@ -34,24 +34,6 @@ class Number(NamedTuple):
     parameter: Parameter
     field: Field
     slot: Slot
-
-
-def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:
-    layout = native_layout(BACKEND, slot, rule, dialect, STEP, suffix=".")
-    # Ascend has no float64. Our own entry keeps the remaining digits of scalar state.
-    fields = [
-        each._replace(spec=Spec((), "float32")) if isinstance(each.entry, Scalar) else each
-        for each in layout.fields
-    ]
-    return layout._replace(fields=fields)
-
-
-def is_shared(each: Field) -> bool:
-    return bool(getattr(each.entry, "shared", False))
-
-
-def key_of(each: Field, slot: Slot) -> str:
-    return each.entry.key if is_shared(each) else each.entry.key + slot.name
 
 
 def new_parameter(spec: Spec, name: str) -> Parameter:
@@ -73,7 +55,7 @@ class Binding:
         parameters: dict[str, Parameter],
     ) -> None:
         self.stepper, self.groups, self.parameters = stepper, groups, parameters
-        self._dialect = dialect
+        self.dialect = dialect
         self.global_step, self.record = parameters.get(STEP.key), parameters.get(KEY)
         self.resting: set[Slot] = set()
         self._recorded: object = None
@@ -83,12 +65,12 @@ class Binding:
     def bind(self, batches: Sequence[Batch]) -> None:
         """Point the slots at the parameters that hold the state of their present rules."""
         layouts = {
-            slot: layout_of(slot, batch.rule, self._dialect)
+            slot: layout_of(batch.rule, self.dialect, trainable_spec(BACKEND, slot))
             for batch in batches
             for slot in batch.slots
         }
         keyed = {
-            key_of(each, slot): (each, slot)
+            key_of(each.entry, slot.name): (each, slot)
             for slot, layout in layouts.items()
             for each in layout.fields
             if each.entry.key not in self.groups.held_keys
@@ -121,7 +103,7 @@ class Binding:
         self.stepper.forget_tensors()
 
     def _bind_master(self, slot: Slot) -> str | None:
-        key, spec = MINDSPORE_MASTER_PREFIX + slot.name, BACKEND.spec(slot.param)
+        key, spec = MASTER_PREFIX + slot.name, BACKEND.spec(slot.param)
         cell: Any = self.groups.optimizer
         if not self.stepper.master_weights or working_dtype(spec.dtype) == spec.dtype:
             if self.parameters.pop(key, None) is not None:
@@ -143,7 +125,10 @@ class Binding:
         if structure != self._structure:
             for batch in batches:
                 for slot in {slot.param.shape: slot for slot in batch.slots}.values():
-                    if layout_of(slot, batch.rule, self._dialect) != self.layouts[slot]:
+                    if (
+                        layout_of(batch.rule, self.dialect, trainable_spec(BACKEND, slot))
+                        != self.layouts[slot]
+                    ):
                         return False
             self._structure = structure
         return True
@@ -157,7 +142,7 @@ class Binding:
             BACKEND.write(self.global_step, self.groups.position)
         for index, (_, each, slot) in enumerate(self.numbers):
             if slot.scalars or not isinstance(each.entry, Scalar):
-                step = latest if is_shared(each) else slot.step
+                step = latest if is_shared(each.entry) else slot.step
                 value = number(each, rules[slot], step, dict(slot.scalars))
                 if value != self._written[index]:
                     self._fillers[index](value)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polyopt.compiler.traits import traits
-from polyopt.dialects.mindspore_operators import GRAD, PARAM, STEP, Operator, operator_gradient
-from polyopt.dtypes import FLOAT_SIZES, working_dtype
+from polyopt.core.dtypes import FLOAT_SIZES, working_dtype
+from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
+from polyopt.core.state import Spec
 from polyopt.engines import buckets
+from polyopt.engines.batch import Batch
 from polyopt.engines.graph import Graph, print_update
-from polyopt.optimizer import Batch
+from polyopt.frameworks.mindspore.operators import GRAD, PARAM, STEP, Operator, operator_gradient
 from polyopt.rule import Array, Namespace, Rule, State, options_of
-from polyopt.state import Spec
-from polyopt.treatment import UNTREATED, Treatment
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primitive
@@ -88,7 +88,7 @@ class Calls:
         self._shared: dict[object, str] = {}
 
     def _print(
-        self, rule: Rule, param: Spec, state: Mapping[str, Spec], treatment: Treatment
+        self, rule: Rule, param: Spec, state: Mapping[str, Spec], preprocessing: Preprocessing
     ) -> Graph:
         key = type(rule), param, tuple(state.items())
         if key not in self._graphs:
@@ -97,14 +97,14 @@ class Calls:
                 param,
                 state,
                 grad_dtype=working_dtype(param.dtype),
-                treatment=treatment,
+                preprocessing=preprocessing,
                 changing=tuple(self.changing),
                 nonzero=self.changing.keys() - {"lr"},
             )
         return self._graphs[key]
 
     def _update(self, member: Member, shape: tuple[int, ...] | None = None) -> Graph:
-        return self._print(self.batch.rule, *member.specs(shape), self.batch.treatment)
+        return self._print(self.batch.rule, *member.specs(shape), self.batch.preprocessing)
 
     def _cast(self, value: str, dtype: str, wanted: str) -> str:
         return value if dtype == wanted else self.script.let(f"astype({value}, {wanted})")
@@ -140,11 +140,13 @@ class Calls:
         known = {GRAD, STEP, *tensors[0], *powers}
         wanted = [n for names in nested for n in names if isinstance(n, str) and n not in known]
         names = tuple(dict.fromkeys(wanted))
-        treated, values = (
+        preprocessed, values = (
             cls(**options_of(rule)) for cls in _parts_of(type(rule), operator.values, names)
         )
         single = Spec((), "float32")
-        graph = self._print(values, first.specs()[0], dict.fromkeys(names, single), UNTREATED)
+        graph = self._print(
+            values, first.specs()[0], dict.fromkeys(names, single), NO_PREPROCESSING
+        )
         apply = script.hold(graph.function(OPERATIONS, "apply"))
         found = script.let(f"{apply}(None, None, {self._prologue(graph)}, {(None,) * len(names)})")
 
@@ -156,7 +158,7 @@ class Calls:
             return self.step() if name == STEP else powers.get(name, repr(name))
 
         function = script.hold(primitive(operator.name, operator.attributes))
-        for places, grads in self._gradients(treated, members):
+        for places, grads in self._gradients(preprocessed, members):
             inputs = [
                 grads
                 if name == GRAD
@@ -169,10 +171,10 @@ class Calls:
 
     def _gradients(self, rule: Rule, members: Sequence[Member]) -> Iterator[tuple[list[int], str]]:
         """Yield the places of some members, and their gradients as an operator takes them."""
-        script, treatment, alike = self.script, self.batch.treatment, defaultdict(list)
+        script, preprocessing, alike = self.script, self.batch.preprocessing, defaultdict(list)
         for at, member in enumerate(members):
-            spec = member.specs(None if treatment.centralize else (2,))[0]
-            alike[self._print(rule, spec, {}, treatment)].append(at)
+            spec = member.specs(None if preprocessing.centralize else (2,))[0]
+            alike[self._print(rule, spec, {}, preprocessing)].append(at)
         for graph, places in alike.items():
             chosen = [members[at] for at in places]
             grads = script.gradients([self._gradient(each, graph.dtype) for each in chosen])
@@ -215,7 +217,7 @@ class Calls:
     def _is_elementwise(self, member: Member) -> bool:
         param, state = member.specs()
         return (
-            not self.batch.treatment.centralize
+            not self.batch.preprocessing.centralize
             and all(state[key].shape == param.shape for key in member.arrays)
             # An axis of length 1 could hide a reduction.
             and traits(self.batch.rule, Spec((2,) * len(param.shape), param.dtype)).elementwise

@@ -9,8 +9,8 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.adapter.transfer import Run
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
+from polyopt.live.run import Run
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver, NoKernelError
 from polyopt_mindspore.backend import BACKEND

@@ -9,8 +9,8 @@ from typing import Any
 
 from mindspore import Tensor, nn, ops
 
+from polyopt.core.state import Spec
 from polyopt.rule import Array
-from polyopt.state import Spec
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes, shapes
 from polyopt_mindspore.binding import new_parameter

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from polyopt.optimizer import Batch
+from polyopt.core.preprocessing import Preprocessing
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.slot import Slot
-from polyopt.treatment import Treatment
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import device
 from polyopt_mindspore.rates import Setting
@@ -140,12 +140,12 @@ class Groups(abc.ABC):
                 rate.assign(changes[number].lr)
 
 
-def treated(rule: Any, treatment: Treatment, slots: list[Slot], lazy: bool) -> Batch:
+def preprocessed(rule: Any, preprocessing: Preprocessing, slots: list[Slot], lazy: bool) -> Batch:
     """Return a batch in which coupled decay joins the gradient before it is centralized."""
-    if treatment.centralize and has_coupled_decay(rule) and rule.weight_decay:
-        treatment = replace(treatment, l2=rule.weight_decay)
+    if preprocessing.centralize and has_coupled_decay(rule) and rule.weight_decay:
+        preprocessing = replace(preprocessing, l2=rule.weight_decay)
         rule = with_options(rule, {"weight_decay": 0.0})
-    return Batch(rule, slots, treatment, lazy)
+    return Batch(rule, slots, preprocessing, lazy)
 
 
 class RuleGroups(Groups):
@@ -162,17 +162,19 @@ class RuleGroups(Groups):
     ) -> None:
         super().__init__(optimizer, declared)
         self.rules, self._lazy = list(rules), lazy
-        self.treatments: list[Treatment] | None = None  # those of a resumed run
+        self.preprocessings: list[Preprocessing] | None = None  # those of a resumed run
 
     def _part(self, index: int, number: int) -> Part:
         return Part(number, self._rate_at(index), centralize=self._centralize_at(index))
 
     def _batch(self, part: Part, rate: float, slots: list[Slot]) -> Batch:
         rule, lazy = with_options(self.rules[part.group], {"lr": rate}), self._lazy[part.group]
-        if self.treatments is not None:
-            return Batch(rule, slots, self.treatments[part.group], lazy)
-        treatment = Treatment(loss_scale=self.optimizer.loss_scale, centralize=part.centralize)
-        return treated(rule, treatment, slots, lazy)
+        if self.preprocessings is not None:
+            return Batch(rule, slots, self.preprocessings[part.group], lazy)
+        preprocessing = Preprocessing(
+            loss_scale=self.optimizer.loss_scale, centralize=part.centralize
+        )
+        return preprocessed(rule, preprocessing, slots, lazy)
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for number, rule in changes.items():

@@ -9,17 +9,19 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.adapter.conventions import AT_REST, OWN_RATE
-from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule
-from polyopt.dialects.codec import Field, ParameterState, decode
-from polyopt.dialects.entries import Derived
-from polyopt.dialects.mindspore import STEP
-from polyopt.dtypes import NumpyArray
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.core.dtypes import NumpyArray
+from polyopt.engines.batch import Batch
 from polyopt.errors import CheckpointError, listing
-from polyopt.optimizer import Batch
+from polyopt.frameworks.codec import Field, decode
+from polyopt.frameworks.entries import Derived, is_shared
+from polyopt.frameworks.mindspore.classes import STEP
+from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, own_fields, recorded_progress
+from polyopt.frameworks.record import KEY, check_same_rule, read_record, recorded_rule
 from polyopt.rule import Rule
 from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.binding import Binding, is_shared, key_of
+from polyopt_mindspore.binding import Binding
 
 
 def read(binding: Binding, loaded: Collection[str] = ()) -> None:
@@ -38,32 +40,23 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     values: dict[str, NumpyArray] = {}
     for part, batch in zip(groups.parts, groups.batches(), strict=True):
         for slot in batch.slots:
-            known = None if position is None else ParameterState(position)
-            recorded = record.progress.get(slot.name) if record else None
+            recorded = recorded_progress(record, slot.name, position or 0)
             if record and recorded:
                 if loaded:
                     saved_rule = recorded_rule(record.rules[slot.name], batch.rule, slot.name)
                     check_same_rule(saved_rule, batch.rule, slot.name)
-                known = recorded
-                if AT_REST in known.scalars:
+                if AT_REST in recorded.scalars:
                     resting.add(slot)
-                else:
-                    known.step = max(known.step + (position or 0), 0)
-                if OWN_RATE in known.scalars:
-                    own_rates[part.group] = known.scalars[OWN_RATE]
-            layout = binding.layouts[slot]
-            # Shared numbers speak for one group and one step count. Our own entry says more.
-            fields = [
-                each
-                for each in layout.fields
-                if each.entry is not STEP and not (recorded and is_shared(each))
-            ]
-            keys = {each.entry.key: key_of(each, slot) for each in fields}
+                if OWN_RATE in recorded.scalars:
+                    own_rates[part.group] = recorded.scalars[OWN_RATE]
+            known = recorded or (None if position is None else ParameterState(position))
+            layout = own_fields(binding.layouts[slot], bool(recorded))
+            keys = {each.entry.key: key_of(each.entry, slot.name) for each in layout.fields}
             values |= {k: _value(parameters[k]) for k in keys.values() if k not in values}
             saved = {name: values[key] for name, key in keys.items()}
             if loaded:
-                _check_settings(fields, saved, batch.rule)
-            states[slot] = decode(slot.name, batch.rule, fields, layout.state, saved, known)
+                _check_settings(layout.fields, saved, batch.rule)
+            states[slot] = decode(slot.name, batch.rule, layout, saved, known)
 
     latest = max(state.step for state in states.values())
     groups.position = latest if position is None else position
@@ -115,7 +108,7 @@ class Watch:
         extra = [key for key in (STEP.key, KEY) if key in binding.parameters]
         self._keys = list(dict.fromkeys(binding.state_keys + extra))
         self._watched = [binding.parameters[key] for key in self._keys]
-        shared = [each.field.entry.key for each in binding.numbers if is_shared(each.field)]
+        shared = [each.field.entry.key for each in binding.numbers if is_shared(each.field.entry)]
         self._counters = [key for key in (STEP.key, *shared) if key in binding.parameters]
         self._addresses = [BACKEND.view(each).address for each in self._watched]
         self._numbers = [binding.parameters[key] for key in extra]

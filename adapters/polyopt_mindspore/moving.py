@@ -1,28 +1,35 @@
 """Move a run out of MindSpore, or into it."""
 
 import math
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn
-from mindspore.experimental import optim as experimental
 from typing_extensions import Unpack
 
-from polyopt.adapter import transfer
-from polyopt.adapter.arrival import Arrival, Options
-from polyopt.adapter.drop_in import dialect_of, intended
-from polyopt.adapter.storage import install
-from polyopt.adapter.transfer import Rate, Run
-from polyopt.checkpoint.contents import Checkpoint
-from polyopt.dialects.codec import ParameterState
-from polyopt.dialects.mindspore import EXPERIMENTAL, NN
+from polyopt.checkpoint.contents import Checkpoint, ParameterState
+from polyopt.core.dtypes import intended
+from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.exclusive import Exclusive
+from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError
-from polyopt.optimizer import Batch, Stepper
-from polyopt.slot import Slot
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.mindspore import FRAMEWORK
+from polyopt.frameworks.mindspore.classes import NN, STEP
+from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.outline import Group
+from polyopt.frameworks.record import KEY
+from polyopt.live import run as live
+from polyopt.live.drop_in import dialect_of
+from polyopt.live.rates import Rate, check_schedule, one_rate, rate_ratios, warn_unscheduled
+from polyopt.live.restoring import Options, Restorer
+from polyopt.live.run import Run
+from polyopt.live.storage import install
+from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
@@ -33,11 +40,7 @@ from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.rates import Scaled, Setting
 
-_FRAMEWORK = "mindspore"
-_NATIVES = {getattr(nn, name): dialect for name, dialect in NN.items()} | {
-    getattr(experimental, name.removeprefix("experimental.")): dialect
-    for name, dialect in EXPERIMENTAL.items()
-}
+_NATIVES = {pkgutil.resolve_name(each.path): each.dialect for each in FRAMEWORK.classes}
 
 
 def _schedule_position(
@@ -50,27 +53,9 @@ def _schedule_position(
     return position if position is not None and rates and fits else step
 
 
-def _native_binding(optimizer: Any, exporting: bool) -> Binding:
-    dialect = dialect_of(optimizer, _NATIVES)
-    groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(optimizer, dialect)
-    binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
-    if not exporting:
-        return binding
-    read(binding)
-    if isinstance(groups, ExperimentalGroups):
-        for group in optimizer.param_groups:
-            transfer.warn_if_mishandled(dialect, group)
-    else:
-        transfer.warn_if_mishandled(dialect, groups.given)
-        for setting in groups.ignored_natively():
-            transfer.warn(
-                f"The native {dialect.name} ignores {setting}. The checkpoint records what was "
-                "asked for, so the resumed run may take another course."
-            )
-    return binding
-
-
 class _MindSporeRun(Run):
+    framework = FRAMEWORK
+
     def __init__(self, optimizer: Any, scheduler: Any = None, exporting: bool = False) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
@@ -84,15 +69,48 @@ class _MindSporeRun(Run):
                 optimizer._routes.catch_up()
             optimizer._routes.watch.follow(binding.groups.batches())
         else:
-            binding = _native_binding(optimizer, exporting)
+            binding = self._native_binding(exporting)
             self._settle = Watch(binding).settle
-        groups = binding.groups
+        self._binding, groups = binding, binding.groups
+        self.dialect = None if isinstance(optimizer, Optimizer) else binding.dialect
+        self.is_ours = isinstance(optimizer, Base)
         self._groups, self.stepper, self.batches = groups, binding.stepper, groups.batches()
         self._parts = {slots[0]: part for part, slots in groups.parts.items()}
         if scheduler is not None:
             self.position = int(scheduler.last_epoch.asnumpy())
         elif any(groups.rate_of(part).is_scheduled for part in groups.parts):
             self.position = groups.position
+
+    def _native_binding(self, exporting: bool) -> Binding:
+        optimizer = self._optimizer
+        dialect = self.dialect = dialect_of(optimizer, _NATIVES)
+        groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(optimizer, dialect)
+        binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
+        if exporting:
+            read(binding)
+        for arguments in (
+            [groups.given] if isinstance(groups, NativeGroups) else optimizer.param_groups
+        ):
+            self.list_mishandled(arguments)
+        for setting in groups.ignored_natively() if isinstance(groups, NativeGroups) else ():
+            self.list_ignored(f"ignores {setting}")
+        return binding
+
+    def state_dict(self) -> Any:
+        binding = self._binding
+        keys = [
+            key_of(x.entry, slot.name)
+            for slot, each in binding.layouts.items()
+            for x in each.fields
+        ]
+        keys += [*binding.state_keys, *binding.parameters.keys() & {STEP.key, KEY}]
+        return {key: BACKEND.read(binding.parameters[key]) for key in dict.fromkeys(keys)}
+
+    def dialects(self, groups: Sequence[Group]) -> list[Dialect | None]:
+        return [self._binding.dialect] * len(groups)  # It was fixed when the optimizer was built.
+
+    def state_dtype(self, slot: Slot) -> str | None:
+        return next((BACKEND.spec(each).dtype for each in slot.arrays.values()), None)
 
     def _setting(self, batch: Batch) -> Setting:
         return self._groups.rate_of(self._parts[batch.slots[0]])
@@ -129,11 +147,9 @@ class _MindSporeRun(Run):
         for setting, rate in known:
             if not setting.is_scheduled:
                 wanted[setting].append(rate.current)
-        constants = {
-            setting: transfer.one_rate(each, "this optimizer") for setting, each in wanted.items()
-        }
+        constants = {setting: one_rate(each, "this optimizer") for setting, each in wanted.items()}
         if not scheduled and self._scheduler is None:
-            transfer.warn_unscheduled(position, "Give the optimizer a schedule as learning_rate=.")
+            warn_unscheduled(position, "Give the optimizer a schedule as learning_rate=.")
         start = _schedule_position(scheduled, position, latest) if ours else latest
 
         def finish() -> None:
@@ -144,9 +160,7 @@ class _MindSporeRun(Run):
                 BACKEND.write(self._scheduler.last_epoch, position)
             self._groups.position = start
             self._settle()
-            transfer.check_schedule(
-                rates, [batch.rule.lr for batch in self._groups.batches()], start
-            )
+            check_schedule(rates, [batch.rule.lr for batch in self._groups.batches()], start)
 
         return finish
 
@@ -170,7 +184,7 @@ def export(
     """
     with _exclusive(optimizer):
         run = _MindSporeRun(optimizer, scheduler, exporting=True)
-        return transfer.export(_FRAMEWORK, model_tensors(model), run, transposed)
+        return live.export(model_tensors(model), run, transposed)
 
 
 def restore(
@@ -182,9 +196,9 @@ def restore(
     **options: Unpack[Options],
 ) -> None:
     """Fill a model and its optimizer, polyopt's or MindSpore's own."""
-    arrival = Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options)
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
     with _exclusive(optimizer):
-        arrival.restore(_MindSporeRun(optimizer, scheduler))
+        restorer.restore(_MindSporeRun(optimizer, scheduler))
 
 
 def resume(
@@ -202,13 +216,17 @@ def resume(
     schedule, from the run's first step, or a number to replace the saved rate. Groups keep the
     ratios of their rates. A saved loss scale, penalties and centralization are applied.
     """
-    arrival = Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options)
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
     # A frozen parameter gets no gradient here, so it may stay out unless it has state.
     members = [
-        [each for each in group.tensors if each.role == "parameter" or arrival.has_state(each)]
-        for group in arrival.groups
+        [
+            x.target
+            for x in group.placed
+            if x.target.role == "parameter" or x.name in restorer.checkpoint.state
+        ]
+        for group in restorer.groups
     ]
-    groups = [group for group, tensors in zip(arrival.groups, members, strict=True) if tensors]
+    groups = [group for group, tensors in zip(restorer.groups, members, strict=True) if tensors]
     members = [tensors for tensors in members if tensors]
 
     schedule, now = None, None
@@ -220,7 +238,7 @@ def resume(
         )
         steps = max((state.step for state in checkpoint.state.values()), default=0)
         now = Setting(schedule).now(checkpoint.schedule_position or steps)
-    leader, ratios = transfer.rate_ratios([group.rate for group in groups], now)
+    leader, ratios = rate_ratios([group.rate for group in groups], now)
 
     def own_rate(ratio: float, current: float) -> Any:
         if ratio == 1:
@@ -244,15 +262,15 @@ def resume(
         [*dictionaries, order],
         groups[0].rule,
         learning_rate=leader.current if schedule is None else schedule,
-        loss_scale=groups[0].treatment.loss_scale,
-        master_weights=arrival.master_weights,
+        loss_scale=groups[0].preprocessing.loss_scale,
+        master_weights=restorer.master_weights,
         engine=engine,
         threads=threads,
     )
     resolved = optimizer._routes.groups
     assert isinstance(resolved, RuleGroups)
-    resolved.treatments = [group.treatment for group in groups]
-    arrival.restore(_MindSporeRun(optimizer))
+    resolved.preprocessings = [group.preprocessing for group in groups]
+    restorer.restore(_MindSporeRun(optimizer))
     if isinstance(learning_rate, int | float):
         for part in resolved.parts:
             part.rate.assign(learning_rate * ratios[part.group])

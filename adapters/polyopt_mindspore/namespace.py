@@ -8,7 +8,7 @@ import mindspore
 import ml_dtypes
 from mindspore import Tensor, ops
 
-from polyopt.namespace import Axis, Composites, normalize_axes, restrict
+from polyopt.core.namespace import Axis, Composites, normalize_axes, restrict
 from polyopt.rule import Array
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.drop_in import changed_arguments, intended
-from polyopt.dialects.dialect import Dialect, Values
-from polyopt.optimizer import Batch
+from polyopt.core.dtypes import intended
+from polyopt.core.preprocessing import Preprocessing
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.dialect import Dialect, Values
+from polyopt.live.drop_in import changed_arguments
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.slot import Slot
-from polyopt.treatment import Treatment
 from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.groups import Groups, Part, treated
+from polyopt_mindspore.groups import Groups, Part, preprocessed
 from polyopt_mindspore.rates import Setting
 
 
@@ -108,9 +109,9 @@ class NativeGroups(Groups):
         rule = self._rules[part][1]
         if not arguments.get("relative_step"):
             rule = with_options(rule, {"lr": rate})
-        treatment = Treatment(loss_scale=optimizer.loss_scale, centralize=part.centralize)
+        preprocessing = Preprocessing(loss_scale=optimizer.loss_scale, centralize=part.centralize)
         lazy = self._dialect.lazy or bool(getattr(optimizer, "use_lazy", False))
-        return treated(rule, treatment, slots, lazy)
+        return preprocessed(rule, preprocessing, slots, lazy)
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         arguments = {
@@ -154,3 +155,5 @@ class _GroupRate(Setting):
     def assign(self, value: float) -> None:
         super().assign(value)
         self._group["lr"] = self.source
+        if "lr_float" in self._group:  # mint's SGD steps with this.
+            self._group["lr_float"] = value

@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 from mindspore import ParameterTuple, nn
 
-from polyopt.adapter.conventions import mindspore_dialect, mindspore_record_size
-from polyopt.adapter.record import KEY
-from polyopt.dialects.mindspore import STEP
+from polyopt.core.state import Spec
 from polyopt.engines.dispatch import Engine
+from polyopt.engines.slot import trainable_spec
 from polyopt.errors import listing
-from polyopt.optimizer import Stepper, group_rule, is_lazy
+from polyopt.frameworks.mindspore.classes import STEP, own_dialect
+from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.mindspore.state_dict import layout_of, record_size
+from polyopt.frameworks.record import KEY
 from polyopt.rule import Array, Rule, with_options
-from polyopt.state import Spec
+from polyopt.stepping.controls import group_rule, is_lazy
+from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore import private
+from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base
-from polyopt_mindspore.binding import Binding, key_of, layout_of, new_parameter
+from polyopt_mindspore.binding import Binding, new_parameter
 from polyopt_mindspore.gpu import backend_for
 from polyopt_mindspore.groups import RuleGroups
 
@@ -93,12 +97,18 @@ class Optimizer(Base):
         self._attach(self._make_state(stepper, resolved))
 
     def _make_state(self, stepper: Stepper, groups: RuleGroups) -> Binding:
-        batches, dialect = groups.batches(), mindspore_dialect(groups.rules)
+        batches, dialect = groups.batches(), own_dialect(groups.rules)
         pairs = [(slot, batch.rule) for batch in batches for slot in batch.slots]
-        layouts = {slot: layout_of(slot, rule, dialect) for slot, rule in pairs}
-        specs = {key_of(f, slot): f.spec for slot, each in layouts.items() for f in each.fields}
+        layouts = {
+            slot: layout_of(rule, dialect, trainable_spec(BACKEND, slot)) for slot, rule in pairs
+        }
+        specs = {
+            key_of(f.entry, slot.name): f.spec
+            for slot, each in layouts.items()
+            for f in each.fields
+        }
         labels = [(slot.name, each.state.scalars) for slot, each in layouts.items()]
-        specs[KEY] = Spec((mindspore_record_size(labels),), "uint8")
+        specs[KEY] = Spec((record_size(labels),), "uint8")
         specs.pop(STEP.key, None)
         if taken := specs.keys() & private.own_parameters(self).keys():
             raise ValueError(

@@ -9,17 +9,18 @@ import mindspore
 import numpy as np
 from mindspore import Tensor
 
-from polyopt.backend import HOST
-from polyopt.dialects.entries import Count, FirstStepFlag, Power, Scalar
-from polyopt.dialects.mindspore_operators import Operator, Setup, operator_for
-from polyopt.dtypes import working_dtype
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import Spec
+from polyopt.engines.backend import HOST
+from polyopt.engines.batch import Batch
 from polyopt.engines.graph import MASTER
-from polyopt.optimizer import Batch
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.entries import Count, FirstStepFlag, Power, Scalar, is_shared
+from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.mindspore.operators import Operator, Setup, operator_for
 from polyopt.rule import Array, Rule
-from polyopt.slot import Slot
-from polyopt.state import Spec
 from polyopt_mindspore.backend import BACKEND, device
-from polyopt_mindspore.binding import Binding, Number, is_shared, key_of
+from polyopt_mindspore.binding import Binding, Number
 from polyopt_mindspore.calls import Calls, Member
 from polyopt_mindspore.rates import Setting
 from polyopt_mindspore.script import Script
@@ -90,7 +91,7 @@ class Plan:
         latest = max(active, key=lambda slot: slot.step, default=None)
         powers, self._count = {}, binding.global_step
         for each in binding.numbers:
-            if is_shared(each.field) and latest is not None:
+            if is_shared(each.field.entry) and latest is not None:
                 value = self._advance(each, rules[each.slot], latest)
                 if self._native and isinstance(each.field.entry, Power):
                     powers[each.field.entry.key] = value
@@ -107,7 +108,11 @@ class Plan:
                 self._update(calls, slots, powers)
         for each in binding.numbers:
             slot = each.slot
-            if not is_shared(each.field) and slot not in self.frozen and slot not in self._flagged:
+            if (
+                not is_shared(each.field.entry)
+                and slot not in self.frozen
+                and slot not in self._flagged
+            ):
                 self._advance(each, rules[slot], slot)
         # A compiled graph keeps to the memory that it first saw, even after `set_data`.
         state = [each for slot in active for each in (*slot.arrays.values(), slot.master)]
@@ -178,8 +183,10 @@ class Plan:
     def _member(self, slot: Slot, lazy: bool) -> Member:
         binding, place = self._binding, self._places[slot]
         grad, layout = _check_gradient(slot, self.gradients[place]), binding.layouts[slot]
-        fields = {each.entry.key: each for each in layout.fields if not is_shared(each)}
-        entries = {key: binding.parameters[key_of(each, slot)] for key, each in fields.items()}
+        fields = {each.entry.key: each for each in layout.fields if not is_shared(each.entry)}
+        entries = {
+            key: binding.parameters[key_of(each.entry, slot.name)] for key, each in fields.items()
+        }
         arrays = {key: slot.arrays[key] for key in layout.state.arrays}
         shapes = {key: each.spec.shape for key, each in fields.items() if each.sources}
         for key, shape in shapes.items():

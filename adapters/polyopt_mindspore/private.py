@@ -8,8 +8,8 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.private import private_name, require_version
-from polyopt.backend import HOST
+from polyopt.engines.backend import HOST
+from polyopt.live.private import private_name, require_version
 
 require_version(mindspore, "2.7.0")
 

@@ -6,7 +6,7 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.drop_in import intended
+from polyopt.core.dtypes import intended
 from polyopt.rule import Array
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND

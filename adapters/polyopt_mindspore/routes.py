@@ -7,8 +7,8 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, Tensor, nn, ops
 
-from polyopt.backend import HOST
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
+from polyopt.engines.backend import HOST
 from polyopt.errors import FallbackWarning, listing
 from polyopt.rule import Array, Rule
 from polyopt_mindspore import private

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.backend import HOST, Backend, HostRows, View
-from polyopt.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
+from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
+from polyopt.core.state import Spec
+from polyopt.engines.backend import HOST, Backend, HostRows, View
 from polyopt.rule import Array
-from polyopt.state import Spec
 from polyopt_paddle import private
 from polyopt_paddle.namespace import NAMESPACE
 from polyopt_paddle.private import TENSOR

@@ -6,9 +6,11 @@ from typing import Any, TypeVar, cast
 
 import paddle
 
+from polyopt.engines.batch import Batch
 from polyopt.errors import listing
-from polyopt.optimizer import Batch, Controls, Stepper
 from polyopt.rule import Array, Rule
+from polyopt.stepping.controls import Controls
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private, saving
 from polyopt_paddle.groups import Groups
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.adapter.transfer import Run
 from polyopt.checkpoint.formats.arrays import Named
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
+from polyopt.live.run import Run
 from polyopt.rule import Array, Rule
 from polyopt.testing.driver import Driver, NoKernelError
 from polyopt_paddle import private

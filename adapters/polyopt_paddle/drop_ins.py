@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import paddle
 
-from polyopt.adapter.drop_in import finished_by
-from polyopt.dialects.paddle import DIALECTS
+from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.live.drop_in import finished_by
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused
 from polyopt_paddle.native_groups import NativeGroups, native_stepper

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
-from polyopt.dialects.dialect import Dialect
-from polyopt.optimizer import Batch
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.dialect import Dialect
 from polyopt.rule import Array, Rule, structure, with_options
-from polyopt.slot import Slot
 from polyopt_paddle import private
 
 T = TypeVar("T")
@@ -242,7 +242,7 @@ class Groups(abc.ABC):
             merged: dict[object, tuple[Part, Batch]] = {}
             for batch, part in zip(self.batches(), self._parts, strict=True):
                 rate = part.multiplier, self.own_rates.get(part.group)
-                key = structure(batch.rule), rate, batch.treatment, batch.lazy
+                key = structure(batch.rule), rate, batch.preprocessing, batch.lazy
                 merged.setdefault(key, (part, batch._replace(slots=[])))[1].slots.extend(
                     batch.slots
                 )

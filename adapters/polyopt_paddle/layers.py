@@ -1,4 +1,4 @@
-"""A Paddle model's tensors, under torch's names."""
+"""A Paddle model's tensors, under the checkpoint's names."""
 
 import re
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from typing import Any
 from paddle import nn
 
 from polyopt.checkpoint.contents import Layer, Role
-from polyopt.checkpoint.matching import ModelTensor, merge_tied
+from polyopt.checkpoint.weights import STATISTICS, Weight, merge_tied
+from polyopt.frameworks.paddle.naming import NAMING
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 
-_BATCH_NORMS = (nn.BatchNorm, private.BATCH_NORM)
-_RENAMED: list[tuple[Any, dict[str, str]]] = [
-    (_BATCH_NORMS, private.STATISTICS),
-    (private.INSTANCE_NORM, {"scale": "weight"}),
-    (nn.PReLU, {private.PRELU_WEIGHT: "weight"}),
+_KINDS: list[tuple[Any, Layer]] = [
+    ((nn.BatchNorm, private.BATCH_NORM, private.INSTANCE_NORM), "norm"),
+    (nn.PReLU, "prelu"),
+    (nn.Embedding, "embedding"),
 ]
 # Fleet's parallel layers store their weights as Linear does.
 _LINEAR_NAME = re.compile(r"((Fused|Column|Row)\w*)?Linear")
@@ -33,33 +33,30 @@ def _is_linear(layer: Any) -> bool:
     return any(_LINEAR_NAME.fullmatch(cls.__name__) for cls in kinds)
 
 
-def _tensors(layer: Any, prefix: str) -> Iterator[ModelTensor]:
+def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
     if type(layer).__name__ == "DataParallel":
         yield from _tensors(private.wrapped_layer(layer), prefix)
         return
-    renamed = next((names for kind, names in _RENAMED if isinstance(layer, kind)), {})
+    kind: Layer = next((kind for cls, kind in _KINDS if isinstance(layer, cls)), "unknown")
     unsaved = private.unsaved_buffers(layer)
     buffers = {k: v for k, v in private.own_buffers(layer).items() if k not in unsaved}
-    for name, tensor in (private.own_parameters(layer) | buffers).items():
+    for key, tensor in (private.own_parameters(layer) | buffers).items():
         if tensor is None:
             continue
+        name, spec = NAMING.neutral(kind).get(key, key), BACKEND.spec(tensor)
         role: Role = "frozen" if tensor.stop_gradient else "parameter"
-        if name in buffers or (renamed is private.STATISTICS and name in renamed):
-            role = "buffer"
-        spec = BACKEND.spec(tensor)
+        role = "buffer" if key in buffers or (kind == "norm" and name in STATISTICS) else role
         linear = name == "weight" and len(spec.shape) == 2 and _is_linear(layer)
-        kind: Layer = (
-            "linear" if linear else "embedding" if isinstance(layer, nn.Embedding) else "unknown"
+        turned = linear and not (
+            _is_torch_linear(layer) or getattr(layer, "transpose_weight", False)
         )
-        out_by_in = _is_torch_linear(layer) or getattr(layer, "transpose_weight", False)
-        names = (prefix + renamed.get(name, name),)
-        yield ModelTensor(names, tensor, spec, role, kind, transposed=linear and not out_by_in)
+        yield Weight.live(prefix + name, tensor, spec, role, "linear" if linear else kind, turned)
     for name, child in private.sublayers(layer).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")
 
 
-def model_tensors(model: Any) -> list[ModelTensor]:
+def model_tensors(model: Any) -> list[Weight]:
     """Return each of a model's tensors once."""
     found = list(
         _tensors(getattr(model, "network", model) if not isinstance(model, nn.Layer) else model, "")
@@ -67,6 +64,6 @@ def model_tensors(model: Any) -> list[ModelTensor]:
     # A Linear that shares an embedding's table must use it the embedding's way round.
     tables = {id(each.tensor) for each in found if each.layer == "embedding"}
     return merge_tied(
-        replace(each, layer="embedding", transposed=False) if id(each.tensor) in tables else each
+        replace(each, layer="embedding", turned=False) if id(each.tensor) in tables else each
         for each in found
     )

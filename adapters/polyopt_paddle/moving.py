@@ -4,26 +4,29 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from typing_extensions import Unpack
 
-from polyopt.adapter import transfer
-from polyopt.adapter.arrival import Arrival, Options
-from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.record import KEY
-from polyopt.adapter.transfer import Rate, Run
-from polyopt.checkpoint.contents import Checkpoint, Clipping
-from polyopt.dialects.codec import ParameterState
-from polyopt.dialects.paddle import DIALECTS
+from polyopt.checkpoint.contents import Checkpoint, Clipping, ParameterState
+from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.exclusive import Exclusive
+from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError
-from polyopt.optimizer import Batch
-from polyopt.slot import Slot
+from polyopt.frameworks.paddle import FRAMEWORK
+from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
+from polyopt.frameworks.record import KEY
+from polyopt.live import run as live
+from polyopt.live.drop_in import dialect_of
+from polyopt.live.rates import Rate, check_schedule, one_rate, rate_ratios, warn, warn_unscheduled
+from polyopt.live.restoring import Options, Restorer
+from polyopt.live.run import Run
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private, state_dicts
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
@@ -33,7 +36,6 @@ from polyopt_paddle.native_groups import NativeGroups, native_stepper
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.saving import named_rules
 
-_FRAMEWORK = "paddle"
 _NATIVES = {getattr(paddle.optimizer, name): dialect for name, dialect in DIALECTS.items()}
 # Each kind's class, and its attributes in the constructor's order.
 _CLIPS: dict[Any, tuple[Any, tuple[str, ...]]] = {
@@ -46,10 +48,10 @@ _CLIPS: dict[Any, tuple[Any, tuple[str, ...]]] = {
 def _wound_forward(scheduler: Any, position: int | None, rate: float) -> Any:
     """Return a copy of a scheduler at a position. Only stepping sets every kind's inner state."""
     moved = copy.deepcopy(scheduler)
-    if position is None:
-        return moved
     if isinstance(moved, ReduceOnPlateau):
-        moved.last_epoch, moved.last_lr = position, rate
+        moved.last_epoch, moved.last_lr = position or moved.last_epoch, rate
+        return moved
+    if position is None:
         return moved
     if moved.last_epoch > position:
         raise CheckpointError(
@@ -61,16 +63,34 @@ def _wound_forward(scheduler: Any, position: int | None, rate: float) -> Any:
     return moved
 
 
+def _arrays(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _arrays(x) if key == MASTERS else state_dicts.to_numpy(x).copy()
+        for key, x in tree.items()
+        if key not in (SCHEDULER, NAME_TABLE)
+    }
+
+
 class _PaddleRun(Run):
-    def __init__(self, optimizer: Any, groups: Groups) -> None:
-        self._optimizer, self._groups = optimizer, groups
+    framework = FRAMEWORK
+
+    def __init__(self, optimizer: Any, stepper: Stepper, groups: Groups) -> None:
+        self._optimizer, self.stepper, self._groups = optimizer, stepper, groups
+        self.dialect = groups.dialect(()) if isinstance(groups, NativeGroups) else None
         self.batches = groups.batches()
         self._parts = {slots[0]: part for part, slots in groups.parts().items()}
-        self.position = None if groups.scheduler is None else groups.scheduler.last_epoch
+        if groups.scheduler is not None and not self.context.follows_metric(vars(groups.scheduler)):
+            self.position = groups.scheduler.last_epoch
+
+    def label(self, slot: Slot) -> Any:
+        return slot.param.name
+
+    def state_dict(self) -> Any:
+        return _arrays(self._optimizer.state_dict())
 
     def base_rate(self, batch: Batch) -> float:
         part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
-        if scheduler is None or part.group in self._groups.own_rates:
+        if scheduler is None or self.position is None or part.group in self._groups.own_rates:
             return batch.rule.lr
         warms_up = isinstance(scheduler, paddle.optimizer.lr.LinearWarmup)
         return float(part.multiplier * (scheduler.end_lr if warms_up else scheduler.base_lr))
@@ -101,16 +121,14 @@ class _PaddleRun(Run):
             if rate and part.multiplier:
                 owner = wanted[part.group] if part.group in groups.own_rates else following
                 owner.append(rate.current / part.multiplier)
-        own_rates = {at: transfer.one_rate(each, "a group") or 0.0 for at, each in wanted.items()}
+        own_rates = {at: one_rate(each, "a group") or 0.0 for at, each in wanted.items()}
         if scheduler is None:
-            shared = transfer.one_rate(following, "this optimizer")
-            transfer.warn_unscheduled(position, "Give the optimizer a scheduler as learning_rate=.")
+            shared = one_rate(following, "this optimizer")
+            warn_unscheduled(position, "Give the optimizer a scheduler as learning_rate=.")
         else:
             moved = _wound_forward(scheduler, position, next(iter(following), scheduler.last_lr))
-            if isinstance(scheduler, ReduceOnPlateau):
-                transfer.warn(
-                    "ReduceOnPlateau goes on from the saved rate, but forgets its best metric."
-                )
+            if isinstance(scheduler, ReduceOnPlateau) and position is not None:
+                warn("ReduceOnPlateau goes on from the saved rate, but forgets its best metric.")
 
         def finish() -> None:
             groups.own_rates.update(own_rates)
@@ -118,7 +136,7 @@ class _PaddleRun(Run):
                 vars(scheduler).update(vars(moved))
             elif shared is not None:
                 self._optimizer.set_lr(shared)
-            transfer.check_schedule(rates, [batch.rule.lr for batch in groups.batches()], position)
+            check_schedule(rates, [batch.rule.lr for batch in groups.batches()], position)
 
         return finish
 
@@ -126,32 +144,28 @@ class _PaddleRun(Run):
 class _NativeRun(_PaddleRun):
     """Paddle's own optimizer, whose state is in its accumulators or still waiting to be."""
 
+    is_ours = False
+
     def __init__(self, optimizer: Any) -> None:
-        self._dialect = dialect_of(optimizer, _NATIVES)
-        self.stepper = native_stepper(optimizer, self._dialect)
-        self._settings = NativeGroups(optimizer, self._dialect)
-        super().__init__(optimizer, self._settings)
+        dialect = dialect_of(optimizer, _NATIVES)
+        self._settings = NativeGroups(optimizer, dialect)
+        super().__init__(optimizer, native_stepper(optimizer, dialect), self._settings)
 
-    @cached_property
-    def _saved(self) -> state_dicts.Saved:
+    def state_dict(self) -> Any:
         optimizer = self._optimizer
+        named_rules(self._groups)  # It raises if two parameters have one name.
         for number in range(len(self._groups.slots)):
-            arguments = {"rescale_grad": self._settings.setting(number, "rescale_grad", 1.0)}
-            transfer.warn_if_mishandled(self._dialect, arguments)
+            self.list_mishandled(
+                {"rescale_grad": self._settings.setting(number, "rescale_grad", 1.0)}
+            )
         live = [each for slot in private.accumulators(optimizer).values() for each in slot.values()]
-        tensors = {each.name: each for each in live}
         # Loaded state waits here for its parameter's first step.
-        tensors |= {k: v for k, v in private.waiting_state(optimizer).items() if k != KEY}
-        layouts = {
-            slot: state_dicts.layout_of(slot, rule, self._dialect)
-            for slot, rule in named_rules(self._groups).items()
-        }
-        return state_dicts.Saved(
-            tensors, private.master_weights(optimizer), layouts, private.key_prefix(optimizer)
+        waiting = {k: v for k, v in private.waiting_state(optimizer).items() if k != KEY}
+        return _arrays(
+            {each.name: each for each in live}
+            | waiting
+            | {MASTERS: private.master_weights(optimizer)}
         )
-
-    def state(self, batch: Batch, slot: Slot) -> ParameterState | None:
-        return self._saved.read(slot, batch.rule, self.position)
 
     def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
         optimizer = self._optimizer
@@ -163,7 +177,7 @@ class _NativeRun(_PaddleRun):
         private.create_accumulators(optimizer)(
             paddle.static.default_main_program().global_block(), [slot.param]
         )
-        for key, tensor in state_dicts.native_entries(slot, batch.rule, self._dialect).items():
+        for key, tensor in state_dicts.native_entries(slot, batch.rule, self.dialect).items():
             BACKEND.write(private.accumulator(optimizer, key, slot.param), BACKEND.borrow(tensor))
         if slot.master is not None:
             BACKEND.assign(private.master_weights(optimizer)[slot.name], slot.master)
@@ -175,12 +189,8 @@ def _exclusive(optimizer: Any) -> Exclusive:
 
 
 def _run_of(optimizer: Any) -> Run:
-    if not isinstance(optimizer, Fused):
-        return _NativeRun(optimizer)
-    stepper, groups = optimizer._current()
-    run = _PaddleRun(optimizer, groups)
-    run.stepper = stepper
-    return run
+    ours = isinstance(optimizer, Fused)
+    return _PaddleRun(optimizer, *optimizer._current()) if ours else _NativeRun(optimizer)
 
 
 def export(
@@ -198,7 +208,7 @@ def export(
     if scheduler is not None and scheduler is not private.learning_rate(optimizer):
         raise ValueError("The scheduler is not this optimizer's learning_rate. Leave it out.")
     with _exclusive(optimizer):
-        return transfer.export(_FRAMEWORK, model_tensors(model), _run_of(optimizer), transposed)
+        return live.export(model_tensors(model), _run_of(optimizer), transposed)
 
 
 def restore(
@@ -209,7 +219,7 @@ def restore(
 ) -> None:
     """Fill a model and its optimizer, polyopt's or Paddle's own, and wind its scheduler forward."""
     with _exclusive(optimizer):
-        Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options).restore(_run_of(optimizer))
+        Restorer(FRAMEWORK, checkpoint, model_tensors(model), options).restore(_run_of(optimizer))
 
 
 def resume(
@@ -226,43 +236,43 @@ def resume(
     A scheduler given as `learning_rate` is wound forward, and a number replaces the saved rate.
     Groups keep the ratios of their rates. Saved clipping and regularizers are applied.
     """
-    arrival = Arrival(_FRAMEWORK, checkpoint, model_tensors(model), options)
-    rates = [group.rate for group in arrival.groups]
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
+    rates = [group.rate for group in restorer.groups]
     scheduled = isinstance(learning_rate, LRScheduler)
     now = (
         _wound_forward(learning_rate, checkpoint.schedule_position, rates[0].current)()
         if scheduled
         else None
     )
-    leader, multipliers = transfer.rate_ratios(rates, now)
+    leader, multipliers = rate_ratios(rates, now)
 
     optimizer = Optimizer(
         [
             group.dictionary()
             | {
                 "learning_rate": multiplier,
-                "transposed": [each.transposed for each in group.tensors],
+                "transposed": [each.viewed for each in group.placed],
             }
-            for group, multiplier in zip(arrival.groups, multipliers, strict=True)
+            for group, multiplier in zip(restorer.groups, multipliers, strict=True)
         ],
-        arrival.groups[0].rule,
+        restorer.groups[0].rule,
         learning_rate=learning_rate if scheduled else leader.current,
-        master_weights=arrival.master_weights,
+        master_weights=restorer.master_weights,
         engine=engine,
         threads=threads,
     )
     scopes: dict[Clipping, list[Slot]] = defaultdict(list)
-    for group, slots in zip(arrival.groups, optimizer._groups.slots, strict=True):
+    for group, slots in zip(restorer.groups, optimizer._groups.slots, strict=True):
         if group.clipping:
             scopes[group.clipping] += slots
     # Another framework's loss scale undoes scaling that a Paddle script may not do: `restore`
     # then refuses. Paddle's own is Momentum's `rescale_grad`.
-    unscaled: dict[str, Any] = {} if checkpoint.framework == _FRAMEWORK else {"loss_scale": 1.0}
+    unscaled: dict[str, Any] = {} if checkpoint.framework == FRAMEWORK.name else {"loss_scale": 1.0}
     optimizer._groups.pin(
-        [replace(group.treatment, **unscaled) for group in arrival.groups],
+        [replace(group.preprocessing, **unscaled) for group in restorer.groups],
         [(_CLIPS[clip.kind][0](*clip.limits), slots) for clip, slots in scopes.items()],
     )
-    arrival.restore(_run_of(optimizer))
+    restorer.restore(_run_of(optimizer))
     if isinstance(learning_rate, int | float):
         optimizer.set_lr(learning_rate)
     return optimizer

@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.namespace import Axis, Composites, normalize_axes, restrict
+from polyopt.core.namespace import Axis, Composites, normalize_axes, restrict
 from polyopt.rule import Array
 from polyopt_paddle import private
 

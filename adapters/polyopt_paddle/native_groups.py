@@ -7,19 +7,20 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.drop_in import changed_arguments, intended
-from polyopt.dialects.dialect import Dialect, Values
+from polyopt.core.dtypes import intended
+from polyopt.core.preprocessing import Preprocessing
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
 from polyopt.errors import listing
-from polyopt.optimizer import Batch, Stepper
+from polyopt.frameworks.dialect import Dialect, Values
+from polyopt.frameworks.paddle.classes import WIDENING
+from polyopt.live.drop_in import changed_arguments
 from polyopt.rule import Array, Rule, with_options
-from polyopt.slot import Slot
-from polyopt.treatment import Treatment
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups, Part, attributes, penalties, renumbered
 
-# These keep float32 state for half-precision parameters, even without master weights.
-_WIDENING = ("Adam", "AdamW", "Adamax", "Lamb", "NAdam", "RAdam")
 _READ_IN_EVERY_GROUP = {"learning_rate", "weight_decay"}
 # What a step reads besides the dialect's arguments.
 _SETTINGS = (
@@ -35,7 +36,7 @@ def native_stepper(optimizer: Any, dialect: Dialect) -> Stepper:
     """Return a stepper that keeps state in the types that the native class does."""
     stepper = Stepper(BACKEND)
     narrowed = private.lowprecision_moment.get(optimizer, False)
-    stepper.state_follows_param = narrowed or dialect.name not in _WIDENING
+    stepper.state_follows_param = narrowed or dialect.name not in WIDENING
     stepper.float32_scalars = private.dtype(optimizer) != paddle.float64
     stepper.master_weights = bool(private.multi_precision(optimizer))
     return stepper
@@ -141,8 +142,8 @@ class NativeGroups(Groups):
         rescale = self.setting(part.group, "rescale_grad", 1.0)
         if not rescale > 0:
             raise ValueError(f"rescale_grad must be a positive number, not {rescale!r}.")
-        treatment = Treatment(loss_scale=1 / rescale, l1=part.l1, l2=l2 or 0.0)
-        return Batch(rule, slots, treatment, bool(self.setting(part.group, "lazy_mode")))
+        preprocessing = Preprocessing(loss_scale=1 / rescale, l1=part.l1, l2=l2 or 0.0)
+        return Batch(rule, slots, preprocessing, bool(self.setting(part.group, "lazy_mode")))
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         arguments = {

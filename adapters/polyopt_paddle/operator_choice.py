@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.dialects.dialect import Dialect, native_for
-from polyopt.dialects.entries import Power
-from polyopt.dialects.paddle import DIALECTS
-from polyopt.dtypes import NumpyArray, numpy_dtype, working_dtype
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import NumpyArray, numpy_dtype, working_dtype
+from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
+from polyopt.core.state import NUMPY, first_state, without_rate
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.dialect import Dialect, native_for
+from polyopt.frameworks.entries import Power
+from polyopt.frameworks.paddle.classes import DIALECTS
 from polyopt.rule import Array, Rule, options_of, structure, with_options
-from polyopt.slot import Slot
-from polyopt.state import NUMPY, first_state, without_rate
-from polyopt.treatment import UNTREATED, Treatment
-from polyopt.update import Update
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.operators import OPERATORS, Constants, prepare, release
@@ -34,20 +34,20 @@ _FALLBACK = "FLAGS_enable_api_kernel_fallback"
 _WASTEFUL = ("NAdam", "RAdam", "RMSProp")
 
 
-def _scratch_case(update: Update) -> tuple[Rule, Treatment]:
+def _scratch_case(update: Update) -> tuple[Rule, Preprocessing]:
     """Return a case with the same terms. All that differ in their numbers alone share it."""
-    rule, treatment = without_rate(update.rule), update.treatment
+    rule, preprocessing = without_rate(update.rule), update.preprocessing
     options = options_of(rule)
     changes = {name: value for name, value in _TELLING.items() if options.get(name)}
-    return with_options(rule, changes), Treatment(
-        loss_scale=1.0 if treatment.loss_scale == 1 else 0.5,
-        l1=0.5 * bool(treatment.l1),
-        l2=0.5 * bool(treatment.l2),
+    return with_options(rule, changes), Preprocessing(
+        loss_scale=1.0 if preprocessing.loss_scale == 1 else 0.5,
+        l1=0.5 * bool(preprocessing.l1),
+        l2=0.5 * bool(preprocessing.l2),
     )
 
 
 def _frugal_dialect(update: Update, dtype: str) -> Dialect | None:
-    if update.treatment != UNTREATED or dtype != working_dtype(dtype):
+    if update.preprocessing != NO_PREPROCESSING or dtype != working_dtype(dtype):
         return None
     dialect = native_for(DIALECTS, without_rate(update.rule))
     return None if dialect is None or dialect.name in _WASTEFUL else dialect
@@ -64,9 +64,9 @@ def _on_this_device() -> Iterator[None]:
         paddle.set_flags(before)
 
 
-def _agrees(step: Step, case: tuple[Rule, Treatment], like: Slot, grad: Array) -> bool:
+def _agrees(step: Step, case: tuple[Rule, Preprocessing], like: Slot, grad: Array) -> bool:
     """Whether `step` follows the rule, on tensors with the types and the device of these."""
-    rule, treatment = case
+    rule, preprocessing = case
     random, shape = np.random.default_rng(0), (4, 16)
 
     def values(low: float, high: float) -> NumpyArray:
@@ -84,7 +84,7 @@ def _agrees(step: Step, case: tuple[Rule, Treatment], like: Slot, grad: Array) -
     slot.master = None if like.master is None else tensor(param, like.master)
     before, progress = [param, *arrays.values()], tuple(scalars.items())
     for count in _SCRATCH_STEPS:
-        update, given = Update(rule, count, progress, treatment), values(-2, 2)
+        update, given = Update(rule, count, progress, preprocessing), values(-2, 2)
         try:
             write = step(update, [slot], [tensor(given, grad)])
             with _on_this_device():
@@ -141,7 +141,7 @@ class OperatorChoice:
             return None
         dtypes = [each.dtype for each in (param, grads[0], *first.arrays.values())]
         kind = private.place_name(param), first.master is None, *dtypes
-        key = structure(update.rule), update.treatment, kind
+        key = structure(update.rule), update.preprocessing, kind
         if key not in self._known:
             if len(self._known) > _MOST_KNOWN:  # An option follows a schedule.
                 self._known.clear()

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from polyopt.dialects.codec import Field, number
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Stacked, Stored
-from polyopt.dtypes import working_dtype
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.preprocessing import NO_PREPROCESSING
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.codec import Field, number
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.entries import Stacked, Stored
 from polyopt.rule import Array
 from polyopt.rules import has_coupled_decay
-from polyopt.slot import Slot
-from polyopt.treatment import UNTREATED
-from polyopt.update import Update
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.namespace import NAMESPACE
@@ -270,11 +270,14 @@ def prepare(
 ) -> Callable[[], None]:
     """Return what steps these slots, which are alike in their types and their device."""
     rule: Any = update.rule
-    treatment, rescale, eps = update.treatment, 1.0, getattr(rule, "eps", 0.0)
+    preprocessing, rescale, eps = update.preprocessing, 1.0, getattr(rule, "eps", 0.0)
     if has_coupled_decay(rule) and rule.weight_decay and not operator.decays:
-        treatment = replace(treatment, l2=treatment.l2 + rule.weight_decay)
-    if operator.rescales and treatment.loss_scale != 1:
-        treatment, rescale = replace(treatment, loss_scale=1.0), 1 / treatment.loss_scale
+        preprocessing = replace(preprocessing, l2=preprocessing.l2 + rule.weight_decay)
+    if operator.rescales and preprocessing.loss_scale != 1:
+        preprocessing, rescale = (
+            replace(preprocessing, loss_scale=1.0),
+            1 / preprocessing.loss_scale,
+        )
     if operator.eps_before_correction:
         eps *= math.sqrt(1 - rule.betas[1] ** update.step)
     masters = slots[0].master is not None
@@ -286,9 +289,11 @@ def prepare(
     params = [slot.param for slot in slots]
     wide = [slot.master for slot in slots] if masters else None
     given: Iterable[Array] = list(grads)
-    if treatment != UNTREATED:  # One at a time, so that each is freed before the next is made.
+    if (
+        preprocessing != NO_PREPROCESSING
+    ):  # One at a time, so that each is freed before the next is made.
         weights = wide if wide and grads[0].dtype == wide[0].dtype else params
-        given = map(functools.partial(treatment.apply, NAMESPACE), weights, grads)
+        given = map(functools.partial(preprocessing.apply, NAMESPACE), weights, grads)
 
     def write() -> None:
         function = _function(operator.name)

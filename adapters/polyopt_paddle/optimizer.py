@@ -7,8 +7,9 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from polyopt.engines.dispatch import Engine
-from polyopt.optimizer import Stepper, group_rule
 from polyopt.rule import Array, Rule, with_options
+from polyopt.stepping.controls import group_rule
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused, Pairs, refuse_strangers

@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.private import private_name, require_version
+from polyopt.live.private import private_name, require_version
 
 require_version(paddle, "3.0")
 
@@ -60,8 +60,6 @@ amp_level = Attribute("_amp_level")
 # Layers
 BATCH_NORM = _name("nn.layer.norm._BatchNormBase")
 INSTANCE_NORM = _name("nn.layer.norm._InstanceNormBase")
-STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
-PRELU_WEIGHT = "_weight"
 wrapped_layer, sublayers = Attribute("_layers"), Attribute("_sub_layers")
 own_parameters, own_buffers = Attribute("_parameters"), Attribute("_buffers")
 unsaved_buffers = Attribute("_non_persistable_buffer_names_set")

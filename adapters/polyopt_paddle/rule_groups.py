@@ -5,16 +5,17 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.group_keys import own_keys
 from polyopt.compiler.traits import traits
-from polyopt.dialects.dialect import Dialect, native_for
-from polyopt.dialects.paddle import DIALECTS
+from polyopt.core.preprocessing import Preprocessing
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
 from polyopt.errors import listing
-from polyopt.optimizer import Batch, group_rule, is_lazy
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.paddle.classes import own_dialect
+from polyopt.live.group_keys import own_keys
 from polyopt.rule import Array, Rule, options_of, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.slot import Slot
-from polyopt.treatment import Treatment
+from polyopt.stepping.controls import group_rule, is_lazy
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered
 from polyopt_paddle.layers import model_tensors
@@ -46,12 +47,12 @@ class RuleGroups(Groups):
         self._rules: dict[int, Rule] = {}
         self._seen: dict[int, dict[str, Any]] = {}
         self._model = model
-        self._treatments: dict[int, Treatment] = {}
+        self._preprocessings: dict[int, Preprocessing] = {}
         self._scopes: Clips = []
 
-    def pin(self, treatments: list[Treatment], clips: Clips) -> None:
+    def pin(self, preprocessings: list[Preprocessing], clips: Clips) -> None:
         """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
-        self._treatments, self._scopes = dict(enumerate(treatments)), clips
+        self._preprocessings, self._scopes = dict(enumerate(preprocessings)), clips
         self._identities, self._reading = [], None
         self.parts()
 
@@ -62,7 +63,7 @@ class RuleGroups(Groups):
         return self._rules[number]
 
     def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
-        return native_for(DIALECTS, *rules)
+        return own_dialect(list(rules))
 
     def _admit(self, number: int, slots: list[Slot]) -> None:
         group = self.dictionaries[number]
@@ -80,7 +81,7 @@ class RuleGroups(Groups):
 
     def _renumber(self, moves: Mapping[int, int]) -> None:
         self._rules, self._seen = renumbered(self._rules, moves), renumbered(self._seen, moves)
-        self._treatments = renumbered(self._treatments, moves)
+        self._preprocessings = renumbered(self._preprocessings, moves)
 
     def _take_edits(self) -> None:
         for number, group in enumerate(self.dictionaries):
@@ -129,8 +130,8 @@ class RuleGroups(Groups):
                 f"of these, one for each parameter, not {stated!r}."
             )
         tensors = [] if self._model is None else model_tensors(self._model)
-        by_layer = {_identity(each.tensor): each.transposed for each in tensors}
-        centralizes = number in self._treatments and self._treatments[number].centralize
+        by_layer = {_identity(each.tensor): each.turned for each in tensors}
+        centralizes = number in self._preprocessings and self._preprocessings[number].centralize
         for slot, flag in zip(slots, flags, strict=True):
             spec = BACKEND.spec(slot.param)
             transposed = by_layer.get(_identity(slot.param)) if flag is None else flag
@@ -147,18 +148,23 @@ class RuleGroups(Groups):
 
     def _part(self, number: int, param: Array) -> Part:
         ((multiplier, clipped, regularizer),) = attributes([param])
-        if number in self._treatments:
+        if number in self._preprocessings:
             return Part(number, self.multiplier(number), clipped)
         multiplier = self.dictionaries[number].get("learning_rate", multiplier)
         own = penalties(regularizer, f"parameter {param.name!r}")
         return Part(number, multiplier, clipped, *own)
 
     def _batch(self, part: Part, rule: Rule, slots: list[Slot]) -> Batch:
-        treatment = self._treatments.get(part.group) or Treatment(l1=part.l1, l2=part.l2 or 0.0)
+        preprocessing = self._preprocessings.get(part.group) or Preprocessing(
+            l1=part.l1, l2=part.l2 or 0.0
+        )
         if part.l2 is not None and has_coupled_decay(rule):
             # As in Paddle, a parameter's own regularizer takes the place of the optimizer's.
-            rule, treatment = with_options(rule, {"weight_decay": part.l2}), Treatment(l1=part.l1)
-        return Batch(rule, slots, treatment, is_lazy(self.dictionaries[part.group]))
+            rule, preprocessing = (
+                with_options(rule, {"weight_decay": part.l2}),
+                Preprocessing(l1=part.l1),
+            )
+        return Batch(rule, slots, preprocessing, is_lazy(self.dictionaries[part.group]))
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for number, rule in changes.items():

@@ -11,24 +11,25 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
-from polyopt.adapter.conventions import (
-    PADDLE_MASTER_SUFFIX,
-    PADDLE_MASTERS,
-    PADDLE_SCHEDULER,
-    TRANSPOSED,
-)
-from polyopt.adapter.record import KEY, check_same_rule, read_record, recorded_rule, write_record
-from polyopt.adapter.storage import check_master, install
-from polyopt.dialects.codec import ParameterState
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError, MigrationWarning, listing
-from polyopt.optimizer import Stepper
+from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.state_dict import MASTER_SUFFIX, MASTERS, SCHEDULER, nested
+from polyopt.frameworks.record import (
+    KEY,
+    TRANSPOSED,
+    check_same_rule,
+    read_record,
+    recorded_rule,
+    write_record,
+)
+from polyopt.live.storage import check_master, install
 from polyopt.rule import Array, Rule
-from polyopt.slot import Slot
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.state_dicts import Saved, layout_of, native_entries, to_numpy
-
-_NAME_TABLE = "StructuredToParameterName@@"
 
 
 def named_rules(groups: Groups) -> dict[Slot, Rule]:
@@ -86,13 +87,13 @@ def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
             scratch.prepare_state(slot, rule)
         owner = slot.name
         if slot.master is not None:
-            owner += PADDLE_MASTER_SUFFIX
-            saved.setdefault(PADDLE_MASTERS, {})[slot.name] = _named(slot.master, owner)
+            owner += MASTER_SUFFIX
+            saved.setdefault(MASTERS, {})[slot.name] = _named(slot.master, owner)
         for key, tensor in native_entries(slot, rule, dialect).items():
             name = f"{owner}_{prefix}{key}_0"
             saved[name] = _named(tensor, name)
     if groups.scheduler is not None:
-        saved[PADDLE_SCHEDULER] = groups.scheduler.state_dict()
+        saved[SCHEDULER] = groups.scheduler.state_dict()
     if with_record:
         rows = [(slot.name, rule, slot.step, _recorded(slot)) for slot, rule in rules.items()]
         text = write_record(rows, stepper.evaluating).encode()
@@ -101,10 +102,11 @@ def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
 
 
 def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> None:
-    tensors = dict(state_dict)
-    tensors.pop(_NAME_TABLE, None)
-    schedule, masters = _nested(tensors, PADDLE_SCHEDULER), _nested(tensors, PADDLE_MASTERS)
-    record = read_record(to_numpy(tensors.pop(KEY)).tobytes()) if KEY in tensors else None
+    schedule, masters = nested(state_dict, SCHEDULER), nested(state_dict, MASTERS)
+    record = read_record(to_numpy(state_dict[KEY]).tobytes()) if KEY in state_dict else None
+    tensors = {
+        k: x for k, x in state_dict.items() if k not in (NAME_TABLE, SCHEDULER, MASTERS, KEY)
+    }
     rules = named_rules(groups)
     dialect = groups.dialect(dict.fromkeys(rules.values()))
     layouts = {slot: layout_of(slot, rule, dialect) for slot, rule in rules.items()}
@@ -148,27 +150,17 @@ def _warn(message: str) -> None:
     warnings.warn(message, MigrationWarning, stacklevel=4)
 
 
-def _nested(tensors: dict[str, Any], key: str) -> Mapping[str, Any]:
-    value = tensors.pop(key, {})
-    if not isinstance(value, Mapping):
-        raise CheckpointError(
-            f"The state dict's {key!r} must be a dictionary, but is a {type(value).__name__}. "
-            "The file is damaged; use an earlier one."
-        )
-    return value
-
-
 def _check_schedule(scheduler: Any, schedule: Mapping[str, Any]) -> None:
     if scheduler is not None and schedule:
         try:
             copy.deepcopy(scheduler).set_state_dict(schedule)
         except (KeyError, RuntimeError, TypeError) as error:
             raise CheckpointError(
-                f"The saved {PADDLE_SCHEDULER!r} does not fit {type(scheduler).__name__} "
+                f"The saved {SCHEDULER!r} does not fit {type(scheduler).__name__} "
                 f"({error!r}). Build the scheduler of the saved run."
             ) from None
     elif scheduler is not None and not isinstance(scheduler, LambdaDecay):
         raise CheckpointError(
-            f"The optimizer has a scheduler, but the state dict has no {PADDLE_SCHEDULER!r}. Add "
+            f"The optimizer has a scheduler, but the state dict has no {SCHEDULER!r}. Add "
             "scheduler.state_dict() under that key to start the schedule from where it is now."
         )

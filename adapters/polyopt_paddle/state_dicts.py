@@ -1,28 +1,27 @@
 """Paddle's flat state dict, whose keys are `<parameter name>_<slot>_<counter>`."""
 
-import re
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
-from polyopt.dialects.codec import ParameterState, decode, number
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Stacked, Stored
-from polyopt.dialects.paddle import STEP
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.core.dtypes import NumpyArray, numpy_dtype
+from polyopt.engines.slot import Slot, trainable_spec
 from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.codec import NativeLayout, decode, number
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.entries import Stacked, Stored
+from polyopt.frameworks.paddle import state_dict
+from polyopt.frameworks.paddle.naming import match_names
+from polyopt.live.storage import as_numpy
 from polyopt.rule import Array, Rule
-from polyopt.slot import Slot
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.names import match_names
 from polyopt_paddle.private import TENSOR
 
 
 def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:
-    return native_layout(BACKEND, slot, rule, dialect, STEP)
+    return state_dict.layout_of(rule, dialect, trainable_spec(BACKEND, slot), slot.transposed)
 
 
 def to_numpy(value: Any) -> NumpyArray:
@@ -61,30 +60,6 @@ def _without_aliases(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _split_keys(
-    tensors: Mapping[str, Any], slot_names: Collection[str], prefix: str | None
-) -> dict[str, dict[str, Any]]:
-    """Sort a state dict's tensors by parameter name and slot, whatever their counters."""
-    slots = "|".join(map(re.escape, slot_names)) or "(?!)"
-    named = f"(?:{re.escape(prefix)}_)?" if prefix else ""
-    pattern = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_{named}({slots})_\d+")
-    entries: dict[str, dict[str, Any]] = defaultdict(dict)
-    strangers = []
-    for key, value in _without_aliases(tensors).items():
-        found = pattern.fullmatch(key)
-        if found is None or found[2] in entries[found[1]]:
-            strangers.append(key)
-        else:
-            entries[found[1]][found[2]] = value
-    if strangers:
-        raise CheckpointError(
-            f"This optimizer keeps one each of the slots {listing(sorted(slot_names), 9)}, but the "
-            f"state dict has {listing(strangers)}. Build the optimizer with the class and options "
-            "of the saved run."
-        )
-    return dict(entries)
-
-
 class Saved:
     """A state dict's tensors, matched to slots. `listed` names parameters that may have none."""
 
@@ -97,9 +72,18 @@ class Saved:
         listed: Collection[str] = (),
     ) -> None:
         keys = {each.entry.key for layout in layouts.values() for each in layout.fields}
-        self._entries = _split_keys(tensors, keys, prefix)
-        self._masters, self._layouts = masters, layouts
         live = {slot.name: layout for slot, layout in layouts.items()}
+        found, strangers = state_dict.split_keys(_without_aliases(tensors), keys, live, prefix)
+        if strangers:
+            raise CheckpointError(
+                f"This optimizer keeps one each of the slots {listing(sorted(keys), 9)}, but the "
+                f"state dict has {listing(strangers)}. Build the optimizer with the class and "
+                "options of the saved run."
+            )
+        self._entries = {
+            name: {k: tensors[x] for k, x in own.items()} for name, own in found.items()
+        }
+        self._masters, self._layouts = masters, layouts
 
         def fits(name: str, saved: str) -> bool:
             entries = self._entries.get(saved, {})
@@ -122,6 +106,6 @@ class Saved:
             return None
         # Without a count of its own, the schedule's position is the best sign of the step.
         known = recorded or (None if position is None else ParameterState(max(position, 1)))
-        state = decode(slot.name, rule, layout.fields, layout.state, entries, known)
+        state = decode(slot.name, rule, layout, entries, known)
         state.master = to_numpy(self._masters[name]) if name in self._masters else None
         return state if state.step else None

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from polyopt.arrays import ArrayBackend
-from polyopt.dialects.codec import own_entries
-from polyopt.dialects.paddle import STEP
-from polyopt.dtypes import numpy_dtype, working_dtype
-from polyopt.engines.graph import MASTER, OPERATIONS, print_update
-from polyopt.optimizer import Batch, Stepper
+from polyopt.compiler.source import OPERATIONS
+from polyopt.core.dtypes import numpy_dtype, working_dtype
+from polyopt.core.state import FRUGAL_NUMPY, Spec, first_state
+from polyopt.engines.batch import Batch
+from polyopt.engines.graph import MASTER, print_update
+from polyopt.engines.slot import Slot, stored_layout
+from polyopt.frameworks.codec import own_entries
+from polyopt.frameworks.paddle.classes import STEP
 from polyopt.rule import Array, Rule
-from polyopt.slot import Slot, stored_layout
-from polyopt.state import FRUGAL_NUMPY, Spec, first_state
+from polyopt.stepping.arrays import ArrayBackend
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
@@ -120,7 +122,7 @@ class ProgramStep:
             spec,
             {key: BACKEND.spec(each) for key, each in variables.items()},
             grad_dtype=BACKEND.spec(grad).dtype,
-            treatment=batch.treatment,
+            preprocessing=batch.preprocessing,
             transposed=slot.transposed,
         )
         advanced = count + 1

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyopt.backend import HOST, Backend, HostRows, View
-from polyopt.dtypes import NumpyArray, Shape, numpy_dtype
-from polyopt.namespace import restrict
-from polyopt.state import Spec
+from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
+from polyopt.core.namespace import restrict
+from polyopt.core.state import Spec
+from polyopt.engines.backend import HOST, Backend, HostRows, View
 from polyopt_torch import lists, private
 
 _layout = attrgetter("shape", "dtype", "is_cpu")

@@ -9,23 +9,25 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from polyopt.adapter.record import KEY, Record, read_record
 from polyopt.compiler.traits import traits
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.torch import DIALECTS
+from polyopt.engines.batch import Batch
 from polyopt.engines.scaling import Scaling
+from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError
-from polyopt.optimizer import Batch, Controls, Stepper
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.record import KEY, Record, read_record
+from polyopt.frameworks.torch.classes import DIALECTS
 from polyopt.rule import Rule
-from polyopt.slot import Slot
+from polyopt.stepping.controls import Controls
+from polyopt.stepping.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_distributed
 from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
-from polyopt_torch.mirror import Mirror, State
 from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
 from polyopt_torch.shown import Shown, copy_of
-from polyopt_torch.state_dicts import Arrival, check_no_strays, check_outline, pack
+from polyopt_torch.state_dicts import SavedEntry, check_no_strays, check_outline, pack
+from polyopt_torch.state_sync import State, StateSync
 
 
 def _is_unusual(param: torch.Tensor) -> bool:
@@ -86,7 +88,7 @@ class Fused(Controls, torch.optim.Optimizer):
         self, stepper: Stepper, slots: Iterable[Slot] = (), terms: Iterable[Shown] = ()
     ) -> None:
         self._stepper = stepper
-        self._mirror = Mirror(stepper, terms)
+        self._sync = StateSync(stepper, terms)
         self._groups = Groups(slots)
         self._unchecked = True  # whether `state` must be read, even if it looks unchanged
         self._shards: Shards | None = None
@@ -110,7 +112,7 @@ class Fused(Controls, torch.optim.Optimizer):
         if stepper is not None and stepper.unsettled is not None:
             with stepper.exclusive:
                 stepper.settle()
-                self._mirror.take_back(vars(self)["state"])
+                self._sync.take_back(vars(self)["state"])
 
     def __getstate__(self) -> dict[str, Any]:
         with self._stepper.exclusive:
@@ -118,7 +120,7 @@ class Fused(Controls, torch.optim.Optimizer):
             slots = {slot: copy_of(slot) for slot in self._groups.all_slots()}
             terms = [
                 (slots[slot], rule, dialect and dialect.name)
-                for slot, rule, dialect, _ in self._mirror.terms().values()
+                for slot, rule, dialect, _ in self._sync.terms().values()
                 if slot in slots
             ]
         ours = {"_copied_slots": list(slots.values()), "_copied_terms": terms}
@@ -184,7 +186,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _take_edits(self) -> list[Batch]:
         """Take over what was changed in `param_groups` and `state`. Return the batches to step."""
-        state, groups, mirror = self.state, self._groups, self._mirror
+        state, groups, sync = self.state, self._groups, self._sync
         regrouped, reread = groups.follow(self.param_groups, self._reading)
         if regrouped:
             slots = groups.all_slots()
@@ -192,10 +194,10 @@ class Fused(Controls, torch.optim.Optimizer):
             self._shards = Shards(self._stepper) if distributed else None
             self._unusual = {slot for slot in slots if _is_unusual(slot.param)}
             self._repeats = len(slots) < sum(map(len, groups.slots))
-        self._unchecked |= regrouped or (reread and mirror.has_other_keys)
+        self._unchecked |= regrouped or (reread and sync.has_other_keys)
         batches = self._split(groups.merged())
-        if self._unchecked or not mirror.is_intact(state):
-            mirror.adopt(state, list(self._shown(batches)))
+        if self._unchecked or not sync.is_intact(state):
+            sync.adopt(state, list(self._shown(batches)))
             self._unchecked = False
         return batches
 
@@ -231,7 +233,7 @@ class Fused(Controls, torch.optim.Optimizer):
     def _apply_gradients(self) -> None:
         with self._stepper.exclusive:
             scaling = self._scaling()
-            batches, state, mirror = self._take_edits(), self.state, self._mirror
+            batches, state, sync = self._take_edits(), self.state, self._sync
             if self._groups.overshot:
                 number = min(self._groups.overshot)
                 raise ValueError(
@@ -243,10 +245,10 @@ class Fused(Controls, torch.optim.Optimizer):
                 for work in self._rounds(self._work(batches)):
                     self._step_work(work, scaling)
             finally:
-                mirror.advance(state)
-                if mirror.is_stale():
-                    stale = mirror.stale(slot for batch in batches for slot in batch.slots)
-                    mirror.show(state, self._shown(batches, stale))
+                sync.advance(state)
+                if sync.is_stale():
+                    stale = sync.stale(slot for batch in batches for slot in batch.slots)
+                    sync.show(state, self._shown(batches, stale))
 
     def _work(self, batches: list[Batch]) -> Work:
         if self._repeats:
@@ -333,7 +335,7 @@ class Fused(Controls, torch.optim.Optimizer):
         for hook in private.hooks(self, "state_dict_pre"):
             hook(self)
         with self._stepper.exclusive:
-            terms = self._mirror.terms().values()
+            terms = self._sync.terms().values()
             counted = {id(each.slot.param) for each in terms if "step" in each.counters()}
             saved = pack(*self._saved(), counted)
         for post_hook in private.hooks(self, "state_dict_post"):
@@ -378,18 +380,18 @@ class Fused(Controls, torch.optim.Optimizer):
                 raise CheckpointError(str(error)) from None
         entries = {owners[key]: each for key, each in state_dict["state"].items() if key in owners}
         others = {key: each for key, each in state_dict["state"].items() if key not in owners}
-        arrivals = [
-            Arrival(self._stepper, shown, entries.get(shown.slot, {}), progress.get(shown.slot))
+        checked = [
+            SavedEntry(self._stepper, shown, entries.get(shown.slot, {}), progress.get(shown.slot))
             for shown in self._shown_afresh(groups, slots)
         ]
         check_no_strays(others)
 
         state = defaultdict(dict, others)
-        filled = [arrival.store(state) for arrival in arrivals]
+        filled = [each.store(state) for each in checked]
         before = dict(vars(self))
         try:
             self._attach(self._stepper, [shown.slot for shown in filled])
-            self._mirror.show(state, filled)
+            self._sync.show(state, filled)
             self.__setstate__({"state": state, "param_groups": groups})
         except BaseException:  # A subclass's own `__setstate__` may refuse.
             vars(self).update(before)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from polyopt.adapter.transfer import Run
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
+from polyopt.live.run import Run
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver
 from polyopt_torch.backend import BACKEND
@@ -31,10 +31,13 @@ class TorchDriver(Driver):
         return self._tensor(tree) if isinstance(tree, np.ndarray) else tree
 
     def parameter(self, name: str, array: NumpyArray) -> Array:
-        return torch.nn.Parameter(self._tensor(array))
+        return torch.nn.Parameter(tensor := self._tensor(array), tensor.is_floating_point())
 
     def load(self, optimizer: Any, tree: Mapping[Any, Any]) -> None:
+        built = [dict(group) for group in optimizer.param_groups]
         optimizer.load_state_dict(self._tensors(tree))
+        for group, settings in zip(optimizer.param_groups, built, strict=True):
+            group.update(settings)  # Saved settings have replaced those that it was built with.
 
     def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
         for param, grad in zip(params, grads, strict=True):

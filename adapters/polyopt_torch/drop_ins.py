@@ -8,15 +8,16 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from polyopt.adapter.drop_in import changed_arguments, finished_by
-from polyopt.adapter.record import Record, check_same_rule, recorded_rule
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.torch import DIALECTS, LATE_ARGUMENTS
+from polyopt.engines.batch import Batch
 from polyopt.engines.scaling import Scaling
+from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError
-from polyopt.optimizer import Batch, Stepper
-from polyopt.rule import Rule, options_of, with_options
-from polyopt.slot import Slot
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.record import Record, check_same_rule, recorded_rule
+from polyopt.frameworks.torch.classes import DIALECTS, LATE_ARGUMENTS
+from polyopt.live.drop_in import changed_arguments, finished_by
+from polyopt.rule import Rule, options_of
+from polyopt.stepping.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
@@ -38,20 +39,17 @@ def group_arguments(dialect: Dialect, group: ParamGroup) -> dict[str, Any]:
 
 
 def split_by_precision(dialect: Dialect, batch: Batch) -> list[Batch]:
-    """torch's Adafactor takes its default epsilon from each parameter's stored type."""
-    rule: Any = batch.rule
-    if dialect.name != "Adafactor" or rule.eps[0] is not None:
+    """Divide a batch whose class has another default for some types of parameter."""
+    parts: dict[Rule, list[Slot]] = {}
+    rules = {
+        dtype: dialect.for_dtype(batch.rule, str(dtype).removeprefix("torch."))
+        for dtype in {slot.param.dtype for slot in batch.slots}
+    }
+    if all(rule is batch.rule for rule in rules.values()):
         return [batch]
-    dtypes = [slot.param.dtype for slot in batch.slots]
-    halves = [dtype for dtype in (torch.float16, torch.bfloat16) if dtype in dtypes]
-    if not halves:
-        return [batch]
-    parts = [batch._replace(slots=[s for s in batch.slots if s.param.dtype not in halves])]
-    for dtype in halves:
-        coarse = with_options(rule, {"eps": (torch.finfo(dtype).eps, rule.eps[1])})
-        slots = [slot for slot in batch.slots if slot.param.dtype == dtype]
-        parts.append(batch._replace(rule=coarse, slots=slots))
-    return parts
+    for slot in batch.slots:
+        parts.setdefault(rules[slot.param.dtype], []).append(slot)
+    return [batch._replace(rule=rule, slots=slots) for rule, slots in parts.items()]
 
 
 class DropIn(Fused):

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from polyopt.optimizer import Batch
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
 from polyopt.rule import with_options
-from polyopt.slot import Slot
 from polyopt_torch import private
 from polyopt_torch.comparing import changed_at, unchanged
 

@@ -7,24 +7,26 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from polyopt.adapter.group_keys import own_keys
-from polyopt.adapter.record import KEY, Record, recorded_rule, write_record
-from polyopt.dialects.dialect import Dialect, native_for
-from polyopt.dialects.torch import DIALECTS, IMPLEMENTATION_FLAGS
+from polyopt.core.state import without_rate
+from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
+from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError
-from polyopt.optimizer import Batch, Stepper, group_rule, is_lazy
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.record import KEY, Record, recorded_rule, write_record
+from polyopt.frameworks.torch.classes import IMPLEMENTATION_FLAGS, own_dialect
+from polyopt.live.group_keys import own_keys
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
-from polyopt.slot import Slot
-from polyopt.state import without_rate
+from polyopt.stepping.controls import group_rule, is_lazy
+from polyopt.stepping.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
+from polyopt_torch.given_groups import GivenGroups
 from polyopt_torch.groups import ParamGroup, plain, slots_of
-from polyopt_torch.mirror import entry_of
-from polyopt_torch.origins import Origins
 from polyopt_torch.shown import Shown, up_to_date
 from polyopt_torch.state_dicts import check_native_group
+from polyopt_torch.state_sync import entry_of
 
 # ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
 torch.serialization.add_safe_globals(list(BUILT_IN))
@@ -39,10 +41,7 @@ def assign_settings(group: ParamGroup, values: Mapping[str, Any]) -> None:
             group[name] = value
 
 
-@functools.lru_cache(maxsize=1024)
-def _dialect_for(rule: Rule, lazy: bool) -> Dialect | None:
-    sparse_adam = DIALECTS["SparseAdam"]
-    return sparse_adam if lazy and sparse_adam.from_rule(rule) else native_for(DIALECTS, rule)
+_dialect_for = functools.lru_cache(maxsize=1024)(own_dialect)
 
 
 class Optimizer(Fused):
@@ -72,13 +71,13 @@ class Optimizer(Fused):
     ) -> None:
         self._attach(Stepper(BACKEND, engine, threads))
         self._stepper.master_weights = master_weights
-        self._origins = Origins()
+        self._given_groups = GivenGroups()
         flags = {"capturable": True} if capturable else {}
         super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule} | flags)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._origins = Origins(self.param_groups)
+        self._given_groups = GivenGroups(self.param_groups)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -103,14 +102,14 @@ class Optimizer(Fused):
         super().add_param_group(group)
         for name in inherited:
             del group[name]
-        self._origins.add(group, param_group)
+        self._given_groups.add(group, param_group)
 
     def _declared_rules(self) -> list[Rule]:
-        self._origins.follow(self.param_groups)
+        self._given_groups.follow(self.param_groups)
         return super()._declared_rules()
 
     def _take_edits(self) -> list[Batch]:
-        self._origins.follow(self.param_groups)
+        self._given_groups.follow(self.param_groups)
         return super()._take_edits()
 
     def _any_rate(self, group: ParamGroup) -> float:
@@ -136,10 +135,10 @@ class Optimizer(Fused):
 
     def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
         """Give the state the keys that the present options call for."""
-        groups, state = self._origins.edited(self.param_groups), dict(self.state)
+        groups, state = self._given_groups.edited(self.param_groups), dict(self.state)
         slots = slots_of(groups, self._groups.all_slots())
         everything = self._shown_afresh(groups, slots)
-        terms = self._mirror.terms() | self._mirror.edits(state, everything)
+        terms = self._sync.terms() | self._sync.edits(state, everything)
         for now in everything:
             before = terms.get(now.slot, now)
             if before.dialect is not now.dialect and before.slot.started:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter.private import private_name, require_version
+from polyopt.live.private import private_name, require_version
 
 require_version(torch, "2.6.0")
 
@@ -29,8 +29,6 @@ has_bfloat16_instructions: Callable[[], bool] = private_name(
     "torch", "cpu._is_avx512_bf16_supported"
 )
 
-# Where torch.compile and activation checkpointing keep the module that they wrap.
-WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
 _FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 
 

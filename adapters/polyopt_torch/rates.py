@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import torch
 
-from polyopt.dtypes import Shape
-from polyopt.optimizer import Batch
+from polyopt.core.dtypes import Shape
+from polyopt.core.state import FRUGAL_NUMPY, first_state
+from polyopt.engines.batch import Batch
 from polyopt.rule import Rule, with_options
-from polyopt.state import FRUGAL_NUMPY, first_state
 from polyopt_torch.groups import ParamGroup, ignores_rate
 
 

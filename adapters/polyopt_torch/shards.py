@@ -14,11 +14,12 @@ import torch
 
 from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.traits import traits
+from polyopt.engines.batch import Batch
 from polyopt.engines.scaling import Scaling
 from polyopt.engines.shards import divide
-from polyopt.optimizer import Batch, Stepper
+from polyopt.engines.slot import Sharding, Slot, stored_layout
 from polyopt.rule import Rule, structure
-from polyopt.slot import Sharding, Slot, stored_layout
+from polyopt.stepping.stepper import Stepper
 from polyopt_torch.backend import BACKEND, is_distributed
 
 Work = list[tuple[Batch, list[Any]]]

@@ -1,24 +1,22 @@
 """One parameter's state under the keys of `optimizer.state`."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from polyopt.adapter.conventions import TORCH_MASTER
-from polyopt.adapter.storage import NativeLayout, as_numpy, native_layout
-from polyopt.dialects.codec import ParameterState, decode, number
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.entries import Count, Scalar
-from polyopt.dialects.torch import STEP
-from polyopt.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
 from polyopt.engines.counters import read_counters
+from polyopt.engines.slot import COUNT, Slot
+from polyopt.frameworks.codec import NativeLayout, decode, number
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.entries import Count, Scalar
+from polyopt.frameworks.torch.state_dict import MASTER, layout_of
+from polyopt.live.storage import as_numpy
 from polyopt.rule import Rule
-from polyopt.slot import COUNT, Slot
-from polyopt.state import Spec, without_rate
 from polyopt_torch.backend import BACKEND
 
 
@@ -42,12 +40,6 @@ def _blank(tensor: torch.Tensor) -> NumpyArray:
     return np.broadcast_to(np.ones((), numpy_dtype(dtype)), shape)
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
-    stand_in = torch.empty(param.shape, dtype=getattr(torch, param.dtype), device="meta")
-    return native_layout(BACKEND, Slot(stand_in, ""), rule, dialect, STEP)
-
-
 class Shown(NamedTuple):
     """A slot, and the terms in which it appears."""
 
@@ -62,13 +54,13 @@ class Shown(NamedTuple):
         return BACKEND.spec(self.slot.param).dtype in FLOAT_SIZES
 
     def layout(self) -> NativeLayout:
-        return _layout(without_rate(self.rule), self.dialect, BACKEND.spec(self.slot.param))
+        return layout_of(self.rule, self.dialect, BACKEND.spec(self.slot.param))
 
     def keys(self) -> set[str]:
         """Return the keys that the rule uses with its present options. Others are the user's."""
         if not self.can_train:
             return set()
-        return {TORCH_MASTER, *(each.entry.key for each in self.layout().fields)}
+        return {MASTER, *(each.entry.key for each in self.layout().fields)}
 
     def counters(self) -> dict[str, str]:
         """Return the keys of the count and the scalar state, each with its name among counters."""
@@ -76,10 +68,10 @@ class Shown(NamedTuple):
         counts = {each.key: COUNT for each in entries if isinstance(each, Count)}
         return counts | {each.key: each.state for each in entries if isinstance(each, Scalar)}
 
-    def read(
-        self, entry: Mapping[str, Any], known: ParameterState | None = None, values: bool = True
+    def check(
+        self, entry: Mapping[str, Any], known: ParameterState | None
     ) -> ParameterState | None:
-        """Check one parameter's entries, and return its state if it has any."""
+        """Check one parameter's entries, and return its state, if any, with blank arrays."""
         if not (self.can_train and (entry or (known and known.step))):
             return None  # It may be frozen, and of a type or shape that the rule would refuse.
         layout, ours = self.layout(), self.keys()
@@ -87,23 +79,17 @@ class Shown(NamedTuple):
 
         def convert(key: str, value: Any) -> NumpyArray:
             tensor = isinstance(value, torch.Tensor)
-            if tensor and (value.is_meta or not (values or key in numbers)):
+            if tensor and (value.is_meta or key not in numbers):
                 return _blank(value)
             return as_numpy(BACKEND, value, torch.Tensor)
 
         saved = {k: convert(k, v) for k, v in entry.items() if k in ours and v is not None}
-        master = saved.pop(TORCH_MASTER, None)
+        master = saved.pop(MASTER, None)
         if not saved and (layout.fields or not (known or master is not None)):
             return None
-        state = decode(self.slot.name, self.rule, layout.fields, layout.state, saved, known)
+        state = decode(self.slot.name, self.rule, layout, saved, known)
         state.master = master
         return state
-
-    def check(
-        self, entry: Mapping[str, Any], known: ParameterState | None
-    ) -> ParameterState | None:
-        """Like `read`, but leave state tensors where they are: the arrays returned are blank."""
-        return self.read(entry, known, values=False)
 
     def filled(self, tensors: Mapping[str, Any], checked: ParameterState | None) -> "Shown":
         """Return these terms for a new slot, with these very tensors and what `check` found."""
@@ -113,7 +99,7 @@ class Shown(NamedTuple):
                 if each.sources:
                     slot.arrays[each.sources[0]] = torch.as_tensor(tensors[each.entry.key])
             slot.step, slot.scalars = checked.step, tuple(checked.scalars.items())
-            slot.started, slot.master = True, tensors.get(TORCH_MASTER)
+            slot.started, slot.master = True, tensors.get(MASTER)
         return self._replace(slot=slot)
 
     def entries(self) -> dict[str, Any]:
@@ -140,4 +126,4 @@ class Shown(NamedTuple):
                     if each.spec.dtype != "int":
                         value = torch.full((), value, dtype=dtype, device="cpu")
                 entries[each.entry.key] = value
-        return entries | ({} if slot.master is None else {TORCH_MASTER: slot.master})
+        return entries | ({} if slot.master is None else {MASTER: slot.master})

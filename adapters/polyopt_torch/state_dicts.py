@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter.conventions import TORCH_MASTER
-from polyopt.adapter.storage import check_master
-from polyopt.dialects.codec import ParameterState
-from polyopt.dialects.dialect import Dialect
-from polyopt.dialects.torch import DIALECTS, LATE_ARGUMENTS
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
-from polyopt.optimizer import Stepper
-from polyopt.state import Spec
+from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.torch.classes import DIALECTS, LATE_ARGUMENTS
+from polyopt.frameworks.torch.state_dict import MASTER
+from polyopt.live.storage import check_master
+from polyopt.stepping.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.groups import ParamGroup
 from polyopt_torch.shown import Shown
@@ -130,7 +130,7 @@ def _brought(value: Any, param: torch.Tensor, key: object = None) -> Any:
     return value.detach().to(param.device, param.dtype if floating else value.dtype, copy=True)
 
 
-class Arrival:
+class SavedEntry:
     """One parameter's saved entries, checked."""
 
     def __init__(
@@ -173,7 +173,7 @@ class Arrival:
                     dtype = stored.dtype if self._follows_param else each.spec.dtype
                     specs[each.entry.key] = Spec(each.spec.shape, dtype)
             if self._checked.master is not None:
-                specs[TORCH_MASTER] = Spec(stored.shape, "float32")
+                specs[MASTER] = Spec(stored.shape, "float32")
         copies = {key: BACKEND.empty(spec, param) for key, spec in specs.items()}
         for key, tensor in copies.items():
             value = torch.as_tensor(self._entry[key])

@@ -6,7 +6,7 @@ Each has `run(setting, problem, dtype, ours, device)`, whose state is under the 
 import inspect
 import pkgutil
 
-from polyopt.dialects.catalogue import CLASSES
+from polyopt.frameworks.catalogue import CLASSES
 
 
 def class_of(native, ours=False):

@@ -8,7 +8,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import polyopt_torch
 from conformance.natives import class_of
-from polyopt.dialects.catalogue import CLASSES
+from polyopt.frameworks.catalogue import CLASSES
 from problems import drift, gradients, weights
 
 

@@ -1,12 +1,13 @@
 """What a checkpoint holds."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from polyopt.dialects.codec import ParameterState
-from polyopt.dtypes import NumpyArray
-from polyopt.treatment import Treatment
+from polyopt.checkpoint import file
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.core.preprocessing import Preprocessing
 
 Role = Literal["parameter", "frozen", "buffer"]
 # The kind of layer that a weight belongs to. A Linear's matrix is "linear" when held as (out, in),
@@ -23,6 +24,22 @@ Layer = Literal[
     "unknown",
     "unstated",
 ]
+
+
+@dataclass
+class ParameterState:
+    """One parameter's optimizer state, under the rule's own names."""
+
+    step: int
+    arrays: dict[str, NumpyArray] = field(default_factory=dict)
+    scalars: dict[str, float] = field(default_factory=dict)
+    master: NumpyArray | None = None
+
+    def laid_out(self, shape: Shape, change: Callable[[Any], Any]) -> "ParameterState":
+        """Return the state with whatever has its weight's `shape` changed as that weight is."""
+        arrays = {key: change(x) if x.shape == shape else x for key, x in self.arrays.items()}
+        master = None if self.master is None else change(self.master)
+        return ParameterState(self.step, arrays, dict(self.scalars), master)
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ class SavedGroup:
     rule: dict[str, Any]
     base_lr: float
     lazy: bool
-    treatment: Treatment
+    treatment: Preprocessing  # under the name that files give it
     clipping: Clipping | None
 
 
@@ -76,9 +93,7 @@ class Checkpoint:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file is replaced only once that is complete."""
-        from polyopt.checkpoint.file import save  # That module builds instances of this class.
-
-        save(self, path)
+        file.save(self, path)
 
     def __repr__(self) -> str:
         rules = sorted({group.rule["name"] for group in self.groups})

@@ -3,36 +3,34 @@
 import json
 import os
 import secrets
-from dataclasses import asdict, astuple
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any
 
-import numpy as np
 import safetensors
 
-from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup, TensorInfo
-from polyopt.checkpoint.formats import reading, writing
+from polyopt.checkpoint.formats import safetensors_file
 from polyopt.checkpoint.formats.blocks import Progress
-from polyopt.dialects.codec import ParameterState
-from polyopt.dtypes import NumpyArray
-from polyopt.errors import CheckpointError, listing
-from polyopt.options import Count, NonNegative, UnfitError, conform, describe
-from polyopt.treatment import Treatment
+from polyopt.checkpoint.formats.mapping import map_file
+from polyopt.checkpoint.formats.refusals import RefusalError, blaming, damaged, quoted
+from polyopt.core.dtypes import NumpyArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "run.safetensors"  # in a folder that `convert` writes
-_METADATA_KEY = "polyopt"
+_DESCRIPTION, _CHECKSUMS = "polyopt", "polyopt_checksums"  # the entries of the metadata
 
 
-def _state_key(parameter: str, entry: str) -> str:
+def state_key(parameter: str, entry: str) -> str:
     return f"state/{json.dumps([parameter, entry])}"  # Either name may contain any separator.
 
 
-def _flatten(checkpoint: Checkpoint) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
+def _flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
     arrays = {f"weights/{name}": array for name, array in checkpoint.weights.items()}
     states = {}
     for name, state in checkpoint.state.items():
-        arrays |= {_state_key(name, entry): array for entry, array in state.arrays.items()}
+        arrays |= {state_key(name, entry): array for entry, array in state.arrays.items()}
         if state.master is not None:
             arrays[f"master/{name}"] = state.master
         states[name] = {
@@ -53,10 +51,23 @@ def _flatten(checkpoint: Checkpoint) -> tuple[dict[str, NumpyArray], dict[str, A
     return arrays, description
 
 
-def write(checkpoint: Checkpoint, path: Path, progress: Progress | None = None) -> None:
+def _checksums(text: str, tensors: Mapping[str, Any], sums: Mapping[str, int]) -> list[str]:
+    """Return the description's, which covers all types and shapes too, and then each tensor's."""
+    outline = [[name, x.dtype.name, x.shape] for name, x in sorted(tensors.items())]
+    first = zlib.crc32((text + json.dumps(outline)).encode())
+    return [f"{each:08x}" for each in (first, *(sums.get(name, 0) for name in sorted(tensors)))]
+
+
+def write(checkpoint: Any, path: Path, progress: Progress | None = None) -> None:
     """Write straight to `path`, a tensor at a time."""
     arrays, description = _flatten(checkpoint)
-    writing.write("safetensors", path, arrays, {_METADATA_KEY: json.dumps(description)}, progress)
+    text = json.dumps(description)
+
+    def metadata(sums: Mapping[str, int]) -> dict[str, str]:
+        return {_DESCRIPTION: text, _CHECKSUMS: " ".join(_checksums(text, arrays, sums))}
+
+    with path.open("wb") as opened:
+        safetensors_file.write(opened, arrays, progress, metadata)
 
 
 def sync(path: Path) -> None:
@@ -68,7 +79,7 @@ def temporary_beside(path: Path) -> Path:
     return path.with_name(f".polyopt-{secrets.token_hex(8)}.tmp")
 
 
-def save(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
+def save(checkpoint: Any, path: str | os.PathLike[str]) -> None:
     """Write under a temporary name, and rename once the data is on disk."""
     target = Path(path).resolve()
     temporary = temporary_beside(target)
@@ -80,100 +91,33 @@ def save(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _get(record: Any, key: str, hint: Any) -> Any:
-    try:
-        return conform(record[key], hint)
-    except UnfitError:
-        raise ValueError(f"{key!r} must be {describe(hint)}") from None
-
-
-def _build(cls: Any, record: Any) -> Any:
-    return cls(**{key: _get(record, key, hint) for key, hint in get_type_hints(cls).items()})
-
-
-def _group(record: Any) -> SavedGroup:
-    rule = record["rule"]
-    options = {key: _get(rule["options"], key, Any) for key in rule["options"]}
-    _get(options, "lr", NonNegative)
-    treatment = _build(Treatment, record["treatment"])
-    if not treatment.loss_scale > 0 or not np.isfinite(astuple(treatment)).all():
-        raise ValueError("a loss scale or a penalty is out of range")
-    return SavedGroup(
-        parameters=_get(record, "parameters", tuple[str, ...]),
-        rule={
-            "name": _get(rule, "name", str),
-            "version": _get(rule, "version", int),
-            "options": options,
-        },
-        base_lr=_get(record, "base_lr", NonNegative),
-        lazy=_get(record, "lazy", bool),
-        treatment=treatment,
-        clipping=None if record["clipping"] is None else _build(Clipping, record["clipping"]),
-    )
-
-
-def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
-    _get(description, "format", Literal[1])
-    tensors = {name: _build(TensorInfo, info) for name, info in description["tensors"].items()}
-    checkpoint = Checkpoint(
-        framework=_get(description, "framework", str),
-        weights={name: arrays.pop(f"weights/{name}") for name in tensors},
-        tensors=tensors,
-        groups=[_group(record) for record in description["groups"]],
-        state={
-            name: ParameterState(
-                _get(record, "step", Count),
-                {entry: arrays.pop(_state_key(name, entry)) for entry in record["arrays"]},
-                {entry: float(value) for entry, value in record["scalars"].items()},
-                arrays.pop(f"master/{name}") if record["master"] else None,
-            )
-            for name, record in description["state"].items()
-        },
-        schedule_position=_get(description, "schedule_position", Count | None),
-        evaluating=_get(description, "evaluating", bool),
-    )
-    members = [name for group in checkpoint.groups for name in group.parameters]
-    if (
-        len(members) != len(set(members))
-        or not checkpoint.state.keys() <= set(members) <= tensors.keys()
-    ):
-        raise ValueError("its groups, state and weights name different parameters")
-    if arrays:
-        raise ValueError(f"it does not describe the tensors {listing(arrays)}")
-    return checkpoint
-
-
 def find(path: Path) -> Path | None:
     """Return the file if it is one of ours, or ours inside it if it is a folder."""
     file = path / FILE_NAME if path.is_dir() else path
     try:
         with safetensors.safe_open(file, framework="numpy") as opened:
-            return file if _METADATA_KEY in (opened.metadata() or {}) else None
+            return file if {_DESCRIPTION, _CHECKSUMS} & set(opened.metadata() or ()) else None
     except (OSError, safetensors.SafetensorError):  # The general reader will say what is wrong.
         return None
 
 
-def read(path: Path) -> Checkpoint:
-    """Read a file that `find` found. Its arrays stay mapped."""
-    shown, contents = repr(os.fspath(path)), reading.read(path)
-    try:
-        description = json.loads(contents.metadata[_METADATA_KEY])
-        if _get(description, "format", int) > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{shown} has format version {description['format']}, but this polyopt reads "
-                f"versions up to {FORMAT_VERSION}. Upgrade polyopt."
+def read(path: Path) -> tuple[Any, dict[str, NumpyArray]]:
+    """Return the description and the mapped arrays, once they have matched their checksums."""
+    with blaming(path):
+        arrays, metadata = safetensors_file.read(path, map_file(path))
+        text = metadata[_DESCRIPTION]
+        description = json.loads(text)
+        if description["format"] > FORMAT_VERSION:
+            raise RefusalError(
+                f"has format version {description['format']}, but this polyopt reads versions up "
+                f"to {FORMAT_VERSION}",
+                "Upgrade polyopt",
             )
-        return _assemble(description, contents.tree)
-    except CheckpointError:
-        raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        KeyError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise CheckpointError(
-            f"{shown} has a damaged description ({error!r}). Export the run again."
-        ) from None
+        if description["format"] > 1 or _CHECKSUMS in metadata:
+            sums = {name: zlib.crc32(x.reshape(-1).view("u1").data) for name, x in arrays.items()}
+            found, stated = _checksums(text, arrays, sums), metadata[_CHECKSUMS].split(" ")
+            for name, own, wanted in zip([None, *sorted(arrays)], found, stated, strict=True):
+                if own != wanted:
+                    what = "its description" if name is None else quoted(name)
+                    raise damaged(f"{what} does not match its checksum")
+    return description, arrays

@@ -1,7 +1,6 @@
 """From what users type to Python values."""
 
 import ast
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from polyopt.errors import CheckpointError
-from polyopt.migration.hints import Hints
+from polyopt.frameworks.hints import Hints
 
 _SOURCE = "What the files do not tell"
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
@@ -70,6 +69,10 @@ ModelKey = Annotated[str | None, _hint("--model-key", "KEY", "Which of several m
 OptimizerKey = Annotated[
     str | None, _hint("--optimizer-key", "KEY", "Which of several optimizers to take.")
 ]
+Ignore = Annotated[
+    list[str] | None,
+    _hint("--ignore", "PATTERN", "Unknown keys of the optimizer that leave its mathematics alone."),
+]
 DropOptimizer = Annotated[bool, _hint("--drop-optimizer", None, "Leave the optimizer behind.")]
 MixedSteps = Annotated[
     bool, _hint("--mixed-steps", None, "Accept weights and state from different steps.")
@@ -110,25 +113,6 @@ def settings(items: Sequence[str] | None, option: str = "--set") -> dict[str, An
     return {name: _value(text) for name, text in pairs(parts, option).items()}
 
 
-def _names(path: Path) -> Any:
-    """Read a name a line, JSON, or a list as Python prints it."""
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data)).strip()  # PowerShell's > writes UTF-16.
-        if text.startswith(("[", "{")):
-            names = json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
-        else:
-            names = list(filter(None, map(str.strip, text.splitlines())))
-        entries = [*names, *(names.values() if isinstance(names, dict) else ())]
-    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"{str(path)!r} must be Unicode text with a name a line, or JSON ({error!r})."
-        ) from None
-    if not entries or isinstance(names, set) or not all(type(each) is str for each in entries):
-        raise CheckpointError(f"{str(path)!r} is no list of names. Write one on each line.")
-    return names
-
-
 def hints_from(given: dict[str, Any]) -> Hints:
     """Return the hints among a command's arguments."""
     members = pairs(given["members"], "--members")
@@ -143,7 +127,6 @@ def hints_from(given: dict[str, Any]) -> Hints:
         "layer": pairs(given["layer"], "--layer"),
         "members": {int(number): pattern for number, pattern in members.items()},
         "frozen": ",".join(given["frozen"] or ()),
-        **{name: given[name] and _names(given[name]) for name in ("names", "order")},
     }
     chosen = {name: (given | parsed).get(name) for name in Hints.__annotations__}
     hints: Any = {

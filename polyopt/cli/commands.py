@@ -13,8 +13,8 @@ from typer import Argument, Option
 
 from polyopt.cli import arguments as given
 from polyopt.cli import plotting, showing
-from polyopt.dialects.catalogue import FRAMEWORKS, find_class
 from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
 from polyopt.migration import conversion, describing
 from polyopt.migration.folder import check_output
 from polyopt.migration.source import open_run
@@ -69,6 +69,7 @@ def inspect(
     order: given.Order = None,
     members: given.Members = None,
     frozen: given.Frozen = None,
+    ignore: given.Ignore = None,
     model_key: given.ModelKey = None,
     optimizer_key: given.OptimizerKey = None,
     drop_optimizer: given.DropOptimizer = False,
@@ -133,6 +134,7 @@ def convert(
     order: given.Order = None,
     members: given.Members = None,
     frozen: given.Frozen = None,
+    ignore: given.Ignore = None,
     model_key: given.ModelKey = None,
     optimizer_key: given.OptimizerKey = None,
     drop_optimizer: given.DropOptimizer = False,

@@ -106,7 +106,7 @@ def conversion(report: Mapping[str, Any]) -> None:
         "approximate": ("Approximate", "bold yellow"),
     }
     verdict, style = verdicts.get(report["verdict"], ("Weights only", "bold yellow"))
-    say(f"{verdict}: {source} -> {target}", style)
+    say(f"{verdict}: {source} -> {target}. {report['scope']}", style)
     if report["tensors"]:
         say(
             f"{len(report['tensors'])} tensors, "
@@ -118,6 +118,11 @@ def conversion(report: Mapping[str, Any]) -> None:
 
 
 def verification(result: Mapping[str, Any]) -> None:
+    say(
+        f"{result['verdict'].capitalize()}: {result['source']['ran']} and "
+        f"{result['target']['ran']}, over {result['steps']} steps. {result['scope']}",
+        "bold green" if result["verdict"] == "equivalent" else "bold red",
+    )
     rows = sorted(result["tensors"], key=lambda row: (row["agrees"], -row["drift"]))
     table(
         ("tensor", "drift", "rounding floor", ""),
@@ -138,15 +143,6 @@ def verification(result: Mapping[str, Any]) -> None:
                 "yellow",
             )
     _findings(result)
-    verdict, style = (
-        result["verdict"].capitalize(),
-        "bold green" if result["verdict"] == "equivalent" else "bold red",
-    )
-    say(
-        f"{verdict}: {result['source']['ran']} and {result['target']['ran']}, over "
-        f"{result['steps']} steps.",
-        style,
-    )
     if result["verdict"] == "inconclusive":
         say("The weights moved too little, beside their rounding, to show a fault.")
 
@@ -173,7 +169,7 @@ def comparison(result: Mapping[str, Any]) -> None:
     first, second = (side["optimizer"] for side in result["sides"])
     same = result["verdict"] == "equivalent"
     say(
-        f"{result['verdict'].capitalize()}: {first} and {second}",
+        f"{result['verdict'].capitalize()}: {first} and {second}. {result['scope']}",
         "bold green" if same else "bold red",
     )
     say(

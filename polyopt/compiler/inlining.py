@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from polyopt.compiler.program import COMPARISONS, Program, renumbered
 from polyopt.compiler.prologue import Prologue
+from polyopt.compiler.stand_in import STAND_IN
 from polyopt.compiler.tape import Tape, Traced
 from polyopt.compiler.trace import Trace
-from polyopt.dtypes import working_dtype
+from polyopt.core.dtypes import working_dtype
 
 _LOGIC = ("and", "or", "not")
 
@@ -79,7 +80,7 @@ def inline(
     With `counts`, the first input holds the steps taken so far, and the program advances it.
     Otherwise it holds this step. `complements` needs the operation "expm1", which kernels lack.
     """
-    program, prologue, tape = traced.program, traced.prologue, Tape((), dtype)
+    program, prologue, tape = traced.program, traced.prologue, Tape(STAND_IN, (), dtype)
     nodes: dict[int, int] = {}
     for node, record in enumerate(program.records):  # These keep their places.
         if record.op == "input":

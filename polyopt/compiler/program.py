@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from polyopt.dtypes import Shape
+from polyopt.core.dtypes import Shape
 
 UNIT = -1  # the label of an axis of length 1
 Labels: TypeAlias = tuple[int, ...]

@@ -12,7 +12,7 @@ from polyopt.compiler.program import (
     parameter_axes,
     renumbered,
 )
-from polyopt.dtypes import working_dtype
+from polyopt.core.dtypes import working_dtype
 
 
 class Link(NamedTuple):

@@ -9,8 +9,8 @@ import ml_dtypes
 
 from polyopt.compiler.program import UNIT
 from polyopt.compiler.tape import Reads, Tape, Traced
-from polyopt.dtypes import numpy_dtype
-from polyopt.namespace import Axis, Composites, normalize_axes, restrict
+from polyopt.core.dtypes import numpy_dtype
+from polyopt.core.namespace import Axis, Composites, normalize_axes, restrict
 
 # Functions such as `zeros` receive no array from which to learn the tape.
 current_tape: ContextVar[Tape] = ContextVar("current_tape")

@@ -17,7 +17,7 @@ from polyopt.compiler.program import (
     shape_of,
 )
 from polyopt.compiler.prologue import Recorder, Symbol, is_number
-from polyopt.dtypes import Shape
+from polyopt.core.dtypes import Shape
 
 _PROMOTION = ("bool", "bfloat16", "float32", "float64")
 _LOGIC = frozenset({"and", "or", "not"})
@@ -40,8 +40,8 @@ class Tape:
     `dtype` is the parameter's working type, and `default_dtype` that of arrays made without one.
     """
 
-    def __init__(self, shape: Shape, dtype: str, default_dtype: str = "float64") -> None:
-        self.dtype, self.default_dtype = dtype, default_dtype
+    def __init__(self, xp: Any, shape: Shape, dtype: str, default_dtype: str = "float64") -> None:
+        self.xp, self.dtype, self.default_dtype = xp, dtype, default_dtype
         self.records: list[Record] = []
         self.prologue = Recorder()
         self.numbers: list[Any] = []
@@ -189,9 +189,7 @@ class Traced:
             )
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
-        from polyopt.compiler.stand_in import STAND_IN  # which is built on this module
-
-        return STAND_IN
+        return self.tape.xp
 
     @property
     def ndim(self) -> int:

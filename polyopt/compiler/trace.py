@@ -9,10 +9,10 @@ from polyopt.compiler.program import FIRST_STATE, GRAD, PARAM, UNIT, Program
 from polyopt.compiler.prologue import Prologue, Recorder, Symbol
 from polyopt.compiler.stand_in import STAND_IN, current_tape
 from polyopt.compiler.tape import Reads, Tape, Traced
-from polyopt.dtypes import working_dtype
+from polyopt.compiler.update import Scalars, Update, current_weights
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import Spec
 from polyopt.rule import Rule, options_of
-from polyopt.state import Spec
-from polyopt.update import Scalars, Update, current_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ def trace(
     "betas.0" is the first of a tuple. An `if` on one raises `NeedsNumbersError`, unless `nonzero`
     vouches that the branch for values other than zero will do.
     """
-    tape = Tape(param.shape, working_dtype(param.dtype), default_dtype)
+    tape = Tape(STAND_IN, param.shape, working_dtype(param.dtype), default_dtype)
     full = tuple([UNIT if size == 1 else axis for axis, size in enumerate(param.shape)])
     inputs = []
     for number, spec in enumerate([param, Spec(param.shape, grad_dtype), *state.values()]):

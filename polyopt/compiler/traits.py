@@ -7,9 +7,9 @@ from polyopt.compiler.program import FIRST_STATE, REDUCTIONS, NotFusableError, p
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.tape import Reads
 from polyopt.compiler.trace import Trace, trace
+from polyopt.compiler.update import Update
+from polyopt.core.state import Spec, state_layout, without_rate
 from polyopt.rule import Rule
-from polyopt.state import Spec, state_layout, without_rate
-from polyopt.update import Update
 
 _LATE_STEP = 10**6  # past any warm-up in which a rule might behave more simply
 

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
+from polyopt.engines.slot import Slot
 from polyopt.rule import Array, Rule
-from polyopt.slot import Slot
-from polyopt.treatment import UNTREATED, Treatment
 
 
 class Batch(NamedTuple):
@@ -13,7 +13,7 @@ class Batch(NamedTuple):
 
     rule: Rule
     slots: list[Slot]
-    treatment: Treatment = UNTREATED
+    preprocessing: Preprocessing = NO_PREPROCESSING
     lazy: bool = False
     counts_on_device: bool = False
     rate: Array = None  # a tensor of one element, which takes the place of the rule's `lr`
@@ -25,10 +25,12 @@ class Batch(NamedTuple):
 
     def scaled(self, scale: float) -> "Batch":
         """Return the batch for gradients that are `scale` times too large."""
-        scale *= self.treatment.loss_scale
-        return self._replace(treatment=dataclasses.replace(self.treatment, loss_scale=scale))
+        scale *= self.preprocessing.loss_scale
+        return self._replace(
+            preprocessing=dataclasses.replace(self.preprocessing, loss_scale=scale)
+        )
 
     def skipping_zeros(self) -> "Batch":
         """Return the batch as lazy, if the rows that a sparse gradient lacks would not change."""
-        untouched = self.treatment == Treatment(loss_scale=self.treatment.loss_scale)
+        untouched = self.preprocessing == Preprocessing(loss_scale=self.preprocessing.loss_scale)
         return self._replace(lazy=True) if untouched and self.rule._ignores_zeros() else self

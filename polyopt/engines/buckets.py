@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from polyopt.dtypes import Shape
+from polyopt.core.dtypes import Shape
 
 BUCKET_BYTES = 256 * 2**20
 

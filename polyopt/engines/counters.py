@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from polyopt.backend import Backend
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend
+from polyopt.engines.slot import COUNT, Slot
 from polyopt.rule import Array
-from polyopt.slot import COUNT, Slot
-from polyopt.state import Spec
 
 
 def fill(backend: Backend, counter: Array, value: float) -> None:

@@ -6,24 +6,24 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
-from polyopt.backend import HOST, Backend
 from polyopt.compiler.program import PARAM, NotFusableError
+from polyopt.compiler.update import Method, Scalars, Update
 from polyopt.engines import counters, probe
+from polyopt.engines.backend import HOST, Backend
 from polyopt.engines.batch import Batch
+from polyopt.engines.checked import CheckedTensors, Gradients, presence
 from polyopt.engines.eager import run_eagerly
 from polyopt.engines.foreach.plans import as_lists, make_plan, needs_shapes
 from polyopt.engines.foreach.scratch import Scratch
 from polyopt.engines.fused import Launch, Numbers, fuse, refuse_capture
 from polyopt.engines.members import Member
 from polyopt.engines.products import ProductPlan
-from polyopt.engines.roster import Gradients, Roster, presence
 from polyopt.engines.routes import EXACT, NeedsHostError, Route, Router, Task
 from polyopt.engines.scaling import Guard
 from polyopt.engines.shards import ShardPlan
+from polyopt.engines.slot import Slot
 from polyopt.errors import FallbackWarning
 from polyopt.rule import Array
-from polyopt.slot import Slot
-from polyopt.update import Method, Scalars, Update
 
 Engine = Literal["auto", "fused", "foreach", "eager"]
 # Given slots that share an update, and their gradients, it returns what writes the step through one
@@ -66,7 +66,7 @@ class Dispatcher:
 
     def jobs(
         self,
-        roster: Roster,
+        checked: CheckedTensors,
         batches: Sequence[Batch],
         grads: Gradients,
         method: Method = "update",
@@ -79,34 +79,34 @@ class Dispatcher:
         """
         jobs = [
             Job(partial(self._set_rate, cell, batches[number]), guarded=True)
-            for (number, _), cell in roster.rates.items()
+            for (number, _), cell in checked.rates.items()
         ]
-        tasks = self.tasks(roster, batches, grads.present, method)
+        tasks = self.tasks(checked, batches, grads.present, method)
         launch = Launch(self.backend, self.threads or self.backend.threads(), guard)
-        return jobs + _Preparation(self, launch, roster, grads, narrow).jobs(tasks)
+        return jobs + _Preparation(self, launch, checked, grads, narrow).jobs(tasks)
 
     def tasks(
         self,
-        roster: Roster,
+        checked: CheckedTensors,
         batches: Sequence[Batch],
         present: list[bool],
         method: Method = "update",
     ) -> list[Task]:
         """Sort the members that have a gradient by their update and its route."""
-        by_progress, advance = roster.by_progress(present), int(method == "update")
+        by_progress, advance = checked.by_progress(present), int(method == "update")
         tasks: list[Task] = []
-        for (rule, _, treatment, *_), cases in zip(batches, roster.cases, strict=True):
+        for (rule, _, preprocessing, *_), cases in zip(batches, checked.cases, strict=True):
             for case in cases:
                 for (step, scalars), chosen in by_progress(case):
-                    update = Update(rule, step + advance, scalars, treatment, method)
-                    last = roster.routes.get(case)
-                    if last and last[1:] == (treatment, method, len(scalars)):
+                    update = Update(rule, step + advance, scalars, preprocessing, method)
+                    last = checked.routes.get(case)
+                    if last and last[1:] == (preprocessing, method, len(scalars)):
                         tasks.append(Task(update, case, chosen, last[0]))
                         continue
                     # The eager engine traces too, so a broken contract raises before any write.
                     tasks += self.router.tasks(update, case, chosen)
                     if tasks[-1].case is case and tasks[-1].route.lasts:
-                        roster.routes[case] = tasks[-1].route, treatment, method, len(scalars)
+                        checked.routes[case] = tasks[-1].route, preprocessing, method, len(scalars)
         return tasks
 
     def _set_rate(self, cell: Array, batch: Batch) -> None:
@@ -130,10 +130,10 @@ class Dispatcher:
         return self._distrust[device]
 
     def _step_scratch(self, engine: Any, batches: list[Batch], grads: list[Array]) -> None:
-        roster = Roster(self.backend, batches, grads)
-        found = roster.locate(grads, presence(grads))
+        checked = CheckedTensors(self.backend, batches, grads)
+        found = checked.locate(grads, presence(grads))
         assert found
-        for job in Dispatcher(self.backend, engine, None).jobs(roster, batches, found):
+        for job in Dispatcher(self.backend, engine, None).jobs(checked, batches, found):
             job.run()
 
     def fall_back(self, task: Task, reason: str, instead: str, *, strict: bool = True) -> None:
@@ -153,17 +153,22 @@ class Dispatcher:
 
 
 class _Preparation:
-    """The jobs of one roster for one step."""
+    """The jobs of one step, for tensors that were checked together."""
 
     def __init__(
-        self, dispatcher: Dispatcher, launch: Launch, roster: Roster, grads: Gradients, narrow: bool
+        self,
+        dispatcher: Dispatcher,
+        launch: Launch,
+        checked: CheckedTensors,
+        grads: Gradients,
+        narrow: bool,
     ) -> None:
         self._dispatcher, self._launch, self._backend = dispatcher, launch, launch.backend
-        self._roster, self._grads, self._narrow = roster, grads, narrow
+        self._checked, self._grads, self._narrow = checked, grads, narrow
         self._jobs: list[Job] = []
         self._unfused: list[Task] = []
         # These plans are for one set of members. Those that this step does not use are dropped.
-        self._earlier: dict[object, Any] = roster.plans.get(None, {})
+        self._earlier: dict[object, Any] = checked.plans.get(None, {})
         self._plans: dict[object, Any] = {}
 
     def jobs(self, tasks: Sequence[Task]) -> list[Job]:
@@ -199,7 +204,7 @@ class _Preparation:
             raise refuse_capture(hosted[0].update.rule.name)
         if self._unfused:
             self._step_unfused()
-        self._roster.plans[None] = self._plans
+        self._checked.plans[None] = self._plans
         return self._jobs
 
     def _fuses(self, task: Task) -> bool:
@@ -214,10 +219,10 @@ class _Preparation:
         return not reason
 
     def _members(self, tasks: Sequence[Task]) -> list[Member]:
-        return [self._roster.members[at] for task in tasks for at in task.chosen]
+        return [self._checked.members[at] for task in tasks for at in task.chosen]
 
     def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[Progress]]:
-        numbers, slot_at = [], self._roster.slots.__getitem__
+        numbers, slot_at = [], self._checked.slots.__getitem__
         slots: dict[tuple[int, Scalars], list[Slot]] = defaultdict(list)
         for update, case, chosen, route in tasks:
             own, scalars = route.evaluate(update)
@@ -236,7 +241,7 @@ class _Preparation:
         numbers, progress = self._evaluate(tasks)
         guard, first = self._launch.guard, tasks[0]
         try:
-            run = fuse(self._launch, self._roster, self._grads, tasks, numbers)
+            run = fuse(self._launch, self._checked, self._grads, tasks, numbers)
         except NotFusableError as reason:
             self._dispatcher.fall_back(first, str(reason), self._next(first))
             self._unfused += tasks
@@ -272,7 +277,7 @@ class _Preparation:
         return merged
 
     def _multiply(self, tasks: list[Task], program: Any, extents: Any, numbers: Numbers) -> None:
-        if self._roster.overlapping:
+        if self._checked.overlapping:
             raise NotFusableError("two parameters, or their state, share memory")
         if tasks[0].case.device != HOST and tasks[0].case.gpu is None:
             raise NotFusableError(f"there is no fused engine for {tasks[0].case.device}")
@@ -307,7 +312,11 @@ class _Preparation:
 
     def _next(self, task: Task) -> str:
         """Return the engine for a task that no kernel takes."""
-        if self._dispatcher.engine == "eager" or self._roster.overlapping or not task.route.program:
+        if (
+            self._dispatcher.engine == "eager"
+            or self._checked.overlapping
+            or not task.route.program
+        ):
             return "eager"
         return "foreach" if self._backend.is_plain(task.case.members[0].tensors[PARAM]) else "eager"
 
@@ -324,7 +333,7 @@ class _Preparation:
                 first, scratch = case.members[0], dispatcher.scratch
                 shaped = needs_shapes(backend, route.program, first, scratch, self._narrow)
                 by_shape[shaped or route.is_empty].append(task)
-        overwritten = self._roster.is_overwritten(self._grads)
+        overwritten = self._checked.is_overwritten(self._grads)
         for shaped, tasks in by_shape.items():
             for (program, extents, *_), alike in self._merged(tasks, shaped).items():
                 members = self._members(alike)
@@ -354,7 +363,7 @@ class _Preparation:
         dispatcher, update, route = self._dispatcher, task.update, task.route
         if route.constants is not None:
             raise NeedsHostError(update.rule)
-        overlapping, plain = self._roster.overlapping, route.program is None
+        overlapping, plain = self._checked.overlapping, route.program is None
         # Where kernels were tried, this has been said. The framework's own product is the fast way.
         tried = dispatcher.fuses_on(task.case.members[0].tensors[PARAM])
         if (

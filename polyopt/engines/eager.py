@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from polyopt.backend import Backend
-from polyopt.dtypes import working_dtype
+from polyopt.compiler.update import Scalars, Update, current_weights
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import Spec, state_layout
+from polyopt.engines.backend import Backend
+from polyopt.engines.slot import Slot
 from polyopt.rule import Array
-from polyopt.slot import Slot
-from polyopt.state import Spec, state_layout
-from polyopt.update import Scalars, Update, current_weights
 
 # NumPy 1 computes in float64 when a Python float meets a float32 scalar.
 _SCALARS_WIDEN = np.lib.NumpyVersion(np.__version__) < "2.0.0"

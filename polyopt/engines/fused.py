@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.backend import HOST, Backend, cuda_index
 from polyopt.compiler.program import PARAM, NotFusableError
 from polyopt.compiler.sweeps import Schedule
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
+from polyopt.engines.backend import HOST, Backend, cuda_index
+from polyopt.engines.checked import CheckedTensors, Gradients
 from polyopt.engines.members import Member
-from polyopt.engines.roster import Gradients, Roster
 from polyopt.engines.routes import Task
 from polyopt.engines.scaling import Guard
 
@@ -103,7 +103,7 @@ class _Shared:
 
 def fuse(
     launch: Launch,
-    roster: Roster,
+    checked: CheckedTensors,
     grads: Gradients,
     tasks: Sequence[Task],
     numbers: Sequence[Numbers],
@@ -111,9 +111,9 @@ def fuse(
     """Prepare tasks whose routes have one kernel, each with its own numbers."""
     first = tasks[0]
     _ = first.route.schedule  # It raises if there is none.
-    shared = roster.plans.get(first.route.kernel)
+    shared = checked.plans.get(first.route.kernel)
     if shared is None or not shared.cases.issuperset([task.case for task in tasks]):
-        shared = roster.plans[first.route.kernel] = _Shared(launch.backend, tasks, shared)
+        shared = checked.plans[first.route.kernel] = _Shared(launch.backend, tasks, shared)
     if isinstance(shared.kernels, str):
         raise NotFusableError(shared.kernels)
     if first.route.constants is None and shared.kernels.is_capturing():

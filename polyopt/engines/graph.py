@@ -34,11 +34,11 @@ from polyopt.compiler.program import NotFusableError, Program
 from polyopt.compiler.prologue import NeedsNumbersError
 from polyopt.compiler.source import OPERATIONS, cast, expression
 from polyopt.compiler.trace import trace
-from polyopt.dtypes import working_dtype
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
+from polyopt.core.state import Spec, state_layout
 from polyopt.rule import Rule
-from polyopt.state import Spec, state_layout
-from polyopt.treatment import UNTREATED, Treatment
-from polyopt.update import Update
 
 __all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_update"]
 
@@ -129,7 +129,7 @@ def print_update(
     state: Mapping[str, Spec],
     *,
     grad_dtype: str | None = None,
-    treatment: Treatment = UNTREATED,
+    preprocessing: Preprocessing = NO_PREPROCESSING,
     transposed: bool = False,
     changing: Sequence[str] = ("lr",),
     nonzero: Collection[str] = (),
@@ -147,7 +147,7 @@ def print_update(
         return Graph(_source([], [], [], returned.values()), (), dtype)
     seen, single = Spec(param.shape[::-1] if transposed else param.shape, dtype), Spec((), dtype)
     layout = state_layout(rule, seen)
-    update = Update(rule, 1, tuple((key, 0.0) for key in layout.scalars), treatment)
+    update = Update(rule, 1, tuple((key, 0.0) for key in layout.scalars), preprocessing)
     rounded = param.dtype if MASTER in state else None
     try:
         symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero}

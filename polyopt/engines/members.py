@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from polyopt.backend import Backend, View
 from polyopt.compiler.program import PARAM
 from polyopt.compiler.traits import state_axes
-from polyopt.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.state import Spec, state_layout
+from polyopt.engines.backend import Backend, View
 from polyopt.engines.memory import overlaps_itself
+from polyopt.engines.slot import COUNT, Slot
 from polyopt.rule import Array, Rule
-from polyopt.slot import COUNT, Slot
-from polyopt.state import Spec, state_layout
 
 
 class Member(NamedTuple):

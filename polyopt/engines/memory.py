@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.backend import View
-from polyopt.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.engines.backend import View
 
 
 def _long_axes(view: View) -> list[tuple[int, int]]:
@@ -148,7 +148,7 @@ class Bounds:
         return near
 
 
-class Trespass:
+class GradientOverlap:
     """Finds a gradient that lies in memory which the step overwrites, wherever it has moved to.
 
     A gradient may be the very view that its own update writes: each element is read first.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polyopt.backend import Backend
 from polyopt.compiler.program import NotFusableError
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
+from polyopt.engines.backend import Backend
 from polyopt.engines.batch import Batch
 from polyopt.engines.fused import NEEDS_CUPY
+from polyopt.engines.slot import Slot, start
 from polyopt.rule import Array, Namespace, Rule, State
-from polyopt.slot import Slot, start
 
 Step = Callable[[str, list[Batch], list[Array]], None]  # on the engine of that name
 _SHAPES = [(37, 131), (3, 5)]  # several tiles, whole packs and a remainder

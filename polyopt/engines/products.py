@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from polyopt.backend import Backend, View
 from polyopt.compiler.products import Stages, split_at_products
 from polyopt.compiler.program import PARAM, Program, shape_of
 from polyopt.compiler.sweeps import schedule
-from polyopt.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend, View
 from polyopt.engines.buckets import capacity
+from polyopt.engines.checked import Gradients
 from polyopt.engines.foreach.evaluation import Evaluator, peak_bytes
 from polyopt.engines.foreach.scratch import Scratch
 from polyopt.engines.fused import Kernels, Launch, Numbers
 from polyopt.engines.members import Member
-from polyopt.engines.roster import Gradients
 from polyopt.rule import Array
-from polyopt.state import Spec
 
 
 def _layer(stack: View, at: int) -> View:

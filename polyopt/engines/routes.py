@@ -12,11 +12,11 @@ from polyopt.compiler.program import GRAD, NotFusableError, Program
 from polyopt.compiler.sweeps import Schedule, schedule
 from polyopt.compiler.tape import Reads
 from polyopt.compiler.trace import Trace, trace
+from polyopt.compiler.update import Scalars, Update
+from polyopt.core.state import Spec, state_layout
+from polyopt.engines.checked import Case
 from polyopt.engines.members import Member
-from polyopt.engines.roster import Case
 from polyopt.rule import Rule, structure
-from polyopt.state import Spec, state_layout
-from polyopt.update import Scalars, Update
 
 EXACT = 2  # the level of likeness at which members have one shape
 _LEVEL = {Reads.NOTHING: 0, Reads.RANK: 1, Reads.AXES: 1, Reads.SHAPE: EXACT}
@@ -132,7 +132,7 @@ class Router:
 
     def tasks(self, update: Update, case: Case, chosen: list[int], level: int = 0) -> list[Task]:
         """Divide members until they are alike at `level`, and in all that their trace reads."""
-        key = structure(update.rule), update.treatment, update.method, *dict(update.scalars)
+        key = structure(update.rule), update.preprocessing, update.method, *dict(update.scalars)
         known = self._known.get(key)
         if known is None:
             if len(self._known) >= _MOST_RULES:

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.backend import HOST, Backend, HostRows, View
 from polyopt.compiler.program import GRAD, NotFusableError
 from polyopt.compiler.sweeps import Schedule, schedule
 from polyopt.compiler.trace import trace
 from polyopt.compiler.traits import traits
-from polyopt.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
+from polyopt.core.state import Spec
+from polyopt.engines.backend import HOST, Backend, HostRows, View
 from polyopt.engines.batch import Batch
+from polyopt.engines.checked import CheckedTensors
 from polyopt.engines.dispatch import Dispatcher, Job, Progress
 from polyopt.engines.memory import Bounds, walk
-from polyopt.engines.roster import Roster
 from polyopt.engines.routes import Task
+from polyopt.engines.slot import Slot
 from polyopt.engines.tables import starts
 from polyopt.rule import Array, Namespace, Rule, State
-from polyopt.slot import Slot
-from polyopt.state import Spec
-from polyopt.update import Update
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,12 +74,12 @@ class _Rows(NamedTuple):
 
 
 class _Tables:
-    """By position, where the rows of a roster's members lie. Each is its own gradient there."""
+    """By position, where the rows of checked members lie. Each is its own gradient there."""
 
-    def __init__(self, roster: Roster) -> None:
-        self.roster, members, count = roster, roster.members, len(roster.slots)
+    def __init__(self, checked: CheckedTensors) -> None:
+        self.checked, members, count = checked, checked.members, len(checked.slots)
         views = [view for member in members.values() for view in member.views]
-        self.fit = not roster.overlapping and all(
+        self.fit = not checked.overlapping and all(
             _has_dense_rows(view) and view.shape == member.spec.shape
             for member in members.values()
             for view in member.views
@@ -101,7 +101,7 @@ class _Tables:
         """Whether each gradient's rows have the shape and type of its parameter's."""
         if list(map(self.layouts.__getitem__, places)) != found.layouts:
             for at, layout, values in zip(places, found.layouts, found.values, strict=True):
-                given, table = backend.view(values), self.roster.members[at].views[GRAD]
+                given, table = backend.view(values), self.checked.members[at].views[GRAD]
                 if (given.shape[1:], given.dtype, given.device) != (table.shape[1:], *table[1:3]):
                     return False
                 self.layouts[at] = layout
@@ -116,7 +116,7 @@ class _Tables:
             return None
         for at in np.flatnonzero((found.numbers < 0) | (found.numbers >= self.heights[owners])):
             raise IndexError(
-                f"The sparse gradient of parameter {self.roster.slots[owners[at]].name!r} has row "
+                f"The sparse gradient of parameter {self.checked.slots[owners[at]].name!r} has row "
                 f"{found.numbers[at]}, which is out of range for {self.heights[owners[at]]} rows. "
                 "Check the indices that it was made from. Nothing was updated."
             )
@@ -186,7 +186,7 @@ class RowStepper:
         if not (tables.fit and tables.match(backend, places, found)):
             return []
         rows = tables.locate(backend, places, found)
-        tasks = self._dispatcher.tasks(tables.roster, batches, chosen)
+        tasks = self._dispatcher.tasks(tables.checked, batches, chosen)
         if rows is None or not all(map(_takes_rows, tasks)):
             return []
         repeating = _in_summing_order(backend, rows, grads)
@@ -210,7 +210,7 @@ class RowStepper:
     ) -> _Tables:
         first = next(batch.slots[0] for batch in batches if batch.slots)
         known = self._known.get(first)
-        earlier = known.roster if known and known.roster.is_intact(batches) else None
+        earlier = known.checked if known and known.checked.is_intact(batches) else None
         if known and earlier and all(map(earlier.members.__contains__, places)):
             return known
         pairs = [(slot, batch) for batch in batches for slot in batch.slots]
@@ -219,7 +219,7 @@ class RowStepper:
             stand_ins[at] = pairs[at][0].param
             if not earlier or at not in earlier.members:
                 prepare_state(*pairs[at])
-        self._known[first] = _Tables(Roster(self._backend, batches, stand_ins, earlier))
+        self._known[first] = _Tables(CheckedTensors(self._backend, batches, stand_ins, earlier))
         return self._known[first]
 
     def _job(
@@ -227,7 +227,7 @@ class RowStepper:
     ) -> Job:
         from polyopt.engines.cpu.rows import prepare_rows  # LLVM loads with the first kernel.
 
-        backend, slots, progress = self._backend, tables.roster.slots, []
+        backend, slots, progress = self._backend, tables.checked.slots, []
         numbers = np.zeros(len(slots), np.int64)  # by position, their address
         kept: list[object] = [found]
         for update, _, chosen, route in tasks:

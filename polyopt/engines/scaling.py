@@ -8,9 +8,9 @@ waiting for it never leaves the GPU idle. If the step was skipped, the counts go
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from polyopt.backend import Backend, cuda_index
+from polyopt.engines.backend import Backend, cuda_index
+from polyopt.engines.slot import Slot
 from polyopt.rule import Array
-from polyopt.slot import Slot
 
 
 class Scaling(NamedTuple):

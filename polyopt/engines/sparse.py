@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from polyopt.backend import Backend
 from polyopt.compiler.traits import traits
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend
 from polyopt.engines.members import check_like_parameter
+from polyopt.engines.slot import Slot
 from polyopt.rule import Array, Rule
-from polyopt.slot import Slot
-from polyopt.state import Spec
 
 _WORTH_POOLING = 2**14  # elements
 

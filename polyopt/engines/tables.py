@@ -9,7 +9,7 @@ import numpy as np
 from polyopt.compiler.program import GRAD, NotFusableError
 from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Buffer, Kernel, Schedule, Sweep
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
 from polyopt.engines.members import Member
 from polyopt.engines.memory import any_overlap, memory_order, walk
 

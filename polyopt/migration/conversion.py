@@ -5,43 +5,54 @@ import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.formats.arrays import Named
-from polyopt.checkpoint.formats.writing import write
-from polyopt.dialects.catalogue import find_class
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.preprocessing import NO_PREPROCESSING, PREPROCESSING_FIELDS
 from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
+from polyopt.frameworks.code import REPORT, resuming_code, script
+from polyopt.frameworks.hints import StrPath, checked_types, reading
+from polyopt.frameworks.interface import Framework
+from polyopt.migration.assembly import origin_of, source_of
+from polyopt.migration.files import write
 from polyopt.migration.folder import check_output, replacing
-from polyopt.migration.gathering import REPORT, gather
-from polyopt.migration.hints import Findings, reading
-from polyopt.migration.hugging_face import describing
-from polyopt.migration.placement import Request, place
 from polyopt.migration.report import report_of, target_of, tensor_rows
-from polyopt.migration.snippet import code_for, resuming_code
-from polyopt.migration.source import Origin, StrPath, model_of
+from polyopt.migration.source import model_of, read_files
 from polyopt.migration.target import narrowed, outline_for
-from polyopt.migration.trees import FILES, model_tree, optimizer_tree
-from polyopt.migration.weights import Weight
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
-from polyopt.treatment import TREATMENTS, UNTREATED
+from polyopt.trainers.hugging_face import describing
 
-TARGETS = (*FILES, "polyopt")
+TARGETS = (*FRAMEWORKS, "polyopt")
+
+
+class _Arguments(TypedDict):
+    template: StrPath
+    rename: Rename
+    skip: str
+    target_layer: Mapping[str, str]
+    target_optimizer: str
+    without: Collection[str]
+    rules: Iterable[type[Rule]]
 
 
 def _check_surroundings(
     checkpoint: Checkpoint, without: Collection[str], findings: Findings
 ) -> None:
     """A framework's files have no place for what happens to a gradient before the rule."""
-    groups, choices = checkpoint.groups, ["clipping", *TREATMENTS]
+    groups, choices = checkpoint.groups, ["clipping", *PREPROCESSING_FIELDS]
     if not set(without) <= set(choices):
         raise CheckpointError(f"--without takes {listing(choices)}, not {listing(without)}.")
     used = {"clipping": [group.clipping.describe() for group in groups if group.clipping]}
-    for what, names in TREATMENTS.items():
+    for what, names in PREPROCESSING_FIELDS.items():
         given = [(name, getattr(group.treatment, name)) for group in groups for name in names]
-        used[what] = [f"{name}={x}" for name, x in given if x != getattr(UNTREATED, name)]
+        used[what] = [f"{name}={x}" for name, x in given if x != getattr(NO_PREPROCESSING, name)]
     for what, values in used.items():
         if values and what not in without:
             raise CheckpointError(
@@ -51,18 +62,16 @@ def _check_surroundings(
         findings.dropped += [f"The run's {what} ({values[0]}), as asked."] if values else []
 
 
-def _template(path: Path, framework: str, layers: Mapping[str, str]) -> list[Weight]:
+def _template(path: Path, framework: Framework, layers: Mapping[str, str]) -> list[Weight]:
     with reading([path]), describing([path]) as describe:
-        parts = gather([path], {"drop_optimizer": True}, Findings(), framework)
-        if parts.framework != framework:
+        saved = read_files([path], {"drop_optimizer": True, "layer": layers}, framework)
+        if saved.framework is not framework or not saved.parts.weights:
             raise CheckpointError(
-                f"--template must hold the weights of the {framework} model, but {str(path)!r} is "
-                f"a file of {parts.framework}. Save a fresh target model, and pass that."
+                f"--template must hold the weights of the {framework.name} model, but "
+                f"{str(path)!r} has {len(saved.parts.weights)} of {saved.framework.name}. Save a "
+                "fresh target model, and pass that."
             )
-        weights = model_of(parts, layers, "--target-layer", describe)
-    for each in weights:
-        each.generated = each.generated or each.keys[0]
-    return weights
+        return model_of(saved, "--target-layer", describe)
 
 
 def _size(tree: Any, seen: set[int]) -> int:
@@ -81,7 +90,7 @@ def convert(
     output: StrPath,
     *,
     template: StrPath | None = None,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename | None = None,
     skip: str | None = None,
     target_layer: Mapping[str, str] | None = None,
     target_optimizer: str | None = None,
@@ -98,8 +107,10 @@ def convert(
     """
     if to not in TARGETS:
         raise CheckpointError(f"The target must be one of {listing(TARGETS)}, not {to!r}.")
-    origin: Origin = getattr(checkpoint, "origin", None) or Origin([], {}, Findings())
-    folder, findings = Path(output), copy.deepcopy(origin.findings)
+    given = locals()
+    checked = checked_types({name: given[name] for name in _Arguments.__annotations__}, _Arguments)
+    origin, folder = origin_of(checkpoint), Path(output)
+    findings = copy.deepcopy(origin.findings)
     check_output(folder, [*origin.paths, *([Path(template)] if template else [])], force)
 
     writers: dict[str, Callable[..., None]]
@@ -118,41 +129,42 @@ def convert(
         )
     else:
         _check_surroundings(checkpoint, without, findings)
-        classes, layers = (*rules, *origin.hints.get("rules", ()), *BUILT_IN), target_layer or {}
-        model = _template(Path(template), to, layers) if template else None
-        request = Request(to, model, rename or {}, skip, layers, approximate, classes)
-        keys = {name: weight.keys[0] for name, weight in origin.weights.items()}
-        cut, placed = place(checkpoint, keys, origin.earlier, request, findings)
-        cut = narrowed(cut) if to == "torch" and origin.earlier.half_state else cut
-        trees, outline = [model_tree(to, cut, placed)], None
-        if target_optimizer and not cut.groups:
+        framework, layers = FRAMEWORKS[to], target_layer or {}
+        classes = (*checked["rules"], *origin.hints.get("rules", ()), *BUILT_IN)
+        model = _template(Path(template), framework, layers) if template else None
+        wanted = Target(framework.naming, model, classes, rename, skip, layers, approximate)
+        fitted, placed = fit(checkpoint, source_of(checkpoint), wanted, findings)
+        if origin.earlier.half_state and origin.earlier.framework == to:
+            fitted = narrowed(fitted)
+        if target_optimizer and not fitted.groups:
             raise CheckpointError("There is no optimizer for --target-optimizer. Leave it out.")
-        if cut.groups:
-            demanded = find_class(target_optimizer) if target_optimizer else None
-            outline = outline_for(cut, placed, to, demanded, approximate, classes, findings)
-            trees.append(optimizer_tree(outline, trees[0]))
-        target, rows, code = (
-            target_of(to, outline),
-            tensor_rows(placed, origin),
-            code_for(to, outline, folder),
-        )
+        demanded = find_class(target_optimizer) if target_optimizer else None
+        outline = outline_for(fitted, placed, wanted, demanded, findings) if fitted.groups else None
+        values = {
+            key: x for each in placed for x in [each.values(fitted)] for key in each.target.keys
+        }
+        trees = framework.state_dicts(values, [each.target for each in placed], outline)
+        target, rows = target_of(to, outline), tensor_rows(placed, origin)
+        first, second = framework.file_names
+        code = script(framework.resume_code(outline, folder / first, folder / second))
         writers = {
             name: partial(write, to, tree=tree)
-            for name, tree in zip(FILES[to], trees, strict=False)
+            for name, tree in zip(framework.file_names, trees, strict=False)
         }
         total = sum(_size(tree, set()) for tree in trees)
 
-    text = json.dumps(
-        report_of(checkpoint, origin, target, rows, findings, code), indent=1, default=list
-    )
+    whole = report_of(checkpoint, origin, target, rows, findings, code, writers)
+    text = json.dumps(whole, indent=1, default=list)
 
     def advance(count: int) -> None:
         if progress:
             progress(count, total)
 
-    with replacing(folder) as new:
+    with replacing(folder, force) as new:
         for name, writer in writers.items():
             writer(new / name, progress=advance)
         (new / REPORT).write_text(text)
+        for written in new.iterdir():
+            file.sync(written)
     report: dict[str, Any] = json.loads(text)
     return report

@@ -8,27 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from polyopt.checkpoint import file
-from polyopt.dialects.catalogue import FRAMEWORKS, NativeClass, mishandled
-from polyopt.dialects.causes import cause, namesakes, related
-from polyopt.dialects.entries import Stacked, Stored
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.formats.arrays import hollow
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError
-from polyopt.migration import from_mindspore, from_paddle, from_torch
-from polyopt.migration.gathering import gather
-from polyopt.migration.hints import Findings, Hints, reading
-from polyopt.migration.outline import Group, Member, Outline, hollow
-from polyopt.migration.recipe import Recipe, recipe_for
-from polyopt.migration.snippet import Code, call, literal
-from polyopt.migration.source import model_of, open_run
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.causes import cause, namesakes, related
+from polyopt.frameworks.code import literal
+from polyopt.frameworks.dialect import NativeClass, mishandled
+from polyopt.frameworks.entries import Stacked, Stored
+from polyopt.frameworks.hints import Hints, prepared, reading
+from polyopt.frameworks.outline import Group, Member, Outline
+from polyopt.frameworks.recipe import Recipe
+from polyopt.migration.source import model_of, open_run, read_files
 from polyopt.migration.target import choose
-from polyopt.migration.weights import Weight
 from polyopt.rule import Rule, differences
-from polyopt.state import Spec
-
-_CANDIDATES = {
-    "torch": from_torch.candidates,
-    "paddle": from_paddle.candidates,
-    "mindspore": from_mindspore.candidates,
-}
 
 
 def _summary(tensors: list[dict[str, Any]]) -> dict[str, Any]:
@@ -59,14 +54,13 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
         if len(paths) == 1 and file.find(paths[0]):
             raise
         with reading(paths):
-            parts = gather(paths, hints, Findings())
-            weights = model_of(parts, {}, "") if parts.weights else []
-            state = parts.optimizer
-            fitting = [] if state is None else _CANDIDATES[parts.framework](state)
+            saved = read_files(paths, prepared(hints))
+            weights, state = model_of(saved), saved.parts.optimizer
+            fitting = [] if state is None else saved.framework.candidates(state)
         if not weights and state is None:
             raise
         return {
-            "framework": parts.framework,
+            "framework": saved.framework.name,
             "optimizer": None,
             "candidates": list(map(str, fitting)),
             "needs": str(refusal),
@@ -119,19 +113,7 @@ def recipe_of(rule: Rule, framework: str, lazy: bool, native: NativeClass | None
     outline = _outline_of(rule, framework, lazy)
     outline.native, outline.groups[0].dialect = native, native.dialect if native else None
     outline.drop_in = bool(native and mishandled(native.dialect, [rule]))
-    return recipe_for(outline)
-
-
-def call_of(recipe: Recipe, framework: str) -> str:
-    lazy, keywords = "sparse" in recipe.groups[0], dict(recipe.arguments)
-    params = "[{'params': params, 'sparse': 'lazy'}]" if lazy else "params"
-    if framework == "paddle" and "rule" in keywords:
-        keywords = {"rule": keywords["rule"], "model": Code("model")}
-    elif "rule" in keywords:
-        keywords = {"rule": keywords["rule"]}
-    return call(
-        recipe.constructor, keywords, f"parameters={params}" if framework == "paddle" else params
-    )
+    return FRAMEWORKS[framework].recipe(outline)
 
 
 def _state_keys(native: NativeClass) -> dict[str, str]:
@@ -160,7 +142,7 @@ def explain(
     rule, elsewhere = native.rule(arguments), []
     for framework in targets or [each for each in FRAMEWORKS if each != native.framework]:
         same = class_for(rule, framework, native.dialect.lazy)
-        code = call_of(recipe_of(rule, framework, native.dialect.lazy, same), framework)
+        recipe = recipe_of(rule, framework, native.dialect.lazy, same)
         others = {}
         for other in namesakes(native):
             if other.framework == framework and other != same:
@@ -182,7 +164,7 @@ def explain(
             {
                 "framework": framework,
                 "native": same and str(same),
-                "constructor": code,
+                "constructor": FRAMEWORKS[framework].example_call(recipe),
                 "state": same and _state_keys(same),
                 "namesakes": others,
             }

@@ -5,12 +5,24 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from polyopt.checkpoint.file import FILE_NAME, sync, temporary_beside
-from polyopt.errors import CheckpointError, listing
-from polyopt.migration.gathering import REPORT
-from polyopt.migration.trees import FILES
+from polyopt.checkpoint.file import FILE_NAME, temporary_beside
+from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.code import REPORT
+from polyopt.migration.files import read_json
+from polyopt.migration.report import is_report
 
-_OURS = {REPORT, FILE_NAME, *(name for names in FILES.values() for name in names)}
+
+def _listed(folder: Path) -> set[str]:
+    """Return the files that an earlier conversion says it wrote."""
+    with contextlib.suppress(OSError, *MALFORMED):
+        if is_report(report := read_json(folder / REPORT)):
+            to = report["target"][
+                "framework"
+            ]  # Version 0.1.0 listed them by their framework alone.
+            usual = FRAMEWORKS[to].file_names if to in FRAMEWORKS else [FILE_NAME]
+            return {REPORT, *report.get("files", usual[: 1 + bool(report["target"]["optimizer"])])}
+    return set()
 
 
 def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
@@ -27,9 +39,11 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
             f"{shown} holds the input, which is never changed. Name another folder with -o."
         )
     present = {each.name for each in real.iterdir()}
-    if others := present - _OURS:
+    ours = {name for name in present & _listed(real) if (real / name).is_file()}
+    if others := present - ours:
         raise CheckpointError(
-            f"{shown} holds other files ({listing(sorted(others))}). Name a new folder with -o."
+            f"{shown} holds {listing(sorted(others))}, which no report of polyopt's lists. Name a "
+            "new folder with -o."
         )
     if present and not force:
         raise CheckpointError(
@@ -38,15 +52,14 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path, force: bool) -> Iterator[Path]:
     """Yield a folder to fill, which then takes the place of `folder`."""
     target = folder.resolve()
     new, old = temporary_beside(target), temporary_beside(target)
     new.mkdir(parents=True)
     try:
         yield new
-        for file in new.iterdir():
-            sync(file)
+        check_output(folder, (), force)  # Something may have been put there meanwhile.
         if target.exists():
             target.rename(old)
         new.rename(target)

@@ -1,15 +1,17 @@
 """report.json: what was done to each tensor and setting, and on what evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from polyopt.checkpoint.contents import Checkpoint
-from polyopt.migration.hints import Findings
-from polyopt.migration.outline import Outline
-from polyopt.migration.placement import Placed
-from polyopt.migration.recipe import leading_group, recipe_for
-from polyopt.migration.source import Origin
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.orientation import Placed
+from polyopt.errors import listing
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.recipe import leading_group
+from polyopt.migration.assembly import Origin
 from polyopt.rule import to_record
 
 _UNCHECKED = [
@@ -20,8 +22,28 @@ _UNCHECKED = [
 ]
 
 
+def is_report(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("polyopt_report") == 1
+
+
+def scope(findings: Findings, more: str = "") -> str:
+    """Say what a verdict rests on, and what it does not cover."""
+    names = list(
+        {x.name.rpartition(": ")[2]: None for x in findings.settings if x.origin == "assumed"}
+    )
+    assumed = [f"the settings {listing(names)}"] if names else []
+    assumed += [
+        f"{len(findings.assumed)} more below" if names else f"{len(findings.assumed)} below"
+    ] * bool(findings.assumed)
+    return (
+        f"Assumed: {' and '.join(assumed)}. " * bool(assumed)
+        + "Some of the run was dropped. " * bool(findings.dropped)
+        + f"Not checked: the schedule, the clipping and the model{more}."
+    )
+
+
 def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]]:
-    """`transposed` compares the two files. The `neutral` fields make a tensor from torch's form."""
+    """`transposed` compares the two files. The `neutral` fields start from the checkpoint."""
     rows = []
     for each in placed:
         sources = [origin.weights[name] for name in each.sources if name in origin.weights]
@@ -31,8 +53,9 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]
                 "source": [source.keys[0] for source in sources] or list(each.sources),
                 "destination": each.target.keys[0],
                 "aliases": each.target.keys[1:],
+                "names": each.target.names,
                 "shape": each.target.array.shape,
-                "transposed": each.transposed != bool(origin.transposed.intersection(each.sources)),
+                "transposed": each.transposed != any(x.turned for x in sources),
                 "layer": each.target.layer,
                 "source_layer": sources[0].layer if sources else None,
                 "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
@@ -50,7 +73,7 @@ def target_of(framework: str, outline: Outline | None) -> dict[str, Any]:
     return {
         "framework": framework,
         "optimizer": outline.name,
-        "constructor": recipe_for(outline).constructor,
+        "constructor": FRAMEWORKS[framework].recipe(outline).constructor,
         "step": max(outline.steps),
         "schedule_position": outline.position,
         "rate": leading_group(outline).rule.lr,
@@ -73,6 +96,7 @@ def report_of(
     rows: list[dict[str, Any]],
     findings: Findings,
     code: str,
+    files: Iterable[str],
 ) -> dict[str, Any]:
     verdict = (
         "approximate" if findings.inexact else "equivalent" if checkpoint.groups else "weights only"
@@ -80,6 +104,8 @@ def report_of(
     return {
         "polyopt_report": 1,
         "verdict": verdict,
+        "scope": scope(findings),
+        "files": list(files),
         "source": {
             "framework": checkpoint.framework,
             "optimizer": origin.outline and origin.outline.name,

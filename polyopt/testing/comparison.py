@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.dialects.bugs import BUGS
-from polyopt.dialects.catalogue import NativeClass
-from polyopt.dialects.causes import cause, related
-from polyopt.dialects.dialect import Values
 from polyopt.errors import CheckpointError, listing
-from polyopt.migration.describing import call_of, class_for, recipe_of
-from polyopt.migration.recipe import Recipe
+from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
+from polyopt.frameworks.causes import cause, related
+from polyopt.frameworks.dialect import NativeClass, Values
+from polyopt.frameworks.recipe import Recipe
+from polyopt.migration.describing import class_for, recipe_of
 from polyopt.rule import Rule, differences, options_of, with_options
-from polyopt.rules import Adafactor
-from polyopt.testing import courses
-from polyopt.testing.courses import Moment, Problem, follow, from_recipe, from_rule
+from polyopt.testing import trajectories
 from polyopt.testing.driver import NoKernelError
+from polyopt.testing.trajectories import AfterStep, Problem, follow, from_recipe, from_rule
 from polyopt.testing.worker import Worker
 
 _FLOORS = 4  # How many rounding floors two right answers may be apart.
@@ -33,8 +31,7 @@ class Side(NamedTuple):
     rule: Rule
 
     def recipe(self, drop_in: bool = False) -> Recipe:
-        name = f"polyopt_{self.native.framework}.{self.native.dialect.name}"
-        return Recipe(name if drop_in else self.native.path, [{}], self.given)
+        return Recipe(self.native.drop_in if drop_in else self.native.path, [{}], self.given)
 
 
 def _translated(native: NativeClass, other: NativeClass, settings: Mapping[str, Any]) -> Values:
@@ -81,7 +78,9 @@ def _in_float32(value: Any) -> Any:
     return float(np.float32(value)) if type(value) is float and abs(value) < 1e38 else value
 
 
-def _floor(rule: Rule, problem: Problem, exact: list[Moment], drift: Callable[..., float]) -> float:
+def _floor(
+    rule: Rule, problem: Problem, exact: list[AfterStep], drift: Callable[..., float]
+) -> float:
     """Return the drift that comes from float32 alone, in the arrays and in the options."""
     options = {name: _in_float32(value) for name, value in options_of(rule).items()}
     try:
@@ -129,8 +128,8 @@ def _causes(sides: Sequence[Side], effect: Callable[[int, Rule], float]) -> list
     return sorted(causes, key=lambda each: -each["effect"])
 
 
-def _run(worker: Worker, side: Side, problem: Problem) -> tuple[list[Moment], bool]:
-    """Return a class's course, and whether its own kernel took it."""
+def _run(worker: Worker, side: Side, problem: Problem) -> tuple[list[AfterStep], bool]:
+    """Return a class's trajectory, and whether its own kernel took it."""
     framework = side.native.framework
     try:
         return worker.call(follow, framework, from_recipe(side.recipe()), problem), True
@@ -155,20 +154,19 @@ def compare(
     first, second = sides = _sides(natives, both, each)
     fixed_rate = any(getattr(side.rule, "relative_step", False) for side in sides)
     problem = Problem(
-        courses.shapes_for(first.rule, second.rule),
+        trajectories.shapes_for(first.rule, second.rule),
         steps,
-        schedule=None if fixed_rate else courses.rate_factor,
+        schedule=None if fixed_rate else trajectories.rate_factor,
         with_state=False,
     )
     start = problem.weights()
 
-    def drift(found: list[Moment], expected: list[Moment], step: int = -1) -> float:
-        return courses.drift(found[step].weights, expected[step].weights, start)
+    def drift(found: list[AfterStep], expected: list[AfterStep], step: int = -1) -> float:
+        return trajectories.drift(found[step].weights, expected[step].weights, start)
 
-    def exactly(rule: Rule) -> list[Moment]:
-        if isinstance(rule, Adafactor) and rule.eps[0] is None:  # It would follow the dtype.
-            rule = with_options(rule, {"eps": (float(np.finfo(np.float32).eps), rule.eps[1])})
-        return follow("numpy", from_rule(rule), problem._replace(dtype="float64"))
+    def exactly(rule: Rule) -> list[AfterStep]:
+        build = from_rule(trajectories.as_in_float32(rule))
+        return follow("numpy", build, problem._replace(dtype="float64"))
 
     real, ran = zip(
         *(_run(worker, side, problem) for worker, side in zip(workers, sides, strict=True)),
@@ -179,11 +177,11 @@ def compare(
         _floor(side.rule, problem, exact, drift) for side, exact in zip(sides, ideal, strict=True)
     )
     limit, total = max(_FLOORS * floor, _LEAST_DRIFT), drift(real[1], real[0])
-    strays = [drift(course, exact) for course, exact in zip(real, ideal, strict=True)]
+    strays = [drift(trajectory, exact) for trajectory, exact in zip(real, ideal, strict=True)]
     faulty = [
         str(side.native)
         for side, stray in zip(sides, strays, strict=True)
-        if not stray <= max(limit, courses.TOLERANCE)
+        if not stray <= max(limit, trajectories.TOLERANCE)
     ]
 
     causes = []
@@ -199,7 +197,9 @@ def compare(
         verdict = "inconclusive"
     else:
         verdict = (
-            "equivalent" if not causes and total <= max(limit, courses.TOLERANCE) else "different"
+            "equivalent"
+            if not causes and total <= max(limit, trajectories.TOLERANCE)
+            else "different"
         )
 
     framework, lazy = second.native.framework, first.native.dialect.lazy
@@ -210,6 +210,8 @@ def compare(
     mended = workers[1].call(follow, framework, from_recipe(remedy), problem)
     return {
         "verdict": verdict,
+        "scope": "Arguments that were not set are each class's defaults. Not checked: any "
+        "schedule, clipping or model of yours.",
         "steps": steps,
         "drift": total,
         "floor": floor,
@@ -223,8 +225,8 @@ def compare(
             for side, kernel, stray in zip(sides, ran, strays, strict=True)
         ],
         "causes": causes,
-        "bugs": {name: BUGS.get(name, []) for name in faulty},
-        "constructor": call_of(remedy, framework),
+        "bugs": {name: bugs_of(find_class(name)) for name in faulty},
+        "constructor": FRAMEWORKS[framework].example_call(remedy),
         "drift_with_constructor": drift(mended, real[0]),
         "curves": {
             "as given": [drift(real[1], real[0], step) for step in range(steps)],

@@ -3,7 +3,6 @@
 import abc
 import importlib.util
 import pkgutil
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -11,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.adapter.transfer import Run
-from polyopt.arrays import ArrayBackend
-from polyopt.backend import Backend
-from polyopt.dtypes import NumpyArray
-from polyopt.errors import CheckpointError, MigrationWarning, listing
-from polyopt.migration.recipe import Recipe
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.dtypes import NumpyArray
+from polyopt.engines.backend import Backend
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.recipe import Recipe
+from polyopt.live.run import Run, read_run
 from polyopt.rule import Array, Rule
+from polyopt.stepping.arrays import ArrayBackend
 
 _ENTRY_POINTS = "polyopt.drivers"
 
@@ -69,10 +69,12 @@ class Driver(abc.ABC):
 
     def states(self, optimizer: Any, params: Sequence[Array]) -> list[dict[str, NumpyArray]]:
         """Return a copy of each parameter's state, under the rule's own names."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MigrationWarning)
-            run = self.run_of(optimizer)
-            found = {id(x.param): run.state(batch, x) for batch in run.batches for x in batch.slots}
+        model = [
+            Weight.live("", each, self.backend.spec(each), "parameter", "unknown")
+            for each in params
+        ]
+        members = read_run(self.run_of(optimizer), model).members
+        found = {id(x.weight.tensor): x.state for x in members if x.state and x.state.step}
         return [
             {key: np.array(x) for key, x in (state.arrays | state.scalars).items()} if state else {}
             for state in (found.get(id(param)) for param in params)

@@ -1,38 +1,57 @@
-"""Whether two optimizers, of any frameworks, take the same course."""
+"""Whether two optimizers, of any frameworks, take the same trajectory."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from polyopt.dialects.catalogue import find_class
-from polyopt.dtypes import Shape
-from polyopt.migration.recipe import Recipe
-from polyopt.rule import Rule
-from polyopt.testing import courses
-from polyopt.testing.courses import Build, Moment, Problem
+import numpy as np
+
+from polyopt.core.dtypes import Shape, working_dtype
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.catalogue import find_class
+from polyopt.frameworks.recipe import Recipe
+from polyopt.rule import Rule, differences, same_algorithm
+from polyopt.rules import BUILT_IN
+from polyopt.testing import trajectories
+from polyopt.testing.trajectories import AfterStep, Build, Problem, distance, length, rounding
 from polyopt.testing.worker import Worker
 
 Subject: TypeAlias = Rule | str | tuple[str, Mapping[str, Any] | Rule | Callable[[list[Any]], Any]]
 
 
-def _resolve(subject: Subject) -> tuple[str, Build, list[Rule]]:
-    """Return the framework, how to build the optimizer there, and its rule if that is known."""
+# A run in half precision from small weights may be this many roundings off at each step.
+_ROUNDINGS = 4
+_SMALL_WEIGHTS = 2**-10
+_BLURRED = 0.01  # A floor above this share of the distance moved could hide a difference.
+_SAME = 1e-9  # Two float64 runs of the same mathematics are closer than this.
+
+
+class _Side(NamedTuple):
+    framework: str
+    build: Build
+    rule: Rule | None  # if it is known
+
+
+def _resolve(subject: Subject) -> _Side:
     match subject:
         case Rule():
-            return "numpy", courses.from_rule(subject), [subject]
+            return _Side("numpy", trajectories.from_rule(subject), subject)
         case str():
             return _resolve((subject, {}))
         case (str(framework), Rule() as rule):
-            return framework, courses.from_rule(rule), [rule]
+            return _Side(framework, trajectories.from_rule(rule), rule)
         case (str(name), Mapping() as arguments):
-            native = find_class(name)
-            drop_in = f"polyopt_{native.framework}.{native.dialect.name}"
-            recipe = Recipe(
-                drop_in if name.startswith("polyopt_") else native.path, [{}], dict(arguments)
-            )
-            return native.framework, courses.from_recipe(recipe), [native.dialect.rule()]
+            native, known = find_class(name), None
+            path = native.drop_in if name.startswith("polyopt_") else native.path
+            with contextlib.suppress(
+                CheckpointError
+            ):  # The class will say what is wrong, if anything.
+                known = native.rule(arguments)
+            build = trajectories.from_recipe(Recipe(path, [{}], dict(arguments)))
+            return _Side(native.framework, build, known)
         case (str(framework), factory) if callable(factory):
-            return framework, lambda driver, params: factory(params), []
+            return _Side(framework, lambda driver, params: factory(params), None)
     raise TypeError(
         "Expected a rule, a class's name, (a class's name, its arguments), (a framework, a rule) "
         f"or (a framework, a function of the parameters), not a {type(subject).__name__}. A live "
@@ -40,16 +59,38 @@ def _resolve(subject: Subject) -> tuple[str, Build, list[Rule]]:
     )
 
 
-def follow_each(builds: Sequence[tuple[str, Build]], problem: Problem) -> list[list[Moment]]:
-    with contextlib.ExitStack() as stack:
-        frameworks = {framework for framework, _ in builds} - {"numpy"}
-        workers = {name: stack.enter_context(Worker(name)) for name in frameworks}
-        return [
-            workers[name].call(courses.follow, name, build, problem)
-            if name in workers
-            else courses.follow(name, build, problem)
-            for name, build in builds
-        ]
+def _blur(run: Sequence[AfterStep], problem: Problem) -> float:
+    """Return the least share of the distance moved that rounding takes at any step."""
+    start = problem.weights()
+    pairs = [
+        (
+            length(*(np.array(rounding(x, step)) for x in after.weights)),
+            distance(after.weights, start),
+        )
+        for step, after in enumerate(run, 1)
+    ]
+    return min((floor / moved for floor, moved in pairs if moved), default=math.inf)
+
+
+def _check_rules(first: Rule, second: Rule, problem: Problem) -> None:
+    """Raise for built-in rules that differ, although the problem has not shown it."""
+    if not {type(first), type(second)} <= set(BUILT_IN):
+        return
+    first, second = (trajectories.as_in_float32(each) for each in (first, second))
+    if not (found := differences(first, second)):
+        return
+    if same_algorithm(type(first), type(second)):
+        option, (one, other) = next(iter(found.items()))
+        raise AssertionError(
+            f"The optimizers differ in {option} ({one!r} and {other!r}), but this problem cannot "
+            "tell them apart. Take more steps, or raise the tolerance if that does not matter."
+        )
+    exact = problem._replace(dtype="float64")
+    runs = [trajectories.follow("numpy", trajectories.from_rule(x), exact) for x in (first, second)]
+    if difference := trajectories.first_difference(runs[1], runs[0], exact, _SAME):
+        raise AssertionError(
+            f"The optimizers are different rules. In float64 they part {difference}."
+        )
 
 
 def assert_equivalent(
@@ -59,8 +100,8 @@ def assert_equivalent(
     steps: int = 50,
     shapes: Sequence[Shape] | None = None,
     dtype: str = "float32",
-    schedule: Callable[[int], float] | None = courses.rate_factor,
-    tolerance: float = courses.TOLERANCE,
+    schedule: Callable[[int], float] | None = trajectories.rate_factor,
+    tolerance: float = trajectories.TOLERANCE,
 ) -> None:
     """Step two optimizers on the same gradients, each framework in a process of its own.
 
@@ -68,17 +109,39 @@ def assert_equivalent(
     and its arguments, or a pair of a framework's name and either a rule or a function that builds
     the optimizer from a list of parameters. `schedule` gives each step's multiple of the rate.
     Weights must agree within `tolerance` of the distance moved, rounding aside, and so must the
-    state that both keep.
+    state that both keep. Rounding hides much in half precision, so such a pair must also agree in
+    float32, and from small weights. If a difference could still be hidden, this raises and says so.
     """
     if steps < 1 or (shapes is not None and not shapes):
         raise ValueError("steps must be at least 1 and shapes not empty, or nothing is compared.")
-    subjects = [_resolve(first), _resolve(second)]
-    rules = [rule for _, _, known in subjects for rule in known]
-    problem = Problem(shapes or courses.shapes_for(*rules), steps, dtype, schedule)
-    expected, found = follow_each([subject[:2] for subject in subjects], problem)
-    if difference := courses.first_difference(found, expected, problem, tolerance):
-        raise AssertionError(f"The optimizers first differ {difference}.")
-    if not courses.drift(problem.weights(), expected[-1].weights, problem.weights()):
+    sides = [_resolve(first), _resolve(second)]
+    rules = [side.rule for side in sides if side.rule]
+    problem = sharpest = Problem(shapes or trajectories.shapes_for(*rules), steps, dtype, schedule)
+    problems = {"": problem}
+    if working_dtype(dtype) != dtype:
+        sharpest = problem._replace(dtype="float32")
+        problems[", from small weights"] = problem._replace(
+            size=_SMALL_WEIGHTS, roundings=_ROUNDINGS
+        )
+        problems[", in float32"] = sharpest
+    with contextlib.ExitStack() as stack:
+        frameworks = {side.framework for side in sides} - {"numpy"}
+        workers = {name: stack.enter_context(Worker(name)) for name in frameworks}
+        for words, each in problems.items():
+            expected, found = (
+                workers[name].call(trajectories.follow, name, build, each)
+                if name in workers
+                else trajectories.follow(name, build, each)
+                for name, build, _ in sides
+            )
+            if difference := trajectories.first_difference(found, expected, each, tolerance):
+                raise AssertionError(f"The optimizers first differ {difference}{words}.")
+    if (blur := _blur(expected, sharpest)) > max(_BLURRED, tolerance):
         raise AssertionError(
             "Neither optimizer moved the weights, so nothing was shown. Raise the rate."
+            if blur == math.inf
+            else f"The weights moved so little that rounding is {blur:.0%} of it, so this cannot "
+            "tell whether the optimizers agree. Raise the rate."
         )
+    if len(rules) == 2 and tolerance <= trajectories.TOLERANCE:
+        _check_rules(rules[0], rules[1], problem)

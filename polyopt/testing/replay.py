@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.adapter.storage import install
-from polyopt.arrays import ArrayBackend
-from polyopt.checkpoint.formats.writing import write
-from polyopt.dtypes import NumpyArray, Shape
-from polyopt.migration.hints import Hints
-from polyopt.migration.outline import Outline
-from polyopt.migration.recipe import native_arguments, recipe_for
-from polyopt.migration.source import Loaded, open_run
-from polyopt.optimizer import Batch, Stepper
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.hints import Hints
+from polyopt.frameworks.outline import Outline
+from polyopt.live.storage import install
+from polyopt.migration.assembly import Loaded
+from polyopt.migration.files import write
+from polyopt.migration.source import open_run
 from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
-from polyopt.slot import Slot
+from polyopt.stepping.arrays import ArrayBackend
+from polyopt.stepping.stepper import Stepper
 from polyopt.testing.driver import NoKernelError, driver_for
 
 # Each step's gradient is one array times one of these, so that signs and sizes change.
@@ -25,7 +27,7 @@ FACTORS = (1.0, 0.6, -0.8, 1.5, 0.9, -0.3, 1.2, 0.7, -1.1, 0.8)
 
 
 class Cut(NamedTuple):
-    """How a file's tensor is made from tensors in torch's terms."""
+    """How a file's tensor is made from tensors in the checkpoint's terms."""
 
     names: Sequence[str]
     part: Sequence[int]
@@ -64,13 +66,10 @@ def _steps(bases: Sequence[NumpyArray], like: Sequence[NumpyArray]) -> Iterator[
 def _in_framework(outline: Outline, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
     driver, members = driver_for(outline.framework), outline.members
     params = {x.key: driver.parameter(x.weight.generated or x.key, x.weight.array) for x in members}
-    optimizer, tree = driver.build(recipe_for(outline), params), dict(outline.tree)
-    if outline.framework == "torch":  # Saved groups replace the constructor's.
-        tree["param_groups"] = [
-            saved | (native_arguments(group) if outline.native else {"lr": group.rule.lr})
-            for saved, group in zip(tree["param_groups"], outline.groups, strict=True)
-        ]
-    driver.load(optimizer, tree)
+    optimizer = driver.build(FRAMEWORKS[outline.framework].recipe(outline), params)
+    driver.load(optimizer, outline.tree)
+    members = [each for each in members if each.key in bases]  # Whole numbers take no steps.
+    params = {each.key: params[each.key] for each in members}
     if outline.evaluating:
         optimizer.train()
     for grads in _steps([bases[x.key] for x in members], [x.weight.array for x in members]):
@@ -113,14 +112,14 @@ def replay(
     if outline is None:
         weights, ran = _on_arrays(checkpoint, bases), "polyopt.Optimizer"
     else:
-        outline.drop_in = drop_in
+        outline.drop_in, recipe = drop_in, FRAMEWORKS[outline.framework].recipe
         for group in outline.groups:
             group.rule = _moving(group.rule, group.base_lr)
         try:
             weights = _in_framework(outline, bases)
         except NoKernelError:
-            missing, outline.drop_in = recipe_for(outline).constructor, True
+            missing, outline.drop_in = recipe(outline).constructor, True
             weights = _in_framework(outline, bases)
-        ran = recipe_for(outline).constructor
+        ran = recipe(outline).constructor
     write("safetensors", result, weights)
     return {"ran": ran, "no_kernel": missing}

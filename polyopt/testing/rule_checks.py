@@ -9,16 +9,17 @@ import numpy as np
 
 from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.trace import trace
-from polyopt.dtypes import Shape
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import Shape
+from polyopt.core.namespace import restrict
+from polyopt.core.state import Spec, first_state, state_layout
 from polyopt.engines.graph import print_update
-from polyopt.namespace import restrict
 from polyopt.rule import Rule, from_record, to_record
-from polyopt.state import Spec, first_state, state_layout
-from polyopt.testing import courses
-from polyopt.testing.courses import Moment, Problem, follow, from_rule
+from polyopt.stepping.optimizer import Optimizer
+from polyopt.testing import trajectories
 from polyopt.testing.driver import driver_names
+from polyopt.testing.trajectories import AfterStep, Problem, follow, from_rule
 from polyopt.testing.worker import Worker
-from polyopt.update import Update
 
 _STRICT = restrict(array_api_strict)
 _ARRAY = type(array_api_strict.asarray(0.0))
@@ -63,6 +64,12 @@ def _check_purity(rule: Rule, problem: Problem) -> None:
             old = {"the parameter": params[at]} | {f"state {k!r}": x for k, x in states[at].items()}
             before = _values(old | {"the gradient": grad})
             try:
+                if step > 1:
+                    rule.to_train(
+                        _STRICT,
+                        rule.to_eval(_STRICT, params[at], dict(states[at])),
+                        dict(states[at]),
+                    )
                 params[at], states[at] = rule.update(
                     _STRICT, params[at], grad, dict(states[at]), step
                 )
@@ -82,10 +89,28 @@ def _check_purity(rule: Rule, problem: Problem) -> None:
 
 
 def _agree(
-    found: Sequence[Moment], expected: Sequence[Moment], problem: Problem, tolerance: float
+    found: Sequence[AfterStep], expected: Sequence[AfterStep], problem: Problem, tolerance: float
 ) -> None:
-    if difference := courses.first_difference(found, expected, problem, tolerance):
+    if difference := trajectories.first_difference(found, expected, problem, tolerance):
         raise AssertionError(f"they first differ {difference}.")
+
+
+def _check_evaluation(rule: Rule, problem: Problem, engine: Any, tolerance: float) -> None:
+    """Take the evaluation weights and the training weights back, after every step of a run."""
+    params, start = problem.weights(), problem.weights()
+    optimizer = Optimizer(params, rule, engine=engine)
+    for step, grads in enumerate(problem.gradients(), 1):
+        optimizer.step(grads)
+        before = [each.copy() for each in params]
+        optimizer.eval()
+        optimizer.train()
+        for at, (now, then) in enumerate(zip(params, before, strict=True)):
+            allowed = tolerance * trajectories.distance([then], start[at : at + 1])
+            if not trajectories.distance([now], [then]) <= allowed + trajectories.rounding(then, 8):
+                raise AssertionError(
+                    f"after step {step}, tensor {at} of shape {now.shape} is not what it was. "
+                    "to_train must undo to_eval."
+                )
 
 
 def _multiplies_matrices(rule: Rule, spec: Spec) -> bool:
@@ -101,24 +126,24 @@ def _check_in(
     name: str,
     rule: Rule,
     problem: Problem,
-    fused: list[Moment],
+    fused: list[AfterStep],
     exactly: float,
     tolerance: float,
     graph: bool,
 ) -> None:
-    def course(engine: str = "auto", **how: Any) -> list[Moment]:
+    def trajectory(engine: str = "auto", **how: Any) -> list[AfterStep]:
         return worker.call(follow, name, from_rule(rule, engine=engine), problem, **how)
 
     with _checking(rule, f"{name}'s fused engine against NumPy's"):
-        whole = course("fused")
+        whole = trajectory("fused")
         _agree(whole, fused, problem, exactly)
     for engine in ("eager", "foreach"):
         with _checking(rule, f"{name}'s {engine} engine against the fused one"):
-            _agree(course(engine), fused, problem, tolerance)
+            _agree(trajectory(engine), fused, problem, tolerance)
     with _checking(rule, f"a run saved and resumed in {name} against an uninterrupted one"):
-        _agree(course("fused", resume_at=problem.steps // 2), whole, problem, 0)
+        _agree(trajectory("fused", resume_at=problem.steps // 2), whole, problem, 0)
     with _checking(rule, f"{name}'s graph mode against the fused engine"):
-        if graph and (compiled := course(graph=True)):
+        if graph and (compiled := trajectory(graph=True)):
             _agree(compiled, fused, problem, tolerance)
 
 
@@ -129,19 +154,20 @@ def check_rule(
     shapes: Sequence[Shape] | None = None,
     frameworks: Collection[str] | None = None,
     graph: bool = True,
-    tolerance: float = courses.TOLERANCE,
+    tolerance: float = trajectories.TOLERANCE,
 ) -> None:
     """Raise `AssertionError`, naming the first step, tensor and state entry, if a rule is wrong.
 
     It must be pure and keep to the array API, fuse, and give one answer on all engines, in every
-    installed framework (or those in `frameworks`), across a save and a load, and in a compiled
-    graph unless `graph` is false. The tolerance is a share of the distance moved.
+    installed framework (or those in `frameworks`), across a save and a load, across `eval` and
+    `train`, and in a compiled graph unless `graph` is false. The tolerance is a share of the
+    distance moved.
     """
     if not isinstance(rule, Rule) or steps < 2 or (shapes is not None and not shapes):
         raise TypeError(
             "check_rule takes a rule such as MyRule(lr=0.01), 2 steps or more, and some shapes."
         )
-    problem = Problem(shapes or courses.shapes_for(rule), steps)
+    problem = Problem(shapes or trajectories.shapes_for(rule), steps)
     specs = [Spec(tuple(shape), "float32") for shape in problem.shapes]
     with _checking(rule, "array API purity"), np.errstate(all="ignore"):
         for dtype in ("float32", "float64"):
@@ -152,6 +178,9 @@ def check_rule(
     with _checking(rule, "the fused engine against the eager one"):
         fused = follow("numpy", from_rule(rule, engine="fused"), problem)
         _agree(fused, follow("numpy", from_rule(rule, engine="eager"), problem), problem, tolerance)
+    for engine in ("eager", "fused"):
+        with _checking(rule, f"eval() and train() on the {engine} engine"):
+            _check_evaluation(rule, problem, engine, tolerance)
     with _checking(rule, "graph mode"):
         for spec in specs if graph else ():
             layout = state_layout(rule, spec)

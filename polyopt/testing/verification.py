@@ -3,20 +3,24 @@
 import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.formats.reading import read
-from polyopt.dialects.codec import ParameterState
-from polyopt.dtypes import NumpyArray
-from polyopt.errors import CheckpointError
-from polyopt.migration.gathering import REPORT, read_json
-from polyopt.migration.source import Loaded, open_run
-from polyopt.testing import courses
-from polyopt.testing.courses import TOLERANCE
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.dtypes import NumpyArray
+from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.frameworks.code import REPORT
+from polyopt.migration.assembly import Loaded, origin_of
+from polyopt.migration.files import read, read_json
+from polyopt.migration.report import is_report, scope
+from polyopt.migration.source import open_run
+from polyopt.testing import trajectories
 from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
+from polyopt.testing.trajectories import TOLERANCE
 from polyopt.testing.worker import Worker
 
 _BLURRED = 0.05  # A floor above this could hide a wrong state.
@@ -36,22 +40,17 @@ def _scale(state: ParameterState | None) -> float:
 
 def _own_cuts(checkpoint: Loaded) -> dict[str, Cut]:
     """Return how the checkpoint's own files store each trained tensor."""
-    assert checkpoint.origin is not None
-    stored, turned, cuts = checkpoint.origin.weights, checkpoint.origin.transposed, {}
+    stored, cuts = origin_of(checkpoint).weights, {}
     for name in (name for group in checkpoint.groups for name in group.parameters):
-        key, array = (
-            (stored[name].keys[0], stored[name].array)
-            if stored
-            else (name, checkpoint.weights[name])
-        )
-        cuts[key] = Cut([name], (0, 1), name in turned, array.shape)
+        weight = stored.get(name) or Weight([name], [name], checkpoint.weights[name])
+        cuts[weight.keys[0]] = Cut([name], (0, 1), weight.turned, weight.array.shape)
     return cuts
 
 
 def _row(key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray) -> dict[str, Any]:
-    drift = courses.drift([found], [expected], [start])
-    moved = courses.length(expected.astype(np.float64) - start.astype(np.float64))
-    floor = courses.rounding(expected, len(FACTORS)) / moved if moved else 0.0
+    drift = trajectories.drift([found], [expected], [start])
+    moved = trajectories.length(expected.astype(np.float64) - start.astype(np.float64))
+    floor = trajectories.rounding(expected, len(FACTORS)) / moved if moved else 0.0
     agrees = drift <= max(TOLERANCE, floor)
     return {"tensor": key, "drift": drift, "floor": floor, "moved": moved, "agrees": agrees}
 
@@ -61,8 +60,7 @@ def _untrained_rows(
 ) -> Iterator[dict[str, Any]]:
     """Yield a row for each buffer or frozen weight that did not arrive as it was."""
     target = open_run([folder], {})
-    assert target.origin is not None
-    stored = {x.keys[0]: x.array for x in target.origin.weights.values()} or target.weights
+    stored = {x.keys[0]: x.array for x in origin_of(target).weights.values()} or target.weights
     for key, cut in _target_cuts(report, source).items():
         if cut.names[0] not in trained:
             expected = cut.apply([source.weights[name] for name in cut.names])
@@ -92,7 +90,7 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         )
     if "members" in hints:
         hints["members"] = {int(number): each for number, each in hints["members"].items()}
-    source = open_run(paths, hints)  # type: ignore[arg-type]
+    source = open_run(paths, hints)
     source_cuts = _own_cuts(source)
     keys = {cut.names[0]: key for key, cut in source_cuts.items()}
     gradients = {
@@ -120,21 +118,20 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         for key, cut in cuts.items()
     ]
     rows += _untrained_rows(report, source, keys, folder)
-    if not all(row["agrees"] for row in rows):
-        verdict = "different"
-    else:
-        verdict = (
-            "equivalent"
-            if any(row["moved"] and row["floor"] < _BLURRED for row in rows)
-            else "inconclusive"
-        )
-    notes = source.origin.findings.notes if source.origin else []
+    moved = [row for row in rows if row["moved"]]
+    blurred = [row["tensor"] for row in moved if row["floor"] >= _BLURRED]
+    verdict = "equivalent" if len(blurred) < len(moved) else "inconclusive"
+    verdict = verdict if all(row["agrees"] for row in rows) else "different"
+    findings = origin_of(source).findings
+    unseen = f", nor the state of {listing(blurred)}, which moved too little" * bool(blurred)
     return {
         "verdict": verdict,
+        "scope": scope(findings, unseen),
         "steps": len(FACTORS),
         "tolerance": TOLERANCE,
         **sides,
-        "notes": notes,
+        **asdict(findings),
+        "settings": [each._asdict() for each in findings.settings],
         "tensors": rows,
     }
 
@@ -142,8 +139,8 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
 def verify(folder: Path) -> dict[str, Any]:
     """Return each tensor's drift, as a share of the distance that the source moved it."""
     file = folder / REPORT
-    report = read_json(file) if file.is_file() else None
-    if not isinstance(report, dict) or report.get("polyopt_report") != 1:
+    report: Any = read_json(file) if file.is_file() else None
+    if not is_report(report):
         raise CheckpointError(
             f"{str(folder)!r} has no {REPORT} of polyopt's. Name a folder that `polyopt convert` "
             "wrote."
@@ -153,14 +150,7 @@ def verify(folder: Path) -> dict[str, Any]:
             return _measure(report, folder, Path(scratch))
         except CheckpointError:
             raise
-        except (
-            ArithmeticError,
-            AssertionError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except (*MALFORMED, AssertionError) as error:
             raise CheckpointError(
                 f"The files do not fit {str(file)!r} ({error!r}). If any has changed since, "
                 "convert again."

@@ -11,6 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
+from polyopt.frameworks.catalogue import FRAMEWORKS
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -25,13 +27,13 @@ class Worker:
     def __init__(self, framework: str) -> None:
         self._framework = framework
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        quiet = {"GLOG_v": "3"} if framework == "mindspore" else {}
+        settings = FRAMEWORKS[framework].environment if framework in FRAMEWORKS else {}
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START.format(path=sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | quiet,
+            env={**os.environ, **settings},
         )
 
     def __enter__(self) -> "Worker":

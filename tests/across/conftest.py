@@ -37,3 +37,8 @@ def templates(inside, tmp_path_factory):
     for name in FRAMEWORKS:
         inside(name, "train", (), files=folder / name)
     return {name: next((folder / name).iterdir()) for name in FRAMEWORKS}
+
+
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

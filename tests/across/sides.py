@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import pkgutil
 import warnings
 
 import numpy as np
 
 import polyopt
+from polyopt.frameworks.catalogue import CLASSES
 from polyopt.rules import BUILT_IN
 from problems import RowNormalized, drift, gradients, rate_factor, weights
 
@@ -279,10 +281,7 @@ class MindSpore(Side):
         return self.adapter.Optimizer(params, rule, **options)
 
     def native(self, params, name, arguments):
-        from mindspore.experimental import optim
-
-        family = optim if "." in name else self.mindspore.nn
-        return getattr(family, name.rpartition(".")[2])(params, **arguments)
+        return pkgutil.resolve_name(CLASSES[f"mindspore.{name}"].path)(params, **arguments)
 
     def step(self, optimizer, params, grads):
         given = {id(param): grad for param, grad in zip(params, grads, strict=True)}

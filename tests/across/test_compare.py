@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from polyopt.cli.commands import app
-from polyopt.dialects.catalogue import CLASSES
-from polyopt.dialects.causes import namesakes
+from polyopt.frameworks.catalogue import CLASSES
+from polyopt.frameworks.causes import namesakes
 from polyopt.testing.comparison import compare
 
 PAIRS = [

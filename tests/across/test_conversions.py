@@ -5,8 +5,8 @@ import pytest
 from sides import DIRECTIONS, FRAMEWORKS, MATRICES, SETUPS, distance
 
 import polyopt
-from polyopt.checkpoint.formats.reading import read
-from polyopt.dialects.catalogue import CLASSES
+from polyopt.frameworks.catalogue import CLASSES
+from polyopt.migration.files import read
 from problems import RowNormalized
 
 FIRST, SECOND, WHOLE = range(20), range(20, 40), range(40)
@@ -30,11 +30,13 @@ ARGUMENTS = {
     "mindspore.AdamWeightDecay": DECAY,
     "mindspore.RMSProp": {"centered": True},  # The other formula has a native bug.
     "mindspore.experimental.SGD": {"lr": 0.01, "momentum": 0.9},
+    "mindspore.mint.SGD": {"lr": 0.01, "momentum": 0.9, "dampening": 0.1},
 }
-# The network has no sparse gradients, Lamb no CPU kernel, and the last two save half their state.
+# The network has no sparse gradients, two have no CPU kernel, and two save half their state.
 LEFT_OUT = {
     "torch.SparseAdam",
     "mindspore.Lamb",
+    "mindspore.mint.AdamW",
     "mindspore.experimental.NAdam",
     "mindspore.experimental.ASGD",
 }

@@ -10,8 +10,8 @@ from torch import nn
 
 import polyopt
 from polyopt import CheckpointError
-from polyopt.checkpoint.formats.arrays import NAME_TABLE
-from polyopt.checkpoint.formats.writing import write
+from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.migration.files import write
 
 RANDOM = np.random.default_rng(0)
 

@@ -8,8 +8,7 @@ from sides import DIRECTIONS, MATRICES, SHAPES, distance
 
 import polyopt
 from polyopt import CheckpointError
-from polyopt.checkpoint.formats.reading import read
-from polyopt.checkpoint.formats.writing import write
+from polyopt.migration.files import read, write
 from problems import rate_factor
 
 HALF = STEPS // 2

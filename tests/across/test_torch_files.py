@@ -83,9 +83,12 @@ SHAPES_OF_FILES = {
     "tutorial": lambda m, o: {"a": {"model_state_dict": m, "optimizer_state_dict": o} | EXTRAS},
     "other words": lambda m, o: {"a": {"generator": m, "opt": o}},
     "nested": lambda m, o: {"a": {"state": {"net": m, "optim": [o]}}},
-    "with an average": lambda m, o: {
-        "a": {"ema": {k: 0 * v for k, v in m.items()}, "state_dict": m, "optimizer": o}
+    "saved twice": lambda m, o: {"a": {"best": prefixed(m, "module."), "now": m, "optimizer": o}},
+    "beside a loss's weights": lambda m, o: {
+        "a": {"model": {"weight": torch.ones(3)}, "student": m, "optimizer": o}
     },
+    "with a counter": lambda m, o: {"a": {"model": m, "optimizer": o, "last_epoch": 2}},
+    "a loss among the weights": lambda m, o: {"a": m | {"optimizer": o} | EXTRAS},
     "weights at the top": lambda m, o: {"a": m | {"optimizer": o}},
     "separate": lambda m, o: {"model": m, "optimizer": o},
     "numbered": lambda m, o: {"optimizer_3": o, "model_3": m},

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import pickle
 import resource
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -13,12 +15,12 @@ import pytest
 import safetensors.numpy
 
 import polyopt
-from polyopt.checkpoint.contents import Clipping, SavedGroup, TensorInfo
-from polyopt.dialects.codec import ParameterState
+from polyopt.checkpoint.contents import Clipping, ParameterState, SavedGroup, TensorInfo
+from polyopt.core.preprocessing import Preprocessing
 from polyopt.rule import from_record
-from polyopt.treatment import Treatment
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures/checkpoint-format-1.safetensors"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FORMAT_1, FORMAT_2 = (FIXTURES / f"checkpoint-format-{at}.safetensors" for at in (1, 2))
 ODD_NAME = 'couche "é"/1.weight'
 
 
@@ -27,7 +29,7 @@ def example():
     matrix = np.arange(6, dtype=np.float32).reshape(3, 2).T / 7
     rule = {"name": "NAdam", "version": 1, "options": {"lr": 0.003, "betas": (0.8, 0.99)}}
     moments = {"first_moment": matrix + 1, "second_moment": matrix + 2}
-    treatment = Treatment(loss_scale=8.0, l1=0.1, l2=0.2, centralize=True)
+    preprocessing = Preprocessing(loss_scale=8.0, l1=0.1, l2=0.2, centralize=True)
     plain = {"name": "SGD", "version": 1, "options": {"lr": 0.5}}
     return polyopt.Checkpoint(
         framework="paddle",
@@ -42,8 +44,10 @@ def example():
             "count": TensorInfo("buffer", "unknown"),
         },
         groups=[
-            SavedGroup((ODD_NAME,), rule, 0.01, True, treatment, Clipping("value", (2.0, -1.0), 0)),
-            SavedGroup(("empty",), plain, 0.5, False, Treatment(), None),
+            SavedGroup(
+                (ODD_NAME,), rule, 0.01, True, preprocessing, Clipping("value", (2.0, -1.0), 0)
+            ),
+            SavedGroup(("empty",), plain, 0.5, False, Preprocessing(), None),
         ],
         state={ODD_NAME: ParameterState(2**33 + 1, moments, {"momentum_product": 1 / 3}, matrix)},
         schedule_position=12,
@@ -76,8 +80,9 @@ def test_everything_survives(tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["run.safetensors"]
 
 
-def test_format_1_opens_whole():
-    checkpoint = polyopt.load(FORMAT_1)
+@pytest.mark.parametrize("file", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_every_format_opens_whole(file):
+    checkpoint = polyopt.load(file)
     assert flat(checkpoint) == flat(example())
     rule = from_record(checkpoint.groups[0].rule, [polyopt.NAdam])
     assert rule == polyopt.NAdam(lr=0.003, betas=(0.8, 0.99))
@@ -103,12 +108,15 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text, arrays: text.update(format=2), "format version 2.*Upgrade"),
+        (lambda text, arrays: text.update(format=3), "format version 3.*Upgrade"),
         (lambda text, arrays: arrays.pop("weights/count"), "damaged.*weights/count"),
         (lambda text, arrays: arrays.update(stray=np.zeros(1)), "does not describe.*stray"),
         (lambda text, arrays: text["state"][ODD_NAME].update(step=-1), "'step' must be"),
         (lambda text, arrays: text["groups"].pop(0), "name different parameters"),
-        (lambda text, arrays: text["groups"][0]["treatment"].update(loss_scale=0), "loss scale"),
+        (
+            lambda text, arrays: text["groups"][0]["treatment"].update(loss_scale=0),
+            "loss scale",
+        ),
     ],
 )
 def test_a_description_that_does_not_fit_is_refused(tmp_path, change, message):
@@ -122,6 +130,45 @@ def test_a_cut_file_is_refused(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(polyopt.CheckpointError, match=r"run\.safetensors"):
             polyopt.load(path)
+
+
+def test_every_flipped_bit_is_refused(tmp_path):
+    whole, path = FORMAT_2.read_bytes(), tmp_path / "run.safetensors"
+    random = np.random.default_rng(0)
+    for at in range(len(whole)):
+        path.write_bytes(
+            whole[:at] + bytes([whole[at] ^ 1 << random.integers(8)]) + whole[at + 1 :]
+        )
+        with pytest.raises(polyopt.CheckpointError, match=r"run\.safetensors"):
+            polyopt.load(path)
+
+
+def test_a_changed_tensor_is_named(tmp_path):
+    whole, path = FORMAT_2.read_bytes(), tmp_path / "run.safetensors"
+    path.write_bytes(whole.replace(np.array(2**40).tobytes(), np.array(2**41).tobytes()))
+    with pytest.raises(
+        polyopt.CheckpointError, match="'weights/count' does not match its checksum"
+    ):
+        polyopt.load(path)
+
+
+def test_a_pickled_checkpoint_of_the_first_release_opens():
+    assert flat(pickle.loads((FIXTURES / "checkpoint-0.1.0.pickle").read_bytes())) == flat(
+        example()
+    )
+
+
+def test_a_folder_of_the_first_release_opens_and_can_be_replaced(tmp_path):
+    folder = shutil.copytree(FIXTURES / "folder-format-1", tmp_path / "out")
+    checkpoint = polyopt.load(folder)
+    assert from_record(checkpoint.groups[0].rule, [polyopt.Adadelta]) == polyopt.Adadelta(rho=0.5)
+    assert (checkpoint.state["norm.weight"].step, list(checkpoint.weights)) == (
+        7,
+        ["norm.weight", "norm.bias"],
+    )
+    assert checkpoint.state["norm.bias"].arrays["delta_average"].tolist() == [2, 3, 4]
+    polyopt.convert(example(), "polyopt", folder, force=True)
+    assert {each.name for each in folder.iterdir()} == {"run.safetensors", "report.json"}
 
 
 def test_a_rule_is_never_imported_by_name(tmp_path):

@@ -23,7 +23,7 @@ from fused_runs import (
 )
 
 import polyopt
-from polyopt.dtypes import numpy_dtype
+from polyopt.core.dtypes import numpy_dtype
 from polyopt.engines.cpu import jit
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.engines.graph import MASTER, OPERATIONS, print_update
+from polyopt.compiler.source import OPERATIONS
+from polyopt.core.state import NUMPY, Spec, first_state
+from polyopt.engines.graph import MASTER, print_update
 from polyopt.rules import BUILT_IN
-from polyopt.state import NUMPY, Spec, first_state
 from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 NUMPY_OPERATIONS = (

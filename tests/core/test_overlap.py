@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.arrays import ArrayBackend
-from polyopt.engines.memory import Trespass, any_overlap
+from polyopt.engines.memory import GradientOverlap, any_overlap
+from polyopt.stepping.arrays import ArrayBackend
 
 view = ArrayBackend(np.zeros(1)).view
 
@@ -107,8 +107,8 @@ def test_one_shared_element_among_many_views_is_found(layout):
     assert not any_overlap([view(each) for each in arrays])
     assert any_overlap([view(each) for each in (*arrays, last)])
     grads = [view(each) for each in (*arrays[:9], last)]
-    trespass = Trespass(grads, [[view(each) for each in arrays[9:]], *[[]] * 9])
-    assert trespass.find([grad.address for grad in grads]) == 9
+    overlap = GradientOverlap(grads, [[view(each) for each in arrays[9:]], *[[]] * 9])
+    assert overlap.find([grad.address for grad in grads]) == 9
 
 
 def random_view(random, memory):
@@ -133,7 +133,7 @@ def test_answers_are_those_of_comparing_every_pair():
             views = [view(each) for each in apart]
             assert any_overlap([*views, view(new)]) == expected
             grads = [view(matrix(1)), view(new)]
-            found = Trespass(grads, [views, []]).find([grad.address for grad in grads])
+            found = GradientOverlap(grads, [views, []]).find([grad.address for grad in grads])
             assert found == (1 if expected else None)
             apart += [] if expected else [new]
             answers.add((len(apart) > 4, expected))
@@ -142,19 +142,19 @@ def test_answers_are_those_of_comparing_every_pair():
 
 def test_an_absent_gradient_has_address_zero():
     params, grads = ([view(each) for each in columns] for columns in np.split(matrix(5, 6).T, 2))
-    trespass = Trespass(grads, [[param] for param in params])
+    overlap = GradientOverlap(grads, [[param] for param in params])
     addresses = [0, grads[1].address, 0]
-    assert trespass.find(addresses) is None
+    assert overlap.find(addresses) is None
     addresses[2] = params[0].address
-    assert trespass.find(addresses) == trespass.find(addresses) == 2
-    assert trespass.find([0, params[0].address, params[0].address]) == 1
-    assert trespass.find([0, 0, 0]) is None
+    assert overlap.find(addresses) == overlap.find(addresses) == 2
+    assert overlap.find([0, params[0].address, params[0].address]) == 1
+    assert overlap.find([0, 0, 0]) is None
 
 
 def test_gradients_at_new_addresses_cost_no_call_each():
     def cost(count):
         params, old, new = ([view(row) for row in part] for part in matrix(3, count, 2))
-        trespass = Trespass(old, [[param] for param in params])
-        return calls(trespass.find, [grad.address for grad in new])
+        overlap = GradientOverlap(old, [[param] for param in params])
+        return calls(overlap.find, [grad.address for grad in new])
 
     assert cost(300) == cost(3)

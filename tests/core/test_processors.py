@@ -17,9 +17,9 @@ from polyopt.compiler.llvm.kernel import print_sweeps
 from polyopt.compiler.llvm.runtime import print_runtime, print_transfer
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.trace import trace
+from polyopt.compiler.update import Update
+from polyopt.core.state import Spec, state_layout
 from polyopt.engines.cpu import jit
-from polyopt.state import Spec, state_layout
-from polyopt.update import Update
 
 
 @pytest.mark.parametrize(

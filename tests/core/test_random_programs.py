@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.dtypes import numpy_dtype
-from polyopt.namespace import SUBSET
-from polyopt.state import NUMPY
+from polyopt.core.dtypes import numpy_dtype
+from polyopt.core.namespace import SUBSET
+from polyopt.core.state import NUMPY
 
 SEEDS = range(int(os.environ.get("POLYOPT_SEEDS", "40")))
 GUARD = 7

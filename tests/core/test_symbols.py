@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.arrays import ArrayBackend
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.trace import trace
-from polyopt.optimizer import Batch, Stepper
+from polyopt.compiler.update import Update
+from polyopt.core.state import Spec, state_layout
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import COUNT, Slot
 from polyopt.rule import with_options
 from polyopt.rules import BUILT_IN
-from polyopt.slot import COUNT, Slot
-from polyopt.state import Spec, state_layout
-from polyopt.update import Update
+from polyopt.stepping.arrays import ArrayBackend
+from polyopt.stepping.stepper import Stepper
 from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 RULES = [cls() for cls in BUILT_IN] + [

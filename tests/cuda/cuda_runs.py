@@ -4,17 +4,18 @@ import numpy as np
 from emulator import OnGpu
 
 import polyopt
-from polyopt.arrays import ArrayBackend
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.trace import trace
-from polyopt.dtypes import numpy_dtype
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import numpy_dtype
+from polyopt.core.state import Spec, state_layout
+from polyopt.engines.batch import Batch
 from polyopt.engines.members import Member
-from polyopt.optimizer import Batch, Stepper
+from polyopt.engines.slot import Slot
 from polyopt.rule import with_options
 from polyopt.rules import BUILT_IN
-from polyopt.slot import Slot
-from polyopt.state import Spec, state_layout
-from polyopt.update import Update
+from polyopt.stepping.arrays import ArrayBackend
+from polyopt.stepping.stepper import Stepper
 from problems import drift, gradients, rate_factor, weights
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.arrays import ArrayBackend
-from polyopt.backend import Backend
-from polyopt.dtypes import numpy_dtype
+from polyopt.core.dtypes import numpy_dtype
 from polyopt.engines import probe
+from polyopt.engines.backend import Backend
+from polyopt.stepping.arrays import ArrayBackend
 
 _CAPTURING = 99  # the stream
 _HERE = Path(__file__).parent

@@ -7,10 +7,10 @@ from cuda_runs import DTYPES, RULES, EveryOperation, members_of
 from emulator import allocate
 
 import polyopt
-from polyopt.arrays import ArrayBackend
 from polyopt.compiler.cuda.kernel import UPLOAD, print_kernel
 from polyopt.compiler.program import NotFusableError
 from polyopt.engines.cuda.tiles import make_tables
+from polyopt.stepping.arrays import ArrayBackend
 from problems import RowNormalized
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc

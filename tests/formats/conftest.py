@@ -10,8 +10,8 @@ from typing import NamedTuple
 import pytest
 from format_samples import awkward_arrays, paddle_nested_tree, torch_tree
 
-from polyopt.checkpoint.formats import mindspore_file
-from polyopt.checkpoint.formats.writing import write
+from polyopt.frameworks.mindspore import ckpt
+from polyopt.migration.files import write
 
 
 class Side(NamedTuple):
@@ -58,7 +58,7 @@ def mindspore_side(tmp_path_factory):
     tree = arrays | {"note": "第三 é", "blank": "", "epoch": 3}
     write("mindspore", folder / "ours.ckpt", tree)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mindspore_file, "SLICE_BYTES", 1000)
+        patch.setattr(ckpt, "SLICE_BYTES", 1000)
         write("mindspore", folder / "ours_sliced.ckpt", tree)
     without_bfloat16 = {name: array for name, array in arrays.items() if "bfloat16" not in name}
     write("safetensors", folder / "ours_ms.safetensors", without_bfloat16, {"format": "ms"})

@@ -11,8 +11,8 @@ import zipfile
 import pytest
 from format_samples import describe
 
-from polyopt.checkpoint.formats.reading import read
 from polyopt.errors import CheckpointError
+from polyopt.migration.files import read
 
 TRIALS = int(os.environ.get("POLYOPT_DAMAGE_TRIALS", "100"))
 SUMMED = ["torch/small.pt", "torch/distributed/__0_0.distcp"]

@@ -13,8 +13,7 @@ import pytest
 from format_samples import describe, plain_arrays, values
 
 from polyopt.checkpoint.formats.arrays import Foreign
-from polyopt.checkpoint.formats.reading import read
-from polyopt.checkpoint.formats.writing import write
+from polyopt.migration.files import read, write
 
 WHOLE = [*(f"protocol{n}.pt" for n in (2, 3, 4, 5)), "legacy.pt", "cuda.pt", "misnamed.safetensors"]
 
@@ -73,26 +72,6 @@ def test_foreign_objects_are_inert(torch_side, suffix):
 def test_objects_that_torchs_loader_cannot_make(torch_side):
     expected = [Foreign("__main__.Config.Inner"), [1, values(4, 6)], [2], Foreign("os.stat_result")]
     assert describe(read(torch_side.folder / "rare.pt").tree) == describe(expected)
-
-
-@pytest.mark.parametrize(
-    ("name", "in_place"),
-    [("protocol2.pt", True), ("foreign2.pt", True), ("protocol4.pt", False), ("legacy.pt", False)],
-)
-def test_torchs_safe_loader_maps_the_tensors(torch_side, monkeypatch, name, in_place):
-    import torch
-
-    calls, load = [], torch.load
-
-    def watched(path, **options):
-        calls.append((path == torch_side.folder / name, options["weights_only"], options["mmap"]))
-        return load(path, **options)
-
-    monkeypatch.setattr(torch, "load", watched)
-    allowed = set(torch.serialization.get_safe_globals())
-    read(torch_side.folder / name)
-    assert calls == [(in_place, True, True)]
-    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_distributed_folder(torch_side):
@@ -202,18 +181,16 @@ def test_arrays_are_mapped_whatever_the_suffix(saved, tmp_path, name, kind):
     assert (contents.kind, is_mapped(array), array.flags.writeable) == (kind, True, False)
 
 
-def test_only_a_pt_file_needs_a_framework(saved, tmp_path):
+def test_no_file_needs_a_framework(saved, tmp_path):
     script = """
 import sys
 sys.modules.update(torch=None, paddle=None, mindspore=None)
-from polyopt.checkpoint.formats import reading, writing
+from polyopt.migration.files import read, write
 for path in sys.argv[2:]:
-    writing.write("torch", sys.argv[1], reading.read(path).tree)
-reading.read(sys.argv[1])
+    write("torch", sys.argv[1], read(path).tree)
+    assert read(sys.argv[1]).tree.keys() == read(path).tree.keys()
 """
-    names = ["paddle/flat4.pdparams", "mindspore/plain.ckpt", "torch/distributed"]
-    command = [sys.executable, "-c", script, tmp_path / "out.pt", *map(saved, names)]
-    last_line = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
-    assert last_line.endswith(
-        "out.pt' is a PyTorch file, and reading it needs PyTorch. Run: pip install torch."
+    names = ["paddle/flat4.pdparams", "mindspore/plain.ckpt", "torch/distributed", "torch/small.pt"]
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "out.pt", *map(saved, names)], check=True
     )

@@ -16,9 +16,8 @@ import pytest
 from format_samples import Calls, values
 
 from polyopt.checkpoint.formats import unpickling
-from polyopt.checkpoint.formats.reading import read
-from polyopt.checkpoint.formats.writing import write
 from polyopt.errors import CheckpointError
+from polyopt.migration.files import read, write
 
 
 def refusal(path):
@@ -184,12 +183,6 @@ PICKLES = {
 def test_pickles_past_the_limits(tmp_path, wrap, words):
     (tmp_path / "file").write_bytes(wrap(b"\x80\x02" + PICKLES[words] + b"."))
     assert words in refusal(tmp_path / "file")
-
-
-def test_torchs_loader_never_hashes_a_vast_value_inside_a_foreign_object(tmp_path):
-    hidden = b"\x80\x02cm\nConfig\nc__builtin__\nset\n]" + DOUBLED + b"a\x85R\x85R."
-    (tmp_path / "file").write_bytes(as_torch(hidden))
-    assert "5,000,000 values" in refusal(tmp_path / "file")
 
 
 def test_the_limit_on_instructions(tmp_path, monkeypatch):

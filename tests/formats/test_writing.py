@@ -10,9 +10,8 @@ from format_samples import awkward_arrays, describe, paddle_nested_tree, torch_t
 
 from polyopt.checkpoint.formats import blocks
 from polyopt.checkpoint.formats.arrays import Deferred, Foreign, Named
-from polyopt.checkpoint.formats.reading import read
-from polyopt.checkpoint.formats.writing import write
 from polyopt.errors import CheckpointError
+from polyopt.migration.files import read, write
 
 KINDS = ["torch", "paddle", "mindspore", "safetensors"]
 
@@ -118,7 +117,6 @@ def test_a_full_disk_raises_os_error(kind, length):
         ("safetensors", {"nested": 1}, TypeError, "cannot hold a dict"),
         ("torch", Foreign("argparse.Namespace"), TypeError, "cannot hold a Foreign"),
         ("torch", Deferred((2,), "float32", lambda: values(3)), ValueError, "announced as"),
-        ("onnx", values(2), ValueError, "kind must be"),
     ],
 )
 def test_what_a_format_cannot_hold(tmp_path, kind, value, error, words):
@@ -136,8 +134,6 @@ def test_a_deferred_array_is_rearranged_without_being_made():
     assert describe(rearranged) == describe(values(2, 6).T.reshape(3, 4).T)
 
 
-def test_metadata_is_written_or_refused(tmp_path):
+def test_metadata_is_written(tmp_path):
     write("safetensors", tmp_path / "file", {}, {"note": "é"})
     assert read(tmp_path / "file") == ("safetensors", {}, {"note": "é"})
-    with pytest.raises(ValueError, match="no place for metadata"):
-        write("paddle", tmp_path / "file", {}, {"note": "é"})

@@ -15,7 +15,7 @@ import problems
 from conformance.drop_in_cases import SETTINGS, with_rate_list
 from conformance.natives import defaults
 from conformance.references.mindspore_transcriptions import UPDATES, transcribe
-from polyopt.dialects.catalogue import CLASSES
+from polyopt.frameworks.catalogue import CLASSES
 
 STEPS, TOLERANCE = 40, 1e-5
 WEIGHTS, GRADIENTS = problems.weights(), problems.gradients(STEPS)

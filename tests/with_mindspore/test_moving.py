@@ -164,7 +164,7 @@ def test_a_run_that_does_not_fit_changes_nothing():
         restore(export(model, source), other, target)
     assert_same(saved(target), before)
     with pytest.raises(CheckpointError, match="is not known"):
-        export(model, mint.optim.Adam(model.trainable_params()))
+        export(model, type("Mine", (nn.Adam,), {})(model.trainable_params()))
 
 
 def test_restore_mends_an_optimizer_that_was_given_a_wrong_file(tmp_path):

@@ -24,8 +24,8 @@ from ms_runs import (
 import onnx_cases
 import polyopt
 import problems
-from polyopt.namespace import SUBSET
-from polyopt.state import NUMPY
+from polyopt.core.namespace import SUBSET
+from polyopt.core.state import NUMPY
 from polyopt_mindspore import Optimizer
 from polyopt_mindspore.backend import BACKEND
 

@@ -55,7 +55,7 @@ def test_mindspore_can_be_imported_after_its_files_were_read(tmp_path):
     """Before 2.10 it must be the one that loads protobuf."""
     mindspore.save_checkpoint(nn.Dense(2, 3), str(tmp_path / "a.ckpt"))
     code = """
-import sys, polyopt, polyopt.checkpoint.formats.mindspore_file as file
+import sys, polyopt, polyopt.frameworks.mindspore.ckpt as file
 polyopt.load
 assert file.read(memoryview(open("a.ckpt", "rb").read()))["weight"].shape == (3, 2)
 assert "google.protobuf" not in sys.modules

@@ -24,8 +24,8 @@ from paddle_runs import (
 import polyopt
 import polyopt_paddle
 from polyopt import CheckpointError, MigrationWarning
-from polyopt.dialects.paddle import DIALECTS
-from polyopt.treatment import Treatment
+from polyopt.core.preprocessing import Preprocessing
+from polyopt.frameworks.paddle.classes import DIALECTS
 from polyopt_paddle import Optimizer, export, restore, resume
 from problems import RowNormalized, gradients
 
@@ -140,7 +140,7 @@ def test_rescale_grad_is_carried_and_a_native_run_is_flagged():
 def test_centralization_acts_on_each_output_of_a_linear_layer():
     layer = nn.Linear(3, 2, bias_attr=False)
     checkpoint = export(layer, Optimizer(layer.parameters(), polyopt.SGD(lr=1.0)))
-    checkpoint.groups[0] = replace(checkpoint.groups[0], treatment=Treatment(centralize=True))
+    checkpoint.groups[0] = replace(checkpoint.groups[0], treatment=Preprocessing(centralize=True))
     start, grad = values(layer.parameters()), np.array([[1, 2], [2, 4], [6, 9]], np.float32)
     found = run(resume(checkpoint, layer), layer.parameters(), [[grad]])
     assert_identical(found, [start[0] - (grad - grad.mean(axis=0))])

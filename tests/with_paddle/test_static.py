@@ -20,7 +20,7 @@ from paddle_runs import (
 
 import polyopt
 import polyopt_paddle
-from polyopt.dialects.paddle import DIALECTS
+from polyopt.frameworks.paddle.classes import DIALECTS
 from polyopt.rules import BUILT_IN
 from polyopt_paddle import Optimizer
 from problems import RowNormalized, drift, gradients, weights

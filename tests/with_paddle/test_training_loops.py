@@ -24,7 +24,7 @@ from paddle_runs import (
 
 import polyopt
 import polyopt_paddle
-from polyopt.backend import View
+from polyopt.engines.backend import View
 from polyopt.rules import BUILT_IN
 from polyopt_paddle import Optimizer
 from problems import drift, gradients, weights

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.dtypes import NumpyArray
-
-# In Paddle's flat layout, the entry that maps each key to its tensor's internal name.
-NAME_TABLE = "StructuredToParameterName@@"
+from polyopt.core.dtypes import NumpyArray, dtype_name, numpy_dtype
+from polyopt.core.state import Spec
 
 
 class Deferred:
@@ -54,7 +52,7 @@ class Deferred:
 
 
 class Named(NamedTuple):
-    """A tensor of Paddle's nested layout, which carries its internal name."""
+    """A tensor that a file stores together with its generated name."""
 
     name: str
     array: Any
@@ -65,3 +63,16 @@ class Foreign:
     """Stands where the file had an object of another library. Only its dotted name is kept."""
 
     name: str
+
+
+def hollow(spec: Spec, value: float = 0) -> NumpyArray:
+    """Return an array that takes no memory."""
+    return np.broadcast_to(np.asarray(value, numpy_dtype(spec.dtype)), spec.shape)
+
+
+def as_type(array: Any, dtype: str) -> Any:
+    """Convert an array once it is needed."""
+    if dtype_name(array.dtype) == dtype:
+        return array
+    wanted = numpy_dtype(dtype)
+    return Deferred(array.shape, wanted, lambda: np.asarray(array).astype(wanted))

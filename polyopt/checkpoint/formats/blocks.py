@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray, dtype_name
 from polyopt.errors import CheckpointError
 
 Tensor: TypeAlias = NumpyArray | Deferred
@@ -56,14 +56,28 @@ def blocks(tensor: Tensor, progress: Progress | None = None) -> Iterator[memoryv
                 progress(len(block))
 
 
+def same_values(one: NumpyArray, other: NumpyArray) -> bool:
+    """Compare two arrays' bits, a block at a time."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    pairs = zip(
+        *(
+            np.array_split(x.reshape(-1).view("u1"), x.nbytes // BLOCK_BYTES + 1)
+            for x in (one, other)
+        ),
+        strict=True,
+    )
+    return all(np.array_equal(*pair) for pair in pairs)
+
+
 def spelled(tensor: Tensor, spellings: dict[str, str], kind: str) -> str:
     """Return a format's word for a tensor's type."""
-    if tensor.dtype.name not in spellings:
+    if dtype_name(tensor.dtype) not in spellings:
         raise CheckpointError(
             f"A {kind} file cannot hold a {tensor.dtype.name} tensor of shape {tensor.shape}. "
             "Cast it to another type first."
         )
-    return spellings[tensor.dtype.name]
+    return spellings[dtype_name(tensor.dtype)]
 
 
 def flat_tensors(tree: Any, kind: str) -> dict[str, Tensor]:
@@ -74,5 +88,9 @@ def flat_tensors(tree: Any, kind: str) -> dict[str, Tensor]:
             value, np.ndarray | Deferred | np.generic | int | float | str
         ):
             raise TypeError(f"A {kind} file cannot hold a {type(value).__name__} under {name!r}.")
+        if name.encode(errors="replace").decode() != name:
+            raise CheckpointError(
+                f"A {kind} file cannot hold the name {name!r}, which is no Unicode text. Rename it."
+            )
         tensors[name] = value if isinstance(value, Deferred) else np.asarray(value)
     return tensors

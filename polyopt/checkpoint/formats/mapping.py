@@ -19,7 +19,7 @@ from polyopt.checkpoint.formats.refusals import (
     damaged,
     quoted,
 )
-from polyopt.dtypes import NumpyArray, Shape
+from polyopt.core.dtypes import NumpyArray, Shape
 
 Key = TypeVar("Key")
 
@@ -75,7 +75,7 @@ def read_only(array: NumpyArray) -> NumpyArray:
 
 
 @contextmanager
-def temporary_space() -> Iterator[None]:
+def _temporary_space() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -90,7 +90,7 @@ def joined(parts: Mapping[Key, Iterable[Any]]) -> dict[Key, memoryview]:
     if not parts:
         return {}
     spans = {}
-    with temporary_space(), tempfile.TemporaryFile() as file:
+    with _temporary_space(), tempfile.TemporaryFile() as file:
         for key, buffers in parts.items():
             file.write(bytes(-file.tell() % 64))
             start = file.tell()

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from polyopt.errors import CheckpointError
+from polyopt.errors import MALFORMED, CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_NESTING = 64
@@ -20,18 +20,6 @@ MAX_UNSTORED_BYTES = 16 * 2**30
 
 UNPACK = "Unpack it, and give the checkpoint inside"
 RESAVE = "Load it where it was made, and save state_dict() with the framework's own function"
-
-# What parsers raise when a field holds something that no writer would put there.
-_MALFORMED = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    struct.error,
-    zipfile.BadZipFile,
-)
 
 
 class RefusalError(Exception):
@@ -84,6 +72,6 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise CheckpointError(
             f"{shown} needs more memory than is free. Read it on a larger machine."
         ) from None
-    except _MALFORMED as error:
+    except (*MALFORMED, RuntimeError, struct.error, zipfile.BadZipFile) as error:
         detail = f"{type(error).__name__}: {quoted(error)}"
         raise CheckpointError(f"{shown} {damaged(detail)}") from error

@@ -2,6 +2,8 @@
 
 import json
 import struct
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +19,7 @@ from polyopt.checkpoint.formats.refusals import (
     quoted,
     unread_type,
 )
-from polyopt.dtypes import NumpyArray, numpy_dtype
+from polyopt.core.dtypes import NumpyArray, numpy_dtype
 
 _METADATA = "__metadata__"
 _CODES = {
@@ -59,25 +61,41 @@ def read(path: Path, data: memoryview) -> tuple[dict[str, NumpyArray], dict[str,
     return arrays, metadata
 
 
-def write(file: IO[bytes], tree: Any, metadata: dict[str, str], progress: Progress | None) -> None:
-    """Stream the tensors. The library's writer needs them all in memory at once."""
-    tensors = flat_tensors(tree, "safetensors")
-    if _METADATA in tensors or not all(type(x) is str for pair in metadata.items() for x in pair):
+def write(
+    file: IO[bytes],
+    tree: Any,
+    progress: Progress | None = None,
+    metadata: Callable[[Mapping[str, int]], dict[str, str]] = lambda sums: {},
+) -> None:
+    """Stream the tensors. The library's writer needs them all in memory at once.
+
+    `metadata` is given each tensor's CRC-32, and must give text of one length whatever they are.
+    """
+    tensors, sums = flat_tensors(tree, "safetensors"), dict[str, int]()
+    if _METADATA in tensors or not all(type(x) is str for x in metadata(sums).values()):
         raise TypeError(f"safetensors keeps the name {_METADATA!r} for a table of strings.")
     # Widest first keeps every tensor aligned. MindSpore wants the header in the same order.
     stored = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
-    offset = 0
+    entries, offset = {}, 0
     for name in stored:
         tensor = tensors[name]
-        header[name] = {
+        entries[name] = {
             "dtype": spelled(tensor, _CODES, "safetensors"),
             "shape": tensor.shape,
             "data_offsets": (offset, offset + tensor.nbytes),
         }
         offset += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(struct.pack("<Q", len(text)) + text)
+
+    def write_header() -> None:
+        table = {_METADATA: found} if (found := metadata(sums)) else {}
+        text = json.dumps(table | entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        file.write(struct.pack("<Q", len(text)) + text)
+
+    write_header()
     for name in stored:
-        file.writelines(blocks(tensors[name], progress))
+        for block in blocks(tensors[name], progress):
+            sums[name] = zlib.crc32(block, sums.get(name, 0))
+            file.write(block)
+    file.seek(0)
+    write_header()

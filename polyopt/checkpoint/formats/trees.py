@@ -21,7 +21,7 @@ from polyopt.checkpoint.formats.refusals import (
     damaged,
 )
 from polyopt.checkpoint.formats.unpickling import Call, Global, LongText, checked_key
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _DICTIONARIES = ("collections.OrderedDict", "collections.Counter", "builtins.dict")
@@ -53,6 +53,8 @@ def _numpy_type(node: Any) -> np.dtype[Any] | None:
 
 class TreeBuilder:
     """Converts each node once, and measures the tree as if nothing in it were shared."""
+
+    tuples: tuple[str, ...] = ("builtins.tuple", "builtins.frozenset")
 
     def __init__(self, file_size: int) -> None:
         self.tensor_count = 0
@@ -102,10 +104,10 @@ class TreeBuilder:
             case Call():
                 return self.convert_call(node)
             case dict():
-                return self._dictionary(dict.items(node))
+                return self._dictionary(node.items())
             case tuple():
                 return tuple(map(self.build, node))
-            case list() | set():
+            case list():
                 return list(map(self.build, node))
             case memoryview() | bytearray():
                 return bytes(node)
@@ -113,8 +115,6 @@ class TreeBuilder:
                 return str(data, "utf-8", "surrogatepass")
             case Global(name):
                 return Foreign(name)
-            case complex():
-                return Foreign("builtins.complex")
         raise damaged("it refers to data that it does not hold")
 
     def convert_call(self, call: Call) -> Any:
@@ -133,9 +133,7 @@ class TreeBuilder:
                 return self.build(items)
             case name, (list() as pairs,) if name in _DICTIONARIES:
                 return self._dictionary(pairs)
-            case "builtins.tuple" | "builtins.frozenset" | "torch.Size", (
-                tuple() | list() as values,
-            ):
+            case name, (tuple() | list() as values,) if name in self.tuples:
                 return self.build(tuple(values))
             case "builtins.list" | "builtins.set", (tuple() | list() as values,):
                 return self.build(list(values))

@@ -80,11 +80,9 @@ class Program:
 
     root: Any = None
     end: int = 0
-    protocol: int = 0
     names: set[str] = field(default_factory=set)
     calls: list[Call] = field(default_factory=list)
     references: list[Persistent] = field(default_factory=list)
-    calls_a_result: bool = False
 
 
 def code_bearing(name: str) -> RefusalError:
@@ -217,11 +215,9 @@ class _Machine:
     def call(self, callee: Any, args: Any) -> None:
         if not isinstance(callee, Global | Call) or type(args) is not tuple:
             raise damaged("its pickle calls something that is no function")
-        self.program.calls_a_result |= isinstance(callee, Call)
         match callee, args:
             case Global("builtins.getattr"), (Global(owner), str(attribute)):
                 # Protocol 2 spells nested classes this way.
-                self.program.calls_a_result = True
                 self.push(self.admitted(f"{owner}.{attribute}"))
             case _:
                 self.program.calls.append(Call(callee.name, args))
@@ -241,14 +237,10 @@ class _Machine:
                 self.program.references.append(Persistent(key))
                 self.push(self.program.references[-1])
 
-    def start(self, protocol: int) -> None:
-        self.program.protocol = protocol
-
 
 # Every instruction that protocols 2 to 5 write, with the layout of its argument. Sets are lists.
 _ACTIONS: Iterable[tuple[dict[bytes, str], Callable[..., object]]] = [
-    ({pickle.PROTO: "B"}, _Machine.start),
-    ({pickle.FRAME: "<Q"}, lambda m, length: None),
+    ({pickle.PROTO: "B", pickle.FRAME: "<Q"}, lambda m, unused: None),
     ({pickle.READONLY_BUFFER: ""}, lambda m: None),
     ({pickle.NONE: ""}, lambda m: m.push(None)),
     ({pickle.NEWTRUE: ""}, lambda m: m.push(True)),

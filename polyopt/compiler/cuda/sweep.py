@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Instruction, Kernel
-from polyopt.dtypes import FLOAT_SIZES
+from polyopt.core.dtypes import FLOAT_SIZES
 
 LANES = 32
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.backend import usable_cores
 from polyopt.compiler.sweeps import Kernel, Schedule
-from polyopt.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.engines.backend import usable_cores
 from polyopt.engines.cpu.jit import compile_kernel, compile_transfer
 from polyopt.engines.cpu.threads import launch
 from polyopt.engines.members import Member

@@ -8,7 +8,7 @@ import numpy as np
 
 from polyopt.compiler.records import RecordLayout
 from polyopt.compiler.sweeps import Schedule
-from polyopt.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray
 from polyopt.engines.cpu.jit import compile_kernel
 from polyopt.engines.cpu.plan import TILE, TILE_OVERHEAD, WORK_A_THREAD
 from polyopt.engines.cpu.threads import launch

@@ -13,19 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.backend import Backend
 from polyopt.compiler.cuda.kernel import ARGUMENT_WORDS, BLOCK, HEAD_WORDS, number_count
 from polyopt.compiler.cuda.sweep import LANES
 from polyopt.compiler.program import GRAD, NotFusableError
 from polyopt.compiler.sweeps import Schedule
-from polyopt.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend
 from polyopt.engines.cuda import device
 from polyopt.engines.cuda.tiles import make_tables
 from polyopt.engines.members import Member
 from polyopt.engines.scaling import Guard
 from polyopt.engines.tables import Tables, starts
 from polyopt.rule import Array
-from polyopt.state import Spec
 
 _HEAD = struct.Struct(f"{HEAD_WORDS}q")  # as `Arguments` in the source
 _ROOM = 8 * (ARGUMENT_WORDS - HEAD_WORDS)  # bytes

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.backend import View
 from polyopt.compiler.cuda.kernel import Nests, nested_layout
 from polyopt.compiler.cuda.nested import Loops, Nest
 from polyopt.compiler.cuda.sweep import LANES, pack_length
 from polyopt.compiler.sweeps import Axes, Kernel, Schedule, Sweep
-from polyopt.dtypes import FLOAT_SIZES, NumpyArray, Shape
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, Shape
+from polyopt.engines.backend import View
 from polyopt.engines.members import Member
 from polyopt.engines.memory import memory_order
 from polyopt.engines.tables import Tables, Tiling

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from polyopt.backend import Backend
 from polyopt.compiler.products import is_narrow, use_counts
 from polyopt.compiler.program import PRODUCTS, REDUCTIONS, VIEWS, Program, Record, shape_of
-from polyopt.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend
 from polyopt.rule import Array
-from polyopt.state import Spec
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
     "add": operator.add,

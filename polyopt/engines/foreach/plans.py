@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from polyopt.backend import Backend
 from polyopt.compiler.lists import ListProgram, print_lists
 from polyopt.compiler.products import join_products
 from polyopt.compiler.program import GRAD, PARAM, REARRANGING, Program, shape_of
-from polyopt.dtypes import FLOAT_SIZES
+from polyopt.core.dtypes import FLOAT_SIZES
+from polyopt.engines.backend import Backend
 from polyopt.engines.buckets import Piece, capacity, fill
 from polyopt.engines.foreach.evaluation import Evaluator, cast, is_borrowed, peak_bytes
 from polyopt.engines.foreach.scratch import Joined, Scratch

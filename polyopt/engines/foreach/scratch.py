@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from polyopt.backend import Backend
-from polyopt.dtypes import Shape
+from polyopt.core.dtypes import Shape
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend
 from polyopt.rule import Array
-from polyopt.state import Spec
 
 _MOST_VIEWS = 2**17  # A set of gradients that keeps changing would otherwise pile them up.
 

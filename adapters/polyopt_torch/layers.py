@@ -1,0 +1,49 @@
+"""A torch model's tensors."""
+
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from polyopt.checkpoint.contents import Layer, Role
+from polyopt.checkpoint.weights import Weight, merge_tied
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.torch.naming import NAMING
+from polyopt_torch import private
+from polyopt_torch.backend import BACKEND
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+def _layer(module: torch.nn.Module) -> Layer:
+    if isinstance(module, torch.nn.Linear):
+        return "linear"
+    if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return "embedding"
+    if isinstance(module, torch.nn.PReLU):
+        return "prelu"
+    library = sys.modules.get("transformers.pytorch_utils")
+    return "in-out" if library and isinstance(module, library.Conv1D) else "unknown"
+
+
+def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
+    buffers = private.saved_buffers(module)
+    for name, tensor in (private.own_parameters(module) | buffers).items():
+        if tensor is None:
+            continue
+        if torch.nn.parameter.is_lazy(tensor):
+            raise CheckpointError(f"{prefix + name!r} has no shape yet. Run the model once first.")
+        role: Role = (
+            "buffer" if name in buffers else "parameter" if tensor.requires_grad else "frozen"
+        )
+        layer = _layer(module) if name == "weight" else "unknown"
+        yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
+    for name, child in private.children(module).items():
+        if child is not None:
+            wrapped = name in NAMING.wrappers or isinstance(module, _PARALLEL)
+            yield from _tensors(child, prefix if wrapped else f"{prefix}{name}.")
+
+
+def model_tensors(model: torch.nn.Module) -> list[Weight]:
+    """Return each of a model's tensors once."""
+    return merge_tied(_tensors(model))

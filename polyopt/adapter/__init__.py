@@ -1,1 +1,0 @@
-"""The part of an adapter that is the same for every framework."""

@@ -1,0 +1,90 @@
+"""Rebuild a checkpoint from its file, and refuse a description that does not fit."""
+
+import os
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any, Literal, get_type_hints
+
+import numpy as np
+
+from polyopt.checkpoint import file
+from polyopt.checkpoint.contents import Checkpoint, Clipping, ParameterState, SavedGroup, TensorInfo
+from polyopt.core.dtypes import NumpyArray
+from polyopt.core.preprocessing import Preprocessing
+from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.options import Count, NonNegative, UnfitError, conform, describe
+
+
+def _get(record: Any, key: str, hint: Any) -> Any:
+    try:
+        return conform(record[key], hint)
+    except UnfitError:
+        raise ValueError(f"{key!r} must be {describe(hint)}") from None
+
+
+def _build(cls: Any, record: Any) -> Any:
+    return cls(**{key: _get(record, key, hint) for key, hint in get_type_hints(cls).items()})
+
+
+def _group(record: Any) -> SavedGroup:
+    rule = record["rule"]
+    options = {key: _get(rule["options"], key, Any) for key in rule["options"]}
+    _get(options, "lr", NonNegative)
+    preprocessing = _build(Preprocessing, record["treatment"])
+    if not preprocessing.loss_scale > 0 or not np.isfinite(astuple(preprocessing)).all():
+        raise ValueError("a loss scale or a penalty is out of range")
+    return SavedGroup(
+        parameters=_get(record, "parameters", tuple[str, ...]),
+        rule={
+            "name": _get(rule, "name", str),
+            "version": _get(rule, "version", int),
+            "options": options,
+        },
+        base_lr=_get(record, "base_lr", NonNegative),
+        lazy=_get(record, "lazy", bool),
+        treatment=preprocessing,
+        clipping=None if record["clipping"] is None else _build(Clipping, record["clipping"]),
+    )
+
+
+def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
+    _get(description, "format", Literal[1, 2])
+    tensors = {name: _build(TensorInfo, info) for name, info in description["tensors"].items()}
+    checkpoint = Checkpoint(
+        framework=_get(description, "framework", str),
+        weights={name: arrays.pop(f"weights/{name}") for name in tensors},
+        tensors=tensors,
+        groups=[_group(record) for record in description["groups"]],
+        state={
+            name: ParameterState(
+                _get(record, "step", Count),
+                {entry: arrays.pop(file.state_key(name, entry)) for entry in record["arrays"]},
+                {entry: float(value) for entry, value in record["scalars"].items()},
+                arrays.pop(f"master/{name}") if record["master"] else None,
+            )
+            for name, record in description["state"].items()
+        },
+        schedule_position=_get(description, "schedule_position", Count | None),
+        evaluating=_get(description, "evaluating", bool),
+    )
+    members = [name for group in checkpoint.groups for name in group.parameters]
+    if (
+        len(members) != len(set(members))
+        or not checkpoint.state.keys() <= set(members) <= tensors.keys()
+    ):
+        raise ValueError("its groups, state and weights name different parameters")
+    if arrays:
+        raise ValueError(f"it does not describe the tensors {listing(arrays)}")
+    return checkpoint
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a file that `file.find` found. Its arrays stay mapped."""
+    try:
+        return _assemble(*file.read(path))
+    except CheckpointError:
+        raise
+    except (*MALFORMED, RecursionError) as error:
+        raise CheckpointError(
+            f"{os.fspath(path)!r} has a damaged description ({error!r}). Export the run again."
+        ) from None

@@ -1,0 +1,127 @@
+"""Decide which matrices a target stores the other way round than the checkpoint holds them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from polyopt.checkpoint.contents import Checkpoint, Layer, ParameterState
+from polyopt.checkpoint.formats.arrays import as_type
+from polyopt.checkpoint.reshaping import same_kernel
+from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
+from polyopt.core.dtypes import Shape
+from polyopt.errors import CheckpointError, listing
+
+_IN_OUT, _OUT_IN, _AS_IT_IS = "in-out", "out-in", "as it is"
+
+
+@dataclass
+class Placed:
+    """A tensor of the target, and where it comes from. `name` is None if it is its own source."""
+
+    target: Weight
+    name: str | None
+    transposed: bool = False
+    viewed: bool = False  # transposed, but the rule still sees it as the checkpoint holds it
+    evidence: str = ""
+    sources: tuple[str, ...] = ()  # the checkpoint's own names, joined along their first axis
+    part: tuple[int, int] = (0, 1)  # which of how many equal parts of them
+
+    def stored(self, array: Any) -> Any:
+        return array.T if self.viewed else array
+
+    def values(self, fitted: Checkpoint) -> Any:
+        """Return the tensor as the target stores it."""
+        if self.name is None:
+            return self.target.array
+        return as_type(self.stored(fitted.weights[self.name]), self.target.spec.dtype)
+
+    def state(self, fitted: Checkpoint) -> ParameterState | None:
+        if self.name is None or self.name not in fitted.state:
+            return None
+        return fitted.state[self.name].laid_out(fitted.weights[self.name].shape, self.stored)
+
+
+def _order(layer: Layer, turned: bool = False) -> str | None:
+    if layer in LINEAR:
+        return _IN_OUT if turned or layer == "in-out" else _OUT_IN
+    return None if layer in UNSURE else _AS_IT_IS
+
+
+def _by_shape(saved: Shape, each: Placed, ours: str | None, theirs: str | None) -> None:
+    target, shape = each.target, each.target.array.shape
+    fits = saved == shape or (target.layer != "embedding" and same_kernel(saved, shape))
+    each.transposed = len(saved) == 2 and saved != shape and saved[::-1] == shape
+    each.evidence = "its shape" if len(saved) == 2 else ""
+    # A live model's layers are certain, so a matrix that contradicts them is another layer's.
+    foretold = target.role and {ours, theirs} <= {_IN_OUT, _OUT_IN} and len(set(shape)) == 2
+    if not (fits or each.transposed) or (foretold and each.transposed != (ours != theirs)):
+        raise CheckpointError(
+            f"{target.keys[0]!r} must have shape {shape[:: -1 if target.turned else 1]} in the "
+            f"checkpoint's layout, but has {saved} there. Use the model of the saved run, or "
+            "rename the tensors."
+        )
+
+
+def orient(
+    checkpoint: Checkpoint, placed: Sequence[Placed], source: Naming, target: Naming
+) -> None:
+    """Shapes settle a non-square matrix. They also show whether conventions settle a square one."""
+    usual, squares = _IN_OUT if target.in_out else _OUT_IN, []
+    irregular = any(each.target.layer == "in-out" for each in placed)
+    for each in placed:
+        saved, layer = (
+            checkpoint.weights[each.name or ""],
+            checkpoint.tensors[each.name or ""].layer,
+        )
+        ours, theirs = _order(layer), _order(each.target.layer, each.target.turned)
+        if saved.size > 1 and saved.shape == each.target.array.shape == saved.shape[:1] * 2:
+            squares.append((each, layer, ours, theirs))
+            continue
+        _by_shape(saved.shape, each, ours, theirs)
+        known = {ours, theirs} - {None}
+        if saved.ndim == 2 and saved.size > 1 and known and _AS_IT_IS not in known:
+            irregular |= each.transposed != ((ours or _OUT_IN) != (theirs or usual))
+
+    alike = not (source.in_out or target.in_out)
+    none_turned, unclear = not any(each.transposed for each in placed), []
+    for each, layer, ours, theirs in squares:
+        layers = layer, each.target.layer
+        each.evidence = each.target.evidence or "the kind of layer"
+        if each.target.evidence == STATED:
+            each.transposed = (ours == _IN_OUT) != (theirs == _IN_OUT)
+        elif _AS_IT_IS in (ours, theirs):
+            doubtful = "in-out" in layers or (LINEAR.intersection(layers) and not alike)
+            unclear += [each] if doubtful and "plain" not in layers else []
+        elif ours and theirs:
+            each.transposed = ours != theirs
+        elif source.framework == target.framework and target.in_out:
+            each.transposed, each.evidence = ours == _OUT_IN, "the same framework"
+        elif layers == ("unknown", "unknown"):
+            each.evidence = "neither model has it in a Linear"
+        elif alike and none_turned and (layer != "in-out" or irregular):
+            each.evidence = "no other matrix is transposed"
+        elif theirs and layer == "unstated" and not irregular:
+            each.transposed = theirs != _OUT_IN
+        elif ours and layers[1] == "unstated" and not (target.in_out or irregular):
+            each.transposed = ours != usual
+        else:
+            unclear.append(each)
+    if unclear:
+        raise _unclear(unclear)
+    for each in placed:
+        each.viewed = each.transposed and target.in_out
+
+
+def _unclear(squares: Sequence[Placed]) -> CheckpointError:
+    first, name = squares[0].target, squares[0].name or ""
+    layer = name.rpartition(".")[0] or name
+    remedy = (
+        f"State if the model stores it as (in, out) with transposed={{{first.names[0]!r}: ...}}"
+        if first.role
+        else "State the kind of layer (linear, in-out, embedding or plain), as in --layer "
+        f"{layer!r}=linear for the source and --target-layer {layer!r}=linear for the target"
+    )
+    return CheckpointError(
+        f"{listing(each.name for each in squares)} is square, and nothing shows which way round "
+        f"both models store it. {remedy}."
+    )

@@ -1,0 +1,138 @@
+"""A model's tensors, live or in a file, and how each framework's layers name and store them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import cast, get_args
+
+from polyopt.checkpoint.contents import Layer, Role
+from polyopt.checkpoint.formats.arrays import hollow
+from polyopt.checkpoint.patterns import select
+from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, dtype_name
+from polyopt.core.state import Spec
+from polyopt.errors import CheckpointError, listing
+from polyopt.rule import Array
+
+STATISTICS = ("running_mean", "running_var")
+BATCH_COUNTER = "num_batches_tracked"
+LINEAR = frozenset({"linear", "in-out"})
+UNSURE = ("unknown", "unstated")
+STATABLE_LAYERS = tuple(each for each in get_args(Layer) if each not in UNSURE)
+STATED = "transposed="  # the evidence for a layout that the caller gave for a live model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Naming:
+    """Where a framework's layers differ from the checkpoint's names and layouts."""
+
+    framework: str = ""
+    # For a kind of layer: the checkpoint's name of a tensor -> the framework's.
+    spellings: Mapping[Layer, Mapping[str, str]] = field(default_factory=dict)
+    # Names that only some layers of a kind use -> that kind, and the checkpoint's name.
+    rare_spellings: Mapping[str, tuple[Layer, str]] = field(default_factory=dict)
+    wrappers: Collection[str] = ()  # segments of a key that are no layer of the user's
+    repeated: str = "(?!)"  # the pattern of keys under which a layer lists a tensor once more
+    generated: Mapping[str, Layer] = field(default_factory=dict)  # what such names' patterns tell
+    in_out: bool = False  # A Linear stores (in, out), and our optimizer can see it transposed.
+    flat_conv1d: bool = False  # A Conv1d's kernel is (out, in, 1, length).
+    splits_attention: bool = False  # Queries, keys and values have a Linear each.
+    counts_batches: bool = False  # A BatchNorm keeps `BATCH_COUNTER`.
+
+    def neutral(self, layer: Layer) -> dict[str, str]:
+        """Return the checkpoint's word for each that such a layer spells its own way."""
+        rare = {key: ours for key, (kind, ours) in self.rare_spellings.items() if kind == layer}
+        return rare | {theirs: ours for ours, theirs in self.spellings.get(layer, {}).items()}
+
+
+@dataclass(eq=False)
+class Weight:
+    """One tensor of a model. It has several keys if it is tied; `names` are the checkpoint's."""
+
+    keys: list[str]
+    names: list[str]
+    array: NumpyArray  # of a live tensor, only the shape and the type
+    layer: Layer = "unstated"
+    turned: bool = False  # a Linear's matrix that is stored as (in, out), and seen transposed
+    evidence: str = ""
+    generated: str | None = None  # the framework's own name for it, if that keys its state
+    role: Role | None = None  # Only a live model knows it.
+    tensor: Array = None
+
+    @classmethod
+    def live(
+        cls, name: str, tensor: Array, spec: Spec, role: Role, layer: Layer, turned: bool = False
+    ) -> "Weight":
+        return cls([name], [name], hollow(spec), layer, turned, role=role, tensor=tensor)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.array.shape, dtype_name(self.array.dtype))
+
+    @property
+    def may_train(self) -> bool:
+        if self.spec.dtype not in FLOAT_SIZES or self.role == "buffer":
+            return False
+        leaf = self.names[0].rpartition(".")[2]
+        return bool(self.role) or leaf not in (*STATISTICS, BATCH_COUNTER)
+
+    def set_layer(self, naming: Naming, layer: Layer, evidence: str) -> None:
+        self.turned = naming.in_out and layer in LINEAR and self.array.ndim == 2
+        self.layer, self.evidence = "linear" if self.turned else layer, evidence
+
+
+def unwrapped(keys: Iterable[str], wrappers: Collection[str]) -> dict[str, str]:
+    """Return each key without the segments that compilers and parallel wrappers add."""
+    paths = {key: [part for part in key.split(".") if part not in wrappers] for key in keys}
+    children = defaultdict(set)
+    for path in paths.values():
+        for depth, part in enumerate(path):
+            children[tuple(path[:depth])].add(part)
+
+    def is_wrapper(path: list[str], depth: int) -> bool:
+        alone = children[tuple(path[:depth])] <= {"module", "n_averaged"}
+        return path[depth] == "module" and alone and depth < len(path) - 1
+
+    return {
+        key: ".".join(part for depth, part in enumerate(path) if not is_wrapper(path, depth))
+        for key, path in paths.items()
+    }
+
+
+def spellings(weights: Iterable[Weight]) -> dict[str, Collection[str]]:
+    """Return what a user's pattern may call each tensor."""
+    return {each.names[0]: (*each.keys, *each.names) for each in weights}
+
+
+def merge_tied(weights: Iterable[Weight]) -> list[Weight]:
+    """Return each live tensor once, with all its names."""
+    merged: dict[int, Weight] = {}
+    for each in weights:
+        if (first := merged.setdefault(id(each.tensor), each)) is not each:
+            first.keys, first.names = first.keys + each.keys, first.names + each.names
+    return list(merged.values())
+
+
+def state_layers(
+    naming: Naming, weights: Sequence[Weight], stated: Mapping[str, str], option: str
+) -> None:
+    """Apply the user's word, which overrides the file's evidence."""
+    by_name = {weight.names[0]: weight for weight in weights}
+    for pattern, layer in stated.items():
+        if layer not in STATABLE_LAYERS:
+            raise CheckpointError(
+                f"{option} takes one of {listing(STATABLE_LAYERS, 9)} as the kind, not {layer!r}."
+            )
+        for weight in (by_name[name] for name in select(pattern, spellings(weights), option)):
+            if weight.array.ndim == 2 or layer not in (*LINEAR, "embedding"):
+                weight.set_layer(naming, cast(Layer, layer), option)
+
+
+def state_layouts(weights: Iterable[Weight], transposed: Mapping[str, bool] | None) -> None:
+    """Apply the caller's word on which of a live model's matrices are stored as (in, out)."""
+    matrices = {name: each for each in weights if each.array.ndim == 2 for name in each.names}
+    for name, turned in (transposed or {}).items():
+        if (weight := matrices.get(name)) is None:
+            raise CheckpointError(
+                f"`transposed` must name matrices of the model, but {name!r} is not one."
+            )
+        weight.layer, weight.turned, weight.evidence = "linear", turned, STATED

@@ -1,0 +1,1 @@
+"""What stepping and stored state both need to know of a rule and its arrays."""

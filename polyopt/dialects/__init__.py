@@ -1,1 +1,0 @@
-"""Each framework's optimizer classes as data. Nothing here imports a framework."""

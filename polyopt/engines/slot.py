@@ -1,0 +1,127 @@
+"""A parameter together with its optimizer state."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from polyopt.compiler.update import Scalars
+from polyopt.core.dtypes import FLOAT_SIZES, Shape, numpy_dtype, working_dtype
+from polyopt.core.state import FRUGAL_NUMPY, Spec, StateLayout, first_state, state_layout
+from polyopt.engines.backend import HOST, Backend
+from polyopt.errors import listing
+from polyopt.rule import Array, Rule
+
+COUNT = ""  # the key of the step count among a slot's counters
+
+
+class Peers(Protocol):
+    """The processes that hold the shards of some tensors."""
+
+    rank: int
+    count: int
+
+    def add_up(self, tensor: Array) -> None:
+        """Replace a tensor, in every process, by the sum of all."""
+
+
+class Sharding(NamedTuple):
+    """The whole of which a slot holds one part, and the axis along which it is divided."""
+
+    whole: Shape
+    shape: Shape  # the same as it is traced: a program would take no notice of an axis of length 1
+    axis: int
+    peers: Peers
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A parameter and its state, in the framework's own tensors.
+
+    State of the parameter's shape is stored the way the parameter is, transposed or not. Other
+    state is stored as the rule sees it, give or take axes of length 1.
+    """
+
+    param: Array
+    name: str
+    transposed: bool = False  # stored as (in, out), and the rule would notice
+    step: int = 0
+    started: bool = False  # until then, arrays that exist hold nothing of value
+    arrays: dict[str, Array] = field(default_factory=dict)
+    scalars: Scalars = ()
+    master: Array = None  # the float32 weights behind a half-precision parameter
+    # 0-d tensors on the device. Where there are any, `step` and `scalars` may be out of date.
+    counters: dict[str, Array] = field(default_factory=dict)
+    sharding: Sharding | None = None  # for a shard whose rule needs sums over the whole
+
+    def __setstate__(self, state: tuple[None, dict[str, Array]]) -> None:
+        self.counters, self.sharding = {}, None  # Version 0.1.0 pickled neither.
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
+    def seen(self, stored: Spec) -> Spec:
+        """Turn the parameter's stored shape into the one that the rule sees, or back."""
+        return Spec(stored.shape[::-1], stored.dtype) if self.transposed else stored
+
+    def reset(self) -> None:
+        self.step, self.started, self.arrays, self.scalars, self.master = 0, False, {}, (), None
+        self.counters = {}
+
+
+def trainable_spec(backend: Backend, slot: Slot) -> Spec:
+    stored = backend.spec(slot.param)
+    if stored.dtype not in FLOAT_SIZES:
+        raise TypeError(
+            f"Parameter {slot.name!r} must be one of {', '.join(FLOAT_SIZES)}, but is "
+            f"{stored.dtype}. Cast it, or leave it out of the optimizer."
+        )
+    return stored
+
+
+def stored_layout(backend: Backend, slot: Slot, rule: Rule) -> StateLayout:
+    """Return the state that `rule` keeps for a slot, with the shapes in which it is stored."""
+    return state_layout(rule, trainable_spec(backend, slot), slot.transposed)
+
+
+def start(backend: Backend, slot: Slot, rule: Rule, state_follows_param: bool = False) -> None:
+    """Give a slot the rule's first state, in the arrays that it has or in new ones."""
+    layout = stored_layout(backend, slot, rule)
+    source = backend.view(slot.param if slot.master is None else slot.master)
+    dtype = working_dtype(source.dtype)
+    for key, spec in layout.arrays.items():
+        if key not in slot.arrays:
+            wanted = Spec(spec.shape, source.dtype) if state_follows_param else spec
+            slot.arrays[key] = backend.empty(wanted, slot.param)
+
+    # On the host NumPy runs `init`, so that its result is the same in every framework.
+    on_host = source.device == HOST
+    if on_host:
+        xp, param = FRUGAL_NUMPY, source.numpy().astype(numpy_dtype(dtype), copy=False)
+    else:
+        xp, param = backend.xp, slot.param if slot.master is None else slot.master
+        param = xp.astype(backend.operand(param), getattr(xp, dtype))
+    if slot.transposed:
+        param = xp.matrix_transpose(param)
+    with np.errstate(all="ignore"):
+        arrays, scalars = first_state(rule, xp, param)
+    for key, value in arrays.items():
+        if slot.transposed and tuple(value.shape) == tuple(param.shape):
+            value = xp.matrix_transpose(value)
+        target = slot.arrays[key]
+        value = xp.reshape(value, backend.spec(target).shape)
+        (backend.write if on_host else backend.assign)(target, value)
+    slot.step, slot.started, slot.scalars = 0, True, tuple(scalars.items())
+    slot.counters = {}
+
+
+def check_state_keys(slot: Slot, rule: Rule, layout: StateLayout) -> None:
+    """Raise if an option was changed to a value that needs state which the slot lacks."""
+    missing = (layout.arrays.keys() - slot.arrays.keys()) | (
+        set(layout.scalars) - dict(slot.scalars).keys()
+    )
+    if missing:
+        raise ValueError(
+            f"With its present options {rule.name} needs the state {listing(sorted(missing))}, "
+            f"which parameter {slot.name!r} has not kept so far. Restore the earlier options, or "
+            "build a new optimizer."
+        )

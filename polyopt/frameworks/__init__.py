@@ -1,0 +1,1 @@
+"""What can be said of each framework without importing it."""

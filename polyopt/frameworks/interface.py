@@ -1,0 +1,66 @@
+"""All that polyopt needs to know of a framework's stored state."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from polyopt.checkpoint.formats.blocks import Progress
+from polyopt.checkpoint.weights import Naming, Weight
+from polyopt.frameworks.code import example_call
+from polyopt.frameworks.dialect import Bug, Dialect, NativeClass
+from polyopt.frameworks.hints import Context
+from polyopt.frameworks.outline import Group, Outline
+from polyopt.frameworks.parts import Contents, Parts
+from polyopt.frameworks.recipe import Recipe, recipe_for
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Framework:
+    """A package adds one through the entry-point group `polyopt.frameworks`."""
+
+    title: str
+    naming: Naming
+
+    # Its optimizer classes
+    dialects: Mapping[str, Dialect]
+    # Gives the class under whose keys our `Optimizer` saves each of these groups.
+    own_dialects: Callable[[Sequence[Group]], list[Dialect | None]]
+    bugs: Mapping[str, Bug] = field(default_factory=dict)
+    starts_lazily: bool = False  # A parameter that has not stepped may have no state.
+
+    # Its files
+    file_names: tuple[str, str]  # of the model and the optimizer, as `convert` writes them
+    suffixes: tuple[str, ...]  # of those that are read from a folder
+    read: Callable[[Path, memoryview], Contents | None]  # None is for another format.
+    write: Callable[[IO[bytes], Any, Progress | None], None]
+    find_parts: Callable[[Mapping[Path, Contents], Context], Parts]
+    other_kinds: tuple[str, ...] = ()  # formats that `read` reports besides the framework's name
+    folder_index: str | None = None  # the file that makes a folder one checkpoint
+    owns_safetensors: Callable[[Any, dict[str, str]], bool] = lambda arrays, metadata: False
+
+    # Its state dicts
+    hints: Collection[str] = ("group", "model_key", "optimizer_key")  # of those that only some take
+    candidates: Callable[[Any], list[NativeClass]]  # the classes that could have written one
+    # Gives the groups of a run in files. A live optimizer tells its own.
+    describe: Callable[[Parts, Sequence[Weight], Context], Outline]
+    # Gives the members their state, from files or live. The number is a guess at the step.
+    read_state: Callable[[Any, Outline, int | None, Context], None]
+    # Given the model's tensors by key, gives the tree of each file.
+    state_dicts: Callable[[dict[str, Any], Sequence[Weight], Outline | None], list[Any]]
+
+    # Its code
+    recipe: Callable[[Outline], Recipe] = recipe_for
+    # Given the path of each file, gives lines that need `model` and leave `optimizer`.
+    resume_code: Callable[[Outline | None, Path, Path], list[str]]
+    example_call: Callable[[Recipe], str] = example_call
+    environment: Mapping[str, str] = field(default_factory=dict)  # for a process that imports it
+
+    @property
+    def name(self) -> str:
+        return self.naming.framework
+
+    @cached_property
+    def classes(self) -> list[NativeClass]:
+        return [NativeClass(self.name, dialect) for dialect in self.dialects.values()]

@@ -1,0 +1,115 @@
+"""Recognize MindSpore's files, and part their weights from their state."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from polyopt.checkpoint.formats.blocks import same_values
+from polyopt.checkpoint.formats.refusals import RefusalError
+from polyopt.checkpoint.patterns import matches
+from polyopt.core.dtypes import NumpyArray
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.hints import Context
+from polyopt.frameworks.mindspore import ckpt
+from polyopt.frameworks.mindspore.naming import (
+    PREFIXES,
+    SETTINGS,
+    SHARED,
+    is_reserved,
+    owners_of,
+    state_prefixes,
+)
+from polyopt.frameworks.parts import Contents, Parts, different_steps
+from polyopt.frameworks.record import KEY, record_in
+from polyopt.rule import from_record
+
+write = ckpt.write
+
+
+def read(path: Path, data: memoryview) -> Contents | None:
+    if re.match(rb"[\xd8-\xda]\x5e\x3a\x7f", data[:4]):
+        raise RefusalError(
+            "is encrypted by MindSpore",
+            "Load it there with its dec_key, and save it without enc_key",
+        )
+    return Contents("mindspore", ckpt.read(data), {}) if ckpt.recognizes(data) else None
+
+
+def owns_safetensors(arrays: dict[str, NumpyArray], metadata: dict[str, str]) -> bool:
+    if metadata.get("format") == "ms":
+        ckpt.check_safetensors(arrays, metadata)
+    return metadata.get("format") == "ms"
+
+
+def _unwrapped(tree: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A cell around the network renames its weights, but not state that was made before."""
+    owners = {owner for key in tree for owner in owners_of(key, PREFIXES)[:1]}
+    if not owners or owners & tree.keys():
+        return tree
+    first = min(owners)
+    wrappers = {key.removesuffix(first) for key in tree if key.endswith(f".{first}")}
+    fitting = [x for x in wrappers - set(PREFIXES) if all(x + owner in tree for owner in owners)]
+    if len(fitting) != 1:
+        return tree
+    bare = {key.removeprefix(fitting[0]): value for key, value in tree.items()}
+    return bare if len(bare) == len(tree) else tree
+
+
+def _unknown_state(
+    weights: Mapping[str, Any], trained: Collection[str], own: set[str]
+) -> list[str]:
+    """Return the keys under a prefix that has nothing but tensors named like trained ones."""
+    found = defaultdict(list)
+    for key in own.difference(trained):
+        prefix, _, rest = key.partition(".")
+        found[prefix].append(
+            key if rest in trained and weights[rest].shape == weights[key].shape else ""
+        )
+    return [key for keys in found.values() if all(keys) for key in keys]
+
+
+def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
+    """An optimizer's file repeats the weights, which shows whether two files belong together."""
+    trees, parts = [_unwrapped(each.tree) for each in files.values()], Parts()
+    keys = {key for tree in trees for key in tree}
+    others = [tree for tree in trees if tree.keys() != context.listed]
+    records = [x for tree in others if (x := record_in(tree)) is not None]
+    written = {id(each): each for record in records for each in record.rules.values()}.values()
+    prefixes = state_prefixes(from_record(each, context.classes) for each in written)
+    owner_of = {key: x for key in keys for x in owners_of(key, prefixes) if x in keys}
+    holders = [tree for tree in others if not owner_of.keys().isdisjoint(tree)]
+    holders = holders or [tree for tree in others if KEY in tree or not SHARED.isdisjoint(tree)]
+    if len(holders) > 1:
+        raise CheckpointError("Several of the files hold an optimizer. Name those of one step.")
+    apart = {key for tree in trees if not (holders and tree is holders[0]) for key in tree}
+    added = []
+    for tree in sorted(trees, key=lambda tree: bool(holders) and tree is holders[0]):
+        holds = bool(holders) and tree is holders[0]
+        parts.optimizer = {} if holds else parts.optimizer
+        for key, array in tree.items():
+            if holds and (key in owner_of or key in SHARED or SETTINGS.fullmatch(key)):
+                parts.optimizer[key] = array
+            elif isinstance(array, str) or (
+                is_reserved(key) and key not in SHARED and key not in context.listed
+            ):
+                added.append(key)
+            elif (first := parts.weights.setdefault(key, array)) is not array and not (
+                context.hints.get("mixed_steps") or same_values(first, array)
+            ):
+                raise different_steps(f"the files disagree about {key!r}")
+    if added:
+        context.findings.dropped.append(f"Other entries of the files: {listing(added, 9)}.")
+    own = parts.weights.keys() - apart
+    parts.loose = {key for key in own if "." not in key and not parts.weights[key].ndim}
+    if holders and not context.hints.get("drop_optimizer"):
+        trained = {
+            owner_of[key] for key in parts.optimizer if key in owner_of
+        } & parts.weights.keys()
+        frozen = context.hints.get("frozen", "")
+        unknown = [x for x in _unknown_state(parts.weights, trained, own) if not matches(frozen, x)]
+        context.settle("state", unknown, " If it is part of the model, name it with --frozen.")
+        for key in unknown:
+            del parts.weights[key]
+    return parts

@@ -1,0 +1,100 @@
+"""The code that goes on with a run in MindSpore."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from polyopt.frameworks.code import (
+    Code,
+    call,
+    groups_code,
+    literal,
+    schedule_check,
+    schedule_comment,
+    wind_forward,
+)
+from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.recipe import Recipe, leading_group, multiplier, recipe_for
+from polyopt.rule import with_options
+
+
+def recipe(outline: Outline) -> Recipe:
+    made = recipe_for(outline)
+    if outline.native is None:
+        made.arguments["learning_rate"] = leading_group(outline).rule.lr
+        for group, settings in zip(outline.groups, made.groups, strict=True):
+            if "rule" in settings:
+                settings["lr"] = None if multiplier(outline, group) == 1 else group.rule.lr
+    return made
+
+
+def _buildable(outline: Outline) -> Outline:
+    """Some of the torch-like classes refuse a rate of 0, which `wind_forward` sets."""
+    if outline.position is None or not (outline.native and outline.native.rate_argument == "lr"):
+        return outline
+    groups = [
+        replace(group, rule=with_options(group.rule, {"lr": group.base_lr}))
+        for group in outline.groups
+    ]
+    return replace(outline, groups=groups)
+
+
+def _optimizer(outline: Outline, recipe: Recipe) -> list[str]:
+    lines, arguments = [], dict(recipe.arguments)
+    takes_schedule = arguments.get("learning_rate") is not None
+    if outline.position is not None and takes_schedule:
+        shares = {
+            at: multiplier(outline, x)
+            for at, x in enumerate(outline.groups)
+            if recipe.groups[at].get("lr") is not None
+        }
+        forms = "a list of rates" if shares else "a list of rates or a schedule cell"
+        index = max(outline.steps) if outline.native else outline.position
+        lines += [
+            schedule_comment(outline),
+            f"# MindSpore takes a new rate at every step, and the next is number {index}.",
+            f"scheduler = None  # Put it here, whole: {forms}.",
+            "if scheduler is not None:",
+            f"    rate = scheduler(mindspore.Tensor({index})) if callable(scheduler) else "
+            f"scheduler[{index}]",
+            schedule_check(outline, "float(rate)"),
+        ]
+        lines += [
+            f"    groups[{at}]['lr'] = [{share!r} * rate for rate in scheduler]"
+            for at, share in shares.items()
+        ]
+        rate = literal(arguments["learning_rate"])
+        arguments["learning_rate"] = Code(f"{rate} if scheduler is None else scheduler")
+    if "lr" not in arguments:  # as in the torch-like classes, which keep the groups' order
+        lines += [
+            "trained = {id(param) for group in groups for param in group['params']}",
+            "order = [param for param in model.get_parameters() if id(param) in trained]",
+            "groups.append({'order_params': order})",
+        ]
+    lines += [f"optimizer = {call(recipe.constructor, arguments, 'groups')}"]
+    if outline.position is not None and "lr" in arguments:
+        lines += wind_forward(outline, "    group['lr'].set_data(mindspore.Tensor(rate))")
+    return lines
+
+
+def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
+    lines = [
+        "import mindspore",
+        f"weights = mindspore.load_checkpoint({literal(str(weights))}, crc_check=True)",
+        "missing, _ = mindspore.load_param_into_net(model, weights, strict_load=True)",
+        "assert not missing, missing",
+        "params = model.parameters_dict()",
+    ]
+    if outline is None:
+        return lines
+    made = recipe(_buildable(outline))
+    if "lr" in made.arguments:
+        lines.append(f"import {made.constructor.rpartition('.')[0]}")
+    return [
+        *lines,
+        *groups_code(outline, made, state.parent),
+        *_optimizer(outline, made),
+        f"state = mindspore.load_checkpoint({literal(str(state))}, crc_check=True)",
+        "missing, unused = mindspore.load_param_into_net(optimizer, state, strict_load=True)",
+        "missing = [key for key in missing if not key.startswith(('learning_rate', 'Parameter$'))]",
+        "assert not missing + unused, (missing, unused)",
+    ]

@@ -1,0 +1,97 @@
+"""An optimizer in the terms of one framework's state dict: as read, or to be written."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from polyopt.checkpoint.contents import Clipping, ParameterState
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.dialect import Dialect, NativeClass
+from polyopt.frameworks.record import TRANSPOSED
+from polyopt.rule import Rule
+
+
+@dataclass(eq=False)
+class Member:
+    """A trained tensor. State of its shape is laid out as it is stored."""
+
+    weight: Weight
+    label: Any = None  # by which the state dict that is read knows it
+    transposed: bool = False  # the rule sees it transposed
+    state: ParameterState | None = None  # before reading, a step and scalars known from elsewhere
+    dtype: str | None = None  # of its state, if that is not the type in which the rule computes
+
+    @property
+    def key(self) -> str:
+        return self.weight.keys[0]
+
+
+@dataclass(eq=False)
+class Group:
+    rule: Rule
+    base_lr: float
+    members: list[Member]
+    dialect: Dialect | None = None  # whose keys the state has
+    lazy: bool = False
+    preprocessing: Preprocessing = NO_PREPROCESSING
+    clipping: Clipping | None = None
+
+
+@dataclass(eq=False)
+class Outline:
+    """`native` is None for the adapter's own `Optimizer`. `tree` is the state dict."""
+
+    framework: str
+    native: NativeClass | None
+    groups: list[Group]
+    position: int | None
+    evaluating: bool = False
+    drop_in: bool = False  # polyopt's class of that name should stand in for the native one
+    tree: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for group in self.groups for member in group.members]
+
+    @property
+    def pairs(self) -> list[tuple[Group, Member]]:
+        return [(group, member) for group in self.groups for member in group.members]
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [group.rule for group in self.groups]
+
+    @property
+    def steps(self) -> set[int]:
+        return {member.state.step if member.state else 0 for member in self.members}
+
+    @property
+    def has_masters(self) -> bool:
+        return any(each.state and each.state.master is not None for each in self.members)
+
+    @property
+    def name(self) -> str:
+        return str(self.native or f"polyopt_{self.framework}.Optimizer")
+
+
+def record_row(
+    label: str, group: Group, member: Member, offset: int = 0
+) -> tuple[str, Rule, int, dict[str, float]]:
+    """Return what `write_record` takes for one parameter."""
+    step, scalars = (member.state.step, member.state.scalars) if member.state else (0, {})
+    return (
+        label,
+        group.rule,
+        step - offset,
+        scalars | ({TRANSPOSED: 1.0} if member.transposed else {}),
+    )
+
+
+def refuse_names(keys: Collection[str], title: str) -> None:
+    if keys:
+        raise CheckpointError(
+            f"In {title}'s files, the name {listing(sorted(keys))} stands for something else than "
+            "a weight. Give the tensor another with --rename, or convert --to polyopt."
+        )

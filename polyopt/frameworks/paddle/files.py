@@ -1,0 +1,129 @@
+"""The pickles of `paddle.save`, and finding a run in them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from polyopt.checkpoint.formats.arrays import Foreign, Named
+from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, spelled
+from polyopt.checkpoint.formats.mapping import array_over, joined
+from polyopt.checkpoint.formats.pickling import Payload, Pickler
+from polyopt.checkpoint.formats.refusals import RESAVE, RefusalError, damaged, quoted
+from polyopt.checkpoint.formats.trees import TreeBuilder
+from polyopt.checkpoint.formats.unpickling import Call, Global, code_bearing, parse
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.frameworks.hints import Context
+from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOT_KEY, SPLIT_TABLE
+from polyopt.frameworks.parts import Contents, Found, Parts, search, tensors_of
+from polyopt.frameworks.record import KEY
+
+_EVAL = "builtins.eval"
+_PLAIN_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+# Paddle takes every uint16 array for bfloat16.
+_CODES = {name: np.dtype(name).str for name in _PLAIN_TYPES.split()} | {"bfloat16": "<u2"}
+
+
+def _dense_tensor(call: Call) -> Call:
+    """Paddle pickles a raw DenseTensor as `eval("data", {"data": array})`."""
+    match call.args:
+        case ("data", {"data": Call() as array}):
+            return array
+    raise code_bearing(_EVAL)
+
+
+class _PaddleTree(TreeBuilder):
+    def convert(self, node: Any) -> Any:
+        match super().convert(node):
+            case tuple((str(name), np.ndarray() as array)):
+                return Named(name, array)
+            case value:
+                return value
+
+    def convert_call(self, call: Call) -> Any:
+        if call.name == _EVAL:
+            return self.build(_dense_tensor(call))
+        return super().convert_call(call)
+
+    def convert_array(self, array: NumpyArray) -> NumpyArray:
+        array = super().convert_array(array)
+        return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def _rejoined(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """Protocols 2 and 3 cut arrays of a gigabyte into parts."""
+    table = tree[SPLIT_TABLE]
+    result = {key: value for key, value in tree.items() if key != SPLIT_TABLE}
+    parts = {key: [result.pop(name) for name in entry["slices"]] for key, entry in table.items()}
+    if any(len({array.dtype for array in arrays}) != 1 for arrays in parts.values()):
+        raise damaged("the parts of a split array differ in type")
+    data = joined({key: _all_blocks(arrays) for key, arrays in parts.items()})
+    for key, entry in table.items():
+        result[key] = array_over(data[key], parts[key][0].dtype, entry["OriginShape"])
+    # Splitting moved those entries to the end; the name table still has the model's order.
+    order = [key for key in result.get(NAME_TABLE, ()) if key in result]
+    return {key: result[key] for key in order} | result
+
+
+def _all_blocks(arrays: list[NumpyArray]) -> Iterator[memoryview]:
+    return (block for array in arrays for block in blocks(array))
+
+
+def read(path: Path, data: memoryview) -> Contents | None:
+    if not re.match(rb"\x80[\x02-\x05]", data[:2]):
+        return None
+    program = parse(data, spared=frozenset({_EVAL}))
+    tensors = [_dense_tensor(call) for call in program.calls if call.name == _EVAL]
+    if _EVAL in program.names and not tensors:
+        raise code_bearing(_EVAL)
+    if program.end != len(data):
+        raise damaged(f"{len(data) - program.end:,} bytes follow the end of its pickle")
+    tree = _PaddleTree(len(data)).build(program.root)
+    if not isinstance(tree, dict | list | tuple | np.ndarray):
+        name = tree.name if isinstance(tree, Foreign) else type(tree).__name__
+        raise RefusalError(f"is a pickled {quoted(name)}, not a checkpoint", RESAVE)
+    if isinstance(tree, dict) and SPLIT_TABLE in tree:
+        tree = _rejoined(tree)
+    return Contents("paddle", tree, {})
+
+
+def write(file: IO[bytes], tree: Any, progress: Progress | None) -> None:
+    def express(tensor: Tensor) -> Call:
+        code = spelled(tensor, _CODES, "Paddle")
+        dtype = Call("numpy.dtype", (code[1:], False, True), (3, code[0], *[None] * 3, -1, -1, 0))
+        data = Payload(tensor.nbytes, blocks(tensor, progress))
+        # NumPy 2 still answers to this name, and NumPy 1 to no other.
+        return Call(
+            "numpy.core.multiarray._reconstruct",
+            (Global("numpy.ndarray"), (0,), "b"),
+            (1, tensor.shape, dtype, False, data),
+        )
+
+    Pickler(file, express).dump(tree, protocol=4)
+
+
+def _is_optimizer(found: Found) -> bool:
+    tree = found.value
+    if isinstance(tree.get(SCHEDULER, tree.get(MASTERS)), Mapping) or KEY in tree:
+        return True
+    if tensors := tensors_of(tree):
+        known = [key for key in tensors if SLOT_KEY.fullmatch(key)]
+        return bool(known) and all(re.search(r"_\d+$", key) for key in tensors)
+    # SGD saves nothing at all.
+    return tree.keys() <= {NAME_TABLE} and "opt" in str(found).lower()
+
+
+def _shapes(tree: Any) -> list[Shape | None]:
+    slots = [
+        (found, x) for key, x in tensors_of(tree).items() if (found := SLOT_KEY.fullmatch(key))
+    ]
+    shapes = {found[1]: x.shape for found, x in slots if x.size > 1 and found[2] != "y"}
+    return list(shapes.values())
+
+
+def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
+    return search(files, context, _is_optimizer, _shapes, NAME_TABLE)

@@ -1,0 +1,107 @@
+"""The one entry that `Optimizer` adds to a state dict: JSON that records its rules and progress."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.core.state import without_rate
+from polyopt.errors import MALFORMED, CheckpointError
+from polyopt.options import UnfitError, conform
+from polyopt.rule import Rule, differences, from_record, same_algorithm, to_record
+from polyopt.rules import BUILT_IN
+
+KEY = "polyopt"
+FORMAT_VERSION = 1
+TRANSPOSED = "transposed"  # among a parameter's scalars: the rule sees its matrix transposed
+
+
+class Record(NamedTuple):
+    """Each parameter's rule, as JSON without the rate, and its step and scalar state."""
+
+    evaluating: bool
+    rules: dict[str, Mapping[str, Any]]
+    progress: dict[str, ParameterState]
+
+
+def write_record(
+    parameters: Iterable[tuple[str, Rule, int, Mapping[str, float]]], evaluating: bool
+) -> str:
+    """Return the entry for parameters given as (label, rule, step, scalars)."""
+    numbers: dict[Rule, int] = {}
+    rows = {
+        label: [numbers.setdefault(without_rate(rule), len(numbers)), step, scalars]
+        for label, rule, step, scalars in parameters
+    }
+    rules = [to_record(rule) for rule in numbers]
+    for rule in rules:
+        del rule["options"]["lr"]  # Each framework has its own place for the rate.
+    record = {
+        "format": FORMAT_VERSION,
+        "evaluating": evaluating,
+        "rules": rules,
+        "parameters": rows,
+    }
+    return json.dumps(record, separators=(",", ":"))
+
+
+def read_record(text: Any) -> Record:
+    """Parse an entry, given as text or as UTF-8 bytes."""
+    try:
+        record = json.loads(text)
+        version = conform(record["format"], int)
+        if version <= FORMAT_VERSION:
+            rules = [
+                {"name": rule["name"], "version": rule["version"], "options": dict(rule["options"])}
+                for rule in record["rules"]
+            ]
+            rows = record["parameters"].items()
+            progress = {
+                label: ParameterState(
+                    conform(step, int), scalars={k: float(v) for k, v in scalars.items()}
+                )
+                for label, (_, step, scalars) in rows
+            }
+            return Record(
+                conform(record["evaluating"], bool),
+                {label: rules[row[0]] for label, row in rows},
+                progress,
+            )
+    except (*MALFORMED, RecursionError, UnfitError) as error:
+        raise CheckpointError(
+            f"The state dict's {KEY!r} entry is damaged ({error!r}). Use an earlier checkpoint, or "
+            "delete the entry to load the rest unchecked."
+        ) from None
+    raise CheckpointError(
+        f"The state dict's {KEY!r} entry has format version {version}, but this polyopt reads "
+        f"versions up to {FORMAT_VERSION}. Upgrade polyopt."
+    )
+
+
+def record_in(tree: Mapping[Any, Any]) -> Record | None:
+    """Return the entry of a flat state dict, which has it as a tensor of bytes."""
+    return read_record(np.asarray(tree[KEY]).tobytes()) if KEY in tree else None
+
+
+def recorded_rule(saved: Mapping[str, Any], live: Rule, name: str) -> Rule:
+    """Rebuild a recorded rule as the class of `live`, or raise if it is another algorithm."""
+    kindred = [cls for cls in (type(live), *BUILT_IN) if same_algorithm(cls, type(live))]
+    if saved["name"] not in [cls.name for cls in kindred]:
+        raise CheckpointError(
+            f"Parameter {name!r} follows {live.name} here, but its saved state is that of "
+            f"{saved['name']!r}. Build the optimizer with the rule of the saved run."
+        )
+    return from_record({**saved, "options": {**saved["options"], "lr": live.lr}}, kindred)
+
+
+def check_same_rule(saved: Rule, live: Rule, name: str, ignored: Iterable[str] = ()) -> None:
+    """Raise unless a parameter would go on with the mathematics of the saved run."""
+    for option, (then, now) in differences(saved, live).items():
+        if option not in ignored:
+            raise CheckpointError(
+                f"Parameter {name!r} was trained with {option}={then!r}, but this optimizer has "
+                f"{now!r}. Build it like the saved run's (`resume` does that for a checkpoint); "
+                "`set` can change options afterwards."
+            )

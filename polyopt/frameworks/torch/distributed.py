@@ -1,0 +1,174 @@
+"""A `torch.distributed.checkpoint` folder, put together again.
+
+`.metadata` is a pickle that lists the pieces of every entry. Each piece is a small `torch.save`
+archive inside a shard file.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.formats.blocks import blocks
+from polyopt.checkpoint.formats.mapping import (
+    array_over,
+    checked_shape,
+    joined,
+    map_file,
+    member,
+)
+from polyopt.checkpoint.formats.refusals import (
+    MAX_HEADER_BYTES,
+    MAX_NESTING,
+    MAX_TENSORS,
+    MAX_UNSTORED_BYTES,
+    MAX_VALUES,
+    RefusalError,
+    blaming,
+    check_limit,
+    damaged,
+    quoted,
+)
+from polyopt.checkpoint.formats.trees import TreeBuilder
+from polyopt.checkpoint.formats.unpickling import Call, parse
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.frameworks.torch.archive import ZIP_SIGNATURE, open_zip
+from polyopt.frameworks.torch.tensors import TorchTree
+
+METADATA = ".metadata"
+_PACKAGE = "torch.distributed.checkpoint."
+
+Piece = tuple[Shape, NumpyArray]  # Its offsets in the whole tensor, and its values.
+
+
+class _MetadataTree(TreeBuilder):
+    """Reads the package's own records as dictionaries, and its index as (name, offsets)."""
+
+    tuples = TorchTree.tuples
+
+    def convert_call(self, call: Call) -> Any:
+        if not call.name.startswith(_PACKAGE):
+            return super().convert_call(call)
+        fields = self.build(call.state)
+        if call.name.endswith(".MetadataIndex"):
+            return fields["fqn"], fields.get("offset")
+        return fields or {}
+
+
+class _Shards:
+    def __init__(self, folder: Path, places: dict[Any, Any]) -> None:
+        self._folder = folder
+        self._places = places
+        self._files: dict[str, memoryview] = {}
+        self._bytes_read = self._bytes_mapped = 0
+
+    def load(self, name: str, offsets: Shape | None) -> Any:
+        if (name, offsets) not in self._places:
+            raise damaged(f"it does not say where {quoted(name)} is stored")
+        place = self._places[name, offsets]
+        if place.get("transform_descriptors"):
+            raise RefusalError("has compressed or encrypted shards", "Save it without extensions")
+        shard = place["relative_path"]
+        if shard not in self._files:
+            path = member(self._folder, shard)
+            with blaming(path):
+                self._files[shard] = map_file(path)
+            self._bytes_mapped += len(self._files[shard])
+        start, length = checked_shape([place["offset"], place["length"]])
+        data = self._files[shard][start : start + length]
+        with blaming(self._folder / shard):
+            self._bytes_read += length
+            if len(data) != length or self._bytes_read > self._bytes_mapped:
+                raise damaged(f"{quoted(name)} lies past its end")
+            if data[:4] != ZIP_SIGNATURE:
+                raise RefusalError(
+                    f"does not hold {quoted(name)} as torch.save writes it",
+                    "Copy it again, or save it with the default serialization format",
+                )
+            return open_zip(data).tree()
+
+    def check_declared(self, nbytes: int) -> None:
+        limit = self._bytes_mapped + MAX_UNSTORED_BYTES
+        check_limit(nbytes, limit, "bytes of tensors for a folder of its size")
+
+
+def _pieces(name: str, entry: dict[str, Any], shards: _Shards) -> list[Piece]:
+    shape, pieces = checked_shape(entry["size"]), []
+    for chunk in entry["chunks"]:
+        offsets, sizes = checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"])
+        if all(sizes) or not all(shape):
+            array = shards.load(name, offsets)
+            ends = zip(offsets, sizes, shape, strict=True)
+            if array.shape != sizes or any(start + n > length for start, n, length in ends):
+                raise damaged(f"a piece of {quoted(name)} does not fit its shape {shape}")
+            pieces.append((offsets, array))
+    if sum(array.size for _, array in pieces) != math.prod(shape):
+        raise damaged(f"the pieces of {quoted(name)} do not add up to its shape {shape}")
+    if len({array.dtype for _, array in pieces}) != 1:
+        raise damaged(f"the pieces of {quoted(name)} have no common type")
+    return pieces
+
+
+def _assembled(name: str, shape: Shape, pieces: list[Piece]) -> Iterator[memoryview]:
+    whole, covered = np.empty(shape, pieces[0][1].dtype), np.zeros(shape, bool)
+    for offsets, array in pieces:
+        region = tuple(slice(at, at + n) for at, n in zip(offsets, array.shape, strict=True))
+        whole[region], covered[region] = array, True
+    if not covered.all():
+        raise damaged(f"the pieces of {quoted(name)} overlap")
+    yield from blocks(whole)
+
+
+def _nested(values: dict[str, Any], paths: dict[str, Any]) -> dict[Any, Any]:
+    """Undo the flattening. In a path, an integer is a position in a list."""
+    root: dict[Any, Any] = {}
+    made, slots = {id(root)}, 0
+    # The paths are in the order of the saved dictionary; the entries are in that of the ranks.
+    for name in dict.fromkeys([*filter(values.__contains__, paths), *values]):
+        path = paths.get(name, (name,))
+        check_limit(len(path), MAX_NESTING, "levels of nesting")
+        container: Any = root
+        for depth, key in enumerate(path, 1):
+            if id(container) not in made or isinstance(container, list) != isinstance(key, int):
+                raise damaged(f"{quoted(name)} has no place among the other entries")
+            if isinstance(container, list):
+                slots += max(0, checked_shape([key])[0] + 1 - len(container))
+                check_limit(slots, MAX_VALUES, "values")
+                container += [None] * (key + 1 - len(container))
+            else:
+                container.setdefault(key)
+            if container[key] is None and depth < len(path):
+                container[key] = [] if isinstance(path[depth], int) else {}
+                made.add(id(container[key]))
+            elif depth == len(path):
+                if container[key] is not None:
+                    raise damaged(f"{quoted(name)} takes the place of another entry")
+                container[key] = values[name]
+            container = container[key]
+    return root
+
+
+def read(folder: Path) -> dict[Any, Any]:
+    data = map_file(folder / METADATA)
+    check_limit(len(data), MAX_HEADER_BYTES, "bytes of header")
+    metadata = _MetadataTree(len(data)).build(parse(data).root)
+    entries = metadata["state_dict_metadata"]
+    check_limit(len(entries), MAX_TENSORS, "tensors")
+    shards = _Shards(folder, metadata["storage_data"])
+    values: dict[str, Any] = {}
+    split, declared = {}, 0
+    for name, entry in entries.items():
+        if "chunks" not in entry:
+            values[name] = shards.load(name, None)
+            continue
+        pieces = _pieces(name, entry, shards)
+        declared += sum(array.nbytes for _, array in pieces)
+        shards.check_declared(declared)
+        values[name] = pieces[0][1]
+        if values[name].shape != entry["size"]:
+            split[name] = _assembled(name, entry["size"], pieces)
+    for name, whole in joined(split).items():
+        values[name] = array_over(whole, values[name].dtype, entries[name]["size"])
+    return _nested(values, metadata.get("planner_data") or {})

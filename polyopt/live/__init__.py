@@ -1,0 +1,1 @@
+"""What the adapters share for live objects: drop-ins, `export` and `restore`."""

@@ -1,0 +1,67 @@
+"""Move state between slots and NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.contents import ParameterState
+from polyopt.core.dtypes import NumpyArray
+from polyopt.core.state import Spec
+from polyopt.engines.backend import Backend
+from polyopt.engines.slot import Slot, stored_layout
+from polyopt.errors import CheckpointError
+from polyopt.rule import Rule
+from polyopt.stepping.stepper import Stepper
+
+
+def as_numpy(backend: Backend, value: Any, tensor_type: type) -> NumpyArray:
+    """Return a state dict's value, be it a tensor, an array or a number, without a copy."""
+    return backend.borrow(value) if isinstance(value, tensor_type) else np.asarray(value)
+
+
+def check_master(stepper: Stepper, slot: Slot, master: NumpyArray | None) -> None:
+    """Raise unless saved master weights, if there are any, have a place in the slot."""
+    if master is None:
+        return
+    shape = stepper.backend.spec(slot.param).shape
+    if not stepper.master_weights:
+        raise CheckpointError(
+            f"The saved state of parameter {slot.name!r} includes float32 master weights, but this "
+            "optimizer keeps none. Build it with master weights, as in the saved run."
+        )
+    if master.shape != shape:
+        raise CheckpointError(
+            f"The master weights of parameter {slot.name!r} must have shape {shape}, but have "
+            f"{master.shape}. Check that the model is that of the saved run."
+        )
+
+
+def install(
+    stepper: Stepper, slot: Slot, rule: Rule, state: ParameterState | None, in_place: bool = False
+) -> None:
+    """Copy checked state into a slot. `in_place` keeps the tensors that it has."""
+    backend = stepper.backend
+    stepper.forget_tensors()
+    if not in_place:
+        slot.reset()
+    slot.step, slot.started = 0, False
+    if state is None:
+        return
+    layout, param = stored_layout(backend, slot, rule), backend.spec(slot.param)
+    for key, spec in layout.arrays.items():
+        if key not in slot.arrays:
+            follows = stepper.state_follows_param and not stepper.master_weights
+            dtype = param.dtype if follows else spec.dtype
+            slot.arrays[key] = backend.empty(Spec(spec.shape, dtype), slot.param)
+        # State that the saved run did without has no effect on the weights.
+        value = state.arrays.get(key)
+        shape = backend.spec(slot.arrays[key]).shape
+        backend.write(slot.arrays[key], 0.0 if value is None else value.reshape(shape))
+    if state.master is not None:
+        if slot.master is None:
+            slot.master = backend.empty(Spec(param.shape, "float32"), slot.param)
+        backend.write(slot.master, state.master)
+    elif slot.master is not None:
+        backend.assign(slot.master, slot.param)
+    slot.scalars = tuple((key, state.scalars[key]) for key in layout.scalars)
+    slot.step, slot.started = state.step, True

@@ -1,0 +1,1 @@
+"""What every optimizer shares: groups, counts, master weights and the choice of engine."""

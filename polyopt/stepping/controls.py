@@ -1,0 +1,101 @@
+"""Groups, and the methods that every optimizer has."""
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from polyopt.engines.batch import Batch
+from polyopt.rule import Array, Rule, differences, with_options
+from polyopt.stepping.stepper import Stepper
+
+
+class Group(NamedTuple):
+    """Parameters, and the rule that their next step will use."""
+
+    parameters: list[Array]
+    rule: Rule
+
+
+def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
+    """Return the rule of a group dictionary: its own or the default, with its overrides."""
+    rule = group.get("rule", default)
+    if not isinstance(rule, Rule):
+        raise TypeError(f"Expected a rule such as polyopt.AdamW(lr=1e-3), but got {rule!r}.")
+    skipped = {"params", "rule", "sparse", *reserved}
+    overrides = {key: value for key, value in group.items() if key not in skipped}
+    return with_options(rule, overrides) if overrides else rule
+
+
+def is_lazy(group: Mapping[str, Any]) -> bool:
+    """Whether a group dictionary asks to update only the rows of a sparse gradient."""
+    setting = group.get("sparse", "dense")
+    if setting not in ("dense", "lazy"):
+        raise ValueError(f"A group's 'sparse' must be 'dense' or 'lazy', not {setting!r}.")
+    return bool(setting == "lazy")
+
+
+class Controls(abc.ABC):
+    """The methods that every polyopt optimizer has, beside its framework's own."""
+
+    _stepper: Stepper
+
+    @abc.abstractmethod
+    def _batches(self) -> list[Batch]:
+        """Return the slots with the rules that their next step will use."""
+
+    @abc.abstractmethod
+    def _declared_rules(self) -> list[Rule]:
+        """Return the rule of each group as the user declared it, at its present rate."""
+
+    @abc.abstractmethod
+    def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        """Give these groups their changed rules, or raise and change none."""
+
+    @property
+    def groups(self) -> list[Group]:
+        """The parameters with their rules, after decay filters and per-parameter settings."""
+        return [
+            Group([slot.param for slot in batch.slots], batch.rule) for batch in self._batches()
+        ]
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        """The engines that took the last step, by name. "native" is the framework's operator."""
+        return self._stepper.engines
+
+    @property
+    def rule(self) -> Rule:
+        """The one rule that all parameters follow, usable in any other framework."""
+        first, *others = [batch.rule for batch in self._batches() if batch.slots]
+        for other in others:
+            found = differences(first, other) or (
+                first.lr != other.lr and {"lr": (first.lr, other.lr)}
+            )
+            if found:
+                name, (one, another) = next(iter(found.items()))
+                raise ValueError(
+                    f"The groups follow different rules ({name} is {one!r} in one and {another!r} "
+                    "in another). Read `groups` instead."
+                )
+        return first
+
+    def set(self, *, group: int | None = None, **options: Any) -> None:
+        """Change rule options between steps, in every group or in the one numbered `group`."""
+        for name, value in options.items():  # A norm or a rate is often a tensor of one element.
+            if hasattr(value, "item") and tuple(value.shape) in ((), (1,)):
+                options[name] = value.item()
+        with self._stepper.exclusive:
+            rules = dict(enumerate(self._declared_rules()))
+            if group is not None and group not in rules:
+                raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")
+            chosen = rules if group is None else {group: rules[group]}
+            changes = {at: with_options(rule, options) for at, rule in chosen.items()}
+            self._set_options(changes, options)
+
+    def eval(self) -> None:
+        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        self._stepper.switch(self._batches(), evaluating=True)
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`."""
+        self._stepper.switch(self._batches(), evaluating=False)

@@ -1,0 +1,362 @@
+"""Check a step, keep its counts and master weights, and have the engines take it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyopt.compiler.update import Method, Scalars
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import Spec, StateLayout
+from polyopt.engines import counters
+from polyopt.engines.backend import Backend
+from polyopt.engines.batch import Batch
+from polyopt.engines.checked import CheckedTensors, EntangledError, presence
+from polyopt.engines.dispatch import Dispatcher, Engine, Job
+from polyopt.engines.exclusive import Exclusive
+from polyopt.engines.fused import refuse_capture
+from polyopt.engines.routes import NeedsHostError
+from polyopt.engines.rows import RowStepper
+from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
+from polyopt.engines.slot import Slot, check_state_keys, start, stored_layout
+from polyopt.engines.sparse import densify, excerpt, pool
+from polyopt.rule import Array, Rule, with_options
+
+Work = list[tuple[Batch, Sequence[Array]]]
+
+
+@dataclasses.dataclass
+class _Draft:
+    """A step that is checked, and not yet written."""
+
+    method: Method
+    guard: Guard | None
+    jobs: list[Job] = dataclasses.field(default_factory=list)
+    kept: list[CheckedTensors] = dataclasses.field(default_factory=list)  # for the next step
+    read: list[object] = dataclasses.field(default_factory=list)  # Kernels hold only addresses.
+    written: list[Array] = dataclasses.field(default_factory=list)
+    afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    undo: list[tuple[Slot, Slot]] = dataclasses.field(default_factory=list)
+    # Where slots stood before an earlier batch of this step was taken to have moved them.
+    rewind: list[tuple[Slot, int, Scalars]] = dataclasses.field(default_factory=list)
+
+
+class Stepper:
+    """Steps batches of slots. Everything is checked before anything is written."""
+
+    def __init__(self, backend: Backend, engine: Engine = "auto", threads: int | None = None):
+        self.backend = backend
+        self.dispatcher = Dispatcher(backend, engine, threads)
+        self.exclusive = Exclusive()  # held by whatever changes or reads the slots
+        self.evaluating = False
+        self.master_weights = False
+        # Some native classes keep half-precision state for half-precision parameters.
+        self.state_follows_param = False
+        # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
+        self.float32_scalars = False
+        self.allocations = 0  # grows whenever a slot is given new arrays
+        self.engines: tuple[str, ...] = ()  # those that took the last step
+        self._checked: list[CheckedTensors] = []
+        self._rows = RowStepper(self.dispatcher)
+        self._in_turn = False  # whether batches share memory, and so cannot share a kernel's call
+        self._on_host: set[type[Rule]] = set()  # rules that cannot do with counters
+        self.unsettled: Unsettled | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()
+        return vars(self) | {"_checked": []}  # A copy must not write through our pointers.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "exclusive" not in state:  # Version 0.1.0 pickled fewer attributes.
+            old = state["dispatcher"]
+            fresh = vars(Stepper(state["backend"], old.engine, old.threads))
+            state = fresh | {
+                key: state[key] for key in fresh.keys() & state.keys() - {"dispatcher"}
+            }
+        vars(self).update(state)
+
+    def forget_tensors(self) -> None:
+        """Call this after replacing a slot's tensors, as opposed to writing into them."""
+        self._checked, self._rows, self._in_turn = [], RowStepper(self.dispatcher), False
+        self.dispatcher.scratch.forget_state()
+        self.allocations += 1
+
+    def prepare_state(self, slot: Slot, rule: Rule) -> None:
+        """See that a slot has the state that `rule` needs."""
+        backend = self.backend
+        layout = stored_layout(backend, slot, rule)
+        self._follow_parameter(slot, layout)
+        spec = backend.spec(slot.param)
+        if self.master_weights and working_dtype(spec.dtype) != spec.dtype:
+            if slot.master is None:
+                slot.master = backend.empty(Spec(spec.shape, "float32"), slot.param)
+                backend.assign(slot.master, slot.param)
+                self.allocations += 1
+            elif not slot.started:
+                backend.assign(slot.master, slot.param)
+        stateless = not (slot.arrays or slot.scalars)
+        if not slot.started or (stateless and any(layout)):
+            start(backend, slot, rule, self.state_follows_param)
+            self.allocations += 1
+        check_state_keys(slot, rule, layout)
+
+    def _follow_parameter(self, slot: Slot, layout: StateLayout) -> None:
+        """Bring state along when the model was moved or cast after the state was made."""
+        backend = self.backend
+        param = backend.view(slot.param)
+
+        def brought(tensor: Array, dtype: str) -> Array:
+            view = backend.view(tensor)
+            if (view.device, view.dtype) == (param.device, dtype):
+                return tensor
+            moved = backend.empty(Spec(view.shape, dtype), slot.param)
+            backend.write(moved, backend.borrow(tensor))
+            self.allocations += 1
+            return moved
+
+        slot.counters = {key: brought(x, backend.spec(x).dtype) for key, x in slot.counters.items()}
+        for key in layout.arrays.keys() & slot.arrays.keys():
+            dtype, wanted = backend.spec(slot.arrays[key]).dtype, layout.arrays[key].dtype
+            stale = self.state_follows_param and dtype != param.dtype
+            fits = working_dtype(dtype) == wanted and not stale
+            slot.arrays[key] = brought(slot.arrays[key], dtype if fits else wanted)
+        if slot.master is not None and working_dtype(param.dtype) == param.dtype:
+            slot.master = None
+            self.allocations += 1
+        elif slot.master is not None:
+            slot.master = brought(slot.master, "float32")
+
+    def step(
+        self, work: Iterable[tuple[Batch, Sequence[Array]]], scaling: Scaling | None = None
+    ) -> None:
+        """Update each batch from its gradients. A gradient of None skips its slot.
+
+        After a step with `scaling`, call `settle` before reading a slot's count or scalar state.
+        """
+        if self.evaluating:
+            raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
+        with self.exclusive:
+            self.settle()
+            if scaling is None:
+                self._run(list(work), "update")
+            else:
+                self._step_scaled(list(work), scaling)
+
+    def settle(self) -> None:
+        """Learn whether the GPU skipped the last step, and if so take back its count."""
+        if self.unsettled is not None:
+            with self.exclusive:
+                if self.unsettled is not None:
+                    self.unsettled.settle()
+                    self.unsettled = None
+
+    def read_counters(self, slots: Iterable[Slot]) -> None:
+        """Bring counts and scalar state up to date where the device keeps them. This waits."""
+        counters.read_counters(self.backend, [slot for slot in slots if slot.counters])
+
+    def _step_scaled(self, work: Work, scaling: Scaling) -> None:
+        backend = self.backend
+        pairs = [pair for batch, given in work for pair in zip(batch.slots, given, strict=True)]
+        # Kernels can leave their own work undone, but not new state or the copying of rows.
+        started = all(slot.started for slot, grad in pairs if grad is not None)
+        dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
+        guard = guard_of(backend, scaling) if started and dense else None
+        if (guard and self._run(work, "update", guard)) or backend.read(scaling.skip).item():
+            return
+        scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
+        self._run([(batch.scaled(scale), given) for batch, given in work], "update")
+
+    def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
+        """Put the weights for evaluation, or for training, into the parameters."""
+        with self.exclusive:
+            if evaluating == self.evaluating:
+                return
+            self.settle()
+            method: Method = "to_eval" if evaluating else "to_train"
+            work: Work = []
+            for rule, slots, *_ in batches:
+                if getattr(type(rule), method) is not getattr(Rule, method):
+                    self.read_counters(slots)
+                    work.append((Batch(rule, slots), [s.param if s.step else None for s in slots]))
+            self._run(work, method)
+            self.evaluating = evaluating
+
+    def _run(self, work: Work, method: Method, guard: Guard | None = None) -> bool:
+        """Return False, with nothing stepped, if some job cannot heed the guard."""
+        with self.backend.stepping():
+            draft = self._draft(work, method, guard)
+            jobs = draft.jobs
+            if guard:
+                if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
+                    return False
+                stepped = (slot for job in jobs for each in job.progress for slot in each.slots)
+                if hosted := [slot for slot in stepped if not slot.counters]:
+                    self.unsettled = Unsettled(self.backend, guard, hosted)
+            for job in jobs:
+                self._advance(job, job.run())
+            if self.backend.is_capturing():
+                self.dispatcher.scratch.keep_for_graph(jobs)
+            self.backend.mark_written(draft.written)
+            for finish in draft.afterwards:
+                finish()
+        if method == "update":
+            self.engines = tuple(sorted({job.engine for job in jobs if job.engine}))
+        return True
+
+    def _advance(self, job: Job, found: Scalars | None = None) -> None:
+        for slots, step, scalars in job.progress:
+            scalars = found or scalars
+            if scalars and self.float32_scalars:
+                scalars = tuple([(key, float(np.float32(value))) for key, value in scalars])
+            for slot in slots:
+                slot.step = step
+                slot.scalars = scalars
+
+    def _draft(self, work: Work, method: Method, guard: Guard | None) -> _Draft:
+        """Check and allocate all that a step needs, or raise and leave the slots as they were."""
+        draft, in_turn = _Draft(method, guard), self._in_turn
+        try:
+            try:
+                for part in [[each] for each in work] if in_turn else [work]:
+                    done = len(draft.jobs)
+                    self._add(draft, part)
+                    for job in draft.jobs[done:] if in_turn else ():
+                        slots = (slot for each in job.progress for slot in each.slots)
+                        draft.rewind += [(slot, slot.step, slot.scalars) for slot in slots]
+                        self._advance(job)
+            finally:
+                for slot, step, scalars in reversed(draft.rewind):
+                    slot.step, slot.scalars = step, scalars
+        except BaseException as error:
+            for slot, before in reversed(draft.undo):
+                for field in dataclasses.fields(Slot):
+                    setattr(slot, field.name, getattr(before, field.name))
+            self.forget_tensors()
+            if isinstance(error, NeedsHostError):
+                self._on_host.add(error.cls)
+            elif isinstance(error, EntangledError) and len(work) > 1 and not in_turn:
+                in_turn = True
+            else:
+                raise
+            self._in_turn = in_turn
+        else:
+            self._checked = draft.kept
+            return draft
+        return self._draft(work, method, guard)
+
+    def _add(self, draft: _Draft, work: Work) -> None:
+        """Add batches that may share one call of each kernel."""
+        batches = [batch for batch, _ in work]
+        grads = list(itertools.chain.from_iterable([given for _, given in work]))
+        present = presence(grads)
+        sparse = self.backend.sparse(list(itertools.compress(grads, present)))
+        if any(sparse) or self._on_host or self.dispatcher.engine == "eager":
+            batches = [self._hosted(draft, each.skipping_zeros(), given) for each, given in work]
+            remaining = iter(self._add_rows(draft, batches, grads, sparse))
+            parts = [(each, list(itertools.islice(remaining, len(each.slots)))) for each in batches]
+            grads = [grad for part in parts for grad in self._dense(draft, *part)]
+            present = presence(grads)
+        known = self._checked[len(draft.kept) :][:1]
+        checked = self._add_jobs(draft, batches, grads, present, *known)
+        draft.kept.append(checked)
+        draft.written += itertools.compress(checked.params, present)
+
+    def _add_jobs(
+        self,
+        draft: _Draft,
+        batches: list[Batch],
+        grads: list[Array],
+        present: list[bool],
+        checked: CheckedTensors | None = None,
+    ) -> CheckedTensors:
+        found = checked.locate(grads, present) if checked and checked.fits(batches) else None
+        if not (checked and found):
+            checked = checked if checked and checked.is_intact(batches) else None
+            pairs = [(batch, slot) for batch in batches for slot in batch.slots]
+            for at, (batch, slot) in itertools.compress(enumerate(pairs), present):
+                if not checked or at not in checked.members:
+                    self._prepare_undoably(slot, batch, draft.undo)
+            checked = CheckedTensors(self.backend, batches, grads, checked)
+            found = checked.locate(grads, present)
+            assert found
+        if any(present):
+            how = draft.method, draft.guard, self.state_follows_param
+            draft.jobs += self.dispatcher.jobs(checked, batches, found, *how)
+            draft.read.append(found)
+        return checked
+
+    def _hosted(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> Batch:
+        """Return a batch without counters if it cannot use them. The host then waits for them."""
+        if not batch.uses_counters:
+            return batch
+        backend, rule = self.backend, batch.rule
+        rows = batch.lazy and any(backend.sparse([grad for grad in given if grad is not None]))
+        if not (rows or type(rule) in self._on_host or self.dispatcher.engine == "eager"):
+            return batch
+        if backend.is_capturing():
+            raise refuse_capture(rule.name)
+        if not any(slot is each[0] for each in draft.rewind for slot in batch.slots):
+            self.read_counters(batch.slots)
+        draft.afterwards.append(partial(counters.write_counters, backend, batch.slots))
+        if batch.rate is not None:
+            rule = with_options(rule, {"lr": float(backend.borrow(batch.rate).item())})
+        return batch._replace(rule=rule, counts_on_device=False, rate=None)
+
+    def _add_rows(
+        self, draft: _Draft, batches: list[Batch], grads: list[Array], sparse: list[bool]
+    ) -> list[Array]:
+        """Add the jobs that update rows in place, and return the gradients that are left."""
+        flags, lazy = iter(sparse), [batch.lazy for batch in batches for _ in batch.slots]
+        chosen = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
+        if self._rows.allocations != self.allocations:  # A dense step may have replaced state.
+            self._rows = RowStepper(self.dispatcher)
+        prepare_state = partial(self._prepare_undoably, undo=draft.undo)
+        jobs = self._rows.jobs(batches, grads, chosen, prepare_state)
+        self._rows.allocations = self.allocations
+        if not jobs:
+            return grads
+        draft.jobs += jobs
+        draft.written += [
+            slot.param for job in jobs for each in job.progress for slot in each.slots
+        ]
+        return [None if taken else grad for grad, taken in zip(grads, chosen, strict=True)]
+
+    def _dense(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> list[Array]:
+        """Return a batch's gradients as dense tensors, and add the jobs of those that stay rows.
+
+        Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
+        """
+        grads, places = list(given), [at for at, grad in enumerate(given) if grad is not None]
+        excerpts: tuple[list[Slot], list[Array]] = [], []
+        put_backs = []
+        for at in itertools.compress(places, self.backend.sparse([grads[at] for at in places])):
+            slot = batch.slots[at]
+            if batch.lazy:
+                self._prepare_undoably(slot, batch, draft.undo)
+                part, values, put_back = excerpt(self.backend, batch.rule, slot, grads[at])
+                excerpts[0].append(part)
+                excerpts[1].append(values)
+                put_backs.append(put_back)
+                grads[at] = None
+            else:
+                grads[at] = densify(self.backend, slot, grads[at])
+        if put_backs:
+            parts, rows, hand_back = pool(self.backend, *excerpts)
+            draft.afterwards[:0] = [hand_back, *put_backs]
+            self._add_jobs(draft, [batch._replace(slots=parts)], rows, presence(rows))
+        return grads
+
+    def _prepare_undoably(self, slot: Slot, batch: Batch, undo: list[Any]) -> None:
+        if batch.uses_counters and not slot.counters and self.backend.is_capturing():
+            raise RuntimeError(
+                f"Parameter {slot.name!r} has no state on its device yet, and a CUDA graph would "
+                "start it again at every replay. Take one step before capturing. Nothing was "
+                "updated."
+            )
+        undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))
+        self.prepare_state(slot, batch.rule)
+        if batch.uses_counters:
+            self.allocations += counters.make_counters(self.backend, slot, self.float32_scalars)

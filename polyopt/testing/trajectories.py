@@ -1,0 +1,194 @@
+"""A fixed training problem, an optimizer's trajectory through it, and how two differ."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
+from polyopt.core.state import Spec, state_layout
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.recipe import Recipe
+from polyopt.rule import Array, Rule, with_options
+from polyopt.rules import Adafactor
+from polyopt.testing.driver import Driver, driver_for
+
+SHAPES: tuple[Shape, ...] = ((12, 7), (8, 8), (19,), (4, 3, 2, 5))
+TOLERANCE = 5e-5  # of the distance moved
+_SMALLEST_GRADIENT = 1e-9
+
+Build = Callable[[Driver, list[Array]], Any]
+
+
+def rate_factor(step: int) -> float:
+    """A wave, for a step counted from 0. It starts at 1, since some state starts from the rate."""
+    return 0.6 + 0.4 * math.cos(step / 5)
+
+
+class Problem(NamedTuple):
+    """Weights and recorded gradients. Each element keeps a size of gradient, from 1e-9 to 1."""
+
+    shapes: Sequence[Shape] = SHAPES
+    steps: int = 50
+    dtype: str = "float32"
+    schedule: Callable[[int], float] | None = rate_factor
+    with_state: bool = True  # Reading it takes longer than the step.
+    size: float = 0.3  # of the first weights
+    roundings: int = 1  # how often a right step may round
+
+    def _typed(self, values: Any) -> NumpyArray:
+        # Through float32, so that a float64 run is of the same problem.
+        return np.asarray(values, np.float32).astype(numpy_dtype(self.dtype))
+
+    def weights(self) -> list[NumpyArray]:
+        random = np.random.default_rng(0)
+        return [self._typed(self.size * random.standard_normal(shape)) for shape in self.shapes]
+
+    def gradients(self) -> Iterator[list[NumpyArray]]:
+        random = np.random.default_rng(1)
+        sizes = [_SMALLEST_GRADIENT ** (random.random(shape) ** 3) for shape in self.shapes]
+        trends = [0.5 * random.standard_normal(shape) for shape in self.shapes]
+        for _ in range(self.steps):
+            noises = [random.standard_normal(shape) for shape in self.shapes]
+            yield [self._typed(a * (b + c)) for a, b, c in zip(sizes, trends, noises, strict=True)]
+
+
+def shapes_for(*rules: Rule) -> list[Shape]:
+    """Return the usual shapes, or the matrices alone for a rule that refuses a vector."""
+    try:
+        for rule in rules:
+            state_layout(rule, Spec((2,), "float32"))
+    except ValueError:
+        return [shape for shape in SHAPES if len(shape) == 2]
+    return list(SHAPES)
+
+
+class AfterStep(NamedTuple):
+    """Each tensor's value, and its state, after a step."""
+
+    weights: list[NumpyArray]
+    states: list[dict[str, NumpyArray]]
+
+
+def as_in_float32(rule: Rule) -> Rule:
+    """Spell out a default that follows the type of the arrays."""
+    if isinstance(rule, Adafactor) and rule.eps[0] is None:
+        return with_options(rule, {"eps": (float(np.finfo(np.float32).eps), rule.eps[1])})
+    return rule
+
+
+def from_rule(rule: Rule, **options: Any) -> Build:
+    return lambda driver, params: driver.own(params, rule, **options)
+
+
+def from_recipe(recipe: Recipe) -> Build:
+    """The recipe's one group gets all the parameters."""
+
+    def build(driver: Driver, params: list[Array]) -> Any:
+        named = {str(at): param for at, param in enumerate(params)}
+        group = recipe.groups[0] | {"params": list(named)}
+        return driver.build(recipe._replace(groups=[group]), named)
+
+    return build
+
+
+def follow(
+    framework: str,
+    build: Build,
+    problem: Problem,
+    graph: bool = False,
+    resume_at: int | None = None,
+) -> list[AfterStep]:
+    """Step an optimizer through the problem. At `resume_at`, a new one takes over from its file."""
+    driver = driver_for(framework)
+
+    def begin(values: Sequence[NumpyArray]) -> tuple[list[Array], Any, Any, Callable[[float], Any]]:
+        params = [driver.parameter(f"tensor{at}", value) for at, value in enumerate(values)]
+        optimizer = build(driver, params)
+        stepper = driver.in_graph(optimizer) if graph else optimizer
+        return (
+            params,
+            optimizer,
+            stepper,
+            driver.rate_scaler(optimizer) if problem.schedule else abs,
+        )
+
+    params, optimizer, stepper, scale = begin(problem.weights())
+    trajectory: list[AfterStep] = []
+    if stepper is None:
+        return trajectory
+    for step, grads in enumerate(problem.gradients()):
+        if step == resume_at:
+            earlier = optimizer
+            params, optimizer, stepper, scale = begin(trajectory[-1].weights)
+            with tempfile.TemporaryDirectory() as folder:
+                driver.reload(earlier, optimizer, Path(folder))
+        scale(problem.schedule(step) if problem.schedule else 1.0)
+        driver.step(stepper, params, grads)
+        states: list[dict[str, NumpyArray]] = [{} for _ in params]
+        if problem.with_state:
+            with contextlib.suppress(CheckpointError):  # Of an unknown class, the weights do.
+                states = driver.states(optimizer, params)
+        trajectory.append(AfterStep([driver.backend.read(param) for param in params], states))
+    return trajectory
+
+
+def length(*arrays: NumpyArray) -> float:
+    return math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays))
+
+
+def _gaps(ones: Sequence[NumpyArray], others: Sequence[NumpyArray]) -> list[NumpyArray]:
+    return [x.astype(np.float64) - y.astype(np.float64) for x, y in zip(ones, others, strict=True)]
+
+
+def distance(ones: Sequence[NumpyArray], others: Sequence[NumpyArray]) -> float:
+    return length(*_gaps(ones, others))
+
+
+def drift(
+    found: Sequence[NumpyArray], expected: Sequence[NumpyArray], start: Sequence[NumpyArray]
+) -> float:
+    """Return the distance between two sets of weights, as a share of how far `expected` moved."""
+    gap, moved = distance(found, expected), distance(expected, start)
+    return gap / moved if moved else math.inf if gap else 0.0
+
+
+def rounding(weights: NumpyArray, steps: int) -> float:
+    """Return how far two right answers may part, if each step rounds by half a last digit."""
+    info = ml_dtypes.finfo(weights.dtype)  # type: ignore[no-untyped-call, unused-ignore]
+    digits = np.maximum(np.abs(weights, dtype=np.float64), float(info.tiny)) * float(info.eps)
+    return steps / 2 * length(digits)
+
+
+def first_difference(
+    found: Sequence[AfterStep], expected: Sequence[AfterStep], problem: Problem, tolerance: float
+) -> str | None:
+    """Name the first step, tensor and state entry that differ. A tolerance of 0 allows none."""
+    starts = problem.weights()
+    for step, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):
+        for at, start in enumerate(starts):
+            one, other = ours.states[at], theirs.states[at]
+            # State comes first, since the weights follow from it.
+            pairs = [
+                (f"state {key!r}", one[key], other[key], 0 * other[key])
+                for key in other
+                if key in one and one[key].size == other[key].size
+            ]
+            pairs.append(("the weights", ours.weights[at], theirs.weights[at], start))
+            for what, value, wanted, origin in pairs:
+                gap, size = (distance([x.reshape(wanted.shape)], [wanted]) for x in (value, origin))
+                floor = max(rounding(x, step * problem.roundings) for x in (value, wanted))
+                allowed = tolerance and tolerance * size + floor
+                if not gap <= allowed < math.inf:  # NaN fails too.
+                    share = f"{gap / size:.1e}" if size else "more than all"
+                    measure = "the distance moved" if what == "the weights" else "its size"
+                    return (
+                        f"at step {step}, in tensor {at} of shape {start.shape}, {what}: off by "
+                        f"{share} of {measure}, where {tolerance:.0e} is allowed"
+                    )
+    return None

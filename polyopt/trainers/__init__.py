@@ -1,0 +1,1 @@
+"""What training libraries save beside a framework's own files."""

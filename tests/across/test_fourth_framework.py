@@ -1,0 +1,44 @@
+"""A framework that polyopt has never heard of joins through entry points alone."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+
+
+def run(*arguments, cwd):
+    path = os.pathsep.join(str(TESTS / name) for name in ("fourth", "support"))
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": path},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("rule", "target"), [("native", "tinyframe.Adam"), ("own", "polyopt_tinyframe.Optimizer")]
+)
+def test_a_run_goes_there_and_back(tmp_path, rule, target):
+    chosen, verdict, drift = run(TESTS / "fourth/round_trip.py", rule, cwd=tmp_path).split()
+    assert (chosen, verdict) == (target, "equivalent")
+    assert float(drift) < 1e-5
+
+
+def test_the_commands_know_its_class(tmp_path):
+    printed = run("-m", "polyopt", "explain", "tinyframe.Adam", "--to", "torch", cwd=tmp_path)
+    assert "epsilon is added before the bias correction in tinyframe.Adam" in printed
+
+
+def test_it_passes_the_conformance_suite(tmp_path):
+    options = "--backend", "tinyframe", "--report", tmp_path / "report.json", "-k", "tinyframe"
+    printed = run("-m", "pytest", "-q", "conformance", *options, cwd=TESTS.parent)
+    assert int(re.search(r"(\d+) passed", printed.splitlines()[-1])[1]) > 250

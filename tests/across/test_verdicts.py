@@ -1,0 +1,194 @@
+""" "Equivalent" rests on evidence, says what it covers, and lists what has changed on the way."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from test_commands import polyopt as command
+from torch_saves import network, save, trained
+
+import polyopt
+import polyopt_torch
+from polyopt import CheckpointError, MigrationWarning
+from polyopt.checkpoint.formats.arrays import Named
+from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.migration.files import write
+
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+ONES = np.ones(3, np.float32)
+
+
+@pytest.mark.parametrize(("dtype", "eps"), [(torch.bfloat16, 2**-7), (torch.float16, 2**-10)])
+def test_adafactors_epsilon_follows_each_parameters_type(dtype, eps):
+    model = network()
+    model[0].to(dtype)
+    run = trained(torch.optim.Adafactor, model)
+    for checkpoint in (polyopt_torch.export(*run), polyopt.load(save(*run))):
+        found = {x.parameters: x.rule["options"]["eps"][0] for x in checkpoint.groups}
+        assert found == {("0.weight", "0.bias"): eps, ("1.weight", "1.bias"): None}
+    assert torch.finfo(dtype).eps == eps
+
+
+def home_made(*kept, **extra):
+    model, optimizer = trained()
+    state = optimizer.state_dict()
+    state["param_groups"] = [{x: state["param_groups"][0][x] for x in ("params", *kept)} | extra]
+    return save(model, state)
+
+
+@pytest.mark.parametrize("kept", [("lr", "betas", "eps", "weight_decay"), ("lr", "betas", "eps")])
+def test_common_keys_identify_no_class(kept):
+    with pytest.raises(CheckpointError, match=r"'betas'.*shows no class.*--optimizer"):
+        polyopt.load(home_made(*kept))
+
+
+def test_a_key_too_many_or_too_few_stops_until_it_is_settled():
+    file = home_made("lr", "betas", "eps", "weight_decay", correct_bias=True, mode="fast")
+    hints = {"optimizer": "torch.AdamW"}
+    with pytest.raises(CheckpointError, match=r"'correct_bias', 'mode'.*--ignore"):
+        polyopt.load(file, **hints)
+    hints["ignore"] = ["correct_bias", "mode"]
+    with pytest.raises(CheckpointError, match=r"saves 'amsgrad'.*--set amsgrad=False"):
+        polyopt.load(file, **hints)
+    report = polyopt.convert(polyopt.load(file, **hints, set={"amsgrad": False}), "torch", "out")
+    assert report["dropped"] == ["The unknown settings 'correct_bias', 'mode'."]
+
+
+@pytest.mark.parametrize("where", ["parameter", "optimizer"])
+def test_unknown_state_stops_a_file_and_is_listed_for_a_live_run(where):
+    model, optimizer = trained()
+    (optimizer.state[model[0].weight] if where == "parameter" else optimizer.state)["slow"] = 3
+    with pytest.raises(CheckpointError, match=r"unknown state 'slow'.*--ignore"):
+        polyopt.load(save(model, optimizer))
+    assert len(polyopt.load("run.pt", ignore="slow").state) == 4
+    with pytest.warns(MigrationWarning, match="unknown state 'slow'"):
+        checkpoint = polyopt_torch.export(model, optimizer)
+    assert polyopt.convert(checkpoint, "torch", "out")["dropped"] == ["The unknown state 'slow'."]
+
+
+def test_state_that_an_option_has_put_out_of_use_is_listed():
+    model, optimizer = trained(amsgrad=True)
+    optimizer.param_groups[0]["amsgrad"] = False
+    with pytest.warns(MigrationWarning, match="'max_exp_avg_sq', which the present options"):
+        polyopt_torch.export(model, optimizer)
+
+
+def test_unknown_state_stops_a_paddle_file():
+    write("paddle", "a.pdparams", {"bias": ONES, NAME_TABLE: {"bias": "b"}})
+    write("paddle", "a.pdopt", {"b_velocity_0": ONES, "b_slow_0": ONES})
+    with pytest.raises(CheckpointError, match=r"unknown state 'b_slow_0'"):
+        polyopt.load(".", optimizer="paddle.Momentum")
+    assert list(polyopt.load(".", optimizer="paddle.Momentum", ignore="*_slow_0").state) == ["bias"]
+
+
+@pytest.mark.parametrize("prefix", ["main_param", "accu_grads", "ema", "vhat"])
+def test_unknown_state_stops_a_mindspore_file(prefix):
+    tree = dict.fromkeys(["fc.bias", "accum.fc.bias", f"{prefix}.fc.bias"], ONES)
+    write("mindspore", "a.ckpt", tree | {"global_step": np.int32([2]), "learning_rate": ONES[0]})
+    hints = {"optimizer": "mindspore.Adagrad"}
+    with pytest.raises(CheckpointError, match=f"unknown state '{prefix}.fc.bias'"):
+        polyopt.load("a.ckpt", **hints)
+    assert list(polyopt.load("a.ckpt", ignore=prefix, **hints).weights) == ["fc.bias"]
+    if prefix != "vhat":
+        assert len(polyopt.load("a.ckpt", frozen=prefix, **hints).weights) == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "others"),
+    [
+        ("generator", lambda x: {"ema": {"state_dict": x}}),
+        ("student", lambda x: {"model": x}),
+        ("model", lambda x: {"teacher": x}),
+        ("state_dict", lambda x: {"ema_state_dict": x}),
+    ],
+)
+def test_no_set_of_weights_is_chosen_by_its_name(key, others):
+    model, optimizer = trained()
+    saved = {key: model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(others(network(seed=1).state_dict()) | saved, "run.pt")
+    with pytest.raises(CheckpointError, match=f"sets of weights.*'{key}'.*--model-key"):
+        polyopt.load("run.pt")
+    found = polyopt.load("run.pt", model_key=key)
+    np.testing.assert_array_equal(found.weights["0.weight"], model[0].weight.detach())
+    with pytest.warns(MigrationWarning, match=f"Other tensors.*'{next(iter(others({})))}'"):
+        polyopt_torch.resume(found, network())
+
+
+def test_the_same_holds_in_paddles_files():
+    model, average = ({"bias": Named("b", x * ONES)} for x in (1, 2))
+    write("paddle", "a.pdparams", {"model": average, "raw": model, "opt": {"b_velocity_0": ONES}})
+    with pytest.raises(CheckpointError, match="--model-key"):
+        polyopt.load("a.pdparams", optimizer="paddle.Momentum")
+
+
+def test_a_tensor_beside_the_weights_is_one_only_if_it_is_trained_or_named():
+    model = network()
+    model.scale = torch.nn.Parameter(torch.ones(()))
+    model.register_buffer("mask", torch.ones(4))
+    model, optimizer = trained(model=model)
+    extras = {"optimizer": optimizer.state_dict(), "loss": torch.ones(()), "history": torch.ones(7)}
+    torch.save(model.state_dict() | extras, "run.pt")
+    report = polyopt.convert(polyopt.load("run.pt", frozen="mask"), "torch", "out")
+    assert torch.load("out/model.pt").keys() == model.state_dict().keys()
+    assert "'history', 'loss'" in report["dropped"][0]
+
+
+def test_everything_else_in_the_files_is_listed():
+    extras = {"ema": {"shadow": [torch.ones(3)]}, "scaler": {"scale": 8.0}, "epoch": 2}
+    assert polyopt.convert(polyopt.load(save(*trained(), **extras)), "torch", "out")["dropped"] == [
+        "Other tensors in the files: 'ema'.",
+        "Other entries of the files: 'scaler', 'epoch'.",
+    ]
+
+
+def test_rounding_is_announced_before_anything_is_written():
+    half = network(seed=1).bfloat16()
+    run = trained(polyopt_torch.Optimizer, network().bfloat16(), rule=polyopt.AdamW())
+    before, native = copy.deepcopy(half.state_dict()), torch.optim.AdamW(half.parameters())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(MigrationWarning, match=r"float32 state .* rounded to bfloat16"):
+            polyopt_torch.restore(polyopt_torch.export(*run), half, native)
+    torch.testing.assert_close(half.state_dict(), before, rtol=0, atol=0)
+
+
+def test_widening_is_listed_alike_by_resume_and_convert():
+    checkpoint = polyopt_torch.export(*trained(model=network().bfloat16()))
+    torch.save(network().state_dict(), "fresh.pt")
+    with pytest.warns(MigrationWarning) as caught:
+        polyopt_torch.resume(checkpoint, network())
+    notes = polyopt.convert(checkpoint, "torch", "out", template="fresh.pt")["notes"]
+    assert [str(each.message) for each in caught] == notes
+    assert ["widened to the model's type" in notes[0], "widened to float32" in notes[1]] == [1, 1]
+
+
+def test_master_weights_need_a_half_precision_model():
+    options = {"rule": polyopt.AdamW(), "master_weights": True}
+    run = trained(polyopt_torch.Optimizer, network().bfloat16(), **options)
+    with pytest.raises(CheckpointError, match="master weights, but is not half precision"):
+        polyopt_torch.resume(polyopt_torch.export(*run), network())
+
+
+def test_a_plateau_schedule_is_dropped_alike_live_and_from_files():
+    model, optimizer = trained()
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    with pytest.warns(MigrationWarning, match="plateau"):
+        live = polyopt_torch.export(model, optimizer, scheduler=scheduler)
+    loaded = polyopt.load(save(model, optimizer, scheduler=scheduler.state_dict()))
+    assert live.schedule_position is loaded.schedule_position is None
+
+
+def test_the_first_line_says_what_a_verdict_covers():
+    write("paddle", "a.pdparams", {"bias": ONES, NAME_TABLE: {"bias": "b"}})
+    write("paddle", "a.pdopt", {"b_velocity_0": ONES})
+    files = "a.pdparams", "a.pdopt", "--optimizer", "paddle.Momentum", "--set", "learning_rate=0.1"
+    for words in (("convert", *files, "--to", "polyopt", "-o", "out"), ("verify", "out")):
+        first = command(*words).splitlines()[0]
+        assert first.startswith("Equivalent")
+        assert "Assumed: the settings 'weight_decay', 'momentum'" in first
+        assert "learning_rate" not in first
+        assert "Not checked: the schedule, the clipping and the model" in first
+    report = polyopt.convert(polyopt_torch.export(*trained()), "torch", "live")
+    assert report["scope"] == "Not checked: the schedule, the clipping and the model."
