@@ -189,6 +189,11 @@ def decode(
         if not each.sources and value.size:
             numbers.append((entry, float(value.flat[0]), dtype_name(value.dtype)))
 
+    if lost := layout.arrays.keys() - state.arrays.keys():
+        raise CheckpointError(
+            f"The class keeps no {listing(sorted(lost))} for parameter {name!r}, which "
+            f"{type(rule).__name__} needs. Check the optimizer's class and options."
+        )
     state.step = recover_step(name, rule, numbers, known.step if known else None)
     state.scalars = dict.fromkeys(layout.scalars, 1.0)  # An empty array cannot hold its number.
     for entry, rounded, _ in numbers:

@@ -187,6 +187,7 @@ def search(
 
     roots = [Found(file, "", tree) for file, tree in trees.items()]
     found = [each for root in roots for each in _dictionaries(root, is_state)]
+    found = [each for each in found if each.key.rpartition(".")[2] != name_table]
     optimizers, models, schedulers = [], [], []
     for each in found:
         if is_state(each):

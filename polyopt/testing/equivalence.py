@@ -1,6 +1,7 @@
 """Whether two optimizers, of any frameworks, take the same trajectory."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +25,7 @@ Subject: TypeAlias = Rule | str | tuple[str, Mapping[str, Any] | Rule | Callable
 _ROUNDINGS = 4
 _SMALL_WEIGHTS = 2**-10
 _BLURRED = 0.01  # A floor above this share of the distance moved could hide a difference.
+_PAST_WARM_UP = 50  # Some rules take the same first steps.
 _SAME = 1e-9  # Two float64 runs of the same mathematics are closer than this.
 
 
@@ -44,9 +46,7 @@ def _resolve(subject: Subject) -> _Side:
         case (str(name), Mapping() as arguments):
             native, known = find_class(name), None
             path = native.drop_in if name.startswith("polyopt_") else native.path
-            with contextlib.suppress(
-                CheckpointError
-            ):  # The class will say what is wrong, if anything.
+            with contextlib.suppress(CheckpointError):  # The class will say what is wrong.
                 known = native.rule(arguments)
             build = trajectories.from_recipe(Recipe(path, [{}], dict(arguments)))
             return _Side(native.framework, build, known)
@@ -85,7 +85,7 @@ def _check_rules(first: Rule, second: Rule, problem: Problem) -> None:
             f"The optimizers differ in {option} ({one!r} and {other!r}), but this problem cannot "
             "tell them apart. Take more steps, or raise the tolerance if that does not matter."
         )
-    exact = problem._replace(dtype="float64")
+    exact = problem._replace(dtype="float64", steps=max(problem.steps, _PAST_WARM_UP))
     runs = [trajectories.follow("numpy", trajectories.from_rule(x), exact) for x in (first, second)]
     if difference := trajectories.first_difference(runs[1], runs[0], exact, _SAME):
         raise AssertionError(
@@ -128,11 +128,13 @@ def assert_equivalent(
         frameworks = {side.framework for side in sides} - {"numpy"}
         workers = {name: stack.enter_context(Worker(name)) for name in frameworks}
         for words, each in problems.items():
+            calls = [
+                functools.partial(trajectories.follow, name, build, each, known=rule is not None)
+                for name, build, rule in sides
+            ]
             expected, found = (
-                workers[name].call(trajectories.follow, name, build, each)
-                if name in workers
-                else trajectories.follow(name, build, each)
-                for name, build, _ in sides
+                workers[side.framework].call(call) if side.framework in workers else call()
+                for side, call in zip(sides, calls, strict=True)
             )
             if difference := trajectories.first_difference(found, expected, each, tolerance):
                 raise AssertionError(f"The optimizers first differ {difference}{words}.")

@@ -103,8 +103,12 @@ def follow(
     problem: Problem,
     graph: bool = False,
     resume_at: int | None = None,
+    known: bool = True,
 ) -> list[AfterStep]:
-    """Step an optimizer through the problem. At `resume_at`, a new one takes over from its file."""
+    """Step an optimizer through the problem. At `resume_at`, a new one takes over from its file.
+
+    Unless its class is `known`, state that cannot be read is passed over.
+    """
     driver = driver_for(framework)
 
     def begin(values: Sequence[NumpyArray]) -> tuple[list[Array], Any, Any, Callable[[float], Any]]:
@@ -132,7 +136,7 @@ def follow(
         driver.step(stepper, params, grads)
         states: list[dict[str, NumpyArray]] = [{} for _ in params]
         if problem.with_state:
-            with contextlib.suppress(CheckpointError):  # Of an unknown class, the weights do.
+            with contextlib.suppress(*() if known else (CheckpointError,)):
                 states = driver.states(optimizer, params)
         trajectory.append(AfterStep([driver.backend.read(param) for param in params], states))
     return trajectory

@@ -100,7 +100,7 @@ def test_any_name_survives_or_is_refused_by_name(target, is_trained, rule):
         try:
             report = polyopt.convert(first, target, "out", force=True)
         except CheckpointError as refusal:
-            assert repr(name)[:-1] in str(refusal) or name in str(refusal)  # noqa: PT017
+            assert repr(name)[1:-1] in str(refusal) or name in str(refusal)  # noqa: PT017
             refused += 1
             continue
         back = polyopt.load("out")

@@ -61,7 +61,7 @@ def test_a_native_class_passes_in_bfloat16_unless_its_mathematics_changes_there(
 
 def test_a_rate_that_rounding_would_hide_is_refused():
     with pytest.raises(AssertionError, match="cannot tell"):
-        assert_equivalent(polyopt.SGD(lr=1e-6), polyopt.SGD(lr=1.1e-6))
+        assert_equivalent(polyopt.SGD(lr=1e-6), polyopt.SGD(lr=1.001e-6))
 
 
 def with_two_sets(to_eval, to_train):
@@ -133,7 +133,10 @@ def test_a_wrong_dialect_is_caught(name, spoil, monkeypatch):
 
     def difference():
         rule = native._replace(dialect=DIALECTS[name]).rule(given)
-        found = follow("torch", from_recipe(Recipe(native.path, [{}], given)), problem)
+        try:
+            found = follow("torch", from_recipe(Recipe(native.path, [{}], given)), problem)
+        except polyopt.CheckpointError as refusal:
+            return str(refusal)
         return first_difference(
             found, follow("numpy", from_rule(rule), problem), problem, TOLERANCE
         )

@@ -11,7 +11,7 @@ import numpy as np
 from polyopt.checkpoint.contents import ParameterState
 from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import intended
+from polyopt.core.dtypes import FLOAT_SIZES, intended
 from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
@@ -133,7 +133,8 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
     record, keys, counted = record_in(tree), _state_keys(tree), _counted(tree)
     held = record.rules if record else {x for key in keys for x in owners_of(key, PREFIXES)}
     frozen = context.frozen(weights)
-    chosen = [x for x in weights if x.keys[0] in held and x.may_train and x.names[0] not in frozen]
+    chosen = [x for x in weights if x.keys[0] in held and x.names[0] not in frozen]
+    chosen = [x for x in chosen if x.spec.dtype in FLOAT_SIZES]
 
     def arguments(native: NativeClass) -> dict[str, Any]:
         def has(prefix: str) -> bool:

@@ -117,7 +117,9 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
     slots = [entry.key for entry in stated] or _SLOTS
     entries = {} if record and not stated else _by_owner(tree, slots, owners)[0]
     if held := record.rules if record else {*entries, *nested(tree, MASTERS)}:
-        chosen = [x for x in weights if x.generated in held and (x.may_train or not record)]
+        # Our entry also lists a norm's statistics, which Paddle counts among the parameters.
+        moved = {name for name, x in record.progress.items() if x.step} if record else held
+        chosen = [x for x in weights if x.generated in (held if x.may_train else moved)]
     else:
         frozen = context.frozen(weights)
         chosen = [x for x in weights if x.may_train and x.names[0] not in frozen]

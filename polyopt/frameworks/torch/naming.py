@@ -89,6 +89,8 @@ def _align(sizes: Sequence[int], count: int, fits: Fits) -> list[int] | None:
 
 def by_name(names: Sequence[Any], weights: Sequence[Weight], origin: str) -> list[Weight]:
     """Names may lack a prefix that the weights have, as when the model is inside a wrapper."""
+    if not names:
+        raise CheckpointError(f"{origin} is empty. List the parameters' names in it.")
     known = {name: each for each in weights for name in (*each.keys, *each.names)}
     plain = unwrapped(map(str, names), NAMING.wrappers)
     spelt = [name if name in known else plain[str(name)] for name in names]
