@@ -67,10 +67,6 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
     return dict(_attribute(module, "_modules"))
 
 
-def chained_schedulers(scheduler: object) -> list[Any]:
-    return list(_attribute(scheduler, "_schedulers"))
-
-
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether a parameter is a piece of FSDP1's flat buffer."""
     return not _FSDP1_MARKS.isdisjoint(vars(param))
