@@ -152,4 +152,4 @@ def test_mindspore_warms_up(runs, dtype, record_property):
 
 def test_the_table_has_every_drop_in():
     found = {setting.name for settings in SETTINGS.values() for setting in settings}
-    assert found == {name for name in CLASSES if ".experimental." not in name}
+    assert found == {name for name in CLASSES if name.split(".")[1] not in ("experimental", "mint")}

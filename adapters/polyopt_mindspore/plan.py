@@ -73,6 +73,7 @@ class Plan:
         self._places = {slot: index for index, slot in enumerate(groups.slots)}
         self._settings: dict[Setting, str] = {}
         self._steps: dict[int, str] = {}
+        self.engines: set[str] = set()
         self._flagged: set[Slot] = set()  # whose flag an operator writes
         script, batches = self.script, groups.batches()
         self.has_eval_mode = any(type(each.rule).to_eval is not Rule.to_eval for each in batches)
@@ -229,6 +230,7 @@ class Plan:
             if operator and "stat." in operator.inputs:
                 self._flagged.add(slot)
         for operator, members in chosen.items():
+            self.engines.add("native" if operator else "foreach")
             if operator is None:
                 calls.by_operations(members, joining=not _shards_parameters())
             else:

@@ -90,6 +90,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         except Exception as error:  # From here, the compiler would report a missing attribute.
             return _Refusal(error)
         graph.is_compiled = True
+        self.binding.stepper.engines = tuple(sorted(graph.plan.engines))
         return graph
 
     def _prepare(self) -> None:
@@ -126,6 +127,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
                 self._needs_numbers = True
                 return self._step_with_engines(self._checked(gradients))
         self.binding.stepper.step([])  # It raises in eval mode.
+        self.binding.stepper.engines = tuple(sorted(graph.plan.engines))
         with BACKEND.stepping():
             return bool(graph.update(gradients))
 

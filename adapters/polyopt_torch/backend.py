@@ -19,7 +19,7 @@ from torch import Tensor
 from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.core.namespace import restrict
 from polyopt.core.state import Spec
-from polyopt.engines.backend import HOST, Backend, HostRows, View
+from polyopt.engines.backend import FREED, HOST, Backend, HostRows, View
 from polyopt_torch import lists, private
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
@@ -87,7 +87,7 @@ class TorchBackend(Backend):
             return View(shape, name, f"{device} (with a pending negation)")
         address = tensor.data_ptr()
         if not address and 0 not in shape:
-            return View(shape, name, f"{device} (without memory)")
+            return View(shape, name, device + FREED)
         strides = (self.operand(tensor) if axes else tensor).stride()
         return View(shape, name, device, address, tuple([size * n for n in strides]))
 

@@ -47,3 +47,12 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
 def model_tensors(model: torch.nn.Module) -> list[Weight]:
     """Return each of a model's tensors once."""
     return merge_tied(_tensors(model))
+
+
+def with_extra_state(model: torch.nn.Module) -> list[str]:
+    """Name the modules that add something besides tensors to the state dict."""
+    return [
+        name or type(module).__name__
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    ]

@@ -14,7 +14,7 @@ from polyopt.checkpoint.contents import Checkpoint, ParameterState
 from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.slot import Slot
-from polyopt.errors import CheckpointError
+from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.classes import DIALECTS
@@ -29,7 +29,7 @@ from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
 from polyopt_torch.groups import ParamGroup, plain, slots_of
-from polyopt_torch.layers import model_tensors
+from polyopt_torch.layers import model_tensors, with_extra_state
 from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.shown import Shown, up_to_date
 
@@ -193,6 +193,11 @@ def export(
     """
     with _exclusive(optimizer):
         run = _TorchRun(optimizer, scheduler)
+        dropped = run.context.findings.dropped
+        if layers := with_extra_state(model):
+            dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
+        if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
+            dropped.append("The schedule's position. Pass scheduler=.")
         return live.export(model_tensors(model), run, transposed)
 
 

@@ -22,3 +22,10 @@ class Findings:
     synthesized: list[str] = field(default_factory=list)
     inexact: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"settings": [each._asdict() for each in self.settings]}
+
+    def assumed_settings(self) -> dict[str, Any]:
+        """Return them without the group's number."""
+        return {x.name.rpartition(": ")[2]: x.value for x in self.settings if x.origin == "assumed"}

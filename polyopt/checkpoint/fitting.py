@@ -101,7 +101,12 @@ def _inferred(
     unclear = []
     for weight in weights:
         name, shape = weight.names[0], weight.array.shape
-        if weight.layer == "unstated" and len(shape) == 2 and crosses:
+        if (
+            weight.layer == "unstated"
+            and len(shape) == 2
+            and crosses
+            and weight.array.dtype != bool
+        ):
             named, biased = name.rpartition(".")[2] == "weight", f"{name[:-6]}bias" in arrays
             if naming.in_out or source.naming.in_out:
                 unclear += [name] if named or shape[0] == shape[1] > 1 else []

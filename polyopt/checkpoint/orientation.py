@@ -89,6 +89,8 @@ def orient(
         each.evidence = each.target.evidence or "the kind of layer"
         if each.target.evidence == STATED:
             each.transposed = (ours == _IN_OUT) != (theirs == _IN_OUT)
+        elif each.target.array.dtype == bool:
+            each.evidence = "a mask is no Linear's matrix"
         elif _AS_IT_IS in (ours, theirs):
             doubtful = "in-out" in layers or (LINEAR.intersection(layers) and not alike)
             unclear += [each] if doubtful and "plain" not in layers else []

@@ -14,6 +14,7 @@ from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.core.state import Spec
 from polyopt.rule import Array, Namespace
 
+FREED = " (without memory)"  # ends the device of a tensor whose storage was given back
 HOST = "cpu"
 _CACHE_BYTES = 16 * 2**20
 _MOST_THREADS = 32  # Memory bandwidth runs out well before this.

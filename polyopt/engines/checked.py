@@ -132,7 +132,7 @@ class CheckedTensors:
                     self.rates[key] = backend.empty(spec, slot.param)
                 rate = self.rates[key]
             self.members[at] = make_member(backend, batch.rule, at, slot, grad, rate)
-            kept = [each for each in self.members[at].tensors if each is not None]
+            kept = [x for x in self.members[at].tensors if x is not None and x is not rate]
             self._watches[at] = _Watch(kept, backend.addresses(kept), backend.watch([grad, *kept]))
 
     def _watch(self, grads: Sequence[Array]) -> None:

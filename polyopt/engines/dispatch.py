@@ -366,10 +366,9 @@ class _Preparation:
         overlapping, plain = self._checked.overlapping, route.program is None
         # Where kernels were tried, this has been said. The framework's own product is the fast way.
         tried = dispatcher.fuses_on(task.case.members[0].tensors[PARAM])
-        if (
-            dispatcher.engine != "eager"
-            and not tried
-            and not (route.traced and route.traced.has_matmul)
+        unsaid = not (tried or (route.traced and route.traced.has_matmul))
+        if dispatcher.engine != "eager" and (
+            unsaid or (overlapping and dispatcher.engine != "fused")
         ):
             reason = f"there is no fused engine for {task.case.device}"
             reason = "two parameters, or their state, share memory" if overlapping else reason

@@ -1,6 +1,7 @@
 """Keep other threads and signal handlers away from an optimizer while it changes or is read."""
 
 import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers cost more than a small step.
+import ctypes
 import os
 import threading
 from collections import defaultdict
@@ -9,6 +10,16 @@ from contextlib import ExitStack
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
+_SIGACTION = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
+_Action = ctypes.c_char * 256  # room for any system's struct sigaction
+
+
+def _set_handler(number: int, handler: Callable[..., Any]) -> None:
+    """Change Python's handler alone. The system's may be another's, such as faulthandler's."""
+    action = _Action()
+    _SIGACTION(number, None, action)
+    _signal.signal(number, handler)
+    _SIGACTION(number, action, None)
 
 
 class _HeldSignals:
@@ -35,7 +46,7 @@ class _HeldSignals:
                 if type(handler) is _HeldSignals and not handler.holding:  # A signal left it here.
                     handler = handler._handlers[number]
                 self._handlers[number] = handler
-                _signal.signal(number, self)
+                _set_handler(number, self)
         self.holding = True
 
     def release(self) -> None:
@@ -43,7 +54,7 @@ class _HeldSignals:
             self.holding = False
             for number, handler in self._handlers.items():
                 if _signal.getsignal(number) is self:
-                    _signal.signal(number, handler)
+                    _set_handler(number, handler)
         finally:
             if self._arrived:
                 with ExitStack() as calls:  # Each handler runs, even if an earlier one raises.

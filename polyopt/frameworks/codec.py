@@ -104,7 +104,14 @@ def _native_layout(
     layout = state_layout(rule, param, transposed)
     entries = dialect.entries if dialect else own_entries(layout, count, suffix)
     keys = frozenset(entry.key for entry in entries)
-    return NativeLayout(layout, _fields(entries, param, layout), keys)
+    fields = _fields(entries, param, layout)
+    if dialect and (lost := set(layout.arrays).difference(*(each.sources for each in fields))):
+        followed = dialect.to_rule(dialect.nearest_arguments(rule))
+        if needed := sorted(lost & state_layout(followed, param, transposed).arrays.keys()):
+            raise CheckpointError(
+                f"The dialect of {dialect.name} has no key for {listing(needed)}."
+            )
+    return NativeLayout(layout, fields, keys)
 
 
 def number(each: Field, rule: Rule, step: int, scalars: Mapping[str, float]) -> float:
@@ -189,11 +196,6 @@ def decode(
         if not each.sources and value.size:
             numbers.append((entry, float(value.flat[0]), dtype_name(value.dtype)))
 
-    if lost := layout.arrays.keys() - state.arrays.keys():
-        raise CheckpointError(
-            f"The class keeps no {listing(sorted(lost))} for parameter {name!r}, which "
-            f"{type(rule).__name__} needs. Check the optimizer's class and options."
-        )
     state.step = recover_step(name, rule, numbers, known.step if known else None)
     state.scalars = dict.fromkeys(layout.scalars, 1.0)  # An empty array cannot hold its number.
     for entry, rounded, _ in numbers:

@@ -1,5 +1,6 @@
 """Find the weights and the optimizer among nested dictionaries, as people save them."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,14 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import Named
+from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.formats.arrays import Named, PickledModel
+from polyopt.checkpoint.formats.refusals import RESAVE
 from polyopt.core.dtypes import Shape
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.hints import Context
 
 COUNTERS = ("global_step", "step", "iteration", "iter", "epoch", "step_num", "epoch_num")
-_SCORE = re.compile(r"((best|last|train|val|valid|test)_)*(loss|acc|accuracy|score|metric)")
+SCORE = re.compile(r"((best|last|train|val|valid|test)_)*(loss|acc|accuracy|score|metric)")
 _OF_SCHEDULERS = {"_last_lr", "base_lrs", "last_lr", "num_bad_epochs"}
+_EXTRA_STATE = "_extra_state"  # what a layer adds to a state dict besides tensors
 _DEEPEST = 4  # how far down a state dict is looked for
 
 
@@ -100,22 +104,44 @@ def _trainable(models: list[Found], needed: list[Shape | None]) -> list[Found]:
     A key's name is no evidence: an average or a teacher is often called "model".
     """
     shapes = Counter(each for each in needed if each is not None)
+    models = sorted(models, key=lambda each: isinstance(each.value, PickledModel))
     arrays = [list(tensors_of(each.value).values()) for each in models]
-    real = [at for at, x in enumerate(arrays) if any(a.ndim and a.dtype != np.uint8 for a in x)]
-    # A loss or a random state, saved beside a model, is not one.
-    real = real or list(range(len(models)))
-    fitting = [
-        at
-        for at in real
-        if len(arrays[at]) >= len(needed) and shapes <= Counter(x.shape for x in arrays[at])
-    ]
-    first, *others = kept = fitting or real
+
+    def is_model(at: int) -> bool:
+        """A loss, its history or a random state, saved beside a model, is none."""
+        bare = not (shapes or models[at].key or any("." in str(key) for key in models[at].value))
+        return any(x.ndim > bare and x.dtype != np.uint8 for x in arrays[at])
+
+    def fits(*places: int) -> bool:
+        held = [x.shape for at in places for x in arrays[at]]
+        return len(held) >= len(needed) and shapes <= Counter(held)
+
+    real = list(filter(is_model, range(len(models)))) or list(range(len(models)))
+    fitting = list(filter(fits, real))
+    # The trained model may have been saved in parts, beside an average of the whole.
+    first, *others = kept = real if not fitting or fits(*set(real) - set(fitting)) else fitting
     same = all(
         len(arrays[at]) == len(arrays[first])
         and all(map(np.array_equal, arrays[at], arrays[first]))
         for at in others
     )
     return [models[at] for at in (kept[:1] if same else kept)]
+
+
+def _loose(model: Found, ordered: bool, name_table: str | None) -> set[str]:
+    """Where a script's own entries stand among the weights, so may its own tensors."""
+    tensors, keys = tensors_of(model.value), list(map(str, model.value))
+    others = {x for x in keys if x != name_table and not x.endswith(_EXTRA_STATE)}
+    others -= tensors.keys()
+    # A state dict has the model's own tensors just before those of its layers.
+    start = next((at for at, key in enumerate(keys) if "." in key and key in tensors), 0)
+    own = set(itertools.takewhile(lambda key: key not in others, reversed(keys[:start])))
+    return {
+        key
+        for key, x in tensors.items()
+        if (others and "." not in key and x.ndim <= 1 and not (ordered and key in own))
+        or (x.size == 1 and SCORE.fullmatch(key))
+    }
 
 
 def _left_over(found: Found, taken: Sequence[Found], model: Found | None) -> Iterator[Found]:
@@ -198,9 +224,13 @@ def search(
             models.append(each)
     wanted = hints.get("optimizer_key")
     likely = [each for each in optimizers if wanted in (None, str(each))]
-    if len(models) > 1 and "model_key" not in hints:
+    if several := len(models) > 1 and "model_key" not in hints:
         models = _trainable(models, shapes_of(likely[0].value) if len(likely) == 1 else [])
     model = _choose(models, hints.get("model_key"), "sets of weights", "--model-key")
+    if model and isinstance(model.value, PickledModel):
+        raise CheckpointError(f"{str(model)!r} is a whole pickled model, not its state. {RESAVE}.")
+    if model and several and model.key:
+        context.findings.settings.append(Setting("model key", model.key, "derived"))
     optimizer, parts = None, Parts()
     if not hints.get("drop_optimizer"):
         optimizer = _choose(optimizers, wanted, "optimizers", "--optimizer-key")
@@ -217,13 +247,8 @@ def search(
         generated |= {key: x.name for key, x in model.value.items() if isinstance(x, Named)}
         parts.generated = {key: name for key, name in generated.items() if isinstance(name, str)}
         parts.ordered = files[model.file].kind not in ("safetensors", "distributed")
-        # Where a script's own entries stand among the weights, so may its own tensors.
-        mixed = not model.key and len(model.value.keys() - {name_table}) > len(parts.weights)
-        parts.loose = {
-            key
-            for key, x in parts.weights.items()
-            if ("." not in key and x.ndim <= 1 and mixed) or (x.size == 1 and _SCORE.fullmatch(key))
-        } - context.listed
+        if not model.key:
+            parts.loose = _loose(model, parts.ordered, name_table) - context.listed
     if optimizer:
         parts.optimizer, parts.schedulers = optimizer.value, [each.value for each in schedulers]
         top = trees[optimizer.file]

@@ -23,7 +23,7 @@ from polyopt.frameworks.record import check_same_rule
 from polyopt.live.rates import Rate, one_rate
 from polyopt.live.run import Run, outline_of, warn_of
 from polyopt.live.storage import check_master
-from polyopt.migration.assembly import origin_of, source_of
+from polyopt.migration.assembly import Origin, origin_of, source_of
 from polyopt.migration.target import complete_state
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
@@ -81,6 +81,20 @@ def _check_shared_norms(
                     )
 
 
+def _unsaid(origin: Origin) -> Findings:
+    """`export` warns of what it finds, but `load` does not."""
+    found = origin.findings if origin.paths else Findings()
+    notes = list(found.notes)
+    if assumed := [
+        f"{name}={x!r}" for name, x in found.assumed_settings().items() if name != "step"
+    ]:
+        notes.append(
+            f"The files do not tell these, so they are assumed: {', '.join(assumed)}. State them "
+            "to `load` with set=."
+        )
+    return Findings(dropped=list(found.dropped), notes=notes)
+
+
 class Restorer:
     """A checkpoint fitted to a model. Nothing is written until `restore` has checked it all."""
 
@@ -96,8 +110,7 @@ class Restorer:
             )
         state_layouts(model, options.get("transposed"))
         classes = (*options.get("rules", ()), *origin.hints.get("rules", ()), *BUILT_IN)
-        # `export` has said what it dropped, and `load` has not.
-        self._findings = Findings(dropped=list(origin.findings.dropped if origin.paths else ()))
+        self._findings = _unsaid(origin)
         target = Target(framework.naming, model, classes, options.get("rename"))
         checkpoint, placed = fit(checkpoint, source_of(checkpoint), target, self._findings)
         self.checkpoint, self._model = checkpoint, model

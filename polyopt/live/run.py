@@ -134,8 +134,13 @@ def outline_of(run: Run, model: Sequence[Weight]) -> tuple[Outline, dict[Slot, M
 
 def read_run(run: Run, model: Sequence[Weight]) -> Outline:
     """Read the state with the code that reads it from the framework's files."""
-    outline = outline_of(run, model)[0]
+    outline, members = outline_of(run, model)
     run.framework.read_state(run.state_dict(), outline, run.position, run.context)
+    for slot, member in members.items() if outline.native is None else ():
+        # A native class's keys have no place for state that nothing reads.
+        if state := member.state:
+            lacking, read = slot.arrays.keys() - state.arrays.keys(), run.stepper.backend.read
+            state.arrays |= {key: read(slot.arrays[key]) for key in lacking}
     return outline
 
 

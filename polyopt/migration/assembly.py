@@ -13,6 +13,7 @@ from polyopt.checkpoint.formats.arrays import hollow
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.compiler.traits import traits
 from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray
+from polyopt.core.state import Spec, state_layout, without_rate
 from polyopt.errors import listing
 from polyopt.frameworks.catalogue import naming_of
 from polyopt.frameworks.dialect import NativeClass
@@ -102,8 +103,12 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin) -> Loade
         layer = "unknown" if irregular and weight.layer == "unstated" else weight.layer
         checkpoint.tensors[name] = TensorInfo(weight.role or role, layer, tuple(weight.names[1:]))
         checkpoint.weights[name], origin.weights[name] = change(weight.array), weight
-        if member and member.state and member.state.step:
-            checkpoint.state[name] = member.state.laid_out(weight.array.shape, change)
+        if group and member and member.state and member.state.step:
+            state = checkpoint.state[name] = member.state.laid_out(weight.array.shape, change)
+            if group.dialect and outline.native is None:  # It may lack state that nothing reads.
+                spec = Spec(checkpoint.weights[name].shape, weight.spec.dtype)
+                for key, each in state_layout(without_rate(group.rule), spec).arrays.items():
+                    state.arrays.setdefault(key, hollow(each))
     if unheld:
         origin.findings.assumed.append(
             f"The optimizer does not hold {listing(unheld)}: frozen, unused or buffers."

@@ -154,7 +154,9 @@ def convert(
         total = sum(_size(tree, set()) for tree in trees)
 
     whole = report_of(checkpoint, origin, target, rows, findings, code, writers)
-    text = json.dumps(whole, indent=1, default=list)
+    text = json.dumps(
+        whole, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else list(x)
+    )
 
     def advance(count: int) -> None:
         if progress:

@@ -3,7 +3,6 @@
 import inspect
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +91,7 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
             {"parameters": x.parameters, "rule": x.rule, "base_lr": x.base_lr}
             for x in checkpoint.groups
         ],
-        **asdict(origin.findings),
-        "settings": [each._asdict() for each in origin.findings.settings],
+        **origin.findings.as_json(),
         **_summary(tensors),
     }
 

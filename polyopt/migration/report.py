@@ -1,11 +1,10 @@
 """report.json: what was done to each tensor and setting, and on what evidence."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from polyopt.checkpoint.contents import Checkpoint
-from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.checkpoint.orientation import Placed
 from polyopt.errors import listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
@@ -28,18 +27,28 @@ def is_report(value: Any) -> bool:
 
 def scope(findings: Findings, more: str = "") -> str:
     """Say what a verdict rests on, and what it does not cover."""
-    names = list(
-        {x.name.rpartition(": ")[2]: None for x in findings.settings if x.origin == "assumed"}
-    )
+    names, others = findings.assumed_settings(), len(findings.assumed)
     assumed = [f"the settings {listing(names)}"] if names else []
-    assumed += [
-        f"{len(findings.assumed)} more below" if names else f"{len(findings.assumed)} below"
-    ] * bool(findings.assumed)
+    assumed += [f"{others} {'more ' * bool(names)}below"] if others else []
     return (
         f"Assumed: {' and '.join(assumed)}. " * bool(assumed)
         + "Some of the run was dropped. " * bool(findings.dropped)
         + f"Not checked: the schedule, the clipping and the model{more}."
     )
+
+
+def inherit(findings: Findings, report: Any) -> None:
+    """Add what the conversion that wrote the files had to assume, or could only approximate."""
+    settled = {each.name for each in findings.settings} | {
+        "step"
+    }  # A count that is needed is read.
+    findings.settings += [
+        Setting(**each)
+        for each in report["settings"]
+        if each["origin"] == "assumed" and each["name"] not in settled
+    ]
+    if report["verdict"] == "approximate":
+        findings.assumed.append("The approximate conversion that wrote these files is good enough.")
 
 
 def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]]:
@@ -113,8 +122,7 @@ def report_of(
             "options": {name: value for name, value in origin.hints.items() if name != "rules"},
         },
         "target": target,
-        **asdict(findings),
-        "settings": [each._asdict() for each in findings.settings],
+        **findings.as_json(),
         "unchecked": _UNCHECKED,
         "tensors": rows,
         "code": code,

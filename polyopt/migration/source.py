@@ -32,7 +32,7 @@ from polyopt.frameworks.outline import Outline
 from polyopt.frameworks.parts import Contents, Parts, different_steps
 from polyopt.migration.assembly import Loaded, Origin, assemble, detach
 from polyopt.migration.files import expand, read, read_json
-from polyopt.migration.report import is_report
+from polyopt.migration.report import inherit, is_report
 from polyopt.trainers import hugging_face
 from polyopt.trainers.hugging_face import Describe
 
@@ -229,9 +229,11 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
             raise CheckpointError(
                 f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
             )
-        if (files[0] / REPORT).exists():
-            read_json(files[0] / REPORT)  # A copy of the folder may have stopped halfway.
-        return Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, Findings()))
+        findings, beside = Findings(), files[0] / REPORT
+        with reading([beside]):
+            if beside.exists() and is_report(earlier := read_json(beside)):
+                inherit(findings, earlier)
+        return Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, findings))
     stated_order, shown = {"order", "names"} & hints.keys(), listing(map(str, paths))
     with reading(paths), hugging_face.describing([] if stated_order else files) as describe:
         saved = read_files(files, hints)
@@ -239,7 +241,9 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
             raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
         weights, report = model_of(saved, describe=describe), saved.context.report
         origin = Origin(files, hints, saved.context.findings, _outline(saved, weights, shown))
-        origin.earlier = _earlier(report, weights) if report else origin.earlier
+        if report:
+            origin.earlier = _earlier(report, weights)
+            inherit(origin.findings, report)
         return assemble(
             saved.framework.naming, _without_loose(weights, origin.outline, saved), origin
         )

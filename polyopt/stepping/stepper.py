@@ -12,7 +12,7 @@ from polyopt.compiler.update import Method, Scalars
 from polyopt.core.dtypes import working_dtype
 from polyopt.core.state import Spec, StateLayout
 from polyopt.engines import counters
-from polyopt.engines.backend import Backend
+from polyopt.engines.backend import FREED, Backend
 from polyopt.engines.batch import Batch
 from polyopt.engines.checked import CheckedTensors, EntangledError, presence
 from polyopt.engines.dispatch import Dispatcher, Engine, Job
@@ -112,6 +112,11 @@ class Stepper:
             view = backend.view(tensor)
             if (view.device, view.dtype) == (param.device, dtype):
                 return tensor
+            if view.device.endswith(FREED) or param.device.endswith(FREED):
+                raise ValueError(
+                    f"The storage of parameter {slot.name!r}, or of its state, has been freed. "
+                    "Bring it back before stepping. Nothing was updated."
+                )
             moved = backend.empty(Spec(view.shape, dtype), slot.param)
             backend.write(moved, backend.borrow(tensor))
             self.allocations += 1

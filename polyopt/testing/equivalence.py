@@ -73,8 +73,8 @@ def _blur(run: Sequence[AfterStep], problem: Problem) -> float:
 
 
 def _check_rules(first: Rule, second: Rule, problem: Problem) -> None:
-    """Raise for built-in rules that differ, although the problem has not shown it."""
-    if not {type(first), type(second)} <= set(BUILT_IN):
+    """Raise for rules that differ, although the problem has not shown it."""
+    if type(first) is not type(second) and not {type(first), type(second)} <= set(BUILT_IN):
         return
     first, second = (trajectories.as_in_float32(each) for each in (first, second))
     if not (found := differences(first, second)):

@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +89,10 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         )
     if "members" in hints:
         hints["members"] = {int(number): each for number, each in hints["members"].items()}
-    source = open_run(paths, hints)
+    try:
+        source = open_run(paths, hints)
+    except CheckpointError as refusal:
+        raise CheckpointError(f"{refusal} `verify` takes no options, so convert again.") from None
     source_cuts = _own_cuts(source)
     keys = {cut.names[0]: key for key, cut in source_cuts.items()}
     gradients = {
@@ -130,8 +132,7 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         "steps": len(FACTORS),
         "tolerance": TOLERANCE,
         **sides,
-        **asdict(findings),
-        "settings": [each._asdict() for each in findings.settings],
+        **findings.as_json(),
         "tensors": rows,
     }
 

@@ -64,6 +64,15 @@ def test_a_rate_that_rounding_would_hide_is_refused():
         assert_equivalent(polyopt.SGD(lr=1e-6), polyopt.SGD(lr=1.001e-6))
 
 
+def test_so_is_an_option_of_ones_own_rule_that_the_problem_does_not_show():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Own(polyopt.AdamW):
+        pass
+
+    with pytest.raises(AssertionError, match="differ in weight_decay"):
+        assert_equivalent(Own(weight_decay=1e-5), Own(weight_decay=0))
+
+
 def with_two_sets(to_eval, to_train):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class TwoSets(polyopt.Rule):

@@ -192,3 +192,100 @@ def test_the_first_line_says_what_a_verdict_covers():
         assert "Not checked: the schedule, the clipping and the model" in first
     report = polyopt.convert(polyopt_torch.export(*trained()), "torch", "live")
     assert report["scope"] == "Not checked: the schedule, the clipping and the model."
+
+
+@pytest.mark.parametrize("key", ["student", "net"])
+def test_a_pickled_model_counts_among_the_sets_of_weights(key):
+    model, optimizer = trained()
+    save(network(seed=1), optimizer, **{key: model})
+    with pytest.raises(CheckpointError, match=f"'model', '{key}'.*--model-key"):
+        polyopt.load("run.pt")
+    with pytest.raises(CheckpointError, match="whole pickled model"):
+        polyopt.load("run.pt", model_key=key)
+    # Lightning keeps the model's own layers among the hyperparameters.
+    assert len(polyopt.load(save(model, optimizer, given={key: model, "a": model[0]})).state) == 4
+
+
+def test_so_does_a_model_that_was_saved_in_parts():
+    model, optimizer = trained()
+    save(network(seed=1), optimizer, backbone=model[0].state_dict(), head=model[1].state_dict())
+    with pytest.raises(CheckpointError, match=r"'backbone', 'head'.*--model-key"):
+        polyopt.load("run.pt")
+    found = polyopt.load(save(model, optimizer, head=model[1].state_dict()))
+    settings = polyopt.convert(found, "torch", "out")["settings"]
+    assert {"name": "model key", "value": "model", "origin": "derived"} in settings
+
+
+def test_a_key_too_many_or_too_few_beside_the_groups():
+    model, optimizer = trained()
+    state = optimizer.state_dict()
+    with pytest.raises(CheckpointError, match="unknown state 'slow_state'"):
+        polyopt.load(save(model, state | {"slow_state": {0: torch.ones(3)}}))
+    with pytest.raises(CheckpointError, match="no 'state'"):
+        polyopt.load(save(model, {"param_groups": state["param_groups"]}))
+
+
+def test_a_models_own_buffers_stay():
+    model = network()
+    model.register_buffer("betas", torch.ones(4))
+    model, optimizer = trained(model=model)
+    torch.save(model.state_dict() | {"epoch": 3, "optimizer": optimizer.state_dict()}, "flat.pt")
+    assert "betas" in polyopt.load("flat.pt").weights
+    model.register_buffer("score", torch.ones(1))
+    assert "score" in polyopt.load(save(model, optimizer)).weights
+    assert (
+        "score" in polyopt.load(save(model, {}, losses=torch.ones(9)), drop_optimizer=True).weights
+    )
+
+
+def test_what_a_script_appends_to_mindspores_files():
+    net = {"gain": ONES[:1], "fc.bias": ONES, "round": np.int64(3), "loss": ONES[:1]}
+    state = {"fc.bias": ONES, "accum.fc.bias": ONES, "learning_rate": ONES[0]}
+    write("mindspore", "net.ckpt", net | {"step_num": np.int64(1)})
+    write("mindspore", "opt.ckpt", state | {"step_num": np.int64(9)})
+    with pytest.raises(CheckpointError, match="step_num is 1 in one and 9"):
+        polyopt.load(".", optimizer="mindspore.Adagrad")
+    found = polyopt.load(".", optimizer="mindspore.Adagrad", mixed_steps=True)
+    assert list(found.weights) == ["gain", "fc.bias"]
+
+
+def test_export_lists_a_layers_extra_state_and_a_schedule_that_it_was_not_given():
+    class Counting(torch.nn.Linear):
+        def get_extra_state(self):
+            return 3
+
+    with pytest.warns(MigrationWarning, match=r"get_extra_state.*'Counting'"):
+        polyopt_torch.export(*trained(model=Counting(3, 2)))
+    model, optimizer = trained()
+    torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    with pytest.warns(MigrationWarning, match="schedule's position"):
+        polyopt_torch.export(model, optimizer)
+
+
+@pytest.mark.parametrize("between", ["polyopt", "torch"])
+def test_an_assumed_setting_is_told_to_resume_and_to_the_next_conversion(between):
+    write("paddle", "a.pdparams", {"bias": ONES, NAME_TABLE: {"bias": "b"}})
+    write("paddle", "a.pdopt", {"b_velocity_0": ONES})
+    first = polyopt.load(".", optimizer="paddle.Momentum", set={"momentum": np.float32(0.5)})
+    polyopt.convert(first, between, "between")
+    for checkpoint in (first, polyopt.load("between")):
+        with pytest.warns(MigrationWarning, match="assumed: learning_rate=0.001"):
+            polyopt_torch.resume(checkpoint, torch.nn.ParameterDict({"bias": torch.zeros(3)}))
+        assert "'learning_rate'" in polyopt.convert(checkpoint, "torch", "out", force=True)["scope"]
+
+
+def test_a_mask_is_no_linears_matrix():
+    model = torch.nn.LayerNorm(3)
+    model.register_buffer("mask", torch.ones(4, 4).tril().bool())
+    polyopt.convert(polyopt.load(save(*trained(model=model))), "paddle", "out")
+    found = polyopt_torch.resume(polyopt.load("out"), other := copy.deepcopy(model))
+    assert found.rule == polyopt.AdamW()
+    assert torch.equal(other.mask, model.mask)
+
+
+def test_state_that_nothing_reads_need_not_be_in_the_files():
+    rule = polyopt.SGD(lr=0.1, keep_buffer=True)
+    model, optimizer = trained(polyopt_torch.Optimizer, rule=rule)
+    live = polyopt_torch.export(model, optimizer)
+    np.testing.assert_array_equal(live.state["0.bias"].arrays["gradient_trace"], model[0].bias.grad)
+    assert polyopt_torch.resume(polyopt.load(save(model, optimizer)), network()).rule == rule

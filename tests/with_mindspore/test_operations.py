@@ -278,3 +278,14 @@ def test_two_optimizers_of_one_form_stay_apart_in_a_graph():
     one, other, expected = (value(each.parameters[0]) for each in (first, second, alone))
     np.testing.assert_allclose(other, expected, 1e-6, 1e-7)
     assert abs(one - expected).max() > 1e-3
+
+
+def test_the_engine_of_operations_is_named():
+    gradients = tensors(problems.gradients(1)[0])
+    ours, drop_in = (
+        Optimizer(parameters(), polyopt.Lion(), engine="foreach"),
+        polyopt_mindspore.Adam(parameters()),
+    )
+    ours(gradients)
+    jitted(drop_in)(gradients)
+    assert (ours.engines, drop_in.engines) == (("foreach",), ("native",))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import faulthandler
 import itertools
 import pickle
 import signal
@@ -225,3 +226,38 @@ def test_state_shortened_in_place_is_noticed(cls, key, shorten):
     with pytest.raises(ValueError, match="must have shape"):
         optimizer.step()
     assert_same((param, whole), before)
+
+
+def test_a_step_leaves_the_systems_signal_handler_in_place(tmp_path):
+    arrived, params = [], parameters(SHAPES)
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: arrived.append(1))
+    with (tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            Optimizer(params, polyopt.Lion()).step()
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, earlier)
+    assert arrived
+    assert __file__ in (tmp_path / "dump").read_text()
+
+
+def test_state_whose_storage_was_freed_is_noticed():
+    param = torch.nn.Parameter(torch.ones(64))
+    optimizer, param.grad = polyopt_torch.AdamW([param]), torch.ones(64)
+    optimizer.step()
+    optimizer.state[param]["exp_avg"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("engine", ["auto", "fused", "foreach"])
+def test_matrix_products_do_not_run_eagerly_in_silence(engine):
+    first = torch.nn.Parameter(torch.ones(3, 2))
+    params = [first, torch.nn.Parameter(first.data)]
+    for param in params:
+        param.grad = torch.ones(3, 2)
+    with pytest.warns(polyopt.FallbackWarning, match=r"share memory.*eager") as caught:
+        Optimizer(params, polyopt.Muon(), engine=engine).step()
+    assert len(caught) == 1

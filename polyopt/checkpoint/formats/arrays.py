@@ -65,6 +65,10 @@ class Foreign:
     name: str
 
 
+class PickledModel(dict[str, Any]):
+    """The tensors of a model that was pickled whole. Its state dict might have held others."""
+
+
 def hollow(spec: Spec, value: float = 0) -> NumpyArray:
     """Return an array that takes no memory."""
     return np.broadcast_to(np.asarray(value, numpy_dtype(spec.dtype)), spec.shape)

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from polyopt.checkpoint.formats.blocks import same_values
 from polyopt.checkpoint.formats.refusals import RefusalError
 from polyopt.checkpoint.patterns import matches
@@ -21,7 +23,7 @@ from polyopt.frameworks.mindspore.naming import (
     owners_of,
     state_prefixes,
 )
-from polyopt.frameworks.parts import Contents, Parts, different_steps
+from polyopt.frameworks.parts import COUNTERS, SCORE, Contents, Parts, different_steps
 from polyopt.frameworks.record import KEY, record_in
 from polyopt.rule import from_record
 
@@ -70,10 +72,18 @@ def _unknown_state(
     return [key for keys in found.values() if all(keys) for key in keys]
 
 
+def _appended(contents: Contents) -> set[str]:
+    """A network's own tensors come before its layers', and a script's `append_dict` after."""
+    keys = list(contents.tree)
+    last = max((at for at, key in enumerate(keys) if "." in key), default=len(keys))
+    trailing = keys[last + 1 :] if contents.kind == "mindspore" else []
+    return {*trailing, *COUNTERS, *filter(SCORE.fullmatch, keys)}
+
+
 def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
     """An optimizer's file repeats the weights, which shows whether two files belong together."""
     trees, parts = [_unwrapped(each.tree) for each in files.values()], Parts()
-    keys = {key for tree in trees for key in tree}
+    keys, hints = {key for tree in trees for key in tree}, context.hints
     others = [tree for tree in trees if tree.keys() != context.listed]
     records = [x for tree in others if (x := record_in(tree)) is not None]
     written = {id(each): each for record in records for each in record.rules.values()}.values()
@@ -84,7 +94,7 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
     if len(holders) > 1:
         raise CheckpointError("Several of the files hold an optimizer. Name those of one step.")
     apart = {key for tree in trees if not (holders and tree is holders[0]) for key in tree}
-    added = []
+    added: dict[str, Any] = {}
     for tree in sorted(trees, key=lambda tree: bool(holders) and tree is holders[0]):
         holds = bool(holders) and tree is holders[0]
         parts.optimizer = {} if holds else parts.optimizer
@@ -94,20 +104,27 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
             elif isinstance(array, str) or (
                 is_reserved(key) and key not in SHARED and key not in context.listed
             ):
-                added.append(key)
+                first = added.setdefault(key, array)
+                if key in COUNTERS and np.any(first != array) and not hints.get("mixed_steps"):
+                    raise different_steps(f"{key} is {first} in one and {array} in the other")
             elif (first := parts.weights.setdefault(key, array)) is not array and not (
-                context.hints.get("mixed_steps") or same_values(first, array)
+                hints.get("mixed_steps") or same_values(first, array)
             ):
                 raise different_steps(f"the files disagree about {key!r}")
     if added:
         context.findings.dropped.append(f"Other entries of the files: {listing(added, 9)}.")
     own = parts.weights.keys() - apart
-    parts.loose = {key for key in own if "." not in key and not parts.weights[key].ndim}
-    if holders and not context.hints.get("drop_optimizer"):
+    appended = {key for each in files.values() for key in _appended(each)}
+    parts.loose = {
+        key
+        for key, x in parts.weights.items()
+        if "." not in key and x.size == 1 and (key in appended or (key in own and not x.ndim))
+    } - context.listed
+    if holders and not hints.get("drop_optimizer"):
         trained = {
             owner_of[key] for key in parts.optimizer if key in owner_of
         } & parts.weights.keys()
-        frozen = context.hints.get("frozen", "")
+        frozen = hints.get("frozen", "")
         unknown = [x for x in _unknown_state(parts.weights, trained, own) if not matches(frozen, x)]
         context.settle("state", unknown, " If it is part of the model, name it with --frozen.")
         for key in unknown:

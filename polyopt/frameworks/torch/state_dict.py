@@ -276,6 +276,7 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
             outline.evaluating |= record.evaluating
             progress |= {x: record.progress.get(str(at)) for at, x in enumerate(written["params"])}
     unknown, unused = tree.get("state", {}).keys() - entries.keys(), set[str]()
+    unknown |= tree.keys() - {"state", "param_groups"}
     state: dict[Any, dict[str, Any]] = {}
     for group, member in outline.pairs:
         found, known, member.state = entries[member.label], member.state, None
@@ -289,6 +290,11 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
         if not found and member.weight.role == "frozen":
             continue
         layout = layout_of(group.rule, group.dialect, member.weight.spec)
+        if layout.fields and "state" not in tree:
+            raise CheckpointError(
+                "The optimizer has 'param_groups' but no 'state'. Save optimizer.state_dict() "
+                "whole, or pass --drop-optimizer."
+            )
         own = {
             x.entry.key: np.asarray(found[x.entry.key])
             for x in layout.fields

@@ -1,5 +1,6 @@
 """How torch's pickles describe tensors, checked against the bytes that are really there."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.formats.arrays import PickledModel
 from polyopt.checkpoint.formats.mapping import checked_shape, read_only
 from polyopt.checkpoint.formats.refusals import RESAVE, RefusalError, damaged, quoted
 from polyopt.checkpoint.formats.trees import TreeBuilder
@@ -163,6 +165,9 @@ class TorchTree(TreeBuilder):
             return self._sparse(*call.args)
         if call.name.startswith(_REBUILD):
             raise unread_tensor(call.name.removeprefix(_REBUILD))
+        with contextlib.suppress(RefusalError):  # It is no concern of ours what else it holds.
+            if tensors := _module_tensors(call):
+                return PickledModel({key: self.convert(x) for key, x in tensors.items()})
         return super().convert_call(call)
 
     def _sparse(self, layout: Any, parts: Any) -> NumpyArray:
@@ -174,8 +179,29 @@ class TorchTree(TreeBuilder):
         return _densified(indices, values, shape)
 
 
+def _module_tensors(root: Call) -> dict[str, Any]:
+    """Return the tensors of a pickled module, if it is one and has parameters."""
+
+    def entries(module: Any, kind: str) -> list[tuple[str, Any]]:
+        state = getattr(module, "state", None)
+        table = state.get(kind) if isinstance(state, dict) else None
+        table = table.items if isinstance(table, Call) else table
+        pairs = table.items() if isinstance(table, dict) else ()
+        return [(name, x) for name, x in pairs if isinstance(name, str) and isinstance(x, Call)]
+
+    found, trains, seen, waiting = dict[str, Any](), False, set[Call](), [root]
+    while waiting:
+        if (module := waiting.pop()) not in seen:
+            seen.add(module)
+            trains |= bool(parameters := entries(module, "_parameters"))
+            for name, tensor in parameters + entries(module, "_buffers"):
+                found[f"{len(seen)}.{name}"] = tensor
+            waiting += [child for _, child in reversed(entries(module, "_modules"))]
+    return found if trains else {}
+
+
 def refuse_whole_model(root: Any) -> None:
-    """Modules elsewhere, such as a loss among the hyperparameters, are merely foreign."""
+    """A module elsewhere, as among the hyperparameters, may be beside the point."""
     for node in (root, root.get("model") if isinstance(root, dict) else None):
         match node:
             case Call(name, state={"_parameters": _, "_modules": _} | {"param_groups": _}):
