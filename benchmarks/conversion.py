@@ -86,6 +86,7 @@ def many_tensors(folder: Path, count: int) -> float:
         for at, x in enumerate(weights.values())
     }
     group = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "amsgrad": False}
+    group |= {"maximize": False, "decoupled_weight_decay": True}
     optimizer = {"state": state, "param_groups": [group | {"params": list(state)}]}
     write("torch", folder / "many.pt", {"model": weights, "optimizer": optimizer})
     start = time.perf_counter()

@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from polyopt.core.dtypes import NumpyArray
+from polyopt.engines.backend import HOST
 from polyopt.live.run import Run
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver, NoKernelError
@@ -61,6 +62,8 @@ class MindSporeDriver(Driver):
         mindspore.load_param_into_net(optimizer, state, strict_load=True)
 
     def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
+        if start() == HOST and type(optimizer).__module__.startswith("mindspore.mint."):
+            raise NoKernelError("On the CPU, mint's optimizers raise or leave the weights alone.")
         given = {id(param): grad for param, grad in zip(params, grads, strict=True)}
         try:
             optimizer(tuple(self._tensor(given[id(each)]) for each in optimizer.parameters))

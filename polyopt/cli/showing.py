@@ -181,7 +181,7 @@ def comparison(result: Mapping[str, Any]) -> None:
     for side in result["sides"]:
         name = side["optimizer"]
         if not side["has_kernel"]:
-            say(f"{name} has no kernel on this machine, so polyopt's drop-in stood in.", "yellow")
+            say(f"{name} has no kernel on this machine, so polyopt's own step stood in.", "yellow")
         if name in result["bugs"]:
             say(
                 f"{name} is {side['drift_from_its_formula']:.1e} away from its own formula.",

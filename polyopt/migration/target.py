@@ -177,7 +177,7 @@ def _list_surprises(outline: Outline, findings: Findings) -> None:
             "present rates, and one schedule for all would keep their present ratios."
         )
     halves = any(_is_half(each.weight.array) for each in outline.members)
-    if halves and native and native.dialect.half_state == "float32":
+    if halves and native and native.dialect.half_state == "float32" and native.dialect.has_drop_in:
         notes.append(
             f"{native} has no half-precision kernel on CPU. There, use {native.drop_in} instead."
         )

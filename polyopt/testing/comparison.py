@@ -134,9 +134,10 @@ def _run(worker: Worker, side: Side, problem: Problem) -> tuple[list[AfterStep],
     try:
         return worker.call(follow, framework, from_recipe(side.recipe()), problem), True
     except NoKernelError:
-        return worker.call(
-            follow, framework, from_recipe(side.recipe(drop_in=True)), problem
-        ), False
+        stand_in = from_rule(side.rule)
+        if side.native.dialect.has_drop_in:
+            stand_in = from_recipe(side.recipe(drop_in=True))
+        return worker.call(follow, framework, stand_in, problem), False
     except (TypeError, ValueError, AssertionError) as error:
         raise CheckpointError(
             f"{side.native} does not take these arguments ({str(error)[:300]!r})."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.weights import Weight
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot
@@ -13,7 +14,7 @@ from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.hints import Hints
 from polyopt.frameworks.outline import Outline
 from polyopt.live.storage import install
-from polyopt.migration.assembly import Loaded
+from polyopt.migration.assembly import Loaded, origin_of
 from polyopt.migration.files import write
 from polyopt.migration.source import open_run
 from polyopt.rule import Rule, from_record, with_options
@@ -78,7 +79,16 @@ def _in_framework(outline: Outline, bases: Mapping[str, NumpyArray]) -> dict[str
 
 
 def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
-    slots = {name: Slot(np.array(checkpoint.weights[name]), name) for name in bases}
+    """The gradients and the results are named and laid out as in the files."""
+    names = [name for group in checkpoint.groups for name in group.parameters]
+    slots = {name: Slot(np.array(checkpoint.weights[name]), name) for name in names}
+    files = origin_of(checkpoint).weights
+    stored = {x: files.get(x) or Weight([x], [x], checkpoint.weights[x]) for x in names}
+
+    def turned(name: str, array: NumpyArray, like: NumpyArray) -> NumpyArray:
+        return (array.T if stored[name].turned else array).reshape(like.shape)
+
+    own = [turned(name, bases[stored[name].keys[0]], slots[name].param) for name in names]
     stepper = Stepper(ArrayBackend(np.empty(0)))
     stepper.master_weights = any(each.master is not None for each in checkpoint.state.values())
     batches = []
@@ -89,10 +99,10 @@ def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str,
             install(stepper, slot, rule, checkpoint.state.get(slot.name))
     stepper.evaluating = checkpoint.evaluating
     stepper.switch(batches, evaluating=False)
-    for grads in _steps(list(bases.values()), [slot.param for slot in slots.values()]):
-        given = dict(zip(bases, grads, strict=True))
+    for grads in _steps(own, [slot.param for slot in slots.values()]):
+        given = dict(zip(names, grads, strict=True))
         stepper.step([(each, [given[slot.name] for slot in each.slots]) for each in batches])
-    return {name: slot.param for name, slot in slots.items()}
+    return {x.keys[0]: turned(name, slots[name].param, x.array) for name, x in stored.items()}
 
 
 def replay(
@@ -116,10 +126,12 @@ def replay(
         for group in outline.groups:
             group.rule = _moving(group.rule, group.base_lr)
         try:
-            weights = _in_framework(outline, bases)
+            weights, ran = _in_framework(outline, bases), recipe(outline).constructor
         except NoKernelError:
             missing, outline.drop_in = recipe(outline).constructor, True
-            weights = _in_framework(outline, bases)
-        ran = recipe(outline).constructor
+            if outline.native and outline.native.dialect.has_drop_in:
+                weights, ran = _in_framework(outline, bases), recipe(outline).constructor
+            else:
+                weights, ran = _on_arrays(checkpoint, bases), "polyopt.Optimizer"
     write("safetensors", result, weights)
     return {"ran": ran, "no_kernel": missing}

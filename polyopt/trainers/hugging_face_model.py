@@ -1,5 +1,6 @@
 """A script that prints the parameters of the model in a config.json. It imports no polyopt."""
 
+import gc
 import json
 import os
 import sys
@@ -35,6 +36,7 @@ def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    gc.disable()  # Collecting takes a quarter of the time of these imports.
     given = json.loads(Path(sys.argv[1]).read_bytes(), object_hook=_without_implementations)
     print("\n" + json.dumps(_parameters(given)), flush=True)
     os._exit(0)  # Unloading torch takes most of a second.

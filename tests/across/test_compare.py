@@ -32,6 +32,7 @@ DEPARTURES = {
     "mindspore.AdaFactor": RELATIVE | {"beta1": 0.9},
 }
 VERDICTS = {"paddle.ASGD": "unrelated algorithm", "mindspore.Lamb": "no native kernel"}
+VERDICTS |= {name: "no native kernel" for name in CLASSES if ".mint." in name}
 
 
 def compared(workers, first, second, **settings):

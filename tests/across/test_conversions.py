@@ -30,13 +30,13 @@ ARGUMENTS = {
     "mindspore.AdamWeightDecay": DECAY,
     "mindspore.RMSProp": {"centered": True},  # The other formula has a native bug.
     "mindspore.experimental.SGD": {"lr": 0.01, "momentum": 0.9},
-    "mindspore.mint.SGD": {"lr": 0.01, "momentum": 0.9, "dampening": 0.1},
+    "mindspore.mint.SGD": {"lr": 0.01, "momentum": 0.9},
 }
-# The network has no sparse gradients, two have no CPU kernel, and two save half their state.
+# The network has no sparse gradients, some cannot step on a CPU, and two save half their state.
 LEFT_OUT = {
     "torch.SparseAdam",
     "mindspore.Lamb",
-    "mindspore.mint.AdamW",
+    *(name for name in CLASSES if ".mint." in name),
     "mindspore.experimental.NAdam",
     "mindspore.experimental.ASGD",
 }

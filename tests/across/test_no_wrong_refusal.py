@@ -60,6 +60,24 @@ def test_mints_adamw_counts_from_minus_one(inside):
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("SGD", {"momentum": 0.9}), ("Adam", {}), ("AdamW", {})]
+)
+def test_a_run_goes_into_mints_classes_and_back(name, options):
+    """They step on Ascend alone, so `verify` has them load, and a rule stands in."""
+    model, optimizer = trained(getattr(torch.optim, name), lr=0.01, **options)
+    first, cls = polyopt_torch.export(model, optimizer), f"mindspore.mint.{name}"
+    polyopt.convert(first, "mindspore", "out", target_optimizer=cls)
+    files = "out/model.ckpt", "out/optimizer.ckpt"
+    back = polyopt.load(*files, optimizer=cls, set={"lr": 0.01, **options})
+    assert back.groups[0].rule == first.groups[0].rule
+    for key, state in first.state.items():
+        np.testing.assert_equal(back.state[key].arrays, state.arrays)
+    polyopt.convert(back, "torch", "back")
+    result = command("verify", "back", "--json")
+    assert (result["verdict"], result["source"]["ran"]) == ("equivalent", "polyopt.Optimizer")
+
+
 def test_a_momentum_file_without_a_count():
     tree = {"fc.bias": ONES, "moments.fc.bias": 2 * ONES, "momentum": np.float32(0.8)}
     write("mindspore", "a.ckpt", tree | {"learning_rate": np.float32(0.1)})

@@ -255,7 +255,14 @@ EXPERIMENTAL = index(
 # `FusedAdamW` has the keys of `AdamW`.
 _MINT_STATE = (*_AVERAGES, Stored("max_exp_avg_sq.", "max_second_moment", optional=True))
 MINT = index(
-    _like_torch("mint.Adam", Count("state_step", shape=(1,), shared=True), *_MINT_STATE),
+    # It never stores the maximum, so with `amsgrad` it is plain Adam.
+    _like_torch(
+        "mint.Adam",
+        Count("state_step", shape=(1,), shared=True),
+        *_MINT_STATE,
+        accepts=lambda rule: not rule.amsgrad,
+        mishandled={"amsgrad": False},
+    ),
     _like_torch("mint.AdamW", Count("state_step", -1, shape=(1,), shared=True), *_MINT_STATE),
     _like_torch(
         "mint.SGD",
@@ -265,6 +272,7 @@ MINT = index(
     ),
     module="mindspore.mint.optim",
     avoided="it is made for Ascend alone",
+    has_drop_in=False,
 )
 
 DIALECTS = NN | EXPERIMENTAL | MINT
