@@ -23,7 +23,9 @@ from polyopt.migration.files import write
 
 # Each loads the files of the folder in its first argument, and saves them in the second.
 NATIVE = {
-    "torch": "import torch, safetensors.torch as s\n"
+    "torch": "import torch\nfor name in ('model.pt', 'optimizer.pt'):\n"
+    "    torch.save(torch.load(f'{old}/{name}'), f'{new}/{name}')",
+    "Trainer": "import torch, safetensors.torch as s\n"
     "s.save_file(s.load_file(f'{old}/model.safetensors'), f'{new}/model.safetensors')\n"
     "torch.save(torch.load(f'{old}/optimizer.pt'), f'{new}/optimizer.pt')",
     "paddle": "import paddle\nfor name in ('model.pdparams', 'optimizer.pdopt'):\n"
@@ -110,13 +112,29 @@ def main() -> None:
         scratch = Path(name)
         for target in ("paddle", "mindspore"):
             race(
-                f"Trainer to {target}", source, "torch", ["--to", target], scratch / target, rounds
+                f"Trainer to {target}",
+                source,
+                "Trainer",
+                ["--to", target],
+                scratch / target,
+                rounds,
             )
             home = ["--to", "torch", "--template", source]
             race(f"{target} to torch", scratch / target, target, home, scratch / "back", rounds)
             check_returned(first, polyopt.load(scratch / "back"))
-        times = {count: many_tensors(scratch, count) for count in (100, 1000, 10_000)}
-    print(f"\n1,000 tensors take {times[1000]:.1f} s, and 10,000 take {times[10_000]:.1f} s.")
+            race(
+                f"torch to {target}",
+                scratch / "back",
+                "torch",
+                ["--to", target],
+                scratch / target,
+                rounds,
+            )
+        times = [[many_tensors(scratch, count) for count in (1000, 10_000)] for _ in range(rounds)]
+    few, many = map(statistics.median, zip(*times, strict=True))
+    print(
+        f"\n1,000 tensors take {few:.2f} s, and 10,000 take {many:.2f} s: {many / few:.1f} times."
+    )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from polyopt.frameworks.hints import StrPath, checked_types, reading
 from polyopt.frameworks.interface import Framework
 from polyopt.migration.assembly import origin_of, source_of
 from polyopt.migration.files import write
-from polyopt.migration.folder import check_output, replacing
+from polyopt.migration.folder import check_output, replacing, write_together
 from polyopt.migration.report import report_of, target_of, tensor_rows
 from polyopt.migration.source import model_of, read_files
 from polyopt.migration.target import narrowed, outline_for
@@ -163,10 +163,8 @@ def convert(
             progress(count, total)
 
     with replacing(folder, force) as new:
-        for name, writer in writers.items():
-            writer(new / name, progress=advance)
+        write_together(new, writers, advance)
         (new / REPORT).write_text(text)
-        for written in new.iterdir():
-            file.sync(written)
+        file.sync(new / REPORT)
     report: dict[str, Any] = json.loads(text)
     return report

@@ -1,11 +1,15 @@
 """An output folder that appears whole, or not at all."""
 
 import contextlib
+import queue
 import shutil
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
 
-from polyopt.checkpoint.file import FILE_NAME, temporary_beside
+from polyopt.checkpoint.file import FILE_NAME, sync, temporary_beside
+from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.code import REPORT
@@ -17,9 +21,8 @@ def _listed(folder: Path) -> set[str]:
     """Return the files that an earlier conversion says it wrote."""
     with contextlib.suppress(OSError, *MALFORMED):
         if is_report(report := read_json(folder / REPORT)):
-            to = report["target"][
-                "framework"
-            ]  # Version 0.1.0 listed them by their framework alone.
+            # Version 0.1.0 listed them by their framework alone.
+            to = report["target"]["framework"]
             usual = FRAMEWORKS[to].file_names if to in FRAMEWORKS else [FILE_NAME]
             return {REPORT, *report.get("files", usual[: 1 + bool(report["target"]["optimizer"])])}
     return set()
@@ -68,3 +71,32 @@ def replacing(folder: Path, force: bool) -> Iterator[Path]:
             old.rename(target)
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def write_together(
+    folder: Path, writers: Mapping[str, Callable[..., None]], progress: Progress
+) -> None:
+    """Write each file to disk on a thread of its own. `progress` is called on this one."""
+    counts, stopping = queue.SimpleQueue[int | None](), threading.Event()
+
+    def advance(count: int) -> None:
+        if stopping.is_set():
+            raise CancelledError
+        counts.put(count)
+
+    def write(name: str) -> None:
+        writers[name](folder / name, progress=advance)
+        sync(folder / name)
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            jobs = [pool.submit(write, name) for name in writers]
+            for job in jobs:
+                job.add_done_callback(lambda _: counts.put(None))
+            for _ in jobs:
+                for count in iter(counts.get, None):
+                    progress(count)
+                for job in filter(Future.done, jobs):
+                    job.result()
+        finally:
+            stopping.set()
