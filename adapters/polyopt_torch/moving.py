@@ -196,9 +196,11 @@ def export(
         dropped = run.context.findings.dropped
         if layers := with_extra_state(model):
             dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
-        if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
-            dropped.append("The schedule's position. Pass scheduler=.")
-        return live.export(model_tensors(model), run, transposed)
+        checkpoint = live.export(model_tensors(model), run, transposed)
+    # This is for a conversion's report. `resume` warns only if it is given a schedule.
+    if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
+        dropped.append("The schedule's position, since `export` was given no scheduler=.")
+    return checkpoint
 
 
 def restore(

@@ -16,6 +16,9 @@ _Action = ctypes.c_char * 256  # room for any system's struct sigaction
 
 def _set_handler(number: int, handler: Callable[..., Any]) -> None:
     """Change Python's handler alone. The system's may be another's, such as faulthandler's."""
+    if number == _signal.SIGINT:  # MindSpore's would end the process in the middle of a step.
+        _signal.signal(number, handler)
+        return
     action = _Action()
     _SIGACTION(number, None, action)
     _signal.signal(number, handler)

@@ -258,8 +258,8 @@ def test_export_lists_a_layers_extra_state_and_a_schedule_that_it_was_not_given(
         polyopt_torch.export(*trained(model=Counting(3, 2)))
     model, optimizer = trained()
     torch.optim.lr_scheduler.StepLR(optimizer, 2)
-    with pytest.warns(MigrationWarning, match="schedule's position"):
-        polyopt_torch.export(model, optimizer)
+    report = polyopt.convert(polyopt_torch.export(model, optimizer), "torch", "out")
+    assert "schedule's position" in report["dropped"][0]
 
 
 @pytest.mark.parametrize("between", ["polyopt", "torch"])

@@ -130,10 +130,13 @@ def test_tensors_larger_than_a_bucket_and_devices_without_views(rule, strided_ke
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 2**14)
     paddle.set_flags({"FLAGS_use_stride_kernel": strided_kernels})
     try:
-        assert_follows(*(run(*side, steps) for side in sides), start, 5e-2)  # float16's rounding
+        found, expected = (run(*side, steps) for side in sides)
     finally:
         paddle.set_flags({"FLAGS_use_stride_kernel": True})
     assert_same_state(*(without_record(optimizer) for optimizer, _ in sides))
+    if float(paddle.to_tensor(1 - 2**-13).astype("float16")) < 1:
+        pytest.xfail("On the CPU this Paddle casts to float16 by truncating")
+    assert_follows(found, expected, start, 5e-2)  # float16's rounding
 
 
 def test_joining_keeps_values_and_shares_memory():

@@ -16,6 +16,7 @@ import polyopt
 import polyopt_torch
 
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+needs_fsdp2 = pytest.mark.skipif(not two_ranks.HAS_FSDP2, reason="FSDP2 needs a GPU in this torch")
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +62,21 @@ def test_zero_redundancy_saved_and_loaded_halfway(outcomes, name):
 
 
 @every_optimizer
+@needs_fsdp2
 def test_fsdp(outcomes, name):
     assert_like_one_process(outcomes["fsdp"][name]["whole"], name)
 
 
 @every_optimizer
 @pytest.mark.parametrize("route", ["loaded", "restored"])
+@needs_fsdp2
 def test_fsdp_resumed_on_two_ranks(outcomes, name, route):
     assert_same(outcomes["fsdp"][name][route], outcomes["fsdp"][name]["whole"])
 
 
 @every_optimizer
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@needs_fsdp2
 def test_fsdp_resumed_on_one_rank(folder, name):
     model = network(1)
     optimizer = OPTIMIZERS[name](model.parameters())
@@ -81,6 +85,7 @@ def test_fsdp_resumed_on_one_rank(folder, name):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+@needs_fsdp2
 def test_fsdp_exported_and_resumed_on_one_rank(folder, name):
     model = network(1)
     optimizer = polyopt_torch.resume(polyopt.load(folder / f"{name}.safetensors"), model)
@@ -90,10 +95,12 @@ def test_fsdp_exported_and_resumed_on_one_rank(folder, name):
 @pytest.mark.parametrize(
     ("name", "sweeps"), [("AdamW", 0), ("Lamb", 1), ("Adafactor drop-in", 3), ("a user's rule", 3)]
 )
+@needs_fsdp2
 def test_fsdp_fuses_and_takes_one_collective_a_sweep_for_all_tensors(outcomes, name, sweeps):
     assert outcomes["fsdp"][name]["cost"] == (("fused",), sweeps)
 
 
+@needs_fsdp2
 def test_fsdp_with_master_weights(outcomes):
     model = network().bfloat16()
     optimizer = polyopt_torch.Optimizer(model.parameters(), polyopt.AdamW(), master_weights=True)
@@ -101,6 +108,7 @@ def test_fsdp_with_master_weights(outcomes):
     assert_same(outcomes["masters"], state_columns(optimizer)["master_param"])
 
 
+@needs_fsdp2
 def test_fsdp_in_eval_mode(outcomes):
     model = network()
     optimizer = OPTIMIZERS["ScheduleFreeAdamW"](model.parameters())

@@ -42,6 +42,7 @@ def general(rule, **arguments):
 
 
 # engine="fused" raises if it cannot fuse.
+HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")  # on the CPU; torch 2.6 has not
 OPTIMIZERS = {
     "AdamW": general(polyopt.AdamW(lr=0.02), engine="fused"),
     "ScheduleFreeAdamW": general(polyopt.ScheduleFreeAdamW(lr=0.02), engine="fused"),
@@ -191,13 +192,13 @@ def main(rank, folder):
     outcomes = {
         "ddp": run_ddp(share),
         "zero": {name: run_zero(each, share) for name, each in ZERO_ARGUMENTS.items()},
-        "fsdp": {name: run_fsdp(name, share, folder) for name in OPTIMIZERS},
-        "masters": run_fsdp_with_masters(),
-        "eval": run_fsdp_to_eval(share),
         "partial": {name: run_with_partial_gradients(name, share) for name in ("AdamW", "Lamb")},
         "fsdp1": run_fsdp1("AdamW", share),
         "fsdp1 with Lamb": error_of(run_fsdp1, "Lamb", share),
     }
+    if HAS_FSDP2:
+        outcomes["fsdp"] = {name: run_fsdp(name, share, folder) for name in OPTIMIZERS}
+        outcomes |= {"masters": run_fsdp_with_masters(), "eval": run_fsdp_to_eval(share)}
     if rank == 0:
         torch.save(outcomes, folder / "outcomes.pt")
     dist.barrier()
