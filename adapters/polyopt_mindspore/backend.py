@@ -56,6 +56,14 @@ def _make_device_copy(tensor: Array) -> None:
         ops.assign(tensor, tensor)  # Unlike a view, this adopts the memory that is there.
 
 
+def settled(tensor: Array) -> Array:
+    """In 2.7.0 a tensor's first view moves it, which must not happen while we hold its address."""
+    if _DEVICE_COPIES and tensor.size and device() == HOST:
+        BACKEND.view(tensor)
+        tensor.view(tensor.shape)
+    return tensor
+
+
 def _address_of_copy(tensor: Array) -> int:
     """The first operation on a tensor makes that copy."""
     if not tensor.size:
@@ -100,7 +108,7 @@ class MindSporeBackend(Backend):
     def empty(self, spec: Spec, like: Array) -> Array:
         if spec.dtype == "bfloat16":  # MindSpore cannot take NumPy 2's arrays of this type.
             return ops.cast(Tensor(np.zeros(spec.shape, np.float32)), mindspore.bfloat16)
-        return Tensor.from_numpy(np.empty(spec.shape, spec.dtype))
+        return settled(Tensor.from_numpy(np.empty(spec.shape, spec.dtype)))
 
     def assign(self, target: Array, value: Array) -> None:
         value = self.xp.broadcast_to(ops.cast(value, target.dtype), target.shape)
@@ -112,7 +120,7 @@ class MindSporeBackend(Backend):
     def filler(self, tensor: Array) -> Callable[[float], None]:
         """Return a quick way to fill a tensor, good for as long as it keeps its memory."""
         if device() == HOST:
-            return self.borrow(tensor).fill
+            return self.borrow(settled(tensor)).fill
         return functools.partial(self.write, tensor)
 
     def download(self, tensor: Array) -> NumpyArray:

@@ -20,7 +20,7 @@ from polyopt.frameworks.mindspore.naming import key_of
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, own_fields, recorded_progress
 from polyopt.frameworks.record import KEY, check_same_rule, read_record, recorded_rule
 from polyopt.rule import Rule
-from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.backend import BACKEND, settled
 from polyopt_mindspore.binding import Binding
 
 
@@ -107,7 +107,7 @@ class Watch:
         binding = self.binding
         extra = [key for key in (STEP.key, KEY) if key in binding.parameters]
         self._keys = list(dict.fromkeys(binding.state_keys + extra))
-        self._watched = [binding.parameters[key] for key in self._keys]
+        self._watched = [settled(binding.parameters[key]) for key in self._keys]
         shared = [each.field.entry.key for each in binding.numbers if is_shared(each.field.entry)]
         self._counters = [key for key in (STEP.key, *shared) if key in binding.parameters]
         self._addresses = [BACKEND.view(each).address for each in self._watched]
