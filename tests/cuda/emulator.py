@@ -10,6 +10,7 @@ import functools
 import hashlib
 import math
 import subprocess
+import weakref
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from polyopt.engines import probe
 from polyopt.engines.backend import Backend
 from polyopt.stepping.arrays import ArrayBackend
 
+_USUAL_STREAM = 7
 _CAPTURING = 99  # the stream
 _HERE = Path(__file__).parent
 _GXX = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", "-ffp-contract=off", "-w"]
@@ -118,7 +120,7 @@ class Graph:
 class Gpu:
     def __init__(self, folder):
         self.queues = defaultdict(deque)
-        self.stream, self.device, self.graph = 7, 0, None
+        self.stream, self.device, self.graph = _USUAL_STREAM, 0, None
         self.log, self.created = [], defaultdict(int)
         self.lazy = True  # NumPy's arithmetic is on no stream, so a test that uses it clears this.
         self.metered = False  # Set it before the first kernel is loaded.
@@ -257,6 +259,9 @@ class OnGpu(ArrayBackend):
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
         array = allocate(spec.shape, order, spec.dtype)
         array[...] = np.nan
+        if not array.ndim:  # A framework reuses freed memory, but only in its stream's order.
+            reuse = functools.partial(array.base.fill, np.nan)
+            weakref.finalize(array, self.gpu.queues[_USUAL_STREAM].append, reuse)
         if self.gpu.graph:
             self.gpu.graph.pool.append(array)
         if any(like is each for each in self.elsewhere):
