@@ -77,6 +77,15 @@ class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[mis
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         self._routes.change(changes, names)
 
+    def _set_max_grad_norm(self, value: float | None) -> None:
+        self._routes.clip_at(value)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's norm before clipping, or None. Reading it may wait for the device."""
+        with self._stepper.exclusive:
+            return self._routes.binding.grad_norm()
+
     def set(self, *, group: int | None = None, **options: Any) -> None:
         with self._stepper.exclusive:
             super().set(group=group, **options)

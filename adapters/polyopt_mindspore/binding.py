@@ -4,6 +4,7 @@
 are written after every step.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,9 @@ from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
+
+serial_numbers = itertools.count()  # The parameters of one graph need distinct names.
+_NO_NORM = -1.0
 
 
 class Number(NamedTuple):
@@ -59,6 +63,7 @@ class Binding:
         self.global_step, self.record = parameters.get(STEP.key), parameters.get(KEY)
         self.resting: set[Slot] = set()
         self._recorded: object = None
+        self._norm: Parameter | None = None
         self._weights = [slot.param for slot in groups.slots]
         self.bind(groups.batches())
 
@@ -161,6 +166,24 @@ class Binding:
             written is not None and (value == value.dtype.type(written)).all()
             for value, written in moving
         )
+
+    def norm_parameter(self) -> Parameter:
+        """Return where graphs leave the gradients' norm. No checkpoint holds it."""
+        if self._norm is None:
+            name = f"polyopt_grad_norm_{next(serial_numbers)}"
+            self._norm = new_parameter(Spec((), "float32"), name)
+            self.forget_norm()
+        return self._norm
+
+    def forget_norm(self) -> None:
+        """Call this after a step outside the graphs, whose norm is the stepper's."""
+        if self._norm is not None:
+            BACKEND.write(self._norm, _NO_NORM)
+
+    def grad_norm(self) -> float | None:
+        norm = _NO_NORM if self._norm is None else float(BACKEND.borrow(self._norm))
+        unknown = norm == _NO_NORM or self.stepper.max_grad_norm is None
+        return self.stepper.grad_norm if unknown else norm
 
     def forget_written(self) -> None:
         """Call this when someone else may have written the numbers."""

@@ -82,6 +82,7 @@ class Calls:
     changing: Mapping[str, str]  # the options that are float32 tensors
     step: Callable[[], str]  # this step's number, a tensor of shape (1,)
     step_dtype: str = "int32"
+    factor: tuple[str, str] | None = None  # that which clips the gradients, and its type
 
     def __post_init__(self) -> None:
         self._graphs: dict[object, Graph] = {}
@@ -98,6 +99,7 @@ class Calls:
                 state,
                 grad_dtype=working_dtype(param.dtype),
                 preprocessing=preprocessing,
+                clipped=self.factor is not None,
                 changing=tuple(self.changing),
                 nonzero=self.changing.keys() - {"lr"},
             )
@@ -105,6 +107,10 @@ class Calls:
 
     def _update(self, member: Member, shape: tuple[int, ...] | None = None) -> Graph:
         return self._print(self.batch.rule, *member.specs(shape), self.batch.preprocessing)
+
+    def _falses(self, graph: Graph) -> tuple[list[bool], list[bool]]:
+        """Return `changing` and `numbers` for an update that follows memory."""
+        return [False] * (len(self.changing) + bool(self.factor)), [False] * len(graph.numbers)
 
     def _cast(self, value: str, dtype: str, wanted: str) -> str:
         return value if dtype == wanted else self.script.let(f"astype({value}, {wanted})")
@@ -123,6 +129,7 @@ class Calls:
                 single = script.let(f"reshape({self.step()}, ())")
                 step = self._cast(single, self.step_dtype, graph.dtype)
             changing = [self._cast(each, "float32", graph.dtype) for each in self.changing.values()]
+            changing += [self._cast(*self.factor, graph.dtype)] if self.factor else []
             numbers = [script.number(each, graph.dtype) for each in graph.numbers]
             function = script.hold(graph.function(OPERATIONS, "prologue"))
             self._shared[key] = script.let(
@@ -179,7 +186,7 @@ class Calls:
             chosen = [members[at] for at in places]
             grads = script.gradients([self._gradient(each, graph.dtype) for each in chosen])
             untouched = graph.function(_FOLLOWING_MEMORY)(
-                False, True, False, [False] * len(self.changing), [False] * len(graph.numbers), ()
+                False, True, False, *self._falses(graph), ()
             )
             if not untouched[0]:
                 apply = script.hold(graph.function(OPERATIONS, "apply"))
@@ -252,9 +259,8 @@ class Calls:
         apply = script.hold(graph.function(OPERATIONS, "apply"))
         new = script.let(f"{apply}({param}, {grad}, {self._prologue(graph)}, {listed(state)})")
         is_live = [at >= own for at in range(len(inputs))]
-        numbers = [False] * len(self.changing), [False] * len(graph.numbers)
         borrowed = graph.function(_FOLLOWING_MEMORY)(
-            is_live[0], False, False, *numbers, is_live[1:]
+            is_live[0], False, False, *self._falses(graph), is_live[1:]
         )
         results = [f"{new}[{at}]" for at in range(len(inputs))]
         for at in (at for at, each in enumerate(borrowed) if each):

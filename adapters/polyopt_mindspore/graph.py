@@ -13,12 +13,11 @@ from polyopt.core.state import Spec
 from polyopt.rule import Array
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes, shapes
-from polyopt_mindspore.binding import new_parameter
+from polyopt_mindspore.binding import new_parameter, serial_numbers
 from polyopt_mindspore.groups import Groups
 from polyopt_mindspore.namespace import dtype_name
 from polyopt_mindspore.plan import Gradient, Gradients, Plan
 
-_serial_numbers = itertools.count()  # The parameters of one graph need distinct names.
 # The kinds of gradients that were compiled for, under names that `getattr` can take in a graph.
 NAMED_GRADIENTS: dict[str, Gradients] = {}
 
@@ -68,7 +67,7 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
     def __init__(self, plan: Plan) -> None:
         super().__init__(auto_prefix=False)
         numbers = tuple(
-            new_parameter(Spec((), dtype), f"polyopt_number_{next(_serial_numbers)}")
+            new_parameter(Spec((), dtype), f"polyopt_number_{next(serial_numbers)}")
             for _, dtype in plan.script.numbers
         )
         # Through `__dict__`, so that the cell does not take these parameters for its own.
@@ -93,6 +92,7 @@ class GraphStep(nn.Cell):  # type: ignore[misc]
             if value != self._values[at]:
                 BACKEND.write(self.numbers[at], value)
                 self._values[at] = value
+        self.plan.max_grad_norm = plan.max_grad_norm
         return True
 
     def fits(self, plan: Plan) -> bool:

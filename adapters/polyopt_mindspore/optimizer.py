@@ -34,8 +34,9 @@ class Optimizer(Base):
 
     `learning_rate`, in any of MindSpore's forms, takes the place of the rule's `lr`. A group may
     override any option or carry a "rule" of its own. Its "lr" may be a schedule too, or None to
-    follow the optimizer's. Gradients are divided by `loss_scale`. No parameter is exempt from decay
-    because of its name. One that is frozen, or whose gradient is None, is left as it is.
+    follow the optimizer's. Gradients are divided by `loss_scale`, and then clipped by one norm over
+    all groups if there is a `max_grad_norm`. No parameter is exempt from decay because of its name.
+    One that is frozen, or whose gradient is None, is left as it is.
     """
 
     def __init__(
@@ -45,11 +46,13 @@ class Optimizer(Base):
         *,
         learning_rate: Any = None,
         loss_scale: float = 1.0,
+        max_grad_norm: float | None = None,
         master_weights: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
     ) -> None:
-        stepper, rule = Stepper(backend_for(engine), engine, threads), group_rule(rule, {})
+        stepper = Stepper(backend_for(engine), engine, threads, max_grad_norm)
+        rule = group_rule(rule, {})
         if learning_rate is None or _is_number(learning_rate):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr

@@ -13,7 +13,7 @@ from polyopt.core.dtypes import working_dtype
 from polyopt.core.state import Spec
 from polyopt.engines.backend import HOST
 from polyopt.engines.batch import Batch
-from polyopt.engines.graph import MASTER
+from polyopt.engines.graph import MASTER, print_clipping
 from polyopt.engines.slot import Slot
 from polyopt.frameworks.entries import Count, FirstStepFlag, Power, Scalar, is_shared
 from polyopt.frameworks.mindspore.naming import key_of
@@ -23,7 +23,7 @@ from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.binding import Binding, Number
 from polyopt_mindspore.calls import Calls, Member
 from polyopt_mindspore.rates import Setting
-from polyopt_mindspore.script import Script
+from polyopt_mindspore.script import OPERATIONS, Script, listed
 
 
 class Gradient(NamedTuple):
@@ -98,6 +98,8 @@ class Plan:
                     powers[each.field.entry.key] = value
                 elif self._native and isinstance(each.field.entry, Count):
                     self._count = each.parameter  # The class computes with this one.
+        self.max_grad_norm = binding.stepper.max_grad_norm
+        factor = None if self.max_grad_norm is None else self._factor(batches, self.max_grad_norm)
         for batch, settings in zip(batches, changing, strict=True):
             alike = defaultdict(list)
             for slot in batch.slots:
@@ -105,7 +107,9 @@ class Plan:
                     alike[slot.step, slot.scalars].append(slot)
             for slots in alike.values():
                 step = functools.partial(self._step, slots[0])
-                calls = Calls(script, batch, settings, step, BACKEND.spec(self._count).dtype)
+                calls = Calls(
+                    script, batch, settings, step, BACKEND.spec(self._count).dtype, factor
+                )
                 self._update(calls, slots, powers)
         for each in binding.numbers:
             slot = each.slot
@@ -141,6 +145,32 @@ class Plan:
                 value = script.let(f"reshape(astype({value}, float32), ())")
             self._settings[setting] = value
         return self._settings[setting]
+
+    def _factor(self, batches: Sequence[Batch], max_norm: float) -> tuple[str, str]:
+        """Measure the gradients. Return the factor that clips them, and its type."""
+        script, kinds = self.script, filter(None, self.gradients)
+        dtype = "float64" if any(each.dtype == "float64" for each in kinds) else "float32"
+        by_scale: dict[float, list[int | str]] = defaultdict(list)
+        for batch in batches:
+            for slot in (s for s in batch.slots if s not in self.frozen and s.param.size):
+                at = self._places[slot]
+                grad, wide = (
+                    _check_gradient(slot, self.gradients[at]),
+                    f"astype(grads[{at}], {dtype})",
+                )
+                if grad.sparse:
+                    wide = f"summed_once(astype(grads[{at}].values, {dtype}), grads[{at}].indices)"
+                plain = grad.dtype == dtype and not grad.sparse
+                by_scale[batch.preprocessing.loss_scale].append(at if plain else wide)
+        total = script.number(0.0, dtype)
+        for scale, grads in by_scale.items():
+            squares = f"add_all(each(squared_norm, {script.gradients(grads)}))"
+            total = f"add({total}, divide({squares}, {script.number(scale**2, dtype)}))"
+        norm, graph = script.let(f"sqrt({total})"), print_clipping(dtype)
+        script.do(f"assign({script.hold(self._binding.norm_parameter())}, astype({norm}, float32))")
+        function, limit = script.hold(graph.function(OPERATIONS)), script.number(max_norm, dtype)
+        numbers = listed(script.number(each, dtype) for each in graph.numbers)
+        return script.let(f"{function}({norm}, {norm}, None, ({limit},), {numbers}, ())[0]"), dtype
 
     def _step(self, slot: Slot) -> str:
         """Return the number of the step that a slot is taking. A drop-in has only one count."""

@@ -119,14 +119,15 @@ class Routes(nn.Cell):  # type: ignore[misc]
         """Run the graph's operations one by one. On a device, nothing then visits the host."""
         kinds = described(gradients)
         graph = self._graphs.get(kinds)
-        if graph is None or not graph.suits(self.groups) or self.watch.has_new_memory():
+        stale = graph is None or graph.plan.max_grad_norm != self.binding.stepper.max_grad_norm
+        if graph is None or stale or not graph.suits(self.groups) or self.watch.has_new_memory():
             try:
                 graph = self._current_graph(kinds)
             except TypeError as reason:  # The rule needs Python numbers.
                 warnings.warn(str(reason), FallbackWarning, stacklevel=2)
                 self._needs_numbers = True
                 return self._step_with_engines(self._checked(gradients))
-        self.binding.stepper.step([])  # It raises in eval mode.
+        self.binding.stepper.check_training()
         self.binding.stepper.engines = tuple(sorted(graph.plan.engines))
         with BACKEND.stepping():
             return bool(graph.update(gradients))
@@ -164,6 +165,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         work = zip(batches, self._places, strict=True)
         binding.stepper.step([(batch, [grads[at] for at in places]) for batch, places in work])
         groups.position += 1
+        binding.forget_norm()
         binding.resting = {s for s, grad in zip(groups.slots, grads, strict=True) if grad is None}
         watch.publish(batches)
         self._tell_graph()
@@ -209,6 +211,20 @@ class Routes(nn.Cell):  # type: ignore[misc]
             groups.own_rates = own_rates
             self.watch.settle()
             raise
+
+    def clip_at(self, max_norm: float | None) -> None:
+        stepper = self.binding.stepper
+        switches = (max_norm is None) != (stepper.max_grad_norm is None)
+        if switches and any(graph.is_compiled for graph in self._graphs.values()):
+            raise ValueError(
+                "Turning max_grad_norm on or off needs other operations than the compiled graph "
+                "holds. Set it before compiling: math.inf measures the norm and clips nothing."
+            )
+        self.catch_up()
+        stepper.max_grad_norm = max_norm
+        if switches:
+            self.binding.forget_norm()
+        self._tell_graph()
 
     def _plans(self) -> list[tuple[GraphStep, Plan]]:
         """Return each graph, with the plan that it would have to follow now."""

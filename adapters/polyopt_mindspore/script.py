@@ -55,17 +55,26 @@ OPERATIONS = {
     "float32": mindspore.float32,
     "float64": mindspore.float64,
 }
-_assign, _gather = ops.Assign(), ops.Gather()
+_assign, _gather, _square, _sum = ops.Assign(), ops.Gather(), ops.Square(), ops.ReduceSum()
 
 
 def _applied(apply: Any, shared: Any, param: Any, grad: Any) -> Any:
     return apply(param, grad, shared, ())[0]
 
 
+def _squared_norm(grad: Any) -> Any:
+    return _sum(_square(grad))
+
+
 def _summed_by_row(values: Any, rows: Any) -> Any:
     # A repeated row is updated once for each mention, alike. That keeps every shape static.
     places = ops.unique(rows)[1]
     return _gather(ops.unsorted_segment_sum(values, places, rows.shape[0]), places, 0)
+
+
+def _summed_once(values: Any, rows: Any) -> Any:
+    # Each row's sum comes once, and zeros fill the rest.
+    return ops.unsorted_segment_sum(values, ops.unique(rows)[1], rows.shape[0])
 
 
 class _Pick(ops.Primitive):  # type: ignore[misc]
@@ -89,6 +98,9 @@ NAMES = OPERATIONS | {
     "scatter": ops.scatter_update,
     "densify": ops.unsorted_segment_sum,
     "summed_by_row": _summed_by_row,
+    "summed_once": _summed_once,
+    "add_all": ops.AddN(),
+    "squared_norm": _squared_norm,
     "depend": ops.Depend(),
     "each": ops.Map(),
     "partial": ops.Partial(),

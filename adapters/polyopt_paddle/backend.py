@@ -153,6 +153,12 @@ class PaddleBackend(Backend):
     def is_plain(self, tensor: Array) -> bool:
         return bool(tensor.is_dense())
 
+    def sum_of_squares(self, tensors: Sequence[Array]) -> Array:
+        dtype = getattr(paddle, working_dtype(self.spec(tensors[0]).dtype))
+        wide = (each if each.dtype == dtype else each.astype(dtype) for each in tensors)
+        sums = [private.squared_norm(each) for each in wide if 0 not in each.shape]
+        return paddle.add_n(sums).reshape([]) if sums else paddle.zeros([], dtype)
+
     def download(self, tensor: Array) -> NumpyArray:
         array: NumpyArray = tensor.numpy()
         return array.view(numpy_dtype("bfloat16")) if tensor.dtype == paddle.bfloat16 else array

@@ -106,6 +106,13 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             )
         self._groups.change(changes, names)
 
+    def _set_max_grad_norm(self, value: float | None) -> None:
+        if self._static:
+            raise RuntimeError(
+                "A static program's max_grad_norm is fixed. Pass it to polyopt_paddle.Optimizer."
+            )
+        super()._set_max_grad_norm(value)
+
     def _update(self, batches: list[Batch], grads: Sequence[list[Array]]) -> None:
         overflowed = private.get_auxiliary(self, "found_inf")  # That is how GradScaler skips.
         if isinstance(overflowed, paddle.Tensor):

@@ -21,7 +21,7 @@ from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.operators import OPERATORS, Constants, prepare, release
 
-Step = Callable[[Update, Sequence[Slot], Sequence[Array]], Callable[[], None]]
+Step = Callable[[Update, Sequence[Slot], Sequence[Array], Array], Callable[[], None]]
 
 _MOST_KNOWN = 4096
 # Values at which every term of a formula shows, even in half precision.
@@ -86,7 +86,7 @@ def _agrees(step: Step, case: tuple[Rule, Preprocessing], like: Slot, grad: Arra
     for count in _SCRATCH_STEPS:
         update, given = Update(rule, count, progress, preprocessing), values(-2, 2)
         try:
-            write = step(update, [slot], [tensor(given, grad)])
+            write = step(update, [slot], [tensor(given, grad)], None)
             with _on_this_device():
                 write()
         except (OSError, RuntimeError, TypeError, ValueError):  # It has no kernel for these types.
@@ -130,13 +130,15 @@ class OperatorChoice:
         return vars(self) | {"_checked": {}, "_known": {}, "_constants": {}}
 
     def __call__(
-        self, update: Update, slots: Sequence[Slot], grads: Sequence[Array]
+        self, update: Update, slots: Sequence[Slot], grads: Sequence[Array], factor: Array = None
     ) -> Callable[[], None] | None:
         # The slots of one call are alike in their device and in every type.
         first, param = slots[0], slots[0].param
         if update.method != "update" or not all(s.param.is_contiguous() for s in slots):
             return None
-        if self._native == "NAdam" and _schedule_frozen(update, param):
+        # An operator would get its clipped gradient in another type, or rounded.
+        rounds = factor is not None and factor.dtype != grads[0].dtype
+        if rounds or (self._native == "NAdam" and _schedule_frozen(update, param)):
             release(slots)
             return None
         dtypes = [each.dtype for each in (param, grads[0], *first.arrays.values())]
@@ -147,7 +149,7 @@ class OperatorChoice:
                 self._known.clear()
             self._known[key] = self._choose(update, kind, first, grads[0])
         step = self._known[key]
-        return None if step is None else step(update, slots, grads)
+        return None if step is None else step(update, slots, grads, factor)
 
     def _choose(self, update: Update, kind: object, slot: Slot, grad: Array) -> Step | None:
         dtype = BACKEND.spec(slot.param).dtype

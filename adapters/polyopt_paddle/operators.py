@@ -267,6 +267,7 @@ def prepare(
     update: Update,
     slots: Sequence[Slot],
     grads: Sequence[Array],
+    factor: Array = None,
 ) -> Callable[[], None]:
     """Return what steps these slots, which are alike in their types and their device."""
     rule: Any = update.rule
@@ -289,11 +290,12 @@ def prepare(
     params = [slot.param for slot in slots]
     wide = [slot.master for slot in slots] if masters else None
     given: Iterable[Array] = list(grads)
-    if (
-        preprocessing != NO_PREPROCESSING
-    ):  # One at a time, so that each is freed before the next is made.
+    if preprocessing != NO_PREPROCESSING or factor is not None:
+        # One at a time, so that each is freed before the next is made.
         weights = wide if wide and grads[0].dtype == wide[0].dtype else params
-        given = map(functools.partial(preprocessing.apply, NAMESPACE), weights, grads)
+        given = map(
+            functools.partial(preprocessing.apply, NAMESPACE, factor=factor), weights, grads
+        )
 
     def write() -> None:
         function = _function(operator.name)

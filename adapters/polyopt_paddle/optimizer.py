@@ -60,6 +60,8 @@ class Optimizer(Fused):
     (a boolean, or a list of them), to tell which weights are stored as (in, out). In a static graph
     `parameters` may be None, for all of the program's.
 
+    `max_grad_norm` clips all groups by one norm, after any `grad_clip`, which takes each alone.
+
     The state dict has the keys of the native class with the same mathematics, if there is one.
     Its entry "polyopt" records the rules, as JSON text in a uint8 tensor.
     """
@@ -75,11 +77,12 @@ class Optimizer(Fused):
         learning_rate: float | LRScheduler | None = None,
         model: paddle.nn.Layer | None = None,
         grad_clip: Any = None,
+        max_grad_norm: float | None = None,
         master_weights: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
     ) -> None:
-        stepper, rule = Stepper(BACKEND, engine, threads), group_rule(rule, {})
+        stepper, rule = Stepper(BACKEND, engine, threads, max_grad_norm), group_rule(rule, {})
         if not isinstance(learning_rate, LRScheduler):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
@@ -131,7 +134,8 @@ class Optimizer(Fused):
         refuse_strangers([name for name in pairs if name not in names])
         block = paddle.static.default_main_program().global_block()
         last = block.ops[-1]
-        self._program_step = ProgramStep(self._groups, pairs, private.multi_precision(self))
+        masters = private.multi_precision(self)
+        self._program_step = ProgramStep(self._groups, pairs, masters, self.max_grad_norm)
         operations = block.ops
         return operations[operations.index(last) + 1 :]
 
@@ -142,6 +146,11 @@ class Optimizer(Fused):
             return super()._apply_optimize(loss, startup_program, params_grads)
         with paddle.static.program_guard(loss.block.program, startup_program):
             return self.apply_gradients(params_grads)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's norm before clipping, or None. A program keeps it in the global scope."""
+        return super().grad_norm if self._program_step is None else self._program_step.grad_norm()
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""

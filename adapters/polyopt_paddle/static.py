@@ -10,6 +10,7 @@ import paddle
 
 from polyopt.compiler.source import OPERATIONS
 from polyopt.core.dtypes import numpy_dtype, working_dtype
+from polyopt.core.preprocessing import clipping_factor
 from polyopt.core.state import FRUGAL_NUMPY, Spec, first_state
 from polyopt.engines.batch import Batch
 from polyopt.engines.graph import MASTER, print_update
@@ -50,6 +51,10 @@ def _variable(name: str, spec: Spec, value: float) -> Array:
     )
 
 
+def _dense(param: Array, grad: Array) -> Array:
+    return paddle.add_n([paddle.zeros_like(param), grad]) if grad.is_selected_row_type() else grad
+
+
 def _in_scope(name: str) -> Any:
     variable = paddle.static.global_scope().find_var(name)
     if variable is None:
@@ -70,7 +75,11 @@ class ProgramStep:
     """What one `minimize` added to the main program."""
 
     def __init__(
-        self, groups: Groups, pairs: Mapping[str, tuple[Array, Array]], master_weights: bool
+        self,
+        groups: Groups,
+        pairs: Mapping[str, tuple[Array, Array]],
+        master_weights: bool,
+        max_grad_norm: float | None,
     ) -> None:
         optimizer, batches = groups.optimizer, groups.batches()
         self._keeps_masters = master_weights
@@ -85,6 +94,10 @@ class ProgramStep:
         for clip, slots in groups.clips():
             clipped = clip([pairs[slot.name] for slot in slots if slot.name in pairs])
             pairs |= {param.name: (param, grad) for param, grad in clipped}
+        self._norm: str | None = None
+        self._factor: Array = None
+        if max_grad_norm is not None and pairs:
+            self._measure(batches, pairs, max_grad_norm)
         private.create_rate_variable(optimizer)
         for part, batch in zip(groups.parts(), batches, strict=True):
             if part.group in groups.own_rates:
@@ -96,6 +109,26 @@ class ProgramStep:
                     param, grad = pairs[slot.name]
                     self._append(batch, replace(slot, param=param), grad, rate)
 
+    def _measure(
+        self, batches: list[Batch], pairs: Mapping[str, tuple[Array, Array]], max_norm: float
+    ) -> None:
+        dtypes = {BACKEND.spec(grad).dtype for _, grad in pairs.values()}
+        dtype, sums = "float64" if "float64" in dtypes else "float32", []
+        for batch in batches:
+            if grads := [_dense(*pairs[s.name]) for s in batch.slots if s.name in pairs]:
+                total = BACKEND.sum_of_squares([grad.astype(dtype) for grad in grads])
+                sums.append(total / batch.preprocessing.loss_scale**2)
+        norm = paddle.sqrt(paddle.add_n(sums))
+        kept = _variable("polyopt_grad_norm", Spec((), dtype), -1.0)
+        paddle.assign(norm, kept)
+        self._norm, self._factor = kept.name, clipping_factor(NAMESPACE, norm, max_norm)
+
+    def grad_norm(self) -> float | None:
+        """Return the norm of the last run, if there was one."""
+        ran = self._norm and paddle.static.global_scope().find_var(self._norm) is not None
+        norm = float(np.array(_in_scope(self._norm))) if self._norm and ran else -1.0
+        return None if norm < 0 else norm
+
     def _refuse_eval_mode(self) -> None:
         mode = _variable("polyopt_evaluating", Spec((1,), "int64"), 0)
         self._mode, evaluating = mode.name, mode != 0
@@ -106,13 +139,12 @@ class ProgramStep:
     def _append(self, batch: Batch, slot: Slot, grad: Array, rate: Array) -> None:
         param, spec = slot.param, BACKEND.spec(slot.param)
         dtype = working_dtype(spec.dtype)
-        if grad.is_selected_row_type():
-            if batch.lazy:
-                raise ValueError(
-                    f"A static graph cannot update {slot.name!r} lazily. Remove 'sparse' from its "
-                    "group, or train in dynamic mode."
-                )
-            grad = paddle.add_n([paddle.zeros_like(param), grad])
+        if grad.is_selected_row_type() and batch.lazy:
+            raise ValueError(
+                f"A static graph cannot update {slot.name!r} lazily. Remove 'sparse' from its "
+                "group, or train in dynamic mode."
+            )
+        grad = _dense(param, grad)
         # The name keeps one algorithm's saved state out of another that keeps the same arrays.
         algorithm = next(cls for cls in type(batch.rule).__mro__ if "update" in vars(cls))
         count = _variable(f"{slot.name}_{algorithm.__name__}_{STEP.key}", Spec((1,), "int64"), 0)
@@ -124,13 +156,14 @@ class ProgramStep:
             grad_dtype=BACKEND.spec(grad).dtype,
             preprocessing=batch.preprocessing,
             transposed=slot.transposed,
+            clipped=self._factor is not None,
         )
         advanced = count + 1
         results = graph.function(_OPERATIONS)(
             param,
             grad,
             advanced.reshape([]).astype(dtype),
-            (rate.astype(dtype),),
+            [each.astype(dtype) for each in (rate, self._factor) if each is not None],
             [self._number(each, dtype) for each in graph.numbers],
             state,
         )

@@ -5,6 +5,7 @@ torch's own optimizers treat it. A DTensor appears whole, as if on a device of i
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
+from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
 from polyopt.core.namespace import restrict
 from polyopt.core.state import Spec
 from polyopt.engines.backend import FREED, HOST, Backend, HostRows, View
@@ -36,6 +37,23 @@ def _described(dtype: torch.dtype) -> tuple[str, Shape, int]:
 def is_distributed(tensor: Tensor) -> bool:
     """Whether this is a DTensor. Not every build of torch can import that class."""
     return hasattr(tensor, "device_mesh")
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class GroupPeers:
+    """The ranks of a process group."""
+
+    group: Any
+    rank: int
+    count: int
+
+    @classmethod
+    def along(cls, tensor: Any, dim: int) -> "GroupPeers":
+        group = tensor.device_mesh.get_group(dim)
+        return cls(group, group.rank(), group.size())
+
+    def add_up(self, tensor: Tensor) -> None:
+        torch.distributed.all_reduce(tensor, group=self.group)
 
 
 def _beside(value: Tensor, like: Any) -> Tensor:
@@ -156,6 +174,18 @@ class TorchBackend(Backend):
     def is_plain(self, tensor: Tensor) -> bool:
         wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         return not (wraps or tensor.is_conj()) and tensor.layout is torch.strided
+
+    def local(self, tensors: Sequence[Any]) -> Sequence[Tensor]:
+        return [each.to_local() if is_distributed(each) else each for each in tensors]
+
+    def peers(self, tensor: Any) -> tuple[GroupPeers, ...]:
+        placements = enumerate(tensor.placements if is_distributed(tensor) else ())
+        return tuple(GroupPeers.along(tensor, at) for at, p in placements if not p.is_replicate())
+
+    def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        dtype = getattr(torch, working_dtype(self.spec(tensors[0]).dtype))
+        norms = private.foreach_norm(list(map(self.operand, tensors)), 2, dtype=dtype)
+        return torch.stack(norms).square().sum()
 
     def apply_to_lists(self, op: str, in_place: bool, *operands: Any) -> Sequence[Tensor]:
         return lists.apply(op, in_place, *operands)

@@ -35,8 +35,14 @@ def _is_unusual(param: torch.Tensor) -> bool:
     return param.is_complex() or private.is_flattened(param)
 
 
-def _check_unusual(rule: Rule, slot: Slot) -> None:
-    """Raise if a rule would misread such a parameter's shape."""
+def _check_unusual(rule: Rule, slot: Slot, clipped: bool) -> None:
+    """Raise if a rule, or clipping, would misread such a parameter."""
+    if clipped and not slot.param.is_complex():
+        raise RuntimeError(
+            f"max_grad_norm needs the whole gradient of parameter {slot.name!r}, but "
+            "FullyShardedDataParallel leaves it a flat piece. Call the model's clip_grad_norm_ "
+            "instead, or shard it with torch.distributed.fsdp.fully_shard."
+        )
     found = traits(rule, BACKEND.spec(slot.param))
     if slot.param.is_complex() and found.oriented:
         raise RuntimeError(
@@ -242,8 +248,9 @@ class Fused(Controls, torch.optim.Optimizer):
                     "the run. Nothing was updated."
                 )
             try:
-                for work in self._rounds(self._work(batches)):
-                    self._step_work(work, scaling)
+                whole = self._work(batches)
+                for work in self._rounds(whole):
+                    self._step_work(work, scaling, whole)
             finally:
                 sync.advance(state)
                 if sync.is_stale():
@@ -260,7 +267,7 @@ class Fused(Controls, torch.optim.Optimizer):
             if self._unusual:
                 for at, slot in enumerate(batch.slots):
                     if slot in self._unusual and grads[at] is not None:
-                        _check_unusual(batch.rule, slot)
+                        _check_unusual(batch.rule, slot, self.max_grad_norm is not None)
                         grads[at] = grads[at].resolve_conj()
             if batch.rate is not None:
                 batch = ready_to_start(batch, grads)
@@ -286,10 +293,10 @@ class Fused(Controls, torch.optim.Optimizer):
             seen |= params
         return rounds
 
-    def _step_work(self, work: Work, scaling: Scaling | None) -> None:
+    def _step_work(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
         stepper = self._shards or self._stepper
         try:
-            return stepper.step(work, scaling)
+            return stepper.step(work, scaling, whole)
         except ValueError:
             # The backward pass of sgn, for one, gives zeros that have no memory. The stepper's own
             # checks refuse them before it writes, which spares every other step a search.
@@ -303,7 +310,7 @@ class Fused(Controls, torch.optim.Optimizer):
                 raise
         for grads, at in zeros:
             grads[at] = grads[at].clone()
-        return stepper.step(work, scaling)
+        return stepper.step(work, scaling, whole)
 
     def _scaling(self) -> Scaling | None:
         """Return what GradScaler has left for this step, if it was told that we take it."""

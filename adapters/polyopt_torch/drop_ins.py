@@ -71,6 +71,14 @@ class DropIn(Fused):
         # Autograd can record only torch's own operations. Our `step` has run the hooks already.
         return private.unhooked_step(getattr(torch.optim, self._dialect.name))(self, closure)
 
+    def _set_max_grad_norm(self, value: float | None) -> None:
+        if value is not None and self.defaults.get("differentiable"):
+            raise ValueError(
+                "With differentiable=True the step is torch's own, which has no max_grad_norm. "
+                "Clip the gradients before the step."
+            )
+        super()._set_max_grad_norm(value)
+
     def _scaling(self) -> Scaling | None:
         """Only a GPU knows whether it skipped a step, so from now on it keeps the counts."""
         scaling, backend = super()._scaling(), self._stepper.backend
@@ -79,17 +87,17 @@ class DropIn(Fused):
             self._groups.forget()
         return scaling
 
-    def _step_work(self, work: Work, scaling: Scaling | None) -> None:
+    def _step_work(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
         """With `fused=True` GradScaler leaves unscaling and skipping to us."""
         if scaling is None:
-            super()._step_work(work, scaling)
+            super()._step_work(work, scaling, whole)
             return
         # As in torch, state begins even in a step that is skipped. Nothing then waits to know.
         for batch, given in work:
             for slot, grad in zip(batch.slots, given, strict=True):
                 if grad is not None and not slot.started:
                     self._stepper.prepare_state(slot, batch.rule)
-        super()._step_work(work, scaling)
+        super()._step_work(work, scaling, whole)
         if scaling.scale is None:
             return
         # torch's kernels leave the gradients unscaled, and scripts log them.

@@ -52,6 +52,7 @@ class Optimizer(Fused):
     or "eager". `threads` defaults to `torch.get_num_threads()`, and never changes a result. With
     `capturable` the parameters' device keeps the step counts, so that a CUDA graph can replay the
     step. Give each group a tensor as its "lr" to change the rate between replays.
+    `max_grad_norm` stands for `clip_grad_norm_` over all groups, but leaves `.grad` as it is.
 
     `state_dict()` has the keys of the native class with the same mathematics, if there is one.
     Each of its groups also has the entry "polyopt", which records the rule as JSON text.
@@ -64,12 +65,13 @@ class Optimizer(Fused):
         params: ParamsT,
         rule: Rule,
         *,
+        max_grad_norm: float | None = None,
         master_weights: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
         capturable: bool = False,
     ) -> None:
-        self._attach(Stepper(BACKEND, engine, threads))
+        self._attach(Stepper(BACKEND, engine, threads, max_grad_norm))
         self._stepper.master_weights = master_weights
         self._given_groups = GivenGroups()
         flags = {"capturable": True} if capturable else {}
@@ -88,6 +90,12 @@ class Optimizer(Fused):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Keys that are no option, such as "name", are kept for your own use."""
+        if param_group.get("max_grad_norm") is not None:
+            raise ValueError(
+                "max_grad_norm is one norm over all groups, so it is an argument of the optimizer "
+                "and no key of a group. ZeroRedundancyOptimizer, which makes it one, gives each "
+                "rank only some of the gradients: there, call torch.nn.utils.clip_grad_norm_."
+            )
         own = "rule" in param_group
         rule = group_rule(self.defaults["rule"], {"rule": param_group["rule"]} if own else {})
         options = (

@@ -24,6 +24,7 @@ FOREACH: dict[str, Callable[..., Any]] = {
     for name in (*_ON_LISTS.split(), "addcmul", "addcdiv", "lerp")
     for end in ("", "_")
 }
+foreach_norm = private_name("torch", "_foreach_norm")
 foreach_copy_ = private_name("torch", "_foreach_copy_")
 has_bfloat16_instructions: Callable[[], bool] = private_name(
     "torch", "cpu._is_avx512_bf16_supported"

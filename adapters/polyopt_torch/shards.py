@@ -6,7 +6,6 @@ reductions over the whole, or needs those and has no kernel, runs on the DTensor
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from polyopt.engines.shards import divide
 from polyopt.engines.slot import Sharding, Slot, stored_layout
 from polyopt.rule import Rule, structure
 from polyopt.stepping.stepper import Stepper
-from polyopt_torch.backend import BACKEND, is_distributed
+from polyopt_torch.backend import BACKEND, GroupPeers, is_distributed
 
 Work = list[tuple[Batch, list[Any]]]
 
@@ -31,14 +30,16 @@ class _Twin(NamedTuple):
     slot: Slot | None  # None if the rule needs the whole tensor
 
 
-@dataclasses.dataclass(eq=False)
-class _Peers:
-    group: Any
-    rank: int
-    count: int
+def _placed(work: Work) -> Work:
+    """Return the work with each gradient divided as its parameter is, and not a partial sum."""
 
-    def add_up(self, tensor: torch.Tensor) -> None:
-        torch.distributed.all_reduce(tensor, group=self.group)
+    def placed(slot: Slot, grad: Any) -> Any:
+        param = slot.param
+        differs = grad is not None and is_distributed(param) and grad.placements != param.placements
+        return grad.redistribute(placements=param.placements) if differs else grad
+
+    with BACKEND.stepping():
+        return [(batch, list(map(placed, batch.slots, given))) for batch, given in work]
 
 
 class Shards:
@@ -47,12 +48,13 @@ class Shards:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         self._twins: dict[Slot, _Twin] = {}
-        self._peers: dict[Any, _Peers] = {}
+        self._peers: dict[GroupPeers, GroupPeers] = {}
 
-    def step(self, work: Work, scaling: Scaling | None) -> None:
+    def step(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
         """Step like the stepper, on local shards wherever that gives the same result."""
-        with self._localized(work) as local:
-            self._stepper.step(local, scaling)
+        placed = _placed(work)
+        with self._localized(placed) as local:
+            self._stepper.step(local, scaling, placed if whole is work else _placed(whole))
             self._stepper.settle()  # The twins' counts are about to be copied.
 
     def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
@@ -78,8 +80,6 @@ class Shards:
                             slot.scalars,
                             slot.counters,
                         )
-                        if grad.placements != slot.param.placements:
-                            grad = grad.redistribute(placements=slot.param.placements)
                         slots[at], grads[at] = twin, grad.to_local()
                         pairs.append((slot, twin))
                 local.append((batch._replace(slots=slots), grads))
@@ -122,8 +122,8 @@ class Shards:
             raise NotFusableError("it is sharded in more than one way")
         if not stepper.dispatcher.fuses_on(param.to_local()):
             raise NotFusableError("no kernel runs on its device")
-        group = param.device_mesh.get_group(dim)
-        peers = self._peers.setdefault(group, _Peers(group, group.rank(), group.size()))
+        peers = GroupPeers.along(param, dim)
+        peers = self._peers.setdefault(peers, peers)
         sharding, axes = divide(rule, BACKEND.spec(param), placement.dim, peers)
         stepper.prepare_state(slot, rule)
         for key, spec in stored_layout(BACKEND, slot, rule).arrays.items():

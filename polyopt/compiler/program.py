@@ -14,8 +14,8 @@ from polyopt.core.dtypes import Shape
 UNIT = -1  # the label of an axis of length 1
 Labels: TypeAlias = tuple[int, ...]
 
-# An update's arrays are numbered: the parameter, its gradient, the state in order, and last the
-# half-precision parameter if the first is its master copy.
+# An update's arrays are numbered: the parameter, its gradient, the state in order, the
+# half-precision parameter if the first is its master copy, and the clipping factor if there is one.
 PARAM, GRAD, FIRST_STATE = 0, 1, 2
 
 COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})

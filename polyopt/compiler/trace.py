@@ -50,12 +50,14 @@ def trace(
     state: Mapping[str, Spec],
     rounded_dtype: str | None = None,
     *,
+    clipped: bool = False,
     changing: Sequence[str] | None = None,
     nonzero: Collection[str] = (),
     default_dtype: str = "float64",
 ) -> Trace:
     """Trace `update` for arrays stored with these shapes and types.
 
+    With `clipped`, the last array is the factor for the gradient, 0-d and of the working type.
     With `changing`, the step, the options that it names and the scalar state are symbols:
     "betas.0" is the first of a tuple. An `if` on one raises `NeedsNumbersError`, unless `nonzero`
     vouches that the branch for values other than zero will do.
@@ -87,7 +89,11 @@ def trace(
             half = tape.record("input", (), "float32", full, (len(inputs), rounded_dtype))
             rounded = tape.record(f"round_{rounded_dtype}", (weights.node,), "float32", full)
             weights = current_weights(STAND_IN, weights, rounded, half)
-        new_param, new, _ = call.apply(STAND_IN, weights, grad, arrays | scalars)
+        factor = None
+        if clipped:
+            number = len(inputs) + (rounded_dtype is not None)
+            factor = tape.record("input", (), tape.dtype, (), (number, tape.dtype))
+        new_param, new, _ = call.apply(STAND_IN, weights, grad, arrays | scalars, factor)
     finally:
         current_tape.reset(token)
 

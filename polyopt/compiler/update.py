@@ -27,14 +27,19 @@ class Update(NamedTuple):
     method: Method = "update"
 
     def apply(
-        self, xp: Namespace, param: Array, grad: Array, arrays: Mapping[str, Array]
+        self,
+        xp: Namespace,
+        param: Array,
+        grad: Array,
+        arrays: Mapping[str, Array],
+        factor: Array = None,
     ) -> tuple[Array, State, Scalars]:
-        """Return the new parameter, state arrays and scalar state."""
+        """Return the new parameter, state arrays and scalar state. `factor` clips `grad`."""
         state = {**arrays, **dict(self.scalars)}
         if self.method != "update":
             return getattr(self.rule, self.method)(xp, param, state), dict(arrays), self.scalars
         expected = set(state)
-        grad = self.preprocessing.apply(xp, param, grad)
+        grad = self.preprocessing.apply(xp, param, grad, factor)
         result: Any = self.rule.update(xp, param, grad, state, self.step)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise TypeError(f"{self.rule.name}.update must return (new parameter, state dict).")

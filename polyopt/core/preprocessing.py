@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from polyopt.rule import Array, Namespace
 
 
+def clipping_factor(xp: Namespace, norm: Array, max_norm: float) -> Array:
+    """Return what brings gradients of this norm down to `max_norm`. It is NaN if the norm is."""
+    ratio = max_norm / (norm + 1e-6)
+    return xp.where(ratio > 1.0, xp.ones_like(ratio), ratio)  # Some `minimum`s drop a NaN.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """Applied in field order, inside the same kernel as the rule.
@@ -18,9 +24,12 @@ class Preprocessing:
     l2: float = 0.0
     centralize: bool = False
 
-    def apply(self, xp: Namespace, param: Array, grad: Array) -> Array:
+    def apply(self, xp: Namespace, param: Array, grad: Array, factor: Array = None) -> Array:
+        """`factor`, a 0-d array, clips the gradient once it is unscaled."""
         if self.loss_scale != 1:
             grad = grad * (1 / self.loss_scale)
+        if factor is not None:
+            grad = grad * factor
         if self.l1:
             grad = grad + self.l1 * xp.sign(param)
         if self.l2:

@@ -3,14 +3,15 @@
 import abc
 import contextlib
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
+from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
 from polyopt.core.state import Spec
 from polyopt.rule import Array, Namespace
 
@@ -79,6 +80,16 @@ class HostRows(NamedTuple):
     counts: list[int]
     values: list[Array]  # contiguous
     layouts: list[Any]  # each changes with the shape of a row, its dtype or its device
+
+
+class Peers(Protocol):
+    """The processes that hold the shards of some tensors."""
+
+    rank: int
+    count: int
+
+    def add_up(self, tensor: Array) -> None:
+        """Replace a tensor, in every process, by the sum of all."""
 
 
 class Backend(abc.ABC):
@@ -150,6 +161,21 @@ class Backend(abc.ABC):
     def is_plain(self, tensor: Array) -> bool:
         """Whether a tensor can be joined with others, as a distributed one cannot."""
         return True
+
+    def local(self, tensors: Sequence[Array]) -> Sequence[Array]:
+        """Return this process's shard of each distributed tensor, and the others as they are."""
+        return tensors
+
+    def peers(self, tensor: Array) -> tuple[Peers, ...]:
+        """Return the processes that share a tensor, for each way in which it is divided."""
+        return ()
+
+    def sum_of_squares(self, tensors: Sequence[Array]) -> Array:
+        """Return a 0-d sum over tensors of one type and device, in float32 or wider."""
+        xp = self.xp
+        dtype = getattr(xp, working_dtype(self.spec(tensors[0]).dtype))
+        wide = (x if x.dtype == dtype else xp.astype(x, dtype) for x in map(self.operand, tensors))
+        return functools.reduce(operator.add, (xp.sum(x * x) for x in wide))
 
     def apply_to_lists(self, op: str, in_place: bool, *operands: Any) -> Sequence[Array]:
         """Apply an operation of `compiler.lists` to lists of tensors and to numbers, if possible.

@@ -1,6 +1,7 @@
 """The unit of work that an optimizer hands to the engines."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
@@ -17,6 +18,8 @@ class Batch(NamedTuple):
     lazy: bool = False
     counts_on_device: bool = False
     rate: Array = None  # a tensor of one element, which takes the place of the rule's `lr`
+    # For a batch that is clipped: given a parameter, the 0-d tensor that will hold the factor.
+    factor_for: Callable[[Array], Array] | None = None
 
     @property
     def uses_counters(self) -> bool:

@@ -68,8 +68,8 @@ def presence(grads: Iterable[Array]) -> list[bool]:
     return list(map(operator.is_not, grads, itertools.repeat(None)))
 
 
-def _outline(batches: Sequence[Batch]) -> list[tuple[list[Slot], bool]]:
-    return [(batch.slots, batch.counts_on_device or batch.rate is not None) for batch in batches]
+def _outline(batches: Sequence[Batch]) -> list[tuple[list[Slot], bool, object]]:
+    return [(b.slots, b.counts_on_device or b.rate is not None, b.factor_for) for b in batches]
 
 
 class _Watch(NamedTuple):
@@ -96,7 +96,7 @@ class CheckedTensors:
     ) -> None:
         """`earlier` is intact, but lacks a member, or the layout of a gradient."""
         self._backend = backend
-        self._outline = [(list(slots), counted) for slots, counted in _outline(batches)]
+        self._outline = [(list(slots), *rest) for slots, *rest in _outline(batches)]
         self.slots = [slot for batch in batches for slot in batch.slots]
         self.params = [slot.param for slot in self.slots]
         if len(set(self.slots)) < len(self.slots):
@@ -131,8 +131,11 @@ class CheckedTensors:
                     spec = Spec((), backend.widest_float(slot.param))
                     self.rates[key] = backend.empty(spec, slot.param)
                 rate = self.rates[key]
-            self.members[at] = make_member(backend, batch.rule, at, slot, grad, rate)
-            kept = [x for x in self.members[at].tensors if x is not None and x is not rate]
+            factor = batch.factor_for(slot.param) if batch.factor_for else None
+            member = self.members[at] = make_member(
+                backend, batch.rule, at, slot, grad, rate, factor
+            )
+            kept = [x for x in member.tensors if not (x is None or x is rate or x is factor)]
             self._watches[at] = _Watch(kept, backend.addresses(kept), backend.watch([grad, *kept]))
 
     def _watch(self, grads: Sequence[Array]) -> None:

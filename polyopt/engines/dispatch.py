@@ -26,9 +26,9 @@ from polyopt.errors import FallbackWarning
 from polyopt.rule import Array
 
 Engine = Literal["auto", "fused", "foreach", "eager"]
-# Given slots that share an update, and their gradients, it returns what writes the step through one
-# of the framework's own operators, or None if there is none with that mathematics.
-Operator = Callable[[Update, list[Slot], list[Array]], Callable[[], None] | None]
+# Given slots that share an update, their gradients and any clipping factor, it returns what writes
+# the step through one of the framework's own operators, or None if none has that mathematics.
+Operator = Callable[[Update, list[Slot], list[Array], Array], Callable[[], None] | None]
 
 
 class Progress(NamedTuple):
@@ -355,7 +355,9 @@ class _Preparation:
         if operator is None or task.route.constants is not None:
             return False
         progress = self._evaluate([task])[1]
-        if run := operator(task.update, list(progress[0].slots), grads):
+        if run := operator(
+            task.update, list(progress[0].slots), grads, task.case.members[0].factor
+        ):
             self._jobs.append(Job(run, progress, "native"))
         return run is not None
 
@@ -373,9 +375,9 @@ class _Preparation:
             reason = f"there is no fused engine for {task.case.device}"
             reason = "two parameters, or their state, share memory" if overlapping else reason
             dispatcher.fall_back(task, str(route.obstacle) if plain else reason, "eager")
-        (progress,) = self._evaluate([task])[1]
+        (progress,), factor = self._evaluate([task])[1], task.case.members[0].factor
         for slot, at in zip(progress.slots, task.chosen, strict=True):
-            run = partial(run_eagerly, self._backend, update, slot, self._grads.tensors[at])
+            run = partial(run_eagerly, self._backend, update, slot, self._grads.tensors[at], factor)
             yield Job(run, [progress._replace(slots=[slot])], "eager")
 
 

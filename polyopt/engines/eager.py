@@ -13,7 +13,9 @@ from polyopt.rule import Array
 _SCALARS_WIDEN = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
-def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Scalars:
+def run_eagerly(
+    backend: Backend, update: Update, slot: Slot, grad: Array, factor: Array = None
+) -> Scalars:
     """Update one slot in place, and return its new scalar state."""
     xp = backend.xp
     weights = slot.param if slot.master is None else slot.master
@@ -41,7 +43,8 @@ def run_eagerly(backend: Backend, update: Update, slot: Slot, grad: Array) -> Sc
         backend.assign(rounded, slot.master)
         param = current_weights(xp, param, *(as_seen(x, param_spec) for x in (rounded, slot.param)))
     arrays = {key: as_seen(slot.arrays[key], spec) for key, spec in specs.items()}
-    new_param, new_arrays, scalars = update.apply(xp, param, as_seen(grad, param_spec), arrays)
+    grad = as_seen(grad, param_spec)
+    new_param, new_arrays, scalars = update.apply(xp, param, grad, arrays, factor)
 
     results = [(f"state {k!r}", slot.arrays[k], new_arrays[k], specs[k]) for k in specs]
     results.append(("the parameter", weights, new_param, param_spec))

@@ -36,11 +36,11 @@ from polyopt.compiler.source import OPERATIONS, cast, expression
 from polyopt.compiler.trace import trace
 from polyopt.compiler.update import Update
 from polyopt.core.dtypes import working_dtype
-from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
+from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing, clipping_factor
 from polyopt.core.state import Spec, state_layout
-from polyopt.rule import Rule
+from polyopt.rule import Array, Namespace, Rule, State
 
-__all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_update"]
+__all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_clipping", "print_update"]
 
 MASTER = "master weights"  # the key of the float32 copy among a parameter's state specs
 _serial_numbers = itertools.count()
@@ -131,6 +131,7 @@ def print_update(
     grad_dtype: str | None = None,
     preprocessing: Preprocessing = NO_PREPROCESSING,
     transposed: bool = False,
+    clipped: bool = False,
     changing: Sequence[str] = ("lr",),
     nonzero: Collection[str] = (),
 ) -> Graph:
@@ -138,7 +139,8 @@ def print_update(
 
     `state` has the rule's arrays, its scalar state (stored with any shape and float type; the
     largest element counts) and perhaps `MASTER`. `changing` names the options that arrive as
-    tensors, and `nonzero` those on which the rule may branch, as for `trace`.
+    tensors, and `nonzero` those on which the rule may branch, as for `trace`. With `clipped`,
+    the factor for the gradient arrives after those options.
     """
     dtype = working_dtype(param.dtype)
     names = {key: f"state[{at}]" for at, key in enumerate(state)}
@@ -150,7 +152,7 @@ def print_update(
     update = Update(rule, 1, tuple((key, 0.0) for key in layout.scalars), preprocessing)
     rounded = param.dtype if MASTER in state else None
     try:
-        symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero}
+        symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero, "clipped": clipped}
         traced = trace(update, seen, dtype, layout.arrays, rounded, **symbols, default_dtype=dtype)
     except (NotFusableError, NeedsNumbersError) as reason:
         raise _refusal(reason) from None
@@ -160,7 +162,8 @@ def print_update(
         return _Place(name, stored, wanted, turned)
 
     own = place("param", param)
-    shared = ["step", *(f"changing[{at}]" for at in range(len(changing)))]
+    inputs = ["step", *(f"changing[{at}]" for at in range(len(changing)))]  # of the prologue
+    shared = [f"changing[{len(changing)}]"] * clipped + inputs
     scalars = [_Place(names[key], state[key], single) for key in layout.scalars]
     places = [
         place(names[MASTER], state[MASTER]) if rounded else own,
@@ -170,13 +173,28 @@ def print_update(
         *(_Place(name, single, single) for name in shared),
         *scalars,
     ]
-    stored = [dtype] * (len(shared) + len(scalars))
+    stored = [dtype] * (len(inputs) + len(scalars))
     program, numbers = inline(traced, stored, dtype, counts=False, complements=True)
     for old, new in program.changes:
         target = places[program.records[old].detail[0]]
         returned[target.name] = target.store(f"v{new}")
     lines = _lines(program, places, shared, traced.extents, dtype)
     return Graph(_source(*lines, returned.values()), numbers, dtype)
+
+
+class _Clipping(Rule):
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        return clipping_factor(xp, grad, self.lr), state
+
+
+def print_clipping(dtype: str) -> Graph:
+    """Print what gives the factor as its parameter, from the norm as its gradient.
+
+    The limit on the norm is all of `changing`, and `step` is not read.
+    """
+    return print_update(_Clipping(), Spec((), dtype), {})
 
 
 def _lines(

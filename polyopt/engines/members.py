@@ -17,7 +17,8 @@ from polyopt.rule import Array, Rule
 class Member(NamedTuple):
     """The views are oriented as the rule sees them, and the tensors as they are stored.
 
-    After the rule's arrays may come the prologue's inputs: the count, the rate and scalar state.
+    After the rule's arrays may come the clipping factor, and then the counters. Those are the
+    prologue's inputs: the count, the rate and scalar state.
     """
 
     position: int
@@ -26,10 +27,15 @@ class Member(NamedTuple):
     rounded_dtype: str | None
     slot: Any = None
     tensors: Sequence[Array] = ()  # with None for the gradient
+    factor: Array = None
 
     @property
     def array_count(self) -> int:
         return 2 + len(self.state) + (self.rounded_dtype is not None)
+
+    @property
+    def counters(self) -> list[View]:
+        return self.views[self.array_count + (self.factor is not None) :]
 
     @property
     def spec(self) -> Spec:
@@ -60,9 +66,15 @@ def check_like_parameter(slot: Slot, what: str, found: View, shape: Shape, devic
 
 
 def make_member(
-    backend: Backend, rule: Rule, position: int, slot: Slot, grad: Array, rate: Array = None
+    backend: Backend,
+    rule: Rule,
+    position: int,
+    slot: Slot,
+    grad: Array,
+    rate: Array = None,
+    factor: Array = None,
 ) -> Member:
-    """With `rate`, a 0-d tensor, the member has counters."""
+    """With `rate`, a 0-d tensor, the member has counters. With `factor` it is clipped."""
     param = backend.view(slot.param)
     if overlaps_itself(param):
         raise ValueError(
@@ -99,13 +111,16 @@ def make_member(
         )
     if slot.master is not None:
         add("value", slot.param)
+    if factor is not None:
+        views.append(backend.view(factor))
+        tensors.append(factor)
     if rate is not None:
         add("step count", slot.counters[COUNT], ())
         add("rate", rate, ())
         for key, _ in slot.scalars:
             add(f"state {key!r}", slot.counters[key], ())
     rounded = None if slot.master is None else param.dtype
-    return Member(position, views, state, rounded, slot, tensors)
+    return Member(position, views, state, rounded, slot, tensors, factor)
 
 
 def likeness(member: Member, level: int) -> object:
@@ -124,4 +139,5 @@ def likeness(member: Member, level: int) -> object:
     )
     dtypes, size = tuple(view.dtype for view in member.views), min(math.prod(param), 2)
     split = sharding and (sharding.axis, id(sharding.peers))
-    return member.views[PARAM].device, dtypes, member.rounded_dtype, size, state, split
+    clipped = member.factor is not None
+    return member.views[PARAM].device, dtypes, member.rounded_dtype, size, state, split, clipped

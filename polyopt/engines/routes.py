@@ -50,7 +50,7 @@ class Route:
         self._device = member.views[GRAD].device
         if member.slot.sharding:
             self.level = EXACT
-        if traced and (counters := member.views[member.array_count :]):
+        if traced and (counters := member.counters):
             stored = [view.dtype for view in counters]
             self.program, self.constants = inline(traced, stored, stored[1], counts=True)
             if self.is_empty:
@@ -95,19 +95,19 @@ def _trace(update: Update, member: Member, **symbols: Any) -> Trace:
     if 0 in spec.shape:  # An empty shard's scalar state must keep up with that of the others.
         spec = Spec(tuple(size or 2 for size in spec.shape), spec.dtype)
         state = state_layout(update.rule, spec).arrays
-    return trace(update, spec, member.views[GRAD].dtype, state, member.rounded_dtype, **symbols)
+    grad_dtype, clipped = member.views[GRAD].dtype, member.factor is not None
+    return trace(update, spec, grad_dtype, state, member.rounded_dtype, clipped=clipped, **symbols)
 
 
 def _with_symbols(update: Update, member: Member) -> Route | None:
-    has_counters = len(member.views) > member.array_count
     # If the fault is not the symbols', it shows again with numbers.
     with contextlib.suppress(Exception):
         traced = _trace(update, member, changing=("lr",))
-        if has_counters or not traced.prefers_numbers:
+        if member.counters or not traced.prefers_numbers:
             route = Route(member, traced)
             route.lasts = True
             return route
-    if has_counters:
+    if member.counters:
         raise NeedsHostError(update.rule)
     return None
 

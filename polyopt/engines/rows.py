@@ -56,8 +56,12 @@ def _takes_rows(task: Task) -> bool:
     route = task.route
     if route.kernel is None or not traits(task.update.rule, task.case.members[0].spec).elementwise:
         return False
-    kernel = route.schedule.kernel
-    whole = all(buffer.role == "array" and buffer.axes == (0,) for buffer in kernel.buffers)
+    kernel, arrays = route.schedule.kernel, route.schedule.arrays
+    factor = task.case.members[0].array_count
+    whole = all(
+        buffer.role == "array" and (buffer.axes == (0,) or arrays[at] == factor)
+        for at, buffer in enumerate(kernel.buffers)
+    )
     return whole and len(kernel.sweeps) == 1
 
 
@@ -80,9 +84,9 @@ class _Tables:
         self.checked, members, count = checked, checked.members, len(checked.slots)
         views = [view for member in members.values() for view in member.views]
         self.fit = not checked.overlapping and all(
-            _has_dense_rows(view) and view.shape == member.spec.shape
+            _has_dense_rows(view) and view.shape == member.spec.shape and not member.counters
             for member in members.values()
-            for view in member.views
+            for view in member.views[: member.array_count]
         )
         self.written = Bounds(views)
         self.layouts: list[object] = [None] * count  # of the latest gradients that were checked
@@ -92,7 +96,7 @@ class _Tables:
         for at, member in members.items() if self.fit else ():
             shape, arrays = member.spec.shape, len(member.views)
             self.addresses[at, :arrays] = [view.address for view in member.views]
-            self.strides[at, :arrays] = [view.strides[0] for view in member.views]
+            self.strides[at, :arrays] = [x.strides[0] if x.shape else 0 for x in member.views]
             self.heights[at], self.lengths[at] = shape[0], math.prod(shape[1:])
             self.strides[at, GRAD] = self.lengths[at] * FLOAT_SIZES[member.views[GRAD].dtype]
         self.first_keys = starts(self.heights)

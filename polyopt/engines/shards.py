@@ -13,11 +13,11 @@ from polyopt.compiler.sharding import Total, split_at_reductions
 from polyopt.compiler.sweeps import schedule
 from polyopt.compiler.traits import state_axes, traits
 from polyopt.core.state import Spec, state_layout
-from polyopt.engines.backend import Backend, View
+from polyopt.engines.backend import Backend, Peers, View
 from polyopt.engines.checked import Gradients
 from polyopt.engines.fused import Kernels, Launch, Numbers
 from polyopt.engines.members import Member
-from polyopt.engines.slot import Peers, Sharding
+from polyopt.engines.slot import Sharding
 from polyopt.rule import Array, Rule
 
 _KINDS = ("sum", "max", "min", "own")  # in the order in which they lie in a stage's buffer

@@ -1,28 +1,18 @@
 """A parameter together with its optimizer state."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from polyopt.compiler.update import Scalars
 from polyopt.core.dtypes import FLOAT_SIZES, Shape, numpy_dtype, working_dtype
 from polyopt.core.state import FRUGAL_NUMPY, Spec, StateLayout, first_state, state_layout
-from polyopt.engines.backend import HOST, Backend
+from polyopt.engines.backend import HOST, Backend, Peers
 from polyopt.errors import listing
 from polyopt.rule import Array, Rule
 
 COUNT = ""  # the key of the step count among a slot's counters
-
-
-class Peers(Protocol):
-    """The processes that hold the shards of some tensors."""
-
-    rank: int
-    count: int
-
-    def add_up(self, tensor: Array) -> None:
-        """Replace a tensor, in every process, by the sum of all."""
 
 
 class Sharding(NamedTuple):

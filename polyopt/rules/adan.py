@@ -23,7 +23,7 @@ class Adan(Rule):
     With `no_prox` the decay is AdamW's: p = p * (1 - lr * weight_decay) - lr * u.
 
     The betas and the bias corrections are those of the authors' package: the paper's betas are
-    one minus these. The package's `max_grad_norm` spans all parameters, so clip before the step.
+    one minus these. The package's `max_grad_norm` spans all parameters: give it to the optimizer.
 
     Xie et al., "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep Models",
     arXiv:2208.06677.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from polyopt.engines.batch import Batch
 from polyopt.rule import Array, Rule, differences, with_options
+from polyopt.stepping.clipping import checked_max_norm
 from polyopt.stepping.stepper import Stepper
 
 
@@ -62,6 +63,24 @@ class Controls(abc.ABC):
     def engines(self) -> tuple[str, ...]:
         """The engines that took the last step, by name. "native" is the framework's operator."""
         return self._stepper.engines
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The limit on the L2 norm of all gradients together, or None for no clipping."""
+        return self._stepper.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        with self._stepper.exclusive:
+            self._set_max_grad_norm(checked_max_norm(value))
+
+    def _set_max_grad_norm(self, value: float | None) -> None:
+        self._stepper.max_grad_norm = value
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's norm before clipping, or None. Reading it may wait for the device."""
+        return self._stepper.grad_norm
 
     @property
     def rule(self) -> Rule:

@@ -19,7 +19,8 @@ class Optimizer(Controls):
 
     `params` holds arrays, or groups: dictionaries with the arrays under "params", and any of the
     rule's options or a "rule" of their own. `engine` is "auto", "fused", "foreach" or "eager".
-    `threads` limits the fused engine, and never changes its results.
+    `threads` limits the fused engine, and never changes its results. `max_grad_norm` clips the
+    gradients of all groups by one norm, without writing to them.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Optimizer(Controls):
         params: Iterable[Array] | Iterable[Mapping[str, Any]],
         rule: Rule,
         *,
+        max_grad_norm: float | None = None,
         engine: Engine = "auto",
         threads: int | None = None,
     ) -> None:
@@ -42,7 +44,7 @@ class Optimizer(Controls):
             self._groups.append(Batch(group_rule(rule, group), slots, lazy=is_lazy(group)))
             self._slots += slots
         _check_parameters(self._slots)
-        self._stepper = Stepper(plain_backend(self._slots[0].param), engine, threads)
+        self._stepper = Stepper(plain_backend(self._slots[0].param), engine, threads, max_grad_norm)
 
     def step(self, grads: Iterable[Array | None]) -> None:
         """Take one step. `grads` follows the parameters' order, and None skips a parameter."""

@@ -24,8 +24,9 @@ from polyopt.engines.scaling import Guard, Scaling, Unsettled, guard_of
 from polyopt.engines.slot import Slot, check_state_keys, start, stored_layout
 from polyopt.engines.sparse import densify, excerpt, pool
 from polyopt.rule import Array, Rule, with_options
+from polyopt.stepping.clipping import Clipping, checked_max_norm
 
-Work = list[tuple[Batch, Sequence[Array]]]
+Work = Sequence[tuple[Batch, Sequence[Array]]]
 
 
 @dataclasses.dataclass
@@ -47,12 +48,20 @@ class _Draft:
 class Stepper:
     """Steps batches of slots. Everything is checked before anything is written."""
 
-    def __init__(self, backend: Backend, engine: Engine = "auto", threads: int | None = None):
+    def __init__(
+        self,
+        backend: Backend,
+        engine: Engine = "auto",
+        threads: int | None = None,
+        max_grad_norm: float | None = None,
+    ):
         self.backend = backend
         self.dispatcher = Dispatcher(backend, engine, threads)
         self.exclusive = Exclusive()  # held by whatever changes or reads the slots
         self.evaluating = False
         self.master_weights = False
+        self.max_grad_norm = checked_max_norm(max_grad_norm)
+        self._clipping = Clipping(self.dispatcher)
         # Some native classes keep half-precision state for half-precision parameters.
         self.state_follows_param = False
         # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
@@ -76,7 +85,17 @@ class Stepper:
             state = fresh | {
                 key: state[key] for key in fresh.keys() & state.keys() - {"dispatcher"}
             }
-        vars(self).update(state)
+        unclipped = {"max_grad_norm": None, "_clipping": Clipping(state["dispatcher"])}
+        vars(self).update(unclipped | state)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm that the last step measured, if it clipped. This may wait for the device."""
+        with self.exclusive:
+            norm = None if self.max_grad_norm is None else self._clipping.norm
+            if norm is None or type(norm) is float:
+                return norm
+            return float(self.backend.borrow(norm).item())
 
     def forget_tensors(self) -> None:
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
@@ -135,20 +154,33 @@ class Stepper:
             slot.master = brought(slot.master, "float32")
 
     def step(
-        self, work: Iterable[tuple[Batch, Sequence[Array]]], scaling: Scaling | None = None
+        self,
+        work: Iterable[tuple[Batch, Sequence[Array]]],
+        scaling: Scaling | None = None,
+        whole: Work | None = None,
     ) -> None:
         """Update each batch from its gradients. A gradient of None skips its slot.
 
         After a step with `scaling`, call `settle` before reading a slot's count or scalar state.
+        If `work` is a part of a step, or holds shards, clipping goes by the norm of `whole`.
         """
-        if self.evaluating:
-            raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
+        self.check_training()
         with self.exclusive:
             self.settle()
-            if scaling is None:
-                self._run(list(work), "update")
+            work = list(work)
+            if self.max_grad_norm is None:
+                self._clipping.norm = None
             else:
-                self._step_scaled(list(work), scaling)
+                factor_for = self._clipping.factor_for
+                work = [(batch._replace(factor_for=factor_for), given) for batch, given in work]
+            if scaling is None:
+                self._run(work, "update", whole=whole)
+            else:
+                self._step_scaled(work, scaling, whole)
+
+    def check_training(self) -> None:
+        if self.evaluating:
+            raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
 
     def settle(self) -> None:
         """Learn whether the GPU skipped the last step, and if so take back its count."""
@@ -162,17 +194,20 @@ class Stepper:
         """Bring counts and scalar state up to date where the device keeps them. This waits."""
         counters.read_counters(self.backend, [slot for slot in slots if slot.counters])
 
-    def _step_scaled(self, work: Work, scaling: Scaling) -> None:
+    def _step_scaled(self, work: Work, scaling: Scaling, whole: Work | None) -> None:
         backend = self.backend
         pairs = [pair for batch, given in work for pair in zip(batch.slots, given, strict=True)]
         # Kernels can leave their own work undone, but not new state or the copying of rows.
         started = all(slot.started for slot, grad in pairs if grad is not None)
         dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
         guard = guard_of(backend, scaling) if started and dense else None
-        if (guard and self._run(work, "update", guard)) or backend.read(scaling.skip).item():
+        if (guard and self._run(work, "update", guard, whole)) or backend.read(scaling.skip).item():
             return
         scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
-        self._run([(batch.scaled(scale), given) for batch, given in work], "update")
+        work, whole = (
+            [(b.scaled(scale), given) for b, given in each] for each in (work, whole or work)
+        )
+        self._run(work, "update", whole=whole)
 
     def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
         """Put the weights for evaluation, or for training, into the parameters."""
@@ -181,7 +216,7 @@ class Stepper:
                 return
             self.settle()
             method: Method = "to_eval" if evaluating else "to_train"
-            work: Work = []
+            work = []
             for rule, slots, *_ in batches:
                 if getattr(type(rule), method) is not getattr(Rule, method):
                     self.read_counters(slots)
@@ -189,10 +224,12 @@ class Stepper:
             self._run(work, method)
             self.evaluating = evaluating
 
-    def _run(self, work: Work, method: Method, guard: Guard | None = None) -> bool:
+    def _run(
+        self, work: Work, method: Method, guard: Guard | None = None, whole: Work | None = None
+    ) -> bool:
         """Return False, with nothing stepped, if some job cannot heed the guard."""
         with self.backend.stepping():
-            draft = self._draft(work, method, guard)
+            draft = self._draft(work, method, guard, whole or work)
             jobs = draft.jobs
             if guard:
                 if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
@@ -220,7 +257,7 @@ class Stepper:
                 slot.step = step
                 slot.scalars = scalars
 
-    def _draft(self, work: Work, method: Method, guard: Guard | None) -> _Draft:
+    def _draft(self, work: Work, method: Method, guard: Guard | None, whole: Work) -> _Draft:
         """Check and allocate all that a step needs, or raise and leave the slots as they were."""
         draft, in_turn = _Draft(method, guard), self._in_turn
         try:
@@ -232,6 +269,8 @@ class Stepper:
                         slots = (slot for each in job.progress for slot in each.slots)
                         draft.rewind += [(slot, slot.step, slot.scalars) for slot in slots]
                         self._advance(job)
+                if method == "update" and self.max_grad_norm is not None:
+                    draft.jobs.insert(0, self._clipping.job(whole, self.max_grad_norm, guard))
             finally:
                 for slot, step, scalars in reversed(draft.rewind):
                     slot.step, slot.scalars = step, scalars
@@ -250,7 +289,7 @@ class Stepper:
         else:
             self._checked = draft.kept
             return draft
-        return self._draft(work, method, guard)
+        return self._draft(work, method, guard, whole)
 
     def _add(self, draft: _Draft, work: Work) -> None:
         """Add batches that may share one call of each kernel."""

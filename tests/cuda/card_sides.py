@@ -233,6 +233,30 @@ def auto(side):
         assert_same_bits(found, on_cpu(polyopt.AdamW(), weights(shapes), gradients(3, shapes)))
 
 
+def clipping(side):
+    """The kernels and the list operations clip without waiting, and so does a replayed graph."""
+    from polyopt_torch import Optimizer
+
+    torch, rule, start = side.torch, polyopt.SGD(lr=0.05, momentum=0.9), weights(SHAPES)
+    expected, steps = weights(SHAPES), gradients(3, SHAPES)
+    on_host = polyopt.Optimizer(expected, rule, max_grad_norm=10.0)
+    for grads in steps:
+        on_host.step(grads)
+    for engine in ("fused", "foreach"):
+        make = partial(Optimizer, rule=rule, max_grad_norm=10.0, engine=engine, capturable=True)
+        optimizer, found = stepped(side, make, watched=True)
+        assert drift(found, expected, start) < 1e-4
+        assert abs(optimizer.grad_norm / on_host.grad_norm - 1) < 1e-5
+        if side.device == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                optimizer.step()
+            for param in optimizer.param_groups[0]["params"]:
+                param.grad.mul_(2)
+            graph.replay()
+            assert abs(optimizer.grad_norm / on_host.grad_norm - 2) < 1e-5
+
+
 def drop_ins(side):
     import polyopt_torch
 

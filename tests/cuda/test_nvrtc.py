@@ -9,7 +9,14 @@ from emulator import allocate
 import polyopt
 from polyopt.compiler.cuda.kernel import UPLOAD, print_kernel
 from polyopt.compiler.program import NotFusableError
+from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.trace import trace
+from polyopt.compiler.update import Update
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import Spec, state_layout
 from polyopt.engines.cuda.tiles import make_tables
+from polyopt.engines.members import Member
+from polyopt.engines.squares import squaring
 from polyopt.stepping.arrays import ArrayBackend
 from problems import RowNormalized
 
@@ -58,6 +65,26 @@ def test_every_rule_compiles_to_exact_arithmetic_and_wide_accesses(dtype, archit
         assert re.search(r"ld\.global\.v[24]\.u32", own), rule.name
         assert re.search(r"st\.global\.v[24]\.u32", own), rule.name
     assert_argument_is_not_copied(ptx)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_clipping_compiles_to_exact_arithmetic(dtype):
+    param, grad = allocate((64, 128), None, dtype), allocate((64, 128), None, dtype)
+    backend, spec = ArrayBackend(param), Spec(param.shape, dtype)
+    plans = [(squaring(dtype), [allocate((), None, "float64")])]
+    for rule in (polyopt.AdamW(), polyopt.Adafactor()):
+        state = state_layout(rule, spec).arrays
+        program = trace(Update(rule, 9), spec, dtype, state, clipped=True).program
+        others = [*state.values(), Spec((), working_dtype(dtype))]
+        plans.append((schedule(program), [allocate(x.shape, None, x.dtype) for x in others]))
+    sources = []
+    for plan, arrays in plans:
+        member = Member(0, list(map(backend.view, [param, grad, *arrays])), {}, None)
+        tables = make_tables(plan, [member], plan.kernel.rank == 1)
+        sources.append(print_kernel(plan.kernel, tables.grad, tables.nests, False))
+    ptx = ptx_of(joined(sources))
+    assert not re.findall(INEXACT, ptx)
+    assert not re.findall(r"\b(?:atom|red)\.", ptx)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[2:])

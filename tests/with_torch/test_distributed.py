@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +121,40 @@ def test_fsdp_in_eval_mode(outcomes):
 @pytest.mark.parametrize("name", ["AdamW", "Lamb"])
 def test_gradients_that_each_rank_holds_a_summand_of(outcomes, name):
     assert_like_one_process(outcomes["partial"][name], name)
+
+
+def assert_clipped_like_one_process(found, norm, name):
+    model, norms = network(), []
+    optimizer = OPTIMIZERS[name](model.parameters())
+
+    def step():
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), two_ranks.MAX_NORM)))
+        optimizer.step()
+
+    expected = fit(model, SimpleNamespace(zero_grad=model.zero_grad, step=step), range(STEPS))
+    start = list(network().parameters())
+    assert min(norms) < two_ranks.MAX_NORM < max(norms)
+    assert drift(found, expected, start) < 1e-9
+    assert drift(one_process(name), expected, start) > 1e-3
+    assert norm == pytest.approx(norms[-1], rel=1e-9)
+
+
+@pytest.mark.parametrize("name", two_ranks.CLIPPED)
+@needs_fsdp2
+def test_fsdp_clips_by_the_norm_over_all_ranks(outcomes, name):
+    params, norm, collectives = outcomes["clipped fsdp"][name]
+    assert_clipped_like_one_process(params, norm, name)
+    assert collectives == outcomes["fsdp"][name]["cost"][1] + 1
+
+
+@pytest.mark.parametrize("mesh", two_ranks.MESHES, ids=str)
+def test_clipping_counts_replicas_once(outcomes, mesh):
+    assert_clipped_like_one_process(*outcomes["clipped"][mesh], "AdamW")
+
+
+def test_clipping_is_refused_where_a_rank_cannot_know_the_norm(outcomes):
+    assert "Call the model's clip_grad_norm_" in outcomes["clipped fsdp1"]
+    assert "ZeroRedundancyOptimizer" in outcomes["clipped zero"]
 
 
 def test_fsdp1_runs_elementwise_rules_and_refuses_others(outcomes):

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch_runs import through_a_file
 
@@ -26,6 +26,9 @@ import polyopt_torch
 import problems
 
 HALFWAY, STEPS = 3, 6
+MAX_NORM, CLIPPED_RULE = 1.25, polyopt.AdamW(lr=0.02)
+CLIPPED = ["AdamW", "Adafactor", "Muon"]
+MESHES = [((1, 2), "fused"), ((2, 1), "foreach")]
 
 
 def muon(params):
@@ -174,10 +177,51 @@ def run_fsdp1(name, share):
         return [param.detach().clone() for param in model.parameters()]
 
 
+def run_clipped(name, share):
+    model = sharded(network())
+    optimizer = OPTIMIZERS[name](model.parameters())
+    optimizer.max_grad_norm = MAX_NORM
+    params = gathered(fit(model, optimizer, range(STEPS), share))
+    norm = optimizer.grad_norm
+    with CommDebugMode() as collectives:
+        optimizer.step()
+    return params, norm, collectives.get_total_counts()
+
+
+def run_clipped_in_every_placement(shape, engine):
+    """Parameters are sharded, replicated with whole or partial gradients, and plain."""
+    mesh, model = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")), network()
+    plain, both = list(model.parameters()), [Replicate(), Replicate()]
+    ways = [[Replicate(), Shard(0)], both, [Shard(0), Shard(1)], both, [Shard(1), Replicate()]]
+
+    def placed(tensors):
+        tensors = [each.detach().clone() for each in tensors]
+        return [*map(distribute_tensor, tensors, [mesh] * len(ways), ways), tensors[-1]]
+
+    params = list(map(nn.Parameter, placed(plain)))
+    optimizer = polyopt_torch.Optimizer(params, CLIPPED_RULE, max_grad_norm=MAX_NORM, engine=engine)
+
+    def step():
+        for param, grad in zip(params, placed(each.grad for each in plain), strict=True):
+            param.grad = grad
+        params[1].grad = DTensor.from_local(plain[1].grad / 2, mesh, [Partial(), Partial()])
+        optimizer.step()
+        for param, each in zip(params, plain, strict=True):
+            each.data.copy_(param.full_tensor() if isinstance(param, DTensor) else param)
+
+    fit(model, SimpleNamespace(zero_grad=model.zero_grad, step=step), range(STEPS))
+    return plain, optimizer.grad_norm
+
+
+def run_clipped_fsdp1(share):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
+    fit(model, general(CLIPPED_RULE, max_grad_norm=MAX_NORM)(model.parameters()), [0], share)
+
+
 def error_of(run, *arguments):
     try:
         run(*arguments)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return str(error)
     return ""
 
@@ -195,8 +239,12 @@ def main(rank, folder):
         "partial": {name: run_with_partial_gradients(name, share) for name in ("AdamW", "Lamb")},
         "fsdp1": run_fsdp1("AdamW", share),
         "fsdp1 with Lamb": error_of(run_fsdp1, "Lamb", share),
+        "clipped": {each: run_clipped_in_every_placement(*each) for each in MESHES},
+        "clipped fsdp1": error_of(run_clipped_fsdp1, share),
+        "clipped zero": error_of(run_zero, ZERO_ARGUMENTS["Lamb"] | {"max_grad_norm": 1.0}, share),
     }
     if HAS_FSDP2:
+        outcomes["clipped fsdp"] = {name: run_clipped(name, share) for name in CLIPPED}
         outcomes["fsdp"] = {name: run_fsdp(name, share, folder) for name in OPTIMIZERS}
         outcomes |= {"masters": run_fsdp_with_masters(), "eval": run_fsdp_to_eval(share)}
     if rank == 0:

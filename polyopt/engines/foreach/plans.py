@@ -41,6 +41,8 @@ class Plan(abc.ABC):
         self._like = backend.operand(members[0].tensors[PARAM])
         self._complex = any(backend.operand(each) is not each for each in self._columns[PARAM])
         self._shapes = [each.stored_shape for each in members]
+        self._factor = members[0].factor  # All members have the same one, if any.
+        self._factor_number = None if self._factor is None else members[0].array_count
         records, changes = program.records, program.changes
         self._inputs = {
             records[node].detail[0]: node
@@ -101,10 +103,14 @@ class ListPlan(Plan):
         self._evaluator = Evaluator(backend, program, None, self._like)
 
     def _singles(self, columns: Columns, numbers: Sequence[float]) -> dict[int, Sequence[Array]]:
-        """Compute what follows from the counters, for all members at once."""
+        """Compute what follows from the factor and the counters, for all members at once."""
         backend, count = self._backend, len(self._members)
         nodes = (*self._printed.singles, *(new for _, new in self._counters))
-        values = self._evaluator(nodes, lambda number: backend.stack(columns[number]), numbers)
+
+        def load(number: int) -> Array:
+            return self._factor if number == self._factor_number else backend.stack(columns[number])
+
+        values = self._evaluator(nodes, load, numbers)
         return {
             node: backend.unstack(x) if x.shape else [x] * count
             for node, (x, _) in zip(nodes, values, strict=True)
@@ -165,6 +171,7 @@ class JoinedPlan(Plan):
     ) -> None:
         super().__init__(backend, program, members)
         self._scratch, first = scratch, members[0]
+        self._inputs.pop(self._factor_number, None)
         self._dtypes = {number: first.views[number].dtype for number in self._inputs}
         size = peak_bytes(program, None) + sum(map(FLOAT_SIZES.__getitem__, self._dtypes.values()))
         self._buckets = fill(self._shapes, capacity(size))
@@ -206,7 +213,7 @@ class JoinedPlan(Plan):
         def load(number: int) -> Array:
             if number in copies:
                 backend.assign_all(copies[number], tensors[number])
-            return flat[number]
+            return self._factor if number == self._factor_number else flat[number]
 
         results = self._compute(self._evaluator, load, numbers)
         for (number, _), (value, _) in zip(self._targets, results, strict=True):
@@ -313,5 +320,4 @@ def needs_shapes(
         return True
     if as_lists(backend, program, member, narrow):
         return False
-    has_counters = len(member.views) > member.array_count
-    return has_counters or not scratch.has_views(backend, member.tensors[PARAM])
+    return bool(member.counters) or not scratch.has_views(backend, member.tensors[PARAM])
