@@ -189,6 +189,19 @@ def drop_in(bench: Bench, model: str) -> Iterator[Row]:
     yield Row(model, case, ours.step, others, most=0.5 if model == "ResNet-50" else 1)
 
 
+class ClipThenStep(torch.optim.AdamW):
+    def step(self, closure: None = None) -> None:
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0, foreach=True)
+        super().step()
+
+
+def clipping(bench: Bench, model: str) -> Iterator[Row]:
+    """AdamW with max_grad_norm: the longer of Python's time and the kernels'"""
+    makers = fused(polyopt.AdamW(), max_grad_norm=1.0), partial(ClipThenStep, fused=True)
+    ours, native = (bench.steps(make, bench.shapes(model)).step for make in makers)
+    yield Row(model, "AdamW", ours, {"clip_grad_norm_ and torch fused": native}, most=0.8)
+
+
 class Bottleneck(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
@@ -288,7 +301,9 @@ def muon(bench: Bench, model: str) -> Iterator[Row]:
         yield Row(model, case, bench.steps(make, shapes).step, native, most)
 
 
-TABLES = {x.__name__: x for x in (elementwise, drop_in, training, convolutions, layouts, muon)}
+TABLES = {
+    x.__name__: x for x in (elementwise, drop_in, clipping, training, convolutions, layouts, muon)
+}
 
 
 def main() -> None:
