@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
-SUITES := across with_mindspore with_torch with_paddle cuda core formats
+SUITES := across trainers with_mindspore with_torch with_paddle cuda core formats
 FRAMEWORKS := torch paddle mindspore
+TRAINERS := paddlenlp paddleformers mindformers timm
 
 .PHONY: demo test lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
-.PHONY: test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
+.PHONY: test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py
@@ -47,6 +48,15 @@ $(FRAMEWORKS:%=test-oldest-%): test-oldest-%: .venv-oldest-%/installed
 .venv-oldest-%/installed: pyproject.toml tests/with_%/oldest.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement tests/with_$*/oldest.txt --editable .
+	touch $@
+
+# Trainers whose requirements clash with ours, each in an environment of its own.
+test-real-trainers: .venv/installed-dev $(TRAINERS:%=.venv-%/trainer-installed)
+	$(BIN)/python -m pytest -q tests/real_trainers
+
+.venv-%/trainer-installed: tests/real_trainers/%.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable .
 	touch $@
 
 .venv/installed-%: pyproject.toml constraints.txt

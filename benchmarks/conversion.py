@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import polyopt
-from polyopt.migration.files import write
+from polyopt.frameworks.files import write
 
 # Each loads the files of the folder in its first argument, and saves them in the second.
 NATIVE = {

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from polyopt import backend as backend
-from polyopt import onnx, scalar
+from polyopt import onnx, scalar, schedules
 from polyopt import optimizer as optimizer
 from polyopt.checkpoint.contents import Checkpoint
 from polyopt.core import old_pickles
@@ -87,4 +87,5 @@ __all__ = [
     "load",
     "onnx",
     "scalar",
+    "schedules",
 ]

@@ -20,6 +20,7 @@ from polyopt_mindspore.drop_ins import (
 )
 from polyopt_mindspore.moving import export, restore, resume
 from polyopt_mindspore.optimizer import Optimizer
+from polyopt_mindspore.rates import ScheduledRate
 
 __all__ = [
     "ASGD",
@@ -38,6 +39,7 @@ __all__ = [
     "ProximalAdagrad",
     "RMSProp",
     "Rprop",
+    "ScheduledRate",
     "export",
     "restore",
     "resume",

@@ -1,16 +1,18 @@
 """Move a run out of MindSpore, or into it."""
 
+import contextlib
+import functools
 import math
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn
 from typing_extensions import Unpack
 
-from polyopt.checkpoint.contents import Checkpoint, ParameterState
+from polyopt.checkpoint.contents import Checkpoint, ParameterState, Scaler
 from polyopt.core.dtypes import intended
 from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
@@ -21,14 +23,16 @@ from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.mindspore import FRAMEWORK
 from polyopt.frameworks.mindspore.classes import NN, STEP
 from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.mindspore.schedulers import like_torch
 from polyopt.frameworks.outline import Group
 from polyopt.frameworks.record import KEY
 from polyopt.live import run as live
 from polyopt.live.drop_in import dialect_of
 from polyopt.live.rates import Rate, check_schedule, one_rate, rate_ratios, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
-from polyopt.live.run import Run
+from polyopt.live.run import Extras, Run, as_list
 from polyopt.live.storage import install
+from polyopt.schedules import Plateau, Schedule
 from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base, parameters_by_key
@@ -38,7 +42,7 @@ from polyopt_mindspore.layers import model_tensors
 from polyopt_mindspore.loading import Watch, read
 from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
 from polyopt_mindspore.optimizer import Optimizer
-from polyopt_mindspore.rates import Scaled, Setting
+from polyopt_mindspore.rates import PlateauScheduler, Scaled, ScheduledRate, Setting
 
 _NATIVES = {pkgutil.resolve_name(each.path): each.dialect for each in FRAMEWORK.classes}
 
@@ -58,11 +62,6 @@ class _MindSporeRun(Run):
 
     def __init__(self, optimizer: Any, scheduler: Any = None, exporting: bool = False) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
-        if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
-            raise ValueError(
-                "scheduler= is for the schedulers of experimental.optim, with their own optimizer. "
-                "Other optimizers know their schedule: leave it out."
-            )
         if isinstance(optimizer, Base):
             binding, self._settle = optimizer._routes.binding, optimizer._routes.settle
             if exporting:
@@ -76,7 +75,7 @@ class _MindSporeRun(Run):
         self.is_ours = isinstance(optimizer, Base)
         self._groups, self.stepper, self.batches = groups, binding.stepper, groups.batches()
         self._parts = {slots[0]: part for part, slots in groups.parts.items()}
-        if scheduler is not None:
+        if scheduler is not None and not hasattr(scheduler, "patience"):
             self.position = int(scheduler.last_epoch.asnumpy())
         elif any(groups.rate_of(part).is_scheduled for part in groups.parts):
             self.position = groups.position
@@ -116,10 +115,28 @@ class _MindSporeRun(Run):
         return self._groups.rate_of(self._parts[batch.slots[0]])
 
     def base_rate(self, batch: Batch) -> float:
-        if self._scheduler is not None:
+        if hasattr(self._scheduler, "base_lrs"):
             return intended(self._scheduler.base_lrs[self._parts[batch.slots[0]].group].asnumpy())
         setting = self._setting(batch)
         return setting.base(self._groups.position) if setting.is_scheduled else batch.rule.lr
+
+    def schedule(self, batch: Batch) -> Schedule | None:
+        setting, own = self._setting(batch), getattr(self._optimizer, "scheduler", None)
+        if isinstance(own, PlateauScheduler):
+            return own.plateaus.get(setting)
+        if self._scheduler is not None:
+            return like_torch(
+                self._scheduler, self._parts[batch.slots[0]].group, self.base_rate(batch)
+            )
+        return None if self.position is None else setting.schedule(self.position)
+
+    def upcoming(self, count: int) -> list[list[float]]:
+        if self._scheduler is not None:
+            raise CheckpointError(
+                "A scheduler of experimental.optim cannot be sampled. Leave sample= out."
+            )
+        positions = range(self.position or 0, (self.position or 0) + count)
+        return [list(map(self._setting(batch).now, positions)) for batch in self.batches]
 
     def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
         install(self.stepper, slot, batch.rule, state, in_place=True)
@@ -158,6 +175,11 @@ class _MindSporeRun(Run):
                 setting.assign(value)
             if self._scheduler is not None and position is not None:
                 BACKEND.write(self._scheduler.last_epoch, position)
+            saved = next((rate.schedule for _, rate in known), None)
+            if isinstance(saved, Plateau) and hasattr(self._scheduler, "patience"):
+                memory = {"best": saved.best, "wait": saved.bad, "cooldown_counter": saved.cooling}
+                for name in (name for name, x in memory.items() if x is not None):
+                    BACKEND.write(getattr(self._scheduler, name), memory[name])
             self._groups.position = start
             self._settle()
             check_schedule(rates, [batch.rule.lr for batch in self._groups.batches()], start)
@@ -165,40 +187,75 @@ class _MindSporeRun(Run):
         return finish
 
 
-def _exclusive(optimizer: nn.Cell) -> Exclusive:
+@contextlib.contextmanager
+def _runs(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[Run]]:
     """A native optimizer has no lock to share, but signals can still be held back."""
-    return optimizer._stepper.exclusive if isinstance(optimizer, Base) else Exclusive()
+    optimizers = as_list(optimizer)
+    schedulers = {id(getattr(each, "optimizer", None)): each for each in as_list(scheduler)}
+    if len(schedulers.keys() & map(id, optimizers)) < len(as_list(scheduler)):
+        raise ValueError(
+            "scheduler= is for the schedulers of experimental.optim, with their own optimizer. "
+            "Other optimizers know their schedule: leave it out."
+        )
+    with contextlib.ExitStack() as stack:
+        for each in optimizers:
+            stack.enter_context(each._stepper.exclusive if isinstance(each, Base) else Exclusive())
+        yield [_MindSporeRun(each, schedulers.get(id(each)), exporting) for each in optimizers]
+
+
+def _scaler(scaler: Any) -> Scaler:
+    factor, scale = float(scaler.scale_factor), float(BACKEND.read(scaler.scale_value))
+    return Scaler(scale, factor, 1 / factor, scaler.scale_window, int(BACKEND.read(scaler.counter)))
+
+
+def _fill_scaler(restorer: Restorer) -> None:
+    if (scaler := restorer.scaler) and (saved := restorer.checkpoint.scaler):
+        BACKEND.write(scaler.scale_value, saved.scale)
+        BACKEND.write(scaler.counter, saved.good or 0)
+        scaler.scale_window = saved.interval or scaler.scale_window
+        scaler.scale_factor = saved.growth or scaler.scale_factor
 
 
 def export(
     model: nn.Cell,
-    optimizer: nn.Cell,
+    optimizer: nn.Cell | Sequence[nn.Cell],
     *,
     scheduler: Any = None,
     transposed: Mapping[str, bool] | None = None,
+    scaler: Any = None,
+    average: nn.Cell | None = None,
+    sample: int | None = None,
 ) -> Checkpoint:
-    """Copy a run into a checkpoint. The optimizer may be polyopt's or MindSpore's own.
+    """Copy a run into a checkpoint. The optimizers may be polyopt's or MindSpore's own.
 
     `scheduler` is for `experimental.optim`, whose optimizers do not know theirs. `transposed`
-    names matrices that the model stores as (in, out).
+    names matrices that the model stores as (in, out). `scaler` is an `amp.DynamicLossScaler`, and
+    `average` the model's averaged copy. With `sample`, a schedule whose function is not known is
+    stored as a table of its rates below that position.
     """
-    with _exclusive(optimizer):
-        run = _MindSporeRun(optimizer, scheduler, exporting=True)
-        return live.export(model_tensors(model), run, transposed)
+    extras = Extras(
+        transposed,
+        scaler and _scaler(scaler),
+        None if average is None else model_tensors(average),
+        sample,
+    )
+    with _runs(optimizer, scheduler, exporting=True) as runs:
+        return live.export(model_tensors(model), runs, extras)
 
 
 def restore(
     checkpoint: Checkpoint,
     model: nn.Cell,
-    optimizer: nn.Cell,
+    optimizer: nn.Cell | Sequence[nn.Cell],
     *,
     scheduler: Any = None,
     **options: Unpack[Options],
 ) -> None:
-    """Fill a model and its optimizer, polyopt's or MindSpore's own."""
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
-    with _exclusive(optimizer):
-        restorer.restore(_MindSporeRun(optimizer, scheduler))
+    """Fill a model and its optimizers, polyopt's or MindSpore's own."""
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    with _runs(optimizer, scheduler, exporting=False) as runs:
+        restorer.restore(*runs)
+    _fill_scaler(restorer)
 
 
 def resume(
@@ -212,11 +269,13 @@ def resume(
 ) -> Optimizer:
     """Fill a model, and return an optimizer that goes on where the checkpoint's stopped.
 
-    Its `parameters` are in the order of `model.trainable_params()`. `learning_rate` is the whole
-    schedule, from the run's first step, or a number to replace the saved rate. Groups keep the
-    ratios of their rates. A saved loss scale, penalties and centralization are applied.
+    Its `parameters` are in the order of `model.trainable_params()`. It follows the checkpoint's
+    schedule; a plateau schedule is its attribute `scheduler`, whose `step` takes the metric.
+    `learning_rate` is a whole schedule in that one's place, from the run's first step, or a number
+    to replace the saved rate. Groups then keep the ratios of their rates. Saved clipping by one
+    norm, a loss scale, penalties and centralization are applied.
     """
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options, learning_rate is None)
     # A frozen parameter gets no gradient here, so it may stay out unless it has state.
     members = [
         [
@@ -251,10 +310,21 @@ def resume(
             else Tensor(schedule.asnumpy() * ratio)
         )
 
+    rates = [
+        own_rate(ratio, group.rate.current) for group, ratio in zip(groups, ratios, strict=True)
+    ]
+    saved = [
+        group.saved.schedule for group in groups if learning_rate is None and restorer.schedules
+    ]
+    plateaus = [each for each in saved if isinstance(each, Plateau)]
+    if saved and not plateaus:
+        length = max(2**22, 2 * min(restorer.checkpoint.schedule_position or 0, 2**26))
+        cell = functools.cache(lambda base, schedule: ScheduledRate(base, schedule, length))
+        cells = [cell(group.rate.base, group.rate.schedule) for group in groups]
+        schedule, rates = cells[0], [None if each is cells[0] else each for each in cells]
     dictionaries = [
-        group.dictionary()
-        | {"params": [each.tensor for each in tensors], "lr": own_rate(ratio, group.rate.current)}
-        for group, tensors, ratio in zip(groups, members, ratios, strict=True)
+        group.dictionary() | {"params": [each.tensor for each in tensors], "lr": rate}
+        for group, tensors, rate in zip(groups, members, rates, strict=True)
     ]
     trained = {id(each.tensor) for tensors in members for each in tensors}
     order = {"order_params": [param for param in model.get_parameters() if id(param) in trained]}
@@ -266,11 +336,15 @@ def resume(
         master_weights=restorer.master_weights,
         engine=engine,
         threads=threads,
+        max_grad_norm=restorer.max_grad_norm,
     )
     resolved = optimizer._routes.groups
     assert isinstance(resolved, RuleGroups)
     resolved.preprocessings = [group.preprocessing for group in groups]
     restorer.restore(_MindSporeRun(optimizer))
+    _fill_scaler(restorer)
+    settings = [(part.rate, plateaus[part.group]) for part in resolved.parts if plateaus]
+    optimizer.scheduler = PlateauScheduler(dict(settings)) if settings else None
     if isinstance(learning_rate, int | float):
         for part in resolved.parts:
             part.rate.assign(learning_rate * ratios[part.group])

@@ -4,10 +4,13 @@ from typing import Any
 
 import mindspore
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
 from polyopt.core.dtypes import intended
+from polyopt.frameworks.mindspore.schedulers import recognize
+from polyopt.frameworks.scheduling import sampled
 from polyopt.rule import Array
+from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 
@@ -29,6 +32,8 @@ class Setting:
         source = self.source
         if isinstance(source, int | float):
             return float(source)
+        if isinstance(source, ScheduledRate):
+            return source.rate * source.schedule(position)
         if isinstance(source, nn.Cell):
             source = source(Tensor([position], mindspore.int32))
             return intended(BACKEND.borrow(source))
@@ -57,10 +62,21 @@ class Setting:
             if isinstance(self.source, Scaled)
             else (self.source, 1.0)
         )
-        for name in ("learning_rate", "max_lr"):
+        for name in ("rate", "learning_rate", "max_lr", "start_learning_rate"):
             if isinstance(value := getattr(schedule, name, None), float):
                 return value * ratio
         return self.at(position)
+
+    def schedule(self, position: int) -> Schedule | None:
+        """Return the function by which the base rate is multiplied, if it is known."""
+        source, base = self.source, self.base(position) if self.is_scheduled else 0.0
+        if getattr(source, "ndim", 0):
+            return sampled(BACKEND.borrow(source).tolist(), base, 0)
+        if isinstance(source, Scaled):
+            source, base = source.schedule, base / (source.ratio or 1)
+        if isinstance(source, ScheduledRate):
+            return source.schedule
+        return recognize(source, base) if self.is_scheduled else Constant()
 
     def assign(self, value: float) -> None:
         """Change a constant. It stays exact here for as long as the parameter agrees."""
@@ -81,3 +97,35 @@ class Scaled(nn.learning_rate_schedule.LearningRateSchedule):  # type: ignore[mi
 
     def construct(self, global_step: Array) -> Array:
         return self.schedule(global_step) * self.ratio
+
+
+class ScheduledRate(nn.learning_rate_schedule.LearningRateSchedule):  # type: ignore[misc]
+    """`rate` times a polyopt schedule that counts steps, for any of MindSpore's `nn` optimizers.
+
+    float32 arithmetic would drift, so it looks the rates up. The last of the first `length` holds
+    from there on.
+    """
+
+    def __init__(self, rate: float, schedule: Schedule, length: int = 2**22) -> None:
+        super().__init__()
+        self.rate, self.schedule = float(rate), schedule
+        rates = (rate * schedule.factors(np.arange(length))).astype(np.float32)
+        self.last = int(np.flatnonzero(rates != rates[-1]).max(initial=-1)) + 1
+        self.table = Tensor(rates[: self.last + 1])
+
+    def construct(self, global_step: Array) -> Array:
+        return ops.gather(
+            self.table, ops.clip_by_value(global_step.astype(mindspore.int32), 0, self.last), 0
+        )
+
+
+class PlateauScheduler:
+    """Lowers an optimizer's rates as a `Plateau` says. MindSpore's `nn` has no such schedule."""
+
+    def __init__(self, plateaus: dict[Setting, Plateau]) -> None:
+        self.plateaus = plateaus
+
+    def step(self, metric: Any) -> None:
+        for setting, plateau in self.plateaus.items():
+            self.plateaus[setting], rate = plateau.after(float(metric), setting.at(0))
+            setting.assign(rate)

@@ -1,11 +1,13 @@
 """Move a run out of Paddle, or into it."""
 
+import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from typing_extensions import Unpack
@@ -16,16 +18,19 @@ from polyopt.engines.dispatch import Engine
 from polyopt.engines.exclusive import Exclusive
 from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.paddle import FRAMEWORK
+from polyopt.frameworks.code import construct
+from polyopt.frameworks.paddle import FRAMEWORK, schedulers
 from polyopt.frameworks.paddle.classes import DIALECTS
 from polyopt.frameworks.paddle.naming import NAME_TABLE
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
+from polyopt.frameworks.parts import scaler_in, scaler_state
 from polyopt.frameworks.record import KEY
 from polyopt.live import run as live
 from polyopt.live.drop_in import dialect_of
 from polyopt.live.rates import Rate, check_schedule, one_rate, rate_ratios, warn, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
-from polyopt.live.run import Run
+from polyopt.live.run import Extras, Run, as_list
+from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private, state_dicts
 from polyopt_paddle.backend import BACKEND
@@ -34,6 +39,7 @@ from polyopt_paddle.groups import Groups
 from polyopt_paddle.layers import model_tensors
 from polyopt_paddle.native_groups import NativeGroups, native_stepper
 from polyopt_paddle.optimizer import Optimizer
+from polyopt_paddle.rates import GroupRates
 from polyopt_paddle.saving import named_rules
 
 _NATIVES = {getattr(paddle.optimizer, name): dialect for name, dialect in DIALECTS.items()}
@@ -47,7 +53,7 @@ _CLIPS: dict[Any, tuple[Any, tuple[str, ...]]] = {
 
 def _wound_forward(scheduler: Any, position: int | None, rate: float) -> Any:
     """Return a copy of a scheduler at a position. Only stepping sets every kind's inner state."""
-    moved = copy.deepcopy(scheduler)
+    moved = scheduler if isinstance(scheduler, GroupRates) else copy.deepcopy(scheduler)
     if isinstance(moved, ReduceOnPlateau):
         moved.last_epoch, moved.last_lr = position or moved.last_epoch, rate
         return moved
@@ -79,7 +85,7 @@ class _PaddleRun(Run):
         self.dialect = groups.dialect(()) if isinstance(groups, NativeGroups) else None
         self.batches = groups.batches()
         self._parts = {slots[0]: part for part, slots in groups.parts().items()}
-        if groups.scheduler is not None and not self.context.follows_metric(vars(groups.scheduler)):
+        if groups.scheduler is not None and not isinstance(groups.scheduler, ReduceOnPlateau):
             self.position = groups.scheduler.last_epoch
 
     def label(self, slot: Slot) -> Any:
@@ -92,10 +98,46 @@ class _PaddleRun(Run):
         part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
         if scheduler is None or self.position is None or part.group in self._groups.own_rates:
             return batch.rule.lr
-        warms_up = isinstance(scheduler, paddle.optimizer.lr.LinearWarmup)
-        return float(part.multiplier * (scheduler.end_lr if warms_up else scheduler.base_lr))
+        if isinstance(scheduler, GroupRates):
+            return scheduler.rates[part.group].base
+        return float(part.multiplier * schedulers.base_rate(scheduler))
+
+    def schedule(self, batch: Batch) -> Schedule | None:
+        part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
+        if scheduler is None or part.group in self._groups.own_rates:
+            return scheduler and Constant(unit=None)
+        if isinstance(scheduler, GroupRates):
+            return scheduler.rates[part.group].schedule
+        found = schedulers.recognize(scheduler)
+        return (
+            replace(found, min_lr=found.min_lr * part.multiplier)
+            if isinstance(found, Plateau)
+            else found
+        )
+
+    def upcoming(self, count: int) -> list[list[float]]:
+        scheduler, rates = copy.deepcopy(self._groups.scheduler), []
+        for at in range(count):
+            if at:
+                scheduler.step()
+            rates.append(scheduler())
+        parts = [self._parts[batch.slots[0]] for batch in self.batches]
+        return [
+            [
+                batch.rule.lr if part.group in self._groups.own_rates else part.multiplier * x
+                for x in rates
+            ]
+            for batch, part in zip(self.batches, parts, strict=True)
+        ]
 
     def clipping(self, batch: Batch) -> Clipping | None:
+        if own := super().clipping(batch):
+            if self._groups.clips():
+                raise CheckpointError(
+                    "A checkpoint records one clipping, and this optimizer has both grad_clip and "
+                    "max_grad_norm. Keep one."
+                )
+            return own
         for scope, (clip, slots) in enumerate(self._groups.clips()):
             if batch.slots[0] not in slots or not self._parts[batch.slots[0]].clipped:
                 continue
@@ -127,7 +169,10 @@ class _PaddleRun(Run):
             warn_unscheduled(position, "Give the optimizer a scheduler as learning_rate=.")
         else:
             moved = _wound_forward(scheduler, position, next(iter(following), scheduler.last_lr))
-            if isinstance(scheduler, ReduceOnPlateau) and position is not None:
+            saved = next((rate.schedule for rate in rates if rate), None)
+            if isinstance(scheduler, ReduceOnPlateau) and isinstance(saved, Plateau):
+                vars(moved).update(schedulers.memory(saved))
+            elif isinstance(scheduler, ReduceOnPlateau) and position is not None:
                 warn("ReduceOnPlateau goes on from the saved rate, but forgets its best metric.")
 
         def finish() -> None:
@@ -184,42 +229,81 @@ class _NativeRun(_PaddleRun):
         slot.reset()
 
 
-def _exclusive(optimizer: Any) -> Exclusive:
-    return optimizer._stepper.exclusive if isinstance(optimizer, Fused) else Exclusive()
-
-
 def _run_of(optimizer: Any) -> Run:
     ours = isinstance(optimizer, Fused)
     return _PaddleRun(optimizer, *optimizer._current()) if ours else _NativeRun(optimizer)
 
 
+@contextlib.contextmanager
+def _runs(optimizer: Any) -> Iterator[list[Run]]:
+    """Keep other threads, and signals, from the optimizers meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for each in as_list(optimizer):
+            stack.enter_context(each._stepper.exclusive if isinstance(each, Fused) else Exclusive())
+        yield list(map(_run_of, as_list(optimizer)))
+
+
+def _fill_scaler(restorer: Restorer) -> None:
+    if (scaler := restorer.scaler) and (saved := restorer.checkpoint.scaler):
+        scale = {"scale": np.array([saved.scale], np.float32)}
+        scaler.load_state_dict(
+            scaler.state_dict() | scaler_state(saved, schedulers.SCALER_KEYS) | scale
+        )
+
+
 def export(
     model: paddle.nn.Layer,
-    optimizer: paddle.optimizer.Optimizer,
+    optimizer: paddle.optimizer.Optimizer | Sequence[paddle.optimizer.Optimizer],
     *,
     scheduler: LRScheduler | None = None,
     transposed: Mapping[str, bool] | None = None,
+    scaler: Any = None,
+    average: paddle.nn.Layer | None = None,
+    sample: int | None = None,
 ) -> Checkpoint:
-    """Copy a run into a checkpoint. The optimizer may be polyopt's or Paddle's own.
+    """Copy a run into a checkpoint. The optimizers may be polyopt's or Paddle's own.
 
-    The optimizer knows its scheduler, so `scheduler` may be left out. `transposed` says of
-    matrices outside Linear layers that they are stored as (in, out).
+    An optimizer knows its scheduler, so `scheduler` may be left out. `transposed` says of
+    matrices outside Linear layers that they are stored as (in, out). `average` is the model's
+    averaged copy. With `sample`, a schedule whose function is not known is stored as a table of
+    its rates below that position.
     """
-    if scheduler is not None and scheduler is not private.learning_rate(optimizer):
+    if scheduler is not None and all(
+        scheduler is not private.learning_rate(x) for x in as_list(optimizer)
+    ):
         raise ValueError("The scheduler is not this optimizer's learning_rate. Leave it out.")
-    with _exclusive(optimizer):
-        return live.export(model_tensors(model), _run_of(optimizer), transposed)
+    saved = scaler and scaler_in(scaler.state_dict(), schedulers.SCALER_KEYS)
+    extras = Extras(transposed, saved, None if average is None else model_tensors(average), sample)
+    with _runs(optimizer) as runs:
+        return live.export(model_tensors(model), runs, extras)
 
 
 def restore(
     checkpoint: Checkpoint,
     model: paddle.nn.Layer,
-    optimizer: paddle.optimizer.Optimizer,
+    optimizer: paddle.optimizer.Optimizer | Sequence[paddle.optimizer.Optimizer],
     **options: Unpack[Options],
 ) -> None:
-    """Fill a model and its optimizer, polyopt's or Paddle's own, and wind its scheduler forward."""
-    with _exclusive(optimizer):
-        Restorer(FRAMEWORK, checkpoint, model_tensors(model), options).restore(_run_of(optimizer))
+    """Fill a model and its optimizers, polyopt's or Paddle's own, and wind their schedulers on."""
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    with _runs(optimizer) as runs:
+        restorer.restore(*runs)
+    _fill_scaler(restorer)
+
+
+def _own_scheduler(rates: Sequence[Rate], position: int | None) -> LRScheduler:
+    """Return the checkpoint's schedule at its position."""
+    leader = max(rates, key=lambda rate: rate.base > 0)
+    assert leader.schedule
+    if isinstance(leader.schedule, Plateau):
+        scheduler: LRScheduler = construct(schedulers.construction(leader.schedule, leader.base))
+        return scheduler
+    if len({rate.schedule for rate in rates}) > 1:
+        scheduler = GroupRates(rates)
+    else:
+        scheduler = construct(schedulers.construction(leader.schedule, leader.base))
+    scheduler.step(position)
+    return scheduler
 
 
 def resume(
@@ -233,11 +317,14 @@ def resume(
 ) -> Optimizer:
     """Fill a model, and return an optimizer that goes on where the checkpoint's stopped.
 
-    A scheduler given as `learning_rate` is wound forward, and a number replaces the saved rate.
-    Groups keep the ratios of their rates. Saved clipping and regularizers are applied.
+    Its attribute `scheduler` is the checkpoint's schedule at the saved position. A scheduler given
+    as `learning_rate` is wound forward in its place, and a number replaces the saved rate. Groups
+    then keep the ratios of their rates. Saved clipping and regularizers are applied.
     """
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
-    rates = [group.rate for group in restorer.groups]
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    rates, checkpoint = [group.rate for group in restorer.groups], restorer.checkpoint
+    if learning_rate is None and restorer.schedules:
+        learning_rate = _own_scheduler(rates, checkpoint.schedule_position)
     scheduled = isinstance(learning_rate, LRScheduler)
     now = (
         _wound_forward(learning_rate, checkpoint.schedule_position, rates[0].current)()
@@ -245,6 +332,12 @@ def resume(
         else None
     )
     leader, multipliers = rate_ratios(rates, now)
+    # Paddle's own clipper keeps to `need_clip`, which no other framework's run has heeded.
+    max_grad_norm = (
+        None
+        if checkpoint.framework == FRAMEWORK.name and not checkpoint.training.trainer
+        else restorer.max_grad_norm
+    )
 
     optimizer = Optimizer(
         [
@@ -260,10 +353,14 @@ def resume(
         master_weights=restorer.master_weights,
         engine=engine,
         threads=threads,
+        max_grad_norm=max_grad_norm,
     )
+    optimizer.scheduler = learning_rate if scheduled else None
+    if isinstance(learning_rate, GroupRates):
+        learning_rate.drive(optimizer._groups.dictionaries)
     scopes: dict[Clipping, list[Slot]] = defaultdict(list)
     for group, slots in zip(restorer.groups, optimizer._groups.slots, strict=True):
-        if group.clipping:
+        if group.clipping and max_grad_norm is None:
             scopes[group.clipping] += slots
     # Another framework's loss scale undoes scaling that a Paddle script may not do: `restore`
     # then refuses. Paddle's own is Momentum's `rescale_grad`.
@@ -273,6 +370,7 @@ def resume(
         [(_CLIPS[clip.kind][0](*clip.limits), slots) for clip, slots in scopes.items()],
     )
     restorer.restore(_run_of(optimizer))
+    _fill_scaler(restorer)
     if isinstance(learning_rate, int | float):
         optimizer.set_lr(learning_rate)
     return optimizer

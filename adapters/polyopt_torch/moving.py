@@ -1,13 +1,15 @@
 """Move a run out of PyTorch, or into it."""
 
 import contextlib
+import copy
 import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from typing_extensions import Unpack
 
 from polyopt.checkpoint.contents import Checkpoint, ParameterState
@@ -15,16 +17,27 @@ from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.code import construct
 from polyopt.frameworks.dialect import Dialect
+from polyopt.frameworks.parts import scaler_in, scaler_state
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.classes import DIALECTS
-from polyopt.frameworks.torch.state_dict import schedule_position
+from polyopt.frameworks.torch.schedulers import (
+    MODULE,
+    SCALER_KEYS,
+    construction,
+    memory,
+    position_of,
+    recognize,
+)
 from polyopt.live import run as live
 from polyopt.live.drop_in import dialect_of
 from polyopt.live.rates import Rate, check_schedule, warn, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
-from polyopt.live.run import Run
+from polyopt.live.run import Extras, Run, as_list
+from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt.stepping.stepper import Stepper
+from polyopt.trainers.hugging_face.reading import live_schedule
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
@@ -32,6 +45,8 @@ from polyopt_torch.groups import ParamGroup, plain, slots_of
 from polyopt_torch.layers import model_tensors, with_extra_state
 from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.shown import Shown, up_to_date
+
+_WRAPPERS = ("AcceleratedOptimizer", "AcceleratedScheduler", "LightningOptimizer")
 
 
 def _natives() -> dict[type, Dialect]:
@@ -55,8 +70,6 @@ class _TorchRun(Run):
     framework = FRAMEWORK
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None) -> None:
-        if scheduler is not None and scheduler.optimizer is not optimizer:
-            raise ValueError("The scheduler belongs to another optimizer. Pass this one's.")
         self._optimizer, self._scheduler = optimizer, scheduler
         groups, self.is_ours = optimizer.param_groups, isinstance(optimizer, Fused)
         if isinstance(optimizer, Fused):
@@ -80,9 +93,8 @@ class _TorchRun(Run):
         params = [param for group in groups for param in group["params"]]
         self._indices = {id(param): index for index, param in enumerate(params)}
         self._group_of = {id(param): group for group in groups for param in group["params"]}
-        self._reached = schedule_position(scheduler.state_dict()) or 0 if scheduler else 0
-        if scheduler is not None and not self.context.follows_metric(vars(scheduler)):
-            self.position = self._reached
+        self.position = position_of(scheduler.state_dict()) if scheduler else None
+        self._reached = self.position or 0
 
     def _group(self, batch: Batch) -> ParamGroup:
         return self._group_of[id(batch.slots[0].param)]
@@ -104,6 +116,33 @@ class _TorchRun(Run):
             else float(plain(group.get("initial_lr", group["lr"])))
         )
 
+    def schedule(self, batch: Batch) -> Schedule | None:
+        scheduler, group = self._scheduler, self._group(batch)
+        if scheduler is None or not _is_torchs(scheduler):
+            return None
+        number = [id(each) for each in self._optimizer.param_groups].index(id(group))
+        base = self.base_rate(batch)
+        if type(scheduler) is LambdaLR and (
+            found := live_schedule(scheduler.lr_lambdas[number], base)
+        ):
+            return replace(found, unit=None)
+        return recognize(scheduler.state_dict(), group, number, base)
+
+    def upcoming(self, count: int) -> list[list[float]]:
+        groups = self._optimizer.param_groups
+        copies = [
+            {k: x if k == "params" else copy.deepcopy(x) for k, x in each.items()}
+            for each in groups
+        ]
+        stand_in = torch.optim.Optimizer([torch.empty(0)], dict(self._optimizer.defaults))
+        stand_in.param_groups = copies
+        scheduler: Any = copy.deepcopy(self._scheduler, {id(self._optimizer): stand_in})
+        rates: list[dict[int, float]] = []
+        for _ in range(count):
+            _wind_forward(scheduler, 0, bool(rates))
+            rates.append({id(x): float(own["lr"]) for x, own in zip(groups, copies, strict=True)})
+        return [[each[id(self._group(batch))] for each in rates] for batch in self.batches]
+
     def scheduled_options(self, batch: Batch) -> Collection[str]:
         return ("betas", "momentum") if "max_momentum" in self._group(batch) else ()
 
@@ -112,7 +151,8 @@ class _TorchRun(Run):
     ) -> Callable[[], None]:
         scheduler = self._scheduler
         if scheduler is None:
-            warn_unscheduled(position, "Pass scheduler=.")
+            if not all(rate and isinstance(rate.schedule, Constant) for rate in rates):
+                warn_unscheduled(position, "Pass scheduler=.")
         elif position is not None and self._reached > position:
             raise CheckpointError(
                 f"The scheduler is at position {self._reached}, past the saved run's "
@@ -125,9 +165,14 @@ class _TorchRun(Run):
 
         def finish() -> None:
             self._publish()
-            if scheduler is not None and position is not None:
-                _wind_forward(scheduler, self._reached, position)
-            if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+            saved = next((rate.schedule for rate in rates if rate), None)
+            if isinstance(scheduler, ReduceLROnPlateau) and isinstance(saved, Plateau):
+                vars(scheduler).update(memory(saved))
+            elif isinstance(scheduler, ReduceLROnPlateau) and position is not None:
+                scheduler.last_epoch = position
+                warn("ReduceLROnPlateau goes on from the saved rate, but forgets its best metric.")
+            elif scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+                _wind_forward(scheduler, self._reached, position or self._reached)
                 found = [plain(self._group(batch)["lr"]) or 0.0 for batch in self.batches]
                 check_schedule(rates, found, position)
                 return
@@ -162,18 +207,51 @@ class _TorchRun(Run):
                     }
 
 
-def _exclusive(optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
-    return (
-        optimizer._stepper.exclusive if isinstance(optimizer, Fused) else contextlib.nullcontext()
+def _is_torchs(scheduler: Any) -> bool:
+    """A subclass may have the same attributes, and compute anything."""
+    return type(scheduler).__module__ == MODULE and all(
+        map(_is_torchs, getattr(scheduler, "_schedulers", ()))
     )
+
+
+def _unwrapped(value: Any, attribute: str) -> Any:
+    """Accelerate and Lightning hand out wrappers."""
+    while any(cls.__name__ in _WRAPPERS for cls in type(value).__mro__):
+        value = getattr(value, attribute)
+    return value
+
+
+@contextlib.contextmanager
+def _runs(optimizer: Any, scheduler: Any) -> Iterator[list[_TorchRun]]:
+    """Yield each optimizer with its own scheduler, and keep other threads from stepping them."""
+    optimizers = [_unwrapped(each, "optimizer") for each in as_list(optimizer)]
+    schedulers = {
+        id(_unwrapped(x.optimizer, "optimizer")): x
+        for each in as_list(scheduler)
+        for x in [_unwrapped(each, "scheduler")]
+    }
+    if not optimizers or len(schedulers.keys() & map(id, optimizers)) < len(as_list(scheduler)):
+        raise ValueError("The scheduler belongs to another optimizer. Pass this one's.")
+    with contextlib.ExitStack() as stack:
+        for each in (x for x in optimizers if isinstance(x, Fused)):
+            stack.enter_context(each._stepper.exclusive)
+        yield [_TorchRun(each, schedulers.get(id(each))) for each in optimizers]
+
+
+def _fill_scaler(restorer: Restorer) -> None:
+    if (scaler := restorer.scaler) and restorer.checkpoint.scaler:
+        scaler.load_state_dict(
+            scaler.state_dict() | scaler_state(restorer.checkpoint.scaler, SCALER_KEYS)
+        )
 
 
 def _wind_forward(scheduler: LRScheduler, reached: int, position: int) -> None:
     """Step a scheduler to a position. Only stepping sets the inner state of every kind."""
-    if isinstance(scheduler, ReduceLROnPlateau):
-        scheduler.last_epoch = position
-        warn("ReduceLROnPlateau goes on from the saved rate, but forgets its best metric.")
-        return
+    if (
+        type(scheduler) in (LambdaLR, OneCycleLR) and position > reached
+    ):  # These have no such state.
+        scheduler.last_epoch = reached = scheduler.last_epoch + position - reached - 1
+        position = reached + 1
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         for _ in range(position - reached):
@@ -182,23 +260,30 @@ def _wind_forward(scheduler: LRScheduler, reached: int, position: int) -> None:
 
 def export(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
-    scheduler: LRScheduler | None = None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
     transposed: Mapping[str, bool] | None = None,
+    scaler: Any = None,
+    average: torch.nn.Module | None = None,
+    sample: int | None = None,
 ) -> Checkpoint:
-    """Copy a run into a checkpoint. The optimizer may be polyopt's or torch's own.
+    """Copy a run into a checkpoint. The optimizers may be polyopt's or torch's own.
 
-    `transposed` names matrices that the model stores as (in, out), in layers of its own.
+    `transposed` names matrices that the model stores as (in, out), in layers of its own. `average`
+    is the model's averaged copy. With `sample`, a schedule whose function is not known is stored
+    as a table of its rates below that position.
     """
-    with _exclusive(optimizer):
-        run = _TorchRun(optimizer, scheduler)
-        dropped = run.context.findings.dropped
+    saved = scaler and scaler_in(scaler.state_dict(), SCALER_KEYS)
+    extras = Extras(transposed, saved, None if average is None else model_tensors(average), sample)
+    with _runs(optimizer, scheduler) as runs:
+        dropped = runs[0].context.findings.dropped
         if layers := with_extra_state(model):
             dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
-        checkpoint = live.export(model_tensors(model), run, transposed)
+        checkpoint = live.export(model_tensors(model), runs, extras)
     # This is for a conversion's report. `resume` warns only if it is given a schedule.
-    if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
+    groups = [group for each in as_list(optimizer) for group in each.param_groups]
+    if scheduler is None and any("initial_lr" in group for group in groups):
         dropped.append("The schedule's position, since `export` was given no scheduler=.")
     return checkpoint
 
@@ -206,15 +291,16 @@ def export(
 def restore(
     checkpoint: Checkpoint,
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
-    scheduler: LRScheduler | None = None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
     **options: Unpack[Options],
 ) -> None:
-    """Fill a model and its optimizer, polyopt's or torch's own, and wind a new scheduler on."""
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
-    with _exclusive(optimizer):
-        restorer.restore(_TorchRun(optimizer, scheduler))
+    """Fill a model and its optimizers, polyopt's or torch's own, and wind new schedulers on."""
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    with _runs(optimizer, scheduler) as runs:
+        restorer.restore(*runs)
+    _fill_scaler(restorer)
 
 
 def resume(
@@ -228,10 +314,14 @@ def resume(
 ) -> Optimizer:
     """Fill a model, and return an optimizer that goes on where the checkpoint's stopped.
 
-    `scheduler` builds the schedule for that optimizer. It is wound forward, and becomes the
-    optimizer's attribute `scheduler`.
+    It clips as the saved run did. Its attribute `scheduler` is the checkpoint's schedule at the
+    saved position, or the one that the function `scheduler` builds for it.
     """
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors(model), options)
+    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    if scheduler is None and restorer.schedules:
+        bases = [group.rate.base for group in restorer.groups]
+        made = construction(restorer.schedules, bases, restorer.checkpoint.schedule_position or 0)
+        scheduler = lambda optimizer: construct(made, optimizer=optimizer)  # noqa: E731
     groups = [
         group.dictionary()
         | {"params": [(each.target.keys[0], each.target.tensor) for each in group.placed]}
@@ -244,7 +334,9 @@ def resume(
         master_weights=restorer.master_weights,
         engine=engine,
         threads=threads,
+        max_grad_norm=restorer.max_grad_norm,
     )
     optimizer.scheduler = scheduler and scheduler(optimizer)
     restorer.restore(_TorchRun(optimizer, optimizer.scheduler))
+    _fill_scaler(restorer)
     return optimizer

@@ -90,7 +90,7 @@ class Optimizer(Fused):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Keys that are no option, such as "name", are kept for your own use."""
-        if param_group.get("max_grad_norm") is not None:
+        if param_group.get("max_grad_norm") is not None and self.max_grad_norm is not None:
             raise ValueError(
                 "max_grad_norm is one norm over all groups, so it is an argument of the optimizer "
                 "and no key of a group. ZeroRedundancyOptimizer, which makes it one, gives each "

@@ -3,16 +3,27 @@
 import os
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal
 
 import numpy as np
 
 from polyopt.checkpoint import file
-from polyopt.checkpoint.contents import Checkpoint, Clipping, ParameterState, SavedGroup, TensorInfo
+from polyopt.checkpoint.contents import (
+    Checkpoint,
+    Clipping,
+    Lora,
+    ParameterState,
+    SavedGroup,
+    Scaler,
+    TensorInfo,
+    Training,
+    checked,
+)
 from polyopt.core.dtypes import NumpyArray
 from polyopt.core.preprocessing import Preprocessing
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.options import Count, NonNegative, UnfitError, conform, describe
+from polyopt.schedules import from_record
 
 
 def _get(record: Any, key: str, hint: Any) -> Any:
@@ -22,15 +33,15 @@ def _get(record: Any, key: str, hint: Any) -> Any:
         raise ValueError(f"{key!r} must be {describe(hint)}") from None
 
 
-def _build(cls: Any, record: Any) -> Any:
-    return cls(**{key: _get(record, key, hint) for key, hint in get_type_hints(cls).items()})
+def _optional(cls: Any, record: Any) -> Any:
+    return None if record is None else checked(cls, record)
 
 
 def _group(record: Any) -> SavedGroup:
     rule = record["rule"]
     options = {key: _get(rule["options"], key, Any) for key in rule["options"]}
     _get(options, "lr", NonNegative)
-    preprocessing = _build(Preprocessing, record["treatment"])
+    preprocessing = checked(Preprocessing, record["treatment"])
     if not preprocessing.loss_scale > 0 or not np.isfinite(astuple(preprocessing)).all():
         raise ValueError("a loss scale or a penalty is out of range")
     return SavedGroup(
@@ -43,13 +54,14 @@ def _group(record: Any) -> SavedGroup:
         base_lr=_get(record, "base_lr", NonNegative),
         lazy=_get(record, "lazy", bool),
         treatment=preprocessing,
-        clipping=None if record["clipping"] is None else _build(Clipping, record["clipping"]),
+        clipping=_optional(Clipping, record["clipping"]),
+        schedule=None if record.get("schedule") is None else from_record({**record["schedule"]}),
     )
 
 
 def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
-    _get(description, "format", Literal[1, 2])
-    tensors = {name: _build(TensorInfo, info) for name, info in description["tensors"].items()}
+    _get(description, "format", Literal[1, 2, 3])
+    tensors = {name: checked(TensorInfo, info) for name, info in description["tensors"].items()}
     checkpoint = Checkpoint(
         framework=_get(description, "framework", str),
         weights={name: arrays.pop(f"weights/{name}") for name in tensors},
@@ -66,7 +78,14 @@ def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
         },
         schedule_position=_get(description, "schedule_position", Count | None),
         evaluating=_get(description, "evaluating", bool),
+        average={name: arrays.pop(f"average/{name}") for name in description.get("average", ())},
+        scaler=_optional(Scaler, description.get("scaler")),
+        training=checked(Training, description.get("training", {})),
+        config=description.get("config") and {**description["config"]},
+        lora=_optional(Lora, description.get("lora")),
     )
+    if any(x.shape != checkpoint.weights[name].shape for name, x in checkpoint.average.items()):
+        raise ValueError("an average has another shape than its weight")
     members = [name for group in checkpoint.groups for name in group.parameters]
     if (
         len(members) != len(set(members))

@@ -13,11 +13,12 @@ import safetensors
 
 from polyopt.checkpoint.formats import safetensors_file
 from polyopt.checkpoint.formats.blocks import Progress
-from polyopt.checkpoint.formats.mapping import map_file
+from polyopt.checkpoint.formats.mapping import checksum, map_file
 from polyopt.checkpoint.formats.refusals import RefusalError, blaming, damaged, quoted
 from polyopt.core.dtypes import NumpyArray
+from polyopt.schedules import to_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "run.safetensors"  # in a folder that `convert` writes
 _DESCRIPTION, _CHECKSUMS = "polyopt", "polyopt_checksums"  # the entries of the metadata
 
@@ -28,6 +29,7 @@ def state_key(parameter: str, entry: str) -> str:
 
 def _flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
     arrays = {f"weights/{name}": array for name, array in checkpoint.weights.items()}
+    arrays |= {f"average/{name}": array for name, array in checkpoint.average.items()}
     states = {}
     for name, state in checkpoint.state.items():
         arrays |= {state_key(name, entry): array for entry, array in state.arrays.items()}
@@ -43,10 +45,15 @@ def _flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
         "format": FORMAT_VERSION,
         "framework": checkpoint.framework,
         "tensors": {name: asdict(info) for name, info in checkpoint.tensors.items()},
-        "groups": [asdict(group) for group in checkpoint.groups],
+        "groups": [asdict(x) | {"schedule": to_record(x.schedule)} for x in checkpoint.groups],
         "state": states,
         "schedule_position": checkpoint.schedule_position,
         "evaluating": checkpoint.evaluating,
+        "average": list(checkpoint.average),
+        "scaler": checkpoint.scaler and asdict(checkpoint.scaler),
+        "training": asdict(checkpoint.training),
+        "config": checkpoint.config,
+        "lora": checkpoint.lora and asdict(checkpoint.lora),
     }
     return arrays, description
 
@@ -114,7 +121,7 @@ def read(path: Path) -> tuple[Any, dict[str, NumpyArray]]:
                 "Upgrade polyopt",
             )
         if description["format"] > 1 or _CHECKSUMS in metadata:
-            sums = {name: zlib.crc32(x.reshape(-1).view("u1").data) for name, x in arrays.items()}
+            sums = {name: checksum(x.reshape(-1).view("u1").data) for name, x in arrays.items()}
             found, stated = _checksums(text, arrays, sums), metadata[_CHECKSUMS].split(" ")
             for name, own, wanted in zip([None, *sorted(arrays)], found, stated, strict=True):
                 if own != wanted:

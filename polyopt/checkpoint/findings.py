@@ -22,6 +22,7 @@ class Findings:
     synthesized: list[str] = field(default_factory=list)
     inexact: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    paired: list[str] = field(default_factory=list)  # layers whose names differ
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"settings": [each._asdict() for each in self.settings]}

@@ -1,15 +1,17 @@
 """Fit a checkpoint's names and layouts to a target model, live or in a file, or refuse."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from polyopt.checkpoint.contents import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.formats.arrays import hollow
+from polyopt.checkpoint.fusing import fusing_steps
+from polyopt.checkpoint.history import Change, History, lineages
 from polyopt.checkpoint.layers import read_weights
-from polyopt.checkpoint.matching import pair, renamed
+from polyopt.checkpoint.matching import pair, renamed, without_tensors
 from polyopt.checkpoint.orientation import Placed, orient
+from polyopt.checkpoint.pairing import paired_names
 from polyopt.checkpoint.patterns import renamer, select
 from polyopt.checkpoint.reshaping import Reshaping, attention_reshapings, reshaped
 from polyopt.checkpoint.weights import (
@@ -40,6 +42,9 @@ class Target(NamedTuple):
     skip: str | None = None
     layers: Mapping[str, str] = {}
     approximate: bool = False
+    qkv_blocks: int | None = None
+    ordered: bool = True  # whether the model's tensors are in its own order
+    keeps_types: bool = False  # The model's tensors take the types of the checkpoint's.
 
 
 class Earlier(NamedTuple):
@@ -49,6 +54,7 @@ class Earlier(NamedTuple):
     packed: Collection[str] = ()  # attention projections that it split
     in_out: Collection[str] = ()  # matrices that its source stored as GPT-2's
     half_state: bool = False  # its source was a class whose state has the weight's type
+    changes: Sequence[Change] = ()
 
 
 class Source(NamedTuple):
@@ -170,9 +176,7 @@ def _skipping(
         findings.synthesized.append(
             f"{listing(each.keys[0] for each in kept)} has the template's values, as asked."
         )
-    weights = {name: x for name, x in checkpoint.weights.items() if name not in chosen}
-    tensors = {name: x for name, x in checkpoint.tensors.items() if name not in chosen}
-    return replace(checkpoint, weights=weights, tensors=tensors), set(kept)
+    return without_tensors(checkpoint, chosen), set(kept)
 
 
 def _rename(checkpoint: Checkpoint, source: Source, target: Target) -> dict[str, str]:
@@ -223,42 +227,66 @@ def _check_types(checkpoint: Checkpoint, placed: Sequence[Placed], findings: Fin
         )
 
 
+def _go_back(history: History, source: Source, target: Target) -> None:
+    """Undo an earlier conversion's changes on the way back, unless the user knows better."""
+    earlier = source.earlier
+    if target.rename or target.naming.framework != earlier.framework or not earlier.changes:
+        return
+    trial = History(history.checkpoint, target.classes, True, Findings())
+    trial.undo(earlier.changes)
+    wanted = {name for each in target.model or () for name in each.names}
+    if not wanted or wanted >= trial.checkpoint.tensors.keys():
+        history.undo(earlier.changes)
+
+
+def _follow_model(
+    history: History, target: Target, model: Sequence[Weight], remedy: str, findings: Findings
+) -> None:
+    for join in (False, True):
+        history.cut(fusing_steps(history.checkpoint, model, join, target.qkv_blocks, findings))
+    history.rename(paired_names(history.checkpoint, model, remedy, findings))
+
+
 def fit(
     checkpoint: Checkpoint, source: Source, target: Target, findings: Findings
-) -> tuple[Checkpoint, list[Placed]]:
-    """Return the checkpoint in the target's names and shapes, and the target's tensors."""
+) -> tuple[Checkpoint, list[Placed], list[Change]]:
+    """Return the checkpoint in the target's names and shapes, its tensors, and the changes."""
     _check_state(checkpoint, target.classes)
     checkpoint, skipped = _skipping(checkpoint, source.keys, target, findings)
-    new = _rename(checkpoint, source, target)
-    original = {new[name]: name for name in checkpoint.tensors}
-    checkpoint = renamed(checkpoint, new.__getitem__)
-    cuts = attention_reshapings(checkpoint, _projections(checkpoint, source, target))
-    checkpoint = reshaped(checkpoint, cuts, target.classes, target.approximate, findings)
-    parts = {
-        name: (each.sources, (at, len(each.results)))
-        for each in cuts
-        for at, name in enumerate(each.results)
-    }
+    history = History(checkpoint, target.classes, target.approximate, findings)
+    _go_back(history, source, target)
+    new, tensors = _rename(history.checkpoint, source, target), history.checkpoint.tensors
+    renamed(history.checkpoint, new.__getitem__)  # It raises if two tensors get one name.
+    history.rename({name: [new[x] for x in (name, *y.aliases)] for name, y in tensors.items()})
+    projections = _projections(history.checkpoint, source, target)
+    history.cut(attention_reshapings(history.checkpoint, projections))
 
-    weights = (
-        _inferred(checkpoint, source, target, findings) if target.model is None else target.model
-    )
-    is_live = any(each.role for each in weights)
+    is_live = any(each.role for each in target.model or ())
     remedy = "rename=" if is_live else "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
+    if target.model is None:
+        weights = _inferred(history.checkpoint, source, target, findings)
+    else:
+        weights = target.model
+        _follow_model(history, target, [x for x in weights if x not in skipped], remedy, findings)
+    origins, checkpoint = lineages(history.changes, checkpoint.tensors), history.checkpoint
     names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
+    weights = [each for each in weights if each in names or not each.optional]
     placed = [Placed(each, names.get(each)) for each in weights]
     for counter in set(weights) - names.keys() - skipped:
         counter.array = hollow(counter.spec)
 
     moved, changes = [each for each in placed if each.name is not None], []
     orient(checkpoint, moved, source.naming, target.naming)
+    for each in moved if target.keeps_types else ():
+        saved = dtype_name(checkpoint.weights[each.name or ""].dtype)
+        each.target.array = hollow(Spec(each.target.array.shape, saved))
     _check_types(checkpoint, moved, findings)
     for each in moved:
         name, shape = each.name or "", each.target.array.shape
-        sources, each.part = parts.get(name, ((name,), (0, 1)))
-        each.sources = tuple(map(original.__getitem__, sources))
+        each.lineage = origins[name]
         if len(shape) != checkpoint.weights[name].ndim:
             changes.append(Reshaping((name,), (name,), shape))
         elif each.transposed and not each.viewed:
             changes.append(Reshaping((name,), (name,), transpose=True))
-    return reshaped(checkpoint, changes, target.classes, target.approximate, findings), placed
+    fitted = reshaped(checkpoint, changes, target.classes, target.approximate, findings)
+    return fitted, placed, history.changes

@@ -1,6 +1,6 @@
 """Pair a checkpoint's tensors with a model's, by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,7 +33,30 @@ def renamed(checkpoint: Checkpoint, new: Callable[[str], str]) -> Checkpoint:
             for group in checkpoint.groups
         ],
         state={new(name): each for name, each in checkpoint.state.items()},
+        average={new(name): each for name, each in checkpoint.average.items()},
     )
+
+
+def retitled(checkpoint: Checkpoint, names: Mapping[str, Sequence[str]]) -> Checkpoint:
+    """Like `renamed`, but each tensor that `names` mentions gets all the names that it lists."""
+    new, tensors = {}, {}
+    for name, info in checkpoint.tensors.items():
+        own = (name, *info.aliases)
+        new[name] = next((names[each] for each in own if each in names), own)
+        tensors[name] = replace(info, aliases=())
+    result = renamed(replace(checkpoint, tensors=tensors), lambda name: new[name][0])
+    for first, *others in new.values():
+        result.tensors[first] = replace(result.tensors[first], aliases=tuple(others))
+    return result
+
+
+def without_tensors(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """Return the checkpoint without some tensors that it does not train."""
+    kept = {
+        part: {name: x for name, x in getattr(checkpoint, part).items() if name not in names}
+        for part in ("weights", "tensors", "average")
+    }
+    return replace(checkpoint, **kept)  # type: ignore[arg-type]
 
 
 def _copies(checkpoint: Checkpoint, names: set[str], trained: set[str]) -> set[str]:
@@ -64,7 +87,7 @@ def pair(
                 "the model. Tie the same weights in both."
             )
         owners |= dict.fromkeys(found, target)
-        missing += [] if found else [target.names[0]]
+        missing += [] if found or target.optional else [target.names[0]]
     surplus = [name for name in checkpoint.tensors if name not in owners and name not in copies]
     here, there = (
         sorted(name for name in names if name.rpartition(".")[2] != BATCH_COUNTER)

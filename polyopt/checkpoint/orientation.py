@@ -6,6 +6,7 @@ from typing import Any
 
 from polyopt.checkpoint.contents import Checkpoint, Layer, ParameterState
 from polyopt.checkpoint.formats.arrays import as_type
+from polyopt.checkpoint.history import Lineage
 from polyopt.checkpoint.reshaping import same_kernel
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.core.dtypes import Shape
@@ -23,8 +24,7 @@ class Placed:
     transposed: bool = False
     viewed: bool = False  # transposed, but the rule still sees it as the checkpoint holds it
     evidence: str = ""
-    sources: tuple[str, ...] = ()  # the checkpoint's own names, joined along their first axis
-    part: tuple[int, int] = (0, 1)  # which of how many equal parts of them
+    lineage: Lineage | None = None
 
     def stored(self, array: Any) -> Any:
         return array.T if self.viewed else array
@@ -34,6 +34,11 @@ class Placed:
         if self.name is None:
             return self.target.array
         return as_type(self.stored(fitted.weights[self.name]), self.target.spec.dtype)
+
+    def average(self, fitted: Checkpoint) -> Any:
+        """A tensor that was not averaged stands for itself."""
+        found = fitted.average.get(self.name or "")
+        return self.values(fitted) if found is None else self.stored(found)
 
     def state(self, fitted: Checkpoint) -> ParameterState | None:
         if self.name is None or self.name not in fitted.state:

@@ -1,12 +1,13 @@
 """Split, join, reshape or transpose a checkpoint's tensors, together with their state."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Checkpoint, ParameterState, TensorInfo
+from polyopt.checkpoint.contents import Checkpoint, Fusion, ParameterState, TensorInfo, checked
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.formats.arrays import Deferred
 from polyopt.compiler.traits import traits
@@ -19,27 +20,59 @@ from polyopt.rules import Adafactor, Muon
 _ROWS, _COLUMNS = "row_squares", "column_squares"
 
 
-def _join(arrays: Sequence[Any]) -> Deferred:
-    shape = (sum(len(each) for each in arrays), *arrays[0].shape[1:])
-    return Deferred(shape, arrays[0].dtype, lambda: np.concatenate(arrays))
+def _join(arrays: Sequence[Any], blocks: int) -> Deferred:
+    shape = (sum(each.shape[0] for each in arrays), *arrays[0].shape[1:])
+
+    def compute() -> NumpyArray:
+        shares = [np.asarray(each).reshape(blocks, each.size // blocks) for each in arrays]
+        return np.concatenate(shares, axis=1).reshape(shape)
+
+    return Deferred(shape, arrays[0].dtype, compute)
+
+
+def _split(array: Any, fusion: Fusion) -> list[Any]:
+    sizes, blocks, rest = fusion.sizes, fusion.blocks, array.shape[1:]
+    if blocks == 1 and isinstance(array, np.ndarray):
+        return np.split(array, np.cumsum(sizes[:-1]))
+
+    def part(at: int) -> NumpyArray:
+        start, stop = sum(sizes[:at]) // blocks, sum(sizes[: at + 1]) // blocks
+        whole = np.asarray(array).reshape(blocks, sum(sizes) // blocks, *rest)
+        return whole[:, start:stop].reshape(sizes[at], *rest)
+
+    return [Deferred((n, *rest), array.dtype, partial(part, at)) for at, n in enumerate(sizes)]
 
 
 class Reshaping(NamedTuple):
-    """Sources are joined along their first axis, and the whole is cut into equal results."""
+    """Sources are joined along their first axis, or one is cut along it: evenly or by `fusion`."""
 
     sources: tuple[str, ...]
     results: tuple[str, ...]
     shape: Shape | None = None  # of a lone result that gains or loses an axis of length 1
     transpose: bool = False
+    fusion: Fusion | None = None
 
     def apply(self, arrays: Sequence[Any]) -> list[Any]:
         if len(arrays) > 1:
-            return [_join(arrays)]
-        if len(self.results) > 1:
-            return list(np.split(arrays[0], len(self.results)))
+            return [_join(arrays, self.fusion.blocks if self.fusion else 1)]
+        if (count := len(self.results)) > 1:
+            return _split(arrays[0], self.fusion or Fusion((arrays[0].shape[0] // count,) * count))
         if self.shape is not None:
             return [arrays[0].reshape(self.shape)]
         return [arrays[0].T if self.transpose else arrays[0]]
+
+    def undone(self) -> "Reshaping":
+        return self._replace(sources=self.results, results=self.sources)
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"fusion": self.fusion and asdict(self.fusion)}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Reshaping":
+        fusion = saved["fusion"] and checked(Fusion, saved["fusion"])
+        return cls(
+            tuple(saved["sources"]), tuple(saved["results"]), None, saved["transpose"], fusion
+        )
 
     def describe(self) -> str:
         if len(self.sources) != len(self.results):
@@ -156,7 +189,7 @@ def reshaped(
     if not reshapings:
         return checkpoint
     weights, tensors = dict(checkpoint.weights), dict(checkpoint.tensors)
-    states, inexact = dict(checkpoint.state), findings.inexact
+    states, average, inexact = dict(checkpoint.state), dict(checkpoint.average), findings.inexact
     group_of = {name: group for group in checkpoint.groups for name in group.parameters}
     for change in reshapings:
         first, old = change.sources[0], [states.pop(name, None) for name in change.sources]
@@ -183,11 +216,15 @@ def reshaped(
         if rule and old[0]:
             new = _states(change, rule, spec, [each for each in old if each])
             states |= zip(change.results, new, strict=True)
+        if not average.keys().isdisjoint(change.sources):
+            arrays = change.apply([average.pop(name, weights[name]) for name in change.sources])
+            average |= zip(change.results, arrays, strict=True)
         arrays = change.apply([weights.pop(name) for name in change.sources])
         weights |= zip(change.results, arrays, strict=True)
         info = [tensors.pop(name) for name in change.sources][0]  # noqa: RUF015
         if change.results != change.sources:
-            info = TensorInfo(info.role, "linear" if len(spec.shape) == 2 else "plain")
+            fusion = change.fusion if len(change.sources) > 1 else None
+            info = TensorInfo(info.role, "linear" if len(spec.shape) == 2 else "plain", (), fusion)
         tensors |= dict.fromkeys(change.results, info)
 
     successors = {name: change.results for change in reshapings for name in change.sources}
@@ -201,4 +238,5 @@ def reshaped(
         tensors={name: tensors[name] for name in followed(checkpoint.tensors)},
         groups=[replace(each, parameters=followed(each.parameters)) for each in checkpoint.groups],
         state=states,
+        average=average,
     )

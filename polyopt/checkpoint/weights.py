@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast, get_args
 
-from polyopt.checkpoint.contents import Layer, Role
+from polyopt.checkpoint.contents import Fusion, Layer, Role
 from polyopt.checkpoint.formats.arrays import hollow
 from polyopt.checkpoint.patterns import select
 from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, dtype_name
@@ -57,6 +57,9 @@ class Weight:
     generated: str | None = None  # the framework's own name for it, if that keys its state
     role: Role | None = None  # Only a live model knows it.
     tensor: Array = None
+    fusion: Fusion | None = None
+    average: NumpyArray | None = None  # its running average, laid out as it is
+    optional: bool = False  # A target has it only if the checkpoint does.
 
     @classmethod
     def live(

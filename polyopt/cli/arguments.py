@@ -44,6 +44,16 @@ Groups = Annotated[
     ),
 ]
 Step = Annotated[int | None, _hint("--step", "N", "The number of steps taken.")]
+ScheduleText = Annotated[
+    str | None,
+    _hint(
+        "--schedule", "SCHEDULE", "Its function, as 'Warmup(length=100, then=Cosine(length=900))'."
+    ),
+]
+StepsPerEpoch = Annotated[
+    int | None,
+    _hint("--steps-per-epoch", "N", "For a schedule that counts epochs; 1 if it counts steps."),
+]
 Layers = Annotated[
     list[str] | None,
     _hint("--layer", "PATTERN=KIND", "linear, in-out, embedding, norm, conv1d, prelu or plain."),
@@ -130,6 +140,8 @@ def hints_from(given: dict[str, Any]) -> Hints:
     }
     chosen = {name: (given | parsed).get(name) for name in Hints.__annotations__}
     hints: Any = {
-        name: value for name, value in chosen.items() if value or (name, value) == ("step", 0)
+        name: value
+        for name, value in chosen.items()
+        if value or (name.startswith("step") and value == 0)
     }
     return Hints(**hints)  # type: ignore[typeddict-item]

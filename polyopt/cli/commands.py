@@ -64,6 +64,8 @@ def inspect(
     set_: given.Settings = None,
     group: given.Groups = None,
     step: given.Step = None,
+    schedule: given.ScheduleText = None,
+    steps_per_epoch: given.StepsPerEpoch = None,
     layer: given.Layers = None,
     names: given.Names = None,
     order: given.Order = None,
@@ -91,7 +93,10 @@ def _target(name: str, metavar: str | None, text: str) -> Any:
 @app.command()
 def convert(
     files: given.Files,
-    to: Annotated[str, Option(metavar="|".join(conversion.TARGETS), help="Whose files to write.")],
+    to: Annotated[
+        str,
+        Option(metavar="TARGET", help=f"Whose files to write: {', '.join(conversion.TARGETS)}."),
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
     force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False,
     as_json: given.Json = False,
@@ -122,13 +127,26 @@ def convert(
     without: Annotated[
         list[str] | None,
         _target(
-            "--without", "WHAT", "Leave out clipping, loss_scale, penalties or centralization."
+            "--without",
+            "WHAT",
+            "Leave out schedule, clipping, loss_scale, penalties or centralization.",
         ),
+    ] = None,
+    qkv_blocks: Annotated[
+        int | None,
+        _target(
+            "--qkv-blocks", "N", "How often q, k and v take turns in a matrix that has all three."
+        ),
+    ] = None,
+    layout: Annotated[
+        str | None, _target("--layout", "plain|unified", "paddlenlp: write one layout, not both.")
     ] = None,
     optimizer: given.Class = None,
     set_: given.Settings = None,
     group: given.Groups = None,
     step: given.Step = None,
+    schedule: given.ScheduleText = None,
+    steps_per_epoch: given.StepsPerEpoch = None,
     layer: given.Layers = None,
     names: given.Names = None,
     order: given.Order = None,
@@ -140,7 +158,7 @@ def convert(
     drop_optimizer: given.DropOptimizer = False,
     mixed_steps: given.MixedSteps = False,
 ) -> None:
-    """Write a run as another framework's own files, and print the code that resumes it."""
+    """Write a run as a framework's files or a trainer's folder, and print code that resumes it."""
     typed = dict(locals())
 
     def work() -> dict[str, Any]:
@@ -159,6 +177,8 @@ def convert(
                 without=without or (),
                 force=force,
                 progress=progress,
+                qkv_blocks=qkv_blocks,
+                layout=layout,
             )
 
     _answer(as_json, showing.conversion, work)

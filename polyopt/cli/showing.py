@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 _MOST_ROWS = 40
-_FINDINGS = ("inexact", "notes", "assumed", "synthesized", "dropped")
+_FINDINGS = ("inexact", "paired", "notes", "assumed", "synthesized", "dropped")
 
 
 def console(stderr: bool = False) -> Console:
@@ -94,6 +94,14 @@ def inspection(result: Mapping[str, Any]) -> None:
             f"group {number}, {len(group['parameters'])} tensors: "
             f"{group['rule']['name']}({options})"
         )
+        if group["schedule"]:
+            say(f"  at {group['base_lr']:.6g} times {group['schedule']:.400}")
+    carried = {
+        "max_grad_norm": result["max_grad_norm"],
+        "loss scale": (result["scaler"] or {}).get("scale"),
+    }
+    carried |= {"averaged tensors": len(result["average"]) or None} | result["training"]
+    say(", ".join(f"{name}: {value}" for name, value in carried.items() if value is not None))
     _findings(result)
 
 
@@ -114,7 +122,8 @@ def conversion(report: Mapping[str, Any]) -> None:
             "report.json has the evidence."
         )
     _findings(report)
-    print(f"\n# Build `model`, then:\n{report['code']}")
+    heading = "To go on:" if "trainer" in report["target"] else "Build `model`, then:"
+    print(f"\n# {heading}\n{report['code']}")
 
 
 def verification(result: Mapping[str, Any]) -> None:
@@ -139,7 +148,7 @@ def verification(result: Mapping[str, Any]) -> None:
     for side in (result["source"], result["target"]):
         if side["no_kernel"]:
             say(
-                f"{side['no_kernel']} has no kernel on this machine, so {side['ran']} stood in.",
+                f"{side['no_kernel']} cannot step on this machine, so {side['ran']} stood in.",
                 "yellow",
             )
     _findings(result)

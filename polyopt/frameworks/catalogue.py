@@ -15,6 +15,11 @@ _ADDED: list[Framework] = [each.load() for each in entry_points(group="polyopt.f
 FRAMEWORKS = {each.name: each for each in (*_BUILT_IN, *_ADDED)}
 USUAL = _BUILT_IN[0]  # whose a file is taken to be if its format does not tell
 CLASSES = {str(each): each for framework in FRAMEWORKS.values() for each in framework.classes}
+LIBRARY_CLASSES = {
+    name: NativeClass(x.name, each)
+    for x in FRAMEWORKS.values()
+    for name, each in x.libraries.items()
+}
 
 
 def naming_of(framework: str) -> Naming:
@@ -34,7 +39,8 @@ def _short(path: str) -> str:
 def find_class(text: str) -> NativeClass:
     """Return the class that is called so, with or without its module path, in any case."""
     short = _short(text.removeprefix("polyopt_"))
-    known = {_short(x): each for name, each in CLASSES.items() for x in (name, each.path)}
+    classes = CLASSES | LIBRARY_CLASSES
+    known = {_short(x): each for name, each in classes.items() for x in (name, each.path)}
     if short in known:
         return known[short]
     close = [name for name in known if name.endswith(f".{short}")]

@@ -1,14 +1,16 @@
 """Code to paste, which builds the optimizer and loads the files. Names enter it as literals."""
 
 import math
+import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyopt.frameworks.outline import Outline
 from polyopt.frameworks.recipe import Recipe, leading_group
 from polyopt.rule import Rule, options_of
 from polyopt.rules import BUILT_IN
+from polyopt.schedules import Plateau, Schedule, changed
 
 REPORT = "report.json"
 _LONGEST_NAMES = 200  # characters. A longer list is read from the report.
@@ -18,16 +20,34 @@ class Code(str):
     """Text that is ours, and is printed as it is."""
 
 
+class Construction(NamedTuple):
+    """A call, as data: to be printed, or made. A `Code` among its values names a variable."""
+
+    path: str
+    arguments: dict[str, Any]
+
+
+def construct(value: Any, **variables: Any) -> Any:
+    if isinstance(value, Construction):
+        arguments = {name: construct(x, **variables) for name, x in value.arguments.items()}
+        return pkgutil.resolve_name(value.path)(**arguments)
+    if isinstance(value, list):
+        return [construct(each, **variables) for each in value]
+    return variables[value] if isinstance(value, Code) else value
+
+
 def literal(value: Any) -> str:
+    if isinstance(value, Construction):
+        return call(*value)
+    if isinstance(value, Schedule):
+        return call(f"polyopt.schedules.{type(value).__name__}", changed(value))
     if isinstance(value, Code):
         return str(value)
     if isinstance(value, Rule):
         cls, given = type(value), options_of(value)
         usual = options_of(cls()) if cls in BUILT_IN else {}
-        changed = {
-            name: x for name, x in given.items() if name == "lr" or usual.get(name, ...) != x
-        }
-        return call(f"polyopt.{cls.name}" if cls in BUILT_IN else cls.__name__, changed)
+        own = {name: x for name, x in given.items() if name == "lr" or usual.get(name, ...) != x}
+        return call(f"polyopt.{cls.name}" if cls in BUILT_IN else cls.__name__, own)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -51,6 +71,13 @@ def schedule_comment(outline: Outline) -> str:
     )
 
 
+def schedule_usage(outline: Outline) -> str:
+    schedule = outline.groups[0].schedule
+    if schedule and schedule.unit and not isinstance(schedule, Plateau):
+        return f"# The run's schedule. Step it after each {schedule.unit}."
+    return "# The run's schedule."
+
+
 def schedule_check(outline: Outline, found: str) -> str:
     """Another function, base rate or position would leave the first steps looking right."""
     leader = leading_group(outline)
@@ -61,13 +88,21 @@ def schedule_check(outline: Outline, found: str) -> str:
     )
 
 
-def wind_forward(outline: Outline, assign: str) -> list[str]:
+def wind_forward(outline: Outline, assign: str, built: Construction | None = None) -> list[str]:
     """Return lines for a scheduler that reads, and writes, the rates of `param_groups`."""
     leader = outline.groups.index(leading_group(outline))
 
     def set_rates(rates: list[float]) -> list[str]:
         return [f"for group, rate in zip(optimizer.param_groups, {literal(rates)}):", assign]
 
+    if built:
+        return [
+            schedule_usage(outline),
+            *set_rates([group.base_lr for group in outline.groups]),
+            f"scheduler = {literal(built)}",
+            f"for _ in range({outline.position or 0}):",
+            "    scheduler.step()",
+        ][: None if outline.position else -2]
     return [
         schedule_comment(outline),
         *set_rates([group.base_lr for group in outline.groups]),
@@ -113,6 +148,7 @@ def groups_code(outline: Outline, recipe: Recipe, folder: Path) -> list[str]:
 def script(lines: Sequence[str]) -> str:
     """Join lines, with their imports first."""
     imports = {line for line in lines if line.startswith("import ")}
+    imports |= {"import polyopt" for line in lines if "polyopt.schedules." in line}
     return "\n".join([*sorted(imports), "", *(x for x in lines if x not in imports), ""])
 
 

@@ -48,6 +48,7 @@ class Dialect:
     half_state: Literal["weight", "float32"] | None = None  # its type, if it steps half precision
     obstacle: Callable[[Any, Spec], str | None] = lambda rule, param: None
     avoided: str | None = None  # why it is a target only on request
+    library: bool = False  # It is another package's, and `name` starts with that package.
 
     def to_rule(self, arguments: Mapping[str, Any]) -> Rule:
         """Return the rule that the class follows with these arguments."""
@@ -124,7 +125,9 @@ class NativeClass(NamedTuple):
     dialect: Dialect
 
     def __str__(self) -> str:
-        return f"{self.framework}.{self.dialect.name}"
+        return (
+            self.dialect.name if self.dialect.library else f"{self.framework}.{self.dialect.name}"
+        )
 
     @property
     def path(self) -> str:

@@ -26,8 +26,10 @@ from polyopt.checkpoint.patterns import matches, select
 from polyopt.checkpoint.weights import Weight, spellings
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.dialect import NativeClass
+from polyopt.frameworks.scheduling import parse
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
+from polyopt.schedules import Schedule, from_record
 
 StrPath = str | os.PathLike[str]
 
@@ -39,6 +41,8 @@ class Hints(TypedDict, total=False):
     set: Mapping[str, Any]  # its arguments, under its own names
     group: Mapping[str, Mapping[str, Any]]  # pattern -> the arguments of those parameters
     step: int  # the number of steps taken
+    schedule: Schedule | str  # the schedule's function, where the files do not hold it
+    steps_per_epoch: int
     layer: Mapping[str, str]  # pattern -> the kind of layer
     names: Sequence[str] | Mapping[str, str] | StrPath  # by index, or key -> generated name
     order: Sequence[str] | StrPath  # the model's parameter names, as named_parameters() lists them
@@ -117,7 +121,15 @@ def prepared(given: Mapping[str, Any]) -> Hints:
         hints[name] = value if isinstance(value, Mapping) and name == "names" else list(value)
     if type(step := hints.get("step", 0)) is not int or not 0 <= step < 2**31:
         raise CheckpointError(f"--step takes a count of steps, not {step!r}.")
+    check_count("--steps-per-epoch", hints.get("steps_per_epoch"))
+    if isinstance(hints.get("schedule"), str):
+        hints["schedule"] = parse(hints["schedule"])
     return cast(Hints, hints)
+
+
+def check_count(option: str, value: int | None) -> None:
+    if value is not None and (type(value) is not int or not 0 < value < 2**31):
+        raise CheckpointError(f"{option} takes a positive whole number, not {value!r}.")
 
 
 def check_apply(hints: Hints, framework: str, meaningful: Collection[str]) -> None:
@@ -145,6 +157,7 @@ class Context:
     findings: Findings
     stated: NativeClass | None = None  # the class that the hints name
     report: Any = None  # of the conversion that wrote the files
+    remark: str = ""  # what a reader could not find out, which may be why the files do not fit
 
     @property
     def classes(self) -> tuple[type[Rule], ...]:
@@ -155,6 +168,16 @@ class Context:
         """The keys of the weights that the report lists."""
         rows = self.report["tensors"] if self.report else ()
         return {key for row in rows for key in (row["destination"], *row.get("aliases", ()))}
+
+    @cached_property
+    def reported_schedules(self) -> list[Schedule | None]:
+        groups = self.report["target"].get("groups", ()) if self.report else ()
+        return [from_record(group.get("schedule")) for group in groups]
+
+    @cached_property
+    def reported_members(self) -> list[frozenset[str]]:
+        groups = self.report["target"].get("groups", ()) if self.report else ()
+        return [frozenset(group["parameters"]) for group in groups]
 
     def frozen(self, weights: Iterable[Weight]) -> set[str]:
         """Return the tensors that --frozen names."""
@@ -173,13 +196,8 @@ class Context:
             )
         self.findings.dropped += [f"The unknown {what} {listing(keys, 9)}."] if keys else []
 
-    def follows_metric(self, scheduler: Mapping[Any, Any]) -> bool:
-        """Such a schedule has no position to wind a new one forward to."""
-        if found := "num_bad_epochs" in scheduler:
-            self.findings.dropped.append(
-                "The plateau schedule's best value and patience. A new one goes on from this rate."
-            )
-        return found
+    def told_schedule(self) -> Schedule | None:
+        return cast(Schedule | None, self.hints.get("schedule"))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from polyopt.checkpoint.contents import Scaler
 from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.frameworks.code import example_call
@@ -28,6 +29,7 @@ class Framework:
     # Gives the class under whose keys our `Optimizer` saves each of these groups.
     own_dialects: Callable[[Sequence[Group]], list[Dialect | None]]
     bugs: Mapping[str, Bug] = field(default_factory=dict)
+    libraries: Mapping[str, Dialect] = field(default_factory=dict)  # other packages' classes
     starts_lazily: bool = False  # A parameter that has not stepped may have no state.
 
     # Its files
@@ -49,6 +51,14 @@ class Framework:
     read_state: Callable[[Any, Outline, int | None, Context], None]
     # Given the model's tensors by key, gives the tree of each file.
     state_dicts: Callable[[dict[str, Any], Sequence[Weight], Outline | None], list[Any]]
+
+    # Its schedules, clipping and loss scaler
+    counts_steps: bool = False  # A schedule is a function of the step, which no loop advances.
+    cycles_momentum: bool = False
+    # Says why one of its schedulers cannot give these groups their rates.
+    schedule_obstacle: Callable[[Outline], str | None] = lambda outline: None
+    clips: Callable[[NativeClass, Outline], bool] = lambda native, outline: False  # by one norm
+    scaler_code: Callable[[Scaler], list[str]] = lambda scaler: []
 
     # Its code
     recipe: Callable[[Outline], Recipe] = recipe_for

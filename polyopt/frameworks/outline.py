@@ -1,16 +1,18 @@
 """An optimizer in the terms of one framework's state dict: as read, or to be written."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from polyopt.checkpoint.contents import Clipping, ParameterState
+from polyopt.checkpoint.contents import Clipping, ParameterState, global_norm
 from polyopt.checkpoint.weights import Weight
 from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.dialect import Dialect, NativeClass
+from polyopt.frameworks.entries import Count, Power
 from polyopt.frameworks.record import TRANSPOSED
 from polyopt.rule import Rule
+from polyopt.schedules import Constant, Schedule
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class Group:
     lazy: bool = False
     preprocessing: Preprocessing = NO_PREPROCESSING
     clipping: Clipping | None = None
+    schedule: Schedule | None = None
 
 
 @dataclass(eq=False)
@@ -50,6 +53,54 @@ class Outline:
     evaluating: bool = False
     drop_in: bool = False  # polyopt's class of that name should stand in for the native one
     tree: dict[Any, Any] = field(default_factory=dict)
+    parts: list["Outline"] = field(default_factory=list)  # where the run had several optimizers
+
+    @classmethod
+    def joined(cls, parts: Sequence["Outline"]) -> "Outline":
+        if len(parts) == 1:
+            return parts[0]
+        groups = [group for each in parts for group in each.groups]
+        positions = {each.position for each in parts} - {None}
+        if len(positions) > 1:
+            raise CheckpointError(
+                f"The optimizers' schedules stand at the positions {listing(positions)}, and a "
+                "checkpoint has one. Move one optimizer at a time."
+            )
+        for group in (
+            x for each in parts if positions and each.position is None for x in each.groups
+        ):
+            group.schedule = Constant(unit=None) if group.base_lr == group.rule.lr else None
+        evaluating = any(each.evaluating for each in parts)
+        return cls(
+            parts[0].framework,
+            None,
+            groups,
+            next(iter(positions), None),
+            evaluating,
+            parts=[*parts],
+        )
+
+    @property
+    def optimizers(self) -> list["Outline"]:
+        return self.parts or [self]
+
+    @property
+    def schedules(self) -> list[Schedule] | None:
+        """Each group's, if all are known."""
+        found = [group.schedule for group in self.groups if group.schedule]
+        return found if len(found) == len(self.groups) else None
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return global_norm(group.clipping for group in self.groups)
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether some of the state tells how many steps were taken."""
+        entries = [x for group in self.groups if group.dialect for x in group.dialect.entries]
+        return any(each.native is None for each in self.optimizers) or any(
+            isinstance(each, Count | Power) for each in entries
+        )
 
     @property
     def members(self) -> list[Member]:
@@ -73,7 +124,8 @@ class Outline:
 
     @property
     def name(self) -> str:
-        return str(self.native or f"polyopt_{self.framework}.Optimizer")
+        ours = f"polyopt_{self.framework}.Optimizer"
+        return " and ".join(str(each.native or ours) for each in self.optimizers)
 
 
 def record_row(

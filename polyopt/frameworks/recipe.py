@@ -43,7 +43,8 @@ def _own(outline: Outline) -> Recipe:
         settings |= {"sparse": "lazy"} if group.lazy else {}
         groups.append(settings)
     masters = {"master_weights": True} if outline.has_masters else {}
-    return Recipe(outline.name, groups, {"rule": leader.rule, **masters})
+    clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
+    return Recipe(outline.name, groups, {"rule": leader.rule, **masters, **clipping})
 
 
 def recipe_for(outline: Outline) -> Recipe:

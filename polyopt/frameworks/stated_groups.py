@@ -13,6 +13,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.dialect import NativeClass
 from polyopt.frameworks.hints import Context, Hints
 from polyopt.frameworks.outline import Group, Member
+from polyopt.frameworks.parts import Parts
 from polyopt.frameworks.record import Record
 from polyopt.options import NonNegative, Positive, UnfitError, conform
 from polyopt.rule import Rule, from_record, with_options
@@ -26,6 +27,8 @@ class Evidence(NamedTuple):
     rate: float | None  # the present one, before any group's multiplier
     base: float | None  # a guess at the base rate, if there is a schedule
     record: Record | None
+    parts: Parts
+    position: int | None
     multiplies: bool = False  # A group's "learning_rate" multiplies the optimizer's.
     lazy: str = ""  # the argument that makes a class update only the rows of a sparse gradient
     loss_scale: str = ""  # the argument that divides the gradients
@@ -128,15 +131,13 @@ def _from_record(
 def _from_class(
     members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
 ) -> list[Group]:
-    native, findings, overrides = (
-        context.stated,
-        context.findings,
-        _overrides(members, context.hints),
-    )
+    native, findings, parts = context.stated, context.findings, evidence.parts
+    overrides = _overrides(members, context.hints)
     assert native is not None
     lazy = bool(supplied.pop(evidence.lazy, False)) or native.dialect.lazy
     scale = supplied.pop(evidence.loss_scale, 1.0)
     read, rate = dict(evidence.arguments(native)), native.rate_argument
+    read |= parts.arguments if native == parts.native else {}
     read |= {} if evidence.rate is None else {rate: evidence.rate}
     shared = native.defaults | read | native.known(supplied)
     findings.settings += [
@@ -144,13 +145,16 @@ def _from_class(
         for name, x in shared.items()
     ]
     exempt = [x for x in members if shared.get("weight_decay") and evidence.undecayed(native, x)]
-    if exempt and not overrides:
+    if parts.undecayed and shared.get("weight_decay"):
+        exempt = [each for each in members if parts.undecayed(each.weight)]
+        overrides = {x: {"weight_decay": 0.0} for x in exempt if not overrides} | overrides
+    elif exempt and not overrides:
         overrides = {member: {"weight_decay": 0.0} for member in exempt}
         findings.assumed.append(
             f"The run had no groups, so {native} kept decay from "
             f"{listing(each.key for each in exempt)}. Otherwise pass --group."
         )
-    elif not overrides:
+    elif not (overrides or parts.undecayed):
         findings.assumed.append("All parameters have the same settings. --group gives others.")
 
     def rule_with(member: Member, own: dict[str, Any]) -> Rule:
@@ -175,15 +179,34 @@ def _stated(
                 "--optimizer names the class that wrote the files, but their state is not that "
                 f"of {native}. It fits {listing(fitting, 9)}."
             )
-        context.findings.settings.append(Setting("optimizer", str(native), "supplied"))
+        origin: Any = "supplied" if "optimizer" in context.hints else "derived"
+        context.findings.settings.append(Setting("optimizer", str(native), origin))
         return _from_class(members, evidence, supplied, context)
     if evidence.record:
         return _from_record(members, evidence, supplied, context)
     raise CheckpointError(
         f"These files do not say which class wrote them. Their state fits {listing(fitting, 9)}. "
-        f"Name it, as in --optimizer {next(iter(fitting), 'CLASS')}, and give with --set the "
-        "arguments that were not its defaults."
+        f"Name it with --optimizer {fitting[0] if len(fitting) == 1 else 'CLASS'}, and give with "
+        "--set the arguments that were not its defaults. Classes with the same keys may compute "
+        "different things."
     )
+
+
+def _with_told_schedule(evidence: Evidence, supplied: dict[str, Any], context: Context) -> Evidence:
+    """A known function gives the base rate from the present one, or the reverse."""
+    schedule, position = context.told_schedule(), evidence.position
+    base = supplied.get("lr", supplied.get("learning_rate"))
+    base = evidence.parts.arguments.get("learning_rate") if base is None else base
+    if position is None or (base is None and schedule is None):
+        return evidence
+    schedule = schedule or (evidence.parts.schedule and evidence.parts.schedule(base))
+    factor = schedule(position) if schedule else None
+    if evidence.rate is None:
+        found = None if base is None or factor is None else conform(base, NonNegative) * factor
+        return evidence if found is None else evidence._replace(rate=found, base=base)
+    if base is None:
+        return evidence._replace(base=evidence.rate / factor if factor else 0.0)
+    return evidence._replace(base=conform(base, NonNegative))
 
 
 def stated_groups(
@@ -193,26 +216,28 @@ def stated_groups(
     hints, findings, supplied = context.hints, context.findings, dict(context.hints.get("set", {}))
     if context.report and not ({"optimizer", "set", "group"} & hints.keys()):
         return _from_report(members, evidence, context)
+    context.stated = context.stated or (None if evidence.record else evidence.parts.native)
     findings.settings += [
         Setting(f"{pattern}: {name}", value, "supplied")
         for pattern, values in hints.get("group", {}).items()
         for name, value in values.items()
     ]
     try:
+        evidence = _with_told_schedule(evidence, supplied, context)
         if evidence.base is None or evidence.rate is None:
             return context.stated, _stated(members, evidence, supplied, context)
         # Under a schedule the file has the present rate, and the constructor's is the base.
         given = supplied.pop("lr", supplied.pop("learning_rate", None))
+        known = evidence.parts.arguments.get("learning_rate") or context.told_schedule()
         base, now = evidence.base if given is None else conform(given, NonNegative), evidence.rate
         if not base:
             raise CheckpointError(
                 "The schedule stands at a rate of 0, and the files do not hold its base rate. Give "
                 "it: --set learning_rate=VALUE."
             )
-        findings.settings.append(
-            Setting("base rate", base, "assumed" if given is None else "supplied")
-        )
-        if given is None:
+        origin: Any = "supplied" if given is not None else "derived" if known else "assumed"
+        findings.settings.append(Setting("base rate", base, origin))
+        if origin == "assumed":
             findings.assumed.append(
                 "The base rate is the largest in the files. --set learning_rate gives another."
             )

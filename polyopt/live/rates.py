@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from polyopt.errors import CheckpointError, MigrationWarning
+from polyopt.schedules import Schedule
 
 
 class Rate(NamedTuple):
@@ -13,6 +14,7 @@ class Rate(NamedTuple):
 
     base: float
     current: float
+    schedule: Schedule | None = None
 
 
 def warn(message: str) -> None:

@@ -1,12 +1,12 @@
 """Restore a checkpoint into a live model and its optimizer."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup
+from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup, global_norm
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.orientation import Placed
@@ -16,17 +16,19 @@ from polyopt.core.preprocessing import PREPROCESSING_FIELDS, Preprocessing
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot, trainable_spec
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.hints import checked_types
+from polyopt.frameworks.hints import check_count, checked_types
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.outline import Member
+from polyopt.frameworks.outline import Member, Outline
 from polyopt.frameworks.record import check_same_rule
+from polyopt.frameworks.scheduling import in_steps, list_lost_momentum, without_schedule
 from polyopt.live.rates import Rate, one_rate
-from polyopt.live.run import Run, outline_of, warn_of
+from polyopt.live.run import Run, average_count, outline_of, paired_with_average, warn_of
 from polyopt.live.storage import check_master
 from polyopt.migration.assembly import Origin, origin_of, source_of
 from polyopt.migration.target import complete_state
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
+from polyopt.schedules import Schedule
 
 
 class Options(TypedDict, total=False):
@@ -35,7 +37,11 @@ class Options(TypedDict, total=False):
     rules: Iterable[type[Rule]]  # classes of your own rules
     rename: Rename  # the checkpoint's names -> the model's
     transposed: Mapping[str, bool]  # whether the model stores a matrix as (in, out)
-    without: Collection[str]  # "clipping", "loss_scale", "penalties" or "centralization"
+    without: Collection[str]  # "schedule", "clipping", "loss_scale", "penalties", "centralization"
+    average: Any  # a copy of the model, to be filled with the averaged weights
+    scaler: Any  # a loss scaler of the framework's own, to be given the saved state
+    steps_per_epoch: int  # for a schedule that counts epochs, where the framework counts steps
+    qkv_blocks: int  # how often q, k and v take turns in a matrix that has all three
 
 
 @dataclass
@@ -50,7 +56,7 @@ class RestoredGroup:
 
     @property
     def rate(self) -> Rate:
-        return Rate(self.saved.base_lr, self.rule.lr)
+        return Rate(self.saved.base_lr, self.rule.lr, self.saved.schedule)
 
     def dictionary(self) -> dict[str, Any]:
         """Return the group as every adapter's `Optimizer` takes it."""
@@ -99,26 +105,53 @@ class Restorer:
     """A checkpoint fitted to a model. Nothing is written until `restore` has checked it all."""
 
     def __init__(
-        self, framework: Framework, checkpoint: Checkpoint, model: list[Weight], options: Options
+        self,
+        framework: Framework,
+        checkpoint: Checkpoint,
+        tensors_of: Callable[[Any], list[Weight]],
+        model: Any,
+        options: Options,
+        builds_schedule: bool = False,
     ) -> None:
-        origin, options = origin_of(checkpoint), checked_types(options, Options)
+        origin, source = origin_of(checkpoint), source_of(checkpoint)
+        options, weights = checked_types(options, Options), tensors_of(model)
+        check_count("steps_per_epoch=", options.get("steps_per_epoch"))
+        check_count("qkv_blocks=", options.get("qkv_blocks"))
         self._without = without = set(options.get("without", ()))
-        if not without <= {"clipping", *PREPROCESSING_FIELDS}:
+        if not without <= set(choices := ["schedule", "clipping", *PREPROCESSING_FIELDS]):
             raise ValueError(
-                f"without= takes a list of {listing(['clipping', *PREPROCESSING_FIELDS])}, not "
-                f"{options['without']!r}."
+                f"without= takes a list of {listing(choices)}, not {options['without']!r}."
             )
-        state_layouts(model, options.get("transposed"))
+        state_layouts(weights, options.get("transposed"))
         classes = (*options.get("rules", ()), *origin.hints.get("rules", ()), *BUILT_IN)
         self._findings = _unsaid(origin)
-        target = Target(framework.naming, model, classes, options.get("rename"))
-        checkpoint, placed = fit(checkpoint, source_of(checkpoint), target, self._findings)
-        self.checkpoint, self._model = checkpoint, model
+        checkpoint = without_schedule(checkpoint) if "schedule" in without else checkpoint
+        if builds_schedule and framework.counts_steps:
+            checkpoint = in_steps(checkpoint, options.get("steps_per_epoch"), self._findings)
+            self._findings.notes += [
+                f"An epoch is taken to have {x.value} steps. steps_per_epoch= says otherwise."
+                for x in self._findings.settings
+            ]
+        if not framework.cycles_momentum:
+            list_lost_momentum(checkpoint, self._findings)
+        # Beside adapters, the base model is the user's to load.
+        offered = [each for each in weights if each.role == "parameter" or not checkpoint.lora]
+        target = Target(
+            framework.naming,
+            offered,
+            classes,
+            options.get("rename"),
+            qkv_blocks=options.get("qkv_blocks"),
+        )
+        checkpoint, placed, _ = fit(checkpoint, source, target, self._findings)
+        self.checkpoint, self._model = checkpoint, weights
+        self.scaler = options.get("scaler") if checkpoint.scaler else None
+        self._average = self._checked_average(tensors_of, options)
         self._placed = {each.target: each for each in placed if each.name is not None}
         targets = {each.name: each for each in self._placed.values()}
         self._dropped = {
             field: getattr(Preprocessing, field)
-            for name in without - {"clipping"}
+            for name in without & PREPROCESSING_FIELDS.keys()
             for field in PREPROCESSING_FIELDS[name]
         }
         self.groups = [
@@ -135,11 +168,62 @@ class Restorer:
             raise CheckpointError("The checkpoint has no parameter to train. Export the run again.")
         self.master_weights = any(state.master is not None for state in checkpoint.state.values())
 
-    def restore(self, run: Run) -> None:
-        """Fill the model and the optimizer."""
-        outline, members = outline_of(run, self._model)
+    @property
+    def max_grad_norm(self) -> float | None:
+        return global_norm(group.clipping for group in self.groups)
+
+    @property
+    def schedules(self) -> list[Schedule] | None:
+        """Each group's, if all are known."""
+        found = [group.saved.schedule for group in self.groups if group.saved.schedule]
+        return found if len(found) == len(self.groups) else None
+
+    def _checked_average(
+        self, tensors_of: Callable[[Any], list[Weight]], options: Options
+    ) -> list[Weight]:
+        saved = {"average": self.checkpoint.average, "scaler": self.checkpoint.scaler}
+        for name, held in saved.items():
+            if name in options and not held:
+                self._findings.notes.append(f"The checkpoint has no {name}, so that starts anew.")
+            elif held and name not in options:
+                self._findings.dropped.append(f"The saved {name}. Pass {name}= to have it filled.")
+        average = (
+            tensors_of(options["average"]) if saved["average"] and "average" in options else []
+        )
+        self._copies = paired_with_average(self._model, average) if average else {}
+        return average
+
+    def restore(self, *runs: Run) -> None:
+        """Fill the model and its optimizers."""
         group_of = {id(x.target.tensor): group for group in self.groups for x in group.placed}
-        self._check_membership(outline.members, group_of)
+        outlines = [outline_of(run, self._model) for run in runs]
+        self._check_membership([x for each, _ in outlines for x in each.members], group_of)
+        writes = [
+            self._planned(run, *each, group_of) for run, each in zip(runs, outlines, strict=True)
+        ]
+        warn_of(self._findings)
+
+        backend, checkpoint = runs[0].stepper.backend, self.checkpoint
+        with backend.stepping():
+            for weight, each in self._placed.items():
+                backend.write(weight.tensor, np.asarray(each.values(checkpoint)))
+                if copy := self._copies.get(weight):
+                    backend.write(copy.tensor, np.asarray(each.average(checkpoint)))
+            backend.mark_written([x.tensor for x in (*self._placed, *self._copies.values())])
+            if count := average_count(self._average):
+                # While its count is 0, an average takes the model's weights for its own.
+                backend.write(count.tensor, checkpoint.training.average_count or 1)
+        for write in writes:
+            write()
+
+    def _planned(
+        self,
+        run: Run,
+        outline: Outline,
+        members: Mapping[Slot, Member],
+        group_of: Mapping[int, RestoredGroup],
+    ) -> Callable[[], None]:
+        """Check one optimizer, and return what fills it."""
         rates: list[Rate | None] = []
         for batch in run.batches:
             groups = {}
@@ -163,18 +247,16 @@ class Restorer:
         }
         steps = {slot: state.step if state else 0 for slot, state in states.items()}
         finish = run.plan(rates, self.checkpoint.schedule_position, steps)
-        warn_of(self._findings)
 
-        backend = run.stepper.backend
-        with backend.stepping():
-            for weight, each in self._placed.items():
-                backend.write(weight.tensor, np.asarray(each.values(self.checkpoint)))
-            backend.mark_written([weight.tensor for weight in self._placed])
-            for batch in run.batches:
-                for slot in batch.slots:
-                    run.store(batch, slot, states[slot])
-        run.stepper.evaluating = self.checkpoint.evaluating
-        finish()
+        def write() -> None:
+            with run.stepper.backend.stepping():
+                for batch in run.batches:
+                    for slot in batch.slots:
+                        run.store(batch, slot, states[slot])
+            run.stepper.evaluating = self.checkpoint.evaluating
+            finish()
+
+        return write
 
     def _check_membership(
         self, members: Iterable[Member], group_of: Mapping[int, RestoredGroup]
@@ -220,6 +302,13 @@ class Restorer:
             group.clipping and group.clipping.describe(),
             clipping and clipping.describe(),
         )
+        if self.checkpoint.training.trainer and self.max_grad_norm and clipping is None:
+            del settings["clipping"]  # It was the loop's, and may be again.
+            note = (
+                f"The saved run's trainer clipped by one norm to {self.max_grad_norm}, and this "
+                "optimizer does not."
+            )
+            self._findings.notes += [note] * (note not in self._findings.notes)
         for what, (then, now) in settings.items():
             if then != now:
                 raise CheckpointError(

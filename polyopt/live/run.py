@@ -1,26 +1,39 @@
 """An adapter's view of a live run, and exporting one."""
 
 import abc
+import itertools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Checkpoint, Clipping, ParameterState
+from polyopt.checkpoint.contents import (
+    Checkpoint,
+    Clipping,
+    ParameterState,
+    Scaler,
+    Training,
+    by_global_norm,
+)
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.weights import Weight, state_layouts
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot
-from polyopt.errors import CheckpointError, MigrationWarning
+from polyopt.errors import CheckpointError, MigrationWarning, listing
 from polyopt.frameworks.dialect import Dialect, NativeClass
-from polyopt.frameworks.hints import Context
+from polyopt.frameworks.hints import Context, check_count
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.outline import Group, Member, Outline
+from polyopt.frameworks.parts import AVERAGE_COUNTS, Parts, averages
+from polyopt.frameworks.scheduling import adopt, sampled
 from polyopt.live.rates import Rate
 from polyopt.live.storage import install
 from polyopt.migration.assembly import Origin, assemble, detach
+from polyopt.schedules import Schedule
 from polyopt.stepping.stepper import Stepper
 
 
@@ -77,8 +90,16 @@ class Run(abc.ABC):
     def base_rate(self, batch: Batch) -> float:
         return batch.rule.lr
 
-    def clipping(self, batch: Batch) -> Clipping | None:
+    def schedule(self, batch: Batch) -> Schedule | None:
+        """Return the schedule that a batch follows, if its function is known."""
         return None
+
+    def upcoming(self, count: int) -> list[list[float]]:
+        """Return each batch's rates at the next positions, from this one on. Nothing changes."""
+        raise NotImplementedError
+
+    def clipping(self, batch: Batch) -> Clipping | None:
+        return by_global_norm(self.stepper.max_grad_norm)
 
     def scheduled_options(self, batch: Batch) -> Collection[str]:
         """Name the options besides the rate that a schedule rewrites."""
@@ -99,6 +120,9 @@ class Run(abc.ABC):
 
 def warn_of(findings: Findings) -> None:
     sentences = [f"Not carried over: {each}" for each in findings.dropped]
+    sentences += [f"Paired layers whose names differ: {'; '.join(findings.paired)}."] * bool(
+        findings.paired
+    )
     for sentence in (*sentences, *findings.synthesized, *findings.notes):
         warnings.warn(sentence, MigrationWarning, stacklevel=4)
 
@@ -144,11 +168,87 @@ def read_run(run: Run, model: Sequence[Weight]) -> Outline:
     return outline
 
 
-def export(model: Sequence[Weight], run: Run, transposed: Mapping[str, bool] | None) -> Checkpoint:
-    """Copy a run into a checkpoint."""
-    state_layouts(model, transposed)
-    origin = Origin([], {}, run.context.findings, read_run(run, model))
-    warn_of(origin.findings)
+def _take_schedule(run: Run, outline: Outline, length: int | None) -> None:
+    trained = {id(member.weight.tensor) for member in outline.members}
+    used = [any(id(slot.param) in trained for slot in batch.slots) for batch in run.batches]
+    found = [run.schedule(batch) for batch in itertools.compress(run.batches, used)]
+    if adopt(outline.groups, found, run.position) or run.position is None or length is None:
+        return
+    rates = itertools.compress(run.upcoming(max(length - run.position, 1)), used)
+    tables = [
+        sampled(x, group.base_lr, run.position)
+        for group, x in zip(outline.groups, rates, strict=True)
+    ]
+    adopt(outline.groups, [replace(each, unit=None) for each in tables], run.position)
+
+
+def paired_with_average(model: Sequence[Weight], average: Sequence[Weight]) -> dict[Weight, Weight]:
+    """Return each tensor's counterpart in a copy of the model, which may be in a wrapper."""
+    keys = {key: each for each in average for key in each.keys}
+    copies = averages(
+        {key: each.array for key, each in keys.items()}, {x.keys[0]: x.array for x in model}
+    )
+    by_array = {id(each.array): each for each in average}
+    if not copies:
+        raise CheckpointError(
+            "average= must be a copy of the model, with the same names and shapes. Its tensors are "
+            f"like {listing(keys, 3)}."
+        )
+    return {each: by_array[id(copies[each.keys[0]])] for each in model if each.keys[0] in copies}
+
+
+def average_count(average: Sequence[Weight]) -> Weight | None:
+    return next((each for each in average if each.keys[0] in AVERAGE_COUNTS), None)
+
+
+class Extras(NamedTuple):
+    """What `export` takes besides the model and its optimizers."""
+
+    transposed: Mapping[str, bool] | None
+    scaler: Scaler | None
+    average: Sequence[Weight] | None
+    sample: int | None
+
+
+def export(model: Sequence[Weight], runs: Sequence[Run], extras: Extras) -> Checkpoint:
+    """Copy a run, which has one optimizer or several, into a checkpoint."""
+    state_layouts(model, extras.transposed)
+    check_count("sample=", extras.sample)
+    outlines, findings, read = [], runs[0].context.findings, runs[0].stepper.backend.read
+    for scope, run in enumerate(runs):
+        run.context.findings = _merged(findings, run.context.findings)
+        outlines.append(outline := read_run(run, model))
+        _take_schedule(run, outline, extras.sample)
+        for group in (each for each in outline.groups if each.clipping and scope):
+            group.clipping = group.clipping and replace(
+                group.clipping, scope=group.clipping.scope + 1000 * scope
+            )
+    origin = Origin([], {}, findings, Outline.joined(outlines))
+    held = Counter(member.key for each in outlines for member in each.members)
+    if twice := [key for key, count in held.items() if count > 1]:
+        raise CheckpointError(
+            f"Several of the optimizers hold {listing(twice)}. Export one at a time."
+        )
+    warn_of(findings)
+    parts = Parts(scaler=extras.scaler)
+    if extras.average is not None:
+        for weight, copy in paired_with_average(model, extras.average).items():
+            weight.average = read(copy.tensor)
+        if count := average_count(extras.average):
+            parts.training = Training(average_count=int(read(count.tensor)))
     for weight in model:
-        weight.array = run.stepper.backend.read(weight.tensor)
-    return detach(assemble(run.framework.naming, model, origin), partial(np.asarray, order="C"))
+        weight.array = read(weight.tensor)
+    return detach(
+        assemble(runs[0].framework.naming, model, origin, parts), partial(np.asarray, order="C")
+    )
+
+
+def _merged(first: Findings, other: Findings) -> Findings:
+    for name, found in vars(other).items() if other is not first else ():
+        getattr(first, name).extend(found)
+    return first
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return one optimizer or scheduler, or several, as a list."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

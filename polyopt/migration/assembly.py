@@ -19,6 +19,8 @@ from polyopt.frameworks.catalogue import naming_of
 from polyopt.frameworks.dialect import NativeClass
 from polyopt.frameworks.hints import Hints
 from polyopt.frameworks.outline import Group, Member, Outline
+from polyopt.frameworks.parts import Parts
+from polyopt.frameworks.scheduling import settle_units
 from polyopt.rule import Rule, to_record
 
 
@@ -79,18 +81,23 @@ def _saved_groups(group: Group, native: NativeClass | None) -> Iterator[SavedGro
         if (dtype := weight.spec.dtype) not in rules:
             rules[dtype] = native.dialect.for_dtype(group.rule, dtype) if native else group.rule
         names[rules[dtype]].append(weight.names[0])
-    settings = group.base_lr, group.lazy, group.preprocessing, group.clipping
+    settings = group.base_lr, group.lazy, group.preprocessing, group.clipping, group.schedule
     return (SavedGroup(tuple(each), to_record(rule), *settings) for rule, each in names.items())
 
 
-def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin) -> Loaded:
-    """The checkpoint shares the arrays that it is made of."""
+def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: Parts) -> Loaded:
+    """The checkpoint shares the arrays that it is made of. `parts` has what surrounds the run."""
     outline = origin.outline or Outline(naming.framework, None, [], None)
     places = {member.weight: (group, member) for group, member in outline.pairs}
-    groups = [each for group in outline.groups for each in _saved_groups(group, outline.native)]
+    natives = {group: each.native for each in outline.optimizers for group in each.groups}
+    groups = [each for group, native in natives.items() for each in _saved_groups(group, native)]
     checkpoint = Loaded(
         naming.framework, {}, {}, groups, {}, outline.position, outline.evaluating, origin
     )
+    checkpoint.scaler, checkpoint.config, checkpoint.lora = parts.scaler, parts.config, parts.lora
+    checkpoint.training = parts.training
+    if outline.members and outline.counts_steps and parts.training.step is None:
+        checkpoint.training = replace(parts.training, step=max(outline.steps))
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.
     irregular = naming.in_out or any(each.layer == "in-out" for each in weights)
     unheld = []
@@ -101,11 +108,14 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin) -> Loade
         role = "parameter" if trains or (weight.may_train and not groups) else role
         unheld += [name] if role == "frozen" and not (weight.role or member) else []
         layer = "unknown" if irregular and weight.layer == "unstated" else weight.layer
-        checkpoint.tensors[name] = TensorInfo(weight.role or role, layer, tuple(weight.names[1:]))
+        checkpoint.tensors[name] = TensorInfo(
+            weight.role or role, layer, tuple(weight.names[1:]), weight.fusion
+        )
+        checkpoint.average |= {} if weight.average is None else {name: change(weight.average)}
         checkpoint.weights[name], origin.weights[name] = change(weight.array), weight
         if group and member and member.state and member.state.step:
             state = checkpoint.state[name] = member.state.laid_out(weight.array.shape, change)
-            if group.dialect and outline.native is None:  # It may lack state that nothing reads.
+            if group.dialect and natives[group] is None:  # It may lack state that nothing reads.
                 spec = Spec(checkpoint.weights[name].shape, weight.spec.dtype)
                 for key, each in state_layout(without_rate(group.rule), spec).arrays.items():
                     state.arrays.setdefault(key, hollow(each))
@@ -113,16 +123,26 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin) -> Loade
         origin.findings.assumed.append(
             f"The optimizer does not hold {listing(unheld)}: frozen, unused or buffers."
         )
+    settle_units(checkpoint)
     return checkpoint
 
 
 def detach(checkpoint: Loaded, own: Callable[[Any], NumpyArray]) -> Loaded:
     """Give a checkpoint its `own` arrays, and have it let go of the files or live tensors."""
     origin = origin_of(checkpoint)
-    origin.outline = origin.outline and replace(origin.outline, groups=[], tree={})
+    origin.outline = origin.outline and replace(
+        origin.outline,
+        groups=[],
+        tree={},
+        parts=[replace(x, groups=[], tree={}) for x in origin.outline.parts],
+    )
     for weight in origin.weights.values():
-        weight.array, weight.tensor = hollow(weight.spec), None
-    for arrays in (checkpoint.weights, *(each.arrays for each in checkpoint.state.values())):
+        weight.array, weight.tensor, weight.average = hollow(weight.spec), None, None
+    for arrays in (
+        checkpoint.weights,
+        checkpoint.average,
+        *(each.arrays for each in checkpoint.state.values()),
+    ):
         for key, array in arrays.items():
             arrays[key] = own(array)
     for state in checkpoint.state.values():

@@ -1,35 +1,40 @@
-"""Write a run as another framework's own files."""
+"""Write a run as another framework's own files, or as a trainer's folder."""
 
 import copy
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
 from polyopt.checkpoint import file
-from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.contents import Checkpoint, global_norm
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.formats.arrays import Named
-from polyopt.checkpoint.weights import Weight
+from polyopt.checkpoint.formats.blocks import Progress
+from polyopt.checkpoint.history import Change
 from polyopt.core.preprocessing import NO_PREPROCESSING, PREPROCESSING_FIELDS
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
 from polyopt.frameworks.code import REPORT, resuming_code, script
-from polyopt.frameworks.hints import StrPath, checked_types, reading
+from polyopt.frameworks.files import write
+from polyopt.frameworks.hints import StrPath, check_count, checked_types, reading
 from polyopt.frameworks.interface import Framework
+from polyopt.frameworks.scheduling import list_lost_momentum, without_schedule
 from polyopt.migration.assembly import origin_of, source_of
-from polyopt.migration.files import write
 from polyopt.migration.folder import check_output, replacing, write_together
+from polyopt.migration.recipe import with_told_recipe
 from polyopt.migration.report import report_of, target_of, tensor_rows
 from polyopt.migration.source import model_of, read_files
 from polyopt.migration.target import narrowed, outline_for
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
-from polyopt.trainers.hugging_face import describing
+from polyopt.trainers.catalogue import WRITERS
+from polyopt.trainers.destination import JSON, TEXT, Destination, File, Request, Result, Template
 
-TARGETS = (*FRAMEWORKS, "polyopt")
+TARGETS = (*FRAMEWORKS, *WRITERS, "polyopt")
 
 
 class _Arguments(TypedDict):
@@ -40,13 +45,14 @@ class _Arguments(TypedDict):
     target_optimizer: str
     without: Collection[str]
     rules: Iterable[type[Rule]]
+    qkv_blocks: int
+    steps_per_epoch: int
+    layout: str
 
 
-def _check_surroundings(
-    checkpoint: Checkpoint, without: Collection[str], findings: Findings
-) -> None:
-    """A framework's files have no place for what happens to a gradient before the rule."""
-    groups, choices = checkpoint.groups, ["clipping", *PREPROCESSING_FIELDS]
+def _without(checkpoint: Checkpoint, without: Collection[str], findings: Findings) -> Checkpoint:
+    """Of what happens to a gradient before the rule, the code does only clipping by one norm."""
+    groups, choices = checkpoint.groups, ["schedule", "clipping", *PREPROCESSING_FIELDS]
     if not set(without) <= set(choices):
         raise CheckpointError(f"--without takes {listing(choices)}, not {listing(without)}.")
     used = {"clipping": [group.clipping.describe() for group in groups if group.clipping]}
@@ -54,16 +60,24 @@ def _check_surroundings(
         given = [(name, getattr(group.treatment, name)) for group in groups for name in names]
         used[what] = [f"{name}={x}" for name, x in given if x != getattr(NO_PREPROCESSING, name)]
     for what, values in used.items():
+        if what == "clipping" and what not in without and global_norm(x.clipping for x in groups):
+            continue
         if values and what not in without:
             raise CheckpointError(
                 f"The run used {what} ({values[0]}), which these files cannot hold. Convert --to "
                 f"polyopt and resume, or see to it yourself and pass --without {what}."
             )
         findings.dropped += [f"The run's {what} ({values[0]}), as asked."] if values else []
+    if "clipping" in without:
+        checkpoint = replace(checkpoint, groups=[replace(x, clipping=None) for x in groups])
+    if "schedule" in without:
+        findings.dropped.append("The schedule, as asked. The rate stays as it is now.")
+        checkpoint = without_schedule(checkpoint)
+    return checkpoint
 
 
-def _template(path: Path, framework: Framework, layers: Mapping[str, str]) -> list[Weight]:
-    with reading([path]), describing([path]) as describe:
+def _template(path: Path, framework: Framework, layers: Mapping[str, str]) -> Template:
+    with reading([path]):
         saved = read_files([path], {"drop_optimizer": True, "layer": layers}, framework)
         if saved.framework is not framework or not saved.parts.weights:
             raise CheckpointError(
@@ -71,7 +85,7 @@ def _template(path: Path, framework: Framework, layers: Mapping[str, str]) -> li
                 f"{str(path)!r} has {len(saved.parts.weights)} of {saved.framework.name}. Save a "
                 "fresh target model, and pass that."
             )
-        return model_of(saved, "--target-layer", describe)
+        return Template(model_of(saved, "--target-layer"), saved.parts.config, saved.parts.ordered)
 
 
 def _size(tree: Any, seen: set[int]) -> int:
@@ -82,6 +96,58 @@ def _size(tree: Any, seen: set[int]) -> int:
     size = 0 if id(tree) in seen else getattr(tree, "nbytes", 0)
     seen.add(id(tree))
     return size
+
+
+def _write(file: File, path: Path, progress: Progress) -> None:
+    if file.kind in (JSON, TEXT):
+        path.write_text(_as_json(file.tree) if file.kind == JSON else file.tree, "utf-8")
+    else:
+        write(file.kind, path, file.tree, file.metadata, progress)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(
+        value, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else list(x)
+    )
+
+
+def _moved(
+    checkpoint: Checkpoint, destination: Destination, given: Mapping[str, Any]
+) -> tuple[Result, list[Change]]:
+    """Return the run in the destination's terms. `given` has the arguments of `convert`."""
+    origin, source, framework = origin_of(checkpoint), source_of(checkpoint), destination.framework
+    findings, layers = destination.findings, given.get("target_layer", {})
+    checkpoint = destination.prepare(_without(checkpoint, given["without"], findings))
+    if destination.title or not framework.cycles_momentum:
+        list_lost_momentum(checkpoint, findings)
+    template = (
+        _template(Path(given["template"]), framework, layers) if given.get("template") else None
+    )
+    with reading(["config.json"]):
+        checkpoint, model = destination.model(checkpoint, template)
+    wanted = Target(
+        framework.naming,
+        model,
+        (*given["rules"], *origin.hints.get("rules", ()), *BUILT_IN),
+        *(given.get("rename"), given.get("skip"), layers, destination.request.approximate),
+        given.get("qkv_blocks"),
+        ordered=not template or template.ordered or model is not template.weights,
+        keeps_types=not template or model is not template.weights,
+    )
+    fitted, placed, changes = fit(checkpoint, source, wanted, findings)
+    if origin.earlier.half_state and origin.earlier.framework == framework.name:
+        fitted = narrowed(fitted)
+    if (named := given.get("target_optimizer")) and (destination.title or not fitted.groups):
+        raise CheckpointError(
+            "There is no optimizer to choose with --target-optimizer. Leave it out."
+        )
+    demanded = find_class(named) if named else None
+    if demanded and demanded.dialect.library:
+        raise CheckpointError(f"{demanded} is read, and not written. Leave --target-optimizer out.")
+    outline = outline_for(fitted, placed, wanted, demanded, destination) if fitted.groups else None
+    if outline and not outline.schedules:
+        fitted = replace(fitted, groups=[replace(x, schedule=None) for x in fitted.groups])
+    return Result(fitted, placed, outline), changes
 
 
 def convert(
@@ -99,6 +165,9 @@ def convert(
     force: bool = False,
     rules: Iterable[type[Rule]] = (),
     progress: Callable[[int, int], None] | None = None,
+    qkv_blocks: int | None = None,
+    steps_per_epoch: int | None = None,
+    layout: str | None = None,
 ) -> dict[str, Any]:
     """Write a checkpoint into a new folder as `to`'s own files, and return the report.
 
@@ -109,54 +178,51 @@ def convert(
         raise CheckpointError(f"The target must be one of {listing(TARGETS)}, not {to!r}.")
     given = locals()
     checked = checked_types({name: given[name] for name in _Arguments.__annotations__}, _Arguments)
+    check_count("--qkv-blocks", qkv_blocks)
+    check_count("--steps-per-epoch", steps_per_epoch)
     origin, folder = origin_of(checkpoint), Path(output)
     findings = copy.deepcopy(origin.findings)
     check_output(folder, [*origin.paths, *([Path(template)] if template else [])], force)
 
+    framework, cls = WRITERS.get(to) or (FRAMEWORKS.get(to), Destination)
+    if layout is not None and layout not in cls.layouts:
+        raise CheckpointError(
+            f"--layout takes {listing(cls.layouts)} for {to}, not {layout!r}. Leave it out."
+        )
+
     writers: dict[str, Callable[..., None]]
-    if to == "polyopt":
-        if template or rename or skip or target_layer or target_optimizer or without:
+    changes: list[Change] = []
+    if framework is None:
+        if template or rename or skip or target_layer or target_optimizer or without or qkv_blocks:
             raise CheckpointError(
                 "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
                 "--without or --target option. Give those to `resume`."
             )
+        checkpoint = with_told_recipe(
+            copy.copy(checkpoint), {"steps_per_epoch": steps_per_epoch} if steps_per_epoch else {}
+        )
         step = max((state.step for state in checkpoint.state.values()), default=0)
         target, rows = {"framework": to, "optimizer": "polyopt", "step": step}, []
         code = resuming_code(folder / file.FILE_NAME)
         writers = {file.FILE_NAME: partial(file.write, checkpoint)}
         total = _size(
-            {"": checkpoint.weights} | {k: vars(v) for k, v in checkpoint.state.items()}, set()
+            {0: checkpoint.weights, 1: checkpoint.average}
+            | {k: vars(v) for k, v in checkpoint.state.items()},
+            set(),
         )
     else:
-        _check_surroundings(checkpoint, without, findings)
-        framework, layers = FRAMEWORKS[to], target_layer or {}
-        classes = (*checked["rules"], *origin.hints.get("rules", ()), *BUILT_IN)
-        model = _template(Path(template), framework, layers) if template else None
-        wanted = Target(framework.naming, model, classes, rename, skip, layers, approximate)
-        fitted, placed = fit(checkpoint, source_of(checkpoint), wanted, findings)
-        if origin.earlier.half_state and origin.earlier.framework == to:
-            fitted = narrowed(fitted)
-        if target_optimizer and not fitted.groups:
-            raise CheckpointError("There is no optimizer for --target-optimizer. Leave it out.")
-        demanded = find_class(target_optimizer) if target_optimizer else None
-        outline = outline_for(fitted, placed, wanted, demanded, findings) if fitted.groups else None
-        values = {
-            key: x for each in placed for x in [each.values(fitted)] for key in each.target.keys
-        }
-        trees = framework.state_dicts(values, [each.target for each in placed], outline)
-        target, rows = target_of(to, outline), tensor_rows(placed, origin)
-        first, second = framework.file_names
-        code = script(framework.resume_code(outline, folder / first, folder / second))
-        writers = {
-            name: partial(write, to, tree=tree)
-            for name, tree in zip(framework.file_names, trees, strict=False)
-        }
-        total = sum(_size(tree, set()) for tree in trees)
+        destination = cls(
+            framework, Request(folder, findings, approximate, steps_per_epoch, layout)
+        )
+        result, changes = _moved(checkpoint, destination, checked)
+        files = destination.files(result) | destination.average_file(result)
+        target = target_of(framework.name, result.outline) | ({"trainer": to} if cls.title else {})
+        checkpoint, rows = result.checkpoint, tensor_rows(result.placed, origin)
+        code = script(destination.code(result))
+        writers = {name: partial(_write, each) for name, each in files.items()}
+        total = sum(_size(each.tree, set()) for each in files.values())
 
-    whole = report_of(checkpoint, origin, target, rows, findings, code, writers)
-    text = json.dumps(
-        whole, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else list(x)
-    )
+    text = _as_json(report_of(checkpoint, origin, target, rows, findings, code, writers, changes))
 
     def advance(count: int) -> None:
         if progress:

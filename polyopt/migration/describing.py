@@ -20,6 +20,7 @@ from polyopt.frameworks.entries import Stacked, Stored
 from polyopt.frameworks.hints import Hints, prepared, reading
 from polyopt.frameworks.outline import Group, Member, Outline
 from polyopt.frameworks.recipe import Recipe
+from polyopt.migration.recipe import carried
 from polyopt.migration.source import model_of, open_run, read_files
 from polyopt.migration.target import choose
 from polyopt.rule import Rule, differences
@@ -88,9 +89,16 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
         "step": max((state.step for state in checkpoint.state.values()), default=0),
         "schedule_position": checkpoint.schedule_position,
         "groups": [
-            {"parameters": x.parameters, "rule": x.rule, "base_lr": x.base_lr}
+            {
+                "parameters": x.parameters,
+                "rule": x.rule,
+                "base_lr": x.base_lr,
+                "schedule": x.schedule and repr(x.schedule),
+            }
             for x in checkpoint.groups
         ],
+        **carried(checkpoint),
+        "average": list(checkpoint.average),
         **origin.findings.as_json(),
         **_summary(tensors),
     }

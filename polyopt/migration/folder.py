@@ -13,8 +13,8 @@ from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.code import REPORT
-from polyopt.migration.files import read_json
-from polyopt.migration.report import is_report
+from polyopt.frameworks.files import read_json
+from polyopt.trainers.inputs import is_report
 
 
 def _listed(folder: Path) -> set[str]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from typing_extensions import Unpack
 
 from polyopt.checkpoint import file
-from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.contents import Checkpoint, Fusion, checked
 from polyopt.checkpoint.description import read_checkpoint
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.checkpoint.fitting import Earlier
@@ -22,73 +22,39 @@ from polyopt.checkpoint.weights import (
     state_layers,
 )
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.catalogue import CLASSES, FRAMEWORKS, USUAL, find_class
+from polyopt.frameworks.catalogue import CLASSES, USUAL
 from polyopt.frameworks.code import REPORT
 from polyopt.frameworks.dialect import mishandled
 from polyopt.frameworks.entries import Count, Power
-from polyopt.frameworks.hints import Context, Hints, StrPath, check_apply, prepared, reading
+from polyopt.frameworks.files import read_json
+from polyopt.frameworks.hints import Context, Hints, StrPath, prepared, reading
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.outline import Outline
-from polyopt.frameworks.parts import Contents, Parts, different_steps
+from polyopt.frameworks.parts import Parts, different_steps
 from polyopt.migration.assembly import Loaded, Origin, assemble, detach
-from polyopt.migration.files import expand, read, read_json
-from polyopt.migration.report import inherit, is_report
-from polyopt.trainers import hugging_face
-from polyopt.trainers.hugging_face import Describe
-
-
-class Saved(NamedTuple):
-    """A run's files, read. `companions` are the others that tell of it, by name."""
-
-    framework: Framework
-    parts: Parts
-    companions: dict[str, Path]
-    context: Context
-
-
-def _framework(files: Mapping[Path, Contents], otherwise: Framework) -> Framework:
-    kinds = {each.kind for each in files.values()}
-    found = [x for x in FRAMEWORKS.values() if kinds & {x.name, *x.other_kinds}]
-    if len(found) > 1:
-        raise CheckpointError(
-            f"The files are of several frameworks ({listing(sorted(x.name for x in found))}). Name "
-            "those of one run."
-        )
-    return found[0] if found else otherwise
+from polyopt.migration.recipe import complete_recipe, with_told_recipe
+from polyopt.migration.report import inherit
+from polyopt.trainers.catalogue import READERS
+from polyopt.trainers.inputs import Inputs, Saved, is_report
 
 
 def read_files(paths: Sequence[Path], hints: Hints, usual: Framework = USUAL) -> Saved:
     """Read the files, and folders of them. `usual` settles what safetensors leaves open."""
-    names = (REPORT, *hugging_face.COMPANIONS)
-    companions = {each.name: each for each in paths if each.name in names}
-    for folder in filter(Path.is_dir, paths):
-        companions |= {name: folder / name for name in names if (folder / name).exists()}
-    stated = find_class(hints["optimizer"]) if "optimizer" in hints else None
-    files = {x: read(x) for path in paths if path not in companions.values() for x in expand(path)}
-    framework = _framework(files, FRAMEWORKS[stated.framework] if stated else usual)
-    if stated and stated.framework != framework.name:
-        raise CheckpointError(
-            f"The files are {framework.name}'s, but --optimizer names {stated}. It is the class "
-            "that wrote them."
-        )
-    check_apply(hints, framework.name, framework.hints)
-    report: Any = read_json(companions[REPORT]) if REPORT in companions else None
-    ours = is_report(report) and report["target"]["framework"] == framework.name
-    context = Context(hints, Findings(), stated, report if ours else None)
-    return Saved(framework, framework.find_parts(files, context), companions, context)
+    inputs = Inputs(paths, hints, usual)
+    return next(filter(None, (read(inputs) for read in READERS)), None) or inputs.saved()
 
 
-def model_of(saved: Saved, option: str = "--layer", describe: Describe = list) -> list[Weight]:
+def model_of(saved: Saved, option: str = "--layer") -> list[Weight]:
     """Return the model's tensors, with all that the files and the user tell of them."""
-    (framework, parts, _, context), naming = saved, saved.framework.naming
+    (_, parts, context), naming = saved, saved.framework.naming
     rows = context.report["tensors"] if context.report else []
-    if absent := sorted(context.listed - parts.weights.keys()):
+    if absent := sorted({row["destination"] for row in rows} - parts.weights.keys()):
         raise CheckpointError(
             f"{REPORT} lists {listing(absent)}, which the files lack. One of them is cut short, or "
             "another run's: convert again, or name the files without the report."
         )
     keys = [(row["destination"], *row.get("aliases", ())) for row in rows]
-    known = {
+    known = parts.names | {
         k: x
         for each, row in zip(keys, rows, strict=True)
         for k, x in zip(each, row.get("names", ()), strict=False)
@@ -96,17 +62,24 @@ def model_of(saved: Saved, option: str = "--layer", describe: Describe = list) -
     if isinstance(names := context.hints.get("names"), Mapping):
         parts.generated |= names
     for first, *others in keys:  # Some formats cannot share an array.
-        tied = [key for key in others if same_values(parts.weights[key], parts.weights[first])]
+        tied = [
+            key
+            for key in others
+            if same_values(parts.weights.get(key, parts.weights[first]), parts.weights[first])
+        ]
         parts.weights |= dict.fromkeys(tied, parts.weights[first])
     weights = read_weights(naming, parts.weights, parts.generated, known)
     by_key = {key: each for each in weights for key in each.keys}
-    for row in (each for each in rows if each["layer"] in STATABLE_LAYERS):
-        by_key[row["destination"]].set_layer(naming, row["layer"], REPORT)
-    if "order" in framework.hints and (ordered := hugging_face.described(weights, describe)):
-        weights, parts.ordered = ordered, True
-        context.findings.assumed.append(
-            "The model is the one that the installed transformers builds from config.json."
-        )
+    for key, weight in by_key.items():
+        weight.fusion = weight.fusion or parts.fusions.get(key)
+        weight.average = parts.average.get(key, weight.average)
+        if key in parts.layers and key == weight.keys[0]:
+            weight.set_layer(naming, parts.layers[key], "the trainer's model")
+    for row in rows:
+        weight = by_key[row["destination"]]
+        weight.fusion = checked(Fusion, row["fusion"]) if row.get("fusion") else weight.fusion
+        if row["layer"] in STATABLE_LAYERS:
+            weight.set_layer(naming, row["layer"], REPORT)
     state_layers(naming, weights, context.hints.get("layer", {}), option)
     return weights
 
@@ -132,9 +105,15 @@ def _without_loose(weights: list[Weight], outline: Outline | None, saved: Saved)
     return [each for each in weights if each not in loose]
 
 
-def _check(
-    outline: Outline, weights: Sequence[Weight], companions: Mapping[str, Path], context: Context
-) -> None:
+def _check_trainer_step(parts: Parts, taken: int) -> None:
+    """Raise unless the optimizer has taken the trainer's steps, less any that a scaler skipped."""
+    total, skips = parts.training.step, parts.scaler or parts.training.precision == "float16"
+    # float32 stops counting at 2^24.
+    if total is not None and (total < taken or (taken < min(total, 2**24) and not skips)):
+        raise different_steps(f"the Trainer is at step {total} and the optimizer at {taken}")
+
+
+def _check(outline: Outline, weights: Sequence[Weight], parts: Parts, context: Context) -> None:
     hints, findings = context.hints, context.findings
     if not outline.members:
         raise CheckpointError(
@@ -152,18 +131,21 @@ def _check(
     origin = "derived" if any(isinstance(each, Power) for each in entries) else origin
     if any(isinstance(x, Count) for x in entries) or not all(x.dialect for x in outline.groups):
         origin = "read"
-        if not hints.get("mixed_steps"):
-            hugging_face.check_step(companions, step, read_json)
-    findings.settings.append(Setting("step", step, "read" if outline.native is None else origin))
+    if parts.strict_step and origin in ("read", "derived") and not hints.get("mixed_steps"):
+        _check_trainer_step(parts, step)
+    findings.settings.append(
+        Setting("step", step, origin if outline.optimizers[0].native else "read")
+    )
     frozen = context.frozen(weights)
     if held := [each.key for each in outline.members if each.weight.names[0] in frozen]:
         raise CheckpointError(
             f"--frozen matches {listing(held)}, which the optimizer holds. Narrow the pattern."
         )
-    if native := outline.native:
-        for name in mishandled(native.dialect, outline.rules):
+    for each in outline.optimizers:
+        for name in mishandled(each.native.dialect, each.rules) if each.native else ():
             findings.notes.append(
-                f"{native} mishandles this value of {name} on CPU. The result does what was asked "
+                f"{each.native} mishandles this value of {name} on CPU. The result does what was "
+                "asked "
                 "for, so it may take another course than a run on CPU did."
             )
     if outline.position is not None:
@@ -192,13 +174,15 @@ def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
     return Earlier(
         report["source"]["framework"],
         {name for row in rows for name in row["neutral_names"] if "_proj_" in name},
-        {each.names[0] for each in weights if each.keys[0] in in_out},
+        {each.names[0] for each in weights if each.keys[0] in in_out}
+        | {name for row in rows if row["destination"] in in_out for name in row["neutral_names"]},
         native is not None and native.dialect.half_state == "weight",
+        report.get("changes", ()),
     )
 
 
 def _outline(saved: Saved, weights: Sequence[Weight], shown: str) -> Outline | None:
-    framework, parts, companions, context = saved
+    framework, parts, context = saved
     if context.hints.get("drop_optimizer"):
         context.findings.dropped.append("The optimizer, as asked.")
         return None
@@ -214,10 +198,15 @@ def _outline(saved: Saved, weights: Sequence[Weight], shown: str) -> Outline | N
         )
     outline = framework.describe(parts, weights, context)
     reported = context.report and context.report["target"]["step"]
-    guesses = context.hints.get("step"), parts.counted, reported, outline.position
+    guesses = context.hints.get("step"), parts.training.step, reported, outline.position
     step = next((each for each in guesses if each is not None), None)
-    framework.read_state(parts.optimizer, outline, step, context)
-    _check(outline, weights, companions, context)
+    trees = [parts.optimizer, *parts.more_optimizers]
+    for tree, each in zip(trees, outline.optimizers, strict=True):
+        framework.read_state(tree, each, step, context)
+        outline.evaluating |= each.evaluating
+    if outline.members:
+        complete_recipe(outline, parts, context)
+    _check(outline, weights, parts, context)
     return outline
 
 
@@ -225,7 +214,7 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
     """Like `load`, but large arrays stay in their files, which must not change meanwhile."""
     hints, files = prepared(given), [Path(each).absolute() for each in paths]
     if len(files) == 1 and (own := file.find(files[0])):
-        if idle := hints.keys() - {"rules"}:
+        if idle := hints.keys() - {"rules", "schedule", "steps_per_epoch"}:
             raise CheckpointError(
                 f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
             )
@@ -233,19 +222,24 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
         with reading([beside]):
             if beside.exists() and is_report(earlier := read_json(beside)):
                 inherit(findings, earlier)
-        return Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, findings))
-    stated_order, shown = {"order", "names"} & hints.keys(), listing(map(str, paths))
-    with reading(paths), hugging_face.describing([] if stated_order else files) as describe:
+        loaded = Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, findings))
+        return with_told_recipe(loaded, hints)
+    shown = listing(map(str, paths))
+    with reading(paths):
         saved = read_files(files, hints)
-        if not saved.parts.weights:
+        framework, parts, context = saved
+        if not parts.weights:
             raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
-        weights, report = model_of(saved, describe=describe), saved.context.report
-        origin = Origin(files, hints, saved.context.findings, _outline(saved, weights, shown))
-        if report:
-            origin.earlier = _earlier(report, weights)
-            inherit(origin.findings, report)
+        weights = model_of(saved)
+        try:
+            origin = Origin(files, hints, context.findings, _outline(saved, weights, shown))
+        except CheckpointError as refusal:
+            raise CheckpointError(f"{refusal} {context.remark}".strip()) from None
+        if context.report:
+            origin.earlier = _earlier(context.report, weights)
+            inherit(origin.findings, context.report)
         return assemble(
-            saved.framework.naming, _without_loose(weights, origin.outline, saved), origin
+            framework.naming, _without_loose(weights, origin.outline, saved), origin, parts
         )
 
 

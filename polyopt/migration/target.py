@@ -20,6 +20,7 @@ from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.dialect import NativeClass, mishandled
 from polyopt.frameworks.outline import Group, Member, Outline
 from polyopt.rule import Rule, differences, from_record, same_algorithm
+from polyopt.trainers.destination import Destination
 
 
 def _is_half(array: Any) -> bool:
@@ -67,16 +68,30 @@ def _obstacle(native: NativeClass, outline: Outline) -> str | None:
     return None
 
 
-def choose(outline: Outline, findings: Findings) -> NativeClass | None:
+def _unclipped(native: NativeClass, outline: Outline) -> str | None:
+    clips = not outline.max_grad_norm or FRAMEWORKS[outline.framework].clips(native, outline)
+    return None if clips else "it cannot clip all its groups by one norm"
+
+
+def choose(
+    outline: Outline, findings: Findings, preferred: NativeClass | None = None
+) -> NativeClass | None:
     framework, rules, reasons = FRAMEWORKS[outline.framework], outline.rules, []
     fitting = [
         x for x in framework.classes if all(x.dialect.from_rule(r) is not None for r in rules)
     ]
     # The class with our own optimizer's layout comes first, unless its kernel has a fault.
     own = framework.own_dialects(outline.groups)[0]
-    fitting.sort(key=lambda each: (bool(mishandled(each.dialect, rules)), each.dialect is not own))
+    fitting.sort(
+        key=lambda each: (
+            bool(mishandled(each.dialect, rules)),
+            each != preferred,
+            each.dialect is not own,
+        )
+    )
     for native in fitting:
-        if (obstacle := _obstacle(native, outline) or native.dialect.avoided) is None:
+        obstacle = _obstacle(native, outline) or _unclipped(native, outline)
+        if (obstacle := obstacle or native.dialect.avoided) is None:
             return native
         reasons.append(f"{native} has the mathematics, but {obstacle}.")
     because = reasons[0] if reasons else f"No class of {outline.framework} has this mathematics."
@@ -89,12 +104,15 @@ def _nearest_rule(native: NativeClass, rule: Rule) -> Rule:
     if not same_algorithm(type(rule), native.dialect.rule):
         raise CheckpointError(
             f"{native} is unrelated to {rule.name}, and has no use for its state. Choose another "
-            "class."
+            "class, or another target."
         )
     return native.rule(native.dialect.nearest_arguments(rule))
 
 
-def _demand(outline: Outline, native: NativeClass, approximate: bool, findings: Findings) -> None:
+def _demand(
+    outline: Outline, native: NativeClass, approximate: bool, findings: Findings, by_trainer: bool
+) -> None:
+    remedy = f"Convert --to {outline.framework}" if by_trainer else "Leave --target-optimizer out"
     if native.framework != outline.framework:
         raise CheckpointError(
             f"--target-optimizer must be a class of {outline.framework}, not {native}."
@@ -109,13 +127,10 @@ def _demand(outline: Outline, native: NativeClass, approximate: bool, findings: 
         findings.inexact.append(f"{native} computes something else than the saved run did: {told}.")
         if not approximate:
             raise CheckpointError(
-                f"{findings.inexact[-1]} Leave --target-optimizer out, or accept that with "
-                "--approximate."
+                f"{findings.inexact[-1]} {remedy}, or accept that with --approximate."
             )
-    if obstacle := _obstacle(native, outline):
-        raise CheckpointError(
-            f"{native} cannot go on with this run: {obstacle}. Leave --target-optimizer out."
-        )
+    if obstacle := _obstacle(native, outline) or (not by_trainer and _unclipped(native, outline)):
+        raise CheckpointError(f"{native} cannot go on with this run: {obstacle}. {remedy}.")
 
 
 def _first_state(rule: Rule, each: Placed, checkpoint: Checkpoint) -> ParameterState:
@@ -171,7 +186,7 @@ def _list_surprises(outline: Outline, findings: Findings) -> None:
         )
     progress = [x.rule.lr / x.base_lr for x in outline.groups if x.base_lr]
     uneven = progress and not np.allclose(progress, progress[0], rtol=1e-5, atol=0)
-    if uneven and outline.position is not None:
+    if uneven and outline.position is not None and not outline.schedules:
         notes.append(
             "The schedule did not keep the groups' rates in proportion. The code starts from the "
             "present rates, and one schedule for all would keep their present ratios."
@@ -188,17 +203,28 @@ def outline_for(
     placed: Sequence[Placed],
     target: Target,
     demanded: NativeClass | None,
-    findings: Findings,
+    destination: Destination,
 ) -> Outline:
     """Return the target's optimizer, with each group's members in the target model's order."""
     framework, group_of, groups = FRAMEWORKS[target.naming.framework], dict[str, Group](), []
+    findings = destination.findings
     for saved in checkpoint.groups:
         groups.append(
-            Group(from_record(saved.rule, target.classes), saved.base_lr, [], lazy=saved.lazy)
+            Group(
+                from_record(saved.rule, target.classes),
+                saved.base_lr,
+                [],
+                lazy=saved.lazy,
+                clipping=saved.clipping,
+                schedule=saved.schedule,
+            )
         )
         group_of |= dict.fromkeys(saved.parameters, groups[-1])
-    places = {}
-    for each in placed:
+    places, saved_order = {}, {name: at for at, name in enumerate(group_of)}
+    # A template that has lost its order has none to impose.
+    for each in (
+        placed if target.ordered else sorted(placed, key=lambda x: saved_order.get(x.name or "", 0))
+    ):
         if each.name is not None and (group := group_of.get(each.name)):
             seen = each.viewed and traits(group.rule, each.target.spec).oriented
             group.members.append(Member(each.target, None, seen, each.state(checkpoint)))
@@ -207,14 +233,23 @@ def outline_for(
     outline = Outline(
         framework.name, None, groups, checkpoint.schedule_position, checkpoint.evaluating
     )
+    if not destination.title and (obstacle := framework.schedule_obstacle(outline)):
+        findings.dropped.append(
+            f"The schedule's function, since {obstacle}. `resume` can follow it: convert --to "
+            "polyopt."
+        )
+        for group in groups:
+            group.schedule = None
+    demanded = destination.native if destination.insists else demanded
     if demanded:
-        _demand(outline, demanded, target.approximate, findings)
-    native = outline.native = demanded or choose(outline, findings)
+        _demand(outline, demanded, target.approximate, findings, destination.insists)
+    native = outline.native = demanded or choose(outline, findings, destination.native)
     _list_surprises(outline, findings)
     for group, own in zip(groups, framework.own_dialects(groups), strict=True):
         group.dialect = native.dialect if native else own
         if native:
             group.rule = native.dialect.to_rule(native.dialect.from_rule(group.rule) or {})
+    destination.arrange(outline, checkpoint)
     started = []
     for group, member in outline.pairs:
         if native and native.dialect.half_state == "weight":

@@ -11,7 +11,7 @@ from polyopt.rules._shared import norm, trust_ratio
 class LARS(Rule):
     """Momentum in which each parameter's step is in proportion to its norm.
 
-        q = trust_coefficient * ||p|| / (||g|| + weight_decay * ||p||)    (1 if either side is 0)
+        q = trust_coefficient * ||p|| / (||g|| + weight_decay * ||p|| + eps)    (1 if a norm is 0)
         u = q * (g + weight_decay * p)
         b = momentum * b + u
         p = p - lr * b,  or with `nesterov`  p - lr * (u + momentum * b)
@@ -30,6 +30,7 @@ class LARS(Rule):
     weight_decay: NonNegative = 0.0
     trust_coefficient: Positive = 1e-3
     nesterov: bool = False
+    eps: NonNegative = 0.0
 
     def init(self, xp: Namespace, param: Array) -> State:
         return {"scaled_gradient_trace": xp.zeros_like(param)}
@@ -41,6 +42,8 @@ class LARS(Rule):
         if self.weight_decay:
             pull = pull + self.weight_decay * size
             grad = grad + self.weight_decay * param
+        if self.eps:
+            pull = xp.where(pull > 0, pull + self.eps, pull)
         scaled = trust_ratio(xp, self.trust_coefficient * size, pull) * grad
         trace = self.momentum * state["scaled_gradient_trace"] + scaled
         direction = scaled + self.momentum * trace if self.nesterov else trace

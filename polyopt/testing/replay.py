@@ -1,21 +1,23 @@
 """Load a run's files into the real optimizer, and step it. This runs in a framework's process."""
 
+import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.history import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot
 from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.files import write
 from polyopt.frameworks.hints import Hints
 from polyopt.frameworks.outline import Outline
 from polyopt.live.storage import install
 from polyopt.migration.assembly import Loaded, origin_of
-from polyopt.migration.files import write
 from polyopt.migration.source import open_run
 from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
@@ -34,8 +36,12 @@ class Cut(NamedTuple):
     part: Sequence[int]
     turned: bool
     shape: Shape
+    lineage: Lineage | None = None  # Reports of version 0.1.0 have only `part`.
 
     def apply(self, arrays: Sequence[NumpyArray]) -> NumpyArray:
+        if self.lineage:
+            made = np.asarray(made_from(self.lineage, dict(zip(self.names, arrays, strict=True))))
+            return (made.T if self.turned else made).reshape(self.shape)
         whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
         part = np.split(whole, self.part[1])[self.part[0]] if self.part[1] > 1 else whole
         return (part.T if self.turned else part).reshape(self.shape)
@@ -105,6 +111,14 @@ def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str,
     return {x.keys[0]: turned(name, slots[name].param, x.array) for name, x in stored.items()}
 
 
+def _check_available(outline: Outline) -> None:
+    """Another package's class runs if it is installed, and is built from its groups alone."""
+    if outline.native and outline.native.dialect.library:
+        whole = all(group.dialect is outline.native.dialect for group in outline.groups)
+        if not (whole and importlib.util.find_spec(outline.native.path.partition(".")[0])):
+            raise NoKernelError
+
+
 def replay(
     paths: Sequence[str],
     hints: Hints,
@@ -118,20 +132,23 @@ def replay(
     bases = {
         key: cut.apply([gradients[name].make() for name in cut.names]) for key, cut in cuts.items()
     }
-    outline, missing = checkpoint.origin.outline if checkpoint.origin else None, None
-    if outline is None:
-        weights, ran = _on_arrays(checkpoint, bases), "polyopt.Optimizer"
-    else:
-        outline.drop_in, recipe = drop_in, FRAMEWORKS[outline.framework].recipe
-        for group in outline.groups:
-            group.rule = _moving(group.rule, group.base_lr)
+    outline = checkpoint.origin.outline if checkpoint.origin else None
+    weights, ran, missing = dict[str, NumpyArray](), list[str](), None
+    for each in outline.optimizers if outline else ():
+        each.drop_in, recipe = drop_in, FRAMEWORKS[each.framework].recipe
+        for group in each.groups:
+            group.rule, group.clipping = _moving(group.rule, group.base_lr), None
         try:
-            weights, ran = _in_framework(outline, bases), recipe(outline).constructor
+            _check_available(each)
+            weights |= _in_framework(each, bases)
         except NoKernelError:
-            missing, outline.drop_in = recipe(outline).constructor, True
-            if outline.native and outline.native.dialect.has_drop_in:
-                weights, ran = _in_framework(outline, bases), recipe(outline).constructor
-            else:
-                weights, ran = _on_arrays(checkpoint, bases), "polyopt.Optimizer"
+            missing, each.drop_in = each.native.path if each.native else each.name, True
+            if not (each.native and each.native.dialect.has_drop_in):
+                ran = []
+                break
+            weights |= _in_framework(each, bases)
+        ran.append(recipe(each).constructor)
+    if not ran:
+        weights, ran = _on_arrays(checkpoint, bases), ["polyopt.Optimizer"]
     write("safetensors", result, weights)
-    return {"ran": ran, "no_kernel": missing}
+    return {"ran": " and ".join(ran), "no_kernel": missing}

@@ -13,14 +13,15 @@ from polyopt.checkpoint.weights import Weight
 from polyopt.core.dtypes import NumpyArray
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.code import REPORT
+from polyopt.frameworks.files import read, read_json
 from polyopt.migration.assembly import Loaded, origin_of
-from polyopt.migration.files import read, read_json
-from polyopt.migration.report import is_report, scope
+from polyopt.migration.report import scope
 from polyopt.migration.source import open_run
 from polyopt.testing import trajectories
 from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
 from polyopt.testing.trajectories import TOLERANCE
 from polyopt.testing.worker import Worker
+from polyopt.trainers.inputs import is_report
 
 _BLURRED = 0.05  # A floor above this could hide a wrong state.
 _USUAL_GRADIENT = 1e-2
@@ -75,6 +76,7 @@ def _target_cuts(report: Mapping[str, Any], source: Loaded) -> dict[str, Cut]:
             row["neutral_part"],
             row["neutral_transposed"],
             tuple(row["shape"]),
+            row.get("neutral_cut"),
         )
         for row in report["tensors"]
         if row["neutral_names"]

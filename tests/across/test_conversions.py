@@ -6,7 +6,7 @@ from sides import DIRECTIONS, FRAMEWORKS, MATRICES, SETUPS, distance
 
 import polyopt
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.migration.files import read
+from polyopt.frameworks.files import read
 from problems import RowNormalized
 
 FIRST, SECOND, WHOLE = range(20), range(20, 40), range(40)

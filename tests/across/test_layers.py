@@ -8,7 +8,7 @@ from sides import DIRECTIONS, FRAMEWORKS, MATRICES, distance
 
 import polyopt
 from polyopt import CheckpointError
-from polyopt.migration.files import read
+from polyopt.frameworks.files import read
 from problems import drift
 
 MOMENTUM = {

@@ -15,7 +15,7 @@ from torch_saves import network, save, trained
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError
-from polyopt.migration.files import read, write
+from polyopt.frameworks.files import read, write
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 ONES = np.ones(3, np.float32)

@@ -10,8 +10,8 @@ from torch import nn
 
 import polyopt
 from polyopt import CheckpointError
+from polyopt.frameworks.files import write
 from polyopt.frameworks.paddle.naming import NAME_TABLE
-from polyopt.migration.files import write
 
 RANDOM = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ from sides import DIRECTIONS, MATRICES, SHAPES, distance
 
 import polyopt
 from polyopt import CheckpointError
-from polyopt.migration.files import read, write
+from polyopt.frameworks.files import read, write
 from problems import rate_factor
 
 HALF = STEPS // 2

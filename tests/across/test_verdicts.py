@@ -13,8 +13,8 @@ import polyopt
 import polyopt_torch
 from polyopt import CheckpointError, MigrationWarning
 from polyopt.checkpoint.formats.arrays import Named
+from polyopt.frameworks.files import write
 from polyopt.frameworks.paddle.naming import NAME_TABLE
-from polyopt.migration.files import write
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 ONES = np.ones(3, np.float32)
@@ -83,7 +83,7 @@ def test_unknown_state_stops_a_paddle_file():
     assert list(polyopt.load(".", optimizer="paddle.Momentum", ignore="*_slow_0").state) == ["bias"]
 
 
-@pytest.mark.parametrize("prefix", ["main_param", "accu_grads", "ema", "vhat"])
+@pytest.mark.parametrize("prefix", ["slow", "vhat"])
 def test_unknown_state_stops_a_mindspore_file(prefix):
     tree = dict.fromkeys(["fc.bias", "accum.fc.bias", f"{prefix}.fc.bias"], ONES)
     write("mindspore", "a.ckpt", tree | {"global_step": np.int32([2]), "learning_rate": ONES[0]})
@@ -98,13 +98,11 @@ def test_unknown_state_stops_a_mindspore_file(prefix):
 @pytest.mark.parametrize(
     ("key", "others"),
     [
-        ("generator", lambda x: {"ema": {"state_dict": x}}),
         ("student", lambda x: {"model": x}),
         ("model", lambda x: {"teacher": x}),
-        ("state_dict", lambda x: {"ema_state_dict": x}),
     ],
 )
-def test_no_set_of_weights_is_chosen_by_its_name(key, others):
+def test_the_key_model_is_no_evidence(key, others):
     model, optimizer = trained()
     saved = {key: model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(others(network(seed=1).state_dict()) | saved, "run.pt")
@@ -139,7 +137,7 @@ def test_everything_else_in_the_files_is_listed():
     extras = {"ema": {"shadow": [torch.ones(3)]}, "scaler": {"scale": 8.0}, "epoch": 2}
     assert polyopt.convert(polyopt.load(save(*trained(), **extras)), "torch", "out")["dropped"] == [
         "Other tensors in the files: 'ema'.",
-        "Other entries of the files: 'scaler', 'epoch'.",
+        "Other entries of the files: 'scaler'.",
     ]
 
 
@@ -169,15 +167,6 @@ def test_master_weights_need_a_half_precision_model():
     run = trained(polyopt_torch.Optimizer, network().bfloat16(), **options)
     with pytest.raises(CheckpointError, match="master weights, but is not half precision"):
         polyopt_torch.resume(polyopt_torch.export(*run), network())
-
-
-def test_a_plateau_schedule_is_dropped_alike_live_and_from_files():
-    model, optimizer = trained()
-    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-    with pytest.warns(MigrationWarning, match="plateau"):
-        live = polyopt_torch.export(model, optimizer, scheduler=scheduler)
-    loaded = polyopt.load(save(model, optimizer, scheduler=scheduler.state_dict()))
-    assert live.schedule_position is loaded.schedule_position is None
 
 
 def test_the_first_line_says_what_a_verdict_covers():

@@ -17,6 +17,9 @@ MODULES = {
     for path in ROOT.rglob("*.py")
 }
 OWN_FOLDERS = tuple(f"polyopt.frameworks.{name}" for name in FRAMEWORKS)
+TRAINERS = tuple(
+    f"polyopt.trainers.{x}" for x in ("hugging_face", "paddlenlp", "mindformers", "catalogue")
+)
 NAME = re.compile(rf"(polyopt_)?({'|'.join(FRAMEWORKS)})(\.\w+)*\.?", re.IGNORECASE)
 
 
@@ -35,12 +38,12 @@ def framework_names(source):
     return [text for text in texts if isinstance(text, str) and NAME.fullmatch(text)]
 
 
-def test_only_a_frameworks_own_folder_names_it():
+def test_only_a_frameworks_own_folder_and_its_trainers_name_it():
     assert framework_names("if x == 'paddle' or y in {'torch.AdamW': 1}: 'as in torch'") == [
         "paddle",
         "torch.AdamW",
     ]
-    others = [module for module in MODULES if not module.startswith(OWN_FOLDERS)]
+    others = [module for module in MODULES if not module.startswith(OWN_FOLDERS + TRAINERS)]
     assert not {x: found for x in others if (found := framework_names(MODULES[x].read_bytes()))}
     importers = {x for x in others if any(each.startswith(OWN_FOLDERS) for each in imports_of(x))}
     assert importers == {"polyopt.frameworks.catalogue"}
@@ -54,7 +57,16 @@ def test_there_is_no_import_circle():
 
 def test_the_root_holds_only_what_users_import():
     names = {path.stem for path in ROOT.glob("*.py")} - {"__init__", "__main__"}
-    assert names == {"backend", "errors", "onnx", "optimizer", "options", "rule", "scalar"}
+    assert names == {
+        "backend",
+        "errors",
+        "onnx",
+        "optimizer",
+        "options",
+        "rule",
+        "scalar",
+        "schedules",
+    }
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import pytest
 from format_samples import awkward_arrays, paddle_nested_tree, torch_tree
 
+from polyopt.frameworks.files import write
 from polyopt.frameworks.mindspore import ckpt
-from polyopt.migration.files import write
 
 
 class Side(NamedTuple):

@@ -12,7 +12,7 @@ import pytest
 from format_samples import describe
 
 from polyopt.errors import CheckpointError
-from polyopt.migration.files import read
+from polyopt.frameworks.files import read
 
 TRIALS = int(os.environ.get("POLYOPT_DAMAGE_TRIALS", "100"))
 SUMMED = ["torch/small.pt", "torch/distributed/__0_0.distcp"]

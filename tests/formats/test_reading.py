@@ -13,7 +13,7 @@ import pytest
 from format_samples import describe, plain_arrays, values
 
 from polyopt.checkpoint.formats.arrays import Foreign
-from polyopt.migration.files import read, write
+from polyopt.frameworks.files import read, write
 
 WHOLE = [*(f"protocol{n}.pt" for n in (2, 3, 4, 5)), "legacy.pt", "cuda.pt", "misnamed.safetensors"]
 
@@ -185,7 +185,7 @@ def test_no_file_needs_a_framework(saved, tmp_path):
     script = """
 import sys
 sys.modules.update(torch=None, paddle=None, mindspore=None)
-from polyopt.migration.files import read, write
+from polyopt.frameworks.files import read, write
 for path in sys.argv[2:]:
     write("torch", sys.argv[1], read(path).tree)
     assert read(sys.argv[1]).tree.keys() == read(path).tree.keys()

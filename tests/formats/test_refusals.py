@@ -17,7 +17,7 @@ from format_samples import Calls, values
 
 from polyopt.checkpoint.formats import unpickling
 from polyopt.errors import CheckpointError
-from polyopt.migration.files import read, write
+from polyopt.frameworks.files import read, write
 
 
 def refusal(path):

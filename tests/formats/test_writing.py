@@ -11,7 +11,7 @@ from format_samples import awkward_arrays, describe, paddle_nested_tree, torch_t
 from polyopt.checkpoint.formats import blocks
 from polyopt.checkpoint.formats.arrays import Deferred, Foreign, Named
 from polyopt.errors import CheckpointError
-from polyopt.migration.files import read, write
+from polyopt.frameworks.files import read, write
 
 KINDS = ["torch", "paddle", "mindspore", "safetensors"]
 

@@ -139,7 +139,7 @@ def test_buffers_groups_ties_and_the_schedule_are_carried(schedule, saved):
 def test_a_missing_or_different_schedule_is_reported(schedule, message):
     model = network(0)
     optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = SCHEDULES["cosine"](optimizer)
+    scheduler = lrs.LambdaLR(optimizer, lambda at: 1 / (1 + at))
     fit(model, optimizer, range(3), scheduler)
     with pytest.warns(MigrationWarning, match=message):
         resume(export(model, optimizer, scheduler=scheduler), network(1), scheduler=schedule)

@@ -1,8 +1,8 @@
 """The values that a tree may hold beside Python's own and NumPy's arrays."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,9 +60,10 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True)
 class Foreign:
-    """Stands where the file had an object of another library. Only its dotted name is kept."""
+    """Stands where the file had an object of another library. It keeps its plain attributes."""
 
     name: str
+    attributes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class PickledModel(dict[str, Any]):

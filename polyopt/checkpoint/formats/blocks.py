@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from polyopt.checkpoint.formats.arrays import Deferred
+from polyopt.checkpoint.formats.mapping import MAPS
 from polyopt.core.dtypes import NumpyArray, dtype_name
 from polyopt.errors import CheckpointError
 
@@ -52,6 +53,7 @@ def blocks(tensor: Tensor, progress: Progress | None = None) -> Iterator[memoryv
         for start in range(0, len(data), BLOCK_BYTES):
             block = data[start : start + BLOCK_BYTES]
             yield block
+            MAPS.passed(len(block))
             if progress is not None:
                 progress(len(block))
 
@@ -60,14 +62,8 @@ def same_values(one: NumpyArray, other: NumpyArray) -> bool:
     """Compare two arrays' bits, a block at a time."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
-    pairs = zip(
-        *(
-            np.array_split(x.reshape(-1).view("u1"), x.nbytes // BLOCK_BYTES + 1)
-            for x in (one, other)
-        ),
-        strict=True,
-    )
-    return all(np.array_equal(*pair) for pair in pairs)
+    flat = one.reshape(-1), other.reshape(-1)
+    return all(x == y for x, y in zip(*(map(bytes, blocks(each)) for each in flat), strict=True))
 
 
 def spelled(tensor: Tensor, spellings: dict[str, str], kind: str) -> str:

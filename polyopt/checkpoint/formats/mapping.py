@@ -5,6 +5,9 @@ import mmap
 import os
 import stat
 import tempfile
+import threading
+import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -22,12 +25,46 @@ from polyopt.checkpoint.formats.refusals import (
 from polyopt.core.dtypes import NumpyArray, Shape
 
 Key = TypeVar("Key")
+_RESIDENT_BYTES = 2**28
+
+
+class _Maps:
+    """The system counts a mapped page as the process's memory until it is given back."""
+
+    def __init__(self) -> None:
+        self._open, self._passed, self._lock = weakref.WeakSet[mmap.mmap](), 0, threading.Lock()
+
+    def add(self, data: mmap.mmap) -> memoryview:
+        with self._lock:
+            self._open.add(data)
+        return memoryview(data)
+
+    def passed(self, count: int) -> None:
+        """Note that some bytes have been read, and now and then give all pages back."""
+        with self._lock:
+            self._passed += count
+            if self._passed >= _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+                self._passed = 0
+                for each in self._open:
+                    each.madvise(mmap.MADV_DONTNEED)
+
+
+MAPS = _Maps()
+
+
+def checksum(data: memoryview) -> int:
+    """Return the CRC-32."""
+    total = 0
+    for start in range(0, len(data), _RESIDENT_BYTES // 4):
+        total = zlib.crc32(part := data[start : start + _RESIDENT_BYTES // 4], total)
+        MAPS.passed(len(part))
+    return total
 
 
 def _map(file: IO[bytes]) -> memoryview:
     if os.fstat(file.fileno()).st_size == 0:
         return memoryview(b"")
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return MAPS.add(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def map_file(path: Path) -> memoryview:

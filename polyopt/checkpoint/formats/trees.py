@@ -1,6 +1,7 @@
 """Turns what a pickle would build into plain values. This is the allow-list."""
 
 import codecs
+import itertools
 import re
 from typing import Any
 
@@ -24,6 +25,7 @@ from polyopt.checkpoint.formats.unpickling import Call, Global, LongText, checke
 from polyopt.core.dtypes import NumpyArray
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_MOST_ATTRIBUTES, _MOST_SETTINGS = 1000, 32
 _DICTIONARIES = ("collections.OrderedDict", "collections.Counter", "builtins.dict")
 _NUMPY_BUILDER = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(\w+)")
 _NUMPY_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|U\d{1,6}")
@@ -49,6 +51,33 @@ def _numpy_type(node: Any) -> np.dtype[Any] | None:
             name = getattr(kind, "name", None)
             return np.dtype(ml_dtypes.bfloat16) if name == "ml_dtypes.bfloat16" else None
     raise damaged("an array has no type")
+
+
+def _setting(node: Any) -> Any:
+    """A member of an enumeration is pickled as a call with its value, or by its name."""
+    match node:
+        case Call(_, (str(value),)):
+            return value
+        case Global(name):
+            return name.rpartition(".")[2].lower()
+    return node if type(node) in _ATOMS else None
+
+
+def attributes_of(node: Any) -> dict[str, Any]:
+    """Return the numbers and texts that a pickled object holds, and short collections of them."""
+    state = node.state if isinstance(node, Call) and isinstance(node.state, dict) else {}
+
+    def value(x: Any) -> Any:
+        if isinstance(x, dict) and len(x) <= _MOST_SETTINGS:
+            return {key: _setting(each) for key, each in x.items() if type(key) is str}
+        short = isinstance(x, list | tuple) and len(x) <= _MOST_SETTINGS
+        return tuple(map(_setting, x)) if short else _setting(x)
+
+    return {
+        key: value(x)
+        for key, x in itertools.islice(state.items(), _MOST_ATTRIBUTES)
+        if type(key) is str
+    }
 
 
 class TreeBuilder:
@@ -139,7 +168,11 @@ class TreeBuilder:
                 return self.build(list(values))
             case "_codecs.encode" | "builtins.bytes" | "builtins.bytearray", _:
                 return self.build(self._buffer(call))
-        return Foreign(call.name)
+        attributes = attributes_of(call)
+        self._values += sum(
+            len(x) if isinstance(x, dict | tuple) else 1 for x in attributes.values()
+        )
+        return Foreign(call.name, attributes)
 
     def convert_array(self, array: NumpyArray) -> NumpyArray:
         self.declare(array.nbytes)

@@ -1,7 +1,7 @@
 """MindSpore's classes, state dicts, names and files."""
 
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.mindspore import classes, files, naming, resume_code, state_dict
+from polyopt.frameworks.mindspore import classes, files, naming, resume_code, schedulers, state_dict
 
 FRAMEWORK = Framework(
     title="MindSpore",
@@ -18,6 +18,10 @@ FRAMEWORK = Framework(
     resume_code=resume_code.resume_code,
     recipe=resume_code.recipe,
     own_dialects=lambda groups: [classes.own_dialect([x.rule for x in groups])] * len(groups),
+    libraries=classes.FORMERS,
+    counts_steps=True,
+    schedule_obstacle=resume_code.schedule_obstacle,
+    scaler_code=schedulers.scaler_code,
     file_names=("model.ckpt", "optimizer.ckpt"),
     suffixes=(".ckpt",),
     owns_safetensors=files.owns_safetensors,

@@ -4,6 +4,7 @@ A key that is not shared is the prefix of a parameter's name.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from polyopt import rules
@@ -276,6 +277,27 @@ MINT = index(
 )
 
 DIALECTS = NN | EXPERIMENTAL | MINT
+
+_FORMERS = _COMMON | same("betas", "eps")
+FORMERS = index(
+    # It has the keys of `AdamWeightDecay`, and unlike that corrects the bias.
+    Dialect("mindformers.AdamW", rules.AdamW, _FORMERS, NN["AdamWeightDecay"].entries),
+    Dialect(
+        "mindformers.FusedAdamW",
+        rules.AdamW,
+        _FORMERS | same("amsgrad", "maximize"),
+        (replace(STEP, offset=-1), *_MINT_STATE),
+    ),
+    module="mindformers.core.optim",
+    defaults={"learning_rate": 0.001, "betas": (0.9, 0.999), "eps": 1e-8}
+    | {"amsgrad": False, "maximize": False},
+    immaterial=("swap", "use_fused"),
+    per_group=("lr", "weight_decay"),
+    one_count=True,
+    half_state="float32",
+    library=True,
+    has_drop_in=False,
+)
 
 
 def own_dialect(rules: Sequence[Rule]) -> Dialect | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.checkpoint.contents import Scaler, Training, checked
 from polyopt.checkpoint.formats.blocks import same_values
 from polyopt.checkpoint.formats.refusals import RefusalError
 from polyopt.checkpoint.patterns import matches
@@ -16,6 +17,10 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.hints import Context
 from polyopt.frameworks.mindspore import ckpt
 from polyopt.frameworks.mindspore.naming import (
+    ACCUMULATED_PREFIX,
+    AVERAGE_PREFIX,
+    MAIN_PREFIX,
+    MASTER_PREFIX,
     PREFIXES,
     SETTINGS,
     SHARED,
@@ -23,7 +28,7 @@ from polyopt.frameworks.mindspore.naming import (
     owners_of,
     state_prefixes,
 )
-from polyopt.frameworks.parts import COUNTERS, SCORE, Contents, Parts, different_steps
+from polyopt.frameworks.parts import AVERAGE_FILE, COUNTERS, SCORE, Contents, Parts, different_steps
 from polyopt.frameworks.record import KEY, record_in
 from polyopt.rule import from_record
 
@@ -80,9 +85,53 @@ def _appended(contents: Contents) -> set[str]:
     return {*trailing, *COUNTERS, *filter(SCORE.fullmatch, keys)}
 
 
+def _take_copies(tree: Mapping[str, Any], parts: Parts, context: Context) -> dict[str, Any]:
+    """Return a tree without the copies of its weights that training cells keep."""
+    kept, accumulated = {}, []
+    for key, array in tree.items():
+        prefix, _, owner = key.partition(".")
+        own = key in context.listed or matches(context.hints.get("frozen", ""), key)
+        if own or (owner not in tree and not _has_state(tree, owner)):
+            kept[key] = array
+        elif f"{prefix}." == ACCUMULATED_PREFIX:
+            accumulated += [key] if np.any(array) else []
+        elif f"{prefix}." == AVERAGE_PREFIX:
+            parts.average[owner] = array
+        else:
+            kept[MASTER_PREFIX + owner if f"{prefix}." == MAIN_PREFIX else key] = array
+    if accumulated:
+        context.findings.dropped.append(
+            f"Gradients that were accumulated for a step not yet taken: {listing(accumulated)}."
+        )
+    return kept
+
+
+def _has_state(tree: Mapping[str, Any], owner: str) -> bool:
+    return any(prefix + owner in tree for prefix in PREFIXES)
+
+
+def _take_counters(added: dict[str, Any], parts: Parts) -> None:
+    """Read what `ModelCheckpoint` and the cells that scale the loss add to a file."""
+
+    def take(*keys: str) -> Any:
+        found = [
+            np.asarray(added.pop(key)).item() for key in keys if np.size(added.get(key, ())) == 1
+        ]
+        return next(iter(found), None)
+
+    parts.training = checked(Training, {"epoch": take("epoch_num")})
+    now, last = take("current_iterator_step"), take("last_overflow_iterator_step")
+    if (scale := take("scale_sense", "loss_scale")) not in (None, 1):
+        good = None if None in (now, last) else max(now - last - 1, 0)
+        parts.scaler = checked(Scaler, {"scale": scale, "good": good})
+
+
 def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
     """An optimizer's file repeats the weights, which shows whether two files belong together."""
-    trees, parts = [_unwrapped(each.tree) for each in files.values()], Parts()
+    parts, averaged = Parts(), [x for x in files if x.stem == AVERAGE_FILE and len(files) > 1]
+    parts.average = {key: x for file in averaged for key, x in files[file].tree.items()}
+    files = {file: each for file, each in files.items() if file not in averaged}
+    trees = [_take_copies(_unwrapped(each.tree), parts, context) for each in files.values()]
     keys, hints = {key for tree in trees for key in tree}, context.hints
     others = [tree for tree in trees if tree.keys() != context.listed]
     records = [x for tree in others if (x := record_in(tree)) is not None]
@@ -111,6 +160,7 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
                 hints.get("mixed_steps") or same_values(first, array)
             ):
                 raise different_steps(f"the files disagree about {key!r}")
+    _take_counters(added, parts)
     if added:
         context.findings.dropped.append(f"Other entries of the files: {listing(added, 9)}.")
     own = parts.weights.keys() - apart

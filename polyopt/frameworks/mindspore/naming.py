@@ -25,6 +25,8 @@ NAMING = Naming(
 )
 
 MASTER_PREFIX = "master_param."
+# MindFormers' master weights, the gradients that a training cell accumulates, and an average.
+MAIN_PREFIX, ACCUMULATED_PREFIX, AVERAGE_PREFIX = "main_param.", "accu_grads.", "ema."
 _ENTRIES = [entry for dialect in DIALECTS.values() for entry in dialect.entries]
 SHARED = {entry.key for entry in _ENTRIES if is_shared(entry)}
 PREFIXES = tuple(sorted({entry.key for entry in _ENTRIES} - SHARED, key=len, reverse=True))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from polyopt.frameworks.code import (
     Code,
+    Construction,
     call,
     groups_code,
     literal,
@@ -12,9 +13,10 @@ from polyopt.frameworks.code import (
     schedule_comment,
     wind_forward,
 )
-from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.outline import Group, Outline
 from polyopt.frameworks.recipe import Recipe, leading_group, multiplier, recipe_for
 from polyopt.rule import with_options
+from polyopt.schedules import Plateau
 
 
 def recipe(outline: Outline) -> Recipe:
@@ -38,9 +40,32 @@ def _buildable(outline: Outline) -> Outline:
     return replace(outline, groups=groups)
 
 
+def schedule_obstacle(outline: Outline) -> str | None:
+    if any(isinstance(group.schedule, Plateau) for group in outline.groups):
+        return "MindSpore's optimizers take no plateau schedule"
+    return None
+
+
+def _scheduled(outline: Outline, recipe: Recipe) -> tuple[list[str], Recipe]:
+    """Give each group that differs from the leading one a schedule cell of its own."""
+
+    def cell(group: Group) -> Construction:
+        arguments = {"rate": group.base_lr, "schedule": group.schedule}
+        return Construction("polyopt_mindspore.ScheduledRate", arguments)
+
+    leading = cell(leading_group(outline))
+    groups = [
+        settings | {"lr": cell(group)} if cell(group) != leading else settings
+        for group, settings in zip(outline.groups, recipe.groups, strict=True)
+    ]
+    lines = ["import polyopt_mindspore", f"scheduler = {literal(leading)}"]
+    arguments = recipe.arguments | {"learning_rate": Code("scheduler")}
+    return lines, Recipe(recipe.constructor, groups, arguments)
+
+
 def _optimizer(outline: Outline, recipe: Recipe) -> list[str]:
     lines, arguments = [], dict(recipe.arguments)
-    takes_schedule = arguments.get("learning_rate") is not None
+    takes_schedule = arguments.get("learning_rate") is not None and not outline.schedules
     if outline.position is not None and takes_schedule:
         shares = {
             at: multiplier(outline, x)
@@ -72,7 +97,11 @@ def _optimizer(outline: Outline, recipe: Recipe) -> list[str]:
         ]
     lines += [f"optimizer = {call(recipe.constructor, arguments, 'groups')}"]
     if outline.position is not None and "lr" in arguments:
-        lines += wind_forward(outline, "    group['lr'].set_data(mindspore.Tensor(rate))")
+        assign, built = "    group['lr'].set_data(mindspore.Tensor(rate))", None
+        if outline.schedules:
+            given = {"optimizer": Code("optimizer"), "lr_lambda": outline.schedules}
+            built = Construction("mindspore.experimental.optim.lr_scheduler.LambdaLR", given)
+        lines += wind_forward(outline, assign, built)
     return lines
 
 
@@ -89,6 +118,9 @@ def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str
     made = recipe(_buildable(outline))
     if "lr" in made.arguments:
         lines.append(f"import {made.constructor.rpartition('.')[0]}")
+    if outline.schedules and made.arguments.get("learning_rate") is not None:
+        more, made = _scheduled(outline, made)
+        lines += more
     return [
         *lines,
         *groups_code(outline, made, state.parent),

@@ -16,9 +16,9 @@ from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
 from polyopt.frameworks.dialect import Dialect, NativeClass, could_write
-from polyopt.frameworks.entries import Scalar, is_shared
+from polyopt.frameworks.entries import Count, Scalar, is_shared
 from polyopt.frameworks.hints import Context
-from polyopt.frameworks.mindspore.classes import DIALECTS, NN, STEP, own_dialect
+from polyopt.frameworks.mindspore.classes import DIALECTS, FORMERS, NN, STEP, own_dialect
 from polyopt.frameworks.mindspore.naming import (
     MASTER_PREFIX,
     PREFIXES,
@@ -33,6 +33,7 @@ from polyopt.frameworks.mindspore.resume_code import recipe
 from polyopt.frameworks.outline import Group, Member, Outline, record_row, refuse_names
 from polyopt.frameworks.parts import Parts
 from polyopt.frameworks.record import KEY, Record, record_in, write_record
+from polyopt.frameworks.scheduling import sampled
 from polyopt.frameworks.stated_groups import Evidence, stated_groups
 from polyopt.rule import Rule, with_options
 
@@ -70,7 +71,9 @@ def recorded_progress(record: Record | None, name: str, position: int) -> Parame
 def own_fields(layout: NativeLayout, is_recorded: bool) -> NativeLayout:
     """Shared numbers speak for one group and one step count. Our own entry says more."""
     kept = [
-        x for x in layout.fields if x.entry is not STEP and not (is_recorded and is_shared(x.entry))
+        x
+        for x in layout.fields
+        if x.entry.key != STEP.key and not (is_recorded and is_shared(x.entry))
     ]
     return layout._replace(fields=kept)
 
@@ -88,11 +91,12 @@ def candidates(tree: Mapping[str, Any], others: bool = False) -> list[NativeClas
         unsaved = {
             x.key
             for x in dialect.entries
-            if x is STEP or (isinstance(x, Scalar) and dialect.name not in NN)
+            if x.key == STEP.key or (isinstance(x, Scalar) and dialect.name not in NN)
         }
         return could_write(dialect, found - {STEP.key} | unsaved, others)
 
-    return [NativeClass("mindspore", dialect) for dialect in DIALECTS.values() if fits(dialect)]
+    known = (DIALECTS | FORMERS).values()
+    return [NativeClass("mindspore", dialect) for dialect in known if fits(dialect)]
 
 
 def _rate(value: Any, position: int) -> float | None:
@@ -113,8 +117,14 @@ def _check_group_rates(tree: Mapping[str, Any], groups: Sequence[Group], positio
             )
 
 
-def _counted(tree: Mapping[str, Any]) -> int | None:
-    counts = np.ravel(tree.get(STEP.key, []))
+def _offset(dialect: Dialect | None) -> int:
+    """Return what a class's `global_step` is ahead of the steps taken."""
+    entries = dialect.entries if dialect else ()
+    return next((x.offset for x in entries if isinstance(x, Count) and x.key == STEP.key), 0)
+
+
+def _counted(tree: Mapping[str, Any], native: NativeClass | None) -> int | None:
+    counts = np.ravel(tree.get(STEP.key, [])) - _offset(native and native.dialect)
     if counts.size != 1 or counts.dtype.kind not in "iu" or counts[0] < 0:
         return None
     # Earlier releases counted only under a schedule.
@@ -130,7 +140,8 @@ def _is_undecayed(native: NativeClass, member: Member) -> bool:
 
 def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
     tree, hints, report = parts.optimizer, context.hints, context.report
-    record, keys, counted = record_in(tree), _state_keys(tree), _counted(tree)
+    record, keys = record_in(tree), _state_keys(tree)
+    counted = _counted(tree, context.stated or parts.native)
     held = record.rules if record else {x for key in keys for x in owners_of(key, PREFIXES)}
     frozen = context.frozen(weights)
     chosen = [x for x in weights if x.keys[0] in held and x.names[0] not in frozen]
@@ -141,6 +152,8 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
             return any(key.startswith(prefix) for key in keys)
 
         shown: dict[str, Any] = {"use_amsgrad": has("vhat.")}
+        if native.dialect.library:
+            shown["amsgrad"] = has("max_exp_avg_sq.")
         if native.dialect.name in NN:
             shown["centered"] = has("mean_grad.")
             if np.size(tree.get("momentum", [])) == 1:
@@ -149,7 +162,8 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
             shown["beta1"] = None
         return {name: value for name, value in shown.items() if name in native.dialect.arguments}
 
-    position = counted or 0
+    # The fused AdamW reads its schedule at `global_step`, which is one behind.
+    position = max((counted or 0) + _offset((x := context.stated or parts.native) and x.dialect), 0)
     rates = [tree[key] for key in sorted(key for key in tree if key.startswith("learning_rate"))]
     rate = _rate(rates[0], position) if rates else None
     base = intended(np.max(rates[0])) if rate is not None and np.ndim(rates[0]) else None
@@ -158,6 +172,8 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
         context.findings.settings.append(Setting("next rates", upcoming, "read"))
     evidence = Evidence(
         *(functools.partial(candidates, tree), arguments, rate, base, record),
+        parts=parts,
+        position=position if counted is not None and (base is not None or not rates) else None,
         lazy="use_lazy",
         loss_scale="loss_scale",
         undecayed=_is_undecayed,
@@ -167,10 +183,15 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
     scheduled = any(map(np.ndim, rates)) if rates else counted is not None
     if context.stated:
         scheduled &= bool(groups) and not getattr(groups[0].rule, "relative_step", False)
-        if scheduled and rate is None and "learning_rate" not in hints.get("set", {}):
+        if (
+            scheduled
+            and rate is None
+            and not ("learning_rate" in hints.get("set", {}) or parts.schedule)
+        ):
             raise CheckpointError(
                 "The run followed a schedule object, which leaves no rate in the file. Give the "
-                "present one: --set learning_rate=VALUE."
+                "present one with --set learning_rate=VALUE, or the base rate with that and the "
+                "function with --schedule."
             )
     if not report or context.stated:
         _check_group_rates(tree, groups, position)
@@ -184,11 +205,14 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
         for member in group.members if record and not hints.get("group") else ():
             if (known := recorded_progress(record, member.label, 0)) and OWN_RATE in known.scalars:
                 group.rule = with_options(group.rule, {"lr": known.scalars[OWN_RATE]})
+    if scheduled and base is not None and len(rates) == 1 and not report:
+        table = sampled(np.ravel(rates[0]).tolist(), base, 0)
+        parts.schedule = parts.schedule or (lambda base: table)
     return Outline("mindspore", native, groups, position if scheduled else None)
 
 
 def read_state(tree: Any, outline: Outline, step: int | None, context: Context) -> None:
-    record, counted, used = record_in(tree), _counted(tree), set(SHARED)
+    record, counted, used = record_in(tree), _counted(tree, outline.native), set(SHARED)
     for group, member in outline.pairs:
         name, recorded = member.label, recorded_progress(record, member.label, counted or 0)
         layout = own_fields(
@@ -248,7 +272,7 @@ def state_dicts(
         if member.state.master is not None:
             tree[MASTER_PREFIX + member.key] = member.state.master
     if outline.native is None or STEP.key in tree:
-        tree[STEP.key] = np.array([position], np.int32)
+        tree[STEP.key] = np.array([position + _offset(outline.groups[0].dialect)], np.int32)
     if outline.native is None:
         rows = [record_row(member.key, group, member, position) for group, member in outline.pairs]
         text = write_record(rows, outline.evaluating).encode()

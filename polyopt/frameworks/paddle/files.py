@@ -18,9 +18,11 @@ from polyopt.checkpoint.formats.unpickling import Call, Global, code_bearing, pa
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.frameworks.hints import Context
 from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOT_KEY, SPLIT_TABLE
-from polyopt.frameworks.parts import Contents, Found, Parts, search, tensors_of
+from polyopt.frameworks.parts import Contents, Parts, tensors_of
 from polyopt.frameworks.record import KEY
+from polyopt.frameworks.search import Found, Search
 
 _EVAL = "builtins.eval"
 _PLAIN_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -50,8 +52,7 @@ class _PaddleTree(TreeBuilder):
         return super().convert_call(call)
 
     def convert_array(self, array: NumpyArray) -> NumpyArray:
-        array = super().convert_array(array)
-        return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+        return as_bfloat16(super().convert_array(array))
 
 
 def _rejoined(tree: dict[Any, Any]) -> dict[Any, Any]:
@@ -91,6 +92,18 @@ def read(path: Path, data: memoryview) -> Contents | None:
     return Contents("paddle", tree, {})
 
 
+def as_bfloat16(array: NumpyArray) -> NumpyArray:
+    """Paddle hands NumPy its bfloat16 as uint16."""
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def owns_safetensors(arrays: dict[str, NumpyArray], metadata: dict[str, str]) -> bool:
+    """PaddleNLP marks its files "np"."""
+    if found := metadata.get("format") in ("np", "pd", "paddle"):
+        arrays |= {key: as_bfloat16(x) for key, x in arrays.items()}
+    return found
+
+
 def write(file: IO[bytes], tree: Any, progress: Progress | None) -> None:
     def express(tensor: Tensor) -> Call:
         code = spelled(tensor, _CODES, "Paddle")
@@ -126,4 +139,4 @@ def _shapes(tree: Any) -> list[Shape | None]:
 
 
 def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
-    return search(files, context, _is_optimizer, _shapes, NAME_TABLE)
+    return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS, NAME_TABLE).parts()

@@ -1,20 +1,27 @@
 """The code that goes on with a run in Paddle."""
 
 from pathlib import Path
+from typing import Any
 
 from polyopt.frameworks.code import (
     Code,
+    Construction,
     call,
     example_call,
     groups_code,
     literal,
     schedule_check,
     schedule_comment,
+    schedule_usage,
 )
+from polyopt.frameworks.dialect import NativeClass
 from polyopt.frameworks.outline import Outline
 from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.schedulers import construction, memory
 from polyopt.frameworks.paddle.state_dict import SCHEDULER
 from polyopt.frameworks.recipe import Recipe, leading_group, multiplier, recipe_for
+from polyopt.rule import with_options
+from polyopt.schedules import Plateau
 
 
 def recipe(outline: Outline) -> Recipe:
@@ -35,6 +42,44 @@ def recipe(outline: Outline) -> Recipe:
 
 def example(recipe: Recipe) -> str:
     return example_call(recipe, "parameters=", model=Code("model"))
+
+
+def clips(native: NativeClass, outline: Outline) -> bool:
+    """Paddle clips each group alone. AdamW can exempt tensors from decay within one group."""
+    rules = {
+        with_options(x, {"weight_decay": 0.0}) for x in outline.rules if hasattr(x, "weight_decay")
+    }
+    decays = {getattr(rule, "weight_decay", 0) for rule in outline.rules} - {0}
+    in_one = native.dialect.name == "AdamW" and len(rules) == 1 and len(decays) < 2
+    return len(outline.groups) == 1 or (in_one and len({x.base_lr for x in outline.groups}) == 1)
+
+
+def _clipped(outline: Outline, arguments: dict[str, Any]) -> list[str]:
+    """Change the arguments of a native class for one group, and return the lines that they need."""
+    arguments["grad_clip"] = Construction(
+        "paddle.nn.ClipGradByGlobalNorm", {"clip_norm": outline.max_grad_norm}
+    )
+    arguments["parameters"] = Code("[param for group in groups for param in group['params']]")
+    decays = [getattr(rule, "weight_decay", 0) for rule in outline.rules]
+    if len(set(decays)) == 1:
+        return []
+    arguments["weight_decay"] = max(decays)
+    arguments["apply_decay_param_fun"] = Code("lambda name: name in decayed")
+    chosen = [at for at, each in enumerate(decays) if each]
+    return [f"decayed = {{param.name for at in {chosen} for param in groups[at]['params']}}"]
+
+
+def schedule_code(outline: Outline) -> list[str]:
+    """Return lines that build a known schedule at its position."""
+    leader = leading_group(outline)
+    assert leader.schedule
+    lines = [
+        schedule_usage(outline),
+        f"scheduler = {literal(construction(leader.schedule, leader.base_lr))}",
+    ]
+    if isinstance(leader.schedule, Plateau):
+        return lines + [f"scheduler.{k} = {literal(x)}" for k, x in memory(leader.schedule).items()]
+    return [*lines, f"scheduler.step({outline.position})"]
 
 
 def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
@@ -58,7 +103,12 @@ def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str
         *groups_code(outline, made, state.parent),
         f"state = paddle.load({literal(str(state))})",
     ]
-    if outline.position is not None:
+    if outline.native and outline.max_grad_norm:
+        lines += _clipped(outline, arguments)
+    if outline.schedules:
+        lines += [*schedule_code(outline), f"state[{SCHEDULER!r}] = scheduler.state_dict()"]
+        arguments["learning_rate"] = Code("scheduler")
+    elif outline.position is not None:
         lines += [
             schedule_comment(outline),
             "scheduler = None  # Build it here.",

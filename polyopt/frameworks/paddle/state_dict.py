@@ -19,16 +19,19 @@ from polyopt.frameworks.hints import Context
 from polyopt.frameworks.outline import Member, Outline, record_row, refuse_names
 from polyopt.frameworks.paddle.classes import DIALECTS, STEP, own_dialect
 from polyopt.frameworks.paddle.naming import BUFFER, NAME_TABLE
+from polyopt.frameworks.paddle.schedulers import memory, remembering
 from polyopt.frameworks.parts import Parts, tensors_of
 from polyopt.frameworks.recipe import leading_group
 from polyopt.frameworks.record import KEY, TRANSPOSED, record_in, write_record
+from polyopt.frameworks.scheduling import PLATEAU_LOST
 from polyopt.frameworks.stated_groups import Evidence, stated_groups
 from polyopt.rule import Rule
+from polyopt.schedules import Plateau
 
 SCHEDULER, MASTERS, MASTER_SUFFIX = "LR_Scheduler", "master_weights", "_fp32_master_0"
 SPLIT_TABLE = "UnpackBigParamInfor@@"  # in a file that stores large arrays in parts
-_SLOTS = sorted({entry.key for dialect in DIALECTS.values() for entry in dialect.entries})
-SLOT_KEY = re.compile(rf"(.*?)_({'|'.join(_SLOTS)})_\d+", re.DOTALL)
+SLOTS = sorted({entry.key for dialect in DIALECTS.values() for entry in dialect.entries})
+SLOT_KEY = re.compile(rf"(.*?)_({'|'.join(SLOTS)})_\d+", re.DOTALL)
 
 
 def layout_of(rule: Rule, dialect: Dialect | None, param: Spec, transposed: bool) -> NativeLayout:
@@ -101,12 +104,21 @@ def candidates(tree: Mapping[Any, Any], others: bool = False) -> list[NativeClas
     ]
 
 
-def _schedule(tree: Mapping[Any, Any], context: Context) -> tuple[int | None, float | None]:
-    """Return the position and the present rate."""
-    schedule = dict(nested(tree, SCHEDULER))
-    schedule |= {key: x.tolist() for key, x in tensors_of(schedule).items()}
-    position, rate = schedule.get("last_epoch"), schedule.get("last_lr")
-    counts = type(position) is int and position >= 0 and not context.follows_metric(schedule)
+def _schedule(parts: Parts, context: Context) -> tuple[int | None, float | None]:
+    """Return the position and the present rate. A plateau schedule's memory joins what is told."""
+    saved = dict(nested(parts.optimizer, SCHEDULER) or next(iter(parts.schedulers), {}))
+    saved |= {key: x.item() for key, x in tensors_of(saved).items() if x.size == 1}
+    position, rate = saved.get("last_epoch"), saved.get("last_lr")
+    if "num_bad_epochs" in saved:
+        position, plateau = (
+            None,
+            next(filter(None, [context.told_schedule(), *context.reported_schedules]), None),
+        )
+        if isinstance(plateau, Plateau):
+            parts.schedule = lambda base: remembering(plateau, saved)
+        else:
+            context.findings.dropped.append(f"{PLATEAU_LOST} --schedule 'Plateau(...)' keeps them.")
+    counts = type(position) is int and position >= 0
     return position if counts else None, rate if type(rate) in (int, float) else None
 
 
@@ -114,7 +126,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
     tree, record = parts.optimizer, record_in(tensors_of(parts.optimizer))
     owners = {each.generated: None for each in weights if each.generated is not None}
     stated = context.stated.dialect.entries if context.stated else ()
-    slots = [entry.key for entry in stated] or _SLOTS
+    slots = [entry.key for entry in stated] or SLOTS
     entries = {} if record and not stated else _by_owner(tree, slots, owners)[0]
     if held := record.rules if record else {*entries, *nested(tree, MASTERS)}:
         # Our entry also lists a norm's statistics, which Paddle counts among the parameters.
@@ -138,11 +150,13 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
         shown |= {"batch_num": len(tensors[first["y"]])} if "y" in first else {}
         return {name: value for name, value in shown.items() if name in native.dialect.arguments}
 
-    position, rate = _schedule(tree, context)
+    position, rate = _schedule(parts, context)
     evidence = Evidence(
         *(functools.partial(candidates, tree), arguments, rate),
         base=None if position is None else rate,
         record=record,
+        parts=parts,
+        position=position,
         multiplies=True,
         lazy="lazy_mode",
     )
@@ -172,7 +186,7 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
             known = known or (None if step is None else ParameterState(max(step, 1)))
             member.state = decode(member.key, group.rule, layout, found, known)
             member.state.master = masters.get(name)
-        outline.tree |= _keyed(name, found, name in masters)
+        outline.tree |= keyed(name, found, name in masters)
     context.settle("state", strangers)
     if masters:
         outline.tree[MASTERS] = {
@@ -180,7 +194,7 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
         }
 
 
-def _keyed(name: str, entries: Mapping[str, Any], has_master: bool) -> dict[str, Any]:
+def keyed(name: str, entries: Mapping[str, Any], has_master: bool) -> dict[str, Any]:
     return {f"{name}{MASTER_SUFFIX * has_master}_{slot}_0": x for slot, x in entries.items()}
 
 
@@ -204,7 +218,7 @@ def state_dicts(
         if state.master is not None:
             masters[name] = Named(name + MASTER_SUFFIX, state.master)
         layout = layout_of(group.rule, group.dialect, member.weight.spec, member.transposed)
-        entries = _keyed(name, encode(group.rule, layout.fields, state), name in masters)
+        entries = keyed(name, encode(group.rule, layout.fields, state), name in masters)
         refuse_names([member.key] if tree.keys() & entries.keys() else [], "Paddle")
         tree |= entries
     if outline.native is None:
@@ -212,9 +226,8 @@ def state_dicts(
         tree[KEY] = np.frombuffer(write_record(rows, outline.evaluating).encode(), np.uint8)
     if masters:  # Paddle finds them by the names that its nested layout stores.
         tree = {key: Named(key, value) for key, value in tree.items()} | {MASTERS: masters}
-    if outline.position is not None:
-        tree[SCHEDULER] = {
-            "last_epoch": outline.position,
-            "last_lr": leading_group(outline).rule.lr,
-        }
+    first, rate = next(iter(outline.schedules or ()), None), leading_group(outline).rule.lr
+    if outline.position is not None or first:
+        tree[SCHEDULER] = {"last_epoch": outline.position or 0, "last_lr": rate}
+        tree[SCHEDULER] |= memory(first) if isinstance(first, Plateau) else {}
     return [model, tree]

@@ -1,7 +1,9 @@
 """PyTorch's classes, state dicts, names and files."""
 
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.torch import classes, files, naming, resume_code, state_dict
+from polyopt.frameworks.torch import classes, describing, files, naming, resume_code, state_dict
+from polyopt.frameworks.torch.libraries import LIBRARIES
+from polyopt.frameworks.torch.schedulers import scaler_code
 
 FRAMEWORK = Framework(
     title="PyTorch",
@@ -11,13 +13,17 @@ FRAMEWORK = Framework(
     read=files.read,
     write=files.write,
     find_parts=files.find_parts,
-    candidates=state_dict.candidates,
-    describe=state_dict.describe,
+    candidates=describing.candidates,
+    describe=describing.describe,
     read_state=state_dict.read_state,
     state_dicts=state_dict.state_dicts,
     resume_code=resume_code.resume_code,
     own_dialects=lambda groups: [classes.own_dialect(each.rule, each.lazy) for each in groups],
+    libraries={name: each.dialect for name, each in LIBRARIES.items()},
     starts_lazily=True,
+    cycles_momentum=True,
+    clips=lambda native, outline: True,
+    scaler_code=scaler_code,
     file_names=("model.pt", "optimizer.pt"),
     suffixes=(".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"),
     other_kinds=("distributed",),

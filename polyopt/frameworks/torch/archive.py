@@ -5,11 +5,11 @@ import math
 import pickle
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable
 from typing import IO, Any, NamedTuple
 
 from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, spelled
+from polyopt.checkpoint.formats.mapping import checksum
 from polyopt.checkpoint.formats.pickling import Pickler
 from polyopt.checkpoint.formats.refusals import (
     MAX_HEADER_BYTES,
@@ -78,7 +78,7 @@ def _stored(data: memoryview, info: zipfile.ZipInfo) -> memoryview:
     if signature != ZIP_SIGNATURE or info.header_offset < 0 or len(record) != info.compress_size:
         raise damaged(f"its record {quoted(info.filename)} is not where its index says")
     # torch skips this check when it maps a file. It writes zero when told to compute none.
-    if info.CRC and zlib.crc32(record) != info.CRC:
+    if info.CRC and checksum(record) != info.CRC:
         raise damaged(f"its record {quoted(info.filename)} does not match its checksum")
     return record
 

@@ -4,21 +4,15 @@
 archive inside a shard file.
 """
 
-import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from polyopt.checkpoint.formats.blocks import blocks
 from polyopt.checkpoint.formats.mapping import (
-    array_over,
     checked_shape,
-    joined,
     map_file,
     member,
 )
+from polyopt.checkpoint.formats.pieces import Piece, put_together
 from polyopt.checkpoint.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_NESTING,
@@ -33,14 +27,12 @@ from polyopt.checkpoint.formats.refusals import (
 )
 from polyopt.checkpoint.formats.trees import TreeBuilder
 from polyopt.checkpoint.formats.unpickling import Call, parse
-from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.core.dtypes import Shape
 from polyopt.frameworks.torch.archive import ZIP_SIGNATURE, open_zip
 from polyopt.frameworks.torch.tensors import TorchTree
 
 METADATA = ".metadata"
 _PACKAGE = "torch.distributed.checkpoint."
-
-Piece = tuple[Shape, NumpyArray]  # Its offsets in the whole tensor, and its values.
 
 
 class _MetadataTree(TreeBuilder):
@@ -100,25 +92,10 @@ def _pieces(name: str, entry: dict[str, Any], shards: _Shards) -> list[Piece]:
         offsets, sizes = checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"])
         if all(sizes) or not all(shape):
             array = shards.load(name, offsets)
-            ends = zip(offsets, sizes, shape, strict=True)
-            if array.shape != sizes or any(start + n > length for start, n, length in ends):
+            if array.shape != sizes:
                 raise damaged(f"a piece of {quoted(name)} does not fit its shape {shape}")
             pieces.append((offsets, array))
-    if sum(array.size for _, array in pieces) != math.prod(shape):
-        raise damaged(f"the pieces of {quoted(name)} do not add up to its shape {shape}")
-    if len({array.dtype for _, array in pieces}) != 1:
-        raise damaged(f"the pieces of {quoted(name)} have no common type")
     return pieces
-
-
-def _assembled(name: str, shape: Shape, pieces: list[Piece]) -> Iterator[memoryview]:
-    whole, covered = np.empty(shape, pieces[0][1].dtype), np.zeros(shape, bool)
-    for offsets, array in pieces:
-        region = tuple(slice(at, at + n) for at, n in zip(offsets, array.shape, strict=True))
-        whole[region], covered[region] = array, True
-    if not covered.all():
-        raise damaged(f"the pieces of {quoted(name)} overlap")
-    yield from blocks(whole)
 
 
 def _nested(values: dict[str, Any], paths: dict[str, Any]) -> dict[Any, Any]:
@@ -158,17 +135,13 @@ def read(folder: Path) -> dict[Any, Any]:
     check_limit(len(entries), MAX_TENSORS, "tensors")
     shards = _Shards(folder, metadata["storage_data"])
     values: dict[str, Any] = {}
-    split, declared = {}, 0
+    tensors, declared = {}, 0
     for name, entry in entries.items():
         if "chunks" not in entry:
             values[name] = shards.load(name, None)
             continue
-        pieces = _pieces(name, entry, shards)
-        declared += sum(array.nbytes for _, array in pieces)
+        values[name], tensors[name] = None, (entry["size"], _pieces(name, entry, shards))
+        declared += sum(array.nbytes for _, array in tensors[name][1])
         shards.check_declared(declared)
-        values[name] = pieces[0][1]
-        if values[name].shape != entry["size"]:
-            split[name] = _assembled(name, entry["size"], pieces)
-    for name, whole in joined(split).items():
-        values[name] = array_over(whole, values[name].dtype, entries[name]["size"])
+    values |= put_together(tensors)
     return _nested(values, metadata.get("planner_data") or {})

@@ -7,7 +7,8 @@ from typing import Any
 
 from polyopt.core.dtypes import Shape
 from polyopt.frameworks.hints import Context
-from polyopt.frameworks.parts import Contents, Found, Parts, search, tensors_of
+from polyopt.frameworks.parts import Contents, Parts, tensors_of
+from polyopt.frameworks.search import Found, Search
 from polyopt.frameworks.torch import distributed
 from polyopt.frameworks.torch.archive import (
     ZIP_SIGNATURE,
@@ -16,6 +17,7 @@ from polyopt.frameworks.torch.archive import (
     open_zip,
     write_zip,
 )
+from polyopt.frameworks.torch.schedulers import SCALER_KEYS
 from polyopt.frameworks.torch.state_dict import saved_parts
 from polyopt.frameworks.torch.tensors import refuse_whole_model
 
@@ -46,4 +48,4 @@ def _shapes(tree: Any) -> list[Shape | None]:
 
 
 def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
-    return search(files, context, _is_optimizer, _shapes)
+    return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS).parts(joins_optimizers=True)

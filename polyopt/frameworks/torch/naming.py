@@ -18,6 +18,7 @@ from polyopt.core.dtypes import FLOAT_SIZES, Shape
 from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.hints import Context
+from polyopt.frameworks.torch.ordering import only_order
 
 NAMING = Naming(
     framework="torch",
@@ -36,6 +37,10 @@ Fits = Callable[[int, int, int], bool]
 _Trail = tuple[int, tuple[int, "_Trail"] | None]
 _SKIPPED = -1
 _NEVER_HELD = (*STATISTICS, BATCH_COUNTER)
+
+
+class AmbiguousError(CheckpointError):
+    """More evidence could settle it."""
 
 
 def _latest(group: int, size: int, candidates: int, fits: Fits) -> list[int]:
@@ -74,9 +79,13 @@ def _align(sizes: Sequence[int], count: int, fits: Fits) -> list[int] | None:
     if ways == 0:
         return None
     if ways > 1:
-        raise CheckpointError(
+        frozen = (
+            f" It holds {sum(sizes)} of {count} tensors, and the files do not say which were "
+            "frozen."
+        )
+        raise AmbiguousError(
             "The optimizer's state is stored by index, and the indices fit the model's names in "
-            f"more than one way. {_REMEDY}"
+            f"more than one way.{frozen * (spare > 0)} {_REMEDY}"
         )
     members: list[list[int]] = [[] for _ in sizes]
     for at in reversed(range(count)):
@@ -116,6 +125,7 @@ def by_shape(
     ordered: bool,
     stated: Mapping[int, str],
     context: Context,
+    allowed: Callable[[int, Weight], bool] = lambda number, weight: True,
 ) -> list[Weight]:
     """`saved` has the shapes of each group's members' state, and `expected` those of a parameter's.
 
@@ -135,6 +145,8 @@ def by_shape(
         name, found = pool[at].names[0], saved[number][member]
         if name not in named[number] if number in named else name in claimed:
             return False
+        if not allowed(number, pool[at]):
+            return False
         if pool[at].spec.dtype not in FLOAT_SIZES:
             return found is None or all(each == pool[at].array.shape for each in found.values())
         if (shapes := expected(number, pool[at].spec)) is None or found is None:
@@ -147,7 +159,9 @@ def by_shape(
     others = [x for x in weights if x.may_train or x.names[0].rpartition(".")[2] not in _NEVER_HELD]
     for pool in (floats, others):
         test = functools.partial(fits, pool)
-        places = _align(sizes, len(pool), test) if ordered else _unordered(sizes, len(pool), test)
+        places = (
+            _align(sizes, len(pool), test) if ordered else _unordered(sizes, pool, test, context)
+        )
         if places is not None:
             return [pool[at] for at in places]
     raise CheckpointError(
@@ -157,15 +171,23 @@ def by_shape(
     )
 
 
-def _unordered(sizes: Sequence[int], count: int, fits: Fits) -> list[int]:
+def _unordered(
+    sizes: Sequence[int], pool: Sequence[Weight], fits: Fits, context: Context
+) -> list[int]:
+    members = [(n, m) for n, size in enumerate(sizes) for m in range(size)]
     chosen: dict[int, None] = {}
-    for number, member in ((n, m) for n, size in enumerate(sizes) for m in range(size)):
-        options = [at for at in range(count) if fits(number, member, at)]
+    for number, member in members:
+        options = [at for at in range(len(pool)) if fits(number, member, at)]
         if len(options) != 1 or options[0] in chosen:
-            raise CheckpointError(
-                "The optimizer's state is stored by index, and the file of weights has lost the "
-                "model's order, so the indices fit its names in more than one way. List the names "
-                "as model.named_parameters() gives them, one a line, in --order FILE."
-            )
+            break
         chosen[options[0]] = None
-    return list(chosen)
+    else:
+        return list(chosen)
+    if (found := only_order([each.names[0] for each in pool], sizes, fits)) is None:
+        raise AmbiguousError(
+            "The optimizer's state is stored by index, and the file of weights has lost the "
+            "model's order, so the indices fit its names in more than one way. List the names "
+            "as model.named_parameters() gives them, one a line, in --order FILE."
+        )
+    context.findings.assumed.append("Numbered layers were made in the order of their numbers.")
+    return found

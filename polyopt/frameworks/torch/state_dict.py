@@ -1,22 +1,19 @@
 """A torch optimizer's state dict, both ways."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import FLOAT_SIZES, Shape
+from polyopt.core.dtypes import FLOAT_SIZES
 from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
-from polyopt.frameworks.dialect import Dialect, NativeClass
+from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.hints import Context
-from polyopt.frameworks.outline import Group, Member, Outline, record_row
-from polyopt.frameworks.parts import Parts, tensors_of
+from polyopt.frameworks.outline import Outline, record_row
 from polyopt.frameworks.recipe import native_arguments
 from polyopt.frameworks.record import KEY, Record, read_record, write_record
 from polyopt.frameworks.torch.classes import (
@@ -24,31 +21,27 @@ from polyopt.frameworks.torch.classes import (
     IMPLEMENTATION_FLAGS,
     LATE_ARGUMENTS,
     STEP,
-    own_dialect,
 )
-from polyopt.frameworks.torch.naming import by_name, by_shape
-from polyopt.rule import Rule, from_record, options_of, to_record
+from polyopt.frameworks.torch.libraries import LIBRARIES
+from polyopt.rule import Rule, options_of
 
 MASTER = "master_param"
 # What torch's schedulers, scripts that label their groups, and we leave in a group.
-_BOOKKEEPING = {
+BOOKKEEPING = {
     *("params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr", "sparse", KEY),
     *("base_momentum", "max_momentum", "name", "group_name", *IMPLEMENTATION_FLAGS),
 }
-_ARGUMENTS = {name for dialect in DIALECTS.values() for name in dialect.arguments}
-_ENTRIES = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
-# Any optimizer that someone wrote may have these, so they are no evidence of a class of torch's.
-_COMMONPLACE = {"lr", "betas", "eps", "weight_decay", "momentum"}
-_COMMONPLACE |= {"step", "exp_avg", "exp_avg_sq", "momentum_buffer"}
+ARGUMENTS = {name for dialect in DIALECTS.values() for name in dialect.arguments}
+ENTRIES = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
 
 
 def layout_of(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
     return native_layout(rule, dialect, param, False, STEP)
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
+        return tuple(map(plain_value, value))
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
 
 
@@ -89,175 +82,20 @@ def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, An
     return [dict(group) for group in groups], entries
 
 
-def candidates(tree: Any) -> list[NativeClass]:
-    """Return the classes that could have written this state dict, unknown keys aside."""
-    groups, entries = saved_parts(tree)
-    keys = {key for each in entries.values() for key in each} & _ENTRIES
-    fitting = [
-        NativeClass("torch", dialect)
-        for dialect in DIALECTS.values()
-        if keys <= {entry.key for entry in dialect.entries}
-        and all(
-            dialect.arguments.keys() - LATE_ARGUMENTS
-            <= group.keys() & _ARGUMENTS
-            <= dialect.arguments.keys()
-            for group in groups
-        )
-    ]
-    if [each.dialect.name for each in fitting] == ["Adam", "AdamW"]:
-        # Before torch 2.6 the two left the same keys.
-        decoupled = [group.get("decoupled_weight_decay") for group in groups]
-        if None not in decoupled or not any(_plain(group["weight_decay"]) for group in groups):
-            return fitting[1:] if all(each is True for each in decoupled) else fitting[:1]
-    marks = keys.union(*groups) & {*_ENTRIES, *_ARGUMENTS, *IMPLEMENTATION_FLAGS}
-    return fitting if marks - _COMMONPLACE else []
-
-
-def _identify(tree: Any, context: Context) -> NativeClass:
-    fitting = [context.stated] if context.stated else candidates(tree)
-    if len(fitting) != 1:
-        groups, entries = saved_parts(tree)
-        keys = sorted(map(str, set().union(*groups, *entries.values()) - _BOOKKEEPING))
-        problem = f"fits {listing(map(str, fitting))}" if fitting else "shows no class of torch's"
-        raise CheckpointError(
-            f"The optimizer's state, with the keys {listing(keys, 12)}, {problem}. Name the class "
-            "whose mathematics it follows, as in --optimizer "
-            f"{fitting[-1] if fitting else 'torch.AdamW'}."
-        )
-    origin: Any = "supplied" if context.stated else "derived"
-    context.findings.settings.append(Setting("optimizer", str(fitting[0]), origin))
-    return fitting[0]
-
-
-def _record(group: Mapping[str, Any]) -> Record | None:
+def record_of(group: Mapping[str, Any]) -> Record | None:
     return read_record(group[KEY]) if KEY in group else None
-
-
-def _group(
-    number: int, saved: Mapping[str, Any], native: NativeClass | None, context: Context
-) -> Group:
-    supplied, settings = dict(context.hints.get("set", {})), context.findings.settings
-    values = {k: _plain(v) for k, v in saved.items() if k not in ("params", "param_names")}
-    if native is None:
-        written = next(iter(read_record(saved[KEY]).rules.values()))
-        options = {**written["options"], "lr": values.get("lr")}
-        rule = from_record({**written, "options": options}, context.classes)
-        dialect = own_dialect(rule, values.get("sparse") == "lazy")
-        # A native optimizer saves our entry again, stale, so its own fields win.
-        if dialect and (arguments := dialect.from_rule(rule)):
-            edited = arguments | {name: values[name] for name in arguments.keys() & values.keys()}
-            rule = rule if edited == arguments else NativeClass("torch", dialect).rule(edited)
-        shown = options_of(rule)
-        rule = from_record(to_record(rule) | {"options": shown | supplied}, [type(rule)])
-    else:
-        dialect = native.dialect
-        shown = {name: values[name] for name in dialect.arguments if name in values}
-        rule = native.rule(shown | supplied)
-        settings += [
-            Setting(f"group {number}: {name}", value, "assumed")
-            for name, value in native.defaults.items()
-            if name not in shown | supplied
-        ]
-    settings += [
-        Setting(f"group {number}: {name}", value, "supplied" if name in supplied else "read")
-        for name, value in (shown | supplied).items()
-    ]
-    base = values.get("initial_lr")
-    base = float(base) if isinstance(base, int | float) and base >= 0 else rule.lr
-    lazy = bool(dialect and dialect.lazy) or values.get("sparse") == "lazy"
-    return Group(rule, base, [], dialect, lazy)
-
-
-def schedule_position(scheduler: Mapping[str, Any]) -> int | None:
-    """A chain has no count of its own, and a schedule with restarts may count in fractions."""
-    if "last_epoch" not in scheduler:
-        return next(map(schedule_position, scheduler.get("_schedulers", ())), None)
-    epoch = scheduler["last_epoch"]
-    return int(epoch) if isinstance(epoch, int | float) and 0 <= epoch < 2**62 else None
-
-
-def _owners(
-    parts: Parts, groups: Mapping[int, Group], weights: Sequence[Weight], context: Context
-) -> list[Weight]:
-    """Return the tensor behind each index."""
-    (saved, entries), hints = saved_parts(parts.optimizer), context.hints
-    listed = [name for group in saved for name in group.get("param_names") or ()]
-    if "names" in hints:
-        owners = by_name(cast(list[str], hints["names"]), weights, "--names")
-        if len(owners) != len(entries):
-            raise CheckpointError(
-                f"--names must list the optimizer's {len(entries)} parameters, but has "
-                f"{len(owners)}."
-            )
-        return owners
-    if all(isinstance(index, str) for index in entries):
-        return by_name(list(entries), weights, "the optimizer's state")
-    if len(listed) == len(entries):
-        return by_name(listed, weights, "the optimizer's 'param_names'")
-    for number in hints.get("members", {}).keys() - groups.keys():
-        raise CheckpointError(
-            f"--members names group {number}, but the optimizer's are {listing(groups)}."
-        )
-
-    @functools.cache
-    def expected(number: int, spec: Spec) -> dict[str, Shape] | None:
-        try:
-            found = layout_of(groups[number].rule, groups[number].dialect, spec).fields
-        except ValueError:  # The rule does not take such a parameter.
-            return None
-        return {x.entry.key: x.spec.shape for x in found if x.sources and x.spec.shape}
-
-    def shapes(entry: Mapping[str, Any]) -> dict[str, Shape] | None:
-        known = entry.keys() & _ENTRIES or KEY in saved[0]
-        return (
-            {k: x.shape for k, x in tensors_of(entry).items() if x.ndim}
-            if entry and known
-            else None
-        )
-
-    found = [[shapes(entries[index]) for index in group["params"]] for group in saved]
-    context.findings.assumed.append("Each group lists its parameters in the model's order.")
-    return by_shape(found, expected, weights, parts.ordered, hints.get("members", {}), context)
-
-
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
-    findings = context.findings
-    saved = {n: each for n, each in enumerate(saved_parts(parts.optimizer)[0]) if each["params"]}
-    if not saved:
-        raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
-    ours = not context.stated and all((x := _record(each)) and x.rules for each in saved.values())
-    native = None if ours else _identify(parts.optimizer, context)
-    groups = {n: _group(n, each, native, context) for n, each in saved.items()}
-    owners = iter(_owners(parts, groups, weights, context))
-    for number, group in groups.items():
-        group.members = [Member(next(owners), index) for index in saved[number]["params"]]
-
-    counting = [each for each in parts.schedulers if not context.follows_metric(each)]
-    positions = set(map(schedule_position, counting)) - {None}
-    if len(positions) > 1:
-        findings.dropped.append("The schedule's position, since the files hold several.")
-    position = positions.pop() if len(positions) == 1 else None
-    if position is None and any("initial_lr" in group for group in saved.values()):
-        findings.notes.append(
-            "The run had a schedule, but the files give no position. The code keeps the present "
-            "rate; pass the scheduler's file too to go on with it."
-        )
-    if any("base_momentum" in group for group in saved.values()):
-        findings.notes.append(
-            "The schedule cycles the momentum too. Only its present value is carried."
-        )
-    return Outline("torch", native, list(groups.values()), position)
 
 
 def _check_settings(saved: Sequence[Mapping[str, Any]], outline: Outline, context: Context) -> None:
     """A key too many or too few may be the sign of other mathematics."""
-    keys, native = set().union(*saved) - _BOOKKEEPING, outline.native
+    keys, native = set().union(*saved) - BOOKKEEPING, outline.native
     if native is None:  # Our entry names the rule, so other keys are the script's own.
-        known = _ARGUMENTS.union(*map(options_of, outline.rules))
+        known = ARGUMENTS.union(*map(options_of, outline.rules))
         if others := sorted(map(str, keys - known)):
             context.findings.dropped.append(f"The groups' own keys {listing(others)}.")
         return
-    context.settle("settings", keys - native.dialect.arguments.keys())
+    library = LIBRARIES.get(native.dialect.name)
+    context.settle("settings", keys - (library.keys if library else set(native.dialect.arguments)))
     needed = native.dialect.arguments.keys() - LATE_ARGUMENTS - context.hints.get("set", {}).keys()
     if missing := sorted({name for group in saved for name in needed - group.keys()}):
         raise CheckpointError(
@@ -271,8 +109,12 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
     saved = [group for group in saved if group["params"]]
     _check_settings(saved, outline, context)
     progress: dict[Any, ParameterState | None] = {}
+    library = LIBRARIES.get(outline.native.dialect.name) if outline.native else None
     for written in saved:
-        if record := _record(written):
+        if library:
+            entries |= {at: library.entries(written, entries[at]) for at in written["params"]}
+            outline.evaluating |= written.get("train_mode") is False
+        if record := record_of(written):
             outline.evaluating |= record.evaluating
             progress |= {x: record.progress.get(str(at)) for at, x in enumerate(written["params"])}
     unknown, unused = tree.get("state", {}).keys() - entries.keys(), set[str]()
@@ -300,7 +142,9 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
             for x in layout.fields
             if x.entry.key in found
         }
-        unknown |= found.keys() - layout.keys - {MASTER}
+        unknown |= (
+            found.keys() - layout.keys - {MASTER, *(library.shared.values() if library else ())}
+        )
         unused |= found.keys() & layout.keys - own.keys()
         if own or not layout.fields:
             # Saved state shows that a step was taken, even within a schedule's first epoch.
@@ -314,7 +158,7 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
         context.findings.dropped.append(
             f"The state {listing(sorted(unused))}, which the present options do not use."
         )
-    outline.tree = {"state": state, "param_groups": saved}
+    outline.tree = tree if library else {"state": state, "param_groups": saved}
 
 
 def state_dicts(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from polyopt.checkpoint.formats import safetensors_file
+from polyopt.checkpoint.formats.arrays import Foreign
 from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.checkpoint.formats.mapping import map_file, member
 from polyopt.checkpoint.formats.refusals import (
@@ -19,6 +20,8 @@ from polyopt.checkpoint.formats.refusals import (
     damaged,
     quoted,
 )
+from polyopt.checkpoint.formats.trees import attributes_of
+from polyopt.checkpoint.formats.unpickling import parse
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.hints import StrPath
@@ -49,7 +52,7 @@ _SUFFIXES = (
     *(x for each in FRAMEWORKS.values() for x in each.suffixes),
 )
 _BYSTANDERS = re.compile(
-    r"\..*|rng_state.*|random_states.*|training_args\.bin|scaler\.pt|.*-\d+-of-\d+\..*"
+    r"\..*|rng_state.*|random_states.*|(training_args|trainer_state)\.bin|.*-\d+-of-\d+\..*"
 )
 _LARGEST_JSON = 2**28
 
@@ -159,3 +162,15 @@ def write(
             safetensors_file.write(file, tree, progress, lambda sums: metadata or {})
         else:
             FRAMEWORKS[kind].write(file, tree, progress)
+
+
+def read_attributes(path: Path) -> dict[str, Any]:
+    """Return the plain attributes of one object that torch or Paddle pickled."""
+    with blaming(path):
+        data = map_file(path)
+        if re.match(rb"\x80[\x02-\x05]", data[:2]) and (found := attributes_of(parse(data).root)):
+            return found
+        tree = _read_file(path, data).tree
+        if not isinstance(tree, Foreign):
+            raise RefusalError("holds no pickled object", "Restore it, or name the other files")
+        return dict(tree.attributes)

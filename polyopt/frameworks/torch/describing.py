@@ -1,0 +1,302 @@
+"""Which class wrote a torch optimizer's state dict, with what groups and schedule."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from polyopt.checkpoint.contents import by_global_norm
+from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.dtypes import Shape
+from polyopt.core.state import Spec
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.dialect import NativeClass
+from polyopt.frameworks.hints import Context
+from polyopt.frameworks.outline import Group, Member, Outline
+from polyopt.frameworks.parts import Parts, tensors_of
+from polyopt.frameworks.record import KEY, read_record
+from polyopt.frameworks.scheduling import PLATEAU_LOST, adopt
+from polyopt.frameworks.torch.classes import (
+    DIALECTS,
+    IMPLEMENTATION_FLAGS,
+    LATE_ARGUMENTS,
+    own_dialect,
+)
+from polyopt.frameworks.torch.libraries import LIBRARIES, PLAIN_SGD, Library
+from polyopt.frameworks.torch.naming import AmbiguousError, by_name, by_shape
+from polyopt.frameworks.torch.schedulers import position_of, recognize
+from polyopt.frameworks.torch.state_dict import (
+    ARGUMENTS,
+    BOOKKEEPING,
+    ENTRIES,
+    layout_of,
+    plain_value,
+    record_of,
+    saved_parts,
+)
+from polyopt.rule import from_record, options_of, to_record
+
+# Any optimizer that someone wrote may have these, so they are no evidence of a class of torch's.
+_COMMONPLACE = {"lr", "betas", "eps", "weight_decay", "momentum"}
+_COMMONPLACE |= {"step", "exp_avg", "exp_avg_sq", "momentum_buffer"}
+
+
+_LIBRARY_KEYS = set[str]().union(*(each.keys for each in LIBRARIES.values()), ARGUMENTS)
+_LIBRARY_KEYS |= IMPLEMENTATION_FLAGS.keys()
+
+
+def _wrote(library: Library, groups: Sequence[Mapping[str, Any]], keys: set[str]) -> bool:
+    dialect, marks = library.dialect, library.marks
+    if marks is None or not keys <= {entry.key for entry in dialect.entries}:
+        return False
+    needed, known = {*dialect.arguments, *marks}, library.keys
+    if dialect.arguments.keys() <= _COMMONPLACE and not marks:  # Then nothing else may be there.
+        return bool(keys) and all(
+            x.keys() - BOOKKEEPING == needed and "foreach" not in x for x in groups
+        )
+    return all(needed <= group.keys() & _LIBRARY_KEYS <= known for group in groups)
+
+
+def candidates(tree: Any) -> list[NativeClass]:
+    """Return the classes that could have written this state dict, unknown keys aside."""
+    groups, entries = saved_parts(tree)
+    keys = {key for each in entries.values() for key in each}
+    if others := [each.dialect for each in LIBRARIES.values() if _wrote(each, groups, keys)]:
+        return [NativeClass("torch", each) for each in others]
+    keys &= ENTRIES
+    fitting = [
+        NativeClass("torch", dialect)
+        for dialect in DIALECTS.values()
+        if keys <= {entry.key for entry in dialect.entries}
+        and all(
+            dialect.arguments.keys() - LATE_ARGUMENTS
+            <= group.keys() & ARGUMENTS
+            <= dialect.arguments.keys()
+            for group in groups
+        )
+    ]
+    if [each.dialect.name for each in fitting] == ["Adam", "AdamW"]:
+        # Before torch 2.6 the two left the same keys.
+        decoupled = [group.get("decoupled_weight_decay") for group in groups]
+        if None not in decoupled or not any(plain_value(group["weight_decay"]) for group in groups):
+            return fitting[1:] if all(each is True for each in decoupled) else fitting[:1]
+    marks = keys.union(*groups) & {*ENTRIES, *ARGUMENTS, *IMPLEMENTATION_FLAGS}
+    return fitting if marks - _COMMONPLACE else []
+
+
+def _identify(tree: Any, context: Context) -> NativeClass:
+    fitting = [context.stated] if context.stated else candidates(tree)
+    if len(fitting) != 1:
+        groups, entries = saved_parts(tree)
+        keys = sorted(map(str, set().union(*groups, *entries.values()) - BOOKKEEPING))
+        problem = f"fits {listing(map(str, fitting))}" if fitting else "shows no class of torch's"
+        raise CheckpointError(
+            f"The optimizer's state, with the keys {listing(keys, 12)}, {problem}. Name the class "
+            "whose mathematics it follows, as in --optimizer "
+            f"{fitting[-1] if fitting else 'torch.AdamW'}."
+        )
+    origin: Any = "supplied" if context.stated else "derived"
+    context.findings.settings.append(Setting("optimizer", str(fitting[0]), origin))
+    return fitting[0]
+
+
+def _group(
+    number: int, saved: Mapping[str, Any], native: NativeClass | None, context: Context
+) -> Group:
+    supplied, settings = dict(context.hints.get("set", {})), context.findings.settings
+    values = {k: plain_value(v) for k, v in saved.items() if k not in ("params", "param_names")}
+    if native is None:
+        written = next(iter(read_record(saved[KEY]).rules.values()))
+        options = {**written["options"], "lr": values.get("lr")}
+        rule = from_record({**written, "options": options}, context.classes)
+        dialect = own_dialect(rule, values.get("sparse") == "lazy")
+        # A native optimizer saves our entry again, stale, so its own fields win.
+        if dialect and (arguments := dialect.from_rule(rule)):
+            edited = arguments | {name: values[name] for name in arguments.keys() & values.keys()}
+            rule = rule if edited == arguments else NativeClass("torch", dialect).rule(edited)
+        shown = options_of(rule)
+        rule = from_record(to_record(rule) | {"options": shown | supplied}, [type(rule)])
+    else:
+        dialect = native.dialect
+        shown = {name: values[name] for name in dialect.arguments if name in values}
+        rule = native.rule(shown | supplied)
+        settings += [
+            Setting(f"group {number}: {name}", value, "assumed")
+            for name, value in native.defaults.items()
+            if name not in shown | supplied
+        ]
+    settings += [
+        Setting(f"group {number}: {name}", value, "supplied" if name in supplied else "read")
+        for name, value in (shown | supplied).items()
+    ]
+    base = values.get("initial_lr")
+    base = float(base) if isinstance(base, int | float) and base >= 0 else rule.lr
+    lazy = bool(dialect and dialect.lazy) or values.get("sparse") == "lazy"
+    group = Group(rule, base, [], dialect, lazy)
+    if library := native and LIBRARIES.get(native.dialect.name):
+        library.check(values | supplied, context.findings)
+        group.clipping = by_global_norm((library.clips and values.get("max_grad_norm")) or None)
+    return group
+
+
+def _owners(
+    parts: Parts, groups: Mapping[int, Group], weights: Sequence[Weight], context: Context
+) -> list[Weight]:
+    """Return the tensor behind each index, for one optimizer after another."""
+    found_parts, hints = (
+        list(map(saved_parts, [parts.optimizer, *parts.more_optimizers])),
+        context.hints,
+    )
+    saved = [group for each, _ in found_parts for group in each]
+    states = [[own[index] for index in x["params"]] for each, own in found_parts for x in each]
+    entries = [index for group in saved for index in group["params"]]
+    listed = [name for group in saved for name in group.get("param_names") or ()]
+    if "names" in hints:
+        owners = by_name(cast(list[str], hints["names"]), weights, "--names")
+        if len(owners) != len(entries):
+            raise CheckpointError(
+                f"--names must list the optimizer's {len(entries)} parameters, but has "
+                f"{len(owners)}."
+            )
+        return owners
+    if all(isinstance(index, str) for index in entries):
+        return by_name(entries, weights, "the optimizer's state")
+    if len(listed) == len(entries):
+        return by_name(listed, weights, "the optimizer's 'param_names'")
+    for number in hints.get("members", {}).keys() - groups.keys():
+        raise CheckpointError(
+            f"--members names group {number}, but the optimizer's are {listing(groups)}."
+        )
+
+    @functools.cache
+    def expected(number: int, spec: Spec) -> dict[str, Shape] | None:
+        try:
+            found = layout_of(groups[number].rule, groups[number].dialect, spec).fields
+        except ValueError:  # The rule does not take such a parameter.
+            return None
+        return {x.entry.key: x.spec.shape for x in found if x.sources and x.spec.shape}
+
+    def shapes(entry: Mapping[str, Any]) -> dict[str, Shape] | None:
+        known = entry.keys() & {*ENTRIES, "z"} or any(KEY in each for each in saved)
+        return (
+            {k: x.shape for k, x in tensors_of(entry).items() if x.ndim}
+            if entry and known
+            else None
+        )
+
+    found = [list(map(shapes, each)) for each in states]
+    context.findings.assumed.append("Each group lists its parameters in the model's order.")
+    match = functools.partial(
+        by_shape,
+        found,
+        expected,
+        ordered=parts.ordered,
+        stated=hints.get("members", {}),
+        context=context,
+    )
+    try:
+        return match(weights)
+    except AmbiguousError:
+        with contextlib.suppress(CheckpointError):
+            if owners := _with_evidence(match, parts, len(saved), weights, context):
+                return owners
+        raise
+
+
+def _with_evidence(
+    match: Callable[..., list[Weight]],
+    parts: Parts,
+    groups: int,
+    weights: Sequence[Weight],
+    context: Context,
+) -> list[Weight]:
+    """A trainer decays its first group and not its second, and frozen tensors may show."""
+    assumed, undecayed = context.findings.assumed, parts.undecayed
+    if undecayed and groups == 2:
+        match = functools.partial(match, allowed=lambda number, x: undecayed(x) == bool(number))
+        assumed.append("The groups are the trainer's own: with decay, and without.")
+        with contextlib.suppress(AmbiguousError):
+            return match(weights)
+    keys, sign = parts.untouched() if parts.untouched else (set(), "")
+    if not keys:
+        return []
+    assumed.append(f"{listing(sorted(keys))} was frozen, since {sign}. --frozen says otherwise.")
+    return match([each for each in weights if each.keys[0] not in keys])
+
+
+def _optimizer(tree: Any, first: int, context: Context) -> tuple[Outline, dict[int, Group]]:
+    """`first` is the number of its first group among those of all optimizers."""
+    saved = {n: each for n, each in enumerate(saved_parts(tree)[0], first) if each["params"]}
+    if not saved:
+        raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
+    ours = not context.stated and all((x := record_of(each)) and x.rules for each in saved.values())
+    native = None if ours else _identify(tree, context)
+    groups = {n: _group(n, each, native, context) for n, each in saved.items()}
+    return Outline("torch", native, list(groups.values()), None), groups
+
+
+def _own_schedulers(tree: Any, parts: Parts) -> list[Any]:
+    """Among the schedulers of several optimizers, its own has its rates."""
+    rates = [plain_value(group.get("lr")) for group in saved_parts(tree)[0]]
+    own = [x for x in parts.schedulers if list(plain_value(x.get("_last_lr", ()))) == rates]
+    trees = [parts.optimizer, *parts.more_optimizers]
+    if len(own) > 1 and len(parts.schedulers) == len(trees) > 1:
+        return [x for x, each in zip(parts.schedulers, trees, strict=True) if each is tree]
+    return own if parts.more_optimizers else parts.schedulers
+
+
+def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> None:
+    findings, schedulers = context.findings, _own_schedulers(tree, parts)
+    saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
+    positions = set(map(position_of, schedulers)) - {None}
+    if len(positions) > 1:
+        findings.dropped.append("The schedule's position, since the files hold several.")
+    outline.position = positions.pop() if len(positions) == 1 else parts.position
+    if len(schedulers) == 1:
+        pairs = zip(saved, outline.groups, strict=True)
+        found = [recognize(schedulers[0], x, n, group.base_lr) for (n, x), group in pairs]
+        adopt(outline.groups, found, outline.position)
+    if outline.schedules:
+        return
+    if any("num_bad_epochs" in each for each in schedulers):
+        findings.dropped.append(PLATEAU_LOST)
+    elif outline.position is None and any("initial_lr" in group for _, group in saved):
+        findings.notes.append(
+            "The run had a schedule, but the files give no position. The code keeps the present "
+            "rate; pass the scheduler's file too to go on with it."
+        )
+    if any("base_momentum" in group for _, group in saved):
+        findings.notes.append(
+            "The schedule cycles the momentum too. Only its present value is carried."
+        )
+
+
+def _part_plain_tensors(outline: Outline, tree: Any) -> None:
+    """Give the tensors that a LARS does not adapt a group of their own."""
+    if not (library := outline.native and LIBRARIES.get(outline.native.dialect.name)):
+        return
+    saved = [group for group in saved_parts(tree)[0] if group["params"]]
+    for group, settings in zip(list(outline.groups), saved, strict=True):
+        if plain := [x for x in group.members if library.plain(settings, x.weight.array.ndim)]:
+            rule = PLAIN_SGD.to_rule(options_of(group.rule) | {"weight_decay": 0.0})
+            outline.groups.append(replace(group, rule=rule, members=plain, dialect=PLAIN_SGD))
+            group.members = [each for each in group.members if each not in plain]
+    outline.groups = [group for group in outline.groups if group.members]
+
+
+def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
+    trees, outlines = [parts.optimizer, *parts.more_optimizers], []
+    groups, saved = dict[int, Group](), list[dict[str, Any]]()
+    for tree in trees:
+        outline, own = _optimizer(tree, len(saved), context)
+        outlines.append(outline)
+        groups, saved = groups | own, saved + saved_parts(tree)[0]
+    owners = iter(_owners(parts, groups, weights, context))
+    for number, group in groups.items():
+        group.members = [Member(next(owners), index) for index in saved[number]["params"]]
+    for outline, tree in zip(outlines, trees, strict=True):
+        _schedule(outline, tree, parts, context)
+        _part_plain_tensors(outline, tree)
+    return Outline.joined(outlines)

@@ -1,0 +1,313 @@
+"""The optimizers of timm, lion-pytorch, schedulefree and pytorch_optimizer that have a rule here.
+
+They are read, and never written. Arguments are group keys.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from polyopt import rules
+from polyopt.checkpoint.findings import Findings, Setting
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.dialect import Dialect, same
+from polyopt.frameworks.entries import Count, Entry, Scalar, Stored
+from polyopt.rule import Rule
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Library:
+    """A class, and how its state dict differs from those of torch's own."""
+
+    dialect: Dialect
+    marks: Collection[str] | None = ()  # keys that tell it from others. None: nothing does.
+    only: Settings = field(default_factory=dict)  # the one value of a key that the rule follows
+    only_with_decay: Settings = field(default_factory=dict)
+    unsaved: Settings = field(default_factory=dict)  # the same, for arguments that leave no key
+    idle: Collection[str] = ()
+    shared: Mapping[str, str] = field(default_factory=dict)  # a group's key -> each member's
+    negated: str = ""  # an entry that has the opposite sign of the rule's state
+    clips: bool = False  # by a group's "max_grad_norm"
+    # Whether it treats a tensor with so many axes as SGD without decay does.
+    plain: Callable[[Settings, int], bool] = lambda group, axes: False
+
+    @property
+    def keys(self) -> set[str]:
+        own = (self.dialect.arguments, self.only, self.only_with_decay, self.idle, self.shared)
+        return set[str]().union(*own, ["max_grad_norm"] * self.clips, ["foreach", "capturable"])
+
+    def check(self, group: Settings, findings: Findings) -> None:
+        required = {**self.only, **(self.only_with_decay if group["weight_decay"] else {})}
+        for key, value in required.items():
+            if group.get(key, value) != value:
+                raise CheckpointError(
+                    f"{self.dialect.name} with {key}={group[key]!r} computes what no rule here "
+                    f"does; only {value!r} is known. Pass --drop-optimizer to move the weights."
+                )
+        for name, value in self.unsaved.items():
+            if (setting := Setting(name, value, "assumed")) not in findings.settings:
+                findings.settings.append(setting)
+
+    def entries(self, group: Settings, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a parameter's state with what its group keeps for it."""
+        found = {key: np.negative(x) if key == self.negated else x for key, x in saved.items()}
+        return found and found | {own: group[key] for key, own in self.shared.items()}
+
+
+def _class(name: str, rule: type[Rule], arguments: Any, *entries: Entry, **more: Any) -> Dialect:
+    package = name.partition(".")[0]
+    module = f"{package}.optim" if package == "timm" else package
+    given = same("lr", "weight_decay") | arguments
+    made = Dialect(
+        name, rule, given, entries, module=module, library=True, has_drop_in=False, **more
+    )
+    return replace(made, defaults=made.nearest_arguments(rule(**made.fixed)))
+
+
+_STEP = Count("step", dtype="int")
+_ADAM = same("betas", "eps")
+_MOMENTS = (_STEP, Stored("exp_avg", "first_moment"), Stored("exp_avg_sq", "second_moment"))
+_AVERAGE = Stored("exp_avg", "gradient_average")
+_BELIEF = (_STEP, _AVERAGE, Stored("exp_avg_var", "gradient_spread"))
+_ADAN = (
+    _STEP,
+    _AVERAGE,
+    Stored("exp_avg_diff", "change_average"),
+    Stored("exp_avg_sq", "lookahead_moment"),
+)
+_LARS = same("momentum", "nesterov")
+_TRACE = Stored("momentum_buffer", "scaled_gradient_trace")
+_FREE = _ADAM | same("r", "warmup_steps", "weight_lr_power")
+_FREE_STATE = (_STEP, Stored("z", "base_iterate"), _MOMENTS[2])
+_FREE_SCALARS = [Scalar("lr_max", "largest_rate", dtype="float64")]
+_FREE_SCALARS += [Scalar("weight_sum", "weight_sum", dtype="float64")]
+_TIMM: Settings = {"caution": False, "corrected_weight_decay": False, "clipping_threshold": None}
+_SNAPSHOT = ("max_lr_snapshot",)
+
+
+def _collected(dialect: Dialect, **more: Any) -> Library:
+    """Every class of pytorch_optimizer counts steps in its groups, and saves no `maximize`."""
+    usual = {"marks": ("step",), "shared": same("step"), "only_with_decay": {}, "unsaved": {}}
+    options: dict[str, Any] = usual | more
+    options["only_with_decay"] |= {"fixed_decay": False}
+    options["unsaved"] |= {"maximize": False}
+    return Library(dialect, **options)
+
+
+_DECOUPLED = {"weight_decouple": "decoupled_weight_decay"}
+_ALL = (
+    Library(
+        _class("lion_pytorch.Lion", rules.Lion, same("betas"), _AVERAGE),
+        unsaved={"decoupled_weight_decay": False},
+    ),
+    Library(
+        _class(
+            "schedulefree.AdamWScheduleFree",
+            rules.ScheduleFreeAdamW,
+            _FREE,
+            *_FREE_STATE,
+            *_FREE_SCALARS,
+        ),
+        marks=("k", "train_mode"),
+        idle=("train_mode", "scheduled_lr"),
+        shared={"k": "step"} | same("lr_max", "weight_sum"),
+    ),
+    Library(
+        _class("timm.Lion", rules.Lion, same("betas"), _AVERAGE),
+        marks=("maximize",),
+        only={**_TIMM, "maximize": False},
+        idle=_SNAPSHOT,
+    ),
+    Library(
+        _class(
+            "timm.AdamWLegacy",
+            rules.AdamW,
+            _ADAM | same("amsgrad", "maximize"),
+            *_MOMENTS,
+            Stored("max_exp_avg_sq", "max_second_moment"),
+        ),
+        marks=("caution",),
+        only=_TIMM,
+        idle=_SNAPSHOT,
+    ),
+    Library(
+        _class(
+            "timm.NAdamW",
+            rules.AdamW,
+            _ADAM | same("maximize"),
+            *_MOMENTS,
+            fixed={"nesterov": True},
+        ),
+        marks=("capturable",),
+        only=_TIMM,
+        idle=_SNAPSHOT,
+    ),
+    Library(
+        _class(
+            "timm.NAdamLegacy",
+            rules.NAdam,
+            _ADAM | {"schedule_decay": "momentum_decay"},
+            *_MOMENTS,
+            Scalar("m_schedule", "momentum_product", dtype="float64"),
+        )
+    ),
+    Library(
+        _class(
+            "timm.RAdamLegacy",
+            rules.RAdam,
+            _ADAM,
+            *_MOMENTS,
+            fixed={"decoupled_weight_decay": True},
+        ),
+        marks=None,
+    ),
+    Library(
+        _class(
+            "timm.AdaBelief",
+            rules.AdaBelief,
+            _ADAM | same("rectify") | {"decoupled_decay": "decoupled_weight_decay"},
+            *_BELIEF,
+        ),
+        only={"amsgrad": False, "degenerated_to_sgd": True},
+        only_with_decay={"fixed_decay": False},
+        idle=("buffer",),
+    ),
+    Library(
+        _class(
+            "timm.Adan",
+            rules.Adan,
+            _ADAM | same("no_prox"),
+            *_ADAN,
+            Stored("neg_pre_grad", "previous_gradient"),
+        ),
+        only=_TIMM,
+        shared=same("step"),
+        negated="neg_pre_grad",
+    ),
+    Library(
+        _class("timm.Lamb", rules.Lamb, _ADAM | same("always_adapt"), *_MOMENTS),
+        marks=("trust_clip",),
+        only={**_TIMM, "bias_correction": True, "grad_averaging": True, "trust_clip": False},
+        only_with_decay={"decoupled_decay": False},
+        idle=_SNAPSHOT,
+        shared=same("step"),
+        clips=True,
+    ),
+    Library(
+        _class(
+            "timm.Lars",
+            rules.LARS,
+            _LARS | {"trust_coeff": "trust_coefficient", "eps": "eps"},
+            _TRACE,
+        ),
+        only={"dampening": 0, "trust_clip": False},
+        idle=("always_adapt",),
+        plain=lambda group, axes: not (group["weight_decay"] or group["always_adapt"]),
+    ),
+    Library(
+        _class(
+            "timm.RMSpropTF",
+            rules.RMSprop,
+            same("alpha", "eps", "momentum", "centered", "lr_in_momentum"),
+            _STEP,
+            Stored("square_avg", "square_average"),
+            Stored("momentum_buffer", "update_trace"),
+            Stored("grad_avg", "gradient_average"),
+            fixed={"eps_inside_root": True, "initial_accumulator_value": 1.0},
+            to_options=lambda x: {"lr_in_momentum": x["lr_in_momentum"] and x["momentum"] > 0},
+        ),
+        only=_TIMM,
+        only_with_decay={"decoupled_decay": False},
+        idle=_SNAPSHOT,
+    ),
+    _collected(
+        _class("pytorch_optimizer.Lion", rules.Lion, same("betas"), _STEP, _AVERAGE),
+        only_with_decay={"weight_decouple": True},
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.AdaBelief",
+            rules.AdaBelief,
+            _ADAM | same("rectify") | _DECOUPLED,
+            *_BELIEF,
+        ),
+        only={"ams_bound": False},
+        unsaved={"n_sma_threshold": 5, "degenerated_to_sgd": True},
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.AdaMax",
+            rules.Adamax,
+            _ADAM,
+            *_MOMENTS[:2],
+            Stored("exp_inf", "infinity_norm"),
+        ),
+        only_with_decay={"weight_decouple": False},
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.Adan",
+            rules.Adan,
+            _ADAM | {"weight_decouple": "no_prox"},
+            *_ADAN,
+            Stored("previous_grad", "previous_gradient"),
+        ),
+        negated="previous_grad",
+        clips=True,
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.AdEMAMix",
+            rules.AdEMAMix,
+            _ADAM | {"alpha": "alpha", "t_alpha_beta3": "alpha_warmup"},
+            _STEP,
+            Stored("exp_avg", "fast_average"),
+            Stored("exp_avg_slow", "slow_average"),
+            _MOMENTS[2],
+            to_options=lambda options: {"beta3_warmup": options["alpha_warmup"]},
+        ),
+        only_with_decay={"weight_decouple": True},
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.LARS", rules.LARS, _LARS | same("trust_coefficient"), _STEP, _TRACE
+        ),
+        only={"dampening": 0},
+        plain=lambda group, axes: axes < 2,
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.RAdam",
+            rules.RAdam,
+            _ADAM,
+            *_MOMENTS,
+            fixed={"decoupled_weight_decay": True},
+        ),
+        only_with_decay={"weight_decouple": True},
+        unsaved={"n_sma_threshold": 5},
+    ),
+    _collected(
+        _class(
+            "pytorch_optimizer.ScheduleFreeAdamW",
+            rules.ScheduleFreeAdamW,
+            _FREE,
+            *_FREE_STATE,
+            *_FREE_SCALARS,
+        ),
+        only={"decoupling_c": 0, "ams_bound": False, "use_palm": False},
+        idle=("train_mode",),
+        shared=same("step", "lr_max", "weight_sum"),
+    ),
+)
+LIBRARIES = {each.dialect.name: each for each in _ALL}
+# What LARS does to a tensor whose rate it does not adapt.
+PLAIN_SGD = Dialect(
+    "SGD",
+    rules.SGD,
+    same("lr", "weight_decay", "momentum", "nesterov"),
+    (Stored("momentum_buffer", "gradient_trace"),),
+)

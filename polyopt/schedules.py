@@ -1,0 +1,404 @@
+"""Learning-rate schedules as frozen values, which a checkpoint stores.
+
+Called with a position, the number of times that it has stepped, a schedule gives the factor of
+the base rate. So torch's `LambdaLR` and Paddle's `LambdaDecay` take one as it is.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, cast, get_args, get_type_hints
+
+import numpy as np
+
+from polyopt.core.dtypes import NumpyArray
+from polyopt.options import (
+    Beta,
+    Count,
+    Finite,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Range,
+    UnfitError,
+    conform,
+    describe,
+)
+
+__all__ = [
+    "Constant",
+    "Cosine",
+    "Exponential",
+    "InverseSqrt",
+    "Linear",
+    "MultiStep",
+    "OneCycle",
+    "Plateau",
+    "Polynomial",
+    "Product",
+    "Rescaled",
+    "Restarts",
+    "Schedule",
+    "Sequence",
+    "Step",
+    "Table",
+    "Warmup",
+    "WarmupStableDecay",
+]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Schedule:
+    """`unit` is what a position counts, or None if that is not known. An inner one's is unused."""
+
+    unit: Literal["step", "epoch"] | None = "step"
+
+    def __post_init__(self) -> None:
+        for name, hint in _hints(cast(Any, type(self))).items():
+            value = getattr(self, name)
+            try:
+                object.__setattr__(self, name, _conform(value, hint))
+            except UnfitError:
+                wanted = "made of schedules" if Schedule in (hint, *get_args(hint)) else None
+                raise ValueError(
+                    f"{type(self).__name__}: {name} must be {wanted or describe(hint)}, not "
+                    f"{value!r:.80}."
+                ) from None
+
+    def __call__(self, position: Any) -> float:
+        return float(self.factors(np.array([float(position)]))[0])
+
+    def factors(self, positions: NumpyArray) -> NumpyArray:
+        """Return the factor at each of many positions."""
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(self._at(np.asarray(positions, np.float64)), positions.shape)
+
+    def _at(self, t: NumpyArray) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in changed(self).items())
+        return f"{type(self).__name__}({shown})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_record, (to_record(self),)
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """`LambdaLR` saves this. As text, it loads with `weights_only`, and we know it again."""
+        return {"polyopt": json.dumps(to_record(self))}
+
+
+@functools.cache
+def _hints(cls: type[Schedule]) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+def _conform(value: Any, hint: Any) -> Any:
+    if hint == tuple[Schedule, ...] and isinstance(value, list | tuple):
+        return tuple(_conform(each, Schedule) for each in value)
+    if hint is Schedule and (not isinstance(value, Schedule) or isinstance(value, Plateau)):
+        raise UnfitError
+    return replace(value, unit="step") if hint is Schedule else conform(value, hint)
+
+
+def _half_cosine(progress: Any, start: Any, end: Any) -> Any:
+    return end + (start - end) * (1 + np.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Constant(Schedule):
+    factor: NonNegative = 1.0
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.factor
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Linear(Schedule):
+    """From `start` to `end`, where it stays after `length`."""
+
+    length: Positive
+    start: NonNegative = 1.0
+    end: NonNegative = 0.0
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.end + (self.start - self.end) * np.maximum(1 - t / self.length, 0)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Polynomial(Schedule):
+    """end + (start - end) * (1 - t / length) ** power, and `end` after `length`."""
+
+    length: Positive
+    power: NonNegative = 1.0
+    start: NonNegative = 1.0
+    end: NonNegative = 0.0
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.end + (self.start - self.end) * np.maximum(1 - t / self.length, 0) ** self.power
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Cosine(Schedule):
+    """Half a wave from `start` to `end` in `length`. As in the frameworks, it then rises again."""
+
+    length: Positive
+    start: NonNegative = 1.0
+    end: NonNegative = 0.0
+
+    def _at(self, t: NumpyArray) -> Any:
+        return _half_cosine(t / self.length, self.start, self.end)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Restarts(Schedule):
+    """`cycles` half cosines to `end` in `length`. Each is `growth` times as long as the last."""
+
+    length: Positive
+    cycles: Positive = 1.0
+    growth: PositiveCount = 1
+    end: NonNegative = 0.0
+
+    def _at(self, t: NumpyArray) -> Any:
+        # Whether a restart falls on a position depends on the order of these operations.
+        progress = self.cycles * (t / self.length)
+        if self.growth > 1:
+            grown = progress * (self.growth - 1) + 1
+            scale = self.growth ** np.floor(np.log(grown) / math.log(self.growth) + 1e-12)
+            return _half_cosine((grown / scale - 1) / (self.growth - 1), 1, self.end)
+        return _half_cosine(progress % 1, 1, self.end)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Step(Schedule):
+    """Multiplied by `gamma` after `every` positions."""
+
+    every: PositiveCount
+    gamma: NonNegative = 0.1
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.gamma ** (t // self.every)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MultiStep(Schedule):
+    """Multiplied by `gamma` at each milestone."""
+
+    milestones: tuple[Count, ...]
+    gamma: NonNegative = 0.1
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.gamma ** np.searchsorted(sorted(self.milestones), t, "right")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Exponential(Schedule):
+    """gamma ** t."""
+
+    gamma: NonNegative
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.gamma**t
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class InverseSqrt(Schedule):
+    """1 / sqrt(1 + t / timescale)."""
+
+    timescale: Positive
+
+    def _at(self, t: NumpyArray) -> Any:
+        return 1 / np.sqrt(1 + t / self.timescale)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class OneCycle(Schedule):
+    """From 1 up to `peak` in the share `rise` of `length`, and down to `end`.
+
+    With `three_phase` it first comes back to 1. `momentum` has the ends between which the rule's
+    momentum moves against the rate, if it does.
+    """
+
+    length: PositiveCount
+    peak: Positive = 25.0
+    end: NonNegative = 1e-4
+    rise: Fraction = 0.3
+    curve: Literal["cosine", "linear"] = "cosine"
+    three_phase: bool = False
+    momentum: tuple[Beta, Beta] | None = None
+
+    def _at(self, t: NumpyArray) -> Any:
+        top = self.rise * self.length - 1
+        ends = np.array([0, top, *[2 * top] * self.three_phase, self.length - 1])
+        values = np.array([1, self.peak, *[1] * self.three_phase, self.end])
+        t = np.minimum(t, self.length - 1)
+        phase = np.searchsorted(np.maximum.accumulate(ends[1:-1]), t)
+        progress = (t - ends[phase]) / (ends[phase + 1] - ends[phase])
+        if self.curve == "cosine":
+            return _half_cosine(progress, values[phase], values[phase + 1])
+        return values[phase] + (values[phase + 1] - values[phase]) * progress
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class WarmupStableDecay(Schedule):
+    """A line from `start` to 1, a level stretch, and a `curve` down to `end`, where it stays."""
+
+    warmup: Count
+    stable: Count
+    decay: Count
+    start: NonNegative = 0.0
+    end: NonNegative = 0.0
+    curve: Literal["linear", "cosine", "1-sqrt"] = "linear"
+
+    def _at(self, t: NumpyArray) -> Any:
+        past = t - self.warmup - self.stable
+        progress = np.where(past < self.decay, np.maximum(past, 0) / max(self.decay, 1), 1)
+        fallen = {"linear": progress, "cosine": _half_cosine(progress, 0, 1)}
+        falling = self.end + (1 - self.end) * (1 - fallen.get(self.curve, np.sqrt(progress)))
+        return np.where(t < self.warmup, self.start + (1 - self.start) * t / self.warmup, falling)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plateau(Schedule):
+    """Multiplies the rate by `factor` once a metric has stood still for more than `patience`.
+
+    `best`, `bad` and `cooling` are its memory. The present rate is its base, so it always gives 1.
+    """
+
+    mode: Literal["min", "max"] = "min"
+    factor: Beta = 0.1
+    patience: Count = 10
+    threshold: Finite = 1e-4
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    cooldown: Count = 0
+    min_lr: NonNegative = 0.0
+    eps: NonNegative = 1e-8
+    best: Finite | None = None
+    bad: Count = 0
+    cooling: Count = 0
+
+    def _at(self, t: NumpyArray) -> Any:
+        return 1.0
+
+    def after(self, metric: float, rate: float) -> tuple["Plateau", float]:
+        """Return the schedule and the rate once another value of the metric is known."""
+        sign, best = 1 if self.mode == "min" else -1, self.best
+        margin = self.threshold * ((best or 0) if self.threshold_mode == "rel" else 1)
+        better = math.isfinite(metric) and (best is None or sign * metric < sign * best - margin)
+        bad = 0 if better or self.cooling else self.bad + 1
+        seen = replace(self, best=metric if better else best, cooling=max(self.cooling - 1, 0))
+        if bad <= self.patience:
+            return replace(seen, bad=bad), rate
+        lower = max(rate * self.factor, self.min_lr)
+        return replace(
+            seen, bad=0, cooling=self.cooldown
+        ), lower if rate - lower > self.eps else rate
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Warmup(Schedule):
+    """A line from `start` to 1 in `length`, after which `then` begins."""
+
+    length: PositiveCount
+    start: NonNegative = 0.0
+    then: Schedule = field(default_factory=Constant)
+
+    def _at(self, t: NumpyArray) -> Any:
+        rising = self.start + (1 - self.start) * t / self.length
+        return np.where(t < self.length, rising, self.then.factors(np.maximum(t - self.length, 0)))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Sequence(Schedule):
+    """The next part begins at each milestone, from its own position 0."""
+
+    parts: tuple[Schedule, ...]
+    milestones: tuple[Count, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.parts) != len(self.milestones) + 1 or np.any(np.diff(self.milestones) < 0):
+            raise ValueError("Sequence: milestones must rise, and be one fewer than the parts.")
+
+    def _at(self, t: NumpyArray) -> Any:
+        result, chosen = np.empty(t.shape), np.searchsorted(self.milestones, t, "right")
+        for at in np.unique(chosen):
+            start = self.milestones[at - 1] if at else 0
+            result[chosen == at] = self.parts[at].factors(t[chosen == at] - start)
+        return result
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Product(Schedule):
+    """All its parts at once."""
+
+    parts: tuple[Schedule, ...]
+
+    def _at(self, t: NumpyArray) -> Any:
+        return math.prod(each.factors(t) for each in self.parts)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Rescaled(Schedule):
+    """`inner` at (t * times + shift) // every: in steps, say, if an epoch has `every` of them."""
+
+    inner: Schedule
+    every: PositiveCount = 1
+    times: PositiveCount = 1
+    shift: Annotated[int, Range(-(2**62), 2**62)] = 0
+
+    def _at(self, t: NumpyArray) -> Any:
+        return self.inner.factors(np.maximum((t * self.times + self.shift) // self.every, 0))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Table(Schedule):
+    """One value for each position from `first` on. The last holds for all that follow."""
+
+    values: tuple[NonNegative, ...]
+    first: Count = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.values:
+            raise ValueError("Table: values must not be empty.")
+
+    @classmethod
+    def sample(cls, function: Callable[[int], float], length: int, **options: Any) -> "Table":
+        """Return the table of any function, for the positions below `length`."""
+        return cls(values=tuple(float(function(at)) for at in range(length)), **options)
+
+    def _at(self, t: NumpyArray) -> Any:
+        places = np.clip(t - self.first, 0, len(self.values) - 1).astype(int)
+        return self.values[places[0]] if len(t) == 1 else np.take(self.values, places)
+
+
+CLASSES: dict[str, type[Schedule]] = {cls.__name__: cls for cls in Schedule.__subclasses__()}
+
+
+def changed(schedule: Schedule) -> dict[str, Any]:
+    """Return the options that are not at their defaults, `unit` last."""
+    given = [(each, getattr(schedule, each.name)) for each in fields(schedule)]
+    return {each.name: value for each, value in given[1:] + given[:1] if value != each.default}
+
+
+def to_record(value: Any) -> Any:
+    """Return the JSON form of a schedule."""
+    if isinstance(value, Schedule):
+        name = type(value).__name__
+        if CLASSES.get(name) is not type(value):
+            raise TypeError(f"Only polyopt's own schedules are stored. Sample {name} into a Table.")
+        options = {each.name: to_record(getattr(value, each.name)) for each in fields(value)}
+        return {"name": name, "options": options}
+    return list(map(to_record, value)) if isinstance(value, tuple) else value
+
+
+def from_record(record: Any) -> Any:
+    """Rebuild a schedule from its JSON form."""
+    if isinstance(record, Mapping):
+        return CLASSES[record["name"]](**{k: from_record(x) for k, x in record["options"].items()})
+    return tuple(map(from_record, record)) if isinstance(record, list) else record

@@ -1,0 +1,24 @@
+"""The folder of Accelerate's `save_state`."""
+
+import re
+from dataclasses import replace
+
+from polyopt.trainers.hugging_face import reading as hugging_face
+from polyopt.trainers.inputs import Inputs, Saved
+
+NAME = "accelerate"
+_RANDOM = re.compile(r"random_states_\d+\.pkl")
+_OF_THE_DATA = re.compile(r"(sampler|dl_state_dict)(_\d+)?\.bin")
+_REGISTERED = re.compile(r"custom_checkpoint_\d+\.pkl")
+
+
+def read(inputs: Inputs) -> Saved | None:
+    if not (processes := sum(map(bool, map(_RANDOM.fullmatch, inputs.named)))):
+        return None
+    files = [x for x in inputs.checkpoint_files if not _OF_THE_DATA.fullmatch(x.name)]
+    registered = [x for x in inputs.named.values() if _REGISTERED.fullmatch(x.name)]
+    inputs.checkpoint_files = list(dict.fromkeys(files + registered))
+    saved = hugging_face.read(inputs) or inputs.saved()
+    saved.parts.training = replace(saved.parts.training, trainer=NAME)
+    saved.parts.schedule_repeats = processes
+    return saved

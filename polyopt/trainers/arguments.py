@@ -1,0 +1,201 @@
+"""The `TrainingArguments` and the state that Hugging Face's Trainer and PaddleNLP's share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt import schedules as s
+from polyopt.checkpoint.contents import Checkpoint, Training, checked
+from polyopt.errors import MALFORMED
+from polyopt.frameworks.code import literal
+from polyopt.frameworks.files import read_attributes
+from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.scheduling import held, warmed
+from polyopt.options import Limit, conform
+from polyopt.trainers.inputs import Inputs, Saved
+
+# A trainer pickles its arguments, and reads them from JSON, which is what we write.
+PICKLED, WRITTEN, STATE = "training_args.bin", "training_args.json", "trainer_state.json"
+_SETTINGS = {"batch_size": "per_device_train_batch_size", "seed": "seed"}
+_SETTINGS |= {"accumulation": "gradient_accumulation_steps"}
+INTERVALS = {
+    "log_every": "logging_steps",
+    "evaluate_every": "eval_steps",
+    "save_every": "save_steps",
+}
+_PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+class NamedSchedule(NamedTuple):
+    """A schedule as `get_scheduler` takes it."""
+
+    kind: str
+    warmup: int
+    total: int
+    options: Mapping[str, Any] = {}
+
+    def schedule(self, base: float) -> s.Schedule | None:
+        try:
+            return self._schedule(base)
+        except MALFORMED:
+            return None
+
+    def _schedule(self, base: float) -> s.Schedule:
+        kind, warmup, total, given = self
+        x = {key: value for key, value in given.items() if value is not None}
+        length, floor = max(total - warmup, 1), x.get("min_lr_rate", x.get("min_lr", 0) / base)
+        waves = 2 * x.get("num_cycles", 0.5)
+        match kind:
+            case "constant" | "constant_with_warmup":
+                return warmed(warmup * (kind != "constant"), s.Constant())
+            case "linear":
+                return warmed(warmup, s.Linear(length=length))
+            case "cosine" | "cosine_with_min_lr":
+                return warmed(warmup, s.Cosine(length=length / waves, end=floor))
+            case "cosine_warmup_with_min_lr" if warmup > 1:
+                then = s.Cosine(length=length / waves, end=floor)
+                return warmed(warmup - 1, then, x.get("warmup_lr_rate", 1 / warmup))
+            case "cosine_with_restarts":
+                restarts = s.Restarts(length=length, cycles=x.get("num_cycles", 1))
+                return warmed(warmup, held(restarts, length, 0.0))
+            case "polynomial":
+                end = x.get("lr_end", 1e-7) / base
+                return warmed(warmup, s.Polynomial(length=length, power=x.get("power", 1), end=end))
+            case "inverse_sqrt":
+                return warmed(warmup, s.InverseSqrt(timescale=x.get("timescale", warmup or 10_000)))
+            case "warmup_stable_decay" if waves == 1 and x.get("warmup_type", "linear") == "linear":
+                decay, end = x["num_decay_steps"], x.get("min_lr_ratio", 0)
+                stable, curve = (
+                    x.get("num_stable_steps", length - decay),
+                    x.get("decay_type", "cosine"),
+                )
+                return s.WarmupStableDecay(
+                    warmup=warmup, stable=stable, decay=decay, start=end, end=end, curve=curve
+                )
+        raise LookupError
+
+
+def guess(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule | None:
+    schedule = schedule.parts[0] if isinstance(schedule, s.Sequence) else schedule
+    warmup, then = (
+        (schedule.length, schedule.then) if isinstance(schedule, s.Warmup) else (0, schedule)
+    )
+    then = then.parts[0] if isinstance(then, s.Sequence) else then
+    end = warmup + math.ceil(getattr(then, "length", 0))
+    match then:
+        case s.Constant():
+            return NamedSchedule(
+                "constant_with_warmup" if warmup else "constant", warmup, total or 0
+            )
+        case s.Linear() | s.Polynomial(power=1) if not then.end:
+            return NamedSchedule("linear", warmup, end)
+        case s.Linear() | s.Polynomial():
+            options = {"lr_end": then.end * base, "power": getattr(then, "power", 1.0)}
+            return NamedSchedule("polynomial", warmup, end, options)
+        case s.Cosine():
+            options = {"num_cycles": ((total or end) - warmup) / 2 / then.length}
+            options |= {"min_lr_rate": then.end} if then.end else {}
+            return NamedSchedule(
+                "cosine_with_min_lr" if then.end else "cosine", warmup, total or end, options
+            )
+        case s.Restarts():
+            return NamedSchedule("cosine_with_restarts", warmup, end, {"num_cycles": then.cycles})
+        case s.InverseSqrt():
+            return NamedSchedule("inverse_sqrt", warmup, total or 0, {"timescale": then.timescale})
+        case s.WarmupStableDecay():
+            stages = {"num_stable_steps": then.stable, "num_decay_steps": then.decay}
+            shape = {"decay_type": then.curve, "min_lr_ratio": then.end}
+            warmup += then.warmup
+            whole = total or warmup + then.stable + then.decay
+            return NamedSchedule("warmup_stable_decay", warmup, whole, stages | shape)
+    return None
+
+
+def same_rates(one: s.Schedule | None, other: s.Schedule, total: int) -> bool:
+    """Whether two schedules agree for `total` steps, or for ever if that is 0."""
+    positions = np.unique(np.linspace(0, total or 10**6, 10**6).astype(int))
+    return one is not None and np.allclose(
+        one.factors(positions), other.factors(positions), 1e-9, 1e-12
+    )
+
+
+def named(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule | None:
+    """Return the name and options that give these rates to the end of the run, if any do."""
+    found = guess(schedule, base, total)
+    return (
+        found
+        if found and same_rates(found.schedule(base), schedule, total or found.total)
+        else None
+    )
+
+
+def read_arguments(inputs: Inputs) -> dict[str, Any]:
+    return (
+        read_attributes(inputs.named[PICKLED])
+        if PICKLED in inputs.named
+        else inputs.json(WRITTEN) or {}
+    )
+
+
+def take_recipe(
+    saved: Saved, trainer: str, given: Mapping[str, Any], state: Mapping[str, Any]
+) -> None:
+    """Note the clipping, the counters and the settings of the loop."""
+    parts, findings = saved.parts, saved.context.findings
+    precision = next((dtype for key, dtype in _PRECISIONS.items() if given.get(key)), None)
+    counters = {"step": state.get("global_step"), "epoch": state.get("epoch")}
+    found = {name: given.get(key) for name, key in _SETTINGS.items()} | counters
+    every = {name: state.get(key, given.get(key)) for name, key in INTERVALS.items()}
+    found |= {name: x for name, x in every.items() if x and x >= 1}
+    total = {"total_steps": state.get("max_steps") or None}
+    parts.training = checked(Training, found | total | {"trainer": trainer, "precision": precision})
+    if parts.optimizer is None:
+        return
+    parts.strict_step, limit = True, given.get("max_grad_norm")
+    parts.max_grad_norm = conform(limit, Limit) if limit and limit > 0 else None
+    findings.assumed.append(
+        "The trainer built its optimizer and schedule from its arguments, and its loop was its own."
+        if given
+        else f"There was no clipping. {PICKLED} would tell, and is not among the files."
+    )
+
+
+def arguments_of(checkpoint: Checkpoint, outline: Outline, by_trainer: bool) -> dict[str, Any]:
+    """Return the arguments that both trainers call alike. `by_trainer` adds the optimizer's."""
+    training, group = checkpoint.training, outline.groups[0]
+    found = {key: getattr(training, name) for name, key in _SETTINGS.items()}
+    found |= {key: True for key, dtype in _PRECISIONS.items() if training.precision == dtype}
+    found |= {"max_steps": training.total_steps, "max_grad_norm": outline.max_grad_norm or 0.0}
+    if by_trainer:
+        rule: Any = group.rule
+        found |= {"learning_rate": group.base_lr, "weight_decay": rule.weight_decay}
+        found |= {
+            "adam_beta1": rule.betas[0],
+            "adam_beta2": rule.betas[1],
+            "adam_epsilon": rule.eps,
+        }
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def state_of(checkpoint: Checkpoint, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    training = checkpoint.training
+    counters = {"global_step": training.step, "epoch": training.epoch or 0}
+    return counters | {"max_steps": arguments.get("max_steps", 0)}
+
+
+def trainer_code(
+    module: str, arguments: Mapping[str, Any], folder: Any, more: str = ""
+) -> list[str]:
+    rows = [f"    {name}={literal(value)}," for name, value in arguments.items()]
+    return [
+        f"import {module}",
+        "# A trainer takes these from its arguments, and not from the folder. Add your others.",
+        f"arguments = {module}.TrainingArguments(",
+        "    output_dir='continued',",
+        *rows,
+        ")",
+        f"trainer = {module}.Trainer(model=model, args=arguments, train_dataset=dataset{more})",
+        f"trainer.train(resume_from_checkpoint={literal(str(folder))})",
+    ]

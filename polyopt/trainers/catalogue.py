@@ -1,0 +1,24 @@
+"""The trainers whose files are read, and those whose folders are written."""
+
+from polyopt.frameworks import mindspore, paddle, torch
+from polyopt.frameworks.interface import Framework
+from polyopt.trainers import accelerate, lightning, mmengine, timm
+from polyopt.trainers.destination import Destination
+from polyopt.trainers.hugging_face import reading as hugging_face
+from polyopt.trainers.hugging_face.writing import Transformers
+from polyopt.trainers.inputs import Reader
+from polyopt.trainers.mindformers import reading as mindformers
+from polyopt.trainers.mindformers.writing import MindFormers
+from polyopt.trainers.paddlenlp import reading as paddlenlp
+from polyopt.trainers.paddlenlp.writing import PaddleNLP
+
+# Those that go by the names of files come first, and of these the ones with the rarest names.
+READERS: list[Reader] = [
+    each.read
+    for each in (mindformers, paddlenlp, accelerate, hugging_face, lightning, timm, mmengine)
+]
+WRITERS: dict[str, tuple[Framework, type[Destination]]] = {
+    hugging_face.NAME: (torch.FRAMEWORK, Transformers),
+    paddlenlp.NAME: (paddle.FRAMEWORK, PaddleNLP),
+    mindformers.NAME: (mindspore.FRAMEWORK, MindFormers),
+}

@@ -1,0 +1,68 @@
+"""What a model's config.json says, in Hugging Face's words or PaddleNLP's."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from polyopt.checkpoint.contents import Checkpoint, Fusion
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.matching import without_tensors
+from polyopt.checkpoint.weights import Weight
+from polyopt.errors import listing
+
+Config = Mapping[str, Any]
+
+
+def identifier(config: Config) -> str | None:
+    """Return the model's class, if its name is fit to stand in code."""
+    name = next(iter(config.get("architectures") or ()), None)
+    return name if isinstance(name, str) and name.isascii() and name.isidentifier() else None
+
+
+def key_heads(config: Config) -> int:
+    return int(config.get("num_key_value_heads") or config["num_attention_heads"])
+
+
+def attention_rows(config: Config) -> tuple[int, int, int]:
+    """Return the rows of q, k and v."""
+    heads = config["num_attention_heads"]
+    width = config.get("head_dim") or config["hidden_size"] // heads
+    return heads * width, key_heads(config) * width, key_heads(config) * width
+
+
+def by_key_head(config: Config) -> Fusion:
+    """Each key head's queries, key and value stand together."""
+    return Fusion(attention_rows(config), key_heads(config))
+
+
+def rope_of(config: Config) -> dict[str, Any]:
+    """Return the rotary embedding's settings as transformers 5 has them."""
+    found = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    if kind := config.get("rope_scaling_type"):
+        found = {"rope_type": kind, "factor": config["rope_scaling_factor"]}
+    found.setdefault("rope_type", found.pop("type", "default"))
+    return {"rope_theta": config.get("rope_theta", 10000.0)} | found
+
+
+def is_tied(checkpoint: Checkpoint, config: Config) -> bool:
+    """Libraries leave the setting out where it has their own default, so the tensors tell."""
+    names = {
+        name
+        for name in checkpoint.tensors
+        if re.search("lm_head|decoder.weight|output_layer", name)
+    }
+    ties = any(x.aliases for x in checkpoint.tensors.values() if x.layer == "embedding")
+    if checkpoint.lora:
+        return bool(config.get("tie_word_embeddings", config.get("model_type") == "bert"))
+    return ties or (not names and bool(config.get("tie_word_embeddings", True)))
+
+
+def without_idle_pooler(
+    checkpoint: Checkpoint, model: list[Weight], findings: Findings
+) -> Checkpoint:
+    """PaddleNLP's BERT has a pooler under every head, whether that uses it or not."""
+    idle = [k for k, x in checkpoint.tensors.items() if ".pooler." in k and x.role != "parameter"]
+    if not idle or any(".pooler." in each.keys[0] for each in model):
+        return checkpoint
+    findings.dropped.append(f"{listing(idle)}, which never trained, and which the target lacks.")
+    return without_tensors(checkpoint, idle)

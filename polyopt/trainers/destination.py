@@ -1,0 +1,229 @@
+"""What `convert` writes: a framework's own files, or in a subclass a trainer's folder."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polyopt.checkpoint.contents import Checkpoint, Layer
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.formats.arrays import hollow
+from polyopt.checkpoint.orientation import Placed
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.dtypes import Shape
+from polyopt.core.state import Spec
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.code import literal
+from polyopt.frameworks.dialect import NativeClass
+from polyopt.frameworks.interface import Framework
+from polyopt.frameworks.outline import Group, Outline
+from polyopt.frameworks.parts import AVERAGE_FILE
+from polyopt.frameworks.scheduling import in_steps
+from polyopt.rule import differences, with_options
+from polyopt.schedules import Constant, Plateau
+from polyopt.trainers.inputs import CONFIG
+
+JSON, TEXT = "json", "text"
+
+
+class File(NamedTuple):
+    """`kind` is a framework, "safetensors", `JSON` or `TEXT`."""
+
+    kind: str
+    tree: Any
+    metadata: dict[str, str] | None = None
+
+
+class Request(NamedTuple):
+    folder: Path
+    findings: Findings
+    approximate: bool
+    steps_per_epoch: int | None
+    layout: str | None
+
+
+class Template(NamedTuple):
+    weights: list[Weight]
+    config: dict[str, Any] | None
+    ordered: bool
+
+
+class Result(NamedTuple):
+    """A run in the target's terms."""
+
+    checkpoint: Checkpoint
+    placed: Sequence[Placed]
+    outline: Outline | None
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [each.target for each in self.placed]
+
+    def values(self, of: Callable[[Placed, Checkpoint], Any] = Placed.values) -> dict[str, Any]:
+        found = [(each.target, of(each, self.checkpoint)) for each in self.placed]
+        return {key: array for weight, array in found for key in weight.keys}
+
+    def frozen(self) -> list[Weight]:
+        trained = {each.weight for each in self.outline.members} if self.outline else self.weights
+        roles = self.checkpoint.tensors
+        return [
+            x.target
+            for x in self.placed
+            if x.name and roles[x.name].role != "buffer" and x.target not in trained
+        ]
+
+
+class Destination:
+    """The steps of one conversion that depend on its target, in the order in which they run."""
+
+    title = ""  # of a trainer
+    native: NativeClass | None = None  # the class that a trainer builds
+    insists = False  # on that class
+    layouts: Sequence[str] = ()
+
+    def __init__(self, framework: Framework, request: Request) -> None:
+        self.framework, self.request, self.findings = framework, request, request.findings
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        if self.framework.counts_steps:
+            return in_steps(checkpoint, self.request.steps_per_epoch, self.findings)
+        return checkpoint
+
+    def model(
+        self, checkpoint: Checkpoint, template: Template | None
+    ) -> tuple[Checkpoint, list[Weight] | None]:
+        """Return the target model's tensors if they are known, and the run that is meant for it."""
+        return checkpoint, template and template.weights
+
+    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+        """Change the groups into those that the target builds."""
+
+    def files(self, result: Result) -> dict[str, File]:
+        framework = self.framework
+        trees = framework.state_dicts(result.values(), result.weights, result.outline)
+        names = framework.file_names
+        return {name: File(framework.name, x) for name, x in zip(names, trees, strict=False)}
+
+    def average_file(self, result: Result) -> dict[str, File]:
+        if not result.checkpoint.average:
+            return {}
+        framework = self.framework
+        (tree,) = framework.state_dicts(result.values(Placed.average), result.weights, None)
+        name = AVERAGE_FILE + Path(framework.file_names[0]).suffix
+        self.findings.notes.append(f"{name} has the averaged weights, as a model of their own.")
+        return {name: File(framework.name, tree)}
+
+    def code(self, result: Result) -> list[str]:
+        paths = (self.request.folder / name for name in self.framework.file_names)
+        lines, checkpoint = self.framework.resume_code(result.outline, *paths), result.checkpoint
+        lines += self.framework.scaler_code(checkpoint.scaler) if checkpoint.scaler else []
+        counters = {name: getattr(checkpoint.training, name) for name in ("step", "epoch")}
+        return lines + [
+            f"{k} = {literal(x)}" for k, x in counters.items() if x is not None and result.outline
+        ]
+
+
+class TrainerDestination(Destination):
+    """A trainer steps one schedule after every step, and clips by one norm."""
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        groups, step = checkpoint.groups, checkpoint.training.step
+        if not groups:
+            return checkpoint
+        found = [group.schedule for group in groups]
+        if any(isinstance(each, Plateau) for each in found) or (
+            None in found and checkpoint.schedule_position is not None
+        ):
+            raise CheckpointError(
+                f"{self.title} needs the schedule as a function of the step, and the files do not "
+                "give one. State it, as in --schedule 'Warmup(length=100, "
+                "then=Linear(length=900))',"
+                " or keep the present rate with --without schedule."
+            )
+        if None in found:
+            groups = [
+                replace(x, schedule=Constant(), base_lr=x.rule["options"]["lr"]) for x in groups
+            ]
+            checkpoint = replace(checkpoint, groups=groups, schedule_position=step or 0)
+            if step is None:
+                raise CheckpointError(
+                    f"{self.title} needs the number of steps taken. Give it: --step N."
+                )
+        shifts = self.framework.counts_steps
+        return in_steps(checkpoint, self.request.steps_per_epoch, self.findings, shifts)
+
+    def regrouped(
+        self, outline: Outline, order: Sequence[Weight], decays: Callable[[Weight], bool]
+    ) -> str | None:
+        """Make a group with decay and one without, as the trainer does, or say what forbids it."""
+        first = outline.groups[0]
+        for group in outline.groups:
+            changes = differences(first.rule, group.rule).keys() - {
+                "weight_decay",
+                "decoupled_weight_decay",
+            }
+            if changes or (group.base_lr, group.schedule) != (first.base_lr, first.schedule):
+                return f"its groups differ in {listing(sorted(changes) or ['lr'])}"
+        found = {
+            x.weight: (x, getattr(group.rule, "weight_decay", 0)) for group, x in outline.pairs
+        }
+        decay = max(each for _, each in found.values())
+        if odd := [x.keys[0] for x, (_, own) in found.items() if own != decay * decays(x)]:
+            sentence = f"{self.title} gives {listing(odd)} another weight decay than the run did"
+            if not self.request.approximate:
+                return sentence
+            self.findings.inexact.append(f"{sentence}.")
+        outline.groups = [
+            Group(
+                with_options(first.rule, {"weight_decay": decay * wanted}),
+                first.base_lr,
+                [found[x][0] for x in order if x in found and decays(x) == wanted],
+                first.dialect,
+                clipping=first.clipping,
+                schedule=first.schedule,
+            )
+            for wanted in (True, False)
+        ]
+        return None
+
+    def refuse(self, obstacle: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.title} cannot go on with this run: {obstacle}. Convert --to "
+            f"{self.framework.name}, and hand the trainer the optimizer that the printed code "
+            "builds. --approximate accepts the trainer's own choice of what decays."
+        )
+
+
+def with_masters_as_weights(checkpoint: Checkpoint, findings: Findings) -> Checkpoint:
+    """For a trainer that keeps float32 weights, and casts them for each pass."""
+    masters = {name: x.master for name, x in checkpoint.state.items() if x.master is not None}
+    if not masters:
+        return checkpoint
+    precision: Any = checkpoint.weights[next(iter(masters))].dtype.name
+    findings.notes.append(f"The float32 master weights take the place of the {precision} ones.")
+    return replace(
+        checkpoint,
+        weights=checkpoint.weights | masters,
+        state={name: replace(each, master=None) for name, each in checkpoint.state.items()},
+        training=replace(checkpoint.training, precision=precision),
+    )
+
+
+def planned(
+    keys: Iterable[str], shape: Shape, layer: Layer, turned: bool = False, **more: Any
+) -> Weight:
+    """Return a tensor of a model that is known from its configuration."""
+    own = list(keys)
+    return Weight(
+        own, more.pop("names", own), hollow(Spec(shape, "float32")), layer, turned, CONFIG, **more
+    )
+
+
+def config_of(checkpoint: Checkpoint, template: Template | None, title: str) -> Mapping[str, Any]:
+    config = (template and template.config) or checkpoint.config
+    if not (config or template):
+        raise CheckpointError(
+            f"The files do not say what model {title} is to build. Name its config.json among "
+            "them, or pass the folder of a fresh target model as --template."
+        )
+    return config or {}

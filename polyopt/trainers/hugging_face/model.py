@@ -1,0 +1,108 @@
+"""A model's order, ties and kinds of layer, which its safetensors file has lost.
+
+transformers builds the model without weights, offline, in a process of its own. Only its own
+classes are used, never code that comes with a model.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polyopt.checkpoint.contents import Fusion, Layer
+from polyopt.core.dtypes import Shape
+from polyopt.trainers.configs import Config, attention_rows, by_key_head
+
+ADAPTER_CONFIG, ADAPTER_PREFIX = "adapter_config.json", "base_model.model."
+_PATIENCE = 120  # seconds
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+
+
+class Described(NamedTuple):
+    names: list[str]
+    shape: Shape
+    layer: Layer
+    decays: bool
+    parameter: bool
+
+
+class Description(NamedTuple):
+    """`places` has the live name of saved keys and, for a piece, its offset, shape and strides."""
+
+    config: dict[str, Any]
+    tensors: list[Described]
+    places: dict[str, list[Any]]
+
+
+class UndescribedError(Exception):
+    """transformers could not build the model, for the reason given."""
+
+
+@contextlib.contextmanager
+def describing() -> Iterator[Callable[[Mapping[str, Any]], Description]]:
+    """Start the process, and yield what asks it once."""
+
+    def describe(asked: Mapping[str, Any]) -> Description:
+        if process is None:
+            raise UndescribedError("transformers is not installed here")
+        try:
+            printed, _ = process.communicate(json.dumps(asked).encode() + b"\n", _PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise UndescribedError(f"transformers took more than {_PATIENCE} s") from None
+        answer: Any = (
+            {"error": "it crashed"} if process.returncode else json.loads(printed.splitlines()[-1])
+        )
+        if "error" in answer:
+            raise UndescribedError(f"transformers cannot build the model ({answer['error']!r})")
+        tensors = [
+            Described(**each | {"shape": tuple(each["shape"])}) for each in answer["tensors"]
+        ]
+        return Description(answer["config"], tensors, answer["places"])
+
+    if importlib.util.find_spec("transformers") is None:
+        process = None
+        yield describe
+        return
+    # -I keeps this folder, and the user's, off the module path.
+    command = [sys.executable, "-I", str(Path(__file__).with_name("script.py"))]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=os.environ | _OFFLINE, **pipes) as process:
+        try:
+            yield describe
+        finally:
+            process.kill()
+
+
+def fusions(config: Config, keys: Iterable[str]) -> dict[str, Fusion]:
+    """Return how the models whose names leave it open put q, k and v into one matrix."""
+    kind = config.get("model_type")
+    if kind not in ("phi3", "gpt_neox"):
+        return {}
+    fusion = Fusion(attention_rows(config)) if kind == "phi3" else by_key_head(config)
+    return {
+        key: fusion for key in keys if key.endswith((".qkv_proj.weight", ".query_key_value.weight"))
+    }
+
+
+def with_adapters(tensors: Iterable[Described], rank: int) -> Iterator[Described]:
+    """Yield the tensors with those that LoRA could add, in the order in which peft lists them."""
+    waiting: list[Described] = []
+    for each in tensors:
+        layer = each.names[0].rpartition(".")[0]
+        if waiting and not waiting[0].names[0].startswith(f"{layer}.lora_"):
+            yield from waiting
+            waiting = []
+        yield each
+        if each.layer in ("linear", "in-out"):
+            rows, columns = each.shape[:: -1 if each.layer == "in-out" else 1]
+            shapes = {"A": (rank, columns), "B": (rows, rank)}
+            waiting = [
+                Described([f"{layer}.lora_{part}.weight"], shape, "linear", each.decays, True)
+                for part, shape in shapes.items()
+            ]
+    yield from waiting

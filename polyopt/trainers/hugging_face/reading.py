@@ -1,0 +1,254 @@
+"""Read a Trainer's folder, or any torch run that comes with a config.json."""
+
+import contextlib
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.contents import Lora, checked
+from polyopt.checkpoint.formats.arrays import Deferred
+from polyopt.checkpoint.formats.blocks import same_values
+from polyopt.checkpoint.formats.refusals import quoted
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.parts import Parts
+from polyopt.frameworks.torch import FRAMEWORK
+from polyopt.schedules import Schedule
+from polyopt.trainers import arguments
+from polyopt.trainers.arguments import NamedSchedule
+from polyopt.trainers.hugging_face.model import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    Described,
+    Description,
+    UndescribedError,
+    describing,
+    fusions,
+    with_adapters,
+)
+from polyopt.trainers.inputs import CONFIG, Inputs, Saved, unknown_layout
+
+NAME = "transformers"
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
+_OTHER_ADAPTERS = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_bias",
+    "target_parameters",
+    "layer_replication",
+    "trainable_token_indices",
+)
+# The function behind each of the LambdaLRs that `get_scheduler` makes.
+_FUNCTIONS = {
+    "_get_constant_schedule_with_warmup_lr_lambda": "constant_with_warmup",
+    "_get_linear_schedule_with_warmup_lr_lambda": "linear",
+    "_get_cosine_schedule_with_warmup_lr_lambda": "cosine",
+    "_get_cosine_with_hard_restarts_schedule_with_warmup_lr_lambda": "cosine_with_restarts",
+    "_get_polynomial_decay_schedule_with_warmup_lr_lambda": "polynomial",
+    "_get_inverse_sqrt_schedule_lr_lambda": "inverse_sqrt",
+    "_get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda": "cosine_warmup_with_min_lr",
+    "_get_wsd_scheduler_lambda": "warmup_stable_decay",
+    "_get_constant_lambda": "constant",
+}
+
+
+def live_schedule(function: Any, base: float) -> Schedule | None:
+    """Return the schedule of a live function, if transformers made it."""
+    inner, given = getattr(function, "func", function), getattr(function, "keywords", {})
+    if getattr(inner, "__module__", "") != "transformers.optimization":
+        return None
+    steps = given.get("num_warmup_steps", 0), given.get("num_training_steps", 0)
+    return NamedSchedule(_FUNCTIONS.get(inner.__name__, ""), *steps, given).schedule(
+        given.get("lr_init", base)
+    )
+
+
+def _named_schedule(given: Mapping[str, Any], total: int) -> NamedSchedule:
+    warmup = given.get("warmup_steps") or given.get("warmup_ratio") or 0
+    whole = warmup >= 1 and given.get("warmup_steps")
+    options = given.get("lr_scheduler_kwargs") or {}
+    options = json.loads(options) if isinstance(options, str) else options
+    steps = int(warmup) if whole else math.ceil(total * warmup)
+    return NamedSchedule(given.get("lr_scheduler_type", ""), steps, total, options)
+
+
+def _lora(adapter: Mapping[str, Any]) -> Lora:
+    odd = [key for key in _OTHER_ADAPTERS if adapter.get(key)]
+    if adapter.get("peft_type") != "LORA" or odd or adapter.get("bias", "none") != "none":
+        key = odd[0] if odd else "bias" if adapter.get("peft_type") == "LORA" else "peft_type"
+        sign = f"the adapter has {key}={quoted(adapter.get(key))}, and only plain LoRA is read"
+        raise unknown_layout("peft", sign, "Name its checkpoint files alone, with --order FILE")
+    names = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
+    names |= {"rank_stabilized": "use_rslora", "base": "base_model_name_or_path"}
+    return checked(Lora, {name: adapter[key] for name, key in names.items() if adapter.get(key)})
+
+
+def _assembled(shape: Shape, pieces: Sequence[tuple[NumpyArray, Sequence[Any]]]) -> NumpyArray:
+    whole = np.empty(math.prod(shape), pieces[0][0].dtype)
+    for array, (offset, lengths, strides) in pieces:
+        steps = [each * whole.itemsize for each in strides]
+        np.ndarray(lengths, whole.dtype, whole, offset * whole.itemsize, steps)[...] = array
+    return whole.reshape(shape)
+
+
+def _as_live(saved: Mapping[str, Any], description: Description) -> dict[str, Any]:
+    """Return the tensors as the live model has them, which is how the optimizer saw them."""
+    shapes = {name: each.shape for each in description.tensors for name in each.names}
+    live, pieces = {}, defaultdict(list)
+    for key, array in saved.items():
+        name, *place = description.places.get(key, [key])
+        if place and tuple(place[1]) == array.shape:
+            pieces[name].append((array, place))
+        else:
+            live[key if place else name] = array
+    for name, own in pieces.items():
+        if sum(array.size for array, _ in own) != math.prod(shapes[name]):
+            raise UndescribedError(f"the files lack some of the pieces of {name!r}")
+        live[name] = Deferred(shapes[name], own[0][0].dtype, partial(_assembled, shapes[name], own))
+    return live
+
+
+def _follow(
+    parts: Parts, live: Mapping[str, Any], tensors: Sequence[Described], prefix: str = ""
+) -> None:
+    """Put the weights into the model's order, with its ties and layers."""
+    ordered, undecayed = dict[str, Any](), set[str]()
+    for each in tensors:
+        keys = [prefix + name for name in each.names]
+        if not (present := [key for key in keys if key in live]):
+            if each.parameter and not prefix:
+                raise UndescribedError(
+                    f"the model of {CONFIG} has {keys[0]!r}, and the files do not"
+                )
+            continue
+        one = len({id(live[key]) for key in present}) == 1
+        ordered |= dict.fromkeys(keys, live[present[0]]) if one else {x: live[x] for x in present}
+        parts.layers |= dict.fromkeys(present, each.layer) if each.layer != "unstated" else {}
+        parts.names |= zip(keys, each.names, strict=True)
+        undecayed |= set() if each.decays else set(keys)
+    if prefix and (others := live.keys() - ordered.keys()):
+        raise UndescribedError(f"the base model has no place for {listing(sorted(others))}")
+    parts.weights, parts.ordered = (
+        ordered | {k: x for k, x in live.items() if k not in ordered},
+        True,
+    )
+    parts.undecayed = lambda weight: weight.keys[0] in undecayed
+
+
+def _is_as_made(array: Any) -> bool:
+    """Training leaves few float32 tensors level, or within what half precision can hold."""
+    if not isinstance(array, np.ndarray) or array.dtype != np.float32 or array.size < 4:
+        return False
+    return bool(
+        np.ptp(array) == 0 or not (array.reshape(-1)[: 2**16].view(np.uint32) & 0x1FFF).any()
+    )
+
+
+def _untouched(parts: Parts, folder: Path, description: Description) -> tuple[set[str], str]:
+    """Find frozen tensors, which the folder does not name, by what they hold."""
+    weights = parts.weights
+    beside = [x for x in sorted(folder.parent.glob("checkpoint-*")) if x != folder and x.is_dir()]
+    for other in beside if folder.name.startswith("checkpoint-") else ():
+        with contextlib.suppress(CheckpointError, UndescribedError, StopIteration):
+            file = next(x for x in sorted(other.iterdir()) if _WEIGHTS.fullmatch(x.name))
+            then = _as_live(read_file(file).tree, description)
+            same = {
+                k
+                for k, x in then.items()
+                if k in weights and same_values(np.asarray(x), np.asarray(weights[k]))
+            }
+            if len(same) < len(then):
+                return same, f"it is the same in {other.name}"
+    blocks = defaultdict(list)
+    for key in weights:
+        blocks[
+            found[0] if (found := re.match(r".*?\.\d+\.", key)) else key.rpartition(".")[0]
+        ].append(key)
+    vectors = {
+        name: [k for k in keys if weights[k].ndim == 1] or keys for name, keys in blocks.items()
+    }
+    still = [name for name, keys in vectors.items() if all(_is_as_made(weights[k]) for k in keys)]
+    return {key for name in still for key in blocks[name]}, "its block's vectors show no training"
+
+
+def _describe(
+    saved: Saved, inputs: Inputs, describe: Any, adapter: Mapping[str, Any] | None
+) -> None:
+    parts, asked = (
+        saved.parts,
+        dict[str, Any](config=saved.parts.config, keys=list(saved.parts.weights)),
+    )
+    if adapter and parts.lora:
+        named = (adapter.get("auto_mapping") or {}).get("base_model_class")
+        asked |= {
+            "base": parts.lora.base,
+            "task": adapter.get("task_type"),
+            "class": named,
+            "keys": [],
+        }
+        if not (parts.config or parts.lora.base):
+            raise UndescribedError(f"the adapter names no base model, whose {CONFIG} is needed")
+    description: Description = describe(asked)
+    parts.config = description.config
+    if parts.lora:
+        _follow(
+            parts,
+            parts.weights,
+            list(with_adapters(description.tensors, parts.lora.rank)),
+            ADAPTER_PREFIX,
+        )
+        heads = [
+            x for k, x in parts.weights.items() if k.endswith(("classifier.weight", "score.weight"))
+        ]
+        if heads and len(parts.config.get("id2label") or "01") != len(heads[0]):
+            parts.config |= {
+                "id2label": {str(at): f"LABEL_{at}" for at in range(len(heads[0]))},
+                "label2id": None,
+            }
+    else:
+        _follow(parts, _as_live(parts.weights, description), description.tensors)
+        parts.untouched = partial(_untouched, parts, inputs.named[CONFIG].parent, description)
+    parts.fusions = fusions(description.config, parts.weights)
+    saved.context.findings.assumed.append(
+        f"The model is the one that the installed transformers builds from {CONFIG}."
+    )
+
+
+def read(inputs: Inputs) -> Saved | None:
+    names = inputs.named.keys()
+    if not names & {CONFIG, ADAPTER_CONFIG, arguments.STATE, arguments.PICKLED}:
+        return None
+    shards = [name for name in names if re.fullmatch(r"global_step\d+|rank\d+-of-\d+-.*", name)]
+    if shards and not inputs.hints.get("drop_optimizer"):
+        sign = f"{shards[0]!r} holds the optimizer in the shards of DeepSpeed or XLA"
+        raise unknown_layout("the Trainer", sign, "Pass --drop-optimizer to move the weights")
+    adapter = inputs.json(ADAPTER_CONFIG)
+    wanted = names & {CONFIG, ADAPTER_CONFIG} and not {"order", "names"} & inputs.hints.keys()
+    with describing() if wanted else contextlib.nullcontext() as describe:
+        saved = inputs.saved()
+        parts, findings = saved.parts, saved.context.findings
+        parts.config, parts.lora = inputs.json(CONFIG), _lora(adapter) if adapter else None
+        if saved.framework is not FRAMEWORK:
+            return saved
+        try:
+            if describe and parts.weights:
+                _describe(saved, inputs, describe, adapter)
+        except UndescribedError as reason:
+            parts.names, parts.layers = {}, {}
+            saved.context.remark = f"The model's order is not known, because {reason}."
+            findings.notes.append(saved.context.remark)
+    if names & {arguments.STATE, arguments.PICKLED}:
+        given, state = arguments.read_arguments(inputs), inputs.json(arguments.STATE) or {}
+        arguments.take_recipe(saved, NAME, given, state)
+        if given:
+            parts.schedule = _named_schedule(given, parts.training.total_steps or 0).schedule
+    return saved

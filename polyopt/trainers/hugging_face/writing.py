@@ -1,0 +1,250 @@
+"""Write a folder from which the Trainer resumes."""
+
+import re
+from typing import Any
+
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.weights import Weight
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.catalogue import CLASSES
+from polyopt.frameworks.code import literal
+from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.parts import scaler_state
+from polyopt.frameworks.torch.resume_code import optimizer_code
+from polyopt.frameworks.torch.schedulers import SCALER_KEYS
+from polyopt.trainers import arguments
+from polyopt.trainers.configs import Config, identifier, is_tied, rope_of, without_idle_pooler
+from polyopt.trainers.destination import (
+    JSON,
+    File,
+    Result,
+    Template,
+    TrainerDestination,
+    config_of,
+    planned,
+    with_masters_as_weights,
+)
+from polyopt.trainers.hugging_face.model import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    UndescribedError,
+    describing,
+    fusions,
+    with_adapters,
+)
+from polyopt.trainers.inputs import CONFIG
+
+_OF_PADDLE = re.compile(
+    r"paddle\w*_version|fuse(_\w+)?|rope_\w+|\w*_parallel_\w+|long_sequence_\w+|dtype|torch_dtype"
+)
+_TASKS = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
+_TASKS |= {"ForTokenClassification": "TOKEN_CLS", "ForQuestionAnswering": "QUESTION_ANS"}
+_USUAL_SCALER = {
+    "growth_factor": 2.0,
+    "backoff_factor": 0.5,
+    "growth_interval": 2000,
+    "_growth_tracker": 0,
+}
+# The Trainer saves a callback's state only over an entry that is there.
+_CALLBACKS: dict[str, Any] = {
+    x: {"args": {}, "attributes": {}} for x in ("TrainerControl", "EarlyStoppingCallback")
+}
+# The Trainer's rule, for a model that transformers does not describe.
+_UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+
+
+def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    if not any(key.startswith("paddle") for key in config):
+        return dict(config)
+    if (
+        config.get("alibi")
+        or config.get("use_long_sequence_strategies")
+        or config.get("pool_act", "tanh") != "tanh"
+    ):
+        raise CheckpointError(
+            "The model uses ALiBi, a long-sequence strategy or a pooler of PaddleNLP's own, which "
+            "transformers' lacks. Convert --to torch, with a --template."
+        )
+    found = {key: value for key, value in config.items() if not _OF_PADDLE.fullmatch(key)}
+    if any(key.startswith("rope_") for key in config):
+        rope = rope_of(config)
+        scaling = {"rope_scaling": rope} if rope["rope_type"] != "default" else {}
+        found |= {"rope_theta": rope["rope_theta"], **scaling}
+    return found | {"tie_word_embeddings": is_tied(checkpoint, config)}
+
+
+class Transformers(TrainerDestination):
+    title = "The Trainer"
+    native = CLASSES["torch.AdamW"]
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        return with_masters_as_weights(super().prepare(checkpoint), self.findings)
+
+    def model(
+        self, checkpoint: Checkpoint, template: Template | None
+    ) -> tuple[Checkpoint, list[Weight]]:
+        config = _config(config_of(checkpoint, template, "transformers"), checkpoint)
+        try:
+            self._model = self._described(config, checkpoint)
+        except UndescribedError as reason:
+            if template is None or not template.ordered:
+                raise CheckpointError(
+                    f"The Trainer knows parameters by their order, which is not known: {reason}. "
+                    "Pass as --template a fresh model's state dict, saved with torch.save."
+                ) from None
+            self._model, self._config = template.weights, config
+            self._decayed = {
+                x
+                for x in self._model
+                if x.layer != "norm" and not _UNDECAYED.search(x.keys[0].lower())
+            }
+        return without_idle_pooler(checkpoint, self._model, self.findings), self._model
+
+    def _described(self, config: Config, checkpoint: Checkpoint) -> list[Weight]:
+        if not config.get("architectures"):
+            raise UndescribedError(f"no {CONFIG} names the model's class")
+        with describing() as describe:
+            self._config, tensors, _ = describe({"config": config})
+        lora, fused = checkpoint.lora, fusions(config, [each.names[0] for each in tensors])
+        tensors = list(with_adapters(tensors, lora.rank)) if lora else tensors
+        model = [
+            planned(
+                [ADAPTER_PREFIX * bool(lora) + name for name in each.names],
+                each.shape,
+                each.layer,
+                names=each.names,
+                fusion=fused.get(each.names[0]),
+                optional=bool(lora) or not each.parameter,
+            )
+            for each in tensors
+        ]
+        self._decayed = {x for x, each in zip(model, tensors, strict=True) if each.decays}
+        return model
+
+    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+        first, total = outline.groups[0], checkpoint.training.total_steps
+        assert first.schedule
+        found = self._named = arguments.named(first.schedule, first.base_lr, total)
+        rule: Any = first.rule
+        obstacle = (
+            "it has no name for the schedule"
+            if not found or (total and found.total != total)
+            else "the optimizer is not its own AdamW"
+            if outline.native != self.native or rule.amsgrad or rule.maximize
+            else self.regrouped(outline, self._model, self._decayed.__contains__)
+        )
+        if obstacle:
+            self._named = None
+            self.findings.notes.append(
+                f"The Trainer's arguments cannot describe this run, since {obstacle}. The code "
+                "builds the optimizer and the schedule."
+            )
+
+    def _arguments(self, result: Result) -> dict[str, Any]:
+        assert result.outline
+        found = arguments.arguments_of(result.checkpoint, result.outline, bool(self._named))
+        if self._named:
+            kind, warmup, total, options = self._named
+            found |= {"optim": "adamw_torch", "lr_scheduler_type": kind, "warmup_steps": warmup}
+            found |= {"lr_scheduler_kwargs": dict(options)} if options else {}
+            found |= {"max_steps": total} if total else {}
+        return found
+
+    def _adapter(self, result: Result) -> dict[str, Any]:
+        lora, names = result.checkpoint.lora, [each.names[0] for each in result.weights]
+        assert lora
+        head = self._config["architectures"][0]
+        whole = {name.rpartition(".")[0]: None for name in names if ".lora_" not in name}
+        return {
+            "peft_type": "LORA",
+            "task_type": next((task for end, task in _TASKS.items() if head.endswith(end)), None),
+            "base_model_name_or_path": lora.base,
+            "r": lora.rank,
+            "lora_alpha": lora.alpha,
+            "lora_dropout": lora.dropout,
+            "use_rslora": lora.rank_stabilized,
+            "target_modules": [x.removesuffix(".lora_A.weight") for x in names if ".lora_A." in x],
+            "modules_to_save": list(whole) or None,
+        }
+
+    def files(self, result: Result) -> dict[str, File]:
+        checkpoint, _, outline = result
+        values, lora = result.values(), checkpoint.lora
+        # transformers ties a model again as it loads one of the names.
+        weights = {each.keys[0]: values[each.keys[0]] for each in result.weights}
+        dtype = max(weights.values(), key=lambda each: each.size).dtype.name
+        name = "adapter_model.safetensors" if lora else "model.safetensors"
+        files = {name: File("safetensors", weights, {"format": "pt"})}
+        files |= (
+            {CONFIG: File(JSON, self._config | ({} if lora else {"dtype": dtype}))}
+            if self._config
+            else {}
+        )
+        files |= {ADAPTER_CONFIG: File(JSON, self._adapter(result))} if lora else {}
+        if outline is None:
+            return files
+        given, kind = self._arguments(result), self.framework.name
+        state = self.framework.state_dicts({}, [], outline)[1]
+        for group in state["param_groups"] if lora else ():  # The live names have the adapter's.
+            del group["param_names"]
+        scheduler = {
+            "base_lrs": [group.base_lr for group in outline.groups],
+            "last_epoch": outline.position,
+            "_step_count": (outline.position or 0) + 1,
+            "_last_lr": [group.rule.lr for group in outline.groups],
+            "lr_lambdas": [{} if self._named else vars(x.schedule) for x in outline.groups],
+        }
+        progress = arguments.state_of(checkpoint, given) | {"stateful_callbacks": _CALLBACKS}
+        # A resumed Trainer takes these from the state, whatever its arguments say.
+        every = {key: getattr(checkpoint.training, x) for x, key in arguments.INTERVALS.items()}
+        progress |= {key: x for key, x in every.items() if x}
+        files |= {
+            "optimizer.pt": File(kind, state),
+            "scheduler.pt": File(kind, scheduler),
+            arguments.STATE: File(
+                JSON, progress | {"train_batch_size": checkpoint.training.batch_size}
+            ),
+            arguments.WRITTEN: File(JSON, given),
+        }
+        if checkpoint.scaler and checkpoint.training.precision == "float16":
+            files["scaler.pt"] = File(
+                kind, _USUAL_SCALER | scaler_state(checkpoint.scaler, SCALER_KEYS)
+            )
+        elif checkpoint.scaler:
+            self.findings.dropped.append("The loss scaler, which the Trainer has only in float16.")
+        return files
+
+    def code(self, result: Result) -> list[str]:
+        outline, folder = result.outline, literal(str(self.request.folder))
+        lines, more = ["import transformers"], ""
+        if result.checkpoint.lora:
+            lines += ["import peft", "# Load the base model as `model`, then:"]
+            lines += [f"model = peft.PeftModel.from_pretrained(model, {folder}, is_trainable=True)"]
+        elif name := identifier(self._config):
+            lines += [f"model = transformers.{name}.from_pretrained({folder})"]
+        if outline is None:
+            return lines
+        if frozen := [each.keys[0] for each in result.frozen()]:
+            lines += [
+                f"for name in {literal(frozen)}:",
+                "    model.get_parameter(name).requires_grad = False",
+            ]
+        if not self._named:
+            lines += [
+                "import torch",
+                "params = dict(model.named_parameters(remove_duplicate=False))",
+                *[_SAVED_NAMES] * bool(result.checkpoint.lora),
+                *optimizer_code(outline, self.request.folder),
+                "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, "
+                f"{literal(outline.schedules)})",
+            ]
+            more = ", optimizers=(optimizer, scheduler)"
+        return lines + arguments.trainer_code(
+            "transformers", self._arguments(result), self.request.folder, more
+        )
+
+
+_SAVED_NAMES = (
+    "params = {name.replace('.modules_to_save', '').replace('.default', ''): x for name, x in "
+    "params.items()}"
+)

@@ -1,0 +1,114 @@
+"""The files that a user names, as a trainer's reader sees them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polyopt.checkpoint.findings import Findings
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
+from polyopt.frameworks.code import REPORT
+from polyopt.frameworks.files import expand, read, read_json
+from polyopt.frameworks.hints import Context, Hints, check_apply
+from polyopt.frameworks.interface import Framework
+from polyopt.frameworks.parts import Contents, Parts
+
+CONFIG = "config.json"
+_COMPANIONS = (".json", ".yaml", ".yml", "training_args.bin", "trainer_state.bin")
+
+
+class Saved(NamedTuple):
+    """A run's files, read."""
+
+    framework: Framework
+    parts: Parts
+    context: Context
+
+
+def is_report(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("polyopt_report") == 1
+
+
+class Inputs:
+    """Files, and folders of them. `usual` settles whose they are where a format leaves it open."""
+
+    def __init__(self, paths: Sequence[Path], hints: Hints, usual: Framework) -> None:
+        self.paths, self.hints, self._usual = paths, hints, usual
+        self._stated = find_class(hints["optimizer"]) if "optimizer" in hints else None
+
+    @cached_property
+    def named(self) -> dict[str, Path]:
+        """What was named, or lies in a folder that was, by name."""
+        inside = {
+            x.name: x for each in filter(Path.is_dir, self.paths) for x in sorted(each.iterdir())
+        }
+        return inside | {each.name: each for each in self.paths}
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        found = read_json(self.named[name]) if name in self.named else None
+        if name in self.named and not isinstance(found, dict):
+            raise CheckpointError(
+                f"{str(self.named[name])!r} must hold a JSON object. Restore it, or name the "
+                "other files."
+            )
+        return found
+
+    @cached_property
+    def checkpoint_files(self) -> list[Path]:
+        def accompanies(path: Path) -> bool:
+            return path.name.endswith(_COMPANIONS) and not path.name.endswith(".index.json")
+
+        named = [each for each in self.paths if not accompanies(each)] or self.paths
+        return [file for path in named for file in expand(path)]
+
+    @cached_property
+    def contents(self) -> dict[Path, Contents]:
+        return {file: read(file) for file in self.checkpoint_files}
+
+    def only_tree(self) -> tuple[Path, Any]:
+        """Return the dictionary that is the whole of a run, or an empty one."""
+        (file, contents), *others = self.contents.items()
+        return file, contents.tree if isinstance(contents.tree, dict) and not others else {}
+
+    def context(self, framework: Framework) -> Context:
+        if self._stated and self._stated.framework != framework.name:
+            raise CheckpointError(
+                f"The files are {framework.name}'s, but --optimizer names {self._stated}. It is "
+                "the class that wrote them."
+            )
+        check_apply(self.hints, framework.name, framework.hints)
+        report: Any = read_json(self.named[REPORT]) if REPORT in self.named else None
+        ours = is_report(report) and report["target"]["framework"] == framework.name
+        return Context(self.hints, Findings(), self._stated, report if ours else None)
+
+    def framework_of(self, files: Iterable[Contents]) -> Framework:
+        kinds = {each.kind for each in files}
+        found = [x for x in FRAMEWORKS.values() if kinds & {x.name, *x.other_kinds}]
+        if len(found) > 1:
+            raise CheckpointError(
+                f"The files are of several frameworks ({listing(sorted(x.name for x in found))}). "
+                "Name those of one run."
+            )
+        stated = FRAMEWORKS[self._stated.framework] if self._stated else self._usual
+        return found[0] if found else stated
+
+    def saved(self, files: Mapping[Path, Contents] | None = None) -> Saved:
+        """Find the run in the files, or in what a trainer's reader has made of them."""
+        files = self.contents if files is None else files
+        context = self.context(framework := self.framework_of(files.values()))
+        return Saved(framework, framework.find_parts(files, context), context)
+
+    def rearranged(self, tree: Mapping[str, Any]) -> Saved:
+        """Like `saved`, with another tree in the place of `only_tree`."""
+        ((file, contents),) = self.contents.items()
+        return self.saved({file: contents._replace(tree=tree)})
+
+
+Reader = Callable[[Inputs], Saved | None]  # None is for another trainer's files.
+
+
+def unknown_layout(trainer: str, sign: str, remedy: str) -> CheckpointError:
+    return CheckpointError(
+        f"This is a layout of {trainer} that polyopt does not know: {sign}. {remedy}."
+    )

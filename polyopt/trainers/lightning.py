@@ -1,0 +1,38 @@
+"""Lightning's checkpoint file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyopt.checkpoint.contents import Training, checked
+from polyopt.trainers.inputs import Inputs, Saved
+
+NAME = "lightning"
+_VERSION = "pytorch-lightning_version"
+
+
+def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: int) -> int | None:
+    progress = loop.get("epoch_loop.batch_progress")
+    if not progress:
+        return None
+    total, current = progress["total"]["processed"], progress["current"]["processed"]
+    at_end = progress.get("is_last_batch") and current
+    batches = current if at_end else (total - current) // epoch if epoch else 0
+    whole = batches and total and step * batches % total == 0
+    return step * batches // total if whole and step else None
+
+
+def read(inputs: Inputs) -> Saved | None:
+    _, tree = inputs.only_tree()
+    if _VERSION not in tree:
+        return None
+    own = {key: x for key, x in tree.items() if key not in (_VERSION, "loops", "averaging_state")}
+    if "current_model_state" in own:  # `WeightAveraging` puts the average in the model's place.
+        own["average"], own["state_dict"] = own["state_dict"], own.pop("current_model_state")
+    saved, loop = inputs.rearranged(own), tree.get("loops", {}).get("fit_loop", {})
+    # `global_step` counts each optimizer's steps apart.
+    step = tree.get("global_step", 0) // max(len(tree.get("optimizer_states", ())), 1)
+    count = tree.get("averaging_state", {}).get("n_averaged", saved.parts.training.average_count)
+    found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}
+    found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch", 0))
+    saved.parts.training = checked(Training, found)
+    return saved

@@ -1,0 +1,93 @@
+"""The tensors of MindFormers' GPTModel, on which its newer language models are built."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from polyopt.checkpoint.contents import Fusion, Layer
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.dtypes import Shape
+from polyopt.trainers.configs import Config, attention_rows, by_key_head
+from polyopt.trainers.destination import planned
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def undecayed(weight: Weight) -> bool:
+    return weight.array.ndim == 1 or weight.keys[0].endswith(".bias")
+
+
+def layer_of(key: str, shape: Shape) -> Layer | None:
+    """Its language models keep every Linear as (out, in), but for the experts."""
+    layer, _, leaf = key.rpartition(".")
+    if len(shape) != 2 or "expert" in key:
+        return None
+    if "embedding" in leaf or layer.endswith("word_embeddings"):
+        return "embedding"
+    linear = r"(.*\.)?(linear_\w+|output_layer|lm_head|w[qkvo123])"
+    return "linear" if leaf == "weight" and re.fullmatch(linear, layer) else None
+
+
+def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
+    """By default, q, k and v take turns by key head, and the gate and the other half by row."""
+    found = {}
+    for key, shape in shapes.items():
+        if (
+            key.endswith("mlp.linear_fc1.weight")
+            and shape[0] == 2 * shapes[key.replace("fc1", "fc2")][1]
+        ):
+            half = shape[0] // 2
+            found[key] = Fusion(
+                (half, half), half if config.get("use_interleaved_weight_layout_mlp", True) else 1
+            )
+        elif key.endswith(".linear_qkv.weight"):
+            queries, norm = (
+                shapes[key.replace("qkv", "proj")][1],
+                shapes.get(key.replace("linear_qkv", "q_layernorm")),
+            )
+            width = (
+                norm[0]
+                if norm
+                else config.get("head_dim")
+                or queries // (config.get("num_attention_heads") or 2**62)
+            )
+            keys = (shape[0] - queries) // 2
+            if config.get("use_contiguous_weight_layout_attention"):
+                found[key] = Fusion((queries, keys, keys))
+            elif width:
+                found[key] = Fusion((queries, keys, keys), keys // width)
+    return found
+
+
+def structure(config: Config, names: Collection[str], tied: bool) -> list[Weight]:
+    """`names` are the run's, which show whether its attention has biases and norms."""
+    width, inner, rows = config["hidden_size"], config["intermediate_size"], attention_rows(config)
+    words = config["vocab_size"], width
+    biased = any(name.endswith(("k_proj.bias", "qkv_proj.bias", "qkv.bias")) for name in names)
+    normed = any(name.endswith(("k_norm.weight", "k_layernorm.weight")) for name in names)
+    model = [planned(["embedding.word_embeddings.weight"], words, "embedding")]
+    for block in (
+        f"decoder.layers.{at}" for at in range(min(config["num_hidden_layers"], len(names)))
+    ):
+        attention, head = f"{block}.self_attention", (rows[1] // by_key_head(config).blocks,)
+        model += [
+            planned([f"{block}.input_layernorm.weight"], (width,), "plain"),
+            planned([f"{attention}.linear_proj.weight"], (width, rows[0]), "linear"),
+            planned(
+                [f"{attention}.linear_qkv.weight"],
+                (sum(rows), width),
+                "linear",
+                fusion=by_key_head(config),
+            ),
+            *[planned([f"{attention}.linear_qkv.bias"], (sum(rows),), "plain")] * biased,
+            *(planned([f"{attention}.{x}_layernorm.weight"], head, "plain") for x in "qk" * normed),
+            planned([f"{block}.pre_mlp_layernorm.weight"], (width,), "plain"),
+            planned(
+                [f"{block}.mlp.linear_fc1.weight"],
+                (2 * inner, width),
+                "linear",
+                fusion=Fusion((inner, inner), inner),
+            ),
+            planned([f"{block}.mlp.linear_fc2.weight"], (width, inner), "linear"),
+        ]
+    model += [planned(["decoder.final_layernorm.weight"], (width,), "plain")]
+    return model + [planned(["output_layer.weight"], words, "linear")] * (not tied)

@@ -1,0 +1,215 @@
+"""Write a folder that MindFormers' loader takes, and the settings for its YAML file."""
+
+from typing import Any
+
+import yaml
+
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.weights import Weight
+from polyopt.errors import MALFORMED, CheckpointError
+from polyopt.frameworks.code import Code, Construction, call, literal
+from polyopt.frameworks.mindspore.schedulers import formers_schedule
+from polyopt.frameworks.outline import Outline
+from polyopt.trainers import arguments
+from polyopt.trainers.configs import is_tied
+from polyopt.trainers.destination import (
+    JSON,
+    TEXT,
+    File,
+    Result,
+    Template,
+    TrainerDestination,
+    with_masters_as_weights,
+)
+from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.mindformers import models
+from polyopt.trainers.mindformers.reading import ADAMW, COMMON
+
+_MODEL, _STATE = (f"{part}-0000000-0000001.safetensors" for part in ("model", "opt"))
+_SETTINGS = "resume.yaml"
+_CLASSES = {
+    "constant": "ConstantWarmUpLR",
+    "constant_with_warmup": "ConstantWarmUpLR",
+    "linear": "LinearWithWarmUpLR",
+}
+_CLASSES |= {
+    "cosine": "CosineWithWarmUpLR",
+    "cosine_with_min_lr": "CosineWithWarmUpLR",
+    "polynomial": "PolynomialWithWarmUpLR",
+}
+_CLASSES |= {
+    "cosine_with_restarts": "CosineWithRestartsAndWarmUpLR",
+    "warmup_stable_decay": "WarmUpStableDecayLR",
+}
+
+
+def _lr_schedule(outline: Outline, total: int | None) -> dict[str, Any] | None:
+    """Return the class and the arguments that give the run's rates, if any do."""
+    base, schedule = outline.groups[0].base_lr, outline.groups[0].schedule
+    assert schedule
+    found = arguments.guess(schedule, base, total)
+    if not (found and found.kind in _CLASSES):
+        return None
+    given = {key: x for key, x in found.options.items() if key in ("num_cycles", "power", "lr_end")}
+    given |= {"learning_rate": base, "warmup_steps": found.warmup}
+    given |= {"warmup_lr_init": schedule(0) * base} if found.warmup and schedule(0) else {}
+    given |= {"total_steps": found.total} if found.total else {}
+    for key in found.options.keys() & {"min_lr_rate", "min_lr_ratio"}:
+        given["lr_end"] = found.options[key] * base
+    if "num_stable_steps" in found.options:
+        given["decay_start_steps"] = found.warmup + found.options["num_stable_steps"]
+    try:
+        built = formers_schedule(_CLASSES[found.kind], given)
+    except MALFORMED:
+        return None
+    last = max((total or found.total) - 1, 0)
+    return (
+        {"type": _CLASSES[found.kind], **given}
+        if arguments.same_rates(built, schedule, last)
+        else None
+    )
+
+
+class MindFormers(TrainerDestination):
+    title = "MindFormers"
+    native, insists = ADAMW, True
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        return with_masters_as_weights(super().prepare(checkpoint), self.findings)
+
+    def model(
+        self, checkpoint: Checkpoint, template: Template | None
+    ) -> tuple[Checkpoint, list[Weight] | None]:
+        config = checkpoint.config or {}
+        if checkpoint.lora and template is None:
+            raise CheckpointError(
+                "MindFormers' names for LoRA are not known here. Pass the adapters of a fresh "
+                "model as --template."
+            )
+        self._is_gpt = template is None and config.get("model_type") in models.FAMILIES
+        if self._is_gpt:
+            return checkpoint, models.structure(
+                config, checkpoint.tensors, is_tied(checkpoint, config)
+            )
+        return super().model(checkpoint, template)
+
+    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+        order = [member.weight for member in outline.members]
+        if obstacle := self.regrouped(outline, order, lambda each: not models.undecayed(each)):
+            raise self.refuse(obstacle)
+        outline.groups = [group for group in outline.groups if group.members]
+        self._schedule = _lr_schedule(outline, checkpoint.training.total_steps)
+        if self._schedule is None:
+            self.findings.notes.append(
+                f"MindFormers has no class for the schedule, so {_SETTINGS} lacks it. Hand its "
+                "Trainer the optimizer that the code builds."
+            )
+
+    def _settings(self, result: Result, outline: Outline) -> dict[str, Any]:
+        rule: Any = outline.groups[0].rule
+        clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
+        return {
+            "load_checkpoint": str(self.request.folder),
+            "load_ckpt_format": "safetensors",
+            "use_legacy_format": False,
+            "resume_training": True,
+            "optimizer": {
+                "type": "AdamW",
+                "betas": list(rule.betas),
+                "eps": rule.eps,
+                "weight_decay": rule.weight_decay,
+            },
+            **({"lr_schedule": self._schedule} if self._schedule else {}),
+            "runner_wrapper": {"use_clip_grad": bool(clipping), **clipping},
+        }
+
+    def files(self, result: Result) -> dict[str, File]:
+        checkpoint, _, outline = result
+        weights, *state = self.framework.state_dicts(result.values(), result.weights, outline)
+        files = {_MODEL: File("safetensors", weights, {"format": "ms"})}
+        files |= {CONFIG: File(JSON, checkpoint.config)} if checkpoint.config else {}
+        if outline is None:
+            return files
+        training, step = checkpoint.training, max(outline.steps)
+        batch = training.batch_size and training.batch_size * (training.accumulation or 1)
+        common: dict[str, Any] = {
+            "epoch_num": int(training.epoch or 0) + 1,
+            "step_num": training.step,
+            "global_step": step,
+        }
+        common |= {
+            "loss_scale": checkpoint.scaler.scale if checkpoint.scaler else 1.0,
+            "global_batch_size": batch,
+        }
+        self.findings.notes.append(
+            f"MindFormers scales its step by the ratio of its global batch size to the one in "
+            f"{COMMON}, which is {batch}, as on one device. Make the two agree."
+        )
+        return files | {
+            _STATE: File(
+                "safetensors",
+                {k: x for k, x in state[0].items() if k not in weights},
+                {"format": "ms"},
+            ),
+            COMMON: File(JSON, common),
+            _SETTINGS: File(TEXT, yaml.safe_dump(self._settings(result, outline), sort_keys=False)),
+        }
+
+    def code(self, result: Result) -> list[str]:
+        outline, folder = result.outline, self.request.folder
+        lines, files = ["import mindformers.checkpoint.checkpoint as loader"], [_MODEL]
+        if outline:
+            first: Any = outline.groups[0]
+            given = dict(self._schedule or {})
+            made = (
+                Construction(f"mindformers.core.lr.{given.pop('type')}", given)
+                if given
+                else Construction(
+                    "polyopt_mindspore.ScheduledRate",
+                    {"rate": first.base_lr, "schedule": first.schedule},
+                )
+            )
+            options = {
+                "learning_rate": Code("scheduler"),
+                "betas": first.rule.betas,
+                "eps": first.rule.eps,
+            }
+            frozen, files = [each.keys[0] for each in result.frozen()], [_MODEL, _STATE]
+            lines += [
+                f"import {made.path.rpartition('.')[0]}",
+                "import mindformers.core.optim",
+                f"# For MindFormers' Trainer, copy {_SETTINGS} into your YAML file. Or else:",
+                *(
+                    [
+                        f"for name in {literal(frozen)}:",
+                        "    model.parameters_dict()[name].requires_grad = False",
+                    ]
+                    * bool(frozen)
+                ),
+                "params = model.trainable_params()",
+                "groups = [",
+                "    "
+                f"{{'params': [x for x in params if x.ndim != 1], 'weight_decay': {first.rule.weight_decay!r}}},",
+                "    {'params': [x for x in params if x.ndim == 1], 'weight_decay': 0.0},",
+                "]",
+                "groups = [*(x for x in groups if x['params']), {'order_params': params}]",
+                f"scheduler = {literal(made)}",
+                f"optimizer = {call('mindformers.core.optim.AdamW', options, 'groups')}",
+            ]
+            if outline.max_grad_norm:
+                lines += [
+                    f"# Clip the gradients by their global norm to {outline.max_grad_norm!r}, as "
+                    "its Trainer does."
+                ]
+        optimizer = ", optimizer" * bool(outline)
+        if self._is_gpt:
+            return [*lines, f"loader.load_checkpoint({literal(str(folder))}, model{optimizer})"]
+        loads = [
+            f"mindspore.load_checkpoint({literal(str(folder / x))}, format='safetensors')"
+            for x in files
+        ]
+        return [
+            *lines,
+            "import mindspore",
+            f"loader.load_parameters(model, {' | '.join(loads)}{optimizer})",
+        ]

@@ -1,0 +1,294 @@
+"""The plain, unified and flex layouts, each read as whole tensors by their keys in the model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.formats.mapping import checked_shape, map_file, member
+from polyopt.checkpoint.formats.pieces import Piece, put_together, side_by_side
+from polyopt.checkpoint.formats.refusals import blaming
+from polyopt.checkpoint.formats.trees import TreeBuilder
+from polyopt.checkpoint.formats.unpickling import Call, parse
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.files import read
+from polyopt.frameworks.paddle.files import as_bfloat16
+from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOTS, nested, split_keys
+from polyopt.frameworks.parts import tensors_of
+from polyopt.trainers.inputs import Inputs, unknown_layout
+from polyopt.trainers.paddlenlp.models import GATE_UP
+
+TITLE = "PaddleNLP"
+MASTER = "master"  # among a tensor's slots
+UNIFIED_WEIGHTS = ("model.safetensors.index.json", "peft_model.safetensors.index.json")
+UNIFIED_STATE, UNIFIED_MASTERS = (
+    "optimizer.safetensors.index.json",
+    "master_weights.safetensors.index.json",
+)
+PLAIN_WEIGHTS = re.compile(r"(?:lora_)?model_state(?:\.(\w+))?\.pdparams(?:\.index\.json)?")
+FLEX = "model_state", "optimizer_state", "master_weight"
+_RANKS = re.compile(r"(?:tp(\d+))?_?(?:pp(\d+))?_?(?:shard(\d+))?")
+_SAVE_UNIFIED = "Have PaddleNLP save it again with unified_checkpoint=True"
+
+Slots = dict[str, dict[str, NumpyArray]]  # by a tensor's key, then by slot
+Ranked = dict[str, dict[int, NumpyArray]]  # by name, then by tensor-parallel rank
+
+
+@dataclass
+class Tensors:
+    weights: dict[str, NumpyArray]
+    slots: Slots | None  # None without an optimizer
+    generated: dict[str, str] = field(default_factory=dict)
+
+
+def _ranks(name: str, suffix: str | None) -> tuple[int, int, int]:
+    if not (found := _RANKS.fullmatch(suffix or "")):
+        raise unknown_layout(TITLE, f"{name!r} is one rank's share of the experts", _SAVE_UNIFIED)
+    tp, pp, shard = (int(each or 0) for each in found.groups())
+    return tp, pp, shard
+
+
+def _by_rank(
+    inputs: Inputs, pattern: re.Pattern[str], degrees: Sequence[int]
+) -> dict[tuple[int, int, int], Any]:
+    """Read one file for each rank. `degrees` are those of the training arguments."""
+    files = {
+        _ranks(k, x[1]): path for k, path in inputs.named.items() if (x := pattern.fullmatch(k))
+    }
+    if files:
+        suffix = next(iter(files.values())).name
+        stated = [
+            n if re.search(rf"[._]{x}\d", suffix) else 1
+            for x, n in zip(("tp", "pp", "shard"), degrees, strict=True)
+        ]
+        sizes = np.maximum(np.max(list(files), axis=0) + 1, stated)
+        if len(files) != np.prod(sizes):
+            raise CheckpointError(
+                f"The run had {np.prod(sizes)} ranks that each saved a file like "
+                f"{next(iter(files.values())).name!r}, but there are only "
+                f"{listing(x.name for x in files.values())}. Copy the whole folder again."
+            )
+    return {rank: read(files[rank]).tree for rank in sorted(files)}
+
+
+def _in_halves(shape: Shape, pieces: Sequence[Piece]) -> list[Piece]:
+    """Each rank has its share of the gate and then of the other half."""
+    return [
+        ((*offsets[:-1], (at * shape[-1] + offsets[-1]) // 2), half)
+        for offsets, array in pieces
+        for at, half in enumerate(np.split(array, 2, axis=-1))
+    ]
+
+
+def _whole(
+    tensors: Mapping[str, tuple[Shape, Sequence[Piece]]], key_of: Callable[[str], str]
+) -> dict[str, NumpyArray]:
+    def arranged(name: str, shape: Shape, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        cut = pieces and shape and pieces[0][1].shape[-1] != shape[-1] and shape != (1,)
+        return _in_halves(shape, pieces) if cut and GATE_UP.fullmatch(key_of(name)) else pieces
+
+    with blaming(TITLE):
+        return put_together(
+            {k: (shape, arranged(k, shape, x)) for k, (shape, x) in tensors.items()}
+        )
+
+
+def _merged(
+    ranked: Ranked, shapes: Mapping[str, Shape], key_of: Callable[[str], str] = str
+) -> dict[str, NumpyArray]:
+    """Join each tensor's shards along the axis in which they fall short of the whole."""
+    tensors = {}
+    for name, shards in ranked.items():
+        arrays, whole = [shards[rank] for rank in sorted(shards)], shapes.get(key_of(name))
+        first = arrays[0]
+        if first.shape == whole or first.shape == (1,) or (whole is None and len(arrays) == 1):
+            tensors[name] = first.shape, [((0,) * first.ndim, first)]
+            continue
+        axes = [
+            at
+            for at in range(first.ndim)
+            if whole and first.ndim == len(whole) and first.shape[at] != whole[at]
+        ]
+        if len(axes) == 1:
+            tensors[name] = side_by_side(arrays, axes[0])
+        if name not in tensors or tensors[name][0] != whole:
+            sign = (
+                f"{len(arrays)} shards of {name!r}, of shape {first.shape}, do not make a tensor "
+                "of the model"
+            )
+            raise unknown_layout(
+                TITLE, sign, f"Copy the whole folder again. If it is whole: {_SAVE_UNIFIED}"
+            )
+    return _whole(tensors, key_of)
+
+
+def _slots(ranked: Ranked, weights: Mapping[str, NumpyArray]) -> Slots:
+    """Sort state whose names are a key, a slash and a slot."""
+    shapes, slots = {key: x.shape for key, x in weights.items()}, Slots()
+    for name, array in _merged(ranked, shapes, lambda name: name.rpartition("/")[0]).items():
+        key, _, slot = name.rpartition("/")
+        slots.setdefault(key, {})[slot.removesuffix("_0")] = as_bfloat16(array)
+    return slots
+
+
+def plain(inputs: Inputs, degrees: Sequence[int], shapes: Mapping[str, Shape]) -> Tensors:
+    """`shapes` has those of the whole model, which tensor-parallel shards need."""
+    models = _by_rank(inputs, PLAIN_WEIGHTS, (*degrees[:2], 1))
+    ranked, state, tables = defaultdict[str, Any](dict), defaultdict[str, Any](dict), {}
+    for (tp, pp, _), tree in models.items():
+        tables[tp, pp] = {name: key for key, name in [*nested(tree, NAME_TABLE).items()][::-1]}
+        for key, array in tensors_of(tree).items():
+            ranked[key][tp] = array
+    weights = _merged(ranked, shapes if any(tp for tp, _, _ in models) else {})
+    generated = {
+        key: f"{name}{f'@{pp}' * bool(pp)}"
+        for (_, pp, _), x in models.items()
+        for key, name in nested(x, NAME_TABLE).items()
+    }
+    optimizers = (
+        {}
+        if inputs.hints.get("drop_optimizer")
+        else _by_rank(inputs, re.compile(r"optimizer(?:\.(\w+))?\.pdopt"), degrees)
+    )
+    for (tp, pp, _), tree in optimizers.items():
+        table, tensors = tables.get((tp, pp)) or tables.get((0, pp), {}), tensors_of(tree)
+        entries, strangers = split_keys(tensors.keys() - {SCHEDULER}, SLOTS, table, None)
+        masters = tensors_of(nested(tree, MASTERS))
+        if lost := strangers + [name for name in (*entries, *masters) if name not in table]:
+            sign = (
+                f"the optimizer has {listing(sorted(lost), 3)}, and the file of weights names no "
+                "such tensor"
+            )
+            raise unknown_layout(TITLE, sign, _SAVE_UNIFIED)
+        for name, keys in entries.items():
+            for slot, key in keys.items():
+                state[f"{table[name]}/{slot}"][tp] = tensors[key]
+        for name, array in masters.items():
+            state[f"{table[name]}/{MASTER}"][tp] = array
+    return Tensors(weights, _slots(state, weights) if optimizers else None, generated)
+
+
+def _turned_back(weights: dict[str, NumpyArray], state: Ranked) -> dict[str, NumpyArray]:
+    """PaddleFormers saves a Linear's weight as torch would, and its moments as they are."""
+
+    def is_turned(key: str, array: NumpyArray) -> bool:
+        moment = next(iter(state.get(f"{key}/moment1_0", {}).values()), None)
+        if array.ndim == 2 and moment is not None and array.shape[0] != array.shape[1]:
+            return bool(moment.shape == array.shape[::-1])
+        return array.ndim == 2 and (key.endswith("_proj.weight") or ".lora_" in key)
+
+    return {key: x.T if is_turned(key, x) else x for key, x in weights.items()}
+
+
+def unified(inputs: Inputs, degrees: Sequence[int], expects_masters: bool) -> Tensors:
+    named, state = inputs.named, defaultdict[str, Any](dict)
+    index = {} if inputs.hints.get("drop_optimizer") else inputs.json(UNIFIED_STATE) or {}
+    if index.get("ckpt_quant_stage", "O0") != "O0":
+        raise unknown_layout(
+            TITLE,
+            "its optimizer state is quantized",
+            "Have PaddleNLP save it again with ckpt_quant_stage='O0'",
+        )
+    if index.get("master_weights") and UNIFIED_MASTERS not in named and expects_masters:
+        raise CheckpointError(
+            f"{UNIFIED_STATE} promises master weights, and {UNIFIED_MASTERS} is missing. Copy the "
+            "whole folder again."
+        )
+    for stem, name, slot in (
+        ("optimizer", UNIFIED_STATE, ""),
+        ("master_weights", UNIFIED_MASTERS, f"/{MASTER}"),
+    ):
+        if "weight_map" in index and name in named:
+            trees = {(0, 0, 0): read(named[name]).tree}
+        else:
+            trees = (
+                _by_rank(inputs, re.compile(rf"{stem}(?:\.(\w+))?\.safetensors"), degrees)
+                if index
+                else {}
+            )
+        for (tp, _, _), tree in trees.items():
+            for key, array in tree.items():
+                state[key + slot][tp] = array
+    contents = read(next(named[x] for x in (*UNIFIED_WEIGHTS, UNIFIED_MASTERS) if x in named))
+    weights = {key: as_bfloat16(x) for key, x in contents.tree.items()}
+    if contents.metadata.get("format") == "pt":
+        weights = _turned_back(weights, state)
+    return Tensors(weights, _slots(state, weights) if index else None)
+
+
+class _FlexMetadata(TreeBuilder):
+    """Reads the records as dictionaries, and an index as its name, offsets and start."""
+
+    def convert_call(self, call: Call) -> Any:
+        if call.name == "builtins.slice":
+            return self.build(call.args)
+        if ".metadata." not in call.name:
+            return super().convert_call(call)
+        found = self.build(call.state)
+        if not call.name.endswith(".LocalTensorIndex"):
+            return found
+        return (
+            found["tensor_key"],
+            tuple(found["global_offset"]),
+            _start(found),
+            found.get("replica_id"),
+        )
+
+
+def _start(record: Mapping[str, Any]) -> int:
+    return int(record["flattened_range"][0]) if record.get("is_flattened") else 0
+
+
+def _flex_part(folder: Path) -> dict[str, NumpyArray]:
+    indexes = sorted(folder.glob("*.metadata"))
+    if len(indexes) != 1:
+        raise unknown_layout(
+            TITLE,
+            f"{str(folder)!r} has {len(indexes)} files of metadata",
+            "Copy the folder of one step again",
+        )
+    with blaming(indexes[0]):
+        data = map_file(indexes[0])
+        metadata = _FlexMetadata(len(data)).build(parse(data).root)
+        places = {index[:3]: name for index, name in metadata["storage_metadata"].items()}
+        files = {name: tensors_of(read(member(folder, name)).tree) for name in set(places.values())}
+        tensors = {}
+        for key, records in metadata["state_dict_metadata"].items():
+            runs: dict[Any, dict[int, NumpyArray]] = defaultdict(dict)
+            for each in records:
+                offsets = checked_shape(each["global_offset"])
+                runs[offsets, checked_shape(each["local_shape"])][_start(each)] = files[
+                    places[key, offsets, _start(each)]
+                ][key]
+            pieces = [
+                (
+                    offsets,
+                    (np.concatenate([x[at] for at in sorted(x)]) if len(x) > 1 else x[0]).reshape(
+                        lengths
+                    ),
+                )
+                for (offsets, lengths), x in runs.items()
+            ]
+            ends = np.max([np.add(offsets, x.shape) for offsets, x in pieces], axis=0)
+            tensors[key] = (
+                checked_shape(records[0].get("global_shape") or tuple(map(int, ends))),
+                pieces,
+            )
+    return _whole(tensors, lambda name: re.sub(r"\.(\w+_0)$", "", name))
+
+
+def flex(inputs: Inputs) -> Tensors:
+    weights, slots = _flex_part(inputs.named[FLEX[0]]), Slots()
+    if FLEX[1] not in inputs.named or inputs.hints.get("drop_optimizer"):
+        return Tensors(weights, None)
+    for folder in filter(None, map(inputs.named.get, FLEX[1:])):
+        for name, array in _flex_part(folder).items():
+            key, _, slot = name.rpartition(".")
+            slots.setdefault(key, {})[MASTER if slot == "w_0" else slot.removesuffix("_0")] = array
+    return Tensors(weights, slots)

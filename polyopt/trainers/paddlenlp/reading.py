@@ -1,0 +1,175 @@
+"""Read a Trainer's folder as if Paddle had saved the run in two files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyopt.checkpoint.contents import Lora, checked
+from polyopt.checkpoint.formats.blocks import same_values
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.catalogue import CLASSES
+from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.files import read_attributes
+from polyopt.frameworks.paddle import FRAMEWORK
+from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
+from polyopt.frameworks.paddle.state_dict import MASTERS, keyed
+from polyopt.frameworks.parts import AVERAGE_FILE, Parts, scaler_in, tensors_of
+from polyopt.trainers import arguments
+from polyopt.trainers.arguments import NamedSchedule
+from polyopt.trainers.inputs import CONFIG, Inputs, Saved, unknown_layout
+from polyopt.trainers.paddlenlp import layouts, models
+from polyopt.trainers.paddlenlp.layouts import MASTER, TITLE, Tensors
+
+NAME = "paddlenlp"
+LORA_CONFIG, SCHEDULER_FILE, SCALER_FILE = (
+    "lora_config.json",
+    "scheduler.pdparams",
+    "scaler.pdparams",
+)
+LORA_KEYS = {
+    "rank": "r",
+    "alpha": "lora_alpha",
+    "dropout": "lora_dropout",
+    "rank_stabilized": "rslora",
+}
+LORA_KEYS |= {"base": "base_model_name_or_path"}
+_OTHER_LORAS = ("pissa", "loraga", "use_mora", "lora_use_mixer", "do_qat", "enable_lora_list")
+_DEGREES = (
+    "tensor_parallel_degree tensor_model_parallel_size",
+    "pipeline_parallel_degree pipeline_model_parallel_size",
+    "sharding_parallel_degree sharding_parallel_size",
+)
+_ARGUMENTS = {"learning_rate": "learning_rate", "weight_decay": "weight_decay"}
+_ARGUMENTS |= {"beta1": "adam_beta1", "beta2": "adam_beta2", "epsilon": "adam_epsilon"}
+
+
+def _lora(config: Mapping[str, Any]) -> Lora:
+    odd = [key for key in _OTHER_LORAS if config.get(key)]
+    if odd := odd + ["lora_plus_scale"] * (config.get("lora_plus_scale", 1) != 1):
+        sign = f"the adapter uses {listing(odd)}, and only plain LoRA is read"
+        raise unknown_layout(TITLE, sign, "Name its checkpoint files alone, with --optimizer")
+    return checked(Lora, {name: config[key] for name, key in LORA_KEYS.items() if config.get(key)})
+
+
+def _tie(tensors: Tensors) -> None:
+    """Some layouts save a tied tensor under each of its names, and its state under one."""
+    weights, slots = tensors.weights, tensors.slots or {}
+    words = models.word_table({key: x.shape for key, x in weights.items()})
+    for key in weights:
+        first = key.replace("decoder.bias", "decoder_bias")
+        first = words or key if key.endswith(("lm_head.weight", "decoder.weight")) else first
+        apart = key in slots and first in slots
+        if (
+            first != key
+            and first in weights
+            and not apart
+            and same_values(weights[first], weights[key])
+        ):
+            tensors.generated |= dict.fromkeys((first, key), tensors.generated.get(first, first))
+
+
+def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
+    _tie(tensors)
+    shapes = {key: x.shape for key, x in tensors.weights.items()}
+    generated, words = {key: key for key in shapes} | tensors.generated, models.word_table(shapes)
+    # A tensor's first name tells its layer, and the layouts do not all keep the model's order.
+    order = sorted(
+        shapes, key=lambda key: key.endswith(("lm_head.weight", "decoder.weight", "decoder.bias"))
+    )
+    parts = Parts({key: tensors.weights[key] for key in order}, generated=generated)
+    for key in order:
+        if layer := models.layer_of(key, shapes[key], shapes.get(words or "")):
+            parts.layers[key] = layer
+        if fusion := models.fusion_of(key, shapes[key], config):
+            parts.fusions[key] = fusion
+        parts.names[key] = f"{key}.weight" if models.ADAPTER.fullmatch(key) else key
+    if tensors.slots is None:
+        return parts
+    if strays := sorted(tensors.slots.keys() - shapes.keys()):
+        raise CheckpointError(
+            f"The optimizer has state for {listing(strays)}, which the weights lack. Copy the "
+            "whole folder of one step again."
+        )
+    parts.optimizer, masters = {}, {}
+    for key, slots in tensors.slots.items():
+        master = slots.pop(MASTER, None)
+        # Float32 weights are saved among the masters too.
+        if slots and master is not None and master.dtype != tensors.weights[key].dtype:
+            masters[generated[key]] = master
+        parts.optimizer |= keyed(generated[key], slots, generated[key] in masters)
+    parts.optimizer |= {MASTERS: masters} if masters else {}
+    return parts
+
+
+def _schedule(given: Mapping[str, Any], total: int) -> NamedSchedule:
+    warmup = given.get("warmup_steps") or int(given.get("warmup_ratio", 0) * total)
+    options = {key: given.get(key) for key in ("num_cycles", "lr_end", "power", "min_lr")}
+    return NamedSchedule(
+        given.get("lr_scheduler_type", ""), warmup, given.get("decay_steps") or total, options
+    )
+
+
+def _take_recipe(saved: Saved, inputs: Inputs, given: Mapping[str, Any]) -> None:
+    parts, named = saved.parts, inputs.named
+    pickled = named.get("trainer_state.bin")
+    state = read_attributes(pickled) if pickled else inputs.json(arguments.STATE) or {}
+    arguments.take_recipe(saved, NAME, given, state)
+    if parts.optimizer is None:
+        return
+    parts.schedulers = [read_file(named[SCHEDULER_FILE]).tree] if SCHEDULER_FILE in named else []
+    if SCALER_FILE in named:
+        parts.scaler = scaler_in(read_file(named[SCALER_FILE]).tree, SCALER_KEYS)
+    if given.get("optim", "adamw") != "adamw" and not saved.context.stated:
+        sign = f"the optimizer is {given['optim']!r}, and only 'adamw' is known"
+        raise unknown_layout(
+            TITLE, sign, "Name the class with --optimizer, or pass --drop-optimizer"
+        )
+    if given and not parts.schedulers:
+        raise CheckpointError(
+            f"The folder lacks {SCHEDULER_FILE}, which has the present rate. Copy it again."
+        )
+    if given:
+        parts.native, parts.undecayed = CLASSES["paddle.AdamW"], models.undecayed
+        parts.arguments = {name: given[key] for name, key in _ARGUMENTS.items()}
+        parts.schedule = _schedule(given, parts.training.total_steps or 0).schedule
+
+
+def read(inputs: Inputs) -> Saved | None:
+    named = inputs.named
+    index = next((named[name] for name in layouts.UNIFIED_WEIGHTS if name in named), None)
+    marks = {
+        SCHEDULER_FILE,
+        LORA_CONFIG,
+        layouts.UNIFIED_STATE,
+        layouts.UNIFIED_MASTERS,
+    } & named.keys()
+    is_plain = any(map(layouts.PLAIN_WEIGHTS.fullmatch, named))
+    is_flex = layouts.FLEX[0] in named and named[layouts.FLEX[0]].is_dir()
+    described = named.keys() & {CONFIG, arguments.PICKLED}
+    config = inputs.json(CONFIG) if index or is_plain or is_flex else None
+    by_paddle = any(key.startswith("paddle") for key in config or ())
+    if not (
+        is_flex
+        or (is_plain and described)
+        or (index and (marks or by_paddle))
+        or layouts.UNIFIED_MASTERS in named
+    ):
+        return None
+    given, lora = arguments.read_arguments(inputs), inputs.json(LORA_CONFIG)
+    degrees = [max(given.get(key) or 1 for key in each.split()) for each in _DEGREES]
+    if is_flex:
+        tensors = layouts.flex(inputs)
+    elif index or layouts.UNIFIED_MASTERS in named:
+        options = str(given.get("unified_checkpoint_config"))
+        tensors = layouts.unified(
+            inputs, degrees, not ("remove_master" in options or "skip_save" in options)
+        )
+    else:
+        known = models.structure(config, 10**4) if config and not lora else None
+        shapes = {key: each.array.shape for each in known or () for key in each.keys}
+        tensors = layouts.plain(inputs, degrees, shapes)
+    saved = Saved(FRAMEWORK, _parts(tensors, config), inputs.context(FRAMEWORK))
+    saved.parts.config, saved.parts.lora = config, _lora(lora) if lora else None
+    if average := named.get(f"{AVERAGE_FILE}.pdparams"):
+        saved.parts.average = tensors_of(read_file(average).tree)
+    _take_recipe(saved, inputs, given)
+    return saved

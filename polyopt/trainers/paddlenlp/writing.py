@@ -1,0 +1,265 @@
+"""Write a folder from which PaddleNLP's Trainer resumes, with `unified_checkpoint` or without."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.formats.arrays import Deferred, as_type, hollow
+from polyopt.checkpoint.weights import Weight
+from polyopt.core.state import Spec
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.catalogue import CLASSES
+from polyopt.frameworks.code import Construction, call, literal
+from polyopt.frameworks.codec import encode
+from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
+from polyopt.frameworks.paddle.state_dict import layout_of
+from polyopt.frameworks.parts import scaler_state
+from polyopt.trainers import arguments
+from polyopt.trainers.configs import Config, identifier, is_tied, rope_of
+from polyopt.trainers.destination import JSON, File, Result, Template, TrainerDestination, config_of
+from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.paddlenlp import layouts, models
+from polyopt.trainers.paddlenlp.reading import LORA_CONFIG, LORA_KEYS, SCALER_FILE, SCHEDULER_FILE
+
+_SCHEDULES = {
+    "linear": (),
+    "cosine": ("num_cycles",),
+    "polynomial": ("lr_end", "power"),
+    "constant": (),
+    "constant_with_warmup": (),
+}
+_OF_OTHERS = re.compile(
+    r"\w+_version|rope_\w+|torch_dtype|layer_types|head_dim|_name_or_path|\w*_parallel_\w+"
+)
+_USUAL_SCALER = {"incr_ratio": 2.0, "decr_ratio": 0.5, "incr_every_n_steps": 2000, "incr_count": 0}
+_USUAL_SCALER |= {"decr_every_n_nan_or_inf": 1, "decr_count": 0, "use_dynamic_loss_scaling": True}
+_HALVES = {"float16": "fp16", "bfloat16": "bf16"}
+
+
+def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the configuration in PaddleNLP's words, or refuse what its model would ignore."""
+    found = {key: value for key, value in config.items() if not _OF_OTHERS.fullmatch(key)}
+    found |= {"tie_word_embeddings": is_tied(checkpoint, config), "paddlenlp_version": None}
+    found["architectures"] = [(identifier(config) or "").replace("PreTraining", "Pretraining")]
+    family, rope = config.get("model_type"), rope_of(config)
+    ignored = {
+        "is_decoder": False,
+        "position_embedding_type": "absolute",
+        "use_sliding_window": False,
+    }
+    if family != "bert":
+        found["rope_theta"], kind = rope["rope_theta"], rope["rope_type"]
+        ignored |= {"hidden_act": "silu", "attention_dropout": 0} if family == "llama" else {}
+        if family == "llama" and kind == "llama3":
+            found["rope_scaling"] = rope
+        elif family == "llama" and kind == "linear":
+            found |= {"rope_scaling_type": kind, "rope_scaling_factor": rope["factor"]}
+        else:
+            config, ignored = {**config, "rope_type": kind}, ignored | {"rope_type": "default"}
+    for key, value in ignored.items():
+        if config.get(key, value) != value:
+            raise CheckpointError(
+                f"The model has {key}={config[key]!r}, and PaddleNLP's {family} knows only "
+                f"{value!r}. Pass the folder of a fresh model that agrees as --template."
+            )
+    return found
+
+
+def _stored(array: Any) -> Any:
+    """PaddleNLP takes bfloat16 from a safetensors file as uint16."""
+    if array.dtype.name != "bfloat16":
+        return array
+    return Deferred(array.shape, np.uint16, lambda: np.asarray(array).view(np.uint16))
+
+
+def _indexed(index: str, tensors: dict[str, Any], **more: Any) -> dict[str, File]:
+    name = index.replace(".safetensors.index.json", "-00001-of-00001.safetensors")
+    size = {"total_size": sum(each.nbytes for each in tensors.values())}
+    return {
+        name: File(
+            "safetensors", {key: _stored(x) for key, x in tensors.items()}, {"format": "np"}
+        ),
+        index: File(JSON, {"metadata": size, "weight_map": dict.fromkeys(tensors, name), **more}),
+    }
+
+
+class PaddleNLP(TrainerDestination):
+    title = "PaddleNLP's Trainer"
+    native, insists = CLASSES["paddle.AdamW"], True
+    layouts = ("plain", "unified")
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        """It trains half-precision weights only beside float32 masters."""
+        checkpoint, state = super().prepare(checkpoint), {}
+        for name, each in checkpoint.state.items():
+            if each.master is None and checkpoint.weights[name].dtype.name in _HALVES:
+                state[name] = replace(each, master=as_type(checkpoint.weights[name], "float32"))
+        if state:
+            self.findings.synthesized.append(
+                f"Master weights for {listing(state)}, so later steps round less than the saved "
+                "run's did."
+            )
+        return replace(checkpoint, state=checkpoint.state | state)
+
+    def model(
+        self, checkpoint: Checkpoint, template: Template | None
+    ) -> tuple[Checkpoint, list[Weight]]:
+        given, model = config_of(checkpoint, template, "PaddleNLP"), template and template.weights
+        self._config = dict(given) if template and template.config else {}
+        if model is None:
+            known = given.get("model_type") in models.FAMILIES
+            self._config = _config(given, checkpoint) if known else {}
+            model = models.structure(self._config, max(len(checkpoint.tensors), 1000))
+        if model is None:
+            raise CheckpointError(
+                f"PaddleNLP's layers are known here for {listing(models.FAMILIES)} with their "
+                "usual "
+                f"heads, and this is {identifier(given)!r}. Save a fresh PaddleNLP model with "
+                "save_pretrained, and pass its folder as --template."
+            )
+        if checkpoint.lora and not any(models.ADAPTER.fullmatch(each.keys[0]) for each in model):
+            model = models.with_adapters(model, checkpoint.lora.rank)
+        # Its BERT has a pooler under every head, and does not load without.
+        lacks_pooler = not (
+            checkpoint.lora or any("pooler." in name for name in checkpoint.tensors)
+        )
+        self._idle = [each for each in model if lacks_pooler and "pooler." in each.keys[0]]
+        if self._idle:
+            self.findings.synthesized.append("The pooler, which this head does not use, is zero.")
+        self._model = [each for each in model if each not in self._idle]
+        return checkpoint, self._model
+
+    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+        rule: Any = outline.groups[0].rule
+        obstacle = self.regrouped(outline, self._model, lambda each: not models.undecayed(each))
+        if obstacle or rule.amsgrad:
+            raise self.refuse(obstacle or "it has no amsgrad")
+        outline.groups = [group for group in outline.groups if group.members]
+        first = outline.groups[0]
+        assert first.schedule
+        found = arguments.named(first.schedule, first.base_lr, checkpoint.training.total_steps)
+        self._named = found if found and found.kind in _SCHEDULES else None
+
+    def _layouts(self, result: Result) -> list[str]:
+        """Plain state is keyed by generated names, which a guess could hand to another tensor."""
+        halves = any(each.spec.dtype in _HALVES for each in result.weights)
+        certain = all(each.generated not in (None, *each.keys) for each in result.weights)
+        wanted, safe = self.request.layout, not result.outline or (certain and not halves)
+        safe &= not result.checkpoint.lora or certain
+        if wanted == "plain" and not safe:
+            raise CheckpointError(
+                "The plain layout keys state by the names that Paddle generates, and those of this "
+                "run are not known for certain. Leave --layout out."
+            )
+        return [wanted] if wanted else ["unified", *["plain"] * safe]
+
+    def _arguments(self, result: Result) -> dict[str, Any]:
+        assert result.outline
+        found = arguments.arguments_of(result.checkpoint, result.outline, True)
+        if self._named:
+            kind, warmup, total, options = self._named
+            found |= {"lr_scheduler_type": kind, "warmup_steps": warmup, **options}
+            if total and found.setdefault("max_steps", total) != total:
+                found["decay_steps"] = total
+        for dtype in {each.weight.spec.dtype for each in result.outline.members} & _HALVES.keys():
+            found |= {_HALVES[dtype]: True, "fp16_opt_level": "O2"}
+        return found | ({} if "plain" in self._layouts(result) else {"unified_checkpoint": True})
+
+    def _lora(self, result: Result, dtype: str) -> dict[str, Any]:
+        keys = [each.keys[0] for each in result.weights]
+        return {key: getattr(result.checkpoint.lora, name) for name, key in LORA_KEYS.items()} | {
+            "target_modules": [
+                re.escape(x.removesuffix(".lora_A")) for x in keys if x.endswith(".lora_A")
+            ],
+            "trainable_modules": [re.escape(x) for x in keys if not models.ADAPTER.fullmatch(x)]
+            or None,
+            "dtype": dtype,
+            "tensor_parallel_degree": 1,
+        }
+
+    def _unified_state(self, outline: Outline, values: dict[str, Any]) -> dict[str, File]:
+        state, masters = dict[str, Any](), {}
+        for group, member in outline.pairs:
+            assert member.state
+            fields = layout_of(group.rule, group.dialect, member.weight.spec, False).fields
+            state |= {
+                f"{member.key}/{slot}_0": x
+                for slot, x in encode(group.rule, fields, member.state).items()
+            }
+            masters[member.key] = (
+                values[member.key] if member.state.master is None else member.state.master
+            )
+        files = _indexed(layouts.UNIFIED_STATE, state, master_weights=outline.has_masters)
+        return files | (_indexed(layouts.UNIFIED_MASTERS, masters) if outline.has_masters else {})
+
+    def files(self, result: Result) -> dict[str, File]:
+        checkpoint, _, outline = result
+        values, kind, lora = result.values(), self.framework.name, checkpoint.lora
+        dtype = max(values.values(), key=lambda each: each.size).dtype.name
+        values |= {each.keys[0]: hollow(Spec(each.array.shape, dtype)) for each in self._idle}
+        files = {CONFIG: File(JSON, self._config | {"dtype": dtype})} if self._config else {}
+        files |= {LORA_CONFIG: File(JSON, self._lora(result, dtype))} if lora else {}
+        if "unified" in self._layouts(result):
+            files |= _indexed(
+                layouts.UNIFIED_WEIGHTS[bool(lora)], values, **{"type": "lora"} if lora else {}
+            )
+            files |= self._unified_state(outline, values) if outline else {}
+        if "plain" in self._layouts(result):
+            trees = self.framework.state_dicts(values, result.weights + self._idle, outline)
+            names = "lora_" * bool(lora) + "model_state.pdparams", "optimizer.pdopt"
+            files |= {name: File(kind, tree) for name, tree in zip(names, trees, strict=False)}
+        if outline is None:
+            return files
+        given = self._arguments(result)
+        position = {"last_epoch": outline.position, "last_lr": outline.groups[0].rule.lr}
+        files[SCHEDULER_FILE], files[arguments.WRITTEN] = File(kind, position), File(JSON, given)
+        files[arguments.STATE] = File(JSON, arguments.state_of(checkpoint, given))
+        if scaler := checkpoint.scaler:
+            scale = {"scale": np.array([scaler.scale], np.float32)}
+            files[SCALER_FILE] = File(
+                kind, _USUAL_SCALER | scaler_state(scaler, SCALER_KEYS) | scale
+            )
+        return files
+
+    def code(self, result: Result) -> list[str]:
+        outline, folder = result.outline, literal(str(self.request.folder))
+        lines, more = list[str](), ""
+        if result.checkpoint.lora:
+            lines += [
+                "import paddlenlp.peft",
+                "# Load the base model as `model`. `polyopt convert --drop-optimizer` moves "
+                "that too.",
+                "model = paddlenlp.peft.LoRAModel(model, "
+                f"paddlenlp.peft.LoRAConfig.from_pretrained({folder}))",
+                "model.mark_only_lora_as_trainable()",
+            ]
+        elif name := identifier(self._config):
+            # LlamaConfig does not take these from its file.
+            fused = dict.fromkeys(
+                filter(self._config.get, ("fuse_attention_qkv", "fuse_attention_ffn")), True
+            )
+            loading = call(f"paddlenlp.transformers.{name}.from_pretrained", fused, folder)
+            lines += ["import paddlenlp.transformers", f"model = {loading}"]
+        if outline is None:
+            return lines
+        if frozen := [each.keys[0] for each in result.frozen()]:
+            lines += [
+                "params = model.state_dict()",
+                f"for name in {literal(frozen)}:",
+                "    params[name].stop_gradient = True",
+            ]
+        if not self._named:
+            first = outline.groups[0]
+            made = Construction(
+                "paddle.optimizer.lr.LambdaDecay",
+                {"learning_rate": first.base_lr, "lr_lambda": first.schedule},
+            )
+            lines += ["import paddle", f"scheduler = {literal(made)}"]
+            more = ", optimizers=(None, scheduler)"
+        return lines + arguments.trainer_code(
+            "paddlenlp.trainer", self._arguments(result), self.request.folder, more
+        )

@@ -1,0 +1,36 @@
+"""Trainers whose requirements clash with ours run in environments of their own."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+
+@pytest.fixture(scope="session")
+def elsewhere():
+    def run(trainer, function, folder, /, **arguments):
+        """Call a function of `side_TRAINER.py` in that trainer's environment."""
+        python, result = ROOT / f".venv-{trainer}/bin/python", folder / "result.json"
+        assert python.exists(), f"Run make .venv-{trainer}/trainer-installed"
+        code = (
+            f"import json, sys, side_{trainer} as side\n"
+            f"found = side.{function}(**json.loads(sys.argv[1]))\n"
+            "open(sys.argv[2], 'w').write(json.dumps(found))"
+        )
+        paths = os.pathsep.join(map(str, [HERE, ROOT / "tests/support"]))
+        done = subprocess.run(
+            [python, "-c", code, json.dumps(arguments), result],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": paths},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr[-1200:]
+        return json.loads(result.read_text())
+
+    return run

@@ -1,0 +1,148 @@
+"""Jobs that go from Hugging Face's Trainer to PaddleNLP's and back, by the code that is printed."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import hf_jobs
+import polyopt
+from polyopt.trainers.paddlenlp import models
+from trainer_jobs import JOBS, examples
+
+TOLERANCE = 1e-5
+MOVES = [(name, False) for name in ("bert", "masked", "llama", "qwen2", "frozen")]
+MOVES += [(name, True) for name in ("bert", "masked", "llama", "qwen2", "lora", "bert-lora")]
+FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+
+
+def gap(found, expected, steps):
+    return max(abs(found[step] - expected[step]) for step in steps)
+
+
+def by_step(losses):
+    return {int(step): loss for step, loss in losses.items()}
+
+
+@pytest.fixture(scope="module")
+def moved(elsewhere, tmp_path_factory):
+    root, whole, runs = tmp_path_factory.mktemp("jobs"), {}, []
+    for name in dict(MOVES):
+        whole[name] = hf_jobs.train_job(name, root / name)
+        polyopt.convert(
+            polyopt.load(root / name / "run/checkpoint-10"), "paddlenlp", root / name / "moved"
+        )
+        if "lora" in name:
+            base = polyopt.load(root / name / "base", drop_optimizer=True)
+            polyopt.convert(base, "paddlenlp", root / name / "moved-base")
+    for name, unified in MOVES:
+        more = {"unified_checkpoint": unified} if "lora" not in name else {}
+        runs.append((name, str(root / name / "moved"), more | {"output_dir": f"{name}/{unified}"}))
+    found = elsewhere("paddlenlp", "go_on", root, runs=runs)
+    return root, whole, dict(zip(MOVES, map(by_step, found), strict=True))
+
+
+@pytest.mark.parametrize(("name", "unified"), MOVES)
+def test_there_and_back(moved, name, unified, record_property):
+    root, whole, middles = moved
+    folder, middle = root / name, middles[name, unified]
+    assert sorted(middle) == list(range(11, 21))
+    told = (
+        {"schedule": "Warmup(length=13, then=InverseSqrt(timescale=13))"}
+        if name == "frozen"
+        else {}
+    )
+    back = polyopt.load(folder / f"{unified}/checkpoint-20", **told)
+    report = polyopt.convert(back, "transformers", folder / f"back-{unified}")
+    assert "optimizers=" not in report["code"]
+    base = {"model": hf_jobs.base_model(name, folder)} if "lora" in name else {}
+    last = hf_jobs.go_on(report["code"], folder / "last", examples(JOBS[name][0]), **base)
+    assert sorted(last) == list(range(21, 31))
+    record_property("gap", found := gap(middle | last, whole[name], range(11, 31)))
+    assert found < TOLERANCE
+
+
+@pytest.mark.parametrize("lost", ["schedule", "clipping"])
+def test_the_tolerance_shows_a_lost_recipe(moved, elsewhere, tmp_path, lost):
+    root, whole, _ = moved
+    polyopt.convert(
+        polyopt.load(root / "llama/run/checkpoint-10"),
+        "paddlenlp",
+        tmp_path / "moved",
+        without=[lost],
+    )
+    (found,) = elsewhere(
+        "paddlenlp", "go_on", tmp_path, runs=[("llama", "moved", {"output_dir": "x"})]
+    )
+    assert gap(by_step(found), whole["llama"], range(11, 21)) > 100 * TOLERANCE
+
+
+def test_a_template_with_fused_layers(moved, elsewhere, tmp_path):
+    root, whole, _ = moved
+    head, config, _ = JOBS["qwen2"]
+    elsewhere("paddlenlp", "save_fresh", tmp_path, head=head, config=config | FUSED, folder="fresh")
+    source = polyopt.load(root / "qwen2/run/checkpoint-10")
+    polyopt.convert(source, "paddlenlp", tmp_path / "moved", template=tmp_path / "fresh")
+    (middle,) = elsewhere(
+        "paddlenlp", "go_on", tmp_path, runs=[("qwen2", "moved", {"output_dir": "x"})]
+    )
+    report = polyopt.convert(
+        polyopt.load(tmp_path / "x/checkpoint-20"), "transformers", tmp_path / "back"
+    )
+    last = hf_jobs.go_on(report["code"], tmp_path / "last", examples(head))
+    assert gap(by_step(middle) | last, whole["qwen2"], range(11, 31)) < TOLERANCE
+
+
+def test_the_known_models_are_paddlenlps(elsewhere, tmp_path):
+    heads = ["Model", "ForMaskedLM", "ForPretraining", "ForQuestionAnswering", "ForMultipleChoice"]
+    heads += ["ForSequenceClassification", "ForTokenClassification"]
+    cases = [(f"Bert{head}", JOBS["bert"][1] | {"type_vocab_size": 2}) for head in heads]
+    for head in (
+        "LlamaModel",
+        "LlamaForCausalLM",
+        "Qwen2Model",
+        "Qwen2ForCausalLM",
+        "Qwen2ForSequenceClassification",
+    ):
+        cases += [
+            (head, JOBS["llama"][1] | more) for more in ({}, FUSED | {"tie_word_embeddings": True})
+        ]
+    for (head, config), real in zip(
+        cases, elsewhere("paddlenlp", "structures", tmp_path, models=cases), strict=True
+    ):
+        family = next(each for each in models.FAMILIES if head.lower().startswith(each))
+        known = models.structure(config | {"architectures": [head], "model_type": family}, 9)
+        assert {k: [x.generated, list(x.array.shape)] for x in known for k in x.keys} == real, head
+
+
+@pytest.mark.parametrize("config", [{}, FUSED], ids=["apart", "fused"])
+def test_tensor_parallel_shards(elsewhere, tmp_path, config):
+    elsewhere(
+        "paddlenlp", "train", tmp_path, name="qwen2", config=config, folder="run", max_steps=20
+    )
+    whole, cut = tmp_path / "run/checkpoint-10", tmp_path / "cut"
+    shutil.copytree(whole, cut, ignore=shutil.ignore_patterns("model_state.*", "optimizer.*"))
+    elsewhere("paddlenlp", "cut_for_ranks", tmp_path, folder=str(whole), output=str(cut))
+    found, expected = polyopt.load(cut), polyopt.load(whole)
+    np.testing.assert_equal(found.weights, expected.weights)
+    np.testing.assert_equal(
+        *({k: vars(x) for k, x in each.state.items()} for each in (found, expected))
+    )
+    (cut / "optimizer.tp01.pdopt").unlink()
+    with pytest.raises(polyopt.CheckpointError, match="Copy the whole folder"):
+        polyopt.load(cut)
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_bfloat16_with_master_weights(elsewhere, tmp_path, unified):
+    real = elsewhere("paddlenlp", "train_in_bfloat16", tmp_path, folder="first", unified=unified)
+    found = polyopt.load(tmp_path / "first-run/checkpoint-2")
+    for key, (weight, master) in real.items():
+        turned = (lambda x: x.T) if found.tensors[key].layer == "linear" else (lambda x: x)
+        assert found.weights[key].dtype.name == "bfloat16"
+        np.testing.assert_array_equal(turned(found.weights[key]).astype(np.float32), weight)
+        np.testing.assert_array_equal(turned(found.state[key].master), master)
+    polyopt.convert(found, "paddlenlp", tmp_path / "again")
+    assert (
+        elsewhere("paddlenlp", "train_in_bfloat16", tmp_path, folder="again", unified=True) == real
+    )

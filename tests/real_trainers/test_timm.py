@@ -1,0 +1,42 @@
+"""timm's optimizers, and the file of its training script."""
+
+import pytest
+
+DECAY = {"weight_decay": 0.1}
+CASES = [
+    (name, DECAY, {})
+    for name in ("Lion", "AdamWLegacy", "NAdamW", "NAdamLegacy", "AdaBelief", "Adan", "Lamb")
+]
+CASES += [
+    ("AdamWLegacy", DECAY | {"amsgrad": True}, {}),
+    ("RAdamLegacy", DECAY, {"optimizer": "timm.RAdamLegacy"}),
+    ("AdaBelief", DECAY | {"rectify": False, "decoupled_decay": False}, {}),
+    ("Adan", DECAY | {"no_prox": True}, {}),
+    ("Lamb", DECAY | {"max_grad_norm": None, "always_adapt": True}, {}),
+    ("Lars", DECAY | {"momentum": 0.9, "eps": 1e-2}, {}),
+    ("Lars", DECAY | {"momentum": 0.9, "nesterov": True, "always_adapt": True}, {}),
+    ("RMSpropTF", DECAY | {"momentum": 0.9, "centered": True}, {}),
+    ("RMSpropTF", DECAY, {}),
+]
+
+
+def test_its_optimizers_go_on(elsewhere, tmp_path):
+    found = elsewhere("timm", "drifts", tmp_path, cases=CASES)
+    for (name, options, _), (drift, taken_for) in zip(CASES, found, strict=True):
+        # Our clipping adds 1e-6 to the norm, as torch's does, and this Lamb's does not.
+        assert (drift < 1e-6, taken_for) == (True, f"timm.{name}"), (name, options, drift)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sched": "cosine", "layer_decay": 0.7},
+        {"sched": "step", "warmup_prefix": True},
+        {"sched": "step"},
+        {"sched": "multistep", "warmup_epochs": 0},
+        {"sched": "poly", "warmup_epochs": 6},
+    ],
+    ids=str,
+)
+def test_a_job_goes_on_with_its_recipe(elsewhere, tmp_path, settings):
+    assert elsewhere("timm", "job", tmp_path, settings=settings) < 1e-8

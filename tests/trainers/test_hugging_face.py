@@ -1,0 +1,200 @@
+"""Folders of Hugging Face's Trainer, read and written."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import hf_jobs
+import polyopt
+import polyopt_torch
+from polyopt import CheckpointError
+from polyopt.testing.verification import verify
+from trainer_jobs import JOBS, RECIPE, examples
+
+TOLERANCE = 1e-5
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder / "run/checkpoint-10", hf_jobs.train_job("llama", folder)
+
+
+def assert_goes_on(report, whole, dataset, **variables):
+    found = hf_jobs.go_on(report["code"], "continued", dataset, **variables)
+    assert sorted(found) == list(range(11, 31))
+    assert max(abs(found[step] - whole[step]) for step in found) < TOLERANCE
+
+
+def test_a_job_goes_through_every_trainers_folder_and_back(llama):
+    source, whole = llama
+    for target in ("paddlenlp", "mindformers", "paddle", "polyopt", "transformers"):
+        report = polyopt.convert(polyopt.load(source), target, source := Path(target))
+        assert "Carried: the schedule and the clipping." in report["scope"]
+    assert "optimizers=" not in report["code"]
+    assert_goes_on(report, whole, examples("CausalLM"))
+
+
+def test_verify_follows_joined_layers(llama):
+    polyopt.convert(polyopt.load(llama[0]), "mindformers", "out")
+    assert verify(Path("out"))["verdict"] == "equivalent"
+
+
+def test_lora_comes_back_without_its_base():
+    whole = hf_jobs.train_job("bert-lora", Path())
+    polyopt.convert(source := polyopt.load("run/checkpoint-10"), "paddlenlp", "moved")
+    report = polyopt.convert(polyopt.load("moved"), "transformers", "back")
+    assert_goes_on(
+        report, whole, examples("Classification"), model=hf_jobs.base_model("bert-lora", Path())
+    )
+
+    live = hf_jobs.model_for("bert-lora", Path())
+    with pytest.warns(polyopt.MigrationWarning, match="Paired"):
+        polyopt_torch.resume(source, live)
+    found = live.get_parameter(
+        "base_model.model.bert.encoder.layer.1.attention.self.value.lora_B.default.weight"
+    )
+    np.testing.assert_array_equal(
+        found.detach(), source.weights["bert.encoder.layer.1.attention.self.value.lora_B.weight"]
+    )
+
+    shutil.rmtree("base")
+    with pytest.raises(CheckpointError, match="order is not known, because transformers cannot"):
+        polyopt.load("run/checkpoint-10")
+
+
+def one_step(model, dataset, **arguments):
+    """Return the live run's own checkpoint. The Trainer's is in run/checkpoint-2."""
+    given = hf_jobs.QUIET | RECIPE | {"max_steps": 2, "warmup_steps": 0} | arguments
+    trainer = transformers.Trainer(
+        model, transformers.TrainingArguments("run", **given), train_dataset=dataset
+    )
+    trainer.train()
+    return polyopt_torch.export(model, trainer.optimizer, scheduler=trainer.lr_scheduler)
+
+
+def assert_same(found, expected):
+    np.testing.assert_equal(found.weights, expected.weights)
+    np.testing.assert_equal(
+        *({k: vars(x) for k, x in each.state.items()} for each in (found, expected))
+    )
+    assert [set(each.parameters) for each in found.groups] == [
+        set(x.parameters) for x in expected.groups
+    ]
+
+
+def test_a_pretrained_models_old_names_in_shards():
+    hf_jobs.fresh("bert").save_pretrained("base")
+    old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+    tensors = load_file("base/model.safetensors")
+    for new, spelt in old.items():
+        tensors = {key.replace(new, spelt): x for key, x in tensors.items()}
+    save_file(tensors, "base/model.safetensors", {"format": "pt"})
+    model = hf_jobs.base_model("bert", Path())
+    expected = one_step(model, examples("Classification"))
+    Path("run/checkpoint-2/model.safetensors").unlink()
+    model.save_pretrained("run/checkpoint-2", max_shard_size="8KB")
+    assert "LayerNorm.gamma" in Path("run/checkpoint-2/model.safetensors.index.json").read_text()
+    assert_same(polyopt.load("run/checkpoint-2"), expected)
+
+    next(Path("run/checkpoint-2").glob("model-00002-*")).unlink()
+    with pytest.raises(CheckpointError, match="lacks its shard 'model-00002"):
+        polyopt.load("run/checkpoint-2")
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        ("ViTForImageClassification", {"image_size": 8, "patch_size": 4}),
+        ("MixtralForCausalLM", {"num_local_experts": 11}),
+        (
+            "Qwen3MoeForCausalLM",
+            {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+        ),
+    ],
+)
+def test_models_whose_saved_tensors_are_not_the_live_ones(head, options):
+    cls = getattr(transformers, head)
+    model = cls(cls.config_class(**JOBS["llama"][1] | options))
+    pictures = [{"pixel_values": torch.randn(3, 8, 8), "labels": at % 2} for at in range(8)]
+    expected = one_step(model, pictures if "ViT" in head else examples(head))
+    assert not load_file("run/checkpoint-2/model.safetensors").keys() <= expected.weights.keys()
+    assert_same(polyopt.load("run/checkpoint-2"), expected)
+
+
+def test_frozen_layers_show_by_their_values_or_beside_another_step():
+    model = hf_jobs.model_for("frozen", None)
+    expected = one_step(model, examples("CausalLM"))
+    assert_same(polyopt.load("run/checkpoint-2"), expected)
+
+    for param in model.parameters():
+        param.data += 0.01 * torch.randn_like(param)  # as if pretrained
+    expected = one_step(model, examples("CausalLM"), save_steps=1)
+    assert_same(polyopt.load("run/checkpoint-2"), expected)
+    shutil.rmtree("run/checkpoint-1")
+    with pytest.raises(
+        CheckpointError, match=r"holds 12 of 21 tensors.*which were frozen.*--frozen"
+    ):
+        polyopt.load("run/checkpoint-2")
+
+
+def test_a_run_that_the_arguments_cannot_describe_gets_its_own_optimizer():
+    model, dataset = hf_jobs.fresh("llama"), examples("CausalLM")
+    optimizer = torch.optim.RMSprop(model.parameters(), 1e-3, eps=1e-4)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.5)
+    watch = hf_jobs.watching(transformers.TrainerCallback)
+    given = transformers.TrainingArguments("run", **hf_jobs.QUIET | RECIPE)
+    transformers.Trainer(
+        model, given, train_dataset=dataset, optimizers=(optimizer, scheduler), callbacks=[watch]
+    ).train()
+    source = polyopt.load("run/checkpoint-10")
+    assert_goes_on(polyopt.convert(source, "transformers", "out"), watch.losses, dataset)
+    with pytest.raises(CheckpointError, match=r"paddle\.AdamW is unrelated to RMSprop"):
+        polyopt.convert(source, "paddlenlp", "refused")
+    assert not Path("refused").exists()
+
+
+def test_what_a_trainer_cannot_take_is_refused(llama):
+    source = polyopt.load(llama[0])
+    for change, message in [
+        ({"model_type": "gemma"}, r"known here for 'bert', 'llama', 'qwen2'.*--template"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"head_dim": 8, "hidden_size": 32}, "rename"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            polyopt.convert(replace(source, config=source.config | change), "paddlenlp", "out")
+    decayed = replace(
+        source, groups=[replace(x, rule=source.groups[0].rule) for x in source.groups]
+    )
+    with pytest.raises(CheckpointError, match=r"another weight decay.*--approximate"):
+        polyopt.convert(decayed, "paddlenlp", "out")
+    unknown = replace(source, groups=[replace(x, schedule=None) for x in source.groups])
+    with pytest.raises(CheckpointError, match=r"--schedule.*--without schedule"):
+        polyopt.convert(unknown, "paddlenlp", "out")
+    assert not Path("out").exists()
+    assert (
+        polyopt.convert(decayed, "paddlenlp", "out", approximate=True)["verdict"] == "approximate"
+    )
+
+
+def test_an_unknown_layout_is_named(llama):
+    folder = Path(shutil.copytree(llama[0], "run"))
+    (folder / "global_step10").mkdir()
+    with pytest.raises(CheckpointError, match=r"does not know: 'global_step10'.*DeepSpeed"):
+        polyopt.load(folder)
+
+
+def test_text_from_a_configuration_stays_out_of_the_code(llama):
+    source = polyopt.load(llama[0])
+    polyopt.convert(source, "paddlenlp", "fresh", layout="plain")
+    Path("fresh/config.json").write_text(
+        json.dumps(source.config | {"architectures": ["X; import os"]})
+    )
+    assert "import os" not in polyopt.convert(source, "paddlenlp", "out", template="fresh")["code"]

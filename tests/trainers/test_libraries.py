@@ -1,0 +1,83 @@
+"""State that other packages' optimizers saved, against the real classes."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import library_runs
+import polyopt
+from polyopt.testing.verification import verify
+
+DECAY = {"weight_decay": 0.1}
+CASES = [
+    ("lion_pytorch.Lion", DECAY),
+    ("schedulefree.AdamWScheduleFree", DECAY | {"warmup_steps": 12, "r": 0.5}),
+    *(
+        (f"pytorch_optimizer.{name}", DECAY)
+        for name in ("Lion", "AdaBelief", "AdaMax", "Adan", "LARS", "RAdam")
+    ),
+    ("pytorch_optimizer.AdaBelief", DECAY | {"rectify": True, "weight_decouple": False}),
+    ("pytorch_optimizer.Adan", DECAY | {"weight_decouple": True, "max_grad_norm": 0.5}),
+    ("pytorch_optimizer.AdEMAMix", DECAY | {"weight_decouple": True, "t_alpha_beta3": 15}),
+    ("pytorch_optimizer.LARS", DECAY | {"nesterov": True}),
+    ("pytorch_optimizer.ScheduleFreeAdamW", DECAY | {"warmup_steps": 12}),
+]
+
+
+@pytest.mark.parametrize(("path", "options"), CASES, ids=str)
+def test_the_run_goes_on(path, options):
+    drift, taken_for = library_runs.drift(path, options, "run.pt")
+    assert taken_for == path
+    # Each package has its own small number beside the norm that it clips by.
+    assert drift < (1e-6 if "max_grad_norm" in options else 1e-9)
+
+
+def test_verify_steps_the_real_class():
+    library_runs.drift("pytorch_optimizer.Adan", DECAY, "run.pt")
+    polyopt.convert(polyopt.load("run.pt"), "torch", "out")
+    found = verify(Path("out"))
+    assert (found["verdict"], found["source"]["ran"]) == ("equivalent", "pytorch_optimizer.Adan")
+
+
+def test_weights_that_were_saved_for_evaluation_are_known_as_such():
+    import schedulefree
+
+    model = torch.nn.Linear(3, 2)
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters())
+    optimizer.train()
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    optimizer.eval()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
+    assert polyopt.load("run.pt").evaluating
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("Lion", DECAY | {"fixed_decay": True}, "fixed_decay=True computes what no rule"),
+        ("AdEMAMix", DECAY, "weight_decouple=False computes what no rule"),
+        ("Lion", {"cautious": True}, "unknown settings 'cautious'"),
+        *(
+            (name, {}, "shows no class|unknown settings")
+            for name in ("Lamb", "AdamP", "Tiger", "DiffGrad", "Yogi", "PAdam")
+        ),
+    ],
+)
+def test_other_mathematics_is_refused(name, options, message):
+    with pytest.raises(polyopt.CheckpointError, match=message):
+        library_runs.drift(f"pytorch_optimizer.{name}", options, "run.pt")
+
+
+def test_no_other_class_of_pytorch_optimizer_passes_for_one_of_these():
+    import pytorch_optimizer
+
+    wrong = {}
+    for name, cls in pytorch_optimizer.optimizer.OPTIMIZERS.items():
+        try:
+            drift, taken_for = library_runs.drift(f"pytorch_optimizer.{cls.__name__}", {}, "run.pt")
+        except Exception:  # It is refused, or needs more than parameters and a rate.
+            continue
+        wrong |= {name: (taken_for, drift)} if drift > 1e-6 else {}
+    assert not wrong
