@@ -46,6 +46,8 @@ class Parts:
     native: NativeClass | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # of that class
     undecayed: Callable[[Weight], bool] | None = None
+    belongs: Callable[[int, Weight], bool] | None = None  # whether it can be in that group
+    groups_in_order: bool = False  # Groups of one parameter each follow the model.
     schedule: Callable[[float], Schedule | None] | None = None  # given a group's base rate
     position: int | None = None
     strict_step: bool = False  # `training.step` counts this optimizer's steps, and nothing else

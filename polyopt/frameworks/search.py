@@ -34,6 +34,7 @@ from polyopt.frameworks.parts import (
 _OF_SCHEDULERS = {"_last_lr", "base_lrs", "last_lr", "num_bad_epochs"}
 _EXTRA_STATE = "_extra_state"  # what a layer adds to a state dict besides tensors
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
+_WRAPPED = re.compile(r"(.*\.)?(base|inner|wrapped)(_optim\w*)?")
 _DEEPEST = 4  # how far down a state dict is looked for
 
 
@@ -307,6 +308,10 @@ class Search:
         taken += self._take_state(parts, likely, model) if likely else []
         rest = [x for root in self._roots for x in _left_over(root, taken, model)]
         rest = [each for each in rest if each.key.rpartition(".")[2] != self._name_table]
+        for inner in filter(lambda each: _WRAPPED.fullmatch(each.key), likely):
+            wrapper = inner.key[: inner.key.rfind(".") + 1]
+            beside = [x.key for x in rest if x.file == inner.file and x.key.startswith(wrapper)]
+            self._context.settle("wrapper's state", beside if "optim" in wrapper else ())
         for what, wanted_tensors in (("tensors in", True), ("entries of", False)):
             if names := [str(each) for each in rest if _has_tensors(each) == wanted_tensors]:
                 self._context.findings.dropped.append(

@@ -217,6 +217,8 @@ def convert(
         result, changes = _moved(checkpoint, destination, checked)
         files = destination.files(result) | destination.average_file(result)
         target = target_of(framework.name, result.outline) | ({"trainer": to} if cls.title else {})
+        if result.outline and (arguments := destination.trainer_arguments(result)):
+            target["arguments"] = arguments
         checkpoint, rows = result.checkpoint, tensor_rows(result.placed, origin)
         code = script(destination.code(result))
         writers = {name: partial(_write, each) for name, each in files.items()}

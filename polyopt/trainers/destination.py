@@ -98,6 +98,10 @@ class Destination:
     def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
         """Change the groups into those that the target builds."""
 
+    def trainer_arguments(self, result: Result) -> dict[str, Any]:
+        """Return the `TrainingArguments` that go on with the run, if the target has such."""
+        return {}
+
     def files(self, result: Result) -> dict[str, File]:
         framework = self.framework
         trees = framework.state_dicts(result.values(), result.weights, result.outline)

@@ -113,9 +113,14 @@ def read(inputs: Inputs) -> Saved | None:
     if "param_groups" in (optimizer := dict(own.get("optimizer", {}))):
         optimizer.pop("base_param_settings", None)
         own |= {"loss_scaler": optimizer.pop("loss_scaler")} if "loss_scaler" in optimizer else {}
-        own["optimizer"] = optimizer
+        groups = [  # The factors are already in each group's rate and decay.
+            {key: x for key, x in group.items() if key not in ("lr_mult", "decay_mult")}
+            for group in optimizer["param_groups"]
+        ]
+        own["optimizer"] = optimizer | {"param_groups": groups}
     saved, meta = inputs.rearranged(own), meta or {}
     parts, dropped = saved.parts, saved.context.findings.dropped
+    parts.groups_in_order = True
     info = tree.get("message_hub", {}).get("runtime_info", {})
     length = (
         info["max_iters"] // info["max_epochs"]

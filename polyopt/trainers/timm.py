@@ -1,6 +1,6 @@
 """The file that timm's `CheckpointSaver` writes, with the arguments of its training script."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from polyopt import schedules as s
 from polyopt.checkpoint.contents import Training, checked
+from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight
 from polyopt.errors import MALFORMED
 from polyopt.frameworks.scheduling import held
 from polyopt.trainers.inputs import Inputs, Saved
@@ -66,6 +67,17 @@ def _for_next_epoch(
     return schedule
 
 
+def _by_layer(groups: list[dict[str, Any]], keys: Iterable[str]) -> Callable[[int, Weight], bool]:
+    """With layer decay, each scale is for the next stretch of the model's parameters."""
+    scales = sorted(group["lr_scale"] for group in groups for _ in group["params"])
+    trained = [x for x in keys if x.rpartition(".")[2] not in (*STATISTICS, BATCH_COUNTER)]
+    own = dict(zip(trained, scales, strict=True)) if len(trained) == len(scales) else {}
+    return lambda number, weight: (
+        own.get(weight.keys[0]) == groups[number]["lr_scale"]
+        and (weight.array.ndim > 1 or not groups[number]["weight_decay"])
+    )
+
+
 def read(inputs: Inputs) -> Saved | None:
     _, tree = inputs.only_tree()
     if not (
@@ -84,6 +96,8 @@ def read(inputs: Inputs) -> Saved | None:
     parts.training = checked(
         Training, {"trainer": NAME, "epoch": tree["epoch"], "average_decay": decay}
     )
+    if all("lr_scale" in group for group in tree["optimizer"]["param_groups"]):
+        parts.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
     if schedule:
         parts.schedule, parts.position = lambda base: schedule, tree["epoch"] + 1
     if given.get("clip_grad") and given.get("clip_mode", "norm") == "norm":

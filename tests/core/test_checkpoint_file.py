@@ -15,17 +15,26 @@ import pytest
 import safetensors.numpy
 
 import polyopt
-from polyopt.checkpoint.contents import Clipping, ParameterState, SavedGroup, TensorInfo
+from polyopt.checkpoint.contents import (
+    Clipping,
+    Fusion,
+    Lora,
+    ParameterState,
+    SavedGroup,
+    Scaler,
+    TensorInfo,
+    Training,
+)
 from polyopt.core.preprocessing import Preprocessing
 from polyopt.rule import from_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FORMAT_1, FORMAT_2 = (FIXTURES / f"checkpoint-format-{at}.safetensors" for at in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (FIXTURES / f"checkpoint-format-{at}.safetensors" for at in "123")
 ODD_NAME = 'couche "é"/1.weight'
 
 
 def example():
-    """Return what the fixture holds: something in every field of the format."""
+    """Return what the fixtures of formats 1 and 2 hold: something in each of their fields."""
     matrix = np.arange(6, dtype=np.float32).reshape(3, 2).T / 7
     rule = {"name": "NAdam", "version": 1, "options": {"lr": 0.003, "betas": (0.8, 0.99)}}
     moments = {"first_moment": matrix + 1, "second_moment": matrix + 2}
@@ -55,9 +64,27 @@ def example():
     )
 
 
+def with_recipe():
+    """Return what the fixture of format 3 holds."""
+    run, s = example(), polyopt.schedules
+    parts = (s.Table(values=(0.1, 0.5)), s.Cosine(length=30, end=0.1))
+    schedule = s.Sequence(parts=parts, milestones=(2,), unit="epoch")
+    run.groups[0] = dataclasses.replace(run.groups[0], schedule=schedule)
+    run.tensors[ODD_NAME] = dataclasses.replace(run.tensors[ODD_NAME], fusion=Fusion((1, 1)))
+    return dataclasses.replace(
+        run,
+        average={ODD_NAME: np.full((2, 3), 0.25, np.float32)},
+        scaler=Scaler(1024.0, 2.0, 0.5, 100, 7),
+        training=Training("timm", 12, 1.5, 80, 8, 4, 2, -1, 5, 6, 7, "bfloat16", 0.9, 3),
+        config={"model_type": "llama", "rope": {"theta": 1e4}},
+        lora=Lora(4, 8.0, 0.1, True, "base"),
+    )
+
+
 def flat(value):
     if dataclasses.is_dataclass(value):
-        return flat({key: each for key, each in vars(value).items() if key != "origin"})
+        names = [each.name for each in dataclasses.fields(value) if each.name != "origin"]
+        return flat({name: getattr(value, name) for name in names})
     if isinstance(value, dict):
         return {key: flat(each) for key, each in value.items()}
     if isinstance(value, np.ndarray):
@@ -75,15 +102,17 @@ def rewritten(path, change):
 
 
 def test_everything_survives(tmp_path):
-    example().save(tmp_path / "run.safetensors")
-    assert flat(polyopt.load(tmp_path / "run.safetensors")) == flat(example())
+    with_recipe().save(tmp_path / "run.safetensors")
+    assert flat(polyopt.load(tmp_path / "run.safetensors")) == flat(with_recipe())
     assert [each.name for each in tmp_path.iterdir()] == ["run.safetensors"]
 
 
-@pytest.mark.parametrize("file", [FORMAT_1, FORMAT_2], ids=["1", "2"])
-def test_every_format_opens_whole(file):
+@pytest.mark.parametrize(
+    ("file", "held"), [(FORMAT_1, example), (FORMAT_2, example), (FORMAT_3, with_recipe)], ids="123"
+)
+def test_every_format_opens_whole(file, held):
     checkpoint = polyopt.load(file)
-    assert flat(checkpoint) == flat(example())
+    assert flat(checkpoint) == flat(held())
     rule = from_record(checkpoint.groups[0].rule, [polyopt.NAdam])
     assert rule == polyopt.NAdam(lr=0.003, betas=(0.8, 0.99))
 
@@ -108,7 +137,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text, arrays: text.update(format=3), "format version 3.*Upgrade"),
+        (lambda text, arrays: text.update(format=4), "format version 4.*Upgrade"),
         (lambda text, arrays: arrays.pop("weights/count"), "damaged.*weights/count"),
         (lambda text, arrays: arrays.update(stray=np.zeros(1)), "does not describe.*stray"),
         (lambda text, arrays: text["state"][ODD_NAME].update(step=-1), "'step' must be"),
@@ -133,7 +162,7 @@ def test_a_cut_file_is_refused(tmp_path):
 
 
 def test_every_flipped_bit_is_refused(tmp_path):
-    whole, path = FORMAT_2.read_bytes(), tmp_path / "run.safetensors"
+    whole, path = FORMAT_3.read_bytes(), tmp_path / "run.safetensors"
     random = np.random.default_rng(0)
     for at in range(len(whole)):
         path.write_bytes(

@@ -24,7 +24,8 @@ def test_its_optimizers_go_on(elsewhere, tmp_path):
     found = elsewhere("timm", "drifts", tmp_path, cases=CASES)
     for (name, options, _), (drift, taken_for) in zip(CASES, found, strict=True):
         # Our clipping adds 1e-6 to the norm, as torch's does, and this Lamb's does not.
-        assert (drift < 1e-6, taken_for) == (True, f"timm.{name}"), (name, options, drift)
+        limit = 1e-4 if name == "RAdamLegacy" else 1e-6  # It rounds our float64 to float32.
+        assert (drift < limit, taken_for) == (True, f"timm.{name}"), (name, options, drift)
 
 
 @pytest.mark.parametrize(

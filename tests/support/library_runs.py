@@ -10,17 +10,17 @@ import polyopt
 import polyopt_torch
 
 
-def _steps(model, optimizer, steps):
+def _steps(model, optimizer, steps, least):
     for step in steps:
         torch.manual_seed(step)
         for param in model.parameters():
-            param.grad = torch.randn_like(param) * (1e-7 if param.shape == (2,) else 0.3)
+            param.grad = torch.randn_like(param) * (least if param.shape == (2,) else 0.3)
         for group in optimizer.param_groups:
             group["lr"] = 0.02 / (1 + step % 3)
         optimizer.step()
 
 
-def drift(path, options, file, **hints):
+def drift(path, options, file, least=1e-7, **hints):
     """Return how far the resumed run ends from the real class's, as a share of the way it went."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -32,14 +32,14 @@ def drift(path, options, file, **hints):
     ]
     real = pkgutil.resolve_name(path)(groups, lr=0.02, **options)
     getattr(real, "train", lambda: None)()
-    _steps(model, real, range(8))
+    _steps(model, real, range(8), least)
     torch.save({"model": model.state_dict(), "optimizer": real.state_dict()}, file)
     start, other = copy.deepcopy(model), copy.deepcopy(model)
     checkpoint = polyopt.load(file, **hints)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The files do not tell these")
-        _steps(other, polyopt_torch.resume(checkpoint, other), range(8, 20))
-    _steps(model, real, range(8, 20))
+        _steps(other, polyopt_torch.resume(checkpoint, other), range(8, 20), least)
+    _steps(model, real, range(8, 20), least)
     triples = zip(other.parameters(), model.parameters(), start.parameters(), strict=True)
     return max(
         ((x - y).norm() / (y - z).norm()).item() for x, y, z in triples

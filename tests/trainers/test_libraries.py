@@ -13,15 +13,10 @@ DECAY = {"weight_decay": 0.1}
 CASES = [
     ("lion_pytorch.Lion", DECAY),
     ("schedulefree.AdamWScheduleFree", DECAY | {"warmup_steps": 12, "r": 0.5}),
-    *(
-        (f"pytorch_optimizer.{name}", DECAY)
-        for name in ("Lion", "AdaBelief", "AdaMax", "Adan", "LARS", "RAdam")
-    ),
-    ("pytorch_optimizer.AdaBelief", DECAY | {"rectify": True, "weight_decouple": False}),
+    *((f"pytorch_optimizer.{name}", DECAY) for name in ("Lion", "AdaMax", "Adan", "LARS")),
     ("pytorch_optimizer.Adan", DECAY | {"weight_decouple": True, "max_grad_norm": 0.5}),
     ("pytorch_optimizer.AdEMAMix", DECAY | {"weight_decouple": True, "t_alpha_beta3": 15}),
     ("pytorch_optimizer.LARS", DECAY | {"nesterov": True}),
-    ("pytorch_optimizer.ScheduleFreeAdamW", DECAY | {"warmup_steps": 12}),
 ]
 
 
@@ -31,6 +26,27 @@ def test_the_run_goes_on(path, options):
     assert taken_for == path
     # Each package has its own small number beside the norm that it clips by.
     assert drift < (1e-6 if "max_grad_norm" in options else 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdaBelief", {}),
+        ("AdaBelief", {"rectify": True, "weight_decouple": False}),
+        ("ScheduleFreeAdamW", {"warmup_steps": 12}),
+    ],
+    ids=str,
+)
+def test_a_number_under_the_root_is_reported_as_lost(name, options):
+    path = f"pytorch_optimizer.{name}"
+    with pytest.warns(UserWarning, match="1e-15"):
+        drift, _ = library_runs.drift(path, DECAY | options, "run.pt", least=0.1, optimizer=path)
+    assert drift < 1e-9
+
+
+def test_a_class_that_others_resemble_goes_on_once_it_is_named():
+    path = "pytorch_optimizer.RAdam"
+    assert library_runs.drift(path, DECAY, "run.pt", optimizer=path)[0] < 1e-9
 
 
 def test_verify_steps_the_real_class():
@@ -58,6 +74,8 @@ def test_weights_that_were_saved_for_evaluation_are_known_as_such():
     [
         ("Lion", DECAY | {"fixed_decay": True}, "fixed_decay=True computes what no rule"),
         ("AdEMAMix", DECAY, "weight_decouple=False computes what no rule"),
+        ("AdaBelief", {}, "or of pytorch_optimizer.Aida"),
+        ("Magma", {}, "unknown wrapper's state"),
         ("Lion", {"cautious": True}, "unknown settings 'cautious'"),
         *(
             (name, {}, "shows no class|unknown settings")
@@ -76,7 +94,8 @@ def test_no_other_class_of_pytorch_optimizer_passes_for_one_of_these():
     wrong = {}
     for name, cls in pytorch_optimizer.optimizer.OPTIMIZERS.items():
         try:
-            drift, taken_for = library_runs.drift(f"pytorch_optimizer.{cls.__name__}", {}, "run.pt")
+            path = f"pytorch_optimizer.{cls.__name__}"
+            drift, taken_for = library_runs.drift(path, {}, "run.pt", least=1e-3)
         except Exception:  # It is refused, or needs more than parameters and a rate.
             continue
         wrong |= {name: (taken_for, drift)} if drift > 1e-6 else {}

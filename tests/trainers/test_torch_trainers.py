@@ -178,7 +178,7 @@ WARMUP = {"type": "LinearLR", "start_factor": 0.1, "by_epoch": False, "end": 9}
 )
 def test_mmengines_file(schedulers):
     wrapper = {
-        "optimizer": {"type": "AdamW", "lr": 0.01, "eps": 1e-4},
+        "optimizer": {"type": "AdamW", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.1},
         "clip_grad": {"max_norm": 0.05},
     }
     wrapper["paramwise_cfg"] = {"bias_decay_mult": 0.0, "custom_keys": {"head": {"lr_mult": 2}}}
@@ -186,7 +186,7 @@ def test_mmengines_file(schedulers):
     Runner(
         model,
         ".",
-        torch.utils.data.DataLoader([(each,) for each in DATA], batch_size=None),
+        torch.utils.data.DataLoader(DATA, collate_fn=tuple),
         train_cfg={"by_epoch": True, "max_epochs": EPOCHS},
         optim_wrapper=copy.deepcopy(wrapper),
         param_scheduler=schedulers,

@@ -187,6 +187,8 @@ def _owners(
         )
 
     found = [list(map(shapes, each)) for each in states]
+    if parts.groups_in_order and len(saved) == len(entries) == len(groups):
+        found = [[each for (each,) in found]]
     context.findings.assumed.append("Each group lists its parameters in the model's order.")
     match = functools.partial(
         by_shape,
@@ -214,6 +216,9 @@ def _with_evidence(
 ) -> list[Weight]:
     """A trainer decays its first group and not its second, and frozen tensors may show."""
     assumed, undecayed = context.findings.assumed, parts.undecayed
+    if parts.belongs:
+        assumed.append("The groups are the trainer's own: one for each layer and decay.")
+        return match(weights, allowed=parts.belongs)
     if undecayed and groups == 2:
         match = functools.partial(match, allowed=lambda number, x: undecayed(x) == bool(number))
         assumed.append("The groups are the trainer's own: with decay, and without.")

@@ -29,6 +29,8 @@ class Library:
     only_with_decay: Settings = field(default_factory=dict)
     unsaved: Settings = field(default_factory=dict)  # the same, for arguments that leave no key
     idle: Collection[str] = ()
+    twin: str = ""  # a class with other mathematics that saves just the same keys
+    lost: str = ""  # what it does that the rule does not
     shared: Mapping[str, str] = field(default_factory=dict)  # a group's key -> each member's
     negated: str = ""  # an entry that has the opposite sign of the rule's state
     clips: bool = False  # by a group's "max_grad_norm"
@@ -48,6 +50,8 @@ class Library:
                     f"{self.dialect.name} with {key}={group[key]!r} computes what no rule here "
                     f"does; only {value!r} is known. Pass --drop-optimizer to move the weights."
                 )
+        if self.lost and self.lost not in findings.dropped:
+            findings.dropped.append(self.lost)
         for name, value in self.unsaved.items():
             if (setting := Setting(name, value, "assumed")) not in findings.settings:
                 findings.settings.append(setting)
@@ -86,6 +90,7 @@ _FREE_STATE = (_STEP, Stored("z", "base_iterate"), _MOMENTS[2])
 _FREE_SCALARS = [Scalar("lr_max", "largest_rate", dtype="float64")]
 _FREE_SCALARS += [Scalar("weight_sum", "weight_sum", dtype="float64")]
 _TIMM: Settings = {"caution": False, "corrected_weight_decay": False, "clipping_threshold": None}
+_FLOOR = "The 1e-15 that this class adds under its root. It shows for gradients below 1e-5."
 _SNAPSHOT = ("max_lr_snapshot",)
 
 
@@ -236,6 +241,8 @@ _ALL = (
             *_BELIEF,
         ),
         only={"ams_bound": False},
+        twin="pytorch_optimizer.Aida",
+        lost=_FLOOR,
         unsaved={"n_sma_threshold": 5, "degenerated_to_sgd": True},
     ),
     _collected(
@@ -256,6 +263,7 @@ _ALL = (
             *_ADAN,
             Stored("previous_grad", "previous_gradient"),
         ),
+        marks=("step", "max_grad_norm"),
         negated="previous_grad",
         clips=True,
     ),
@@ -287,6 +295,8 @@ _ALL = (
             *_MOMENTS,
             fixed={"decoupled_weight_decay": True},
         ),
+        marks=("step", "weight_decouple", "fixed_decay"),
+        twin="pytorch_optimizer.ADOPT, Ano or EXAdam",
         only_with_decay={"weight_decouple": True},
         unsaved={"n_sma_threshold": 5},
     ),
@@ -300,6 +310,7 @@ _ALL = (
         ),
         only={"decoupling_c": 0, "ams_bound": False, "use_palm": False},
         idle=("train_mode",),
+        lost=_FLOOR,
         shared=same("step", "lr_max", "weight_sum"),
     ),
 )

@@ -96,6 +96,11 @@ def _check_settings(saved: Sequence[Mapping[str, Any]], outline: Outline, contex
         return
     library = LIBRARIES.get(native.dialect.name)
     context.settle("settings", keys - (library.keys if library else set(native.dialect.arguments)))
+    if library and library.twin and not context.stated:
+        raise CheckpointError(
+            f"The optimizer's state is that of {native} or of {library.twin}, whose mathematics "
+            f"differs. If it is the first, pass --optimizer {native}."
+        )
     needed = native.dialect.arguments.keys() - LATE_ARGUMENTS - context.hints.get("set", {}).keys()
     if missing := sorted({name for group in saved for name in needed - group.keys()}):
         raise CheckpointError(

@@ -140,7 +140,7 @@ class Transformers(TrainerDestination):
                 "builds the optimizer and the schedule."
             )
 
-    def _arguments(self, result: Result) -> dict[str, Any]:
+    def trainer_arguments(self, result: Result) -> dict[str, Any]:
         assert result.outline
         found = arguments.arguments_of(result.checkpoint, result.outline, bool(self._named))
         if self._named:
@@ -183,7 +183,7 @@ class Transformers(TrainerDestination):
         files |= {ADAPTER_CONFIG: File(JSON, self._adapter(result))} if lora else {}
         if outline is None:
             return files
-        given, kind = self._arguments(result), self.framework.name
+        given, kind = self.trainer_arguments(result), self.framework.name
         state = self.framework.state_dicts({}, [], outline)[1]
         for group in state["param_groups"] if lora else ():  # The live names have the adapter's.
             del group["param_names"]
@@ -240,7 +240,7 @@ class Transformers(TrainerDestination):
             ]
             more = ", optimizers=(optimizer, scheduler)"
         return lines + arguments.trainer_code(
-            "transformers", self._arguments(result), self.request.folder, more
+            "transformers", self.trainer_arguments(result), self.request.folder, more
         )
 
 

@@ -157,7 +157,7 @@ class PaddleNLP(TrainerDestination):
             )
         return [wanted] if wanted else ["unified", *["plain"] * safe]
 
-    def _arguments(self, result: Result) -> dict[str, Any]:
+    def trainer_arguments(self, result: Result) -> dict[str, Any]:
         assert result.outline
         found = arguments.arguments_of(result.checkpoint, result.outline, True)
         if self._named:
@@ -214,7 +214,7 @@ class PaddleNLP(TrainerDestination):
             files |= {name: File(kind, tree) for name, tree in zip(names, trees, strict=False)}
         if outline is None:
             return files
-        given = self._arguments(result)
+        given = self.trainer_arguments(result)
         position = {"last_epoch": outline.position, "last_lr": outline.groups[0].rule.lr}
         files[SCHEDULER_FILE], files[arguments.WRITTEN] = File(kind, position), File(JSON, given)
         files[arguments.STATE] = File(JSON, arguments.state_of(checkpoint, given))
@@ -261,5 +261,5 @@ class PaddleNLP(TrainerDestination):
             lines += ["import paddle", f"scheduler = {literal(made)}"]
             more = ", optimizers=(None, scheduler)"
         return lines + arguments.trainer_code(
-            "paddlenlp.trainer", self._arguments(result), self.request.folder, more
+            "paddlenlp.trainer", self.trainer_arguments(result), self.request.folder, more
         )
