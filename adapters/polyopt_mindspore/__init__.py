@@ -21,6 +21,7 @@ from polyopt_mindspore.drop_ins import (
 from polyopt_mindspore.moving import export, restore, resume
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.rates import ScheduledRate
+from polyopt_mindspore.recording import record
 
 __all__ = [
     "ASGD",
@@ -41,6 +42,7 @@ __all__ = [
     "Rprop",
     "ScheduledRate",
     "export",
+    "record",
     "restore",
     "resume",
 ]

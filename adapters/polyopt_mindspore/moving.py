@@ -13,7 +13,7 @@ from mindspore import Tensor, nn
 from typing_extensions import Unpack
 
 from polyopt.checkpoint.contents import Checkpoint, ParameterState, Scaler
-from polyopt.core.dtypes import intended
+from polyopt.core.dtypes import NumpyArray, intended
 from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.exclusive import Exclusive
@@ -28,6 +28,7 @@ from polyopt.frameworks.outline import Group
 from polyopt.frameworks.record import KEY
 from polyopt.live import run as live
 from polyopt.live.drop_in import dialect_of
+from polyopt.live.probing import take_probe
 from polyopt.live.rates import Rate, check_schedule, one_rate, rate_ratios, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
 from polyopt.live.run import Extras, Run, as_list
@@ -40,6 +41,7 @@ from polyopt_mindspore.binding import Binding
 from polyopt_mindspore.groups import RuleGroups
 from polyopt_mindspore.layers import model_tensors
 from polyopt_mindspore.loading import Watch, read
+from polyopt_mindspore.models import MODELS
 from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.rates import PlateauScheduler, Scaled, ScheduledRate, Setting
@@ -95,7 +97,7 @@ class _MindSporeRun(Run):
             self.list_ignored(f"ignores {setting}")
         return binding
 
-    def state_dict(self) -> Any:
+    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
         binding = self._binding
         keys = [
             key_of(x.entry, slot.name)
@@ -103,7 +105,7 @@ class _MindSporeRun(Run):
             for x in each.fields
         ]
         keys += [*binding.state_keys, *binding.parameters.keys() & {STEP.key, KEY}]
-        return {key: BACKEND.read(binding.parameters[key]) for key in dict.fromkeys(keys)}
+        return {key: read(binding.parameters[key]) for key in dict.fromkeys(keys)}
 
     def dialects(self, groups: Sequence[Group]) -> list[Dialect | None]:
         return [self._binding.dialect] * len(groups)  # It was fixed when the optimizer was built.
@@ -188,7 +190,7 @@ class _MindSporeRun(Run):
 
 
 @contextlib.contextmanager
-def _runs(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[Run]]:
+def runs_of(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[Run]]:
     """A native optimizer has no lock to share, but signals can still be held back."""
     optimizers = as_list(optimizer)
     schedulers = {id(getattr(each, "optimizer", None)): each for each in as_list(scheduler)}
@@ -225,6 +227,7 @@ def export(
     scaler: Any = None,
     average: nn.Cell | None = None,
     sample: int | None = None,
+    probe: Any = None,
 ) -> Checkpoint:
     """Copy a run into a checkpoint. The optimizers may be polyopt's or MindSpore's own.
 
@@ -232,14 +235,18 @@ def export(
     names matrices that the model stores as (in, out). `scaler` is an `amp.DynamicLossScaler`, and
     `average` the model's averaged copy. With `sample`, a schedule whose function is not known is
     stored as a table of its rates below that position.
+
+    `probe` is one batch: the model's arguments as a tuple, or its keywords as a dictionary. The
+    layers' outputs are stored, and `resume` and `restore` refuse a model that gives others.
     """
     extras = Extras(
         transposed,
         scaler and _scaler(scaler),
         None if average is None else model_tensors(average),
         sample,
+        None if probe is None else take_probe(MODELS, model, probe),
     )
-    with _runs(optimizer, scheduler, exporting=True) as runs:
+    with runs_of(optimizer, scheduler, exporting=True) as runs:
         return live.export(model_tensors(model), runs, extras)
 
 
@@ -252,8 +259,8 @@ def restore(
     **options: Unpack[Options],
 ) -> None:
     """Fill a model and its optimizers, polyopt's or MindSpore's own."""
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
-    with _runs(optimizer, scheduler, exporting=False) as runs:
+    restorer = Restorer(MODELS, checkpoint, model, options)
+    with runs_of(optimizer, scheduler, exporting=False) as runs:
         restorer.restore(*runs)
     _fill_scaler(restorer)
 
@@ -275,7 +282,7 @@ def resume(
     to replace the saved rate. Groups then keep the ratios of their rates. Saved clipping by one
     norm, a loss scale, penalties and centralization are applied.
     """
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options, learning_rate is None)
+    restorer = Restorer(MODELS, checkpoint, model, options, learning_rate is None)
     # A frozen parameter gets no gradient here, so it may stay out unless it has state.
     members = [
         [

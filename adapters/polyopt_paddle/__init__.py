@@ -17,6 +17,7 @@ from polyopt_paddle.drop_ins import (
 )
 from polyopt_paddle.moving import export, restore, resume
 from polyopt_paddle.optimizer import Optimizer
+from polyopt_paddle.recording import record
 
 __all__ = [
     "ASGD",
@@ -34,6 +35,7 @@ __all__ = [
     "RMSProp",
     "Rprop",
     "export",
+    "record",
     "restore",
     "resume",
 ]

@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Pairs = list[tuple[Array, Array]]
 
 
-def _gradients(params: list[Array]) -> list[Array]:
+def gradients(params: list[Array]) -> list[Array]:
     """Return None for a parameter that is frozen or has no gradient."""
     grads: list[Array] = private.all_grads(params)
     for at, param in enumerate(params):
@@ -141,7 +141,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(static=False)
         with self._stepper.exclusive:
             batches = self._merged_batches()
-            self._update(batches, list(map(_gradients, self._groups.merged_params)))
+            self._update(batches, list(map(gradients, self._groups.merged_params)))
 
     @untraced
     def minimize(
@@ -159,7 +159,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         left_out = {getattr(each, "name", each) for each in no_grad_set or ()}
         pairs = [
             (param, grad)
-            for param, grad in zip(params, _gradients(params), strict=True)
+            for param, grad in zip(params, gradients(params), strict=True)
             if grad is not None and not (left_out and param.name in left_out)
         ]
         return self.apply_gradients(pairs), pairs

@@ -13,6 +13,7 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from typing_extensions import Unpack
 
 from polyopt.checkpoint.contents import Checkpoint, Clipping, ParameterState
+from polyopt.core.dtypes import NumpyArray
 from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.exclusive import Exclusive
@@ -27,6 +28,7 @@ from polyopt.frameworks.parts import scaler_in, scaler_state
 from polyopt.frameworks.record import KEY
 from polyopt.live import run as live
 from polyopt.live.drop_in import dialect_of
+from polyopt.live.probing import take_probe
 from polyopt.live.rates import Rate, check_schedule, one_rate, rate_ratios, warn, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
 from polyopt.live.run import Extras, Run, as_list
@@ -37,6 +39,7 @@ from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.layers import model_tensors
+from polyopt_paddle.models import MODELS
 from polyopt_paddle.native_groups import NativeGroups, native_stepper
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.rates import GroupRates
@@ -69,9 +72,13 @@ def _wound_forward(scheduler: Any, position: int | None, rate: float) -> Any:
     return moved
 
 
-def _arrays(tree: Mapping[str, Any]) -> dict[str, Any]:
+def _arrays(tree: Mapping[str, Any], read: Callable[[Any], NumpyArray]) -> dict[str, Any]:
     return {
-        key: _arrays(x) if key == MASTERS else state_dicts.to_numpy(x).copy()
+        key: _arrays(x, read)
+        if key == MASTERS
+        else read(x)
+        if isinstance(x, paddle.Tensor)
+        else state_dicts.to_numpy(x).copy()
         for key, x in tree.items()
         if key not in (SCHEDULER, NAME_TABLE)
     }
@@ -91,8 +98,8 @@ class _PaddleRun(Run):
     def label(self, slot: Slot) -> Any:
         return slot.param.name
 
-    def state_dict(self) -> Any:
-        return _arrays(self._optimizer.state_dict())
+    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
+        return _arrays(self._optimizer.state_dict(), read)
 
     def base_rate(self, batch: Batch) -> float:
         part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
@@ -196,7 +203,7 @@ class _NativeRun(_PaddleRun):
         self._settings = NativeGroups(optimizer, dialect)
         super().__init__(optimizer, native_stepper(optimizer, dialect), self._settings)
 
-    def state_dict(self) -> Any:
+    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
         optimizer = self._optimizer
         named_rules(self._groups)  # It raises if two parameters have one name.
         for number in range(len(self._groups.slots)):
@@ -209,7 +216,8 @@ class _NativeRun(_PaddleRun):
         return _arrays(
             {each.name: each for each in live}
             | waiting
-            | {MASTERS: private.master_weights(optimizer)}
+            | {MASTERS: private.master_weights(optimizer)},
+            read,
         )
 
     def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
@@ -235,7 +243,7 @@ def _run_of(optimizer: Any) -> Run:
 
 
 @contextlib.contextmanager
-def _runs(optimizer: Any) -> Iterator[list[Run]]:
+def runs_of(optimizer: Any) -> Iterator[list[Run]]:
     """Keep other threads, and signals, from the optimizers meanwhile."""
     with contextlib.ExitStack() as stack:
         for each in as_list(optimizer):
@@ -260,6 +268,7 @@ def export(
     scaler: Any = None,
     average: paddle.nn.Layer | None = None,
     sample: int | None = None,
+    probe: Any = None,
 ) -> Checkpoint:
     """Copy a run into a checkpoint. The optimizers may be polyopt's or Paddle's own.
 
@@ -267,14 +276,20 @@ def export(
     matrices outside Linear layers that they are stored as (in, out). `average` is the model's
     averaged copy. With `sample`, a schedule whose function is not known is stored as a table of
     its rates below that position.
+
+    `probe` is one batch: the model's arguments as a tuple, or its keywords as a dictionary. The
+    layers' outputs are stored, and `resume` and `restore` refuse a model that gives others.
     """
     if scheduler is not None and all(
         scheduler is not private.learning_rate(x) for x in as_list(optimizer)
     ):
         raise ValueError("The scheduler is not this optimizer's learning_rate. Leave it out.")
     saved = scaler and scaler_in(scaler.state_dict(), schedulers.SCALER_KEYS)
-    extras = Extras(transposed, saved, None if average is None else model_tensors(average), sample)
-    with _runs(optimizer) as runs:
+    outputs = None if probe is None else take_probe(MODELS, model, probe)
+    extras = Extras(
+        transposed, saved, None if average is None else model_tensors(average), sample, outputs
+    )
+    with runs_of(optimizer) as runs:
         return live.export(model_tensors(model), runs, extras)
 
 
@@ -285,8 +300,8 @@ def restore(
     **options: Unpack[Options],
 ) -> None:
     """Fill a model and its optimizers, polyopt's or Paddle's own, and wind their schedulers on."""
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
-    with _runs(optimizer) as runs:
+    restorer = Restorer(MODELS, checkpoint, model, options)
+    with runs_of(optimizer) as runs:
         restorer.restore(*runs)
     _fill_scaler(restorer)
 
@@ -321,7 +336,7 @@ def resume(
     as `learning_rate` is wound forward in its place, and a number replaces the saved rate. Groups
     then keep the ratios of their rates. Saved clipping and regularizers are applied.
     """
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    restorer = Restorer(MODELS, checkpoint, model, options)
     rates, checkpoint = [group.rate for group in restorer.groups], restorer.checkpoint
     if learning_rate is None and restorer.schedules:
         learning_rate = _own_scheduler(rates, checkpoint.schedule_position)

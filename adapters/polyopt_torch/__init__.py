@@ -20,6 +20,7 @@ from polyopt_torch.drop_ins import (
 )
 from polyopt_torch.moving import export, restore, resume
 from polyopt_torch.optimizer import Optimizer
+from polyopt_torch.recording import record
 
 __all__ = [
     "ASGD",
@@ -38,6 +39,7 @@ __all__ = [
     "Rprop",
     "SparseAdam",
     "export",
+    "record",
     "restore",
     "resume",
     "transformers",

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLR
 from typing_extensions import Unpack
 
 from polyopt.checkpoint.contents import Checkpoint, ParameterState
+from polyopt.core.dtypes import NumpyArray
 from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.slot import Slot
@@ -32,6 +33,7 @@ from polyopt.frameworks.torch.schedulers import (
 )
 from polyopt.live import run as live
 from polyopt.live.drop_in import dialect_of
+from polyopt.live.probing import take_probe
 from polyopt.live.rates import Rate, check_schedule, warn, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
 from polyopt.live.run import Extras, Run, as_list
@@ -43,6 +45,7 @@ from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
 from polyopt_torch.groups import ParamGroup, plain, slots_of
 from polyopt_torch.layers import model_tensors, with_extra_state
+from polyopt_torch.models import MODELS
 from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.shown import Shown, up_to_date
 
@@ -60,10 +63,10 @@ def _natives() -> dict[type, Dialect]:
     return natives
 
 
-def _arrays(tree: Any) -> Any:
+def _arrays(tree: Any, read: Callable[[Any], NumpyArray]) -> Any:
     if isinstance(tree, Mapping):
-        return {key: _arrays(value) for key, value in tree.items()}
-    return BACKEND.read(tree) if isinstance(tree, torch.Tensor) else tree
+        return {key: _arrays(value, read) for key, value in tree.items()}
+    return read(tree) if isinstance(tree, torch.Tensor) else tree
 
 
 class _TorchRun(Run):
@@ -99,8 +102,8 @@ class _TorchRun(Run):
     def _group(self, batch: Batch) -> ParamGroup:
         return self._group_of[id(batch.slots[0].param)]
 
-    def state_dict(self) -> Any:
-        return _arrays(self._optimizer.state_dict())
+    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
+        return _arrays(self._optimizer.state_dict(), read)
 
     def label(self, slot: Slot) -> int:
         return self._indices[id(slot.param)]
@@ -214,7 +217,7 @@ def _is_torchs(scheduler: Any) -> bool:
     )
 
 
-def _unwrapped(value: Any, attribute: str) -> Any:
+def unwrapped(value: Any, attribute: str) -> Any:
     """Accelerate and Lightning hand out wrappers."""
     while any(cls.__name__ in _WRAPPERS for cls in type(value).__mro__):
         value = getattr(value, attribute)
@@ -222,13 +225,13 @@ def _unwrapped(value: Any, attribute: str) -> Any:
 
 
 @contextlib.contextmanager
-def _runs(optimizer: Any, scheduler: Any) -> Iterator[list[_TorchRun]]:
+def runs_of(optimizer: Any, scheduler: Any) -> Iterator[list[_TorchRun]]:
     """Yield each optimizer with its own scheduler, and keep other threads from stepping them."""
-    optimizers = [_unwrapped(each, "optimizer") for each in as_list(optimizer)]
+    optimizers = [unwrapped(each, "optimizer") for each in as_list(optimizer)]
     schedulers = {
-        id(_unwrapped(x.optimizer, "optimizer")): x
+        id(unwrapped(x.optimizer, "optimizer")): x
         for each in as_list(scheduler)
-        for x in [_unwrapped(each, "scheduler")]
+        for x in [unwrapped(each, "scheduler")]
     }
     if not optimizers or len(schedulers.keys() & map(id, optimizers)) < len(as_list(scheduler)):
         raise ValueError("The scheduler belongs to another optimizer. Pass this one's.")
@@ -267,16 +270,23 @@ def export(
     scaler: Any = None,
     average: torch.nn.Module | None = None,
     sample: int | None = None,
+    probe: Any = None,
 ) -> Checkpoint:
     """Copy a run into a checkpoint. The optimizers may be polyopt's or torch's own.
 
     `transposed` names matrices that the model stores as (in, out), in layers of its own. `average`
     is the model's averaged copy. With `sample`, a schedule whose function is not known is stored
     as a table of its rates below that position.
+
+    `probe` is one batch: the model's arguments as a tuple, or its keywords as a dictionary. The
+    layers' outputs are stored, and `resume` and `restore` refuse a model that gives others.
     """
     saved = scaler and scaler_in(scaler.state_dict(), SCALER_KEYS)
-    extras = Extras(transposed, saved, None if average is None else model_tensors(average), sample)
-    with _runs(optimizer, scheduler) as runs:
+    outputs = None if probe is None else take_probe(MODELS, model, probe)
+    extras = Extras(
+        transposed, saved, None if average is None else model_tensors(average), sample, outputs
+    )
+    with runs_of(optimizer, scheduler) as runs:
         dropped = runs[0].context.findings.dropped
         if layers := with_extra_state(model):
             dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
@@ -297,8 +307,8 @@ def restore(
     **options: Unpack[Options],
 ) -> None:
     """Fill a model and its optimizers, polyopt's or torch's own, and wind new schedulers on."""
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
-    with _runs(optimizer, scheduler) as runs:
+    restorer = Restorer(MODELS, checkpoint, model, options)
+    with runs_of(optimizer, scheduler) as runs:
         restorer.restore(*runs)
     _fill_scaler(restorer)
 
@@ -317,7 +327,7 @@ def resume(
     It clips as the saved run did. Its attribute `scheduler` is the checkpoint's schedule at the
     saved position, or the one that the function `scheduler` builds for it.
     """
-    restorer = Restorer(FRAMEWORK, checkpoint, model_tensors, model, options)
+    restorer = Restorer(MODELS, checkpoint, model, options)
     if scheduler is None and restorer.schedules:
         bases = [group.rate.base for group in restorer.groups]
         made = construction(restorer.schedules, bases, restorer.checkpoint.schedule_position or 0)

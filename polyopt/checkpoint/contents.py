@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from polyopt.checkpoint import file
+from polyopt.checkpoint.probe import Probe
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.core.preprocessing import Preprocessing
 from polyopt.options import (
@@ -161,6 +162,7 @@ class Checkpoint:
     training: Training = field(default=Training(), kw_only=True)
     config: dict[str, Any] | None = field(default=None, kw_only=True)
     lora: Lora | None = field(default=None, kw_only=True)
+    probe: Probe | None = field(default=None, kw_only=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"average": {}} | state)  # Version 0.1.0 pickled no average.

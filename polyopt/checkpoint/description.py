@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from polyopt.checkpoint import file
+from polyopt.checkpoint import file, probe
 from polyopt.checkpoint.contents import (
     Checkpoint,
     Clipping,
@@ -59,7 +59,7 @@ def _group(record: Any) -> SavedGroup:
     )
 
 
-def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
+def rebuild(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
     _get(description, "format", Literal[1, 2, 3])
     tensors = {name: checked(TensorInfo, info) for name, info in description["tensors"].items()}
     checkpoint = Checkpoint(
@@ -83,6 +83,7 @@ def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
         training=checked(Training, description.get("training", {})),
         config=description.get("config") and {**description["config"]},
         lora=_optional(Lora, description.get("lora")),
+        probe=probe.from_json(saved, arrays) if (saved := description.get("probe")) else None,
     )
     if any(x.shape != checkpoint.weights[name].shape for name, x in checkpoint.average.items()):
         raise ValueError("an average has another shape than its weight")
@@ -100,7 +101,7 @@ def _assemble(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read a file that `file.find` found. Its arrays stay mapped."""
     try:
-        return _assemble(*file.read(path))
+        return rebuild(*file.read(path))
     except CheckpointError:
         raise
     except (*MALFORMED, RecursionError) as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors
 
+from polyopt.checkpoint import probe
 from polyopt.checkpoint.formats import safetensors_file
 from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.checkpoint.formats.mapping import checksum, map_file
@@ -27,7 +28,7 @@ def state_key(parameter: str, entry: str) -> str:
     return f"state/{json.dumps([parameter, entry])}"  # Either name may contain any separator.
 
 
-def _flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
+def flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
     arrays = {f"weights/{name}": array for name, array in checkpoint.weights.items()}
     arrays |= {f"average/{name}": array for name, array in checkpoint.average.items()}
     states = {}
@@ -54,6 +55,7 @@ def _flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
         "training": asdict(checkpoint.training),
         "config": checkpoint.config,
         "lora": checkpoint.lora and asdict(checkpoint.lora),
+        "probe": checkpoint.probe and probe.to_json(checkpoint.probe, arrays),
     }
     return arrays, description
 
@@ -67,11 +69,20 @@ def _checksums(text: str, tensors: Mapping[str, Any], sums: Mapping[str, int]) -
 
 def write(checkpoint: Any, path: Path, progress: Progress | None = None) -> None:
     """Write straight to `path`, a tensor at a time."""
-    arrays, description = _flatten(checkpoint)
+    write_described(*flatten(checkpoint), path, progress)
+
+
+def write_described(
+    arrays: Mapping[str, Any],
+    description: Any,
+    path: Path,
+    progress: Progress | None = None,
+    entry: str = _DESCRIPTION,
+) -> None:
     text = json.dumps(description)
 
     def metadata(sums: Mapping[str, int]) -> dict[str, str]:
-        return {_DESCRIPTION: text, _CHECKSUMS: " ".join(_checksums(text, arrays, sums))}
+        return {entry: text, _CHECKSUMS: " ".join(_checksums(text, arrays, sums))}
 
     with path.open("wb") as opened:
         safetensors_file.write(opened, arrays, progress, metadata)
@@ -108,11 +119,11 @@ def find(path: Path) -> Path | None:
         return None
 
 
-def read(path: Path) -> tuple[Any, dict[str, NumpyArray]]:
+def read(path: Path, entry: str = _DESCRIPTION) -> tuple[Any, dict[str, NumpyArray]]:
     """Return the description and the mapped arrays, once they have matched their checksums."""
     with blaming(path):
         arrays, metadata = safetensors_file.read(path, map_file(path))
-        text = metadata[_DESCRIPTION]
+        text = metadata[entry]
         description = json.loads(text)
         if description["format"] > FORMAT_VERSION:
             raise RefusalError(

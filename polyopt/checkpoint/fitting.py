@@ -239,12 +239,28 @@ def _go_back(history: History, source: Source, target: Target) -> None:
         history.undo(earlier.changes)
 
 
-def _follow_model(
-    history: History, target: Target, model: Sequence[Weight], remedy: str, findings: Findings
-) -> None:
-    for join in (False, True):
-        history.cut(fusing_steps(history.checkpoint, model, join, target.qkv_blocks, findings))
-    history.rename(paired_names(history.checkpoint, model, remedy, findings))
+def aligned(
+    checkpoint: Checkpoint,
+    source: Source,
+    target: Target,
+    remedy: str,
+    findings: Findings,
+    skipped: Collection[Weight] = (),
+) -> History:
+    """Rename, split and join tensors into the target's, as far as they have partners."""
+    history = History(checkpoint, target.classes, target.approximate, findings)
+    _go_back(history, source, target)
+    new, tensors = _rename(history.checkpoint, source, target), history.checkpoint.tensors
+    renamed(history.checkpoint, new.__getitem__)  # It raises if two tensors get one name.
+    history.rename({name: [new[x] for x in (name, *y.aliases)] for name, y in tensors.items()})
+    projections = _projections(history.checkpoint, source, target)
+    history.cut(attention_reshapings(history.checkpoint, projections))
+    if target.model is not None:
+        model = [each for each in target.model if each not in skipped]
+        for join in (False, True):
+            history.cut(fusing_steps(history.checkpoint, model, join, target.qkv_blocks, findings))
+        history.rename(paired_names(history.checkpoint, model, remedy, findings))
+    return history
 
 
 def fit(
@@ -253,21 +269,11 @@ def fit(
     """Return the checkpoint in the target's names and shapes, its tensors, and the changes."""
     _check_state(checkpoint, target.classes)
     checkpoint, skipped = _skipping(checkpoint, source.keys, target, findings)
-    history = History(checkpoint, target.classes, target.approximate, findings)
-    _go_back(history, source, target)
-    new, tensors = _rename(history.checkpoint, source, target), history.checkpoint.tensors
-    renamed(history.checkpoint, new.__getitem__)  # It raises if two tensors get one name.
-    history.rename({name: [new[x] for x in (name, *y.aliases)] for name, y in tensors.items()})
-    projections = _projections(history.checkpoint, source, target)
-    history.cut(attention_reshapings(history.checkpoint, projections))
-
     is_live = any(each.role for each in target.model or ())
     remedy = "rename=" if is_live else "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
-    if target.model is None:
+    history, weights = aligned(checkpoint, source, target, remedy, findings, skipped), target.model
+    if weights is None:
         weights = _inferred(history.checkpoint, source, target, findings)
-    else:
-        weights = target.model
-        _follow_model(history, target, [x for x in weights if x not in skipped], remedy, findings)
     origins, checkpoint = lineages(history.changes, checkpoint.tensors), history.checkpoint
     names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
     weights = [each for each in weights if each in names or not each.optional]

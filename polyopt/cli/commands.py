@@ -19,6 +19,7 @@ from polyopt.migration import conversion, describing
 from polyopt.migration.folder import check_output
 from polyopt.migration.source import open_run
 from polyopt.testing import comparison, verification
+from polyopt.testing.diff import runs
 from polyopt.testing.worker import Worker, WorkerError
 
 app = typer.Typer(
@@ -192,6 +193,33 @@ def verify(
     """Step the real source and target optimizers on the same gradients. Exit 1 if they part."""
     result = _answer(as_json, showing.verification, lambda: verification.verify(folder))
     raise typer.Exit(result["verdict"] != "equivalent")
+
+
+@app.command()
+def diff(
+    first: Annotated[Path, Argument(metavar="A", help="A record's folder, or a checkpoint.")],
+    second: Annotated[Path, Argument(metavar="B", help="Another of the same kind.")],
+    rename: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="From A's names to B's.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the gap between two records.")
+    ] = None,
+    as_json: given.Json = False,
+) -> None:
+    """Find where two runs part, and say why. Exit 1 unless they agree."""
+
+    def work() -> dict[str, Any]:
+        if plot:
+            plotting.check_plot(plot)
+        result = runs.diff(first, second, given.pairs(rename, "--rename"))
+        if plot and result["steps"]:
+            plotting.draw_gaps(result, plot)
+        elif plot:
+            result["notes"].append("There are no steps to draw, so --plot wrote nothing.")
+        return result
+
+    raise typer.Exit(_answer(as_json, showing.difference, work)["verdict"] != "equivalent")
 
 
 @app.command()

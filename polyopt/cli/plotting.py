@@ -1,6 +1,7 @@
-"""The picture that `compare --plot` draws."""
+"""The pictures that `--plot` draws."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +24,31 @@ def check_plot(path: Path) -> None:
         )
 
 
-def draw(result: Mapping[str, Any], path: Path) -> None:
+@contextlib.contextmanager
+def _curves(result: Mapping[str, Any], path: Path) -> Iterator[Any]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, drifts in result["curves"].items():
         axes.plot(range(1, len(drifts) + 1), drifts, label=label)
-    axes.axhline(result["floor"], color="0.5", linestyle=":", label="rounding floor")
+    yield axes
     axes.set_yscale("symlog", linthresh=1e-8)  # Equal bits give a drift of 0.
-    first, second = (side["optimizer"] for side in result["sides"])
-    axes.set(
-        xlabel="step",
-        ylabel="drift / distance moved",
-        title=f"{second} against {first}",
-        ylim=(0, None),
-    )
+    axes.set(xlabel="step", ylim=(0, None))
     axes.legend(frameon=False)
     figure.savefig(path)
+
+
+def draw(result: Mapping[str, Any], path: Path) -> None:
+    first, second = (side["optimizer"] for side in result["sides"])
+    with _curves(result, path) as axes:
+        axes.axhline(result["floor"], color="0.5", linestyle=":", label="rounding floor")
+        axes.set(ylabel="drift / distance moved", title=f"{second} against {first}")
+
+
+def draw_gaps(result: Mapping[str, Any], path: Path) -> None:
+    with _curves(result, path) as axes:
+        if result["causes"]:
+            label = f"first cause: {result['causes'][0]['kind']}"
+            axes.axvline(result["step"], color="0.5", linestyle=":", label=label)
+        axes.set(ylabel="gap / norm", title="B against A")

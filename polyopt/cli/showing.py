@@ -8,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from polyopt.testing.diff.runs import summary
+
 _MOST_ROWS = 40
 _FINDINGS = ("inexact", "paired", "notes", "assumed", "synthesized", "dropped")
 
@@ -151,9 +153,21 @@ def verification(result: Mapping[str, Any]) -> None:
                 f"{side['no_kernel']} cannot step on this machine, so {side['ran']} stood in.",
                 "yellow",
             )
+    if (model := result["model"])["checked"]:
+        say(model["difference"] or "The two models give the same output for a made-up batch.")
+    elif model["reason"]:
+        say(f"The models were not compared. {model['reason']}", "yellow")
     _findings(result)
     if result["verdict"] == "inconclusive":
         say("The weights moved too little, beside their rounding, to show a fault.")
+
+
+def difference(result: Mapping[str, Any]) -> None:
+    verdict, *lines = summary(result)
+    say(verdict, "bold green" if result["verdict"] == "equivalent" else "bold red")
+    for line in lines:
+        say(line)
+    _findings(result)
 
 
 def explanation(result: Mapping[str, Any]) -> None:

@@ -39,3 +39,10 @@ def intended(value: Any) -> float:
     """Return the number that was probably typed, given its float32 form: 0.9 for 0.89999998."""
     array = np.asarray(value).reshape(())
     return float(str(array)) if array.dtype == np.float32 else float(array)
+
+
+def last_digit(array: Any) -> float:
+    """Return the spacing of an array's numbers near 1, or 0 if they are whole."""
+    if dtype_name(array.dtype) not in FLOAT_SIZES:
+        return 0.0
+    return float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call, unused-ignore]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -10,17 +11,20 @@ from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup, global
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.orientation import Placed
+from polyopt.checkpoint.probe import Probe
 from polyopt.checkpoint.weights import Weight, state_layouts
 from polyopt.compiler.traits import traits
 from polyopt.core.preprocessing import PREPROCESSING_FIELDS, Preprocessing
+from polyopt.engines.backend import Backend
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot, trainable_spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.hints import check_count, checked_types
-from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.outline import Member, Outline
 from polyopt.frameworks.record import check_same_rule
 from polyopt.frameworks.scheduling import in_steps, list_lost_momentum, without_schedule
+from polyopt.live.probe_comparison import difference, layer_names
+from polyopt.live.probing import Models, run_probe
 from polyopt.live.rates import Rate, one_rate
 from polyopt.live.run import Run, average_count, outline_of, paired_with_average, warn_of
 from polyopt.live.storage import check_master
@@ -37,7 +41,7 @@ class Options(TypedDict, total=False):
     rules: Iterable[type[Rule]]  # classes of your own rules
     rename: Rename  # the checkpoint's names -> the model's
     transposed: Mapping[str, bool]  # whether the model stores a matrix as (in, out)
-    without: Collection[str]  # "schedule", "clipping", "loss_scale", "penalties", "centralization"
+    without: Collection[str]  # "schedule", "clipping", "probe", or a kind of preprocessing
     average: Any  # a copy of the model, to be filled with the averaged weights
     scaler: Any  # a loss scaler of the framework's own, to be given the saved state
     steps_per_epoch: int  # for a schedule that counts epochs, where the framework counts steps
@@ -106,19 +110,19 @@ class Restorer:
 
     def __init__(
         self,
-        framework: Framework,
+        models: Models,
         checkpoint: Checkpoint,
-        tensors_of: Callable[[Any], list[Weight]],
         model: Any,
         options: Options,
         builds_schedule: bool = False,
     ) -> None:
         origin, source = origin_of(checkpoint), source_of(checkpoint)
+        framework, tensors_of = models.framework, models.tensors
         options, weights = checked_types(options, Options), tensors_of(model)
         check_count("steps_per_epoch=", options.get("steps_per_epoch"))
         check_count("qkv_blocks=", options.get("qkv_blocks"))
         self._without = without = set(options.get("without", ()))
-        if not without <= set(choices := ["schedule", "clipping", *PREPROCESSING_FIELDS]):
+        if not without <= set(choices := ["schedule", "clipping", "probe", *PREPROCESSING_FIELDS]):
             raise ValueError(
                 f"without= takes a list of {listing(choices)}, not {options['without']!r}."
             )
@@ -145,6 +149,8 @@ class Restorer:
         )
         checkpoint, placed, _ = fit(checkpoint, source, target, self._findings)
         self.checkpoint, self._model = checkpoint, weights
+        self._probe = None if "probe" in without else checkpoint.probe
+        self._run_probe = partial(run_probe, models, model)
         self.scaler = options.get("scaler") if checkpoint.scaler else None
         self._average = self._checked_average(tensors_of, options)
         self._placed = {each.target: each for each in placed if each.name is not None}
@@ -204,6 +210,8 @@ class Restorer:
         warn_of(self._findings)
 
         backend, checkpoint = runs[0].stepper.backend, self.checkpoint
+        if self._probe:
+            self._check_outputs(self._probe, backend)
         with backend.stepping():
             for weight, each in self._placed.items():
                 backend.write(weight.tensor, np.asarray(each.values(checkpoint)))
@@ -215,6 +223,31 @@ class Restorer:
                 backend.write(count.tensor, checkpoint.training.average_count or 1)
         for write in writes:
             write()
+
+    def _check_outputs(self, probe: Probe, backend: Backend) -> None:
+        """Try the saved weights in the model, and put its own back."""
+        own = {weight: backend.read(weight.tensor) for weight in self._placed}
+        try:
+            with backend.stepping():
+                for weight, each in self._placed.items():
+                    backend.write(weight.tensor, np.asarray(each.values(self.checkpoint)))
+            calls = self._run_probe(probe)
+        except Exception as error:
+            raise CheckpointError(
+                f"The model cannot run the checkpoint's probe ({error!r:.300}). Give it the saved "
+                "model's arguments, or pass without=['probe']."
+            ) from error
+        finally:
+            with backend.stepping():
+                for weight, array in own.items():
+                    backend.write(weight.tensor, array)
+        names = layer_names(
+            (each.lineage, weight.names[0])
+            for weight, each in self._placed.items()
+            if isinstance(each.lineage, str)
+        )
+        if found := difference(probe.calls, calls, names):
+            raise CheckpointError(f"{found} Mend the model, or pass without=['probe'].")
 
     def _planned(
         self,

@@ -20,7 +20,9 @@ from polyopt.checkpoint.contents import (
     by_global_norm,
 )
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.probe import Probe
 from polyopt.checkpoint.weights import Weight, state_layouts
+from polyopt.core.dtypes import NumpyArray
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError, MigrationWarning, listing
@@ -53,8 +55,8 @@ class Run(abc.ABC):
         return Context({"ignore": "*"}, Findings())
 
     @abc.abstractmethod
-    def state_dict(self) -> Any:
-        """Return a copy of the native state dict, with NumPy's arrays for tensors."""
+    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
+        """Return the native state dict, with what `read` makes of each tensor."""
 
     def label(self, slot: Slot) -> Any:
         """Return that by which the state dict knows a parameter."""
@@ -156,14 +158,15 @@ def outline_of(run: Run, model: Sequence[Weight]) -> tuple[Outline, dict[Slot, M
     ), members
 
 
-def read_run(run: Run, model: Sequence[Weight]) -> Outline:
+def read_run(run: Run, model: Sequence[Weight], copy: bool = True) -> Outline:
     """Read the state with the code that reads it from the framework's files."""
+    read = run.stepper.backend.read if copy else run.stepper.backend.borrow
     outline, members = outline_of(run, model)
-    run.framework.read_state(run.state_dict(), outline, run.position, run.context)
+    run.framework.read_state(run.state_dict(read), outline, run.position, run.context)
     for slot, member in members.items() if outline.native is None else ():
         # A native class's keys have no place for state that nothing reads.
         if state := member.state:
-            lacking, read = slot.arrays.keys() - state.arrays.keys(), run.stepper.backend.read
+            lacking = slot.arrays.keys() - state.arrays.keys()
             state.arrays |= {key: read(slot.arrays[key]) for key in lacking}
     return outline
 
@@ -208,6 +211,7 @@ class Extras(NamedTuple):
     scaler: Scaler | None
     average: Sequence[Weight] | None
     sample: int | None
+    probe: Probe | None
 
 
 def export(model: Sequence[Weight], runs: Sequence[Run], extras: Extras) -> Checkpoint:
@@ -238,9 +242,9 @@ def export(model: Sequence[Weight], runs: Sequence[Run], extras: Extras) -> Chec
             parts.training = Training(average_count=int(read(count.tensor)))
     for weight in model:
         weight.array = read(weight.tensor)
-    return detach(
-        assemble(runs[0].framework.naming, model, origin, parts), partial(np.asarray, order="C")
-    )
+    checkpoint = assemble(runs[0].framework.naming, model, origin, parts)
+    checkpoint.probe = extras.probe
+    return detach(checkpoint, partial(np.asarray, order="C"))
 
 
 def _merged(first: Findings, other: Findings) -> Findings:

@@ -118,6 +118,8 @@ def _moved(
     origin, source, framework = origin_of(checkpoint), source_of(checkpoint), destination.framework
     findings, layers = destination.findings, given.get("target_layer", {})
     checkpoint = destination.prepare(_without(checkpoint, given["without"], findings))
+    if checkpoint.probe:
+        findings.dropped.append("The probe, which only polyopt's own file can hold.")
     if destination.title or not framework.cycles_momentum:
         list_lost_momentum(checkpoint, findings)
     template = (

@@ -28,7 +28,9 @@ _UNKNOWN = {
 }
 
 
-def scope(findings: Findings, more: str = "", carried: Collection[str] = ()) -> str:
+def scope(
+    findings: Findings, more: str = "", carried: Collection[str] = (), model: bool = True
+) -> str:
     """Say what a verdict rests on, and what it does not cover."""
     names, others = findings.assumed_settings(), len(findings.assumed)
     assumed = [f"the settings {listing(names)}"] if names else []
@@ -38,7 +40,7 @@ def scope(findings: Findings, more: str = "", carried: Collection[str] = ()) -> 
         f"Assumed: {' and '.join(assumed)}. " * bool(assumed)
         + "Some of the run was dropped. " * bool(findings.dropped)
         + f"Carried: the {' and the '.join(carried)}. " * bool(carried)
-        + f"Not checked: {unknown and f'{unknown} and '}the model{more}."
+        + f"Not checked: {unknown and f'{unknown} and '}the {'model' if model else 'loss'}{more}."
     )
 
 

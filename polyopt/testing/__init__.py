@@ -1,6 +1,7 @@
-"""Checks for your own tests: that two optimizers agree, and that a rule keeps the contract."""
+"""Checks for your own tests: that two runs or optimizers agree, and that a rule is sound."""
 
+from polyopt.testing.diff.runs import assert_same_run
 from polyopt.testing.equivalence import assert_equivalent
 from polyopt.testing.rule_checks import check_rule
 
-__all__ = ["assert_equivalent", "check_rule"]
+__all__ = ["assert_equivalent", "assert_same_run", "check_rule"]

@@ -18,6 +18,7 @@ from polyopt.migration.assembly import Loaded, origin_of
 from polyopt.migration.report import scope
 from polyopt.migration.source import open_run
 from polyopt.testing import trajectories
+from polyopt.testing.model_check import check_model
 from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
 from polyopt.testing.trajectories import TOLERANCE
 from polyopt.testing.worker import Worker
@@ -108,6 +109,7 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
         first.send(replay, paths, hints, source_cuts, gradients, False, scratch / "source")  # type: ignore[arg-type]
         second.send(replay, [str(folder)], {}, cuts, gradients, drop_in, scratch / "target")
         sides = {"source": first.receive(), "target": second.receive()}
+        model = check_model(report, source, folder, [first, second])
 
     ends, found = (read(scratch / side).tree for side in sides)
     expected = {
@@ -125,12 +127,17 @@ def _measure(report: Mapping[str, Any], folder: Path, scratch: Path) -> dict[str
     moved = [row for row in rows if row["moved"]]
     blurred = [row["tensor"] for row in moved if row["floor"] >= _BLURRED]
     verdict = "equivalent" if len(blurred) < len(moved) else "inconclusive"
-    verdict = verdict if all(row["agrees"] for row in rows) else "different"
+    verdict = (
+        verdict
+        if all(row["agrees"] for row in rows) and not model.get("difference")
+        else "different"
+    )
     findings = origin_of(source).findings
     unseen = f", nor the state of {listing(blurred)}, which moved too little" * bool(blurred)
     return {
         "verdict": verdict,
-        "scope": scope(findings, unseen),
+        "scope": scope(findings, unseen, model=not model["checked"]),
+        "model": model,
         "steps": len(FACTORS),
         "tolerance": TOLERANCE,
         **sides,

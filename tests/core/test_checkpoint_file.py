@@ -25,6 +25,7 @@ from polyopt.checkpoint.contents import (
     TensorInfo,
     Training,
 )
+from polyopt.checkpoint.probe import Call, Probe, Sample
 from polyopt.core.preprocessing import Preprocessing
 from polyopt.rule import from_record
 
@@ -71,6 +72,7 @@ def with_recipe():
     schedule = s.Sequence(parts=parts, milestones=(2,), unit="epoch")
     run.groups[0] = dataclasses.replace(run.groups[0], schedule=schedule)
     run.tensors[ODD_NAME] = dataclasses.replace(run.tensors[ODD_NAME], fusion=Fusion((1, 1)))
+    output = Sample((2,), np.array([3, 4], np.float32), 5.0)
     return dataclasses.replace(
         run,
         average={ODD_NAME: np.full((2, 3), 0.25, np.float32)},
@@ -78,6 +80,7 @@ def with_recipe():
         training=Training("timm", 12, 1.5, 80, 8, 4, 2, -1, 5, 6, 7, "bfloat16", 0.9, 3),
         config={"model_type": "llama", "rope": {"theta": 1e4}},
         lora=Lora(4, 8.0, 0.1, True, "base"),
+        probe=Probe([np.arange(3), None], {"flags": [True]}, [Call("", "Net", {}, None, [output])]),
     )
 
 

@@ -1,8 +1,10 @@
 """What runs in PaddleNLP's environment."""
 
 import json
+import pickle
 from pathlib import Path
 
+import numpy as np
 import paddle
 import paddlenlp.transformers
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
@@ -114,3 +116,11 @@ def train_in_bfloat16(folder, unified):
         k: [x.astype("float32").tolist(), masters[x.name].tolist()]
         for k, x in model.state_dict().items()
     }
+
+
+def outputs(folders, words):
+    from polyopt.testing import model_check
+
+    for folder in folders:
+        calls = model_check.outputs("paddlenlp", [folder], {}, {"input_ids": np.array(words)})
+        Path(f"{folder}.pickle").write_bytes(pickle.dumps(calls))

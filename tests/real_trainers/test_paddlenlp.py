@@ -1,12 +1,15 @@
 """Jobs that go from Hugging Face's Trainer to PaddleNLP's and back, by the code that is printed."""
 
+import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hf_jobs
 import polyopt
+from polyopt.testing import model_check
 from polyopt.trainers.paddlenlp import models
 from trainer_jobs import JOBS, examples
 
@@ -146,3 +149,29 @@ def test_bfloat16_with_master_weights(elsewhere, tmp_path, unified):
     assert (
         elsewhere("paddlenlp", "train_in_bfloat16", tmp_path, folder="again", unified=True) == real
     )
+
+
+def test_what_verify_makes_of_the_two_models(elsewhere, tmp_path):
+    """The two libraries cannot share an environment here, so each side runs in its own."""
+    words, cases = np.arange(1, 17).reshape(2, 8), {}
+    swap = {"*.query.*": "*.value.*", "*.value.*": "*.query.*"}
+    for at, (name, rename) in enumerate(
+        [("bert", None), ("qwen2", None), ("llama", None), ("bert", swap)]
+    ):
+        hf_jobs.fresh(name).save_pretrained(source := tmp_path / name)
+        run, folder = polyopt.load(source, drop_optimizer=True), tmp_path / f"moved{at}"
+        report = polyopt.convert(run, "paddlenlp", folder, rename=rename)
+        cases[str(folder)] = (
+            report,
+            model_check.outputs("transformers", [source], {}, {"input_ids": words}),
+        )
+    elsewhere("paddlenlp", "outputs", tmp_path, folders=list(cases), words=words.tolist())
+    *right, wrong = (
+        model_check.compare_outputs(
+            report, [calls, pickle.loads(Path(f"{folder}.pickle").read_bytes())]
+        )
+        for folder, (report, calls) in cases.items()
+    )
+    assert right == [None] * 3
+    assert "layers.0.self_attn" in wrong
+    assert "exchanged" in wrong

@@ -1,0 +1,57 @@
+"""Record a MindSpore run. A compiled graph calls `construct` itself, and so sees none of this."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mindspore import nn
+
+from polyopt.live.run import Run
+from polyopt.testing.records.recorder import Recorder, intercepted
+from polyopt_mindspore.models import MODELS
+from polyopt_mindspore.moving import runs_of
+
+
+class _Recorder(Recorder):
+    models = MODELS
+
+    def attach(self, hooks: contextlib.ExitStack) -> None:
+        if not self.optimizers:
+            raise ValueError("Pass the optimizer. Have a trainer create its own first.")
+        hooks.enter_context(intercepted(self.model, ["__call__"], self._call))
+        for each in self.optimizers:
+            step = functools.partial(self._step_of, each)
+            hooks.enter_context(intercepted(each, ["__call__"], step))
+
+    def _call(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        self.passing(arguments, keywords)
+        return call(*arguments, **keywords)
+
+    def _step_of(
+        self, optimizer: Any, call: Callable[..., Any], /, *given: Any, **more: Any
+    ) -> Any:
+        grads = next(iter([*given, *more.values()]), ())
+        found = dict(zip(map(id, optimizer.parameters), grads, strict=False))
+        self.before(optimizer, lambda param: found.get(id(param)))
+        result = call(*given, **more)
+        self.after(optimizer)
+        return result
+
+    def run_of(self, optimizer: Any) -> contextlib.AbstractContextManager[Sequence[Run]]:
+        return runs_of(optimizer, None, exporting=True)
+
+    def rates(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
+        return [(optimizer.parameters, None)]  # Asking for a rate may advance its schedule.
+
+
+def record(
+    model: nn.Cell, optimizer: Any, path: str | os.PathLike[str], *, steps: int = 20
+) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which the first `steps` steps are written to a folder.
+
+    `polyopt diff` compares two such records. The optimizer may be of any class, or a list of
+    several. The run itself is not changed.
+    """
+    return _Recorder(model, optimizer, path, steps)

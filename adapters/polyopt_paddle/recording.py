@@ -1,0 +1,67 @@
+"""Record a Paddle run."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from polyopt.live.run import Run
+from polyopt.testing.records.recorder import Recorder, intercepted
+from polyopt_paddle import private
+from polyopt_paddle.base import gradients, untraced
+from polyopt_paddle.models import MODELS
+from polyopt_paddle.moving import runs_of
+
+
+class _Recorder(Recorder):
+    models = MODELS
+
+    def attach(self, hooks: contextlib.ExitStack) -> None:
+        if not self.optimizers:
+            raise ValueError("Pass the optimizer. Have a trainer create its own first.")
+        hooks.enter_context(intercepted(self.model, ["__call__"], self._call))
+        for each in self.optimizers:
+            step = functools.partial(self._step_of, each)
+            hooks.enter_context(intercepted(each, ["step", "minimize"], step))
+
+    def _call(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if paddle.in_dynamic_mode():
+            self.passing(arguments, keywords)
+        return call(*arguments, **keywords)
+
+    @untraced
+    def _step_of(
+        self, optimizer: Any, call: Callable[..., Any], /, *given: Any, **more: Any
+    ) -> Any:
+        if not paddle.in_dynamic_mode():
+            return call(*given, **more)
+        self.before(optimizer, lambda param: gradients([param])[0])
+        result = call(*given, **more)
+        self.after(optimizer)
+        return result
+
+    def run_of(self, optimizer: Any) -> contextlib.AbstractContextManager[Sequence[Run]]:
+        return runs_of(optimizer)
+
+    def rates(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
+        listed, rate = private.parameter_list(optimizer), float(optimizer.get_lr())
+        params = [x for each in listed for x in (each["params"] if type(each) is dict else [each])]
+        factors = [getattr(x, "optimize_attr", {}).get("learning_rate", 1.0) for x in params]
+        return [
+            ([x for x, own in zip(params, factors, strict=True) if own == factor], rate * factor)
+            for factor in dict.fromkeys(factors)
+        ]
+
+
+def record(
+    model: paddle.nn.Layer, optimizer: Any, path: str | os.PathLike[str], *, steps: int = 20
+) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which the first `steps` steps are written to a folder.
+
+    `polyopt diff` compares two such records. The optimizer may be of any class, or a list of
+    several. The run itself is not changed.
+    """
+    return _Recorder(model, optimizer, path, steps)

@@ -1,0 +1,43 @@
+"""torch's models, as probes and records see them."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from polyopt.checkpoint.weights import Weight
+from polyopt.frameworks.torch import FRAMEWORK
+from polyopt.live.probing import Models
+from polyopt_torch.backend import BACKEND
+from polyopt_torch.layers import model_tensors
+
+
+class _Models(Models):
+    framework, backend = FRAMEWORK, BACKEND
+
+    def tensors(self, model: Any) -> list[Weight]:
+        return model_tensors(model)
+
+    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        return [(name, each) for name, each in model.named_modules() if name]
+
+    def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
+        return layer.register_forward_pre_hook(before), layer.register_forward_hook(after)
+
+    @contextlib.contextmanager
+    def evaluating(self, model: Any) -> Iterator[None]:
+        modes = {each: each.training for each in model.modules()}
+        try:
+            model.eval()
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and BACKEND.is_plain(value) and not value.is_nested
+
+
+MODELS = _Models()

@@ -1,0 +1,64 @@
+"""Run one batch through the models of two trainers' folders, each in its own library."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.fitting import Target, fit
+from polyopt.checkpoint.probe import Call, Probe
+from polyopt.errors import MALFORMED
+from polyopt.live.probe_comparison import difference, layer_names
+from polyopt.live.probing import Models, run_probe
+from polyopt.migration.assembly import source_of
+from polyopt.migration.source import open_run
+from polyopt.testing.worker import Worker, WorkerError
+from polyopt.trainers.building import BUILDERS, made_up_batch
+
+
+def outputs(trainer: str, paths: Sequence[str], hints: Mapping[str, Any], batch: Any) -> list[Call]:
+    """The weights come through our own reader, so nothing that the files name is run."""
+    run = open_run(paths, {**hints, "drop_optimizer": True})
+    models: Models = importlib.import_module(f"polyopt_{run.framework}.models").MODELS
+    model = BUILDERS[trainer](run.config or {})
+    target = Target(models.framework.naming, models.tensors(model), ())
+    fitted, placed, _ = fit(run, source_of(run), target, Findings())
+    with models.backend.stepping():
+        for each in placed:
+            models.backend.write(each.target.tensor, np.asarray(each.values(fitted)))
+    return run_probe(models, model, Probe([], batch, []))
+
+
+def compare_outputs(report: Mapping[str, Any], calls: Sequence[list[Call]]) -> str | None:
+    rows = [row for row in report["tensors"] if row["neutral_names"] and not row["neutral_cut"]]
+    return difference(
+        calls[0], calls[1], layer_names((x["neutral_names"][0], x["names"][0]) for x in rows)
+    )
+
+
+def check_model(
+    report: Mapping[str, Any], source: Checkpoint, folder: Path, workers: Sequence[Worker]
+) -> dict[str, Any]:
+    """Return whether the models were `checked`, and their `difference` or the `reason` why not."""
+    trainers = [source.training.trainer, report["target"].get("trainer")]
+    if not (source.config and set(trainers) <= BUILDERS.keys()) or source.lora:
+        return {"checked": False, "reason": None}
+    if absent := [name for name in trainers if not importlib.util.find_spec(name)]:
+        return {"checked": False, "reason": f"{absent[0]} is not installed."}
+    hints = {k: x for k, x in report["source"]["options"].items() if k in ("layer", "model_key")}
+    sides = zip(
+        workers, trainers, (report["source"]["files"], [str(folder)]), (hints, {}), strict=True
+    )
+    try:
+        batch = made_up_batch(source.config)
+        calls = [
+            worker.call(outputs, name, paths, told, batch) for worker, name, paths, told in sides
+        ]
+    except (*MALFORMED, ImportError, WorkerError) as error:
+        return {"checked": False, "reason": f"A model could not be run ({error!r:.300})."}
+    return {"checked": True, "difference": compare_outputs(report, calls)}

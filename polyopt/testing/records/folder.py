@@ -1,0 +1,130 @@
+"""A record's folder: one file for the start and one for each step, each whole or absent."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from polyopt.checkpoint import file
+from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.description import rebuild
+from polyopt.checkpoint.formats.refusals import RefusalError, blaming, damaged
+from polyopt.checkpoint.samples import sampled_shape
+from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.errors import CheckpointError, listing
+
+FORMAT_VERSION = 1
+UNKNOWN, NO_RATE = "unknown", "unknown, at an unknown rate"  # in the place of a rule's name
+_ENTRY = "polyopt_record"
+_FILE = re.compile(r"step-(\d{6})\.safetensors")
+_UNFINISHED = ".unfinished"
+
+
+class Pass(NamedTuple):
+    """A call of the model: its mode, and the size, sum and norm of its first tensor."""
+
+    training: bool
+    size: int
+    total: float
+    norm: float
+
+
+@dataclass
+class Snapshot:
+    """Samples of a run after a step, with the groups and the gradients that the step had."""
+
+    run: Checkpoint
+    weight_norms: dict[str, float]
+    gradients: dict[str, NumpyArray] = field(default_factory=dict)
+    gradient_norms: dict[str, float] = field(default_factory=dict)
+    passes: list[Pass] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    """`start` is from before the first step. `optimizers` has the class that held each tensor."""
+
+    folder: Path
+    identity: str  # that all its files share
+    shapes: dict[str, Shape]
+    optimizers: dict[str, str]
+    start: Snapshot
+    count: int = 0
+
+    def steps(self) -> Iterator[Snapshot]:
+        for number in range(1, self.count + 1):
+            yield _read(self.folder, number, self).start
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / f"step-{number:06}.safetensors"
+
+
+def is_record(path: Path) -> bool:
+    return path.is_dir() and any(_FILE.fullmatch(each.name) for each in path.iterdir())
+
+
+def clear(folder: Path) -> None:
+    """Make the folder, or empty it of an earlier record."""
+    folder.mkdir(parents=True, exist_ok=True)
+    found = [each for each in folder.iterdir() if not each.name.startswith(".")]
+    if others := [x.name for x in found if not (_FILE.fullmatch(x.name) and _is_ours(x))]:
+        raise CheckpointError(
+            f"A record needs a new folder, or that of an earlier record, but {str(folder)!r} "
+            f"holds {listing(sorted(others))}. Name another."
+        )
+    for each in sorted(found, reverse=True):
+        each.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as opened:
+        return _ENTRY.encode() in opened.read(64)
+
+
+def write(record: Record, number: int, snapshot: Snapshot) -> None:
+    arrays, description = file.flatten(snapshot.run)
+    arrays |= {f"gradient/{name}": each for name, each in snapshot.gradients.items()}
+    own = {"format": FORMAT_VERSION, "identity": record.identity, "step": number}
+    more = {"shapes": record.shapes, "optimizers": record.optimizers} if number == 0 else {}
+    more |= {name: getattr(snapshot, name) for name in ("weight_norms", "gradient_norms", "passes")}
+    temporary = record.folder / _UNFINISHED
+    file.write_described(arrays, description | {"record": own | more}, temporary, entry=_ENTRY)
+    temporary.replace(_path(record.folder, number))
+
+
+def _read(folder: Path, number: int, first: Record | None) -> Record:
+    """Return a record whose start is that step."""
+    with blaming(path := _path(folder, number)):
+        description, arrays = file.read(path, _ENTRY)
+        own = description["record"]
+        if own["format"] > FORMAT_VERSION:
+            raise RefusalError(f"is a record of format {own['format']}", "Upgrade polyopt")
+        if own["step"] != number or (first and own["identity"] != first.identity):
+            raise RefusalError("is of another step or another record", "Record the run again")
+        norms = {name: float(each) for name, each in own["gradient_norms"].items()}
+        gradients = {name: arrays.pop(f"gradient/{name}") for name in norms}
+        run = rebuild(description, arrays)
+        shapes = first.shapes if first else {k: tuple(x) for k, x in own["shapes"].items()}
+        pairs = [*gradients.items(), *run.weights.items()]
+        if run.weights.keys() != shapes.keys() or any(
+            each.shape != sampled_shape(shapes[name]) for name, each in pairs
+        ):
+            raise damaged("its samples do not fit the model's shapes")
+        weights = {name: float(own["weight_norms"][name]) for name in shapes}
+        snapshot = Snapshot(run, weights, gradients, norms, [Pass(*x) for x in own["passes"]])
+        return Record(folder, own["identity"], shapes, dict(own.get("optimizers", {})), snapshot)
+
+
+def read(path: str | os.PathLike[str]) -> Record:
+    folder = Path(path)
+    found = {int(x[1]) for each in folder.iterdir() if (x := _FILE.fullmatch(each.name))}
+    if (missing := min(set(range(len(found) + 1)) - found)) < len(found):
+        raise CheckpointError(
+            f"The record {str(folder)!r} lacks {_path(folder, missing).name}. Copy it again."
+        )
+    record = _read(folder, 0, None)
+    record.count = len(found) - 1
+    return record
