@@ -54,6 +54,14 @@ def _agreed(fusions: set[Fusion | None], name: str) -> Fusion | None:
     return fusions.pop()
 
 
+def _unknown_order(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name!r} holds q, k and v in one matrix, and nothing tells in what order. Pass "
+        "--qkv-blocks 1 if it has all of q, then k, then v, or the number of key heads if "
+        "each of them is followed by the next with its own q, k and v."
+    )
+
+
 class _Fuser:
     def __init__(
         self, checkpoint: Checkpoint, model: Sequence[Weight], blocks: int | None, told: Findings
@@ -66,11 +74,7 @@ class _Fuser:
     def _fusion(self, name: str, sizes: tuple[int, ...], known: Fusion | None) -> Fusion:
         stated = self._blocks if len(sizes) == len(QKV) else None
         if known is None and stated is None and not _CONSECUTIVE.fullmatch(_leaf(name)):
-            raise CheckpointError(
-                f"{name!r} holds q, k and v in one matrix, and nothing tells in what order. Pass "
-                "--qkv-blocks 1 if it has all of q, then k, then v, or the number of key heads if "
-                "each of them is followed by the next with its own q, k and v."
-            )
+            raise _unknown_order(name)
         sentence = f"A layer called {_leaf(name)!r} holds one whole part after another."
         if not (known or stated or sentence in self._findings.assumed):
             self._findings.assumed.append(sentence)
@@ -81,6 +85,27 @@ class _Fuser:
                 "Check --qkv-blocks and the model's configuration."
             )
         return fusion
+
+    def _reordered(
+        self, name: str, known: Fusion | None, partner: str, other: Fusion | None
+    ) -> Fusion | None:
+        """Return the sizes of a fused layer's parts, if its partner has them in another order."""
+        if name == partner and not (other and (known or self._blocks)):
+            return None
+        if sized := other or known:
+            own = known or self._fusion(name, sized.sizes, None)
+            return None if own == (other or self._fusion(partner, sized.sizes, None)) else sized
+        unclear = [x for x in (name, partner) if not _CONSECUTIVE.fullmatch(_leaf(x))]
+        if _leaf(name) == _leaf(partner) or not unclear or self._blocks == 1:
+            return None
+        if self._blocks is None:
+            raise _unknown_order(unclear[0])
+        if len(unclear) == 1:
+            raise CheckpointError(
+                f"{name!r} and {partner!r} hold q, k and v in different orders, and nothing tells "
+                "the size of each. Go by way of a model that has them apart."
+            )
+        return None
 
     def _changes(
         self, layers: Sequence[Mapping[str, Tensor]], results: Sequence[str], fusion: Fusion
@@ -100,7 +125,10 @@ class _Fuser:
                 other = _agreed(
                     {self._theirs.get(theirs[x]["weight"].names[0]) for x in fused}, name
                 )
-                sized = other if known != other and (known or self._blocks) else None
+                shape = sorted(matrix.shape)
+                alike = [x for x in fused if sorted(theirs[x]["weight"].shape) == shape]
+                partner = min(alike, key=lambda x: (x != name, x in ours), default=None)
+                sized = self._reordered(name, known, partner, other) if partner else None
             elif apart:
                 rows = {tuple(_rows(theirs[x]["weight"], matrix) for x in each) for each in apart}
                 sized = _agreed(

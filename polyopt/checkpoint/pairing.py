@@ -11,7 +11,7 @@ from typing import NamedTuple
 from polyopt.checkpoint.contents import Checkpoint, Layer
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.weights import BATCH_COUNTER, LINEAR, Weight
-from polyopt.checkpoint.words import QKV, contradict, split_name, words_of
+from polyopt.checkpoint.words import GATE_UP, QKV, contradict, split_name, words_of
 from polyopt.core.dtypes import Shape
 from polyopt.errors import CheckpointError, listing
 
@@ -116,6 +116,17 @@ def _rank(each: _Series) -> tuple[tuple[int, ...], bool]:
     return _numbers(each.name), not each.words & {"attn", "input"}
 
 
+def _side_by_side(alike: Sequence[_Series]) -> bool:
+    """Whether two matrices lie in one attention layer or MLP, however deep each is wrapped."""
+    (rows, columns), owners = alike[0].first.shape, []
+    kinds = {"attn"} if rows == columns else {"attn", "mlp"}
+    for each in alike:
+        path = each.name.split(".")[:-1]
+        ends = [at for at, part in enumerate(path, 1) if words_of(part) & kinds]
+        owners += [tuple(path[: ends[-1]])] if ends else []
+    return len(set(owners)) < len(owners)
+
+
 def _in_sequence(alike: Sequence[_Series], ordered: bool) -> list[_Series] | None:
     """Return layers of one shape as the data passes through them, where that shows."""
     shape, siblings = alike[0].first.shape, defaultdict(list)
@@ -127,9 +138,11 @@ def _in_sequence(alike: Sequence[_Series], ordered: bool) -> list[_Series] | Non
         ranks = {_rank(x) if len(shape) == 1 else _rank(x)[0] for x in family}
         if len(family) > 1 and (parallel or len(ranks) < len(family)):
             return None
-    if len(shape) == 2 and any(each.words.intersection(QKV) for each in alike):
-        return None
     stems = {re.sub(r"\d+", "", each.name) for each in alike}
+    words = frozenset[str]().union(*(each.words for each in alike))
+    branches = len(stems) > 1 and (words.intersection(QKV) or words.issuperset(GATE_UP))
+    if len(shape) == 2 and (branches or _side_by_side(alike)):
+        return None
     pair_of_norms = len(shape) == 1 and len({x[1] for x in map(_rank, alike)}) == len(alike)
     if len(stems) == 1 or len(siblings) == 1:
         return sorted(alike, key=_rank)

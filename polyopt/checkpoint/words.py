@@ -10,11 +10,14 @@ _OPPOSITES = [
     {*GATE_UP, "gateup", "down"},
     {"word", "position", "type"},
     {"encoder", "decoder"},
+    {"selfattn", "cross"},
 ]
 _PHRASES = {
     r"query_key_value|c_attn|w_pack|in_proj|wqkv": "qkv",
     r"gate_up|up_gate": "gateup",
-    r"post_attention": "postattn",
+    r"(post|after)_?att(n|ention)?": "postattn",
+    r"self_?att(n|ention)?": "selfattn_attn",
+    r"(cross|x)_?att(n|ention)": "cross_attn",
     r"token_type|segment": "type",
     r"embed_tokens|tok(en)?_embeddings?|wte": "word_embedding",
     r"wpe": "position_embedding",

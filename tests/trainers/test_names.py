@@ -1,6 +1,7 @@
 """Layers whose names differ are paired, split and joined, or else refused."""
 
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,14 @@ from torch import nn
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError, MigrationWarning
+from polyopt.checkpoint.contents import Fusion
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.fitting import Target, fit
+from polyopt.frameworks.torch import FRAMEWORK
+from polyopt.migration.assembly import source_of
+from polyopt.rules import BUILT_IN
 from polyopt.testing.verification import verify
+from polyopt.trainers.destination import planned
 
 WIDTH, KEYS, INNER = 8, 4, 12
 
@@ -120,6 +128,13 @@ def test_q_k_and_v_are_never_paired_by_order(names):
         ({"left": SQUARE, "right": SQUARE}, {"one": SQUARE, "other": SQUARE}),
         ({"attn__query": SQUARE}, {"attn__key": SQUARE}),
         ({"a": UP}, {"b": DOWN}),
+        ({"mlp__gate__fc": UP, "mlp__up__fc": UP}, {"mlp__b__fc": UP, "mlp__a__fc": UP}),
+        (
+            {"attn__b__fc": SQUARE, "attn__a__fc": SQUARE},
+            {"attn__d__fc": SQUARE, "attn__c__fc": SQUARE},
+        ),
+        ({"ln_1": None, "ln_2": None}, {"pre_norm": None, "post_attn_norm": None}),
+        ({"self_attn__q": SQUARE, "xa__q": SQUARE}, {"sa__q": SQUARE, "cross_attn__q": SQUARE}),
     ],
     ids=str,
 )
@@ -138,6 +153,13 @@ def test_numbered_layers_pair_in_order_even_where_some_names_agree():
         "fc2": "2",
         "fc3": "10",
     }
+
+
+def test_blocks_may_be_numbered_inside_a_name():
+    names = [f"layer_{at}.attention.{x}" for at in range(2) for x in ("value", "key", "query")]
+    source = blocks("h", attn__q=SQUARE, attn__k=SQUARE, attn__v=SQUARE)
+    found = moved(source, tree({name: nn.Linear(*SQUARE) for name in names}))
+    assert found == {name: f"h.{name[6]}.attn.{name[18]}" for name in names}
 
 
 def fused(name):
@@ -176,6 +198,34 @@ def test_grouped_heads_are_joined_and_split_with_their_state(name, count):
     np.testing.assert_equal(
         *({k: vars(x) for k, x in each.state.items()} for each in (back, checkpoint))
     )
+
+
+def test_one_fused_order_becomes_another():
+    def resumed(checkpoint, name, **options):
+        model = fused(name)
+        return polyopt_torch.export(model, polyopt_torch.resume(checkpoint, model, **options))
+
+    checkpoint, key = trained(llama())[0], "layers.{}.self_attn.query_key_value.weight"
+    by_head = resumed(checkpoint, "query_key_value", qkv_blocks=2)
+    with pytest.raises(CheckpointError, match="in what order"):
+        resumed(by_head, "qkv")
+    with pytest.raises(CheckpointError, match="in different orders"):
+        resumed(by_head, "qkv", qkv_blocks=2)
+
+    for name in map(key.format, range(2)):  # as a trainer's configuration tells
+        fusion = Fusion((WIDTH, KEYS, KEYS), 2)
+        by_head.tensors[name] = replace(by_head.tensors[name], fusion=fusion)
+    np.testing.assert_equal(resumed(by_head, "query_key_value").weights, by_head.weights)
+    whole = resumed(checkpoint, "qkv")
+    np.testing.assert_equal(resumed(by_head, "qkv").weights, whole.weights)
+
+    model = [
+        planned([name], x.shape, info.layer, fusion=info.fusion)
+        for (name, x), info in zip(by_head.weights.items(), by_head.tensors.values(), strict=True)
+    ]
+    target = Target(FRAMEWORK.naming, model, BUILT_IN)
+    fitted = fit(whole, source_of(whole), target, Findings())[0]
+    np.testing.assert_array_equal(fitted.weights[key.format(1)], by_head.weights[key.format(1)])
 
 
 def test_a_rule_that_joining_would_change_is_refused():
