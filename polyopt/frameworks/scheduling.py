@@ -92,8 +92,10 @@ def _unit(position: int, training: Training) -> Any:
     if training.steps_per_epoch == 1:
         return "step"
     if step is None:
-        by_epoch = training.steps_per_epoch or (epoch is not None and position - epoch in (0, 1))
-        return "epoch" if by_epoch else None
+        length = training.steps_per_epoch
+        if length and epoch is not None and position > epoch + 1 >= position // length >= epoch - 1:
+            return "step"
+        return "epoch" if length or (epoch is not None and position - epoch in (0, 1)) else None
     # A scaler skips some steps, and a script may save before its scheduler has stepped.
     if step > 1 and max(step - 1, 2) <= position < 2 * step:
         return "step"
@@ -114,15 +116,31 @@ def settle_units(checkpoint: Checkpoint) -> None:
     ]
 
 
-def _epoch_length(position: int, training: Training, findings: Findings) -> int | None:
+def _epoch_length(position: int, training: Training, skips: bool, findings: Findings) -> int | None:
     step = training.step
     if training.steps_per_epoch or not (step and position):
         return training.steps_per_epoch
-    # If both divide, the run may have been saved before its scheduler stepped or after.
-    if step % position or step % (position + 1) == 0:
+    # The run may have been saved anywhere in its epoch, so only one length must fit.
+    if skips or math.ceil(step / (position + 1)) != step // position:
         return None
     findings.settings.append(Setting("steps per epoch", step // position, "assumed"))
     return step // position
+
+
+def _loop_step(checkpoint: Checkpoint, step: int, every: int, findings: Findings) -> int:
+    """Return the loop's count of steps, which has those that a scaler skipped."""
+    position, own = checkpoint.schedule_position or 0, checkpoint.training.step or 0
+    for each in (max(own, step) if checkpoint.scaler else step, step):
+        if each // every - position in (0, 1):
+            return each
+    # A script may number its steps from 0.
+    if 0 < position * every - step < (every if checkpoint.scaler else 2):
+        findings.assumed.append(f"The run was saved as epoch {position} began.")
+        return position * every
+    raise CheckpointError(
+        f"The schedule stands at epoch {position}, which step {step} is not in if an epoch has "
+        f"{every} steps. Check --steps-per-epoch, or give the steps taken in all: --step N."
+    )
 
 
 def in_steps(
@@ -135,7 +153,8 @@ def in_steps(
         return checkpoint
     training = replace(training, steps_per_epoch=steps_per_epoch or training.steps_per_epoch)
     unit = (found[0] and found[0].unit) or _unit(position, training)
-    every = 1 if unit == "step" else unit and _epoch_length(position, training, findings)
+    skips = bool(checkpoint.scaler)
+    every = 1 if unit == "step" else unit and _epoch_length(position, training, skips, findings)
     if not every:
         raise CheckpointError(
             f"The schedule stands at position {position}, and the target counts steps, but "
@@ -144,19 +163,16 @@ def in_steps(
             "or steps_per_epoch= in Python."
         )
     step = position * every if training.step is None else training.step
-    if every > 1 and step // every - position not in (0, 1):
-        raise CheckpointError(
-            f"The schedule stands at epoch {position}, which step {step} is not in if an epoch has "
-            f"{every} steps. Check --steps-per-epoch."
-        )
-    shift, groups = position - step if every == 1 and shifts else 0, []
+    shift, groups = position - step if shifts else 0, []
+    if every > 1:
+        shift = _loop_step(checkpoint, step, every, findings) - step
     for group in checkpoint.groups:
         assert group.schedule
         schedule = replace(group.schedule, unit="step")
         if every > 1 or shift:
             schedule = Rescaled(inner=schedule, every=every, shift=shift)
         options = group.rule["options"] | {"lr": group.base_lr * schedule(step)}
-        behind = step // every > position and every > 1
+        behind = (step + shift) // every > position and every > 1
         groups.append(
             replace(
                 group,

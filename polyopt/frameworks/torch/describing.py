@@ -242,18 +242,31 @@ def _optimizer(tree: Any, first: int, context: Context) -> tuple[Outline, dict[i
     return Outline("torch", native, list(groups.values()), None), groups
 
 
-def _own_schedulers(tree: Any, parts: Parts) -> list[Any]:
-    """Among the schedulers of several optimizers, its own has its rates."""
-    rates = [plain_value(group.get("lr")) for group in saved_parts(tree)[0]]
-    own = [x for x in parts.schedulers if list(plain_value(x.get("_last_lr", ()))) == rates]
-    trees = [parts.optimizer, *parts.more_optimizers]
-    if len(own) > 1 and len(parts.schedulers) == len(trees) > 1:
-        return [x for x, each in zip(parts.schedulers, trees, strict=True) if each is tree]
-    return own if parts.more_optimizers else parts.schedulers
+def _drives(scheduler: Mapping[str, Any], tree: Any) -> bool:
+    """A scheduler has its optimizer's rates, and all but a plateau's leave the first ones there."""
+    groups = saved_parts(tree)[0]
+    rates = [plain_value(group.get("lr")) for group in groups]
+    marked = "num_bad_epochs" in scheduler or all("initial_lr" in group for group in groups)
+    return marked and list(plain_value(scheduler.get("_last_lr", ()))) == rates
+
+
+def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
+    """Return the optimizer's own, where the files may hold those of other optimizers too."""
+    if not (parts.more_optimizers or "optimizer_key" in context.hints):
+        return parts.schedulers
+    own = [x for x in parts.schedulers if _drives(x, tree)]
+    rivals = [x for x in (parts.optimizer, *parts.more_optimizers) if own and _drives(own[0], x)]
+    if len(rivals) < 2:
+        return own
+    one_each = len(own) == len(rivals)
+    if tree is rivals[0]:
+        how = "are in the order of their schedulers" if one_each else "follow the same schedule"
+        context.findings.assumed.append(f"The optimizers with the same rates {how}.")
+    return [x for x, each in zip(own, rivals, strict=True) if each is tree] if one_each else own
 
 
 def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> None:
-    findings, schedulers = context.findings, _own_schedulers(tree, parts)
+    findings, schedulers = context.findings, _own_schedulers(tree, parts, context)
     saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
     positions = set(map(position_of, schedulers)) - {None}
     if len(positions) > 1:

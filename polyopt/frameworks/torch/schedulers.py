@@ -54,6 +54,12 @@ def _one_cycle(x: State, group: _Group) -> s.Schedule:
     )
 
 
+def _restarts(x: State, group: _Group) -> s.Schedule:
+    if isinstance(x["T_cur"], float):  # It is told fractions of an epoch, as in its own example.
+        raise LookupError
+    return s.Restarts(length=x["T_0"], growth=x["T_mult"], end=group.share(x["eta_min"]))
+
+
 def _plateau(x: State, group: _Group) -> s.Schedule:
     same = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
     return s.Plateau(
@@ -100,12 +106,7 @@ CLASSES: dict[str, tuple[str, Callable[[State, _Group], s.Schedule]]] = {
         "T_max eta_min",
         lambda x, group: s.Cosine(length=x["T_max"], end=group.share(x["eta_min"])),
     ),
-    "CosineAnnealingWarmRestarts": (
-        "T_0 T_i T_mult T_cur eta_min",
-        lambda x, group: s.Restarts(
-            length=x["T_0"], growth=x["T_mult"], end=group.share(x["eta_min"])
-        ),
-    ),
+    "CosineAnnealingWarmRestarts": ("T_0 T_i T_mult T_cur eta_min", _restarts),
     "LinearLR": (
         "start_factor end_factor total_iters",
         lambda x, _: s.Linear(
