@@ -195,7 +195,7 @@ def _stated(
 def _with_told_schedule(evidence: Evidence, supplied: dict[str, Any], context: Context) -> Evidence:
     """A known function gives the base rate from the present one, or the reverse."""
     schedule, position = context.told_schedule(), evidence.position
-    base = supplied.get("lr", supplied.get("learning_rate"))
+    base: Any = supplied.get("lr", supplied.get("learning_rate"))
     base = evidence.parts.arguments.get("learning_rate") if base is None else base
     if position is None or (base is None and schedule is None):
         return evidence

@@ -219,7 +219,10 @@ def convert(
         target = target_of(framework.name, result.outline) | ({"trainer": to} if cls.title else {})
         if result.outline and (arguments := destination.trainer_arguments(result)):
             target["arguments"] = arguments
-        checkpoint, rows = result.checkpoint, tensor_rows(result.placed, origin)
+        # A trainer is given a level schedule where the run has none, and that was not carried.
+        scheduled = "schedule" not in without and all(x.schedule for x in checkpoint.groups)
+        checkpoint = result.checkpoint if scheduled else without_schedule(result.checkpoint)
+        rows = tensor_rows(result.placed, origin)
         code = script(destination.code(result))
         writers = {name: partial(_write, each) for name, each in files.items()}
         total = sum(_size(each.tree, set()) for each in files.values())

@@ -26,6 +26,8 @@ INTERVALS = {
     "save_every": "save_steps",
 }
 _PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
+_OF_THE_LOSS = ("label_smoothing_factor", "neftune_noise_alpha")
+_ENDLESS = ("constant", "constant_with_warmup", "inverse_sqrt")
 
 
 class NamedSchedule(NamedTuple):
@@ -46,6 +48,8 @@ class NamedSchedule(NamedTuple):
         kind, warmup, total, given = self
         x = {key: value for key, value in given.items() if value is not None}
         length, floor = max(total - warmup, 1), x.get("min_lr_rate", x.get("min_lr", 0) / base)
+        if not (total or kind in _ENDLESS or "num_stable_steps" in x):
+            raise LookupError
         waves = 2 * x.get("num_cycles", 0.5)
         match kind:
             case "constant" | "constant_with_warmup":
@@ -54,8 +58,10 @@ class NamedSchedule(NamedTuple):
                 return warmed(warmup, s.Linear(length=length))
             case "cosine" | "cosine_with_min_lr":
                 return warmed(warmup, s.Cosine(length=length / waves, end=floor))
-            case "cosine_warmup_with_min_lr" if warmup > 1:
+            case "cosine_warmup_with_min_lr" if warmup != 1 or "warmup_lr_rate" not in x:
                 then = s.Cosine(length=length / waves, end=floor)
+                if not warmup:
+                    return s.Rescaled(inner=then, shift=1)
                 return warmed(warmup - 1, then, x.get("warmup_lr_rate", 1 / warmup))
             case "cosine_with_restarts":
                 restarts = s.Restarts(length=length, cycles=x.get("num_cycles", 1))
@@ -149,12 +155,17 @@ def take_recipe(
     found = {name: given.get(key) for name, key in _SETTINGS.items()} | counters
     every = {name: state.get(key, given.get(key)) for name, key in INTERVALS.items()}
     found |= {name: x for name, x in every.items() if x and x >= 1}
-    total = {"total_steps": state.get("max_steps") or None}
+    total = {"total_steps": state.get("max_steps") or max(given.get("max_steps") or 0, 0) or None}
     parts.training = checked(Training, found | total | {"trainer": trainer, "precision": precision})
     if parts.optimizer is None:
         return
     parts.strict_step, limit = True, given.get("max_grad_norm")
     parts.max_grad_norm = conform(limit, Limit) if limit and limit > 0 else None
+    findings.dropped += [
+        f"The trainer's {key}={given[key]!r:.40}, which changes the loss. Set it again."
+        for key in _OF_THE_LOSS
+        if given.get(key)
+    ]
     findings.assumed.append(
         "The trainer built its optimizer and schedule from its arguments, and its loop was its own."
         if given

@@ -61,8 +61,9 @@ def without_idle_pooler(
     checkpoint: Checkpoint, model: list[Weight], findings: Findings
 ) -> Checkpoint:
     """PaddleNLP's BERT has a pooler under every head, whether that uses it or not."""
-    idle = [k for k, x in checkpoint.tensors.items() if ".pooler." in k and x.role != "parameter"]
+    trained = {name for group in checkpoint.groups for name in group.parameters}
+    idle = [name for name in checkpoint.tensors if ".pooler." in name and name not in trained]
     if not idle or any(".pooler." in each.keys[0] for each in model):
         return checkpoint
-    findings.dropped.append(f"{listing(idle)}, which never trained, and which the target lacks.")
+    findings.dropped.append(f"{listing(idle)}, which does not train, and which the target lacks.")
     return without_tensors(checkpoint, idle)

@@ -1,5 +1,6 @@
 """What `convert` writes: a framework's own files, or in a subclass a trainer's folder."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -143,6 +144,21 @@ class TrainerDestination(Destination):
                 "give one. State it, as in --schedule 'Warmup(length=100, "
                 "then=Linear(length=900))',"
                 " or keep the present rate with --without schedule."
+            )
+        level = all(math.isclose(x.base_lr, x.rule["options"]["lr"], rel_tol=1e-6) for x in groups)
+        if None in found and not level:
+            raise CheckpointError(
+                f"{self.title} needs the schedule. The run had one, but the files give no position "
+                "for it. Pass the scheduler's file too, or keep the present rate with --without "
+                "schedule."
+            )
+        training = checkpoint.training
+        crosses = (training.trainer == "transformers") != (self.framework.name == "torch")
+        if crosses and (training.accumulation or 1) > 1:
+            self.findings.assumed.append(
+                "Both trainers take the mean of the accumulated batches' gradients. Hugging Face's "
+                "takes their sum where a model ignores num_items_in_batch, as BERT does in "
+                "transformers 5."
             )
         if None in found:
             groups = [

@@ -16,6 +16,7 @@ import polyopt
 import polyopt_torch
 from polyopt import CheckpointError
 from polyopt.testing.verification import verify
+from polyopt.trainers.arguments import NamedSchedule
 from trainer_jobs import JOBS, RECIPE, examples
 
 TOLERANCE = 1e-5
@@ -68,6 +69,16 @@ def test_lora_comes_back_without_its_base():
     shutil.rmtree("base")
     with pytest.raises(CheckpointError, match="order is not known, because transformers cannot"):
         polyopt.load("run/checkpoint-10")
+
+
+@pytest.mark.parametrize("head", ["BertForMaskedLM", "BertForPreTraining"])
+def test_berts_weights_alone_come_back(head):
+    cls = getattr(transformers, head)
+    cls(cls.config_class(**JOBS["masked"][1])).save_pretrained("base")
+    polyopt.convert(polyopt.load("base", drop_optimizer=True), "paddlenlp", "moved")
+    polyopt.convert(polyopt.load("moved", drop_optimizer=True), "transformers", "back")
+    found, expected = (load_file(f"{each}/model.safetensors") for each in ("back", "base"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def one_step(model, dataset, **arguments):
@@ -182,6 +193,43 @@ def test_what_a_trainer_cannot_take_is_refused(llama):
     assert (
         polyopt.convert(decayed, "paddlenlp", "out", approximate=True)["verdict"] == "approximate"
     )
+
+
+@pytest.mark.parametrize("lost", ["scheduler.pt", "trainer_state.json"])
+def test_the_arguments_stand_in_for_a_lost_file(llama, lost):
+    folder = Path(shutil.copytree(llama[0], "run"))
+    (folder / lost).unlink()
+    found = polyopt.convert(polyopt.load(folder), "paddlenlp", "out")["target"]
+    wanted = {"lr_scheduler_type": "cosine", "warmup_steps": 13, "max_steps": 30}
+    assert found["arguments"].items() >= (wanted | {"num_cycles": 0.5}).items()
+    assert found["schedule_position"] == 10
+
+
+def test_a_schedule_without_its_length_is_not_known():
+    assert NamedSchedule("linear", 13, 0).schedule(0.1) is None
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_a_cosine_with_a_floor_and_hardly_a_warmup(warmup):
+    kind, options = "cosine_warmup_with_min_lr", {"min_lr_rate": 0.1}
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
+    (real,) = transformers.get_scheduler(kind, optimizer, warmup, 20, options).lr_lambdas
+    found = NamedSchedule(kind, warmup, 20, options).schedule(0.1)
+    np.testing.assert_allclose(*([each(at) for at in range(20)] for each in (found, real)))
+
+
+def test_the_report_says_what_does_not_move():
+    more = {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2, "max_steps": 4}
+    one_step(hf_jobs.fresh("llama"), examples("CausalLM"), save_steps=2, **more)
+    source = polyopt.load("run/checkpoint-2")
+    report = polyopt.convert(source, "paddlenlp", "out", without=["schedule"])
+    assert "label_smoothing_factor=0.1" in str(report["dropped"])
+    assert "accumulated batches" in str(report["assumed"])
+    assert "Carried: the clipping. Not checked: the schedule" in report["scope"]
+
+    groups = [replace(x, schedule=None) for x in source.groups]
+    with pytest.raises(CheckpointError, match=r"no position.*--without schedule"):
+        polyopt.convert(replace(source, groups=groups, schedule_position=None), "paddlenlp", "no")
 
 
 def test_an_unknown_layout_is_named(llama):

@@ -251,4 +251,5 @@ def read(inputs: Inputs) -> Saved | None:
         arguments.take_recipe(saved, NAME, given, state)
         if given:
             parts.schedule = _named_schedule(given, parts.training.total_steps or 0).schedule
+            parts.position = None if parts.schedulers else parts.training.step
     return saved

@@ -66,6 +66,8 @@ def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
             "transformers' lacks. Convert --to torch, with a --template."
         )
     found = {key: value for key, value in config.items() if not _OF_PADDLE.fullmatch(key)}
+    if name := identifier(config):
+        found["architectures"] = [name.replace("Pretraining", "PreTraining")]
     if any(key.startswith("rope_") for key in config):
         rope = rope_of(config)
         scaling = {"rope_scaling": rope} if rope["rope_type"] != "default" else {}

@@ -188,8 +188,8 @@ class MindFormers(TrainerDestination):
                 ),
                 "params = model.trainable_params()",
                 "groups = [",
-                "    "
-                f"{{'params': [x for x in params if x.ndim != 1], 'weight_decay': {first.rule.weight_decay!r}}},",
+                "    {'params': [x for x in params if x.ndim != 1], "
+                f"'weight_decay': {first.rule.weight_decay!r}}},",
                 "    {'params': [x for x in params if x.ndim == 1], 'weight_decay': 0.0},",
                 "]",
                 "groups = [*(x for x in groups if x['params']), {'order_params': params}]",
