@@ -13,7 +13,7 @@ from mindspore import Tensor, nn
 from typing_extensions import Unpack
 
 from polyopt.checkpoint.contents import Checkpoint, ParameterState, Scaler
-from polyopt.core.dtypes import NumpyArray, intended
+from polyopt.core.dtypes import intended
 from polyopt.engines.batch import Batch
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.exclusive import Exclusive
@@ -97,7 +97,7 @@ class _MindSporeRun(Run):
             self.list_ignored(f"ignores {setting}")
         return binding
 
-    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
+    def state_dict(self) -> Any:
         binding = self._binding
         keys = [
             key_of(x.entry, slot.name)
@@ -105,7 +105,7 @@ class _MindSporeRun(Run):
             for x in each.fields
         ]
         keys += [*binding.state_keys, *binding.parameters.keys() & {STEP.key, KEY}]
-        return {key: read(binding.parameters[key]) for key in dict.fromkeys(keys)}
+        return {key: self.read(binding.parameters[key]) for key in dict.fromkeys(keys)}
 
     def dialects(self, groups: Sequence[Group]) -> list[Dialect | None]:
         return [self._binding.dialect] * len(groups)  # It was fixed when the optimizer was built.

@@ -98,8 +98,8 @@ class _PaddleRun(Run):
     def label(self, slot: Slot) -> Any:
         return slot.param.name
 
-    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
-        return _arrays(self._optimizer.state_dict(), read)
+    def state_dict(self) -> Any:
+        return _arrays(self._optimizer.state_dict(), self.read)
 
     def base_rate(self, batch: Batch) -> float:
         part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
@@ -203,7 +203,7 @@ class _NativeRun(_PaddleRun):
         self._settings = NativeGroups(optimizer, dialect)
         super().__init__(optimizer, native_stepper(optimizer, dialect), self._settings)
 
-    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
+    def state_dict(self) -> Any:
         optimizer = self._optimizer
         named_rules(self._groups)  # It raises if two parameters have one name.
         for number in range(len(self._groups.slots)):
@@ -217,7 +217,7 @@ class _NativeRun(_PaddleRun):
             {each.name: each for each in live}
             | waiting
             | {MASTERS: private.master_weights(optimizer)},
-            read,
+            self.read,
         )
 
     def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:

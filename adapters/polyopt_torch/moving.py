@@ -102,8 +102,8 @@ class _TorchRun(Run):
     def _group(self, batch: Batch) -> ParamGroup:
         return self._group_of[id(batch.slots[0].param)]
 
-    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
-        return _arrays(self._optimizer.state_dict(), read)
+    def state_dict(self) -> Any:
+        return _arrays(self._optimizer.state_dict(), self.read)
 
     def label(self, slot: Slot) -> int:
         return self._indices[id(slot.param)]

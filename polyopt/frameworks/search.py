@@ -193,7 +193,7 @@ class Search:
         context: Context,
         is_optimizer: Callable[[Found], bool],
         shapes_of: Callable[[Any], list[Shape | None]],
-        scaler_keys: Mapping[str, str],
+        scaler_keys: Mapping[str, str] | None = None,
         name_table: str | None = None,
     ) -> None:
         self._files, self._context, self._hints = files, context, context.hints
@@ -218,7 +218,7 @@ class Search:
                 self._optimizers.append(each)
             elif is_scheduler(each.value) and not context.listed & each.value.keys():
                 self._schedulers.append(each)
-            elif scaler := scaler_in(each.value, scaler_keys):
+            elif scaler_keys and (scaler := scaler_in(each.value, scaler_keys)):
                 self._scalers.append((each, scaler))
             elif isinstance(each.value.get("shadow_params"), list):
                 self._shadows.append(each)

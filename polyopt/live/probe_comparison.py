@@ -45,11 +45,14 @@ def _family(call: Call) -> str:
 
 
 def _gap(one: Sample | None, other: Sample | None) -> float:
-    """The same numbers in another shape may only be laid out differently, and tell nothing."""
+    """Another shape may only be another layout, or one that is broadcast, and tell nothing."""
     if one is None or other is None:
         return 0.0
-    if [n for n in one.shape if n != 1] != [n for n in other.shape if n != 1]:
-        return 0.0 if math.prod(one.shape) == math.prod(other.shape) else math.inf
+    first, second = ([n for n in each.shape if n != 1] for each in (one, other))
+    if first != second:
+        return (
+            math.inf if len(first) == len(second) and math.prod(first) != math.prod(second) else 0.0
+        )
     return max(gap(one.values, other.values), gap(np.array(one.norm), np.array(other.norm)))
 
 

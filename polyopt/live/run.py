@@ -48,6 +48,7 @@ class Run(abc.ABC):
     position: int | None = None
     dialect: Dialect | None = None  # of its class, which our `Optimizer` has none of
     is_ours = True  # whether its slots, and not the framework, keep the counts
+    copies = True  # Otherwise the state that is read is valid only until the next step.
 
     @cached_property
     def context(self) -> Context:
@@ -55,8 +56,12 @@ class Run(abc.ABC):
         return Context({"ignore": "*"}, Findings())
 
     @abc.abstractmethod
-    def state_dict(self, read: Callable[[Any], NumpyArray]) -> Any:
+    def state_dict(self) -> Any:
         """Return the native state dict, with what `read` makes of each tensor."""
+
+    def read(self, tensor: Any) -> NumpyArray:
+        backend = self.stepper.backend
+        return backend.read(tensor) if self.copies else backend.borrow(tensor)
 
     def label(self, slot: Slot) -> Any:
         """Return that by which the state dict knows a parameter."""
@@ -158,16 +163,15 @@ def outline_of(run: Run, model: Sequence[Weight]) -> tuple[Outline, dict[Slot, M
     ), members
 
 
-def read_run(run: Run, model: Sequence[Weight], copy: bool = True) -> Outline:
+def read_run(run: Run, model: Sequence[Weight]) -> Outline:
     """Read the state with the code that reads it from the framework's files."""
-    read = run.stepper.backend.read if copy else run.stepper.backend.borrow
     outline, members = outline_of(run, model)
-    run.framework.read_state(run.state_dict(read), outline, run.position, run.context)
+    run.framework.read_state(run.state_dict(), outline, run.position, run.context)
     for slot, member in members.items() if outline.native is None else ():
         # A native class's keys have no place for state that nothing reads.
         if state := member.state:
             lacking = slot.arrays.keys() - state.arrays.keys()
-            state.arrays |= {key: read(slot.arrays[key]) for key in lacking}
+            state.arrays |= {key: run.read(slot.arrays[key]) for key in lacking}
     return outline
 
 

@@ -45,7 +45,7 @@ def check_model(
     report: Mapping[str, Any], source: Checkpoint, folder: Path, workers: Sequence[Worker]
 ) -> dict[str, Any]:
     """Return whether the models were `checked`, and their `difference` or the `reason` why not."""
-    trainers = [source.training.trainer, report["target"].get("trainer")]
+    trainers = [source.training.trainer or "", report["target"].get("trainer", "")]
     if not (source.config and set(trainers) <= BUILDERS.keys()) or source.lora:
         return {"checked": False, "reason": None}
     if absent := [name for name in trainers if not importlib.util.find_spec(name)]:

@@ -131,6 +131,8 @@ class Destination:
 class TrainerDestination(Destination):
     """A trainer steps one schedule after every step, and clips by one norm."""
 
+    may_sum = False  # the gradients of accumulated batches, where others take their mean
+
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         groups, step = checkpoint.groups, checkpoint.training.step
         if not groups:
@@ -153,7 +155,7 @@ class TrainerDestination(Destination):
                 "schedule."
             )
         training = checkpoint.training
-        crosses = (training.trainer == "transformers") != (self.framework.name == "torch")
+        crosses = (training.trainer == "transformers") != self.may_sum
         if crosses and (training.accumulation or 1) > 1:
             self.findings.assumed.append(
                 "Both trainers take the mean of the accumulated batches' gradients. Hugging Face's "

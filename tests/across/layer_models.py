@@ -67,4 +67,5 @@ def run(framework, steps, folder=None, code=None, native=None, checkpoint=None):
     if folder:
         folder.mkdir()
         side.save(folder, model, optimizer)
+        side.adapter.export(model, optimizer).save(folder.with_suffix(".safetensors"))
     return side.read(_output(framework, model))

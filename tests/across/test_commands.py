@@ -144,7 +144,7 @@ def test_verify_says_when_a_class_has_no_kernel(inside, templates, tmp_path):
         "--template",
         templates["mindspore"],
     )
-    assert "mindspore.nn.Lamb has no kernel on this machine" in polyopt("verify", tmp_path / "out")
+    assert "mindspore.nn.Lamb cannot step on this machine" in polyopt("verify", tmp_path / "out")
 
 
 def test_other_mathematics_needs_asking_for(run, templates, tmp_path):

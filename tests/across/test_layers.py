@@ -38,11 +38,13 @@ def loaded(runs, source):
     return polyopt.load(runs[source][0], optimizer=f"{source}.{name}", set=arguments)
 
 
-@pytest.mark.parametrize("route", ["files", "live"])
+@pytest.mark.parametrize("route", ["files", "live", "exported"])
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)
 def test_recurrent_and_attention_layers(workers, runs, tmp_path, source, target, route):
     (_, middle, expected), given = runs[source], {"checkpoint": loaded(runs, source)}
-    if route == "files":
+    if route == "exported":
+        given = {"checkpoint": polyopt.load(runs[source][0].with_suffix(".safetensors"))}
+    elif route == "files":
         template = next(runs[target][0].glob("model.*"))
         given = {
             "code": polyopt.convert(given["checkpoint"], target, tmp_path, template=template)[
@@ -147,10 +149,10 @@ def test_names_can_be_mapped(inside, templates, tmp_path):
     file = tmp_path / "run" / "model.pt"
     torch.save({f"net.{k.replace('head', 'fc')}": v for k, v in torch.load(file).items()}, file)
     checkpoint, options = polyopt.load(tmp_path / "run"), {"template": templates["paddle"]}
-    with pytest.raises(CheckpointError, match=r"Only in the model.*--rename"):
-        polyopt.convert(checkpoint, "paddle", tmp_path / "out", **options)
+    paired = polyopt.convert(checkpoint, "paddle", tmp_path / "paired", **options)
     report = polyopt.convert(
         checkpoint, "paddle", tmp_path / "out", rename={"net.fc": "head", "net.*": "*"}, **options
     )
+    assert paired["tensors"] == report["tensors"]
     expected, _ = inside("torch", "train", range(6), native=("Adam", {}))
     assert distance(inside("paddle", "train", range(3, 6), code=report["code"])[0], expected) < 5e-5

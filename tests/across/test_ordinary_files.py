@@ -102,7 +102,7 @@ def test_a_plateau_schedule_has_no_position(tmp_path):
     torch_run(tmp_path / "run.pt", schedule=torch.optim.lr_scheduler.ReduceLROnPlateau)
     found = command("inspect", tmp_path, "--json")
     assert found["schedule_position"] is None
-    assert "plateau" in found["dropped"][0]
+    assert polyopt.load(tmp_path).groups[0].schedule.patience == 10
 
 
 def test_projections_of_unknown_layout_are_not_joined(tmp_path):

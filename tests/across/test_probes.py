@@ -23,7 +23,7 @@ def test_the_same_model_is_accepted(workers, tmp_path, source, target):
         ("mindspore", {"tanh": True}, "'act'.*GELU with erf then, GELU with tanh now"),
         ("mindspore", {"same": True, "compiled": True}, "output is off by"),
         ("paddle", {"eps": 1e-3}, "'norm'.*epsilon=1e-05 then, epsilon=0.001 now"),
-        ("paddle", {"tanh": True, "functional": True}, "'head'.*GELU with tanh now"),
+        ("paddle", {"tanh": True, "functional": True}, "'drop'.*GELU with tanh now"),
         ("paddle", {"given": {"transposed": {"mix.weight": False}}}, "'mix'.*transposed"),
     ],
     ids=str,

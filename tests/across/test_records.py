@@ -86,7 +86,8 @@ def test_the_command():
 def test_a_killed_run_leaves_its_steps():
     code = (
         "import os, torch, test_records\nstep, calls = torch.Tensor.backward, []\n"
-        "torch.Tensor.backward = lambda x: os.kill(os.getpid(), 9) if len(calls) == 2 else calls.append(step(x))\n"
+        "torch.Tensor.backward = lambda x: "
+        "os.kill(os.getpid(), 9) if len(calls) == 2 else calls.append(step(x))\n"
         "test_records.small('killed')"
     )
     start = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
@@ -193,21 +194,19 @@ class Attention(torch.nn.Module):
     def __init__(self, fused):
         super().__init__()
         torch.manual_seed(0)
-        whole, self.out_proj = torch.nn.Linear(96, 288), torch.nn.Linear(96, 96)
+        whole, self.o_proj = torch.nn.Linear(96, 288), torch.nn.Linear(96, 96)
         if fused:
-            self.in_proj_weight, self.in_proj_bias = whole.weight, whole.bias
-        for name, *values in zip(
-            "" if fused else "qkv", whole.weight.chunk(3), whole.bias.chunk(3), strict=False
-        ):
+            self.qkv = whole
+        for at, name in enumerate("" if fused else "qkv"):
             self.add_module(f"{name}_proj", part := torch.nn.Linear(96, 96))
-            part.weight.data, part.bias.data = (each.detach().clone() for each in values)
+            part.load_state_dict({key: x.chunk(3)[at] for key, x in whole.state_dict().items()})
 
     def forward(self, x):
-        if hasattr(self, "q_proj"):
-            q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if hasattr(self, "qkv"):
+            q, k, v = self.qkv(x).chunk(3, -1)
         else:
-            q, k, v = (x @ self.in_proj_weight.T + self.in_proj_bias).chunk(3, -1)
-        return self.out_proj((q @ k.T / 10).softmax(-1) @ v)
+            q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        return self.o_proj((q @ k.T / 10).softmax(-1) @ v)
 
 
 def test_a_fused_matrix_against_its_parts():
@@ -254,12 +253,18 @@ def in_a_graph(folder):
 
     model = MindSpore(False).model
     optimizer = mindspore.nn.Momentum(model.trainable_params(), 0.1, 0.9)
-    gradient = mindspore.value_and_grad(lambda x: model(x).sum(), None, optimizer.parameters)
     batch, found = mindspore.Tensor(batches(0)[0][0]), []
-    for step in (
-        mindspore.jit(lambda x: optimizer(gradient(x)[1])),
-        lambda x: optimizer(mindspore.jit(gradient)(x)[1]),
-    ):
+
+    def loss(x):
+        return model(x).sum()
+
+    def gradients(x):
+        return mindspore.grad(loss, None, optimizer.parameters)(x)
+
+    def whole(x):
+        return optimizer(gradients(x))
+
+    for step in (mindspore.jit(whole), lambda x: optimizer(mindspore.jit(gradients)(x))):
         with (
             warnings.catch_warnings(record=True) as said,
             polyopt_mindspore.record(model, optimizer, folder),
@@ -279,11 +284,41 @@ def test_the_example_finds_its_three_differences():
     printed = subprocess.check_output(
         [sys.executable, ROOT / "examples/find_differences.py"], text=True
     )
-    marks = ("transpose", "its padding", "Give B's paddle.", "Equivalent over 20 steps")
-    assert (
-        0
-        <= printed.index(marks[0])
-        < printed.index(marks[1])
-        < printed.index(marks[2])
-        < printed.index(marks[3])
-    )
+    first, second, third, last = printed.split("$ polyopt diff")[1:]
+    assert "1. (start) B has the transpose" in first
+    assert "'2' (AvgPool2D), and the likely cause is its padding" in second
+    assert "Give B's paddle.Adagrad epsilon=1e-10." in third
+    assert "Equivalent over 20 steps" in last
+
+
+def test_a_compiled_model_is_recorded_and_a_compiled_step_is_reported():
+    model = torch.nn.Linear(3, 2)
+    other = copy.deepcopy(model)
+    trained(model, "plain", sgd, torch.eye(3))
+    trained(torch.compile(other, backend="eager", fullgraph=True), "compiled", sgd, torch.eye(3))
+    assert_same_run("plain", "compiled")
+    (optimizer,) = sgd(model)
+    with (
+        pytest.warns(UserWarning, match="compiled graph"),
+        polyopt_torch.record(model, optimizer, "a"),
+    ):
+        torch.compile(optimizer.step, backend="eager")()
+
+
+def to_static(folder):
+    import paddle
+    from ported_runs import Paddle, batches
+
+    import polyopt_paddle
+
+    side = Paddle(False)
+    side.model = paddle.jit.to_static(side.model, full_graph=True, backend=None)
+    optimizer = paddle.optimizer.Adam(parameters=side.model.parameters())
+    with polyopt_paddle.record(side.model, optimizer, folder):
+        side.train(optimizer, batches(0)[0], 0.1, 1, None, False)
+        paddle.amp.GradScaler(enable=False).minimize(optimizer, side.model(paddle.ones([2, 30])).sum())
+
+
+def test_paddles_static_model_and_its_scaler(workers, tmp_path):
+    workers["paddle"].call(to_static, tmp_path / "a")
+    assert diff(tmp_path / "a", tmp_path / "a")["steps"] == 2

@@ -11,9 +11,10 @@ from polyopt.frameworks.dialect import Dialect, NativeClass, could_write, index,
 from polyopt.frameworks.entries import Count, Stored
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.outline import Member, Outline, record_row
-from polyopt.frameworks.parts import Contents, search
+from polyopt.frameworks.parts import Contents
 from polyopt.frameworks.recipe import recipe_for
 from polyopt.frameworks.record import KEY, TRANSPOSED, record_in, write_record
+from polyopt.frameworks.search import Search
 from polyopt.frameworks.stated_groups import Evidence, stated_groups
 
 COUNT = Count("t", dtype="int64")
@@ -47,7 +48,9 @@ def candidates(tree, others=False):
 def describe(parts, weights, context):
     tree = parts.optimizer
     members = [Member(x, x.keys[0]) for x in weights if f"{x.keys[0]}:t" in tree]
-    evidence = Evidence(lambda x: candidates(tree, x), lambda x: {}, None, None, record_in(tree))
+    evidence = Evidence(
+        lambda x: candidates(tree, x), lambda x: {}, None, None, record_in(tree), parts, None
+    )
     native, groups = stated_groups(members, evidence, context)
     for group, own in zip(groups, own_dialects(groups), strict=True):
         group.dialect = native.dialect if native else own
@@ -96,7 +99,9 @@ def read(path, data):
 
 
 def find_parts(files, context):
-    return search(files, context, lambda x: any(":" in key for key in x.value), lambda tree: [])
+    return Search(
+        files, context, lambda x: any(":" in key for key in x.value), lambda tree: []
+    ).parts()
 
 
 FRAMEWORK = Framework(

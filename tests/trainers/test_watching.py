@@ -53,7 +53,7 @@ def test_lightning_which_takes_its_gradients_inside_the_step():
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         with polyopt_torch.record(model, None, reduction):
             lightning.Trainer(max_steps=4, accelerator="cpu", **quiet).fit(
-                model, list(torch.randn(4, 2, 5))
+                model, torch.utils.data.DataLoader(torch.randn(8, 5), 2)
             )
     assert "B's gradients are 6 times" in diff("mean", "sum")["causes"][0]["cause"]
 

@@ -134,9 +134,8 @@ class Recorder(abc.ABC):
         for optimizer in optimizers:
             try:
                 with self.run_of(optimizer) as (run,):
-                    own = (
-                        read_run(run, weights, False) if with_state else outline_of(run, weights)[0]
-                    )
+                    run.copies = False
+                    own = read_run(run, weights) if with_state else outline_of(run, weights)[0]
             except CheckpointError:
                 for tensors, rate in self.rates(optimizer):
                     held = tuple({names[id(x)]: None for x in tensors if id(x) in names})

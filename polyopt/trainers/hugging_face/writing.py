@@ -76,6 +76,7 @@ def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 class Transformers(TrainerDestination):
+    may_sum = True
     title = "The Trainer"
     native = CLASSES["torch.AdamW"]
 
