@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mindspore import Tensor
+from mindspore import Tensor, get_rng_state, set_rng_state
 
 from polyopt.checkpoint.weights import Weight
 from polyopt.frameworks.mindspore import FRAMEWORK
@@ -28,10 +28,12 @@ class _Models(Models):
     @contextlib.contextmanager
     def evaluating(self, model: Any) -> Iterator[None]:
         modes = [(each, each.training) for _, each in model.cells_and_names()]
+        random = get_rng_state()
         try:
             model.set_train(False)
             yield
         finally:
+            set_rng_state(random)
             for cell, training in modes:  # Outer cells come first.
                 if cell.training != training:
                     cell.set_train(training)

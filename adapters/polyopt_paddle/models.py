@@ -29,11 +29,13 @@ class _Models(Models):
     def evaluating(self, model: Any) -> Iterator[None]:
         # Its eval() would also switch the mode of the whole process.
         modes = [(each, each.training) for each in model.sublayers(include_self=True)]
+        random = paddle.get_rng_state()
         try:
             for layer, _ in modes:
                 layer.training = False
             yield
         finally:
+            paddle.set_rng_state(random)
             for layer, training in modes:
                 layer.training = training
 

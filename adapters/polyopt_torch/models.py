@@ -28,11 +28,17 @@ class _Models(Models):
     @contextlib.contextmanager
     def evaluating(self, model: Any) -> Iterator[None]:
         modes = {each: each.training for each in model.modules()}
+        devices = {each.device for each in model.parameters() if each.is_cuda}
+        fast = torch.backends.mha.get_fastpath_enabled()
         try:
-            model.eval()
-            with torch.compiler.set_stance("force_eager"):
+            for module in modes:  # Its eval() may do more, such as merge an adapter's weights.
+                module.training = False
+            # The fast path gives zeros at padded positions, and training does not.
+            torch.backends.mha.set_fastpath_enabled(False)
+            with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
             for module, training in modes.items():
                 module.training = training
 

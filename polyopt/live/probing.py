@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from polyopt.core.dtypes import FLOAT_SIZES, dtype_name
 from polyopt.engines.backend import Backend
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.interface import Framework
+from polyopt.live.probe_comparison import difference
 
 _MOST_CALLS = 4  # that are kept of one layer
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
@@ -42,7 +44,7 @@ class Models(abc.ABC):
 
     @abc.abstractmethod
     def evaluating(self, model: Any) -> contextlib.AbstractContextManager[None]:
-        """Put every layer into evaluation mode, and afterwards into the one that it had."""
+        """Put every layer into evaluation mode. Afterwards restore the modes and the generator."""
 
     @abc.abstractmethod
     def is_tensor(self, value: Any) -> bool:
@@ -93,8 +95,7 @@ def _watched(models: Models, model: Any, run: Callable[[], Any]) -> tuple[Any, l
         return run(), [each for each in calls if each.layer]
 
 
-def run_probe(models: Models, model: Any, probe: Probe) -> list[Call]:
-    """Run a probe's batch. The model's modes, tensors and gradients stay as they are."""
+def _calls(models: Models, model: Any, probe: Probe) -> list[Call]:
     weights = models.tensors(model)
     types = {x.array.dtype for x in weights if x.may_train}
 
@@ -107,12 +108,34 @@ def run_probe(models: Models, model: Any, probe: Probe) -> list[Call]:
     def run() -> Any:
         return model(*mapped(probe.arguments, tensor), **mapped(probe.keywords, tensor))
 
+    try:
+        output, calls = _watched(models, model, run)
+    except Exception:  # A compiled layer takes no hooks. Any other fault is raised again.
+        output, calls = run(), []
+    return [*calls, Call("", type(model).__name__, {}, None, list(_samples(models, output)))]
+
+
+def run_probe(models: Models, model: Any, probe: Probe) -> list[Call]:
+    """Run a probe's batch. The model's modes and gradients stay as they are."""
     with models.backend.stepping(), models.evaluating(model):
-        try:
-            output, calls = _watched(models, model, run)
-        except Exception:  # A compiled layer takes no hooks. Any other fault is raised again.
-            output, calls = run(), []
-        return [*calls, Call("", type(model).__name__, {}, None, list(_samples(models, output)))]
+        return _calls(models, model, probe)
+
+
+def _undone(models: Models, model: Any, probe: Probe) -> list[Call]:
+    """Undo what a pass writes even in evaluation mode, as an observer or `max_norm` does."""
+    backend = models.backend
+    own = [
+        (x.tensor, backend.read(x.tensor))
+        for x in models.tensors(model)
+        if models.is_tensor(x.tensor)
+    ]
+    try:
+        return _calls(models, model, probe)
+    finally:
+        for tensor, array in own:
+            now = backend.borrow(tensor)
+            if now.shape == array.shape and now.tobytes() != array.tobytes():
+                backend.write(tensor, array)
 
 
 def take_probe(models: Models, model: Any, inputs: Any) -> Probe:
@@ -131,10 +154,21 @@ def take_probe(models: Models, model: Any, inputs: Any) -> Probe:
     found = mapped(inputs, stored)
     listed = found if isinstance(found, list) else [found]
     probe = Probe([], found, []) if isinstance(found, dict) else Probe(listed, {}, [])
-    probe.calls = run_probe(models, model, probe)
+    with models.backend.stepping(), models.evaluating(model):
+        probe.calls, again = _undone(models, model, probe), _undone(models, model, probe)
     if not probe.calls[-1].outputs:
         raise CheckpointError(
             "probe= needs a model that returns floating-point tensors, alone or in a tuple or a "
             "dictionary, and this one returned none. Leave it out."
+        )
+    if any(math.isnan(each.norm) for each in probe.calls[-1].outputs):
+        raise CheckpointError(
+            "The model's output on the probe has NaN, which any other model could match. Pass "
+            "another batch."
+        )
+    if difference(probe.calls, again, {}):
+        raise CheckpointError(
+            "The model gives two outputs for one probe, even in evaluation mode, so no other could "
+            "match it. Turn its sampling off, or leave probe= out."
         )
     return probe

@@ -4,8 +4,12 @@ import itertools
 import re
 
 import pytest
+import torch
 from ported_models import refusal, save
 from sides import FRAMEWORKS
+
+import polyopt
+import polyopt_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::polyopt.MigrationWarning")
 
@@ -42,3 +46,49 @@ def test_the_first_layer_that_differs_is_named(workers, tmp_path, target, option
 def test_a_compiled_model_is_accepted(workers, tmp_path):
     workers["torch"].call(save, "torch", tmp_path / "run")
     assert workers["mindspore"].call(refusal, "mindspore", tmp_path / "run", compiled=True) is None
+
+
+class Restless(torch.nn.Embedding):
+    """It merges in `eval()`, renormalizes its rows, counts its calls and draws a number."""
+
+    def __init__(self, noise=0.0):
+        super().__init__(5, 8, max_norm=1.0)
+        self.register_buffer("calls", torch.zeros(()))
+        self.noise = noise
+
+    def train(self, mode=True):
+        self.weight.data += (self.training - mode) * 0.1
+        return super().train(mode)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls + self.noise * torch.rand(())
+
+
+def exported(model, *batch):
+    return polyopt_torch.export(model, torch.optim.SGD(model.parameters()), probe=batch)
+
+
+def test_a_probe_changes_nothing():
+    model = Restless()
+    before = model.weight.clone(), model.calls.clone(), torch.get_rng_state()
+    checkpoint = exported(model, torch.tensor([1, 2]))
+    assert all(map(torch.equal, before, (model.weight, model.calls, torch.get_rng_state())))
+    polyopt_torch.resume(checkpoint, Restless())
+
+
+@pytest.mark.parametrize(("noise", "words"), [(1.0, "two outputs"), (torch.nan, "has NaN")])
+def test_a_probe_that_could_tell_nothing_is_refused(noise, words):
+    with pytest.raises(polyopt.CheckpointError, match=words):
+        exported(Restless(noise), torch.tensor([1, 2]))
+
+
+def test_padded_positions_are_computed_as_in_training():
+    def encoder(nested):
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        return torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested)
+
+    padding = torch.tensor([[False, False, True], [False, True, True]])
+    checkpoint = exported(encoder(True), torch.randn(2, 3, 8), None, padding)
+    polyopt_torch.resume(checkpoint, encoder(False))
+    assert torch.backends.mha.get_fastpath_enabled()
