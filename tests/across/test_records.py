@@ -243,6 +243,108 @@ def test_checkpoints_in_any_format():
         diff("record", "run.pt")
 
 
+def test_files_of_weights_alone():
+    model, _ = small("record")
+    torch.save(model.state_dict(), "a.pt")
+    assert_same_run("a.pt", shutil.copy("a.pt", "b.pt"))
+
+
+def saved(file, model, optimizer):
+    polyopt_torch.export(model, optimizer).save(file)
+    return file
+
+
+def test_one_element_of_a_large_checkpoint():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(5000, 64), torch.nn.Linear(64, 3), torch.nn.BatchNorm1d(3)
+    )
+    optimizer, table = torch.optim.Adam(model.parameters()), model[0].weight
+    model(torch.tensor([1, 3, 5]))[0].sum().backward()  # No sample has these rows.
+    optimizer.step()
+    saved("a", model, optimizer)
+    for kind, tensor in (
+        ("state", optimizer.state[table]["exp_avg"][3]),
+        ("weights", table.data[77]),
+        ("buffers", model[2].running_var),
+    ):
+        before = tensor.clone()
+        tensor[1] += 1e-4
+        assert kinds("a", saved("b", model, optimizer)) == [kind]
+        tensor.copy_(before)
+
+
+def test_a_last_digit_in_one_element_is_not_magnified():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(512, 512).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters())
+    saved("a", model, optimizer)
+    model.weight.data.view(torch.int16)[1, 1] += 1
+    (cause,) = diff("a", saved("b", model, optimizer))["causes"]
+    assert cause["effect"] < 1e-4
+
+
+def on_one_batch(
+    folder, loss=lambda model, output, step: 0, scale=1, rate=1e-2, tied=False, seed=0
+):
+    """Six steps of plain SGD on one batch."""
+    torch.manual_seed(seed)
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 1))
+    model[2].weight = model[0].weight if tied else copy.deepcopy(model[0].weight)
+    optimizer, batch = torch.optim.SGD(model.parameters(), rate), torch.randn(8, 16)
+    with polyopt_torch.record(model, optimizer, folder):
+        for step in range(6):
+            optimizer.zero_grad()
+            output = model(batch)
+            (scale * (output - 1).square().mean() + loss(model, output, step)).backward()
+            optimizer.step()
+    return folder
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_steady_norm_on_one_batch_is_not_clipping(seed):
+    options = {"rate": 1e-6, "seed": seed}
+    assert kinds(on_one_batch("a", **options), on_one_batch("b", scale=8, **options)) == ["scale"]
+
+
+def test_weights_that_one_run_ties():
+    runs = on_one_batch("a", tied=True), on_one_batch("b")
+    assert kinds(*runs) == kinds(*runs[::-1]) == ["tied"]
+
+
+def test_small_faults_that_leave_other_gradients_alone():
+    def penalty(model, output, step):
+        return 1e-4 * model[0].weight.square().sum()
+
+    def changed(change):
+        def loss(model, output, step):
+            if step == 0:
+                model[0].weight.register_hook(change)
+            return 0
+
+        return on_one_batch("b", loss)
+
+    (cause,) = diff(on_one_batch("a"), on_one_batch("b", penalty))["causes"]
+    assert (cause["kind"], cause["tensors"]) == ("penalty", ["0.weight"])
+    assert "B's gradients have 0.0002 times" in cause["cause"]
+    assert kinds("a", changed(lambda grad: grad * 1.005)) == ["model"]
+    assert diff("a", changed(lambda grad: grad + 0.06 * grad.T))["verdict"] == "inconclusive"
+
+
+def test_a_scalars_gradient_may_pass_through_zero():
+    def leaving(rest):
+        def loss(model, output, step):
+            slope = 2 * (output.detach() - 1).mean()
+            return (rest - slope) * model[3].bias.sum() * (step == 4)
+
+        return loss
+
+    assert_same_run(
+        on_one_batch("a", leaving(1e-3), rate=1e-4), on_one_batch("b", leaving(1.2e-3), rate=1e-4)
+    )
+
+
 def in_a_graph(folder):
     import warnings
 
@@ -316,7 +418,9 @@ def to_static(folder):
     optimizer = paddle.optimizer.Adam(parameters=side.model.parameters())
     with polyopt_paddle.record(side.model, optimizer, folder):
         side.train(optimizer, batches(0)[0], 0.1, 1, None, False)
-        paddle.amp.GradScaler(enable=False).minimize(optimizer, side.model(paddle.ones([2, 30])).sum())
+        paddle.amp.GradScaler(enable=False).minimize(
+            optimizer, side.model(paddle.ones([2, 30])).sum()
+        )
 
 
 def test_paddles_static_model_and_its_scaler(workers, tmp_path):

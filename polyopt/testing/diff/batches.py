@@ -34,6 +34,11 @@ def training_passes(passes: Sequence[Pass]) -> list[Pass]:
     return [each for each in passes if each.training == passes[-1].training]
 
 
+def varies(passes: Passes) -> bool:
+    """Whether a run may have had more than one batch."""
+    return not all(each and _same(each, passes[0]) for each in passes)
+
+
 def batch_cause(passes: Sequence[Passes]) -> Cause | None:
     """Return the first step whose data differs."""
     pairs = list(zip(*passes, strict=True))

@@ -14,31 +14,41 @@ import numpy as np
 
 from polyopt.checkpoint.samples import gap, norm
 from polyopt.core.dtypes import NumpyArray, last_digit, numpy_dtype
-from polyopt.testing.diff.batches import batch_cause, training_passes
+from polyopt.errors import listing
+from polyopt.testing.diff.batches import batch_cause, training_passes, varies
 from polyopt.testing.diff.causes import SIDES, Cause, Causes, Stage
-from polyopt.testing.diff.clipping import Cap, cap_of, totals
+from polyopt.testing.diff.clipping import Cap, Norms, cap_of, totals
 from polyopt.testing.diff.links import Link
 from polyopt.testing.diff.steps import Change, Step
 from polyopt.testing.records.folder import Pass
 
 _FIRST, _LATER, _LOOSE = 3e-5, 1e-3, 0.1
 _FEWEST = 8  # elements whose direction says something
+_MANY = 64  # elements, among which a jump at a kink turns a gradient more than it stretches it
 
 
 class _Gap(NamedTuple):
-    """`ratio` is B's norm over A's, and `turn` the gap that remains if they are made equal."""
+    """`ratio` is B's norm over A's, and `turn` the gap that remains if they are made equal.
+
+    `stretch` is the gap between the samples' norms.
+    """
 
     name: str
     gap: float
     ratio: float
     turn: float
+    stretch: float
     size: int
 
 
 class _Judged(NamedTuple):
-    """One step. `tensors` differ; `ratio`, `turn` and `usual` are medians."""
+    """One step. `tensors` differ; `ratio`, `turn` and `usual` are medians.
+
+    `doubtful` tensors are further apart than a kink is likely to take them from equal weights.
+    """
 
     tensors: list[str]
+    doubtful: list[str]
     ratio: float
     turn: float
     usual: float
@@ -57,8 +67,11 @@ def _precision(grads: Sequence[NumpyArray]) -> float:
     return max(map(last_digit, [*grads, *halves]), default=0.0)
 
 
-def _gaps(links: Sequence[Link], steps: Sequence[Step], digit: float) -> list[_Gap]:
-    """Leave out a gradient that is nothing but rounding, such as a bias's before a norm."""
+def _gaps(links: Sequence[Link], steps: Sequence[Step], digit: float, recent: Norms) -> list[_Gap]:
+    """Leave out a gradient that is nothing but rounding, such as a bias's before a norm.
+
+    So too one of a few elements as it passes through zero. `recent` has A's last norms.
+    """
     found = []
     for link in links:
         one, other = (x.changes[name] for x, name in zip(steps, link.names, strict=True))
@@ -66,19 +79,28 @@ def _gaps(links: Sequence[Link], steps: Sequence[Step], digit: float) -> list[_G
             x, y = link.pick(one.grad, other.grad)
             sizes, count = (norm(x), norm(y)), x.size
             turn = gap(x / (sizes[0] or 1), y / (sizes[1] or 1))
+            stretch = gap(*map(np.array, sizes))
             if link.entire and not math.isnan(one.norm + other.norm):
                 sizes, count = (one.norm, other.norm), math.prod(link.made)
+            if count < _FEWEST and any(5 * max(sizes) < each[link.names[0]] for each in recent):
+                continue
             total = max(gap(x, y), abs(sizes[0] - sizes[1]) / (max(sizes) or 1))
             ratio = sizes[1] / sizes[0] if sizes[0] else math.inf
-            own = _Gap(link.names[0], total, ratio, turn, int(np.count_nonzero(x)))
+            own = _Gap(link.names[0], total, ratio, turn, stretch, int(np.count_nonzero(x)))
             found.append((max(sizes) / math.sqrt(max(count, 1)), own))
     floor = statistics.median([x for x, _ in found if x] or [0]) * max(1e-3, 10 * digit)
     return [own for size, own in found if size > floor]
 
 
+def _stretched(own: _Gap, allowed: float) -> bool:
+    if own.size >= _MANY and own.stretch > max(_LATER, allowed, 2 * own.turn):
+        return True
+    return abs(own.ratio - 1) > max(1e-2, allowed, 10 * own.turn)
+
+
 def _judged(gaps: Sequence[_Gap], allowed: float) -> _Judged:
     if not gaps:
-        return _Judged([], 1.0, 0.0, 0.0, 0.0, allowed)
+        return _Judged([], [], 1.0, 0.0, 0.0, 0.0, allowed)
     wide = [each for each in gaps if each.size >= _FEWEST]
     ratio, usual = (
         statistics.median_low(x) for x in ([x.ratio for x in gaps], [x.gap for x in gaps])
@@ -90,8 +112,38 @@ def _judged(gaps: Sequence[_Gap], allowed: float) -> _Judged:
         odd = [each for each in gaps if each.gap > allowed]
     else:
         odd = [x for x in gaps if x.gap > max(_LOOSE, 10 * allowed)]
-        odd = odd or [x for x in wide if abs(x.ratio - 1) > max(1e-2, allowed, 10 * x.turn)]
-    return _Judged([x.name for x in odd], ratio, turn, usual, max(x.gap for x in gaps), allowed)
+        odd = odd or [x for x in wide if _stretched(x, allowed)]
+    # The share of units that cross a kink is about that of the rounding, and the gap is its root.
+    likely = max(3e-2, 30 * math.sqrt(least), 10 * allowed)
+    doubtful, largest = [x.name for x in gaps if x.gap > likely], max(x.gap for x in gaps)
+    return _Judged([x.name for x in odd], doubtful, ratio, turn, usual, largest, allowed)
+
+
+def _penalty(links: Sequence[Link], steps: Sequence[Step], allowed: float) -> Cause | None:
+    """Look for gradients that differ by a multiple of their weights, which no kink can do."""
+    factors = {}
+    for link in links:
+        one, other = (x.changes[name] for x, name in zip(steps, link.names, strict=True))
+        if one.grad is not None and other.grad is not None:
+            (x, y), (weight, _) = (
+                link.pick(one.grad, other.grad),
+                link.pick(one.before, other.before),
+            )
+            if np.count_nonzero(weight) > 2 and gap(x, y) > allowed:
+                factor = float((y - x) @ weight / (weight @ weight))
+                # A gradient that lies along its weight may only have been scaled.
+                scaled = gap(y - x, x * ((y - x) @ x / (x @ x or 1)))
+                if gap(y - x, factor * weight) < 0.02 * scaled:
+                    factors[link.names[0]] = factor
+    if not factors:
+        return None
+    factor = statistics.median_low(factors.values())
+    words = (
+        f"{SIDES[factor > 0]}'s gradients have {abs(factor):.3g} times the weights added, as with "
+        "an L2 penalty in its loss."
+    )
+    fix = "Give both losses the same penalty."
+    return Cause("penalty", 1, "gradient", words, fix, tensors=list(factors))
 
 
 def _peak(changes: Sequence[Change]) -> float:
@@ -118,6 +170,7 @@ class Gradients:
         self._passes = [list[list[Pass]]() for _ in SIDES]
         self._groups: list[list[tuple[str, ...]]] = []
         self._untrained: list[tuple[Cause, str]] = []
+        self._penalty: Cause | None = None
 
     def take(self, number: int, steps: Sequence[Step]) -> None:
         for side, (snapshot, changes) in enumerate(steps):
@@ -131,7 +184,10 @@ class Gradients:
         digit = max(_precision(list(each.snapshot.gradients.values())) for each in steps)
         grown = [max(30 * each.usual, 5 * each.largest) for each in self.steps[-3:]]
         allowed = max(_FIRST if number == 1 else _LATER, 4 * digit, *grown)
-        self.steps.append(_judged(_gaps(self._links, steps, digit), allowed))
+        gaps = _gaps(self._links, steps, digit, self._norms[0][-4:-1])
+        self.steps.append(_judged(gaps, allowed))
+        if number == 1:
+            self._penalty = _penalty(self._links, steps, allowed)
 
     def _check_trained(self, number: int, link: Link, steps: Sequence[Step]) -> None:
         changes = [x.changes[name] for x, name in zip(steps, link.names, strict=True)]
@@ -172,7 +228,7 @@ class Gradients:
                 )
                 for at, (x, y) in enumerate(zip(own, other, strict=True)):
                     held = cap and (self._peaks[side][at] or x > 0.999 * cap.limit)
-                    if held and not abs(x - y) <= 1e-3 * x:
+                    if held and not y - x <= 1e-3 * x:
                         found.append((at, [each.names[0] for each in links]))
         if not found:
             return None
@@ -215,12 +271,13 @@ class Gradients:
         causes, earlier = self._causes, self._causes.in_order()
         sound = min(map(_last_alike, earlier), default=len(self.steps))
         first = next((n for n, each in enumerate(self.steps[:sound], 1) if each.tensors), None)
-        caps = list(map(cap_of, self._norms, self._groups, self._peaks))
+        caps = list(map(cap_of, self._norms, self._groups, self._peaks, map(varies, self._passes)))
         batch = batch_cause(self._passes)
         if batch and batch.step <= sound and not self.steps[batch.step - 1].tensors:
             # Inputs may differ in form alone, and a scaler's skip shows in later gradients.
             batch = batch if self.steps[batch.step - 1].allowed > _LOOSE else None
         found = [x for x in (batch, self._clipping(caps) if first or earlier else None) if x]
+        found += [self._penalty] if self._penalty and sound else []
         at = first or 1
         step = self.steps[at - 1]
         explained = any(x.step <= at for x in found) or (
@@ -255,12 +312,17 @@ class Gradients:
     def _note_growth(self) -> None:
         if self._causes.in_order():
             return
+        if doubtful := self.steps[0].doubtful:
+            self._causes.doubts[
+                f"At step 1 the gradients of {listing(doubtful, 3)} are up to "
+                f"{self.steps[0].largest:.0e} apart, though others agree. A small difference in "
+                "the model does that, and so can rounding at a kink. Try another first batch."
+            ] = None
         largest = max(each.usual for each in self.steps)
         if blind := [n for n, x in enumerate(self.steps, 1) if x.allowed > 1 and x.usual > _LOOSE]:
             self._causes.doubts[
                 f"By step {blind[0]}, rounding has grown so far that the gradients tell nothing. "
-                "No "
-                "step before it stands out, and the updates agree throughout."
+                "No step before it stands out, and the updates agree throughout."
             ] = None
         elif largest > _LATER:
             self._causes.notes[

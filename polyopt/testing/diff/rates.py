@@ -10,7 +10,7 @@ from polyopt.testing.diff.causes import SIDES, Cause
 
 def _close(one: NumpyArray, other: NumpyArray) -> NumpyArray:
     """A schedule in float32 is only so exact beside its peak. NaN stands for no step."""
-    peak = np.nanmax([one, other], initial=0)
+    peak = np.nan_to_num([one, other]).max(initial=0)
     return np.asarray(~(np.abs(one - other) > 1e-5 * np.maximum(one, other) + 1e-6 * peak))
 
 

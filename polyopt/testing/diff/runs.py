@@ -87,9 +87,9 @@ def _opened(path: Path, side: str, classes: Classes, causes: Causes) -> Checkpoi
             run = open_run([path], {"drop_optimizer": True})
         except CheckpointError:
             raise refusal from None
-        causes.notes[
-            f"{side}'s optimizer was not read. {refusal} Pass that to convert --to polyopt first."
-        ] = None
+        if not (path.is_file() and "holds no optimizer state" in str(refusal)):
+            advice = "Pass that to convert --to polyopt first."
+            causes.doubts[f"{side}'s optimizer was not read. {refusal} {advice}"] = None
         return run
     if assumed := origin_of(run).findings.assumed_settings():
         causes.notes[f"{side}'s files do not tell {listing(assumed)}, which is assumed."] = None
@@ -101,7 +101,7 @@ def _check_recipes(
 ) -> None:
     """With no gradients to replay, any option that can matter is a cause."""
     if not all(run.groups for run in runs):
-        told = causes.doubts if any(run.groups for run in runs) or causes.notes else causes.notes
+        told = causes.doubts if any(run.groups for run in runs) else causes.notes
         told["Only the weights were compared."] = None
         return
     owners = [
@@ -215,9 +215,8 @@ def summary(result: Mapping[str, Any]) -> list[str]:
         )
         lines = [f"Different from {where}. {runs}"]
     else:
-        lines = [
-            f"{result['verdict'].capitalize()}{f' over {n} steps' if (n := result['steps']) else ''}. {runs} {result['scope']}"
-        ]
+        length = f" over {result['steps']} steps" * bool(result["steps"])
+        lines = [f"{result['verdict'].capitalize()}{length}. {runs} {result['scope']}"]
     for number, each in enumerate(result["causes"], 1):
         when = "start" if each["stage"] == "start" else f"step {each['step']}, {each['stage']}"
         lines += [f"{number}. ({when}) {each['cause']}"]

@@ -307,6 +307,6 @@ class Updates:
         if self._unreplayed:
             notes[
                 f"The steps of {listing(self._unreplayed, 3)} cannot be replayed from samples. "
-                "Known "
-                f"options were compared, or else the steps themselves, within {_UNREPLAYED:.0e}."
+                "Known options were compared, or else the steps themselves, within "
+                f"{_UNREPLAYED:.0e}."
             ] = None
