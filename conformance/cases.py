@@ -111,6 +111,16 @@ def published(rule, **problem):
     return Case(rule, source, reference, problem)
 
 
+def optax_lars(**options):
+    rule = LARS(**options)
+
+    def reference(lab, problem):
+        lab.need("optax")
+        return lab.once("jax", "references.optax:run_lars", rule, problem)
+
+    return Case(rule, "`optax`", reference, Problem())
+
+
 def rounded_muon(**options):
     shapes = (16, 16), (8, 24), (40, 12)
     rule = Muon(lr=0.02, ns_dtype="bfloat16", **options)
@@ -242,6 +252,7 @@ CASES = [
     published(LARS(lr=0.5, momentum=0.8, weight_decay=0.1, trust_coefficient=0.02, nesterov=True)),
     published(LARS(lr=0.1), size=0.0, steps=20, zero_steps=(0,)),  # Either norm may be zero.
     published(LARS()),
+    optax_lars(lr=0.5, trust_coefficient=0.02, eps=0.01),
 ]
 NAMED = dict(zip(drop_ins.numbered([case.rule.name for case in CASES]), CASES, strict=True))
 FIRST = {case.rule.name: case for case in reversed(CASES)}

@@ -154,6 +154,8 @@ def difference(
     limit = min(tolerance, max(total / 30, 10 * coarsest))
     at = next((at for at, each in enumerate(gaps) if each > limit), None)
     size = "has another shape" if total == math.inf else f"is off by {total:.1e}"
+    if at is None and (total == math.inf or not pairs):
+        return f"The model's output {size}, and no layer shows where."
     if at is None:
         cause = _between(pairs, [next(iter(x[-1].outputs), None) for x in (saved, found)])
         return f"The model's output {size}, though no layer's differs. The likely cause is {cause}."
