@@ -252,7 +252,7 @@ CASES = [
     published(LARS(lr=0.5, momentum=0.8, weight_decay=0.1, trust_coefficient=0.02, nesterov=True)),
     published(LARS(lr=0.1), size=0.0, steps=20, zero_steps=(0,)),  # Either norm may be zero.
     published(LARS()),
-    optax_lars(lr=0.5, trust_coefficient=0.02, eps=0.01),
+    optax_lars(lr=0.5, trust_coefficient=0.02, eps=1e-7),
 ]
 NAMED = dict(zip(drop_ins.numbered([case.rule.name for case in CASES]), CASES, strict=True))
 FIRST = {case.rule.name: case for case in reversed(CASES)}
