@@ -1,7 +1,6 @@
 """Record a MindSpore run. A compiled graph calls `construct` itself, and so sees none of this."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,27 +8,16 @@ from typing import Any
 from mindspore import nn
 
 from polyopt.live.run import Run
-from polyopt.testing.records.recorder import Recorder, intercepted
+from polyopt.testing.records.intercepting import InterceptingRecorder
 from polyopt_mindspore.models import MODELS
 from polyopt_mindspore.moving import runs_of
 
 
-class _Recorder(Recorder):
+class _Recorder(InterceptingRecorder):
     models = MODELS
+    step_methods = ("__call__",)
 
-    def attach(self, hooks: contextlib.ExitStack) -> None:
-        if not self.optimizers:
-            raise ValueError("Pass the optimizer. Have a trainer create its own first.")
-        hooks.enter_context(intercepted(self.model, ["__call__"], self._call))
-        for each in self.optimizers:
-            step = functools.partial(self._step_of, each)
-            hooks.enter_context(intercepted(each, ["__call__"], step))
-
-    def _call(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        self.passing(arguments, keywords)
-        return call(*arguments, **keywords)
-
-    def _step_of(
+    def around_step(
         self, optimizer: Any, call: Callable[..., Any], /, *given: Any, **more: Any
     ) -> Any:
         grads = next(iter([*given, *more.values()]), ())

@@ -1,7 +1,6 @@
 """Record a Paddle run."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,31 +8,24 @@ from typing import Any
 import paddle
 
 from polyopt.live.run import Run
-from polyopt.testing.records.recorder import Recorder, intercepted
+from polyopt.testing.records.intercepting import InterceptingRecorder
 from polyopt_paddle import private
 from polyopt_paddle.base import gradients, untraced
 from polyopt_paddle.models import MODELS
 from polyopt_paddle.moving import runs_of
 
 
-class _Recorder(Recorder):
+class _Recorder(InterceptingRecorder):
     models = MODELS
+    step_methods = ("step", "minimize")
 
-    def attach(self, hooks: contextlib.ExitStack) -> None:
-        if not self.optimizers:
-            raise ValueError("Pass the optimizer. Have a trainer create its own first.")
-        hooks.enter_context(intercepted(self.model, ["__call__"], self._call))
-        for each in self.optimizers:
-            step = functools.partial(self._step_of, each)
-            hooks.enter_context(intercepted(each, ["step", "minimize"], step))
-
-    def _call(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    def around_pass(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         if paddle.in_dynamic_mode():
             self.passing(arguments, keywords)
         return call(*arguments, **keywords)
 
     @untraced
-    def _step_of(
+    def around_step(
         self, optimizer: Any, call: Callable[..., Any], /, *given: Any, **more: Any
     ) -> Any:
         if not paddle.in_dynamic_mode():

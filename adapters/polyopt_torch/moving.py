@@ -40,6 +40,7 @@ from polyopt.live.run import Extras, Run, as_list
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt.stepping.stepper import Stepper
 from polyopt.trainers.hugging_face.reading import live_schedule
+from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
@@ -213,7 +214,7 @@ class _TorchRun(Run):
 def _is_torchs(scheduler: Any) -> bool:
     """A subclass may have the same attributes, and compute anything."""
     return type(scheduler).__module__ == MODULE and all(
-        map(_is_torchs, getattr(scheduler, "_schedulers", ()))
+        map(_is_torchs, private.inner_schedulers(scheduler))
     )
 
 

@@ -71,3 +71,8 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether a parameter is a piece of FSDP1's flat buffer."""
     return not _FSDP1_MARKS.isdisjoint(vars(param))
+
+
+def inner_schedulers(scheduler: Any) -> Any:
+    """Return the parts of a sequence or a chain. Its state dict has them under this name too."""
+    return getattr(scheduler, "_schedulers", ())

@@ -2,11 +2,9 @@
 
 import abc
 import contextlib
-import functools
 import math
 import os
 import secrets
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -219,33 +217,3 @@ class Recorder(abc.ABC):
         folder.write(record, record.count + 1, step)
         record.count, self._left = record.count + 1, self._left - 1
         self._passes.clear()
-
-
-@contextlib.contextmanager
-def intercepted(owner: Any, names: Sequence[str], around: Callable[..., Any]) -> Iterator[None]:
-    """Have `around(call, *arguments, **keywords)` take the outermost calls of an object's methods.
-
-    The class is changed meanwhile, since Python looks for `__call__` there, and since a copy or a
-    pickle of the object must not take anything along.
-    """
-    cls, inside = type(owner), threading.local()
-
-    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if self is not owner or getattr(inside, "is_set", False):
-                return method(self, *arguments, **keywords)
-            inside.is_set = True
-            try:
-                return around(functools.partial(method, self), *arguments, **keywords)
-            finally:
-                inside.is_set = False
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            own, replacement = vars(cls).get(name), wrapped(getattr(cls, name))
-            setattr(cls, name, replacement)
-            stack.callback(*(setattr, cls, name, own) if own else (delattr, cls, name))
-        yield
