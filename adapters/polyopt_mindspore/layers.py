@@ -33,7 +33,7 @@ def _tensors(cell: Any, prefix: str) -> Iterator[Weight]:
         role: Role = "parameter" if tensor.requires_grad else "frozen"
         role = "buffer" if key in buffers or name in (*STATISTICS, BATCH_COUNTER) else role
         layer = kind if name == "weight" or kind == "norm" else "unknown"
-        if isinstance(cell, nn.MultiheadAttention) and name.endswith("_proj_weight"):
+        if isinstance(cell, nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
         yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
     for name, child in private.children(cell).items():

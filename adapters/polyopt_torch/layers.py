@@ -37,7 +37,7 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
             "buffer" if name in buffers else "parameter" if tensor.requires_grad else "frozen"
         )
         layer = _layer(module) if name == "weight" else "unknown"
-        if isinstance(module, torch.nn.MultiheadAttention) and name.endswith("_proj_weight"):
+        if isinstance(module, torch.nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
         yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
     for name, child in private.children(module).items():

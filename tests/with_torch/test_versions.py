@@ -44,7 +44,7 @@ def test_no_other_module_uses_a_private_name():
     ours |= {"_replace", "_make", "_asdict", "_copied_slots", "_copied_terms"}
     names = {name for node in nodes(others) for name in used(node) if PRIVATE.fullmatch(name)}
     assert "_stepper" in names
-    assert not names - ours
+    assert not sorted(names - ours)
 
 
 def test_a_missing_name_is_reported(monkeypatch):
