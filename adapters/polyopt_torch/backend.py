@@ -19,7 +19,7 @@ from torch import Tensor
 
 from polyopt.core.bits import Bits
 from polyopt.core.blocks import CODES
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
+from polyopt.core.dtypes import NumpyArray, Shape, is_half, numpy_dtype, working_dtype
 from polyopt.core.namespace import QR, restrict
 from polyopt.core.state import Spec
 from polyopt.engines.backend import FREED, HOST, Backend, HostRows, View
@@ -122,6 +122,9 @@ class TorchBackend(Backend):
     def spec(self, tensor: Tensor) -> Spec:
         name, axes, _ = _described(tensor.dtype)
         return Spec((*tensor.shape, *axes), name)
+
+    def is_half(self, tensor: Tensor) -> bool:
+        return is_half(_described(tensor.dtype)[0])
 
     def view(self, tensor: Tensor) -> View:
         name, axes, size = _described(tensor.dtype)

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,12 +18,14 @@ from polyopt.errors import CheckpointError
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.record import KEY, Record, read_record
 from polyopt.frameworks.torch.classes import DIALECTS
+from polyopt.live.group_keys import check_followed, ignored_keys
 from polyopt.rule import Rule
 from polyopt.stepping.controls import Controls
 from polyopt.stepping.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_distributed
 from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
+from polyopt_torch.parts import Parts
 from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
 from polyopt_torch.shown import Shown, copy_of
@@ -35,37 +38,20 @@ from polyopt_torch.state_dicts import (
 )
 from polyopt_torch.state_sync import State, StateSync
 
-_NOT_LOADED = ("params", "param_names", "state_dtype")
+_NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
 
 
-def _is_unusual(param: torch.Tensor) -> bool:
-    """Whether a parameter is complex, or a piece of FSDP1's flat buffer."""
-    return param.is_complex() or private.is_flattened(param)
-
-
-def _check_unusual(rule: Rule, slot: Slot, clipped: bool) -> None:
-    """Raise if a rule, or clipping, would misread such a parameter."""
-    if clipped and not slot.param.is_complex():
-        raise RuntimeError(
-            f"max_grad_norm needs the whole gradient of parameter {slot.name!r}, but "
-            "FullyShardedDataParallel leaves it a flat piece. Call the model's clip_grad_norm_ "
-            "instead, or shard it with torch.distributed.fsdp.fully_shard."
-        )
-    if slot.param.is_complex() and slot.precision.is_compact:
+def _check_complex(rule: Rule, slot: Slot) -> None:
+    """Raise if a rule would misread a complex parameter."""
+    if slot.precision.is_compact:
         raise RuntimeError(
             f"Parameter {slot.name!r} is complex, and compact state is real. Give it a group with "
             "state_dtype='float32'."
         )
-    found = traits(rule, BACKEND.spec(slot.param))
-    if slot.param.is_complex() and found.oriented:
+    if traits(rule, BACKEND.spec(slot.param)).oriented:
         raise RuntimeError(
             f"{rule.name} does not support complex parameters such as {slot.name!r}: it would "
             "take their two parts for an axis. Give them a group with another rule."
-        )
-    if not slot.param.is_complex() and (rule.init_shared() or not found.elementwise):
-        raise RuntimeError(
-            f"{rule.name} needs the whole of parameter {slot.name!r}, but FullyShardedDataParallel "
-            "leaves it a flat piece. Shard the model with torch.distributed.fsdp.fully_shard."
         )
 
 
@@ -73,6 +59,7 @@ class Fused(Controls, torch.optim.Optimizer):
     """Subclasses say how a group's settings become a rule."""
 
     _counts_on_device = False  # in every group, capturable or not
+    _is_drop_in = False
 
     @abc.abstractmethod
     def _any_rate(self, group: ParamGroup) -> float:
@@ -95,6 +82,10 @@ class Fused(Controls, torch.optim.Optimizer):
         """Whether a group updates only the rows of a sparse gradient."""
 
     @abc.abstractmethod
+    def _followed_keys(self, group: ParamGroup) -> Container[str]:
+        """Return the keys of a group that are obeyed, of those that might be ignored."""
+
+    @abc.abstractmethod
     def _merge_group(
         self, number: int, saved: ParamGroup, record: Record | None, name: str
     ) -> ParamGroup:
@@ -111,8 +102,20 @@ class Fused(Controls, torch.optim.Optimizer):
         self._groups = Groups(slots)
         self._unchecked = True  # whether `state` must be read, even if it looks unchanged
         self._shards: Shards | None = None
-        self._unusual: set[Slot] = set()
+        self._complex: set[Slot] = set()
         self._repeats = False  # whether a parameter is listed twice
+
+    @functools.cached_property
+    def _parts(self) -> Parts:
+        return Parts()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._parts.add(self.param_groups[-1]["params"])
+
+    def _check_keys(self, group: ParamGroup) -> None:
+        name = type(self).__name__ if self._is_drop_in else None
+        check_followed(group, self._followed_keys(group), name)
 
     @property
     def state(self) -> State:
@@ -168,6 +171,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _reading(self, group: ParamGroup, known: dict[Any, Batch]) -> Batch:
         """Return how a group is stepped, as a batch without slots. This reads no device's rate."""
+        self._check_keys(group)
         rate, lazy = device_rate(group), self._is_lazy(group)
         counted = bool(group.get("capturable")) or self._counts_on_device
         group = within_range(group) if rate is None else group | {"lr": self._any_rate(group)}
@@ -203,6 +207,9 @@ class Fused(Controls, torch.optim.Optimizer):
     def _set_precision(self, groups: list[ParamGroup], slots: list[list[Slot]]) -> None:
         """Give the slots what their groups ask for. A drop-in's ask for nothing."""
 
+    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Record]) -> None:
+        """Store half-precision weights as a loaded run did. A drop-in has only one way."""
+
     def _split(self, batches: list[Batch]) -> list[Batch]:
         """Divide the batches whose parameters do not all follow their rule as it stands."""
         return batches
@@ -221,7 +228,8 @@ class Fused(Controls, torch.optim.Optimizer):
             slots = groups.all_slots()
             distributed = any(is_distributed(slot.param) for slot in slots)
             self._shards = Shards(self._stepper) if distributed else None
-            self._unusual = {slot for slot in slots if _is_unusual(slot.param)}
+            self._complex = {slot for slot in slots if slot.param.is_complex()}
+            self._parts.regroup(slot.param for slot in slots)
             self._repeats = len(slots) < sum(map(len, groups.slots))
         self._unchecked |= regrouped or (reread and sync.has_other_keys)
         batches = self._split(groups.merged())
@@ -271,6 +279,7 @@ class Fused(Controls, torch.optim.Optimizer):
                     f"{self.param_groups[number]['lr']}. Check that its schedule is as long as "
                     "the run. Nothing was updated."
                 )
+            self._parts.check(batches, self.max_grad_norm)
             try:
                 whole = self._work(batches, only)
                 for work in self._rounds(whole):
@@ -293,10 +302,10 @@ class Fused(Controls, torch.optim.Optimizer):
                     for s, x in zip(batch.slots, grads, strict=True)
                 ]
             self._check_gradients(grads)
-            if self._unusual:
+            if self._complex:
                 for at, slot in enumerate(batch.slots):
-                    if slot in self._unusual and grads[at] is not None:
-                        _check_unusual(batch.rule, slot, self.max_grad_norm is not None)
+                    if slot in self._complex and grads[at] is not None:
+                        _check_complex(batch.rule, slot)
                         grads[at] = grads[at].resolve_conj()
             if batch.rate is not None:
                 batch = ready_to_start(batch, grads)
@@ -385,6 +394,7 @@ class Fused(Controls, torch.optim.Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         with self._stepper.exclusive:
             self._settle()
+            self._groups.forget()  # The stepper is about to see other groups, even if they fail.
             self._load(state_dict)
         for post_hook in private.hooks(self, "load_state_dict_post"):
             post_hook(self)
@@ -394,13 +404,19 @@ class Fused(Controls, torch.optim.Optimizer):
         check_outline(state_dict, self.param_groups)
         state_dict, slots = from_bitsandbytes(state_dict), slots_of(self.param_groups)
         owners: dict[Any, Slot] = {}
-        groups, evaluating, progress = [], False, {}
+        groups, records, progress = [], [], {}
         for number, saved in enumerate(copy.deepcopy(state_dict["param_groups"])):
             record = read_record(saved.pop(KEY)) if KEY in saved else None
-            evaluating |= bool(record and record.evaluating)
+            records += [record] if record else []
             live = self.param_groups[number]
             kept: ParamGroup = {key: live[key] for key in _NOT_LOADED if key in live}
             saved.pop("state_dtype", None)
+            # These arguments are this optimizer's, even where a wrapper has put them into groups.
+            for key in (
+                "rounding",
+                *ignored_keys(saved, self._followed_keys(live), self._is_drop_in),
+            ):
+                saved.pop(key, None)
             if (rate := saved.get("lr")) is not None:
                 # A rate that a file brought to the CPU goes back, or a graph would hold it fixed.
                 tensors = isinstance(rate, torch.Tensor) and isinstance(live["lr"], torch.Tensor)
@@ -434,4 +450,5 @@ class Fused(Controls, torch.optim.Optimizer):
             vars(self).update(before)
             raise
         self._stepper.forget_tensors()
-        self._stepper.evaluating = evaluating
+        self._stepper.evaluating = any(record.evaluating for record in records)
+        self._follow_saved_run(checked, records)

@@ -3,7 +3,7 @@
 Each derives from its namesake, whose signature, defaults and checks it keeps.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -56,21 +56,23 @@ class DropIn(Fused):
     """Runs a native class's mathematics on polyopt's engines."""
 
     _dialect: ClassVar[Dialect]
+    _is_drop_in = True
 
     def _finish_construction(self) -> None:
         stepper = Stepper(BACKEND)
         stepper.state_follows_param = True
         stepper.float32_scalars = torch.get_default_dtype() != torch.float64
         self._attach(stepper)
+        self._parts.check_wrappers(private.calling_optimizers(self), (), None)
         self._take_edits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and param_group.get("state_dtype") in ("bfloat16", "int8"):
-            raise ValueError(
-                f"{type(self).__name__} keeps its state as torch's class does, so a group cannot "
-                "have a state_dtype. Use polyopt_torch.Optimizer."
-            )
+        if isinstance(param_group, dict):
+            self._check_keys(param_group)
         super().add_param_group(param_group)
+
+    def _followed_keys(self, group: ParamGroup) -> Container[str]:
+        return ("sparse",) if self._dialect.lazy else ()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A closure is called first, with gradients enabled, for its result."""

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy as lacks_shape
 from torch.optim.optimizer import ParamsT
 
-from polyopt.core.precision import Precision, Rounding, StateDtype
+from polyopt.core.precision import Rounding, StateDtype
 from polyopt.core.state import without_rate
 from polyopt.engines.batch import Batch, check_compaction
 from polyopt.engines.dispatch import Engine
@@ -20,7 +20,7 @@ from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.record import KEY, Record, recorded_rule, write_record
 from polyopt.frameworks.torch.classes import IMPLEMENTATION_FLAGS, own_dialect
 from polyopt.live.group_keys import own_keys
-from polyopt.live.storage import row_of
+from polyopt.live.storage import row_of, warn_of_nearest_rounding
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.stepping.controls import group_rule, is_lazy
@@ -31,7 +31,7 @@ from polyopt_torch.base import Fused
 from polyopt_torch.given_groups import GivenGroups
 from polyopt_torch.groups import ParamGroup, plain, slots_of
 from polyopt_torch.shown import Shown, up_to_date
-from polyopt_torch.state_dicts import check_native_group
+from polyopt_torch.state_dicts import SavedEntry, check_native_group
 from polyopt_torch.state_sync import entry_of
 
 # ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
@@ -60,9 +60,10 @@ class Optimizer(Fused):
     step. Give each group a tensor as its "lr" to change the rate between replays.
     `max_grad_norm` stands for `clip_grad_norm_` over all groups, but leaves `.grad` as it is.
 
-    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. With
-    `rounding="stochastic"`, half-precision weights without a master are rounded without bias.
-    `seed` chooses the random bits of both.
+    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. `rounding` is
+    "stochastic" or "nearest", for half-precision weights without a master. By default they are
+    rounded stochastically, or get masters where that cannot run, and a loaded run keeps its form.
+    `seed` chooses the random bits.
 
     `state_dict()` has the keys of the native class with the same mathematics, if there is one.
     Each of its groups also has the entry "polyopt", which records the rule as JSON text.
@@ -78,15 +79,14 @@ class Optimizer(Fused):
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         state_dtype: StateDtype = "float32",
-        rounding: Rounding = "nearest",
+        rounding: Rounding | None = None,
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
         capturable: bool = False,
     ) -> None:
-        self._attach(
-            Stepper(BACKEND, engine, threads, max_grad_norm, Precision(state_dtype, rounding, seed))
-        )
+        self._attach(Stepper(BACKEND, engine, threads, max_grad_norm))
+        self._stepper.ask_precision(state_dtype, rounding, seed)
         self._stepper.master_weights = master_weights
         self._given_groups = GivenGroups()
         flags = {"capturable": True} if capturable else {}
@@ -107,27 +107,18 @@ class Optimizer(Fused):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Keys that are no option, such as "name", are kept for your own use."""
-        if param_group.get("max_grad_norm") is not None and self.max_grad_norm is not None:
-            raise ValueError(
-                "max_grad_norm is one norm over all groups, so it is an argument of the optimizer "
-                "and no key of a group. ZeroRedundancyOptimizer, which makes it one, gives each "
-                "rank only some of the gradients: there, call torch.nn.utils.clip_grad_norm_."
-            )
         own = "rule" in param_group
         rule = group_rule(self.defaults["rule"], {"rule": param_group["rule"]} if own else {})
         options = (
             options_of(rule) if own else {name: self.defaults[name] for name in options_of(rule)}
         )
-        own_keys(rule, param_group)
-        if rule.init_shared() and private.is_called_by_zero():
-            raise ValueError(
-                f"{rule.name} sums over all parameters, but ZeroRedundancyOptimizer gives each "
-                "rank "
-                "only some. Use DistributedDataParallel alone, or fully_shard."
-            )
+        # A wrapper such as SAM builds us over its own groups, which hold its settings.
+        wrappers = private.calling_optimizers(self)
+        own_keys(rule, [key for key in param_group if not any(key in x.defaults for x in wrappers)])
         flags = {"capturable": True} if self.defaults.get("capturable") else {}
         group = options | flags | param_group | {"rule": rule}
-        self._rule_of(group)
+        self._parts.check_wrappers(wrappers, [self._rule_of(group)], self.max_grad_norm)
+        self._check_keys(group)
         is_lazy(group)
         precision = self._stepper.precision.of_group(group)
         inherited = self.defaults.keys() - group.keys()
@@ -143,6 +134,22 @@ class Optimizer(Fused):
                 self.param_groups.pop()
                 raise
         self._given_groups.add(group, param_group)
+
+    def _followed_keys(self, group: ParamGroup) -> Container[str]:
+        masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
+        return {*options_of(group["rule"]), *masters}
+
+    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Record]) -> None:
+        stepped = [each for each in saved if each.has_half_precision_steps]
+        recorded = [x.rounding for record in records for x in record.precisions.values()]
+        masters = any(each.has_master for each in stepped)
+        if "stochastic" in recorded:
+            self._stepper.follow_saved_run("stochastic", masters)
+        # torch's own classes keep float32 state only for float32 weights, which tell nothing.
+        elif masters or (stepped and records) or any(each.is_half for each in stepped):
+            self._stepper.follow_saved_run("nearest", masters)
+            if not self._stepper.master_weights and self._stepper.chooses_rounding:
+                warn_of_nearest_rounding()
 
     def _set_precision(self, groups: list[ParamGroup], slots: list[list[Slot]]) -> None:
         pairs = zip(groups, slots, strict=True)

@@ -1,5 +1,7 @@
 """Every name of torch's that is not public, and the check of its version."""
 
+import gc
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -75,7 +77,34 @@ def inner_schedulers(scheduler: Any) -> Any:
     return getattr(scheduler, "_schedulers", ())
 
 
-def is_called_by_zero() -> bool:
-    """Whether ZeroRedundancyOptimizer is building the optimizer. Nothing else tells it so."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.endswith(".zero_redundancy_optimizer") for name in modules)
+def calling_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Return the wrappers that are building an optimizer. Nothing else tells it of them."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    owners: list[Any] = [x.f_locals.get("self") for x in frames if x.f_code.co_name == "__init__"]
+    return [
+        each
+        for each in owners
+        if issubclass(type(each), torch.optim.Optimizer)
+        and each is not optimizer
+        and "defaults" in vars(each)
+    ]
+
+
+def calling_modules() -> set[str]:
+    """Name the modules whose code is running on this thread."""
+    frames = traceback.walk_stack(sys._getframe())
+    return {frame.f_globals.get("__name__", "") for frame, _ in frames}
+
+
+def pipeline_stages() -> list[Any]:
+    """Return this process's stages of torch's pipelines. A stage leaves no mark on its module."""
+    library = sys.modules.get("torch.distributed.pipelining.stage")
+    return instances_of(private_attribute(torch, library, "_PipelineStageBase")) if library else []
+
+
+def instances_of(cls: type) -> list[Any]:
+    """Each instance refers to its class, so the garbage collector can list them."""
+    classes = [cls]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]

@@ -91,6 +91,17 @@ class Shards:
 
     @contextlib.contextmanager
     def _localized(self, work: Work) -> Iterator[Work]:
+        had_masters = self._stepper.master_weights
+        local, pairs = self._with_twins(work)
+        if self._stepper.master_weights and not had_masters:  # The first twins were made without.
+            self._twins.clear()
+            local, pairs = self._with_twins(work)
+        yield local
+        for slot, twin in pairs:
+            slot.step, slot.scalars, slot.counters = twin.step, twin.scalars, twin.counters
+        BACKEND.mark_written([slot.param for slot, _ in pairs])
+
+    def _with_twins(self, work: Work) -> tuple[Work, list[tuple[Slot, Slot]]]:
         local, pairs = [], []
         with BACKEND.stepping():
             for batch, given in work:
@@ -107,10 +118,7 @@ class Shards:
                         slots[at], grads[at] = twin, grad.to_local()
                         pairs.append((slot, twin))
                 local.append((batch._replace(slots=slots), grads))
-        yield local
-        for slot, twin in pairs:
-            slot.step, slot.scalars, slot.counters = twin.step, twin.scalars, twin.counters
-        BACKEND.mark_written([slot.param for slot, _ in pairs])
+        return local, pairs
 
     def _twin(self, slot: Slot, rule: Rule, kind: object) -> Slot | None:
         shard = slot.param.to_local()
@@ -130,6 +138,7 @@ class Shards:
         known = self._twins.get(slot)
         if known and known.circumstances == survey()[0]:
             return known.slot
+        self._stepper.follow_cast(slot)
         twin, placements = None, slot.param.placements
         whole = all(each.is_replicate() for each in placements)
         if slot.precision.is_random and not whole:
@@ -146,6 +155,8 @@ class Shards:
             twin.peers = BACKEND.peers(slot.param)
             twin.arrays = {key: array.to_local() for key, array in slot.arrays.items()}
             twin.master = None if slot.master is None else slot.master.to_local()
+        if twin is None and slot.precision.rounding == "stochastic" and BACKEND.is_half(slot.param):
+            self._stepper.fall_back_on_masters()
         if twin is None and slot.precision.is_random and _rounds(self._stepper, slot, rule):
             raise ValueError(
                 f"{rule.name} cannot step parameter {slot.name!r} shard by shard here, and only "

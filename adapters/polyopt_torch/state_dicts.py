@@ -189,6 +189,11 @@ class SavedEntry:
         ours = shown.keys() if entry else set()
         self._others = {key: value for key, value in entry.items() if key not in ours}
         self._follows_param = stepper.state_follows_param
+        self.has_master = checked is not None and checked.master is not None
+        stepped = checked is not None or bool(known and known.step)
+        self.has_half_precision_steps = stepped and BACKEND.is_half(shown.slot.param)
+        tensors = [entry[key] for key in ours if isinstance(entry.get(key), torch.Tensor)]
+        self.is_half = any(map(BACKEND.is_half, tensors))
 
     def store(self, state: defaultdict[Any, Any]) -> Shown:
         """Copy our entries into a new slot, and the user's own into `state`."""

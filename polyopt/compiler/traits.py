@@ -23,6 +23,7 @@ class Traits(NamedTuple):
     oriented: bool  # transposing or reshaping the parameter may change the result
     reads_shape: bool = True
     decomposes: bool = False  # It uses eigh or qr, whose vectors are each library's choice.
+    reads_rank: bool = True  # It may treat a vector otherwise than a matrix.
 
 
 def traits(rule: Rule, param: Spec) -> Traits:
@@ -73,7 +74,9 @@ def _traits(rule: Rule, param: Spec) -> Traits:
     foreign_state = any(spec.shape != param.shape for spec in layout.arrays.values())
     reads_shape = any(each.reads == Reads.SHAPE for each in traces)
     decomposes = any(each.program.uses({"eigh", "qr"}) for each in traces)
-    return Traits(not (oriented or reduces or foreign_state), oriented, reads_shape, decomposes)
+    reads_rank = any(each.reads >= Reads.RANK for each in traces)
+    elementwise = not (oriented or reduces or foreign_state)
+    return Traits(elementwise, oriented, reads_shape, decomposes, reads_rank)
 
 
 def state_axes(rule: Rule, param: Spec) -> dict[str, tuple[int | None, ...]]:

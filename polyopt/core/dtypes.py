@@ -19,6 +19,10 @@ def working_dtype(stored: str) -> str:
     return "float32" if stored in ("float16", "bfloat16") else stored
 
 
+def is_half(dtype: str) -> bool:
+    return FLOAT_SIZES.get(dtype) == 2
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return NumPy's type of that name, bfloat16 included."""
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

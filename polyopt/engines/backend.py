@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from polyopt.core.bits import Bits
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
+from polyopt.core.dtypes import NumpyArray, Shape, is_half, numpy_dtype, working_dtype
 from polyopt.core.state import Spec
 from polyopt.rule import Array, Namespace
 
@@ -124,6 +124,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def upload(self, array: NumpyArray, like: Array) -> Array:
         """Copy an array to the device of `like`."""
+
+    def is_half(self, tensor: Array) -> bool:
+        """Whether a tensor is float16 or bfloat16. It may have no shape yet."""
+        return is_half(self.spec(tensor).dtype)
 
     def layouts(self, tensors: Sequence[Array]) -> object:
         """Return a value that changes if a shape, stride, dtype or device does."""

@@ -1,7 +1,7 @@
 """Tell a group's options from the keys that scripts keep there for their own use."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from polyopt.rule import Rule, check_names, options_of
@@ -22,3 +22,42 @@ def own_keys(rule: Rule, keys: Iterable[Any]) -> list[Any]:
         if key in _OPTION_LIKE or difflib.get_close_matches(str(key), options, cutoff=0.85):
             check_names(type(rule), [key])
     return others
+
+
+_ARGUMENTS = ("max_grad_norm", "master_weights", "multi_precision")  # of the whole optimizer
+_FORMS = {"state_dtype": ("bfloat16", "int8"), "rounding": ("stochastic",), "sparse": ("lazy",)}
+
+
+def ignored_keys(group: Mapping[str, Any], followed: Container[str], drop_in: bool) -> list[str]:
+    """Return the keys with which a group asks for something that it would not get.
+
+    `followed` has those that the optimizer obeys anyway, such as its rule's options.
+    """
+    asking = [key for key in _ARGUMENTS if group.get(key)]
+    if drop_in:
+        asking += [key for key, values in _FORMS.items() if group.get(key) in values]
+        if isinstance(group.get("rule"), Rule):
+            asking.append("rule")
+    return [key for key in asking if key not in followed]
+
+
+def check_followed(
+    group: Mapping[str, Any], followed: Container[str] = (), drop_in: str | None = None
+) -> None:
+    """Raise if a group has a setting that would be ignored. `drop_in` is such a class's name."""
+    for key in ignored_keys(group, followed, drop_in is not None):
+        if key == "max_grad_norm":
+            raise ValueError(
+                f"A group has max_grad_norm={group[key]!r}, but that is one norm over all groups, "
+                "so it is a setting of the optimizer and no key of a group. Remove the key, and "
+                "set optimizer.max_grad_norm."
+            )
+        if drop_in:
+            raise ValueError(
+                f"{drop_in} computes what the native class does, so a group cannot have a {key}, "
+                f"but one has {key}={group[key]!r}. Use this adapter's Optimizer."
+            )
+        raise ValueError(
+            f"A group has {key}={group[key]!r}, but that is an argument of the whole optimizer. "
+            "Remove the key, and pass master_weights=True there."
+        )

@@ -14,7 +14,7 @@ from polyopt.checkpoint.orientation import Placed
 from polyopt.checkpoint.probe import Probe
 from polyopt.checkpoint.weights import Weight, state_layouts
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import working_dtype
+from polyopt.core.dtypes import is_half, working_dtype
 from polyopt.core.precision import Rounding, StateDtype, own_settings, shared_arguments
 from polyopt.core.preprocessing import PREPROCESSING_FIELDS, Preprocessing
 from polyopt.engines.backend import Backend
@@ -188,6 +188,8 @@ class Restorer:
         changes: dict[str, Any] = {name: x for name, x in asked.items() if x is not None}
         precisions = [replace(group.saved.precision, **changes) for group in self.groups]
         arguments = shared_arguments(precisions)
+        # Without this argument the optimizer follows the saved run, and may fall back on masters.
+        arguments["rounding"] = rounding
         for group, precision in zip(self.groups, precisions, strict=True):
             group.settings = own_settings(precision, arguments)
         return arguments
@@ -293,7 +295,7 @@ class Restorer:
         saved = {x: group_of.get(id(slot.param)) for slot, x in members.items()}
         rounded = {x for x, group in saved.items() if group and group.saved.precision.is_random}
         complete_state(outline, self._findings, rounded)
-        self._list_rounding(members, group_of)
+        self._list_rounding(members, group_of, run.stepper.chooses_rounding)
         states = {
             slot: members[slot].state if slot in members else None
             for batch in run.batches
@@ -303,6 +305,8 @@ class Restorer:
         finish = run.plan(rates, self.checkpoint.schedule_position, steps)
 
         def write() -> None:
+            if rounding := self._saved_rounding():
+                run.stepper.follow_saved_run(rounding, self.master_weights)
             with run.stepper.backend.stepping():
                 for batch in run.batches:
                     for slot in batch.slots:
@@ -312,9 +316,18 @@ class Restorer:
 
         return write
 
+    def _saved_rounding(self) -> Rounding | None:
+        """Return None if the saved run had no half-precision weights to round."""
+        groups, weights = self.checkpoint.groups, self.checkpoint.weights
+        if any(group.precision.rounding == "stochastic" for group in groups):
+            return "stochastic"
+        dtypes = {weights[name].dtype.name for group in groups for name in group.parameters}
+        return "nearest" if self.master_weights or any(map(is_half, dtypes)) else None
+
     def _list_rounding(
-        self, members: Mapping[Slot, Member], group_of: Mapping[int, RestoredGroup]
+        self, members: Mapping[Slot, Member], group_of: Mapping[int, RestoredGroup], follows: bool
     ) -> None:
+        """An optimizer that `follows` takes the saved run's rounding."""
         nearest, turned = [], []
         for slot, member in members.items():
             if (group := group_of.get(id(slot.param))) is None:
@@ -323,7 +336,7 @@ class Restorer:
             bare = working_dtype(dtype) != dtype and not (
                 member.state and member.state.master is not None
             )
-            if bare and (then.rounding, now.rounding) == ("stochastic", "nearest"):
+            if bare and not follows and (then.rounding, now.rounding) == ("stochastic", "nearest"):
                 nearest.append(member.key)
             each = self._placed[member.weight]
             if then.is_random and now.is_random and each.transposed != slot.transposed:

@@ -1,5 +1,6 @@
 """Move state between slots and NumPy arrays."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from polyopt.core.dtypes import NumpyArray
 from polyopt.core.state import Spec
 from polyopt.engines.backend import Backend
 from polyopt.engines.slot import Slot, compact_specs, stored_layout
-from polyopt.errors import CheckpointError
+from polyopt.errors import CheckpointError, MigrationWarning
 from polyopt.frameworks.record import Row
 from polyopt.rule import Array, Rule
 from polyopt.stepping.stepper import Stepper
@@ -28,7 +29,8 @@ def check_master(stepper: Stepper, slot: Slot, master: NumpyArray | None) -> Non
     if master is None:
         return
     shape = stepper.backend.spec(slot.param).shape
-    if not stepper.master_weights:
+    takes = stepper.chooses_rounding and stepper.backend.is_half(slot.param)
+    if not (stepper.master_weights or takes):
         raise CheckpointError(
             f"The saved state of parameter {slot.name!r} includes float32 master weights, but this "
             "optimizer keeps none. Build it with master weights, as in the saved run."
@@ -38,6 +40,18 @@ def check_master(stepper: Stepper, slot: Slot, master: NumpyArray | None) -> Non
             f"The master weights of parameter {slot.name!r} must have shape {shape}, but have "
             f"{master.shape}. Check that the model is that of the saved run."
         )
+
+
+def warn_of_nearest_rounding() -> None:
+    """Unlike a checkpoint, a state dict does not say whether its weights had half precision."""
+    warnings.warn(
+        "The saved run did not round stochastically, so this optimizer goes on rounding its "
+        "half-precision weights to nearest, which loses small steps. Pass rounding='stochastic' "
+        "to change that, as you should if the saved run had float32 weights, or "
+        "rounding='nearest' to keep it without this warning.",
+        MigrationWarning,
+        stacklevel=5,
+    )
 
 
 def fill_state(backend: Backend, slot: Slot, tensor: Array, values: Any) -> None:

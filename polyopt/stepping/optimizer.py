@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.core.precision import Precision, Rounding, StateDtype
+from polyopt.core.precision import Rounding, StateDtype
 from polyopt.engines.batch import Batch, check_compaction
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.slot import Slot
@@ -23,9 +23,9 @@ class Optimizer(Controls):
     `threads` limits the fused engine, and never changes its results. `max_grad_norm` clips the
     gradients of all groups by one norm, without writing to them.
 
-    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. With
-    `rounding="stochastic"`, half-precision weights are rounded without bias. `seed` chooses the
-    random bits of both.
+    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. Half-precision
+    weights are rounded stochastically, so that small steps are not lost, unless `rounding` is
+    "nearest". `seed` chooses the random bits of both.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Optimizer(Controls):
         *,
         max_grad_norm: float | None = None,
         state_dtype: StateDtype = "float32",
-        rounding: Rounding = "nearest",
+        rounding: Rounding | None = None,
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
@@ -52,11 +52,9 @@ class Optimizer(Controls):
             self._groups.append(Batch(group_rule(rule, group), slots, lazy=is_lazy(group)))
             self._slots += slots
         _check_parameters(self._slots)
-        backend, precision = (
-            plain_backend(self._slots[0].param),
-            Precision(state_dtype, rounding, seed),
-        )
-        self._stepper = Stepper(backend, engine, threads, max_grad_norm, precision)
+        backend = plain_backend(self._slots[0].param)
+        self._stepper = Stepper(backend, engine, threads, max_grad_norm)
+        self._stepper.ask_precision(state_dtype, rounding, seed)
         self._stepper.set_precision(zip(groups, (x.slots for x in self._groups), strict=True))
         check_compaction(backend, self._groups)
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from polyopt.compiler.update import Method, Scalars
-from polyopt.core.dtypes import working_dtype
+from polyopt.core.dtypes import is_half
 from polyopt.core.precision import FULL_PRECISION, Precision
 from polyopt.core.state import Spec
 from polyopt.engines import counters
@@ -32,6 +32,7 @@ from polyopt.engines.sparse import densify, excerpt, pool
 from polyopt.rule import Array, Rule, with_options
 from polyopt.stepping.clipping import Clipping, checked_max_norm
 from polyopt.stepping.following import follow_parameter
+from polyopt.stepping.precision import Precisions
 from polyopt.stepping.sharing import Sharing, sharing_slots
 
 
@@ -51,7 +52,7 @@ class _Draft:
     rewind: list[tuple[Slot, int, Scalars]] = dataclasses.field(default_factory=list)
 
 
-class Stepper:
+class Stepper(Precisions):
     """Steps batches of slots. Everything is checked before anything is written."""
 
     def __init__(
@@ -66,8 +67,7 @@ class Stepper:
         self.dispatcher = Dispatcher(backend, engine, threads)
         self.exclusive = Exclusive()  # held by whatever changes or reads the slots
         self.evaluating = False
-        self.master_weights = False
-        self.precision = precision  # of the groups that do not state their own
+        self.precision = precision
         self.max_grad_norm = checked_max_norm(max_grad_norm)
         self._clipping = Clipping(self.dispatcher)
         # Some native classes keep half-precision state for half-precision parameters.
@@ -85,7 +85,8 @@ class Stepper:
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()
-        return vars(self) | {"_checked": [], "_sharing": None}  # They hold pointers.
+        # The first two hold pointers, and the groups are read again.
+        return vars(self) | {"_checked": [], "_sharing": None, "_grouped": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "exclusive" not in state:  # Version 0.1.0 pickled fewer attributes.
@@ -112,28 +113,6 @@ class Stepper:
         self.dispatcher.scratch.forget_state()
         self.allocations += 1
 
-    def set_precision(
-        self,
-        groups: Iterable[tuple[Mapping[str, Any], Sequence[Slot]]],
-        trains: Callable[[Array], bool] = lambda param: True,
-    ) -> None:
-        """Give each slot its group's precision and, unless it has some, its random bits.
-
-        Those follow from its place among the trained parameters, on which frameworks agree.
-        """
-        pairs = [(self.precision.of_group(group), slots) for group, slots in groups]
-        if not any(own.is_random or any(x.precision.is_random for x in xs) for own, xs in pairs):
-            return
-        places = {True: itertools.count(), False: itertools.count(-1, -1)}
-        precisions = {slot: own for own, slots in pairs for slot in slots}
-        taken = {slot.stream for slot in precisions}
-        for slot, precision in precisions.items():
-            free = map(precision.stream, places[bool(trains(slot.param))])
-            stream = slot.stream or next(each for each in free if each not in taken)
-            if (precision, stream) != (slot.precision, slot.stream):
-                slot.precision, slot.stream = precision, stream
-                self.forget_tensors()
-
     def prepare_state(self, slot: Slot, rule: Rule) -> None:
         """See that a slot has the state that `rule` needs."""
         if slot.sharding:  # Its whole has been seen to, and the rule may go by that shape.
@@ -141,9 +120,10 @@ class Stepper:
         backend = self.backend
         layout = stored_layout(backend, slot, rule)
         if not slot.is_part:
+            self.follow_cast(slot)
             self.allocations += follow_parameter(backend, slot, rule, self.state_follows_param)
         spec = backend.spec(slot.param)
-        if self.master_weights and working_dtype(spec.dtype) != spec.dtype:
+        if self.master_weights and is_half(spec.dtype):
             if slot.master is None:
                 slot.master = backend.empty(Spec(spec.shape, "float32"), slot.param)
                 backend.assign(slot.master, slot.param)
