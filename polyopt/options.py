@@ -3,6 +3,7 @@
 import math
 import numbers
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -50,6 +51,13 @@ class UnfitError(Exception):
     """A value is not of the annotated type, or lies outside its range."""
 
 
+def is_sequence(value: object) -> bool:
+    """A configuration library, such as OmegaConf, has lists of its own."""
+    if isinstance(value, float | int | str | bytes | None):
+        return False
+    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def conform(value: Any, hint: Any) -> Any:
     """Return `value` as the plain, hashable Python value that `hint` asks for."""
     if type(value) is hint and value == value:
@@ -76,7 +84,7 @@ def conform(value: Any, hint: Any) -> Any:
     elif hint in _PLAIN:
         return _conform_plain(value, hint)
     else:
-        return conform(value, tuple[Any, ...] if isinstance(value, list | tuple) else _kind(value))
+        return conform(value, tuple[Any, ...] if is_sequence(value) else _kind(value))
     raise UnfitError
 
 
@@ -87,7 +95,7 @@ def _kind(value: Any) -> type:
 
 
 def _conform_tuple(value: Any, members: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not isinstance(value, list | tuple):
+    if not is_sequence(value):
         raise UnfitError
     if members[-1:] == (...,):
         members = members[:1] * len(value)

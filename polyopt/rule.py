@@ -171,6 +171,20 @@ def with_options(rule: R, changes: Mapping[str, Any]) -> R:
     return copy
 
 
+def has_two_sets_of_weights(rule: Rule) -> bool:
+    """Whether `eval` swaps a rule's weights. Raise if it could not swap them both ways."""
+    methods = "to_eval", "to_train"
+    own = [name for name in methods if getattr(type(rule), name) is not getattr(Rule, name)]
+    if len(own) == 1:
+        (missing,) = set(methods) - set(own)
+        raise TypeError(
+            f"{rule.name} defines {own[0]} but not {missing}, so eval() and train() would lose the "
+            f"training weights. Define {missing}, so that to_train undoes to_eval. The rule may "
+            "need to keep the training weights in its state. Nothing was changed."
+        )
+    return bool(own)
+
+
 def same_algorithm(first: type[Rule], second: type[Rule]) -> bool:
     """Whether two classes differ in their defaults alone, as `Adam` and `AdamW` do."""
     return first.update is second.update and _hints(first).keys() == _hints(second).keys()

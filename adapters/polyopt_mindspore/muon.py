@@ -19,9 +19,14 @@ def muon_groups(
 ) -> list[dict[str, Any]]:
     """Return groups for `Optimizer`: Muon for hidden matrices and convolutions, AdamW for the rest.
 
+    A stack of experts is seen as separate matrices, in a Muon group with the option `stacked`.
+
     The rest is embeddings, heads, norms, biases and what the patterns in `exclude` match. A head is
     known by its name, or as the last matrix unless that lies in a repeated block. A rule that is
     not given is the optimizer's own if that is of its kind, and else `AdamW()` or
     `Muon(adjust_lr_fn="match_rms_adamw")`. Either way it follows the optimizer's rate.
     """
-    return [x for _, x in divide(model_tensors(model), muon, adamw, exclude, {"lr": None})]
+    layers = (x for _, x in model.cells_and_names() if "Conv1d" in type(x).__name__)
+    kernels = [each for layer in layers for each in layer.get_parameters()]
+    groups = divide(model_tensors(model), kernels, muon, adamw, exclude, {"lr": None})
+    return [group for _, group in groups]

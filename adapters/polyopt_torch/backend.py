@@ -20,13 +20,14 @@ from torch import Tensor
 from polyopt.core.bits import Bits
 from polyopt.core.blocks import CODES
 from polyopt.core.dtypes import NumpyArray, Shape, is_half, numpy_dtype, working_dtype
-from polyopt.core.namespace import QR, restrict
 from polyopt.core.state import Spec
 from polyopt.engines.backend import FREED, HOST, Backend, HostRows, View
 from polyopt_torch import lists, private
+from polyopt_torch.namespace import XP, as_standard, beside, is_distributed
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
 _TINY_MATRIX = 256  # elements
+_CAPTURING_DEVICES = ("cuda", "xpu", "npu")  # torch has a module for each that can record graphs.
 
 
 @functools.cache
@@ -36,9 +37,9 @@ def _described(dtype: torch.dtype) -> tuple[str, Shape, int]:
     return str(real).removeprefix("torch."), (2,) * dtype.is_complex, real.itemsize
 
 
-def is_distributed(tensor: Tensor) -> bool:
-    """Whether this is a DTensor. Not every build of torch can import that class."""
-    return hasattr(tensor, "device_mesh")
+def is_on_cuda(tensor: Tensor) -> bool:
+    """torch_npu's `transfer_to_npu` makes `is_cuda` true on Ascend."""
+    return tensor.device.type == "cuda"
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -56,13 +57,6 @@ class GroupPeers:
 
     def add_up(self, tensor: Tensor) -> None:
         torch.distributed.all_reduce(tensor, group=self.group)
-
-
-def _beside(value: Tensor, like: Any) -> Tensor:
-    """Make a tensor of which every rank has a copy usable together with `like`."""
-    if is_distributed(value) or not is_distributed(like):
-        return value
-    return torch.distributed.tensor.DTensor.from_local(value, like.device_mesh)
 
 
 def _blocks_beside(shape: Shape, dtype: torch.dtype, like: Any) -> Tensor:
@@ -84,32 +78,8 @@ def _distinct(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [each if last[id(each)] == at else each.detach() for at, each in enumerate(tensors)]
 
 
-def _on_whole(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gather DTensors for a function that they lack, or refuse on an axis sharded unevenly."""
-
-    def call(*values: Any, **keywords: Any) -> Any:
-        like = next(filter(is_distributed, values), None)
-        result = function(
-            *(x.full_tensor() if is_distributed(x) else x for x in values), **keywords
-        )
-        if isinstance(result, Tensor):
-            return _beside(result, like)
-        return type(result)(*(_beside(each, like) for each in result))
-
-    return call
-
-
-def _qr(x: Tensor, /) -> QR:
-    return QR(*torch.linalg.qr(x))
-
-
 class TorchBackend(Backend):
-    xp = restrict(
-        compat,
-        **{name: _on_whole(getattr(compat, name)) for name in ("reshape", "argsort", "take")},
-        linalg={"eigh": _on_whole(restrict(compat).linalg.eigh), "qr": _on_whole(_qr)},
-        addmm=torch.addmm,
-    )
+    xp = XP
     bits = Bits(compat)
     openmp_library = private.OPENMP_LIBRARY
 
@@ -118,6 +88,9 @@ class TorchBackend(Backend):
 
     def operand(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+    def for_rule(self, tensor: Tensor) -> Tensor:
+        return as_standard(tensor)
 
     def spec(self, tensor: Tensor) -> Spec:
         name, axes, _ = _described(tensor.dtype)
@@ -135,9 +108,9 @@ class TorchBackend(Backend):
             kind = type(tensor).__name__ if wraps else tensor.layout
             return View(shape, name, f"{tensor.device} ({kind})")
         device = HOST if tensor.is_cpu else str(tensor.device)
-        if tensor.is_cuda and torch.version.hip:
+        if torch.version.hip and is_on_cuda(tensor):
             return View(shape, name, f"{device} (ROCm)")
-        if not (tensor.is_cpu or tensor.is_cuda):
+        if not (tensor.is_cpu or is_on_cuda(tensor)):
             return View(shape, name, device)
         if tensor.is_neg() or (axes and tensor.is_conj()):
             return View(shape, name, f"{device} (with a pending negation)")
@@ -168,12 +141,12 @@ class TorchBackend(Backend):
                 return _blocks_beside(shape, dtype, like)
             if shape == like.shape and spec.dtype not in CODES:
                 return torch.empty_like(like, dtype=dtype)
-            return _beside(torch.empty(shape, dtype=dtype, device=like.device), like)
+            return beside(torch.empty(shape, dtype=dtype, device=like.device), like)
 
     def assign(self, target: Any, value: Any) -> None:
         target, value = target.detach(), value.detach()
         if is_distributed(target):
-            value = _beside(value, target).expand(target.shape)
+            value = beside(value, target).expand(target.shape)
             value = value.redistribute(placements=target.placements).to_local()
             target = target.to_local()
         elif is_distributed(value):
@@ -205,11 +178,15 @@ class TorchBackend(Backend):
         return torch.get_num_threads()
 
     def is_capturing(self) -> bool:
-        cuda: Any = torch.cuda
-        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+        for name in _CAPTURING_DEVICES:
+            device = vars(torch).get(name)
+            captures = getattr(device, "is_current_stream_capturing", None)
+            if device and captures and device.is_initialized() and captures():
+                return True
+        return False
 
     def widest_float(self, like: Tensor) -> str:
-        return "float64" if like.is_cpu or like.is_cuda else "float32"
+        return "float64" if like.is_cpu or is_on_cuda(like) else "float32"
 
     def is_plain(self, tensor: Tensor) -> bool:
         wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

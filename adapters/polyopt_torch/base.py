@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
@@ -20,11 +21,13 @@ from polyopt.frameworks.record import KEY, Record, read_record
 from polyopt.frameworks.torch.classes import DIALECTS
 from polyopt.live.group_keys import check_followed, ignored_keys
 from polyopt.rule import Rule
+from polyopt.stepping.backward import around_step
 from polyopt.stepping.controls import Controls
 from polyopt.stepping.stepper import Stepper
 from polyopt_torch import private
-from polyopt_torch.backend import BACKEND, is_distributed
+from polyopt_torch.backend import BACKEND
 from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
+from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
 from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
@@ -37,6 +40,7 @@ from polyopt_torch.state_dicts import (
     pack,
 )
 from polyopt_torch.state_sync import State, StateSync
+from polyopt_torch.watched_state import WatchedState, release
 
 _NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
 
@@ -53,6 +57,22 @@ def _check_complex(rule: Rule, slot: Slot) -> None:
             f"{rule.name} does not support complex parameters such as {slot.name!r}: it would "
             "take their two parts for an axis. Give them a group with another rule."
         )
+
+
+class _PossibleKeys(defaultdict[Any, Any]):
+    """torch takes from a flattened state dict only the keys that it finds in `state`.
+
+    A new optimizer has none if the model has gradients, so torch is shown all that it could have.
+    """
+
+    def __init__(self, optimizer: "Fused", state: State) -> None:
+        self._optimizer, self._state = optimizer, state
+
+    def __missing__(self, param: torch.Tensor) -> set[str]:
+        batches = self._optimizer._batches()
+        slots = {slot for batch in batches for slot in batch.slots if slot.param is param}
+        keys = (each.keys() for each in self._optimizer._shown(batches, slots))
+        return set(self._state.get(param, ())).union(*keys)
 
 
 class Fused(Controls, torch.optim.Optimizer):
@@ -97,13 +117,17 @@ class Fused(Controls, torch.optim.Optimizer):
     def _attach(
         self, stepper: Stepper, slots: Iterable[Slot] = (), terms: Iterable[Shown] = ()
     ) -> None:
-        self._stepper = stepper
+        self._stepper, self._itself = stepper, weakref.ref(self)
         self._sync = StateSync(stepper, terms)
         self._groups = Groups(slots)
         self._unchecked = True  # whether `state` must be read, even if it looks unchanged
-        self._shards: Shards | None = None
         self._complex: set[Slot] = set()
         self._repeats = False  # whether a parameter is listed twice
+
+    def _unwrapped(self) -> Self:
+        """Lightning's and Fabric's wrappers inherit our methods, and forward what those read."""
+        itself: Any = self._itself() if hasattr(self, "_itself") else None
+        return self if itself is None else itself
 
     @functools.cached_property
     def _parts(self) -> Parts:
@@ -111,7 +135,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._parts.add(self.param_groups[-1]["params"])
+        self._unwrapped()._parts.add(self.param_groups[-1]["params"])
 
     def _check_keys(self, group: ParamGroup) -> None:
         name = type(self).__name__ if self._is_drop_in else None
@@ -120,14 +144,19 @@ class Fused(Controls, torch.optim.Optimizer):
     @property
     def state(self) -> State:
         """torch's `state`. Reading it waits to learn whether the GPU skipped the last step."""
-        self._settle()
-        state: State = vars(self)["state"]
-        return state
+        own = self if "state" in vars(self) else self._unwrapped()
+        own._settle()
+        state: State = vars(own)["state"]
+        return _PossibleKeys(own, state) if private.is_unflattening_state_dict() else state
 
     @state.setter
     def state(self, state: State) -> None:
-        self._settle()
-        vars(self)["state"] = state
+        own = self._unwrapped()
+        own._settle()
+        before = vars(own).get("state")
+        # The constructor's is the first. Later ones may be shared, and so stay what they are.
+        vars(own)["state"] = WatchedState.of(state) if before is None else state
+        release([before] if before is not state else ())
 
     def _settle(self) -> None:
         stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
@@ -151,6 +180,8 @@ class Fused(Controls, torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_copied_slots" in state:
+            if not isinstance(state["state"], WatchedState):
+                vars(self)["state"] = WatchedState.of(state["state"])
             copied = vars(self).pop("_copied_terms", ())
             terms = [Shown(slot, rule, DIALECTS.get(name)) for slot, rule, name in copied]
             self._attach(self._stepper, vars(self).pop("_copied_slots"), terms)
@@ -227,7 +258,7 @@ class Fused(Controls, torch.optim.Optimizer):
         if regrouped:
             slots = groups.all_slots()
             distributed = any(is_distributed(slot.param) for slot in slots)
-            self._shards = Shards(self._stepper) if distributed else None
+            self._sync.shards = Shards(self._stepper) if distributed else None
             self._complex = {slot for slot in slots if slot.param.is_complex()}
             self._parts.regroup(slot.param for slot in slots)
             self._repeats = len(slots) < sum(map(len, groups.slots))
@@ -240,7 +271,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _batches(self) -> list[Batch]:
         with self._stepper.exclusive:
-            self._take_edits()
+            self._unwrapped()._take_edits()
             pairs = zip(self._groups.batches(), self.param_groups, strict=True)
             return self._split(
                 [
@@ -262,11 +293,18 @@ class Fused(Controls, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._apply_gradients()
+        self._step_all()
         return loss
 
     # The step is compiled already. Dynamo would specialize on each step count and rate.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_all(self) -> None:
+        with around_step(self._stepper, self._has_gradients):
+            self._unwrapped()._apply_gradients()
+
+    def _has_gradients(self) -> bool:
+        return any(x.grad is not None for group in self.param_groups for x in group["params"])
+
     def _apply_gradients(self, only: Container[int] | None = None) -> None:
         """`only` has the ids of the parameters to step."""
         with self._stepper.exclusive:
@@ -332,7 +370,7 @@ class Fused(Controls, torch.optim.Optimizer):
         return rounds
 
     def _step_work(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
-        stepper = self._shards or self._stepper
+        stepper = self._sync.shards or self._stepper
         try:
             return stepper.step(work, scaling, whole)
         except ValueError:
@@ -369,7 +407,7 @@ class Fused(Controls, torch.optim.Optimizer):
         with self._stepper.exclusive:
             if evaluating != self._stepper.evaluating:
                 batches = [part for each in self._batches() for part in in_turns(each)[:1]]
-                (self._shards or self._stepper).switch(batches, evaluating)
+                (self._sync.shards or self._stepper).switch(batches, evaluating)
 
     def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
         """Return the groups and the state as a state dict has them, and change nothing."""
@@ -393,9 +431,9 @@ class Fused(Controls, torch.optim.Optimizer):
         for hook in private.hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
         with self._stepper.exclusive:
-            self._settle()
+            self._unwrapped()._settle()
             self._groups.forget()  # The stepper is about to see other groups, even if they fail.
-            self._load(state_dict)
+            self._unwrapped()._load(state_dict)
         for post_hook in private.hooks(self, "load_state_dict_post"):
             post_hook(self)
 
@@ -439,7 +477,7 @@ class Fused(Controls, torch.optim.Optimizer):
         ]
         check_no_strays(others)
 
-        state = defaultdict(dict, others)
+        state = WatchedState.of(others)
         filled = [each.store(state) for each in checked]
         before = dict(vars(self))
         try:

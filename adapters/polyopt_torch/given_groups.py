@@ -34,14 +34,14 @@ class GivenGroups:
 
     def __init__(self, groups: Iterable[ParamGroup] = ()) -> None:
         self._sources: dict[int, _Source] = {}
-        self._given: list[ParamGroup] = []
+        self.given: list[ParamGroup] = []
         self._followed: list[object] = []
         for group in groups:
             self.add(group, {})
 
     def add(self, group: ParamGroup, given: ParamGroup) -> None:
         self._sources[id(group)] = _Source(group, group["rule"], given, dict(given))
-        self._given += [given] if given else []
+        self.given += [given] if given else []
 
     def _find(self, group: ParamGroup) -> _Source:
         if id(group) in self._sources:
@@ -51,7 +51,7 @@ class GivenGroups:
         return _Source(group, rules.get(id(group["params"])) or group["rule"], {}, {})
 
     def _watched(self, groups: list[ParamGroup]) -> list[object]:
-        given = itertools.chain.from_iterable(map(dict.values, self._given))
+        given = itertools.chain.from_iterable(map(dict.values, self.given))
         return [*groups, *map(operator.itemgetter("rule"), groups), *given]
 
     def edited(self, groups: list[ParamGroup]) -> list[ParamGroup]:

@@ -1,14 +1,17 @@
 """Read `param_groups` at every step, at the cost of one comparison while they are unchanged."""
 
+import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableSequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot
+from polyopt.options import is_sequence
 from polyopt.rule import with_options
 from polyopt_torch import private
 from polyopt_torch.comparing import changed_at, unchanged
@@ -20,7 +23,7 @@ _rate = operator.itemgetter("lr")
 
 def plain(value: Any) -> Any:
     """Return a group's value without tensors, and with tuples for lists."""
-    if isinstance(value, list | tuple):
+    if is_sequence(value):
         return tuple(map(plain, value))
     return value.item() if isinstance(value, torch.Tensor) else value
 
@@ -54,7 +57,9 @@ def slots_of(groups: Iterable[ParamGroup], existing: Iterable[Slot] = ()) -> lis
 
 
 def _copy(group: ParamGroup) -> ParamGroup:
-    return {key: list(value) if type(value) is list else value for key, value in group.items()}
+    """Copy the lists too, since a script may edit those in place."""
+    editable = MutableSequence, np.ndarray
+    return {key: copy.copy(x) if isinstance(x, editable) else x for key, x in group.items()}
 
 
 def _tensors(group: ParamGroup, rate: object) -> list[torch.Tensor]:
@@ -148,7 +153,7 @@ class Groups:
         before, readings = self._readings, list(self._readings)
         rates = zip(map(_rate, groups), self._copies, map(id, before), strict=True)
         try:
-            for at, (rate, copy, source) in enumerate(rates):
+            for at, (rate, seen, source) in enumerate(rates):
                 if not (self._plain_rates[at] and isinstance(rate, float) and rate >= 0):
                     continue
                 reading = known.get((source, rate))
@@ -156,7 +161,7 @@ class Groups:
                     rule, *others = before[at]
                     rule = with_options(rule, {"lr": rate})
                     reading = known[source, rate] = Batch._make((rule, *others))
-                readings[at], copy["lr"] = reading, rate
+                readings[at], seen["lr"] = reading, rate
         finally:
             self._readings, self._merged = readings, None
 

@@ -9,7 +9,7 @@ import torch
 from polyopt.checkpoint.weights import Weight
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.live.probing import Models
-from polyopt_torch.backend import BACKEND
+from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.layers import model_tensors
 
 
@@ -28,7 +28,7 @@ class _Models(Models):
     @contextlib.contextmanager
     def evaluating(self, model: Any) -> Iterator[None]:
         modes = {each: each.training for each in model.modules()}
-        devices = {each.device for each in model.parameters() if each.is_cuda}
+        devices = {each.device for each in model.parameters() if is_on_cuda(each)}
         fast = torch.backends.mha.get_fastpath_enabled()
         try:
             for module in modes:  # Its eval() may do more, such as merge an adapter's weights.

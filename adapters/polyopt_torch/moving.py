@@ -50,8 +50,7 @@ from polyopt_torch.layers import model_tensors, with_extra_state
 from polyopt_torch.models import MODELS
 from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.shown import Shown, up_to_date
-
-_WRAPPERS = ("AcceleratedOptimizer", "AcceleratedScheduler", "LightningOptimizer")
+from polyopt_torch.wrappers import unwrapped
 
 
 def _natives() -> dict[type, Dialect]:
@@ -217,13 +216,6 @@ def _is_torchs(scheduler: Any) -> bool:
     return type(scheduler).__module__ == MODULE and all(
         map(_is_torchs, private.inner_schedulers(scheduler))
     )
-
-
-def unwrapped(value: Any, attribute: str) -> Any:
-    """Accelerate and Lightning hand out wrappers."""
-    while any(cls.__name__ in _WRAPPERS for cls in type(value).__mro__):
-        value = getattr(value, attribute)
-    return value
 
 
 @contextlib.contextmanager

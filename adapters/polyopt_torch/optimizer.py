@@ -23,10 +23,10 @@ from polyopt.live.group_keys import own_keys
 from polyopt.live.storage import row_of, warn_of_nearest_rounding
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
-from polyopt.stepping.controls import group_rule, is_lazy
+from polyopt.stepping.controls import check_rule_is_used, group_rule, is_lazy
 from polyopt.stepping.stepper import Stepper
 from polyopt_torch import private
-from polyopt_torch.backend import BACKEND
+from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.base import Fused
 from polyopt_torch.given_groups import GivenGroups
 from polyopt_torch.groups import ParamGroup, plain, slots_of
@@ -47,6 +47,8 @@ def assign_settings(group: ParamGroup, values: Mapping[str, Any]) -> None:
             group[name] = value
 
 
+_LAYOUT_OPTIONS = ("stacked", "inputs_first")
+_CYCLED = frozenset({"betas", "momentum"})
 _dialect_for = functools.lru_cache(maxsize=1024)(own_dialect)
 
 
@@ -91,27 +93,42 @@ class Optimizer(Fused):
         self._given_groups = GivenGroups()
         flags = {"capturable": True} if capturable else {}
         super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule} | flags)
+        check_rule_is_used(rule, self._given_groups.given)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for group in (*self.param_groups, self.defaults):  # A rule may have gained an option.
+        for group in self.param_groups:  # A rule may have gained an option.
             group |= {k: x for k, x in options_of(group["rule"]).items() if k not in group}
         self._given_groups = GivenGroups(self.param_groups)
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:
+        """torch's `param_groups`.
+
+        torch looks in a flattened state dict for the keys that it finds here. It is shown the
+        saved form, which has our entry in place of the rule.
+        """
+        own = self if "param_groups" in vars(self) else self._unwrapped()
+        groups: list[ParamGroup] = vars(own)["param_groups"]
+        return own._saved()[0] if private.is_unflattening_state_dict() else groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[ParamGroup]) -> None:
+        vars(self._unwrapped())["param_groups"] = groups
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Whether GradScaler should leave unscaling and skipping to the CUDA kernels."""
         return self._stepper.dispatcher.engine == "fused" and all(
-            group["params"][0].is_cuda for group in self.param_groups if group["params"]
+            is_on_cuda(group["params"][0]) for group in self.param_groups if group["params"]
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Keys that are no option, such as "name", are kept for your own use."""
         own = "rule" in param_group
         rule = group_rule(self.defaults["rule"], {"rule": param_group["rule"]} if own else {})
-        options = (
-            options_of(rule) if own else {name: self.defaults[name] for name in options_of(rule)}
-        )
+        options = options_of(rule)
+        options |= {} if own else {key: x for key, x in self.defaults.items() if key in options}
         # A wrapper such as SAM builds us over its own groups, which hold its settings.
         wrappers = private.calling_optimizers(self)
         own_keys(rule, [key for key in param_group if not any(key in x.defaults for x in wrappers)])
@@ -134,6 +151,9 @@ class Optimizer(Fused):
                 self.param_groups.pop()
                 raise
         self._given_groups.add(group, param_group)
+        # Schedulers and callbacks expect of every group what `defaults` has, such as "betas".
+        for name in inherited & _CYCLED:
+            del self.defaults[name]
 
     def _followed_keys(self, group: ParamGroup) -> Container[str]:
         masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
@@ -213,6 +233,8 @@ class Optimizer(Fused):
             for name in options_of(rule).keys() - arguments.keys():
                 del saved[name]
             saved = IMPLEMENTATION_FLAGS | arguments | saved
+        # torch's distributed checkpoint asks a file for every key, and older ones lack these.
+        saved = {k: x for k, x in saved.items() if x is not False or k not in _LAYOUT_OPTIONS}
         rows = [row_of(str(at), rule, slot) for at, slot in enumerate(slots)]
         return saved | {KEY: write_record(rows, self._stepper.evaluating)}
 

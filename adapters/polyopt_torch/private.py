@@ -1,5 +1,6 @@
 """Every name of torch's that is not public, and the check of its version."""
 
+import functools
 import gc
 import sys
 import traceback
@@ -14,6 +15,8 @@ require_version(torch, "2.6.0")
 
 TensorGuards = private_name("torch", "_C._dynamo.guards.TensorGuards")
 DisableAutocast = private_name("torch", "_C._DisableAutocast")
+no_torch_function = private_name("torch", "_C._disabled_torch_function_impl")
+DisableTorchFunctionSubclass = private_name("torch", "_C.DisableTorchFunctionSubclass")
 OPENMP_LIBRARY: str = private_name("torch", "_C.__file__")
 is_zero_tensor: Callable[[torch.Tensor], bool] = private_name("torch", "Tensor._is_zerotensor")
 # The public ones refuse a tensor that is not coalesced.
@@ -50,6 +53,33 @@ def unhooked_step(cls: type[torch.optim.Optimizer]) -> Callable[..., Any]:
     """Return a class's `step` without the hooks, which torch adds with the first instance."""
     step: Any = cls.step
     return step.__wrapped__ if hasattr(step, "hooked") else step  # type: ignore[no-any-return]
+
+
+def before_clipping_by_norm(check: Callable[[Any], None]) -> None:
+    """Have `clip_grad_norm_` call `check` with its parameters, under whatever name it is called."""
+    module: Any = torch.nn.utils.clip_grad
+    scale = private_attribute(torch, module, "_clip_grads_with_norm_")
+
+    @functools.wraps(scale)
+    def checked(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
+        check(parameters)
+        return scale(parameters, *arguments, **keywords)
+
+    module._clip_grads_with_norm_ = checked
+
+
+def register_like_dict(cls: type) -> None:
+    """Have torch's `tree_map` look into a subclass of `dict`."""
+    private_name("torch.utils._pytree", "register_pytree_node")(
+        cls,
+        lambda node: (list(node.values()), list(node)),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+    )
+
+
+def is_unflattening_state_dict() -> bool:
+    """Whether the caller's caller is rebuilding a flattened distributed state dict."""
+    return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

@@ -14,7 +14,8 @@ from torch.optim.optimizer import (
 from polyopt.live.run import Run
 from polyopt.testing.records.recorder import Recorder
 from polyopt_torch.models import MODELS
-from polyopt_torch.moving import runs_of, unwrapped
+from polyopt_torch.moving import runs_of
+from polyopt_torch.wrappers import unwrapped
 
 
 class _Recorder(Recorder):

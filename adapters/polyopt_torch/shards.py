@@ -22,7 +22,8 @@ from polyopt.engines.shards import divide
 from polyopt.engines.slot import Sharding, Slot, compact_specs, stored_layout
 from polyopt.rule import Rule, structure
 from polyopt.stepping.stepper import Stepper
-from polyopt_torch.backend import BACKEND, GroupPeers, is_distributed
+from polyopt_torch.backend import BACKEND, GroupPeers
+from polyopt_torch.namespace import is_distributed
 
 Work = list[tuple[Batch, list[Any]]]
 
@@ -70,6 +71,9 @@ class Shards:
         self._stepper = stepper
         self._twins: dict[Slot, _Twin] = {}
         self._peers: dict[GroupPeers, GroupPeers] = {}
+
+    def forget(self, slot: Slot) -> None:
+        self._twins.pop(slot, None)
 
     def step(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
         """Step like the stepper, on local shards wherever that gives the same result."""

@@ -169,6 +169,9 @@ class SavedEntry:
                 f"The saved state of parameter {name!r} must be a dictionary, but is a "
                 f"{type(entry).__name__}. Check how the state dict was edited."
             )
+        # Rebuilding a flattened state dict, torch gives an empty dictionary for a missing key.
+        ours = shown.keys() if entry else set()
+        entry = {k: x for k, x in entry.items() if k not in ours or not isinstance(x, dict) or x}
         checked = shown.check(entry, known)
         filled = shown.can_train and any(each is not None for each in entry.values())
         # Where a class keeps no count, the user's keys may be all that an entry has.
@@ -186,7 +189,6 @@ class SavedEntry:
         check_master(stepper, shown.slot, checked.master if checked else None)
         shown.slot.stream = (known and known.stream) or shown.slot.stream
         self.shown, self._entry, self._checked = shown, entry, checked
-        ours = shown.keys() if entry else set()
         self._others = {key: value for key, value in entry.items() if key not in ours}
         self._follows_param = stepper.state_follows_param
         self.has_master = checked is not None and checked.master is not None
@@ -220,5 +222,5 @@ class SavedEntry:
             elif not param.is_meta:
                 BACKEND.assign(tensor, value.to_dense() if value.is_sparse else value)
         if self._others:
-            state[param] = _brought(self._others, param)
+            state[param].update(_brought(self._others, param))
         return self.shown.filled(copies, self._checked)

@@ -17,10 +17,13 @@ from polyopt.engines.counters import make_counters
 from polyopt.engines.slot import COUNT, Slot
 from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt.stepping.stepper import Stepper
-from polyopt_torch.backend import BACKEND, is_distributed
+from polyopt_torch.backend import BACKEND
 from polyopt_torch.comparing import unchanged
 from polyopt_torch.counts import Cell, Counts, cell_of
+from polyopt_torch.namespace import is_distributed
+from polyopt_torch.shards import Shards
 from polyopt_torch.shown import Shown, up_to_date
+from polyopt_torch.watched_state import HOLDERS, Entry
 
 State = defaultdict[Any, Any]
 
@@ -49,10 +52,12 @@ class StateSync:
 
     def __init__(self, stepper: Stepper, terms: Iterable[Shown] = ()) -> None:
         self._stepper = stepper
+        self.shards: Shards | None = None  # They hold views of the same tensors.
         self._allocations = -1
         self._records = {shown.slot: _Record(shown, None, [], []) for shown in terms}
         self._counts = Counts()
         self._contents: object = None
+        self._owners: dict[int, Slot] = {}  # of the tensors that are shown, by their ids
         self._integers: list[tuple[Slot, str, Any, Any]] = []
         # Whether an entry has keys besides ours, which a changed option could bring into use.
         self.has_other_keys = False
@@ -60,6 +65,20 @@ class StateSync:
     def terms(self) -> dict[Slot, Shown]:
         """Return the terms in which `state` has each started slot."""
         return {slot: record.shown for slot, record in self._records.items()}
+
+    def release(self, tensor: torch.Tensor) -> None:
+        """Let go of the state that a tensor belongs to. The next step reads its entry again."""
+        with self._stepper.exclusive:
+            slot = self._owners.get(id(tensor))
+            record = self._records.get(slot) if slot else None
+            if not (slot and record and any(tensor is each for each in record.tensors)):
+                return
+            self._records[slot] = _Record(record.shown, None, [], [])
+            slot.arrays, slot.master = {}, None
+            self._contents, self._integers = None, []
+            self._stepper.forget_tensors()
+            if self.shards:
+                self.shards.forget(slot)
 
     def is_intact(self, state: State) -> bool:
         """Whether nobody has changed `state` since it was shown."""
@@ -94,6 +113,7 @@ class StateSync:
                 setattr(slot, field.name, getattr(shown.slot, field.name))
         present = {now.slot for now in everything}
         self._records = {slot: each for slot, each in self._records.items() if slot in present}
+        self._owners = {key: slot for key, slot in self._owners.items() if slot in present}
         changed = []
         for now in everything:
             slot, record = now.slot, self._records.get(now.slot)
@@ -172,7 +192,7 @@ class StateSync:
         if shown.slot.started:
             self._place_counters(shown, entry_of(state, shown.slot))
         slot, entries = shown.slot, shown.entries()
-        entry = state.setdefault(slot.param, {}) if entries else state.get(slot.param, {})
+        entry = state.setdefault(slot.param, Entry()) if entries else state.get(slot.param, {})
         if before := self._records.pop(slot, None):
             # As in torch, state that an option has put out of use stays.
             same = slot.started and before.shown.dialect is shown.dialect
@@ -200,6 +220,8 @@ class StateSync:
         if entries:
             entry.update(entries)
         self._records[slot] = _Record(shown, entries, _tensors(slot), cells, integer)
+        for tensor in filter(torch.is_tensor, (slot.master, *slot.arrays.values())):
+            self._owners[id(tensor)], HOLDERS[id(tensor)] = slot, self
 
     def advance(self, state: State) -> None:
         """Show the step counts and scalars after a step that made no new tensor."""

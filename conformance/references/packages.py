@@ -18,7 +18,36 @@ from polyopt.rule import options_of
 from problems import drift
 
 
-def _muon(params, ns_dtype, **options):
+class _MuonOnMatrices(torch.optim.Optimizer):
+    """torch's Muon, which is given each matrix of a stack by itself, as (out, in)."""
+
+    def __init__(self, params, inputs_first, options):
+        super().__init__(params, options)
+        self._params, self._inputs_first = params, inputs_first
+        self._inner = torch.optim.Muon(self._matrices(params), **options)
+        buffers = list(map(torch.zeros_like, params))
+        for param, buffer in zip(params, buffers, strict=True):
+            self.state[param]["momentum_buffer"] = buffer
+        for matrix, buffer in self._beside(buffers):
+            self._inner.state[matrix]["momentum_buffer"] = buffer
+
+    def _matrices(self, tensors):
+        stacks = [each.detach().view(-1, *each.shape[-2:]) for each in tensors]
+        return [x.T if self._inputs_first else x for stack in stacks for x in stack]
+
+    def _beside(self, tensors):
+        return zip(self._inner.param_groups[0]["params"], self._matrices(tensors), strict=True)
+
+    def step(self):
+        for matrix, grad in self._beside([each.grad for each in self._params]):
+            matrix.grad = grad
+        self._inner.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+        self._inner.step()
+
+
+def _muon(params, ns_dtype, stacked, inputs_first, **options):
+    if stacked or inputs_first:
+        return _MuonOnMatrices(params, inputs_first, options)
     return torch.optim.Muon(params, **options)
 
 

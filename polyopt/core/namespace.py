@@ -1,6 +1,5 @@
 """The subset of the array API standard (2024.12) that rules may use."""
 
-import contextlib
 import functools
 import math
 import operator
@@ -71,8 +70,12 @@ def _eigh(source: Any, eigh: Callable[[Array], Any], x: Array, /) -> Eigh:
     """Give NaN for a matrix that is not finite. Libraries would raise, in the middle of a step."""
     finite, vectors = source.where(source.isfinite(x), x, source.zeros_like(x)), None
     # In float32, rows of zeros make some libraries raise or return NaN. An embedding has such.
-    with contextlib.suppress(RuntimeError, ValueError):
+    try:
         values, vectors = eigh(finite)
+    except NotImplementedError:  # The device has no eigh, and a wider type will not help.
+        raise
+    except (RuntimeError, ValueError):
+        pass
     if vectors is None or not bool(source.isfinite(source.sum(vectors) + source.sum(values))):
         wide = eigh(source.astype(finite, source.float64))
         values, vectors = (source.astype(each, x.dtype) for each in wide)

@@ -125,6 +125,10 @@ class Backend(abc.ABC):
     def upload(self, array: NumpyArray, like: Array) -> Array:
         """Copy an array to the device of `like`."""
 
+    def for_rule(self, tensor: Array) -> Array:
+        """Return a tensor with the attributes of the array API, for a rule that is not traced."""
+        return tensor
+
     def is_half(self, tensor: Array) -> bool:
         """Whether a tensor is float16 or bfloat16. It may have no shape yet."""
         return is_half(self.spec(tensor).dtype)

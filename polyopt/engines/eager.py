@@ -49,8 +49,8 @@ def run_eagerly(
         half = backend.empty(backend.spec(slot.param), slot.param)
         backend.assign(half, slot.master)
         param = current_weights(xp, param, *(as_seen(x, param_spec) for x in (half, slot.param)))
-    arrays = {key: as_seen(slot.arrays[key], spec) for key, spec in specs.items()}
-    grad = as_seen(grad, param_spec)
+    arrays = {key: backend.for_rule(as_seen(slot.arrays[key], x)) for key, x in specs.items()}
+    param, grad = backend.for_rule(param), backend.for_rule(as_seen(grad, param_spec))
     new_param, new_arrays, scalars = update.apply(xp, param, grad, arrays, factor)
 
     # What the rule hands back as it was must not be coded again.

@@ -145,7 +145,7 @@ def start(backend: Backend, slot: Slot, rule: Rule, state_follows_param: bool = 
         xp, param = FRUGAL_NUMPY, source.numpy().astype(numpy_dtype(dtype), copy=False)
     else:
         xp, param = backend.xp, slot.param if slot.master is None else slot.master
-        param = xp.astype(backend.operand(param), getattr(xp, dtype))
+        param = backend.for_rule(xp.astype(backend.operand(param), getattr(xp, dtype)))
     if slot.transposed:
         param = xp.matrix_transpose(param)
     with np.errstate(all="ignore"):

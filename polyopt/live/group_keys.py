@@ -11,7 +11,7 @@ from polyopt.rules import BUILT_IN
 _LATER = {"ADOPT", "MARS", "Prodigy", "SOAP", "Shampoo"}
 _OPTION_LIKE = {"learning_rate", "beta2", "epsilon"}.union(
     *(options_of(cls()) for cls in BUILT_IN if cls.name not in _LATER)
-) - {"cautious"}
+) - {"cautious", "stacked"}
 
 
 def own_keys(rule: Rule, keys: Iterable[Any]) -> list[Any]:

@@ -18,9 +18,9 @@ def moving_average(average: Array, value: Array, beta: float) -> Array:
     return beta * average + (1 - beta) * value
 
 
-def norm(xp: Namespace, x: Array) -> Array:
-    """Return the Euclidean norm of all elements."""
-    return xp.sqrt(xp.sum(x * x))
+def norm(xp: Namespace, x: Array, **over: Any) -> Array:
+    """Return the Euclidean norm of all elements, or along the axes that `over` gives to `sum`."""
+    return xp.sqrt(xp.sum(x * x, **over))
 
 
 def trust_ratio(xp: Namespace, numerator: Array, denominator: Array) -> Array:

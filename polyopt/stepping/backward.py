@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ from polyopt.stepping.stepper import Stepper
 
 BUCKET_BYTES = 16 * 2**20  # A step of fewer would be mostly overhead.
 _AFTERWARDS = "Call backward() and step() one after the other instead."
-_active: set[Stepper] = set()
+_active: dict[Stepper, "Buckets"] = {}
+# The steppers whose last step was taken in backward, each with the ids of its parameters.
+_finished: weakref.WeakKeyDictionary[Stepper, set[int]] = weakref.WeakKeyDictionary()
 
 
 def refusal(because: str) -> RuntimeError:
@@ -65,6 +68,39 @@ def refusing_scalers(cls: Any, is_enabled: Callable[[Any], bool]) -> Iterator[No
         cls.scale = scale
 
 
+@contextlib.contextmanager
+def _finishing(buckets: "Buckets") -> Iterator[None]:
+    if buckets.has_stepped:
+        raise RuntimeError(
+            "optimizer.step() was called twice inside one step_in_backward, which would step "
+            "only some parameters again. Remove the calls: it takes the step by itself."
+        )
+    buckets.check_untouched()
+    yield
+    buckets.has_stepped = True
+
+
+def around_step(
+    stepper: Stepper, has_gradients: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Wrap the body of `step()`. Inside step_in_backward, that takes what the pass has left."""
+    if stepper in _active:
+        return _finishing(_active[stepper])
+    if _finished and _finished.pop(stepper, set()) and not has_gradients():
+        raise RuntimeError(
+            "step_in_backward has already taken this step and freed the gradients, so whatever "
+            "was done to them since, such as clipping, had no effect. Remove this call of step(). "
+            "To work on the gradients, leave out step_in_backward."
+        )
+    return contextlib.nullcontext()
+
+
+def check_not_freed(params: Iterable[Array]) -> None:
+    """Call this with the parameters that a script is clipping, if they have no gradients."""
+    if any(id(param) in stepped for param in params for stepped in _finished.values()):
+        raise refusal("they are being clipped afterwards, when the step has already been taken")
+
+
 class _Waiting(NamedTuple):
     param: Array
     name: str
@@ -88,17 +124,21 @@ class Buckets:
         self._seen: set[int] = set()
         self._waiting: list[_Waiting] = []
         self._bytes = 0
+        self.has_stepped = False  # whether the optimizer's step() has taken the rest
 
     def __enter__(self) -> "Buckets":
         self._stepper.check_training()
         if self._stepper in _active:
             raise RuntimeError("This optimizer is already inside step_in_backward.")
-        _active.add(self._stepper)
+        _active[self._stepper] = self
+        _finished.pop(self._stepper, None)
         return self
 
     def __exit__(self, raised: object, *others: object) -> None:
-        _active.discard(self._stepper)
-        if raised and (stepped := len(self._seen) - len(self._waiting)):
+        del _active[self._stepper]
+        if self.has_stepped and self._seen:
+            _finished[self._stepper] = self._seen
+        if raised and not self.has_stepped and (stepped := len(self._seen) - len(self._waiting)):
             warnings.warn(
                 f"The step was cut short after {stepped} parameters had taken it. The others have "
                 "not. To go on exactly, load the last checkpoint.",
@@ -108,6 +148,11 @@ class Buckets:
 
     def add(self, param: Array, name: str, size: int) -> None:
         """A parameter's gradient, of `size` bytes, is complete."""
+        if self.has_stepped:
+            raise RuntimeError(
+                f"Parameter {name!r} got a gradient after optimizer.step(), inside one "
+                "step_in_backward. That takes one step by itself, so enter it anew for each."
+            )
         if id(param) in self._seen:
             raise RuntimeError(
                 f"Parameter {name!r} got a second gradient inside one step_in_backward. To "
@@ -120,8 +165,13 @@ class Buckets:
         if self._bytes >= BUCKET_BYTES and len(self._waiting) > 1:
             # The smallest stays to the end, to show whether the loop works on the gradients.
             smallest, *others = sorted(self._waiting, key=lambda each: each.size)
-            self._apply([each.param for each in others])
             self._waiting, self._bytes = [smallest], 0
+            self._apply([each.param for each in others])
+
+    @property
+    def waiting(self) -> list[Array]:
+        """The parameters whose gradients are complete, and not yet applied."""
+        return [each.param for each in self._waiting]
 
     def check_untouched(self) -> None:
         for each in self._waiting:

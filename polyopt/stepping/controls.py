@@ -39,6 +39,19 @@ def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] 
     return with_options(rule, overrides) if overrides else rule
 
 
+def check_rule_is_used(default: Rule, groups: Iterable[Mapping[str, Any]]) -> None:
+    """Raise if `muon_groups` has left the optimizer's rule without a parameter."""
+    rules = [group.get("rule", default) for group in groups]
+    chosen = [rule for rule in rules if any(rule is each for each in _DEFAULTS)]
+    if chosen and not any(same_algorithm(type(each), type(default)) for each in rules):
+        names = " and ".join(dict.fromkeys(each.name for each in rules))
+        raise ValueError(
+            f"The optimizer's rule is {default.name}, but muon_groups has given every parameter "
+            f"to {names}, so none would follow it. Pass it to muon_groups as muon= or adamw=, or "
+            f"give the optimizer {chosen[0].name} as its rule."
+        )
+
+
 def is_lazy(group: Mapping[str, Any]) -> bool:
     """Whether a group dictionary asks to update only the rows of a sparse gradient."""
     setting = group.get("sparse", "dense")

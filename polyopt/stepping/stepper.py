@@ -29,7 +29,7 @@ from polyopt.engines.slot import (
     stored_layout,
 )
 from polyopt.engines.sparse import densify, excerpt, pool
-from polyopt.rule import Array, Rule, with_options
+from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
 from polyopt.stepping.clipping import Clipping, checked_max_norm
 from polyopt.stepping.following import follow_parameter
 from polyopt.stepping.precision import Precisions
@@ -111,6 +111,7 @@ class Stepper(Precisions):
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
         self._checked, self._rows, self._in_turn = [], RowStepper(self.dispatcher), False
         self.dispatcher.scratch.forget_state()
+        self._sharing = None
         self.allocations += 1
 
     def prepare_state(self, slot: Slot, rule: Rule) -> None:
@@ -201,7 +202,7 @@ class Stepper(Precisions):
             method: Method = "to_eval" if evaluating else "to_train"
             work = []
             for rule, slots, *_ in batches:
-                if getattr(type(rule), method) is not getattr(Rule, method):
+                if has_two_sets_of_weights(rule):
                     self.read_counters(slots)
                     work.append((Batch(rule, slots), [s.param if s.step else None for s in slots]))
             self._run(work, method)
@@ -251,16 +252,16 @@ class Stepper(Precisions):
         if self._sharing is None:
             inner = Stepper(self.backend, self.dispatcher.engine, self.dispatcher.threads)
             self._sharing = Sharing(self.backend, inner.step)
-        pairs = sharing_slots(sharing)
+        phases, pairs = self._sharing, sharing_slots(sharing)
         before, undo = [slot.scalars for _, slot in pairs], list[Any]()
         try:
-            if not self._sharing.is_current(pairs, self.allocations):
+            if not phases.is_current(pairs, self.allocations):
                 for batch, slot in pairs:
                     self._prepare_undoably(slot, batch, undo)
-                self._sharing.make_twins(pairs, self.allocations)
+                phases.make_twins(pairs, self.allocations)
             if self.max_grad_norm is not None:
                 self._clipping.job(whole, self.max_grad_norm, None).run()
-            self._sharing.advance(sharing)
+            phases.advance(sharing)
             return self._draft(work, "update", None, None)
         except BaseException:
             self._undo(undo)
