@@ -108,7 +108,10 @@ def _conform_plain(value: Any, hint: type) -> Any:
     if hint is bool and isinstance(value, int) and value in (0, 1):
         return bool(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
+        try:
+            number = float(value)
+        except OverflowError:
+            raise UnfitError from None
         if hint is float and not math.isnan(number):
             return number
         if hint is int and number.is_integer():
