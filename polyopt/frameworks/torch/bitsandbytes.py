@@ -1,7 +1,7 @@
 """The 8-bit state of bitsandbytes: indices into a table, and the largest value of each block."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ def dequantized(
     found = dict(entry)
     if isinstance(found.get(_NESTED), Mapping):
         found |= found.pop(_NESTED)
+    if len(getattr(found.get("absmax1"), "shape", ())) == 2:
+        return found  # AdEMAMix stacks two averages, and `check_is_adam` refuses it.
     for number in "12":
         keys = f"state{number}", f"qmap{number}", f"absmax{number}"
         if not found.keys() >= set(keys):
@@ -41,9 +43,39 @@ def dequantized(
             raise CheckpointError(
                 f"The 8-bit {keys[0]!r} of bitsandbytes must be uint8, with a table of 256 and one "
                 f"{keys[2]!r} for each {_BLOCKS[0]} elements. It is {codes.dtype} of shape "
-                f"{codes.shape}, with {table.shape} and {largest.shape}. Only its Adam and AdamW "
-                "are read; --drop-optimizer moves the weights of another."
+                f"{codes.shape}, with {table.shape} and {largest.shape}. Save the run again, or "
+                "pass --drop-optimizer to move the weights alone."
             )
         compute = functools.partial(_values, codes, table, largest, fitting[0])
         found[keys[0]] = Deferred(codes.shape, np.float32, compute)
     return found
+
+
+def unread_class(
+    groups: Sequence[Mapping[str, Any]], entries: Mapping[Any, Mapping[str, Any]]
+) -> str | None:
+    """Say which class of bitsandbytes wrote a state dict and what shows it, unless that is Adam."""
+    keys = set[str]().union(*entries.values())
+    if any("max_unorm" in group for group in groups):
+        return "PytorchLARS, since its groups have 'max_unorm'"
+    if "state1" not in keys:
+        return None
+    if "unorm_vec" in keys:
+        return f"{'LAMB' if 'state2' in keys else 'LARS'}, since it has 'unorm_vec'"
+    if "state2" not in keys:
+        return "Lion, SGD, RMSprop or Adagrad, which all save one 'state1' and not their name"
+    if any(len(group.get("betas", ())) == 3 for group in groups):
+        return "AdEMAMix, since it has three betas"
+    return None
+
+
+def check_is_adam(
+    groups: Sequence[Mapping[str, Any]], entries: Mapping[Any, Mapping[str, Any]]
+) -> None:
+    """Raise if a class of bitsandbytes other than Adam or AdamW wrote this state dict."""
+    if found := unread_class(groups, entries):
+        raise CheckpointError(
+            f"The optimizer's state is that of bitsandbytes' {found}. Of bitsandbytes, only Adam "
+            "and AdamW are read. Go on with a new optimizer: --drop-optimizer moves the weights "
+            "alone."
+        )

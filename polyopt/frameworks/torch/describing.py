@@ -21,6 +21,7 @@ from polyopt.frameworks.outline import Group, Member, Outline
 from polyopt.frameworks.parts import Parts, tensors_of
 from polyopt.frameworks.record import KEY, read_record
 from polyopt.frameworks.scheduling import PLATEAU_LOST, adopt
+from polyopt.frameworks.torch.bitsandbytes import check_is_adam, unread_class
 from polyopt.frameworks.torch.classes import (
     DIALECTS,
     IMPLEMENTATION_FLAGS,
@@ -40,6 +41,7 @@ from polyopt.frameworks.torch.state_dict import (
     saved_parts,
 )
 from polyopt.rule import from_record, options_of, to_record
+from polyopt.schedules import Schedule
 
 # Any optimizer that someone wrote may have these, so they are no evidence of a class of torch's.
 _COMMONPLACE = {"lr", "betas", "eps", "weight_decay", "momentum"}
@@ -66,6 +68,8 @@ def _wrote(library: Library, groups: Sequence[Mapping[str, Any]], keys: set[str]
 def candidates(tree: Any) -> list[NativeClass]:
     """Return the classes that could have written this state dict, unknown keys aside."""
     groups, entries = saved_parts(tree)
+    if unread_class(groups, entries):
+        return []
     keys = {key for each in entries.values() for key in each}
     if others := [each.dialect for each in LIBRARIES.values() if _wrote(each, groups, keys)]:
         return [NativeClass("torch", each) for each in others]
@@ -249,6 +253,7 @@ def _optimizer(tree: Any, first: int, context: Context) -> tuple[Outline, dict[i
     saved = {n: each for n, each in enumerate(saved_parts(tree)[0], first) if each["params"]}
     if not saved:
         raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
+    check_is_adam(*saved_parts(tree))
     ours = not context.stated and all((x := record_of(each)) and x.rules for each in saved.values())
     native = None if ours else _identify(tree, context)
     groups = {n: _group(n, each, native, context) for n, each in saved.items()}
@@ -278,6 +283,21 @@ def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
     return [x for x, each in zip(own, rivals, strict=True) if each is tree] if one_each else own
 
 
+def _recognize(
+    scheduler: Mapping[str, Any], saved: Mapping[str, Any], number: int, count: int, group: Group
+) -> Schedule | None:
+    """Return the schedule of group `number` of `count`.
+
+    A flattened state dict may have other groups than its scheduler, since equal ones merge and
+    empty ones vanish. Then all of the scheduler's groups with this learning rate must agree.
+    """
+    rates, numbers = plain_value(scheduler.get("_last_lr")), [number]
+    if isinstance(rates, tuple) and len(rates) != count:
+        numbers = [at for at, rate in enumerate(rates) if rate == plain_value(saved.get("lr"))]
+    found = [recognize(scheduler, saved, at, group.base_lr) for at in numbers]
+    return found[0] if found and all(each == found[0] for each in found) else None
+
+
 def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> None:
     findings, schedulers = context.findings, _own_schedulers(tree, parts, context)
     saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
@@ -287,7 +307,8 @@ def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> No
     outline.position = positions.pop() if len(positions) == 1 else parts.position
     if len(schedulers) == 1:
         pairs = zip(saved, outline.groups, strict=True)
-        found = [recognize(schedulers[0], x, n, group.base_lr) for (n, x), group in pairs]
+        count = len(saved_parts(tree)[0])
+        found = [_recognize(schedulers[0], x, n, count, group) for (n, x), group in pairs]
         adopt(outline.groups, found, outline.position)
     if outline.schedules:
         return

@@ -18,6 +18,7 @@ from polyopt.frameworks.torch.archive import (
     open_zip,
     write_zip,
 )
+from polyopt.frameworks.torch.flattened import unflattened
 from polyopt.frameworks.torch.schedulers import SCALER_KEYS
 from polyopt.frameworks.torch.state_dict import saved_parts
 from polyopt.frameworks.torch.tensors import refuse_whole_model
@@ -49,4 +50,5 @@ def _shapes(tree: Any) -> list[Shape | None]:
 
 
 def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
+    files = {path: each._replace(tree=unflattened(each.tree)) for path, each in files.items()}
     return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS).parts(joins_optimizers=True)
