@@ -1,9 +1,10 @@
 """Rebuild a checkpoint from its file, and refuse a description that does not fit."""
 
-import os
+import reprlib
+from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -20,19 +21,65 @@ from polyopt.checkpoint.contents import (
     Training,
     checked,
 )
+from polyopt.checkpoint.formats.fields import (
+    FieldError,
+    Nullable,
+    any_number,
+    anything,
+    check_fields,
+)
+from polyopt.checkpoint.formats.refusals import RefusalError, blaming, quoted
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.core.precision import Precision, Stream
 from polyopt.core.preprocessing import Preprocessing
-from polyopt.errors import MALFORMED, CheckpointError, listing
-from polyopt.options import Count, NonNegative, UnfitError, conform, describe
+from polyopt.errors import listing
+from polyopt.options import Count, NonNegative, Range, UnfitError, conform, describe
 from polyopt.schedules import from_record
+
+
+def fields_of(cls: type) -> Callable[[Any], Any]:
+    """Return the layout of a JSON object that has the fields of a dataclass."""
+    return lambda value: checked(cls, {**value})
+
+
+STEP_COUNT = Annotated[int, Range(0, 2**63)]
+SCHEDULE_LAYOUT = Nullable(lambda value: from_record({**value}))
+# The containers of a description. Plain values are checked where they are read.
+_LAYOUT = {
+    "tensors": {"*": fields_of(TensorInfo)},
+    "groups": [
+        {
+            "rule": {"options": {}},
+            "treatment": fields_of(Preprocessing),
+            "clipping": Nullable(fields_of(Clipping)),
+            "schedule?": SCHEDULE_LAYOUT,
+            "precision?": lambda value: Precision(**value),
+        }
+    ],
+    "state": {"*": {"arrays": [str], "scalars": {"*": any_number}, "master": bool}},
+    "average?": [str],
+    "scaler?": Nullable(fields_of(Scaler)),
+    "training?": fields_of(Training),
+    "config?": Nullable({}),
+    "lora?": Nullable(fields_of(Lora)),
+    "probe?": Nullable({"arguments": [anything], "keywords": {}, "calls": [{}]}),
+}
 
 
 def _get(record: Any, key: str, hint: Any) -> Any:
     try:
         return conform(record[key], hint)
+    except KeyError:
+        raise FieldError(f"{key!r} is missing") from None
     except UnfitError:
-        raise ValueError(f"{key!r} must be {describe(hint)}") from None
+        found = reprlib.repr(record[key])
+        raise FieldError(f"{key!r} must be {describe(hint)}, not {found}") from None
+
+
+def _take(arrays: dict[str, NumpyArray], key: str) -> NumpyArray:
+    if key not in arrays:
+        raise FieldError(f"it lists the tensor {quoted(key)}, which the file lacks")
+    return arrays.pop(key)
 
 
 def _optional(cls: Any, record: Any) -> Any:
@@ -45,7 +92,7 @@ def _group(record: Any) -> SavedGroup:
     _get(options, "lr", NonNegative)
     preprocessing = checked(Preprocessing, record["treatment"])
     if not preprocessing.loss_scale > 0 or not np.isfinite(astuple(preprocessing)).all():
-        raise ValueError("a loss scale or a penalty is out of range")
+        raise FieldError("a loss scale or a penalty is out of range")
     return SavedGroup(
         parameters=_get(record, "parameters", tuple[str, ...]),
         rule={
@@ -64,21 +111,22 @@ def _group(record: Any) -> SavedGroup:
 
 def _state(name: str, record: Any, shape: Shape, arrays: dict[str, NumpyArray]) -> ParameterState:
     return ParameterState(
-        _get(record, "step", Count),
+        _get(record, "step", STEP_COUNT),
         {
-            key: from_stored(arrays.pop(file.state_key(name, key)), shape)
+            key: from_stored(_take(arrays, file.state_key(name, key)), shape)
             for key in record["arrays"]
         },
         {key: float(value) for key, value in record["scalars"].items()},
-        arrays.pop(f"master/{name}") if record["master"] else None,
+        _take(arrays, f"master/{name}") if record["master"] else None,
         _get({"stream": None} | record, "stream", Stream | None),
     )
 
 
 def rebuild(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
     _get(description, "format", Literal[1, 2, 3, 4])
+    check_fields(description, _LAYOUT)
     tensors = {name: checked(TensorInfo, info) for name, info in description["tensors"].items()}
-    weights = {name: arrays.pop(f"weights/{name}") for name in tensors}
+    weights = {name: _take(arrays, f"weights/{name}") for name in tensors}
     checkpoint = Checkpoint(
         framework=_get(description, "framework", str),
         weights=weights,
@@ -90,7 +138,7 @@ def rebuild(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
         },
         schedule_position=_get(description, "schedule_position", Count | None),
         evaluating=_get(description, "evaluating", bool),
-        average={name: arrays.pop(f"average/{name}") for name in description.get("average", ())},
+        average={name: _take(arrays, f"average/{name}") for name in description.get("average", ())},
         scaler=_optional(Scaler, description.get("scaler")),
         training=checked(Training, description.get("training", {})),
         config=description.get("config") and {**description["config"]},
@@ -98,25 +146,24 @@ def rebuild(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
         probe=probe.from_json(saved, arrays) if (saved := description.get("probe")) else None,
     )
     if any(x.shape != checkpoint.weights[name].shape for name, x in checkpoint.average.items()):
-        raise ValueError("an average has another shape than its weight")
+        raise FieldError("an average has another shape than its weight")
     members = [name for group in checkpoint.groups for name in group.parameters]
     if (
         len(members) != len(set(members))
         or not checkpoint.state.keys() <= set(members) <= tensors.keys()
     ):
-        raise ValueError("its groups, state and weights name different parameters")
+        raise FieldError("its groups, state and weights name different parameters")
     if arrays:
-        raise ValueError(f"it does not describe the tensors {listing(arrays)}")
+        raise FieldError(f"it does not describe the tensors {listing(arrays)}")
     return checkpoint
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read a file that `file.find` found. Its arrays stay mapped."""
-    try:
-        return rebuild(*file.read(path))
-    except CheckpointError:
-        raise
-    except (*MALFORMED, RecursionError) as error:
-        raise CheckpointError(
-            f"{os.fspath(path)!r} has a damaged description ({error!r}). Export the run again."
-        ) from None
+    with blaming(path):
+        try:
+            return rebuild(*file.read(path))
+        except FieldError as error:
+            raise RefusalError(
+                f"has a damaged description ({error})", "Export the run again"
+            ) from None

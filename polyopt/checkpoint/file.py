@@ -2,21 +2,26 @@
 
 import json
 import os
-import secrets
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from polyopt.checkpoint import probe
 from polyopt.checkpoint.compact import to_stored
 from polyopt.checkpoint.formats import safetensors_file
 from polyopt.checkpoint.formats.blocks import Progress
+from polyopt.checkpoint.formats.fields import check_fields
 from polyopt.checkpoint.formats.mapping import checksum, map_file
-from polyopt.checkpoint.formats.refusals import RefusalError, blaming, damaged, quoted
+from polyopt.checkpoint.formats.refusals import (
+    RefusalError,
+    blaming,
+    damaged,
+    needing_memory,
+    quoted,
+)
+from polyopt.checkpoint.output import replacing_file
 from polyopt.core.dtypes import NumpyArray
 from polyopt.schedules import to_record
 
@@ -90,43 +95,34 @@ def write_described(
         safetensors_file.write(opened, arrays, progress, metadata)
 
 
-def sync(path: Path) -> None:
-    with path.open("rb+") as written:
-        os.fsync(written.fileno())
-
-
-def temporary_beside(path: Path) -> Path:
-    return path.with_name(f".polyopt-{secrets.token_hex(8)}.tmp")
-
-
 def save(checkpoint: Any, path: str | os.PathLike[str]) -> None:
     """Write under a temporary name, and rename once the data is on disk."""
-    target = Path(path).resolve()
-    temporary = temporary_beside(target)
-    try:
-        write(checkpoint, temporary)
-        sync(temporary)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with needing_memory(f"writing {os.fspath(path)!r}"), replacing_file(path) as new:
+        write(checkpoint, new)
 
 
 def find(path: Path) -> Path | None:
     """Return the file if it is one of ours, or ours inside it if it is a folder."""
-    file = path / FILE_NAME if path.is_dir() else path
-    try:
-        with safetensors.safe_open(file, framework="numpy") as opened:
-            return file if {_DESCRIPTION, _CHECKSUMS} & set(opened.metadata() or ()) else None
-    except (OSError, safetensors.SafetensorError):  # The general reader will say what is wrong.
-        return None
+    with blaming(path):
+        file = path / FILE_NAME if path.is_dir() else path
+        if not file.is_file():  # The general reader will say what is wrong, here and below.
+            return None
+        try:
+            with needing_memory(f"reading {str(file)!r}"):
+                metadata = safetensors_file.read_metadata(file)
+        except (OSError, RefusalError):
+            return None
+    return file if {_DESCRIPTION, _CHECKSUMS} & metadata.keys() else None
 
 
 def read(path: Path, entry: str = _DESCRIPTION) -> tuple[Any, dict[str, NumpyArray]]:
     """Return the description and the mapped arrays, once they have matched their checksums."""
     with blaming(path):
         arrays, metadata = safetensors_file.read(path, map_file(path))
+        check_fields(metadata, {entry: str}, "__metadata__")
         text = metadata[entry]
         description = json.loads(text)
+        check_fields(description, {"format": int})
         if description["format"] > FORMAT_VERSION:
             raise RefusalError(
                 f"has format version {description['format']}, but this polyopt reads versions up "
@@ -135,7 +131,9 @@ def read(path: Path, entry: str = _DESCRIPTION) -> tuple[Any, dict[str, NumpyArr
             )
         if description["format"] > 1 or _CHECKSUMS in metadata:
             sums = {name: checksum(x.reshape(-1).view("u1").data) for name, x in arrays.items()}
-            found, stated = _checksums(text, arrays, sums), metadata[_CHECKSUMS].split(" ")
+            found, stated = _checksums(text, arrays, sums), metadata.get(_CHECKSUMS, "").split(" ")
+            if len(found) != len(stated):
+                raise damaged("it lacks a checksum, or a tensor")
             for name, own, wanted in zip([None, *sorted(arrays)], found, stated, strict=True):
                 if own != wanted:
                     what = "its description" if name is None else quoted(name)

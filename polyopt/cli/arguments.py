@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from polyopt.checkpoint.formats.mapping import check_regular
+from polyopt.checkpoint.formats.refusals import blaming, is_out_of_memory
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.hints import Hints
 from polyopt.rule import Rule
@@ -102,10 +104,15 @@ def rule_classes(modules: Sequence[str] | None) -> list[type[Rule]]:
     found = []
     for given in modules or ():
         file = Path(given).resolve() if given.endswith(".py") else None
+        if file:
+            with blaming(given):
+                check_regular(file)
         sys.path.append(str(file.parent if file else Path.cwd()))
         try:
             module = importlib.import_module(file.stem if file else given)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise CheckpointError(
                 f"--rules cannot import {given!r}: {error!r}. Name a module, as my.rules, or a "
                 "file."

@@ -11,6 +11,7 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
+from polyopt.checkpoint.formats.refusals import needing_memory
 from polyopt.cli import arguments as given
 from polyopt.cli import plotting, showing
 from polyopt.errors import CheckpointError, listing
@@ -36,7 +37,8 @@ def _answer(
     as_json: bool, show: Callable[[Mapping[str, Any]], None], work: Callable[[], Any]
 ) -> Any:
     try:
-        result = work()
+        with needing_memory("running this command"):
+            result = work()
     except (CheckpointError, ImportError, MemoryError, OSError, WorkerError) as error:
         if as_json:
             showing.as_json({"verdict": "refused", "reason": str(error)})
@@ -292,5 +294,8 @@ def compare(
 
 def main() -> None:
     # An ordinary exit lets half-written output and child processes be cleared away.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for each in signal.Signals:
+        # nohup has the process ignore SIGHUP, and Windows lacks it.
+        if each.name in ("SIGTERM", "SIGHUP") and signal.getsignal(each) != signal.SIG_IGN:
+            signal.signal(each, lambda number, frame: sys.exit(128 + number))
     app(prog_name="polyopt")

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from polyopt.checkpoint.formats.refusals import is_out_of_memory
+from polyopt.checkpoint.output import check_replaceable, replacing_file
 from polyopt.errors import CheckpointError
 
 
@@ -12,7 +14,9 @@ def check_plot(path: Path) -> None:
     """Raise now what would otherwise be raised after the runs."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
+    except ImportError as error:
+        if is_out_of_memory(error):
+            raise
         raise ImportError("--plot needs matplotlib: pip install 'polyopt[plot]'.") from None
     if (
         path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes()
@@ -22,6 +26,7 @@ def check_plot(path: Path) -> None:
             "--plot takes a picture's name in a folder that exists, as drift.png, not "
             f"{str(path)!r}."
         )
+    check_replaceable(path)
 
 
 @contextlib.contextmanager
@@ -36,7 +41,8 @@ def _curves(result: Mapping[str, Any], path: Path) -> Iterator[Any]:
     axes.set_yscale("symlog", linthresh=1e-8)  # Equal bits give a drift of 0.
     axes.set(xlabel="step", ylim=(0, None))
     axes.legend(frameon=False)
-    figure.savefig(path)
+    with replacing_file(path) as new:
+        figure.savefig(new, format=path.suffix[1:].lower())
 
 
 def draw(result: Mapping[str, Any], path: Path) -> None:

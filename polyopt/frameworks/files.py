@@ -8,7 +8,8 @@ from typing import Any
 from polyopt.checkpoint.formats import safetensors_file
 from polyopt.checkpoint.formats.arrays import Foreign
 from polyopt.checkpoint.formats.blocks import Progress
-from polyopt.checkpoint.formats.mapping import map_file, member
+from polyopt.checkpoint.formats.fields import check_fields
+from polyopt.checkpoint.formats.mapping import check_regular, map_file, member
 from polyopt.checkpoint.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -57,15 +58,19 @@ _BYSTANDERS = re.compile(
 _LARGEST_JSON = 2**28
 
 
+def _refuse_strangers(head: bytes) -> None:
+    for pattern, cause, remedy in _STRANGERS:
+        if re.match(pattern, head):
+            raise RefusalError(cause, remedy)
+
+
 def _read_file(path: Path, data: memoryview) -> Contents:
     head = bytes(data[:512])
     if _SAFETENSORS.match(head):
         arrays, metadata = safetensors_file.read(path, data)
         owners = [name for name, x in FRAMEWORKS.items() if x.owns_safetensors(arrays, metadata)]
         return Contents(next(iter(owners), "safetensors"), arrays, metadata)
-    for pattern, cause, remedy in _STRANGERS:
-        if re.match(pattern, head):
-            raise RefusalError(cause, remedy)
+    _refuse_strangers(head)
     for framework in FRAMEWORKS.values():
         if contents := framework.read(path, data):
             return contents
@@ -78,9 +83,14 @@ def _read_file(path: Path, data: memoryview) -> Contents:
 def _read_shards(path: Path, data: memoryview) -> Contents:
     """Follow a Hugging Face index, which maps each tensor's name to a file."""
     check_limit(len(data), MAX_HEADER_BYTES, "bytes of header")
-    places = json.loads(bytes(data)).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise RefusalError("is JSON, but no index of shards", "Give the checkpoint files instead")
+    _refuse_strangers(bytes(data[:512]))
+    index = json.loads(bytes(data))
+    if not isinstance(index, dict) or not (places := index.get("weight_map")):
+        raise RefusalError(
+            "is JSON, but no index of shards, since it has no 'weight_map' with entries",
+            "Give the checkpoint files instead",
+        )
+    check_fields(places, {"*": str}, "weight_map")
     check_limit(len(places), MAX_TENSORS, "tensors")
     shards = {}
     for name in dict.fromkeys(places.values()):
@@ -118,18 +128,21 @@ def read(path: StrPath) -> Contents:
                 "Give the files inside it, or copy the whole folder again",
             )
         data = map_file(file)
-        return (_read_shards if _JSON.match(bytes(data[:64])) else _read_file)(file, data)
+        is_index = file.name.endswith(".index.json") or _JSON.match(bytes(data[:64]))
+        return (_read_shards if is_index else _read_file)(file, data)
 
 
 def read_json(path: Path) -> Any:
-    try:
-        if path.stat().st_size > _LARGEST_JSON:
-            raise ValueError(f"it is larger than {_LARGEST_JSON >> 20} MiB")
-        return json.loads(path.read_bytes())
-    except (RecursionError, ValueError) as error:
-        raise CheckpointError(
-            f"{str(path)!r} cannot be read as JSON: {error}. Restore it, or name the other files."
-        ) from None
+    with blaming(path):
+        check_regular(path)
+        try:
+            if path.stat().st_size > _LARGEST_JSON:
+                raise ValueError(f"it is larger than {_LARGEST_JSON >> 20} MiB")
+            return json.loads(path.read_bytes())
+        except (RecursionError, ValueError) as error:
+            raise RefusalError(
+                f"cannot be read as JSON: {error}", "Restore it, or name the other files"
+            ) from None
 
 
 def expand(path: Path) -> list[Path]:

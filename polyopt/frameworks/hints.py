@@ -22,6 +22,8 @@ from typing import (
 )
 
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.formats.mapping import check_regular
+from polyopt.checkpoint.formats.refusals import blaming, needing_memory, unexpected
 from polyopt.checkpoint.patterns import matches, select
 from polyopt.checkpoint.weights import Weight, spellings
 from polyopt.errors import MALFORMED, CheckpointError, listing
@@ -95,15 +97,17 @@ def checked_types(given: Mapping[str, Any], annotated: Any) -> Any:
 
 def _read_names(path: Path) -> Any:
     """Read a name a line, JSON, or a list as Python prints it."""
-    try:
+    with blaming(path):
+        check_regular(path)
         data = path.read_bytes()
+    try:
         text = data.decode(json.detect_encoding(data)).strip()  # PowerShell's > writes UTF-16.
         if text.startswith(("[", "{")):
             names = json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
         else:
             names = list(filter(None, map(str.strip, text.splitlines())))
         entries = [*names, *(names.values() if isinstance(names, dict) else ())]
-    except (MemoryError, OSError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+    except (RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{str(path)!r} must be Unicode text with a name a line, or JSON ({error!r})."
         ) from None
@@ -203,12 +207,11 @@ class Context:
 @contextlib.contextmanager
 def reading(paths: Iterable[Any]) -> Iterator[None]:
     """Files can be sound in their format, and still hold anything in any place."""
+    shown = listing(map(str, paths))
     try:
-        yield
+        with needing_memory(f"reading {shown}"):
+            yield
     except CheckpointError:
         raise
     except MALFORMED as error:
-        raise CheckpointError(
-            f"{listing(map(str, paths))} is not laid out as a checkpoint is ({error!r}). "
-            "Use another copy, or save the run again."
-        ) from error
+        raise CheckpointError(f"{shown} {unexpected(error)}") from error

@@ -14,7 +14,9 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.formats.arrays import Named
 from polyopt.checkpoint.formats.blocks import Progress
+from polyopt.checkpoint.formats.refusals import needing_memory
 from polyopt.checkpoint.history import Change
+from polyopt.checkpoint.output import sync
 from polyopt.core.preprocessing import NO_PREPROCESSING, PREPROCESSING_FIELDS
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
@@ -235,9 +237,9 @@ def convert(
         if progress:
             progress(count, total)
 
-    with replacing(folder, force) as new:
+    with needing_memory(f"writing {str(folder)!r}"), replacing(folder, force) as new:
         write_together(new, writers, advance)
         (new / REPORT).write_text(text)
-        file.sync(new / REPORT)
+        sync(new / REPORT)
     report: dict[str, Any] = json.loads(text)
     return report

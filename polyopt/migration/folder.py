@@ -2,19 +2,20 @@
 
 import contextlib
 import queue
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
 
-from polyopt.checkpoint.file import FILE_NAME, sync, temporary_beside
+from polyopt.checkpoint.file import FILE_NAME
 from polyopt.checkpoint.formats.blocks import Progress
+from polyopt.checkpoint.output import copy_access, most_private, real_path, sync
+from polyopt.checkpoint.temporaries import NEW, OLD, folder_beside, remove_abandoned
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.code import REPORT
 from polyopt.frameworks.files import read_json
-from polyopt.trainers.inputs import is_report
+from polyopt.frameworks.report_file import is_report
 
 
 def _listed(folder: Path) -> set[str]:
@@ -30,14 +31,15 @@ def _listed(folder: Path) -> set[str]:
 
 def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     """Raise unless the folder is new, empty, or an earlier result that may be replaced."""
-    shown, real = repr(str(folder)), folder.resolve()
+    shown, real = repr(str(folder)), real_path(folder)
+    remove_abandoned(real.parent)  # This may put back an earlier result.
     if not real.exists():
         return
     if not real.is_dir() or real == Path.cwd() or real.is_mount():
         raise CheckpointError(
             f"{shown} cannot be replaced by a new folder. Name one inside or beside it with -o."
         )
-    if any(each.resolve().is_relative_to(real) for each in inputs):
+    if any(real_path(each).is_relative_to(real) for each in inputs):
         raise CheckpointError(
             f"{shown} holds the input, which is never changed. Name another folder with -o."
         )
@@ -54,23 +56,27 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
         )
 
 
+def _copy_folder_access(earlier: Path, new: Path) -> None:
+    """A file with a new name is as private as the most private of the earlier ones."""
+    private = most_private(earlier.iterdir())
+    for each in new.iterdir():
+        copy_access(earlier / each.name if (earlier / each.name).exists() else private, each)
+    copy_access(earlier, new)
+
+
 @contextlib.contextmanager
 def replacing(folder: Path, force: bool) -> Iterator[Path]:
     """Yield a folder to fill, which then takes the place of `folder`."""
-    target = folder.resolve()
-    new, old = temporary_beside(target), temporary_beside(target)
-    new.mkdir(parents=True)
-    try:
+    target = real_path(folder)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with folder_beside(target) as temporary:
+        (new := temporary / NEW).mkdir()
         yield new
         check_output(folder, (), force)  # Something may have been put there meanwhile.
         if target.exists():
-            target.rename(old)
+            _copy_folder_access(target, new)
+            target.rename(temporary / OLD)
         new.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for leftover in (new, old):
-            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def write_together(

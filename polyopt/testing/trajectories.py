@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from polyopt.checkpoint.temporaries import scratch_folder
 from polyopt.compiler.traits import traits
 from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.core.state import Spec, state_layout
@@ -142,8 +141,8 @@ def follow(
         if step == resume_at:
             earlier = optimizer
             params, optimizer, stepper, scale = begin(trajectory[-1].weights)
-            with tempfile.TemporaryDirectory() as folder:
-                driver.reload(earlier, optimizer, Path(folder))
+            with scratch_folder() as folder:
+                driver.reload(earlier, optimizer, folder)
         scale(problem.schedule(step) if problem.schedule else 1.0)
         driver.step(stepper, params, grads)
         states: list[dict[str, NumpyArray]] = [{} for _ in params]

@@ -1,7 +1,6 @@
 """Step a conversion's source and target on the same gradients, and measure how far they part."""
 
 import math
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from polyopt.checkpoint.contents import ParameterState
+from polyopt.checkpoint.temporaries import scratch_folder
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
 from polyopt.core.dtypes import NumpyArray
 from polyopt.core.state import Spec
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.code import REPORT
-from polyopt.frameworks.files import read, read_json
+from polyopt.frameworks.files import read
+from polyopt.frameworks.report_file import read_report
 from polyopt.migration.assembly import Loaded, origin_of
 from polyopt.migration.report import scope
 from polyopt.migration.source import open_run
@@ -26,7 +27,6 @@ from polyopt.testing.model_check import check_model
 from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
 from polyopt.testing.trajectories import TOLERANCE
 from polyopt.testing.worker import Worker
-from polyopt.trainers.inputs import is_report
 
 _BLURRED = 0.05  # A floor above this could hide a wrong state.
 _USUAL_GRADIENT = 1e-2
@@ -181,19 +181,18 @@ def _measure(
 def verify(folder: Path, rules: Sequence[type[Rule]] = ()) -> dict[str, Any]:
     """Return each tensor's drift, as a share of the distance that the source moved it."""
     file = folder / REPORT
-    report: Any = read_json(file) if file.is_file() else None
-    if not is_report(report):
+    if not (report := read_report(file) if file.exists() else None):
         raise CheckpointError(
             f"{str(folder)!r} has no {REPORT} of polyopt's. Name a folder that `polyopt convert` "
             "wrote."
         )
-    with tempfile.TemporaryDirectory(prefix="polyopt-") as scratch:
+    with scratch_folder() as scratch:
         try:
-            return _measure(report, folder, rules, Path(scratch))
+            return _measure(report, folder, rules, scratch)
         except CheckpointError:
             raise
         except (*MALFORMED, AssertionError) as error:
             raise CheckpointError(
-                f"The files do not fit {str(file)!r} ({error!r}). If any has changed since, "
-                "convert again."
+                f"{str(file)!r} could not be verified ({error!r}). If it or a file has changed, "
+                "convert again. Otherwise this is a bug in polyopt: please report it."
             ) from error

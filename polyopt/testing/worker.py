@@ -1,5 +1,6 @@
 """A process for one framework. Paddle and MindSpore cannot share one, and either may crash."""
 
+import contextlib
 import gc
 import os
 import pickle
@@ -12,10 +13,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
+from polyopt.checkpoint.formats.refusals import is_out_of_memory
 from polyopt.frameworks.catalogue import FRAMEWORKS
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_KILLED = -9  # The status of a process that SIGKILL ended.
 
 
 class WorkerError(RuntimeError):
@@ -41,14 +44,15 @@ class Worker:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._process, self._log:
+        with contextlib.suppress(BrokenPipeError), self._process, self._log:
             self._process.kill()
 
     def send(self, function: Callable[P, Any], *arguments: P.args, **keywords: P.kwargs) -> None:
         """Start a call. `receive` waits for its result."""
         assert self._process.stdin
-        pickle.dump(cloudpickle.dumps((function, arguments, keywords)), self._process.stdin)
-        self._process.stdin.flush()
+        with contextlib.suppress(BrokenPipeError):  # `receive` says why the process ended.
+            pickle.dump(cloudpickle.dumps((function, arguments, keywords)), self._process.stdin)
+            self._process.stdin.flush()
 
     def receive(self) -> Any:
         assert self._process.stdout
@@ -58,7 +62,10 @@ class Worker:
             status = self._process.wait()
             self._log.seek(0)
             last = self._log.read()[-400:].decode(errors="replace")
-            raise WorkerError(f"{self._framework} ended with status {status}: {last!r}") from None
+            cause = ", as when the system runs out of memory" if status == _KILLED else ""
+            raise WorkerError(
+                f"{self._framework} ended with status {status}{cause}: {last!r}"
+            ) from None
         if succeeded:
             return result
         raise result from WorkerError(f"in the process of {self._framework}:\n{trace}")
@@ -88,6 +95,8 @@ def serve() -> None:
             module = type(error).__module__.partition(".")[0]
             ours = module in ("builtins", "polyopt") and type(error) is not RuntimeError
             sendable = error if ours else WorkerError(repr(error))
+            if not ours and is_out_of_memory(error):
+                sendable = MemoryError(str(error))
             answer = pickle.dumps((False, sendable, traceback.format_exc()))
         answers.write(answer)
         answers.flush()

@@ -20,12 +20,14 @@ from polyopt.checkpoint.formats.refusals import (
     RefusalError,
     check_limit,
     damaged,
+    is_out_of_memory,
     quoted,
 )
 from polyopt.core.dtypes import NumpyArray, Shape
 
 Key = TypeVar("Key")
 _RESIDENT_BYTES = 2**28
+_SPECIAL_KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a pipe", stat.S_IFSOCK: "a socket"}
 
 
 class _Maps:
@@ -67,9 +69,20 @@ def _map(file: IO[bytes]) -> memoryview:
     return MAPS.add(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
+def special_kind(path: Path) -> str | None:
+    """Say what a path is, unless it is a regular file."""
+    kind = stat.S_IFMT(path.stat().st_mode)
+    return None if kind == stat.S_IFREG else _SPECIAL_KINDS.get(kind, "a device")
+
+
+def check_regular(path: Path) -> None:
+    """Call this before a file is opened, since opening a pipe would wait for ever."""
+    if kind := special_kind(path):
+        raise RefusalError(f"is {kind}, not a regular file", "Give a file that is saved on disk")
+
+
 def map_file(path: Path) -> memoryview:
-    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
-        raise RefusalError("is not a regular file", "Give the path of a saved checkpoint")
+    check_regular(path)
     with path.open("rb") as file:
         return _map(file)
 
@@ -116,6 +129,8 @@ def _temporary_space() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_out_of_memory(error):
+            raise
         raise RefusalError(
             f"needs room in {tempfile.gettempdir()!r} to be read ({error.strerror})",
             "Set TMPDIR to a folder with as much free space as the checkpoint takes",

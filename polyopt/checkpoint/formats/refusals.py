@@ -1,11 +1,15 @@
 """The limits on a file, and the one line that a refused file gets."""
 
+import errno
+import json
 import os
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from polyopt.checkpoint.formats.fields import FieldError
 from polyopt.errors import MALFORMED, CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
@@ -20,6 +24,15 @@ MAX_UNSTORED_BYTES = 16 * 2**30
 
 UNPACK = "Unpack it, and give the checkpoint inside"
 RESAVE = "Load it where it was made, and save state_dict() with the framework's own function"
+# How Python's threads, the dynamic loader, Rust and the frameworks' allocators say it.
+_NO_MEMORY = re.compile(
+    r"can't start new thread|failed to map segment|cannot map zero-fill pages|bad_alloc"
+    r"|[Cc]an(no|')t allocate memory"
+)
+
+
+class OutOfMemoryError(MemoryError):
+    """A `MemoryError` whose message has the task and the remedy."""
 
 
 class RefusalError(Exception):
@@ -54,24 +67,57 @@ def check_limit(found: int, limit: int, what: str) -> None:
         )
 
 
+def unexpected(error: BaseException) -> str:
+    """Word an error that no check foresaw, to follow a file's name. The fault may be ours."""
+    return (
+        f"could not be processed ({type(error).__name__}: {quoted(error)}). If it is as it was "
+        "saved, this is a bug in polyopt: please report it. Otherwise copy or save it again."
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the system refused memory: for an array, a mapped file, a thread or a library."""
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno == errno.ENOMEM
+    if isinstance(error, ImportError | OSError | RuntimeError):
+        return bool(_NO_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError)
+
+
 @contextmanager
-def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Turn whatever goes wrong in reading a file into a `CheckpointError` that names it."""
-    shown = repr(os.fspath(path))
+def needing_memory(task: str) -> Iterator[None]:
+    """Raise one kind of `MemoryError` for every way of running out. `task` is as "reading 'a'"."""
     try:
         yield
+    except Exception as error:
+        if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
+            raise
+        detail = f" ({quoted(error)})" if str(error) else ""
+        raise OutOfMemoryError(
+            f"polyopt ran out of memory while {task}{detail}. Free some, raise the process's limit "
+            "(ulimit -v or -d, or the container's), or use a larger machine."
+        ) from error
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn what goes wrong in reading a file into a `CheckpointError` or a `MemoryError`."""
+    shown = repr(os.fspath(path))
+    try:
+        with needing_memory(f"reading {shown}"):
+            yield
     except CheckpointError:
         raise
     except RefusalError as refusal:
         raise CheckpointError(f"{shown} {refusal}") from None
+    except FieldError as error:
+        raise CheckpointError(f"In {shown}, {error}. Correct that, or save it again.") from None
     except OSError as error:
         raise CheckpointError(
             f"{shown} cannot be read ({error.strerror}). Check the path and its permissions."
         ) from None
-    except MemoryError:
-        raise CheckpointError(
-            f"{shown} needs more memory than is free. Read it on a larger machine."
-        ) from None
-    except (*MALFORMED, RuntimeError, struct.error, zipfile.BadZipFile) as error:
+    except (UnicodeDecodeError, json.JSONDecodeError, struct.error, zipfile.BadZipFile) as error:
         detail = f"{type(error).__name__}: {quoted(error)}"
         raise CheckpointError(f"{shown} {damaged(detail)}") from error
+    except (*MALFORMED, RuntimeError) as error:
+        raise CheckpointError(f"{shown} {unexpected(error)}") from error

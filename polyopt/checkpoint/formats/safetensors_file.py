@@ -41,14 +41,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise damaged(quoted(error)) from None
+
+
 def read(path: Path, data: memoryview) -> tuple[dict[str, NumpyArray], dict[str, str]]:
     (length,) = struct.unpack_from("<Q", data)
     check_limit(length, MAX_HEADER_BYTES, "bytes of header")
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise damaged(quoted(error)) from None
+    metadata = read_metadata(path)
     header = json.loads(bytes(data[8 : 8 + length]), object_pairs_hook=_without_repeats)
     header.pop(_METADATA, None)
     check_limit(len(header), MAX_TENSORS, "tensors")

@@ -73,7 +73,7 @@ class Recorder(abc.ABC):
                     "a special kind. Record the run in one process, or under plain data "
                     "parallelism."
                 )
-        folder.clear(self._folder)
+        folder.prepare(self._folder)
         with contextlib.ExitStack() as hooks:
             self.attach(hooks)
             self._hooks = hooks.pop_all()
@@ -159,14 +159,13 @@ class Recorder(abc.ABC):
         for name, each in whole.state.items():
             arrays = {key: sample(x, shapes[name]) for key, x in each.arrays.items()}
             master = None if each.master is None else sample(each.master)
-            state[name] = ParameterState(each.step, arrays, each.scalars, master)
+            state[name] = ParameterState(each.step, arrays, dict(each.scalars), master)
         run = replace(whole, weights={k: sample(x) for k, x in whole.weights.items()}, state=state)
         snapshot = Snapshot(run, {name: norm(each) for name, each in whole.weights.items()})
         return snapshot, Record(self._folder, secrets.token_hex(8), shapes, classes, snapshot)
 
     def _begin(self) -> Record:
         start, record = self._snapshot()
-        folder.write(record, 0, start)
         self._last = start.run.weights
         return record
 
@@ -214,6 +213,6 @@ class Recorder(abc.ABC):
         assert record
         run, self._last = replace(now.run, groups=step.run.groups), now.run.weights
         step = replace(step, run=run, weight_norms=now.weight_norms, passes=list(self._passes))
-        folder.write(record, record.count + 1, step)
-        record.count, self._left = record.count + 1, self._left - 1
+        folder.append(record, step)
+        self._left -= 1
         self._passes.clear()
