@@ -13,6 +13,7 @@ from polyopt.checkpoint.description import read_checkpoint
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.checkpoint.fitting import Earlier
 from polyopt.checkpoint.formats.blocks import same_values
+from polyopt.checkpoint.formats.refusals import needing_memory
 from polyopt.checkpoint.layers import read_weights
 from polyopt.checkpoint.weights import (
     BATCH_COUNTER,
@@ -26,16 +27,16 @@ from polyopt.frameworks.catalogue import CLASSES, USUAL
 from polyopt.frameworks.code import REPORT
 from polyopt.frameworks.dialect import mishandled
 from polyopt.frameworks.entries import Count, Power
-from polyopt.frameworks.files import read_json
 from polyopt.frameworks.hints import Context, Hints, StrPath, prepared, reading
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.outline import Outline
 from polyopt.frameworks.parts import Parts, different_steps
+from polyopt.frameworks.report_file import read_report
 from polyopt.migration.assembly import Loaded, Origin, assemble, detach
 from polyopt.migration.recipe import complete_recipe, with_told_recipe
 from polyopt.migration.report import inherit
 from polyopt.trainers.catalogue import READERS
-from polyopt.trainers.inputs import Inputs, Saved, is_report
+from polyopt.trainers.inputs import Inputs, Saved
 
 
 def read_files(paths: Sequence[Path], hints: Hints, usual: Framework = USUAL) -> Saved:
@@ -220,7 +221,7 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
             )
         findings, beside = Findings(), files[0] / REPORT
         with reading([beside]):
-            if beside.exists() and is_report(earlier := read_json(beside)):
+            if beside.exists() and (earlier := read_report(beside)):
                 inherit(findings, earlier)
         loaded = Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, findings))
         return with_told_recipe(loaded, hints)
@@ -249,4 +250,5 @@ def load(path: StrPath, *more: StrPath, **hints: Unpack[Hints]) -> Checkpoint:
     Nothing in the files is run or imported. The keywords tell what a framework's files leave open;
     each is the option of `polyopt convert` with the same name, and errors ask for it by that name.
     """
-    return detach(open_run([path, *more], hints), np.array)
+    with needing_memory(f"loading {str(path)!r}"):
+        return detach(open_run([path, *more], hints), np.array)

@@ -13,6 +13,7 @@ from polyopt.frameworks.files import expand, read, read_json
 from polyopt.frameworks.hints import Context, Hints, check_apply
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.parts import Contents, Parts
+from polyopt.frameworks.report_file import read_report
 
 CONFIG = "config.json"
 _COMPANIONS = (".json", ".yaml", ".yml", "training_args.bin", "trainer_state.bin")
@@ -24,10 +25,6 @@ class Saved(NamedTuple):
     framework: Framework
     parts: Parts
     context: Context
-
-
-def is_report(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("polyopt_report") == 1
 
 
 class Inputs:
@@ -78,8 +75,8 @@ class Inputs:
                 "the class that wrote them."
             )
         check_apply(self.hints, framework.name, framework.hints)
-        report: Any = read_json(self.named[REPORT]) if REPORT in self.named else None
-        ours = is_report(report) and report["target"]["framework"] == framework.name
+        report = read_report(self.named[REPORT]) if REPORT in self.named else None
+        ours = report and report["target"]["framework"] == framework.name
         return Context(self.hints, Findings(), self._stated, report if ours else None)
 
     def framework_of(self, files: Iterable[Contents]) -> Framework:
