@@ -11,9 +11,22 @@ from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import read_json
 from polyopt.options import Count, Limit, NonNegative, PositiveCount
 
+
+def _names(value: Any) -> None:
+    check_fields(value, [str], "it")
+    if not value:
+        raise ValueError("it must have a name")
+
+
+def _renaming(value: Any) -> None:
+    old, new = value
+    _names(old)
+    _names(new)
+
+
 _CUT = {
-    "sources": [str],
-    "results": [str],
+    "sources": _names,
+    "results": _names,
     "transpose": bool,
     "fusion": Nullable(fields_of(Fusion)),
 }
@@ -62,7 +75,7 @@ _LAYOUT = {
         "config": Nullable({}),
         "lora": Nullable(fields_of(Lora)),
     },
-    "changes?": [{"names?": [tuple[tuple[str, ...], tuple[str, ...]]], "cuts?": [_CUT]}],
+    "changes?": [{"names?": [_renaming], "cuts?": [_CUT]}],
     "tensors": [_TENSOR],
 }
 # The target has these too, where it is a framework's optimizer.

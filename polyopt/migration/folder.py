@@ -1,6 +1,7 @@
 """An output folder that appears whole, or not at all."""
 
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -43,6 +44,8 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
         raise CheckpointError(
             f"{shown} holds the input, which is never changed. Name another folder with -o."
         )
+    if not os.access(real, os.W_OK):
+        raise CheckpointError(f"{shown} is read-only for you. Name another folder with -o.")
     present = {each.name for each in real.iterdir()}
     ours = {name for name in present & _listed(real) if (real / name).is_file()}
     if others := present - ours:

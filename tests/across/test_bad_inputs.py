@@ -49,6 +49,7 @@ def edited(text, place, value):
         ("torch", "carried.scaler", {"scale": 0}, "'scale' must be a number in (0, inf)"),
         ("torch", "tensors[1].destination", ABSENT, "is missing"),
         pytest.param("torch", "target.rate", 10**400, "must be a number", id="too large"),
+        ("torch", "changes", [{"names": [[[], ["0.bias"]]]}], "it must have a name"),
         ("torch", "tensors", {}, "must be a list"),
         ("polyopt", "verdict", "aproximate", "must be one of"),
         ("polyopt", "polyopt_report", "1", "must be one of 1"),
@@ -68,7 +69,7 @@ def test_a_bad_value_in_a_report_is_named(to, place, value, words):
         command("diff", "run.pt", "out", status=2),
     ]
     for each in messages:
-        assert f"report.json', {place} " in each
+        assert f"report.json', {place}" in each
         assert words in each
     assert not Path("next").exists()
 
