@@ -1,6 +1,7 @@
 """The commands. A refusal is one line and exit status 2."""
 
 import contextlib
+import io
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -298,4 +299,6 @@ def main() -> None:
         # nohup has the process ignore SIGHUP, and Windows lacks it.
         if each.name in ("SIGTERM", "SIGHUP") and signal.getsignal(each) != signal.SIG_IGN:
             signal.signal(each, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of a table.
+        sys.stdout.reconfigure(errors="replace")
     app(prog_name="polyopt")

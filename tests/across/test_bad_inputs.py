@@ -122,6 +122,13 @@ def in_a_process(code, *arguments):
     return subprocess.run(line, capture_output=True, text=True, timeout=100, check=False)
 
 
+def test_a_name_that_the_terminal_cannot_show_gives_no_traceback():
+    torch.save({"größe.weight": torch.ones(2)}, "model.pt")
+    line = [sys.executable, "-m", "polyopt", "inspect", "model.pt"]
+    printed = subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert b"gr??e.weight" in printed
+
+
 def test_a_pipe_is_refused_wherever_it_is():
     run = polyopt.load(save(*trained()))
     for name in ("torch", "polyopt"):
