@@ -102,6 +102,8 @@ def from_bitsandbytes(state_dict: dict[str, Any]) -> dict[str, Any]:
         for key, each in state_dict["state"].items()
     }
     entries = [each for each in state.values() if isinstance(each, dict) and each]
+    if any("state1" in each for each in entries):
+        bitsandbytes.check_is_adam(state_dict["param_groups"], dict(enumerate(entries)))
     if not entries or any(each.keys() != {"step", *bitsandbytes.MOMENTS} for each in entries):
         return state_dict
     for each in entries:

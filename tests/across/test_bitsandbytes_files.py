@@ -34,6 +34,8 @@ def test_a_class_that_is_not_read_is_named(family, bits):
     for hints in ({}, {"optimizer": "torch.AdamW"}, {"optimizer": "bitsandbytes.AdamW8bit"}):
         with pytest.raises(polyopt.CheckpointError, match=f"bitsandbytes' .*{family}.*--drop-opt"):
             polyopt.load("run.pt", **hints)
+    with pytest.raises(polyopt.CheckpointError, match=f"bitsandbytes' .*{family}"):
+        polyopt_torch.AdamW(model.parameters()).load_state_dict(optimizer.state_dict())
     answer = command("inspect", "run.pt", "--json")
     assert (answer["candidates"], family in answer["needs"]) == ([], True)
     assert len(polyopt.load("run.pt", drop_optimizer=True).weights) == 4
