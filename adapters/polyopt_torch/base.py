@@ -5,7 +5,7 @@ import copy
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -102,7 +102,7 @@ class Fused(Controls, torch.optim.Optimizer):
         """Whether a group updates only the rows of a sparse gradient."""
 
     @abc.abstractmethod
-    def _followed_keys(self, group: ParamGroup) -> Container[str]:
+    def _followed_keys(self, group: ParamGroup) -> Collection[str]:
         """Return the keys of a group that are obeyed, of those that might be ignored."""
 
     @abc.abstractmethod
@@ -139,7 +139,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _check_keys(self, group: ParamGroup) -> None:
         name = type(self).__name__ if self._is_drop_in else None
-        check_followed(group, self._followed_keys(group), name)
+        check_followed(group, self._followed_keys(group), name, "polyopt_torch.Optimizer")
 
     @property
     def state(self) -> State:
@@ -353,7 +353,9 @@ class Fused(Controls, torch.optim.Optimizer):
     def _rounds(self, work: Work) -> list[Work]:
         """Rows are read before a step writes, so a second listing's need a step of their own."""
         if not self._repeats or not any(
-            grad is not None and grad.is_sparse and batch.skipping_zeros().lazy
+            grad is not None
+            and grad.is_sparse
+            and batch.skipping_zeros(self._stepper.chooses_rounding).lazy
             for batch, grads in work
             for grad in grads
         ):
@@ -450,10 +452,8 @@ class Fused(Controls, torch.optim.Optimizer):
             kept: ParamGroup = {key: live[key] for key in _NOT_LOADED if key in live}
             saved.pop("state_dtype", None)
             # These arguments are this optimizer's, even where a wrapper has put them into groups.
-            for key in (
-                "rounding",
-                *ignored_keys(saved, self._followed_keys(live), self._is_drop_in),
-            ):
+            followed = {"sparse", *self._followed_keys(live)}  # `_merge_group` checks the first.
+            for key in ("rounding", *ignored_keys(saved, followed, self._is_drop_in)):
                 saved.pop(key, None)
             if (rate := saved.get("lr")) is not None:
                 # A rate that a file brought to the CPU goes back, or a graph would hold it fixed.
@@ -487,6 +487,7 @@ class Fused(Controls, torch.optim.Optimizer):
         except BaseException:  # A subclass's own `__setstate__` may refuse.
             vars(self).update(before)
             raise
+        release([before["state"]])
         self._stepper.forget_tensors()
         self._stepper.evaluating = any(record.evaluating for record in records)
         self._follow_saved_run(checked, records)

@@ -3,7 +3,7 @@
 Each derives from its namesake, whose signature, defaults and checks it keeps.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -71,7 +71,7 @@ class DropIn(Fused):
             self._check_keys(param_group)
         super().add_param_group(param_group)
 
-    def _followed_keys(self, group: ParamGroup) -> Container[str]:
+    def _followed_keys(self, group: ParamGroup) -> Collection[str]:
         return ("sparse",) if self._dialect.lazy else ()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -155,7 +155,7 @@ class Optimizer(Fused):
         for name in inherited & _CYCLED:
             del self.defaults[name]
 
-    def _followed_keys(self, group: ParamGroup) -> Container[str]:
+    def _followed_keys(self, group: ParamGroup) -> Collection[str]:
         masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
         return {*options_of(group["rule"]), *masters}
 

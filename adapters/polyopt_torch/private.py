@@ -37,6 +37,7 @@ has_bfloat16_instructions: Callable[[], bool] = private_name(
 )
 _GLOBAL_PRE_HOOKS = private_name("torch.optim.optimizer", "_global_optimizer_pre_hooks")
 
+FABRIC_WRAPPER = "_FabricOptimizer"
 _FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-_NAMES = ("AcceleratedOptimizer", "AcceleratedScheduler", "LightningOptimizer", "_FabricOptimizer")
+from polyopt_torch.private import FABRIC_WRAPPER
+
+_NAMES = ("AcceleratedOptimizer", "AcceleratedScheduler", "LightningOptimizer", FABRIC_WRAPPER)
 
 
 def unwrapped(value: Any, attribute: str) -> Any:

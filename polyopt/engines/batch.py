@@ -36,12 +36,16 @@ class Batch(NamedTuple):
             preprocessing=dataclasses.replace(self.preprocessing, loss_scale=scale)
         )
 
-    def skipping_zeros(self) -> "Batch":
-        """Return the batch as lazy, if the rows that a sparse gradient lacks would not change."""
+    def skipping_zeros(self, any_rounding_bits: bool = False) -> "Batch":
+        """Return the batch as lazy, if the rows that a sparse gradient lacks would not change.
+
+        With `any_rounding_bits`, the weights need not be rounded as a dense step would round them.
+        """
         untouched = self.preprocessing == Preprocessing(loss_scale=self.preprocessing.loss_scale)
         lazy = untouched and self.rule._ignores_zeros()
         # Rows that are taken out draw other random bits, and may not be whole blocks.
-        lazy = lazy and not any(map(attrgetter("precision.is_random"), self.slots))
+        obstacle = "precision.is_compact" if any_rounding_bits else "precision.is_random"
+        lazy = lazy and not any(map(attrgetter(obstacle), self.slots))
         return self._replace(lazy=True) if lazy else self
 
 

@@ -42,7 +42,10 @@ def ignored_keys(group: Mapping[str, Any], followed: Container[str], drop_in: bo
 
 
 def check_followed(
-    group: Mapping[str, Any], followed: Container[str] = (), drop_in: str | None = None
+    group: Mapping[str, Any],
+    followed: Container[str] = (),
+    drop_in: str | None = None,
+    instead: str = "this adapter's Optimizer",
 ) -> None:
     """Raise if a group has a setting that would be ignored. `drop_in` is such a class's name."""
     for key in ignored_keys(group, followed, drop_in is not None):
@@ -55,7 +58,7 @@ def check_followed(
         if drop_in:
             raise ValueError(
                 f"{drop_in} computes what the native class does, so a group cannot have a {key}, "
-                f"but one has {key}={group[key]!r}. Use this adapter's Optimizer."
+                f"but one has {key}={group[key]!r}. Use {instead}."
             )
         raise ValueError(
             f"A group has {key}={group[key]!r}, but that is an argument of the whole optimizer. "

@@ -26,10 +26,12 @@ class ModelPart(NamedTuple):
 
     def check_rule(self, rule: Rule, name: str) -> None:
         """`name` is that of a parameter which follows the rule."""
+        whole = f"needs the whole of parameter {name!r}"
         if rule.init_shared():
             need = "sums over all parameters of the model"
+            need += "" if self.whole_tensors else f", and so {whole}"
         elif not (self.whole_tensors or _ignores_shapes(rule)):
-            need = f"needs the whole of parameter {name!r}"
+            need = whole
         else:
             return
         raise RuntimeError(

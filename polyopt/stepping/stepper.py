@@ -316,7 +316,10 @@ class Stepper(Precisions):
         present = presence(grads)
         sparse = self.backend.sparse(list(itertools.compress(grads, present)))
         if any(sparse) or self._on_host or self.dispatcher.engine == "eager":
-            batches = [self._hosted(draft, each.skipping_zeros(), given) for each, given in work]
+            batches = [
+                self._hosted(draft, each.skipping_zeros(self.chooses_rounding), given)
+                for each, given in work
+            ]
             remaining = iter(self._add_rows(draft, batches, grads, sparse))
             parts = [(each, list(itertools.islice(remaining, len(each.slots)))) for each in batches]
             grads = [grad for part in parts for grad in self._dense(draft, *part)]

@@ -203,13 +203,12 @@ def test_copies_keep_the_setting_and_state_dicts_do_not_show_it():
     assert ours.max_grad_norm == MAX_NORM
 
 
-def test_a_group_cannot_have_a_limit_of_its_own():
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_a_group_cannot_have_a_limit_of_its_own(limit):
     with pytest.raises(ValueError, match="one norm over all groups"):
         Optimizer(
-            [{"params": parameters(), "max_grad_norm": 1.0}], polyopt.SGD(), max_grad_norm=1.0
+            [{"params": parameters(), "max_grad_norm": 1.0}], polyopt.SGD(), max_grad_norm=limit
         )
-    kept = Optimizer([{"params": parameters(), "max_grad_norm": 1.0}], polyopt.SGD())
-    assert (kept.param_groups[0]["max_grad_norm"], kept.max_grad_norm) == (1.0, None)
 
 
 def test_a_drop_in_takes_it_as_an_attribute_unless_the_step_is_torchs():

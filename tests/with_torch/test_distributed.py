@@ -60,7 +60,7 @@ def test_ddp(outcomes, name):
 
 def test_shared_state_is_refused_where_a_rank_cannot_know_the_sums(outcomes):
     assert "ZeroRedundancyOptimizer gives each rank only some" in outcomes["shared zero"]
-    assert "Prodigy needs the whole of parameter" in outcomes["shared fsdp1"]
+    assert "Prodigy sums over all parameters" in outcomes["shared fsdp1"]
 
 
 @needs_fsdp2
@@ -193,3 +193,23 @@ def test_replicas_that_round_stochastically_stay_equal(outcomes):
     first, second = outcomes["compact replicas"]
     assert torch.equal(first, second)
     assert (first != 0).float().mean() > 0.5
+
+
+@needs_fsdp2
+@pytest.mark.parametrize("name", two_ranks.ON_WHOLE_TENSORS)
+def test_rules_that_run_on_the_dtensors_themselves(outcomes, name):
+    expected, _ = two_ranks.run_on_tensors(*two_ranks.ON_WHOLE_TENSORS[name], sharded=False)
+    torch.testing.assert_close(outcomes["whole"][name][0], expected, rtol=0, atol=5e-6)
+
+
+@needs_fsdp2
+def test_shards_in_half_precision_get_masters_only_where_they_cannot_be_rounded(outcomes):
+    muon, with_masters, adamw = outcomes["half"]
+    assert muon[1] == with_masters[1]
+    assert all("master_param" in keys for keys in muon[1])
+    torch.testing.assert_close(muon[0], with_masters[0], rtol=0, atol=0)
+    alone = two_ranks.run_on_tensors(
+        polyopt.AdamW(), sharded=False, dtype=torch.bfloat16, rounding="stochastic"
+    )
+    assert adamw[1] == alone[1]
+    torch.testing.assert_close(adamw[0], alone[0], rtol=0, atol=0)

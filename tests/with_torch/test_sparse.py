@@ -176,7 +176,8 @@ def test_rows_updated_in_place_have_the_bits_of_rows_copied_out(dtype, master_we
             {"params": params[:2], "sparse": "lazy", "lr": 0.01},
             {"params": params[2:], "sparse": "lazy"},
         ]
-        optimizer = Optimizer(groups, polyopt.NAdam(lr=0.05), master_weights=master_weights)
+        settings = {"master_weights": master_weights, "rounding": "nearest"}
+        optimizer = Optimizer(groups, polyopt.NAdam(lr=0.05), **settings)
         monkeypatch.setattr(optimizer._stepper.dispatcher, "threads", threads)
         for step in range(7):
             give_rows(params, step)

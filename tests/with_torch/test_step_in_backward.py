@@ -156,3 +156,78 @@ def test_clipping_after_the_pass_raises_whatever_the_size_of_the_model(bucket, m
         step_in_backward(polyopt_torch.AdamW(model.parameters())),
     ):
         loop()
+
+
+def ordinary_step():
+    model = Tied()
+    optimizer = polyopt_torch.AdamW(model.parameters())
+    model(TOKENS).backward()
+    optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("how", ["a step inside", "a closure", "compiled"])
+def test_each_parameter_steps_once(how):
+    model = Tied()
+    optimizer = polyopt_torch.AdamW(model.parameters())
+
+    def step():
+        with step_in_backward(optimizer):
+            if how == "a closure":
+                optimizer.step(lambda: model(TOKENS).backward())
+            else:
+                model(TOKENS).backward()
+            if how == "a step inside":
+                optimizer.step()
+                optimizer.zero_grad()
+
+    try:
+        (torch.compile(step, backend="eager") if how == "compiled" else step)()
+    finally:
+        torch.compiler.reset()
+    torch.testing.assert_close(model.state_dict(), ordinary_step(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("again", ["step", "backward"])
+def test_a_second_step_inside_is_refused(again):
+    model = Tied()
+    optimizer = polyopt_torch.AdamW(model.parameters())
+    with step_in_backward(optimizer):
+        model(TOKENS).backward()
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="inside one step_in_backward"):
+            optimizer.step() if again == "step" else model(TOKENS).backward()
+    torch.testing.assert_close(model.state_dict(), ordinary_step(), rtol=0, atol=0)
+
+
+def test_clipping_or_stepping_afterwards_is_refused():
+    model = Tied()
+    optimizer = polyopt_torch.AdamW(model.parameters())
+    with step_in_backward(optimizer):
+        model(TOKENS).backward()
+    with pytest.raises(RuntimeError, match="clipped afterwards"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    assert nn.utils.clip_grad_norm_(Tied().parameters(), 1.0) == 0
+    with pytest.raises(RuntimeError, match="already taken this step"):
+        optimizer.step()
+
+    with step_in_backward(optimizer):
+        model(TOKENS).backward()
+    model(TOKENS).backward()  # An ordinary step may follow.
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0
+    optimizer.step()
+    assert optimizer.state[model.table.weight]["step"] == 3
+
+
+def test_clipping_through_data_is_refused():
+    model = Tied()
+
+    def step():
+        with step_in_backward(polyopt_torch.SGD(model.parameters())):
+            model(TOKENS).backward()
+            for grad in (each.grad for each in model.parameters() if each.grad is not None):
+                grad.data.clamp_(-1e9, 1e9)
+
+    with pytest.warns(RuntimeWarning, match="cut short"), pytest.raises(RuntimeError, match="data"):
+        step()
+    assert {type(each.grad) for each in model.parameters()} == {torch.Tensor, type(None)}

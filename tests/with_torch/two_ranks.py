@@ -259,7 +259,7 @@ def run_compact(rule, state_dtype, sharded, early=False, width=64):
     for step, x in enumerate(torch.randn(4, 8, width).bfloat16()):
         with polyopt_torch.step_in_backward(optimizer) if early else contextlib.nullcontext():
             model(x).square().sum().backward()
-        optimizer.step()
+            optimizer.step()
         optimizer.zero_grad()
         if step == 1:
             saved, optimizer = optimizer.state_dict(), build()
@@ -274,6 +274,44 @@ def run_compact_shards():
         "unsharded in backward": error_of(run_compact, *COMPACT["int8"], False, True),
         "odd rows": error_of(run_compact, *COMPACT["int8"], True, False, 70),
     }
+
+
+class BySize(polyopt.Rule):
+    def update(self, xp, param, grad, state, step):
+        return param - xp.sum(grad * grad, axis=0) * xp.sign(grad) / (2 * grad).size, {}
+
+
+ON_WHOLE_TENSORS = {
+    "experts": (polyopt.Muon(lr=0.1, stacked=True), "auto"),
+    "caution": (polyopt.AdamW(lr=0.1, cautious=True), "foreach"),
+    "size": (BySize(), "eager"),
+}
+
+
+def run_on_tensors(rule, engine="auto", sharded=True, dtype=torch.float32, **settings):
+    """Return a stack and a matrix after four steps, with a reload halfway, and the state's keys."""
+    mesh, random = init_device_mesh("cpu", (2,)) if sharded else None, torch.Generator()
+    random.manual_seed(0)
+
+    def tensors():
+        whole = [torch.randn(x, generator=random).to(dtype) for x in [(3, 6, 4), (5, 8)]]
+        return [distribute_tensor(x, mesh, [Shard(0)]) if sharded else x for x in whole]
+
+    def build():
+        groups = [{"params": params[1:], "rule": polyopt.Lion()}, {"params": params[:1]}]
+        return polyopt_torch.Optimizer(groups, rule, engine=engine, **settings)
+
+    params = list(map(nn.Parameter, tensors()))
+    optimizer = build()
+    for step in range(4):
+        for param, grad in zip(params, tensors(), strict=True):
+            param.grad = grad
+        optimizer.step()
+        if step == 1:
+            saved, optimizer = optimizer.state_dict(), build()
+            optimizer.load_state_dict(saved)
+    keys = [sorted(optimizer.state[each]) for each in params]
+    return [(x.full_tensor() if sharded else x).detach() for x in params], keys
 
 
 def run_compact_replicas(share):
@@ -319,6 +357,15 @@ def main(rank, folder):
         outcomes["clipped fsdp"] = {name: run_clipped(name, share) for name in CLIPPED}
         outcomes["fsdp"] = {name: run_fsdp(name, share, folder) for name in OPTIMIZERS}
         outcomes["muon groups"] = gathered(run_muon_groups(sharded, share))
+        outcomes["whole"] = {name: run_on_tensors(*x) for name, x in ON_WHOLE_TENSORS.items()}
+        outcomes["half"] = [
+            run_on_tensors(rule, dtype=torch.bfloat16, **settings)
+            for rule, settings in [
+                (polyopt.Muon(), {}),
+                (polyopt.Muon(), {"master_weights": True}),
+                (polyopt.AdamW(), {}),
+            ]
+        ]
         outcomes["compact"] = run_compact_shards()
         outcomes |= {"masters": run_fsdp_with_masters(), "eval": run_fsdp_to_eval(share)}
     if rank == 0:
