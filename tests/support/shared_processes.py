@@ -13,7 +13,7 @@ from polyopt.trainers.hugging_face import model, reading, writing
 
 
 @contextlib.contextmanager
-def _describing_here():
+def _describing_here(inputs=()):
     from polyopt.trainers.hugging_face import script
 
     def describe(asked):

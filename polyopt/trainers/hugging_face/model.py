@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import site
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,9 +51,22 @@ def description_of(answer: Mapping[str, Any]) -> Description:
     return Description(answer["config"], tensors, answer["places"])
 
 
+def _module_path(inputs: Iterable[Path]) -> list[str]:
+    """Return this process's module path, without the working directory and the run's folders.
+
+    A module that came with a checkpoint must not be imported in the place of a library. Such a
+    folder stays only if this process has imported transformers from it.
+    """
+    avoided = {Path.cwd(), *((x if x.is_dir() else x.parent).resolve() for x in inputs)}
+    if imported := getattr(sys.modules.get("transformers"), "__file__", None):
+        avoided.discard(Path(imported).parents[1].resolve())
+    entries = [Path(each).resolve() for each in sys.path if isinstance(each, str)]
+    return [str(each) for each in entries if each not in avoided]
+
+
 @contextlib.contextmanager
-def describing() -> Iterator[Callable[[Mapping[str, Any]], Description]]:
-    """Start the process, and yield what asks it once."""
+def describing(inputs: Iterable[Path] = ()) -> Iterator[Callable[[Mapping[str, Any]], Description]]:
+    """Start the process, and yield what asks it once. `inputs` are the run's files and folders."""
 
     def describe(asked: Mapping[str, Any]) -> Description:
         if process is None:
@@ -69,8 +83,10 @@ def describing() -> Iterator[Callable[[Mapping[str, Any]], Description]]:
         process = None
         yield describe
         return
-    # -I keeps this folder, and the user's, off the module path.
-    command = [sys.executable, "-I", str(Path(__file__).with_name("script.py"))]
+    # -E ignores PYTHONPATH, which may name the working directory. The script sets its own path.
+    flags = ["-E"] if site.ENABLE_USER_SITE else ["-E", "-s"]
+    script = Path(__file__).with_name("script.py")
+    command = [sys.executable, *flags, str(script), *_module_path(inputs)]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=os.environ | _OFFLINE, **pipes) as process:
         try:

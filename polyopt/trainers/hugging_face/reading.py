@@ -233,7 +233,7 @@ def read(inputs: Inputs) -> Saved | None:
         raise unknown_layout("the Trainer", sign, "Pass --drop-optimizer to move the weights")
     adapter = inputs.json(ADAPTER_CONFIG)
     wanted = names & {CONFIG, ADAPTER_CONFIG} and not {"order", "names"} & inputs.hints.keys()
-    with describing() if wanted else contextlib.nullcontext() as describe:
+    with describing(inputs.paths) if wanted else contextlib.nullcontext() as describe:
         saved = inputs.saved()
         parts, findings = saved.parts, saved.context.findings
         parts.config, parts.lora = inputs.json(CONFIG), _lora(adapter) if adapter else None

@@ -2,6 +2,7 @@
 
 It reads one line of JSON: the configuration or the name of a base model, perhaps a class or a
 task, and the keys of saved weights. It prints one: each tensor in order, and where it was saved.
+Its arguments are the module path.
 """
 
 import contextlib
@@ -133,6 +134,7 @@ def answer_to(question: str) -> str:
 
 
 if __name__ == "__main__":
+    sys.path[:] = sys.argv[1:]
     gc.disable()  # Collecting takes a quarter of the time of these imports.
     with contextlib.suppress(Exception):  # The answer will meet the same error, and tell it.
         import transformers.trainer  # noqa: F401  # It takes seconds, which the caller spends reading.
