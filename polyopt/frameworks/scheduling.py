@@ -23,6 +23,11 @@ from polyopt.schedules import (
 from polyopt.schedules import Sequence as Succession
 
 PLATEAU_LOST = "The plateau schedule's best value and patience. A new one goes on from this rate."
+STATE_SCHEDULE = "State its function with --schedule."
+MOMENTUM_LOST = (
+    "The schedule's cycle of the momentum, which stays as it is now.",
+    "Only torch's own OneCycleLR and CyclicLR go on with it.",
+)
 
 
 def warmed(length: int, then: Schedule, start: float = 0.0) -> Schedule:
@@ -190,17 +195,54 @@ def in_steps(
     )
 
 
+def update_schedule(schedule: Schedule | None, training: Training) -> Schedule | None:
+    """Return the schedule of the learning rates that updates use, if that is another one.
+
+    mmengine steps its schedulers after every batch. Under accumulation, an update therefore uses
+    the learning rate of its last batch, which is not the one that the groups held before its first.
+    """
+    if training.trainer != "mmengine" or not isinstance(schedule, Rescaled):
+        return None
+    by_batch = schedule.times > 1 and schedule.times == training.accumulation
+    return replace(schedule, shift=schedule.times - 1) if by_batch else None
+
+
+def at_updates(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the run for a loop that steps its schedule once for each update."""
+    groups = list(checkpoint.groups)
+    for at, group in enumerate(groups):
+        if schedule := update_schedule(group.schedule, checkpoint.training):
+            rate = group.base_lr * schedule(checkpoint.schedule_position or 0)
+            rule = group.rule | {"options": group.rule["options"] | {"lr": rate}}
+            groups[at] = replace(group, schedule=schedule, rule=rule)
+    return replace(checkpoint, groups=groups)
+
+
+def has_schedule(checkpoint: Checkpoint) -> bool:
+    """Whether the learning rate may still change."""
+    placed = checkpoint.schedule_position is not None
+    found = [group.schedule for group in checkpoint.groups]
+    return any(not isinstance(x, Constant) if x else placed for x in found)
+
+
 def without_schedule(checkpoint: Checkpoint) -> Checkpoint:
     groups = [replace(x, schedule=None, base_lr=x.rule["options"]["lr"]) for x in checkpoint.groups]
     return replace(checkpoint, groups=groups, schedule_position=None)
 
 
-def list_lost_momentum(checkpoint: Checkpoint, findings: Findings) -> None:
-    """For a target whose schedules set the rate alone."""
-    for group in checkpoint.groups:
-        schedule = group.schedule.inner if isinstance(group.schedule, Rescaled) else group.schedule
-        if isinstance(schedule, OneCycle) and schedule.momentum:
-            findings.dropped.append(
-                "The schedule's cycle of the momentum, which stays as it is now."
-            )
-            return
+def list_lost_momentum(checkpoint: Checkpoint, findings: Findings, cycles: bool) -> None:
+    """List a one-cycle schedule's momentum, unless it is over or the target `cycles` it too.
+
+    Such a target does so only for a plain `OneCycle` that all groups share.
+    """
+    found, position = [group.schedule for group in checkpoint.groups], checkpoint.schedule_position
+    plain = all(isinstance(each, OneCycle) for each in found)
+    if cycles and plain and len({getattr(each, "momentum", None) for each in found}) == 1:
+        return
+    for schedule in found:
+        reached = position or 0
+        while isinstance(schedule, Rescaled):
+            reached = (reached * schedule.times + schedule.shift) // schedule.every
+            schedule = schedule.inner
+        if isinstance(schedule, OneCycle) and schedule.momentum and reached < schedule.length - 1:
+            findings.omit("momentum_cycle", *MOMENTUM_LOST)

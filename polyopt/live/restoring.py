@@ -1,6 +1,6 @@
 """Restore a checkpoint into a live model and its optimizer."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypedDict
@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from polyopt.checkpoint.contents import Checkpoint, Clipping, SavedGroup, global_norm
-from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.orientation import Placed
 from polyopt.checkpoint.probe import Probe
@@ -24,7 +24,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.hints import check_count, checked_types
 from polyopt.frameworks.outline import Member, Outline
 from polyopt.frameworks.record import check_same_rule
-from polyopt.frameworks.scheduling import in_steps, list_lost_momentum, without_schedule
+from polyopt.frameworks.scheduling import at_updates, in_steps, list_lost_momentum, without_schedule
 from polyopt.live.probe_comparison import difference, layer_names
 from polyopt.live.probing import Models, run_probe
 from polyopt.live.rates import Rate, one_rate
@@ -43,7 +43,8 @@ class Options(TypedDict, total=False):
     rules: Iterable[type[Rule]]  # classes of your own rules
     rename: Rename  # the checkpoint's names -> the model's
     transposed: Mapping[str, bool]  # whether the model stores a matrix as (in, out)
-    without: Collection[str]  # "schedule", "clipping", "probe", or a kind of preprocessing
+    without: Collection[str]  # "probe", or what `convert` takes for --without
+    approximate: bool  # accept that later updates differ from the saved run's
     average: Any  # a copy of the model, to be filled with the averaged weights
     scaler: Any  # a loss scaler of the framework's own, to be given the saved state
     steps_per_epoch: int  # for a schedule that counts epochs, where the framework counts steps
@@ -105,7 +106,9 @@ def _unsaid(origin: Origin) -> Findings:
             f"The files do not tell these, so they are assumed: {', '.join(assumed)}. State them "
             "to `load` with set=."
         )
-    return Findings(dropped=list(found.dropped), notes=notes)
+    return Findings(
+        dropped=list(found.dropped), notes=notes, omissions=list(origin.findings.omissions)
+    )
 
 
 class Restorer:
@@ -125,13 +128,14 @@ class Restorer:
         check_count("steps_per_epoch=", options.get("steps_per_epoch"))
         check_count("qkv_blocks=", options.get("qkv_blocks"))
         self._without = without = set(options.get("without", ()))
-        if not without <= set(choices := ["schedule", "clipping", "probe", *PREPROCESSING_FIELDS]):
+        if not without <= set(choices := [*OMITTABLE, "probe"]):
             raise ValueError(
-                f"without= takes a list of {listing(choices)}, not {options['without']!r}."
+                f"without= takes a list of {listing(choices, 10)}, not {options['without']!r}."
             )
         state_layouts(weights, options.get("transposed"))
         classes = (*options.get("rules", ()), *origin.hints.get("rules", ()), *BUILT_IN)
-        self._findings = _unsaid(origin)
+        self._findings, self._approximate = _unsaid(origin), options.get("approximate", False)
+        checkpoint = at_updates(checkpoint)
         checkpoint = without_schedule(checkpoint) if "schedule" in without else checkpoint
         if builds_schedule and framework.counts_steps:
             checkpoint = in_steps(checkpoint, options.get("steps_per_epoch"), self._findings)
@@ -139,8 +143,7 @@ class Restorer:
                 f"An epoch is taken to have {x.value} steps. steps_per_epoch= says otherwise."
                 for x in self._findings.settings
             ]
-        if not framework.cycles_momentum:
-            list_lost_momentum(checkpoint, self._findings)
+        list_lost_momentum(checkpoint, self._findings, cycles=False)
         # Beside adapters, the base model is the user's to load.
         offered = [each for each in weights if each.role == "parameter" or not checkpoint.lora]
         target = Target(
@@ -148,6 +151,7 @@ class Restorer:
             offered,
             classes,
             options.get("rename"),
+            approximate=self._approximate,
             qkv_blocks=options.get("qkv_blocks"),
         )
         checkpoint, placed, _ = fit(checkpoint, source, target, self._findings)
@@ -227,6 +231,8 @@ class Restorer:
         writes = [
             self._planned(run, *each, group_of) for run, each in zip(runs, outlines, strict=True)
         ]
+        self._check_omissions(runs)
+        self._findings.notes += self._findings.inexact
         warn_of(self._findings)
 
         backend, checkpoint = runs[0].stepper.backend, self.checkpoint
@@ -243,6 +249,15 @@ class Restorer:
                 backend.write(count.tensor, checkpoint.training.average_count or 1)
         for write in writes:
             write()
+
+    def _check_omissions(self, runs: Sequence[Run]) -> None:
+        """The user's own scheduler stands in for a function that the checkpoint does not hold."""
+        scheduled = all(run.position is not None for run in runs)
+        if scheduled and self.checkpoint.schedule_position is not None:
+            self._findings.retract("schedule")
+            if any(run.scheduled_options(batch) for run in runs for batch in run.batches):
+                self._findings.retract("momentum_cycle")
+        self._findings.check_omissions(self._without, self._approximate, live=True)
 
     def _check_outputs(self, probe: Probe, backend: Backend) -> None:
         """Try the saved weights in the model, and put its own back."""

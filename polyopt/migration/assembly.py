@@ -52,7 +52,10 @@ def origin_of(checkpoint: Checkpoint) -> Origin:
         raise TypeError(
             f"Expected a checkpoint, as from polyopt.load(path), not a {type(checkpoint).__name__}."
         )
-    return getattr(checkpoint, "origin", None) or Origin([], {}, Findings())
+    origin = getattr(checkpoint, "origin", None) or Origin([], {}, Findings())
+    for each in checkpoint.omissions:  # A saved or pickled checkpoint has no other findings.
+        origin.findings.omit(each.kind, each.what, each.remedy)
+    return origin
 
 
 def source_of(checkpoint: Checkpoint) -> Source:
@@ -97,7 +100,7 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: P
         naming.framework, {}, {}, groups, {}, outline.position, outline.evaluating, origin
     )
     checkpoint.scaler, checkpoint.config, checkpoint.lora = parts.scaler, parts.config, parts.lora
-    checkpoint.training = parts.training
+    checkpoint.training, checkpoint.omissions = parts.training, tuple(origin.findings.omissions)
     if outline.members and outline.counts_steps and parts.training.step is None:
         checkpoint.training = replace(parts.training, step=max(outline.steps))
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.

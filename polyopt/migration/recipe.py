@@ -85,9 +85,15 @@ def _take_schedule(outline: Outline, parts: Parts, context: Context) -> None:
 
 
 def complete_recipe(outline: Outline, parts: Parts, context: Context) -> None:
+    placed = outline.position is not None
     if context.report:
         _take_reported(outline, parts, context.report)
     _take_schedule(outline, parts, context)
+    # A report or --schedule may have supplied what the optimizer's own files lack.
+    if outline.schedules or (outline.position is not None and not placed):
+        context.findings.retract("schedule")
+    if outline.schedules and all(getattr(x, "momentum", None) for x in outline.schedules):
+        context.findings.retract("momentum_cycle")
     steps, times = max(outline.steps), parts.schedule_repeats
     if (
         times > 1
@@ -118,6 +124,7 @@ def with_told_recipe(checkpoint: C, hints: Hints) -> C:
             if position is None or not gives_rate(told, position, group.base_lr, rate):
                 raise _mismatch(told, position, group.base_lr, rate)
         checkpoint.groups = [replace(group, schedule=told) for group in checkpoint.groups]
+        checkpoint.omissions = tuple(x for x in checkpoint.omissions if x.kind != "schedule")
     if "steps_per_epoch" in hints:
         checkpoint.training = replace(checkpoint.training, steps_per_epoch=hints["steps_per_epoch"])
     settle_units(checkpoint)

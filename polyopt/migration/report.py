@@ -126,6 +126,8 @@ def report_of(
         "clipping": any(group.clipping for group in checkpoint.groups),
     }
     kept = [name for name, each in known.items() if each and checkpoint.groups]
+    if checkpoint.groups:
+        findings.list_omissions_as_inexact()
     verdict = (
         "approximate" if findings.inexact else "equivalent" if checkpoint.groups else "weights only"
     )

@@ -277,9 +277,10 @@ def outline_for(
         framework.name, None, groups, checkpoint.schedule_position, checkpoint.evaluating
     )
     if not destination.title and (obstacle := framework.schedule_obstacle(outline)):
-        findings.dropped.append(
-            f"The schedule's function, since {obstacle}. `resume` can follow it: convert --to "
-            "polyopt."
+        findings.omit(
+            "schedule",
+            f"The schedule's function, since {obstacle}.",
+            "`resume` can follow it: convert --to polyopt.",
         )
         for group in groups:
             group.schedule = None

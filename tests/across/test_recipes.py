@@ -128,27 +128,33 @@ def test_torchs_schedulers_are_rebuilt(workers, templates, tmp_path, name):
         found = workers[target].call(recipes.go_on, target, tmp_path / "run.safetensors")
         assert_goes_on(found, expected)
         assert cls in (None, found[2])
-        report = converted(tmp_path / "run.pt", target, tmp_path, templates, layer=LAYERS)
         if (name, target) in [("cosine with a floor", "paddle"), ("plateau", "mindspore")]:
-            assert "The schedule's function" in str(report["dropped"])
-            assert "Not checked: the schedule" in report["scope"]
+            with pytest.raises(CheckpointError, match=r"The schedule's function.*--to polyopt"):
+                converted(tmp_path / "run.pt", target, tmp_path, templates, layer=LAYERS)
         else:
+            report = converted(tmp_path / "run.pt", target, tmp_path, templates, layer=LAYERS)
             assert "Carried: the schedule." in report["scope"]
             assert_goes_on(
                 workers[target].call(recipes.go_on, target, code=report["code"]), expected
             )
 
 
-def test_one_cycle_keeps_its_momentum_in_torch_and_says_where_not(workers, templates, tmp_path):
+def test_one_cycle_keeps_its_momentum_in_torch_and_is_refused_elsewhere(
+    workers, templates, tmp_path
+):
     expected = workers["torch"].call(
         recipes.in_torch, tmp_path, lambda lrs, x: lrs.OneCycleLR(x, RATE, STEPS + 1)
     )
     assert_goes_on(workers["torch"].call(recipes.go_on, "torch", tmp_path / "run.pt"), expected)
-    reports = [
-        converted(tmp_path / "run.pt", x, tmp_path, templates, layer=LAYERS) for x in FRAMEWORKS[:2]
-    ]
-    assert_goes_on(workers["torch"].call(recipes.go_on, "torch", code=reports[0]["code"]), expected)
-    assert ["cycle of the momentum" in str(each["dropped"]) for each in reports] == [False, True]
+    report = converted(tmp_path / "run.pt", "torch", tmp_path, templates, layer=LAYERS)
+    assert_goes_on(workers["torch"].call(recipes.go_on, "torch", code=report["code"]), expected)
+    assert (report["verdict"], report["dropped"]) == ("equivalent", [])
+
+    live = recipes.go_on, "paddle", tmp_path / "run.safetensors"
+    with pytest.raises(CheckpointError, match=r"cycle of the momentum.*without="):
+        workers["paddle"].call(*live)
+    found = workers["paddle"].call(*live, without=["momentum_cycle"])
+    assert_goes_on(found, expected, weights=False)
 
 
 @pytest.mark.parametrize(("name", "options"), HUGGING_FACE, ids=str)

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.optim import lr_scheduler
 from torch_saves import network, save, trained
 
 import polyopt
@@ -247,8 +248,64 @@ def test_export_lists_a_layers_extra_state_and_a_schedule_that_it_was_not_given(
         polyopt_torch.export(*trained(model=Counting(3, 2)))
     model, optimizer = trained()
     torch.optim.lr_scheduler.StepLR(optimizer, 2)
-    report = polyopt.convert(polyopt_torch.export(model, optimizer), "torch", "out")
-    assert "schedule's position" in report["dropped"][0]
+    with pytest.raises(
+        CheckpointError, match=r"schedule's position.*scheduler=.*--without schedule"
+    ):
+        polyopt.convert(polyopt_torch.export(model, optimizer), "torch", "out")
+
+
+def scheduled(make, saved=True):
+    model, optimizer = trained()
+    scheduler = make(optimizer)
+    optimizer.step()
+    scheduler.step(*[1.0] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
+    return save(model, optimizer, **{"scheduler": scheduler.state_dict()} if saved else {})
+
+
+@pytest.mark.parametrize(
+    ("make", "saved", "target", "kind"),
+    [
+        (lambda x: lr_scheduler.StepLR(x, 2), False, "torch", "schedule"),
+        (lr_scheduler.ReduceLROnPlateau, True, "mindspore", "schedule"),
+        (lambda x: lr_scheduler.OneCycleLR(x, 0.1, 20), True, "paddle", "momentum_cycle"),
+        (lambda x: lr_scheduler.CyclicLR(x, 0.01, 0.1, 4), True, "paddle", "momentum_cycle"),
+    ],
+)
+def test_what_changes_later_updates_is_dropped_only_on_request(make, saved, target, kind):
+    checkpoint = polyopt.load(scheduled(make, saved), layer={"*": "linear"})
+    with pytest.raises(CheckpointError, match=f"--without {kind} or --approximate"):
+        polyopt.convert(checkpoint, target, "out")
+    for accepted in ({"without": [kind]}, {"without": ["schedule"]}, {"approximate": True}):
+        report = polyopt.convert(checkpoint, target, "out", force=True, **accepted)
+        assert report["verdict"] == "approximate"
+        assert report["omissions"][0]["what"] in report["dropped"]
+
+
+def test_the_users_own_scheduler_goes_on_with_the_momentum():
+    def cyclic(optimizer):
+        return lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 4)
+
+    checkpoint = polyopt.load(scheduled(cyclic))
+    with pytest.raises(CheckpointError, match=r"without=\['momentum_cycle'\]"):
+        polyopt_torch.resume(checkpoint, network())
+    optimizer = polyopt_torch.resume(checkpoint, network(), scheduler=cyclic)
+    optimizer.step()
+    optimizer.scheduler.step()
+    assert optimizer.param_groups[0]["betas"][0] == pytest.approx(0.85)
+    assert polyopt.convert(checkpoint, "torch", "out")["verdict"] == "equivalent"
+
+    live = polyopt_torch.export(*(run := trained()), scheduler=cyclic(run[1]), sample=9)
+    with pytest.raises(CheckpointError, match="momentum_cycle"):
+        polyopt_torch.resume(live, network())
+
+
+def test_leaving_out_the_schedule_is_equivalent_only_if_there_is_none():
+    plain = polyopt.load(save(*trained()))
+    assert polyopt.convert(plain, "torch", "plain", without=["schedule"])["verdict"] == "equivalent"
+    file = scheduled(lambda x: lr_scheduler.StepLR(x, 2))
+    printed = command("convert", file, "--to", "torch", "-o", "out", "--without", "schedule")
+    assert printed.startswith("Approximate")
+    assert command("verify", "out", status=1).startswith("Approximate")
 
 
 @pytest.mark.parametrize("between", ["polyopt", "torch"])

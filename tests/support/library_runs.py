@@ -20,7 +20,7 @@ def _steps(model, optimizer, steps, least):
         optimizer.step()
 
 
-def drift(path, options, file, least=1e-7, **hints):
+def drift(path, options, file, least=1e-7, without=(), **hints):
     """Return how far the resumed run ends from the real class's, as a share of the way it went."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -38,7 +38,7 @@ def drift(path, options, file, least=1e-7, **hints):
     checkpoint = polyopt.load(file, **hints)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The files do not tell these")
-        _steps(other, polyopt_torch.resume(checkpoint, other), range(8, 20), least)
+        _steps(other, polyopt_torch.resume(checkpoint, other, without=without), range(8, 20), least)
     _steps(model, real, range(8, 20), least)
     triples = zip(other.parameters(), model.parameters(), start.parameters(), strict=True)
     return max(

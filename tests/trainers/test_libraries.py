@@ -38,11 +38,19 @@ def test_the_run_goes_on(path, options):
     ],
     ids=str,
 )
-def test_a_number_under_the_root_is_reported_as_lost(name, options):
+def test_a_number_under_the_root_is_left_out_only_on_request(name, options):
     path = f"pytorch_optimizer.{name}"
+    run = path, DECAY | options, "run.pt"
+    with pytest.raises(polyopt.CheckpointError, match=r"1e-15.*without=\['formula_term'\]"):
+        library_runs.drift(*run, optimizer=path)
     with pytest.warns(UserWarning, match="1e-15"):
-        drift, _ = library_runs.drift(path, DECAY | options, "run.pt", least=0.1, optimizer=path)
+        drift, _ = library_runs.drift(*run, least=0.1, without=["formula_term"], optimizer=path)
     assert drift < 1e-9
+
+    checkpoint = polyopt.load("run.pt", optimizer=path)
+    with pytest.raises(polyopt.CheckpointError, match="--without formula_term or --approximate"):
+        polyopt.convert(checkpoint, "torch", "out")
+    assert polyopt.convert(checkpoint, "torch", "out", approximate=True)["verdict"] == "approximate"
 
 
 def test_a_class_that_others_resemble_goes_on_once_it_is_named():

@@ -51,8 +51,8 @@ class Library:
                     f"{self.dialect.name} with {key}={group[key]!r} computes what no rule here "
                     f"does; only {value!r} is known. Pass --drop-optimizer to move the weights."
                 )
-        if self.lost and self.lost not in findings.dropped:
-            findings.dropped.append(self.lost)
+        if self.lost:
+            findings.omit("formula_term", self.lost)
         for name, value in self.unsaved.items():
             if (setting := Setting(name, value, "assumed")) not in findings.settings:
                 findings.settings.append(setting)
