@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLR
 from typing_extensions import Unpack
 
 from polyopt.checkpoint.contents import Checkpoint, ParameterState
+from polyopt.checkpoint.findings import Omission
 from polyopt.core.dtypes import NumpyArray
 from polyopt.core.precision import Rounding, StateDtype
 from polyopt.engines.batch import Batch
@@ -22,6 +23,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.code import construct
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.parts import scaler_in, scaler_state
+from polyopt.frameworks.scheduling import MOMENTUM_LOST
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.classes import DIALECTS
 from polyopt.frameworks.torch.schedulers import (
@@ -38,7 +40,7 @@ from polyopt.live.probing import take_probe
 from polyopt.live.rates import Rate, check_schedule, warn, warn_unscheduled
 from polyopt.live.restoring import Options, Restorer
 from polyopt.live.run import Extras, Run, as_list
-from polyopt.schedules import Constant, Plateau, Schedule
+from polyopt.schedules import Constant, OneCycle, Plateau, Schedule
 from polyopt.stepping.stepper import Stepper
 from polyopt.trainers.hugging_face.reading import live_schedule
 from polyopt_torch import private
@@ -51,6 +53,10 @@ from polyopt_torch.models import MODELS
 from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.shown import Shown, up_to_date
 from polyopt_torch.wrappers import unwrapped
+
+_NO_SCHEDULER = Omission(
+    "schedule", "The schedule's position.", "Give the scheduler to `export` as scheduler=."
+)
 
 
 def _natives() -> dict[type, Dialect]:
@@ -285,10 +291,13 @@ def export(
         if layers := with_extra_state(model):
             dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
         checkpoint = live.export(model_tensors(model), runs, extras)
-    # This is for a conversion's report. `resume` warns only if it is given a schedule.
     groups = [group for each in as_list(optimizer) for group in each.param_groups]
     if scheduler is None and any("initial_lr" in group for group in groups):
-        dropped.append("The schedule's position, since `export` was given no scheduler=.")
+        checkpoint.omissions += (_NO_SCHEDULER,)
+    elif any("base_momentum" in group for group in groups) and not all(
+        isinstance(group.schedule, OneCycle) for group in checkpoint.groups
+    ):
+        checkpoint.omissions += (Omission("momentum_cycle", *MOMENTUM_LOST),)
     return checkpoint
 
 

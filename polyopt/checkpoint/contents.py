@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from polyopt.checkpoint import file
+from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.probe import Probe
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.core.precision import FULL_PRECISION, Precision
@@ -154,6 +155,7 @@ class Checkpoint:
     An adapter's `export` or `polyopt.load` makes one, and an adapter's `resume` or `restore`
     takes it. `weights` includes the buffers. `schedule_position` is None without a schedule.
     `average` has running averages of some or all weights, and `config` is the model's config.json.
+    `omissions` has what later updates depend on, and the checkpoint does not hold.
     """
 
     framework: str
@@ -169,6 +171,7 @@ class Checkpoint:
     config: dict[str, Any] | None = field(default=None, kw_only=True)
     lora: Lora | None = field(default=None, kw_only=True)
     probe: Probe | None = field(default=None, kw_only=True)
+    omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"average": {}} | state)  # Version 0.1.0 pickled no average.

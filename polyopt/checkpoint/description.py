@@ -21,6 +21,7 @@ from polyopt.checkpoint.contents import (
     Training,
     checked,
 )
+from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.formats.fields import (
     FieldError,
     Nullable,
@@ -144,6 +145,7 @@ def rebuild(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
         config=description.get("config") and {**description["config"]},
         lora=_optional(Lora, description.get("lora")),
         probe=probe.from_json(saved, arrays) if (saved := description.get("probe")) else None,
+        omissions=tuple(checked(Omission, each) for each in description.get("omissions", ())),
     )
     if any(x.shape != checkpoint.weights[name].shape for name, x in checkpoint.average.items()):
         raise FieldError("an average has another shape than its weight")

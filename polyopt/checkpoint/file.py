@@ -64,6 +64,8 @@ def flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
         "lora": checkpoint.lora and asdict(checkpoint.lora),
         "probe": checkpoint.probe and probe.to_json(checkpoint.probe, arrays),
     }
+    if checkpoint.omissions:
+        description["omissions"] = [asdict(each) for each in checkpoint.omissions]
     return arrays, description
 
 

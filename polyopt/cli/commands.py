@@ -127,14 +127,14 @@ def convert(
         str | None, _target("--target-optimizer", "CLASS", "Insist on this native class.")
     ] = None,
     approximate: Annotated[
-        bool, _target("--approximate", None, "Accept different mathematics.")
+        bool, _target("--approximate", None, "Accept that later updates differ.")
     ] = False,
     without: Annotated[
         list[str] | None,
         _target(
             "--without",
             "WHAT",
-            "Leave out schedule, clipping, loss_scale, penalties or centralization.",
+            "Leave out the schedule, the clipping, or what a refusal names.",
         ),
     ] = None,
     qkv_blocks: Annotated[

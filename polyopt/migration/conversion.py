@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.contents import Checkpoint, global_norm
-from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fitting import Rename, Target, fit
 from polyopt.checkpoint.formats.arrays import Named
 from polyopt.checkpoint.formats.blocks import Progress
@@ -24,7 +24,12 @@ from polyopt.frameworks.code import REPORT, resuming_code, script
 from polyopt.frameworks.files import write
 from polyopt.frameworks.hints import StrPath, check_count, checked_types, reading
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.scheduling import list_lost_momentum, without_schedule
+from polyopt.frameworks.scheduling import (
+    at_updates,
+    has_schedule,
+    list_lost_momentum,
+    without_schedule,
+)
 from polyopt.migration.assembly import origin_of, source_of
 from polyopt.migration.folder import check_output, replacing, write_together
 from polyopt.migration.recipe import with_told_recipe
@@ -54,9 +59,7 @@ class _Arguments(TypedDict):
 
 def _without(checkpoint: Checkpoint, without: Collection[str], findings: Findings) -> Checkpoint:
     """Of what happens to a gradient before the rule, the code does only clipping by one norm."""
-    groups, choices = checkpoint.groups, ["schedule", "clipping", *PREPROCESSING_FIELDS]
-    if not set(without) <= set(choices):
-        raise CheckpointError(f"--without takes {listing(choices)}, not {listing(without)}.")
+    groups = checkpoint.groups
     used = {"clipping": [group.clipping.describe() for group in groups if group.clipping]}
     for what, names in PREPROCESSING_FIELDS.items():
         given = [(name, getattr(group.treatment, name)) for group in groups for name in names]
@@ -69,11 +72,13 @@ def _without(checkpoint: Checkpoint, without: Collection[str], findings: Finding
                 f"The run used {what} ({values[0]}), which these files cannot hold. Convert --to "
                 f"polyopt and resume, or see to it yourself and pass --without {what}."
             )
-        findings.dropped += [f"The run's {what} ({values[0]}), as asked."] if values else []
+        if values:
+            findings.omit(what, f"The run's {what} ({values[0]}), as asked.")
     if "clipping" in without:
         checkpoint = replace(checkpoint, groups=[replace(x, clipping=None) for x in groups])
     if "schedule" in without:
-        findings.dropped.append("The schedule, as asked. The rate stays as it is now.")
+        if has_schedule(checkpoint):
+            findings.omit("schedule", "The schedule, as asked. The rate stays as it is now.")
         checkpoint = without_schedule(checkpoint)
     return checkpoint
 
@@ -119,11 +124,13 @@ def _moved(
     """Return the run in the destination's terms. `given` has the arguments of `convert`."""
     origin, source, framework = origin_of(checkpoint), source_of(checkpoint), destination.framework
     findings, layers = destination.findings, given.get("target_layer", {})
-    checkpoint = destination.prepare(_without(checkpoint, given["without"], findings))
+    checkpoint = destination.prepare(_without(at_updates(checkpoint), given["without"], findings))
     if checkpoint.probe:
         findings.dropped.append("The probe, which only polyopt's own file can hold.")
-    if destination.title or not framework.cycles_momentum:
-        list_lost_momentum(checkpoint, findings)
+    cycles = framework.cycles_momentum and not destination.title
+    if cycles and checkpoint.schedule_position is not None:
+        findings.retract("momentum_cycle")  # The code has a line for the user's own scheduler.
+    list_lost_momentum(checkpoint, findings, cycles)
     template = (
         _template(Path(given["template"]), framework, layers) if given.get("template") else None
     )
@@ -184,6 +191,8 @@ def convert(
     checked = checked_types({name: given[name] for name in _Arguments.__annotations__}, _Arguments)
     check_count("--qkv-blocks", qkv_blocks)
     check_count("--steps-per-epoch", steps_per_epoch)
+    if not set(without) <= set(OMITTABLE):
+        raise CheckpointError(f"--without takes {listing(OMITTABLE, 9)}, not {listing(without)}.")
     origin, folder = origin_of(checkpoint), Path(output)
     findings = copy.deepcopy(origin.findings)
     check_output(folder, [*origin.paths, *([Path(template)] if template else [])], force)
@@ -197,7 +206,8 @@ def convert(
     writers: dict[str, Callable[..., None]]
     changes: list[Change] = []
     if framework is None:
-        if template or rename or skip or target_layer or target_optimizer or without or qkv_blocks:
+        held = set(without) - {each.kind for each in findings.omissions}
+        if template or rename or skip or target_layer or target_optimizer or held or qkv_blocks:
             raise CheckpointError(
                 "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
                 "--without or --target option. Give those to `resume`."
@@ -205,6 +215,7 @@ def convert(
         checkpoint = with_told_recipe(
             copy.copy(checkpoint), {"steps_per_epoch": steps_per_epoch} if steps_per_epoch else {}
         )
+        checkpoint.omissions = ()  # They are accepted below, or nothing is written.
         step = max((state.step for state in checkpoint.state.values()), default=0)
         target, rows = {"framework": to, "optimizer": "polyopt", "step": step}, []
         own = *rules, *origin.hints.get("rules", ())
@@ -231,6 +242,8 @@ def convert(
         writers = {name: partial(_write, each) for name, each in files.items()}
         total = sum(_size(each.tree, set()) for each in files.values())
 
+    if checkpoint.groups:
+        findings.check_omissions(without, approximate)
     text = _as_json(report_of(checkpoint, origin, target, rows, findings, code, writers, changes))
 
     def advance(count: int) -> None:

@@ -17,6 +17,7 @@ from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import write
 from polyopt.frameworks.hints import Hints
 from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.scheduling import update_schedule
 from polyopt.live.storage import install
 from polyopt.migration.assembly import Loaded, origin_of
 from polyopt.migration.source import open_run
@@ -147,6 +148,9 @@ def replay(
     for each in outline.optimizers if outline else ():
         each.drop_in, recipe = drop_in, FRAMEWORKS[each.framework].recipe
         for group in each.groups:
+            if schedule := update_schedule(group.schedule, checkpoint.training):
+                rate = group.base_lr * schedule(each.position or 0)
+                group.rule = with_options(group.rule, {"lr": rate})
             group.rule, group.clipping = _moving(group.rule, group.base_lr), None
         for member in each.members:  # Random rounding would hide a fault, so state is widened.
             member.precision = FULL_PRECISION

@@ -157,6 +157,11 @@ def _measure(
         else "different"
     )
     findings = origin_of(source).findings
+    # These steps cannot show what the conversion left out, such as a schedule or pending gradients.
+    for each in report.get("omissions", ()):
+        findings.omit(**each)
+    findings.list_omissions_as_inexact()
+    verdict = "approximate" if verdict == "equivalent" and findings.omissions else verdict
     unseen = f", nor the state of {listing(blurred)}, which moved too little" * bool(blurred)
     if any(group.precision.is_random for group in source.groups):
         unseen += ", nor stochastic rounding, since both sides stepped with widened state"

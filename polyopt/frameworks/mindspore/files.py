@@ -100,8 +100,10 @@ def _take_copies(tree: Mapping[str, Any], parts: Parts, context: Context) -> dic
         else:
             kept[MASTER_PREFIX + owner if f"{prefix}." == MAIN_PREFIX else key] = array
     if accumulated:
-        context.findings.dropped.append(
-            f"Gradients that were accumulated for a step not yet taken: {listing(accumulated)}."
+        context.findings.omit(
+            "pending_gradients",
+            f"Gradients that were accumulated for a step not yet taken: {listing(accumulated)}.",
+            "Use a checkpoint that was saved right after an update.",
         )
     return kept
 

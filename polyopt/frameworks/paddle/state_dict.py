@@ -117,7 +117,7 @@ def _schedule(parts: Parts, context: Context) -> tuple[int | None, float | None]
         if isinstance(plateau, Plateau):
             parts.schedule = lambda base: remembering(plateau, saved)
         else:
-            context.findings.dropped.append(f"{PLATEAU_LOST} --schedule 'Plateau(...)' keeps them.")
+            context.findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' keeps them.")
     counts = type(position) is int and position >= 0
     return position if counts else None, rate if type(rate) in (int, float) else None
 

@@ -20,7 +20,7 @@ from polyopt.frameworks.hints import Context
 from polyopt.frameworks.outline import Group, Member, Outline
 from polyopt.frameworks.parts import Parts, tensors_of
 from polyopt.frameworks.record import KEY, read_record
-from polyopt.frameworks.scheduling import PLATEAU_LOST, adopt
+from polyopt.frameworks.scheduling import MOMENTUM_LOST, PLATEAU_LOST, adopt
 from polyopt.frameworks.torch.bitsandbytes import check_is_adam, unread_class
 from polyopt.frameworks.torch.classes import (
     DIALECTS,
@@ -303,7 +303,11 @@ def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> No
     saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
     positions = set(map(position_of, schedulers)) - {None}
     if len(positions) > 1:
-        findings.dropped.append("The schedule's position, since the files hold several.")
+        findings.omit(
+            "schedule",
+            "The schedule's position, since the files hold several.",
+            "Pass the state of this optimizer's scheduler alone.",
+        )
     outline.position = positions.pop() if len(positions) == 1 else parts.position
     if len(schedulers) == 1:
         pairs = zip(saved, outline.groups, strict=True)
@@ -313,16 +317,15 @@ def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> No
     if outline.schedules:
         return
     if any("num_bad_epochs" in each for each in schedulers):
-        findings.dropped.append(PLATEAU_LOST)
+        findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' states them.")
     elif outline.position is None and any("initial_lr" in group for _, group in saved):
-        findings.notes.append(
-            "The run had a schedule, but the files give no position. The code keeps the present "
-            "rate; pass the scheduler's file too to go on with it."
+        findings.omit(
+            "schedule",
+            "The run's schedule, since the files give no position for it.",
+            "Pass the scheduler's file too.",
         )
     if any("base_momentum" in group for _, group in saved):
-        findings.notes.append(
-            "The schedule cycles the momentum too. Only its present value is carried."
-        )
+        findings.omit("momentum_cycle", *MOMENTUM_LOST)
 
 
 def _part_plain_tensors(outline: Outline, tree: Any) -> None:
