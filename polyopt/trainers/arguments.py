@@ -12,9 +12,10 @@ from polyopt.errors import MALFORMED
 from polyopt.frameworks.code import literal
 from polyopt.frameworks.files import read_attributes
 from polyopt.frameworks.outline import Outline
-from polyopt.frameworks.scheduling import held, warmed
-from polyopt.options import Limit, conform
+from polyopt.frameworks.scheduling import STATE_SCHEDULE, held, warmed
+from polyopt.options import Count, Finite, NonNegative, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.settings import Settings
 
 # A trainer pickles its arguments, and reads them from JSON, which is what we write.
 PICKLED, WRITTEN, STATE = "training_args.bin", "training_args.json", "trainer_state.json"
@@ -26,7 +27,11 @@ INTERVALS = {
     "save_every": "save_steps",
 }
 _PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
-_OF_THE_LOSS = ("label_smoothing_factor", "neftune_noise_alpha")
+_NOT_CARRIED = {
+    "label_smoothing_factor": "changes the loss",
+    "neftune_noise_alpha": "changes the loss",
+    "moe_router_bias_update_rate": "updates the experts' biases",
+}
 _ENDLESS = ("constant", "constant_with_warmup", "inverse_sqrt")
 
 
@@ -137,40 +142,59 @@ def named(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule
     )
 
 
-def read_arguments(inputs: Inputs) -> dict[str, Any]:
-    return (
-        read_attributes(inputs.named[PICKLED])
-        if PICKLED in inputs.named
-        else inputs.json(WRITTEN) or {}
-    )
+def read_pickled(inputs: Inputs, name: str, otherwise: str) -> Settings:
+    """Return the attributes of a pickled object, or else the JSON file that stands for it."""
+    path = inputs.named.get(name)
+    return Settings.of(path, read_attributes(path)) if path else inputs.settings(otherwise)
 
 
-def take_recipe(
-    saved: Saved, trainer: str, given: Mapping[str, Any], state: Mapping[str, Any]
-) -> None:
+def take_recipe(saved: Saved, trainer: str, given: Settings, state: Settings) -> None:
     """Note the clipping, the counters and the settings of the loop."""
     parts, findings = saved.parts, saved.context.findings
-    precision = next((dtype for key, dtype in _PRECISIONS.items() if given.get(key)), None)
-    counters = {"step": state.get("global_step"), "epoch": state.get("epoch")}
-    found = {name: given.get(key) for name, key in _SETTINGS.items()} | counters
-    every = {name: state.get(key, given.get(key)) for name, key in INTERVALS.items()}
-    found |= {name: x for name, x in every.items() if x and x >= 1}
-    total = {"total_steps": state.get("max_steps") or max(given.get("max_steps") or 0, 0) or None}
-    parts.training = checked(Training, found | total | {"trainer": trainer, "precision": precision})
+    precision = next((dtype for key, dtype in _PRECISIONS.items() if given.get(key, bool)), None)
+    found = {
+        x: given.get(key, int if x == "seed" else PositiveCount) for x, key in _SETTINGS.items()
+    }
+    found |= {"step": state.get("global_step", Count), "epoch": state.get("epoch", NonNegative)}
+    for name, key in INTERVALS.items():
+        every = (state if key in state else given).get(key, Finite, 0)
+        found |= {name: int(every)} if every >= 1 else {}
+    total = state.get("max_steps", Count) or max(given.get("max_steps", int, 0), 0) or None
+    parts.training = checked(
+        Training, found | {"total_steps": total, "trainer": trainer, "precision": precision}
+    )
     if parts.optimizer is None:
         return
-    parts.strict_step, limit = True, given.get("max_grad_norm")
-    parts.max_grad_norm = conform(limit, Limit) if limit and limit > 0 else None
-    findings.dropped += [
-        f"The trainer's {key}={given[key]!r:.40}, which changes the loss. Set it again."
-        for key in _OF_THE_LOSS
-        if given.get(key)
-    ]
+    limit = given.get("max_grad_norm", float, 0 if "max_grad_norm" in given.listed else 1.0)
+    # Without any of a trainer's own files, a script's loop may have saved the folder.
+    clips = limit > 0 and (given or state)
+    parts.strict_step, parts.max_grad_norm = True, limit if clips else None
+    for key, effect in _NOT_CARRIED.items():
+        if given.get(key, Finite):
+            findings.omit(
+                "trainer_settings",
+                f"The trainer's {given.shown(key)}, which {effect}.",
+                "Set it again where the run goes on.",
+            )
+    usual = "The trainer clipped at its default of 1.0" if clips else "There was no clipping"
     findings.assumed.append(
         "The trainer built its optimizer and schedule from its arguments, and its loop was its own."
         if given
-        else f"There was no clipping. {PICKLED} would tell, and is not among the files."
+        else f"{usual}. {PICKLED} would tell, and is not among the files."
     )
+
+
+def take_schedule(saved: Saved, given: Settings, found: NamedSchedule) -> None:
+    """Follow the schedule that the arguments name, or list it as lost and say which they are."""
+    saved.parts.schedule = found.schedule
+    if saved.parts.optimizer is None or found.schedule(1.0):
+        return
+    cause = (
+        f"{given.shown('lr_scheduler_type')} and its options {dict(found.options)!r:.200}"
+        if found.total
+        else f"{given.name('max_steps')}, which is not set. {STATE} would have it"
+    )
+    saved.context.findings.omit("schedule", f"The schedule of {cause}.", STATE_SCHEDULE)
 
 
 def arguments_of(checkpoint: Checkpoint, outline: Outline, by_trainer: bool) -> dict[str, Any]:

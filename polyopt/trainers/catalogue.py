@@ -8,6 +8,7 @@ from polyopt.trainers.hugging_face import reading as hugging_face
 from polyopt.trainers.hugging_face.writing import Transformers
 from polyopt.trainers.inputs import Reader
 from polyopt.trainers.mindformers import reading as mindformers
+from polyopt.trainers.mindformers.recipe import NAME as MINDFORMERS
 from polyopt.trainers.mindformers.writing import MindFormers
 from polyopt.trainers.paddlenlp import reading as paddlenlp
 from polyopt.trainers.paddlenlp.writing import PaddleNLP
@@ -20,5 +21,5 @@ READERS: list[Reader] = [
 WRITERS: dict[str, tuple[Framework, type[Destination]]] = {
     hugging_face.NAME: (torch.FRAMEWORK, Transformers),
     paddlenlp.NAME: (paddle.FRAMEWORK, PaddleNLP),
-    mindformers.NAME: (mindspore.FRAMEWORK, MindFormers),
+    MINDFORMERS: (mindspore.FRAMEWORK, MindFormers),
 }

@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.contents import Checkpoint, Fusion
+from polyopt.checkpoint.contents import Checkpoint, Fusion, Lora
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.matching import without_tensors
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import listing
+from polyopt.options import Fraction, Positive, PositiveCount
+from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.settings import REQUIRED, Settings
 
 Config = Mapping[str, Any]
 
@@ -19,14 +22,30 @@ def identifier(config: Config) -> str | None:
     return name if isinstance(name, str) and name.isascii() and name.isidentifier() else None
 
 
+def size(config: Config, key: str, default: Any = REQUIRED) -> int:
+    """Return a width or a count, or raise an error that names the key."""
+    return int(Settings.of(CONFIG, config).get(key, PositiveCount, default))
+
+
+def lora_in(adapter: Settings, stabilized_key: str) -> Lora:
+    """Read an adapter's configuration. peft and PaddleNLP have the same defaults."""
+    return Lora(
+        adapter.get("r", PositiveCount, 8),
+        adapter.get("lora_alpha", Positive, 8.0),
+        adapter.get("lora_dropout", Fraction, 0.0),
+        adapter.get(stabilized_key, bool, False),
+        adapter.get("base_model_name_or_path", str) or None,
+    )
+
+
 def key_heads(config: Config) -> int:
-    return int(config.get("num_key_value_heads") or config["num_attention_heads"])
+    return size(config, "num_key_value_heads", size(config, "num_attention_heads"))
 
 
 def attention_rows(config: Config) -> tuple[int, int, int]:
     """Return the rows of q, k and v."""
-    heads = config["num_attention_heads"]
-    width = config.get("head_dim") or config["hidden_size"] // heads
+    heads = size(config, "num_attention_heads")
+    width = size(config, "head_dim", 0) or size(config, "hidden_size") // heads
     return heads * width, key_heads(config) * width, key_heads(config) * width
 
 

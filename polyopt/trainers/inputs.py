@@ -14,6 +14,7 @@ from polyopt.frameworks.hints import Context, Hints, check_apply
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.parts import Contents, Parts
 from polyopt.frameworks.report_file import read_report
+from polyopt.trainers.settings import Settings
 
 CONFIG = "config.json"
 _COMPANIONS = (".json", ".yaml", ".yml", "training_args.bin", "trainer_state.bin")
@@ -50,6 +51,10 @@ class Inputs:
                 "other files."
             )
         return found
+
+    def settings(self, name: str) -> Settings:
+        """Return a JSON file's settings, which are empty if the file is not there."""
+        return Settings.of(self.named.get(name, name), self.json(name))
 
     @cached_property
     def checkpoint_files(self) -> list[Path]:

@@ -4,10 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyopt.checkpoint.contents import Training, checked
+from polyopt.checkpoint.formats.refusals import quoted
 from polyopt.trainers.inputs import Inputs, Saved
 
 NAME = "lightning"
 _VERSION = "pytorch-lightning_version"
+# Callbacks that change later updates, by a key of their saved state.
+_CALLBACKS = {
+    "latest_update_epoch": "replaces the schedule",
+    "internal_optimizer_metadata": "unfreezes layers",
+}
 
 
 def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: int) -> int | None:
@@ -35,4 +41,8 @@ def read(inputs: Inputs) -> Saved | None:
     found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}
     found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch", 0))
     saved.parts.training = checked(Training, found)
+    for name, state in tree.get("callbacks", {}).items():
+        for key in _CALLBACKS.keys() & (state if isinstance(state, Mapping) else ()):
+            what = f"The callback {quoted(name)}, which {_CALLBACKS[key]}."
+            saved.context.findings.omit("trainer_settings", what)
     return saved

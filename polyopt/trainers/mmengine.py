@@ -1,17 +1,22 @@
 """The file that mmengine's `Runner` writes."""
 
 import ast
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from polyopt import schedules as s
 from polyopt.checkpoint.contents import Training, checked
-from polyopt.errors import MALFORMED
-from polyopt.frameworks.scheduling import held
+from polyopt.checkpoint.formats.refusals import quoted
+from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.frameworks.scheduling import STATE_SCHEDULE, held
+from polyopt.options import Limit, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.settings import REQUIRED, Settings
 
 NAME = "mmengine"
 _COMMON = {
@@ -25,7 +30,17 @@ _COMMON = {
     "verbose",
     "_last_value",
 }
+# The factors are already in each group's settings, and a scheduler keeps the others.
+_GROUP_KEYS = ("lr_mult", "decay_mult", "initial_momentum", "initial_betas", "initial_weight_decay")
 _LONGEST_CONFIG = 2**20
+_WRAPPERS = ("OptimWrapper", "AmpOptimWrapper")
+_WRAPPER_KEYS = (
+    *("type", "clip_grad", "accumulative_counts"),
+    # The saved groups and the saved scaler show what these did.
+    *("optimizer", "paramwise_cfg", "constructor", "loss_scale"),
+    *("dtype", "use_fsdp", "_scope_", "_delete_"),
+)
+_CLIPPING_KEYS = ("type", "max_norm", "norm_type", "error_if_nonfinite", "foreach", "_delete_")
 
 
 def _own(x: Mapping[str, Any], base: float) -> s.Schedule:
@@ -50,10 +65,13 @@ def _own(x: Mapping[str, Any], base: float) -> s.Schedule:
 
 
 def _schedule(
-    states: Sequence[Mapping[str, Any]], epoch_length: int | None, base: float
+    states: Sequence[Mapping[str, Any]], epoch_length: int | None, base: float, mixed: bool
 ) -> s.Schedule | None:
-    """Each scheduler scales the rate from its `begin` to its `end`, in epochs or in iterations."""
-    mixed, parts, spans = len({each["by_epoch"] for each in states}) > 1, [], []
+    """Each scheduler scales the rate from its `begin` to its `end`, in epochs or in iterations.
+
+    With `mixed`, the result counts iterations whatever they count.
+    """
+    parts, spans = [], []
     try:
         for each in states:
             begin, end, every = (
@@ -79,25 +97,105 @@ def _schedule(
     return replace(whole, unit="epoch" if states[0]["by_epoch"] and not mixed else None)
 
 
-def _clipping(config: str) -> dict[str, Any]:
-    """Find `clip_grad=dict(...)` in the text of the configuration, which is never run."""
-    nodes = (
-        ast.walk(ast.parse(config))
-        if "clip_grad" in config and len(config) < _LONGEST_CONFIG
-        else ()
-    )
-    for node in nodes:
-        if (
-            isinstance(node, ast.keyword)
-            and node.arg == "clip_grad"
-            and isinstance(node.value, ast.Call)
-        ):
-            return {str(each.arg): ast.literal_eval(each.value) for each in node.value.keywords}
-    return {}
+def _value(node: ast.expr) -> Any:
+    """Return the data that an expression spells, or else its text."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
+        return {each.arg: _value(each.value) for each in node.keywords}
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {key and str(_value(key)): _value(value) for key, value in pairs}
+    try:
+        return ast.literal_eval(node)
+    except (TypeError, ValueError):
+        return ast.unparse(node)
+
+
+def _wrapper(file: Path, text: str) -> Settings:
+    """Find `optim_wrapper = dict(...)` in the text of the configuration, which is never run."""
+    try:
+        if len(text) > _LONGEST_CONFIG:
+            raise ValueError("it is too long")
+        assignments = [x for x in ast.parse(text).body if isinstance(x, ast.Assign)]
+        found = [
+            _value(x.value) for x in assignments if ast.unparse(x.targets[0]) == "optim_wrapper"
+        ]
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise CheckpointError(
+            f"The configuration meta['cfg'] in {str(file)!r} must be Python text, but is not "
+            f"({quoted(error)}). Remove that entry, or pass --drop-optimizer."
+        ) from None
+    return Settings.of(file, {"optim_wrapper": found[-1]} if found else {}).section("optim_wrapper")
+
+
+def _take_wrapper(saved: Saved, wrapper: Settings, shared: bool = True) -> None:
+    """Without `shared`, it is one of several wrappers, each of which clips by a norm of its own."""
+    context, omit = saved.context, saved.context.findings.omit
+    if inner := _inner_wrappers(wrapper):
+        for each in inner:
+            _take_wrapper(saved, each, len(inner) == 1)
+        return
+    wrapper.check_keys(_WRAPPER_KEYS, context)
+    if not wrapper.get("type", str, _WRAPPERS[0]).endswith(_WRAPPERS):
+        omit("trainer_settings", f"What {wrapper.shown('type')} does to the gradients.")
+    if not (clipping := wrapper.section("clip_grad")):
+        return
+    by_norm = clipping.get("type", str, "norm") == "norm"
+    if shared and by_norm and clipping.raw("norm_type") in (None, 2):
+        clipping.check_keys(_CLIPPING_KEYS, context)
+        saved.parts.max_grad_norm = clipping.get("max_norm", Limit, REQUIRED)
+    else:
+        what = f"The clipping of {wrapper.shown('clip_grad')}"
+        omit("clipping", f"{what}, which is not by one Euclidean norm of all gradients.")
+
+
+def _inner_wrappers(wrapper: Settings) -> list[Settings]:
+    """A model with several optimizers has a wrapper for each, under the name of its part."""
+    names = [x for x in sorted(wrapper.listed, key=str) if isinstance(wrapper.raw(x), dict)]
+    return [wrapper.section(x) for x in names if "optimizer" in wrapper.raw(x)]
+
+
+def _accumulation(wrapper: Settings, optimizer: Mapping[str, Any], iterations: int) -> int:
+    """Without a configuration, the optimizer's own count shows how many batches a step has."""
+    if wrapper:
+        wrappers = _inner_wrappers(wrapper) or [wrapper]
+        return int(max(each.get("accumulative_counts", PositiveCount, 1) for each in wrappers))
+    steps = max((int(x.get("step", 0)) for x in optimizer.get("state", {}).values()), default=0)
+    return max(iterations // steps, 1) if steps and "loss_scaler" not in optimizer else 1
+
+
+def _take_schedule(saved: Saved, states: Any, iterations: int, epoch_length: int | None) -> None:
+    parts, omit = saved.parts, saved.context.findings.omit
+    if not isinstance(states, list):
+        omit("schedule", "The param_schedulers, which are kept apart for each optimizer.")
+        return
+    if others := sorted({x["param_name"] for x in states} - {"lr"}):
+        omit("trainer_settings", f"The param_schedulers of {listing(others)}.")
+    if not (rates := [x for x in states if x["param_name"] == "lr"]):
+        return
+    batches = parts.training.accumulation or 1
+    mixed = batches > 1 or len({each["by_epoch"] for each in rates}) > 1
+
+    def schedule(base: float) -> s.Schedule | None:
+        found = _schedule(rates, epoch_length, base, mixed)
+        if found and batches > 1:  # The schedulers step after every batch.
+            return s.Rescaled(inner=found, times=batches, shift=iterations % batches, unit="step")
+        return found
+
+    parts.schedule = schedule
+    parts.position = parts.training.step if batches > 1 else max(x["_global_step"] for x in rates)
+    # `complete_recipe` takes this back once it has found the function.
+    options = [", ".join(sorted(each.keys() - _COMMON)) for each in rates]
+    omit("schedule", f"The param_schedulers with the options {listing(options)}.", STATE_SCHEDULE)
+
+
+def _optimizers_own(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a group without mmengine's keys. A momentum scheduler copies Adam's first beta."""
+    copied = "momentum" if "betas" in group and "initial_momentum" in group else None
+    return {key: x for key, x in group.items() if key not in (*_GROUP_KEYS, copied)}
 
 
 def read(inputs: Inputs) -> Saved | None:
-    _, tree = inputs.only_tree()
+    file, tree = inputs.only_tree()
     meta, averaged = tree.get("meta"), tree.get("ema_state_dict")
     swapped = isinstance(averaged, dict) and "steps" in averaged
     if not (swapped or (isinstance(meta, dict) and "mmengine_version" in meta)):
@@ -113,46 +211,44 @@ def read(inputs: Inputs) -> Saved | None:
     if "param_groups" in (optimizer := dict(own.get("optimizer", {}))):
         optimizer.pop("base_param_settings", None)
         own |= {"loss_scaler": optimizer.pop("loss_scaler")} if "loss_scaler" in optimizer else {}
-        groups = [  # The factors are already in each group's rate and decay.
-            {key: x for key, x in group.items() if key not in ("lr_mult", "decay_mult")}
-            for group in optimizer["param_groups"]
-        ]
+        groups = list(map(_optimizers_own, optimizer["param_groups"]))
         own["optimizer"] = optimizer | {"param_groups": groups}
     saved, meta = inputs.rearranged(own), meta or {}
-    parts, dropped = saved.parts, saved.context.findings.dropped
+    parts, hub = saved.parts, tree.get("message_hub", {})
     parts.groups_in_order = True
-    info = tree.get("message_hub", {}).get("runtime_info", {})
-    length = (
-        info["max_iters"] // info["max_epochs"]
-        if info.get("max_epochs") and info.get("max_iters")
-        else None
+    moves = parts.optimizer is not None
+    wrapper = _wrapper(file, (meta.get("cfg") or "") if moves else "")
+    info, iterations = hub.get("runtime_info", {}), meta.get("iter") or 0
+    total, batches = (
+        info.get("max_iters"),
+        _accumulation(wrapper, tree.get("optimizer", {}), iterations),
     )
-    counters = {
-        "step": meta.get("iter"),
+    length = total // info["max_epochs"] if total and info.get("max_epochs") else None
+    found = {
+        "trainer": NAME,
+        "step": iterations // batches if "iter" in meta else None,
         "epoch": meta.get("epoch"),
-        "total_steps": info.get("max_iters"),
+        "total_steps": total and math.ceil(total / batches),
+        "steps_per_epoch": length // batches if length and length % batches == 0 else None,
+        "accumulation": batches if batches > 1 else None,
+        "average_count": parts.training.average_count,
     }
-    parts.training = checked(
-        Training,
-        counters
-        | {
-            "trainer": NAME,
-            "steps_per_epoch": length,
-            "average_count": parts.training.average_count,
-        },
-    )
-    states = tree.get("param_schedulers") or []
-    rates = [x for x in states if x["param_name"] == "lr"] if isinstance(states, list) else []
-    dropped += ["The schedules of other settings than the rate."] * (len(rates) < len(states))
-    if rates:
-        parts.position = max(each["_global_step"] for each in rates)
-        parts.schedule = lambda base: _schedule(rates, length, base)
-    try:
-        clipping = _clipping(meta.get("cfg", ""))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        clipping = {"type": "unknown"}
-    if clipping.get("type", "norm") == "norm" and clipping.get("norm_type", 2) == 2:
-        parts.max_grad_norm = float(clipping["max_norm"]) if clipping else None
-    else:
-        dropped.append("The clipping, which is not by the Euclidean norm.")
+    parts.training = checked(Training, found)
+    if not moves:
+        return saved
+    _take_wrapper(saved, wrapper)
+    _take_schedule(saved, tree.get("param_schedulers") or [], iterations, length)
+    omit = saved.context.findings.omit
+    if iterations % batches and iterations != total:
+        omit(
+            "pending_gradients",
+            f"The gradients of {iterations % batches} of the {batches} batches of a step, which "
+            "mmengine does not save.",
+            "Use a checkpoint whose iteration is a multiple of accumulative_counts.",
+        )
+    # A wrapper that clips logs one of these.
+    if not wrapper and {"train/grad_norm", "train/grad_value"} & hub.get("log_scalars", {}).keys():
+        omit(
+            "clipping", "The clipping, since the file holds no configuration that gives its limit."
+        )
     return saved

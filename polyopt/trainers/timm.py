@@ -1,6 +1,6 @@
 """The file that timm's `CheckpointSaver` writes, with the arguments of its training script."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,59 +9,68 @@ import numpy as np
 from polyopt import schedules as s
 from polyopt.checkpoint.contents import Training, checked
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight
-from polyopt.errors import MALFORMED
 from polyopt.frameworks.scheduling import held
+from polyopt.options import Count, Fraction, Limit, NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.settings import Settings
 
 NAME = "timm"
-_PLAIN = {
-    "lr_noise": None,
-    "lr_cycle_limit": 1,
-    "lr_cycle_mul": 1,
-    "lr_k_decay": 1,
-    "sched_on_updates": False,
-    "lr_decay_fn": None,
-}
+# The one value of each argument that is followed. Only cosine and poly read the second set.
+_PLAIN = {"lr_noise": None, "sched_on_updates": False}
+_ONE_CYCLE = {"lr_cycle_limit": 1, "lr_cycle_mul": 1, "lr_k_decay": 1}
 
 
-def _schedule(x: Mapping[str, Any], base: float) -> s.Schedule:
-    if any(x.get(key, value) != value for key, value in _PLAIN.items()):
-        raise LookupError
+def _schedule(given: Settings, base: float) -> s.Schedule:
+    """The defaults are those of `scheduler_kwargs`. A `LookupError` has the key at fault."""
+    kind = given.get("sched", str)
+    for key, value in (_PLAIN | (_ONE_CYCLE if kind in ("cosine", "poly") else {})).items():
+        if key in given and given.raw(key) != value:
+            raise LookupError(key)
     then: s.Schedule
-    end = x["min_lr"] / base
-    match x["sched"]:
+    epochs, rate = (
+        given.get("epochs", PositiveCount, 100),
+        given.get("decay_rate", NonNegative, 0.1),
+    )
+    end = given.get("min_lr", NonNegative, 0.0) / base
+    match kind:
+        case "constant":
+            then = s.Constant()
         case "cosine":
-            then = held(s.Cosine(length=x["epochs"], end=end), x["epochs"])
+            then = held(s.Cosine(length=epochs, end=end), epochs)
         case "poly":
-            then = s.Polynomial(length=x["epochs"], power=x["decay_rate"], end=end)
+            then = s.Polynomial(length=epochs, power=rate, end=end)
         case "step":
-            then = s.Step(every=x["decay_epochs"], gamma=x["decay_rate"])
+            every = given.get(
+                "decay_epochs", Positive, 90 if "decay_epochs" in given.listed else 30
+            )
+            if every % 1:
+                raise LookupError("decay_epochs")
+            then = s.Step(every=int(every), gamma=rate)
         case "multistep":
-            milestones = tuple(max(each - 1, 0) for each in x["decay_milestones"])
-            then = s.MultiStep(milestones=milestones, gamma=x["decay_rate"])
+            milestones = given.get("decay_milestones", tuple[Count, ...], (30, 60))
+            then = s.MultiStep(milestones=tuple(max(x - 1, 0) for x in milestones), gamma=rate)
         case _:
-            raise LookupError
-    if not (warmup := x["warmup_epochs"]):
+            raise LookupError("sched")
+    if not (warmup := given.get("warmup_epochs", Count, 5)):
         return replace(then, unit="epoch")
     # Unless the warm-up is a prefix, it hides the first epochs of what follows.
-    shift = 0 if x.get("warmup_prefix") else warmup
-    rising = s.Linear(length=warmup, start=x["warmup_lr"] / base, end=1)
-    parts = rising, s.Rescaled(inner=then, shift=shift)
+    shift = 0 if given.get("warmup_prefix", bool) else warmup
+    start = given.get("warmup_lr", NonNegative, 1e-5) / base
+    parts = s.Linear(length=warmup, start=start, end=1), s.Rescaled(inner=then, shift=shift)
     return s.Sequence(parts=parts, milestones=(warmup,), unit="epoch")
 
 
 def _for_next_epoch(
-    groups: list[dict[str, Any]], given: Mapping[str, Any], epoch: int
-) -> s.Schedule | None:
+    groups: list[dict[str, Any]], given: Settings, epoch: int, told: s.Schedule | None
+) -> s.Schedule:
     """The file is saved before the scheduler steps, and a resumed run steps it at once."""
-    try:
-        (base,) = {group["initial_lr"] for group in groups}
-        schedule = _schedule(given, base)
-    except MALFORMED:
-        return None
-    bases = [base * group.get("lr_scale", 1) for group in groups]
+    base, *others = {group["initial_lr"] for group in groups}
+    if not told and (others or not base):
+        raise LookupError("sched")
+    schedule = told or _schedule(given, base)
+    bases = [group["initial_lr"] * group.get("lr_scale", 1) for group in groups]
     if not np.allclose([x["lr"] for x in groups], np.multiply(bases, schedule(epoch)), 1e-6, 0):
-        return None
+        raise LookupError("sched")
     for group, own in zip(groups, bases, strict=True):
         group |= {"initial_lr": own, "lr": own * schedule(epoch + 1)}
     return schedule
@@ -79,29 +88,43 @@ def _by_layer(groups: list[dict[str, Any]], keys: Iterable[str]) -> Callable[[in
 
 
 def read(inputs: Inputs) -> Saved | None:
-    _, tree = inputs.only_tree()
+    file, tree = inputs.only_tree()
     if not (
         tree.keys() >= {"arch", "epoch", "optimizer", "state_dict"} and tree.get("version") == 2
     ):
         return None
-    given, groups = (
-        getattr(tree.get("args"), "attributes", {}),
+    given = Settings.of(file, getattr(tree.get("args"), "attributes", {}))
+    groups, told = (
         [dict(x) for x in tree["optimizer"]["param_groups"]],
+        inputs.hints.get("schedule"),
     )
-    schedule = _for_next_epoch(groups, given, tree["epoch"])
+    schedule, unfollowed = None, None
+    if all("initial_lr" in group for group in groups):  # Every scheduler leaves this key.
+        try:
+            schedule = _for_next_epoch(
+                groups, given, tree["epoch"], told if isinstance(told, s.Schedule) else None
+            )
+        except LookupError as error:
+            unfollowed = given.shown(error.args[0])
     groups = [{key: x for key, x in group.items() if key != "lr_scale"} for group in groups]
     own = {key: x for key, x in tree.items() if key not in ("arch", "version", "args")}
     saved = inputs.rearranged(own | {"optimizer": tree["optimizer"] | {"param_groups": groups}})
-    parts, decay = saved.parts, given.get("model_ema_decay") if saved.parts.average else None
-    parts.training = checked(
-        Training, {"trainer": NAME, "epoch": tree["epoch"], "average_decay": decay}
-    )
+    parts, findings = saved.parts, saved.context.findings
+    found = {"trainer": NAME, "epoch": tree["epoch"]}
+    found |= {"average_decay": given.get("model_ema_decay", Fraction)} if parts.average else {}
+    found |= {"accumulation": given.get("grad_accum_steps", PositiveCount)}
+    parts.training = checked(Training, found)
     if all("lr_scale" in group for group in tree["optimizer"]["param_groups"]):
         parts.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
     if schedule:
         parts.schedule, parts.position = lambda base: schedule, tree["epoch"] + 1
-    if given.get("clip_grad") and given.get("clip_mode", "norm") == "norm":
-        parts.max_grad_norm = float(given["clip_grad"])
-    elif given.get("clip_grad"):
-        saved.context.findings.dropped.append(f"The clipping by {given['clip_mode']!r}.")
+    elif unfollowed:
+        parts.position = tree["epoch"] if told else None
+        remedy = "State its function of the epoch with --schedule."
+        findings.omit("schedule", f"The schedule of {unfollowed}.", remedy)
+    if limit := given.get("clip_grad", Limit):
+        if given.get("clip_mode", str, "norm") == "norm":
+            parts.max_grad_norm = limit
+        else:
+            findings.omit("clipping", f"The clipping of {given.shown('clip_mode')}.")
     return saved

@@ -14,7 +14,9 @@ from mindformers.core.context import build_context
 from mindformers.core.optim import AdamW
 from mindformers.models.qwen3.configuration_qwen3 import Qwen3Config
 from mindformers.models.qwen3.modeling_qwen3_train import TrainingQwen3ForCausalLM
+from mindformers.trainer.base_trainer import BaseTrainer
 from mindformers.trainer.optimizer_grouped_parameters import get_optimizer_grouped_parameters
+from mindformers.trainer.utils import check_runner_config
 
 from trainer_jobs import JOBS
 
@@ -157,3 +159,29 @@ def schedules(cases):
         ]
         for cell in cells
     ]
+
+
+def shipped_configurations():
+    """Return the YAML files for training that come with the package."""
+    folder = Path(mindformers.__file__).parents[1] / "configs"
+    return [
+        str(x) for x in sorted(folder.rglob("*.yaml")) if "lr_schedule:" in x.read_text("utf-8")
+    ]
+
+
+def configured_rates(files, epoch_length):
+    """Return the learning rates of each YAML file's whole run, from the Trainer's own code."""
+    found = []
+    for file in files:
+        trainer = BaseTrainer.__new__(BaseTrainer)
+        config = trainer.config = MindFormerConfig(file)
+        trainer.train_dataset = mindspore.dataset.NumpySlicesDataset(np.zeros(epoch_length))
+        config.set_value("train_dataset.batch_size", config.runner_config.batch_size)
+        check_runner_config(config, trainer.train_dataset)
+        cell = trainer.create_lr_scheduler(
+            config.lr_schedule, config.lr_scale, config.lr_scale_factor
+        )
+        found.append(
+            [float(cell(mindspore.Tensor(at))) for at in range(config.lr_schedule.total_steps)]
+        )
+    return found

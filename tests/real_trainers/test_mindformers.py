@@ -7,6 +7,7 @@ import torch
 import hf_jobs
 import polyopt
 import polyopt_torch
+from polyopt.frameworks.files import write
 from polyopt.trainers import arguments
 from trainer_jobs import RECIPE
 
@@ -110,3 +111,41 @@ def test_its_schedules(elsewhere, tmp_path):
         cases, elsewhere("mindformers", "schedules", tmp_path, cases=cases), strict=True
     ):
         np.testing.assert_allclose(recognized, own, atol=0.5e-6, err_msg=str(case))
+
+
+BASE = """
+run_mode: train
+trainer: {type: CausalLanguageModelingTrainer}
+model: {model_config: {type: LlamaConfig}, arch: {type: LlamaForCausalLM}}
+train_dataset: {batch_size: 1}
+train_dataset_task: {type: CausalLanguageModelDataset}
+runner_config: {epochs: 3, batch_size: 16, sink_size: 2}
+lr_schedule: {type: cosine, learning_rate: 0.5, lr_end: 0.01, warmup_steps: 4, total_steps: -1}
+"""
+CHANGES = [
+    "lr_scale: true",
+    "runner_config: {sink_mode: false}",
+    "lr_schedule: {warmup_epochs: 2, warmup_ratio: 0.2}",
+    "lr_schedule: {type: polynomial, power: 2, decay_ratio: 0.5}",
+    "lr_schedule: {type: cosine_with_restarts, num_cycles: 3, decay_ratio: 0.5}",
+    "lr_schedule: null",
+]
+
+
+def test_its_yaml_files_give_the_rates_that_its_trainer_builds(elsewhere, tmp_path):
+    (tmp_path / "base.yaml").write_text(BASE)
+    files = elsewhere("mindformers", "shipped_configurations", tmp_path)
+    assert len(files) > 5
+    for number, change in enumerate(CHANGES):
+        (file := tmp_path / f"{number}.yaml").write_text(f"base_config: base.yaml\n{change}")
+        files.append(str(file))
+    ones = np.ones((2, 3), np.float32)
+    tree = dict.fromkeys(["fc.weight", "adam_m.fc.weight", "adam_v.fc.weight"], ones)
+    write("mindspore", tmp_path / "run.ckpt", tree | {"global_step": np.array([3], np.int32)})
+    real = elsewhere("mindformers", "configured_rates", tmp_path, files=files, epoch_length=7)
+    for file, expected in zip(files, real, strict=True):
+        checkpoint = polyopt.load(tmp_path / "run.ckpt", file, steps_per_epoch=7)
+        group, total = checkpoint.groups[0], checkpoint.training.total_steps
+        found = [group.base_lr * group.schedule(at) for at in range(total)]
+        np.testing.assert_allclose(found, expected, atol=1e-6 * group.base_lr, err_msg=file)
+        assert not checkpoint.omissions

@@ -40,6 +40,7 @@ def test_its_optimizers_go_on(elsewhere, tmp_path):
         {"sched": "cosine", "layer_decay": 0.7},
         {"sched": "step", "warmup_prefix": True},
         {"sched": "step"},
+        {"sched": "constant", "lr_cycle_limit": 2},
         {"sched": "multistep", "warmup_epochs": 0},
         {"sched": "poly", "warmup_epochs": 6},
     ],
@@ -47,3 +48,13 @@ def test_its_optimizers_go_on(elsewhere, tmp_path):
 )
 def test_a_job_goes_on_with_its_recipe(elsewhere, tmp_path, settings):
     assert elsewhere("timm", "job", tmp_path, settings=settings) < 1e-8
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"sched": "tanh"}, {"lr_cycle_limit": 2}, {"lr_noise": [0.8]}, {"clip_mode": "value"}],
+    ids=str,
+)
+def test_an_argument_that_is_not_followed_is_refused_by_name(elsewhere, tmp_path, settings):
+    with pytest.raises(AssertionError, match=f"CheckpointError.*{next(iter(settings))}="):
+        elsewhere("timm", "job", tmp_path, settings={"sched": "cosine"} | settings)

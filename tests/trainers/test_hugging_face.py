@@ -205,6 +205,112 @@ def test_the_arguments_stand_in_for_a_lost_file(llama, lost):
     assert found["schedule_position"] == 10
 
 
+def with_arguments(source, **changes):
+    """Return a copy of a Trainer's folder, with some of its pickled arguments changed."""
+    folder = Path(shutil.copytree(source, "run"))
+    arguments = torch.load(folder / "training_args.bin", weights_only=False)
+    vars(arguments).update(changes)
+    torch.save(arguments, folder / "training_args.bin")
+    return folder
+
+
+def test_without_its_arguments_the_trainer_clipped_at_its_default(llama):
+    (with_arguments(llama[0]) / "training_args.bin").unlink()
+    default = transformers.TrainingArguments("unused").max_grad_norm
+    assert polyopt.load("run").groups[0].clipping.limits == (default,)
+
+
+def test_a_schedule_that_has_no_function_here_is_refused_by_name(llama):
+    folder = with_arguments(llama[0], lr_scheduler_type="greedy")
+    with pytest.raises(CheckpointError, match=r"lr_scheduler_type='greedy'.*--schedule"):
+        polyopt.convert(polyopt.load(folder), "torch", "out")
+    stated = polyopt.load(folder, schedule="Warmup(length=13, then=Cosine(length=17))")
+    assert polyopt.convert(stated, "torch", "out")["verdict"] == "equivalent"
+
+    def own(optimizer):
+        return transformers.get_cosine_schedule_with_warmup(optimizer, 13, 30)
+
+    with pytest.raises(CheckpointError, match="greedy"):
+        polyopt_torch.resume(polyopt.load(folder), hf_jobs.fresh("llama"))
+    resumed = polyopt_torch.resume(polyopt.load(folder), hf_jobs.fresh("llama"), scheduler=own)
+    assert resumed.scheduler.last_epoch == 10
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"lr_scheduler_kwargs": {"restarts": 2}},
+            "training_args.bin.*lr_scheduler_kwargs.restarts",
+        ),
+        ({"lr_scheduler_kwargs": '{"num_cycles": "two"}'}, "num_cycles.* must be a number.*'two'"),
+        ({"lr_scheduler_kwargs": "{"}, "lr_scheduler_kwargs in .* must be a JSON object"),
+        ({"max_grad_norm": "high"}, "max_grad_norm in '.*training_args.bin' must be a number"),
+    ],
+)
+def test_a_bad_argument_is_named_with_its_file(llama, changes, message):
+    with pytest.raises(CheckpointError, match=message):
+        polyopt.load(with_arguments(llama[0], **changes))
+
+
+@pytest.fixture(scope="module")
+def in_paddlenlp(llama, tmp_path_factory):
+    """The run as PaddleNLP's folder, without the report that would tell its recipe."""
+    folder = tmp_path_factory.mktemp("paddlenlp") / "run"
+    polyopt.convert(polyopt.load(llama[0]), "paddlenlp", folder, layout="plain")
+    (folder / "report.json").unlink()
+    return folder
+
+
+def edited(source, file, **changes):
+    path = Path(shutil.copytree(source, "run")) / file
+    settings = json.loads(path.read_text()) | changes
+    text = json.dumps({key: x for key, x in settings.items() if x is not None}, indent=1)
+    path.write_text(text, "utf-8-sig", newline="\r\n")
+    return path.parent
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("training_args.json", "adam_beta2", 1.5),
+        ("training_args.json", "warmup_steps", "some"),
+        ("training_args.json", "gradient_accumulation_steps", [2]),
+        ("trainer_state.json", "global_step", "ten"),
+        ("trainer_state.json", "logging_steps", {}),
+        ("config.json", "hidden_size", "wide"),
+    ],
+)
+def test_a_bad_value_in_a_json_file_is_named(in_paddlenlp, file, key, value):
+    with pytest.raises(CheckpointError, match=f"{key} in '.*{file}' must be ") as caught:
+        polyopt.load(edited(in_paddlenlp, file, **{key: value}))
+    assert f"but is {value!r}" in str(caught.value)
+
+
+def test_paddlenlps_missing_arguments_have_its_defaults(in_paddlenlp):
+    missing = dict.fromkeys(["weight_decay", "adam_epsilon", "max_grad_norm", "lr_scheduler_type"])
+    found = polyopt.load(edited(in_paddlenlp, "training_args.json", decay_steps=-1, **missing))
+    group = found.groups[0]
+    assert (group.rule["options"]["weight_decay"], group.rule["options"]["eps"]) == (0, 1e-8)
+    assert (group.clipping.limits, group.schedule(20)) == ((1.0,), pytest.approx(10 / 17))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"min_learning_rate": 1e-5},
+        {"freeze_training": True},
+        {"lr_scheduler_type": "inverse_sqrt"},
+        {"moe_router_bias_update_rate": 1e-3},
+    ],
+    ids=str,
+)
+def test_paddlenlps_other_settings_are_refused_by_name(in_paddlenlp, changes):
+    found = polyopt.load(edited(in_paddlenlp, "training_args.json", **changes))
+    with pytest.raises(CheckpointError, match=f"{next(iter(changes))}=.*--without"):
+        polyopt.convert(found, "polyopt", "out")
+
+
 def test_a_schedule_without_its_length_is_not_known():
     assert NamedSchedule("linear", 13, 0).schedule(0.1) is None
 
@@ -222,7 +328,10 @@ def test_the_report_says_what_does_not_move():
     more = {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2, "max_steps": 4}
     one_step(hf_jobs.fresh("llama"), examples("CausalLM"), save_steps=2, **more)
     source = polyopt.load("run/checkpoint-2")
-    report = polyopt.convert(source, "paddlenlp", "out", without=["schedule"])
+    with pytest.raises(CheckpointError, match=r"label_smoothing_factor=0.1.*trainer_settings"):
+        polyopt.convert(source, "paddlenlp", "out", without=["schedule"])
+    report = polyopt.convert(source, "paddlenlp", "out", without=["schedule", "trainer_settings"])
+    assert report["verdict"] == "approximate"
     assert "label_smoothing_factor=0.1" in str(report["dropped"])
     assert "accumulated batches" in str(report["assumed"])
     assert "Carried: the clipping. Not checked: the schedule" in report["scope"]

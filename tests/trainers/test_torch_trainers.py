@@ -10,7 +10,11 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 from torch import nn
@@ -18,6 +22,7 @@ from torch.optim import lr_scheduler
 
 import polyopt
 import polyopt_torch
+from polyopt.testing.verification import verify
 
 BATCHES, EPOCHS = 3, 6
 DATA = torch.randn(BATCHES, 4, 5, generator=torch.Generator().manual_seed(0))
@@ -151,6 +156,17 @@ def test_lightnings_file(interval):
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*(workers|LeafSpec)")
+def test_a_lightning_callback_that_will_replace_the_schedule_is_refused_by_name():
+    callbacks = [StochasticWeightAveraging(0.1, 3), ModelCheckpoint(".", "{step}", save_top_k=-1)]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(max_epochs=4, callbacks=callbacks, **quiet)
+    trainer.fit(Module("epoch"), torch.utils.data.DataLoader(DATA, batch_size=None))
+    checkpoint = polyopt.load("step=3.ckpt", model_key="state_dict")
+    with pytest.raises(polyopt.CheckpointError, match="StochasticWeightAveraging"):
+        polyopt.convert(checkpoint, "torch", "out")
+
+
 class Model(BaseModel):
     def __init__(self):
         super().__init__()
@@ -202,3 +218,89 @@ def test_mmengines_file(schedulers):
     tested = torch.load("epoch_2.pth", weights_only=False)["state_dict"]
     torch.testing.assert_close(average.state_dict(), tested, rtol=0, atol=0)
     assert not np.array_equal(checkpoint.weights["net.head.bias"], tested["net.head.bias"])
+
+
+ADAMW = {"optimizer": {"type": "AdamW", "lr": 0.01, "eps": 1e-4}}
+BY_ITERATION = [{"type": "CosineAnnealingLR", "by_epoch": False, "T_max": 18}]
+
+
+def run_mmengine(wrapper, schedulers=BY_ITERATION, config=None):
+    """`config` is what the checkpoint records, if not just the wrapper."""
+    model = Model()
+    Runner(
+        model,
+        ".",
+        torch.utils.data.DataLoader(DATA, collate_fn=tuple),
+        train_cfg={"by_epoch": True, "max_epochs": EPOCHS},
+        optim_wrapper=copy.deepcopy(wrapper),
+        param_scheduler=copy.deepcopy(schedulers),
+        cfg={"optim_wrapper": wrapper} if config is None else config,
+        log_level="ERROR",
+    ).train()
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Not carried over. Other", "ignore:Detected call")
+@pytest.mark.parametrize(
+    ("schedulers", "config"),
+    [
+        (BY_ITERATION, None),
+        (BY_ITERATION, {}),
+        ([{"type": "StepLR", "step_size": 1, "gamma": 0.5}], None),
+        ([WARMUP, {"type": "MultiStepLR", "milestones": [3, 5]}], None),
+    ],
+)
+def test_under_accumulation_an_update_has_the_rate_of_its_last_iteration(schedulers, config):
+    model = run_mmengine(ADAMW | {"accumulative_counts": 2}, schedulers, config)
+    report = polyopt.convert(polyopt.load("epoch_2.pth"), "torch", "out")
+    assert (report["verdict"], report["carried"]["training"]["total_steps"]) == ("equivalent", 9)
+    for source in ("epoch_2.pth", "out"):
+        optimizer = polyopt_torch.resume(polyopt.load(source), other := Model())
+        for iteration in range(2 * BATCHES, EPOCHS * BATCHES):
+            (loss_of(other, DATA[iteration % BATCHES]) / 2).backward()
+            if iteration % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+                optimizer.scheduler.step()
+        assert_same(other, model)
+    assert verify(Path("out"))["verdict"] == "equivalent"
+    with pytest.raises(polyopt.CheckpointError, match=r"1 of the 2 batches.*pending_gradients"):
+        polyopt.convert(polyopt.load("epoch_3.pth"), "torch", "inside")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "schedulers", "config", "message"),
+    [
+        (
+            {"clip_grad": {"type": "value", "clip_value": 1}},
+            None,
+            None,
+            "clip_grad=.*--without clipping",
+        ),
+        (
+            {"clip_grad": {"max_norm": 1, "norm_type": 1}},
+            None,
+            None,
+            "clip_grad=.*--without clipping",
+        ),
+        ({"clip_grad": {"max_norm": 1}}, None, {}, "no configuration.*--without clipping"),
+        ({}, None, {"optim_wrapper": {"rho": 0.1}}, "epoch_2.pth.*optim_wrapper.rho"),
+        ({}, None, {"optim_wrapper": {"type": "SAMWrapper"}}, "optim_wrapper.type='SAMWrapper'"),
+        ({}, [{"type": "StepMomentum", "step_size": 3}], None, "param_schedulers of 'momentum'"),
+        (
+            {},
+            [{"type": "CosineRestartLR", "periods": [6], "eta_min": 0}],
+            None,
+            "periods.*--schedule",
+        ),
+    ],
+)
+def test_mmengines_other_settings_are_refused_by_name(wrapper, schedulers, config, message):
+    run_mmengine(ADAMW | wrapper, schedulers, config)
+    with pytest.raises(polyopt.CheckpointError, match=message):
+        polyopt.convert(polyopt.load("epoch_2.pth"), "torch", "out")
+
+
+def test_only_the_wrapper_in_use_tells_mmengines_clipping():
+    run_mmengine(ADAMW, config={"optim_wrapper": ADAMW, "unused": {"clip_grad": {"max_norm": 1}}})
+    assert polyopt.load("epoch_2.pth").groups[0].clipping is None

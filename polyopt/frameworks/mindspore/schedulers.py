@@ -48,8 +48,13 @@ def formers_schedule(name: str, given: Mapping[str, Any]) -> s.Schedule:
 
     warmup = steps("warmup", 0)
     end = float(x.get("lr_end", 0 if name.startswith("Cosine") else 1e-7)) / base
-    if total < 0 and (name != "ConstantWarmUpLR" or "warmup_ratio" in x):
-        raise LookupError
+    level = name == "ConstantWarmUpLR" or (name == "CosineWithWarmUpLR" and end == 1)
+    if total < 0 and (not level or x.get("warmup_ratio")):
+        raise LookupError("the total number of steps is not known")
+    if total < 0:
+        return warmed(warmup, s.Constant(), float(x.get("warmup_lr_init", 0)) / base)
+    if name != "CosineWithWarmUpLR":  # The other classes take this argument and never read it.
+        x.pop("decay_ratio", None)
     length = max(total - warmup, 1)
     then: s.Schedule
     match name:
@@ -62,6 +67,8 @@ def formers_schedule(name: str, given: Mapping[str, Any]) -> s.Schedule:
         case "CosineWithRestartsAndWarmUpLR":
             then = s.Restarts(length=length, cycles=x.get("num_cycles", 1), end=end)
         case "PolynomialWithWarmUpLR":
+            if steps("decay", length) < length:
+                raise LookupError("after decay_steps, its learning rate falls on below lr_end")
             then = s.Polynomial(length=steps("decay", length), power=x.get("power", 1), end=end)
         case "WarmUpStableDecayLR":
             stable = steps("decay_start", total) - warmup

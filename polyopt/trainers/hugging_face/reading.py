@@ -12,18 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Lora, checked
+from polyopt.checkpoint.contents import Lora
 from polyopt.checkpoint.formats.arrays import Deferred
 from polyopt.checkpoint.formats.blocks import same_values
-from polyopt.checkpoint.formats.refusals import quoted
 from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.hints import Context
 from polyopt.frameworks.parts import Parts
 from polyopt.frameworks.torch import FRAMEWORK
+from polyopt.options import Count, Fraction, NonNegative, Positive, PositiveCount
 from polyopt.schedules import Schedule
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
+from polyopt.trainers.configs import lora_in
 from polyopt.trainers.hugging_face.model import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
@@ -35,6 +37,7 @@ from polyopt.trainers.hugging_face.model import (
     with_adapters,
 )
 from polyopt.trainers.inputs import CONFIG, Inputs, Saved, unknown_layout
+from polyopt.trainers.settings import Settings
 
 NAME = "transformers"
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
@@ -59,6 +62,20 @@ _FUNCTIONS = {
     "_get_wsd_scheduler_lambda": "warmup_stable_decay",
     "_get_constant_lambda": "constant",
 }
+_SCHEDULE_OPTIONS: dict[str, Any] = {
+    "num_cycles": Positive,
+    "lr_end": NonNegative,
+    "power": NonNegative,
+    "timescale": PositiveCount,
+    "min_lr": NonNegative,
+    "min_lr_rate": NonNegative,
+    "min_lr_ratio": NonNegative,
+    "warmup_lr_rate": NonNegative,
+    "num_stable_steps": Count,
+    "num_decay_steps": Count,
+    "warmup_type": str,
+    "decay_type": str,
+}
 
 
 def live_schedule(function: Any, base: float) -> Schedule | None:
@@ -72,24 +89,37 @@ def live_schedule(function: Any, base: float) -> Schedule | None:
     )
 
 
-def _named_schedule(given: Mapping[str, Any], total: int) -> NamedSchedule:
-    warmup = given.get("warmup_steps") or given.get("warmup_ratio") or 0
-    whole = warmup >= 1 and given.get("warmup_steps")
-    options = given.get("lr_scheduler_kwargs") or {}
-    options = json.loads(options) if isinstance(options, str) else options
-    steps = int(warmup) if whole else math.ceil(total * warmup)
-    return NamedSchedule(given.get("lr_scheduler_type", ""), steps, total, options)
+def _schedule_options(given: Settings, context: Context) -> dict[str, Any]:
+    key = "lr_scheduler_kwargs"
+    if isinstance(text := given.raw(key), str):  # The command line gives them as JSON.
+        try:
+            options = Settings.of(given.name(key), {**json.loads(text)})
+        except (RecursionError, TypeError, ValueError):
+            raise given.unfit(key, "a JSON object") from None
+    else:
+        options = given.section(key)
+    options.check_keys(_SCHEDULE_OPTIONS, context)
+    return {name: options.get(name, x) for name, x in _SCHEDULE_OPTIONS.items() if name in options}
 
 
-def _lora(adapter: Mapping[str, Any]) -> Lora:
-    odd = [key for key in _OTHER_ADAPTERS if adapter.get(key)]
-    if adapter.get("peft_type") != "LORA" or odd or adapter.get("bias", "none") != "none":
-        key = odd[0] if odd else "bias" if adapter.get("peft_type") == "LORA" else "peft_type"
-        sign = f"the adapter has {key}={quoted(adapter.get(key))}, and only plain LoRA is read"
+def _named_schedule(given: Settings, total: int, context: Context) -> NamedSchedule:
+    kind = given.get("lr_scheduler_type", str, "linear")
+    warmup = given.get("warmup_steps", NonNegative, 0)
+    share = warmup or given.get("warmup_ratio", Fraction, 0)
+    steps = int(warmup) if warmup >= 1 else math.ceil(total * share)
+    takes_options = kind in (*_FUNCTIONS.values(), "cosine_with_min_lr")
+    options = _schedule_options(given, context) if takes_options else {}
+    return NamedSchedule(kind, steps, total, options)
+
+
+def _lora(adapter: Settings) -> Lora:
+    odd = [key for key in _OTHER_ADAPTERS if adapter.raw(key)]
+    odd += ["peft_type"] if adapter.raw("peft_type") != "LORA" else []
+    odd += ["bias"] if adapter.get("bias", str, "none") != "none" else []
+    if odd:
+        sign = f"the adapter has {adapter.shown(odd[0])}, and only plain LoRA is read"
         raise unknown_layout("peft", sign, "Name its checkpoint files alone, with --order FILE")
-    names = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
-    names |= {"rank_stabilized": "use_rslora", "base": "base_model_name_or_path"}
-    return checked(Lora, {name: adapter[key] for name, key in names.items() if adapter.get(key)})
+    return lora_in(adapter, "use_rslora")
 
 
 def _assembled(shape: Shape, pieces: Sequence[tuple[NumpyArray, Sequence[Any]]]) -> NumpyArray:
@@ -236,7 +266,10 @@ def read(inputs: Inputs) -> Saved | None:
     with describing(inputs.paths) if wanted else contextlib.nullcontext() as describe:
         saved = inputs.saved()
         parts, findings = saved.parts, saved.context.findings
-        parts.config, parts.lora = inputs.json(CONFIG), _lora(adapter) if adapter else None
+        parts.config, parts.lora = (
+            inputs.json(CONFIG),
+            _lora(inputs.settings(ADAPTER_CONFIG)) if adapter else None,
+        )
         if saved.framework is not FRAMEWORK:
             return saved
         try:
@@ -247,9 +280,12 @@ def read(inputs: Inputs) -> Saved | None:
             saved.context.remark = f"The model's order is not known, because {reason}."
             findings.notes.append(saved.context.remark)
     if names & {arguments.STATE, arguments.PICKLED}:
-        given, state = arguments.read_arguments(inputs), inputs.json(arguments.STATE) or {}
-        arguments.take_recipe(saved, NAME, given, state)
+        given = arguments.read_pickled(inputs, arguments.PICKLED, arguments.WRITTEN)
+        arguments.take_recipe(saved, NAME, given, inputs.settings(arguments.STATE))
+        # The arguments that `convert` writes name no schedule where its code builds one.
+        if "lr_scheduler_type" in given or (given and not saved.context.report):
+            found = _named_schedule(given, parts.training.total_steps or 0, saved.context)
+            arguments.take_schedule(saved, given, found)
         if given:
-            parts.schedule = _named_schedule(given, parts.training.total_steps or 0).schedule
             parts.position = None if parts.schedulers else parts.training.step
     return saved

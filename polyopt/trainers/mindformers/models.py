@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from polyopt.checkpoint.contents import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
 from polyopt.core.dtypes import Shape
-from polyopt.trainers.configs import Config, attention_rows, by_key_head
+from polyopt.trainers.configs import Config, attention_rows, by_key_head, size
 from polyopt.trainers.destination import planned
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -60,13 +60,17 @@ def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
 
 def structure(config: Config, names: Collection[str], tied: bool) -> list[Weight]:
     """`names` are the run's, which show whether its attention has biases and norms."""
-    width, inner, rows = config["hidden_size"], config["intermediate_size"], attention_rows(config)
-    words = config["vocab_size"], width
+    width, inner, rows = (
+        size(config, "hidden_size"),
+        size(config, "intermediate_size"),
+        attention_rows(config),
+    )
+    words = size(config, "vocab_size"), width
     biased = any(name.endswith(("k_proj.bias", "qkv_proj.bias", "qkv.bias")) for name in names)
     normed = any(name.endswith(("k_norm.weight", "k_layernorm.weight")) for name in names)
     model = [planned(["embedding.word_embeddings.weight"], words, "embedding")]
     for block in (
-        f"decoder.layers.{at}" for at in range(min(config["num_hidden_layers"], len(names)))
+        f"decoder.layers.{at}" for at in range(min(size(config, "num_hidden_layers"), len(names)))
     ):
         attention, head = f"{block}.self_attention", (rows[1] // by_key_head(config).blocks,)
         model += [

@@ -23,7 +23,8 @@ from polyopt.trainers.destination import (
 )
 from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.mindformers import models
-from polyopt.trainers.mindformers.reading import ADAMW, COMMON
+from polyopt.trainers.mindformers.reading import COMMON
+from polyopt.trainers.mindformers.recipe import ADAMW
 
 _MODEL, _STATE = (f"{part}-0000000-0000001.safetensors" for part in ("model", "opt"))
 _SETTINGS = "resume.yaml"

@@ -7,7 +7,7 @@ from typing import Any
 from polyopt.checkpoint.contents import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
 from polyopt.core.dtypes import Shape
-from polyopt.trainers.configs import Config, attention_rows, by_key_head, identifier
+from polyopt.trainers.configs import Config, attention_rows, by_key_head, identifier, size
 from polyopt.trainers.destination import planned
 
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|\w*_embeddings?)\.weight")
@@ -93,7 +93,7 @@ def _labels(config: Config) -> int:
 
 
 def _bert(config: Config, head: str) -> list[Weight] | None:
-    made, width, inner = _Builder(), config["hidden_size"], config["intermediate_size"]
+    made, width, inner = _Builder(), size(config, "hidden_size"), size(config, "intermediate_size")
     root = "" if head == "Model" else "bert."
 
     def norm(name: str) -> None:
@@ -104,12 +104,15 @@ def _bert(config: Config, head: str) -> list[Weight] | None:
         "position": "max_position_embeddings",
         "token_type": "type_vocab_size",
     }
-    for name, size in tables.items():
+    for name, key in tables.items():
         made.add(
-            f"{root}embeddings.{name}_embeddings", "embedding", (config[size], width), "embedding"
+            f"{root}embeddings.{name}_embeddings",
+            "embedding",
+            (size(config, key), width),
+            "embedding",
         )
     norm(f"{root}embeddings.layer_norm")
-    for block in (f"{root}encoder.layers.{at}" for at in range(config["num_hidden_layers"])):
+    for block in (f"{root}encoder.layers.{at}" for at in range(size(config, "num_hidden_layers"))):
         for name in ("q", "k", "v", "out"):
             made.linear(f"{block}.self_attn.{name}_proj", width, width)
         made.linear(f"{block}.linear1", width, inner)
@@ -124,7 +127,9 @@ def _bert(config: Config, head: str) -> list[Weight] | None:
     ):
         made.linear("cls.predictions.transform", width, width)
         norm("cls.predictions.layer_norm")
-        made.weights.remove(made.linear("cls.predictions.decoder", width, config["vocab_size"]))
+        made.weights.remove(
+            made.linear("cls.predictions.decoder", width, size(config, "vocab_size"))
+        )
         made.weights[-1].keys = made.weights[-1].names = ["cls.predictions.decoder_bias"]
         _tie(made.weights[-1], "cls.predictions.decoder.bias")
         _tie(made.weights[0], "cls.predictions.decoder.weight")
@@ -136,23 +141,25 @@ def _bert(config: Config, head: str) -> list[Weight] | None:
 
 
 def _decoder(config: Config, head: str) -> list[Weight] | None:
-    made, width, inner = _Builder(), config["hidden_size"], config["intermediate_size"]
+    made, width, inner = _Builder(), size(config, "hidden_size"), size(config, "intermediate_size")
     family, rows = config["model_type"], attention_rows({**config, "head_dim": None})
     root, biased = "" if head == "Model" else f"{family}.", family == "qwen2"
 
     def norm(name: str) -> None:
         made.add(name, "create_parameter", (width,), "norm")
 
-    words = made.add(f"{root}embed_tokens", "embedding", (config["vocab_size"], width), "embedding")
-    for block in (f"{root}layers.{at}" for at in range(config["num_hidden_layers"])):
+    words = made.add(
+        f"{root}embed_tokens", "embedding", (size(config, "vocab_size"), width), "embedding"
+    )
+    for block in (f"{root}layers.{at}" for at in range(size(config, "num_hidden_layers"))):
         if config.get("fuse_attention_qkv"):
             made.linear(
                 f"{block}.self_attn.qkv_proj", width, sum(rows), biased, fusion=by_key_head(config)
             )
-        for name, size in zip(
+        for name, length in zip(
             "" if config.get("fuse_attention_qkv") else "qkv", rows, strict=False
         ):
-            made.linear(f"{block}.self_attn.{name}_proj", width, size, biased)
+            made.linear(f"{block}.self_attn.{name}_proj", width, length, biased)
         made.linear(f"{block}.self_attn.o_proj", width, width, False)
         if config.get("fuse_attention_ffn"):
             made.linear(
@@ -172,7 +179,7 @@ def _decoder(config: Config, head: str) -> list[Weight] | None:
         _tie(words, "lm_head.weight")
     elif head == "CausalLM":
         kind = "qwen2lm_head" if biased else "llama_lm_head"
-        made.add("lm_head", kind, (width, config["vocab_size"]), "linear")
+        made.add("lm_head", kind, (width, size(config, "vocab_size")), "linear")
     elif (family, head) == ("qwen2", "SequenceClassification"):
         made.linear("score", width, _labels(config), False)
     elif head != "Model":
@@ -186,7 +193,7 @@ FAMILIES = {"bert": _bert, "llama": _decoder, "qwen2": _decoder}
 def structure(config: Config, most: int) -> list[Weight] | None:
     """Return the tensors of a model that is known here, and has at most so many blocks."""
     build, name = FAMILIES.get(config.get("model_type", "")), identifier(config) or ""
-    if not build or config.get("fuse") or config["num_hidden_layers"] > most:
+    if not build or config.get("fuse") or size(config, "num_hidden_layers") > most:
         return None
     return build(config, "Model" if name.endswith("Model") else name.partition("For")[2])
 

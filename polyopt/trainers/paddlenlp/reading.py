@@ -3,21 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.contents import Lora, checked
+from polyopt.checkpoint.contents import Lora
 from polyopt.checkpoint.formats.blocks import same_values
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import CLASSES
 from polyopt.frameworks.files import read as read_file
-from polyopt.frameworks.files import read_attributes
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, keyed
 from polyopt.frameworks.parts import AVERAGE_FILE, Parts, scaler_in, tensors_of
+from polyopt.frameworks.scheduling import STATE_SCHEDULE
+from polyopt.options import Beta, Count, Finite, Fraction, NonNegative
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
+from polyopt.trainers.configs import lora_in
 from polyopt.trainers.inputs import CONFIG, Inputs, Saved, unknown_layout
 from polyopt.trainers.paddlenlp import layouts, models
 from polyopt.trainers.paddlenlp.layouts import MASTER, TITLE, Tensors
+from polyopt.trainers.settings import Settings
 
 NAME = "paddlenlp"
 LORA_CONFIG, SCHEDULER_FILE, SCALER_FILE = (
@@ -38,16 +41,30 @@ _DEGREES = (
     "pipeline_parallel_degree pipeline_model_parallel_size",
     "sharding_parallel_degree sharding_parallel_size",
 )
-_ARGUMENTS = {"learning_rate": "learning_rate", "weight_decay": "weight_decay"}
-_ARGUMENTS |= {"beta1": "adam_beta1", "beta2": "adam_beta2", "epsilon": "adam_epsilon"}
+# Each argument of AdamW: the trainer's name for it, its type and its default.
+_ARGUMENTS: dict[str, tuple[str, Any, float]] = {
+    "learning_rate": ("learning_rate", NonNegative, 5e-5),
+    "weight_decay": ("weight_decay", NonNegative, 0.0),
+    "beta1": ("adam_beta1", Beta, 0.9),
+    "beta2": ("adam_beta2", Beta, 0.999),
+    "epsilon": ("adam_epsilon", NonNegative, 1e-8),
+}
+# The schedules of its `get_scheduler`, and the arguments that each of them reads.
+_SCHEDULES = {
+    "constant": (),
+    "constant_with_warmup": (),
+    "linear": (),
+    "cosine": ("num_cycles", "min_lr"),
+    "polynomial": ("lr_end", "power"),
+}
 
 
-def _lora(config: Mapping[str, Any]) -> Lora:
-    odd = [key for key in _OTHER_LORAS if config.get(key)]
-    if odd := odd + ["lora_plus_scale"] * (config.get("lora_plus_scale", 1) != 1):
+def _lora(config: Settings) -> Lora:
+    odd = [key for key in _OTHER_LORAS if config.raw(key)]
+    if odd := odd + ["lora_plus_scale"] * (config.get("lora_plus_scale", Finite, 1) != 1):
         sign = f"the adapter uses {listing(odd)}, and only plain LoRA is read"
         raise unknown_layout(TITLE, sign, "Name its checkpoint files alone, with --optimizer")
-    return checked(Lora, {name: config[key] for name, key in LORA_KEYS.items() if config.get(key)})
+    return lora_in(config, LORA_KEYS["rank_stabilized"])
 
 
 def _tie(tensors: Tensors) -> None:
@@ -100,26 +117,36 @@ def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
     return parts
 
 
-def _schedule(given: Mapping[str, Any], total: int) -> NamedSchedule:
-    warmup = given.get("warmup_steps") or int(given.get("warmup_ratio", 0) * total)
-    options = {key: given.get(key) for key in ("num_cycles", "lr_end", "power", "min_lr")}
-    return NamedSchedule(
-        given.get("lr_scheduler_type", ""), warmup, given.get("decay_steps") or total, options
+def _take_schedule(saved: Saved, given: Settings) -> None:
+    total, kind = (
+        saved.parts.training.total_steps or 0,
+        given.get("lr_scheduler_type", str, "linear"),
     )
+    warmup = given.get("warmup_steps", Count) or int(given.get("warmup_ratio", Fraction, 0) * total)
+    length = max(given.get("decay_steps", int, 0), 0) or total
+    options = {key: given.get(key, NonNegative) for key in _SCHEDULES.get(kind, ())}
+    # The Trainer never reads min_learning_rate, so a script with it builds its own scheduler.
+    keys = ["min_learning_rate"] if given.get("min_learning_rate", NonNegative) else []
+    keys += ["freeze_training"] if given.get("freeze_training", bool) else []
+    keys += [] if kind in _SCHEDULES else ["lr_scheduler_type"]
+    if keys:
+        what = f"The schedule of {given.shown(keys[0])}."
+        saved.context.findings.omit("schedule", what, STATE_SCHEDULE)
+    else:
+        arguments.take_schedule(saved, given, NamedSchedule(kind, warmup, length, options))
 
 
-def _take_recipe(saved: Saved, inputs: Inputs, given: Mapping[str, Any]) -> None:
+def _take_recipe(saved: Saved, inputs: Inputs, given: Settings) -> None:
     parts, named = saved.parts, inputs.named
-    pickled = named.get("trainer_state.bin")
-    state = read_attributes(pickled) if pickled else inputs.json(arguments.STATE) or {}
+    state = arguments.read_pickled(inputs, "trainer_state.bin", arguments.STATE)
     arguments.take_recipe(saved, NAME, given, state)
     if parts.optimizer is None:
         return
     parts.schedulers = [read_file(named[SCHEDULER_FILE]).tree] if SCHEDULER_FILE in named else []
     if SCALER_FILE in named:
         parts.scaler = scaler_in(read_file(named[SCALER_FILE]).tree, SCALER_KEYS)
-    if given.get("optim", "adamw") != "adamw" and not saved.context.stated:
-        sign = f"the optimizer is {given['optim']!r}, and only 'adamw' is known"
+    if given.get("optim", str, "adamw") != "adamw" and not saved.context.stated:
+        sign = f"the optimizer is {given.shown('optim')}, and only 'adamw' is known"
         raise unknown_layout(
             TITLE, sign, "Name the class with --optimizer, or pass --drop-optimizer"
         )
@@ -128,9 +155,16 @@ def _take_recipe(saved: Saved, inputs: Inputs, given: Mapping[str, Any]) -> None
             f"The folder lacks {SCHEDULER_FILE}, which has the present rate. Copy it again."
         )
     if given:
-        parts.native, parts.undecayed = CLASSES["paddle.AdamW"], models.undecayed
-        parts.arguments = {name: given[key] for name, key in _ARGUMENTS.items()}
-        parts.schedule = _schedule(given, parts.training.total_steps or 0).schedule
+        native = parts.native = saved.context.stated or CLASSES["paddle.AdamW"]
+        parts.undecayed = models.undecayed
+        parts.arguments = {
+            name: given.get(*how)
+            for name, how in _ARGUMENTS.items()
+            if name in native.dialect.arguments
+        }
+    # The arguments that `convert` writes name no schedule where its code builds one.
+    if "lr_scheduler_type" in given or (given and not saved.context.report):
+        _take_schedule(saved, given)
 
 
 def read(inputs: Inputs) -> Saved | None:
@@ -154,12 +188,13 @@ def read(inputs: Inputs) -> Saved | None:
         or layouts.UNIFIED_MASTERS in named
     ):
         return None
-    given, lora = arguments.read_arguments(inputs), inputs.json(LORA_CONFIG)
-    degrees = [max(given.get(key) or 1 for key in each.split()) for each in _DEGREES]
+    given = arguments.read_pickled(inputs, arguments.PICKLED, arguments.WRITTEN)
+    lora = inputs.settings(LORA_CONFIG)
+    degrees = [max(given.get(key, int) or 1 for key in each.split()) for each in _DEGREES]
     if is_flex:
         tensors = layouts.flex(inputs)
     elif index or layouts.UNIFIED_MASTERS in named:
-        options = str(given.get("unified_checkpoint_config"))
+        options = str(given.raw("unified_checkpoint_config"))
         tensors = layouts.unified(
             inputs, degrees, not ("remove_master" in options or "skip_save" in options)
         )
