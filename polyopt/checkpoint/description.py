@@ -45,6 +45,7 @@ def fields_of(cls: type) -> Callable[[Any], Any]:
 
 STEP_COUNT = Annotated[int, Range(0, 2**63)]
 SCHEDULE_LAYOUT = Nullable(lambda value: from_record({**value}))
+OMISSION_LAYOUT = {"kind": str, "what": str, "remedy": str}
 # The containers of a description. Plain values are checked where they are read.
 _LAYOUT = {
     "tensors": {"*": fields_of(TensorInfo)},
@@ -64,6 +65,7 @@ _LAYOUT = {
     "config?": Nullable({}),
     "lora?": Nullable(fields_of(Lora)),
     "probe?": Nullable({"arguments": [anything], "keywords": {}, "calls": [{}]}),
+    "omissions?": [OMISSION_LAYOUT],
 }
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from polyopt.checkpoint.contents import Fusion, Lora, Scaler, Training
-from polyopt.checkpoint.description import SCHEDULE_LAYOUT, STEP_COUNT, fields_of
+from polyopt.checkpoint.description import OMISSION_LAYOUT, SCHEDULE_LAYOUT, STEP_COUNT, fields_of
 from polyopt.checkpoint.formats.fields import FieldError, Nullable, anything, check_fields
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import FRAMEWORKS
@@ -76,6 +76,7 @@ _LAYOUT = {
         "lora": Nullable(fields_of(Lora)),
     },
     "changes?": [{"names?": [_renaming], "cuts?": [_CUT]}],
+    "omissions?": [OMISSION_LAYOUT],
     "tensors": [_TENSOR],
 }
 # The target has these too, where it is a framework's optimizer.

@@ -159,7 +159,7 @@ def _measure(
     findings = origin_of(source).findings
     # These steps cannot show what the conversion left out, such as a schedule or pending gradients.
     for each in report.get("omissions", ()):
-        findings.omit(**each)
+        findings.omit(each["kind"], each["what"], each["remedy"])
     findings.list_omissions_as_inexact()
     verdict = "approximate" if verdict == "equivalent" and findings.omissions else verdict
     unseen = f", nor the state of {listing(blurred)}, which moved too little" * bool(blurred)
