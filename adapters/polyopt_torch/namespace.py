@@ -131,7 +131,9 @@ class _Standard:
 
 @functools.cache
 def _standard_class(cls: type) -> type[Any]:
-    return cls if issubclass(cls, _Standard) else type(cls.__name__, (_Standard, cls), {})
+    if issubclass(cls, _Standard):
+        return cls
+    return type(cls.__name__, (_Standard, cls), {"__module__": cls.__module__})
 
 
 def as_standard(tensor: Tensor) -> Tensor:

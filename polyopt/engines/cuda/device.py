@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy import cuda
 from cupy.cuda import driver, nvrtc, runtime
 
@@ -51,6 +52,7 @@ def using(index: int) -> Iterator[None]:
 @contextmanager
 def compiled(source: str, architecture: str) -> Iterator[int]:
     """Yield NVRTC's program. `cupy.RawKernel` would not do: it flushes subnormals to zero."""
+    load_nvidia_dynamic_lib("nvrtc")  # CuPy 13 does not find the one that pip installs.
     program = nvrtc.createProgram(source, "polyopt.cu", [], [])
     try:
         try:
