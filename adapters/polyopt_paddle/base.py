@@ -11,7 +11,9 @@ from polyopt.errors import listing
 from polyopt.rule import Array, Rule
 from polyopt.stepping.controls import Controls
 from polyopt.stepping.stepper import Stepper
-from polyopt_paddle import private, saving
+from polyopt_paddle import flex, private, saving
+from polyopt_paddle.accumulator_views import AccumulatorsByKind, MasterWeights
+from polyopt_paddle.accumulators import Accumulators
 from polyopt_paddle.groups import Groups
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,10 +64,26 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     _groups: Groups
     _records_rules = False
+    _is_native = False  # whether a drop-in has left its work to the native class
 
     def _attach(self, stepper: Stepper, groups: Groups) -> None:
         self._stepper, self._groups = stepper, groups
         self._static = not paddle.in_dynamic_mode()
+        self._state = Accumulators(stepper, groups)
+        if not self._static:
+            self.__dict__[private.accumulators.name] = AccumulatorsByKind(self._state)
+            self.__dict__[private.master_weights.name] = MasterWeights(self._state)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Make an assignment to one of Paddle's dictionaries of state reach ours."""
+        view = vars(self).get(name)
+        if not isinstance(view, AccumulatorsByKind | MasterWeights):
+            super().__setattr__(name, value)
+        elif value is not view:
+            given = dict(value)
+            if not (given and isinstance(view, AccumulatorsByKind)):
+                view.clear()
+            view.update(given)
 
     def _check_mode(self, static: bool) -> None:
         """Slots and a program's variables know nothing of each other, so only one may be used."""
@@ -79,7 +97,9 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _current(self) -> tuple[Stepper, Groups]:
         self._check_mode(static=False)
-        self._batches()
+        with self._stepper.exclusive:
+            self._batches()
+            self._state.follow()
         return self._stepper, self._groups
 
     def _batches(self) -> list[Batch]:
@@ -93,7 +113,10 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _merged_batches(self) -> list[Batch]:
         self._follow_precision()
-        return self._groups.merged_batches()
+        batches = self._groups.merged_batches()
+        if self._state.is_shown:
+            self._state.follow(stepping=True)
+        return batches
 
     def _declared_rules(self) -> list[Rule]:
         return self._groups.declared_rules()
@@ -104,6 +127,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                 "A static program's options are fixed. Pass them to the constructor, and change "
                 "the rate with a scheduler."
             )
+        self._state.follow()
         self._groups.change(changes, names)
 
     def _set_max_grad_norm(self, value: float | None) -> None:
@@ -189,14 +213,46 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(static=True)  # It would run a native kernel on state of its own.
         return super()._create_optimization_pass(*arguments, **keywords)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state in Paddle's layout. Its large tensors are the live ones."""
+    def _create_accumulators(self, block: Any, parameters: Any) -> None:
+        """Make the state that a loader is about to fill in place."""
+        if self._static:
+            super()._create_accumulators(block, parameters)
+            return
         with self._stepper.exclusive:
-            return saving.save(*self._current(), self._records_rules)
+            self._current()
+            self._state.create(parameters["params"] if isinstance(parameters, dict) else parameters)
+
+    def eval(self) -> None:
+        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        with self._stepper.exclusive:
+            self._state.follow()
+            super().eval()
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`."""
+        with self._stepper.exclusive:
+            self._state.follow()
+            super().train()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state in Paddle's layout. The next step follows what is written into it."""
+        with self._stepper.exclusive:
+            self._current()
+            return saving.save(self._state, self._records_rules)
+
+    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the state for a flex checkpoint, to be saved or to be loaded in place."""
+        with self._stepper.exclusive:
+            self._current()
+            return flex.sharded_state_dict(
+                self._state, model_sharded_state_dict, self._records_rules
+            )
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or the native class's. If anything does not fit, nothing is changed."""
+        self._check_mode(static=False)
         with self._stepper.exclusive:
-            saving.load(*self._current(), state_dict)
+            self._batches()
+            saving.load(self._state, state_dict)
 
     load_state_dict = set_state_dict

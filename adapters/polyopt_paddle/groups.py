@@ -44,6 +44,11 @@ def penalties(regularizer: Any, owner: str) -> tuple[float, float | None]:
     return (coefficient, 0.0) if type(regularizer) is L1Decay else (0.0, coefficient)
 
 
+def is_slice(param: Array) -> bool:
+    """Whether this is the part of a parameter that sharding stage 3 gives to the optimizer."""
+    return bool(param.name.startswith("slice@"))
+
+
 def renumbered(values: Mapping[int, T], moves: Mapping[int, int]) -> dict[int, T]:
     return {moves[number]: value for number, value in values.items() if number in moves}
 
@@ -86,6 +91,7 @@ class Groups(abc.ABC):
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self.slots: list[list[Slot]] = []
+        self.by_name: dict[str, Slot] = {}
         self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
         self.merged_params: list[list[Array]] = []  # those of the latest `merged_batches`
         self._order: list[dict[str, Any]] = []
@@ -165,16 +171,24 @@ class Groups(abc.ABC):
         if identities == self._identities:
             return
         known = {id(slot.param): slot for slot in itertools.chain(*self.slots)}
-        counts = Counter(itertools.chain(*identities))
+        # Sharding stage 3 steps a slice of each parameter, and wraps it anew for every step.
+        members = [[private.stepped_slice.get(each, each) for each in own] for own in members]
+        stays = {id(each) for each in itertools.chain(*members)}
+        left = {x.name: x for key, x in known.items() if key not in stays and is_slice(x.param)}
         slots = [
-            [known.get(id(each)) or Slot(each, each.name) for each in params] for params in members
+            [known.get(id(x)) or left.pop(x.name, None) or Slot(x, x.name) for x in params]
+            for params in members
         ]
+        for slot, param in zip(itertools.chain(*slots), itertools.chain(*members), strict=True):
+            slot.param = param
+        counts = Counter(map(id, itertools.chain(*members)))
         for number, group in enumerate(slots):
             for slot in group:
                 if counts[id(slot.param)] > 1:
                     raise ValueError(f"Parameter {slot.name!r} is listed twice. List each once.")
             self._admit(number, group)
         self.slots, self._identities, self._attributes = slots, identities, None
+        self.by_name = {slot.name: slot for slot in itertools.chain(*slots)}
         self._admitted()
 
     def _follow_order(self) -> None:

@@ -36,6 +36,7 @@ from polyopt.live.run import Extras, Run, as_list
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private, state_dicts
+from polyopt_paddle.accumulators import named_rules
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
 from polyopt_paddle.groups import Groups
@@ -44,7 +45,6 @@ from polyopt_paddle.models import MODELS
 from polyopt_paddle.native_groups import NativeGroups, native_stepper
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.rates import GroupRates
-from polyopt_paddle.saving import named_rules
 
 _NATIVES = {getattr(paddle.optimizer, name): dialect for name, dialect in DIALECTS.items()}
 # Each kind's class, and its attributes in the constructor's order.
@@ -200,7 +200,8 @@ class _NativeRun(_PaddleRun):
     is_ours = False
 
     def __init__(self, optimizer: Any) -> None:
-        dialect = dialect_of(optimizer, _NATIVES)
+        ours = isinstance(optimizer, Fused)
+        dialect = optimizer._groups.dialect(()) if ours else dialect_of(optimizer, _NATIVES)
         self._settings = NativeGroups(optimizer, dialect)
         super().__init__(optimizer, native_stepper(optimizer, dialect), self._settings)
 
@@ -239,7 +240,7 @@ class _NativeRun(_PaddleRun):
 
 
 def _run_of(optimizer: Any) -> Run:
-    ours = isinstance(optimizer, Fused)
+    ours = isinstance(optimizer, Fused) and not optimizer._is_native
     return _PaddleRun(optimizer, *optimizer._current()) if ours else _NativeRun(optimizer)
 
 
@@ -304,6 +305,10 @@ def restore(
     restorer = Restorer(MODELS, checkpoint, model, options)
     with runs_of(optimizer) as runs:
         restorer.restore(*runs)
+        for each in as_list(optimizer):
+            if isinstance(each, Fused):
+                each._state.given_masters.clear()
+                each._state.forget()
     _fill_scaler(restorer)
 
 

@@ -96,6 +96,13 @@ class NativeGroups(Groups):
             self._rules[number] = arguments, dialect.to_rule(arguments | {"learning_rate": 1.0})
         return self._rules[number][1]
 
+    @property
+    def was_set(self) -> bool:
+        """Whether `set` has changed an option or a rate that the native attributes do not show."""
+        return bool(self.own_rates) or any(
+            x.keys() - {"learning_rate"} for x in self._changed.values()
+        )
+
     def dialect(self, rules: Iterable[Rule]) -> Dialect:
         return self._dialect
 

@@ -84,9 +84,17 @@ set_auxiliary = _name("optimizer.Optimizer._set_auxiliary_var")
 create_rate_variable = _name("optimizer.Optimizer._create_global_learning_rate")
 rate_variable = _name("optimizer.Optimizer._global_learning_rate")
 # Our classes override these methods, which would go unnoticed if Paddle renamed one.
-OVERRIDDEN = ("_add_param_group", "_apply_optimize", "_create_optimization_pass")
+OVERRIDDEN = (
+    "_add_param_group",
+    "_apply_optimize",
+    "_create_accumulators",
+    "_create_optimization_pass",
+)
 for _method in OVERRIDDEN:
     _name(f"optimizer.Optimizer.{_method}")
+
+# Sharding
+stepped_slice = Attribute("fw_storage")  # of a parameter under stage 3
 
 # Static graphs
 in_pir_mode = _name("framework.in_pir_mode")

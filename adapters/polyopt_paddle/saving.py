@@ -1,7 +1,6 @@
 """`state_dict` and `set_state_dict`."""
 
 import copy
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from polyopt.compiler.traits import traits
 from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.paddle.naming import NAME_TABLE
-from polyopt.frameworks.paddle.state_dict import MASTER_SUFFIX, MASTERS, SCHEDULER, nested
+from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, nested
 from polyopt.frameworks.record import (
     KEY,
     TRANSPOSED,
@@ -26,26 +25,12 @@ from polyopt.frameworks.record import (
 )
 from polyopt.live.rates import warn
 from polyopt.live.storage import check_master, install, row_of
-from polyopt.rule import Array, Rule
-from polyopt.stepping.stepper import Stepper
+from polyopt.rule import Rule
 from polyopt_paddle import private
+from polyopt_paddle.accumulator_views import key_prefix, named, owner_of
+from polyopt_paddle.accumulators import Accumulators, is_allocated, named_rules
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.groups import Groups
-from polyopt_paddle.state_dicts import Saved, layout_of, native_entries, to_numpy
-
-
-def named_rules(groups: Groups) -> dict[Slot, Rule]:
-    """Return each slot's rule, and bring its name up to date: a parameter's can be assigned."""
-    rules = {slot: batch.rule for batch in groups.batches() for slot in batch.slots}
-    for slot in rules:
-        slot.name = slot.param.name
-    names = Counter(slot.name for slot in rules)
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise CheckpointError(
-            f"A state dict is keyed by parameter name, but {listing(repeated)} names several "
-            "parameters. Give each its own `name`."
-        )
-    return rules
+from polyopt_paddle.state_dicts import Saved, layout_of, to_numpy
 
 
 def _check_orientation(slot: Slot, rule: Rule, recorded: ParameterState) -> None:
@@ -59,43 +44,30 @@ def _check_orientation(slot: Slot, rule: Rule, recorded: ParameterState) -> None
         )
 
 
-def _named(tensor: Array, name: str) -> Array:
-    alias = tensor.detach()
-    alias.name = name
-    return alias
-
-
-def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
+def save(state: Accumulators, with_record: bool) -> dict[str, Any]:
+    stepper, groups = state.stepper, state.groups
     rules = named_rules(groups)
     dialect = groups.dialect(dict.fromkeys(rules.values()))
-    prefix = f"{name}_" if (name := private.key_prefix(groups.optimizer)) else ""
-    # State that is due, such as that of a model cast since the last step, is made on copies.
-    scratch = Stepper(stepper.backend)
-    scratch.master_weights = stepper.master_weights
-    scratch.state_follows_param = stepper.state_follows_param
     saved: dict[str, Any] = {}
     for live, rule in rules.items():
-        if live.started:
-            slot = replace(live, arrays=dict(live.arrays))
-        elif with_record and not live.param.stop_gradient:
-            # Beside our entry, a native class insists on state for every parameter that it meets.
-            slot = live.blank()
-        else:
+        # Beside our entry, a native class insists on state for every parameter that it meets.
+        if (holder := state.holder(live, rule, always=with_record)) is None:
             continue
-        with stepper.backend.stepping():
-            scratch.prepare_state(slot, rule)
-        owner = slot.name
+        slot = state.as_saved(holder, rule)
+        owner = owner_of(live, slot)
         if slot.master is not None:
-            owner += MASTER_SUFFIX
-            saved.setdefault(MASTERS, {})[slot.name] = _named(slot.master, owner)
-        for key, tensor in native_entries(slot, rule, dialect).items():
-            name = f"{owner}_{prefix}{key}_0"
-            saved[name] = _named(tensor, name)
+            saved.setdefault(MASTERS, {})[live.name] = named(slot.master, owner)
+        for key, tensor in state.entries(live, slot, rule, dialect).items():
+            name = f"{owner}_{key_prefix(state)}{key}_0"
+            # The live tensors are not named after master weights that they do not have yet.
+            saved[name] = named(tensor if slot.master is holder.master else tensor.detach(), name)
+    if "foreach" in stepper.engines:  # It holds joined state, which the script may now free.
+        stepper.forget_tensors()
     if groups.scheduler is not None:
         saved[SCHEDULER] = groups.scheduler.state_dict()
     if with_record:
         rows = [
-            row_of(x.name, rule, x, {TRANSPOSED: 1.0} if x.transposed else {})
+            row_of(x.name, rule, state.existing(x), {TRANSPOSED: 1.0} if x.transposed else {})
             for x, rule in rules.items()
         ]
         text = write_record(rows, stepper.evaluating).encode()
@@ -103,7 +75,8 @@ def save(stepper: Stepper, groups: Groups, with_record: bool) -> dict[str, Any]:
     return saved
 
 
-def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> None:
+def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
+    stepper, groups = accumulators.stepper, accumulators.groups
     schedule, masters = nested(state_dict, SCHEDULER), nested(state_dict, MASTERS)
     record = read_record(to_numpy(state_dict[KEY]).tobytes()) if KEY in state_dict else None
     tensors = {
@@ -118,6 +91,12 @@ def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> Non
         listed = {name: progress for name, progress in listed.items() if progress.step}
     saved = Saved(tensors, masters, layouts, private.key_prefix(groups.optimizer), listed)
 
+    # The slices of sharding V2 get their memory, and their shapes, at the first step.
+    holders = {
+        slot: replace(slot.blank(), param=paddle.zeros(shape, slot.param.dtype))
+        for slot in rules
+        if not is_allocated(slot.param) and (shape := saved.largest_shape(slot)) is not None
+    }
     position = schedule.get("last_epoch")
     states, streams = {}, {}
     for slot, rule in rules.items():
@@ -127,8 +106,12 @@ def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> Non
             recorded = record.progress[name]
             _check_orientation(slot, rule, recorded)
             streams[slot] = recorded.stream
-        state = saved.read(slot, rule, position if isinstance(position, int) else None, recorded)
-        check_master(stepper, slot, state.master if state else None)
+        holder = holders.get(slot, slot)
+        layout = layout_of(holder, rule, dialect)
+        state = saved.read(
+            slot, layout, rule, position if type(position) is int else None, recorded
+        )
+        check_master(stepper, holder, state.master if state else None)
         states[slot] = state
     _check_schedule(groups.scheduler, schedule)
     if bool(schedule) == (groups.scheduler is None):
@@ -142,9 +125,15 @@ def load(stepper: Stepper, groups: Groups, state_dict: Mapping[str, Any]) -> Non
         warn(f"The state dict has no state for {listing(absent)}, which will start afresh.")
 
     with stepper.backend.stepping():
+        accumulators.given_masters.clear()
+        accumulators.forget()
         for slot, state in states.items():
-            install(stepper, slot, rules[slot], state)
+            waits = slot in holders or not (state and state.step)
+            install(stepper, slot, rules[slot], None if waits else state)
             slot.stream = streams.get(slot) or slot.stream
+            if state and waits:  # The first step takes over whatever is no first value.
+                fresh = accumulators.fresh(slot, rules[slot], holders.get(slot, slot).param)
+                install(stepper, fresh, rules[slot], state, in_place=True)
     stepper.evaluating = bool(record and record.evaluating)
     if schedule and groups.scheduler is not None:
         groups.scheduler.set_state_dict(schedule)

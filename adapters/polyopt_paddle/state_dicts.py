@@ -1,5 +1,6 @@
 """Paddle's flat state dict, whose keys are `<parameter name>_<slot>_<counter>`."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -31,12 +32,18 @@ def to_numpy(value: Any) -> NumpyArray:
     return array.view(numpy_dtype("bfloat16")) if array.dtype == np.uint16 else array
 
 
-def native_entries(slot: Slot, rule: Rule, dialect: Dialect | None) -> dict[str, Array]:
-    """Return a started slot's tensors by slot name. Beta powers are made here, from the step."""
+def native_entries(
+    slot: Slot, rule: Rule, dialect: Dialect | None, made: Mapping[str, Array] = {}
+) -> dict[str, Array]:
+    """Return a slot's tensors by Paddle's keys. Beta powers are made here, unless in `made`."""
     entries = {}
     for each in layout_of(slot, rule, dialect).fields:
         spec = each.spec
-        if isinstance(each.entry, Stacked):
+        if each.entry.key in made:
+            value = made[each.entry.key]
+        elif not slot.arrays.keys() >= set(each.sources):
+            continue  # The script has deleted it.
+        elif isinstance(each.entry, Stacked):
             parts = [BACKEND.borrow(slot.arrays[source]) for source in each.sources]
             value = BACKEND.upload(np.stack(parts), slot.param)
         elif each.sources:
@@ -102,11 +109,24 @@ class Saved:
         trained = [slot.name for slot in layouts if not slot.param.stop_gradient]
         self.names = match_names({*self._entries, *masters, *listed}, live, trained, fits)
 
+    def largest_shape(self, slot: Slot) -> list[int] | None:
+        """Return the shape of a parameter's largest saved tensor, if it has any."""
+        name = self.names.get(slot.name, "")
+        stacked = {x.entry.key for x in self._layouts[slot].fields if isinstance(x.entry, Stacked)}
+        tensors = [x for key, x in self._entries.get(name, {}).items() if key not in stacked]
+        tensors += [self._masters[name]] if name in self._masters else []
+        return max((list(each.shape) for each in tensors), key=math.prod, default=None)
+
     def read(
-        self, slot: Slot, rule: Rule, position: int | None, recorded: ParameterState | None = None
+        self,
+        slot: Slot,
+        layout: NativeLayout,
+        rule: Rule,
+        position: int | None,
+        recorded: ParameterState | None,
     ) -> ParameterState | None:
         """Check a slot's entries, and return them as its state."""
-        name, layout = self.names.get(slot.name, ""), self._layouts[slot]
+        name = self.names.get(slot.name, "")
         entries = {key: to_numpy(value) for key, value in self._entries.get(name, {}).items()}
         if not (entries or name in self._masters or (recorded and recorded.step)):
             return None
@@ -116,4 +136,4 @@ class Saved:
             layout = layout._replace(transposed=TRANSPOSED in recorded.scalars)
         state = decode(slot.name, rule, layout, entries, known)
         state.master = to_numpy(self._masters[name]) if name in self._masters else None
-        return state if state.step else None
+        return state
