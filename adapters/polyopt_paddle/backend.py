@@ -43,6 +43,11 @@ def _device(place: Any) -> str | None:
     return f"cuda:{place.gpu_device_id()}" if nvidia else None
 
 
+def is_cpu_or_gpu(place: Any) -> bool:
+    """Other devices, such as XPU and Ascend, lack float64 and may lack operations on bits."""
+    return bool(place.is_cpu_place() or place.is_gpu_place() or place.is_cuda_pinned_place())
+
+
 def _rows_as(tensor: Array, start: int, stop: int, shape: Sequence[int]) -> Array:
     """Return a view of contiguous rows. Indexing copies on devices without strided kernels."""
     view = private.slice_view(tensor, start, stop)
@@ -97,6 +102,8 @@ class PaddleBackend(Backend):
         )
 
     def empty(self, spec: Spec, like: Array) -> Array:
+        if isinstance(like, TENSOR) and like.is_dist() and spec.shape == tuple(like.shape):
+            return paddle.zeros_like(like.detach(), spec.dtype)
         return private.empty(list(spec.shape), getattr(paddle, spec.dtype), like.place)
 
     def assign(self, target: Array, value: Array) -> None:
@@ -149,6 +156,9 @@ class PaddleBackend(Backend):
             return self.split(tensor, [tuple(shape)] * count)
         tensor = tensor.contiguous()
         return [_rows_as(tensor, at, at + 1, shape) for at in range(count)]
+
+    def widest_float(self, like: Array) -> str:
+        return "float64" if is_cpu_or_gpu(like.place) else "float32"
 
     def is_plain(self, tensor: Array) -> bool:
         return bool(tensor.is_dense())

@@ -17,6 +17,7 @@ from polyopt_paddle.base import Fused, gradients
 # Paddle cannot remove a hook, so each parameter gets one, which looks here for what to call.
 _hooked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _listeners: dict[int, Callable[[], None]] = {}
+_stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the last pass
 
 
 def _notify(key: int) -> None:
@@ -33,7 +34,50 @@ def _free(params: list[Array]) -> None:
 
 def _version(param: Array) -> object:
     (grad,) = gradients([param])
-    return grad is not None and grad.is_dense() and grad.inplace_version
+    return grad is not None and grad.is_dense() and (grad.inplace_version, grad.data_ptr())
+
+
+@contextlib.contextmanager
+def _marking_writes(buckets: backward.Buckets) -> Iterator[None]:
+    """`set_value`, `copy_` and assigning to `grad` leave a gradient's version as it was."""
+
+    def marking(method: Callable[..., Any]) -> Callable[..., Any]:
+        def write(tensor: Array, *arguments: Any, **keywords: Any) -> Any:
+            params = buckets.waiting if tensor.is_dense() else []
+            for param, grad in zip(params, gradients(params), strict=True):
+                if _version(param) and (param is tensor or grad.data_ptr() == tensor.data_ptr()):
+                    private.mark_written(grad)
+            return method(tensor, *arguments, **keywords)
+
+        return write
+
+    natives = {name: vars(paddle.Tensor)[name] for name in ("set_value", "copy_", "grad")}
+    try:
+        for name, native in natives.items():
+            is_method = callable(native)
+            ours = (
+                marking(native) if is_method else property(native.__get__, marking(native.__set__))
+            )
+            setattr(paddle.Tensor, name, ours)
+        yield
+    finally:
+        for name, native in natives.items():
+            setattr(paddle.Tensor, name, native)
+
+
+@functools.cache
+def _refuse_late_clipping() -> None:
+    """`clip_grad_norm_` passes over parameters without gradients, and has no hook."""
+    name = private.grad_for_clipping.name
+    native = getattr(paddle.Tensor, name)
+
+    def read(param: Array) -> Array:
+        grad = native.__get__(param)
+        if grad is None and all(each.grad is None for each in _stepped.values()):
+            backward.check_not_freed([param])
+        return grad
+
+    setattr(private.PARAMETER, name, property(read, native.__set__))
 
 
 def _check(optimizer: Fused) -> None:
@@ -65,7 +109,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
     params = [each for each in params if not each.stop_gradient]
 
     def apply(chosen: list[Array]) -> None:
-        optimizer.apply_gradients(list(zip(chosen, gradients(chosen), strict=True)))
+        optimizer._apply_pairs(list(zip(chosen, gradients(chosen), strict=True)))
         _free(chosen)
         for param in chosen:  # If the rest of the pass still needs the old values, it must raise.
             private.mark_written(param)
@@ -84,6 +128,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
         stack.enter_context(
             backward.refusing_scalers(paddle.amp.GradScaler, paddle.amp.GradScaler.is_enable)
         )
+        stack.enter_context(_marking_writes(buckets))
         for param in params:
             if _hooked.get(id(param)) is not param:
                 private.after_accumulation(param, functools.partial(_notify, id(param)))
@@ -93,6 +138,9 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
         yield
         if errors:
             raise errors[0]
-        buckets.check_untouched()
-        optimizer.step()  # It takes the rest.
+        if not buckets.has_stepped:
+            optimizer.step()  # It takes the rest.
     _free(params)
+    _refuse_late_clipping()
+    _stepped.clear()
+    _stepped.update((id(param), param) for param in params)

@@ -9,12 +9,15 @@ import paddle
 from polyopt.engines.batch import Batch
 from polyopt.errors import listing
 from polyopt.rule import Array, Rule
+from polyopt.stepping.backward import around_step
 from polyopt.stepping.controls import Controls
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import flex, private, saving
 from polyopt_paddle.accumulator_views import AccumulatorsByKind, MasterWeights
 from polyopt_paddle.accumulators import Accumulators
 from polyopt_paddle.groups import Groups
+from polyopt_paddle.parts import Parts
+from polyopt_paddle.slices import Slices
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pairs = list[tuple[Array, Array]]
@@ -69,13 +72,20 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def _attach(self, stepper: Stepper, groups: Groups) -> None:
         self._stepper, self._groups = stepper, groups
         self._static = not paddle.in_dynamic_mode()
-        self._state = Accumulators(stepper, groups)
+        self._state, self._parts = Accumulators(stepper, groups), Parts()
+        self._kept_masters = bool(private.multi_precision(self))
         if not self._static:
             self.__dict__[private.accumulators.name] = AccumulatorsByKind(self._state)
             self.__dict__[private.master_weights.name] = MasterWeights(self._state)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Make an assignment to one of Paddle's dictionaries of state reach ours."""
+        """Notice what wrappers and scripts assign to Paddle's attributes."""
+        replaces_groups = name == private.param_groups.name and "_parts" in vars(self)
+        if replaces_groups and not (value and isinstance(value[0], dict)):
+            self._take_plain_list(value)
+        if name == private.STAGE_3_MARK:
+            groups = self._groups
+            groups.slices = Slices(x for group in groups.dictionaries for x in group["params"])
         view = vars(self).get(name)
         if not isinstance(view, AccumulatorsByKind | MasterWeights):
             super().__setattr__(name, value)
@@ -84,6 +94,12 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             if not (given and isinstance(view, AccumulatorsByKind)):
                 view.clear()
             view.update(given)
+
+    def _take_plain_list(self, params: list[Array]) -> None:
+        """Sharding gives the optimizer a plain list of the tensors that this rank steps."""
+        if not self._static:
+            before = [each for group in self._groups.dictionaries for each in group["params"]]
+            self._parts.reassign(before, params)
 
     def _check_mode(self, static: bool) -> None:
         """Slots and a program's variables know nothing of each other, so only one may be used."""
@@ -105,15 +121,25 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def _batches(self) -> list[Batch]:
         with self._stepper.exclusive:
             self._follow_precision()
-            return self._groups.batches()
+            batches = self._groups.batches()
+            self._groups.follow_precision()
+            return batches
 
     def _follow_precision(self) -> None:
-        """`amp.decorate` turns master weights on after the optimizer is built."""
-        self._stepper.master_weights = bool(private.multi_precision(self))
+        """`amp.decorate` turns master weights on through Paddle's flag, and a load through ours."""
+        stepper, flag = self._stepper, bool(private.multi_precision(self))
+        if flag != self._kept_masters:
+            stepper.master_weights = flag
+        elif flag != stepper.master_weights:
+            private.multi_precision.set(self, stepper.master_weights)
+        self._kept_masters = stepper.master_weights
 
     def _merged_batches(self) -> list[Batch]:
         self._follow_precision()
         batches = self._groups.merged_batches()
+        self._groups.follow_precision(stepping=True)
+        if paddle.distributed.is_initialized():
+            self._parts.check(self._groups, batches, self.max_grad_norm, self._groups.merges)
         if self._state.is_shown:
             self._state.follow(stepping=True)
         return batches
@@ -163,9 +189,13 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def step(self) -> None:
         """Take one step with the parameters' gradients."""
         self._check_mode(static=False)
-        with self._stepper.exclusive:
+        with self._stepper.exclusive, around_step(self._stepper, self._has_gradients):
             batches = self._merged_batches()
             self._update(batches, list(map(gradients, self._groups.merged_params)))
+
+    def _has_gradients(self) -> bool:
+        groups = self._groups.dictionaries
+        return any(x is not None for group in groups for x in gradients(list(group["params"])))
 
     @untraced
     def minimize(
@@ -193,13 +223,17 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(self._static)
         if self._static:
             return super().apply_gradients(params_grads)
+        with around_step(self._stepper, lambda: bool(params_grads)):
+            self._apply_pairs(params_grads)
+        return []
+
+    def _apply_pairs(self, params_grads: Pairs) -> None:
         given = {id(param): grad for param, grad in params_grads}
         with self._stepper.exclusive:
             batches = self._merged_batches()
             grads = [[given.pop(id(slot.param), None) for slot in each.slots] for each in batches]
             refuse_strangers([param.name for param, _ in params_grads if id(param) in given])
             self._update(batches, grads)
-        return []
 
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
@@ -220,6 +254,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             return
         with self._stepper.exclusive:
             self._current()
+            self._groups.follow_precision(stepping=True)
             self._state.create(parameters["params"] if isinstance(parameters, dict) else parameters)
 
     def eval(self) -> None:
@@ -244,6 +279,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         """Return the state for a flex checkpoint, to be saved or to be loaded in place."""
         with self._stepper.exclusive:
             self._current()
+            self._groups.follow_precision(stepping=True)
             return flex.sharded_state_dict(
                 self._state, model_sharded_state_dict, self._records_rules
             )
@@ -254,5 +290,6 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         with self._stepper.exclusive:
             self._batches()
             saving.load(self._state, state_dict)
+            self._follow_precision()
 
     load_state_dict = set_state_dict

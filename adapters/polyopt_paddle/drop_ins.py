@@ -24,7 +24,7 @@ def _drop_in(cls: D) -> D:
     def finish(self: DropIn) -> None:
         stepper, merged = native_stepper(self, dialect), private.use_multi_tensor.get(self)
         stepper.dispatcher.operator = OperatorChoice(dialect, bool(merged))
-        self._attach(stepper, NativeGroups(self, dialect))
+        self._attach(stepper, NativeGroups(self, dialect, is_drop_in=True))
         if not self._static:
             self._batches()  # A bad option raises here, and not at the first step.
             if any(slot.param.is_dist() for slot in self._groups.by_name.values()):

@@ -15,6 +15,7 @@ from polyopt.engines.slot import Slot
 from polyopt.frameworks.dialect import Dialect
 from polyopt.rule import Array, Rule, structure, with_options
 from polyopt_paddle import private
+from polyopt_paddle.slices import Slices, is_slice
 
 T = TypeVar("T")
 Clips = list[tuple[Any, list[Slot]]]
@@ -42,11 +43,6 @@ def penalties(regularizer: Any, owner: str) -> tuple[float, float | None]:
         )
     coefficient = private.coefficient(regularizer)
     return (coefficient, 0.0) if type(regularizer) is L1Decay else (0.0, coefficient)
-
-
-def is_slice(param: Array) -> bool:
-    """Whether this is the part of a parameter that sharding stage 3 gives to the optimizer."""
-    return bool(param.name.startswith("slice@"))
 
 
 def renumbered(values: Mapping[int, T], moves: Mapping[int, int]) -> dict[int, T]:
@@ -92,12 +88,14 @@ class Groups(abc.ABC):
         self.optimizer = optimizer
         self.slots: list[list[Slot]] = []
         self.by_name: dict[str, Slot] = {}
+        self.slices: Slices | None = None  # under sharding stage 3
         self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
         self.merged_params: list[list[Array]] = []  # those of the latest `merged_batches`
         self._order: list[dict[str, Any]] = []
         self._identities: list[list[int]] = []
         self._attributes: object = None
         self._parts: dict[Part, list[Slot]] = {}
+        self.merges = 0  # grows whenever those are made anew
         self._tensors: dict[int, Array] = {}  # options whose value may change in place
         self._reading: _Reading | None = None
         self._merged: list[tuple[Part, Batch]] = []
@@ -143,14 +141,18 @@ class Groups(abc.ABC):
         """Return the optimizer's attributes that `rule`, `_part` and `_batch` read."""
 
     @property
+    def declared(self) -> list[Any]:
+        """The list of groups, or of parameters."""
+        return private.param_groups(self.optimizer) or []
+
+    @property
     def grouped(self) -> bool:
-        declared = private.param_groups(self.optimizer)
+        declared = self.declared
         return bool(declared) and isinstance(declared[0], dict)
 
     @property
     def dictionaries(self) -> list[dict[str, Any]]:
-        declared = private.param_groups(self.optimizer) or []
-        return declared if self.grouped else [{"params": declared}]
+        return self.declared if self.grouped else [{"params": self.declared}]
 
     @property
     def scheduler(self) -> Any:
@@ -166,15 +168,20 @@ class Groups(abc.ABC):
             if (clip := group.get("grad_clip", default)) is not None
         ]
 
+    def hidden_clips(self) -> list[Any]:
+        """Return the clippers that Paddle's wrappers do not find."""
+        return []
+
+    def follow_precision(self, stepping: bool = False) -> None:  # noqa: B027
+        """Choose how weights are rounded, if that is open. `stepping` allows master weights."""
+
     def _follow(self, members: list[list[Array]]) -> None:
         identities = [list(map(id, params)) for params in members]
         if identities == self._identities:
             return
         known = {id(slot.param): slot for slot in itertools.chain(*self.slots)}
-        # Sharding stage 3 steps a slice of each parameter, and wraps it anew for every step.
-        members = [[private.stepped_slice.get(each, each) for each in own] for own in members]
         stays = {id(each) for each in itertools.chain(*members)}
-        left = {x.name: x for key, x in known.items() if key not in stays and is_slice(x.param)}
+        left = {x.name: x for key, x in known.items() if key not in stays and is_slice(x.name)}
         slots = [
             [known.get(id(x)) or left.pop(x.name, None) or Slot(x, x.name) for x in params]
             for params in members
@@ -208,6 +215,11 @@ class Groups(abc.ABC):
     def parts(self) -> dict[Part, list[Slot]]:
         self._follow_order()
         members = [group["params"] for group in self.dictionaries]
+        if self.slices:
+            # In a group, stage 3 renews a slice only where it finds the whole parameter.
+            for params in members if self.grouped else ():
+                params[:] = map(self.slices.whole, params)
+            members = [list(map(self.slices.present, params)) for params in members]
         self._follow(members)
         own = attributes(itertools.chain(*members))
         coefficients = [private.coefficient.get(each, each) for *_, each in own if each is not None]
@@ -255,7 +267,7 @@ class Groups(abc.ABC):
     def merged_batches(self) -> list[Batch]:
         """Like `batches`, but groups that step alike share one, and it is kept while it holds."""
         sources = self._sources()
-        if self._reading is None or not self._reading.holds(sources):
+        if self._reading is None or self.slices or not self._reading.holds(sources):
             self._reading, self._tensors = None, {}
             merged: dict[object, tuple[Part, Batch]] = {}
             for batch, part in zip(self.batches(), self._parts, strict=True):
@@ -265,6 +277,7 @@ class Groups(abc.ABC):
                     batch.slots
                 )
             self._merged, self._latest = list(merged.values()), None
+            self.merges += 1
             self.merged_params = [[s.param for s in batch.slots] for _, batch in self._merged]
             self._reading = _Reading(sources, self._tensors.values())
         now = self.optimizer.get_lr()

@@ -15,6 +15,7 @@ from polyopt.errors import listing
 from polyopt.frameworks.dialect import Dialect, Values
 from polyopt.frameworks.paddle.classes import WIDENING
 from polyopt.live.drop_in import changed_arguments
+from polyopt.live.group_keys import check_followed
 from polyopt.rule import Array, Rule, with_options
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
@@ -47,9 +48,9 @@ def _plain(value: Any) -> Any:
 
 
 class NativeGroups(Groups):
-    def __init__(self, optimizer: Any, dialect: Dialect) -> None:
+    def __init__(self, optimizer: Any, dialect: Dialect, is_drop_in: bool = False) -> None:
         super().__init__(optimizer)
-        self._dialect = dialect
+        self._dialect, self._is_drop_in = dialect, is_drop_in
         # Whether the class's "weight_decay" is a regularizer.
         self._regularizes = "weight_decay" in dialect.arguments and dialect.name != "AdamW"
         self._changed: dict[int, Values] = defaultdict(dict)
@@ -109,7 +110,18 @@ class NativeGroups(Groups):
     def _renumber(self, moves: Mapping[int, int]) -> None:
         self._changed = defaultdict(dict, renumbered(self._changed, moves))
 
+    def _check_keys(self, group: Mapping[str, Any]) -> None:
+        if not self._is_drop_in:  # A native optimizer is only read.
+            return
+        followed = ["master_weights", "multi_precision"]
+        followed = followed if private.multi_precision(self.optimizer) else []
+        if group.get("lazy_mode", private.defaults(self.optimizer).get("lazy_mode")):
+            followed.append("sparse")
+        check_followed(group, followed, self._dialect.name)
+
     def _take_edits(self) -> object:
+        for group in self.dictionaries:
+            self._check_keys(group)
         return list(map(self._inherited, range(len(self.slots)))) if self._regularizes else None
 
     def _admit(self, number: int, slots: list[Slot]) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from polyopt.core.precision import Precision, Rounding, StateDtype
+from polyopt.core.precision import Rounding, StateDtype
 from polyopt.engines.dispatch import Engine
+from polyopt.options import is_sequence
 from polyopt.rule import Array, Rule, with_options
-from polyopt.stepping.controls import group_rule
+from polyopt.stepping.controls import check_rule_is_used, group_rule
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
@@ -29,7 +30,10 @@ def _listed(items: Any) -> list[Any]:
 def _group(group: Mapping[str, Any]) -> dict[str, Any]:
     if "params" not in group:
         raise ValueError(f"Every group needs 'params', but one has only {list(group)}.")
-    return {**group, "params": _listed(group["params"])}
+    own = {**group, "params": _listed(group["params"])}
+    if is_sequence(own.get("transposed")):
+        own["transposed"] = list(own["transposed"])
+    return own
 
 
 def _declared(parameters: Any) -> list[Any]:
@@ -63,9 +67,10 @@ class Optimizer(Fused):
 
     `max_grad_norm` clips all groups by one norm, after any `grad_clip`, which takes each alone.
 
-    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. With
-    `rounding="stochastic"`, half-precision weights without a master are rounded without bias.
-    `seed` chooses the random bits of both.
+    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. `rounding` is
+    "stochastic" or "nearest", for half-precision weights without a master. By default they are
+    rounded stochastically, or get masters where that cannot run, as in a static graph, and a loaded
+    run keeps its form. `seed` chooses the random bits.
 
     The state dict has the keys of the native class with the same mathematics, if there is one.
     Its entry "polyopt" records the rules, as JSON text in a uint8 tensor.
@@ -85,17 +90,13 @@ class Optimizer(Fused):
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         state_dtype: StateDtype = "float32",
-        rounding: Rounding = "nearest",
+        rounding: Rounding | None = None,
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
     ) -> None:
-        stepper, rule = (
-            Stepper(
-                BACKEND, engine, threads, max_grad_norm, Precision(state_dtype, rounding, seed)
-            ),
-            group_rule(rule, {}),
-        )
+        stepper, rule = Stepper(BACKEND, engine, threads, max_grad_norm), group_rule(rule, {})
+        stepper.ask_precision(state_dtype, rounding, seed)
         if not isinstance(learning_rate, LRScheduler):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
@@ -109,6 +110,7 @@ class Optimizer(Fused):
         declared = None if parameters is None else _declared(parameters)
         grouped = declared is not None and isinstance(declared[0], dict)
         groups = declared if declared and grouped else [{}]
+        check_rule_is_used(rule, groups)
         if not paddle.in_dynamic_mode() and any(
             stepper.precision.of_group(x).is_random for x in groups
         ):
@@ -119,11 +121,20 @@ class Optimizer(Fused):
         # The inherited handling of groups overwrites each parameter's own rate and regularizer.
         flat = [each for g in declared or () for each in g["params"]] if grouped else declared
         super().__init__(learning_rate, flat, None, grad_clip)
-        private.multi_precision.set(self, master_weights)
+        stepper.master_weights = master_weights
+        if not (paddle.in_dynamic_mode() or any("rounding" in group for group in groups)):
+            stepper.fall_back_on_masters()
+        private.multi_precision.set(self, stepper.master_weights)
         private.param_groups.set(self, declared if grouped else private.parameter_list(self))
         self._attach(stepper, RuleGroups(self, rule, model, stepper))
         self._batches()
         self._program_step: ProgramStep | None = None
+
+    def _take_plain_list(self, params: list[Array]) -> None:
+        """Keep the groups, of which sharding knows nothing, with the tensors that it hands back."""
+        super()._take_plain_list(params)
+        if self._groups.grouped:
+            self._groups.keep_only(params)
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         with self._stepper.exclusive:
@@ -133,7 +144,7 @@ class Optimizer(Fused):
             try:
                 self._groups.parts()
             except (TypeError, ValueError):
-                private.param_groups.set(self, before)
+                self.__dict__[private.param_groups.name] = before
                 raise
             private.parameter_list.set(self, [each for g in groups for each in g["params"]])
 
@@ -151,11 +162,13 @@ class Optimizer(Fused):
         }
         if private.param_groups(self) is None:
             private.param_groups.set(self, [param for param, _ in params_grads])
-        names = {slot.name for batch in self._batches() for slot in batch.slots}
+        batches = self._batches()
+        self._parts.check(self._groups, batches, self.max_grad_norm, object())
+        names = {slot.name for batch in batches for slot in batch.slots}
         refuse_strangers([name for name in pairs if name not in names])
         block = paddle.static.default_main_program().global_block()
         last = block.ops[-1]
-        masters = private.multi_precision(self)
+        masters = self._stepper.master_weights
         self._program_step = ProgramStep(self._groups, pairs, masters, self.max_grad_norm)
         operations = block.ops
         return operations[operations.index(last) + 1 :]

@@ -95,6 +95,20 @@ for _method in OVERRIDDEN:
 
 # Sharding
 stepped_slice = Attribute("fw_storage")  # of a parameter under stage 3
+first_of_tied = Attribute("is_firstly_shared")  # Only a weight that pipeline stages share has it.
+STAGE_3_MARK = "update_slice"  # an attribute that it gives the optimizer
+STAGE_2_MODULE = "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2"
+_topology = _name("distributed.fleet.base.topology")
+_name("distributed.fleet.base.topology._HYBRID_PARALLEL_GROUP")
+
+
+def hybrid_topology() -> Any:
+    """Return fleet's HybridCommunicateGroup, or None."""
+    return _topology._HYBRID_PARALLEL_GROUP
+
+
+# Clipping
+grad_for_clipping = Attribute("grad_")  # `clip_grad_norm_` reads gradients through this alone.
 
 # Static graphs
 in_pir_mode = _name("framework.in_pir_mode")

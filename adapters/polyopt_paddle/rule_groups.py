@@ -1,5 +1,6 @@
 """The groups of `Optimizer`."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,16 +11,18 @@ import paddle
 from polyopt.compiler.traits import traits
 from polyopt.core.preprocessing import Preprocessing
 from polyopt.engines.batch import Batch, check_compaction
-from polyopt.engines.slot import Slot
+from polyopt.engines.slot import Slot, stored_layout
 from polyopt.errors import listing
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.paddle.classes import own_dialect
-from polyopt.live.group_keys import own_keys
+from polyopt.live.group_keys import check_followed, own_keys
+from polyopt.options import is_sequence
 from polyopt.rule import Array, Rule, options_of, with_options
 from polyopt.rules import has_coupled_decay
 from polyopt.stepping.controls import group_rule, is_lazy
 from polyopt.stepping.stepper import Stepper
-from polyopt_paddle.backend import BACKEND
+from polyopt_paddle import private
+from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
 from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered
 from polyopt_paddle.layers import model_tensors
 
@@ -42,6 +45,28 @@ def _identity(param: Array) -> object:
     return id(param) if isinstance(param, paddle.Tensor) else param.name
 
 
+def _can_round(param: Array) -> bool:
+    """Whether stochastic rounding is known to work for a parameter."""
+    # Pipeline stages would round their copies of a tied weight with different bits.
+    is_tied = private.first_of_tied.get(param) is not None
+    return is_cpu_or_gpu(param.place) and not (is_tied or param.is_dist())
+
+
+def _check_local(rule: Rule, slots: list[Slot]) -> None:
+    for slot in slots:
+        is_divided = isinstance(slot.param, paddle.Tensor) and slot.param.is_dist()
+        if (
+            is_divided
+            and not slot.param.stop_gradient
+            and stored_layout(BACKEND, slot, rule).arrays
+        ):
+            raise ValueError(
+                f"Parameter {slot.name!r} is a distributed tensor, and Optimizer cannot divide the "
+                f"state of {rule.name} likewise. Under automatic parallelism, use a drop-in such "
+                "as polyopt_paddle.AdamW."
+            )
+
+
 class RuleGroups(Groups):
     """A group's dictionary is turned into a rule when it is added. Edits then change that rule."""
 
@@ -53,6 +78,10 @@ class RuleGroups(Groups):
         self._model = model
         self._preprocessings: dict[int, Preprocessing] = {}
         self._scopes: Clips = []
+        self._linear: set[Slot] = set()  # stored as (in, out), which only random bits would notice
+        self._rounded_as: object = None
+        # The plain list that sharding has put in the place of the groups, and those groups.
+        self._behind: tuple[list[Array], list[dict[str, Any]]] | None = None
 
     def pin(self, preprocessings: list[Preprocessing], clips: Clips) -> None:
         """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
@@ -62,6 +91,51 @@ class RuleGroups(Groups):
 
     def clips(self) -> Clips:
         return self._scopes + super().clips()
+
+    def hidden_clips(self) -> list[Any]:
+        own = [group.get("grad_clip") for group in self.dictionaries]
+        return [*own, *(clip for clip, _ in self._scopes)]
+
+    def keep_only(self, params: list[Array]) -> None:
+        """Leave in each group those of these tensors that have the name of one of its own."""
+        given = {param.name: param for param in params}
+        if strangers := given.keys() - {x.name for g in self.dictionaries for x in g["params"]}:
+            raise ValueError(
+                f"The optimizer has groups, and was handed {listing(sorted(strangers))}, which is "
+                "in none of them. Turn off the sharding's tensor fusion, or build the optimizer "
+                "over a plain list of parameters."
+            )
+        for group in self.dictionaries:
+            kept = [at for at, param in enumerate(group["params"]) if param.name in given]
+            if isinstance(flags := group.get("transposed"), list):
+                flags[:] = [flags[at] for at in kept]
+            group["params"][:] = [given[group["params"][at].name] for at in kept]
+        self._behind = params, self.dictionaries
+
+    @property
+    def declared(self) -> list[Any]:
+        is_hidden = self._behind and self._behind[0] is private.param_groups(self.optimizer)
+        return self._behind[1] if self._behind and is_hidden else super().declared
+
+    def follow_precision(self, stepping: bool = False) -> None:
+        """Until the first step the model may be cast, and a load may change the rounding."""
+        stepper = self._stepper
+        if stepper.engines and stepper.precision is self._rounded_as:
+            return
+        slots = list(itertools.chain(*self.slots))
+        for slot in slots:
+            stepper.follow_cast(slot)
+        if stepping and stepper.precision.rounding == "stochastic":
+            params = (slot.param for slot in slots if not slot.param.stop_gradient)
+            if any(BACKEND.is_half(each) and not _can_round(each) for each in params):
+                stepper.fall_back_on_masters()
+        for slot in self._linear:
+            rounds = BACKEND.is_half(slot.param) or not stepper.chooses_rounding
+            turned = slot.precision.is_compact or (slot.precision.is_random and rounds)
+            if turned != slot.transposed:
+                slot.transposed = turned
+                stepper.forget_tensors()
+        self._rounded_as = stepper.precision if stepping else None
 
     def rule(self, number: int) -> Rule:
         return self._rules[number]
@@ -76,6 +150,8 @@ class RuleGroups(Groups):
             rule = group_rule(self._default, {"rule": group.get("rule", self._default)})
             rule = with_options(rule, _options(rule, group))
         is_lazy(group)
+        self._check_keys(rule, group)
+        _check_local(rule, slots)
         self._check_rates(number, group)
         self._orient(number, rule, slots)
         precision = self._stepper.precision.of_group(group)
@@ -86,6 +162,8 @@ class RuleGroups(Groups):
                 self.own_rates[number] = rule.lr
 
     def _admitted(self) -> None:
+        self._linear.intersection_update(itertools.chain(*self.slots))
+        self._rounded_as = None
         pairs = zip(self.dictionaries, self.slots, strict=True)
         self._stepper.set_precision(pairs, lambda param: not param.stop_gradient)
 
@@ -107,6 +185,8 @@ class RuleGroups(Groups):
                     "removed. Put that back and assign new values to options, or build a new "
                     "optimizer."
                 )
+            self._check_keys(rule, edits)
+            self._stepper.precision.of_group(edits)
             self._check_rates(number, group)
             self._keep({number: with_options(rule, _options(rule, edits))}, ())
             if "lr" in edits:
@@ -117,6 +197,10 @@ class RuleGroups(Groups):
 
     def _watched(self) -> list[Any]:
         return []
+
+    def _check_keys(self, rule: Rule, group: Mapping[str, Any]) -> None:
+        masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
+        check_followed(group, {*options_of(rule), *masters})
 
     def _check_rates(self, number: int, group: Mapping[str, Any]) -> None:
         rates = {"lr", "learning_rate"} & group.keys()
@@ -132,8 +216,8 @@ class RuleGroups(Groups):
             )
 
     def _orient(self, number: int, rule: Rule, slots: list[Slot]) -> None:
-        stated = self.dictionaries[number].get("transposed")
-        flags = stated if isinstance(stated, list | tuple) else [stated] * len(slots)
+        stated: Any = self.dictionaries[number].get("transposed")
+        flags = list(stated) if is_sequence(stated) else [stated] * len(slots)
         if len(flags) != len(slots) or not all(isinstance(each, bool | None) for each in flags):
             raise ValueError(
                 f"'transposed' in group {number} must be True, False or a list of {len(slots)} "
@@ -142,7 +226,6 @@ class RuleGroups(Groups):
         tensors = [] if self._model is None else model_tensors(self._model)
         by_layer = {_identity(each.tensor): each.turned for each in tensors}
         centralizes = number in self._preprocessings and self._preprocessings[number].centralize
-        is_random = self._stepper.precision.of_group(self.dictionaries[number]).is_random
         for slot, flag in zip(slots, flags, strict=True):
             spec = BACKEND.spec(slot.param)
             transposed = by_layer.get(_identity(slot.param)) if flag is None else flag
@@ -156,9 +239,10 @@ class RuleGroups(Groups):
                     "as model=, or set 'transposed' in its group."
                 )
             # Only the choice of random bits hangs on a guess from the name.
-            slot.transposed = oriented or (
-                is_random and bool(transposed or _LINEAR_WEIGHT.fullmatch(slot.name))
-            )
+            slot.transposed, self._rounded_as = oriented, None
+            self._linear.discard(slot)
+            if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(slot.name)):
+                self._linear.add(slot)
 
     def _part(self, number: int, param: Array) -> Part:
         ((multiplier, clipped, regularizer),) = attributes([param])

@@ -11,6 +11,7 @@ from paddle.optimizer.lr import LambdaDecay
 
 from polyopt.checkpoint.contents import ParameterState
 from polyopt.compiler.traits import traits
+from polyopt.core.dtypes import is_half
 from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.paddle.naming import NAME_TABLE
@@ -18,14 +19,16 @@ from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, nested
 from polyopt.frameworks.record import (
     KEY,
     TRANSPOSED,
+    Record,
     check_same_rule,
     read_record,
     recorded_rule,
     write_record,
 )
 from polyopt.live.rates import warn
-from polyopt.live.storage import check_master, install, row_of
+from polyopt.live.storage import check_master, install, row_of, warn_of_nearest_rounding
 from polyopt.rule import Rule
+from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.accumulator_views import key_prefix, named, owner_of
 from polyopt_paddle.accumulators import Accumulators, is_allocated, named_rules
@@ -124,6 +127,8 @@ def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
     if absent and saved.names:
         warn(f"The state dict has no state for {listing(absent)}, which will start afresh.")
 
+    _follow_saved_run(stepper, states, record)
+    groups.follow_precision()
     with stepper.backend.stepping():
         accumulators.given_masters.clear()
         accumulators.forget()
@@ -137,6 +142,23 @@ def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
     stepper.evaluating = bool(record and record.evaluating)
     if schedule and groups.scheduler is not None:
         groups.scheduler.set_state_dict(schedule)
+
+
+def _follow_saved_run(
+    stepper: Stepper, states: Mapping[Slot, ParameterState | None], record: Record | None
+) -> None:
+    """Go on storing half-precision weights as the saved run did, unless `rounding` was given."""
+    half = [state for slot, state in states.items() if state and BACKEND.is_half(slot.param)]
+    stepped = [state for state in half if state.step]
+    masters = any(state.master is not None for state in half)
+    # A native class's float32 state does not tell whether its weights had half precision.
+    narrow = any(is_half(x.dtype.name) for state in stepped for x in state.arrays.values())
+    if record and any(each.rounding == "stochastic" for each in record.precisions.values()):
+        stepper.follow_saved_run("stochastic", masters)
+    elif masters or narrow or (stepped and record):
+        stepper.follow_saved_run("nearest", masters)
+        if stepper.chooses_rounding and not stepper.master_weights:
+            warn_of_nearest_rounding()
 
 
 def _check_schedule(scheduler: Any, schedule: Mapping[str, Any]) -> None:

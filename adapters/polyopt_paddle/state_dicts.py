@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import paddle
 
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.contents import ParameterState
@@ -21,6 +23,8 @@ from polyopt.live.storage import as_numpy
 from polyopt.rule import Array, Rule
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.private import TENSOR
+
+_ON_HOST = SimpleNamespace(place=paddle.CPUPlace())
 
 
 def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:
@@ -51,7 +55,8 @@ def native_entries(
         else:
             if isinstance(each.entry, Stored) and slot.arrays:  # unused, but typed like the rest
                 spec = BACKEND.spec(next(iter(slot.arrays.values())))
-            value = BACKEND.empty(spec, slot.param)
+            lacks = spec.dtype == "float64" != BACKEND.widest_float(slot.param)
+            value = BACKEND.empty(spec, _ON_HOST if lacks else slot.param)
             BACKEND.write(value, number(each, rule, slot.step, dict(slot.scalars)))
         entries[each.entry.key] = value
     return entries

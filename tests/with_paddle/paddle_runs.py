@@ -1,5 +1,6 @@
 """Paddle parameters with recorded gradients, and comparisons of two runs."""
 
+import gc
 import io
 import sys
 from collections import Counter
@@ -98,6 +99,7 @@ def operations(work):
 def python_calls(work):
     """Return how many Python functions `work` calls."""
     events = []
+    gc.collect()  # What earlier tests left in weak dictionaries would add calls until then.
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:
         work()

@@ -290,3 +290,8 @@ def test_what_shard_optimizer_would_pass_over_is_refused():
         wrapped.max_grad_norm = 1.0
     with pytest.raises(RuntimeError, match=r"set\(\)"):
         wrapped.set(eps=1.0)
+
+
+def test_optimizer_refuses_distributed_parameters_that_need_state():
+    with pytest.raises(ValueError, match=r"distributed tensor, .* use a drop-in"):
+        distributed(following(polyopt.Lion()))

@@ -137,3 +137,71 @@ def test_clipping_after_the_pass_raises():
         step_in_backward(polyopt_paddle.AdamW(parameters=model.parameters())),
     ):
         loop()
+
+
+@pytest.mark.parametrize("how", ["step", "minimize"])
+def test_a_step_inside_takes_the_rest_once(how):
+    models = [Tied() for _ in range(2)]
+    ordinary, early = (polyopt_paddle.AdamW(parameters=each.parameters()) for each in models)
+    for step in range(2):
+        models[0](TOKENS + step).backward()
+        ordinary.step()
+        ordinary.clear_grad(set_to_zero=False)
+        with step_in_backward(early):
+            loss = models[1](TOKENS + step)
+            loss.backward()
+            early.step() if how == "step" else early.minimize(loss)
+    assert_same(*models)
+    states = (each.state_dict().values() for each in (ordinary, early))
+    for found, expected in zip(*states, strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy())
+
+
+def _assign(param):
+    param.grad = param.grad.clip(-1e9, 1e9)
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda param: param.grad.data.clip_(-1e9, 1e9),
+        lambda param: param.grad.set_value(param.grad.clip(-1e9, 1e9)),
+        lambda param: param.grad.data.copy_(param.grad.clip(-1e9, 1e9), False),
+        _assign,
+    ],
+    ids=["data", "set_value", "copy_", "assignment"],
+)
+def test_clipping_by_any_kind_of_write_raises(clip):
+    model = Tied()
+
+    def loop():
+        model(TOKENS).backward()
+        for param in model.parameters():
+            if param.grad is not None:
+                clip(param)
+
+    with (
+        pytest.warns(RuntimeWarning, match="cut short"),
+        pytest.raises(RuntimeError, match="changed after the pass"),
+        step_in_backward(polyopt_paddle.AdamW(parameters=model.parameters())),
+    ):
+        loop()
+
+
+def test_clipping_and_stepping_afterwards_raise_until_there_are_new_gradients():
+    model = Tied()
+    optimizer = polyopt_paddle.AdamW(parameters=model.parameters())
+
+    def take_step():
+        with step_in_backward(optimizer):
+            model(TOKENS, rare=True).backward()
+
+    take_step()
+    with pytest.raises(RuntimeError, match="clipped afterwards"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match="already taken this step"):
+        optimizer.step()
+    take_step()
+    model(TOKENS).backward()  # One layer gets no gradient from this.
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0
+    optimizer.step()
