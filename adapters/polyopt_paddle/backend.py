@@ -103,7 +103,7 @@ class PaddleBackend(Backend):
 
     def empty(self, spec: Spec, like: Array) -> Array:
         if isinstance(like, TENSOR) and like.is_dist() and spec.shape == tuple(like.shape):
-            return paddle.zeros_like(like.detach(), spec.dtype)
+            return paddle.zeros_like(like.detach(), getattr(paddle, spec.dtype))
         return private.empty(list(spec.shape), getattr(paddle, spec.dtype), like.place)
 
     def assign(self, target: Array, value: Array) -> None:
