@@ -171,6 +171,7 @@ def elementwise(bench: Bench, model: str) -> Iterator[Row]:
         ("SGD", fused(polyopt.SGD(momentum=0.9)), peers("SGD", momentum=0.9), {}),
         ("Lion", fused(polyopt.Lion()), {}, {}),
         ("AdamW drop-in, bfloat16", polyopt_torch.AdamW, peers("AdamW"), half),
+        ("AdamW, bfloat16, nearest", fused(polyopt.AdamW(), rounding="nearest"), {}, half),
         ("AdamW, bfloat16", fused(polyopt.AdamW()), {}, half),
         ("AdamW, bfloat16, master", fused(polyopt.AdamW(), master_weights=True), {}, half),
     ]

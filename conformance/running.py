@@ -11,6 +11,7 @@ from polyopt.core.sharing import with_shared
 from polyopt.rule import with_options
 from polyopt.stepping.arrays import backend_for
 from polyopt.testing.driver import ArrayDriver, driver_for
+from polyopt.testing.trajectories import from_rule
 
 
 class _LibraryDriver(ArrayDriver):
@@ -62,7 +63,7 @@ def run_rule(rule, problem, norms, steps, target, device="cpu"):
     driver, problem = _driver(target.backend, device), problem.but(steps=steps)
     params = parameters(driver, problem, target.dtype)
     engine = "auto" if target.engine == "graph" else target.engine
-    optimizer = driver.own(params, rule, engine=engine)
+    optimizer = from_rule(rule, engine=engine)(driver, params)
     stepper = driver.in_graph(optimizer) if target.engine == "graph" else optimizer
     if stepper is None:
         return None

@@ -102,7 +102,7 @@ def _agree(
 def _check_evaluation(rule: Rule, problem: Problem, engine: Any, tolerance: float) -> None:
     """Take the evaluation weights and the training weights back, after every step of a run."""
     params, start = problem.weights(), problem.weights()
-    optimizer = Optimizer(params, rule, engine=engine)
+    optimizer = Optimizer(params, rule, engine=engine, rounding="nearest")
     for step, grads in enumerate(problem.gradients(), 1):
         optimizer.step(grads)
         before = [each.copy() for each in params]

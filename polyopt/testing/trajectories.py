@@ -94,7 +94,12 @@ def as_in_float32(rule: Rule) -> Rule:
 
 
 def from_rule(rule: Rule, **options: Any) -> Build:
-    return lambda driver, params: driver.own(params, rule, **options)
+    def build(driver: Driver, params: Sequence[Array]) -> Any:
+        # Random rounding would hide a difference, and no native class rounds that way.
+        exact = {"rounding": "nearest"} if any(map(driver.backend.is_half, params)) else {}
+        return driver.own(params, rule, **exact | options)
+
+    return build
 
 
 def from_recipe(recipe: Recipe) -> Build:

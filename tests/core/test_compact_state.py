@@ -236,7 +236,7 @@ def test_sums_over_axes_are_fused_with_stochastic_weights():
     found = [
         run(Factored(), [(70, 130)], "bfloat16", rounding="stochastic", threads=n) for n in (1, 2)
     ]
-    assert found[0] == found[1] != run(Factored(), [(70, 130)], "bfloat16")
+    assert found[0] == found[1] != run(Factored(), [(70, 130)], "bfloat16", rounding="nearest")
 
 
 @pytest.mark.parametrize("engine", ["fused", "foreach"])

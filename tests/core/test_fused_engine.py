@@ -87,7 +87,9 @@ def test_nan_and_infinities_reach_exactly_the_results_that_depend_on_them(reduct
 def test_half_precision_converts_every_bit_pattern(dtype):
     def converted(values, to):
         param = np.zeros(values.shape, to)
-        polyopt.Optimizer([param], CopyGradient(), engine="fused").step([values])
+        polyopt.Optimizer([param], CopyGradient(), engine="fused", rounding="nearest").step(
+            [values]
+        )
         with np.errstate(all="ignore"):
             found, expected = param.astype(np.float32), values.astype(to).astype(np.float32)
         np.testing.assert_array_equal(found, expected)
