@@ -320,7 +320,7 @@ class Restorer:
         finish = run.plan(rates, self.checkpoint.schedule_position, steps)
 
         def write() -> None:
-            if rounding := self._saved_rounding():
+            if rounding := self.saved_rounding():
                 run.stepper.follow_saved_run(rounding, self.master_weights)
             with run.stepper.backend.stepping():
                 for batch in run.batches:
@@ -331,7 +331,7 @@ class Restorer:
 
         return write
 
-    def _saved_rounding(self) -> Rounding | None:
+    def saved_rounding(self) -> Rounding | None:
         """Return None if the saved run had no half-precision weights to round."""
         groups, weights = self.checkpoint.groups, self.checkpoint.weights
         if any(group.precision.rounding == "stochastic" for group in groups):
