@@ -142,7 +142,7 @@ class MindSporeBackend(Backend):
             yield
 
     def widest_float(self, like: Array) -> str:
-        return "float32" if device() == "Ascend" else "float64"
+        return "float64" if device() in (HOST, "GPU") else "float32"
 
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         return [isinstance(grad, private.RowTensor) for grad in grads]

@@ -18,6 +18,7 @@ from polyopt.stepping.controls import Controls
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
+from polyopt_mindspore.precision import room_for_masters
 from polyopt_mindspore.routes import Routes
 
 # Settings that one class keeps as parameters and another does not, and AdaFactor's placeholder.
@@ -114,6 +115,10 @@ class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[mis
         that includes the weights. With `strict=False` they may be missing, and other keys may be
         present.
         """
+        with self._stepper.exclusive, room_for_masters(self._routes.binding, state_dict):
+            return self._load_if_it_fits(state_dict, strict)
+
+    def _load_if_it_fits(self, state_dict: Mapping[str, Any], strict: bool) -> Any:
         known = {k: each for k, each in self.state_dict().items() if isinstance(each, Parameter)}
         known |= parameters_by_key(self)
         slots = self._routes.groups.slots

@@ -28,6 +28,7 @@ from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
+from polyopt_mindspore.parts import shards_parameters
 
 serial_numbers = itertools.count()  # The parameters of one graph need distinct names.
 _NO_NORM = -1.0
@@ -42,9 +43,17 @@ class Number(NamedTuple):
     slot: Slot
 
 
-def new_parameter(spec: Spec, name: str) -> Parameter:
-    """Return zeros that take no memory until they are written, as a placeholder never is."""
-    parameter = Parameter(Tensor(0.0), name=name, requires_grad=False)
+def new_parameter(spec: Spec, name: str, weight: Parameter | None = None) -> Parameter:
+    """Return zeros that take no memory until they are written, as a placeholder never is.
+
+    The compiler divides a weight's state with it only if that state was cloned from the weight.
+    """
+    if weight is not None and spec.shape == weight.shape and shards_parameters():
+        parameter = weight.clone("zeros")
+        parameter.name, parameter.requires_grad = name, False
+        parameter.init = parameter.init_mode = None
+    else:
+        parameter = Parameter(Tensor(0.0), name=name, requires_grad=False)
     narrow = spec.dtype == "bfloat16"
     parameter.assign_value(
         BACKEND.empty(spec, None) if narrow else Tensor.from_numpy(np.zeros(*spec))
@@ -67,6 +76,8 @@ class Binding:
         self.dialect = dialect
         self.global_step, self.record = parameters.get(STEP.key), parameters.get(KEY)
         self.resting: set[Slot] = set()
+        self.chose_masters = False  # whether it has them only because it cannot round at random
+        self.is_in_graph = False  # whether a graph was compiled with its parameters
         self._recorded: object = None
         self._norm: Parameter | None = None
         self._weights = [slot.param for slot in groups.slots]
@@ -91,6 +102,10 @@ class Binding:
                 "optimizer's parameters are fixed when it is built. Build a new optimizer."
             )
         self.layouts, self._dtypes = layouts, dtypes(self._weights)
+        for slot in layouts:
+            self.stepper.follow_cast(slot)
+        self.is_compact = any(slot.precision.is_compact for slot in layouts)
+        self.rounds = any(slot.precision.is_random for slot in layouts)
         self._structure = [without_rate(batch.rule) for batch in batches]
         self.numbers: list[Number] = []
         self.state_keys: list[str] = []  # all that a checkpoint must hold
@@ -123,8 +138,12 @@ class Binding:
             slot.master = None
             return None
         if key not in self.parameters:
-            master = self.parameters[key] = new_parameter(Spec(spec.shape, "float32"), key)
-            BACKEND.write(master, BACKEND.borrow(slot.param))
+            master = self.parameters[key] = new_parameter(
+                Spec(spec.shape, "float32"), key, slot.param
+            )
+            BACKEND.write(
+                master, BACKEND.borrow(slot.param if slot.master is None else slot.master)
+            )
             cell.insert_param_to_cell(key, master, check_name_contain_dot=False)
         slot.master = self.parameters[key]
         return key if slot.param.size else None

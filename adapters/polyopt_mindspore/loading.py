@@ -4,24 +4,27 @@
 step the addresses show whether, and how completely, something was loaded.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from mindspore import Parameter, Tensor
 
 from polyopt.checkpoint.contents import ParameterState
-from polyopt.core.dtypes import NumpyArray
+from polyopt.core.dtypes import NumpyArray, is_half
+from polyopt.engines.backend import HOST
 from polyopt.engines.batch import Batch
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import Field, decode
-from polyopt.frameworks.entries import Derived, is_shared
+from polyopt.frameworks.entries import Derived, FirstStepFlag, Power, is_shared
 from polyopt.frameworks.mindspore.classes import STEP
-from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.mindspore.naming import MASTER_PREFIX, key_of
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, own_fields, recorded_progress
 from polyopt.frameworks.record import KEY, check_same_rule, read_record, recorded_rule
 from polyopt.rule import Rule
-from polyopt_mindspore.backend import BACKEND, settled
+from polyopt_mindspore import private
+from polyopt_mindspore.backend import BACKEND, device, settled
 from polyopt_mindspore.binding import Binding
+from polyopt_mindspore.precision import follow_saved_run
 
 
 def read(binding: Binding, loaded: Collection[str] = ()) -> None:
@@ -36,6 +39,11 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     if binding.record is not None and (not loaded or KEY in loaded):
         record = read_record(BACKEND.borrow(binding.record).tobytes())
 
+    # Beta powers that were assigned before the first step say more than our own entry.
+    by_powers = not (loaded or position or any(slot.started for slot in groups.slots)) and any(
+        isinstance(x.field.entry, Power) and (BACKEND.borrow(x.parameter) != 1).any()
+        for x in binding.numbers
+    )
     states, resting, own_rates = {}, set(), {}
     values: dict[str, NumpyArray] = {}
     for part, batch in zip(groups.parts, groups.batches(), strict=True):
@@ -50,13 +58,18 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
                 if OWN_RATE in recorded.scalars:
                     own_rates[part.group] = recorded.scalars[OWN_RATE]
             known = recorded or (None if position is None else ParameterState(position))
-            layout = own_fields(binding.layouts[slot], bool(recorded))
+            layout = own_fields(binding.layouts[slot], bool(recorded) and not by_powers)
             keys = {each.entry.key: key_of(each.entry, slot.name) for each in layout.fields}
             values |= {k: _value(parameters[k]) for k in keys.values() if k not in values}
             saved = {name: values[key] for name, key in keys.items()}
             if loaded:
                 _check_settings(layout.fields, saved, batch.rule)
-            states[slot] = decode(slot.name, batch.rule, layout, saved, known)
+            state = states[slot] = decode(slot.name, batch.rule, layout, saved, known)
+            flags = (
+                saved[x.entry.key] for x in layout.fields if isinstance(x.entry, FirstStepFlag)
+            )
+            if not state.step and any(each.size and not each.flat[0] for each in flags):
+                state.step = 1  # The momentum buffer has been started, whatever the count says.
 
     latest = max(state.step for state in states.values())
     groups.position = latest if position is None else position
@@ -101,8 +114,8 @@ def _check_settings(fields: list[Field], saved: Mapping[str, NumpyArray], rule: 
 class Watch:
     """Keeps a binding true while others load into its parameters, or step them in a graph."""
 
-    def __init__(self, binding: Binding) -> None:
-        self.binding = binding
+    def __init__(self, binding: Binding, after_load: Callable[[], None] = lambda: None) -> None:
+        self.binding, self._after_load = binding, after_load
         self.graphs_step = False  # whether a graph may advance `global_step`
         self._remember()
 
@@ -117,8 +130,10 @@ class Watch:
         self._numbers = [binding.parameters[key] for key in extra]
         self._numbers += [each.parameter for each in binding.numbers]
         self._number_addresses = BACKEND.addresses(self._numbers)
-        # Holding on to the memory means that a later load cannot be given the same address.
-        self._held = [Tensor(each) for each in self._watched]
+        # Holding on to the counters' memory means that a later load cannot get their addresses.
+        self._held = [Tensor(binding.parameters[key]) for key in (*self._counters, *extra)]
+        for each in self._watched if device() == HOST else ():
+            private.mark_unassigned(each)
         self._counts = self._read_counters()
 
     def _read_counters(self) -> list[bytes]:
@@ -135,29 +150,58 @@ class Watch:
         if not binding.groups.position or self.has_new_memory():
             now = BACKEND.addresses(self._watched)
         if now != self._addresses:
-            pairs = zip(self._keys, now, self._addresses, strict=True)
-            loaded = {key for key, address, before in pairs if address != before}
-            binding.bind(binding.groups.batches())
-            # Replacing some state in the middle of a run is not the load of a checkpoint.
-            surgery = binding.groups.position and loaded.isdisjoint([*self._counters, KEY])
-            if not surgery:
-                self._check_complete(loaded, "A checkpoint was loaded into the optimizer without")
-            read(binding, () if surgery else loaded)
-            self.settle()
-        elif self._read_counters() != self._counts:
-            if binding.groups.skips and not self.graphs_step and binding.shows_no_progress():
-                # Only the schedule was moved. Bias correction goes on from the steps taken.
-                binding.groups.position = _position(binding)
+            rows = zip(self._keys, self._watched, now, self._addresses, strict=True)
+            replaced = {k: x for k, x, new, old in rows if new != old or private.was_loaded(x)}
+            if self._is_checkpoint(replaced):
+                binding.bind(binding.groups.batches())
+                self._check_complete(replaced, "A checkpoint was loaded into the optimizer without")
+                read(binding, replaced)
+                self._finish_load(replaced, None)
             else:
-                read(binding)
+                self._follow_assignments(counted=self._read_counters() != self._counts)
+                self.settle()
+        elif self._read_counters() != self._counts:
+            self._follow_assignments(counted=True)
             binding.forget_written()
             self.publish(binding.groups.batches())
         else:
             return False
         return True
 
+    def read_numbers(self) -> None:
+        """Take over each parameter's own counts and scalar state, which no step looks at."""
+        if not all(is_shared(each.field.entry) for each in self.binding.numbers):
+            read(self.binding)
+            self.binding.forget_written()
+
+    def _follow_assignments(self, counted: bool) -> None:
+        binding = self.binding
+        is_ours = binding.groups.skips and not self.graphs_step
+        if counted and is_ours and binding.shows_no_progress():
+            # Only the schedule was moved. Bias correction goes on from the steps taken.
+            binding.groups.position = _position(binding)
+        else:
+            read(binding)
+
+    def _is_checkpoint(self, replaced: Mapping[str, Parameter]) -> bool:
+        """A script's own `set_data` is no load, and nor is some state in the middle of a run."""
+        if KEY in replaced:
+            return True
+        if replaced.keys().isdisjoint(self._counters):
+            by_loader = any(map(private.was_loaded, replaced.values()))
+            return by_loader and not self.binding.groups.position
+        return not all(map(private.was_set, replaced.values()))
+
+    def _finish_load(self, loaded: Collection[str], was_half: bool | None) -> None:
+        follow_saved_run(self.binding, loaded, KEY in loaded, was_half)
+        self.settle()
+        self._after_load()
+
     def _check_complete(self, loaded: Collection[str], problem: str) -> None:
-        if missing := [key for key in self.binding.state_keys if key not in loaded]:
+        keys = self.binding.state_keys
+        if self.binding.chose_masters:  # The saved run need not have had any.
+            keys = [key for key in keys if not key.startswith(MASTER_PREFIX)]
+        if missing := [key for key in keys if key not in loaded]:
             raise CheckpointError(
                 f"{problem} {listing(missing)}, so it is another optimizer's, or its names differ. "
                 "Build the optimizer with the class and options of the saved run, and load all of "
@@ -205,7 +249,9 @@ class Watch:
             binding.bind(binding.groups.batches())
             raise
         _write([(each, array) for each, array in values if id(each) in bulk])
-        self.settle()
+        weights = {id(slot.param) for slot in binding.groups.slots}
+        halves = [is_half(array.dtype.name) for each, array in values if id(each) in weights]
+        self._finish_load(loaded, any(halves) if halves else None)
 
 
 def _write(values: Sequence[tuple[Parameter, NumpyArray]]) -> None:

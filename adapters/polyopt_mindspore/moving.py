@@ -45,6 +45,7 @@ from polyopt_mindspore.loading import Watch, read
 from polyopt_mindspore.models import MODELS
 from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
 from polyopt_mindspore.optimizer import Optimizer
+from polyopt_mindspore.precision import give_up_masters
 from polyopt_mindspore.rates import PlateauScheduler, Scaled, ScheduledRate, Setting
 
 _NATIVES = {pkgutil.resolve_name(each.path): each.dialect for each in FRAMEWORK.classes}
@@ -110,6 +111,11 @@ class _MindSporeRun(Run):
 
     def dialects(self, groups: Sequence[Group]) -> list[Dialect | None]:
         return [self._binding.dialect] * len(groups)  # It was fixed when the optimizer was built.
+
+    def keep_no_masters(self) -> None:
+        if self._binding.chose_masters:
+            give_up_masters(self._binding)
+            self._settle()
 
     def state_dtype(self, slot: Slot) -> str | None:
         dtypes = (BACKEND.spec(each).dtype for each in slot.arrays.values())
@@ -192,7 +198,7 @@ class _MindSporeRun(Run):
 
 
 @contextlib.contextmanager
-def runs_of(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[Run]]:
+def runs_of(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[_MindSporeRun]]:
     """A native optimizer has no lock to share, but signals can still be held back."""
     optimizers = as_list(optimizer)
     schedulers = {id(getattr(each, "optimizer", None)): each for each in as_list(scheduler)}
@@ -205,6 +211,13 @@ def runs_of(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[Ru
         for each in optimizers:
             stack.enter_context(each._stepper.exclusive if isinstance(each, Base) else Exclusive())
         yield [_MindSporeRun(each, schedulers.get(id(each)), exporting) for each in optimizers]
+
+
+def _restore(restorer: Restorer, runs: Sequence[_MindSporeRun]) -> None:
+    restorer.restore(*runs)
+    if restorer.saved_rounding() == "nearest" and not restorer.master_weights:
+        for run in runs:
+            run.keep_no_masters()
 
 
 def _scaler(scaler: Any) -> Scaler:
@@ -263,7 +276,7 @@ def restore(
     """Fill a model and its optimizers, polyopt's or MindSpore's own."""
     restorer = Restorer(MODELS, checkpoint, model, options)
     with runs_of(optimizer, scheduler, exporting=False) as runs:
-        restorer.restore(*runs)
+        _restore(restorer, runs)
     _fill_scaler(restorer)
 
 
@@ -355,7 +368,7 @@ def resume(
     resolved = optimizer._routes.groups
     assert isinstance(resolved, RuleGroups)
     resolved.preprocessings = [group.preprocessing for group in groups]
-    restorer.restore(_MindSporeRun(optimizer))
+    _restore(restorer, [_MindSporeRun(optimizer)])
     _fill_scaler(restorer)
     settings = [(part.rate, plateaus[part.group]) for part in resolved.parts if plateaus]
     optimizer.scheduler = PlateauScheduler(dict(settings)) if settings else None

@@ -4,31 +4,45 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
+import mindspore
 import numpy as np
 from mindspore import ParameterTuple, nn
 
-from polyopt.core.precision import Precision, Rounding, StateDtype
+from polyopt.core.precision import Rounding, StateDtype
 from polyopt.core.state import Spec
+from polyopt.engines.backend import HOST
 from polyopt.engines.dispatch import Engine
 from polyopt.engines.slot import compact_specs, trainable_spec
 from polyopt.errors import listing
+from polyopt.frameworks.entries import is_shared
 from polyopt.frameworks.mindspore.classes import STEP, own_dialect
 from polyopt.frameworks.mindspore.naming import key_of
 from polyopt.frameworks.mindspore.state_dict import layout_of, record_size
 from polyopt.frameworks.record import KEY
-from polyopt.rule import Array, Rule, with_options
-from polyopt.stepping.controls import group_rule, is_lazy
+from polyopt.live.group_keys import check_followed
+from polyopt.rule import Array, Rule, options_of, with_options
+from polyopt.stepping.controls import check_rule_is_used, group_rule, is_lazy
 from polyopt.stepping.stepper import Stepper
 from polyopt_mindspore import private
-from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.base import Base
 from polyopt_mindspore.binding import Binding, new_parameter
 from polyopt_mindspore.gpu import backend_for
 from polyopt_mindspore.groups import RuleGroups
+from polyopt_mindspore.precision import fall_back_on_masters
+
+_MASTERS = ("master_weights", "multi_precision")
+_NO_OPTIONS = {"grad_centralization", "max_grad_norm", "rounding", *_MASTERS}
 
 
 def _is_number(rate: Any) -> bool:
     return isinstance(rate, int | float | np.floating)
+
+
+def _steps_with_operations(stepper: Stepper) -> bool:
+    """Whether it is known already that steps will be a graph's operations, compiled or not."""
+    lacks_kernels = device() != HOST and stepper.backend is BACKEND
+    return lacks_kernels or bool(mindspore.get_context("mode") == mindspore.GRAPH_MODE)
 
 
 class Optimizer(Base):
@@ -40,9 +54,10 @@ class Optimizer(Base):
     all groups if there is a `max_grad_norm`. No parameter is exempt from decay because of its name.
     One that is frozen, or whose gradient is None, is left as it is.
 
-    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. With
-    `rounding="stochastic"`, half-precision weights without a master are rounded without bias.
-    `seed` chooses the random bits of both.
+    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. `rounding` is
+    "stochastic" or "nearest", for half-precision weights without a master. By default they are
+    rounded stochastically, or get masters where that cannot run, as in a graph, and a loaded run
+    keeps its form. `seed` chooses the random bits.
     """
 
     def __init__(
@@ -55,18 +70,13 @@ class Optimizer(Base):
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         state_dtype: StateDtype = "float32",
-        rounding: Rounding = "nearest",
+        rounding: Rounding | None = None,
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
     ) -> None:
-        stepper = Stepper(
-            backend_for(engine),
-            engine,
-            threads,
-            max_grad_norm,
-            Precision(state_dtype, rounding, seed),
-        )
+        stepper = Stepper(backend_for(engine), engine, threads, max_grad_norm)
+        stepper.ask_precision(state_dtype, rounding, seed)
         rule = group_rule(rule, {})
         if learning_rate is None or _is_number(learning_rate):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
@@ -78,13 +88,15 @@ class Optimizer(Base):
             if grouped
             else [{"params": items}]
         )
+        check_rule_is_used(rule, groups)
         rules, natives = [], []
         constants: list[Any] = []
         for number, group in enumerate(groups):
             rate = group.get("lr")
-            skipped = (
-                ("grad_centralization",) if _is_number(rate) else ("grad_centralization", "lr")
-            )
+            own = group_rule(rule, {"rule": group.get("rule", rule)})
+            check_followed(group, {*options_of(own), *(_MASTERS if master_weights else ())})
+            skipped = _NO_OPTIONS - options_of(own).keys()
+            skipped |= set() if _is_number(rate) else {"lr"}
             rules.append(group_rule(rule, group, skipped))
             if "rule" in group and "lr" not in group and not _is_number(learning_rate):
                 raise ValueError(
@@ -137,9 +149,17 @@ class Optimizer(Base):
                 f"The optimizer needs the name {listing(sorted(taken))} for its state, but a "
                 "parameter has it. Rename that parameter."
             )
-        made = {key: new_parameter(spec, key) for key, spec in specs.items()}
+        weights = {
+            key_of(f.entry, slot.name): slot.param
+            for slot, each in layouts.items()
+            for f in each.fields
+            if not is_shared(f.entry) and getattr(f.entry, "shape", "param") == "param"
+        }
+        made = {key: new_parameter(spec, key, weights.get(key)) for key, spec in specs.items()}
         self.state = ParameterTuple(made.values())
         binding = Binding(stepper, groups, dialect, made | {STEP.key: self.global_step})
+        if not binding.is_compact and _steps_with_operations(stepper):
+            fall_back_on_masters(binding)
         for slot, rule in pairs:
             # A checkpoint saved now should hold first values. The first step makes them again,
             # since weights may be loaded in between.

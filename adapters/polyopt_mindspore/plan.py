@@ -22,6 +22,7 @@ from polyopt.rule import Array, Rule
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.binding import Binding, Number
 from polyopt_mindspore.calls import Calls, Member
+from polyopt_mindspore.parts import shards_parameters
 from polyopt_mindspore.rates import Setting
 from polyopt_mindspore.script import OPERATIONS, Script, listed
 
@@ -50,11 +51,6 @@ def _check_gradient(slot: Slot, grad: Gradient | None) -> Gradient:
             f"{grad.shape}. Check that it belongs there."
         )
     return grad
-
-
-def _shards_parameters() -> bool:
-    """Whether the compiler may divide parameters between devices, which joining would undo."""
-    return str(mindspore.get_auto_parallel_context("parallel_mode")).endswith("auto_parallel")
 
 
 class Plan:
@@ -262,7 +258,9 @@ class Plan:
         for operator, members in chosen.items():
             self.engines.add("native" if operator else "foreach")
             if operator is None:
-                calls.by_operations(members, joining=not _shards_parameters())
+                calls.by_operations(
+                    members, joining=not shards_parameters()
+                )  # Joining would undo that.
             else:
                 calls.by_operator(operator, members, powers)
 

@@ -86,6 +86,24 @@ def has_device_memory(tensor: Tensor) -> bool:
     return True
 
 
+def mark_unassigned(parameter: Parameter) -> None:
+    """Leave marks by which `was_loaded` and `was_set` can tell who has replaced the data.
+
+    A script's `set_data` sets `sliced` to False, while `load_param_into_net` hands on its value and
+    turns `init_param` on. Neither mark changes what MindSpore does with an initialized parameter.
+    """
+    if not (parameter.sliced or parameter.has_init):
+        parameter.sliced, parameter.init_param = 0, False
+
+
+def was_set(parameter: Parameter) -> bool:
+    return parameter.sliced is False
+
+
+def was_loaded(parameter: Parameter) -> bool:
+    return bool(parameter.init_param) and parameter.sliced is not True
+
+
 def saved_buffers(cell: nn.Cell) -> dict[str, Tensor | None]:
     unsaved = private_attribute(mindspore, cell, "_non_persistent_buffers_set")
     buffers = private_attribute(mindspore, cell, "_buffers")

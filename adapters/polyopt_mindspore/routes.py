@@ -9,16 +9,21 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from polyopt.core.dtypes import NumpyArray
 from polyopt.engines.backend import HOST
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
 from polyopt.errors import FallbackWarning, listing
 from polyopt.rule import Array, Rule
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, dtypes
 from polyopt_mindspore.binding import Binding
+from polyopt_mindspore.first_step import FirstStep
 from polyopt_mindspore.gpu import takes_kernels
 from polyopt_mindspore.graph import NAMED_GRADIENTS, GraphStep, described, name_gradients
 from polyopt_mindspore.groups import Groups
 from polyopt_mindspore.loading import Watch
+from polyopt_mindspore.parts import check_parts, shards_parameters
 from polyopt_mindspore.plan import Gradients, Plan
+from polyopt_mindspore.precision import fall_back_on_masters
 
 
 class _Refusal(nn.Cell):  # type: ignore[misc]
@@ -47,10 +52,11 @@ class Routes(nn.Cell):  # type: ignore[misc]
         super().__init__(auto_prefix=False)
         groups = binding.groups
         order = {slot: index for index, slot in enumerate(groups.slots)}
-        self.groups, self.binding, self.watch = groups, binding, Watch(binding)
+        self.groups, self.binding, self._first = groups, binding, FirstStep(binding)
+        self.watch = Watch(binding, self._first.remember)
+        self._has_divisible_state = not groups.skips or shards_parameters()
         self._places = [[order[slot] for slot in slots] for slots in groups.parts.values()]
         self._needs_numbers = False  # whether a rule reads the step or the rate in Python
-        self._rounds = any(slot.precision.is_random for slot in groups.slots)
         self._graphs: dict[Gradients, GraphStep]
         self.__dict__["_graphs"] = {}
 
@@ -64,14 +70,19 @@ class Routes(nn.Cell):  # type: ignore[misc]
     def _takes_engines(self) -> bool:
         stepper = self.binding.stepper
         engine = stepper.dispatcher.engine
-        if engine == "fused" or self._needs_numbers or self._rounds:
+        if engine == "fused" or self._needs_numbers or self._must_round():
             return True
         if device() != HOST:
             return takes_kernels(stepper, self.groups.slots[0].param)
-        if engine != "foreach":
+        if engine != "foreach" or self.binding.rounds:
             return True
         # The CPU has no operation that assigns to bfloat16.
         return mindspore.bfloat16 in dtypes([slot.param for slot in self.groups.slots])
+
+    def _must_round(self) -> bool:
+        """Whether random rounding was asked for, so that master weights cannot stand in for it."""
+        binding = self.binding
+        return binding.is_compact or (binding.rounds and not binding.stepper.chooses_rounding)
 
     def construct(self, gradients: Sequence[Array]) -> Any:
         return getattr(self, name_gradients(gradients))(tuple(gradients))
@@ -86,17 +97,23 @@ class Routes(nn.Cell):  # type: ignore[misc]
                     "A compiled graph runs MindSpore's own operations, so it cannot be fused. Use "
                     "engine='auto', or call the optimizer outside graph mode and jit."
                 )
-            if self._rounds:
+            if self._must_round():
                 raise RuntimeError(
                     "state_dtype and rounding need a number's bits, which no operation of a "
                     "compiled graph reads. Call the optimizer outside graph mode and jit; the "
                     "model and its gradients can stay compiled."
                 )
+            if shards_parameters() and not self._has_divisible_state:
+                raise RuntimeError(
+                    "This optimizer was built before automatic parallelism was turned on, so the "
+                    "compiler cannot divide its state with the weights. Call "
+                    "set_auto_parallel_context before building it, or use a drop-in."
+                )
             with self.binding.stepper.exclusive:
                 graph = self._current_graph(NAMED_GRADIENTS[name])
         except Exception as error:  # From here, the compiler would report a missing attribute.
             return _Refusal(error)
-        graph.is_compiled = True
+        graph.is_compiled = self.binding.is_in_graph = True
         self.binding.stepper.engines = tuple(sorted(graph.plan.engines))
         return graph
 
@@ -104,17 +121,26 @@ class Routes(nn.Cell):  # type: ignore[misc]
         """Do on the host what a graph cannot do before its step."""
         batches = self.groups.batches()
         self.watch.follow(batches)
+        self._start(batches, self.groups.slots)
         self.binding.resting = self.groups.frozen()
-        with BACKEND.stepping():
-            for batch in batches:
-                for slot in batch.slots:
-                    if not slot.started:
-                        self.binding.stepper.prepare_state(slot, batch.rule)
-                        slot.started = False
         self.watch.publish(batches)
 
+    def _start(self, batches: Sequence[Batch], slots: Sequence[Slot]) -> list[Slot]:
+        """Prepare the first step of those slots that have taken none, and return them."""
+        new = [slot for slot in slots if not slot.started]
+        if new and not any(slot.started or slot.step for slot in self.groups.slots):
+            self.watch.read_numbers()
+            new = [slot for slot in new if not slot.started]
+        if new:
+            self._first.prepare(batches, new)
+        return [slot for slot in new if not slot.started]
+
     def _current_graph(self, gradients: Gradients) -> GraphStep:
-        self.catch_up()
+        batches = self.catch_up().batches()
+        check_parts(batches, self.binding.stepper.max_grad_norm)
+        self.watch.follow(batches)
+        if fall_back_on_masters(self.binding):
+            self.watch.settle()
         self._prepare()
         plan, graph = Plan(self.binding, gradients), self._graphs.get(gradients)
         if graph is None or not graph.take(plan):
@@ -170,7 +196,16 @@ class Routes(nn.Cell):  # type: ignore[misc]
         batches = groups.batches(stepping=True)
         watch.follow(batches)
         work = zip(batches, self._places, strict=True)
-        binding.stepper.step([(batch, [grads[at] for at in places]) for batch, places in work])
+        check_parts(batches, binding.stepper.max_grad_norm)
+        stepped = [slot for slot, grad in zip(groups.slots, grads, strict=True) if grad is not None]
+        new = self._start(batches, stepped)
+        try:
+            for slot in new:
+                slot.started = True
+            binding.stepper.step([(batch, [grads[at] for at in own]) for batch, own in work])
+        finally:
+            for slot in new:
+                slot.started = slot.step > 0
         groups.position += 1
         binding.forget_norm()
         binding.resting = {s for s, grad in zip(groups.slots, grads, strict=True) if grad is None}
@@ -192,6 +227,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
     def settle(self) -> None:
         """Call this after writing state into the slots."""
         self.watch.settle()
+        self._first.remember()
         self._tell_graph()
 
     def load(self, values: Sequence[tuple[Parameter, NumpyArray]]) -> None:

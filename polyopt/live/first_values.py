@@ -46,7 +46,10 @@ class FirstValues:
         }
 
     def _checksum(self, tensor: Array) -> int:
-        return zlib.crc32(np.ravel(self._backend.borrow(tensor)).view(np.uint8).data)
+        values = np.ravel(self._backend.borrow(tensor))
+        if values.dtype == np.float64:  # State follows a cast of the model, which assigns nothing.
+            values = values.astype(np.float32)
+        return zlib.crc32(values.view(np.uint8).data)
 
     def _is_assigned(self, slot: Slot, key: str | None) -> bool:
         tensor = _tensors(slot)[key]

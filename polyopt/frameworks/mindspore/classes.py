@@ -42,6 +42,7 @@ _USUAL_BETAS: Values = {"beta1": 0.9, "beta2": 0.999}
 _USUAL = _USUAL_BETAS | {"learning_rate": 0.001, "eps": 1e-8}
 _USUAL |= {"use_nesterov": False, "use_amsgrad": False}
 _UNPENALIZED = {"learning_rate": 0.001, "l1": 0.0, "l2": 0.0}
+SET_BY_FIRST_STEP = ("step_size.", "eta_")  # Rprop and ASGD start these from the learning rate.
 NO_KERNEL = ("Lamb",)  # Their step raises on the CPU.
 
 

@@ -1,0 +1,79 @@
+"""State before a parameter's first step.
+
+An optimizer's parameters exist from the start, so a script can assign to them. The first step keeps
+what it has assigned, and makes the other first values again from the present weights and options.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from polyopt.checkpoint.formats.arrays import hollow
+from polyopt.core.dtypes import working_dtype
+from polyopt.core.state import FRUGAL_NUMPY, Spec, first_state
+from polyopt.engines.batch import Batch
+from polyopt.engines.slot import Slot
+from polyopt.frameworks.entries import FirstStepFlag, Scalar, Stored
+from polyopt.frameworks.mindspore.classes import SET_BY_FIRST_STEP
+from polyopt.live.first_values import FirstValues, first_constants
+from polyopt.rule import Rule
+from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.binding import Binding
+
+
+def _first_scalars(slot: Slot, rule: Rule) -> dict[str, float]:
+    shape, dtype = BACKEND.spec(slot.param)
+    with np.errstate(all="ignore"):
+        return first_state(rule, FRUGAL_NUMPY, hollow(Spec(shape, working_dtype(dtype)), 1))[1]
+
+
+class FirstStep:
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self._arrays: dict[Slot, FirstValues] = {}
+        self._scalars: dict[Slot, dict[str, float]] = {}
+        self.remember()
+
+    def remember(self) -> None:
+        """Take what follows from the weights for first values, as after a load."""
+        for batch in self._binding.groups.batches():
+            for slot in batch.slots:
+                if not slot.started:
+                    self._arrays[slot] = FirstValues(BACKEND, slot, batch.rule)
+                    self._scalars[slot] = _first_scalars(slot, batch.rule)
+
+    def prepare(self, batches: Sequence[Batch], slots: Iterable[Slot]) -> None:
+        """Give these slots, which have not started, the state from which they are to start."""
+        rules = {slot: batch.rule for batch in batches for slot in batch.slots}
+        with BACKEND.stepping():
+            for slot in slots:
+                rule, first = rules[slot], _first_scalars(slot, rules[slot])
+                self._arrays[slot].refresh(slot, rule)
+                before = self._scalars[slot]
+                assigned = {
+                    key: value
+                    for key, value in slot.scalars
+                    if np.float32(value) != np.float32(before.get(key, value))
+                }
+                slot.scalars, self._scalars[slot] = tuple((first | assigned).items()), first
+                self._follow_native_class(slot, rule, first)
+
+    def _follow_native_class(self, slot: Slot, rule: Rule, first: dict[str, float]) -> None:
+        """Some classes overwrite state in their first step, and hold zeros there until then."""
+        is_drop_in = not self._binding.groups.skips
+        entries = [each.entry for each in self._binding.layouts[slot].fields]
+        flagged = any(isinstance(each, FirstStepFlag) for each in entries)
+        for entry in entries:
+            if isinstance(entry, Scalar) and entry.key in SET_BY_FIRST_STEP:
+                scalars = dict(slot.scalars)
+                if is_drop_in or not scalars[entry.state]:
+                    slot.scalars = tuple((scalars | {entry.state: first[entry.state]}).items())
+            elif isinstance(entry, Stored) and (flagged or entry.key in SET_BY_FIRST_STEP):
+                tensor = slot.arrays.get(entry.state)
+                if tensor is None or not tensor.size:
+                    continue
+                if is_drop_in or not BACKEND.borrow(tensor).any():
+                    if not slot.precision.is_compact:
+                        BACKEND.write(tensor, first_constants(BACKEND, slot, rule)[entry.state])
+                elif flagged and not slot.precision.is_compact:
+                    slot.step, slot.started = 1, True  # The flag would discard this momentum.
