@@ -4,14 +4,12 @@ import abc
 import copy
 import functools
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
-from polyopt.compiler.traits import traits
 from polyopt.engines.batch import Batch
 from polyopt.engines.scaling import Scaling
 from polyopt.engines.slot import Slot
@@ -25,7 +23,6 @@ from polyopt.stepping.backward import around_step
 from polyopt.stepping.controls import Controls
 from polyopt.stepping.stepper import Stepper
 from polyopt_torch import private
-from polyopt_torch.backend import BACKEND
 from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
@@ -40,39 +37,10 @@ from polyopt_torch.state_dicts import (
     pack,
 )
 from polyopt_torch.state_sync import State, StateSync
-from polyopt_torch.watched_state import WatchedState, release
+from polyopt_torch.watched_state import Lookup, WatchedState, release
+from polyopt_torch.work import check_complex, in_rounds
 
 _NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
-
-
-def _check_complex(rule: Rule, slot: Slot) -> None:
-    """Raise if a rule would misread a complex parameter."""
-    if slot.precision.is_compact:
-        raise RuntimeError(
-            f"Parameter {slot.name!r} is complex, and compact state is real. Give it a group with "
-            "state_dtype='float32'."
-        )
-    if traits(rule, BACKEND.spec(slot.param)).oriented:
-        raise RuntimeError(
-            f"{rule.name} does not support complex parameters such as {slot.name!r}: it would "
-            "take their two parts for an axis. Give them a group with another rule."
-        )
-
-
-class _PossibleKeys(defaultdict[Any, Any]):
-    """torch takes from a flattened state dict only the keys that it finds in `state`.
-
-    A new optimizer has none if the model has gradients, so torch is shown all that it could have.
-    """
-
-    def __init__(self, optimizer: "Fused", state: State) -> None:
-        self._optimizer, self._state = optimizer, state
-
-    def __missing__(self, param: torch.Tensor) -> set[str]:
-        batches = self._optimizer._batches()
-        slots = {slot for batch in batches for slot in batch.slots if slot.param is param}
-        keys = (each.keys() for each in self._optimizer._shown(batches, slots))
-        return set(self._state.get(param, ())).union(*keys)
 
 
 class Fused(Controls, torch.optim.Optimizer):
@@ -147,7 +115,7 @@ class Fused(Controls, torch.optim.Optimizer):
         own = self if "state" in vars(self) else self._unwrapped()
         own._settle()
         state: State = vars(own)["state"]
-        return _PossibleKeys(own, state) if private.is_unflattening_state_dict() else state
+        return Lookup(own._possible_keys) if private.is_unflattening_state_dict() else state
 
     @state.setter
     def state(self, state: State) -> None:
@@ -157,6 +125,16 @@ class Fused(Controls, torch.optim.Optimizer):
         # The constructor's is the first. Later ones may be shared, and so stay what they are.
         vars(own)["state"] = WatchedState.of(state) if before is None else state
         release([before] if before is not state else ())
+
+    def _possible_keys(self, param: torch.Tensor) -> set[str]:
+        """torch takes from a flattened state dict only the keys that it finds in `state`.
+
+        A new optimizer has none if the model has gradients, so torch is shown all it could have.
+        """
+        batches = self._batches()
+        slots = {slot for batch in batches for slot in batch.slots if slot.param is param}
+        keys = (each.keys() for each in self._shown(batches, slots))
+        return set(self.state.get(param, ())).union(*keys)
 
     def _settle(self) -> None:
         stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
@@ -320,7 +298,8 @@ class Fused(Controls, torch.optim.Optimizer):
             self._parts.check(batches, self.max_grad_norm)
             try:
                 whole = self._work(batches, only)
-                for work in self._rounds(whole):
+                any_bits = self._stepper.chooses_rounding
+                for work in in_rounds(whole, any_bits) if self._repeats else [whole]:
                     self._step_work(work, scaling, whole)
             finally:
                 sync.advance(state)
@@ -343,33 +322,12 @@ class Fused(Controls, torch.optim.Optimizer):
             if self._complex:
                 for at, slot in enumerate(batch.slots):
                     if slot in self._complex and grads[at] is not None:
-                        _check_complex(batch.rule, slot)
+                        check_complex(batch.rule, slot)
                         grads[at] = grads[at].resolve_conj()
             if batch.rate is not None:
                 batch = ready_to_start(batch, grads)
             work.append((batch, grads))
         return work
-
-    def _rounds(self, work: Work) -> list[Work]:
-        """Rows are read before a step writes, so a second listing's need a step of their own."""
-        if not self._repeats or not any(
-            grad is not None
-            and grad.is_sparse
-            and batch.skipping_zeros(self._stepper.chooses_rounding).lazy
-            for batch, grads in work
-            for grad in grads
-        ):
-            return [work]
-        rounds: list[Work] = [[]]
-        seen: set[int] = set()
-        for batch, grads in work:
-            params = {id(slot.param) for slot in batch.slots}
-            if seen & params:
-                rounds.append([(batch, grads)])
-            else:
-                rounds[0].append((batch, grads))
-            seen |= params
-        return rounds
 
     def _step_work(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
         stepper = self._sync.shards or self._stepper

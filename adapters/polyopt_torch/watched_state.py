@@ -79,5 +79,15 @@ class WatchedState(_Watched, defaultdict[Any, Any]):
         return cls(Entry, {key: Entry(x) if type(x) is dict else x for key, x in state.items()})
 
 
+class Lookup(defaultdict[Any, Any]):
+    """Stands for the state, and computes each entry when it is asked for."""
+
+    def __init__(self, entry_of: Callable[[Any], Any]) -> None:
+        self._entry_of = entry_of
+
+    def __missing__(self, param: Any) -> Any:
+        return self._entry_of(param)
+
+
 for _cls in (Entry, WatchedState):  # Scripts move state with tree_map, which goes by exact types.
     private.register_like_dict(_cls)
