@@ -6,9 +6,11 @@ from typing import Any
 
 import mindspore
 import ml_dtypes
+import numpy as np
 from mindspore import Tensor, ops
 
 from polyopt.core.bits import Bits
+from polyopt.core.dtypes import numpy_dtype
 from polyopt.core.namespace import QR, Axis, Composites, normalize_axes, restrict
 from polyopt.rule import Array
 from polyopt_mindspore import private
@@ -115,7 +117,10 @@ class _MindSpore(Composites):
 
 class MindSporeBits(Bits):
     def view(self, x: Array, dtype: str) -> Array:
-        return x.contiguous().view(getattr(mindspore, dtype))
+        try:
+            return x.contiguous().view(getattr(mindspore, dtype))
+        except TypeError:  # In MindSpore 2.7, `view` takes only shapes.
+            return Tensor(np.array(x.asnumpy()).view(numpy_dtype(dtype)))
 
     def convert(self, x: Array, dtype: str) -> Array:
         return ops.cast(x, getattr(mindspore, dtype))

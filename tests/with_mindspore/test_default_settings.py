@@ -171,9 +171,19 @@ def small_steps(step, count=200):
 @pytest.mark.parametrize("engine", ["auto", "foreach", "eager"])
 def test_half_precision_weights_learn(engine):
     optimizer = Optimizer(params := half_ones(), polyopt.SGD(lr=1e-4), engine=engine)
-    small_steps(optimizer)
-    assert value(params[0]).mean(dtype=float) == pytest.approx(0.98, abs=3e-4)
+    small_steps(optimizer, 20)
+    assert value(params[0]).mean(dtype=float) == pytest.approx(0.998, abs=1e-4)
     assert not any("master" in key for key in saved(optimizer))
+
+
+@pytest.mark.parametrize("engine", ["auto", "foreach", "eager"])
+def test_bfloat16_weights_learn(engine):
+    (param,) = parameters([np.ones(4096, np.float32)])
+    optimizer = Optimizer([param], polyopt.SGD(lr=1e-3), engine=engine)
+    param.assign_value(ops.cast(param, mindspore.bfloat16))
+    for _ in range(20):
+        optimizer((ops.cast(ops.ones(4096), mindspore.bfloat16),))
+    assert value(param).mean(dtype=float) == pytest.approx(0.98, abs=6e-4)
 
 
 def test_a_drop_in_and_rounding_to_nearest_stall_as_the_native_class_does():

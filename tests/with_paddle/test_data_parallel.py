@@ -62,9 +62,10 @@ def test_two_ranks_agree_with_one_process_on_the_whole_batch(tmp_path):
 
 OVER_THE_MODEL = {"max_grad_norm", "ClipGradByGlobalNorm", "Prodigy"}
 OVER_A_TENSOR = OVER_THE_MODEL | {"Adafactor", "SOAP", "Lamb"}
-LONG = [pytest.mark.slow, since("3.3", "the names that let this engine run on a CPU")]
+LONG = pytest.mark.slow
 
 
+@since("3.3", "what lets these engines run on a CPU")
 @pytest.mark.parametrize(
     ("engine", "refused"),
     [

@@ -108,7 +108,13 @@ def test_a_saved_run_keeps_its_form(form, how):
     assert_identical(found, expected)
 
 
-@pytest.mark.parametrize(("more", "expected"), [({}, 0.98), ({"rounding": "nearest"}, 1.0)])
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, 0.98),
+        pytest.param({"rounding": "nearest"}, 1.0, marks=since("3.3", "casts that round")),
+    ],
+)
 def test_a_static_graph_keeps_master_weights(more, expected):
     static, scope = paddle.static, paddle.static.Scope()
     paddle.enable_static()
@@ -231,6 +237,7 @@ def test_muon_groups_do_not_discard_the_optimizers_rule():
         Optimizer(muon_groups(Experts()), polyopt.SOAP())
 
 
+@since("3.3", "dividing bfloat16 tensors on the CPU")
 def test_a_distributed_half_precision_weight_gets_masters():
     dist = paddle.distributed
     placement = dist.ProcessMesh([0], dim_names=["x"]), [dist.Shard(0)]

@@ -242,7 +242,8 @@ def distributed(make):
 
 
 @pytest.mark.parametrize(
-    "when", ["before it is wrapped", "afterwards", "in place", "never wrapped"]
+    "when",
+    ["before it is wrapped", "afterwards", pytest.param("in place", marks=flex), "never wrapped"],
 )
 def test_a_drop_in_saves_and_resumes_under_shard_optimizer(tmp_path, when):
     wrap = (lambda x: x) if when == "never wrapped" else paddle.distributed.shard_optimizer

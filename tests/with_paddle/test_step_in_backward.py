@@ -164,7 +164,7 @@ def _assign(param):
 @pytest.mark.parametrize(
     "clip",
     [
-        lambda param: param.grad.data.clip_(-1e9, 1e9),
+        lambda param: param.grad.data.detach().clip_(-1e9, 1e9),
         lambda param: param.grad.set_value(param.grad.clip(-1e9, 1e9)),
         lambda param: param.grad.data.copy_(param.grad.clip(-1e9, 1e9), False),
         _assign,
