@@ -257,7 +257,9 @@ class Restorer:
             self._findings.retract("schedule")
             if any(run.scheduled_options(batch) for run in runs for batch in run.batches):
                 self._findings.retract("momentum_cycle")
-        self._findings.check_omissions(self._without, self._approximate, live=True)
+        # Without a saved position, the script may set the learning rate or load its own scheduler.
+        left_to_script = {"schedule"} if self.checkpoint.schedule_position is None else set()
+        self._findings.check_omissions(self._without | left_to_script, self._approximate, live=True)
 
     def _check_outputs(self, probe: Probe, backend: Backend) -> None:
         """Try the saved weights in the model, and put its own back."""

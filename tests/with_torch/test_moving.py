@@ -145,11 +145,11 @@ def test_a_missing_or_different_schedule_is_reported(schedule, message):
         resume(export(model, optimizer, scheduler=scheduler), network(1), scheduler=schedule)
 
 
-def test_a_schedule_that_export_was_not_given_is_refused():
+def test_a_schedule_that_export_was_not_given_is_reported():
     model = network(0)
     optimizer = torch.optim.AdamW(model.parameters())
     fit(model, optimizer, range(3), SCHEDULES["cosine"](optimizer))
-    with pytest.raises(CheckpointError, match=r"`export` as scheduler=.*without=\['schedule'\]"):
+    with pytest.warns(MigrationWarning, match="no position .* `export` as scheduler="):
         resume(export(model, optimizer), network(1), scheduler=SCHEDULES["cosine"])
 
 
@@ -200,7 +200,7 @@ def test_a_checkpoint_does_not_change_as_training_goes_on():
     optimizer = train(polyopt_torch.Adam(model.parameters()), 3)
     checkpoint, before = export(model, optimizer), copy.deepcopy(optimizer)
     train(optimizer, 5, 3)
-    assert_same_runs(resume(checkpoint, plain_model(), without=["schedule"]), before)
+    assert_same_runs(resume(checkpoint, plain_model()), before)
 
 
 @pytest.mark.parametrize(
