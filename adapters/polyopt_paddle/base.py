@@ -78,6 +78,11 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             self.__dict__[private.accumulators.name] = AccumulatorsByKind(self._state)
             self.__dict__[private.master_weights.name] = MasterWeights(self._state)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_state" not in state:  # Earlier versions pickled fewer attributes.
+            self._attach(self._stepper, self._groups)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Notice what wrappers and scripts assign to Paddle's attributes."""
         replaces_groups = name == private.param_groups.name and "_parts" in vars(self)

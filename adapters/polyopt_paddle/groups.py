@@ -1,6 +1,7 @@
 """From Paddle's groups and per-parameter attributes to batches."""
 
 import abc
+import functools
 import itertools
 import operator
 from collections import Counter, defaultdict
@@ -84,22 +85,26 @@ class _Reading:
 class Groups(abc.ABC):
     """An optimizer's groups. Scripts and wrappers edit them, so each step looks for changes."""
 
+    slices: Slices | None = None  # under sharding stage 3
+    merges = 0  # grows whenever the merged batches are made anew
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self.slots: list[list[Slot]] = []
-        self.by_name: dict[str, Slot] = {}
-        self.slices: Slices | None = None  # under sharding stage 3
         self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
         self.merged_params: list[list[Array]] = []  # those of the latest `merged_batches`
         self._order: list[dict[str, Any]] = []
         self._identities: list[list[int]] = []
         self._attributes: object = None
         self._parts: dict[Part, list[Slot]] = {}
-        self.merges = 0  # grows whenever those are made anew
         self._tensors: dict[int, Array] = {}  # options whose value may change in place
         self._reading: _Reading | None = None
         self._merged: list[tuple[Part, Batch]] = []
         self._latest: tuple[float, list[Batch]] | None = None
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, Slot]:
+        return {slot.name: slot for slot in itertools.chain(*self.slots)}
 
     @abc.abstractmethod
     def rule(self, number: int) -> Rule:
@@ -195,7 +200,7 @@ class Groups(abc.ABC):
                     raise ValueError(f"Parameter {slot.name!r} is listed twice. List each once.")
             self._admit(number, group)
         self.slots, self._identities, self._attributes = slots, identities, None
-        self.by_name = {slot.name: slot for slot in itertools.chain(*slots)}
+        vars(self).pop("by_name", None)
         self._admitted()
 
     def _follow_order(self) -> None:

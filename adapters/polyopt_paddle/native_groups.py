@@ -48,6 +48,8 @@ def _plain(value: Any) -> Any:
 
 
 class NativeGroups(Groups):
+    _is_drop_in = False
+
     def __init__(self, optimizer: Any, dialect: Dialect, is_drop_in: bool = False) -> None:
         super().__init__(optimizer)
         self._dialect, self._is_drop_in = dialect, is_drop_in

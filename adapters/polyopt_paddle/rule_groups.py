@@ -1,5 +1,6 @@
 """The groups of `Optimizer`."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -70,6 +71,10 @@ def _check_local(rule: Rule, slots: list[Slot]) -> None:
 class RuleGroups(Groups):
     """A group's dictionary is turned into a rule when it is added. Edits then change that rule."""
 
+    _rounded_as: object = None
+    # The plain list that sharding has put in the place of the groups, and those groups.
+    _behind: tuple[list[Array], list[dict[str, Any]]] | None = None
+
     def __init__(self, optimizer: Any, default: Rule, model: Any, stepper: Stepper) -> None:
         super().__init__(optimizer)
         self._default, self._stepper = default, stepper
@@ -78,10 +83,11 @@ class RuleGroups(Groups):
         self._model = model
         self._preprocessings: dict[int, Preprocessing] = {}
         self._scopes: Clips = []
-        self._linear: set[Slot] = set()  # stored as (in, out), which only random bits would notice
-        self._rounded_as: object = None
-        # The plain list that sharding has put in the place of the groups, and those groups.
-        self._behind: tuple[list[Array], list[dict[str, Any]]] | None = None
+
+    @functools.cached_property
+    def _linear(self) -> set[Slot]:
+        """The matrices that are stored as (in, out), where only the random bits would notice."""
+        return set()
 
     def pin(self, preprocessings: list[Preprocessing], clips: Clips) -> None:
         """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
