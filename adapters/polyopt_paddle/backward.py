@@ -124,7 +124,9 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
             errors.append(error)
 
     with contextlib.ExitStack() as stack:
-        buckets = stack.enter_context(backward.Buckets(optimizer._stepper, apply, _version))
+        buckets = stack.enter_context(
+            backward.Buckets(optimizer._stepper, apply, _version, optimizer._batches)
+        )
         stack.enter_context(
             backward.refusing_scalers(paddle.amp.GradScaler, paddle.amp.GradScaler.is_enable)
         )

@@ -92,6 +92,9 @@ class TorchBackend(Backend):
     def for_rule(self, tensor: Tensor) -> Tensor:
         return as_standard(tensor)
 
+    def gathered(self, tensor: Any) -> Any:
+        return tensor.full_tensor() if is_distributed(tensor) else tensor
+
     def spec(self, tensor: Tensor) -> Spec:
         name, axes, _ = _described(tensor.dtype)
         return Spec((*tensor.shape, *axes), name)

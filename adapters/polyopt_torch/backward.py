@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -43,15 +44,27 @@ def _without_data(cls: type[torch.Tensor]) -> type[torch.Tensor]:
 
 
 @functools.cache
+def _check_clipping_in(owner: Any, name: str, place: int) -> None:
+    """Give a function that clips, whose argument at `place` has the parameters, a check."""
+    clip = getattr(owner, name)
+
+    @functools.wraps(clip)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        first, rest = arguments[:place], arguments[place:]
+        given = rest[0] if rest else keywords.pop("parameters")
+        params = [given] if isinstance(given, torch.Tensor) else list(given)
+        backward.check_clipped(params, lambda param: param.grad is not None)
+        return clip(*first, params, *rest[1:], **keywords)
+
+    setattr(owner, name, checked)
+
+
 def _refuse_late_clipping() -> None:
-    """`clip_grad_norm_` passes over parameters without gradients, and has no hook."""
-
-    def check(parameters: Any) -> None:
-        params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
-        if all(each.grad is None for each in params):
-            backward.check_not_freed(params)
-
-    private.before_clipping_by_norm(check)
+    """These pass over parameters without gradients, and have no hook."""
+    _check_clipping_in(*private.SCALING_OF_CLIP_GRAD_NORM, 0)
+    _check_clipping_in(torch.nn.utils, "clip_grads_with_norm_", 0)
+    if library := sys.modules.get("accelerate"):
+        _check_clipping_in(library.Accelerator, "clip_grad_norm_", 1)
 
 
 class _StepInBackward(contextlib.ContextDecorator):
@@ -104,7 +117,9 @@ def _stepping(optimizer: Fused) -> Iterator[None]:
         buckets.add(param, name, param.numel() * param.element_size())
 
     with contextlib.ExitStack() as stack:
-        buckets = stack.enter_context(backward.Buckets(optimizer._stepper, apply, _version))
+        buckets = stack.enter_context(
+            backward.Buckets(optimizer._stepper, apply, _version, optimizer._batches)
+        )
         stack.enter_context(
             backward.refusing_scalers(torch.amp.GradScaler, torch.amp.GradScaler.is_enabled)
         )

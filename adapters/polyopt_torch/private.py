@@ -1,6 +1,5 @@
 """Every name of torch's that is not public, and the check of its version."""
 
-import functools
 import gc
 import sys
 import traceback
@@ -37,6 +36,8 @@ has_bfloat16_instructions: Callable[[], bool] = private_name(
 )
 _GLOBAL_PRE_HOOKS = private_name("torch.optim.optimizer", "_global_optimizer_pre_hooks")
 
+# `clip_grad_norm_` looks this up at each call, under whatever name it was imported.
+SCALING_OF_CLIP_GRAD_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 FABRIC_WRAPPER = "_FabricOptimizer"
 _FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 
@@ -56,30 +57,24 @@ def unhooked_step(cls: type[torch.optim.Optimizer]) -> Callable[..., Any]:
     return step.__wrapped__ if hasattr(step, "hooked") else step  # type: ignore[no-any-return]
 
 
-def before_clipping_by_norm(check: Callable[[Any], None]) -> None:
-    """Have `clip_grad_norm_` call `check` with its parameters, under whatever name it is called."""
-    module: Any = torch.nn.utils.clip_grad
-    scale = private_attribute(torch, module, "_clip_grads_with_norm_")
-
-    @functools.wraps(scale)
-    def checked(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
-        check(parameters)
-        return scale(parameters, *arguments, **keywords)
-
-    module._clip_grads_with_norm_ = checked
-
-
-def register_like_dict(cls: type) -> None:
-    """Have torch's `tree_map` look into a subclass of `dict`."""
-    private_name("torch.utils._pytree", "register_pytree_node")(
+def register_like_dict(cls: type, plain: Callable[[Any], Any]) -> None:
+    """Have torch's `tree_map` look into a subclass of `dict`. `plain` builds its result."""
+    pytree = private_name("torch", "utils._pytree")
+    pytree.register_pytree_node(
         cls,
         lambda node: (list(node.values()), list(node)),
-        lambda values, keys: dict(zip(keys, values, strict=True)),
+        lambda values, keys: plain(zip(keys, values, strict=True)),
+        flatten_with_keys_fn=lambda node: (
+            [(pytree.MappingKey(key), value) for key, value in node.items()],
+            list(node),
+        ),
     )
 
 
 def is_unflattening_state_dict() -> bool:
     """Whether the caller's caller is rebuilding a flattened distributed state dict."""
+    if torch.compiler.is_compiling():  # Dynamo cannot trace a look at the stack.
+        return False
     return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
 
 

@@ -16,7 +16,6 @@ from polyopt.compiler.program import NotFusableError
 from polyopt.compiler.traits import traits
 from polyopt.core.blocks import BLOCK, CODES, has_whole_rows
 from polyopt.engines.batch import Batch
-from polyopt.engines.members import rounded_arrays
 from polyopt.engines.scaling import Scaling
 from polyopt.engines.shards import divide
 from polyopt.engines.slot import Sharding, Slot, compact_specs, stored_layout
@@ -59,11 +58,6 @@ def _first_index(param: Any) -> int:
     return before
 
 
-def _rounds(stepper: Stepper, slot: Slot, rule: Rule) -> bool:
-    stepper.prepare_state(slot, rule)
-    return bool(rounded_arrays(BACKEND, slot, slot.arrays))
-
-
 class Shards:
     """The twins of one optimizer's slots."""
 
@@ -95,17 +89,6 @@ class Shards:
 
     @contextlib.contextmanager
     def _localized(self, work: Work) -> Iterator[Work]:
-        had_masters = self._stepper.master_weights
-        local, pairs = self._with_twins(work)
-        if self._stepper.master_weights and not had_masters:  # The first twins were made without.
-            self._twins.clear()
-            local, pairs = self._with_twins(work)
-        yield local
-        for slot, twin in pairs:
-            slot.step, slot.scalars, slot.counters = twin.step, twin.scalars, twin.counters
-        BACKEND.mark_written([slot.param for slot, _ in pairs])
-
-    def _with_twins(self, work: Work) -> tuple[Work, list[tuple[Slot, Slot]]]:
         local, pairs = [], []
         with BACKEND.stepping():
             for batch, given in work:
@@ -122,7 +105,10 @@ class Shards:
                         slots[at], grads[at] = twin, grad.to_local()
                         pairs.append((slot, twin))
                 local.append((batch._replace(slots=slots), grads))
-        return local, pairs
+        yield local
+        for slot, twin in pairs:
+            slot.step, slot.scalars, slot.counters = twin.step, twin.scalars, twin.counters
+        BACKEND.mark_written([slot.param for slot, _ in pairs])
 
     def _twin(self, slot: Slot, rule: Rule, kind: object) -> Slot | None:
         shard = slot.param.to_local()
@@ -159,13 +145,11 @@ class Shards:
             twin.peers = BACKEND.peers(slot.param)
             twin.arrays = {key: array.to_local() for key, array in slot.arrays.items()}
             twin.master = None if slot.master is None else slot.master.to_local()
-        if twin is None and slot.precision.rounding == "stochastic" and BACKEND.is_half(slot.param):
-            self._stepper.fall_back_on_masters()
-        if twin is None and slot.precision.is_random and _rounds(self._stepper, slot, rule):
+        if twin is None and compact_specs(BACKEND, slot, rule):
             raise ValueError(
                 f"{rule.name} cannot step parameter {slot.name!r} shard by shard here, and only "
-                "then can it keep compact state or round stochastically. Give its group "
-                "state_dtype='float32', and use master weights. Nothing was updated."
+                "then can it keep compact state. Give its group state_dtype='float32'. Nothing "
+                "was updated."
             )
         self._twins[slot] = _Twin(*survey(), twin)
         return twin

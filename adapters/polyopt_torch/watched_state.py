@@ -89,5 +89,6 @@ class Lookup(defaultdict[Any, Any]):
         return self._entry_of(param)
 
 
-for _cls in (Entry, WatchedState):  # Scripts move state with tree_map, which goes by exact types.
-    private.register_like_dict(_cls)
+# Scripts move state with tree_map, which goes by exact types.
+private.register_like_dict(Entry, dict)
+private.register_like_dict(WatchedState, lambda items: defaultdict(dict, items))

@@ -42,12 +42,16 @@ class Precision:
         return self.is_compact or self.rounding == "stochastic"
 
     def of_group(self, group: Mapping[str, Any]) -> "Precision":
-        if (rounding := group.get("rounding")) != self.rounding and rounding in get_args(Rounding):
+        """A group may have its own `state_dtype`, and may round to nearest where others do not."""
+        rounding = group.get("rounding")
+        if (rounding, self.rounding) == ("stochastic", "nearest"):
             raise ValueError(
                 f"A group asks for rounding={rounding!r}, but that is an argument of the whole "
                 f"optimizer, which has {self.rounding!r}. Pass it there."
             )
-        return replace(self, state_dtype=group["state_dtype"]) if "state_dtype" in group else self
+        own = {"state_dtype": group["state_dtype"]} if "state_dtype" in group else {}
+        own |= {"rounding": rounding} if rounding == "nearest" else {}
+        return replace(self, **own) if own else self
 
     def stream(self, position: int) -> int:
         """Return where the random bits of the parameter at a position begin."""
@@ -70,4 +74,6 @@ def shared_arguments(precisions: Sequence[Precision]) -> dict[str, Any]:
 def own_settings(precision: Precision, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a group must state beside those arguments."""
     follows = precision.state_dtype == arguments.get("state_dtype", "float32")
-    return {} if follows else {"state_dtype": precision.state_dtype}
+    settings = {} if follows else {"state_dtype": precision.state_dtype}
+    exempt = (precision.rounding, arguments.get("rounding")) == ("nearest", "stochastic")
+    return settings | ({"rounding": "nearest"} if exempt else {})

@@ -129,6 +129,10 @@ class Backend(abc.ABC):
         """Return a tensor with the attributes of the array API, for a rule that is not traced."""
         return tensor
 
+    def gathered(self, tensor: Array) -> Array:
+        """Return the whole of a tensor that is divided among processes, as a plain one."""
+        return tensor
+
     def is_half(self, tensor: Array) -> bool:
         """Whether a tensor is float16 or bfloat16. It may have no shape yet."""
         return is_half(self.spec(tensor).dtype)

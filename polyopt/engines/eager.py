@@ -72,7 +72,7 @@ def run_eagerly(
             borrowed = backend.addresses([new])[0] in overwritten
             new = new * 1.0 if borrowed else new
             if rounding and number in rounded:
-                new = rounding(new, number, rounded[number])
+                new = rounding(backend.gathered(new), number, rounded[number])
             writes.append((target, as_stored(new, target, spec)))
     for target, value in writes:
         backend.assign(target, value)

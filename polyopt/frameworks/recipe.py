@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from polyopt.core.dtypes import is_half
 from polyopt.core.precision import own_settings, shared_arguments
 from polyopt.frameworks.outline import Group, Outline
 
@@ -38,6 +39,8 @@ def native_arguments(group: Group) -> dict[str, Any]:
 def _own(outline: Outline) -> Recipe:
     leader, groups = leading_group(outline), []
     precision = shared_arguments([group.precision for group in outline.groups])
+    if not outline.has_masters and any(is_half(x.weight.spec.dtype) for x in outline.members):
+        precision.setdefault("rounding", "nearest")
     for group in outline.groups:
         settings: dict[str, Any] = {"params": [each.key for each in group.members]}
         share = multiplier(outline, group)

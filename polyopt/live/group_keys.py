@@ -26,6 +26,7 @@ def own_keys(rule: Rule, keys: Iterable[Any]) -> list[Any]:
 
 _ARGUMENTS = ("max_grad_norm", "master_weights", "multi_precision")  # of the whole optimizer
 _FORMS = {"state_dtype": ("bfloat16", "int8"), "rounding": ("stochastic",), "sparse": ("lazy",)}
+_RULE_NAMES = {cls.name.lower() for cls in BUILT_IN}
 
 
 def ignored_keys(group: Mapping[str, Any], followed: Container[str], drop_in: bool) -> list[str]:
@@ -35,10 +36,17 @@ def ignored_keys(group: Mapping[str, Any], followed: Container[str], drop_in: bo
     """
     asking = [key for key in _ARGUMENTS if group.get(key)]
     if drop_in:
-        asking += [key for key, values in _FORMS.items() if group.get(key) in values]
-        if isinstance(group.get("rule"), Rule):
-            asking.append("rule")
+        asking += [key for key, values in _FORMS.items() if str(group.get(key)).endswith(values)]
+        asking += ["cautious"] if group.get("cautious") is True else []
+        asking += ["rule"] if _names_rule(group.get("rule")) else []
     return [key for key in asking if key not in followed]
+
+
+def _names_rule(value: object) -> bool:
+    """Scripts may keep other things under so plain a key."""
+    if isinstance(value, str):
+        return value.lower() in _RULE_NAMES
+    return issubclass(value if isinstance(value, type) else type(value), Rule)
 
 
 def check_followed(
@@ -57,8 +65,8 @@ def check_followed(
             )
         if drop_in:
             raise ValueError(
-                f"{drop_in} computes what the native class does, so a group cannot have a {key}, "
-                f"but one has {key}={group[key]!r}. Use {instead}."
+                f"{drop_in} computes what the native class does, so a group cannot have the key "
+                f"{key!r}, but one has {key}={group[key]!r}. Use {instead}."
             )
         raise ValueError(
             f"A group has {key}={group[key]!r}, but that is an argument of the whole optimizer. "

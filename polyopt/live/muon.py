@@ -39,7 +39,11 @@ def _unnamed_head(weights: Sequence[Weight]) -> Weight | None:
 def _is_stack(weight: Weight, convolutions: Container[int]) -> bool:
     """Whether a tensor holds several matrices, as those of a mixture of experts do."""
     is_kernel = id(weight.tensor) in convolutions or _KERNEL.search(weight.names[0])
-    return len(weight.spec.shape) == 3 and not is_kernel
+    if len(weight.spec.shape) != 3 or is_kernel:
+        return False
+    # XLNet and others store one projection as (features, heads, features of a head).
+    count, rows, columns = weight.spec.shape
+    return count < rows * columns or "expert" in weight.names[0]
 
 
 def _stacks_inputs_first(weight: Weight, by_name: Mapping[str, Weight], usually: bool) -> bool:

@@ -192,11 +192,10 @@ class Restorer:
         changes: dict[str, Any] = {name: x for name, x in asked.items() if x is not None}
         precisions = [replace(group.saved.precision, **changes) for group in self.groups]
         arguments = shared_arguments(precisions)
-        # Without this argument the optimizer follows the saved run, and may fall back on masters.
-        arguments["rounding"] = rounding
         for group, precision in zip(self.groups, precisions, strict=True):
             group.settings = own_settings(precision, arguments)
-        return arguments
+        # Without this argument the optimizer follows the saved run, and may fall back on masters.
+        return arguments | {"rounding": rounding}
 
     @property
     def max_grad_norm(self) -> float | None:

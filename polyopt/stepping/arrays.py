@@ -36,6 +36,11 @@ class ArrayBackend(Backend):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._example,)
 
+    def for_rule(self, tensor: Array) -> Array:
+        """A framework's tensors may be stepped as plain arrays too."""
+        own = self if isinstance(tensor, np.ndarray | np.generic) else backend_for(tensor)
+        return tensor if isinstance(own, ArrayBackend) else own.for_rule(tensor)
+
     def view(self, tensor: Array) -> View:
         if isinstance(tensor, np.ndarray | np.generic):
             array = np.asarray(tensor)

@@ -4,11 +4,11 @@ import contextlib
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from polyopt.engines.batch import Batch
-from polyopt.rule import Array
+from polyopt.rule import Array, Rule
 from polyopt.stepping.stepper import Stepper
 
 BUCKET_BYTES = 16 * 2**20  # A step of fewer would be mostly overhead.
@@ -98,7 +98,19 @@ def around_step(
 def check_not_freed(params: Iterable[Array]) -> None:
     """Call this with the parameters that a script is clipping, if they have no gradients."""
     if any(id(param) in stepped for param in params for stepped in _finished.values()):
-        raise refusal("they are being clipped afterwards, when the step has already been taken")
+        raise _late_clipping()
+
+
+def check_clipped(params: Sequence[Array], has_gradient: Callable[[Array], bool]) -> None:
+    """Call this with the parameters that a script is clipping. It may have left out the freed."""
+    for stepped in list(_finished.values()):
+        own = [each for each in params if id(each) in stepped]
+        if (own or not params) and not any(map(has_gradient, own)):
+            raise _late_clipping()
+
+
+def _late_clipping() -> RuntimeError:
+    return refusal("they are being clipped afterwards, when the step has already been taken")
 
 
 class _Waiting(NamedTuple):
@@ -111,7 +123,8 @@ class _Waiting(NamedTuple):
 class Buckets:
     """Use it in a `with`. `apply` steps some parameters, and frees their gradients.
 
-    `version` gives a value that changes whenever a parameter's gradient is written to.
+    `version` gives a value that changes whenever a parameter's gradient is written to. `batches`
+    gives the optimizer's present rules.
     """
 
     def __init__(
@@ -119,8 +132,11 @@ class Buckets:
         stepper: Stepper,
         apply: Callable[[list[Array]], None],
         version: Callable[[Array], object],
+        batches: Callable[[], list[Batch]],
     ) -> None:
         self._stepper, self._apply, self._version = stepper, apply, version
+        self._batches = batches
+        self._rules: list[Rule] | None = None  # those of the first bucket
         self._seen: set[int] = set()
         self._waiting: list[_Waiting] = []
         self._bytes = 0
@@ -166,6 +182,7 @@ class Buckets:
             # The smallest stays to the end, to show whether the loop works on the gradients.
             smallest, *others = sorted(self._waiting, key=lambda each: each.size)
             self._waiting, self._bytes = [smallest], 0
+            self._rules = self._rules or [each.rule for each in self._batches()]
             self._apply([each.param for each in others])
 
     @property
@@ -174,6 +191,8 @@ class Buckets:
         return [each.param for each in self._waiting]
 
     def check_untouched(self) -> None:
+        if self._rules and self._rules != [each.rule for each in self._batches()]:
+            raise refusal("the learning rate or an option was changed after most had been applied")
         for each in self._waiting:
             if self._version(each.param) != each.version:
                 raise refusal(

@@ -47,8 +47,9 @@ def check_rule_is_used(default: Rule, groups: Iterable[Mapping[str, Any]]) -> No
         names = " and ".join(dict.fromkeys(each.name for each in rules))
         raise ValueError(
             f"The optimizer's rule is {default.name}, but muon_groups has given every parameter "
-            f"to {names}, so none would follow it. Pass it to muon_groups as muon= or adamw=, or "
-            f"give the optimizer {chosen[0].name} as its rule."
+            f"to {names}, so none would follow it. Give the optimizer {chosen[0].name} as its "
+            f"rule or, to train those parameters with {default.name}, pass it to muon_groups as "
+            f"{' or '.join(dict.fromkeys(each.name.lower() + '=' for each in chosen))}."
         )
 
 

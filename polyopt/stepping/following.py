@@ -32,7 +32,8 @@ def follow_parameter(backend: Backend, slot: Slot, rule: Rule, state_follows_par
         changes += 1
         return moved
 
-    slot.counters = {key: brought(x, backend.spec(x).dtype) for key, x in slot.counters.items()}
+    if backend.is_plain(slot.param):  # A distributed tensor's counts lie beside its shard.
+        slot.counters = {key: brought(x, backend.spec(x).dtype) for key, x in slot.counters.items()}
     for key in layout.arrays.keys() & slot.arrays.keys():
         dtype, wanted = backend.spec(slot.arrays[key]).dtype, layout.arrays[key].dtype
         spec = compact.get(key, layout.arrays[key])

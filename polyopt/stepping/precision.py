@@ -50,16 +50,14 @@ class Precisions(abc.ABC):
         groups = list(groups)
         self._grouped = groups, trains
         if self._may_round():
-            params = (slot.param for _, slots in groups for slot in slots if trains(slot.param))
-            if any(group.get("rounding") == "nearest" for group, _ in groups):
-                self.chooses_rounding = False
-            elif any(map(self.backend.is_half, params)):
+            slots = (x for group, xs in groups if group.get("rounding") != "nearest" for x in xs)
+            if any(trains(slot.param) and self.backend.is_half(slot.param) for slot in slots):
                 self.precision = replace(self.precision, rounding="stochastic")
-        pairs = [(self.precision.of_group(group), slots) for group, slots in groups]
+        pairs = [(self.precision.of_group(group), xs) for group, xs in groups]
         if not any(own.is_random or any(x.precision.is_random for x in xs) for own, xs in pairs):
             return
         places = {True: itertools.count(), False: itertools.count(-1, -1)}
-        precisions = {slot: own for own, slots in pairs for slot in slots}
+        precisions = {slot: own for own, xs in pairs for slot in xs}
         taken = {slot.stream for slot in precisions}
         for slot, precision in precisions.items():
             free = map(precision.stream, places[bool(trains(slot.param))])

@@ -1,7 +1,10 @@
 """By default `Optimizer` trains half-precision weights without losing small steps."""
 
 import copy
+import json
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -137,3 +140,30 @@ def test_a_sparse_step_still_takes_only_its_rows():
         optimizer.step()
     assert 1 - table[:64].double().mean().item() == pytest.approx(0.01, rel=0.05)
     assert_same(table[64:], torch.ones_like(table[64:]))
+
+
+def test_a_group_rounds_to_nearest_by_itself_and_goes_on_so():
+    model = nn.ParameterList([ones(torch.bfloat16), ones(torch.bfloat16)])
+    optimizer = Optimizer(
+        [{"params": [model[0]], "rounding": "nearest"}, {"params": [model[1]]}], RULE
+    )
+    for _ in range(2):
+        assert distance(optimizer, model[0]) == 0
+        assert distance(optimizer, model[1]) == pytest.approx(0.01, rel=0.05)
+        optimizer = polyopt_torch.resume(polyopt_torch.export(model, optimizer), model)
+
+
+@pytest.mark.slow(keep=2)
+@pytest.mark.parametrize("settings", [FORMS["default"], FORMS["nearest"]], ids=str)
+def test_the_conversion_of_a_half_precision_run_is_verified(settings, tmp_path):
+    model, optimizer = model_and_optimizer(settings)
+    optimizer.set(lr=0.5)
+    polyopt_torch.export(model, train(optimizer, 3, schedule=False)).save(
+        tmp_path / "run.safetensors"
+    )
+    report = polyopt.convert(polyopt.load(tmp_path / "run.safetensors"), "torch", tmp_path / "out")
+    assert settings.get("rounding", "stochastic") in report["code"]
+    command = [sys.executable, "-m", "polyopt", "verify", tmp_path / "out", "--json"]
+    found = json.loads(subprocess.check_output(command))
+    assert found["verdict"] == "equivalent"
+    assert {each["drift"] for each in found["tensors"]} == {0}

@@ -203,13 +203,11 @@ def test_rules_that_run_on_the_dtensors_themselves(outcomes, name):
 
 
 @needs_fsdp2
-def test_shards_in_half_precision_get_masters_only_where_they_cannot_be_rounded(outcomes):
-    muon, with_masters, adamw = outcomes["half"]
-    assert muon[1] == with_masters[1]
-    assert all("master_param" in keys for keys in muon[1])
-    torch.testing.assert_close(muon[0], with_masters[0], rtol=0, atol=0)
-    alone = two_ranks.run_on_tensors(
-        polyopt.AdamW(), sharded=False, dtype=torch.bfloat16, rounding="stochastic"
+@pytest.mark.parametrize("name", two_ranks.IN_HALF_PRECISION)
+def test_shards_in_half_precision_are_rounded_as_in_one_process(outcomes, name):
+    rule, settings = two_ranks.IN_HALF_PRECISION[name]
+    weights, keys = two_ranks.run_on_tensors(
+        rule, sharded=False, dtype=torch.bfloat16, rounding="stochastic", **settings
     )
-    assert adamw[1] == alone[1]
-    torch.testing.assert_close(adamw[0], alone[0], rtol=0, atol=0)
+    assert outcomes["half"][name][1] == keys
+    torch.testing.assert_close(outcomes["half"][name][0], weights, rtol=0, atol=0)

@@ -41,7 +41,8 @@ def by_update(optimizer):
 
 
 def at_once(optimizer):
-    optimizer.state = defaultdict(dict, tree_map_only(torch.Tensor, torch.clone, optimizer.state))
+    optimizer.state = tree_map_only(torch.Tensor, torch.clone, optimizer.state)
+    assert type(optimizer.state) is defaultdict
 
 
 def by_loading(optimizer):

@@ -122,3 +122,9 @@ def test_a_rule_that_no_parameter_would_follow_is_refused():
     groups = polyopt_torch.muon_groups(model, muon=polyopt.SOAP())
     optimizer = polyopt_torch.Optimizer(groups, polyopt.SOAP())
     assert [each.rule.name for each in optimizer.groups] == ["SOAP", "AdamW"]
+
+
+def test_a_projection_that_is_stored_by_head_is_no_stack():
+    config = transformers.XLNetConfig(vocab_size=50, d_model=16, n_layer=2, n_head=2, d_inner=24)
+    model = transformers.XLNetModel(config)
+    assert not any(group.get("stacked") for group in polyopt_torch.muon_groups(model))

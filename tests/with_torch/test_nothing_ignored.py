@@ -12,6 +12,7 @@ from polyopt_torch import Optimizer
 
 OF_THE_OPTIMIZER = [{"max_grad_norm": 0.5}, {"master_weights": True}]
 NOT_IN_DROP_INS = [{"rule": polyopt.Lion()}, {"rounding": "stochastic"}, {"sparse": "lazy"}]
+NOT_IN_DROP_INS += [{"rule": "lion"}, {"state_dtype": torch.bfloat16}, {"cautious": True}]
 CASES = [(lambda x: Optimizer(x, polyopt.SGD()), each) for each in OF_THE_OPTIMIZER]
 CASES += [(polyopt_torch.SGD, each) for each in OF_THE_OPTIMIZER + NOT_IN_DROP_INS]
 
@@ -90,3 +91,9 @@ def test_size_is_the_number_of_elements_where_state_starts_on_a_device():
     optimizer = Optimizer([param], BySize(), engine="eager")
     optimizer.step()
     assert optimizer.state[param]["share"].shape == (2, 5)
+
+
+def test_size_is_the_number_of_elements_for_the_optimizer_of_plain_arrays():
+    param = torch.zeros(2, 5)
+    polyopt.Optimizer([param], BySize(), engine="eager").step([torch.ones(2, 5)])
+    torch.testing.assert_close(param, torch.full((2, 5), -0.03))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -205,8 +206,12 @@ def test_clipping_or_stepping_afterwards_is_refused():
     optimizer = polyopt_torch.AdamW(model.parameters())
     with step_in_backward(optimizer):
         model(TOKENS).backward()
-    with pytest.raises(RuntimeError, match="clipped afterwards"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    other = nn.Parameter(torch.ones(3))
+    other.grad = torch.ones(3)
+    for clip in (nn.utils.clip_grad_norm_, Accelerator(cpu=True).clip_grad_norm_):
+        for params in (model.parameters(), [other, *model.parameters()], []):
+            with pytest.raises(RuntimeError, match="clipped afterwards"):
+                clip(params, 1.0)
     assert nn.utils.clip_grad_norm_(Tied().parameters(), 1.0) == 0
     with pytest.raises(RuntimeError, match="already taken this step"):
         optimizer.step()
@@ -231,3 +236,16 @@ def test_clipping_through_data_is_refused():
     with pytest.warns(RuntimeWarning, match="cut short"), pytest.raises(RuntimeError, match="data"):
         step()
     assert {type(each.grad) for each in model.parameters()} == {torch.Tensor, type(None)}
+
+
+def test_a_learning_rate_that_changes_within_the_step_is_refused():
+    model = Tied()
+    optimizer = polyopt_torch.SGD(model.parameters())
+
+    def step():
+        with step_in_backward(optimizer):
+            model(TOKENS).backward()
+            optimizer.param_groups[0]["lr"] = 0.5
+
+    with pytest.warns(RuntimeWarning, match="cut short"), pytest.raises(RuntimeError, match="rate"):
+        step()

@@ -183,3 +183,17 @@ def test_accelerate_steps_in_backward_only_where_it_would_step():
         return list(model.parameters())
 
     assert_same(run(early=True), run(early=False))
+
+
+@each_maker
+def test_a_compiled_function_reads_the_groups_and_the_state_without_a_break(make):
+    params = parameters()
+    optimizer = train(make(params), 1, schedule=False)
+
+    def read():
+        return optimizer.param_groups[0]["lr"] * optimizer.state[params[0]]["exp_avg"]
+
+    try:
+        assert_same(torch.compile(read, backend="eager", fullgraph=True)(), read())
+    finally:
+        torch.compiler.reset()

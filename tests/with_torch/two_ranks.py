@@ -288,6 +288,13 @@ ON_WHOLE_TENSORS = {
 }
 
 
+IN_HALF_PRECISION = {
+    "on shards": (polyopt.AdamW(), {}),
+    "counting on the device": (polyopt.AdamW(), {"capturable": True}),
+    "on whole tensors": (polyopt.Muon(), {}),
+}
+
+
 def run_on_tensors(rule, engine="auto", sharded=True, dtype=torch.float32, **settings):
     """Return a stack and a matrix after four steps, with a reload halfway, and the state's keys."""
     mesh, random = init_device_mesh("cpu", (2,)) if sharded else None, torch.Generator()
@@ -358,14 +365,10 @@ def main(rank, folder):
         outcomes["fsdp"] = {name: run_fsdp(name, share, folder) for name in OPTIMIZERS}
         outcomes["muon groups"] = gathered(run_muon_groups(sharded, share))
         outcomes["whole"] = {name: run_on_tensors(*x) for name, x in ON_WHOLE_TENSORS.items()}
-        outcomes["half"] = [
-            run_on_tensors(rule, dtype=torch.bfloat16, **settings)
-            for rule, settings in [
-                (polyopt.Muon(), {}),
-                (polyopt.Muon(), {"master_weights": True}),
-                (polyopt.AdamW(), {}),
-            ]
-        ]
+        outcomes["half"] = {
+            name: run_on_tensors(rule, dtype=torch.bfloat16, **settings)
+            for name, (rule, settings) in IN_HALF_PRECISION.items()
+        }
         outcomes["compact"] = run_compact_shards()
         outcomes |= {"masters": run_fsdp_with_masters(), "eval": run_fsdp_to_eval(share)}
     if rank == 0:
