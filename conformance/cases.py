@@ -257,6 +257,7 @@ CASES = [
     published(
         Muon(lr=0.02, ns_coefficients=(2, -1.5, 0.5), ns_steps=7, eps=1e-3, adjust_lr_fn="original")
     ),
+    published(Muon(lr=0.02), shapes=((6, 3, 2, 5), (12, 2, 3))),
     published(Muon(lr=0.02, stacked=True), shapes=((3, 12, 7), (2, 2, 5, 9), (8, 8))),
     published(Muon(lr=0.02, stacked=True, inputs_first=True), shapes=((3, 12, 7), (5, 9))),
     _small(Muon()),

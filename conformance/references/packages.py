@@ -19,11 +19,11 @@ from problems import drift
 
 
 class _MuonOnMatrices(torch.optim.Optimizer):
-    """torch's Muon, which is given each matrix of a stack by itself, as (out, in)."""
+    """torch's Muon, which takes only (out, in) matrices, on views of that kind."""
 
-    def __init__(self, params, inputs_first, options):
+    def __init__(self, params, stacked, inputs_first, options):
         super().__init__(params, options)
-        self._params, self._inputs_first = params, inputs_first
+        self._params, self._stacked, self._inputs_first = params, stacked, inputs_first
         self._inner = torch.optim.Muon(self._matrices(params), **options)
         buffers = list(map(torch.zeros_like, params))
         for param, buffer in zip(params, buffers, strict=True):
@@ -32,7 +32,10 @@ class _MuonOnMatrices(torch.optim.Optimizer):
             self._inner.state[matrix]["momentum_buffer"] = buffer
 
     def _matrices(self, tensors):
-        stacks = [each.detach().view(-1, *each.shape[-2:]) for each in tensors]
+        stacks = [
+            x.detach().view((-1, *x.shape[-2:]) if self._stacked else (1, len(x), -1))
+            for x in tensors
+        ]
         return [x.T if self._inputs_first else x for stack in stacks for x in stack]
 
     def _beside(self, tensors):
@@ -46,8 +49,8 @@ class _MuonOnMatrices(torch.optim.Optimizer):
 
 
 def _muon(params, ns_dtype, stacked, inputs_first, **options):
-    if stacked or inputs_first:
-        return _MuonOnMatrices(params, inputs_first, options)
+    if inputs_first or any(each.ndim > 2 for each in params):
+        return _MuonOnMatrices(params, stacked, inputs_first, options)
     return torch.optim.Muon(params, **options)
 
 
