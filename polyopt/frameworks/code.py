@@ -178,7 +178,13 @@ def example_call(recipe: Recipe, keyword: str = "", **more: Any) -> str:
     return call(recipe.constructor, keywords, keyword + params)
 
 
-def resuming_code(file: Path, classes: Collection[type[Rule]]) -> str:
+_LACKS_SCHEDULE = (
+    "# The run had a schedule whose function is not in its files.",
+    "# Give it to `resume`: as scheduler= in torch, and else as learning_rate=.",
+)
+
+
+def resuming_code(file: Path, classes: Collection[type[Rule]], lacks_schedule: bool) -> str:
     """Return code for our own file, which any adapter takes. The run has rules of these classes."""
     names = [Code(x.__name__) for x in classes if x not in BUILT_IN]
     loaded = f"polyopt.load({literal(str(file))})"
@@ -187,6 +193,7 @@ def resuming_code(file: Path, classes: Collection[type[Rule]]) -> str:
         "import polyopt_torch as adapter  # or polyopt_paddle, polyopt_mindspore",
         *_imports(classes),
         "",
+        *(_LACKS_SCHEDULE if lacks_schedule else ()),
         f"optimizer = {call('adapter.resume', {'rules': names} if names else {}, loaded, 'model')}",
     ]
     return "\n".join(lines) + "\n"

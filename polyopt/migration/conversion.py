@@ -221,7 +221,10 @@ def convert(
         own = *rules, *origin.hints.get("rules", ())
         used = {group.rule["name"] for group in checkpoint.groups}
         code = resuming_code(
-            folder / file.FILE_NAME, [x for x in dict.fromkeys(own) if x.name in used]
+            folder / file.FILE_NAME,
+            [x for x in dict.fromkeys(own) if x.name in used],
+            checkpoint.schedule_position is not None
+            and not all(group.schedule for group in checkpoint.groups),
         )
         writers = {file.FILE_NAME: partial(file.write, checkpoint)}
         total = _size(file.flatten(checkpoint)[0], set())

@@ -281,6 +281,11 @@ def test_what_changes_later_updates_is_dropped_only_on_request(make, saved, targ
         assert report["omissions"][0]["what"] in report["dropped"]
 
 
+def test_the_code_asks_for_a_schedule_whose_function_is_not_known():
+    checkpoint = polyopt.load(scheduled(lambda x: lr_scheduler.LambdaLR(x, lambda at: 0.9**at)))
+    assert "scheduler=" in polyopt.convert(checkpoint, "polyopt", "out")["code"]
+
+
 def test_the_users_own_scheduler_goes_on_with_the_momentum():
     def cyclic(optimizer):
         return lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 4)

@@ -134,9 +134,10 @@ def test_yaml_as_people_type_it(text):
         ("True", "'false'", r"runner_wrapper.use_clip_grad in .* True or False.*'false'"),
         ("optimizer:\n", "optimizer: AdamW\nother:\n", r"optimizer in .* must be a section"),
         ("  eps", "\teps", r"run.yaml' is not valid YAML at line 4"),
+        ("0.1", "2024-13-45", r"run.yaml' is not valid YAML .*month"),
         (YAML, "", r"run.yaml' must hold keys and their values, but holds nothing"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_value_is_named_with_its_file(old, new, message):
     with pytest.raises(CheckpointError, match=message):

@@ -1,5 +1,6 @@
 """The YAML file of a MindFormers run, with the files that it inherits from."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def _load(path: Path) -> SettingsFile:
         check_limit(len(data := map_file(path)), _LARGEST_BYTES, "bytes of YAML")
         try:
             values = yaml.safe_load(bytes(data))
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError) as error:  # The second is for an impossible date.
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
             where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
             raise RefusalError(
@@ -41,7 +42,7 @@ def _with_bases(path: Path, opened: list[Path]) -> list[SettingsFile]:
     settings = Settings(own)
     names = settings.get(_BASE, str | tuple[str, ...], ())
     for name in reversed([names] if isinstance(names, str) else names):
-        if not (base := path.parent / name).is_file():
+        if not os.path.isfile(base := path.parent / name):
             raise CheckpointError(
                 f"{settings.name(_BASE)} names {name!r}, but {str(base)!r} is no file. Copy it "
                 "there: the run inherits settings from it."
