@@ -6,6 +6,7 @@ are written after every step.
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from mindspore import Parameter, Tensor
 
 from polyopt.core.blocks import CODES
 from polyopt.core.dtypes import working_dtype
+from polyopt.core.precision import Precision
 from polyopt.core.state import Spec, without_rate
 from polyopt.engines.batch import Batch
 from polyopt.engines.slot import Slot, trainable_spec
@@ -105,7 +107,8 @@ class Binding:
         for slot in layouts:
             self.stepper.follow_cast(slot)
         self.is_compact = any(slot.precision.is_compact for slot in layouts)
-        self.rounds = any(slot.precision.is_random for slot in layouts)
+        is_random = any(slot.precision.is_random for slot in layouts)
+        self.rounds = self.is_compact or (is_random and not self.stepper.master_weights)
         self._structure = [without_rate(batch.rule) for batch in batches]
         self.numbers: list[Number] = []
         self.state_keys: list[str] = []  # all that a checkpoint must hold
@@ -122,6 +125,7 @@ class Binding:
             if parameter.size:  # `save_checkpoint` leaves out empty tensors.
                 self.state_keys.append(key)
         self.state_keys += filter(None, map(self._bind_master, layouts))
+        self._stand_ins = _rounding_without_masters(self.groups.slots)
         self._fillers: list[Callable[[float], None]] = [
             BACKEND.filler(each.parameter) for each in self.numbers
         ]
@@ -217,6 +221,7 @@ class Binding:
 
     def _publish_record(self, record: Parameter, batches: Sequence[Batch]) -> None:
         position, resting, rows = self.groups.position, self.resting, []
+        stand_ins = self._stand_ins
         for part, batch in zip(self.groups.parts, batches, strict=True):
             rule = without_rate(batch.rule)
             rate = ((OWN_RATE, batch.rule.lr),) if part.group in self.groups.own_rates else ()
@@ -226,8 +231,7 @@ class Binding:
                     rule,
                     slot.step,
                     (*slot.scalars, *rate, (AT_REST, 1)),
-                    slot.precision,
-                    slot.stream,
+                    *stand_ins.get(slot, (slot.precision, slot.stream)),
                 )
                 if slot in resting
                 else (
@@ -235,8 +239,7 @@ class Binding:
                     rule,
                     slot.step - position,
                     slot.scalars + rate,
-                    slot.precision,
-                    slot.stream,
+                    *stand_ins.get(slot, (slot.precision, slot.stream)),
                 )
                 for slot in batch.slots
             ]
@@ -253,6 +256,20 @@ class Binding:
             padded = np.frombuffer(text.ljust(record.size), np.uint8)
             BACKEND.write(record, padded)
             self._recorded = rows, evaluating
+
+
+def _rounding_without_masters(slots: Sequence[Slot]) -> dict[Slot, tuple[Precision, int]]:
+    """Return the precision and the stream that a run with masters records, or nothing without.
+
+    `load_param_into_net` drops masters unseen if the optimizer has none. The run must still learn,
+    so it records stochastic rounding, which has no effect where the masters are loaded.
+    """
+    if all(slot.master is None for slot in slots):
+        return {}
+    return {
+        x: (replace(x.precision, rounding="stochastic"), x.stream or x.precision.stream(at))
+        for at, x in enumerate(slots)
+    }
 
 
 def _following_cast(state: Parameter, wanted: Spec) -> Parameter:

@@ -282,6 +282,78 @@ def test_a_run_that_rounded_stochastically_goes_on_with_masters_in_a_graph(tmp_p
     assert_close({**saved(resumed), "polyopt": 0}, {**saved(expected), "polyopt": 0})
 
 
+class Ones(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.w0, self.w1 = parameters([np.ones(4096, np.float16)] * 2)
+
+
+def slow_run(first_group=(), **more):
+    model = Ones()
+    groups = [{"params": [model.w0], **dict(first_group)}, {"params": [model.w1]}]
+    return model, Optimizer(groups, polyopt.SGD(lr=1e-4), **more)
+
+
+def means_after_small_steps(model, step, count):
+    run(step, [[np.ones(4096, np.float16)] * 2] * count)
+    return [value(each).mean(dtype=float) for each in (model.w0, model.w1)]
+
+
+@pytest.mark.parametrize("loader", ["load_param_into_net", "load_checkpoint"])
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [("jit", "jit"), ("jit", "PyNative"), ("graph", "PyNative"), ("masters", "PyNative")],
+)
+def test_a_run_still_learns_after_a_loader_drops_its_masters(saving, loading, loader, tmp_path):
+    mindspore.set_context(
+        mode=mindspore.GRAPH_MODE if saving == "graph" else mindspore.PYNATIVE_MODE
+    )
+    try:
+        model, optimizer = slow_run(master_weights=saving == "masters")
+        means_after_small_steps(model, jitted(optimizer) if saving == "jit" else optimizer, 5)
+        state = through_file(optimizer, tmp_path)
+    finally:
+        mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
+    model, resumed = slow_run()
+    if loader == "load_checkpoint":
+        mindspore.load_checkpoint(str(tmp_path / "run.ckpt"), net=resumed)
+    else:
+        mindspore.load_param_into_net(resumed, state)
+    found = means_after_small_steps(model, jitted(resumed) if loading == "jit" else resumed, 44)
+    np.testing.assert_allclose(found, 1 - 49e-4, atol=1e-4)
+
+
+def test_a_run_under_jit_resumes_exactly_with_load_state_dict(tmp_path):
+    source = half_run()
+    run(step := jitted(source[1]), HALF_GRADIENTS[:3])
+    resumed = moved(source, "load_state_dict", tmp_path)
+    for each in step, jitted(resumed):
+        run(each, HALF_GRADIENTS[3:])
+    assert_same(saved(resumed), saved(source[1]))
+
+
+def test_a_graph_takes_stochastic_rounding_beside_masters():
+    model, optimizer = slow_run(master_weights=True, rounding="stochastic")
+    found = means_after_small_steps(model, jitted(optimizer), 49)
+    np.testing.assert_allclose(found, 1 - 49e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", LOADERS)
+def test_a_group_alone_rounds_to_nearest(how, tmp_path):
+    source, (model, resumed) = (slow_run({"rounding": "nearest"}) for _ in "ab")
+    means_after_small_steps(*source, 10)
+    if how == "resume":
+        resumed = polyopt_mindspore.resume(polyopt_mindspore.export(*source), model)
+    elif how == "restore":
+        polyopt_mindspore.restore(polyopt_mindspore.export(*source), model, resumed)
+    elif how == "load_state_dict":
+        resumed.load_state_dict(through_file(source[1], tmp_path))
+    else:
+        mindspore.load_param_into_net(resumed, through_file(source[1], tmp_path), True)
+    found = means_after_small_steps(model, resumed, 10)
+    assert found == means_after_small_steps(*source, 10) == [1, pytest.approx(0.998, abs=1e-4)]
+
+
 def test_a_refused_state_dict_leaves_no_master_weights():
     (_, source), (_, optimizer) = half_run(master_weights=True), half_run()
     before = saved(optimizer)
