@@ -168,7 +168,11 @@ class Optimizer(Fused):
         refuse_strangers([name for name in pairs if name not in names])
         block = paddle.static.default_main_program().global_block()
         last = block.ops[-1]
-        masters = self._stepper.master_weights
+        stepper = self._stepper
+        masters = [
+            stepper.master_weights or (stepper.chooses_rounding and x.get("rounding") != "nearest")
+            for x in self._groups.dictionaries
+        ]
         self._program_step = ProgramStep(self._groups, pairs, masters, self.max_grad_norm)
         operations = block.ops
         return operations[operations.index(last) + 1 :]

@@ -28,6 +28,23 @@ from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, re
 from polyopt_paddle.layers import model_tensors
 
 _RESERVED = ("params", "rule", "sparse", "learning_rate", "grad_clip", "transposed", "state_dtype")
+# Arguments of Paddle's classes that bear on the update: the value that asks for nothing, and what
+# to do instead. Those that are options of some rule are refused as such.
+_NATIVE_ARGUMENTS = {
+    "use_nesterov": (False, "Use the option 'nesterov' of polyopt.SGD"),
+    "lazy_mode": (False, "Use 'sparse': 'lazy'"),
+    "lamb_weight_decay": (None, "Use the option 'weight_decay'"),
+    "batch_num": (None, "Use the option 'batches' of polyopt.SAG"),
+    "learning_rate_range": (None, "Use the option 'step_sizes' of polyopt.Rprop"),
+    "use_lowprecision_moment": (False, "Use 'state_dtype'"),
+    "rescale_grad": (1.0, "Scale the loss, or use the drop-in polyopt_paddle.Momentum"),
+    "lr_ratio": (None, "Make a group for each ratio, with that as its 'learning_rate'"),
+    "apply_decay_param_fun": (None, "Put the exempt parameters in a group with 'weight_decay': 0"),
+    "exclude_from_weight_decay_fn": (
+        None,
+        "Put those parameters in a group with 'weight_decay': 0",
+    ),
+}
 _LINEAR_WEIGHT = re.compile(r"linear_\d+\.w_\d+(_deepcopy_\d+)*")
 
 
@@ -39,6 +56,17 @@ def _options(rule: Rule, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the rule's options among a group's settings. Keys such as "name" are the user's."""
     others = {*_RESERVED, *own_keys(rule, [key for key in settings if key not in _RESERVED])}
     return {key: value for key, value in settings.items() if key not in others}
+
+
+def _refuse_native_arguments(rule: Rule, group: Mapping[str, Any]) -> None:
+    for key, (neutral, remedy) in _NATIVE_ARGUMENTS.items():
+        if key == "use_nesterov":
+            neutral = group.get("nesterov", getattr(rule, "nesterov", False))
+        if group.get(key) not in (None, neutral) and key not in options_of(rule):
+            raise ValueError(
+                f"A group of Optimizer takes the options of its rule, {rule.name}, but one has "
+                f"{key}={group[key]!r}, which only Paddle's own classes read. {remedy}."
+            )
 
 
 def _identity(param: Array) -> object:
@@ -132,7 +160,8 @@ class RuleGroups(Groups):
         for slot in slots:
             stepper.follow_cast(slot)
         if stepping and stepper.precision.rounding == "stochastic":
-            params = (slot.param for slot in slots if not slot.param.stop_gradient)
+            rounded = (slot.param for slot in slots if slot.precision.rounding == "stochastic")
+            params = (param for param in rounded if not param.stop_gradient)
             if any(BACKEND.is_half(each) and not _can_round(each) for each in params):
                 stepper.fall_back_on_masters()
         for slot in self._linear:
@@ -154,6 +183,7 @@ class RuleGroups(Groups):
         rule = self._rules.get(number)
         if rule is None:
             rule = group_rule(self._default, {"rule": group.get("rule", self._default)})
+            _refuse_native_arguments(rule, group)
             rule = with_options(rule, _options(rule, group))
         is_lazy(group)
         self._check_keys(rule, group)
@@ -191,6 +221,7 @@ class RuleGroups(Groups):
                     "removed. Put that back and assign new values to options, or build a new "
                     "optimizer."
                 )
+            _refuse_native_arguments(rule, edits)
             self._check_keys(rule, edits)
             self._stepper.precision.of_group(edits)
             self._check_rates(number, group)

@@ -1,7 +1,7 @@
 """A rule's step as operations of a static program, with its state in persistable variables."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -78,11 +78,16 @@ class ProgramStep:
         self,
         groups: Groups,
         pairs: Mapping[str, tuple[Array, Array]],
-        master_weights: bool,
+        master_weights: Sequence[bool],  # for each group
         max_grad_norm: float | None,
     ) -> None:
         optimizer, batches = groups.optimizer, groups.batches()
-        self._keeps_masters = master_weights
+        self._with_masters = {
+            slot.name
+            for slots, keeps in zip(groups.slots, master_weights, strict=True)
+            for slot in slots
+            if keeps
+        }
         self._number = functools.cache(lambda value, dtype: paddle.full([], value, dtype))
         self._kept: list[_Kept] = []
         self._mode: str | None = None
@@ -209,7 +214,7 @@ class ProgramStep:
                 turned = slot.transposed and arrays[key].shape == unknown.shape
                 value = first[key].T if turned else first[key]
                 state[key] = paddle.where(count.reshape([]) == 0, value, state[key])
-        if self._keeps_masters and dtype != spec.dtype:
+        if slot.name in self._with_masters and dtype != spec.dtype:
             # A master that does not round to its parameter takes the parameter's value.
             master = _variable(f"{slot.name}_fp32_master", Spec(spec.shape, dtype), 0.0)
             variables[MASTER] = state[MASTER] = master

@@ -134,6 +134,56 @@ def test_a_static_graph_keeps_master_weights(more, expected):
     np.testing.assert_allclose(found, expected, atol=5e-4)
 
 
+def two_groups(params):
+    return [{"params": params[:1], "rounding": "nearest"}, {"params": params[1:]}]
+
+
+@pytest.mark.parametrize("how", ["unbroken", "set_state_dict", "restore", "resume"])
+def test_a_group_alone_rounds_to_nearest(how):
+    def build():
+        model = nn.ParameterList(parameters(ONES * 2, ml_dtypes.bfloat16))
+        return model, Optimizer(two_groups(model.parameters()), polyopt.SGD(lr=1e-4))
+
+    (model, optimizer), (other, resumed) = build(), build()
+    run(optimizer, model.parameters(), [ONES * 2] * 100)
+    if how == "unbroken":
+        other, resumed = model, optimizer
+    elif how == "set_state_dict":
+        other.set_state_dict(model.state_dict())
+        resumed.set_state_dict(through_file(optimizer.state_dict()))
+    elif how == "restore":
+        polyopt_paddle.restore(polyopt_paddle.export(model, optimizer), other, resumed)
+    else:
+        resumed = polyopt_paddle.resume(polyopt_paddle.export(model, optimizer), other)
+    nearest, rounded = run(resumed, other.parameters(), [ONES * 2] * 100)
+    assert (nearest == 1).all()
+    assert rounded.astype(np.float64).mean() == pytest.approx(0.98, abs=1e-3)
+
+
+@since("3.3", "casts that round")
+def test_in_a_static_graph_a_group_alone_rounds_to_nearest():
+    static, scope = paddle.static, paddle.static.Scope()
+    paddle.enable_static()
+    try:
+        main, startup = static.Program(), static.Program()
+        with static.program_guard(main, startup), static.scope_guard(scope):
+            ones = nn.initializer.Constant(1.0)
+            params = [
+                paddle.create_parameter([8], "float16", None, None, False, ones) for _ in "ab"
+            ]
+            loss = paddle.add_n([each.astype("float32").sum() for each in params])
+            Optimizer(two_groups(params), polyopt.SGD(lr=1e-4)).minimize(loss)
+            executor = static.Executor()
+            executor.run(startup)
+            for _ in range(200):
+                executor.run(main)
+            nearest, mastered = (np.array(scope.find_var(x.name).get_tensor()) for x in params)
+    finally:
+        paddle.disable_static()
+    assert (nearest == 1).all()
+    np.testing.assert_allclose(mastered, 0.98, atol=5e-4)
+
+
 def test_float64_is_chosen_only_on_devices_that_have_it():
     """A CPU build has no XPU or Ascend place. An undefined one is no CPU or GPU either."""
     assert BACKEND.widest_float(paddle.ones([1])) == "float64"
@@ -175,6 +225,32 @@ def test_a_group_may_repeat_the_optimizers_argument_and_have_keys_of_its_own(kin
     optimizer = MAKERS[kind]([{"params": params, key: True, **own}], **{key: True})
     run(optimizer, params, GRADS[:1])
     assert len(optimizer.state_dict()["master_weights"]) == len(params)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "remedy"),
+    [
+        ("use_nesterov", True, "'nesterov'"),
+        ("lazy_mode", True, "'sparse': 'lazy'"),
+        ("lamb_weight_decay", 0.0, "'weight_decay'"),
+        ("batch_num", 3, "'batches'"),
+        ("learning_rate_range", (0.1, 1.0), "'step_sizes'"),
+        ("use_lowprecision_moment", True, "'state_dtype'"),
+        ("rescale_grad", 0.5, "Momentum"),
+        ("lr_ratio", lambda param: 0.5, "'learning_rate'"),
+        ("apply_decay_param_fun", lambda name: False, "'weight_decay': 0"),
+        ("exclude_from_weight_decay_fn", lambda param: True, "'weight_decay': 0"),
+    ],
+)
+def test_optimizer_refuses_an_argument_of_paddles_classes_in_a_group(key, value, remedy):
+    params, rule = parameters(), polyopt.SGD(momentum=0.9)
+    with pytest.raises(ValueError, match=f"{key}=.*{remedy}"):
+        Optimizer([{"params": params, key: value}], rule)
+    neutral = {"use_nesterov": False, "lazy_mode": False, "rescale_grad": 1.0, "lr_ratio": None}
+    optimizer = Optimizer([{"params": params, **neutral}], rule)
+    optimizer._param_groups[0][key] = value
+    with pytest.raises(ValueError, match=f"{key}=.*{remedy}"):
+        run(optimizer, params, GRADS[:1])
 
 
 def test_sequences_that_are_no_lists():
