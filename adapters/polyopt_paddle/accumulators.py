@@ -2,15 +2,17 @@
 
 Paddle's loaders ask for an optimizer's tensors and fill them in place, even before the first step.
 State arrays are the live ones. Beta powers, counts and state that no step has made yet are copies,
-which are kept until the next step, so that it can follow them.
+which the next step follows. While the script holds them, each step also brings them up to date.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
+import paddle
 
 from polyopt.checkpoint.contents import ParameterState
 from polyopt.checkpoint.formats.arrays import hollow
@@ -21,12 +23,14 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import decode
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.entries import Count, Power, Stacked
+from polyopt.frameworks.record import KEY, TRANSPOSED, Record, check_same_rule, recorded_rule
 from polyopt.live.first_values import FirstValues
-from polyopt.live.storage import fill_state
+from polyopt.live.storage import fill_state, row_of, warn_of_nearest_rounding
 from polyopt.rule import Array, Rule
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.entry import padded, parsed
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.state_dicts import layout_of, native_entries
 
@@ -55,6 +59,22 @@ def _first_element(tensor: Array) -> NumpyArray:
     return BACKEND.read(tensor if whole else tensor.detach().reshape([-1])[:1]).ravel()
 
 
+def _renewed(old: Array | None, new: Array) -> Array:
+    """Return `old` with the values of `new`, if they fit."""
+    if old is None or not is_allocated(old) or BACKEND.spec(old) != BACKEND.spec(new):
+        return new
+    BACKEND.write(old, BACKEND.borrow(new))
+    return old
+
+
+def _not_loaded(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"The state dict was filled in place with a run that had stepped {name!r}, but that "
+        "parameter's state was not filled. Its keys differ if only one of the two runs has master "
+        "weights. Build the optimizer as the saved run did, and load again."
+    )
+
+
 class _Fresh(NamedTuple):
     """The state of a parameter that has not stepped."""
 
@@ -75,6 +95,10 @@ class _Copies:
 
 class Accumulators:
     """An optimizer's state in Paddle's layout."""
+
+    _record: tuple[Array, bytes] | None = None  # our own entry, and the text that it was given
+    # During a step, the copies that the script still holds. Our own entry is under None.
+    _held: Mapping[Slot | None, Mapping[str, Array]] = {}
 
     def __init__(self, stepper: Stepper, groups: Groups) -> None:
         self.stepper, self.groups = stepper, groups
@@ -139,13 +163,15 @@ class Accumulators:
         """Return the tensors of `slot`, which holds the state of `live`, by Paddle's keys."""
         copies, progress = self._copies.get(live), (slot.step, slot.scalars)
         wanted = without_rate(rule), dialect, progress
+        old = copies.tensors if copies else self._held.get(live, {})
         if copies is None or (without_rate(copies.rule), copies.dialect, copies.progress) != wanted:
             copies = self._copies[live] = _Copies(rule, dialect, progress)
         found = native_entries(slot, rule, dialect, copies.tensors)
         own = set(map(id, slot.arrays.values()))
         for key, tensor in found.items():
             if id(tensor) not in own and key not in copies.tensors:
-                copies.tensors[key], copies.values[key] = tensor, _first_element(tensor).tobytes()
+                copies.tensors[key] = found[key] = _renewed(old.get(key), tensor)
+                copies.values[key] = _first_element(tensor).tobytes()
         self.is_shown = True
         return found
 
@@ -165,27 +191,104 @@ class Accumulators:
         """Return the step, the mode and the place among the random bits, as a tensor."""
         values = [slot.step, int(self.stepper.evaluating), slot.stream]
         if live not in self._progress or self._progress[live][1] != values:
-            self._progress[live] = BACKEND.upload(np.array(values, np.int64), slot.param), values
+            shown = self._progress.get(live)
+            old = shown[0] if shown else self._held.get(live, {}).get(KEY)
+            new = BACKEND.upload(np.array(values, np.int64), slot.param)
+            self._progress[live] = _renewed(old, new), values
         return self._progress[live][0]
+
+    def record(self, rules: Mapping[Slot, Rule]) -> Array:
+        """Return our own entry, which has the rules, the progress and the mode."""
+        rows, labels = [], []
+        for live, rule in rules.items():
+            turned = {TRANSPOSED: 1.0} if live.transposed else {}
+            rows.append(row_of(live.name, rule, self.existing(live), turned))
+            labels += [live.name, TRANSPOSED, *layout_of(live, rule, None).state.scalars]
+        text = padded(rows, self.stepper.evaluating, labels)
+        old = self._record[0] if self._record else self._held.get(None, {}).get(KEY)
+        self._record, self.is_shown = (_renewed(old, paddle.to_tensor(text)), text.tobytes()), True
+        return self._record[0]
+
+    def shows(self, record: Array | None) -> bool:
+        """Whether a tensor is the entry of this optimizer's own state dict."""
+        return self._record is not None and self._record[0] is record
+
+    def renew(self, switched: bool = False) -> None:
+        """After a step or a change of mode, bring the copies that are still in use up to date."""
+        if not (self._held or (switched and self.is_shown)):
+            return
+        rules = named_rules(self.groups)
+        dialect = self.groups.dialect(dict.fromkeys(rules.values()))
+        with BACKEND.stepping():
+            for live, rule in rules.items():
+                held, slot = self._held.get(live, {}), self.existing(live)
+                if live in self._held:
+                    self.entries(live, slot, rule, dialect)
+                if KEY in held or live in self._progress:
+                    self.progress(live, slot)
+            if self._record or None in self._held:
+                self.record(rules)
+        self._held = {}
+
+    def _release(self) -> None:
+        """Let go of the copies, and note which of them the script keeps alive."""
+        held: dict[Slot | None, WeakValueDictionary[str, Array]] = {
+            live: WeakValueDictionary(copies.tensors) for live, copies in self._copies.items()
+        }
+        for live in self._progress:
+            held[live][KEY] = self._progress[live][0]
+        if self._record:
+            held[None] = WeakValueDictionary({KEY: self._record[0]})
+        self._copies, self._progress, self._record = {}, {}, None
+        # Our own entry speaks for every parameter, even for one without copies.
+        self._held = {live: dict(x) for live, x in held.items() if x or held.get(None)}
 
     def follow(self, stepping: bool = False) -> None:
         """Take over what was written into the copies, or raise and change nothing."""
         if not self.is_shown:
             return
         slots = {live: self.existing(live) for live in self._copies}
-        states = {live: self._written(live, slot) for live, slot in slots.items()}
+        text = BACKEND.borrow(self._record[0]).tobytes() if self._record else b""
+        record = parsed(text) if self._record and text != self._record[1] else None
+        states = {live: self._written(live, slot, record) for live, slot in slots.items()}
+        rounded = self._rounded(states) if record else []
         with BACKEND.stepping():
             for live, state in states.items():
                 self._take(live, slots[live], state)
+            if stepping:
+                self._release()
             rules = named_rules(self.groups) if self._fresh or self.given_masters else {}
             for live in [each for each in self._fresh if each in rules]:
                 self._adopt(live, rules[live], stepping)
             if stepping:
                 self._adopt_masters(rules)
-                self._copies, self._progress = {}, {}
                 self.is_shown = False
+        if record:
+            self._record = self._record and (self._record[0], text)
+            self.stepper.evaluating = record.evaluating
+            self._follow_rounding(record, bool(rounded))
 
-    def _written(self, live: Slot, slot: Slot) -> ParameterState | None:
+    def _rounded(self, states: Mapping[Slot, ParameterState | None]) -> list[Slot]:
+        """Return the loaded half-precision slots whose keys show that the run had no masters."""
+        slots = {live: self.existing(live) for live, x in states.items() if x and x.step}
+        half = [live for live, x in slots.items() if x.arrays and BACKEND.is_half(x.param)]
+        if half and all(
+            live in self._fresh and not self._fresh[live].first.any_assigned(slots[live])
+            for live in half
+        ):
+            raise _not_loaded(half[0].name)
+        return [live for live in half if slots[live].master is None]
+
+    def _follow_rounding(self, record: Record, lacked_masters: bool) -> None:
+        """Go on storing half-precision weights as the loaded run did, where that is known."""
+        if any(each.rounding == "stochastic" for each in record.precisions.values()):
+            self.stepper.follow_saved_run("stochastic", False)
+        elif lacked_masters and self.stepper.chooses_rounding:
+            self.stepper.follow_saved_run("nearest", False)
+            warn_of_nearest_rounding()
+        self.groups.follow_precision()
+
+    def _written(self, live: Slot, slot: Slot, record: Record | None) -> ParameterState | None:
         """Return the step and the scalar state that a slot's copies show, if they were changed."""
         copies, known = self._copies[live], None
         layout = layout_of(slot, copies.rule, copies.dialect)
@@ -195,7 +298,10 @@ class Accumulators:
             if not each.sources and is_allocated(copies.tensors[each.entry.key])
         }
         changed = any(x.tobytes() != copies.values[key] for key, x in numbers.items())
-        if (
+        if record and (known := record.progress.get(live.name)):
+            saved_rule = recorded_rule(record.rules[live.name], copies.rule, live.name)
+            check_same_rule(saved_rule, copies.rule, live.name)
+        elif (
             live in self._progress
             and (now := self._progress[live][0].tolist()) != (self._progress[live][1])
         ):
@@ -210,7 +316,10 @@ class Accumulators:
             x.entry.key: hollow(x.spec, next(iter(numbers.get(x.entry.key, ())), 0))
             for x in layout.fields
         }
-        return decode(slot.name, copies.rule, layout, saved, known)
+        state = decode(slot.name, copies.rule, layout, saved, known)
+        if record and known and known.step != state.step and not changed:
+            raise _not_loaded(live.name)
+        return state
 
     def _take(self, live: Slot, slot: Slot, state: ParameterState | None) -> None:
         copies = self._copies[live]
@@ -222,12 +331,13 @@ class Accumulators:
         if state is None:
             return
         slot.step, slot.scalars = state.step, tuple(state.scalars.items())
+        slot.started |= state.step > 0
         slot.stream, copies.progress = state.stream or slot.stream, (slot.step, slot.scalars)
         copies.values = {key: _first_element(x).tobytes() for key, x in copies.tensors.items()}
-        if live in self._progress and state.stream is not None:
-            tensor = self._progress[live][0]
-            self._progress[live] = tensor, tensor.tolist()
-            self.stepper.evaluating = bool(self._progress[live][1][1])
+        if live in self._progress:
+            tensor, shown = self._progress[live]
+            if (now := tensor.tolist()) != shown:
+                self._progress[live], self.stepper.evaluating = (tensor, now), bool(now[1])
         self.stepper.forget_tensors()
 
     def _adopt(self, live: Slot, rule: Rule, stepping: bool) -> None:
@@ -237,7 +347,7 @@ class Accumulators:
             return
         del self._fresh[live]
         assigned = bool(slot.step) or first.any_assigned(slot)
-        if assigned or live in self.created:
+        if assigned or live in self.created or live in self._held:
             slot.param = live.param
             if assigned and not slot.step:
                 first.refresh(slot, rule)
@@ -256,4 +366,4 @@ class Accumulators:
     def forget(self) -> None:
         """Drop all copies, because the state was loaded or cleared."""
         self._fresh, self._copies, self._progress, self.created = {}, {}, {}, set()
-        self.is_shown = bool(self.given_masters)
+        self._record, self._held, self.is_shown = None, {}, bool(self.given_masters)

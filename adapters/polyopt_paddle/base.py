@@ -196,7 +196,10 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(static=False)
         with self._stepper.exclusive, around_step(self._stepper, self._has_gradients):
             batches = self._merged_batches()
-            self._update(batches, list(map(gradients, self._groups.merged_params)))
+            try:
+                self._update(batches, list(map(gradients, self._groups.merged_params)))
+            finally:
+                self._state.renew()
 
     def _has_gradients(self) -> bool:
         groups = self._groups.dictionaries
@@ -229,7 +232,11 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         if self._static:
             return super().apply_gradients(params_grads)
         with around_step(self._stepper, lambda: bool(params_grads)):
-            self._apply_pairs(params_grads)
+            try:
+                self._apply_pairs(params_grads)
+            finally:
+                with self._stepper.exclusive:
+                    self._state.renew()
         return []
 
     def _apply_pairs(self, params_grads: Pairs) -> None:
@@ -267,12 +274,14 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         with self._stepper.exclusive:
             self._state.follow()
             super().eval()
+            self._state.renew(switched=True)
 
     def train(self) -> None:
         """Put the training weights back after `eval`."""
         with self._stepper.exclusive:
             self._state.follow()
             super().train()
+            self._state.renew(switched=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in Paddle's layout. The next step follows what is written into it."""

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
@@ -21,18 +20,17 @@ from polyopt.frameworks.record import (
     TRANSPOSED,
     Record,
     check_same_rule,
-    read_record,
     recorded_rule,
-    write_record,
 )
 from polyopt.live.rates import warn
-from polyopt.live.storage import check_master, install, row_of, warn_of_nearest_rounding
+from polyopt.live.storage import check_master, install, warn_of_nearest_rounding
 from polyopt.rule import Rule
 from polyopt.stepping.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.accumulator_views import key_prefix, named, owner_of
 from polyopt_paddle.accumulators import Accumulators, is_allocated, named_rules
 from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.entry import parsed
 from polyopt_paddle.state_dicts import Saved, layout_of, to_numpy
 
 
@@ -69,19 +67,16 @@ def save(state: Accumulators, with_record: bool) -> dict[str, Any]:
     if groups.scheduler is not None:
         saved[SCHEDULER] = groups.scheduler.state_dict()
     if with_record:
-        rows = [
-            row_of(x.name, rule, state.existing(x), {TRANSPOSED: 1.0} if x.transposed else {})
-            for x, rule in rules.items()
-        ]
-        text = write_record(rows, stepper.evaluating).encode()
-        saved[KEY] = paddle.to_tensor(np.frombuffer(text, np.uint8))
+        saved[KEY] = state.record(rules)
     return saved
 
 
 def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
     stepper, groups = accumulators.stepper, accumulators.groups
     schedule, masters = nested(state_dict, SCHEDULER), nested(state_dict, MASTERS)
-    record = read_record(to_numpy(state_dict[KEY]).tobytes()) if KEY in state_dict else None
+    if is_own := accumulators.shows(state_dict.get(KEY)):
+        accumulators.follow()  # It may have been filled in place, and perhaps only in part.
+    record = parsed(to_numpy(state_dict[KEY]).tobytes()) if KEY in state_dict else None
     tensors = {
         k: x for k, x in state_dict.items() if k not in (NAME_TABLE, SCHEDULER, MASTERS, KEY)
     }
@@ -127,7 +122,7 @@ def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
     if absent and saved.names:
         warn(f"The state dict has no state for {listing(absent)}, which will start afresh.")
 
-    _follow_saved_run(stepper, states, record)
+    _follow_saved_run(stepper, states, None if is_own else record)
     groups.follow_precision()
     with stepper.backend.stepping():
         accumulators.given_masters.clear()

@@ -1,6 +1,7 @@
 """State that Paddle's loaders, wrappers and scripts fill, replace or free behind a step's back."""
 
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -20,6 +21,7 @@ from paddle_runs import (
     through_file,
     train,
     values,
+    without_kernels,
 )
 
 import polyopt
@@ -113,6 +115,148 @@ def test_a_flex_checkpoint_is_the_native_one(tmp_path, order):
     through_flex(tmp_path, first, second)
     assert_follows(steps(*second, range(6, 9)), steps(*first, range(6, 9)), start, 1e-4)
     assert_same_state(second[1].state_dict(), first[1].state_dict(), 5e-5)
+
+
+@flex
+def test_a_flex_checkpoint_with_masters_goes_on_stochastically_without_them(tmp_path):
+    """This rule has the same keys with masters and without, so Paddle's loader takes it."""
+    rule = polyopt.ScheduleFreeAdamW(lr=1e-4)
+    first = built(following(rule, master_weights=True), "bfloat16")
+    steps(*first, range(1, 4))
+    found = []
+    for more in {}, {"rounding": "stochastic"}, {"rounding": "nearest"}:
+        second = built(following(rule, **more), "bfloat16")
+        through_flex(tmp_path / str(len(found)), first, second)
+        found.append(steps(*second, range(4, 12)))
+    assert_identical(found[0], found[1])
+    assert not np.array_equal(found[0][0], found[2][0])
+
+
+@since("3.3", "a loader that raises for a missing key")
+def test_a_flex_checkpoint_with_masters_and_other_keys_is_refused_without_them(tmp_path):
+    first = built(following(polyopt.AdamW(), master_weights=True), "bfloat16")
+    steps(*first, range(1, 4))
+    with pytest.raises(KeyError, match="polyopt_0"):
+        through_flex(tmp_path, first, built(following(polyopt.AdamW()), "bfloat16"))
+
+
+def filled(state, folder, saved):
+    """Paddle's loader takes no nested dictionary, so master weights go among the other tensors."""
+    source, target = ({**each, **each.get("master_weights", {})} for each in (saved, state))
+    for each in source, target:
+        each.pop("master_weights", None)
+    paddle.distributed.save_state_dict(source, str(folder))
+    paddle.distributed.load_state_dict(target, str(folder))
+    return state
+
+
+def unpadded(state):
+    """Return a state dict as version 0.1.0 wrote it."""
+    text = state["polyopt"].numpy().tobytes().rstrip()
+    return state | {"polyopt": paddle.to_tensor(np.frombuffer(text, np.uint8))}
+
+
+IN_PLACE = {
+    "AdamW": (following(polyopt.AdamW()), "float32"),
+    "masters": (following(polyopt.AdamW(), master_weights=True), "bfloat16"),
+    "Prodigy": FLEX["Prodigy"],
+    "schedule-free": FLEX["schedule-free"],
+    "rounded": FLEX["rounded"],
+}
+
+
+@flex
+@pytest.mark.parametrize("then_set", [False, True], ids=["alone", "with set_state_dict"])
+@pytest.mark.parametrize("case", IN_PLACE)
+def test_optimizer_follows_a_state_dict_that_is_filled_in_place(tmp_path, case, then_set):
+    first, second = built(*IN_PLACE[case]), built(*IN_PLACE[case])
+    steps(*first, range(1, 13))
+    first[1].eval()
+    second[0].set_state_dict(first[0].state_dict())
+    state = filled(second[1].state_dict(), tmp_path, first[1].state_dict())
+    if then_set:
+        second[1].set_state_dict(state)
+    for _, optimizer in first, second:
+        optimizer.train()
+    assert_identical(steps(*second, range(13, 16)), steps(*first, range(13, 16)))
+    assert_identical(tensors_of(second[1].state_dict()), tensors_of(first[1].state_dict()))
+
+
+@flex
+@pytest.mark.parametrize("then_set", [False, True], ids=["alone", "with set_state_dict"])
+def test_an_entry_without_padding_loads_over_a_longer_one_and_keeps_its_form(tmp_path, then_set):
+    first = built(following(polyopt.AdamW(), rounding="nearest"), "bfloat16")
+    second = built(following(polyopt.AdamW()), "bfloat16")
+    steps(*first, range(1, 4))
+    second[0].set_state_dict(first[0].state_dict())
+    state = filled(second[1].state_dict(), tmp_path, unpadded(first[1].state_dict()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* to nearest", polyopt.MigrationWarning)
+        if then_set:
+            second[1].set_state_dict(state)
+        assert_identical(steps(*second, range(4, 8)), steps(*first, range(4, 8)))
+
+
+@flex
+@pytest.mark.parametrize("rule", [polyopt.AdamW(), polyopt.SGD(momentum=0.9)], ids=["AdamW", "SGD"])
+def test_a_load_in_place_that_missed_the_keys_of_master_weights_is_refused(tmp_path, rule):
+    first = built(following(rule, master_weights=True), "bfloat16")
+    model, optimizer = built(following(rule), "bfloat16")
+    steps(*first, range(1, 4))
+    before = values(model.parameters())
+    state, saved = optimizer.state_dict(), first[1].state_dict()
+    filled({key: state[key] for key in state.keys() & saved.keys()}, tmp_path, saved)
+    for go_on in (
+        lambda: optimizer.apply_gradients([(x, x.detach()) for x in model.parameters()]),
+        lambda: steps(model, optimizer, [4]),
+        lambda: optimizer.set_state_dict(state),
+    ):
+        with pytest.raises(polyopt.CheckpointError, match="state was not filled"):
+            go_on()
+    assert_identical(values(model.parameters()), before)
+
+
+HELD = {
+    "AdamW": adamw(polyopt_paddle),
+    "ASGD": lambda x: polyopt_paddle.ASGD(0.01, batch_num=3, parameters=x.parameters()),
+    "NAdam": lambda x: polyopt_paddle.NAdam(0.01, parameters=x.parameters()),
+    "Prodigy": FLEX["Prodigy"][0],
+    "schedule-free": FLEX["schedule-free"][0],
+    "operator": lambda x: without_kernels(adamw(polyopt_paddle)(x)),
+    "foreach": following(polyopt.RAdam(), engine="foreach"),
+    "dampened": following(polyopt.SGD(lr=0.1, momentum=0.9, dampening=0.5)),
+}
+
+
+@pytest.mark.parametrize("taken", [0, 3], ids=["before the first step", "at the saved step"])
+@pytest.mark.parametrize("case", HELD)
+def test_a_state_dict_stays_live_over_later_steps(case, taken):
+    first, second = built(HELD[case]), built(HELD[case])
+    create_state(second[1], [] if isinstance(second[1], Optimizer) else second[0].parameters())
+    steps(*second, range(1, 1 + taken))
+    held = second[1].state_dict()
+    steps(*second, range(1 + taken, 7))
+    steps(*first, range(1, 4))
+    shown, saved = tensors_of(held), through_file(first[1].state_dict())
+    twin = built(HELD[case])
+    steps(*twin, range(1, 7))
+    assert_identical(shown, tensors_of(twin[1].state_dict()))
+
+    for key in held:
+        held[key].set_value(saved[key])
+    del held
+    second[0].set_state_dict(first[0].state_dict())
+    assert_identical(steps(*second, range(7, 10)), steps(*first, range(7, 10)))
+
+
+def test_a_step_lets_go_of_a_state_dict_that_the_script_has_dropped():
+    model, optimizer = built(following(polyopt.AdamW()))
+    state = optimizer.state_dict()
+    steps(model, optimizer, [1])
+    copies = [weakref.ref(x) for key, x in state.items() if "moment" not in key]
+    del state
+    steps(model, optimizer, [2])
+    assert [each() for each in copies] == [None] * len(copies)
 
 
 def drop_in(library, name):
