@@ -63,11 +63,11 @@ def follow_saved_run(
     for slot in (slot for slot, key in keys.items() if key not in loaded):
         if slot.master is not None:
             BACKEND.assign(slot.master, slot.param)
-    if record and any(each.rounding == "stochastic" for each in record.precisions.values()):
-        if masters or not binding.chose_masters:
-            stepper.follow_saved_run("stochastic", masters)
-    elif masters:
+    if masters:  # The recorded rounding only stands in for them.
         stepper.follow_saved_run("nearest", True)
+    elif record and any(each.rounding == "stochastic" for each in record.precisions.values()):
+        if not binding.chose_masters:
+            stepper.follow_saved_run("stochastic", False)
     elif any(slot.step for slot in keys) and (has_record if was_half is None else was_half):
         give_up_masters(binding)
         stepper.follow_saved_run("nearest", False)
