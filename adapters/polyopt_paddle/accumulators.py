@@ -7,7 +7,7 @@ which the next step follows. While the script holds them, each step also brings 
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -23,7 +23,15 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import decode
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.entries import Count, Power, Stacked
-from polyopt.frameworks.record import KEY, TRANSPOSED, Record, check_same_rule, recorded_rule
+from polyopt.frameworks.record import (
+    KEY,
+    TRANSPOSED,
+    Record,
+    Row,
+    check_same_rule,
+    recorded_rule,
+    write_record,
+)
 from polyopt.live.first_values import FirstValues
 from polyopt.live.storage import fill_state, row_of, warn_of_nearest_rounding
 from polyopt.rule import Array, Rule
@@ -32,6 +40,7 @@ from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.entry import padded, parsed
 from polyopt_paddle.groups import Groups
+from polyopt_paddle.held_numbers import Copies, HeldNumbers
 from polyopt_paddle.state_dicts import layout_of, native_entries
 
 
@@ -82,23 +91,13 @@ class _Fresh(NamedTuple):
     first: FirstValues
 
 
-@dataclass
-class _Copies:
-    """A slot's entries that are not its own arrays, and the values that they were given."""
-
-    rule: Rule
-    dialect: Dialect | None
-    progress: object = None  # the step and the scalar state that they show
-    tensors: dict[str, Array] = field(default_factory=dict)
-    values: dict[str, bytes] = field(default_factory=dict)
-
-
 class Accumulators:
     """An optimizer's state in Paddle's layout."""
 
     _record: tuple[Array, bytes] | None = None  # our own entry, and the text that it was given
     # During a step, the copies that the script still holds. Our own entry is under None.
     _held: Mapping[Slot | None, Mapping[str, Array]] = {}
+    _numbers: HeldNumbers | None = None  # the quick way, while nobody asks for the state
 
     def __init__(self, stepper: Stepper, groups: Groups) -> None:
         self.stepper, self.groups = stepper, groups
@@ -106,7 +105,7 @@ class Accumulators:
         self.given_masters: dict[str, Array] = {}  # by sharding, for parameters without state
         self.is_shown = False  # whether the next step has anything to follow
         self._fresh: dict[Slot, _Fresh] = {}
-        self._copies: dict[Slot, _Copies] = {}
+        self._copies: dict[Slot, Copies] = {}
         self._progress: dict[Slot, tuple[Array, list[int]]] = {}
 
     def create(self, params: Iterable[Array]) -> None:
@@ -161,11 +160,12 @@ class Accumulators:
         self, live: Slot, slot: Slot, rule: Rule, dialect: Dialect | None
     ) -> dict[str, Array]:
         """Return the tensors of `slot`, which holds the state of `live`, by Paddle's keys."""
+        self._numbers = None
         copies, progress = self._copies.get(live), (slot.step, slot.scalars)
         wanted = without_rate(rule), dialect, progress
         old = copies.tensors if copies else self._held.get(live, {})
         if copies is None or (without_rate(copies.rule), copies.dialect, copies.progress) != wanted:
-            copies = self._copies[live] = _Copies(rule, dialect, progress)
+            copies = self._copies[live] = Copies(rule, dialect, progress)
         found = native_entries(slot, rule, dialect, copies.tensors)
         own = set(map(id, slot.arrays.values()))
         for key, tensor in found.items():
@@ -177,7 +177,7 @@ class Accumulators:
 
     def replace_entry(self, live: Slot, slot: Slot, key: str, tensor: Array | None) -> None:
         """Put another tensor, or none, in the place of one that `entries` has returned."""
-        copies = self._copies[live]
+        copies, self._numbers = self._copies[live], None
         fields = layout_of(slot, copies.rule, copies.dialect).fields
         (each,) = (each for each in fields if each.entry.key == key)
         if each.sources and not isinstance(each.entry, Stacked):
@@ -199,15 +199,20 @@ class Accumulators:
 
     def record(self, rules: Mapping[Slot, Rule]) -> Array:
         """Return our own entry, which has the rules, the progress and the mode."""
-        rows, labels = [], []
+        labels = []
         for live, rule in rules.items():
-            turned = {TRANSPOSED: 1.0} if live.transposed else {}
-            rows.append(row_of(live.name, rule, self.existing(live), turned))
             labels += [live.name, TRANSPOSED, *layout_of(live, rule, None).state.scalars]
-        text = padded(rows, self.stepper.evaluating, labels)
+        text = padded(self._rows(rules), self.stepper.evaluating, labels)
         old = self._record[0] if self._record else self._held.get(None, {}).get(KEY)
-        self._record, self.is_shown = (_renewed(old, paddle.to_tensor(text)), text.tobytes()), True
+        new = paddle.to_tensor(text, place=paddle.CPUPlace())
+        self._record, self.is_shown = (_renewed(old, new), text.tobytes()), True
         return self._record[0]
+
+    def _rows(self, rules: Mapping[Slot, Rule]) -> list[Row]:
+        return [
+            row_of(x.name, rule, self.existing(x), {TRANSPOSED: 1.0} if x.transposed else {})
+            for x, rule in rules.items()
+        ]
 
     def shows(self, record: Array | None) -> bool:
         """Whether a tensor is the entry of this optimizer's own state dict."""
@@ -215,20 +220,41 @@ class Accumulators:
 
     def renew(self, switched: bool = False) -> None:
         """After a step or a change of mode, bring the copies that are still in use up to date."""
-        if not (self._held or (switched and self.is_shown)):
+        if not (self._held or self._numbers or (switched and self.is_shown)):
             return
         rules = named_rules(self.groups)
+        if self._numbers and not self._held and self._numbers.renew(rules):
+            if self._record:
+                self._rewrite_record(rules, *self._record)
+            return
         dialect = self.groups.dialect(dict.fromkeys(rules.values()))
         with BACKEND.stepping():
             for live, rule in rules.items():
                 held, slot = self._held.get(live, {}), self.existing(live)
-                if live in self._held:
+                if live in self._held or live in self._copies:
                     self.entries(live, slot, rule, dialect)
                 if KEY in held or live in self._progress:
                     self.progress(live, slot)
             if self._record or None in self._held:
                 self.record(rules)
         self._held = {}
+        numbers = None if self._fresh or self._progress else HeldNumbers(self._copies)
+        self._numbers = numbers if numbers and numbers.fits else None
+
+    def _rewrite_record(self, rules: Mapping[Slot, Rule], tensor: Array, before: bytes) -> None:
+        text = write_record(self._rows(rules), self.stepper.evaluating).encode().ljust(len(before))
+        if len(text) == len(before):
+            BACKEND.write(tensor, np.frombuffer(text, np.uint8))
+            self._record = tensor, text
+        else:
+            self.record(rules)
+
+    def _is_untouched(self) -> bool:
+        """Whether the quick way shows that there is nothing to follow."""
+        if self._numbers is None or self._fresh or self._progress or self.given_masters:
+            return False
+        same = not self._record or BACKEND.borrow(self._record[0]).tobytes() == self._record[1]
+        return same and self._numbers.are_untouched()
 
     def _release(self) -> None:
         """Let go of the copies, and note which of them the script keeps alive."""
@@ -245,8 +271,9 @@ class Accumulators:
 
     def follow(self, stepping: bool = False) -> None:
         """Take over what was written into the copies, or raise and change nothing."""
-        if not self.is_shown:
+        if not self.is_shown or self._is_untouched():
             return
+        self._numbers = None
         slots = {live: self.existing(live) for live in self._copies}
         text = BACKEND.borrow(self._record[0]).tobytes() if self._record else b""
         record = parsed(text) if self._record and text != self._record[1] else None
@@ -367,3 +394,4 @@ class Accumulators:
         """Drop all copies, because the state was loaded or cleared."""
         self._fresh, self._copies, self._progress, self.created = {}, {}, {}, set()
         self._record, self._held, self.is_shown = None, {}, bool(self.given_masters)
+        self._numbers = None

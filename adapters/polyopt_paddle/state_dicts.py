@@ -56,7 +56,9 @@ def native_entries(
             if isinstance(each.entry, Stored) and slot.arrays:  # unused, but typed like the rest
                 spec = BACKEND.spec(next(iter(slot.arrays.values())))
             lacks = spec.dtype == "float64" != BACKEND.widest_float(slot.param)
-            value = BACKEND.empty(spec, _ON_HOST if lacks else slot.param)
+            # A single number is rewritten at each step while a script holds it.
+            on_host = lacks or not isinstance(each.entry, Stored)
+            value = BACKEND.empty(spec, _ON_HOST if on_host else slot.param)
             BACKEND.write(value, number(each, rule, slot.step, dict(slot.scalars)))
         entries[each.entry.key] = value
     return entries

@@ -17,6 +17,7 @@ from polyopt.errors import CheckpointError
 from polyopt.frameworks.dialect import Dialect
 from polyopt.frameworks.record import KEY, Record, read_record
 from polyopt.frameworks.torch.classes import DIALECTS
+from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt.live.group_keys import check_followed, ignored_keys
 from polyopt.rule import Rule
 from polyopt.stepping.backward import around_step
@@ -126,7 +127,7 @@ class Fused(Controls, torch.optim.Optimizer):
         vars(own)["state"] = WatchedState.of(state) if before is None else state
         release([before] if before is not state else ())
 
-    def _possible_keys(self, param: torch.Tensor) -> set[str]:
+    def _possible_keys(self, param: torch.Tensor) -> dict[str, None]:
         """torch takes from a flattened state dict only the keys that it finds in `state`.
 
         A new optimizer has none if the model has gradients, so torch is shown all it could have.
@@ -134,7 +135,8 @@ class Fused(Controls, torch.optim.Optimizer):
         batches = self._batches()
         slots = {slot for batch in batches for slot in batch.slots if slot.param is param}
         keys = (each.keys() for each in self._shown(batches, slots))
-        return set(self.state.get(param, ())).union(*keys)
+        unlikely = set() if self._stepper.master_weights else {MASTER}
+        return dict.fromkeys({*self.state.get(param, ()), *set().union(*keys) - unlikely})
 
     def _settle(self) -> None:
         stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.

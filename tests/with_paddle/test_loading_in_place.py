@@ -249,13 +249,13 @@ def test_a_state_dict_stays_live_over_later_steps(case, taken):
     assert_identical(steps(*second, range(7, 10)), steps(*first, range(7, 10)))
 
 
-def test_a_step_lets_go_of_a_state_dict_that_the_script_has_dropped():
+def test_later_steps_let_go_of_a_state_dict_that_the_script_has_dropped():
     model, optimizer = built(following(polyopt.AdamW()))
     state = optimizer.state_dict()
     steps(model, optimizer, [1])
     copies = [weakref.ref(x) for key, x in state.items() if "moment" not in key]
     del state
-    steps(model, optimizer, [2])
+    steps(model, optimizer, [2] * 100)
     assert [each() for each in copies] == [None] * len(copies)
 
 

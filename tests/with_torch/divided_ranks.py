@@ -78,7 +78,11 @@ def under_pipelining(make):
     part = network()[rank]
     optimizer = make(list(part.parameters()))
     stage = PipelineStage(part, rank, 2, torch.device("cpu"))
-    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+
+    def loss(found, expected):  # Since torch 2.7, the microbatches are averaged.
+        return nn.functional.mse_loss(found, expected) / (2 if torch.__version__ < "2.7" else 1)
+
+    schedule = ScheduleGPipe(stage, 2, loss_fn=loss)
 
     def step():
         optimizer.zero_grad()

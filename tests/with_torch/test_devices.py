@@ -78,6 +78,7 @@ def test_a_capture_on_xpu_is_refused_without_capturable(monkeypatch):
         optimizer.step()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch has no fake MPS tensors")
 def test_mps_leaves_its_decompositions_to_the_cpu():
     places = []
 

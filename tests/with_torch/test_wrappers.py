@@ -185,6 +185,7 @@ def test_accelerate_steps_in_backward_only_where_it_would_step():
     assert_same(run(early=True), run(early=False))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this compiler breaks its graph at vars()")
 @each_maker
 def test_a_compiled_function_reads_the_groups_and_the_state_without_a_break(make):
     params = parameters()
