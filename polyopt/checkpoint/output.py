@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from polyopt.checkpoint.formats.mapping import special_kind
-from polyopt.checkpoint.temporaries import NEW, folder_beside, remove_abandoned
+from polyopt.core.temporaries import NEW, folder_beside, remove_abandoned
 from polyopt.errors import CheckpointError
 
 _ACCESS_LIST = "system.posix_acl_access"

@@ -16,12 +16,13 @@ step and a `Graph` can share one call of `prologue`.
 rule prints the same `source`, a compiled graph needs only the new numbers.
 """
 
+import atexit
+import contextlib
 import functools
 import itertools
 import math
 import os
 import sys
-import tempfile
 import traceback
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -38,6 +39,7 @@ from polyopt.compiler.update import Update
 from polyopt.core.dtypes import working_dtype
 from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing, clipping_factor
 from polyopt.core.state import Spec, state_layout
+from polyopt.core.temporaries import scratch_folder
 from polyopt.rule import Array, Namespace, Rule, State
 
 __all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_clipping", "print_update"]
@@ -81,9 +83,11 @@ def define(source: str, names: Mapping[str, Any]) -> types.ModuleType:
 
 
 @functools.cache
-def _folder(process: int) -> tempfile.TemporaryDirectory[str]:
-    """It is removed when the process ends."""
-    return tempfile.TemporaryDirectory(prefix="polyopt-")
+def _folder(process: int) -> Path:
+    """It is removed when the process ends or, if that is killed, by the next."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch_folder())
 
 
 @functools.cache
@@ -91,7 +95,7 @@ def _define(source: str, names: tuple[tuple[str, Any], ...]) -> types.ModuleType
     name = f"polyopt_graph_{next(_serial_numbers)}"
     module = sys.modules[name] = types.ModuleType(name)
     # MindSpore's compiler opens the file, and logs an error for each line if there is none.
-    file = module.__file__ = str(Path(_folder(os.getpid()).name, f"{name}.py"))
+    file = module.__file__ = str(_folder(os.getpid()) / f"{name}.py")
     Path(file).write_text(source)
     vars(module).update(names)
     exec(compile(source, file, "exec"), vars(module))

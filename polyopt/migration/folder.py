@@ -11,7 +11,7 @@ from pathlib import Path
 from polyopt.checkpoint.file import FILE_NAME
 from polyopt.checkpoint.formats.blocks import Progress
 from polyopt.checkpoint.output import copy_access, most_private, real_path, sync
-from polyopt.checkpoint.temporaries import NEW, OLD, folder_beside, remove_abandoned
+from polyopt.core.temporaries import NEW, OLD, folder_beside, remove_abandoned
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.code import REPORT

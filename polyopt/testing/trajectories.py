@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from polyopt.checkpoint.temporaries import scratch_folder
 from polyopt.compiler.traits import traits
 from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
 from polyopt.core.state import Spec, state_layout
+from polyopt.core.temporaries import scratch_folder
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.recipe import Recipe
 from polyopt.rule import Array, Rule, with_options

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.temporaries import scratch_folder
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
 from polyopt.core.dtypes import NumpyArray
 from polyopt.core.state import Spec
+from polyopt.core.temporaries import scratch_folder
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.code import REPORT
 from polyopt.frameworks.files import read

@@ -3,6 +3,9 @@
 import dataclasses
 import inspect
 import math
+import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -156,3 +159,11 @@ def test_python_on_the_step_is_refused_with_its_line(factor):
 
     with pytest.raises(TypeError, match=rf"test_graphs.py, line {factor.__code__.co_firstlineno} "):
         print_update(Branching(), Spec((3,), "float32"), {})
+
+
+def test_the_sources_that_a_killed_process_left_are_removed_by_the_next(tmp_path):
+    code = "import os; from polyopt.engines.graph import define; define('x = 1', {})"
+    for ending, left in (("; os._exit(0)", 1), ("", 0)):
+        environment = os.environ | {"TMPDIR": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", code + ending], env=environment, check=True)
+        assert len(list(tmp_path.iterdir())) == left

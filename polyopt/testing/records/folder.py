@@ -14,8 +14,8 @@ from polyopt.checkpoint.formats.fields import any_number, check_fields
 from polyopt.checkpoint.formats.refusals import RefusalError, blaming, damaged
 from polyopt.checkpoint.output import copy_access, most_private
 from polyopt.checkpoint.samples import sampled_shape
-from polyopt.checkpoint.temporaries import folder_beside, remove_abandoned
 from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.core.temporaries import folder_beside, remove_abandoned
 from polyopt.errors import CheckpointError, listing
 from polyopt.options import Count, PositiveCount
 
