@@ -4,6 +4,7 @@ BIN := .venv/bin
 SUITES := across with_torch with_mindspore trainers with_paddle cuda core formats
 FRAMEWORKS := torch paddle mindspore
 QUICK ?= --quick
+BASE ?= HEAD
 # Two suites run at once, so idle threads must not spin.
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q \
 	--require-all $(QUICK)
@@ -12,7 +13,7 @@ TRAINERS := paddlenlp paddleformers mindformers timm
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-faults test-wheel docs lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
-.PHONY: test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
+.PHONY: test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py
@@ -35,6 +36,15 @@ test-conformance: .venv/installed-dev
 # Plants one fault at a time in a copy, and sees that the quick suite fails.
 test-faults: .venv/installed-dev
 	$(BIN)/python tests/faults.py
+
+# Sees that the working tree gives the bits of the commit BASE. CASES="torch -k SOAP" narrows it.
+test-hashes: .venv/installed-dev
+	rm -rf build/hashes && mkdir -p build/hashes/base
+	git archive --output build/hashes/base.tar $(BASE) polyopt adapters
+	tar -xf build/hashes/base.tar -C build/hashes/base
+	PYTHONPATH="$(CURDIR)/build/hashes/base:$(CURDIR)/build/hashes/base/adapters" \
+		$(BIN)/python tests/hashes/run.py $(CASES) --write build/hashes
+	$(BIN)/python tests/hashes/run.py $(CASES) --compare build/hashes
 
 # The wheel beside each framework alone, in new environments.
 test-wheel: .venv/installed-dev
