@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import polyopt_torch
-from polyopt.testing.diff.runs import diff
+from polyopt.diff.runs import diff
 
 
 def main() -> None:

@@ -27,7 +27,8 @@ from tables import Result, sections
 from tensor_sets import TENSOR_SETS
 from training import TRAINING
 
-from polyopt.core.state import Spec, state_layout
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import state_layout
 
 
 class Effort(NamedTuple):

@@ -23,9 +23,9 @@ from polyopt import (
     ScheduleFreeSGD,
     Shampoo,
 )
-from polyopt.core.state import Spec
 from polyopt.frameworks.codec import native_layout
-from polyopt.frameworks.entries import Count, Scalar, Stacked
+from polyopt.model.arrays import Spec
+from polyopt.model.entries import Count, Scalar, Stacked
 
 TRANSCRIPTION = "a float64 transcription"  # this project's own, where nothing else exists
 EXACT = 1e-11

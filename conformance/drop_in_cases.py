@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.problem import MATRICES, Problem
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.paddle.classes import DIALECTS as PADDLE_DIALECTS
+from polyopt.frameworks.paddle.optimizers import DIALECTS as PADDLE_DIALECTS
 from polyopt.rules import has_coupled_decay
 
 

@@ -16,7 +16,7 @@ from conformance.drop_in_cases import SETTINGS
 from conformance.targets import DTYPES, ENGINES
 from polyopt.frameworks.catalogue import CLASSES, FRAMEWORKS
 from polyopt.frameworks.causes import cause, family, related
-from polyopt.frameworks.mindspore.classes import NO_KERNEL
+from polyopt.frameworks.mindspore.optimizers import NO_KERNEL
 from polyopt.rule import differences
 from polyopt.rules import BUILT_IN
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 
 import problems
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 
 HALF_TYPES = ("float16", "bfloat16")
 MATRICES = ((12, 7), (8, 8), (37, 3))

@@ -7,9 +7,10 @@ import polyopt
 from conformance.cases import NAMED, PACKAGES
 from conformance.problem import Problem
 from polyopt import LARS, AdaBelief, Adan, AdEMAMix, Lion, Muon, ScheduleFreeAdamW
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.state import Spec, state_layout
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import state_layout
 from polyopt.rule import with_options
 
 _PUBLISHED = Lion | Muon | ScheduleFreeAdamW | AdEMAMix | Adan | AdaBelief | LARS

@@ -9,7 +9,7 @@ import polyopt
 import problems
 from conformance.report import covers
 from conformance.running import call_purely
-from polyopt.core.state import NUMPY
+from polyopt.model.layout import NUMPY
 from polyopt.rules import BUILT_IN
 
 STEPS, SHAPES = 5000, [(6, 11)]

@@ -7,7 +7,7 @@ import pytest
 
 from conformance.report import covers
 from polyopt.frameworks.catalogue import FRAMEWORKS
-from polyopt.frameworks.mindspore.classes import NO_KERNEL
+from polyopt.frameworks.mindspore.optimizers import NO_KERNEL
 
 
 def _row(framework, key, route):

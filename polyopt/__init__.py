@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from polyopt import backend as backend
 from polyopt import onnx, scalar, schedules
 from polyopt import optimizer as optimizer
-from polyopt.checkpoint.contents import Checkpoint
-from polyopt.core import old_pickles
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.errors import CheckpointError, FallbackWarning, MigrationWarning
+from polyopt.model import old_pickles
 from polyopt.rule import Rule
 from polyopt.rules import (
     ADOPT,
@@ -43,21 +43,21 @@ from polyopt.rules import (
     Shampoo,
     create,
 )
-from polyopt.stepping.optimizer import Optimizer
+from polyopt.runtime.optimizer import Optimizer
 
 sys.modules.update(old_pickles.modules())
 
 if TYPE_CHECKING:
-    from polyopt.migration.conversion import convert
-    from polyopt.migration.source import load
+    from polyopt.conversion.load import load
+    from polyopt.conversion.write import convert
 else:
 
     def __getattr__(name: str) -> object:
         """A script that only trains need not load the file readers."""
-        homes = {"convert": "conversion", "load": "source"}
+        homes = {"convert": "write", "load": "load"}
         if name not in homes:
             raise AttributeError(f"module 'polyopt' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"polyopt.migration.{homes[name]}"), name)
+        return getattr(importlib.import_module(f"polyopt.conversion.{homes[name]}"), name)
 
 
 __all__ = [

@@ -1,5 +1,5 @@
 """The public path of the class that a framework's adapter implements."""
 
-from polyopt.engines.backend import Backend, View
+from polyopt.runtime.backend import Backend, View
 
 __all__ = ["Backend", "View"]

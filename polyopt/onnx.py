@@ -9,7 +9,7 @@ from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
 from polyopt.rules.adagrad import Adagrad
 from polyopt.rules.adam import Adam
 from polyopt.rules.sgd import SGD
-from polyopt.stepping.arrays import backend_for
+from polyopt.runtime.arrays import backend_for
 
 if TYPE_CHECKING:
     from onnx import NodeProto

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, cast, get_args, get_type_hints
 
 import numpy as np
 
-from polyopt.core.dtypes import NumpyArray
+from polyopt.model.arrays import NumpyArray
 from polyopt.options import (
     Beta,
     Count,

@@ -45,13 +45,13 @@ FAULTS = [
         "tests/with_mindspore/test_optimizer.py",
     ),
     Fault(
-        "polyopt/compiler/source.py",
+        "polyopt/compiler/python.py",
         "{len(labels) == len(first.labels)})",
         "False)",
         "tests/core/test_graphs.py",
     ),
     Fault(
-        "polyopt/engines/foreach/plans.py",
+        "polyopt/runtime/executors/foreach/plans.py",
         "own + scale[0] != 1",
         "False",
         "tests/with_torch/test_foreach.py",
@@ -69,19 +69,19 @@ FAULTS = [
         "tests/across/test_moves.py",
     ),
     Fault(
-        "polyopt/frameworks/outline.py",
+        "polyopt/frameworks/run.py",
         "{TRANSPOSED: 1.0} if member.transposed else {}",
         "{}",
         "tests/across/test_conversions.py tests/across/test_one_road.py",
     ),
     Fault(
-        "polyopt/frameworks/code.py",
+        "polyopt/frameworks/snippet.py",
         "for _ in range({outline.position or 0}):",
         "for _ in range({outline.position or 0} - 1):",
         "tests/across/test_recipes.py",
     ),
     Fault(
-        "polyopt/core/sharing.py",
+        "polyopt/model/shared_state.py",
         "newest = max(",
         "newest = min(",
         "tests/core/test_shared_state.py",

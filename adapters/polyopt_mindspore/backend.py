@@ -11,10 +11,9 @@ import mindspore
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.core.dtypes import NumpyArray, numpy_dtype
-from polyopt.core.state import Spec
-from polyopt.engines.backend import HOST, Backend, View
+from polyopt.model.arrays import NumpyArray, Spec, numpy_dtype
 from polyopt.rule import Array
+from polyopt.runtime.backend import HOST, Backend, View
 from polyopt_mindspore import private
 from polyopt_mindspore.namespace import BITS, NAMESPACE, dtype_name
 

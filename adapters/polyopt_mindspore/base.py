@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
+from polyopt.adapter.state import as_numpy
 from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
-from polyopt.core.blocks import CODES
-from polyopt.core.dtypes import FLOAT_SIZES, Shape
-from polyopt.engines.batch import Batch
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.record import KEY
-from polyopt.live.storage import as_numpy
+from polyopt.frameworks.metadata import KEY
+from polyopt.model.arrays import FLOAT_SIZES, Shape
+from polyopt.model.quantize import CODES
 from polyopt.rule import Array, Rule
-from polyopt.stepping.controls import Controls
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.controls import Controls
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.core.blocks import CODES
-from polyopt.core.dtypes import working_dtype
-from polyopt.core.precision import Precision
-from polyopt.core.state import Spec, without_rate
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot, trainable_spec
 from polyopt.errors import listing
 from polyopt.frameworks.codec import Field, number
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import Count, Power, Scalar, Stored, is_shared
-from polyopt.frameworks.mindspore.classes import STEP
-from polyopt.frameworks.mindspore.naming import MASTER_PREFIX, key_of
+from polyopt.frameworks.metadata import KEY, Row, write_metadata
+from polyopt.frameworks.mindspore.layers import MASTER_PREFIX, key_of
+from polyopt.frameworks.mindspore.optimizers import STEP
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, layout_of
-from polyopt.frameworks.record import KEY, Row, write_record
-from polyopt.stepping.stepper import Stepper
+from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Count, Power, Scalar, Stored, is_shared
+from polyopt.model.layout import without_lr
+from polyopt.model.precision import Precision
+from polyopt.model.quantize import CODES
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot, trainable_spec
+from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
@@ -109,7 +109,7 @@ class Binding:
         self.is_compact = any(slot.precision.is_compact for slot in layouts)
         is_random = any(slot.precision.is_random for slot in layouts)
         self.rounds = self.is_compact or (is_random and not self.stepper.master_weights)
-        self._structure = [without_rate(batch.rule) for batch in batches]
+        self._structure = [without_lr(batch.rule) for batch in batches]
         self.numbers: list[Number] = []
         self.state_keys: list[str] = []  # all that a checkpoint must hold
         for key, (each, slot) in keyed.items():
@@ -156,7 +156,7 @@ class Binding:
         """Whether the model was not cast, and no option has changed which state a rule keeps."""
         if dtypes(self._weights) != self._dtypes:
             return False
-        structure = [without_rate(batch.rule) for batch in batches]
+        structure = [without_lr(batch.rule) for batch in batches]
         if structure != self._structure:
             for batch in batches:
                 for slot in {slot.param.shape: slot for slot in batch.slots}.values():
@@ -223,7 +223,7 @@ class Binding:
         position, resting, rows = self.groups.position, self.resting, []
         stand_ins = self._stand_ins
         for part, batch in zip(self.groups.parts, batches, strict=True):
-            rule = without_rate(batch.rule)
+            rule = without_lr(batch.rule)
             rate = ((OWN_RATE, batch.rule.lr),) if part.group in self.groups.own_rates else ()
             rows += [
                 (
@@ -245,7 +245,7 @@ class Binding:
             ]
         evaluating = self.stepper.evaluating
         if (rows, evaluating) != self._recorded:
-            text = write_record(
+            text = write_metadata(
                 [Row(*x[:3], dict(x[3]), *x[4:]) for x in rows], evaluating
             ).encode()
             if len(text) > record.size:

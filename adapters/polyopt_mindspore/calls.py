@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from polyopt.compiler.graph import Graph, print_update
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import FLOAT_SIZES, working_dtype
-from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
-from polyopt.core.state import Spec
-from polyopt.engines import buckets
-from polyopt.engines.batch import Batch
-from polyopt.engines.graph import Graph, print_update
 from polyopt.frameworks.mindspore.operators import GRAD, PARAM, STEP, Operator, operator_gradient
+from polyopt.model.arrays import FLOAT_SIZES, Spec, working_dtype
+from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.rule import Array, Namespace, Rule, State, options_of
+from polyopt.runtime import buckets
+from polyopt.runtime.batch import Batch
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primitive

@@ -9,17 +9,17 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.core.dtypes import NumpyArray
-from polyopt.engines.backend import HOST
-from polyopt.live.run import Run
+from polyopt.adapter.export import Run
+from polyopt.model.arrays import NumpyArray
 from polyopt.rule import Array
+from polyopt.runtime.backend import HOST
 from polyopt.testing.driver import Driver, NoKernelError
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.backend import device as start
 from polyopt_mindspore.base import Base
-from polyopt_mindspore.moving import _MindSporeRun
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.rates import Setting
+from polyopt_mindspore.transfer import _MindSporeRun
 
 _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU operator|not support")
 

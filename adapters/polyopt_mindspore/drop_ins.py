@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from mindspore import Parameter, Tensor, nn
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
-from polyopt.frameworks.mindspore.classes import NN
-from polyopt.stepping.stepper import Stepper
+from polyopt.frameworks.mindspore.optimizers import NN
+from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
 from polyopt_mindspore.gpu import backend_for

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import hollow
-from polyopt.core.dtypes import working_dtype
-from polyopt.core.state import FRUGAL_NUMPY, Spec, first_state
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
-from polyopt.frameworks.entries import FirstStepFlag, Scalar, Stored
-from polyopt.frameworks.mindspore.classes import SET_BY_FIRST_STEP
-from polyopt.live.first_values import FirstValues, first_constants
+from polyopt.adapter.first_values import FirstValues, first_constants
+from polyopt.formats.arrays import hollow
+from polyopt.frameworks.mindspore.optimizers import SET_BY_FIRST_STEP
+from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.entries import FirstStepFlag, Scalar, Stored
+from polyopt.model.layout import FRUGAL_NUMPY, first_state
 from polyopt.rule import Rule
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 

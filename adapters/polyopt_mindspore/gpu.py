@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import mindspore
 from mindspore import ops
 
-from polyopt.core.state import Spec
-from polyopt.engines.backend import View
-from polyopt.engines.dispatch import Engine
 from polyopt.errors import FallbackWarning
+from polyopt.model.arrays import Spec
 from polyopt.rule import Array
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.backend import View
+from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, MindSporeBackend, device, first_address
 

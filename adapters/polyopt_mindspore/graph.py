@@ -9,7 +9,7 @@ from typing import Any
 
 from mindspore import Tensor, nn, ops
 
-from polyopt.core.state import Spec
+from polyopt.model.arrays import Spec
 from polyopt.rule import Array
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes, shapes

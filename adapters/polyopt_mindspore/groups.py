@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from polyopt.core.preprocessing import Preprocessing
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
+from polyopt.model.groups import Preprocessing
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import device
 from polyopt_mindspore.rates import Setting

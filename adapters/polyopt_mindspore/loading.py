@@ -9,18 +9,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.core.dtypes import NumpyArray, is_half
-from polyopt.engines.backend import HOST
-from polyopt.engines.batch import Batch
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import Field, decode
-from polyopt.frameworks.entries import Derived, FirstStepFlag, Power, is_shared
-from polyopt.frameworks.mindspore.classes import STEP
-from polyopt.frameworks.mindspore.naming import MASTER_PREFIX, key_of
+from polyopt.frameworks.metadata import KEY, check_same_rule, read_metadata, recorded_rule
+from polyopt.frameworks.mindspore.layers import MASTER_PREFIX, key_of
+from polyopt.frameworks.mindspore.optimizers import STEP
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, own_fields, recorded_progress
-from polyopt.frameworks.record import KEY, check_same_rule, read_record, recorded_rule
+from polyopt.model.arrays import NumpyArray, is_half
+from polyopt.model.entries import Derived, FirstStepFlag, Power, is_shared
 from polyopt.rule import Rule
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.batch import Batch
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, settled
 from polyopt_mindspore.binding import Binding
@@ -37,7 +37,7 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     position = _position(binding) if counted else None
     record = None
     if binding.record is not None and (not loaded or KEY in loaded):
-        record = read_record(BACKEND.borrow(binding.record).tobytes())
+        record = read_metadata(BACKEND.borrow(binding.record).tobytes())
 
     # Beta powers that were assigned before the first step say more than our own entry.
     by_powers = not (loaded or position or any(slot.started for slot in groups.slots)) and any(

@@ -6,9 +6,9 @@ from typing import Any
 
 from mindspore import Tensor, get_rng_state, set_rng_state
 
+from polyopt.adapter.probe import Models
 from polyopt.checkpoint.weights import Weight
 from polyopt.frameworks.mindspore import FRAMEWORK
-from polyopt.live.probing import Models
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.layers import model_tensors
 

@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.core.bits import Bits
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.namespace import QR, Axis, Composites, normalize_axes, restrict
+from polyopt.model.arrays import numpy_dtype
+from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
+from polyopt.model.quantize import Bits
 from polyopt.rule import Array
 from polyopt_mindspore import private
 

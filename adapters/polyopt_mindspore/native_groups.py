@@ -6,14 +6,14 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.core.dtypes import intended
-from polyopt.core.preprocessing import Preprocessing
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
-from polyopt.frameworks.dialect import Dialect, Values
-from polyopt.live.drop_in import changed_arguments
+from polyopt.adapter.drop_in import changed_arguments
+from polyopt.model.arrays import intended
+from polyopt.model.dialect import Dialect, Values
+from polyopt.model.groups import Preprocessing
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.groups import Groups, Part, preprocessed
 from polyopt_mindspore.rates import Setting

@@ -8,21 +8,21 @@ import mindspore
 import numpy as np
 from mindspore import ParameterTuple, nn
 
-from polyopt.core.precision import Rounding, StateDtype
-from polyopt.core.state import Spec
-from polyopt.engines.backend import HOST
-from polyopt.engines.dispatch import Engine
-from polyopt.engines.slot import compact_specs, trainable_spec
+from polyopt.adapter.groups import check_followed
 from polyopt.errors import listing
-from polyopt.frameworks.entries import is_shared
-from polyopt.frameworks.mindspore.classes import STEP, own_dialect
-from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.frameworks.metadata import KEY
+from polyopt.frameworks.mindspore.layers import key_of
+from polyopt.frameworks.mindspore.optimizers import STEP, own_dialect
 from polyopt.frameworks.mindspore.state_dict import layout_of, record_size
-from polyopt.frameworks.record import KEY
-from polyopt.live.group_keys import check_followed
+from polyopt.model.arrays import Spec
+from polyopt.model.entries import is_shared
+from polyopt.model.precision import Rounding, StateDtype
 from polyopt.rule import Array, Rule, options_of, with_options
-from polyopt.stepping.controls import check_rule_is_used, group_rule, is_lazy
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.controls import check_rule_is_used, group_rule, is_lazy
+from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.state import compact_specs, trainable_spec
+from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.base import Base

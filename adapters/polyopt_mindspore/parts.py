@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import mindspore
 
-from polyopt.engines.batch import Batch
-from polyopt.stepping.parts import ModelPart
+from polyopt.adapter.model_parts import ModelPart
+from polyopt.runtime.batch import Batch
 
 _CLIPPING = (
     "Clip the gradients before the optimizer, by a norm that is added up over the devices, as "

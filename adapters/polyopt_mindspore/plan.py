@@ -9,16 +9,15 @@ import mindspore
 import numpy as np
 from mindspore import Tensor
 
-from polyopt.core.dtypes import working_dtype
-from polyopt.core.state import Spec
-from polyopt.engines.backend import HOST
-from polyopt.engines.batch import Batch
-from polyopt.engines.graph import MASTER, print_clipping
-from polyopt.engines.slot import Slot
-from polyopt.frameworks.entries import Count, FirstStepFlag, Power, Scalar, is_shared
-from polyopt.frameworks.mindspore.naming import key_of
+from polyopt.compiler.graph import MASTER, print_clipping
+from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.operators import Operator, Setup, operator_for
+from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, is_shared
 from polyopt.rule import Array, Rule
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.binding import Binding, Number
 from polyopt_mindspore.calls import Calls, Member

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
-from polyopt.engines.slot import Slot
-from polyopt.frameworks.mindspore.naming import MASTER_PREFIX
-from polyopt.frameworks.record import read_record
-from polyopt.live.storage import warn_of_nearest_rounding
+from polyopt.adapter.state import warn_of_nearest_rounding
+from polyopt.frameworks.metadata import read_metadata
+from polyopt.frameworks.mindspore.layers import MASTER_PREFIX
+from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 
@@ -58,7 +58,7 @@ def follow_saved_run(
     stepper, keys = binding.stepper, _master_keys(binding)
     if not (stepper.chooses_rounding and keys):
         return
-    record = read_record(BACKEND.borrow(binding.record).tobytes()) if has_record else None
+    record = read_metadata(BACKEND.borrow(binding.record).tobytes()) if has_record else None
     masters = any(key in loaded for key in keys.values())
     for slot in (slot for slot, key in keys.items() if key not in loaded):
         if slot.master is not None:

@@ -8,8 +8,8 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.engines.backend import HOST
-from polyopt.live.private import private_attribute, private_name, require_version
+from polyopt.adapter.private import private_attribute, private_name, require_version
+from polyopt.runtime.backend import HOST
 
 require_version(mindspore, "2.7.0")
 

@@ -6,9 +6,9 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from polyopt.core.dtypes import intended
+from polyopt.frameworks.group_schedules import sampled
 from polyopt.frameworks.mindspore.schedulers import recognize
-from polyopt.frameworks.scheduling import sampled
+from polyopt.model.arrays import intended
 from polyopt.rule import Array
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_mindspore import private

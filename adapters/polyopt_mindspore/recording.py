@@ -7,10 +7,10 @@ from typing import Any
 
 from mindspore import nn
 
-from polyopt.live.run import Run
-from polyopt.testing.records.intercepting import InterceptingRecorder
+from polyopt.adapter.export import Run
+from polyopt.diff.records.intercepting import InterceptingRecorder
 from polyopt_mindspore.models import MODELS
-from polyopt_mindspore.moving import runs_of
+from polyopt_mindspore.transfer import runs_of
 
 
 class _Recorder(InterceptingRecorder):

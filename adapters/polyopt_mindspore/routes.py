@@ -7,12 +7,12 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, Tensor, nn, ops
 
-from polyopt.core.dtypes import NumpyArray
-from polyopt.engines.backend import HOST
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
 from polyopt.errors import FallbackWarning, listing
+from polyopt.model.arrays import NumpyArray
 from polyopt.rule import Array, Rule
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, dtypes
 from polyopt_mindspore.binding import Binding

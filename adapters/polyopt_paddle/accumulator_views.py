@@ -6,9 +6,9 @@ Wrappers read them, and scripts offload or free state by replacing or deleting t
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from polyopt.engines.slot import Slot
 from polyopt.frameworks.paddle.state_dict import MASTER_SUFFIX
 from polyopt.rule import Array, Rule
+from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.accumulators import Accumulators, named_rules
 from polyopt_paddle.state_dicts import layout_of

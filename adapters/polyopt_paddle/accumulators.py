@@ -14,28 +14,28 @@ from weakref import WeakValueDictionary
 import numpy as np
 import paddle
 
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.formats.arrays import hollow
-from polyopt.core.dtypes import NumpyArray
-from polyopt.core.state import without_rate
-from polyopt.engines.slot import Slot
+from polyopt.adapter.first_values import FirstValues
+from polyopt.adapter.state import fill_state, row_of, warn_of_nearest_rounding
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import hollow
 from polyopt.frameworks.codec import decode
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import Count, Power, Stacked
-from polyopt.frameworks.record import (
+from polyopt.frameworks.metadata import (
     KEY,
     TRANSPOSED,
-    Record,
+    Metadata,
     Row,
     check_same_rule,
     recorded_rule,
-    write_record,
+    write_metadata,
 )
-from polyopt.live.first_values import FirstValues
-from polyopt.live.storage import fill_state, row_of, warn_of_nearest_rounding
+from polyopt.model.arrays import NumpyArray
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Count, Power, Stacked
+from polyopt.model.layout import without_lr
 from polyopt.rule import Array, Rule
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.entry import padded, parsed
@@ -162,9 +162,9 @@ class Accumulators:
         """Return the tensors of `slot`, which holds the state of `live`, by Paddle's keys."""
         self._numbers = None
         copies, progress = self._copies.get(live), (slot.step, slot.scalars)
-        wanted = without_rate(rule), dialect, progress
+        wanted = without_lr(rule), dialect, progress
         old = copies.tensors if copies else self._held.get(live, {})
-        if copies is None or (without_rate(copies.rule), copies.dialect, copies.progress) != wanted:
+        if copies is None or (without_lr(copies.rule), copies.dialect, copies.progress) != wanted:
             copies = self._copies[live] = Copies(rule, dialect, progress)
         found = native_entries(slot, rule, dialect, copies.tensors)
         own = set(map(id, slot.arrays.values()))
@@ -242,7 +242,9 @@ class Accumulators:
         self._numbers = numbers if numbers and numbers.fits else None
 
     def _rewrite_record(self, rules: Mapping[Slot, Rule], tensor: Array, before: bytes) -> None:
-        text = write_record(self._rows(rules), self.stepper.evaluating).encode().ljust(len(before))
+        text = (
+            write_metadata(self._rows(rules), self.stepper.evaluating).encode().ljust(len(before))
+        )
         if len(text) == len(before):
             BACKEND.write(tensor, np.frombuffer(text, np.uint8))
             self._record = tensor, text
@@ -306,7 +308,7 @@ class Accumulators:
             raise _not_loaded(half[0].name)
         return [live for live in half if slots[live].master is None]
 
-    def _follow_rounding(self, record: Record, lacked_masters: bool) -> None:
+    def _follow_rounding(self, record: Metadata, lacked_masters: bool) -> None:
         """Go on storing half-precision weights as the loaded run did, where that is known."""
         if any(each.rounding == "stochastic" for each in record.precisions.values()):
             self.stepper.follow_saved_run("stochastic", False)
@@ -315,7 +317,7 @@ class Accumulators:
             warn_of_nearest_rounding()
         self.groups.follow_precision()
 
-    def _written(self, live: Slot, slot: Slot, record: Record | None) -> ParameterState | None:
+    def _written(self, live: Slot, slot: Slot, record: Metadata | None) -> ParameterState | None:
         """Return the step and the scalar state that a slot's copies show, if they were changed."""
         copies, known = self._copies[live], None
         layout = layout_of(slot, copies.rule, copies.dialect)

@@ -14,7 +14,7 @@ import paddle
 
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
 from polyopt.rule import Array, Rule
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused, untraced
 from polyopt_paddle.groups import Groups

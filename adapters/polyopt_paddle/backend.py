@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype, working_dtype
-from polyopt.core.state import Spec
-from polyopt.engines.backend import HOST, Backend, HostRows, View
+from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype, working_dtype
 from polyopt.rule import Array
+from polyopt.runtime.backend import HOST, Backend, HostRows, View
 from polyopt_paddle import private
 from polyopt_paddle.namespace import BITS, NAMESPACE
 from polyopt_paddle.private import TENSOR

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from polyopt.rule import Array
-from polyopt.stepping import backward
+from polyopt.runtime import backward
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused, gradients
 

@@ -6,12 +6,12 @@ from typing import Any, TypeVar, cast
 
 import paddle
 
-from polyopt.engines.batch import Batch
 from polyopt.errors import listing
 from polyopt.rule import Array, Rule
-from polyopt.stepping.backward import around_step
-from polyopt.stepping.controls import Controls
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.backward import around_step
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.controls import Controls
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import flex, private, saving
 from polyopt_paddle.accumulator_views import AccumulatorsByKind, MasterWeights
 from polyopt_paddle.accumulators import Accumulators

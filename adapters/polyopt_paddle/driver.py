@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.checkpoint.formats.arrays import Named
-from polyopt.core.dtypes import NumpyArray
-from polyopt.live.run import Run
+from polyopt.adapter.export import Run
+from polyopt.formats.arrays import Named
+from polyopt.model.arrays import NumpyArray
 from polyopt.rule import Array, Rule
 from polyopt.testing.driver import Driver, NoKernelError
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.moving import _run_of
 from polyopt_paddle.optimizer import Optimizer
+from polyopt_paddle.transfer import _run_of
 
 
 class PaddleDriver(Driver):

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import paddle
 
-from polyopt.frameworks.paddle.classes import DIALECTS
-from polyopt.live.drop_in import finished_by
+from polyopt.adapter.drop_in import finished_by
+from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import private
 from polyopt_paddle.auto_parallel import DropIn
 from polyopt_paddle.native_groups import NativeGroups, native_stepper

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from polyopt.core.dtypes import NumpyArray
-from polyopt.frameworks.record import Record, Row, read_record, write_record
+from polyopt.frameworks.metadata import Metadata, Row, read_metadata, write_metadata
+from polyopt.model.arrays import NumpyArray
 
 _BYTES, _BYTES_A_LABEL = 32768, 48
 
@@ -18,11 +18,11 @@ def padded(rows: Iterable[Row], evaluating: bool, labels: Iterable[str]) -> Nump
     `labels` has each parameter's name, and those of the scalars that it can have.
     """
     size = _BYTES + sum(len(json.dumps(each)) + _BYTES_A_LABEL for each in labels)
-    return np.frombuffer(write_record(rows, evaluating).encode().ljust(size), np.uint8)
+    return np.frombuffer(write_metadata(rows, evaluating).encode().ljust(size), np.uint8)
 
 
-def parsed(data: bytes) -> Record:
+def parsed(data: bytes) -> Metadata:
     """An entry that was saved without padding may not cover all the text that it was put over."""
     with contextlib.suppress(ValueError, RecursionError):  # `read_record` reports these.
         data = data[: json.JSONDecoder().raw_decode(data.decode("latin-1"))[1]]
-    return read_record(data)
+    return read_metadata(data)

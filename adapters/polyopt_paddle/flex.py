@@ -6,8 +6,8 @@ from typing import Any
 import paddle
 
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.entries import Stored
-from polyopt.frameworks.record import KEY
+from polyopt.frameworks.metadata import KEY
+from polyopt.model.entries import Stored
 from polyopt.rule import Array, Rule
 from polyopt_paddle.accumulator_views import key_prefix
 from polyopt_paddle.accumulators import Accumulators, named_rules

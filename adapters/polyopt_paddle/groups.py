@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
-from polyopt.frameworks.dialect import Dialect
+from polyopt.model.dialect import Dialect
 from polyopt.rule import Array, Rule, structure, with_options
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.slices import Slices, is_slice
 

@@ -6,12 +6,12 @@ Reading and remaking each through Paddle would take far longer than the step.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from polyopt.engines.backend import HOST
-from polyopt.engines.slot import Slot
 from polyopt.frameworks.codec import number
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import Stored
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Stored
 from polyopt.rule import Array, Rule, structure
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.state import Slot
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.state_dicts import layout_of
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from paddle import nn
 
-from polyopt.checkpoint.contents import Layer, Role
+from polyopt.checkpoint.checkpoint import Layer, Role
 from polyopt.checkpoint.weights import STATISTICS, Weight, merge_tied
-from polyopt.frameworks.paddle.naming import NAMING
+from polyopt.frameworks.paddle.layers import NAMING
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 

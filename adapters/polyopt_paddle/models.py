@@ -6,9 +6,9 @@ from typing import Any
 
 import paddle
 
+from polyopt.adapter.probe import Models
 from polyopt.checkpoint.weights import Weight
 from polyopt.frameworks.paddle import FRAMEWORK
-from polyopt.live.probing import Models
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.layers import model_tensors
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.live.muon import divide
+from polyopt.adapter.muon import divide
 from polyopt.rule import Rule
 from polyopt_paddle.layers import model_tensors
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import paddle
 
-from polyopt.core.bits import Bits
-from polyopt.core.namespace import QR, Axis, Composites, normalize_axes, restrict
+from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
+from polyopt.model.quantize import Bits
 from polyopt.rule import Array
 from polyopt_paddle import private
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import paddle
 
-from polyopt.core.dtypes import intended
-from polyopt.core.preprocessing import Preprocessing
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
+from polyopt.adapter.drop_in import changed_arguments
+from polyopt.adapter.groups import check_followed
 from polyopt.errors import listing
-from polyopt.frameworks.dialect import Dialect, Values
-from polyopt.frameworks.paddle.classes import WIDENING
-from polyopt.live.drop_in import changed_arguments
-from polyopt.live.group_keys import check_followed
+from polyopt.frameworks.paddle.optimizers import WIDENING
+from polyopt.model.arrays import intended
+from polyopt.model.dialect import Dialect, Values
+from polyopt.model.groups import Preprocessing
 from polyopt.rule import Array, Rule, with_options
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups, Part, attributes, penalties, renumbered

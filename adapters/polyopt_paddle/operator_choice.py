@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.compiler.update import Update
-from polyopt.core.dtypes import NumpyArray, numpy_dtype, working_dtype
-from polyopt.core.preprocessing import NO_PREPROCESSING, Preprocessing
-from polyopt.core.state import NUMPY, first_state, without_rate
-from polyopt.engines.slot import Slot
-from polyopt.frameworks.dialect import Dialect, native_for
-from polyopt.frameworks.entries import Power
-from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.compiler.step import Update
+from polyopt.frameworks.paddle.optimizers import DIALECTS
+from polyopt.model.arrays import NumpyArray, numpy_dtype, working_dtype
+from polyopt.model.dialect import Dialect, native_for
+from polyopt.model.entries import Power
+from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
+from polyopt.model.layout import NUMPY, first_state, without_lr
 from polyopt.rule import Array, Rule, options_of, structure, with_options
+from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.operators import OPERATORS, Constants, prepare, release
@@ -36,7 +36,7 @@ _WASTEFUL = ("NAdam", "RAdam", "RMSProp")
 
 def _scratch_case(update: Update) -> tuple[Rule, Preprocessing]:
     """Return a case with the same terms. All that differ in their numbers alone share it."""
-    rule, preprocessing = without_rate(update.rule), update.preprocessing
+    rule, preprocessing = without_lr(update.rule), update.preprocessing
     options = options_of(rule)
     changes = {name: value for name, value in _TELLING.items() if options.get(name)}
     return with_options(rule, changes), Preprocessing(
@@ -49,7 +49,7 @@ def _scratch_case(update: Update) -> tuple[Rule, Preprocessing]:
 def _frugal_dialect(update: Update, dtype: str) -> Dialect | None:
     if update.preprocessing != NO_PREPROCESSING or dtype != working_dtype(dtype):
         return None
-    dialect = native_for(DIALECTS, without_rate(update.rule))
+    dialect = native_for(DIALECTS, without_lr(update.rule))
     return None if dialect is None or dialect.name in _WASTEFUL else dialect
 
 

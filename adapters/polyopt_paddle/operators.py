@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from polyopt.compiler.update import Update
-from polyopt.core.dtypes import working_dtype
-from polyopt.core.preprocessing import NO_PREPROCESSING
-from polyopt.engines.slot import Slot
+from polyopt.compiler.step import Update
 from polyopt.frameworks.codec import Field, number
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import Stacked, Stored
+from polyopt.model.arrays import working_dtype
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Stacked, Stored
+from polyopt.model.groups import NO_PREPROCESSING
 from polyopt.rule import Array
 from polyopt.rules import has_coupled_decay
+from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.namespace import NAMESPACE

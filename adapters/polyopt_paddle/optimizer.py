@@ -6,12 +6,12 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from polyopt.core.precision import Rounding, StateDtype
-from polyopt.engines.dispatch import Engine
+from polyopt.model.precision import Rounding, StateDtype
 from polyopt.options import is_sequence
 from polyopt.rule import Array, Rule, with_options
-from polyopt.stepping.controls import check_rule_is_used, group_rule
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.controls import check_rule_is_used, group_rule
+from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused, Pairs, refuse_strangers

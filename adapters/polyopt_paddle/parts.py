@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import paddle
 
-from polyopt.engines.batch import Batch
+from polyopt.adapter.model_parts import ModelPart
 from polyopt.rule import Array, Rule
-from polyopt.stepping.parts import ModelPart
+from polyopt.runtime.batch import Batch
 from polyopt_paddle import private
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.slices import is_slice

@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle.optimizer.lr import LRScheduler
 
-from polyopt.live.rates import Rate
+from polyopt.adapter.learning_rates import Rate
 
 
 class GroupRates(LRScheduler):

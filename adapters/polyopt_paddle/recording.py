@@ -7,12 +7,12 @@ from typing import Any
 
 import paddle
 
-from polyopt.live.run import Run
-from polyopt.testing.records.intercepting import InterceptingRecorder
+from polyopt.adapter.export import Run
+from polyopt.diff.records.intercepting import InterceptingRecorder
 from polyopt_paddle import private
 from polyopt_paddle.base import gradients, untraced
 from polyopt_paddle.models import MODELS
-from polyopt_paddle.moving import runs_of
+from polyopt_paddle.transfer import runs_of
 
 
 class _Recorder(InterceptingRecorder):

@@ -9,19 +9,19 @@ from typing import Any
 
 import paddle
 
+from polyopt.adapter.groups import check_followed, own_keys
 from polyopt.compiler.traits import traits
-from polyopt.core.preprocessing import Preprocessing
-from polyopt.engines.batch import Batch, check_compaction
-from polyopt.engines.slot import Slot, stored_layout
 from polyopt.errors import listing
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.paddle.classes import own_dialect
-from polyopt.live.group_keys import check_followed, own_keys
+from polyopt.frameworks.paddle.optimizers import own_dialect
+from polyopt.model.dialect import Dialect
+from polyopt.model.groups import Preprocessing
 from polyopt.options import is_sequence
 from polyopt.rule import Array, Rule, options_of, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.stepping.controls import group_rule, is_lazy
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.batch import Batch, check_compaction
+from polyopt.runtime.controls import group_rule, is_lazy
+from polyopt.runtime.state import Slot, stored_layout
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
 from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered

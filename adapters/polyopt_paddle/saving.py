@@ -8,24 +8,18 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
-from polyopt.checkpoint.contents import ParameterState
+from polyopt.adapter.learning_rates import warn
+from polyopt.adapter.state import check_master, install, warn_of_nearest_rounding
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import is_half
-from polyopt.engines.slot import Slot
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.metadata import KEY, TRANSPOSED, Metadata, check_same_rule, recorded_rule
+from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, nested
-from polyopt.frameworks.record import (
-    KEY,
-    TRANSPOSED,
-    Record,
-    check_same_rule,
-    recorded_rule,
-)
-from polyopt.live.rates import warn
-from polyopt.live.storage import check_master, install, warn_of_nearest_rounding
+from polyopt.model.arrays import is_half
 from polyopt.rule import Rule
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.accumulator_views import key_prefix, named, owner_of
 from polyopt_paddle.accumulators import Accumulators, is_allocated, named_rules
@@ -140,7 +134,7 @@ def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
 
 
 def _follow_saved_run(
-    stepper: Stepper, states: Mapping[Slot, ParameterState | None], record: Record | None
+    stepper: Stepper, states: Mapping[Slot, ParameterState | None], record: Metadata | None
 ) -> None:
     """Go on storing half-precision weights as the saved run did, unless `rounding` was given."""
     half = [state for slot, state in states.items() if state and BACKEND.is_half(slot.param)]

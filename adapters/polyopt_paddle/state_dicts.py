@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import paddle
 
+from polyopt.adapter.state import as_numpy
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import from_stored
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
-from polyopt.engines.slot import Slot, trainable_spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import NativeLayout, decode, number
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import Stacked, Stored
+from polyopt.frameworks.metadata import TRANSPOSED
 from polyopt.frameworks.paddle import state_dict
-from polyopt.frameworks.paddle.naming import match_names
-from polyopt.frameworks.record import TRANSPOSED
-from polyopt.live.storage import as_numpy
+from polyopt.frameworks.paddle.layers import match_names
+from polyopt.model.arrays import NumpyArray, Shape, numpy_dtype
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Stacked, Stored
 from polyopt.rule import Array, Rule
+from polyopt.runtime.state import Slot, trainable_spec
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.private import TENSOR
 

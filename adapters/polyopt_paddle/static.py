@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from polyopt.compiler.source import OPERATIONS
-from polyopt.core.dtypes import numpy_dtype, working_dtype
-from polyopt.core.preprocessing import clipping_factor
-from polyopt.core.state import FRUGAL_NUMPY, Spec, first_state
-from polyopt.engines.batch import Batch
-from polyopt.engines.graph import MASTER, print_update
-from polyopt.engines.slot import Slot, stored_layout
+from polyopt.compiler.graph import MASTER, print_update
+from polyopt.compiler.python import OPERATIONS
 from polyopt.frameworks.codec import own_entries
-from polyopt.frameworks.paddle.classes import STEP
+from polyopt.frameworks.paddle.optimizers import STEP
+from polyopt.model.arrays import Spec, numpy_dtype, working_dtype
+from polyopt.model.groups import clipping_factor
+from polyopt.model.layout import FRUGAL_NUMPY, first_state
 from polyopt.rule import Array, Rule
-from polyopt.stepping.arrays import ArrayBackend
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot, stored_layout
+from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups

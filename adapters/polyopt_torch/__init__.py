@@ -19,10 +19,10 @@ from polyopt_torch.drop_ins import (
     Rprop,
     SparseAdam,
 )
-from polyopt_torch.moving import export, restore, resume
 from polyopt_torch.muon import muon_groups
 from polyopt_torch.optimizer import Optimizer
 from polyopt_torch.recording import record
+from polyopt_torch.transfer import export, restore, resume
 
 __all__ = [
     "ASGD",

@@ -17,11 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyopt.core.bits import Bits
-from polyopt.core.blocks import CODES
-from polyopt.core.dtypes import NumpyArray, Shape, is_half, numpy_dtype, working_dtype
-from polyopt.core.state import Spec
-from polyopt.engines.backend import FREED, HOST, Backend, HostRows, View
+from polyopt.model.arrays import NumpyArray, Shape, Spec, is_half, numpy_dtype, working_dtype
+from polyopt.model.quantize import CODES, Bits
+from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
 from polyopt_torch import lists, private
 from polyopt_torch.namespace import XP, as_standard, beside, is_distributed
 

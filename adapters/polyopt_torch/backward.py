@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyopt.stepping import backward
+from polyopt.runtime import backward
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused

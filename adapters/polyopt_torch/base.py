@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from polyopt.engines.batch import Batch
-from polyopt.engines.scaling import Scaling
-from polyopt.engines.slot import Slot
+from polyopt.adapter.groups import check_followed, ignored_keys
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.record import KEY, Record, read_record
-from polyopt.frameworks.torch.classes import DIALECTS
+from polyopt.frameworks.metadata import KEY, Metadata, read_metadata
+from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt.live.group_keys import check_followed, ignored_keys
+from polyopt.model.dialect import Dialect
 from polyopt.rule import Rule
-from polyopt.stepping.backward import around_step
-from polyopt.stepping.controls import Controls
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.amp import Scaling
+from polyopt.runtime.backward import around_step
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.controls import Controls
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
 from polyopt_torch.namespace import is_distributed
@@ -76,7 +76,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     @abc.abstractmethod
     def _merge_group(
-        self, number: int, saved: ParamGroup, record: Record | None, name: str
+        self, number: int, saved: ParamGroup, record: Metadata | None, name: str
     ) -> ParamGroup:
         """Check a saved group, and return the live group that loading it gives.
 
@@ -218,7 +218,7 @@ class Fused(Controls, torch.optim.Optimizer):
     def _set_precision(self, groups: list[ParamGroup], slots: list[list[Slot]]) -> None:
         """Give the slots what their groups ask for. A drop-in's ask for nothing."""
 
-    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Record]) -> None:
+    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Metadata]) -> None:
         """Store half-precision weights as a loaded run did. A drop-in has only one way."""
 
     def _split(self, batches: list[Batch]) -> list[Batch]:
@@ -406,7 +406,7 @@ class Fused(Controls, torch.optim.Optimizer):
         owners: dict[Any, Slot] = {}
         groups, records, progress = [], [], {}
         for number, saved in enumerate(copy.deepcopy(state_dict["param_groups"])):
-            record = read_record(saved.pop(KEY)) if KEY in saved else None
+            record = read_metadata(saved.pop(KEY)) if KEY in saved else None
             records += [record] if record else []
             live = self.param_groups[number]
             kept: ParamGroup = {key: live[key] for key in _NOT_LOADED if key in live}

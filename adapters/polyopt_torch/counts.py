@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyopt.engines.backend import HOST
-from polyopt.engines.slot import Slot
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.state import Slot
 from polyopt_torch.backend import BACKEND
 
 _FLOATS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}

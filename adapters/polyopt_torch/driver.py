@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.core.dtypes import NumpyArray
-from polyopt.live.run import Run
+from polyopt.adapter.export import Run
+from polyopt.formats.arrays import Deferred
+from polyopt.model.arrays import NumpyArray
 from polyopt.rule import Array
 from polyopt.testing.driver import Driver
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.moving import _TorchRun
+from polyopt_torch.transfer import _TorchRun
 
 
 class TorchDriver(Driver):

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from polyopt.engines.batch import Batch
-from polyopt.engines.scaling import Scaling
-from polyopt.engines.slot import Slot
+from polyopt.adapter.drop_in import changed_arguments, finished_by
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.record import Record, check_same_rule, recorded_rule
-from polyopt.frameworks.torch.classes import DIALECTS, LATE_ARGUMENTS
-from polyopt.live.drop_in import changed_arguments, finished_by
+from polyopt.frameworks.metadata import Metadata, check_same_rule, recorded_rule
+from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
+from polyopt.model.dialect import Dialect
 from polyopt.rule import Rule, options_of
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.amp import Scaling
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
@@ -142,7 +142,7 @@ class DropIn(Fused):
             assign_settings(self.param_groups[number], values)
 
     def _merge_group(
-        self, number: int, saved: ParamGroup, record: Record | None, name: str
+        self, number: int, saved: ParamGroup, record: Metadata | None, name: str
     ) -> ParamGroup:
         dialect, live = self._dialect, self.param_groups[number]
         check_native_group(saved, dialect, number)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from polyopt.rule import Rule, options_of, same_algorithm
-from polyopt.stepping.controls import group_rule
+from polyopt.runtime.controls import group_rule
 from polyopt_torch.groups import ParamGroup, plain
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
 from polyopt.options import is_sequence
 from polyopt.rule import with_options
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
 from polyopt_torch import private
 from polyopt_torch.comparing import changed_at, unchanged
 

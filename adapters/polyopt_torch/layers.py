@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
-from polyopt.checkpoint.contents import Layer, Role
+from polyopt.checkpoint.checkpoint import Layer, Role
 from polyopt.checkpoint.weights import Weight, merge_tied
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.torch.naming import NAMING
+from polyopt.frameworks.torch.param_names import NAMING
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 

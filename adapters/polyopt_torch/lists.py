@@ -1,4 +1,4 @@
-"""The operations of `polyopt.compiler.lists`, on torch's lists of tensors."""
+"""The operations of `polyopt.compiler.foreach`, on torch's lists of tensors."""
 
 from collections.abc import Sequence
 from typing import Any

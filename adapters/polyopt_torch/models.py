@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from polyopt.adapter.probe import Models
 from polyopt.checkpoint.weights import Weight
 from polyopt.frameworks.torch import FRAMEWORK
-from polyopt.live.probing import Models
 from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.layers import model_tensors
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from polyopt.live.muon import divide
+from polyopt.adapter.muon import divide
 from polyopt.rule import Rule
 from polyopt_torch.layers import model_tensors
 

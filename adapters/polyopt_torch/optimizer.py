@@ -10,21 +10,21 @@ import torch
 from torch.nn.parameter import is_lazy as lacks_shape
 from torch.optim.optimizer import ParamsT
 
-from polyopt.core.precision import Rounding, StateDtype
-from polyopt.core.state import without_rate
-from polyopt.engines.batch import Batch, check_compaction
-from polyopt.engines.dispatch import Engine
-from polyopt.engines.slot import Slot
+from polyopt.adapter.groups import own_keys
+from polyopt.adapter.state import row_of, warn_of_nearest_rounding
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.record import KEY, Record, recorded_rule, write_record
-from polyopt.frameworks.torch.classes import IMPLEMENTATION_FLAGS, own_dialect
-from polyopt.live.group_keys import own_keys
-from polyopt.live.storage import row_of, warn_of_nearest_rounding
+from polyopt.frameworks.metadata import KEY, Metadata, recorded_rule, write_metadata
+from polyopt.frameworks.torch.optimizers import IMPLEMENTATION_FLAGS, own_dialect
+from polyopt.model.dialect import Dialect
+from polyopt.model.layout import without_lr
+from polyopt.model.precision import Rounding, StateDtype
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
-from polyopt.stepping.controls import check_rule_is_used, group_rule, is_lazy
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.batch import Batch, check_compaction
+from polyopt.runtime.controls import check_rule_is_used, group_rule, is_lazy
+from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.base import Fused
@@ -159,7 +159,7 @@ class Optimizer(Fused):
         masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
         return {*options_of(group["rule"]), *masters}
 
-    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Record]) -> None:
+    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Metadata]) -> None:
         stepped = [each for each in saved if each.has_half_precision_steps]
         recorded = [x.rounding for record in records for x in record.precisions.values()]
         masters = any(each.has_master for each in stepped)
@@ -184,7 +184,7 @@ class Optimizer(Fused):
         return super()._take_edits()
 
     def _any_rate(self, group: ParamGroup) -> float:
-        return without_rate(group["rule"]).lr
+        return without_lr(group["rule"]).lr
 
     def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
         return {name: plain(group[name]) for name in (*options_of(group["rule"]), "rule")}
@@ -236,10 +236,10 @@ class Optimizer(Fused):
         # torch's distributed checkpoint asks a file for every key, and older ones lack these.
         saved = {k: x for k, x in saved.items() if x is not False or k not in _LAYOUT_OPTIONS}
         rows = [row_of(str(at), rule, slot) for at, slot in enumerate(slots)]
-        return saved | {KEY: write_record(rows, self._stepper.evaluating)}
+        return saved | {KEY: write_metadata(rows, self._stepper.evaluating)}
 
     def _merge_group(
-        self, number: int, saved: ParamGroup, record: Record | None, name: str
+        self, number: int, saved: ParamGroup, record: Metadata | None, name: str
     ) -> ParamGroup:
         live = self.param_groups[number]
         rule = self._rule_of(live)

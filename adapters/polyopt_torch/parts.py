@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable, Sequence
 
 import torch
 
-from polyopt.engines.batch import Batch
+from polyopt.adapter.model_parts import ModelPart
 from polyopt.rule import Rule
-from polyopt.stepping.parts import ModelPart
+from polyopt.runtime.batch import Batch
 from polyopt_torch import private
 
 _DEEPSPEED_CLIPPING = "Set gradient_clipping in DeepSpeed's configuration instead."

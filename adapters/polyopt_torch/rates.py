@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import torch
 
-from polyopt.core.dtypes import Shape
-from polyopt.core.state import FRUGAL_NUMPY, first_state
-from polyopt.engines.batch import Batch
+from polyopt.model.arrays import Shape
+from polyopt.model.layout import FRUGAL_NUMPY, first_state
 from polyopt.rule import Rule, with_options
+from polyopt.runtime.batch import Batch
 from polyopt_torch.groups import ParamGroup, ignores_rate
 
 

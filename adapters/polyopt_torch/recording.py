@@ -11,10 +11,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from polyopt.live.run import Run
-from polyopt.testing.records.recorder import Recorder
+from polyopt.adapter.export import Run
+from polyopt.diff.records.recorder import Recorder
 from polyopt_torch.models import MODELS
-from polyopt_torch.moving import runs_of
+from polyopt_torch.transfer import runs_of
 from polyopt_torch.wrappers import unwrapped
 
 

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyopt.compiler.program import NotFusableError
+from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.traits import traits
-from polyopt.core.blocks import BLOCK, CODES, has_whole_rows
-from polyopt.engines.batch import Batch
-from polyopt.engines.scaling import Scaling
-from polyopt.engines.shards import divide
-from polyopt.engines.slot import Sharding, Slot, compact_specs, stored_layout
+from polyopt.model.quantize import BLOCK, CODES, has_whole_rows
 from polyopt.rule import Rule, structure
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.amp import Scaling
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.executors.shards import divide
+from polyopt.runtime.state import Sharding, Slot, compact_specs, stored_layout
+from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND, GroupPeers
 from polyopt_torch.namespace import is_distributed
 

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.core.blocks import CODES
-from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, numpy_dtype
-from polyopt.engines.counters import read_counters
-from polyopt.engines.slot import COUNT, Slot
+from polyopt.adapter.state import as_numpy
+from polyopt.checkpoint.checkpoint import ParameterState
+from polyopt.formats.arrays import Deferred
 from polyopt.frameworks.codec import NativeLayout, decode, number
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import Count, Scalar
 from polyopt.frameworks.torch.state_dict import MASTER, layout_of
-from polyopt.live.storage import as_numpy
+from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, numpy_dtype
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Count, Scalar
+from polyopt.model.quantize import CODES
 from polyopt.rule import Rule
+from polyopt.runtime.state import COUNT, Slot, read_counters
 from polyopt_torch.backend import BACKEND
 
 

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from polyopt.adapter.state import as_numpy, check_master, fill_state
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import from_stored
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.core.blocks import CODES
-from polyopt.core.state import Spec
-from polyopt.engines.slot import compact_specs
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.dialect import Dialect
+from polyopt.formats.arrays import Deferred
 from polyopt.frameworks.torch import bitsandbytes
-from polyopt.frameworks.torch.classes import DIALECTS, LATE_ARGUMENTS
+from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt.live.storage import as_numpy, check_master, fill_state
-from polyopt.stepping.stepper import Stepper
+from polyopt.model.arrays import Spec
+from polyopt.model.dialect import Dialect
+from polyopt.model.quantize import CODES
+from polyopt.runtime.state import compact_specs
+from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.groups import ParamGroup
 from polyopt_torch.shown import Shown

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.core.dtypes import FLOAT_SIZES
-from polyopt.engines.counters import make_counters
-from polyopt.engines.slot import COUNT, Slot
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt.stepping.stepper import Stepper
+from polyopt.model.arrays import FLOAT_SIZES
+from polyopt.runtime.state import COUNT, Slot, make_counters
+from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.comparing import unchanged
 from polyopt_torch.counts import Cell, Counts, cell_of

@@ -2,7 +2,7 @@
 
 from torch.optim.optimizer import ParamsT
 
-from polyopt.frameworks.torch.classes import DIALECTS
+from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt_torch.drop_ins import DropIn
 
 __all__ = ["Adafactor"]

@@ -1,8 +1,8 @@
 """The care that unusual parameters need: complex ones, and those that are listed twice."""
 
 from polyopt.compiler.traits import traits
-from polyopt.engines.slot import Slot
 from polyopt.rule import Rule
+from polyopt.runtime.state import Slot
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.shards import Work
 

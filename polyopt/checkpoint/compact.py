@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import Deferred, as_type
-from polyopt.core.blocks import CODES, coded, coded_shape, widened
-from polyopt.core.dtypes import Shape, dtype_name
+from polyopt.formats.arrays import Deferred, as_type
+from polyopt.model.arrays import Shape, dtype_name
+from polyopt.model.quantize import CODES, coded, coded_shape, widened
 
 
 class Coded(Deferred):

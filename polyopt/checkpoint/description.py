@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from polyopt.checkpoint import file, probe
-from polyopt.checkpoint.compact import from_stored
-from polyopt.checkpoint.contents import (
+from polyopt.checkpoint.checkpoint import (
     Checkpoint,
     Clipping,
     Lora,
@@ -21,19 +20,20 @@ from polyopt.checkpoint.contents import (
     Training,
     checked,
 )
+from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Omission
-from polyopt.checkpoint.formats.fields import (
+from polyopt.errors import listing
+from polyopt.formats.fields import (
     FieldError,
     Nullable,
     any_number,
     anything,
     check_fields,
 )
-from polyopt.checkpoint.formats.refusals import RefusalError, blaming, quoted
-from polyopt.core.dtypes import NumpyArray, Shape
-from polyopt.core.precision import Precision, Stream
-from polyopt.core.preprocessing import Preprocessing
-from polyopt.errors import listing
+from polyopt.formats.refusals import RefusalError, blaming, quoted
+from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.model.groups import Preprocessing
+from polyopt.model.precision import Precision, Stream
 from polyopt.options import Count, NonNegative, Range, UnfitError, conform, describe
 from polyopt.schedules import from_record
 

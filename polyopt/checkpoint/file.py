@@ -10,19 +10,19 @@ from typing import Any
 
 from polyopt.checkpoint import probe
 from polyopt.checkpoint.compact import to_stored
-from polyopt.checkpoint.formats import safetensors_file
-from polyopt.checkpoint.formats.blocks import Progress
-from polyopt.checkpoint.formats.fields import check_fields
-from polyopt.checkpoint.formats.mapping import checksum, map_file
-from polyopt.checkpoint.formats.refusals import (
+from polyopt.checkpoint.output import replacing_file
+from polyopt.formats import safetensors_file
+from polyopt.formats.blocks import Progress
+from polyopt.formats.fields import check_fields
+from polyopt.formats.mapping import checksum, map_file
+from polyopt.formats.refusals import (
     RefusalError,
     blaming,
     damaged,
     needing_memory,
     quoted,
 )
-from polyopt.checkpoint.output import replacing_file
-from polyopt.core.dtypes import NumpyArray
+from polyopt.model.arrays import NumpyArray
 from polyopt.schedules import to_record
 
 FORMAT_VERSION = 4

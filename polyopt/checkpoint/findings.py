@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
-from polyopt.core.preprocessing import PREPROCESSING_FIELDS
 from polyopt.errors import CheckpointError, listing
+from polyopt.model.groups import PREPROCESSING_FIELDS
 
 OmissionKind = Literal[
     "schedule",

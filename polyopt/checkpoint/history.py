@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.matching import retitled
-from polyopt.checkpoint.reshaping import Reshaping, reshaped
+from polyopt.checkpoint.match import retitled
+from polyopt.checkpoint.reshape import Reshaping, reshaped
 from polyopt.rule import Rule
 
 # As JSON. Either "names" has each renamed tensor's old names and new ones, or "cuts" has

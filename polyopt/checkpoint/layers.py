@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from polyopt.checkpoint.contents import Layer
+from polyopt.checkpoint.checkpoint import Layer
 from polyopt.checkpoint.weights import STATISTICS, Naming, Weight, unwrapped
-from polyopt.core.dtypes import Shape
 from polyopt.errors import CheckpointError, listing
+from polyopt.model.arrays import Shape
 
 _RECURRENT = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
 # Models have parameters of their own that are called so. A norm has the other one too.

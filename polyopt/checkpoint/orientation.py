@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyopt.checkpoint.contents import Checkpoint, Layer, ParameterState
-from polyopt.checkpoint.formats.arrays import as_type
+from polyopt.checkpoint.checkpoint import Checkpoint, Layer, ParameterState
 from polyopt.checkpoint.history import Lineage
-from polyopt.checkpoint.reshaping import same_kernel
+from polyopt.checkpoint.reshape import same_kernel
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
-from polyopt.core.dtypes import Shape
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import as_type
+from polyopt.model.arrays import Shape
 
 _IN_OUT, _OUT_IN, _AS_IT_IS = "in-out", "out-in", "as it is"
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from polyopt.checkpoint.formats.mapping import special_kind
-from polyopt.core.temporaries import NEW, folder_beside, remove_abandoned
 from polyopt.errors import CheckpointError
+from polyopt.formats.mapping import special_kind
+from polyopt.formats.temporaries import NEW, folder_beside, remove_abandoned
 
 _ACCESS_LIST = "system.posix_acl_access"
 

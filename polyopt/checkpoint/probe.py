@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyopt.checkpoint.samples import sampled_shape
-from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.model.arrays import NumpyArray, Shape
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.model.arrays import NumpyArray, Shape
 
 MOST_ELEMENTS = 2048
 _BLOCK = 2**16  # A float32 sum of this many squares is still good to seven digits.

@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast, get_args
 
-from polyopt.checkpoint.contents import Fusion, Layer, Role
-from polyopt.checkpoint.formats.arrays import hollow
+from polyopt.checkpoint.checkpoint import Fusion, Layer, Role
 from polyopt.checkpoint.patterns import select
-from polyopt.core.dtypes import FLOAT_SIZES, NumpyArray, dtype_name
-from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import hollow
+from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec, dtype_name
 from polyopt.rule import Array
 
 STATISTICS = ("running_mean", "running_var")

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from polyopt.checkpoint.formats.mapping import check_regular
-from polyopt.checkpoint.formats.refusals import blaming, is_out_of_memory
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.hints import Hints
+from polyopt.formats.mapping import check_regular
+from polyopt.formats.refusals import blaming, is_out_of_memory
+from polyopt.frameworks.load_options import Hints
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
 

@@ -12,16 +12,16 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
-from polyopt.checkpoint.formats.refusals import needing_memory
 from polyopt.cli import arguments as given
 from polyopt.cli import plotting, showing
+from polyopt.conversion import inspection, write
+from polyopt.conversion.folder import check_output
+from polyopt.conversion.load import open_run
+from polyopt.diff import runs
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.refusals import needing_memory
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
-from polyopt.migration import conversion, describing
-from polyopt.migration.folder import check_output
-from polyopt.migration.source import open_run
 from polyopt.testing import comparison, verification
-from polyopt.testing.diff import runs
 from polyopt.testing.worker import Worker, WorkerError
 
 app = typer.Typer(
@@ -87,7 +87,7 @@ def inspect(
     _answer(
         as_json,
         showing.inspection,
-        lambda: describing.describe_files(files, given.hints_from(typed)),
+        lambda: inspection.describe_files(files, given.hints_from(typed)),
     )
 
 
@@ -100,7 +100,7 @@ def convert(
     files: given.Files,
     to: Annotated[
         str,
-        Option(metavar="TARGET", help=f"Whose files to write: {', '.join(conversion.TARGETS)}."),
+        Option(metavar="TARGET", help=f"Whose files to write: {', '.join(write.TARGETS)}."),
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
     force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False,
@@ -170,7 +170,7 @@ def convert(
     def work() -> dict[str, Any]:
         check_output(output, files, force)
         with _progress() as progress:
-            return conversion.convert(
+            return write.convert(
                 open_run(files, given.hints_from(typed)),
                 to,
                 output,
@@ -249,7 +249,7 @@ def explain(
     def work() -> dict[str, Any]:
         if strangers := set(to or ()) - FRAMEWORKS.keys():
             raise CheckpointError(f"--to takes {listing(FRAMEWORKS)}, not {listing(strangers)}.")
-        return describing.explain(find_class(optimizer), given.settings(set_), to or ())
+        return inspection.explain(find_class(optimizer), given.settings(set_), to or ())
 
     _answer(as_json, showing.explanation, work)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from polyopt.checkpoint.formats.refusals import is_out_of_memory
 from polyopt.checkpoint.output import check_replaceable, replacing_file
 from polyopt.errors import CheckpointError
+from polyopt.formats.refusals import is_out_of_memory
 
 
 def check_plot(path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from polyopt.testing.diff.runs import summary
+from polyopt.diff.runs import summary
 
 _MOST_ROWS = 40
 _FINDINGS = ("inexact", "paired", "notes", "assumed", "synthesized", "dropped")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.compiler.traits import late_step, operations
-from polyopt.core.dtypes import NumpyArray, Shape
-from polyopt.core.precision import StateDtype
-from polyopt.core.state import NUMPY, Spec, first_state, state_layout, without_rate
+from polyopt.model.arrays import NumpyArray, Shape, Spec
+from polyopt.model.layout import NUMPY, first_state, state_layout, without_lr
+from polyopt.model.precision import StateDtype
 from polyopt.rule import Rule, State
 
 SMALLEST = 4096  # elements. Smaller tensors would save next to nothing.
@@ -158,7 +158,7 @@ def compact_dtypes(rule: Rule, param: Spec, state_dtype: StateDtype, name: str) 
     keys = [key for key, x in state_layout(rule, param).arrays.items() if x.shape == param.shape]
     if not keys:
         return {}
-    rule = without_rate(rule)
+    rule = without_lr(rule)
     if (shape := _trial_shape(rule, param)) is None:
         raise ValueError(
             f"{rule.name} treats parameter {name!r} like no smaller one, so no trial can tell "

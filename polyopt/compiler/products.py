@@ -4,7 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from polyopt.compiler.program import LINEAR_ALGEBRA, UNIT, VIEWS, Program, Record, parameter_axes
+from polyopt.compiler.ir import LINEAR_ALGEBRA, UNIT, VIEWS, Node, Program, parameter_axes
 from polyopt.compiler.stages import Link, cut
 from polyopt.compiler.tape import INDEX
 
@@ -53,7 +53,7 @@ def join_products(program: Program) -> Program:
             if records[product].op == "matmul" and uses[product] == 1 and matrices and spans:
                 factors = [each for each in (a, b) if each is not None]
                 arguments = (*operands, *factors)
-                records[node] = Record("addmm", arguments, record.dtype, record.labels, (a, b))
+                records[node] = Node("addmm", arguments, record.dtype, record.labels, (a, b))
                 break
     return program._replace(records=tuple(records))
 

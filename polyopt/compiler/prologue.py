@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 # An operation and its argument nodes, or "input" or "constant" and a place in that list.
-Node: TypeAlias = tuple[str, tuple[int, ...]]
+ScalarNode: TypeAlias = tuple[str, tuple[int, ...]]
 _OPERATORS = {
     "add": "+",
     "subtract": "-",
@@ -47,7 +47,7 @@ class NeedsNumbersError(Exception):
 class Prologue(NamedTuple):
     """Its inputs are the step, the options that change, and the scalar state."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[ScalarNode, ...]
     constants: tuple[float, ...]
     numbers: tuple[int, ...]  # the nodes that meet arrays
     scalars: tuple[int, ...]  # the nodes of the new scalar state
@@ -58,7 +58,7 @@ class Prologue(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _compile(nodes: tuple[Node, ...], *results: tuple[int, ...]) -> Any:
+def _compile(nodes: tuple[ScalarNode, ...], *results: tuple[int, ...]) -> Any:
     lines = [f"v{at} = {_FORMS[op].format(*arguments)}" for at, (op, arguments) in enumerate(nodes)]
     lists = ("(" + "".join(f"float(v{node}), " for node in each) + ")" for each in results)
     body = [*lines, f"return {', '.join(lists)}"]
@@ -76,7 +76,7 @@ class Recorder:
     """A prologue in the making."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[ScalarNode] = []
         self.constants: list[float] = []
         self.inputs = 0
         # With numbers the rule might do otherwise, or its program would be a shorter one.

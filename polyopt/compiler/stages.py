@@ -1,18 +1,20 @@
 """Cut a program into stages, which hand values to each other in arrays of their own."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from polyopt.compiler.program import (
+from polyopt.compiler.ir import (
+    REDUCTIONS,
     UNIT,
     Labels,
+    Node,
     NotFusableError,
     Program,
-    Record,
     parameter_axes,
     renumbered,
 )
-from polyopt.core.dtypes import working_dtype
+from polyopt.model.arrays import working_dtype
 
 
 class Link(NamedTuple):
@@ -42,28 +44,26 @@ def cut(
     It also has `results`, which are among the program's own.
     """
     axis_of, links = parameter_axes(axes_from or program), {each.node: each for each in read}
-    records: list[Record] = []
+    records: list[Node] = []
 
-    def add(record: Record) -> int:
+    def add(record: Node) -> int:
         records.append(record)
         return len(records) - 1
 
     def array(link: Link) -> int:
         labels = _ordered(program.records[link.node].labels, axis_of)
-        return add(
-            Record("input", (), working_dtype(link.dtype), labels, (link.number, link.dtype))
-        )
+        return add(Node("input", (), working_dtype(link.dtype), labels, (link.number, link.dtype)))
 
-    def turned(node: int, like: Record) -> int:
+    def turned(node: int, like: Node) -> int:
         dtype, labels = records[node].dtype, records[node].labels
         long, wanted = (tuple(n for n in each if n != UNIT) for each in (labels, like.labels))
         if long != wanted:
-            node = add(Record("view", (node,), dtype, long))
-            node = add(Record("permute", (node,), dtype, wanted, tuple(map(long.index, wanted))))
+            node = add(Node("view", (node,), dtype, long))
+            node = add(Node("permute", (node,), dtype, wanted, tuple(map(long.index, wanted))))
         if records[node].labels != like.labels:
-            node = add(Record("view", (node,), dtype, like.labels))
+            node = add(Node("view", (node,), dtype, like.labels))
         if dtype != like.dtype:
-            node = add(Record("convert", (node,), like.dtype, like.labels))
+            node = add(Node("convert", (node,), like.dtype, like.labels))
         return node
 
     nodes: list[int] = []
@@ -83,3 +83,46 @@ def cut(
         pairs.append((target, turned(nodes[link.node], records[target])))
     pairs += [(nodes[old], nodes[new]) for old, new in results]
     return Program(tuple(records), tuple(pairs), program.rank)
+
+
+class Total(NamedTuple):
+    """A reduction's result on one shard. With `shared`, it is but a part of the whole's."""
+
+    link: Link
+    op: str
+    shared: bool
+
+
+class Stage(NamedTuple):
+    """A program that reads the totals of the earlier stages."""
+
+    program: Program
+    totals: tuple[Total, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def split_at_reductions(program: Program, axis: int) -> tuple[Stage, ...]:
+    """Return the stages for a parameter that is sharded along `axis`.
+
+    A shared mean is left as a sum, since only the whole knows by what to divide.
+    """
+    axis_of, records = parameter_axes(program), list(program.records)
+    level: dict[int, int] = {}
+    totals: list[Total] = []
+    for node in program.needed():
+        op, arguments, _, _, detail = record = records[node]
+        level[node] = max((level[each] for each in arguments), default=0) + (op in REDUCTIONS)
+        if op in REDUCTIONS:
+            shared = axis in [axis_of.get(records[arguments[0]].labels[at]) for at in detail]
+            totals.append(
+                Total(Link(node, program.array_count + len(totals), "float64"), op, shared)
+            )
+            records[node] = record._replace(op="sum" if shared and op == "mean" else op)
+    program, last = program._replace(records=tuple(records)), max(level.values(), default=0)
+    stages = []
+    for number in range(last + 1):
+        read = [each.link for each in totals if level[each.link.node] <= number]
+        made = tuple(each for each in totals if level[each.link.node] == number + 1)
+        results = program.results if number == last else ()
+        stages.append(Stage(cut(program, read, [t.link for t in made], results=results), made))
+    return tuple(stages)

@@ -7,10 +7,10 @@ from typing import Any
 
 import ml_dtypes
 
-from polyopt.compiler.program import UNIT, NotFusableError
+from polyopt.compiler.ir import UNIT, NotFusableError
 from polyopt.compiler.tape import INDEX, Reads, Tape, Traced
-from polyopt.core.dtypes import Shape, numpy_dtype
-from polyopt.core.namespace import QR, Axis, Composites, Eigh, normalize_axes, restrict
+from polyopt.model.arrays import Shape, numpy_dtype
+from polyopt.model.namespace import QR, Axis, Composites, Eigh, normalize_axes, restrict
 
 # Functions such as `zeros` receive no array from which to learn the tape.
 current_tape: ContextVar[Tape] = ContextVar("current_tape")

@@ -7,17 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from polyopt.compiler.program import (
-    COMPARISONS,
-    UNIT,
-    VIEWS,
-    Labels,
-    NotFusableError,
-    Record,
-    shape_of,
-)
+from polyopt.compiler.ir import COMPARISONS, UNIT, VIEWS, Labels, Node, NotFusableError, shape_of
 from polyopt.compiler.prologue import Recorder, Symbol, is_number
-from polyopt.core.dtypes import Shape
+from polyopt.model.arrays import Shape
 
 _PROMOTION = ("bool", "int32", "bfloat16", "float32", "float64")
 INDEX = "int64"  # of what argsort gives, whatever the library's own type is
@@ -43,7 +35,7 @@ class Tape:
 
     def __init__(self, xp: Any, shape: Shape, dtype: str, default_dtype: str = "float64") -> None:
         self.xp, self.dtype, self.default_dtype = xp, dtype, default_dtype
-        self.records: list[Record] = []
+        self.records: list[Node] = []
         self.prologue = Recorder()
         self.numbers: list[Any] = []
         self.extents = list(shape)
@@ -68,7 +60,7 @@ class Tape:
         types = [self.records[each].dtype for each in arguments] + [dtype] * (op != "convert")
         if "bfloat16" in types:
             self.obstruct("it computes in bfloat16")
-        self.records.append(Record(op, arguments, dtype, labels, detail))
+        self.records.append(Node(op, arguments, dtype, labels, detail))
         return Traced(self, len(self.records) - 1, dtype, labels)
 
     def reshaped(

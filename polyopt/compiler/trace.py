@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from polyopt.compiler.program import FIRST_STATE, GRAD, PARAM, UNIT, Program
+from polyopt.compiler.ir import FIRST_STATE, GRAD, PARAM, UNIT, Program
 from polyopt.compiler.prologue import Prologue, Recorder, Symbol
 from polyopt.compiler.stand_in import STAND_IN, current_tape
+from polyopt.compiler.step import Scalars, Update, current_weights
 from polyopt.compiler.tape import Reads, Tape, Traced
-from polyopt.compiler.update import Scalars, Update, current_weights
-from polyopt.core.dtypes import working_dtype
-from polyopt.core.state import Spec
+from polyopt.model.arrays import Spec, working_dtype
 from polyopt.rule import Rule, options_of
 
 

@@ -4,12 +4,13 @@ import contextlib
 import functools
 from typing import NamedTuple
 
-from polyopt.compiler.program import FIRST_STATE, REDUCTIONS, NotFusableError, parameter_axes
-from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.ir import FIRST_STATE, REDUCTIONS, NotFusableError, parameter_axes
+from polyopt.compiler.loops import loop_nest
+from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Reads
 from polyopt.compiler.trace import Trace, trace
-from polyopt.compiler.update import Update
-from polyopt.core.state import Spec, state_layout, without_rate
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import state_layout, without_lr
 from polyopt.rule import Rule
 
 # Past any warm-up in which a rule might behave more simply. One with a schedule may end sooner.
@@ -28,7 +29,7 @@ class Traits(NamedTuple):
 
 def traits(rule: Rule, param: Spec) -> Traits:
     """Return the traits of `rule` on such a parameter."""
-    return _traits(without_rate(rule), param)
+    return _traits(without_lr(rule), param)
 
 
 def _trace_at(step: int, rule: Rule, param: Spec) -> Trace:
@@ -84,7 +85,7 @@ def state_axes(rule: Rule, param: Spec) -> dict[str, tuple[int | None, ...]]:
 
     Raise `NotFusableError` unless kernels can step such a parameter.
     """
-    return _state_axes(without_rate(rule), param)
+    return _state_axes(without_lr(rule), param)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,7 +93,7 @@ def _state_axes(rule: Rule, param: Spec) -> dict[str, tuple[int | None, ...]]:
     for each in _traces(rule, param):
         if each.obstacle:
             raise NotFusableError(each.obstacle)
-        schedule(each.program)
+        loop_nest(each.program)
     axis_of, records = parameter_axes(each.program), each.program.records[FIRST_STATE:]
     specs = state_layout(rule, param).arrays
     axes = {key: tuple(map(axis_of.get, r.labels)) for key, r in zip(specs, records, strict=False)}

@@ -7,8 +7,8 @@ from importlib.metadata import entry_points
 from polyopt.checkpoint.weights import Naming
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks import mindspore, paddle, torch
-from polyopt.frameworks.dialect import NativeClass
 from polyopt.frameworks.interface import Framework
+from polyopt.model.dialect import NativeClass
 
 _BUILT_IN = (torch.FRAMEWORK, paddle.FRAMEWORK, mindspore.FRAMEWORK)
 _ADDED: list[Framework] = [each.load() for each in entry_points(group="polyopt.frameworks")]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.dialect import NativeClass
+from polyopt.model.dialect import NativeClass
 from polyopt.rule import same_algorithm
 
 # An option that no argument sets, and what it means to have it true.

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import from_stored, to_stored
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.formats.arrays import Deferred, as_type, hollow
-from polyopt.core.dtypes import (
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Deferred, as_type, hollow
+from polyopt.model.arrays import (
     FLOAT_SIZES,
     NumpyArray,
     Shape,
+    Spec,
     dtype_name,
     numpy_dtype,
     working_dtype,
 )
-from polyopt.core.state import Spec, StateLayout, state_layout, without_rate
-from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.entries import (
+from polyopt.model.dialect import Dialect
+from polyopt.model.entries import (
     Count,
     Entry,
     EntryShape,
@@ -32,6 +32,7 @@ from polyopt.frameworks.entries import (
     Stacked,
     Stored,
 )
+from polyopt.model.layout import StateLayout, state_layout, without_lr
 from polyopt.rule import Rule
 
 AS_IT_IS = "as it is"
@@ -98,7 +99,7 @@ def native_layout(
     suffix: str = "",
 ) -> NativeLayout:
     """Lay state out for `dialect`, or without one under the rule's own names beside `count`."""
-    return _native_layout(without_rate(rule), dialect, param, transposed, count, suffix)
+    return _native_layout(without_lr(rule), dialect, param, transposed, count, suffix)
 
 
 @functools.lru_cache(maxsize=4096)

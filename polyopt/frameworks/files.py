@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from polyopt.checkpoint.formats import safetensors_file
-from polyopt.checkpoint.formats.arrays import Foreign
-from polyopt.checkpoint.formats.blocks import Progress
-from polyopt.checkpoint.formats.fields import check_fields
-from polyopt.checkpoint.formats.mapping import check_regular, map_file, member
-from polyopt.checkpoint.formats.refusals import (
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats import safetensors_file
+from polyopt.formats.arrays import Foreign
+from polyopt.formats.blocks import Progress
+from polyopt.formats.fields import check_fields
+from polyopt.formats.mapping import check_regular, map_file, member
+from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
     RESAVE,
@@ -21,12 +22,11 @@ from polyopt.checkpoint.formats.refusals import (
     damaged,
     quoted,
 )
-from polyopt.checkpoint.formats.trees import attributes_of
-from polyopt.checkpoint.formats.unpickling import parse
-from polyopt.errors import CheckpointError, listing
+from polyopt.formats.trees import attributes_of
+from polyopt.formats.unpickling import parse
 from polyopt.frameworks.catalogue import FRAMEWORKS
-from polyopt.frameworks.hints import StrPath
-from polyopt.frameworks.parts import Contents
+from polyopt.frameworks.load_options import StrPath
+from polyopt.frameworks.raw import Contents
 
 # A length, whose low bytes can look like any signature, and then JSON.
 _SAFETENSORS = re.compile(rb"(?s).{4}\0\0\0\0\{")

@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from polyopt.checkpoint.contents import Scaler
-from polyopt.checkpoint.formats.blocks import Progress
+from polyopt.checkpoint.checkpoint import Scaler
 from polyopt.checkpoint.weights import Naming, Weight
-from polyopt.frameworks.code import example_call
-from polyopt.frameworks.dialect import Bug, Dialect, NativeClass
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.outline import Group, Outline
-from polyopt.frameworks.parts import Contents, Parts
-from polyopt.frameworks.recipe import Recipe, recipe_for
+from polyopt.formats.blocks import Progress
+from polyopt.frameworks.constructor import Constructor, constructor_for
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.raw import Contents, Parts
+from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.snippet import example_call
+from polyopt.model.dialect import Bug, Dialect, NativeClass
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,10 +61,10 @@ class Framework:
     scaler_code: Callable[[Scaler], list[str]] = lambda scaler: []
 
     # Its code
-    recipe: Callable[[Outline], Recipe] = recipe_for
+    recipe: Callable[[Outline], Constructor] = constructor_for
     # Given the path of each file, gives lines that need `model` and leave `optimizer`.
     resume_code: Callable[[Outline | None, Path, Path], list[str]]
-    example_call: Callable[[Recipe], str] = example_call
+    example_call: Callable[[Constructor], str] = example_call
     environment: Mapping[str, str] = field(default_factory=dict)  # for a process that imports it
 
     @property

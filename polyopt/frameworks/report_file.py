@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from polyopt.checkpoint.contents import Fusion, Lora, Scaler, Training
+from polyopt.checkpoint.checkpoint import Fusion, Lora, Scaler, Training
 from polyopt.checkpoint.description import OMISSION_LAYOUT, SCHEDULE_LAYOUT, STEP_COUNT, fields_of
-from polyopt.checkpoint.formats.fields import FieldError, Nullable, anything, check_fields
 from polyopt.errors import CheckpointError
+from polyopt.formats.fields import FieldError, Nullable, anything, check_fields
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import read_json
 from polyopt.options import Count, Limit, NonNegative, PositiveCount

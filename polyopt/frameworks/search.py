@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Scaler, Training, checked
+from polyopt.checkpoint.checkpoint import Scaler, Training, checked
 from polyopt.checkpoint.findings import Setting
-from polyopt.checkpoint.formats.arrays import Named, PickledModel
-from polyopt.checkpoint.formats.refusals import RESAVE
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS
-from polyopt.core.dtypes import Shape
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.parts import (
+from polyopt.formats.arrays import Named, PickledModel
+from polyopt.formats.refusals import RESAVE
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.raw import (
     AVERAGE_COUNTS,
     COUNTERS,
     SCORE,
@@ -30,6 +29,7 @@ from polyopt.frameworks.parts import (
     scaler_in,
     tensors_of,
 )
+from polyopt.model.arrays import Shape
 
 _OF_SCHEDULERS = {"_last_lr", "base_lrs", "last_lr", "num_bad_epochs"}
 _EXTRA_STATE = "_extra_state"  # what a layer adds to a state dict besides tensors

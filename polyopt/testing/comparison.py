@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.conversion.inspection import class_for, recipe_of
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
 from polyopt.frameworks.causes import cause, related
-from polyopt.frameworks.dialect import NativeClass, Values
-from polyopt.frameworks.recipe import Recipe
-from polyopt.migration.describing import class_for, recipe_of
+from polyopt.frameworks.constructor import Constructor
+from polyopt.model.dialect import NativeClass, Values
 from polyopt.rule import Rule, differences, options_of, with_options
 from polyopt.testing import trajectories
 from polyopt.testing.driver import NoKernelError
@@ -30,8 +30,8 @@ class Side(NamedTuple):
     given: Values
     rule: Rule
 
-    def recipe(self, drop_in: bool = False) -> Recipe:
-        return Recipe(self.native.drop_in if drop_in else self.native.path, [{}], self.given)
+    def recipe(self, drop_in: bool = False) -> Constructor:
+        return Constructor(self.native.drop_in if drop_in else self.native.path, [{}], self.given)
 
 
 def _translated(native: NativeClass, other: NativeClass, settings: Mapping[str, Any]) -> Values:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.adapter.export import Run, read_run
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import NumpyArray
-from polyopt.engines.backend import Backend
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.recipe import Recipe
-from polyopt.live.run import Run, read_run
+from polyopt.frameworks.constructor import Constructor
+from polyopt.model.arrays import NumpyArray
 from polyopt.rule import Array, Rule
-from polyopt.stepping.arrays import ArrayBackend
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.backend import Backend
 
 _ENTRY_POINTS = "polyopt.drivers"
 
@@ -85,7 +85,7 @@ class Driver(abc.ABC):
     ) -> Any:
         return cls(groups, **arguments)
 
-    def build(self, recipe: Recipe, params: Mapping[str, Array]) -> Any:
+    def build(self, recipe: Constructor, params: Mapping[str, Array]) -> Any:
         groups = [
             each | {"params": [params[key] for key in each["params"]]} for each in recipe.groups
         ]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyopt.core.dtypes import Shape, working_dtype
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import find_class
-from polyopt.frameworks.recipe import Recipe
+from polyopt.frameworks.constructor import Constructor
+from polyopt.model.arrays import Shape, working_dtype
 from polyopt.rule import Rule, differences, same_algorithm
 from polyopt.rules import BUILT_IN
 from polyopt.testing import trajectories
@@ -52,7 +52,7 @@ def _resolve(subject: Subject) -> _Side:
             path = native.drop_in if name.startswith("polyopt_") else native.path
             with contextlib.suppress(CheckpointError):  # The class will say what is wrong.
                 known = native.rule(arguments)
-            build = trajectories.from_recipe(Recipe(path, [{}], dict(arguments)))
+            build = trajectories.from_recipe(Constructor(path, [{}], dict(arguments)))
             return _Side(native.framework, build, known)
         case (str(framework), factory) if callable(factory):
             return _Side(framework, lambda driver, params: factory(params), None)

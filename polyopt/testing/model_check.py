@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Checkpoint
+from polyopt.adapter.probe import Models, run_probe
+from polyopt.adapter.probe_comparison import difference, layer_names
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fitting import Target, fit
+from polyopt.checkpoint.fit import Target, fit
 from polyopt.checkpoint.probe import Call, Probe
+from polyopt.conversion.assembly import source_of
+from polyopt.conversion.load import open_run
 from polyopt.errors import MALFORMED
-from polyopt.live.probe_comparison import difference, layer_names
-from polyopt.live.probing import Models, run_probe
-from polyopt.migration.assembly import source_of
-from polyopt.migration.source import open_run
 from polyopt.testing.worker import Worker, WorkerError
 from polyopt.trainers.building import BUILDERS, made_up_batch
 

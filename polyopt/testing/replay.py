@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.adapter.state import install
 from polyopt.checkpoint.history import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import NumpyArray, Shape
-from polyopt.core.precision import FULL_PRECISION
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import Slot
+from polyopt.conversion.assembly import Loaded, origin_of
+from polyopt.conversion.load import open_run
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import write
-from polyopt.frameworks.hints import Hints
-from polyopt.frameworks.outline import Outline
-from polyopt.frameworks.scheduling import update_schedule
-from polyopt.live.storage import install
-from polyopt.migration.assembly import Loaded, origin_of
-from polyopt.migration.source import open_run
+from polyopt.frameworks.group_schedules import update_schedule
+from polyopt.frameworks.load_options import Hints
+from polyopt.frameworks.run import Outline
+from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.model.precision import FULL_PRECISION
 from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
-from polyopt.stepping.arrays import ArrayBackend
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from polyopt.testing.driver import NoKernelError, driver_for
 
 # Each step's gradient is one array times one of these, so that signs and sizes change.

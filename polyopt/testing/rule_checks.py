@@ -7,16 +7,16 @@ from typing import Any
 import array_api_strict
 import numpy as np
 
-from polyopt.compiler.program import LINEAR_ALGEBRA, PRODUCTS, NotFusableError
+from polyopt.compiler.graph import print_update
+from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.dtypes import Shape
-from polyopt.core.namespace import restrict
-from polyopt.core.sharing import with_shared
-from polyopt.core.state import Spec, first_shared, first_state, state_layout
-from polyopt.engines.graph import print_update
+from polyopt.model.arrays import Shape, Spec
+from polyopt.model.layout import first_shared, first_state, state_layout
+from polyopt.model.namespace import restrict
+from polyopt.model.shared_state import with_shared
 from polyopt.rule import Rule, from_record, to_record
-from polyopt.stepping.optimizer import Optimizer
+from polyopt.runtime.optimizer import Optimizer
 from polyopt.testing import trajectories
 from polyopt.testing.driver import driver_names
 from polyopt.testing.trajectories import AfterStep, Problem, follow, from_rule

@@ -9,11 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import NumpyArray, Shape, numpy_dtype
-from polyopt.core.state import Spec, state_layout
-from polyopt.core.temporaries import scratch_folder
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.recipe import Recipe
+from polyopt.formats.temporaries import scratch_folder
+from polyopt.frameworks.constructor import Constructor
+from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype
+from polyopt.model.layout import state_layout
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import Adafactor
 from polyopt.testing.driver import Driver, driver_for
@@ -102,7 +102,7 @@ def from_rule(rule: Rule, **options: Any) -> Build:
     return build
 
 
-def from_recipe(recipe: Recipe) -> Build:
+def from_recipe(recipe: Constructor) -> Build:
     """The recipe's one group gets all the parameters."""
 
     def build(driver: Driver, params: list[Array]) -> Any:

@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import ParameterState
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import NumpyArray
-from polyopt.core.state import Spec
-from polyopt.core.temporaries import scratch_folder
+from polyopt.conversion.assembly import Loaded, origin_of
+from polyopt.conversion.load import open_run
+from polyopt.conversion.report import scope
 from polyopt.errors import MALFORMED, CheckpointError, listing
-from polyopt.frameworks.code import REPORT
+from polyopt.formats.temporaries import scratch_folder
 from polyopt.frameworks.files import read
 from polyopt.frameworks.report_file import read_report
-from polyopt.migration.assembly import Loaded, origin_of
-from polyopt.migration.report import scope
-from polyopt.migration.source import open_run
+from polyopt.frameworks.snippet import REPORT
+from polyopt.model.arrays import NumpyArray, Spec
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
 from polyopt.testing import trajectories

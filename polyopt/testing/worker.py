@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from polyopt.checkpoint.formats.refusals import is_out_of_memory
+from polyopt.formats.refusals import is_out_of_memory
 from polyopt.frameworks.catalogue import FRAMEWORKS
 
 P = ParamSpec("P")

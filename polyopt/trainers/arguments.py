@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt import schedules as s
-from polyopt.checkpoint.contents import Checkpoint, Training, checked
+from polyopt.checkpoint.checkpoint import Checkpoint, Training, checked
 from polyopt.errors import MALFORMED
-from polyopt.frameworks.code import literal
 from polyopt.frameworks.files import read_attributes
-from polyopt.frameworks.outline import Outline
-from polyopt.frameworks.scheduling import STATE_SCHEDULE, held, warmed
+from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held, warmed
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import literal
 from polyopt.options import Count, Finite, NonNegative, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
 from polyopt.trainers.settings import Settings

@@ -6,20 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyopt.checkpoint.contents import Checkpoint, Layer
+from polyopt.checkpoint.checkpoint import Checkpoint, Layer
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.formats.arrays import hollow
 from polyopt.checkpoint.orientation import Placed
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import Shape
-from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.code import literal
-from polyopt.frameworks.dialect import NativeClass
+from polyopt.formats.arrays import hollow
+from polyopt.frameworks.group_schedules import in_steps
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.outline import Group, Outline
-from polyopt.frameworks.parts import AVERAGE_FILE
-from polyopt.frameworks.scheduling import in_steps
+from polyopt.frameworks.raw import AVERAGE_FILE
+from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.snippet import literal
+from polyopt.model.arrays import Shape, Spec
+from polyopt.model.dialect import NativeClass
 from polyopt.rule import differences, with_options
 from polyopt.schedules import Constant, Plateau
 from polyopt.trainers.inputs import CONFIG

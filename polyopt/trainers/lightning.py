@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.contents import Training, checked
-from polyopt.checkpoint.formats.refusals import quoted
+from polyopt.checkpoint.checkpoint import Training, checked
+from polyopt.formats.refusals import quoted
 from polyopt.trainers.inputs import Inputs, Saved
 
 NAME = "lightning"

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from polyopt import schedules as s
-from polyopt.checkpoint.contents import Training, checked
-from polyopt.checkpoint.formats.refusals import quoted
+from polyopt.checkpoint.checkpoint import Training, checked
 from polyopt.errors import MALFORMED, CheckpointError, listing
-from polyopt.frameworks.scheduling import STATE_SCHEDULE, held
+from polyopt.formats.refusals import quoted
+from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held
 from polyopt.options import Limit, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
 from polyopt.trainers.settings import REQUIRED, Settings

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.hints import Context
+from polyopt.frameworks.load_options import Context
 from polyopt.options import UnfitError, conform, describe
 
 REQUIRED: Any = object()  # the default of a key that must be there

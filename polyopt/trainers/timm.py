@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from polyopt import schedules as s
-from polyopt.checkpoint.contents import Training, checked
+from polyopt.checkpoint.checkpoint import Training, checked
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight
-from polyopt.frameworks.scheduling import held
+from polyopt.frameworks.group_schedules import held
 from polyopt.options import Count, Fraction, Limit, NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
 from polyopt.trainers.settings import Settings

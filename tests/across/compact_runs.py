@@ -6,7 +6,7 @@ import numpy as np
 from sides import side_of
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 from problems import gradients, rate_factor, weights
 
 SHAPES = {

@@ -4,7 +4,7 @@ import numpy as np
 from sides import GRADIENTS, MATRICES, SHAPES, START, side_of
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 from polyopt.testing.driver import driver_for
 from problems import rate_factor
 

@@ -8,7 +8,7 @@ from compact_runs import GRADIENTS, RATE, RULE, SHAPES, START, opened, train
 from sides import FRAMEWORKS
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 from polyopt.testing.verification import verify
 from problems import drift, rate_factor
 

@@ -7,8 +7,8 @@ import pytest
 from ported_runs import STEPS, run, start
 
 import polyopt
+from polyopt.diff.runs import diff
 from polyopt.testing import assert_same_run
-from polyopt.testing.diff.runs import diff
 
 DECAY = {"weight_decay": 0.1}
 TORCH, PADDLE = ("torch", "AdamW", DECAY, {}), ("paddle", "AdamW", DECAY, {})

@@ -12,8 +12,8 @@ from torch_saves import trained
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError
-from polyopt.checkpoint.contents import ParameterState, SavedGroup, TensorInfo
-from polyopt.core.preprocessing import Preprocessing
+from polyopt.checkpoint.checkpoint import ParameterState, SavedGroup, TensorInfo
+from polyopt.model.groups import Preprocessing
 from polyopt.rule import to_record
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")

@@ -11,7 +11,7 @@ import polyopt
 from command_line import polyopt as command
 from polyopt import CheckpointError
 from polyopt.frameworks.files import write
-from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.layers import NAME_TABLE
 
 RANDOM = np.random.default_rng(0)
 

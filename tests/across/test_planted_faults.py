@@ -8,9 +8,9 @@ import pytest
 
 import polyopt
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.entries import Count, Stored
-from polyopt.frameworks.recipe import Recipe
-from polyopt.frameworks.torch.classes import DIALECTS
+from polyopt.frameworks.constructor import Constructor
+from polyopt.frameworks.torch.optimizers import DIALECTS
+from polyopt.model.entries import Count, Stored
 from polyopt.rules import BUILT_IN
 from polyopt.testing import assert_equivalent, check_rule
 from polyopt.testing.trajectories import (
@@ -144,7 +144,7 @@ def test_a_wrong_dialect_is_caught(name, spoil, monkeypatch):
     def difference():
         rule = native._replace(dialect=DIALECTS[name]).rule(given)
         try:
-            found = follow("torch", from_recipe(Recipe(native.path, [{}], given)), problem)
+            found = follow("torch", from_recipe(Constructor(native.path, [{}], given)), problem)
         except polyopt.CheckpointError as refusal:
             return str(refusal)
         return first_difference(

@@ -16,9 +16,9 @@ import polyopt_torch
 from command_line import invoke
 from polyopt import CheckpointError
 from polyopt.checkpoint.samples import MOST_ELEMENTS, sample
+from polyopt.diff.records import folder as records
+from polyopt.diff.runs import diff
 from polyopt.testing import assert_same_run
-from polyopt.testing.diff.runs import diff
-from polyopt.testing.records import folder as records
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 ROOT = Path(__file__).parents[2]

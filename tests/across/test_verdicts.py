@@ -13,9 +13,9 @@ import polyopt
 import polyopt_torch
 from command_line import polyopt as command
 from polyopt import CheckpointError, MigrationWarning
-from polyopt.checkpoint.formats.arrays import Named
+from polyopt.formats.arrays import Named
 from polyopt.frameworks.files import write
-from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.layers import NAME_TABLE
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 ONES = np.ones(3, np.float32)

@@ -10,8 +10,8 @@ from sides import FRAMEWORKS, SETUPS, distance, on_matrices
 
 import polyopt
 from command_line import invoke
+from polyopt.diff.runs import diff
 from polyopt.testing import trajectories
-from polyopt.testing.diff.runs import diff
 from polyopt.testing.verification import verify
 from problems import GloballyNormalized, RowNormalized, Whitened
 

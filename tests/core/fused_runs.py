@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
 SHAPES = [(301, 4099), (70, 9, 33), (5, 5), (200_003,)]

@@ -15,8 +15,7 @@ import pytest
 import safetensors.numpy
 
 import polyopt
-from polyopt.checkpoint.compact import Coded
-from polyopt.checkpoint.contents import (
+from polyopt.checkpoint.checkpoint import (
     Clipping,
     Fusion,
     Lora,
@@ -26,9 +25,10 @@ from polyopt.checkpoint.contents import (
     TensorInfo,
     Training,
 )
+from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.probe import Call, Probe, Sample
-from polyopt.core.precision import Precision
-from polyopt.core.preprocessing import Preprocessing
+from polyopt.model.groups import Preprocessing
+from polyopt.model.precision import Precision
 from polyopt.rule import from_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

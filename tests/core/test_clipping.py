@@ -10,11 +10,11 @@ import pytest
 
 import polyopt
 from clipped_runs import MAX_NORM, by_hand, in_two_groups, norm_of, uneven_gradients
-from polyopt.engines import buckets
-from polyopt.engines.cpu import jit
-from polyopt.engines.cpu.plan import TILE
-from polyopt.engines.squares import Squares
 from polyopt.rules import BUILT_IN
+from polyopt.runtime import buckets
+from polyopt.runtime.executors.cpu import jit
+from polyopt.runtime.executors.cpu.plan import TILE
+from polyopt.runtime.squares import Squares
 from problems import SHAPES, RowNormalized, drift, gradients, weights
 
 every_engine = pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])

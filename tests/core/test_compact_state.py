@@ -8,9 +8,9 @@ import pytest
 from fused_runs import SCALARS_KEEP_TYPE, Factored, arrays, run
 
 import polyopt
-from polyopt.core.blocks import CODES, widened
-from polyopt.engines import buckets
+from polyopt.model.quantize import CODES, widened
 from polyopt.rules import BUILT_IN
+from polyopt.runtime import buckets
 from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 COMPACT = ["bfloat16", "int8"]

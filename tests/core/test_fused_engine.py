@@ -23,8 +23,8 @@ from fused_runs import (
 )
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.engines.cpu import jit
+from polyopt.model.arrays import numpy_dtype
+from polyopt.runtime.executors.cpu import jit
 from problems import STRIDED
 
 

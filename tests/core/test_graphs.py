@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.compiler.source import OPERATIONS
-from polyopt.core.state import NUMPY, Spec, first_state
-from polyopt.engines.graph import MASTER, print_update
+from polyopt.compiler.graph import MASTER, print_update
+from polyopt.compiler.python import OPERATIONS
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import NUMPY, first_state
 from problems import IN_GRAPHS, RowNormalized, drift, gradients, rate_factor, weights
 
 NUMPY_OPERATIONS = (
@@ -162,7 +163,7 @@ def test_python_on_the_step_is_refused_with_its_line(factor):
 
 
 def test_the_sources_that_a_killed_process_left_are_removed_by_the_next(tmp_path):
-    code = "import os; from polyopt.engines.graph import define; define('x = 1', {})"
+    code = "import os; from polyopt.compiler.graph import define; define('x = 1', {})"
     for ending, left in (("; os._exit(0)", 1), ("", 0)):
         environment = os.environ | {"TMPDIR": str(tmp_path)}
         subprocess.run([sys.executable, "-c", code + ending], env=environment, check=True)

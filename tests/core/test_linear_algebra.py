@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import polyopt
+from polyopt.compiler.graph import print_update
 from polyopt.compiler.products import split_at_products
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.state import Spec, state_layout
-from polyopt.engines.graph import print_update
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import state_layout
 from polyopt.testing import check_rule
 from problems import DECOMPOSING, Whitened, drift, gradients, weights
 

@@ -9,8 +9,8 @@ import pytest
 from fused_runs import Factored, arrays, each_rule, snapshot
 
 import polyopt
-from polyopt.engines import buckets
-from polyopt.engines.cpu import plan
+from polyopt.runtime import buckets
+from polyopt.runtime.executors.cpu import plan
 from problems import drift
 
 SHAPES = [(5, 3), (4, 4), (5, 3), (7,)] * 3

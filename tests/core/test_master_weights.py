@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 from problems import gradients, weights
 
 pytestmark = [

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.engines.memory import GradientOverlap, any_overlap
-from polyopt.stepping.arrays import ArrayBackend
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.memory import GradientOverlap, any_overlap
 
 view = ArrayBackend(np.zeros(1)).view
 

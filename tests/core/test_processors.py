@@ -15,11 +15,12 @@ from fused_runs import (
 import polyopt
 from polyopt.compiler.llvm.kernel import print_sweeps
 from polyopt.compiler.llvm.runtime import print_runtime, print_transfer
-from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.loops import loop_nest
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.state import Spec, state_layout
-from polyopt.engines.cpu import jit
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import state_layout
+from polyopt.runtime.executors.cpu import jit
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_the_code_compiles_for_other_processors(triple, cpu, root, contracted):
         pytest.skip(f"this build of LLVM lacks {triple}")
     param, sources = Spec((3, 5), "float16"), [print_runtime(triple), print_transfer("copy", 2)]
     state = state_layout(Factored(), param).arrays
-    kernel = schedule(trace(Update(Factored(), 1), param, "bfloat16", state).program).kernel
+    kernel = loop_nest(trace(Update(Factored(), 1), param, "bfloat16", state).program).kernel
     sources.append(print_sweeps(kernel, [f"sweep{at}" for at in range(len(kernel.sweeps))]))
     assembly = "".join(machine.emit_assembly(llvm.parse_assembly(each)) for each in sources)
     assert root in assembly
@@ -57,7 +58,7 @@ def use_processor(monkeypatch):
         monkeypatch.setattr(jit, "runtime", lambda: older)
         for compiler in (jit.compile_kernel, jit.compile_transfer):
             monkeypatch.setattr(
-                f"polyopt.engines.cpu.plan.{compiler.__name__}", compiler.__wrapped__
+                f"polyopt.runtime.executors.cpu.plan.{compiler.__name__}", compiler.__wrapped__
             )
 
     return use
@@ -85,6 +86,6 @@ param = np.ones((2, 3))
 polyopt.Optimizer([param], polyopt.AdamW(), engine="eager").step([param + 1])
 assert "llvmlite" not in sys.modules
 polyopt.Optimizer([param], polyopt.AdamW(), engine="fused").step([param + 1])
-assert sys.modules["polyopt.engines.cpu.jit"].compile_transfer.cache_info().misses == 0
+assert sys.modules["polyopt.runtime.executors.cpu.jit"].compile_transfer.cache_info().misses == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True)

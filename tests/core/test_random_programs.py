@@ -14,9 +14,9 @@ import pytest
 from fused_runs import SCALARS_KEEP_TYPE
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.namespace import SUBSET
-from polyopt.core.state import NUMPY
+from polyopt.model.arrays import numpy_dtype
+from polyopt.model.layout import NUMPY
+from polyopt.model.namespace import SUBSET
 
 SEEDS = range(int(os.environ.get("POLYOPT_SEEDS", "40")))
 GUARD = 7

@@ -6,10 +6,19 @@ import pytest
 from fused_runs import CopyGradient
 
 import polyopt
-from polyopt.core.bits import NUMPY_BITS
-from polyopt.core.blocks import BLOCK, coded, pack, unpack, widened
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.rounding import noise_for, random_bits, round_stochastically, step_bits
+from polyopt.model.arrays import numpy_dtype
+from polyopt.model.quantize import (
+    BLOCK,
+    NUMPY_BITS,
+    coded,
+    noise_for,
+    pack,
+    random_bits,
+    round_stochastically,
+    step_bits,
+    unpack,
+    widened,
+)
 
 EVERY_NOISE = np.arange(2**16, dtype=np.int32)
 ODD_VALUES = [0.0, np.inf, -np.inf, np.nan, 1e4, -1e5]

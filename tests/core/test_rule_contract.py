@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.core.sharing import with_shared
-from polyopt.core.state import first_shared
+from polyopt.model.layout import first_shared
+from polyopt.model.shared_state import with_shared
 from polyopt.options import Range
 from polyopt.rule import from_record, to_record, with_options
 from polyopt.rules import BUILT_IN

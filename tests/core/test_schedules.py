@@ -10,7 +10,7 @@ import pytest
 
 import polyopt
 from polyopt import schedules as s
-from polyopt.frameworks.scheduling import parse
+from polyopt.frameworks.group_schedules import parse
 
 HALVING = s.Exponential(gamma=0.5)
 ROOT = math.sqrt(0.5)

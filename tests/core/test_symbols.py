@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 import polyopt
-from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.loops import loop_nest
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.state import Spec, state_layout
-from polyopt.engines.batch import Batch
-from polyopt.engines.slot import COUNT, Slot
+from polyopt.model.arrays import Spec
+from polyopt.model.layout import state_layout
 from polyopt.rule import with_options
-from polyopt.stepping.arrays import ArrayBackend
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.state import COUNT, Slot
+from polyopt.runtime.stepper import Stepper
 from problems import IN_GRAPHS, RowNormalized, drift, gradients, rate_factor, weights
 
 RULES = [cls() for cls in IN_GRAPHS] + [
@@ -40,7 +41,7 @@ def test_symbols_give_the_kernel_and_the_very_numbers_that_numbers_give(rule):
         anew = trace(update, param, "float32", layout.arrays)
         assert once.evaluate(update) == anew.evaluate(update)
         assert once.program == anew.program
-    assert once.has_linear_algebra or schedule(once.program)
+    assert once.has_linear_algebra or loop_nest(once.program)
 
 
 def caught(step):

@@ -14,8 +14,7 @@ from cuda_runs import RULES, assert_close, assert_same_bits
 
 import polyopt
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.state import Spec
+from polyopt.model.arrays import Spec, numpy_dtype
 from problems import RowNormalized, drift, gradients, rate_factor, weights
 
 SHAPES = [(301, 1031), (9, 9), (3, 70, 5), (200_003,), (1,)]

@@ -4,17 +4,17 @@ import numpy as np
 from emulator import OnGpu
 
 import polyopt
-from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.loops import loop_nest
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.state import Spec, state_layout
-from polyopt.engines.batch import Batch
-from polyopt.engines.members import Member
-from polyopt.engines.slot import Slot
+from polyopt.model.arrays import Spec, numpy_dtype
+from polyopt.model.layout import state_layout
 from polyopt.rule import with_options
-from polyopt.stepping.arrays import ArrayBackend
-from polyopt.stepping.stepper import Stepper
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.operands import Member
+from polyopt.runtime.state import Slot
+from polyopt.runtime.stepper import Stepper
 from problems import STEADY, drift, gradients, rate_factor, weights
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
@@ -80,13 +80,13 @@ def members_of(backend, rule, params, grads, shape=None, master=False):
         states.append({key: np.zeros(*each) for key, each in layout.arrays.items()})
         arrays = [param, grad, *states[-1].values(), *[grad] * master]
         members.append(Member(at, list(map(backend.view, arrays)), layout.arrays, rounded))
-    return schedule(traced.program), list(traced.evaluate(update)[0]), members, states
+    return loop_nest(traced.program), list(traced.evaluate(update)[0]), members, states
 
 
 def plan_of(gpu, rule, params, grads, shape=None):
     """Return a plan on the emulated GPU or else on the CPU, its numbers and its state."""
-    from polyopt.engines.cpu import plan as cpu
-    from polyopt.engines.cuda import plan as cuda
+    from polyopt.runtime.executors.cpu import plan as cpu
+    from polyopt.runtime.executors.cuda import plan as cuda
 
     backend = OnGpu(gpu) if gpu else ArrayBackend(params[0])
     sweeps, numbers, members, states = members_of(backend, rule, params, grads, shape)

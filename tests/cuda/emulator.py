@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.engines import probe
-from polyopt.engines.backend import Backend
-from polyopt.stepping.arrays import ArrayBackend
+from polyopt.model.arrays import numpy_dtype
+from polyopt.runtime import device_check
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.backend import Backend
 
 _USUAL_STREAM = 7
 _CAPTURING = 99  # the stream
@@ -130,7 +130,7 @@ class Gpu:
         """Replace CuPy's functions. Each call must still suit the real one's signature."""
         from cupy import cuda
 
-        from polyopt.engines.cuda import device
+        from polyopt.runtime.executors.cuda import device
 
         def replace(module, name, stand_in):
             # Compiled functions state their signature only in the first line of their docstring.
@@ -157,7 +157,7 @@ class Gpu:
         for name in ("load_kernel", "load_upload"):
             monkeypatch.setattr(device, name, functools.cache(getattr(device, name).__wrapped__))
         monkeypatch.setattr(device, "_held", {})
-        monkeypatch.setattr(probe, "verdicts", {})
+        monkeypatch.setattr(device_check, "verdicts", {})
 
     @contextlib.contextmanager
     def capture(self):

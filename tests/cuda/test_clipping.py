@@ -6,8 +6,8 @@ from cuda_runs import Run, assert_close, assert_same_bits
 
 import polyopt
 from clipped_runs import MAX_NORM, norm_of, uneven_gradients
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.engines.scaling import Scaling
+from polyopt.model.arrays import numpy_dtype
+from polyopt.runtime.amp import Scaling
 from problems import weights
 
 SHAPES = [(12, 7), (9, 9), (5003,), (1,), (0, 2)]

@@ -7,8 +7,8 @@ from cuda_runs import Run, assert_same_bits, train
 from test_nvrtc import INEXACT, assert_argument_is_not_copied, ptx_of
 
 import polyopt
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.precision import Precision
+from polyopt.model.arrays import numpy_dtype
+from polyopt.model.precision import Precision
 from problems import RowNormalized, drift, gradients, weights
 
 SHAPES = [(67, 71), (64, 64), (4099,), (3, 5), ()]
@@ -56,7 +56,7 @@ def test_a_device_that_counts_the_steps_draws_the_same_bits(gpu):
 
 
 def test_the_kernels_compile_for_a_real_gpu(gpu, monkeypatch):
-    from polyopt.engines.cuda import device
+    from polyopt.runtime.executors.cuda import device
 
     sources, print_kernel = [], device.print_kernel
 

@@ -17,10 +17,9 @@ from cuda_runs import (
 
 import polyopt
 from polyopt.compiler.traits import traits
-from polyopt.core.dtypes import numpy_dtype
-from polyopt.core.state import Spec
-from polyopt.engines.batch import Batch
-from polyopt.engines.cuda.tiles import TILE
+from polyopt.model.arrays import Spec, numpy_dtype
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.executors.cuda.tiles import TILE
 from problems import DECOMPOSING, STRIDED, RowNormalized, gradients, rate_factor, weights
 
 SHAPES = [(), (0,), (1,), (3, 0), (3,), (127,), (129,), (8, 8), (TILE,), (5, 7, 3), (2 * TILE + 5,)]

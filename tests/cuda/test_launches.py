@@ -10,7 +10,7 @@ import pytest
 from cuda_runs import Run, assert_same_bits, train
 
 import polyopt
-from polyopt.engines.scaling import Scaling
+from polyopt.runtime.amp import Scaling
 from problems import RowNormalized, gradients, weights
 
 SHAPES = [(12, 7), (9, 8), (19,), (0,)]
@@ -192,7 +192,7 @@ def test_a_kernel_that_does_not_load_is_refused_before_anything_changes(gpu, mon
     def fail(*arguments):
         raise RuntimeError("no kernel image")
 
-    monkeypatch.setattr(f"polyopt.engines.cuda.device.{call}", fail)
+    monkeypatch.setattr(f"polyopt.runtime.executors.cuda.device.{call}", fail)
     run = Run(polyopt.AdamW(), weights(SHAPES), gpu)
     with pytest.raises(RuntimeError, match=r"cannot be fused.*could not load.*no kernel image"):
         run.step(gradients(1, SHAPES)[0])

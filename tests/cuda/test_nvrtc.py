@@ -8,20 +8,20 @@ from emulator import allocate
 
 import polyopt
 from polyopt.compiler.cuda.kernel import UPLOAD, print_kernel
-from polyopt.compiler.program import NotFusableError
-from polyopt.compiler.sweeps import schedule
+from polyopt.compiler.ir import NotFusableError
+from polyopt.compiler.loops import loop_nest
+from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
-from polyopt.compiler.update import Update
-from polyopt.core.dtypes import working_dtype
-from polyopt.core.state import Spec, state_layout
-from polyopt.engines.cuda.tiles import make_tables
-from polyopt.engines.members import Member
-from polyopt.engines.squares import squaring
-from polyopt.stepping.arrays import ArrayBackend
+from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.layout import state_layout
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.executors.cuda.tiles import make_tables
+from polyopt.runtime.operands import Member
+from polyopt.runtime.squares import squaring
 from problems import RowNormalized
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
-device = pytest.importorskip("polyopt.engines.cuda.device")
+device = pytest.importorskip("polyopt.runtime.executors.cuda.device")
 
 # An addition or a product without a rounding mode may be contracted by the assembler.
 INEXACT = r"\b(?:fma|mad)\.\S*f\d\d|\b(?:add|sub|mul)\.f\d\d|\S*\.(?:approx|full|ftz)\b\S*"
@@ -78,7 +78,7 @@ def test_clipping_compiles_to_exact_arithmetic(dtype):
         state = state_layout(rule, spec).arrays
         program = trace(Update(rule, 9), spec, dtype, state, clipped=True).program
         others = [*state.values(), Spec((), working_dtype(dtype))]
-        plans.append((schedule(program), [allocate(x.shape, None, x.dtype) for x in others]))
+        plans.append((loop_nest(program), [allocate(x.shape, None, x.dtype) for x in others]))
     sources = []
     for plan, arrays in plans:
         member = Member(0, list(map(backend.view, [param, grad, *arrays])), {}, None)

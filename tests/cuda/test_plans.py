@@ -101,7 +101,7 @@ def test_graphs_and_ordinary_steps_may_come_in_any_order(gpu, count, script):
 
 
 def test_the_emulator_rejects_what_a_capture_forbids(gpu):
-    from polyopt.engines.cuda import device
+    from polyopt.runtime.executors.cuda import device
 
     event = device.hold(None, gpu.stream)
     calls = [

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import Deferred, Named
+from polyopt.formats.arrays import Deferred, Named
 
 TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 bfloat16".split()  # noqa: SIM905
 

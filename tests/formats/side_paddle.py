@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from format_samples import describe, plain_arrays, values
 
-from polyopt.checkpoint.formats.arrays import Named
+from polyopt.formats.arrays import Named
 
 
 def tensor(array):

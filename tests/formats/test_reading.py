@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from format_samples import describe, plain_arrays, values
 
-from polyopt.checkpoint.formats.arrays import Foreign
+from polyopt.formats.arrays import Foreign
 from polyopt.frameworks.files import read, write
 
 WHOLE = [*(f"protocol{n}.pt" for n in (2, 3, 4, 5)), "legacy.pt", "cuda.pt", "misnamed.safetensors"]

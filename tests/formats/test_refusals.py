@@ -15,8 +15,8 @@ import zipfile
 import pytest
 from format_samples import Calls, values
 
-from polyopt.checkpoint.formats import unpickling
 from polyopt.errors import CheckpointError
+from polyopt.formats import unpickling
 from polyopt.frameworks.files import read, write
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from format_samples import awkward_arrays, describe, paddle_nested_tree, torch_tree, values
 
-from polyopt.checkpoint.formats import blocks
-from polyopt.checkpoint.formats.arrays import Deferred, Foreign, Named
 from polyopt.errors import CheckpointError
+from polyopt.formats import blocks
+from polyopt.formats.arrays import Deferred, Foreign, Named
 from polyopt.frameworks.files import read, write
 
 KINDS = ["torch", "paddle", "mindspore", "safetensors"]

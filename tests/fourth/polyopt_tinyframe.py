@@ -5,11 +5,11 @@ import tinyframe
 from tinyframe_facts import FRAMEWORK, optimizer_tree, read_state
 
 import polyopt
-from polyopt.checkpoint.contents import ParameterState
+from polyopt.adapter.export import Run, outline_of
+from polyopt.adapter.state import install
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
-from polyopt.live.run import Run, outline_of
-from polyopt.live.storage import install
 from polyopt.testing.driver import ArrayDriver, Driver
 
 

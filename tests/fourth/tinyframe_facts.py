@@ -5,17 +5,17 @@ import tinyframe
 
 import polyopt
 from polyopt.checkpoint.weights import Naming
-from polyopt.frameworks.code import call, groups_code, literal
 from polyopt.frameworks.codec import decode, encode, native_layout
-from polyopt.frameworks.dialect import Dialect, NativeClass, could_write, index, native_for
-from polyopt.frameworks.entries import Count, Stored
+from polyopt.frameworks.constructor import constructor_for
+from polyopt.frameworks.infer_groups import Evidence, stated_groups
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.outline import Member, Outline, record_row
-from polyopt.frameworks.parts import Contents
-from polyopt.frameworks.recipe import recipe_for
-from polyopt.frameworks.record import KEY, TRANSPOSED, record_in, write_record
+from polyopt.frameworks.metadata import KEY, TRANSPOSED, metadata_in, write_metadata
+from polyopt.frameworks.raw import Contents
+from polyopt.frameworks.run import Member, Outline, record_row
 from polyopt.frameworks.search import Search
-from polyopt.frameworks.stated_groups import Evidence, stated_groups
+from polyopt.frameworks.snippet import call, groups_code, literal
+from polyopt.model.dialect import Dialect, NativeClass, could_write, index, native_for
+from polyopt.model.entries import Count, Stored
 
 COUNT = Count("t", dtype="int64")
 DIALECTS = index(
@@ -49,7 +49,7 @@ def describe(parts, weights, context):
     tree = parts.optimizer
     members = [Member(x, x.keys[0]) for x in weights if f"{x.keys[0]}:t" in tree]
     evidence = Evidence(
-        lambda x: candidates(tree, x), lambda x: {}, None, None, record_in(tree), parts, None
+        lambda x: candidates(tree, x), lambda x: {}, None, None, metadata_in(tree), parts, None
     )
     native, groups = stated_groups(members, evidence, context)
     for group, own in zip(groups, own_dialects(groups), strict=True):
@@ -58,7 +58,7 @@ def describe(parts, weights, context):
 
 
 def read_state(tree, outline, step, context):
-    record, rest, outline.tree = record_in(tree), dict(tree), tree
+    record, rest, outline.tree = metadata_in(tree), dict(tree), tree
     for group, member in outline.pairs:
         known = record and record.progress[member.label]
         member.transposed = bool(known) and TRANSPOSED in known.scalars
@@ -76,12 +76,12 @@ def optimizer_tree(outline):
     }
     if outline.native is None:
         rows = [record_row(member.key, group, member) for group, member in outline.pairs]
-        tree[KEY] = np.frombuffer(write_record(rows, outline.evaluating).encode(), np.uint8)
+        tree[KEY] = np.frombuffer(write_metadata(rows, outline.evaluating).encode(), np.uint8)
     return tree
 
 
 def resume_code(outline, weights, state):
-    recipe = recipe_for(outline)
+    recipe = constructor_for(outline)
     return [
         "import tinyframe",
         f"for key, values in tinyframe.load({literal(str(weights))}).items():",

@@ -13,11 +13,11 @@ from torch import nn
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError, MigrationWarning
-from polyopt.checkpoint.contents import Fusion
+from polyopt.checkpoint.checkpoint import Fusion
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fitting import Target, fit
+from polyopt.checkpoint.fit import Target, fit
+from polyopt.conversion.assembly import source_of
 from polyopt.frameworks.torch import FRAMEWORK
-from polyopt.migration.assembly import source_of
 from polyopt.rules import BUILT_IN
 from polyopt.testing.verification import verify
 from polyopt.trainers.destination import planned

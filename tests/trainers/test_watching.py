@@ -11,8 +11,8 @@ import transformers
 import hf_jobs
 import polyopt
 import polyopt_torch
+from polyopt.diff.runs import diff
 from polyopt.testing import assert_same_run
-from polyopt.testing.diff.runs import diff
 from polyopt.testing.verification import verify
 from trainer_jobs import examples
 

@@ -26,7 +26,7 @@ from ms_runs import (
 import polyopt
 import polyopt_mindspore
 import problems
-from polyopt.core.dtypes import numpy_dtype
+from polyopt.model.arrays import numpy_dtype
 from polyopt_mindspore import Optimizer
 
 WEIGHTS, GRADIENTS = problems.weights(), problems.gradients(12)

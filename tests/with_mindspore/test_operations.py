@@ -24,7 +24,7 @@ from ms_runs import (
 import polyopt
 import polyopt_mindspore
 import problems
-from polyopt.engines import buckets
+from polyopt.runtime import buckets
 from polyopt_mindspore import Optimizer, plan, private
 
 # Four with the same rows, which join as they are, and some that must be flattened.

@@ -24,8 +24,8 @@ from ms_runs import (
 import onnx_cases
 import polyopt
 import problems
-from polyopt.core.namespace import SUBSET
-from polyopt.core.state import NUMPY
+from polyopt.model.layout import NUMPY
+from polyopt.model.namespace import SUBSET
 from polyopt_mindspore import Optimizer
 from polyopt_mindspore.backend import BACKEND
 

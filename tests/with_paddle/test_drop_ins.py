@@ -28,7 +28,7 @@ import polyopt_paddle
 from conformance.drop_in_cases import DECAY, paddle_setting, resolved
 from conformance.drop_in_cases import PADDLE as CASES
 from conformance.drop_in_cases import PADDLE_BETAS as BETAS
-from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.frameworks.paddle.optimizers import DIALECTS
 from problems import drift
 
 # L1 decay makes weights hop around zero, where a rounding error decides their sign.

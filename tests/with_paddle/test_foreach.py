@@ -24,8 +24,8 @@ from paddle_runs import (
 )
 
 import polyopt
-from polyopt.engines import buckets
 from polyopt.rules import BUILT_IN
+from polyopt.runtime import buckets
 from polyopt_paddle import Optimizer
 from polyopt_paddle.backend import BACKEND
 from problems import RowNormalized, gradients, weights

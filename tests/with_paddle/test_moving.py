@@ -24,8 +24,8 @@ from paddle_runs import (
 import polyopt
 import polyopt_paddle
 from polyopt import CheckpointError, MigrationWarning
-from polyopt.core.preprocessing import Preprocessing
-from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.frameworks.paddle.optimizers import DIALECTS
+from polyopt.model.groups import Preprocessing
 from polyopt_paddle import Optimizer, export, restore, resume
 from problems import RowNormalized, gradients
 

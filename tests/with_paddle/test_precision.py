@@ -32,7 +32,7 @@ from paddle_runs import (
 import polyopt
 import polyopt_paddle
 from conformance.references.paddle_transcriptions import transcribed
-from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import Optimizer, export, resume
 from problems import RowNormalized
 

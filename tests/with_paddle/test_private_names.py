@@ -25,7 +25,7 @@ def nodes(paths):
 
 def our_names():
     """Return the methods and attributes that polyopt's classes give themselves."""
-    found = nodes([*ADAPTER, Path(polyopt.stepping.stepper.__file__)])
+    found = nodes([*ADAPTER, Path(polyopt.runtime.stepper.__file__)])
     stored = [each for each in found if isinstance(each, ast.Attribute)]
     names = {each.attr for each in stored if isinstance(each.ctx, ast.Store)}
     names |= {each.name for each in found if isinstance(each, ast.FunctionDef)}

@@ -11,7 +11,7 @@ from paddle_runs import Net, assert_follows, assert_identical, tensor, train, va
 import polyopt
 import polyopt_paddle
 from conformance.references.paddle_transcriptions import adam
-from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import Optimizer
 from problems import weights
 

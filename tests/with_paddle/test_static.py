@@ -20,7 +20,7 @@ from paddle_runs import (
 
 import polyopt
 import polyopt_paddle
-from polyopt.frameworks.paddle.classes import DIALECTS
+from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import Optimizer
 from problems import IN_GRAPHS, RowNormalized, drift, gradients, weights
 

@@ -24,7 +24,7 @@ from paddle_runs import (
 
 import polyopt
 import polyopt_paddle
-from polyopt.engines.backend import View
+from polyopt.runtime.backend import View
 from polyopt_paddle import Optimizer
 from problems import IN_GRAPHS, drift, gradients, weights
 

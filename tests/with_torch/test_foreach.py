@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 import polyopt
 import polyopt_torch
 import problems
-from polyopt.engines import buckets
 from polyopt.rules import BUILT_IN
+from polyopt.runtime import buckets
 
 SHAPES = [(12, 7), (8, 8), (12, 7), (4, 3, 2, 5), (8, 8), (7, 12)]
 

@@ -1,8 +1,8 @@
 """Print a sweep of a kernel that has one axis or none, as every elementwise rule has."""
 
 from polyopt.compiler.cuda.sweep import SweepPrinter, pack_length, product
-from polyopt.compiler.sweeps import Kernel
-from polyopt.core.blocks import BLOCK, CODES
+from polyopt.compiler.loops import Kernel
+from polyopt.model.quantize import BLOCK, CODES
 
 
 class FlatPrinter(SweepPrinter):

@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from polyopt.compiler.cuda.flat import FlatPrinter
 from polyopt.compiler.cuda.nested import Nest, NestedPrinter
-from polyopt.compiler.records import NestedLayout, RecordLayout
-from polyopt.compiler.sweeps import Kernel
+from polyopt.compiler.descriptors import DescriptorLayout, NestedLayout
+from polyopt.compiler.loops import Kernel
 
 BLOCK = 128  # threads
 # With these, each operation rounds as it does on the CPU.
@@ -49,7 +49,7 @@ def nested_layout(kernel: Kernel, nests: Nests) -> NestedLayout:
 
 
 def _print_sweep(kernel: Kernel, number: int, grad: int | None, nests: Nests) -> list[str]:
-    width = (nested_layout(kernel, nests) if nests else RecordLayout.of(kernel)).width
+    width = (nested_layout(kernel, nests) if nests else DescriptorLayout.of(kernel)).width
     lines = [
         _HEAD.format(f"sweep{number}") + " {",
         f"  const Tile tile = find_tile(arguments, {number});",

@@ -8,8 +8,8 @@ combining slabs. The grid and the tile come from the tensor's record.
 from typing import NamedTuple
 
 from polyopt.compiler.cuda.sweep import SweepPrinter, pack_length, product
-from polyopt.compiler.records import NestedLayout
-from polyopt.compiler.sweeps import Axes, Kernel
+from polyopt.compiler.descriptors import NestedLayout
+from polyopt.compiler.loops import Axes, Kernel
 
 _SPREAD_LENGTH = 4
 

@@ -4,10 +4,10 @@ import abc
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from polyopt.compiler.records import RecordLayout
-from polyopt.compiler.sweeps import NUMBERS, Instruction, Kernel
-from polyopt.core.blocks import BLOCK, CODES
-from polyopt.core.dtypes import ELEMENT_SIZES
+from polyopt.compiler.descriptors import DescriptorLayout
+from polyopt.compiler.loops import NUMBERS, Instruction, Kernel
+from polyopt.model.arrays import ELEMENT_SIZES
+from polyopt.model.quantize import BLOCK, CODES
 
 LANES = 32
 
@@ -67,7 +67,7 @@ class SweepPrinter(abc.ABC):
         self.lines: list[str] = []
         self.depth = 1
         self.kernel, self.buffers, self.grad = kernel, kernel.buffers, grad
-        self.layout = RecordLayout.of(kernel)
+        self.layout = DescriptorLayout.of(kernel)
         self.sweep = sweep = kernel.sweeps[number]
         self.writes = dict(sweep.writes)
         self.loaded = [each.source for each in sweep.instructions if each.op == "load"]

@@ -13,12 +13,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from polyopt.compiler.descriptors import DescriptorLayout
 from polyopt.compiler.llvm.rectangles import print_rectangles, takes_rectangles
 from polyopt.compiler.llvm.vectors import LANES, STORED, Vectors, type_of
 from polyopt.compiler.llvm.writer import Function, module
-from polyopt.compiler.records import RecordLayout
-from polyopt.compiler.sweeps import Axes, Buffer, Instruction, Kernel, Sweep
-from polyopt.core.blocks import BLOCK, BLOCK_BYTES, IN_BLOCKS
+from polyopt.compiler.loops import Axes, Buffer, Instruction, Kernel, Sweep
+from polyopt.model.quantize import BLOCK, BLOCK_BYTES, IN_BLOCKS
 
 SEGMENT = 1024  # elements
 _PREFETCH_BYTES = 2048
@@ -57,7 +57,7 @@ class _SweepPrinter:
         combined = {each.source for each in sweep.instructions if each.op == "combine"}
         used = sorted(self.loaded | combined | self.writes.keys())
 
-        layout = RecordLayout.of(kernel)
+        layout = DescriptorLayout.of(kernel)
         self.extents = {
             axis: f.field("%record", layout.extents + axis) for axis in range(kernel.rank)
         }

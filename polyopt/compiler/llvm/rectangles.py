@@ -5,11 +5,11 @@ and the ordinary sweep takes its rows as if each were a tensor. The record of su
 length of a row, negated, for the size of a tile.
 """
 
+from polyopt.compiler.descriptors import DescriptorLayout
 from polyopt.compiler.llvm.vectors import STORED
 from polyopt.compiler.llvm.writer import Function
-from polyopt.compiler.records import RecordLayout
-from polyopt.compiler.sweeps import Kernel
-from polyopt.core.blocks import BLOCK, BLOCK_BYTES, IN_BLOCKS
+from polyopt.compiler.loops import Kernel
+from polyopt.model.quantize import BLOCK, BLOCK_BYTES, IN_BLOCKS
 
 ROWS, COLUMNS = 32, 256
 _PITCH = COLUMNS + 32  # The rows of a stage must not share a set of the cache.
@@ -23,7 +23,7 @@ def takes_rectangles(kernel: Kernel) -> bool:
 class _Printer:
     def __init__(self, name: str, sweep: str, kernel: Kernel) -> None:
         self.function = f = Function(f"@{name}(ptr %record, i64 %tile, ptr %numbers)")
-        self._buffers, self._layout = kernel.buffers, RecordLayout.of(kernel)
+        self._buffers, self._layout = kernel.buffers, DescriptorLayout.of(kernel)
         self._own = f.let(f"alloca [{self._layout.width} x i64]")  # the record of one row
         self._stages = {
             at: f.let(f"alloca [{ROWS * _PITCH} x {STORED[each.dtype]}], align 64")

@@ -1,13 +1,13 @@
 """MindSpore's classes, state dicts, names and files."""
 
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.mindspore import classes, files, naming, resume_code, schedulers, state_dict
+from polyopt.frameworks.mindspore import files, layers, optimizers, schedulers, snippet, state_dict
 
 FRAMEWORK = Framework(
     title="MindSpore",
-    naming=naming.NAMING,
-    dialects=classes.DIALECTS,
-    bugs=classes.BUGS,
+    naming=layers.NAMING,
+    dialects=optimizers.DIALECTS,
+    bugs=optimizers.BUGS,
     read=files.read,
     write=files.write,
     find_parts=files.find_parts,
@@ -15,12 +15,12 @@ FRAMEWORK = Framework(
     describe=state_dict.describe,
     read_state=state_dict.read_state,
     state_dicts=state_dict.state_dicts,
-    resume_code=resume_code.resume_code,
-    recipe=resume_code.recipe,
-    own_dialects=lambda groups: [classes.own_dialect([x.rule for x in groups])] * len(groups),
-    libraries=classes.FORMERS,
+    resume_code=snippet.resume_code,
+    recipe=snippet.recipe,
+    own_dialects=lambda groups: [optimizers.own_dialect([x.rule for x in groups])] * len(groups),
+    libraries=optimizers.FORMERS,
     counts_steps=True,
-    schedule_obstacle=resume_code.schedule_obstacle,
+    schedule_obstacle=snippet.schedule_obstacle,
     scaler_code=schedulers.scaler_code,
     file_names=("model.ckpt", "optimizer.ckpt"),
     suffixes=(".ckpt",),

@@ -11,9 +11,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, flat_tensors, spelled
-from polyopt.checkpoint.formats.mapping import array_over, check_size, checked_shape, joined
-from polyopt.checkpoint.formats.refusals import (
+from polyopt.errors import CheckpointError
+from polyopt.formats.blocks import Progress, Tensor, blocks, flat_tensors, spelled
+from polyopt.formats.mapping import array_over, check_size, checked_shape, joined
+from polyopt.formats.refusals import (
     MAX_AXES,
     MAX_TENSORS,
     RefusalError,
@@ -22,8 +23,7 @@ from polyopt.checkpoint.formats.refusals import (
     quoted,
     unread_type,
 )
-from polyopt.core.dtypes import NumpyArray, numpy_dtype
-from polyopt.errors import CheckpointError
+from polyopt.model.arrays import NumpyArray, numpy_dtype
 
 SLICE_BYTES = 512 * 2**20
 _MAX_RECORD_BYTES = 2**31 - 1  # protobuf's own limit

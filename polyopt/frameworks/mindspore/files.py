@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Scaler, Training, checked
-from polyopt.checkpoint.formats.blocks import same_values
-from polyopt.checkpoint.formats.refusals import RefusalError
+from polyopt.checkpoint.checkpoint import Scaler, Training, checked
 from polyopt.checkpoint.patterns import matches
-from polyopt.core.dtypes import NumpyArray
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.hints import Context
+from polyopt.formats.blocks import same_values
+from polyopt.formats.refusals import RefusalError
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.metadata import KEY, metadata_in
 from polyopt.frameworks.mindspore import ckpt
-from polyopt.frameworks.mindspore.naming import (
+from polyopt.frameworks.mindspore.layers import (
     ACCUMULATED_PREFIX,
     AVERAGE_PREFIX,
     MAIN_PREFIX,
@@ -28,8 +28,8 @@ from polyopt.frameworks.mindspore.naming import (
     owners_of,
     state_prefixes,
 )
-from polyopt.frameworks.parts import AVERAGE_FILE, COUNTERS, SCORE, Contents, Parts, different_steps
-from polyopt.frameworks.record import KEY, record_in
+from polyopt.frameworks.raw import AVERAGE_FILE, COUNTERS, SCORE, Contents, Parts, different_steps
+from polyopt.model.arrays import NumpyArray
 from polyopt.rule import from_record
 
 write = ckpt.write
@@ -136,7 +136,7 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
     trees = [_take_copies(_unwrapped(each.tree), parts, context) for each in files.values()]
     keys, hints = {key for tree in trees for key in tree}, context.hints
     others = [tree for tree in trees if tree.keys() != context.listed]
-    records = [x for tree in others if (x := record_in(tree)) is not None]
+    records = [x for tree in others if (x := metadata_in(tree)) is not None]
     written = {id(each): each for record in records for each in record.rules.values()}.values()
     prefixes = state_prefixes(from_record(each, context.classes) for each in written)
     owner_of = {key: x for key in keys for x in owners_of(key, prefixes) if x in keys}

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyopt import schedules as s
-from polyopt.checkpoint.contents import Scaler
-from polyopt.core.dtypes import intended
+from polyopt.checkpoint.checkpoint import Scaler
 from polyopt.errors import MALFORMED
-from polyopt.frameworks.code import call
-from polyopt.frameworks.parts import scaler_state
-from polyopt.frameworks.scheduling import held, warmed
+from polyopt.frameworks.group_schedules import held, warmed
+from polyopt.frameworks.raw import scaler_state
+from polyopt.frameworks.snippet import call
 from polyopt.frameworks.torch import schedulers as torch_schedulers
+from polyopt.model.arrays import intended
 
 SCALER_KEYS = {"scale": "scale_value", "growth": "scale_factor", "interval": "scale_window"}
 EXPERIMENTAL = "mindspore.experimental.optim.lr_scheduler"

@@ -8,19 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import ParameterState
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import FLOAT_SIZES, intended
-from polyopt.core.precision import FULL_PRECISION
-from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
-from polyopt.frameworks.dialect import Dialect, NativeClass, could_write
-from polyopt.frameworks.entries import Count, Scalar, is_shared
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.mindspore.classes import DIALECTS, FORMERS, NN, STEP, own_dialect
-from polyopt.frameworks.mindspore.naming import (
+from polyopt.frameworks.group_schedules import sampled
+from polyopt.frameworks.infer_groups import Evidence, stated_groups
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.metadata import KEY, Metadata, metadata_in, write_metadata
+from polyopt.frameworks.mindspore.layers import (
     MASTER_PREFIX,
     PREFIXES,
     SETTINGS,
@@ -30,12 +27,14 @@ from polyopt.frameworks.mindspore.naming import (
     owners_of,
     state_prefixes,
 )
-from polyopt.frameworks.mindspore.resume_code import recipe
-from polyopt.frameworks.outline import Group, Member, Outline, record_row, refuse_names
-from polyopt.frameworks.parts import Parts
-from polyopt.frameworks.record import KEY, Record, record_in, write_record
-from polyopt.frameworks.scheduling import sampled
-from polyopt.frameworks.stated_groups import Evidence, stated_groups
+from polyopt.frameworks.mindspore.optimizers import DIALECTS, FORMERS, NN, STEP, own_dialect
+from polyopt.frameworks.mindspore.snippet import recipe
+from polyopt.frameworks.raw import Parts
+from polyopt.frameworks.run import Group, Member, Outline, record_row, refuse_names
+from polyopt.model.arrays import FLOAT_SIZES, Spec, intended
+from polyopt.model.dialect import Dialect, NativeClass, could_write
+from polyopt.model.entries import Count, Scalar, is_shared
+from polyopt.model.precision import FULL_PRECISION
 from polyopt.rule import Rule, with_options
 
 # These may stand among a parameter's scalars in our own entry. A step there is relative to
@@ -62,7 +61,7 @@ def layout_of(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
     return layout._replace(fields=found)
 
 
-def recorded_progress(record: Record | None, name: str, position: int) -> ParameterState | None:
+def recorded_progress(record: Metadata | None, name: str, position: int) -> ParameterState | None:
     known = record.progress.get(name) if record else None
     if known is None or AT_REST in known.scalars:
         return known
@@ -141,7 +140,7 @@ def _is_undecayed(native: NativeClass, member: Member) -> bool:
 
 def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
     tree, hints, report = parts.optimizer, context.hints, context.report
-    record, keys = record_in(tree), _state_keys(tree)
+    record, keys = metadata_in(tree), _state_keys(tree)
     counted = _counted(tree, context.stated or parts.native)
     held = record.rules if record else {x for key in keys for x in owners_of(key, PREFIXES)}
     frozen = context.frozen(weights)
@@ -213,7 +212,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
 
 
 def read_state(tree: Any, outline: Outline, step: int | None, context: Context) -> None:
-    record, counted, used = record_in(tree), _counted(tree, outline.native), set(SHARED)
+    record, counted, used = metadata_in(tree), _counted(tree, outline.native), set(SHARED)
     for group, member in outline.pairs:
         name, recorded = member.label, recorded_progress(record, member.label, counted or 0)
         layout = own_fields(
@@ -277,6 +276,6 @@ def state_dicts(
         tree[STEP.key] = np.array([position + _offset(outline.groups[0].dialect)], np.int32)
     if outline.native is None:
         rows = [record_row(member.key, group, member, position) for group, member in outline.pairs]
-        text = write_record(rows, outline.evaluating).encode()
+        text = write_metadata(rows, outline.evaluating).encode()
         tree[KEY] = np.frombuffer(text.ljust(record_size(labels)), np.uint8)
     return [model, tree]

@@ -1,13 +1,13 @@
 """Paddle's classes, state dicts, names and files."""
 
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.paddle import classes, files, naming, resume_code, schedulers, state_dict
+from polyopt.frameworks.paddle import files, layers, optimizers, schedulers, snippet, state_dict
 
 FRAMEWORK = Framework(
     title="Paddle",
-    naming=naming.NAMING,
-    dialects=classes.DIALECTS,
-    bugs=classes.BUGS,
+    naming=layers.NAMING,
+    dialects=optimizers.DIALECTS,
+    bugs=optimizers.BUGS,
     read=files.read,
     write=files.write,
     find_parts=files.find_parts,
@@ -15,12 +15,12 @@ FRAMEWORK = Framework(
     describe=state_dict.describe,
     read_state=state_dict.read_state,
     state_dicts=state_dict.state_dicts,
-    resume_code=resume_code.resume_code,
-    recipe=resume_code.recipe,
-    example_call=resume_code.example,
-    own_dialects=lambda groups: [classes.own_dialect([x.rule for x in groups])] * len(groups),
+    resume_code=snippet.resume_code,
+    recipe=snippet.recipe,
+    example_call=snippet.example,
+    own_dialects=lambda groups: [optimizers.own_dialect([x.rule for x in groups])] * len(groups),
     schedule_obstacle=schedulers.obstacle,
-    clips=resume_code.clips,
+    clips=snippet.clips,
     scaler_code=schedulers.scaler_code,
     owns_safetensors=files.owns_safetensors,
     file_names=("model.pdparams", "optimizer.pdopt"),

@@ -8,21 +8,21 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import Foreign, Named
-from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, spelled
-from polyopt.checkpoint.formats.mapping import array_over, joined
-from polyopt.checkpoint.formats.pickling import Payload, Pickler
-from polyopt.checkpoint.formats.refusals import RESAVE, RefusalError, damaged, quoted
-from polyopt.checkpoint.formats.trees import TreeBuilder
-from polyopt.checkpoint.formats.unpickling import Call, Global, code_bearing, parse
-from polyopt.core.dtypes import NumpyArray, Shape
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.formats.arrays import Foreign, Named
+from polyopt.formats.blocks import Progress, Tensor, blocks, spelled
+from polyopt.formats.mapping import array_over, joined
+from polyopt.formats.pickling import Payload, Pickler
+from polyopt.formats.refusals import RESAVE, RefusalError, damaged, quoted
+from polyopt.formats.trees import TreeBuilder
+from polyopt.formats.unpickling import Call, Global, code_bearing, parse
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.metadata import KEY
+from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOT_KEY, SPLIT_TABLE
-from polyopt.frameworks.parts import Contents, Parts, tensors_of
-from polyopt.frameworks.record import KEY
+from polyopt.frameworks.raw import Contents, Parts, tensors_of
 from polyopt.frameworks.search import Found, Search
+from polyopt.model.arrays import NumpyArray, Shape
 
 _EVAL = "builtins.eval"
 _PLAIN_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"

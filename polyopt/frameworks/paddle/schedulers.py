@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from polyopt import schedules as s
-from polyopt.checkpoint.contents import Scaler
+from polyopt.checkpoint.checkpoint import Scaler
 from polyopt.errors import MALFORMED
-from polyopt.frameworks.code import Construction, call
-from polyopt.frameworks.outline import Outline
-from polyopt.frameworks.parts import scaler_state
-from polyopt.frameworks.scheduling import warmed
+from polyopt.frameworks.group_schedules import warmed
+from polyopt.frameworks.raw import scaler_state
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import Construction, call
 
 MODULE = "paddle.optimizer.lr"
 SCALER_KEYS = {"scale": "scale", "growth": "incr_ratio", "backoff": "decr_ratio"}

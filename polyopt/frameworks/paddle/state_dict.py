@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.formats.arrays import Named
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Named
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
-from polyopt.frameworks.dialect import Dialect, NativeClass, could_write
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.outline import Member, Outline, record_row, refuse_names
-from polyopt.frameworks.paddle.classes import DIALECTS, STEP, own_dialect
-from polyopt.frameworks.paddle.naming import BUFFER, NAME_TABLE
+from polyopt.frameworks.constructor import leading_group
+from polyopt.frameworks.group_schedules import PLATEAU_LOST
+from polyopt.frameworks.infer_groups import Evidence, stated_groups
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.metadata import KEY, TRANSPOSED, metadata_in, write_metadata
+from polyopt.frameworks.paddle.layers import BUFFER, NAME_TABLE
+from polyopt.frameworks.paddle.optimizers import DIALECTS, STEP, own_dialect
 from polyopt.frameworks.paddle.schedulers import memory, remembering
-from polyopt.frameworks.parts import Parts, tensors_of
-from polyopt.frameworks.recipe import leading_group
-from polyopt.frameworks.record import KEY, TRANSPOSED, record_in, write_record
-from polyopt.frameworks.scheduling import PLATEAU_LOST
-from polyopt.frameworks.stated_groups import Evidence, stated_groups
+from polyopt.frameworks.raw import Parts, tensors_of
+from polyopt.frameworks.run import Member, Outline, record_row, refuse_names
+from polyopt.model.arrays import Spec
+from polyopt.model.dialect import Dialect, NativeClass, could_write
 from polyopt.rule import Rule
 from polyopt.schedules import Plateau
 
@@ -123,7 +123,7 @@ def _schedule(parts: Parts, context: Context) -> tuple[int | None, float | None]
 
 
 def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
-    tree, record = parts.optimizer, record_in(tensors_of(parts.optimizer))
+    tree, record = parts.optimizer, metadata_in(tensors_of(parts.optimizer))
     owners = {each.generated: None for each in weights if each.generated is not None}
     stated = context.stated.dialect.entries if context.stated else ()
     slots = [entry.key for entry in stated] or SLOTS
@@ -168,7 +168,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
 
 def read_state(tree: Any, outline: Outline, step: int | None, context: Context) -> None:
     tensors, masters = tensors_of(tree), tensors_of(nested(tree, MASTERS))
-    record, layouts = record_in(tensors), {}
+    record, layouts = metadata_in(tensors), {}
     for group, member in outline.pairs:
         if record and (recorded := record.progress.get(member.label)):
             member.state, member.transposed = recorded, TRANSPOSED in recorded.scalars
@@ -226,7 +226,7 @@ def state_dicts(
         tree |= entries
     if outline.native is None:
         rows = [record_row(_name_of(x.weight), group, x) for group, x in outline.pairs]
-        tree[KEY] = np.frombuffer(write_record(rows, outline.evaluating).encode(), np.uint8)
+        tree[KEY] = np.frombuffer(write_metadata(rows, outline.evaluating).encode(), np.uint8)
     if masters:  # Paddle finds them by the names that its nested layout stores.
         tree = {key: Named(key, value) for key, value in tree.items()} | {MASTERS: masters}
     first, rate = next(iter(outline.schedules or ()), None), leading_group(outline).rule.lr

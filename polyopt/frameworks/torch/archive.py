@@ -8,10 +8,10 @@ import zipfile
 from collections.abc import Iterable
 from typing import IO, Any, NamedTuple
 
-from polyopt.checkpoint.formats.blocks import Progress, Tensor, blocks, spelled
-from polyopt.checkpoint.formats.mapping import checksum
-from polyopt.checkpoint.formats.pickling import Pickler
-from polyopt.checkpoint.formats.refusals import (
+from polyopt.formats.blocks import Progress, Tensor, blocks, spelled
+from polyopt.formats.mapping import checksum
+from polyopt.formats.pickling import Pickler
+from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
     RESAVE,
@@ -21,7 +21,7 @@ from polyopt.checkpoint.formats.refusals import (
     damaged,
     quoted,
 )
-from polyopt.checkpoint.formats.unpickling import Call, Program, parse
+from polyopt.formats.unpickling import Call, Program, parse
 from polyopt.frameworks.torch.tensors import TYPE_NAMES, TorchTree, View, storage_of
 
 ZIP_SIGNATURE = b"PK\x03\x04"

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.core.dtypes import NumpyArray
 from polyopt.errors import CheckpointError
+from polyopt.formats.arrays import Deferred
+from polyopt.model.arrays import NumpyArray
 
 MARKS = ("alpha", "t_alpha", "t_beta3")  # Newer versions leave AdEMAMix's keys in every group.
 MOMENTS = {"state1": "exp_avg", "state2": "exp_avg_sq"}

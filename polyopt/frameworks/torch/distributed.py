@@ -7,13 +7,13 @@ archive inside a shard file.
 from pathlib import Path
 from typing import Any
 
-from polyopt.checkpoint.formats.mapping import (
+from polyopt.formats.mapping import (
     checked_shape,
     map_file,
     member,
 )
-from polyopt.checkpoint.formats.pieces import Piece, put_together
-from polyopt.checkpoint.formats.refusals import (
+from polyopt.formats.pieces import Piece, put_together
+from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_NESTING,
     MAX_TENSORS,
@@ -25,11 +25,11 @@ from polyopt.checkpoint.formats.refusals import (
     damaged,
     quoted,
 )
-from polyopt.checkpoint.formats.trees import TreeBuilder
-from polyopt.checkpoint.formats.unpickling import Call, parse
-from polyopt.core.dtypes import Shape
+from polyopt.formats.trees import TreeBuilder
+from polyopt.formats.unpickling import Call, parse
 from polyopt.frameworks.torch.archive import ZIP_SIGNATURE, open_zip
 from polyopt.frameworks.torch.tensors import TorchTree
+from polyopt.model.arrays import Shape
 
 METADATA = ".metadata"
 _PACKAGE = "torch.distributed.checkpoint."

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from polyopt.core.blocks import CODES
-from polyopt.core.dtypes import Shape
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.parts import Contents, Parts, tensors_of
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.raw import Contents, Parts, tensors_of
 from polyopt.frameworks.search import Found, Search
 from polyopt.frameworks.torch import distributed
 from polyopt.frameworks.torch.archive import (
@@ -22,6 +20,8 @@ from polyopt.frameworks.torch.flattened import unflattened
 from polyopt.frameworks.torch.schedulers import SCALER_KEYS
 from polyopt.frameworks.torch.state_dict import saved_parts
 from polyopt.frameworks.torch.tensors import refuse_whole_model
+from polyopt.model.arrays import Shape
+from polyopt.model.quantize import CODES
 
 METADATA, write = distributed.METADATA, write_zip
 

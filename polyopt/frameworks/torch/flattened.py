@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.record import KEY, read_record
+from polyopt.frameworks.metadata import KEY, read_metadata
 
 _STATE, _GROUPS = "state.", "param_groups."
 
@@ -40,7 +40,7 @@ def _equal(first: Any, second: Any) -> bool:
 
 def _stated_size(options: Mapping[str, Any]) -> int | None:
     """Return the number of a group's parameters, where one of its options lists them."""
-    if KEY in options and (rules := read_record(options[KEY]).rules):
+    if KEY in options and (rules := read_metadata(options[KEY]).rules):
         return len(rules)
     return len(options["param_names"]) if options.get("param_names") else None
 

@@ -12,9 +12,9 @@ import numpy as np
 from polyopt import rules
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.dialect import Dialect, same
-from polyopt.frameworks.entries import Count, Entry, Scalar, Stored
 from polyopt.frameworks.torch import bitsandbytes
+from polyopt.model.dialect import Dialect, same
+from polyopt.model.entries import Count, Entry, Scalar, Stored
 from polyopt.rule import Rule
 
 Settings = Mapping[str, Any]

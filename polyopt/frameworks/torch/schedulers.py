@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from polyopt import schedules as s
-from polyopt.checkpoint.contents import Scaler
+from polyopt.checkpoint.checkpoint import Scaler
 from polyopt.errors import MALFORMED
-from polyopt.frameworks.code import Code, Construction, literal
-from polyopt.frameworks.parts import scaler_state
-from polyopt.frameworks.record import KEY
-from polyopt.frameworks.scheduling import held, warmed
+from polyopt.frameworks.group_schedules import held, warmed
+from polyopt.frameworks.metadata import KEY
+from polyopt.frameworks.raw import scaler_state
+from polyopt.frameworks.snippet import Code, Construction, literal
 
 MODULE = "torch.optim.lr_scheduler"
 SCALER_KEYS = {"scale": "scale", "growth": "growth_factor", "backoff": "backoff_factor"}

@@ -5,27 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import ParameterState
-from polyopt.checkpoint.formats.arrays import Deferred
+from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import FLOAT_SIZES
-from polyopt.core.precision import FULL_PRECISION, Precision
-from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Deferred
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
-from polyopt.frameworks.dialect import Dialect
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.outline import Outline, record_row
-from polyopt.frameworks.recipe import native_arguments
-from polyopt.frameworks.record import KEY, Record, read_record, write_record
+from polyopt.frameworks.constructor import native_arguments
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.metadata import KEY, Metadata, read_metadata, write_metadata
+from polyopt.frameworks.run import Outline, record_row
 from polyopt.frameworks.torch.bitsandbytes import dequantized
-from polyopt.frameworks.torch.classes import (
+from polyopt.frameworks.torch.libraries import LIBRARIES
+from polyopt.frameworks.torch.optimizers import (
     DIALECTS,
     IMPLEMENTATION_FLAGS,
     LATE_ARGUMENTS,
     STEP,
 )
-from polyopt.frameworks.torch.libraries import LIBRARIES
+from polyopt.model.arrays import FLOAT_SIZES, Spec
+from polyopt.model.dialect import Dialect
+from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.rule import Rule, options_of
 
 MASTER = "master_param"
@@ -87,8 +86,8 @@ def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, An
     return [dict(group) for group in groups], entries
 
 
-def record_of(group: Mapping[str, Any]) -> Record | None:
-    return read_record(group[KEY]) if KEY in group else None
+def record_of(group: Mapping[str, Any]) -> Metadata | None:
+    return read_metadata(group[KEY]) if KEY in group else None
 
 
 def _check_settings(saved: Sequence[Mapping[str, Any]], outline: Outline, context: Context) -> None:
@@ -194,7 +193,7 @@ def state_dicts(
             settings["initial_lr"] = group.base_lr
         if outline.native is None:
             rows = [record_row(str(at), group, member) for at, member in enumerate(group.members)]
-            settings |= {KEY: write_record(rows, outline.evaluating), "lr": group.rule.lr}
+            settings |= {KEY: write_metadata(rows, outline.evaluating), "lr": group.rule.lr}
             settings |= {"sparse": "lazy"} if group.lazy else {}
         groups.append(settings | {"params": indices, "param_names": [x.key for x in group.members]})
         for index, member in zip(indices, group.members, strict=True):

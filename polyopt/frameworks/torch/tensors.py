@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.formats.arrays import PickledModel
-from polyopt.checkpoint.formats.mapping import checked_shape, read_only
-from polyopt.checkpoint.formats.refusals import RESAVE, RefusalError, damaged, quoted
-from polyopt.checkpoint.formats.trees import TreeBuilder
-from polyopt.checkpoint.formats.unpickling import Call, Global, Persistent
-from polyopt.core.dtypes import NumpyArray, Shape, dtype_name, numpy_dtype
+from polyopt.formats.arrays import PickledModel
+from polyopt.formats.mapping import checked_shape, read_only
+from polyopt.formats.refusals import RESAVE, RefusalError, damaged, quoted
+from polyopt.formats.trees import TreeBuilder
+from polyopt.formats.unpickling import Call, Global, Persistent
+from polyopt.model.arrays import NumpyArray, Shape, dtype_name, numpy_dtype
 
 _STORAGE_CLASSES = {
     "bool": "BoolStorage",

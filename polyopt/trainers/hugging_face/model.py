@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyopt.checkpoint.contents import Fusion, Layer
-from polyopt.core.dtypes import Shape
+from polyopt.checkpoint.checkpoint import Fusion, Layer
+from polyopt.model.arrays import Shape
 from polyopt.trainers.configs import Config, attention_rows, by_key_head
 
 ADAPTER_CONFIG, ADAPTER_PREFIX = "adapter_config.json", "base_model.model."

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Lora
-from polyopt.checkpoint.formats.arrays import Deferred
-from polyopt.checkpoint.formats.blocks import same_values
-from polyopt.core.dtypes import NumpyArray, Shape
+from polyopt.checkpoint.checkpoint import Lora
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Deferred
+from polyopt.formats.blocks import same_values
 from polyopt.frameworks.files import read as read_file
-from polyopt.frameworks.hints import Context
-from polyopt.frameworks.parts import Parts
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.torch import FRAMEWORK
+from polyopt.model.arrays import NumpyArray, Shape
 from polyopt.options import Count, Fraction, NonNegative, Positive, PositiveCount
 from polyopt.schedules import Schedule
 from polyopt.trainers import arguments

@@ -3,15 +3,15 @@
 import re
 from typing import Any
 
-from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.code import literal
-from polyopt.frameworks.outline import Outline
-from polyopt.frameworks.parts import scaler_state
-from polyopt.frameworks.torch.resume_code import optimizer_code
+from polyopt.frameworks.raw import scaler_state
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import literal
 from polyopt.frameworks.torch.schedulers import SCALER_KEYS
+from polyopt.frameworks.torch.snippet import optimizer_code
 from polyopt.trainers import arguments
 from polyopt.trainers.configs import Config, identifier, is_tied, rope_of, without_idle_pooler
 from polyopt.trainers.destination import (

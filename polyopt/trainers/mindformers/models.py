@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Mapping
 
-from polyopt.checkpoint.contents import Fusion, Layer
+from polyopt.checkpoint.checkpoint import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.dtypes import Shape
+from polyopt.model.arrays import Shape
 from polyopt.trainers.configs import Config, attention_rows, by_key_head, size
 from polyopt.trainers.destination import planned
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Scaler, Training
-from polyopt.checkpoint.formats.mapping import checked_shape, map_file, member
-from polyopt.checkpoint.formats.pieces import put_together
-from polyopt.checkpoint.formats.refusals import blaming
+from polyopt.checkpoint.checkpoint import Scaler, Training
 from polyopt.errors import CheckpointError
+from polyopt.formats.mapping import checked_shape, map_file, member
+from polyopt.formats.pieces import put_together
+from polyopt.formats.refusals import blaming
 from polyopt.frameworks.files import read as read_file
 from polyopt.frameworks.mindspore import FRAMEWORK
-from polyopt.frameworks.parts import AVERAGE_FILE, Contents
+from polyopt.frameworks.raw import AVERAGE_FILE, Contents
 from polyopt.options import NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG, Inputs, Saved
 from polyopt.trainers.mindformers import models

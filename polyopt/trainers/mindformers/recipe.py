@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from polyopt.errors import MALFORMED, CheckpointError
 from polyopt.frameworks.catalogue import LIBRARY_CLASSES, find_class
-from polyopt.frameworks.hints import Context
+from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.options import Beta, Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from polyopt.schedules import Schedule

@@ -4,12 +4,12 @@ from typing import Any
 
 import yaml
 
-from polyopt.checkpoint.contents import Checkpoint
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import MALFORMED, CheckpointError
-from polyopt.frameworks.code import Code, Construction, call, literal
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
-from polyopt.frameworks.outline import Outline
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import Code, Construction, call, literal
 from polyopt.trainers import arguments
 from polyopt.trainers.configs import is_tied
 from polyopt.trainers.destination import (

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from polyopt.checkpoint.formats.mapping import map_file
-from polyopt.checkpoint.formats.refusals import RefusalError, blaming, check_limit, quoted
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.mapping import map_file
+from polyopt.formats.refusals import RefusalError, blaming, check_limit, quoted
 from polyopt.trainers.settings import Settings, SettingsFile
 
 SUFFIXES = (".yaml", ".yml")

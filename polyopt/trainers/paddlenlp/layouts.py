@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.formats.mapping import checked_shape, map_file, member
-from polyopt.checkpoint.formats.pieces import Piece, put_together, side_by_side
-from polyopt.checkpoint.formats.refusals import blaming
-from polyopt.checkpoint.formats.trees import TreeBuilder
-from polyopt.checkpoint.formats.unpickling import Call, parse
-from polyopt.core.dtypes import NumpyArray, Shape
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.mapping import checked_shape, map_file, member
+from polyopt.formats.pieces import Piece, put_together, side_by_side
+from polyopt.formats.refusals import blaming
+from polyopt.formats.trees import TreeBuilder
+from polyopt.formats.unpickling import Call, parse
 from polyopt.frameworks.files import read
 from polyopt.frameworks.paddle.files import as_bfloat16
-from polyopt.frameworks.paddle.naming import NAME_TABLE
+from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOTS, nested, split_keys
-from polyopt.frameworks.parts import tensors_of
+from polyopt.frameworks.raw import tensors_of
+from polyopt.model.arrays import NumpyArray, Shape
 from polyopt.trainers.inputs import Inputs, unknown_layout
 from polyopt.trainers.paddlenlp.models import GATE_UP
 

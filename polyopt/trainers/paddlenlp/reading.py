@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.contents import Lora
-from polyopt.checkpoint.formats.blocks import same_values
+from polyopt.checkpoint.checkpoint import Lora
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.blocks import same_values
 from polyopt.frameworks.catalogue import CLASSES
 from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.group_schedules import STATE_SCHEDULE
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, keyed
-from polyopt.frameworks.parts import AVERAGE_FILE, Parts, scaler_in, tensors_of
-from polyopt.frameworks.scheduling import STATE_SCHEDULE
+from polyopt.frameworks.raw import AVERAGE_FILE, Parts, scaler_in, tensors_of
 from polyopt.options import Beta, Count, Finite, Fraction, NonNegative
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule

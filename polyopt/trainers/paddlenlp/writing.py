@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.contents import Checkpoint
-from polyopt.checkpoint.formats.arrays import Deferred, as_type, hollow
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
-from polyopt.core.state import Spec
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Deferred, as_type, hollow
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.code import Construction, call, literal
 from polyopt.frameworks.codec import encode
-from polyopt.frameworks.outline import Outline
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import layout_of
-from polyopt.frameworks.parts import scaler_state
+from polyopt.frameworks.raw import scaler_state
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import Construction, call, literal
+from polyopt.model.arrays import Spec
 from polyopt.trainers import arguments
 from polyopt.trainers.configs import Config, identifier, is_tied, rope_of
 from polyopt.trainers.destination import JSON, File, Result, Template, TrainerDestination, config_of

@@ -1,0 +1,45 @@
+"""Refuse the sums that would be partial where an optimizer holds only a part of the model."""
+
+from typing import NamedTuple
+
+from polyopt.compiler.traits import traits
+from polyopt.model.arrays import Spec
+from polyopt.rule import Rule
+
+_MATRIX = Spec((3, 5), "float32")
+
+
+class ModelPart(NamedTuple):
+    """How a sharding engine divides the model. The texts become parts of a message."""
+
+    cause: str  # such as "ZeroRedundancyOptimizer gives each rank only some of the parameters"
+    whole_tensors: bool  # false for slices and for ranges of the flattened elements
+    clipping_remedy: str  # a sentence that names the engine's own way to clip
+    remedy: str = "Use a rule such as AdamW, which updates each element by itself."
+
+    def check_clipping(self, max_grad_norm: float | None) -> None:
+        if max_grad_norm is not None:
+            raise RuntimeError(
+                f"max_grad_norm needs the whole gradient of the model, but {self.cause}. "
+                f"{self.clipping_remedy} Nothing was updated."
+            )
+
+    def check_rule(self, rule: Rule, name: str) -> None:
+        """`name` is that of a parameter which follows the rule."""
+        whole = f"needs the whole of parameter {name!r}"
+        if rule.init_shared():
+            need = "sums over all parameters of the model"
+            need += "" if self.whole_tensors else f", and so {whole}"
+        elif not (self.whole_tensors or _ignores_shapes(rule)):
+            need = whole
+        else:
+            return
+        raise RuntimeError(
+            f"{rule.name} {need}, but {self.cause}. {self.remedy} Nothing was updated."
+        )
+
+
+def _ignores_shapes(rule: Rule) -> bool:
+    """A flat piece is no evidence, since a rule such as SOAP treats a vector more simply."""
+    found = traits(rule, _MATRIX)
+    return found.elementwise and not found.reads_rank

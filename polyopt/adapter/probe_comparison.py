@@ -1,0 +1,172 @@
+"""Compare a probe's outputs in two models, and name the first layer that differs."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.probe import Call, Sample
+from polyopt.checkpoint.samples import gap
+from polyopt.errors import listing
+from polyopt.model.arrays import last_digit
+
+TOLERANCE = 3e-5  # of the norm of the model's output
+_FAMILIES = {
+    "pool": "pool",
+    "conv": "conv",
+    "norm": "norm",
+    "matrix": "linear|dense|embedding",
+    "activation": "elu|silu|swish|sigmoid|tanh|mish|activation",
+}
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "GELU with erf": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "GELU with tanh": lambda x: x * (1 + np.tanh(0.7978845608028654 * (x + 0.044715 * x**3))) / 2,
+    "GELU with a sigmoid": lambda x: x / (1 + np.exp(-1.702 * x)),
+    "SiLU": lambda x: x / (1 + np.exp(-x)),
+    "ReLU": lambda x: np.maximum(x, 0),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    **{f"leaky ReLU with slope {a}": lambda x, a=a: np.maximum(x, a * x) for a in (0.01, 0.1, 0.2)},
+    "tanh": np.tanh,
+    "a sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "a hard sigmoid with slope 1/6": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "a hard sigmoid with slope 0.2": lambda x: np.clip(x / 5 + 0.5, 0, 1),
+    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+}
+Pair = tuple[Call, Call]
+
+
+def _family(call: Call) -> str:
+    if call.kind == "Conv1D" and "padding" not in call.settings:  # GPT-2's is a Linear.
+        return "matrix"
+    return next((x for x, words in _FAMILIES.items() if re.search(words, call.kind.lower())), "")
+
+
+def _gap(one: Sample | None, other: Sample | None) -> float:
+    """Another shape may only be another layout, or one that is broadcast, and tell nothing."""
+    if one is None or other is None:
+        return 0.0
+    first, second = ([n for n in each.shape if n != 1] for each in (one, other))
+    if first != second:
+        return (
+            math.inf if len(first) == len(second) and math.prod(first) != math.prod(second) else 0.0
+        )
+    return max(gap(one.values, other.values), gap(np.array(one.norm), np.array(other.norm)))
+
+
+def _output_gap(saved: Call, found: Call) -> float:
+    """One library returns a loss or a cache where another does not, so shapes pair the outputs."""
+    shapes = [defaultdict(list), defaultdict(list)]  # type: ignore[var-annotated]
+    for own, call in zip(shapes, (saved, found), strict=True):
+        for each in call.outputs:
+            own[tuple(n for n in each.shape if n != 1)].append(each)
+    both = [x for key in shapes[0] for x in zip(shapes[0][key], shapes[1][key], strict=False)]
+    return max((_gap(*each) for each in both), default=math.inf)
+
+
+def layer_names(tensors: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Return the second model's name for each layer, given pairs of their tensors' names."""
+    found: dict[str, str] = {}
+    for one, other in tensors:
+        while (one := one.rpartition(".")[0]) and (other := other.rpartition(".")[0]):
+            found.setdefault(one, other)
+    return found
+
+
+def _pairs(
+    saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str]
+) -> Iterator[Pair]:
+    waiting = defaultdict(list)
+    for call in found:
+        waiting[call.layer].append(call)
+    for call in saved:
+        parent, _, leaf = call.layer.rpartition(".")
+        name = names.get(call.layer) or f"{names.get(parent, parent)}.{leaf}".lstrip(".")
+        if waiting[name] and _family(waiting[name][0]) == _family(call):
+            yield call, waiting[name].pop(0)
+
+
+def _activation(given: Sample | None, output: Sample | None) -> str | None:
+    if not (given and output and given.shape == output.shape and given.values.size):
+        return None
+    with np.errstate(all="ignore"):
+        x = given.values.astype(np.float64)
+        gaps = {name: gap(each(x), output.values) for name, each in _ACTIVATIONS.items()}
+    name = min(gaps, key=gaps.__getitem__)
+    return name if gaps[name] < 3e-6 else None
+
+
+def _variants(names: Sequence[str | None]) -> str:
+    one, other = (each or "something else" for each in names)
+    return f"an activation's variant: {one} then, {other} now" if one != other else ""
+
+
+def _inside(saved: Call, found: Call) -> str:
+    """Return the likely cause for a layer that was given the same input."""
+    family, calls = _family(saved), (saved, found)
+    then, now = (", ".join(f"{k}={x}" for k, x in each.settings.items()) for each in calls)
+    settings = f": {then or 'nothing set'} then, {now or 'nothing set'} now" * (then != now)
+    if family in ("pool", "conv"):
+        return f"its padding{settings}"
+    if family == "norm":
+        return f"the norm's epsilon{settings}" if settings else "the norm's epsilon, or its axes"
+    if family == "matrix":
+        return "a transposed or exchanged weight. Check transposed= and rename="
+    variants = _variants([_activation(each.given, each.outputs[0]) for each in calls])
+    return variants or ("an activation's variant" if family else "")
+
+
+def _between(earlier: Sequence[Pair], given: Sequence[Sample | None]) -> str:
+    """Return the likely cause in code that is no layer of its own."""
+    if not earlier:
+        return "what the model does to its inputs"
+    last = earlier[-1]
+    found = [_activation(call.outputs[0], own) for call, own in zip(last, given, strict=True)]
+    if variants := _variants(found):
+        return variants
+    beside = [
+        other.layer
+        for one, other in earlier[-8:]
+        if _family(one) == "matrix"
+        and one.given
+        and last[0].given
+        and np.array_equal(one.given.values, last[0].given.values)
+    ]
+    if len(beside) > 1:
+        return f"weights exchanged among {listing(beside)}, or the code that combines them"
+    where = f"the code after {last[1].layer!r}"
+    return f"the padding of a pool in {where}" if len(last[0].outputs[0].shape) > 3 else where
+
+
+def difference(
+    saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str]
+) -> str | None:
+    """Say where two models part, if their outputs do. The layers only show where."""
+    coarsest = max(last_digit(x.values) for calls in (saved, found) for x in calls[-1].outputs)
+    tolerance = max(TOLERANCE, 8 * coarsest)
+    if (total := _output_gap(saved[-1], found[-1])) <= tolerance:
+        return None
+    pairs = list(_pairs(saved[:-1], found[:-1], names))
+    gaps = [_gap(one.outputs[0], other.outputs[0]) for one, other in pairs]
+    # The first to stand out from the rounding before it.
+    limit = min(tolerance, max(total / 30, 10 * coarsest))
+    at = next((at for at, each in enumerate(gaps) if each > limit), None)
+    size = "has another shape" if total == math.inf else f"is off by {total:.1e}"
+    if at is None and (total == math.inf or not pairs):
+        return f"The model's output {size}, and no layer shows where."
+    if at is None:
+        cause = _between(pairs, [next(iter(x[-1].outputs), None) for x in (saved, found)])
+        return f"The model's output {size}, though no layer's differs. The likely cause is {cause}."
+    one, other = pairs[at]
+    if _gap(one.given, other.given) > gaps[at] / 30 and _gap(one.given, other.given) > limit / 3:
+        cause = _between(pairs[:at], [one.given, other.given])
+    else:
+        inner = [x for x in pairs[:at] if x[0].layer.startswith(f"{one.layer}.")]
+        outputs = [one.outputs[0], other.outputs[0]]
+        cause = _between(inner, outputs) if inner else _inside(one, other) or "its own code"
+    return (
+        f"The model's output {size}. The first layer that differs is {other.layer!r} "
+        f"({other.kind}), and the likely cause is {cause}."
+    )

@@ -1,0 +1,97 @@
+"""Move state between slots and NumPy arrays."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.checkpoint import ParameterState
+from polyopt.checkpoint.compact import as_stored, to_stored
+from polyopt.errors import CheckpointError, MigrationWarning
+from polyopt.formats.arrays import hollow
+from polyopt.frameworks.metadata import Row
+from polyopt.model.arrays import NumpyArray, Spec
+from polyopt.rule import Array, Rule
+from polyopt.runtime.backend import Backend
+from polyopt.runtime.state import Slot, compact_specs, stored_layout
+from polyopt.runtime.stepper import Stepper
+
+
+def as_numpy(backend: Backend, value: Any, tensor_type: type) -> NumpyArray:
+    """Return a state dict's value, be it a tensor, an array or a number, without a copy."""
+    return backend.borrow(value) if isinstance(value, tensor_type) else np.asarray(value)
+
+
+def check_master(stepper: Stepper, slot: Slot, master: NumpyArray | None) -> None:
+    """Raise unless saved master weights, if there are any, have a place in the slot."""
+    if master is None:
+        return
+    shape = stepper.backend.spec(slot.param).shape
+    takes = stepper.chooses_rounding and stepper.backend.is_half(slot.param)
+    if not (stepper.master_weights or takes):
+        raise CheckpointError(
+            f"The saved state of parameter {slot.name!r} includes float32 master weights, but this "
+            "optimizer keeps none. Build it with master weights, as in the saved run."
+        )
+    if master.shape != shape:
+        raise CheckpointError(
+            f"The master weights of parameter {slot.name!r} must have shape {shape}, but have "
+            f"{master.shape}. Check that the model is that of the saved run."
+        )
+
+
+def warn_of_nearest_rounding() -> None:
+    """Unlike a checkpoint, a state dict does not say whether its weights had half precision."""
+    warnings.warn(
+        "The saved run did not round stochastically, so this optimizer goes on rounding its "
+        "half-precision weights to nearest, which loses small steps. Pass rounding='stochastic' "
+        "to change that, as you should if the saved run had float32 weights, or "
+        "rounding='nearest' to keep it without this warning.",
+        MigrationWarning,
+        stacklevel=5,
+    )
+
+
+def fill_state(backend: Backend, slot: Slot, tensor: Array, values: Any) -> None:
+    """Write saved state, of any form, into a slot's tensor. Like forms keep their bits."""
+    shape, dtype = backend.spec(tensor)
+    stored = to_stored(as_stored(values, dtype, slot.transposed))
+    backend.write(tensor, np.asarray(stored).reshape(shape))
+
+
+def row_of(label: str, rule: Rule, slot: Slot, scalars: Mapping[str, float] = {}) -> Row:
+    """Return what our entry in a state dict says of a slot, with more `scalars`."""
+    return Row(
+        label, rule, slot.step, dict(slot.scalars) | dict(scalars), slot.precision, slot.stream
+    )
+
+
+def install(
+    stepper: Stepper, slot: Slot, rule: Rule, state: ParameterState | None, in_place: bool = False
+) -> None:
+    """Copy checked state into a slot. `in_place` keeps the tensors that it has."""
+    backend = stepper.backend
+    stepper.forget_tensors()
+    if not in_place:
+        slot.reset()
+    slot.step, slot.started = 0, False
+    if state is None:
+        return
+    layout, param = stored_layout(backend, slot, rule), backend.spec(slot.param)
+    compact = compact_specs(backend, slot, rule)
+    for key, spec in layout.arrays.items():
+        if key not in slot.arrays:
+            follows = stepper.state_follows_param and not stepper.master_weights
+            plain = Spec(spec.shape, param.dtype if follows else spec.dtype)
+            slot.arrays[key] = backend.empty(compact.get(key, plain), slot.param)
+        # State that the saved run did without has no effect on the weights.
+        fill_state(backend, slot, slot.arrays[key], state.arrays.get(key, hollow(spec)))
+    if state.master is not None:
+        if slot.master is None:
+            slot.master = backend.empty(Spec(param.shape, "float32"), slot.param)
+        backend.write(slot.master, state.master)
+    elif slot.master is not None:
+        backend.assign(slot.master, slot.param)
+    slot.scalars = tuple((key, state.scalars[key]) for key in layout.scalars)
+    slot.step, slot.started, slot.stream = state.step, True, state.stream or slot.stream

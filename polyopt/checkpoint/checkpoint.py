@@ -1,0 +1,211 @@
+"""What a checkpoint holds."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from polyopt.checkpoint import file
+from polyopt.checkpoint.findings import Omission
+from polyopt.checkpoint.probe import Probe
+from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.model.groups import Preprocessing
+from polyopt.model.precision import FULL_PRECISION, Precision
+from polyopt.options import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    UnfitError,
+    conform,
+    describe,
+)
+from polyopt.schedules import Schedule
+
+T = TypeVar("T")
+Role = Literal["parameter", "frozen", "buffer"]
+# The kind of layer that a weight belongs to. A Linear's matrix is "linear" when held as (out, in),
+# and "in-out" when held the other way round, as GPT-2's is. "plain" is stored alike in every
+# framework. A live model's layer of another type is "unknown"; a file leaves most "unstated".
+Layer = Literal[
+    "linear",
+    "in-out",
+    "embedding",
+    "norm",
+    "conv1d",
+    "prelu",
+    "plain",
+    "unknown",
+    "unstated",
+]
+
+
+@dataclass
+class ParameterState:
+    """One parameter's optimizer state, under the rule's own names.
+
+    `np.asarray` widens an array of int8 state. `stream` is where its random bits begin, if any.
+    """
+
+    step: int
+    arrays: dict[str, NumpyArray] = field(default_factory=dict)
+    scalars: dict[str, float] = field(default_factory=dict)
+    master: NumpyArray | None = None
+    stream: int | None = None
+
+    def laid_out(self, shape: Shape, change: Callable[[Any], Any]) -> "ParameterState":
+        """Return the state with whatever has its weight's `shape` changed as that weight is."""
+        arrays = {key: change(x) if x.shape == shape else x for key, x in self.arrays.items()}
+        master = None if self.master is None else change(self.master)
+        return ParameterState(self.step, arrays, dict(self.scalars), master, self.stream)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Several layers in one matrix. Each of its `blocks` has an equal share of each one's rows."""
+
+    sizes: tuple[PositiveCount, ...]
+    blocks: PositiveCount = 1
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """How a model uses a tensor. `aliases` are its other names, if it is tied."""
+
+    role: Role
+    layer: Layer
+    aliases: tuple[str, ...] = ()
+    fusion: Fusion | None = None
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """Gradient clipping. Groups with the same `scope` share one global norm."""
+
+    kind: Literal["value", "norm", "global_norm"]
+    limits: tuple[float, ...]
+    scope: int
+
+    def describe(self) -> str:
+        return f"by {self.kind} to {self.limits}"
+
+
+@dataclass(frozen=True)
+class SavedGroup:
+    """Parameters that follow one rule. `rule` is its JSON form, at the current rate."""
+
+    parameters: tuple[str, ...]
+    rule: dict[str, Any]
+    base_lr: float
+    lazy: bool
+    treatment: Preprocessing  # under the name that files give it
+    clipping: Clipping | None
+    schedule: Schedule | None = None  # None where there is none, or its function is not known
+    precision: Precision = FULL_PRECISION
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """A dynamic loss scale. It grows after `interval` good steps, of which `good` are done."""
+
+    scale: Positive
+    growth: Positive | None = None
+    backoff: Positive | None = None
+    interval: Count | None = None
+    good: Count | None = None
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the loop around the optimizer knew. `epoch` is as that loop counted it."""
+
+    trainer: str | None = None
+    step: Count | None = None
+    epoch: NonNegative | None = None
+    total_steps: Count | None = None
+    steps_per_epoch: PositiveCount | None = None
+    batch_size: PositiveCount | None = None  # on each device
+    accumulation: PositiveCount | None = None
+    seed: int | None = None
+    log_every: PositiveCount | None = None
+    evaluate_every: PositiveCount | None = None
+    save_every: PositiveCount | None = None
+    precision: Literal["float16", "bfloat16"] | None = None
+    average_decay: Fraction | None = None
+    average_count: Count | None = None
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The weights are adapters for the model at `base`, which the checkpoint does not hold."""
+
+    rank: PositiveCount
+    alpha: Positive
+    dropout: Fraction = 0.0
+    rank_stabilized: bool = False
+    base: str | None = None
+
+
+@dataclass(repr=False)
+class Checkpoint:
+    """Weights, buffers and optimizer state as NumPy arrays, with torch's names and layouts.
+
+    An adapter's `export` or `polyopt.load` makes one, and an adapter's `resume` or `restore`
+    takes it. `weights` includes the buffers. `schedule_position` is None without a schedule.
+    `average` has running averages of some or all weights, and `config` is the model's config.json.
+    `omissions` has what later updates depend on, and the checkpoint does not hold.
+    """
+
+    framework: str
+    weights: dict[str, NumpyArray]
+    tensors: dict[str, TensorInfo]
+    groups: list[SavedGroup]
+    state: dict[str, ParameterState]
+    schedule_position: int | None
+    evaluating: bool
+    average: dict[str, NumpyArray] = field(default_factory=dict, kw_only=True)
+    scaler: Scaler | None = field(default=None, kw_only=True)
+    training: Training = field(default=Training(), kw_only=True)
+    config: dict[str, Any] | None = field(default=None, kw_only=True)
+    lora: Lora | None = field(default=None, kw_only=True)
+    probe: Probe | None = field(default=None, kw_only=True)
+    omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"average": {}} | state)  # Version 0.1.0 pickled no average.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. An existing file is replaced only once that is complete."""
+        file.save(self, path)
+
+    def __repr__(self) -> str:
+        rules = sorted({group.rule["name"] for group in self.groups})
+        step = max((state.step for state in self.state.values()), default=0)
+        contents = f"{len(self.weights)} tensors, {rules}, step {step}"
+        return f"<Checkpoint from {self.framework!r}: {contents}>"
+
+
+def global_norm(clippings: Iterable[Clipping | None]) -> float | None:
+    """Return the limit, if all these groups are clipped by one norm."""
+    first, *others = {*clippings} or {None}
+    return first.limits[0] if first and first.kind == "global_norm" and not others else None
+
+
+def by_global_norm(limit: float | None) -> Clipping | None:
+    return None if limit in (None, math.inf) else Clipping("global_norm", (float(limit or 0),), 0)
+
+
+def checked(cls: type[T], record: Mapping[str, Any]) -> T:
+    """Build one of these records from values that a file holds, or raise `ValueError`."""
+    values = {}
+    for key, hint in get_type_hints(cls, include_extras=True).items():
+        try:
+            if key in record and hint == Fusion | None and record[key]:
+                values[key] = checked(Fusion, record[key])
+            elif key in record:
+                values[key] = conform(record[key], type(None) if hint == Fusion | None else hint)
+        except UnfitError:
+            raise ValueError(f"{key!r} must be {describe(hint)}") from None
+    return cls(**values)

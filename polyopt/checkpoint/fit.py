@@ -1,0 +1,298 @@
+"""Fit a checkpoint's names and layouts to a target model, live or in a file, or refuse."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.fusions import fusing_steps
+from polyopt.checkpoint.history import Change, History, lineages
+from polyopt.checkpoint.layers import read_weights
+from polyopt.checkpoint.match import pair, renamed, without_tensors
+from polyopt.checkpoint.orientation import Placed, orient
+from polyopt.checkpoint.pair import paired_names
+from polyopt.checkpoint.patterns import renamer, select
+from polyopt.checkpoint.reshape import Reshaping, attention_reshapings, reshaped
+from polyopt.checkpoint.weights import (
+    BATCH_COUNTER,
+    LINEAR,
+    UNSURE,
+    Naming,
+    Weight,
+    spellings,
+    state_layers,
+    unwrapped,
+)
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import hollow
+from polyopt.model.arrays import FLOAT_SIZES, Spec, dtype_name, holds, working_dtype
+from polyopt.model.layout import state_layout, without_lr
+from polyopt.rule import Rule, from_record
+
+Rename = Mapping[str, str] | Callable[[str], str]
+
+
+class Target(NamedTuple):
+    """Without a `model`, it has the checkpoint's names and its framework's own layers."""
+
+    naming: Naming
+    model: list[Weight] | None
+    classes: Collection[type[Rule]]
+    rename: Rename | None = None
+    skip: str | None = None
+    layers: Mapping[str, str] = {}
+    approximate: bool = False
+    qkv_blocks: int | None = None
+    ordered: bool = True  # whether the model's tensors are in its own order
+    keeps_types: bool = False  # The model's tensors take the types of the checkpoint's.
+
+
+class Earlier(NamedTuple):
+    """What the conversion that wrote the files changed, so that the way back can undo it."""
+
+    framework: str = ""
+    packed: Collection[str] = ()  # attention projections that it split
+    in_out: Collection[str] = ()  # matrices that its source stored as GPT-2's
+    half_state: bool = False  # its source was a class whose state has the weight's type
+    changes: Sequence[Change] = ()
+
+
+class Source(NamedTuple):
+    """`keys` has the files' own spelling of each name."""
+
+    naming: Naming
+    keys: Mapping[str, str]
+    earlier: Earlier
+
+
+def _check_state(checkpoint: Checkpoint, classes: Collection[type[Rule]]) -> None:
+    for group in checkpoint.groups:
+        rule = without_lr(from_record(group.rule, classes))
+        for name in filter(checkpoint.state.__contains__, group.parameters):
+            state, shape = checkpoint.state[name], checkpoint.weights[name].shape
+            layout = state_layout(rule, Spec(shape, "float32"))
+            expected = {key: spec.shape for key, spec in layout.arrays.items()}
+            found = {
+                key: x.shape if dtype_name(x.dtype) in FLOAT_SIZES else x.dtype.name
+                for key, x in state.arrays.items()
+            }
+            alike = found == expected and state.scalars.keys() == set(layout.scalars)
+            if not alike or (state.master is not None and state.master.shape != shape):
+                raise CheckpointError(
+                    f"{rule.name} keeps the state {expected} and {list(layout.scalars)} for "
+                    f"{name!r}, but the checkpoint has {found} and {list(state.scalars)}. Supply "
+                    "the class that the saved run used."
+                )
+
+
+def _inferred(
+    checkpoint: Checkpoint, source: Source, target: Target, findings: Findings
+) -> list[Weight]:
+    """Return the tensors of a target model that is built of its framework's own layers."""
+    naming, crosses = target.naming, target.naming.framework != checkpoint.framework
+    arrays: dict[str, Any] = {}
+    for name, saved in checkpoint.tensors.items():
+        array = checkpoint.weights[name]
+        spec = Spec(array.shape, dtype_name(array.dtype))
+        arrays |= dict.fromkeys((name, *saved.aliases), hollow(spec))
+    weights = read_weights(Naming(), arrays, {}, {name: name for name in arrays})
+    held = {x: info.layer for x in weights if (info := checkpoint.tensors.get(x.keys[0]))}
+    for weight, layer in held.items():
+        if layer not in UNSURE:
+            weight.layer, weight.evidence = "linear" if layer == "in-out" and crosses else layer, ""
+        if naming.framework == source.earlier.framework and weight.keys[0] in source.earlier.in_out:
+            weight.layer, weight.evidence = "in-out", "report.json"
+    state_layers(Naming(), weights, target.layers, "--target-layer")
+
+    unclear = []
+    for weight in weights:
+        name, shape = weight.names[0], weight.array.shape
+        if (
+            weight.layer == "unstated"
+            and len(shape) == 2
+            and crosses
+            and weight.array.dtype != bool
+        ):
+            named, biased = name.rpartition(".")[2] == "weight", f"{name[:-6]}bias" in arrays
+            if naming.in_out or source.naming.in_out:
+                unclear += [name] if named or shape[0] == shape[1] > 1 else []
+            elif "embedding" in naming.spellings and named and not biased:
+                unclear.append(name)
+        was_in_out = (held[weight] if held.get(weight) in LINEAR else weight.layer) == "in-out"
+        weight.set_layer(naming, weight.layer, weight.evidence)
+        if weight.layer in LINEAR and was_in_out != (weight.turned or weight.layer == "in-out"):
+            shape = shape[::-1] if len(shape) == 2 else shape
+        elif weight.layer == "conv1d" and len(shape) in (3, 4):
+            shape = (*shape[:2], *[1] * naming.flat_conv1d, shape[-1])
+        weight.array = hollow(Spec(shape, weight.spec.dtype))
+        spelling = naming.spellings.get(weight.layer, {})
+        leaves = [(each, each.rpartition(".")[2]) for each in weight.names]
+        weight.keys = [each.removesuffix(leaf) + spelling.get(leaf, leaf) for each, leaf in leaves]
+    if unclear:
+        raise CheckpointError(
+            f"{listing(unclear)} may be a Linear's matrix or an embedding, and the files do not "
+            "tell. Pass the target model's fresh weights as --template, or state the kind of "
+            f"layer, as in --layer {unclear[0].rpartition('.')[0] or unclear[0]!r}=linear (or "
+            "embedding, in-out, plain)."
+        )
+    if crosses:
+        findings.assumed.append(
+            "The target model has the same names, and its framework's own layers."
+        )
+    return [x for x in weights if naming.counts_batches or not x.names[0].endswith(BATCH_COUNTER)]
+
+
+def _projections(checkpoint: Checkpoint, source: Source, target: Target) -> Collection[str]:
+    """Return the names among which the target's attention layers have theirs."""
+    if target.model is not None:
+        return {name for each in target.model for name in each.names}
+    if not target.naming.splits_attention:
+        return source.earlier.packed
+    last = "out_proj.weight"
+    prefixes = [name.removesuffix(last) for name in checkpoint.weights if name.endswith(last)]
+    return {
+        f"{each}{x}_proj.{part}" for each in prefixes for x in "qkv" for part in ("weight", "bias")
+    }
+
+
+def _skipping(
+    checkpoint: Checkpoint, keys: Mapping[str, str], target: Target, findings: Findings
+) -> tuple[Checkpoint, set[Weight]]:
+    """Return the checkpoint without what --skip names, and the template's tensors that it names."""
+    if not target.skip:
+        return checkpoint, set()
+    known = spellings(target.model or ())
+    for name, info in checkpoint.tensors.items():
+        known[name] = (*known.get(name, ()), name, keys.get(name, name), *info.aliases)
+    chosen = set(select(target.skip, known, "--skip"))
+    if trained := [x for group in checkpoint.groups for x in group.parameters if x in chosen]:
+        raise CheckpointError(
+            f"--skip matches {listing(trained)}, which the optimizer trains. Narrow the pattern."
+        )
+    kept = [each for each in target.model or () if each.names[0] in chosen]
+    if lost := [name for name in checkpoint.tensors if name in chosen]:
+        findings.dropped.append(f"{listing(lost)}, as asked.")
+    if kept:
+        findings.synthesized.append(
+            f"{listing(each.keys[0] for each in kept)} has the template's values, as asked."
+        )
+    return without_tensors(checkpoint, chosen), set(kept)
+
+
+def _rename(checkpoint: Checkpoint, source: Source, target: Target) -> dict[str, str]:
+    """Return each name's new one. The model's tensors take the spelling that then matches."""
+    names = [x for name, info in checkpoint.tensors.items() for x in (name, *info.aliases)]
+    rename, model = target.rename or {}, target.model or []
+    # Beside a model, a rule that matches nothing leaves a tensor without a partner, or is harmless.
+    change = rename if callable(rename) else renamer(rename, names, strict=not model)
+    wanted, new = {name for each in model for name in each.names}, {}
+    for name in names:
+        new[name] = change(name)
+        # What looked like a norm's `gamma` may be a model's own, and called so in the target too.
+        if wanted and new[name] not in wanted and name in source.keys:
+            new[name] = own if (own := change(source.keys[name])) in wanted else new[name]
+    present = set(new.values())
+    if absent := [each for each in model if present.isdisjoint(each.names)]:
+        bare = unwrapped(wanted, source.naming.wrappers)
+        for each in absent:
+            choices = each.keys, [bare[name] for name in each.names]
+            each.names = next((list(x) for x in choices if x[0] in present), each.names)
+    return new
+
+
+def _check_types(checkpoint: Checkpoint, placed: Sequence[Placed], findings: Findings) -> None:
+    """Raise unless the model's types hold the saved values exactly."""
+    widened = []
+    for each in placed:
+        name, (_, wanted) = each.target.keys[0], each.target.spec
+        saved, state = (
+            checkpoint.weights[each.name or ""].dtype,
+            checkpoint.state.get(each.name or ""),
+        )
+        if not holds(wanted, dtype_name(saved)):
+            raise CheckpointError(
+                f"{name!r} is {saved} in the checkpoint, and would lose digits as the model's "
+                f"{wanted}. Build the model in {saved}; you can cast it afterwards."
+            )
+        if state and state.master is not None and working_dtype(wanted) == wanted:
+            raise CheckpointError(
+                f"{name!r} has float32 master weights, but is not half precision in the model. "
+                f"Build the model in {saved}, as the saved run did."
+            )
+        widened += [(name, saved, wanted)] if dtype_name(saved) != wanted else []
+    if widened:
+        findings.notes.append(
+            f"{listing(each[0] for each in widened)} is widened to the model's type, the first "
+            f"from {widened[0][1]} to {widened[0][2]}."
+        )
+
+
+def _go_back(history: History, source: Source, target: Target) -> None:
+    """Undo an earlier conversion's changes on the way back, unless the user knows better."""
+    earlier = source.earlier
+    if target.rename or target.naming.framework != earlier.framework or not earlier.changes:
+        return
+    trial = History(history.checkpoint, target.classes, True, Findings())
+    trial.undo(earlier.changes)
+    wanted = {name for each in target.model or () for name in each.names}
+    if not wanted or wanted >= trial.checkpoint.tensors.keys():
+        history.undo(earlier.changes)
+
+
+def aligned(
+    checkpoint: Checkpoint,
+    source: Source,
+    target: Target,
+    remedy: str,
+    findings: Findings,
+    skipped: Collection[Weight] = (),
+) -> History:
+    """Rename, split and join tensors into the target's, as far as they have partners."""
+    history = History(checkpoint, target.classes, target.approximate, findings)
+    _go_back(history, source, target)
+    new, tensors = _rename(history.checkpoint, source, target), history.checkpoint.tensors
+    renamed(history.checkpoint, new.__getitem__)  # It raises if two tensors get one name.
+    history.rename({name: [new[x] for x in (name, *y.aliases)] for name, y in tensors.items()})
+    projections = _projections(history.checkpoint, source, target)
+    history.cut(attention_reshapings(history.checkpoint, projections))
+    if target.model is not None:
+        model = [each for each in target.model if each not in skipped]
+        for join in (False, True):
+            history.cut(fusing_steps(history.checkpoint, model, join, target.qkv_blocks, findings))
+        history.rename(paired_names(history.checkpoint, model, remedy, findings))
+    return history
+
+
+def fit(
+    checkpoint: Checkpoint, source: Source, target: Target, findings: Findings
+) -> tuple[Checkpoint, list[Placed], list[Change]]:
+    """Return the checkpoint in the target's names and shapes, its tensors, and the changes."""
+    _check_state(checkpoint, target.classes)
+    checkpoint, skipped = _skipping(checkpoint, source.keys, target, findings)
+    is_live = any(each.role for each in target.model or ())
+    remedy = "rename=" if is_live else "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
+    history, weights = aligned(checkpoint, source, target, remedy, findings, skipped), target.model
+    if weights is None:
+        weights = _inferred(history.checkpoint, source, target, findings)
+    origins, checkpoint = lineages(history.changes, checkpoint.tensors), history.checkpoint
+    names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
+    weights = [each for each in weights if each in names or not each.optional]
+    placed = [Placed(each, names.get(each)) for each in weights]
+    for counter in set(weights) - names.keys() - skipped:
+        counter.array = hollow(counter.spec)
+
+    moved, changes = [each for each in placed if each.name is not None], []
+    orient(checkpoint, moved, source.naming, target.naming)
+    for each in moved if target.keeps_types else ():
+        saved = dtype_name(checkpoint.weights[each.name or ""].dtype)
+        each.target.array = hollow(Spec(each.target.array.shape, saved))
+    _check_types(checkpoint, moved, findings)
+    for each in moved:
+        name, shape = each.name or "", each.target.array.shape
+        each.lineage = origins[name]
+        if len(shape) != checkpoint.weights[name].ndim:
+            changes.append(Reshaping((name,), (name,), shape))
+        elif each.transposed and not each.viewed:
+            changes.append(Reshaping((name,), (name,), transpose=True))
+    fitted = reshaped(checkpoint, changes, target.classes, target.approximate, findings)
+    return fitted, placed, history.changes

@@ -1,0 +1,244 @@
+"""Split, join, reshape or transpose a checkpoint's tensors, together with their state."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, ParameterState, TensorInfo, checked
+from polyopt.checkpoint.findings import Findings
+from polyopt.compiler.traits import traits
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Deferred
+from polyopt.model.arrays import NumpyArray, Shape, Spec
+from polyopt.model.layout import state_layout
+from polyopt.rule import Rule, from_record
+from polyopt.rules import Adafactor, Muon
+
+_ROWS, _COLUMNS = "row_squares", "column_squares"
+
+
+def _join(arrays: Sequence[Any], blocks: int) -> Deferred:
+    shape = (sum(each.shape[0] for each in arrays), *arrays[0].shape[1:])
+
+    def compute() -> NumpyArray:
+        shares = [np.asarray(each).reshape(blocks, each.size // blocks) for each in arrays]
+        return np.concatenate(shares, axis=1).reshape(shape)
+
+    return Deferred(shape, arrays[0].dtype, compute)
+
+
+def _split(array: Any, fusion: Fusion) -> list[Any]:
+    sizes, blocks, rest = fusion.sizes, fusion.blocks, array.shape[1:]
+    if blocks == 1 and isinstance(array, np.ndarray):
+        return np.split(array, np.cumsum(sizes[:-1]))
+
+    def part(at: int) -> NumpyArray:
+        start, stop = sum(sizes[:at]) // blocks, sum(sizes[: at + 1]) // blocks
+        whole = np.asarray(array).reshape(blocks, sum(sizes) // blocks, *rest)
+        return whole[:, start:stop].reshape(sizes[at], *rest)
+
+    return [Deferred((n, *rest), array.dtype, partial(part, at)) for at, n in enumerate(sizes)]
+
+
+class Reshaping(NamedTuple):
+    """Sources are joined along their first axis, or one is cut along it: evenly or by `fusion`."""
+
+    sources: tuple[str, ...]
+    results: tuple[str, ...]
+    shape: Shape | None = None  # of a lone result that gains or loses an axis of length 1
+    transpose: bool = False
+    fusion: Fusion | None = None
+
+    def apply(self, arrays: Sequence[Any]) -> list[Any]:
+        if len(arrays) > 1:
+            return [_join(arrays, self.fusion.blocks if self.fusion else 1)]
+        if (count := len(self.results)) > 1:
+            return _split(arrays[0], self.fusion or Fusion((arrays[0].shape[0] // count,) * count))
+        if self.shape is not None:
+            return [arrays[0].reshape(self.shape)]
+        return [arrays[0].T if self.transpose else arrays[0]]
+
+    def undone(self) -> "Reshaping":
+        return self._replace(sources=self.results, results=self.sources)
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"fusion": self.fusion and asdict(self.fusion)}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Reshaping":
+        fusion = saved["fusion"] and checked(Fusion, saved["fusion"])
+        return cls(
+            tuple(saved["sources"]), tuple(saved["results"]), None, saved["transpose"], fusion
+        )
+
+    def describe(self) -> str:
+        if len(self.sources) != len(self.results):
+            return "joined" if len(self.sources) > 1 else "split"
+        return "transposed" if self.transpose else f"reshaped to {self.shape}"
+
+
+def attention_reshapings(checkpoint: Checkpoint, wanted: Collection[str]) -> list[Reshaping]:
+    """Return what turns packed attention projections into separate ones, or the reverse."""
+    prefixes = {
+        name.removesuffix("out_proj.weight"): None
+        for name in checkpoint.weights
+        if name.endswith("out_proj.weight")
+    }
+    reshapings = []
+    for prefix in prefixes:
+        forms = [
+            ((f"{prefix}in_proj_{part}",), tuple(f"{prefix}{x}_proj.{part}" for x in "qkv"))
+            for part in ("weight", "bias")
+        ]
+        # Keys and values of another width keep a matrix each.
+        forms += [((f"{prefix}{x}_proj_weight",), (f"{prefix}{x}_proj.weight",)) for x in "qkv"]
+        for sources, results in (*forms, *(form[::-1] for form in forms)):
+            shapes = {checkpoint.weights[x].shape for x in sources if x in checkpoint.weights}
+            if (
+                all(name in checkpoint.weights and name not in wanted for name in sources)
+                and all(name in wanted and name not in checkpoint.weights for name in results)
+                and len(shapes) == 1
+                and (shape := shapes.pop())
+                and shape[0] % len(results) == 0
+            ):
+                reshapings.append(Reshaping(sources, results))
+    unsure = [
+        name
+        for each in reshapings
+        for name in each.sources
+        if checkpoint.weights[name].ndim == 2
+        and checkpoint.tensors[name].layer in ("unknown", "in-out")
+    ]
+    if unsure:
+        raise CheckpointError(
+            f"{listing(unsure)} must be cut as another attention layer's matrices are, but is not "
+            "known to be a Linear's. If it is, state that: --layer '*_proj.weight=linear'."
+        )
+    return reshapings
+
+
+def same_kernel(one: Shape, other: Shape) -> bool:
+    """Whether the shapes are those of one Conv1d, with and without an extra axis."""
+    short, long = sorted((one, other), key=len)
+    return len(short) == 3 and long == (*short[:2], 1, short[2])
+
+
+def _is_exact(change: Reshaping, rule: Rule, spec: Spec) -> bool:
+    found = traits(rule, spec)
+    if len(change.sources) != len(change.results):
+        return found.elementwise
+    if change.transpose and type(rule) is Muon:
+        return spec.shape[0] == spec.shape[1] or rule.adjust_lr_fn == "match_rms_adamw"
+    if change.transpose:
+        return type(rule) is Adafactor or not found.oriented
+    return change.shape is None or not found.oriented
+
+
+def _unfactored(state: ParameterState) -> NumpyArray:
+    rows, columns = (state.arrays[key].astype(np.float64) for key in (_ROWS, _COLUMNS))
+    mean = np.maximum(rows.mean(axis=-2, keepdims=True), np.finfo(np.float64).tiny)
+    estimate: NumpyArray = rows / mean * columns
+    return estimate
+
+
+def _states(
+    change: Reshaping, rule: Rule, spec: Spec, old: Sequence[ParameterState]
+) -> list[ParameterState]:
+    new = [ParameterState(old[0].step, {}, dict(old[0].scalars)) for _ in change.results]
+
+    only_renamed = len(new) == len(old) and change.shape is None and not change.transpose
+    for state, source in zip(new, old, strict=False) if len(new) == len(old) else ():
+        state.stream = source.stream
+
+    def put(key: str, arrays: Iterable[Any]) -> None:
+        for state, array in zip(new, arrays, strict=True):
+            state.arrays[key] = array
+
+    for key, kept in state_layout(rule, spec).arrays.items():
+        arrays = [state.arrays[key] for state in old]
+        if kept.shape == () or only_renamed:
+            put(key, arrays[:1] * len(new))
+        elif key in (_ROWS, _COLUMNS) and change.transpose:
+            put(_COLUMNS if key == _ROWS else _ROWS, [arrays[0].T])
+        elif key in (_ROWS, _COLUMNS):
+            wholes = map(np.asarray, change.apply(list(map(_unfactored, old))))
+            axis = -1 if key == _ROWS else -2
+            put(key, [each.mean(axis, keepdims=True).astype(kept.dtype) for each in wholes])
+        elif kept.shape == spec.shape:
+            put(key, change.apply(arrays))
+        else:
+            raise CheckpointError(
+                f"{listing(change.sources)} must be {change.describe()}, and {rule.name}'s state "
+                f"{key!r} cannot follow. Use a layer that stores it as the saved run's did."
+            )
+    if old[0].master is not None:
+        for state, master in zip(new, change.apply([x.master for x in old]), strict=True):
+            state.master = master
+    return new
+
+
+def reshaped(
+    checkpoint: Checkpoint,
+    reshapings: Sequence[Reshaping],
+    classes: Collection[type[Rule]],
+    approximate: bool,
+    findings: Findings,
+) -> Checkpoint:
+    """Return the changed checkpoint. A change that is not exact needs `approximate`."""
+    if not reshapings:
+        return checkpoint
+    weights, tensors = dict(checkpoint.weights), dict(checkpoint.tensors)
+    states, average, inexact = dict(checkpoint.state), dict(checkpoint.average), findings.inexact
+    group_of = {name: group for group in checkpoint.groups for name in group.parameters}
+    for change in reshapings:
+        first, old = change.sources[0], [states.pop(name, None) for name in change.sources]
+        progress = [each and (each.step, each.scalars, each.master is None) for each in old]
+        group, spec = group_of.get(first), Spec(weights[first].shape, weights[first].dtype.name)
+        if progress.count(progress[0]) < len(old) or any(
+            group_of.get(name) is not group for name in change.sources
+        ):
+            raise CheckpointError(
+                f"{listing(change.sources)} must be joined, but differ in their groups or step "
+                "counts. Use an attention layer that keeps them apart."
+            )
+        rule = group and from_record(group.rule, classes)
+        if rule and not _is_exact(change, rule, spec):
+            inexact.append(
+                f"{listing(change.sources)} must be {change.describe()}, which changes what "
+                f"{rule.name} computes from the axes of {first!r}."
+            )
+            if not approximate:
+                raise CheckpointError(
+                    f"{inexact[-1]} Use a layer that stores it as the saved run's did, or convert "
+                    "the files with --approximate."
+                )
+        if rule and old[0]:
+            new = _states(change, rule, spec, [each for each in old if each])
+            states |= zip(change.results, new, strict=True)
+        if not average.keys().isdisjoint(change.sources):
+            arrays = change.apply([average.pop(name, weights[name]) for name in change.sources])
+            average |= zip(change.results, arrays, strict=True)
+        arrays = change.apply([weights.pop(name) for name in change.sources])
+        weights |= zip(change.results, arrays, strict=True)
+        info = [tensors.pop(name) for name in change.sources][0]  # noqa: RUF015
+        if change.results != change.sources:
+            fusion = change.fusion if len(change.sources) > 1 else None
+            info = TensorInfo(info.role, "linear" if len(spec.shape) == 2 else "plain", (), fusion)
+        tensors |= dict.fromkeys(change.results, info)
+
+    successors = {name: change.results for change in reshapings for name in change.sources}
+
+    def followed(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple({new: None for name in names for new in successors.get(name, (name,))})
+
+    return replace(
+        checkpoint,
+        weights=weights,
+        tensors={name: tensors[name] for name in followed(checkpoint.tensors)},
+        groups=[replace(each, parameters=followed(each.parameters)) for each in checkpoint.groups],
+        state=states,
+        average=average,
+    )

@@ -1,0 +1,253 @@
+"""One parameter's update as straight-line functions, for a framework's graph compiler.
+
+    graph = print_update(rule, param_spec, state_specs)
+    update = graph.function(operations)
+    new_param, *new_state = update(param, grad, step, changing, numbers, state)
+
+`step` (counting from 1), the members of the tuple `changing` and `numbers[i]` are 0-d tensors of
+`graph.dtype`, which is float64 only for a float64 parameter. `state` is a tuple in the order of
+the specs. Results have the shapes and types of the inputs. Nothing is written in place, but a
+result may be one of the inputs, so assign them only after the call.
+
+`update` is `apply(param, grad, prologue(step, changing, numbers), state)`. Parameters that share a
+step and a `Graph` can share one call of `prologue`.
+
+`graph.numbers` holds all that follows from the other options, worked out in float64. If a changed
+rule prints the same `source`, a compiled graph needs only the new numbers.
+"""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import math
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polyopt import compiler, scalar
+from polyopt.compiler.inline import inline
+from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError, Program
+from polyopt.compiler.prologue import NeedsNumbersError
+from polyopt.compiler.python import OPERATIONS, cast, expression
+from polyopt.compiler.step import Update
+from polyopt.compiler.trace import trace
+from polyopt.formats.temporaries import scratch_folder
+from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.groups import NO_PREPROCESSING, Preprocessing, clipping_factor
+from polyopt.model.layout import state_layout
+from polyopt.rule import Array, Namespace, Rule, State
+
+__all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_clipping", "print_update"]
+
+MASTER = "master weights"  # the key of the float32 copy among a parameter's state specs
+_serial_numbers = itertools.count()
+_UPDATE = """def update(param, grad, step, changing, numbers, state):
+    return apply(param, grad, prologue(step, changing, numbers), state)
+"""
+
+
+class Graph(NamedTuple):
+    """A printed update. Its source holds only names and integers of our own making."""
+
+    source: str
+    numbers: tuple[float, ...]
+    dtype: str
+
+    def function(
+        self, operations: Mapping[str, Any], name: str = "update"
+    ) -> Callable[..., tuple[Any, ...]]:
+        """Return a function over `OPERATIONS`, whose source `inspect` can find."""
+        module = define(self.source, {each: operations[each] for each in OPERATIONS})
+        function: Callable[..., tuple[Any, ...]] = getattr(module, name)
+        return function
+
+    @property
+    def prologue(self) -> str:
+        """The source of that function alone."""
+        return self.source.partition("def apply(")[0]
+
+    @property
+    def reads_step(self) -> bool:
+        """If it does not, any value will do for the step."""
+        return " = step\n" in self.prologue
+
+
+def define(source: str, names: Mapping[str, Any]) -> types.ModuleType:
+    """Run source as a module that sees these names, and whose lines `inspect` can find."""
+    return _define(source, tuple(names.items()))
+
+
+@functools.cache
+def _folder(process: int) -> Path:
+    """It is removed when the process ends or, if that is killed, by the next."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch_folder())
+
+
+@functools.cache
+def _define(source: str, names: tuple[tuple[str, Any], ...]) -> types.ModuleType:
+    name = f"polyopt_graph_{next(_serial_numbers)}"
+    module = sys.modules[name] = types.ModuleType(name)
+    # MindSpore's compiler opens the file, and logs an error for each line if there is none.
+    file = module.__file__ = str(_folder(os.getpid()) / f"{name}.py")
+    Path(file).write_text(source)
+    vars(module).update(names)
+    exec(compile(source, file, "exec"), vars(module))
+    return module
+
+
+class _Place(NamedTuple):
+    """A tensor that the functions receive, and what it is to the rule."""
+
+    name: str
+    stored: Spec
+    seen: Spec
+    transposed: bool = False
+
+    def load(self) -> str:
+        x = cast(self.name, self.stored.dtype, self.seen.dtype)
+        if self.transposed:
+            return f"permute_dims({x}, (1, 0))"
+        if math.prod(self.stored.shape) > math.prod(self.seen.shape):  # filled with one number
+            return f"reduce_max({x}, {tuple(range(len(self.stored.shape)))}, False)"
+        return x if self.stored.shape == self.seen.shape else f"reshape({x}, {self.seen.shape})"
+
+    def store(self, x: str) -> str:
+        if self.transposed:
+            x = f"permute_dims({x}, (1, 0))"
+        elif self.stored.shape != self.seen.shape:
+            filled = math.prod(self.stored.shape) > math.prod(self.seen.shape)
+            x = f"{'broadcast_to' if filled else 'reshape'}({x}, {self.stored.shape})"
+        return cast(x, self.seen.dtype, self.stored.dtype)
+
+
+def print_update(
+    rule: Rule,
+    param: Spec,
+    state: Mapping[str, Spec],
+    *,
+    grad_dtype: str | None = None,
+    preprocessing: Preprocessing = NO_PREPROCESSING,
+    transposed: bool = False,
+    clipped: bool = False,
+    changing: Sequence[str] = ("lr",),
+    nonzero: Collection[str] = (),
+) -> Graph:
+    """Print the update of a parameter and its state, given as they are stored.
+
+    `state` has the rule's arrays, its scalar state (stored with any shape and float type; the
+    largest element counts) and perhaps `MASTER`. `changing` names the options that arrive as
+    tensors, and `nonzero` those on which the rule may branch, as for `trace`. With `clipped`,
+    the factor for the gradient arrives after those options.
+    """
+    if rule.init_shared():
+        raise _unprintable(rule, "its parameters share state")
+    dtype = working_dtype(param.dtype)
+    names = {key: f"state[{at}]" for at, key in enumerate(state)}
+    returned = {name: name for name in ("param", *names.values())}
+    if 0 in param.shape:
+        return Graph(_source([], [], [], returned.values()), (), dtype)
+    seen, single = Spec(param.shape[::-1] if transposed else param.shape, dtype), Spec((), dtype)
+    layout = state_layout(rule, seen)
+    update = Update(rule, 1, tuple((key, 0.0) for key in layout.scalars), preprocessing)
+    rounded = param.dtype if MASTER in state else None
+    try:
+        symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero, "clipped": clipped}
+        traced = trace(update, seen, dtype, layout.arrays, rounded, **symbols, default_dtype=dtype)
+    except (NotFusableError, NeedsNumbersError) as reason:
+        raise _refusal(reason) from None
+    if traced.program.uses(LINEAR_ALGEBRA - PRODUCTS):
+        raise _unprintable(rule, "it uses eye, eigh, qr, argsort or take")
+
+    def place(name: str, stored: Spec, wanted: Spec = seen) -> _Place:
+        turned = transposed and wanted.shape == seen.shape and len(seen.shape) == 2
+        return _Place(name, stored, wanted, turned)
+
+    own = place("param", param)
+    inputs = ["step", *(f"changing[{at}]" for at in range(len(changing)))]  # of the prologue
+    shared = [f"changing[{len(changing)}]"] * clipped + inputs
+    scalars = [_Place(names[key], state[key], single) for key in layout.scalars]
+    places = [
+        place(names[MASTER], state[MASTER]) if rounded else own,
+        place("grad", Spec(param.shape, grad_dtype or param.dtype)),
+        *(place(names[key], state[key], spec) for key, spec in layout.arrays.items()),
+        *([own] if rounded else []),
+        *(_Place(name, single, single) for name in shared),
+        *scalars,
+    ]
+    stored = [dtype] * (len(inputs) + len(scalars))
+    program, numbers = inline(traced, stored, dtype, counts=False, complements=True)
+    for old, new in program.changes:
+        target = places[program.records[old].detail[0]]
+        returned[target.name] = target.store(f"v{new}")
+    lines = _lines(program, places, shared, traced.extents, dtype)
+    return Graph(_source(*lines, returned.values()), numbers, dtype)
+
+
+class _Clipping(Rule):
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        return clipping_factor(xp, grad, self.lr), state
+
+
+def print_clipping(dtype: str) -> Graph:
+    """Print what gives the factor as its parameter, from the norm as its gradient.
+
+    The limit on the norm is all of `changing`, and `step` is not read.
+    """
+    return print_update(_Clipping(), Spec((), dtype), {})
+
+
+def _lines(
+    program: Program, places: list[_Place], shared: list[str], extents: Sequence[int], dtype: str
+) -> tuple[list[str], list[int], list[str]]:
+    """Return the prologue's lines, the nodes that it hands over, and the other lines."""
+    early: dict[int, str] = {}
+    late: dict[int, str] = {}
+    results = [new for _, new in program.changes]
+    for node in program.needed(results):
+        op, arguments, _, labels, detail = program.records[node]
+        if op == "input":
+            value, is_early = places[detail[0]].load(), places[detail[0]].name in shared
+        else:
+            value = expression(program, node, extents, dtype)
+            is_early = not labels and all(each in early for each in arguments)
+        (early if is_early else late)[node] = f"v{node} = {value}"
+    used = {*results, *(each for node in late for each in program.records[node].arguments)}
+    return list(early.values()), sorted(used & early.keys()), list(late.values())
+
+
+def _source(early: list[str], handed: list[int], late: list[str], results: Iterable[str]) -> str:
+    def function(head: str, lines: list[str], values: Iterable[str]) -> str:
+        returned = f"return ({''.join(f'{each}, ' for each in values)})"
+        return "\n    ".join([f"def {head}:", *lines, returned]) + "\n"
+
+    taken = [f"v{node} = shared[{at}]" for at, node in enumerate(handed)]
+    prologue = function("prologue(step, changing, numbers)", early, (f"v{n}" for n in handed))
+    return prologue + function("apply(param, grad, shared, state)", taken + late, results) + _UPDATE
+
+
+def _unprintable(rule: Rule, because: str) -> TypeError:
+    return TypeError(
+        f"{rule.name} cannot run in a compiled graph, because {because}. Step outside the graph; "
+        "the model and its gradients can stay compiled."
+    )
+
+
+def _refusal(reason: Exception) -> TypeError:
+    """Return the error that names the rule's line."""
+    ours = (str(Path(compiler.__file__).parent), scalar.__file__)
+    frames = traceback.extract_tb(reason.__traceback__)
+    frame = next(each for each in reversed(frames) if not each.filename.startswith(ours))
+    return TypeError(
+        f"This rule cannot run in a compiled graph: in {frame.filename}, line {frame.lineno} "
+        f"({frame.line!r}) {reason}. Use operators, xp, and polyopt.scalar's sqrt, minimum, "
+        "maximum and where, or step outside the graph."
+    )

@@ -1,0 +1,74 @@
+"""One call of a rule, as every engine makes it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from polyopt.errors import listing
+from polyopt.model.arrays import Spec
+from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
+from polyopt.model.layout import first_shared
+from polyopt.rule import Array, Namespace, Rule, State
+
+Scalars: TypeAlias = tuple[tuple[str, float], ...]
+Method: TypeAlias = Literal["update", "to_eval", "to_train"]
+
+
+def current_weights(xp: Namespace, master: Array, rounded_master: Array, param: Array) -> Array:
+    """Return the master weights, except where someone else has written to the parameter since."""
+    return xp.where(rounded_master == param, master, param)
+
+
+class Update(NamedTuple):
+    """All that an update depends on besides its arrays."""
+
+    rule: Rule
+    step: int
+    scalars: Scalars = ()
+    preprocessing: Preprocessing = NO_PREPROCESSING
+    method: Method = "update"
+
+    def apply(
+        self,
+        xp: Namespace,
+        param: Array,
+        grad: Array,
+        arrays: Mapping[str, Array],
+        factor: Array = None,
+    ) -> tuple[Array, State, Scalars]:
+        """Return the new parameter, state arrays and scalar state. `factor` clips `grad`."""
+        state = {**arrays, **dict(self.scalars)}
+        if self.method != "update":
+            return getattr(self.rule, self.method)(xp, param, state), dict(arrays), self.scalars
+        expected, shared = set(state), {key: state[key] for key in first_shared(self.rule)}
+        grad = self.preprocessing.apply(xp, param, grad, factor)
+        result: Any = self.rule.update(xp, param, grad, state, self.step)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TypeError(f"{self.rule.name}.update must return (new parameter, state dict).")
+        param, state = result[0], result[1] | shared
+        if state.keys() != expected:
+            raise ValueError(
+                f"{self.rule.name}.update must return the state keys that init made "
+                f"({listing(sorted(expected))}), but returned {listing(sorted(state))}."
+            )
+        scalars = tuple([(key, self.scalar(key, state[key])) for key, _ in self.scalars])
+        return param, {key: state[key] for key in arrays}, scalars
+
+    def scalar(self, key: str, value: Any) -> float:
+        """Check a returned value of the scalar state."""
+        # A float64 sum under NumPy is a subclass of float, but an array everywhere else.
+        if type(value) not in (int, float, bool):
+            raise TypeError(
+                f"{self.rule.name}: state {key!r} began as a Python float, but update returned "
+                "something else. To keep an array there, start it with "
+                "xp.zeros((), dtype=param.dtype)."
+            )
+        return float(value)
+
+    def check_result(self, what: str, expected: Spec, found: Spec | None) -> None:
+        """Raise unless a returned array is like the one that it replaces."""
+        if found != expected:
+            returned = f"{found.dtype} of shape {found.shape}" if found else "no array"
+            raise ValueError(
+                f"{self.rule.name}.{self.method} must return {what} as {expected.dtype} of shape "
+                f"{expected.shape}, but returned {returned}."
+            )

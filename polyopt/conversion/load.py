@@ -1,0 +1,254 @@
+"""From a framework's own files to a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from typing_extensions import Unpack
+
+from polyopt.checkpoint import file
+from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, checked
+from polyopt.checkpoint.description import read_checkpoint
+from polyopt.checkpoint.findings import Findings, Setting
+from polyopt.checkpoint.fit import Earlier
+from polyopt.checkpoint.layers import read_weights
+from polyopt.checkpoint.weights import (
+    BATCH_COUNTER,
+    STATABLE_LAYERS,
+    STATISTICS,
+    Weight,
+    state_layers,
+)
+from polyopt.conversion.assembly import Loaded, Origin, assemble, detach
+from polyopt.conversion.report import inherit
+from polyopt.conversion.training import complete_recipe, with_told_recipe
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats.blocks import same_values
+from polyopt.formats.refusals import needing_memory
+from polyopt.frameworks.catalogue import CLASSES, USUAL
+from polyopt.frameworks.interface import Framework
+from polyopt.frameworks.load_options import Context, Hints, StrPath, prepared, reading
+from polyopt.frameworks.raw import Parts, different_steps
+from polyopt.frameworks.report_file import read_report
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import REPORT
+from polyopt.model.dialect import mishandled
+from polyopt.model.entries import Count, Power
+from polyopt.trainers.catalogue import READERS
+from polyopt.trainers.inputs import Inputs, Saved
+
+
+def read_files(paths: Sequence[Path], hints: Hints, usual: Framework = USUAL) -> Saved:
+    """Read the files, and folders of them. `usual` settles what safetensors leaves open."""
+    inputs = Inputs(paths, hints, usual)
+    return next(filter(None, (read(inputs) for read in READERS)), None) or inputs.saved()
+
+
+def model_of(saved: Saved, option: str = "--layer") -> list[Weight]:
+    """Return the model's tensors, with all that the files and the user tell of them."""
+    (_, parts, context), naming = saved, saved.framework.naming
+    rows = context.report["tensors"] if context.report else []
+    if absent := sorted({row["destination"] for row in rows} - parts.weights.keys()):
+        raise CheckpointError(
+            f"{REPORT} lists {listing(absent)}, which the files lack. One of them is cut short, or "
+            "another run's: convert again, or name the files without the report."
+        )
+    keys = [(row["destination"], *row.get("aliases", ())) for row in rows]
+    known = parts.names | {
+        k: x
+        for each, row in zip(keys, rows, strict=True)
+        for k, x in zip(each, row.get("names", ()), strict=False)
+    }
+    if isinstance(names := context.hints.get("names"), Mapping):
+        parts.generated |= names
+    for first, *others in keys:  # Some formats cannot share an array.
+        tied = [
+            key
+            for key in others
+            if same_values(parts.weights.get(key, parts.weights[first]), parts.weights[first])
+        ]
+        parts.weights |= dict.fromkeys(tied, parts.weights[first])
+    weights = read_weights(naming, parts.weights, parts.generated, known)
+    by_key = {key: each for each in weights for key in each.keys}
+    for key, weight in by_key.items():
+        weight.fusion = weight.fusion or parts.fusions.get(key)
+        weight.average = parts.average.get(key, weight.average)
+        if key in parts.layers and key == weight.keys[0]:
+            weight.set_layer(naming, parts.layers[key], "the trainer's model")
+    for row in rows:
+        weight = by_key[row["destination"]]
+        weight.fusion = checked(Fusion, row["fusion"]) if row.get("fusion") else weight.fusion
+        if row["layer"] in STATABLE_LAYERS:
+            weight.set_layer(naming, row["layer"], REPORT)
+    state_layers(naming, weights, context.hints.get("layer", {}), option)
+    return weights
+
+
+def _without_loose(weights: list[Weight], outline: Outline | None, saved: Saved) -> list[Weight]:
+    """A tensor that a script saved among the weights is none, unless it is trained or named."""
+    held, frozen = (
+        {x.weight for x in outline.members} if outline else (),
+        saved.context.frozen(weights),
+    )
+    loose = {
+        each
+        for each in weights
+        if each.keys[0] in saved.parts.loose
+        and not (each in held or each.names[0] in (*frozen, *STATISTICS, BATCH_COUNTER))
+        and (outline or each.array.size == 1 or each.array.dtype == np.uint8)
+    }
+    if loose:
+        saved.context.findings.dropped.append(
+            f"Tensors saved beside the weights: {listing(sorted(x.keys[0] for x in loose))}. If "
+            "one is part of the model, name it with --frozen."
+        )
+    return [each for each in weights if each not in loose]
+
+
+def _check_trainer_step(parts: Parts, taken: int) -> None:
+    """Raise unless the optimizer has taken the trainer's steps, less any that a scaler skipped."""
+    total, skips = parts.training.step, parts.scaler or parts.training.precision == "float16"
+    # float32 stops counting at 2^24.
+    if total is not None and (total < taken or (taken < min(total, 2**24) and not skips)):
+        raise different_steps(f"the Trainer is at step {total} and the optimizer at {taken}")
+
+
+def _check(outline: Outline, weights: Sequence[Weight], parts: Parts, context: Context) -> None:
+    hints, findings = context.hints, context.findings
+    if not outline.members:
+        raise CheckpointError(
+            "The optimizer's state belongs to none of the weights. Pass the files of one run."
+        )
+    step, entries = (
+        max(outline.steps),
+        [x for g in outline.groups if g.dialect for x in g.dialect.entries],
+    )
+    if hints.get("step", step) != step:
+        raise CheckpointError(
+            f"--step is {hints['step']}, but the state shows {step} steps. Leave it out."
+        )
+    origin: Any = "supplied" if "step" in hints else "assumed"
+    origin = "derived" if any(isinstance(each, Power) for each in entries) else origin
+    if any(isinstance(x, Count) for x in entries) or not all(x.dialect for x in outline.groups):
+        origin = "read"
+    if parts.strict_step and origin in ("read", "derived") and not hints.get("mixed_steps"):
+        _check_trainer_step(parts, step)
+    findings.settings.append(
+        Setting("step", step, origin if outline.optimizers[0].native else "read")
+    )
+    frozen = context.frozen(weights)
+    if held := [each.key for each in outline.members if each.weight.names[0] in frozen]:
+        raise CheckpointError(
+            f"--frozen matches {listing(held)}, which the optimizer holds. Narrow the pattern."
+        )
+    for each in outline.optimizers:
+        for name in mishandled(each.native.dialect, each.rules) if each.native else ():
+            findings.notes.append(
+                f"{each.native} mishandles this value of {name} on CPU. The result does what was "
+                "asked "
+                "for, so it may take another course than a run on CPU did."
+            )
+    if outline.position is not None:
+        findings.settings.append(Setting("schedule position", outline.position, "read"))
+    for member in outline.members:
+        master, weight = member.state and member.state.master, member.weight.array
+        if master is None or not isinstance(master, np.ndarray):
+            continue
+        if master.shape != weight.shape or master.dtype != np.float32:
+            raise CheckpointError(
+                f"The master weights of {member.key!r} must be float32 of shape {weight.shape}, "
+                f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
+            )
+        # Some kernels truncate where others round, so a last digit may differ.
+        close = np.isclose(
+            master, weight.astype(np.float32), rtol=2**-7, atol=2**-24, equal_nan=True
+        )
+        if not (close.all() or hints.get("mixed_steps")):
+            raise different_steps(f"{member.key!r} is not its master copy, rounded")
+
+
+def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
+    rows = report["tensors"]
+    in_out = {row["destination"] for row in rows if row.get("source_layer") == "in-out"}
+    native = CLASSES.get(report["source"]["optimizer"])
+    return Earlier(
+        report["source"]["framework"],
+        {name for row in rows for name in row["neutral_names"] if "_proj_" in name},
+        {each.names[0] for each in weights if each.keys[0] in in_out}
+        | {name for row in rows if row["destination"] in in_out for name in row["neutral_names"]},
+        native is not None and native.dialect.half_state == "weight",
+        report.get("changes", ()),
+    )
+
+
+def _outline(saved: Saved, weights: Sequence[Weight], shown: str) -> Outline | None:
+    framework, parts, context = saved
+    if context.hints.get("drop_optimizer"):
+        context.findings.dropped.append("The optimizer, as asked.")
+        return None
+    if parts.optimizer is None and context.stated and not context.stated.dialect.entries:
+        parts.optimizer = {}
+        context.findings.assumed.append(
+            f"The run had no schedule: {context.stated} then saves no file."
+        )
+    if parts.optimizer is None:
+        raise CheckpointError(
+            f"{shown} holds no optimizer state. Pass the optimizer's file too, or --drop-optimizer "
+            "to go without."
+        )
+    outline = framework.describe(parts, weights, context)
+    reported = context.report and context.report["target"]["step"]
+    guesses = context.hints.get("step"), parts.training.step, reported, outline.position
+    step = next((each for each in guesses if each is not None), None)
+    trees = [parts.optimizer, *parts.more_optimizers]
+    for tree, each in zip(trees, outline.optimizers, strict=True):
+        framework.read_state(tree, each, step, context)
+        outline.evaluating |= each.evaluating
+    if outline.members:
+        complete_recipe(outline, parts, context)
+    _check(outline, weights, parts, context)
+    return outline
+
+
+def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
+    """Like `load`, but large arrays stay in their files, which must not change meanwhile."""
+    hints, files = prepared(given), [Path(each).absolute() for each in paths]
+    if len(files) == 1 and (own := file.find(files[0])):
+        if idle := hints.keys() - {"rules", "schedule", "steps_per_epoch"}:
+            raise CheckpointError(
+                f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
+            )
+        findings, beside = Findings(), files[0] / REPORT
+        with reading([beside]):
+            if beside.exists() and (earlier := read_report(beside)):
+                inherit(findings, earlier)
+        loaded = Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, findings))
+        return with_told_recipe(loaded, hints)
+    shown = listing(map(str, paths))
+    with reading(paths):
+        saved = read_files(files, hints)
+        framework, parts, context = saved
+        if not parts.weights:
+            raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
+        weights = model_of(saved)
+        try:
+            origin = Origin(files, hints, context.findings, _outline(saved, weights, shown))
+        except CheckpointError as refusal:
+            raise CheckpointError(f"{refusal} {context.remark}".strip()) from None
+        if context.report:
+            origin.earlier = _earlier(context.report, weights)
+            inherit(origin.findings, context.report)
+        return assemble(
+            framework.naming, _without_loose(weights, origin.outline, saved), origin, parts
+        )
+
+
+def load(path: StrPath, *more: StrPath, **hints: Unpack[Hints]) -> Checkpoint:
+    """Read a run into memory, from polyopt's file or from a framework's own files or folder.
+
+    Nothing in the files is run or imported. The keywords tell what a framework's files leave open;
+    each is the option of `polyopt convert` with the same name, and errors ask for it by that name.
+    """
+    with needing_memory(f"loading {str(path)!r}"):
+        return detach(open_run([path, *more], hints), np.array)

@@ -1,0 +1,153 @@
+"""report.json: what was done to each tensor and setting, and on what evidence."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from polyopt import schedules
+from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.findings import Findings, Setting
+from polyopt.checkpoint.history import Change, ancestors
+from polyopt.checkpoint.orientation import Placed
+from polyopt.conversion.assembly import Origin
+from polyopt.conversion.training import carried
+from polyopt.errors import listing
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.constructor import leading_group
+from polyopt.frameworks.run import Outline
+from polyopt.rule import to_record
+
+_UNCHECKED = [
+    "The order of the data, and random state.",
+    "The model's own defaults: padding, a norm's epsilon and momentum, train or eval mode.",
+    "BatchNorm's statistics from here on, which each framework updates in its own way.",
+]
+_UNKNOWN = {
+    "schedule": "The schedule's function, which the files do not hold.",
+    "clipping": "Gradient clipping that the training loop applied.",
+}
+
+
+def scope(
+    findings: Findings, more: str = "", carried: Collection[str] = (), model: bool = True
+) -> str:
+    """Say what a verdict rests on, and what it does not cover."""
+    names, others = findings.assumed_settings(), len(findings.assumed)
+    assumed = [f"the settings {listing(names)}"] if names else []
+    unknown = ", ".join(f"the {each}" for each in _UNKNOWN if each not in carried)
+    assumed += [f"{others} {'more ' * bool(names)}below"] if others else []
+    return (
+        f"Assumed: {' and '.join(assumed)}. " * bool(assumed)
+        + "Some of the run was dropped. " * bool(findings.dropped)
+        + f"Carried: the {' and the '.join(carried)}. " * bool(carried)
+        + f"Not checked: {unknown and f'{unknown} and '}the {'model' if model else 'loss'}{more}."
+    )
+
+
+def inherit(findings: Findings, report: Any) -> None:
+    """Add what the conversion that wrote the files had to assume, or could only approximate."""
+    settled = {each.name for each in findings.settings} | {
+        "step"
+    }  # A count that is needed is read.
+    findings.settings += [
+        Setting(**each)
+        for each in report["settings"]
+        if each["origin"] == "assumed" and each["name"] not in settled
+    ]
+    if report["verdict"] == "approximate":
+        findings.assumed.append("The approximate conversion that wrote these files is good enough.")
+
+
+def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]]:
+    """`transposed` compares the two files. The `neutral` fields start from the checkpoint."""
+    rows = []
+    for each in placed:
+        names = ancestors(each.lineage) if each.lineage else ()
+        cut = each.lineage if isinstance(each.lineage, Mapping) else None
+        sources = [origin.weights[name] for name in names if name in origin.weights]
+        evidence = [*(source.evidence for source in sources[:1]), each.evidence]
+        rows.append(
+            {
+                "source": [source.keys[0] for source in sources] or list(names),
+                "destination": each.target.keys[0],
+                "aliases": each.target.keys[1:],
+                "names": each.target.names,
+                "shape": each.target.array.shape,
+                "transposed": each.transposed != any(x.turned for x in sources),
+                "layer": each.target.layer,
+                "source_layer": sources[0].layer if sources else None,
+                "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
+                "neutral_names": names,
+                "neutral_part": (cut["part"], len(cut["results"])) if cut else (0, 1),
+                "neutral_cut": cut,
+                "fusion": each.target.fusion and asdict(each.target.fusion),
+                "neutral_transposed": each.transposed,
+            }
+        )
+    return rows
+
+
+def target_of(framework: str, outline: Outline | None) -> dict[str, Any]:
+    if outline is None:
+        return {"framework": framework, "optimizer": None, "step": None}
+    return {
+        "framework": framework,
+        "optimizer": outline.name,
+        "constructor": FRAMEWORKS[framework].recipe(outline).constructor,
+        "step": max(outline.steps),
+        "schedule_position": outline.position,
+        "rate": leading_group(outline).rule.lr,
+        "groups": [
+            {
+                "parameters": [x.key for x in group.members],
+                "rule": to_record(group.rule),
+                "base_lr": group.base_lr,
+                "lazy": group.lazy,
+                "schedule": schedules.to_record(group.schedule),
+            }
+            for group in outline.groups
+        ],
+    }
+
+
+def report_of(
+    checkpoint: Checkpoint,
+    origin: Origin,
+    target: dict[str, Any],
+    rows: list[dict[str, Any]],
+    findings: Findings,
+    code: str,
+    files: Iterable[str],
+    changes: Sequence[Change],
+) -> dict[str, Any]:
+    """`checkpoint` is the run as it was written."""
+    known = {
+        "schedule": all(group.schedule for group in checkpoint.groups),
+        "clipping": any(group.clipping for group in checkpoint.groups),
+    }
+    kept = [name for name, each in known.items() if each and checkpoint.groups]
+    if checkpoint.groups:
+        findings.list_omissions_as_inexact()
+    verdict = (
+        "approximate" if findings.inexact else "equivalent" if checkpoint.groups else "weights only"
+    )
+    return {
+        "polyopt_report": 1,
+        "verdict": verdict,
+        "scope": scope(findings, carried=kept),
+        "files": list(files),
+        "source": {
+            "framework": checkpoint.framework,
+            "optimizer": origin.outline and origin.outline.name,
+            "files": [str(each) for each in origin.paths],
+            "options": {name: value for name, value in origin.hints.items() if name != "rules"}
+            | ({"schedule": repr(origin.hints["schedule"])} if "schedule" in origin.hints else {}),
+        },
+        "target": target,
+        **findings.as_json(),
+        "unchecked": _UNCHECKED + [x for name, x in _UNKNOWN.items() if name not in kept],
+        "carried": carried(checkpoint),
+        "changes": changes,
+        "tensors": rows,
+        "code": code,
+    }

@@ -1,0 +1,311 @@
+"""Choose the optimizer that goes on with a run, and give it the state."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState
+from polyopt.checkpoint.compact import as_stored, stored_dtype
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.fit import Target
+from polyopt.checkpoint.orientation import Placed
+from polyopt.compiler.compaction import compact_dtypes
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import as_type, hollow
+from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.codec import AS_IT_IS
+from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.model.arrays import Spec, dtype_name, holds, working_dtype
+from polyopt.model.dialect import NativeClass, mishandled
+from polyopt.model.layout import FRUGAL_NUMPY, first_state, state_layout
+from polyopt.model.precision import FULL_PRECISION
+from polyopt.rule import Rule, differences, from_record, same_algorithm
+from polyopt.trainers.destination import Destination
+
+
+def _is_half(array: Any) -> bool:
+    return bool(working_dtype(dtype_name(array.dtype)) != dtype_name(array.dtype))
+
+
+def narrowed(checkpoint: Checkpoint) -> Checkpoint:
+    """Give state its half-precision weight's type again, unless that would change any value."""
+    states = dict(checkpoint.state)
+    for name, state in checkpoint.state.items():
+        if not _is_half(weight := checkpoint.weights[name]):
+            continue
+        arrays = {key: as_type(x, weight.dtype.name) for key, x in state.arrays.items()}
+        with np.errstate(over="ignore"):
+            if not all(np.array_equal(arrays[key], x) for key, x in state.arrays.items()):
+                return checkpoint
+        states[name] = replace(state, arrays=arrays)
+    return replace(checkpoint, state=states)
+
+
+def _obstacle(native: NativeClass, outline: Outline) -> str | None:
+    """Say why a class cannot go on with the run, although it has the mathematics of each group."""
+    rules, dialect = outline.rules, native.dialect
+    varying = {name for rule in rules for name in differences(rule, rules[0])}
+    varying |= {"lr"} if len({rule.lr for rule in rules}) > 1 else set()
+    free = {"lr", *varying} if dialect.per_group is None else set(dialect.per_group)
+    if varying - free:
+        return f"its groups cannot differ in {listing(sorted(varying - free))}"
+    if any(group.lazy != dialect.lazy for group in outline.groups):
+        return "it treats sparse gradients otherwise"
+    if outline.position is not None and "lr" not in free:
+        return "it cannot follow a schedule as the saved run did"
+    if dialect.one_count and len(outline.steps) > 1:
+        return "it keeps one step count for all parameters"
+    for group, member in outline.pairs:
+        spec, arrays = member.weight.spec, member.state.arrays.values() if member.state else ()
+        if found := dialect.obstacle(group.rule, spec):
+            return found
+        if _is_half(member.weight.array) and dialect.half_state != "float32":
+            # Compact state has been rounded all along.
+            arrays = () if member.precision.is_random else arrays
+            narrow = dialect.half_state and not (member.state and member.state.master is not None)
+            if not narrow or any(each.dtype != member.weight.array.dtype for each in arrays):
+                return "it does not keep float32 state for half-precision weights"
+            if dialect.for_dtype(group.rule, spec.dtype) != group.rule:
+                return "it has other defaults for half-precision weights"
+    return None
+
+
+def _unclipped(native: NativeClass, outline: Outline) -> str | None:
+    clips = not outline.max_grad_norm or FRAMEWORKS[outline.framework].clips(native, outline)
+    return None if clips else "it cannot clip all its groups by one norm"
+
+
+def _unrounded(outline: Outline) -> str | None:
+    """Say what of the run's precision no native class has."""
+    if any(each.precision.is_compact for each in outline.members):
+        return "it does not keep compact state"
+    return "it does not round stochastically" if _stochastic_weights(outline) else None
+
+
+def _stochastic_weights(outline: Outline) -> list[str]:
+    halves = [x for x in outline.members if _is_half(x.weight.array)]
+    bare = [x for x in halves if x.state is None or x.state.master is None]
+    return [each.key for each in bare if each.precision.rounding == "stochastic"]
+
+
+def choose(
+    outline: Outline, findings: Findings, preferred: NativeClass | None = None
+) -> NativeClass | None:
+    framework, rules, reasons = FRAMEWORKS[outline.framework], outline.rules, []
+    fitting = [
+        x for x in framework.classes if all(x.dialect.from_rule(r) is not None for r in rules)
+    ]
+    # The class with our own optimizer's layout comes first, unless its kernel has a fault.
+    own = framework.own_dialects(outline.groups)[0]
+    fitting.sort(
+        key=lambda each: (
+            bool(mishandled(each.dialect, rules)),
+            each != preferred,
+            each.dialect is not own,
+        )
+    )
+    for native in fitting:
+        obstacle = _unrounded(outline) or _obstacle(native, outline) or _unclipped(native, outline)
+        if (obstacle := obstacle or native.dialect.avoided) is None:
+            return native
+        reasons.append(f"{native} has the mathematics, but {obstacle}.")
+    because = reasons[0] if reasons else f"No class of {outline.framework} has this mathematics."
+    findings.notes.append(f"{because} The state is for {outline.name}.")
+    return None
+
+
+def _nearest_rule(native: NativeClass, rule: Rule) -> Rule:
+    """Return what a class computes when each of its arguments has the value that `rule` has."""
+    if not same_algorithm(type(rule), native.dialect.rule):
+        raise CheckpointError(
+            f"{native} is unrelated to {rule.name}, and has no use for its state. Choose another "
+            "class, or another target."
+        )
+    return native.rule(native.dialect.nearest_arguments(rule))
+
+
+def _demand(
+    outline: Outline, native: NativeClass, approximate: bool, findings: Findings, by_trainer: bool
+) -> None:
+    remedy = f"Convert --to {outline.framework}" if by_trainer else "Leave --target-optimizer out"
+    if native.framework != outline.framework:
+        raise CheckpointError(
+            f"--target-optimizer must be a class of {outline.framework}, not {native}."
+        )
+    changes: dict[str, Any] = {}
+    inexact = []
+    for group in outline.groups:
+        nearest = _nearest_rule(native, group.rule)
+        changes |= differences(group.rule, nearest)
+        group.rule = nearest
+    if changes:
+        told = ", ".join(f"{name} is {now!r} for {then!r}" for name, (then, now) in changes.items())
+        inexact.append(f"{native} computes something else than the saved run did: {told}.")
+    if keys := _stochastic_weights(outline):
+        inexact.append(
+            f"The saved run rounded {listing(keys)} stochastically. {native} rounds to nearest, "
+            "which loses small steps."
+        )
+    findings.inexact += inexact
+    if inexact and not approximate:
+        raise CheckpointError(f"{inexact[0]} {remedy}, or accept that with --approximate.")
+    if obstacle := _obstacle(native, outline) or (not by_trainer and _unclipped(native, outline)):
+        raise CheckpointError(f"{native} cannot go on with this run: {obstacle}. {remedy}.")
+
+
+def _first_state(rule: Rule, each: Placed, checkpoint: Checkpoint) -> ParameterState:
+    seen = np.asarray(checkpoint.weights[each.name or ""])
+    with np.errstate(all="ignore"):
+        found = first_state(
+            rule, FRUGAL_NUMPY, seen.astype(working_dtype(seen.dtype.name), copy=False)
+        )
+    return ParameterState(0, *found).laid_out(seen.shape, each.stored)
+
+
+def complete_state(outline: Outline, findings: Findings, rounded: Container[Member]) -> None:
+    """Give members the state that their optimizer keeps and no other, and list the changes.
+
+    `rounded` has those that the saved run rounded stochastically.
+    """
+    made, lost, anew = set[str](), set[str](), []
+    retyped: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for group, member in outline.pairs:
+        if member.state is None:
+            continue
+        arrays = member.state.arrays
+        specs = state_layout(group.rule, member.weight.spec, member.transposed).arrays
+        lost |= arrays.keys() - specs.keys()
+        made |= specs.keys() - arrays.keys()
+        kept = {key: arrays[key] if key in arrays else hollow(spec) for key, spec in specs.items()}
+        seen = Spec(member.weight.spec.shape[:: -1 if member.transposed else 1], "float32")
+        dtypes = {key: member.dtype or spec.dtype for key, spec in specs.items()}
+        if member.precision.is_compact:
+            dtypes |= compact_dtypes(group.rule, seen, member.precision.state_dtype, member.key)
+            kept = {key: as_stored(x, dtypes[key], member.transposed) for key, x in kept.items()}
+            member.dtype = AS_IT_IS
+        member.state = replace(member.state, arrays=kept)
+        goes_on = member in rounded and member.precision.is_random
+        if goes_on and member.state.step and member.state.stream is None:
+            anew.append(member.key)
+            continue
+        for key in specs.keys() & arrays.keys():
+            old, new = (
+                x.replace("uint8", "int8") for x in (stored_dtype(arrays[key]), dtypes[key])
+            )
+            retyped[old, new][member.key] = None
+    if anew:
+        findings.notes.append(f"{listing(anew)} was split or joined, and draws other random bits.")
+    if made:
+        findings.synthesized.append(
+            f"The state {listing(sorted(made))}, which the saved run did not keep, is zero."
+        )
+    if lost:
+        findings.dropped.append(
+            f"The state {listing(sorted(lost))}, which {outline.name} does not keep."
+        )
+    for (old, new), keys in retyped.items():
+        how, then = ("widened", "less") if old == "int8" or holds(new, old) else ("rounded", "more")
+        if old != new:
+            findings.notes.append(
+                f"The {old} state of {listing(keys)} is {how} to {new}, so later steps round "
+                f"{then} than the saved run's did."
+            )
+
+
+def _list_surprises(outline: Outline, findings: Findings) -> None:
+    native, notes = outline.native, findings.notes
+    if native and (faults := mishandled(native.dialect, outline.rules)):
+        outline.drop_in = True
+        notes.append(
+            f"{native} mishandles this value of {listing(faults)} on CPU, so the code uses "
+            "polyopt's drop-in."
+        )
+    progress = [x.rule.lr / x.base_lr for x in outline.groups if x.base_lr]
+    uneven = progress and not np.allclose(progress, progress[0], rtol=1e-5, atol=0)
+    if uneven and outline.position is not None and not outline.schedules:
+        notes.append(
+            "The schedule did not keep the groups' rates in proportion. The code starts from the "
+            "present rates, and one schedule for all would keep their present ratios."
+        )
+    halves = any(_is_half(each.weight.array) for each in outline.members)
+    if halves and native and native.dialect.half_state == "float32" and native.dialect.has_drop_in:
+        notes.append(
+            f"{native} has no half-precision kernel on CPU. There, use {native.drop_in} instead."
+        )
+
+
+def outline_for(
+    checkpoint: Checkpoint,
+    placed: Sequence[Placed],
+    target: Target,
+    demanded: NativeClass | None,
+    destination: Destination,
+) -> Outline:
+    """Return the target's optimizer, with each group's members in the target model's order."""
+    framework, group_of, groups = FRAMEWORKS[target.naming.framework], dict[str, Group](), []
+    precisions = {name: x.precision for x in checkpoint.groups for name in x.parameters}
+    findings = destination.findings
+    for saved in checkpoint.groups:
+        groups.append(
+            Group(
+                from_record(saved.rule, target.classes),
+                saved.base_lr,
+                [],
+                lazy=saved.lazy,
+                clipping=saved.clipping,
+                schedule=saved.schedule,
+            )
+        )
+        group_of |= dict.fromkeys(saved.parameters, groups[-1])
+    places, saved_order = {}, {name: at for at, name in enumerate(group_of)}
+    # A template that has lost its order has none to impose.
+    for each in (
+        placed if target.ordered else sorted(placed, key=lambda x: saved_order.get(x.name or "", 0))
+    ):
+        if each.name is not None and (group := group_of.get(each.name)):
+            member = Member(
+                each.target, state=each.state(checkpoint), precision=precisions[each.name]
+            )
+            member.transposed = each.viewed and member.notices_orientation(group.rule)
+            group.members.append(member)
+            places[member] = each
+    groups = [each for each in groups if each.members]
+    outline = Outline(
+        framework.name, None, groups, checkpoint.schedule_position, checkpoint.evaluating
+    )
+    if not destination.title and (obstacle := framework.schedule_obstacle(outline)):
+        findings.omit(
+            "schedule",
+            f"The schedule's function, since {obstacle}.",
+            "`resume` can follow it: convert --to polyopt.",
+        )
+        for group in groups:
+            group.schedule = None
+    demanded = destination.native if destination.insists else demanded
+    if demanded:
+        _demand(outline, demanded, target.approximate, findings, destination.insists)
+    native = outline.native = demanded or choose(outline, findings, destination.native)
+    _list_surprises(outline, findings)
+    for group, own in zip(groups, framework.own_dialects(groups), strict=True):
+        group.dialect = native.dialect if native else own
+        if native:
+            group.rule = native.dialect.to_rule(native.dialect.from_rule(group.rule) or {})
+    destination.arrange(outline, checkpoint)
+    started, rounded = [], {x for x in outline.members if x.precision.is_random}
+    for group, member in outline.pairs:
+        if native:
+            member.precision = FULL_PRECISION
+        if native and native.dialect.half_state == "weight":
+            member.dtype = member.weight.spec.dtype
+        if member.state is None and not framework.starts_lazily:
+            member.state = _first_state(group.rule, places[member], checkpoint)
+            started += [member.key] if member.state.arrays or member.state.scalars else []
+    if started:
+        findings.synthesized.append(
+            f"{listing(started)} had no state yet, and gets the first values."
+        )
+    complete_state(outline, findings, rounded)
+    return outline

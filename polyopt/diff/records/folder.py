@@ -1,0 +1,177 @@
+"""A record's folder: one file for the start and one for each step, each whole or absent."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polyopt.checkpoint import file
+from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.description import rebuild
+from polyopt.checkpoint.output import copy_access, most_private
+from polyopt.checkpoint.samples import sampled_shape
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats.fields import any_number, check_fields
+from polyopt.formats.refusals import RefusalError, blaming, damaged
+from polyopt.formats.temporaries import folder_beside, remove_abandoned
+from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.options import Count, PositiveCount
+
+FORMAT_VERSION = 1
+UNKNOWN, NO_RATE = "unknown", "unknown, at an unknown rate"  # in the place of a rule's name
+_ENTRY = "polyopt_record"
+_FILE = re.compile(r"step-(\d{6})\.safetensors")
+
+
+def _pass(value: Any) -> None:
+    check_fields(Pass(*value)._asdict(), _PASS_LAYOUT)
+
+
+_PASS_LAYOUT = {"training": bool, "size": Count, "total": any_number, "norm": any_number}
+_LAYOUT = {
+    "identity": str,
+    "step": Count,
+    "weight_norms": {"*": any_number},
+    "gradient_norms": {"*": any_number},
+    "passes": [_pass],
+}
+_START_LAYOUT = {"shapes": {"*": [Count]}, "optimizers": {"*": str}}
+
+
+class Pass(NamedTuple):
+    """A call of the model: its mode, and the size, sum and norm of its first tensor."""
+
+    training: bool
+    size: int
+    total: float
+    norm: float
+
+
+@dataclass
+class Snapshot:
+    """Samples of a run after a step, with the groups and the gradients that the step had."""
+
+    run: Checkpoint
+    weight_norms: dict[str, float]
+    gradients: dict[str, NumpyArray] = field(default_factory=dict)
+    gradient_norms: dict[str, float] = field(default_factory=dict)
+    passes: list[Pass] = field(default_factory=list)
+
+
+@dataclass
+class RunRecord:
+    """`start` is from before the first step. `optimizers` has the class that held each tensor."""
+
+    folder: Path
+    identity: str  # that all its files share
+    shapes: dict[str, Shape]
+    optimizers: dict[str, str]
+    start: Snapshot
+    count: int = 0
+
+    def steps(self) -> Iterator[Snapshot]:
+        for number in range(1, self.count + 1):
+            yield _read(self.folder, number, self).start
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / f"step-{number:06}.safetensors"
+
+
+def is_record(path: Path) -> bool:
+    return path.is_dir() and any(_FILE.fullmatch(each.name) for each in path.iterdir())
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """Return the files of the record that the folder holds, or raise if it holds others."""
+    found = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+    if others := [x.name for x in found if not (_FILE.fullmatch(x.name) and _is_ours(x))]:
+        raise CheckpointError(
+            f"A record needs a new folder, or that of an earlier record, but {str(folder)!r} "
+            f"holds {listing(others)}. Name another."
+        )
+    return found
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as opened:
+        return _ENTRY.encode() in opened.read(64)
+
+
+def prepare(folder: Path) -> None:
+    """Make the folder, or check that it holds no more than an earlier record."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _earlier_files(folder)
+    remove_abandoned(folder)
+
+
+def _write(record: RunRecord, number: int, snapshot: Snapshot, path: Path) -> None:
+    arrays, description = file.flatten(snapshot.run)
+    arrays |= {f"gradient/{name}": each for name, each in snapshot.gradients.items()}
+    own = {"format": FORMAT_VERSION, "identity": record.identity, "step": number}
+    more = {"shapes": record.shapes, "optimizers": record.optimizers} if number == 0 else {}
+    more |= {name: getattr(snapshot, name) for name in ("weight_norms", "gradient_norms", "passes")}
+    file.write_described(arrays, description | {"record": own | more}, path, entry=_ENTRY)
+
+
+def append(record: RunRecord, step: Snapshot) -> None:
+    """Write the next step. The first comes with the start, and replaces an earlier record."""
+    start, is_first = _path(record.folder, 0), record.count == 0
+    snapshots = {0: record.start, 1: step} if is_first else {record.count + 1: step}
+    earlier = _earlier_files(record.folder) if is_first else []
+    private = most_private(earlier) if is_first else start
+    with folder_beside(start) as temporary:
+        for number, snapshot in snapshots.items():
+            _write(record, number, snapshot, _path(temporary, number))
+            copy_access(private, _path(temporary, number))
+        for each in reversed(earlier):  # In this order, what remains is always a readable record.
+            if each != start:
+                each.unlink()
+        for number in snapshots:
+            _path(temporary, number).replace(_path(record.folder, number))
+    record.count += 1
+
+
+def _read(folder: Path, number: int, first: RunRecord | None) -> RunRecord:
+    """Return a record whose start is that step."""
+    with blaming(path := _path(folder, number)):
+        description, arrays = file.read(path, _ENTRY)
+        check_fields(description, {"record": {"format": PositiveCount}})
+        own = description["record"]
+        if own["format"] > FORMAT_VERSION:
+            raise RefusalError(f"is a record of format {own['format']}", "Upgrade polyopt")
+        check_fields(own, _LAYOUT if first else _LAYOUT | _START_LAYOUT, "record")
+        if own["step"] != number or (first and own["identity"] != first.identity):
+            raise RefusalError("is of another step or another record", "Record the run again")
+        shapes = first.shapes if first else {k: tuple(x) for k, x in own["shapes"].items()}
+        norms = {name: float(each) for name, each in own["gradient_norms"].items()}
+        if absent := sorted(shapes.keys() - own["weight_norms"].keys()):
+            raise damaged(f"its weight_norms lack {listing(absent)}")
+        if absent := [name for name in norms if f"gradient/{name}" not in arrays]:
+            raise damaged(f"it lacks the gradient of {listing(absent)}")
+        gradients = {name: arrays.pop(f"gradient/{name}") for name in norms}
+        run = rebuild(description, arrays)
+        pairs = [*gradients.items(), *run.weights.items()]
+        if run.weights.keys() != shapes.keys() or any(
+            each.shape != sampled_shape(shapes[name]) for name, each in pairs
+        ):
+            raise damaged("its samples do not fit the model's shapes")
+        weights = {name: float(own["weight_norms"][name]) for name in shapes}
+        snapshot = Snapshot(run, weights, gradients, norms, [Pass(*x) for x in own["passes"]])
+        return RunRecord(folder, own["identity"], shapes, dict(own.get("optimizers", {})), snapshot)
+
+
+def read(path: str | os.PathLike[str]) -> RunRecord:
+    folder = Path(path)
+    found = {int(x[1]) for each in folder.iterdir() if (x := _FILE.fullmatch(each.name))}
+    if (missing := min(set(range(len(found) + 1)) - found)) < len(found):
+        raise CheckpointError(
+            f"The record {str(folder)!r} lacks {_path(folder, missing).name}. Copy it again."
+        )
+    record = _read(folder, 0, None)
+    record.count = len(found) - 1
+    return record

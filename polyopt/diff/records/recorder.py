@@ -1,0 +1,218 @@
+"""Write a record while a run trains. An adapter tells it of each pass and each step."""
+
+import abc
+import contextlib
+import math
+import os
+import secrets
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from typing_extensions import Self
+
+from polyopt.adapter.export import Run, as_list, outline_of, read_run
+from polyopt.adapter.probe import Models
+from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState, SavedGroup
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.match import without_tensors
+from polyopt.checkpoint.samples import norm, sample
+from polyopt.checkpoint.weights import Weight
+from polyopt.conversion.assembly import Origin, assemble
+from polyopt.diff.records import folder
+from polyopt.diff.records.folder import Pass, RunRecord, Snapshot
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.raw import Parts
+from polyopt.frameworks.run import Outline
+from polyopt.model.arrays import NumpyArray, working_dtype
+from polyopt.model.groups import NO_PREPROCESSING
+
+_MOST_PASSES = 256  # that are kept between two steps
+_MOST_STEPS = 999_999
+
+
+class Recorder(abc.ABC):
+    """Use it in a `with`. It only reads the run, and a fault of its own only ends the record."""
+
+    models: Models
+
+    def __init__(self, model: Any, optimizer: Any, path: str | os.PathLike[str], steps: int):
+        if type(steps) is not int or not 1 <= steps <= _MOST_STEPS:
+            raise ValueError(
+                f"steps must be a whole number from 1 to {_MOST_STEPS}, not {steps!r}."
+            )
+        self.model, self.optimizers = model, as_list(optimizer)
+        self._folder, self._left = Path(path).absolute(), steps
+        self._record: RunRecord | None = None
+        self._passes = deque[Pass](maxlen=_MOST_PASSES)
+        self._step: Snapshot | None = None
+        self._stepped, self._last = set[int](), dict[str, NumpyArray]()
+        self._hooks = contextlib.ExitStack()
+
+    @abc.abstractmethod
+    def attach(self, hooks: contextlib.ExitStack) -> None:
+        """Have `passing`, `before` and `after` called, until the stack closes."""
+
+    @abc.abstractmethod
+    def run_of(self, optimizer: Any) -> contextlib.AbstractContextManager[Sequence[Run]]:
+        """Raise `CheckpointError` for a class whose mathematics is not known."""
+
+    @abc.abstractmethod
+    def rates(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
+        """Return the tensors of each group of any optimizer, and its rate if that shows."""
+
+    def __enter__(self) -> Self:
+        for each in self.models.tensors(self.model):
+            if each.may_train and not self.models.backend.is_plain(each.tensor):
+                raise CheckpointError(
+                    f"A record needs whole, dense tensors, and {each.keys[0]!r} is sharded or of "
+                    "a special kind. Record the run in one process, or under plain data "
+                    "parallelism."
+                )
+        folder.prepare(self._folder)
+        with contextlib.ExitStack() as hooks:
+            self.attach(hooks)
+            self._hooks = hooks.pop_all()
+        return self
+
+    def __exit__(self, raised: object, *others: object) -> None:
+        self._hooks.close()
+        if self._left and not (raised or (self._record and self._record.count)):
+            warnings.warn(
+                "No step was recorded. Either the optimizer took none, or it stepped inside a "
+                "compiled graph, where nothing can watch it.",
+                stacklevel=2,
+            )
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._left = 0
+            warnings.warn(f"The record ends here, and the run goes on: {error!r}", stacklevel=2)
+
+    def passing(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        """The model is about to be called."""
+        if self._left:
+            with self._harmless():
+                named = [
+                    each for name, each in keywords.items() if name.startswith(("input", "pixel"))
+                ]
+                first = next(self.models.tensors_in([arguments, named, keywords]), None)
+                x = np.empty(0) if first is None else self.models.backend.borrow(first)
+                total = float(x.sum(dtype=np.float64))
+                self._passes.append(Pass(bool(self.model.training), x.size, total, norm(x)))
+
+    def before(self, optimizer: Any, gradient_of: Callable[[Any], Any], scale: float = 1) -> None:
+        """An optimizer is about to step. Its gradients are `scale` times too large."""
+        if self._left:
+            with self._harmless():
+                self._record = self._record or self._begin()
+                self._take_gradients(optimizer, gradient_of, scale)
+
+    def after(self, optimizer: Any) -> None:
+        if self._left and self._step:
+            self._stepped.add(id(optimizer))
+            if len(self._stepped) == len(self.optimizers):
+                step, self._step, self._stepped = self._step, None, set()
+                with self._harmless():
+                    self._finish(step)
+
+    def _assembled(
+        self, weights: Sequence[Weight], optimizers: Sequence[Any], with_state: bool
+    ) -> tuple[Checkpoint, dict[str, str]]:
+        """Return the run over borrowed arrays, and the class that holds each tensor."""
+        outlines, unknown, classes = list[Outline](), list[SavedGroup](), dict[str, str]()
+        names = {id(each.tensor): each.names[0] for each in weights if each.may_train}
+        for optimizer in optimizers:
+            try:
+                with self.run_of(optimizer) as (run,):
+                    run.copies = False
+                    own = read_run(run, weights) if with_state else outline_of(run, weights)[0]
+            except CheckpointError:
+                for tensors, rate in self.rates(optimizer):
+                    held = tuple({names[id(x)]: None for x in tensors if id(x) in names})
+                    name = folder.NO_RATE if rate is None else folder.UNKNOWN
+                    rule = {"name": name, "version": 1, "options": {"lr": rate or 0.0}}
+                    unknown.append(SavedGroup(held, rule, 0.0, False, NO_PREPROCESSING, None))
+                    classes |= dict.fromkeys(held, type(optimizer).__name__)
+                continue
+            outlines.append(replace(own, position=None))
+            classes |= {each.weight.names[0]: own.name for each in own.members}
+        origin = Origin([], {}, Findings(), Outline.joined(outlines) if outlines else None)
+        found = assemble(self.models.framework.naming, weights, origin, Parts())
+        found.groups += unknown
+        idle = {each.names[0] for each in weights if not each.may_train}
+        return without_tensors(found, idle), classes
+
+    def _snapshot(self) -> tuple[Snapshot, RunRecord]:
+        weights = self.models.tensors(self.model)
+        for weight in (each for each in weights if each.may_train):
+            weight.array = self.models.backend.borrow(weight.tensor)
+        whole, classes = self._assembled(weights, self.optimizers, with_state=True)
+        shapes, state = {name: each.shape for name, each in whole.weights.items()}, {}
+        for name, each in whole.state.items():
+            arrays = {key: sample(x, shapes[name]) for key, x in each.arrays.items()}
+            master = None if each.master is None else sample(each.master)
+            state[name] = ParameterState(each.step, arrays, dict(each.scalars), master)
+        run = replace(whole, weights={k: sample(x) for k, x in whole.weights.items()}, state=state)
+        snapshot = Snapshot(run, {name: norm(each) for name, each in whole.weights.items()})
+        return snapshot, RunRecord(self._folder, secrets.token_hex(8), shapes, classes, snapshot)
+
+    def _begin(self) -> RunRecord:
+        start, record = self._snapshot()
+        self._last = start.run.weights
+        return record
+
+    def _dense(self, grad: Any, weight: Weight) -> NumpyArray:
+        backend = self.models.backend
+        if not backend.sparse([grad])[0]:
+            return backend.borrow(grad)
+        rows, values = backend.rows(grad)
+        dense = np.zeros(weight.array.shape, working_dtype(weight.spec.dtype))
+        index = tuple(map(backend.borrow, rows if isinstance(rows, tuple) else (rows,)))
+        dense[index] = backend.borrow(values)
+        return dense
+
+    def _take_gradients(
+        self, optimizer: Any, gradient_of: Callable[[Any], Any], scale: float
+    ) -> None:
+        weights, found = self.models.tensors(self.model), []
+        held = {id(x) for tensors, _ in self.rates(optimizer) for x in tensors}
+        for each in (x for x in weights if x.may_train and id(x.tensor) in held):
+            if (grad := gradient_of(each.tensor)) is not None:
+                each.array = self._dense(grad, each)  # So it is laid out as its weight would be.
+                found.append(each.names[0])
+        run, _ = self._assembled(weights, [optimizer], with_state=False)
+        step = self._step = self._step or Snapshot(replace(run, groups=[]), {})
+        if id(optimizer) not in self._stepped:
+            kept = [x for x in step.run.groups if set(x.parameters).isdisjoint(found)]
+            offset = 1000 * len(self._stepped)
+            step.run.groups = kept + [
+                replace(x, clipping=replace(x.clipping, scope=x.clipping.scope + offset))
+                if x.clipping
+                else x
+                for x in run.groups
+                if x not in kept
+            ]
+        for name in found:
+            values = sample(run.weights[name])
+            step.gradients[name] = values if scale == 1 else values / np.float32(scale)
+            step.gradient_norms[name] = norm(run.weights[name]) / scale
+
+    def _finish(self, step: Snapshot) -> None:
+        (now, _), record = self._snapshot(), self._record
+        overflowed = not all(map(math.isfinite, step.gradient_norms.values()))
+        if overflowed and all(np.array_equal(x, self._last[k]) for k, x in now.run.weights.items()):
+            return  # A loss scaler skipped it. Others do that without calling the optimizer.
+        assert record
+        run, self._last = replace(now.run, groups=step.run.groups), now.run.weights
+        step = replace(step, run=run, weight_norms=now.weight_norms, passes=list(self._passes))
+        folder.append(record, step)
+        self._left -= 1
+        self._passes.clear()

@@ -1,0 +1,111 @@
+"""Step a rule in float64 on a record's samples, and search for options that fit an unknown one."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyopt.checkpoint.checkpoint import ParameterState
+from polyopt.checkpoint.samples import MOST_ELEMENTS, norm
+from polyopt.compiler.traits import traits
+from polyopt.diff.steps import Change
+from polyopt.model.arrays import NumpyArray, Shape, Spec
+from polyopt.model.groups import Preprocessing
+from polyopt.model.layout import NUMPY
+from polyopt.rule import Rule, options_of, with_options
+from polyopt.rules import Muon
+from polyopt.testing.trajectories import as_in_float32
+
+TOLERANCE = 1e-4  # of a step's length
+FRESH = "fresh state"  # tried beside the options
+_BETAS = (0.0, 0.5, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999, 0.9999)
+_USUAL = {
+    "eps": (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10, 1e-12, 1e-15, 1e-16),
+    "weight_decay": (0.0, *(float(f"{x}e-{n}") for n in range(1, 6) for x in (1, 2, 5))),
+    **dict.fromkeys(("momentum", "dampening", "alpha", "rho"), _BETAS),
+}
+
+
+class Replay:
+    """It keeps its own state, and takes each step from the recorded weights."""
+
+    def __init__(self, start: ParameterState | None) -> None:
+        self.count, self.longest = start.step if start else 0, 0.0
+        arrays = {key: x.astype(np.float64) for key, x in start.arrays.items()} if start else {}
+        self._state: dict[str, Any] = arrays | (start.scalars if start else {})
+
+    def step(self, rule: Rule, treatment: Preprocessing, change: Change) -> NumpyArray:
+        """Return the new weights."""
+        first, self.count = rule.init(NUMPY, change.before), self.count + 1
+        state = {key: self._state.get(key, each) for key, each in first.items()}
+        grad = treatment.apply(NUMPY, change.before, change.grad)
+        new, self._state = as_in_float32(rule).update(NUMPY, change.before, grad, state, self.count)
+        self.longest = max(self.longest, norm(np.asarray(new - change.before)))
+        return np.asarray(new)
+
+    def allowed(self, change: Change) -> float:
+        """Return how far a right step may end from the replayed one."""
+        return (TOLERANCE + change.slack) * self.longest + 2 * change.digit * norm(change.after)
+
+
+def can_replay(rule: Rule, change: Change, shape: Shape) -> bool:
+    """Whether a sample's step is the tensor's. Muon's bfloat16 magnifies the last digit."""
+    if isinstance(rule, Muon) or (change.group and change.group.lazy) or change.is_random:
+        return False
+    if math.prod(shape) <= MOST_ELEMENTS:
+        return True
+    return traits(rule, Spec(shape, "float32")).elementwise and not change.treatment.centralize
+
+
+def trimmed(values: NumpyArray) -> float:
+    """Return a norm without the largest few, since rounding may turn a sign near zero."""
+    sizes = np.sort(np.abs(values), axis=None)
+    return norm(sizes[: sizes.size - (sizes.size + 184) // 200])
+
+
+def _trials(rule: Rule) -> Iterator[tuple[str, Any]]:
+    yield FRESH, True
+    for name, value in options_of(rule).items():
+        if type(value) is bool:
+            yield name, not value
+        elif name == "betas":
+            yield from (
+                (f"betas.{at}", x) for at in range(len(value)) for x in _BETAS if x != value[at]
+            )
+        elif type(value) is float:
+            yield from ((name, each) for each in _USUAL.get(name, ()) if each != value)
+
+
+def changed(rule: Rule, trial: Mapping[str, Any]) -> Rule:
+    options = {name: x for name, x in trial.items() if name != FRESH and "." not in name}
+    if any("." in name for name in trial):
+        betas = enumerate(options_of(rule)["betas"])
+        options["betas"] = tuple(trial.get(f"betas.{at}", each) for at, each in betas)
+    return with_options(rule, options)
+
+
+def guess(
+    start: ParameterState | None, steps: Sequence[tuple[Rule, Change]]
+) -> dict[str, Any] | None:
+    """Return the one or two usual changes to a rule with which it takes these steps."""
+
+    def misfit(trial: Mapping[str, Any]) -> float:
+        replay, worst = Replay(None if FRESH in trial else start), 0.0
+        for rule, change in steps:
+            try:
+                new = replay.step(changed(rule, trial), change.treatment, change)
+            except ValueError:
+                return math.inf
+            worst = max(trimmed(new - change.after) / (replay.allowed(change) or 1e-300), worst)
+            if not worst <= 1:
+                return math.inf
+        return worst
+
+    singles = list(_trials(steps[0][0]))
+    for count in (1, 2):
+        trials = [x for x in map(dict, itertools.combinations(singles, count)) if len(x) == count]
+        if misfit(best := min(trials, key=misfit, default={})) <= 1:
+            return best
+    return None

@@ -1,0 +1,82 @@
+"""The values that a tree may hold beside Python's own and NumPy's arrays."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.model.arrays import NumpyArray, Spec, dtype_name, numpy_dtype
+
+
+class Deferred:
+    """An array that is made only when a writer reaches it, and is not kept afterwards."""
+
+    def __init__(self, shape: Iterable[int], dtype: Any, compute: Callable[[], Any]) -> None:
+        self.shape = tuple(int(length) for length in shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self._compute = compute
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> "Deferred":
+        return Deferred(self.shape[::-1], self.dtype, lambda: np.asarray(self).T)
+
+    def reshape(self, *shape: Any) -> "Deferred":
+        """Take what `ndarray.reshape` takes, and raise at once if the size differs."""
+        # A broadcast scalar has the shape without the memory.
+        lengths = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        return Deferred(lengths, self.dtype, lambda: np.asarray(self).reshape(lengths))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
+        array = np.asarray(self._compute())
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ValueError(
+                f"An array announced as {self.dtype} {self.shape} "
+                f"was computed as {array.dtype} {array.shape}."
+            )
+        return np.array(array, dtype) if copy else np.asarray(array, dtype)
+
+
+class Named(NamedTuple):
+    """A tensor that a file stores together with its generated name."""
+
+    name: str
+    array: Any
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Stands where the file had an object of another library. It keeps its plain attributes."""
+
+    name: str
+    attributes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+
+class PickledModel(dict[str, Any]):
+    """The tensors of a model that was pickled whole. Its state dict might have held others."""
+
+
+def hollow(spec: Spec, value: float = 0) -> NumpyArray:
+    """Return an array that takes no memory."""
+    return np.broadcast_to(np.asarray(value, numpy_dtype(spec.dtype)), spec.shape)
+
+
+def as_type(array: Any, dtype: str) -> Any:
+    """Convert an array once it is needed."""
+    if dtype_name(array.dtype) == dtype:
+        return array
+    wanted = numpy_dtype(dtype)
+    return Deferred(array.shape, wanted, lambda: np.asarray(array).astype(wanted))

@@ -1,0 +1,75 @@
+"""The call that builds an outline's optimizer, as data: to be printed, or made."""
+
+from typing import Any, NamedTuple
+
+from polyopt.frameworks.run import Group, Outline
+from polyopt.model.arrays import is_half
+from polyopt.model.precision import own_settings, shared_arguments
+
+
+class Constructor(NamedTuple):
+    """Each group's "params" holds the keys of its tensors. Other values are literals or rules."""
+
+    constructor: str
+    groups: list[dict[str, Any]]
+    arguments: dict[str, Any]
+
+
+def leading_group(outline: Outline) -> Group:
+    """Return the group whose rate is the optimizer's own, where others are multiples of it."""
+    return max(outline.groups, key=lambda group: (group.rule.lr > 0, group.base_lr > 0))
+
+
+def multiplier(outline: Outline, group: Group) -> float:
+    """While a schedule stands at 0, only the base rates show the ratio."""
+    leader = leading_group(outline)
+    if leader.rule.lr:
+        return group.rule.lr / leader.rule.lr
+    return group.base_lr / leader.base_lr if leader.base_lr else 1.0
+
+
+def native_arguments(group: Group) -> dict[str, Any]:
+    assert group.dialect is not None
+    arguments = group.dialect.from_rule(group.rule) or {}
+    if arguments.get("relative_step"):  # These classes then insist on having no rate.
+        arguments |= dict.fromkeys({"lr", "learning_rate"} & arguments.keys())
+    return arguments
+
+
+def _own(outline: Outline) -> Constructor:
+    leader, groups = leading_group(outline), []
+    precision = shared_arguments([group.precision for group in outline.groups])
+    if not outline.has_masters and any(is_half(x.weight.spec.dtype) for x in outline.members):
+        precision.setdefault("rounding", "nearest")
+    for group in outline.groups:
+        settings: dict[str, Any] = {"params": [each.key for each in group.members]}
+        share = multiplier(outline, group)
+        settings |= {} if group.rule == leader.rule and share == 1 else {"rule": group.rule}
+        settings |= {"sparse": "lazy"} if group.lazy else {}
+        groups.append(settings | own_settings(group.precision, precision))
+    masters = {"master_weights": True} if outline.has_masters else {}
+    clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
+    return Constructor(
+        outline.name, groups, {"rule": leader.rule, **masters, **clipping, **precision}
+    )
+
+
+def constructor_for(outline: Outline) -> Constructor:
+    """Return the call at the present rates, in the words that most frameworks use."""
+    native = outline.native
+    if native is None:
+        return _own(outline)
+    shared, groups = native_arguments(leading_group(outline)), []
+    for group in outline.groups:
+        own = {name: x for name, x in native_arguments(group).items() if x != shared[name]}
+        own.pop("learning_rate", None)
+        if shared.get("learning_rate") is not None and multiplier(outline, group) != 1:
+            own["lr"] = group.rule.lr
+        groups.append({"params": [member.key for member in group.members], **own})
+    defaults = native.defaults
+    arguments = {
+        name: value
+        for name, value in shared.items()
+        if name == native.rate_argument or name not in defaults or value != defaults[name]
+    }
+    return Constructor(native.drop_in if outline.drop_in else native.path, groups, arguments)

@@ -1,0 +1,253 @@
+"""The groups of a run whose files hold no class, options or groups: the user states them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.patterns import select
+from polyopt.checkpoint.weights import spellings
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.load_options import Context, Hints
+from polyopt.frameworks.metadata import Metadata
+from polyopt.frameworks.raw import Parts
+from polyopt.frameworks.run import Group, Member
+from polyopt.model.dialect import NativeClass
+from polyopt.model.groups import Preprocessing
+from polyopt.options import NonNegative, Positive, UnfitError, conform
+from polyopt.rule import Rule, from_record, with_options
+
+
+class Evidence(NamedTuple):
+    """What a file does tell, and what its framework does where the user is silent."""
+
+    candidates: Callable[[bool], list[NativeClass]]  # given whether it may have other keys too
+    arguments: Callable[[NativeClass], Mapping[str, Any]]
+    rate: float | None  # the present one, before any group's multiplier
+    base: float | None  # a guess at the base rate, if there is a schedule
+    record: Metadata | None
+    parts: Parts
+    position: int | None
+    multiplies: bool = False  # A group's "learning_rate" multiplies the optimizer's.
+    lazy: str = ""  # the argument that makes a class update only the rows of a sparse gradient
+    loss_scale: str = ""  # the argument that divides the gradients
+    undecayed: Callable[[NativeClass, Member], bool] = lambda native, member: False
+
+
+def _overrides(members: Sequence[Member], hints: Hints) -> dict[Member, dict[str, Any]]:
+    """Return what --group says of each member. The first pattern that matches it counts."""
+    by_name = {member.weight.names[0]: member for member in members}
+    names = spellings(member.weight for member in members)
+    found: dict[Member, dict[str, Any]] = {}
+    for pattern, values in hints.get("group", {}).items():
+        for name in select(pattern, names, "--group"):
+            found.setdefault(by_name[name], dict(values))
+    return found
+
+
+def _rate(evidence: Evidence, shared: Any, own: dict[str, Any]) -> Any:
+    """Take a group's rate out of its settings."""
+    if "learning_rate" in own and evidence.multiplies:
+        return conform(own.pop("learning_rate"), NonNegative) * conform(shared, NonNegative)
+    return own.pop("lr", own.pop("learning_rate", shared))
+
+
+def _grouped(
+    members: Sequence[Member],
+    overrides: Mapping[Member, dict[str, Any]],
+    rule_with: Callable[[Member, dict[str, Any]], Rule],
+    kind: Callable[[Member], object],
+) -> list[Group]:
+    """Build a rule once for each kind of member and its settings, and group equal rules."""
+    built: dict[object, Rule] = {}
+    alike = defaultdict(list)
+    for member in members:
+        own = overrides.get(member, {})
+        if (key := (kind(member), repr(own))) not in built:
+            built[key] = rule_with(member, dict(own))
+        alike[built[key]].append(member)
+    return [Group(rule, rule.lr, each) for rule, each in alike.items()]
+
+
+def _from_report(
+    members: Sequence[Member], evidence: Evidence, context: Context
+) -> tuple[NativeClass | None, list[Group]]:
+    target, groups = context.report["target"], []
+    by_key = {key: each for each in members for key in each.weight.keys}
+    native = next((x for x in evidence.candidates(True) if str(x) == target["optimizer"]), None)
+    absent = [key for saved in target["groups"] for key in saved["parameters"] if key not in by_key]
+    if absent or not (native or evidence.record):
+        raise CheckpointError(
+            f"report.json lists state of {target['optimizer']} that the files lack "
+            f"({listing(absent)}). One of them is cut short, or another run's: convert again, or "
+            "name the class with --optimizer."
+        )
+    # Training may have gone on since the report was written.
+    then = conform(target["rate"], NonNegative)
+    rates = [conform(x["rule"]["options"]["lr"], NonNegative) for x in target["groups"]]
+    if evidence.rate is not None and not math.isclose(evidence.rate, then, rel_tol=1e-7):
+        shares = rates if then else [conform(x["base_lr"], NonNegative) for x in target["groups"]]
+        leader = next(filter(None, shares), 0)
+        rates = [evidence.rate * (each / leader if leader else 1) for each in shares]
+    for saved, rate in zip(target["groups"], rates, strict=True):
+        rule = with_options(from_record(saved["rule"], context.classes), {"lr": rate})
+        own = [by_key.pop(key) for key in saved["parameters"]]
+        groups.append(
+            Group(rule, conform(saved["base_lr"], NonNegative), own, lazy=bool(saved["lazy"]))
+        )
+    context.findings.assumed.append(
+        "The class, its options and the groups are still those in report.json."
+    )
+    return native, groups
+
+
+def _from_record(
+    members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
+) -> list[Group]:
+    assert evidence.record is not None
+    findings, overrides = context.findings, _overrides(members, context.hints)
+    given = supplied.pop("lr", supplied.pop("learning_rate", None))
+    shared = evidence.rate if given is None else given
+    if shared is None:
+        raise CheckpointError(
+            "The files do not hold the learning rate. Give it: --set learning_rate=VALUE."
+        )
+    findings.settings.append(
+        Setting("learning_rate", shared, "read" if given is None else "supplied")
+    )
+    classes, recorded = context.classes, evidence.record.rules
+
+    def rule_with(member: Member, own: dict[str, Any]) -> Rule:
+        written, rate = recorded[member.label], _rate(evidence, shared, own)
+        options = {**written["options"], **supplied, **own, "lr": rate}
+        return from_record({**written, "options": options}, classes)
+
+    if not overrides:
+        findings.assumed.append("All groups have one learning rate. --group gives others.")
+    return _grouped(members, overrides, rule_with, lambda x: id(recorded[x.label]))
+
+
+def _from_class(
+    members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
+) -> list[Group]:
+    native, findings, parts = context.stated, context.findings, evidence.parts
+    overrides = _overrides(members, context.hints)
+    assert native is not None
+    lazy = bool(supplied.pop(evidence.lazy, False)) or native.dialect.lazy
+    scale = supplied.pop(evidence.loss_scale, 1.0)
+    read, rate = dict(evidence.arguments(native)), native.rate_argument
+    read |= parts.arguments if native == parts.native else {}
+    read |= {} if evidence.rate is None else {rate: evidence.rate}
+    shared = native.defaults | read | native.known(supplied)
+    findings.settings += [
+        Setting(name, x, "supplied" if name in supplied else "read" if name in read else "assumed")
+        for name, x in shared.items()
+    ]
+    exempt = [x for x in members if shared.get("weight_decay") and evidence.undecayed(native, x)]
+    if parts.undecayed and shared.get("weight_decay"):
+        exempt = [each for each in members if parts.undecayed(each.weight)]
+        overrides = {x: {"weight_decay": 0.0} for x in exempt if not overrides} | overrides
+    elif exempt and not overrides:
+        overrides = {member: {"weight_decay": 0.0} for member in exempt}
+        findings.assumed.append(
+            f"The run had no groups, so {native} kept decay from "
+            f"{listing(each.key for each in exempt)}. Otherwise pass --group."
+        )
+    elif not (overrides or parts.undecayed):
+        findings.assumed.append("All parameters have the same settings. --group gives others.")
+
+    def rule_with(member: Member, own: dict[str, Any]) -> Rule:
+        if own.keys() & {"lr", "learning_rate"}:
+            own[rate] = _rate(evidence, shared.get(rate), own)
+        return native.rule(shared | own)
+
+    groups = _grouped(members, overrides, rule_with, lambda member: None)
+    for group in groups:
+        group.lazy = lazy
+        group.preprocessing = Preprocessing(loss_scale=conform(scale, Positive))
+    return groups
+
+
+def _stated(
+    members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
+) -> list[Group]:
+    fitting = [str(each) for each in evidence.candidates(False) or evidence.candidates(True)]
+    if native := context.stated:
+        if native not in evidence.candidates(True):
+            raise CheckpointError(
+                "--optimizer names the class that wrote the files, but their state is not that "
+                f"of {native}. It fits {listing(fitting, 9)}."
+            )
+        origin: Any = "supplied" if "optimizer" in context.hints else "derived"
+        context.findings.settings.append(Setting("optimizer", str(native), origin))
+        return _from_class(members, evidence, supplied, context)
+    if evidence.record:
+        return _from_record(members, evidence, supplied, context)
+    raise CheckpointError(
+        f"These files do not say which class wrote them. Their state fits {listing(fitting, 9)}. "
+        f"Name it with --optimizer {fitting[0] if len(fitting) == 1 else 'CLASS'}, and give with "
+        "--set the arguments that were not its defaults. Classes with the same keys may compute "
+        "different things."
+    )
+
+
+def _with_told_schedule(evidence: Evidence, supplied: dict[str, Any], context: Context) -> Evidence:
+    """A known function gives the base rate from the present one, or the reverse."""
+    schedule, position = context.told_schedule(), evidence.position
+    base: Any = supplied.get("lr", supplied.get("learning_rate"))
+    base = evidence.parts.arguments.get("learning_rate") if base is None else base
+    if position is None or (base is None and schedule is None):
+        return evidence
+    schedule = schedule or (evidence.parts.schedule and evidence.parts.schedule(base))
+    factor = schedule(position) if schedule else None
+    if evidence.rate is None:
+        found = None if base is None or factor is None else conform(base, NonNegative) * factor
+        return evidence if found is None else evidence._replace(rate=found, base=base)
+    if base is None:
+        return evidence._replace(base=evidence.rate / factor if factor else 0.0)
+    return evidence._replace(base=conform(base, NonNegative))
+
+
+def stated_groups(
+    members: Sequence[Member], evidence: Evidence, context: Context
+) -> tuple[NativeClass | None, list[Group]]:
+    """Return the class, which is None for our own `Optimizer`, and the groups."""
+    hints, findings, supplied = context.hints, context.findings, dict(context.hints.get("set", {}))
+    if context.report and not ({"optimizer", "set", "group"} & hints.keys()):
+        return _from_report(members, evidence, context)
+    context.stated = context.stated or (None if evidence.record else evidence.parts.native)
+    findings.settings += [
+        Setting(f"{pattern}: {name}", value, "supplied")
+        for pattern, values in hints.get("group", {}).items()
+        for name, value in values.items()
+    ]
+    try:
+        evidence = _with_told_schedule(evidence, supplied, context)
+        if evidence.base is None or evidence.rate is None:
+            return context.stated, _stated(members, evidence, supplied, context)
+        # Under a schedule the file has the present rate, and the constructor's is the base.
+        given = supplied.pop("lr", supplied.pop("learning_rate", None))
+        known = evidence.parts.arguments.get("learning_rate") or context.told_schedule()
+        base, now = evidence.base if given is None else conform(given, NonNegative), evidence.rate
+        if not base:
+            raise CheckpointError(
+                "The schedule stands at a rate of 0, and the files do not hold its base rate. Give "
+                "it: --set learning_rate=VALUE."
+            )
+        origin: Any = "supplied" if given is not None else "derived" if known else "assumed"
+        findings.settings.append(Setting("base rate", base, origin))
+        if origin == "assumed":
+            findings.assumed.append(
+                "The base rate is the largest in the files. --set learning_rate gives another."
+            )
+        # A present rate of zero would lose the ratios between groups.
+        groups = _stated(members, evidence._replace(rate=now or base), supplied, context)
+    except UnfitError:
+        raise CheckpointError(
+            "A learning rate or a loss scale is negative or no number. Check --set and --group."
+        ) from None
+    for group in groups:
+        group.base_lr = group.rule.lr / now * base if now else group.rule.lr
+        group.rule = group.rule if now else with_options(group.rule, {"lr": 0.0})
+    return context.stated, groups

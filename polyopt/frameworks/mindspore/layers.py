@@ -1,0 +1,64 @@
+"""What MindSpore's layers call their tensors, and what its optimizers call their state."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+
+from polyopt.checkpoint.weights import Naming
+from polyopt.frameworks.codec import own_entries
+from polyopt.frameworks.metadata import KEY
+from polyopt.frameworks.mindspore.optimizers import DIALECTS, STEP
+from polyopt.model.arrays import Spec
+from polyopt.model.entries import Entry, is_shared
+from polyopt.model.layout import state_layout
+from polyopt.rule import Rule
+
+NAMING = Naming(
+    framework="mindspore",
+    spellings={
+        "norm": {"weight": "gamma", "bias": "beta"}
+        | {"running_mean": "moving_mean", "running_var": "moving_variance"},
+        "embedding": {"weight": "embedding_table"},
+        "prelu": {"weight": "w"},
+    },
+    wrappers=("bn2d",),  # BatchNorm3d is a 2-d norm in a wrapper.
+    flat_conv1d=True,
+)
+
+MASTER_PREFIX = "master_param."
+# MindFormers' master weights, the gradients that a training cell accumulates, and an average.
+MAIN_PREFIX, ACCUMULATED_PREFIX, AVERAGE_PREFIX = "main_param.", "accu_grads.", "ema."
+_ENTRIES = [entry for dialect in DIALECTS.values() for entry in dialect.entries]
+SHARED = {entry.key for entry in _ENTRIES if is_shared(entry)}
+PREFIXES = tuple(sorted({entry.key for entry in _ENTRIES} - SHARED, key=len, reverse=True))
+# What optimizers save besides their state, and what training cells and ModelCheckpoint add.
+SETTINGS = re.compile(rf"learning_rate(_group_\d+)?|Parameter\$\d+|crc_num|{KEY}")
+ADDITIONS = re.compile(
+    r"epoch_num|step_num|loss_scale|scale_sense|random_op|(current|last_overflow)_iterator_step"
+)
+
+
+def key_of(entry: Entry, name: str) -> str:
+    return entry.key if is_shared(entry) else entry.key + name
+
+
+def state_prefixes(rules: Iterable[Rule]) -> tuple[str, ...]:
+    """Return all that may come before a weight's key, where our `Optimizer` had these rules."""
+    own = set()
+    for rule in rules:
+        for shape in ((2, 2), (2,)):
+            with contextlib.suppress(ValueError):  # The rule does not take such a parameter.
+                layout = state_layout(rule, Spec(shape, "float32"))
+                own |= {entry.key for entry in own_entries(layout, STEP, ".")[1:]}
+    return (*PREFIXES, MASTER_PREFIX, *own)
+
+
+def owners_of(key: str, prefixes: tuple[str, ...]) -> list[str]:
+    """Return the weights whose state a key may be."""
+    return (
+        [key[len(x) :] for x in prefixes if key.startswith(x)] if key.startswith(prefixes) else []
+    )
+
+
+def is_reserved(key: str) -> bool:
+    return key in SHARED or bool(SETTINGS.fullmatch(key) or ADDITIONS.fullmatch(key))

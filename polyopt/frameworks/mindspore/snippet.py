@@ -1,0 +1,132 @@
+"""The code that goes on with a run in MindSpore."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from polyopt.frameworks.constructor import Constructor, constructor_for, leading_group, multiplier
+from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.snippet import (
+    Code,
+    Construction,
+    call,
+    groups_code,
+    literal,
+    schedule_check,
+    schedule_comment,
+    wind_forward,
+)
+from polyopt.rule import with_options
+from polyopt.schedules import Plateau
+
+
+def recipe(outline: Outline) -> Constructor:
+    made = constructor_for(outline)
+    if outline.native is None:
+        made.arguments["learning_rate"] = leading_group(outline).rule.lr
+        for group, settings in zip(outline.groups, made.groups, strict=True):
+            if "rule" in settings:
+                settings["lr"] = None if multiplier(outline, group) == 1 else group.rule.lr
+    return made
+
+
+def _buildable(outline: Outline) -> Outline:
+    """Some of the torch-like classes refuse a rate of 0, which `wind_forward` sets."""
+    if outline.position is None or not (outline.native and outline.native.rate_argument == "lr"):
+        return outline
+    groups = [
+        replace(group, rule=with_options(group.rule, {"lr": group.base_lr}))
+        for group in outline.groups
+    ]
+    return replace(outline, groups=groups)
+
+
+def schedule_obstacle(outline: Outline) -> str | None:
+    if any(isinstance(group.schedule, Plateau) for group in outline.groups):
+        return "MindSpore's optimizers take no plateau schedule"
+    return None
+
+
+def _scheduled(outline: Outline, recipe: Constructor) -> tuple[list[str], Constructor]:
+    """Give each group that differs from the leading one a schedule cell of its own."""
+
+    def cell(group: Group) -> Construction:
+        arguments = {"rate": group.base_lr, "schedule": group.schedule}
+        return Construction("polyopt_mindspore.ScheduledRate", arguments)
+
+    leading = cell(leading_group(outline))
+    groups = [
+        settings | {"lr": cell(group)} if cell(group) != leading else settings
+        for group, settings in zip(outline.groups, recipe.groups, strict=True)
+    ]
+    lines = ["import polyopt_mindspore", f"scheduler = {literal(leading)}"]
+    arguments = recipe.arguments | {"learning_rate": Code("scheduler")}
+    return lines, Constructor(recipe.constructor, groups, arguments)
+
+
+def _optimizer(outline: Outline, recipe: Constructor) -> list[str]:
+    lines, arguments = [], dict(recipe.arguments)
+    takes_schedule = arguments.get("learning_rate") is not None and not outline.schedules
+    if outline.position is not None and takes_schedule:
+        shares = {
+            at: multiplier(outline, x)
+            for at, x in enumerate(outline.groups)
+            if recipe.groups[at].get("lr") is not None
+        }
+        forms = "a list of rates" if shares else "a list of rates or a schedule cell"
+        index = max(outline.steps) if outline.native else outline.position
+        lines += [
+            schedule_comment(outline),
+            f"# MindSpore takes a new rate at every step, and the next is number {index}.",
+            f"scheduler = None  # Put it here, whole: {forms}.",
+            "if scheduler is not None:",
+            f"    rate = scheduler(mindspore.Tensor({index})) if callable(scheduler) else "
+            f"scheduler[{index}]",
+            schedule_check(outline, "float(rate)"),
+        ]
+        lines += [
+            f"    groups[{at}]['lr'] = [{share!r} * rate for rate in scheduler]"
+            for at, share in shares.items()
+        ]
+        rate = literal(arguments["learning_rate"])
+        arguments["learning_rate"] = Code(f"{rate} if scheduler is None else scheduler")
+    if "lr" not in arguments:  # as in the torch-like classes, which keep the groups' order
+        lines += [
+            "trained = {id(param) for group in groups for param in group['params']}",
+            "order = [param for param in model.get_parameters() if id(param) in trained]",
+            "groups.append({'order_params': order})",
+        ]
+    lines += [f"optimizer = {call(recipe.constructor, arguments, 'groups')}"]
+    if outline.position is not None and "lr" in arguments:
+        assign, built = "    group['lr'].set_data(mindspore.Tensor(rate))", None
+        if outline.schedules:
+            given = {"optimizer": Code("optimizer"), "lr_lambda": outline.schedules}
+            built = Construction("mindspore.experimental.optim.lr_scheduler.LambdaLR", given)
+        lines += wind_forward(outline, assign, built)
+    return lines
+
+
+def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
+    lines = [
+        "import mindspore",
+        f"weights = mindspore.load_checkpoint({literal(str(weights))}, crc_check=True)",
+        "missing, _ = mindspore.load_param_into_net(model, weights, strict_load=True)",
+        "assert not missing, missing",
+        "params = model.parameters_dict()",
+    ]
+    if outline is None:
+        return lines
+    made = recipe(_buildable(outline))
+    if "lr" in made.arguments:
+        lines.append(f"import {made.constructor.rpartition('.')[0]}")
+    if outline.schedules and made.arguments.get("learning_rate") is not None:
+        more, made = _scheduled(outline, made)
+        lines += more
+    return [
+        *lines,
+        *groups_code(outline, made, state.parent),
+        *_optimizer(outline, made),
+        f"state = mindspore.load_checkpoint({literal(str(state))}, crc_check=True)",
+        "missing, unused = mindspore.load_param_into_net(optimizer, state, strict_load=True)",
+        "missing = [key for key in missing if not key.startswith(('learning_rate', 'Parameter$'))]",
+        "assert not missing + unused, (missing, unused)",
+    ]

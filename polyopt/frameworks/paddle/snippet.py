@@ -1,0 +1,128 @@
+"""The code that goes on with a run in Paddle."""
+
+from pathlib import Path
+from typing import Any
+
+from polyopt.frameworks.constructor import Constructor, constructor_for, leading_group, multiplier
+from polyopt.frameworks.paddle.layers import NAME_TABLE
+from polyopt.frameworks.paddle.schedulers import construction, memory
+from polyopt.frameworks.paddle.state_dict import SCHEDULER
+from polyopt.frameworks.run import Outline
+from polyopt.frameworks.snippet import (
+    Code,
+    Construction,
+    call,
+    example_call,
+    groups_code,
+    literal,
+    schedule_check,
+    schedule_comment,
+    schedule_usage,
+)
+from polyopt.model.dialect import NativeClass
+from polyopt.rule import with_options
+from polyopt.schedules import Plateau
+
+
+def recipe(outline: Outline) -> Constructor:
+    """A group's rate is a multiple of the optimizer's."""
+    constructor, groups, arguments = constructor_for(outline)
+    for group, settings in zip(outline.groups, groups, strict=True):
+        if settings.pop("lr", None) is not None or "rule" in settings:
+            settings["learning_rate"] = multiplier(outline, group)
+        if outline.native is None:
+            flags = [member.transposed for member in group.members]
+            settings["transposed"] = flags if len(set(flags)) > 1 else flags[0]
+    if outline.native is None:
+        arguments["learning_rate"] = leading_group(outline).rule.lr
+    elif outline.has_masters:
+        arguments["multi_precision"] = True
+    return Constructor(constructor, groups, arguments)
+
+
+def example(recipe: Constructor) -> str:
+    return example_call(recipe, "parameters=", model=Code("model"))
+
+
+def clips(native: NativeClass, outline: Outline) -> bool:
+    """Paddle clips each group alone. AdamW can exempt tensors from decay within one group."""
+    rules = {
+        with_options(x, {"weight_decay": 0.0}) for x in outline.rules if hasattr(x, "weight_decay")
+    }
+    decays = {getattr(rule, "weight_decay", 0) for rule in outline.rules} - {0}
+    in_one = native.dialect.name == "AdamW" and len(rules) == 1 and len(decays) < 2
+    return len(outline.groups) == 1 or (in_one and len({x.base_lr for x in outline.groups}) == 1)
+
+
+def _clipped(outline: Outline, arguments: dict[str, Any]) -> list[str]:
+    """Change the arguments of a native class for one group, and return the lines that they need."""
+    arguments["grad_clip"] = Construction(
+        "paddle.nn.ClipGradByGlobalNorm", {"clip_norm": outline.max_grad_norm}
+    )
+    arguments["parameters"] = Code("[param for group in groups for param in group['params']]")
+    decays = [getattr(rule, "weight_decay", 0) for rule in outline.rules]
+    if len(set(decays)) == 1:
+        return []
+    arguments["weight_decay"] = max(decays)
+    arguments["apply_decay_param_fun"] = Code("lambda name: name in decayed")
+    chosen = [at for at, each in enumerate(decays) if each]
+    return [f"decayed = {{param.name for at in {chosen} for param in groups[at]['params']}}"]
+
+
+def schedule_code(outline: Outline) -> list[str]:
+    """Return lines that build a known schedule at its position."""
+    leader = leading_group(outline)
+    assert leader.schedule
+    lines = [
+        schedule_usage(outline),
+        f"scheduler = {literal(construction(leader.schedule, leader.base_lr))}",
+    ]
+    if isinstance(leader.schedule, Plateau):
+        return lines + [f"scheduler.{k} = {literal(x)}" for k, x in memory(leader.schedule).items()]
+    return [*lines, f"scheduler.step({outline.position})"]
+
+
+def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
+    lines = [
+        "import paddle",
+        f"weights = paddle.load({literal(str(weights))}, keep_name_table=True)",
+        "params = model.state_dict()",
+        "# The optimizer's state is keyed by these names.",
+        f"for key, name in weights.pop({NAME_TABLE!r}).items():",
+        "    assert params[key].shape == weights[key].shape, key",
+        "    params[key].name = name",
+        "missing, _ = model.set_state_dict(weights)",
+        "assert all('.cell' in f'.{key}' for key in missing), missing  # An RNN lists its weights "
+        "twice.",
+    ]
+    if outline is None:
+        return lines
+    made = recipe(outline)
+    arguments = {"parameters": Code("groups")} | made.arguments
+    lines += [
+        *groups_code(outline, made, state.parent),
+        f"state = paddle.load({literal(str(state))})",
+    ]
+    if outline.native and outline.max_grad_norm:
+        lines += _clipped(outline, arguments)
+    if outline.schedules:
+        lines += [*schedule_code(outline), f"state[{SCHEDULER!r}] = scheduler.state_dict()"]
+        arguments["learning_rate"] = Code("scheduler")
+    elif outline.position is not None:
+        lines += [
+            schedule_comment(outline),
+            "scheduler = None  # Build it here.",
+            f"del state[{SCHEDULER!r}]",
+            "if scheduler:",
+            f"    for _ in range({outline.position}):",
+            "        scheduler.step()",
+            schedule_check(outline, "scheduler()"),
+            f"    state[{SCHEDULER!r}] = scheduler.state_dict()",
+        ]
+        arguments["learning_rate"] = Code(f"scheduler or {literal(arguments['learning_rate'])}")
+    return [
+        *lines,
+        "paddle.utils.unique_name.switch()  # Its keys end in _0, as in a new process.",
+        f"optimizer = {call(made.constructor, arguments)}",
+        "optimizer.set_state_dict(state)",
+    ]

@@ -1,0 +1,110 @@
+"""The pieces of one run, as its files hold them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyopt.checkpoint.checkpoint import Fusion, Layer, Lora, Scaler, Training, checked
+from polyopt.checkpoint.weights import Weight, unwrapped
+from polyopt.errors import CheckpointError
+from polyopt.formats.arrays import Deferred, Named
+from polyopt.model.dialect import NativeClass
+from polyopt.schedules import Schedule
+
+AVERAGE_FILE = "average"  # the stem of the file in which `convert` puts averaged weights
+COUNTERS = ("global_step", "step", "iteration", "iter", "epoch", "step_num", "epoch_num")
+SCORE = re.compile(r"((best|last|train|val|valid|test)_)*(loss|acc|accuracy|score|metric)")
+AVERAGE_COUNTS = ("n_averaged", "num_updates", "optimization_step", "steps")
+
+
+class Contents(NamedTuple):
+    """What a file holds. `kind` names its format."""
+
+    kind: str
+    tree: Any
+    metadata: dict[str, str]
+
+
+@dataclass
+class Parts:
+    """The pieces of one run."""
+
+    weights: dict[str, Any] = field(default_factory=dict)
+    loose: set[str] = field(default_factory=set)  # These are weights only if they are trained.
+    generated: dict[str, str] = field(default_factory=dict)  # the framework's own names, by key
+    ordered: bool = True  # whether the weights are in the model's order
+    optimizer: Any = None
+    schedulers: list[Any] = field(default_factory=list)  # those that are saved apart from it
+    more_optimizers: list[Any] = field(default_factory=list)  # for other parameters of the model
+    average: dict[str, Any] = field(default_factory=dict)  # by the weights' keys
+    scaler: Scaler | None = None
+    training: Training = field(default_factory=Training)
+    # What a trainer's own files say:
+    native: NativeClass | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # of that class
+    undecayed: Callable[[Weight], bool] | None = None
+    belongs: Callable[[int, Weight], bool] | None = None  # whether it can be in that group
+    groups_in_order: bool = False  # Groups of one parameter each follow the model.
+    schedule: Callable[[float], Schedule | None] | None = None  # given a group's base rate
+    position: int | None = None
+    strict_step: bool = False  # `training.step` counts this optimizer's steps, and nothing else
+    schedule_repeats: int = 1  # how often a scheduler may have stepped for each step
+    names: dict[str, str] = field(default_factory=dict)  # the checkpoint's, by key
+    layers: dict[str, Layer] = field(default_factory=dict)
+    fusions: dict[str, Fusion] = field(default_factory=dict)
+    untouched: Callable[[], tuple[set[str], str]] | None = None  # keys that never trained, and why
+    max_grad_norm: float | None = None
+    config: dict[str, Any] | None = None
+    lora: Lora | None = None
+
+
+def tensors_of(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        key: x.array if isinstance(x, Named) else x
+        for key, x in tree.items()
+        if isinstance(key, str) and isinstance(x, np.ndarray | Named | Deferred)
+    }
+
+
+def different_steps(sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"The weights and the optimizer's state seem to be from different steps: {sign}. Pass the "
+        "files of one step, or --mixed-steps to go on regardless."
+    )
+
+
+def scaler_in(tree: Any, keys: Mapping[str, str]) -> Scaler | None:
+    """Read a scaler's state dict, given its key for each field."""
+    if not (isinstance(tree, Mapping) and tree.keys() >= set(keys.values())):
+        return None
+    values = {
+        name: tree[key].array if isinstance(tree[key], Named) else tree[key]
+        for name, key in keys.items()
+    }
+    return checked(Scaler, {name: np.asarray(x).item() for name, x in values.items()})
+
+
+def scaler_state(scaler: Scaler, keys: Mapping[str, str]) -> dict[str, Any]:
+    """Return what is known of a scaler under those keys."""
+    return {key: x for name, key in keys.items() if (x := getattr(scaler, name)) is not None}
+
+
+def counters_in(tree: Any) -> tuple[Training, list[str]]:
+    """Return the step and the epoch as a script saved them, and their keys."""
+    found: dict[str, str] = {}
+    for name, keys in (("step", COUNTERS[:4]), ("epoch", COUNTERS[4:5])):
+        for key in keys if isinstance(tree, Mapping) else ():
+            if type(tree.get(key)) is int and tree[key] >= 0:
+                found.setdefault(name, key)
+    return Training(**{name: tree[key] for name, key in found.items()}), list(found.values())
+
+
+def averages(tree: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's copy by the model's own keys, or nothing if it is no copy."""
+    keys = {bare: key for key, bare in unwrapped(weights, ()).items()}
+    tensors = {k: x for k, x in tensors_of(tree).items() if k not in AVERAGE_COUNTS or k in keys}
+    found = {keys.get(bare, ""): tensors[key] for key, bare in unwrapped(tensors, ()).items()}
+    return found if all(k and x.shape == weights[k].shape for k, x in found.items()) else {}

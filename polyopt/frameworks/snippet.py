@@ -1,0 +1,199 @@
+"""Code to paste, which builds the optimizer and loads the files. Names enter it as literals."""
+
+import math
+import pkgutil
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polyopt.frameworks.constructor import Constructor, leading_group
+from polyopt.frameworks.run import Outline
+from polyopt.rule import Rule, options_of
+from polyopt.rules import BUILT_IN
+from polyopt.schedules import Plateau, Schedule, changed
+
+REPORT = "report.json"
+_LONGEST_NAMES = 200  # characters. A longer list is read from the report.
+
+
+class Code(str):
+    """Text that is ours, and is printed as it is."""
+
+
+class Construction(NamedTuple):
+    """A call, as data: to be printed, or made. A `Code` among its values names a variable."""
+
+    path: str
+    arguments: dict[str, Any]
+
+
+def construct(value: Any, **variables: Any) -> Any:
+    if isinstance(value, Construction):
+        arguments = {name: construct(x, **variables) for name, x in value.arguments.items()}
+        return pkgutil.resolve_name(value.path)(**arguments)
+    if isinstance(value, list):
+        return [construct(each, **variables) for each in value]
+    return variables[value] if isinstance(value, Code) else value
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, Construction):
+        return call(*value)
+    if isinstance(value, Schedule):
+        return call(f"polyopt.schedules.{type(value).__name__}", changed(value))
+    if isinstance(value, Code):
+        return str(value)
+    if isinstance(value, Rule):
+        cls, given = type(value), options_of(value)
+        usual = options_of(cls()) if cls in BUILT_IN else {}
+        own = {name: x for name, x in given.items() if name == "lr" or usual.get(name, ...) != x}
+        return call(f"polyopt.{cls.name}" if cls in BUILT_IN else cls.__name__, own)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        inner = ", ".join(map(literal, value))
+        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' * (len(value) == 1)})"
+    return (
+        f"float('{value}')"
+        if isinstance(value, float) and not math.isfinite(value)
+        else ascii(value)
+    )
+
+
+def call(function: str, keywords: dict[str, Any], *first: str) -> str:
+    return f"{function}({', '.join([*first, *(f'{k}={literal(v)}' for k, v in keywords.items())])})"
+
+
+def schedule_comment(outline: Outline) -> str:
+    base = leading_group(outline).base_lr
+    return (
+        f"# The run had a schedule with the base rate {base:.6g}, at position {outline.position}."
+    )
+
+
+def schedule_usage(outline: Outline) -> str:
+    schedule = outline.groups[0].schedule
+    if schedule and schedule.unit and not isinstance(schedule, Plateau):
+        return f"# The run's schedule. Step it after each {schedule.unit}."
+    return "# The run's schedule."
+
+
+def schedule_check(outline: Outline, found: str) -> str:
+    """Another function, base rate or position would leave the first steps looking right."""
+    leader = leading_group(outline)
+    slack = 1e-4 * leader.rule.lr + 1e-6 * leader.base_lr
+    return (
+        f"    assert abs({found} - {leader.rule.lr!r}) <= {slack:.1e}, "
+        '"The schedule does not give the saved rate here."'
+    )
+
+
+def wind_forward(outline: Outline, assign: str, built: Construction | None = None) -> list[str]:
+    """Return lines for a scheduler that reads, and writes, the rates of `param_groups`."""
+    leader = outline.groups.index(leading_group(outline))
+
+    def set_rates(rates: list[float]) -> list[str]:
+        return [f"for group, rate in zip(optimizer.param_groups, {literal(rates)}):", assign]
+
+    if built:
+        return [
+            schedule_usage(outline),
+            *set_rates([group.base_lr for group in outline.groups]),
+            f"scheduler = {literal(built)}",
+            f"for _ in range({outline.position or 0}):",
+            "    scheduler.step()",
+        ][: None if outline.position else -2]
+    return [
+        schedule_comment(outline),
+        *set_rates([group.base_lr for group in outline.groups]),
+        "scheduler = None  # Build it here, for this optimizer.",
+        "if scheduler:",
+        f"    for _ in range({outline.position}):",
+        "        scheduler.step()",
+        schedule_check(outline, f"float(optimizer.param_groups[{leader}]['lr'])"),
+        *set_rates([group.rule.lr for group in outline.groups]),
+    ]
+
+
+def _ties(outline: Outline) -> list[str]:
+    """In a model that lacks a tie, one of the tensors would load, and never be trained."""
+    ties = [each.weight.keys for each in outline.members if len(each.weight.names) > 1]
+    if not ties:
+        return []
+    return [
+        f"for tied in {literal(ties)}:",
+        "    assert len({id(params[name]) for name in tied if name in params}) == 1, tied",
+    ]
+
+
+def _imports(classes: Iterable[type[Rule]]) -> list[str]:
+    """Return the lines for a user's rules. One that cannot be imported must be in scope."""
+    own = {(x.__module__, x.__qualname__) for x in classes if x not in BUILT_IN}
+    return [
+        f"from {module} import {name}"
+        for module, name in sorted(own)
+        if module != "__main__" and all(map(str.isidentifier, [name, *module.split(".")]))
+    ]
+
+
+def groups_code(outline: Outline, recipe: Constructor, folder: Path) -> list[str]:
+    """Return lines that need `params`, the model's tensors by key, and leave `groups`."""
+    lines = [f"import {recipe.constructor.partition('.')[0]}", *_ties(outline)]
+    lines += ["import polyopt"] if "rule" in recipe.arguments else []
+    lines += _imports(type(group.rule) for group in outline.groups)
+    sources = [literal(group["params"]) for group in recipe.groups]
+    if sum(map(len, sources)) > _LONGEST_NAMES:
+        lines += [
+            "import json",
+            f"with open({literal(str(folder / REPORT))}) as file:",
+            "    saved = json.load(file)['target']['groups']",
+        ]
+        sources = [f"saved[{at}]['parameters']" for at in range(len(sources))]
+    rows = [
+        f"    {literal(group | {'params': Code(f'[params[name] for name in {source}]')})},"
+        for group, source in zip(recipe.groups, sources, strict=True)
+    ]
+    return [*lines, "groups = [", *rows, "]"]
+
+
+def script(lines: Sequence[str]) -> str:
+    """Join lines, with their imports first."""
+    imports = {line for line in lines if line.startswith(("import ", "from "))}
+    imports |= {"import polyopt" for line in lines if "polyopt.schedules." in line}
+    return "\n".join(
+        [
+            *sorted(imports, key=lambda x: (x.startswith("from"), x)),
+            "",
+            *(x for x in lines if x not in imports),
+            "",
+        ]
+    )
+
+
+def example_call(recipe: Constructor, keyword: str = "", **more: Any) -> str:
+    """Return the call for one group, `params`. `more` is for our own `Optimizer`."""
+    lazy, keywords = "sparse" in recipe.groups[0], recipe.arguments
+    params = "[{'params': params, 'sparse': 'lazy'}]" if lazy else "params"
+    keywords = {"rule": keywords["rule"], **more} if "rule" in keywords else keywords
+    return call(recipe.constructor, keywords, keyword + params)
+
+
+_LACKS_SCHEDULE = (
+    "# The run had a schedule whose function is not in its files.",
+    "# Give it to `resume`: as scheduler= in torch, and else as learning_rate=.",
+)
+
+
+def resuming_code(file: Path, classes: Collection[type[Rule]], lacks_schedule: bool) -> str:
+    """Return code for our own file, which any adapter takes. The run has rules of these classes."""
+    names = [Code(x.__name__) for x in classes if x not in BUILT_IN]
+    loaded = f"polyopt.load({literal(str(file))})"
+    lines = [
+        "import polyopt",
+        "import polyopt_torch as adapter  # or polyopt_paddle, polyopt_mindspore",
+        *_imports(classes),
+        "",
+        *(_LACKS_SCHEDULE if lacks_schedule else ()),
+        f"optimizer = {call('adapter.resume', {'rules': names} if names else {}, loaded, 'model')}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,356 @@
+"""Which class wrote a torch optimizer's state dict, with what groups and schedule."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from polyopt.checkpoint.checkpoint import by_global_norm
+from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.weights import Weight
+from polyopt.compiler.compaction import compact_dtypes
+from polyopt.errors import CheckpointError, listing
+from polyopt.frameworks.group_schedules import MOMENTUM_LOST, PLATEAU_LOST, adopt
+from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.metadata import KEY, read_metadata
+from polyopt.frameworks.raw import Parts, tensors_of
+from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.frameworks.torch.bitsandbytes import check_is_adam, unread_class
+from polyopt.frameworks.torch.libraries import LIBRARIES, PLAIN_SGD, Library
+from polyopt.frameworks.torch.optimizers import (
+    DIALECTS,
+    IMPLEMENTATION_FLAGS,
+    LATE_ARGUMENTS,
+    own_dialect,
+)
+from polyopt.frameworks.torch.param_names import AmbiguousError, by_name, by_shape
+from polyopt.frameworks.torch.schedulers import position_of, recognize
+from polyopt.frameworks.torch.state_dict import (
+    ARGUMENTS,
+    BOOKKEEPING,
+    ENTRIES,
+    layout_of,
+    plain_value,
+    record_of,
+    saved_parts,
+)
+from polyopt.model.arrays import Shape, Spec
+from polyopt.model.dialect import NativeClass
+from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.quantize import CODES, coded_shape
+from polyopt.rule import from_record, options_of, to_record
+from polyopt.schedules import Schedule
+
+# Any optimizer that someone wrote may have these, so they are no evidence of a class of torch's.
+_COMMONPLACE = {"lr", "betas", "eps", "weight_decay", "momentum"}
+_COMMONPLACE |= {"step", "exp_avg", "exp_avg_sq", "momentum_buffer"}
+
+
+_LIBRARY_KEYS = set[str]().union(*(each.keys for each in LIBRARIES.values()), ARGUMENTS)
+_LIBRARY_KEYS |= IMPLEMENTATION_FLAGS.keys()
+
+
+def _wrote(library: Library, groups: Sequence[Mapping[str, Any]], keys: set[str]) -> bool:
+    dialect, marks = library.dialect, library.marks
+    if marks is None or not keys <= {entry.key for entry in dialect.entries}:
+        return False
+    needed, known = {*dialect.arguments, *marks}, library.keys
+    if dialect.arguments.keys() <= _COMMONPLACE and not marks:  # Then nothing else may be there.
+        return bool(keys) and all(
+            x.keys() - BOOKKEEPING - set(library.idle) == needed and "foreach" not in x
+            for x in groups
+        )
+    return all(needed <= group.keys() & _LIBRARY_KEYS <= known for group in groups)
+
+
+def candidates(tree: Any) -> list[NativeClass]:
+    """Return the classes that could have written this state dict, unknown keys aside."""
+    groups, entries = saved_parts(tree)
+    if unread_class(groups, entries):
+        return []
+    keys = {key for each in entries.values() for key in each}
+    if others := [each.dialect for each in LIBRARIES.values() if _wrote(each, groups, keys)]:
+        return [NativeClass("torch", each) for each in others]
+    keys &= ENTRIES
+    fitting = [
+        NativeClass("torch", dialect)
+        for dialect in DIALECTS.values()
+        if keys <= {entry.key for entry in dialect.entries}
+        and all(
+            dialect.arguments.keys() - LATE_ARGUMENTS
+            <= group.keys() & ARGUMENTS
+            <= dialect.arguments.keys()
+            for group in groups
+        )
+    ]
+    if [each.dialect.name for each in fitting] == ["Adam", "AdamW"]:
+        # Before torch 2.6 the two left the same keys.
+        decoupled = [group.get("decoupled_weight_decay") for group in groups]
+        if None not in decoupled or not any(plain_value(group["weight_decay"]) for group in groups):
+            return fitting[1:] if all(each is True for each in decoupled) else fitting[:1]
+    marks = keys.union(*groups) & {*ENTRIES, *ARGUMENTS, *IMPLEMENTATION_FLAGS}
+    return fitting if marks - _COMMONPLACE else []
+
+
+def _identify(tree: Any, context: Context) -> NativeClass:
+    fitting = [context.stated] if context.stated else candidates(tree)
+    if len(fitting) != 1:
+        groups, entries = saved_parts(tree)
+        keys = sorted(map(str, set().union(*groups, *entries.values()) - BOOKKEEPING))
+        problem = f"fits {listing(map(str, fitting))}" if fitting else "shows no class of torch's"
+        raise CheckpointError(
+            f"The optimizer's state, with the keys {listing(keys, 12)}, {problem}. Name the class "
+            "whose mathematics it follows, as in --optimizer "
+            f"{fitting[-1] if fitting else 'torch.AdamW'}."
+        )
+    origin: Any = "supplied" if context.stated else "derived"
+    context.findings.settings.append(Setting("optimizer", str(fitting[0]), origin))
+    return fitting[0]
+
+
+def _group(
+    number: int, saved: Mapping[str, Any], native: NativeClass | None, context: Context
+) -> Group:
+    supplied, settings = dict(context.hints.get("set", {})), context.findings.settings
+    values = {k: plain_value(v) for k, v in saved.items() if k not in ("params", "param_names")}
+    if native is None:
+        written = next(iter(read_metadata(saved[KEY]).rules.values()))
+        options = {**written["options"], "lr": values.get("lr")}
+        rule = from_record({**written, "options": options}, context.classes)
+        dialect = own_dialect(rule, values.get("sparse") == "lazy")
+        # A native optimizer saves our entry again, stale, so its own fields win.
+        if dialect and (arguments := dialect.from_rule(rule)):
+            edited = arguments | {name: values[name] for name in arguments.keys() & values.keys()}
+            rule = rule if edited == arguments else NativeClass("torch", dialect).rule(edited)
+        shown = options_of(rule)
+        rule = from_record(to_record(rule) | {"options": shown | supplied}, [type(rule)])
+    else:
+        dialect = native.dialect
+        shown = {name: values[name] for name in dialect.arguments if name in values}
+        rule = native.rule(shown | supplied)
+        settings += [
+            Setting(f"group {number}: {name}", value, "assumed")
+            for name, value in native.defaults.items()
+            if name not in shown | supplied
+        ]
+    settings += [
+        Setting(f"group {number}: {name}", value, "supplied" if name in supplied else "read")
+        for name, value in (shown | supplied).items()
+    ]
+    base = values.get("initial_lr")
+    base = float(base) if isinstance(base, int | float) and base >= 0 else rule.lr
+    lazy = bool(dialect and dialect.lazy) or values.get("sparse") == "lazy"
+    group = Group(rule, base, [], dialect, lazy)
+    if library := native and LIBRARIES.get(native.dialect.name):
+        library.check(values | supplied, context.findings)
+        group.clipping = by_global_norm((library.clips and values.get("max_grad_norm")) or None)
+    return group
+
+
+def _owners(
+    parts: Parts, groups: Mapping[int, Group], weights: Sequence[Weight], context: Context
+) -> list[Weight]:
+    """Return the tensor behind each index, for one optimizer after another."""
+    found_parts, hints = (
+        list(map(saved_parts, [parts.optimizer, *parts.more_optimizers])),
+        context.hints,
+    )
+    saved = [group for each, _ in found_parts for group in each]
+    states = [[own[index] for index in x["params"]] for each, own in found_parts for x in each]
+    entries = [index for group in saved for index in group["params"]]
+    listed = [name for group in saved for name in group.get("param_names") or ()]
+    if "names" in hints:
+        owners = by_name(cast(list[str], hints["names"]), weights, "--names")
+        if len(owners) != len(entries):
+            raise CheckpointError(
+                f"--names must list the optimizer's {len(entries)} parameters, but has "
+                f"{len(owners)}."
+            )
+        return owners
+    if all(isinstance(index, str) for index in entries):
+        return by_name(entries, weights, "the optimizer's state")
+    if len(listed) == len(entries):
+        return by_name(listed, weights, "the optimizer's 'param_names'")
+    for number in hints.get("members", {}).keys() - groups.keys():
+        raise CheckpointError(
+            f"--members names group {number}, but the optimizer's are {listing(groups)}."
+        )
+
+    @functools.cache
+    def expected(number: int, spec: Spec) -> dict[str, Shape] | None:
+        try:
+            found = layout_of(groups[number].rule, groups[number].dialect, spec).fields
+        except ValueError:  # The rule does not take such a parameter.
+            return None
+        record = record_of(saved[number]) if number < len(saved) else None
+        kept = next(iter(record.precisions.values()), FULL_PRECISION) if record else FULL_PRECISION
+        dtypes = compact_dtypes(groups[number].rule, spec, kept.state_dtype, "")
+        return {
+            x.entry.key: coded_shape(spec.shape)
+            if dtypes.get(x.sources[0]) in CODES
+            else x.spec.shape
+            for x in found
+            if x.sources and x.spec.shape
+        }
+
+    def shapes(entry: Mapping[str, Any]) -> dict[str, Shape] | None:
+        known = entry.keys() & {*ENTRIES, "z"} or any(KEY in each for each in saved)
+        return (
+            {k: x.shape for k, x in tensors_of(entry).items() if x.ndim}
+            if entry and known
+            else None
+        )
+
+    found = [list(map(shapes, each)) for each in states]
+    if parts.groups_in_order and len(saved) == len(entries) == len(groups):
+        found = [[each for (each,) in found]]
+    context.findings.assumed.append("Each group lists its parameters in the model's order.")
+    match = functools.partial(
+        by_shape,
+        found,
+        expected,
+        ordered=parts.ordered,
+        stated=hints.get("members", {}),
+        context=context,
+    )
+    try:
+        return match(weights)
+    except AmbiguousError:
+        with contextlib.suppress(CheckpointError):
+            if owners := _with_evidence(match, parts, len(saved), weights, context):
+                return owners
+        raise
+
+
+def _with_evidence(
+    match: Callable[..., list[Weight]],
+    parts: Parts,
+    groups: int,
+    weights: Sequence[Weight],
+    context: Context,
+) -> list[Weight]:
+    """A trainer decays its first group and not its second, and frozen tensors may show."""
+    assumed, undecayed = context.findings.assumed, parts.undecayed
+    if parts.belongs:
+        assumed.append("The groups are the trainer's own: one for each layer and decay.")
+        return match(weights, allowed=parts.belongs)
+    if undecayed and groups == 2:
+        match = functools.partial(match, allowed=lambda number, x: undecayed(x) == bool(number))
+        assumed.append("The groups are the trainer's own: with decay, and without.")
+        with contextlib.suppress(AmbiguousError):
+            return match(weights)
+    keys, sign = parts.untouched() if parts.untouched else (set(), "")
+    if not keys:
+        return []
+    assumed.append(f"{listing(sorted(keys))} was frozen, since {sign}. --frozen says otherwise.")
+    return match([each for each in weights if each.keys[0] not in keys])
+
+
+def _optimizer(tree: Any, first: int, context: Context) -> tuple[Outline, dict[int, Group]]:
+    """`first` is the number of its first group among those of all optimizers."""
+    saved = {n: each for n, each in enumerate(saved_parts(tree)[0], first) if each["params"]}
+    if not saved:
+        raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
+    check_is_adam(*saved_parts(tree))
+    ours = not context.stated and all((x := record_of(each)) and x.rules for each in saved.values())
+    native = None if ours else _identify(tree, context)
+    groups = {n: _group(n, each, native, context) for n, each in saved.items()}
+    return Outline("torch", native, list(groups.values()), None), groups
+
+
+def _drives(scheduler: Mapping[str, Any], tree: Any) -> bool:
+    """A scheduler has its optimizer's rates, and all but a plateau's leave the first ones there."""
+    groups = saved_parts(tree)[0]
+    rates = [plain_value(group.get("lr")) for group in groups]
+    marked = "num_bad_epochs" in scheduler or all("initial_lr" in group for group in groups)
+    return marked and list(plain_value(scheduler.get("_last_lr", ()))) == rates
+
+
+def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
+    """Return the optimizer's own, where the files may hold those of other optimizers too."""
+    if not (parts.more_optimizers or "optimizer_key" in context.hints):
+        return parts.schedulers
+    own = [x for x in parts.schedulers if _drives(x, tree)]
+    rivals = [x for x in (parts.optimizer, *parts.more_optimizers) if own and _drives(own[0], x)]
+    if len(rivals) < 2:
+        return own
+    one_each = len(own) == len(rivals)
+    if tree is rivals[0]:
+        how = "are in the order of their schedulers" if one_each else "follow the same schedule"
+        context.findings.assumed.append(f"The optimizers with the same rates {how}.")
+    return [x for x, each in zip(own, rivals, strict=True) if each is tree] if one_each else own
+
+
+def _recognize(
+    scheduler: Mapping[str, Any], saved: Mapping[str, Any], number: int, count: int, group: Group
+) -> Schedule | None:
+    """Return the schedule of group `number` of `count`.
+
+    A flattened state dict may have other groups than its scheduler, since equal ones merge and
+    empty ones vanish. Then all of the scheduler's groups with this learning rate must agree.
+    """
+    rates, numbers = plain_value(scheduler.get("_last_lr")), [number]
+    if isinstance(rates, tuple) and len(rates) != count:
+        numbers = [at for at, rate in enumerate(rates) if rate == plain_value(saved.get("lr"))]
+    found = [recognize(scheduler, saved, at, group.base_lr) for at in numbers]
+    return found[0] if found and all(each == found[0] for each in found) else None
+
+
+def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> None:
+    findings, schedulers = context.findings, _own_schedulers(tree, parts, context)
+    saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
+    positions = set(map(position_of, schedulers)) - {None}
+    if len(positions) > 1:
+        findings.omit(
+            "schedule",
+            "The schedule's position, since the files hold several.",
+            "Pass the state of this optimizer's scheduler alone.",
+        )
+    outline.position = positions.pop() if len(positions) == 1 else parts.position
+    if len(schedulers) == 1:
+        pairs = zip(saved, outline.groups, strict=True)
+        count = len(saved_parts(tree)[0])
+        found = [_recognize(schedulers[0], x, n, count, group) for (n, x), group in pairs]
+        adopt(outline.groups, found, outline.position)
+    if outline.schedules:
+        return
+    if any("num_bad_epochs" in each for each in schedulers):
+        findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' states them.")
+    elif outline.position is None and any("initial_lr" in group for _, group in saved):
+        findings.omit(
+            "schedule",
+            "The run's schedule, since the files give no position for it.",
+            "Pass the scheduler's file too.",
+        )
+    if any("base_momentum" in group for _, group in saved):
+        findings.omit("momentum_cycle", *MOMENTUM_LOST)
+
+
+def _part_plain_tensors(outline: Outline, tree: Any) -> None:
+    """Give the tensors that a LARS does not adapt a group of their own."""
+    if not (library := outline.native and LIBRARIES.get(outline.native.dialect.name)):
+        return
+    saved = [group for group in saved_parts(tree)[0] if group["params"]]
+    for group, settings in zip(list(outline.groups), saved, strict=True):
+        if plain := [x for x in group.members if library.plain(settings, x.weight.array.ndim)]:
+            rule = PLAIN_SGD.to_rule(options_of(group.rule) | {"weight_decay": 0.0})
+            outline.groups.append(replace(group, rule=rule, members=plain, dialect=PLAIN_SGD))
+            group.members = [each for each in group.members if each not in plain]
+    outline.groups = [group for group in outline.groups if group.members]
+
+
+def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
+    trees, outlines = [parts.optimizer, *parts.more_optimizers], []
+    groups, saved = dict[int, Group](), list[dict[str, Any]]()
+    for tree in trees:
+        outline, own = _optimizer(tree, len(saved), context)
+        outlines.append(outline)
+        groups, saved = groups | own, saved + saved_parts(tree)[0]
+    owners = iter(_owners(parts, groups, weights, context))
+    for number, group in groups.items():
+        group.members = [Member(next(owners), index) for index in saved[number]["params"]]
+    for outline, tree in zip(outlines, trees, strict=True):
+        _schedule(outline, tree, parts, context)
+        _part_plain_tensors(outline, tree)
+    return Outline.joined(outlines)

@@ -1,0 +1,55 @@
+"""Steps whose loss scale, and the verdict on whether to skip them, are still on the GPU.
+
+The kernels read both, and the host counts the step as taken. The verdict is copied back in the
+background. It is needed at the next step, by when the GPU has that step's passes queued, so
+waiting for it never leaves the GPU idle. If the step was skipped, the counts go back then.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from polyopt.rule import Array
+from polyopt.runtime.backend import Backend, cuda_index
+from polyopt.runtime.state import Slot
+
+
+class Scaling(NamedTuple):
+    """A gradient scaler's tensors, of one element each."""
+
+    scale: Array | None  # by which to divide the gradients
+    skip: Array  # not zero if they overflowed
+
+
+class Guard(NamedTuple):
+    """The same, as a kernel reads them."""
+
+    gpu: int
+    scale: int
+    skip: int
+    owner: Scaling
+
+
+def guard_of(backend: Backend, scaling: Scaling) -> Guard | None:
+    """Return None unless both are float32 on one GPU."""
+    skip = backend.view(scaling.skip)
+    scale = skip._replace(address=0) if scaling.scale is None else backend.view(scaling.scale)
+    index = cuda_index(skip.device)
+    if index is None or scale.device != skip.device or {scale.dtype, skip.dtype} != {"float32"}:
+        return None
+    return Guard(index, scale.address, skip.address, scaling)
+
+
+class Unsettled:
+    """A step that is about to be queued, and the progress to go back to if it is skipped."""
+
+    def __init__(self, backend: Backend, guard: Guard, slots: Iterable[Slot]) -> None:
+        from polyopt.runtime.executors.cuda import device  # CuPy loads with the first kernel.
+
+        self._before = [(slot, slot.step, slot.scalars) for slot in slots]
+        with device.using(guard.gpu):
+            self._skip = device.Readback(guard.skip, guard, backend.cuda_stream(guard.gpu))
+
+    def settle(self) -> None:
+        if self._skip.wait():
+            for slot, step, scalars in self._before:
+                slot.step, slot.scalars = step, scalars

@@ -1,0 +1,201 @@
+"""Take a step a bucket at a time, while the backward pass is still making gradients."""
+
+import contextlib
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from polyopt.rule import Array, Rule
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.stepper import Stepper
+
+BUCKET_BYTES = 16 * 2**20  # A step of fewer would be mostly overhead.
+_AFTERWARDS = "Call backward() and step() one after the other instead."
+_active: dict[Stepper, "Buckets"] = {}
+# The steppers whose last step was taken in backward, each with the ids of its parameters.
+_finished: weakref.WeakKeyDictionary[Stepper, set[int]] = weakref.WeakKeyDictionary()
+
+
+def refusal(because: str) -> RuntimeError:
+    return RuntimeError(
+        f"step_in_backward applies each gradient before the others exist, but {because}. "
+        f"{_AFTERWARDS}"
+    )
+
+
+def check_unclipped(clipped: bool) -> None:
+    if clipped:
+        raise refusal("clipping by a global norm needs all of them first")
+
+
+def check_unshared(batches: Iterable[Batch]) -> None:
+    for batch in batches:
+        if batch.rule.init_shared():
+            raise refusal(f"{batch.rule.name} sums over all of them first")
+
+
+def check_own_step(optimizer: object) -> None:
+    cls: Any = type(optimizer)
+    if not inspect.unwrap(cls.step).__module__.startswith("polyopt_"):
+        raise refusal(f"{cls.__name__} has a step() of its own, which would miss most")
+
+
+def scaler_refusal() -> RuntimeError:
+    return refusal("a loss scaler must see all of them, to unscale them or to skip the step")
+
+
+def check_one_process(count: int) -> None:
+    if count > 1:
+        raise refusal(f"data parallelism averages them over the {count} processes only afterwards")
+
+
+@contextlib.contextmanager
+def refusing_scalers(cls: Any, is_enabled: Callable[[Any], bool]) -> Iterator[None]:
+    """An optimizer does not know of a scaler until that steps it, which would be too late."""
+    scale = cls.scale
+
+    def refuse(scaler: Any, *arguments: Any, **keywords: Any) -> Any:
+        if _active and is_enabled(scaler):
+            raise scaler_refusal()
+        return scale(scaler, *arguments, **keywords)
+
+    cls.scale = refuse
+    try:
+        yield
+    finally:
+        cls.scale = scale
+
+
+@contextlib.contextmanager
+def _finishing(buckets: "Buckets") -> Iterator[None]:
+    if buckets.has_stepped:
+        raise RuntimeError(
+            "optimizer.step() was called twice inside one step_in_backward, which would step "
+            "only some parameters again. Remove the calls: it takes the step by itself."
+        )
+    buckets.check_untouched()
+    yield
+    buckets.has_stepped = True
+
+
+def around_step(
+    stepper: Stepper, has_gradients: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Wrap the body of `step()`. Inside step_in_backward, that takes what the pass has left."""
+    if stepper in _active:
+        return _finishing(_active[stepper])
+    if _finished and _finished.pop(stepper, set()) and not has_gradients():
+        raise RuntimeError(
+            "step_in_backward has already taken this step and freed the gradients, so whatever "
+            "was done to them since, such as clipping, had no effect. Remove this call of step(). "
+            "To work on the gradients, leave out step_in_backward."
+        )
+    return contextlib.nullcontext()
+
+
+def check_not_freed(params: Iterable[Array]) -> None:
+    """Call this with the parameters that a script is clipping, if they have no gradients."""
+    if any(id(param) in stepped for param in params for stepped in _finished.values()):
+        raise _late_clipping()
+
+
+def check_clipped(params: Sequence[Array], has_gradient: Callable[[Array], bool]) -> None:
+    """Call this with the parameters that a script is clipping. It may have left out the freed."""
+    for stepped in list(_finished.values()):
+        own = [each for each in params if id(each) in stepped]
+        if (own or not params) and not any(map(has_gradient, own)):
+            raise _late_clipping()
+
+
+def _late_clipping() -> RuntimeError:
+    return refusal("they are being clipped afterwards, when the step has already been taken")
+
+
+class _Waiting(NamedTuple):
+    param: Array
+    name: str
+    size: int
+    version: object
+
+
+class Buckets:
+    """Use it in a `with`. `apply` steps some parameters, and frees their gradients.
+
+    `version` gives a value that changes whenever a parameter's gradient is written to. `batches`
+    gives the optimizer's present rules.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        apply: Callable[[list[Array]], None],
+        version: Callable[[Array], object],
+        batches: Callable[[], list[Batch]],
+    ) -> None:
+        self._stepper, self._apply, self._version = stepper, apply, version
+        self._batches = batches
+        self._rules: list[Rule] | None = None  # those of the first bucket
+        self._seen: set[int] = set()
+        self._waiting: list[_Waiting] = []
+        self._bytes = 0
+        self.has_stepped = False  # whether the optimizer's step() has taken the rest
+
+    def __enter__(self) -> "Buckets":
+        self._stepper.check_training()
+        if self._stepper in _active:
+            raise RuntimeError("This optimizer is already inside step_in_backward.")
+        _active[self._stepper] = self
+        _finished.pop(self._stepper, None)
+        return self
+
+    def __exit__(self, raised: object, *others: object) -> None:
+        del _active[self._stepper]
+        if self.has_stepped and self._seen:
+            _finished[self._stepper] = self._seen
+        if raised and not self.has_stepped and (stepped := len(self._seen) - len(self._waiting)):
+            warnings.warn(
+                f"The step was cut short after {stepped} parameters had taken it. The others have "
+                "not. To go on exactly, load the last checkpoint.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def add(self, param: Array, name: str, size: int) -> None:
+        """A parameter's gradient, of `size` bytes, is complete."""
+        if self.has_stepped:
+            raise RuntimeError(
+                f"Parameter {name!r} got a gradient after optimizer.step(), inside one "
+                "step_in_backward. That takes one step by itself, so enter it anew for each."
+            )
+        if id(param) in self._seen:
+            raise RuntimeError(
+                f"Parameter {name!r} got a second gradient inside one step_in_backward. To "
+                "accumulate, run all backward passes but the last before entering it. A weight "
+                "that checkpointed segments share needs use_reentrant=False."
+            )
+        self._seen.add(id(param))
+        self._waiting.append(_Waiting(param, name, size, self._version(param)))
+        self._bytes += size
+        if self._bytes >= BUCKET_BYTES and len(self._waiting) > 1:
+            # The smallest stays to the end, to show whether the loop works on the gradients.
+            smallest, *others = sorted(self._waiting, key=lambda each: each.size)
+            self._waiting, self._bytes = [smallest], 0
+            self._rules = self._rules or [each.rule for each in self._batches()]
+            self._apply([each.param for each in others])
+
+    @property
+    def waiting(self) -> list[Array]:
+        """The parameters whose gradients are complete, and not yet applied."""
+        return [each.param for each in self._waiting]
+
+    def check_untouched(self) -> None:
+        if self._rules and self._rules != [each.rule for each in self._batches()]:
+            raise refusal("the learning rate or an option was changed after most had been applied")
+        for each in self._waiting:
+            if self._version(each.param) != each.version:
+                raise refusal(
+                    f"that of {each.name!r} was changed after the pass, as by clip_grad_norm_, "
+                    "which would miss most"
+                )

@@ -1,0 +1,146 @@
+"""Groups, and the methods that every optimizer has."""
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.clipping import checked_max_norm
+from polyopt.runtime.stepper import Stepper
+
+
+class Group(NamedTuple):
+    """Parameters, and the rule that their next step will use."""
+
+    parameters: list[Array]
+    rule: Rule
+
+
+_DEFAULTS: list[Rule] = []
+
+
+def as_default(rule: Rule) -> Rule:
+    """Make a group's rule take the optimizer's rate, and all its options if it is of one kind."""
+    _DEFAULTS.append(rule)
+    return rule
+
+
+def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
+    """Return the rule of a group dictionary: its own or the default, with its overrides."""
+    rule = group.get("rule", default)
+    if not isinstance(rule, Rule):
+        raise TypeError(f"Expected a rule such as polyopt.AdamW(lr=1e-3), but got {rule!r}.")
+    if any(rule is each for each in _DEFAULTS):
+        alike = same_algorithm(type(rule), type(default))
+        rule = default if alike else with_options(rule, {"lr": default.lr})
+    skipped = {"params", "rule", "sparse", "state_dtype", *reserved}
+    overrides = {key: value for key, value in group.items() if key not in skipped}
+    return with_options(rule, overrides) if overrides else rule
+
+
+def check_rule_is_used(default: Rule, groups: Iterable[Mapping[str, Any]]) -> None:
+    """Raise if `muon_groups` has left the optimizer's rule without a parameter."""
+    rules = [group.get("rule", default) for group in groups]
+    chosen = [rule for rule in rules if any(rule is each for each in _DEFAULTS)]
+    if chosen and not any(same_algorithm(type(each), type(default)) for each in rules):
+        names = " and ".join(dict.fromkeys(each.name for each in rules))
+        raise ValueError(
+            f"The optimizer's rule is {default.name}, but muon_groups has given every parameter "
+            f"to {names}, so none would follow it. Give the optimizer {chosen[0].name} as its "
+            f"rule or, to train those parameters with {default.name}, pass it to muon_groups as "
+            f"{' or '.join(dict.fromkeys(each.name.lower() + '=' for each in chosen))}."
+        )
+
+
+def is_lazy(group: Mapping[str, Any]) -> bool:
+    """Whether a group dictionary asks to update only the rows of a sparse gradient."""
+    setting = group.get("sparse", "dense")
+    if setting not in ("dense", "lazy"):
+        raise ValueError(f"A group's 'sparse' must be 'dense' or 'lazy', not {setting!r}.")
+    return bool(setting == "lazy")
+
+
+class Controls(abc.ABC):
+    """The methods that every polyopt optimizer has, beside its framework's own."""
+
+    _stepper: Stepper
+
+    @abc.abstractmethod
+    def _batches(self) -> list[Batch]:
+        """Return the slots with the rules that their next step will use."""
+
+    @abc.abstractmethod
+    def _declared_rules(self) -> list[Rule]:
+        """Return the rule of each group as the user declared it, at its present rate."""
+
+    @abc.abstractmethod
+    def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        """Give these groups their changed rules, or raise and change none."""
+
+    @property
+    def groups(self) -> list[Group]:
+        """The parameters with their rules, after decay filters and per-parameter settings."""
+        return [
+            Group([slot.param for slot in batch.slots], batch.rule) for batch in self._batches()
+        ]
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        """The engines that took the last step, by name. "native" is the framework's operator."""
+        return self._stepper.engines
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The limit on the L2 norm of all gradients together, or None for no clipping."""
+        return self._stepper.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        with self._stepper.exclusive:
+            self._set_max_grad_norm(checked_max_norm(value))
+
+    def _set_max_grad_norm(self, value: float | None) -> None:
+        self._stepper.max_grad_norm = value
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last step's norm before clipping, or None. Reading it may wait for the device."""
+        return self._stepper.grad_norm
+
+    @property
+    def rule(self) -> Rule:
+        """The one rule that all parameters follow, usable in any other framework."""
+        first, *others = [batch.rule for batch in self._batches() if batch.slots]
+        for other in others:
+            found = differences(first, other) or (
+                first.lr != other.lr and {"lr": (first.lr, other.lr)}
+            )
+            if found:
+                name, (one, another) = next(iter(found.items()))
+                raise ValueError(
+                    f"The groups follow different rules ({name} is {one!r} in one and {another!r} "
+                    "in another). Read `groups` instead."
+                )
+        return first
+
+    def set(self, *, group: int | None = None, **options: Any) -> None:
+        """Change rule options between steps, in every group or in the one numbered `group`."""
+        for name, value in options.items():  # A norm or a rate is often a tensor of one element.
+            if hasattr(value, "item") and tuple(value.shape) in ((), (1,)):
+                options[name] = value.item()
+        with self._stepper.exclusive:
+            rules = dict(enumerate(self._declared_rules()))
+            if group is not None and group not in rules:
+                raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")
+            chosen = rules if group is None else {group: rules[group]}
+            changes = {at: with_options(rule, options) for at, rule in chosen.items()}
+            self._set_options(changes, options)
+
+    def eval(self) -> None:
+        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        self._stepper.switch(self._batches(), evaluating=True)
+
+    def train(self) -> None:
+        """Put the training weights back after `eval`."""
+        self._stepper.switch(self._batches(), evaluating=False)

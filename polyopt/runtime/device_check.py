@@ -1,0 +1,69 @@
+"""Try the CUDA engine on scratch tensors before "auto" trusts it with a model."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from polyopt.compiler.ir import NotFusableError
+from polyopt.model.arrays import NumpyArray
+from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.runtime.backend import Backend
+from polyopt.runtime.batch import Batch
+from polyopt.runtime.executors.fused import NEEDS_CUPY
+from polyopt.runtime.state import Slot, start
+
+Step = Callable[[str, list[Batch], list[Array]], None]  # on the engine of that name
+_SHAPES = [(37, 131), (3, 5)]  # several tiles, whole packs and a remainder
+_TOLERANCE = 1e-4  # Every element moves by about 1.
+verdicts: dict[tuple[type, str], str | None] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Probe(Rule):
+    reduces: bool = False
+
+    def init(self, xp: Namespace, param: Array) -> State:
+        return {"squares": xp.ones_like(param)}
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
+    ) -> tuple[Array, State]:
+        squares = 0.5 * state["squares"] + grad * grad
+        if self.reduces:
+            grad = grad * xp.mean(squares, axis=0, keepdims=True) / xp.max(squares)
+        return param - self.lr * grad / xp.sqrt(squares), {"squares": squares}
+
+
+def _outcome(backend: Backend, like: Array, step: Step, engine: str) -> NumpyArray:
+    random = np.random.default_rng(0)
+
+    def tensors() -> list[Array]:
+        return [backend.upload(1 + random.random(shape, np.float32), like) for shape in _SHAPES]
+
+    rules = _Probe(), _Probe(reduces=True)
+    batches = [Batch(rule, [Slot(each, "scratch") for each in tensors()]) for rule in rules]
+    grads = tensors() + tensors()
+    for batch in batches:
+        for slot in batch.slots:
+            start(backend, slot, batch.rule)
+    step(engine, batches, grads)
+    arrays = [x for each in batches for s in each.slots for x in (s.param, *s.arrays.values())]
+    return np.concatenate([backend.read(each).ravel() for each in arrays])
+
+
+def distrust(backend: Backend, device: str, like: Array, step: Step) -> str | None:
+    """Return why our kernels should not run on a GPU, if there is a reason. `like` is on it."""
+    if importlib.util.find_spec("cupy") is None:
+        return NEEDS_CUPY
+    if (type(backend), device) not in verdicts:
+        expected, reason = _outcome(backend, like, step, "foreach"), None
+        try:
+            gap = np.abs(_outcome(backend, like, step, "fused") - expected).max()
+            if not gap <= _TOLERANCE:
+                reason = f"a trial step on {device} differed from the framework's by {gap:.2g}"
+        except (ImportError, OSError, RuntimeError, NotFusableError) as error:
+            reason = f"a trial step on {device} failed ({str(error).strip()})"
+        verdicts[type(backend), device] = reason
+    return verdicts[type(backend), device]

@@ -1,0 +1,132 @@
+"""The tables that run one kernel over many tensors in one call."""
+
+import array
+import ctypes
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyopt.compiler.ir import PARAM
+from polyopt.compiler.llvm.rectangles import COLUMNS, ROWS, takes_rectangles
+from polyopt.compiler.loops import Kernel, LoopNest
+from polyopt.model.arrays import FLOAT_SIZES, NumpyArray
+from polyopt.model.quantize import BLOCK
+from polyopt.runtime.backend import usable_cores
+from polyopt.runtime.executors.cpu.jit import compile_kernel, compile_transfer
+from polyopt.runtime.executors.cpu.threads import launch
+from polyopt.runtime.executors.tables import Tables, Tiling, starts
+from polyopt.runtime.memory import walk
+from polyopt.runtime.operands import Member
+
+TILE = 32768  # elements
+_TILING = Tiling(TILE, longest_row=4096, longest_column=TILE, fewest_reduced=64)
+TILE_OVERHEAD = 256  # the cost of starting a tile, in elements
+WORK_A_THREAD = 4 * TILE
+_WAVE_A_THREAD = 8 * TILE
+_Job = ctypes.c_int64 * 5
+_IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
+
+
+def _row_length(member: Member) -> int:
+    """Return that of a matrix which can go by rectangles, or else 0."""
+    shape = member.views[PARAM].shape
+    floats = [x for x in member.views if x.shape == shape and x.dtype in FLOAT_SIZES]
+    strided = [x for x in floats if walk(x)]
+    turned = all(x.strides[0] == FLOAT_SIZES[x.dtype] for x in strided) and 1 not in shape
+    return shape[1] if len(shape) == 2 and strided and turned and not shape[1] % BLOCK else 0
+
+
+class _HostTables(Tables):
+    def __init__(self, schedule: LoopNest, members: Sequence[Member], flatten: bool) -> None:
+        super().__init__(schedule, members, flatten, _TILING)
+        for at, member in enumerate(members if takes_rectangles(schedule.kernel) else ()):
+            if length := _row_length(member):
+                self.records[at, self.layout.tile_sizes], self._sizes[at] = -length, ROWS * COLUMNS
+                self._counts[at] = -(-member.views[PARAM].shape[0] // ROWS) * -(-length // COLUMNS)
+
+
+class Plan:
+    """With `flatten`, the kernel ignores axes, and members may differ in rank."""
+
+    def __init__(self, schedule: LoopNest, members: Sequence[Member], flatten: bool) -> None:
+        tables = _HostTables(schedule, members, flatten)
+        self._records, self._numbers_column = tables.records, tables.layout.numbers
+        self._grads: list[int] = []
+        self._grad_column = None if tables.grad is None else tables.layout.addresses + tables.grad
+        self._walks: list[NumpyArray] = []
+        for cell, dtype, route in tables.walks:
+            self._walks.append(np.array([compile_transfer(dtype), *route], np.int64))
+            self._records[cell] = self._walks[-1].ctypes.data
+        self._allocate_scratch(tables)
+        self._make_tasks(schedule.kernel, tables)
+
+    def _allocate_scratch(self, tables: Tables) -> None:
+        self._partials: list[tuple[NumpyArray, float]] = []
+        self._scratch: list[NumpyArray] = []
+        for column, buffer, lengths in tables.scratch():
+            memory = np.empty(lengths.sum(), buffer.dtype)
+            self._records[:, column] = memory.ctypes.data + memory.itemsize * starts(lengths)
+            self._scratch.append(memory)
+            if buffer.role == "partial":
+                self._partials.append((memory, _IDENTITY[buffer.reduction]))
+
+    def _make_tasks(self, kernel: Kernel, tables: Tables) -> None:
+        rows = np.arange(len(self._records))
+        records = self._records.ctypes.data + self._records.strides[0] * rows
+        sweeps = [
+            (function, tables.tile_counts(sweep), tables.tile_elements(sweep) + TILE_OVERHEAD)
+            for function, sweep in zip(compile_kernel(kernel), kernel.sweeps, strict=True)
+        ]
+        self._work = sum(int(numbers @ costs) for _, numbers, costs in sweeps)
+        # A few tensors go through all their sweeps together, while they are still in cache.
+        sizes = np.max([0 * rows, *(numbers * costs for _, numbers, costs in sweeps)], axis=0)
+        waves = starts(sizes) // (_WAVE_A_THREAD * usable_cores()) * (len(sweeps) > 1)
+        self._tiles: list[NumpyArray] = []
+        tasks: list[tuple[int, int, int, int]] = []
+        for wave in np.split(rows, np.flatnonzero(np.diff(waves)) + 1):
+            for function, numbers, costs in sweeps:
+                number = numbers[wave]
+                within = np.arange(number.sum()) - np.repeat(starts(number), number)
+                pairs = np.column_stack([np.repeat(records[wave], number), within])
+                # Small tensors share a task, so that threads seldom meet at the counter.
+                cost = np.repeat(costs[wave], number)
+                firsts = np.unique(starts(cost) // TILE, return_index=True)[1]
+                edges = (pairs.ctypes.data + 16 * np.append(firsts, len(pairs))).tolist()
+                earlier = len(tasks)
+                tasks += [(function, edges[k], edges[k + 1], earlier) for k in range(len(firsts))]
+                self._tiles.append(pairs)
+        self._tasks = np.array(tasks, np.int64)
+        self._tasks_address = self._tasks.ctypes.data
+
+    def prepare(
+        self,
+        grads: list[int],
+        numbers: Sequence[Sequence[float]],
+        rows: NumpyArray | None,
+        threads: int,
+        openmp_library: str | None,
+    ) -> Callable[[], None]:
+        """Return what runs every sweep, with the gradients at these addresses."""
+        values = array.array("d", itertools.chain(*numbers, [0.0]))
+        places: Any = values.buffer_info()[0]
+        if rows is not None:
+            firsts = itertools.accumulate([8 * len(each) for each in numbers[:-1]], initial=places)
+            places = np.array([*firsts, 0], np.int64)[rows]
+        threads = min(threads, 1 + self._work // WORK_A_THREAD)
+        return partial(self._run, grads, values, places, threads, openmp_library)
+
+    def _run(
+        self, grads: list[int], values: object, places: Any, threads: int, library: str | None
+    ) -> None:
+        """`values` owns the memory at `places`."""
+        if self._grad_column is not None and grads != self._grads:
+            self._records[:, self._grad_column] = self._grads = grads
+        self._records[:, self._numbers_column] = places
+        for memory, identity in self._partials:
+            memory.fill(identity)
+        job = _Job(0, 0, len(self._tasks), self._tasks_address, self._numbers_column)
+        launch(job, threads, library)

@@ -1,0 +1,52 @@
+"""Run an elementwise kernel on rows that lie anywhere in memory, each as a tensor of one tile."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from polyopt.compiler.descriptors import DescriptorLayout
+from polyopt.compiler.loops import LoopNest
+from polyopt.model.arrays import NumpyArray
+from polyopt.runtime.executors.cpu.jit import compile_kernel
+from polyopt.runtime.executors.cpu.plan import TILE, TILE_OVERHEAD, WORK_A_THREAD
+from polyopt.runtime.executors.cpu.threads import launch
+
+
+def prepare_rows(
+    schedule: LoopNest,
+    lengths: NumpyArray,
+    addresses: NumpyArray,
+    numbers: NumpyArray,
+    threads: int,
+    openmp_library: str | None = None,
+) -> Callable[[], None]:
+    """Row i has the update's arrays at `addresses[i]` and its numbers at the address `numbers[i]`.
+
+    One thread takes the rows in order.
+    """
+    (function,) = compile_kernel(schedule.kernel)
+    layout, count = DescriptorLayout.of(schedule.kernel), len(lengths)
+    records = np.zeros((count, layout.width), np.int64)
+    records[:, layout.extents] = records[:, layout.tile_sizes] = lengths
+    records[:, layout.tile_counts] = 1
+    records[:, layout.numbers] = numbers
+    for buffer, number in schedule.arrays.items():
+        records[:, layout.addresses + buffer] = addresses[:, number]
+    pairs = np.zeros((count, 2), np.int64)
+    pairs[:, 0] = records.ctypes.data + 8 * layout.width * np.arange(count)
+
+    work = int(lengths.sum()) + TILE_OVERHEAD * count
+    shares = min(count, 1 + work // TILE)
+    first = pairs.ctypes.data
+    edges = first + 16 * (np.arange(shares + 1) * count // max(shares, 1))
+    tasks = np.zeros((shares, 4), np.int64)
+    tasks[:, 0], tasks[:, 1], tasks[:, 2] = function, edges[:-1], edges[1:]
+    job = (ctypes.c_int64 * 5)(0, 0, shares, tasks.ctypes.data, layout.numbers)
+    threads = min(threads, 1 + work // WORK_A_THREAD)
+    return partial(_run, job, threads, openmp_library, records, pairs, tasks)
+
+
+def _run(job: object, threads: int, openmp_library: str | None, *owners: NumpyArray) -> None:
+    launch(job, threads, openmp_library)

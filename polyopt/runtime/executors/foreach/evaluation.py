@@ -1,0 +1,230 @@
+"""Compute a program's nodes with a framework's array operations, one operation a node."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, REDUCTIONS, VIEWS, Node, Program, shape_of
+from polyopt.compiler.products import is_narrow, use_counts
+from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
+from polyopt.rule import Array
+from polyopt.runtime.backend import Backend
+
+_OPERATORS: dict[str, Callable[..., Array]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "pow": operator.pow,
+    "negative": operator.neg,
+    "remainder": operator.mod,
+    "floor_divide": operator.floordiv,
+    "floor": lambda x: x - x % 1,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+_BY_LIBRARY = LINEAR_ALGEBRA - PRODUCTS
+_SHARING = VIEWS | {"reshape", "broadcast"}  # The result may share its argument's memory.
+
+
+def cast(backend: Backend, x: Array, source: str, target: str) -> Array:
+    """Convert between stored types, some of which `xp` has no name for."""
+    if source == target:
+        return x
+    if hasattr(backend.xp, target):
+        return backend.xp.astype(x, getattr(backend.xp, target))
+    result = backend.empty(Spec(tuple(x.shape), target), x)
+    backend.assign(result, x)
+    return result
+
+
+_Steps = list[tuple[int, list[int]]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps(program: Program, *turns: tuple[int, ...]) -> list[_Steps]:
+    """For each turn, return the nodes to compute, each with those not needed after it."""
+    turn_of: dict[int, int] = {}
+    for at, wanted in enumerate(turns):
+        turn_of |= {node: at for node in program.needed(wanted) if node not in turn_of}
+    last_use = {each: node for node in turn_of for each in program.records[node].arguments}
+    dying: dict[int, list[int]] = {node: [] for node in turn_of}
+    for node in last_use.keys() - set().union(*turns):
+        dying[last_use[node]].append(node)
+    return [[pair for pair in dying.items() if turn_of[pair[0]] == at] for at in range(len(turns))]
+
+
+def peak_bytes(program: Program, extents: Sequence[int] | None) -> int:
+    """Return the most memory that the nodes hold at once: for one element, without `extents`."""
+    alive: dict[int, int] = {}
+    peak = 0
+    for node, dying in _steps(program, tuple(new for _, new in program.changes))[0]:
+        op, _, dtype, labels, _ = program.records[node]
+        size = math.prod(shape_of(labels, extents)) if extents else op != "number"
+        alive[node] = size * FLOAT_SIZES.get(dtype, 1)
+        peak = max(peak, sum(alive.values()) + alive[node])  # An operation may need a copy.
+        for each in dying:
+            del alive[each]
+    return peak
+
+
+def is_borrowed(program: Program, node: int) -> bool:
+    """Whether a node's value may lie in an input's memory."""
+    op, arguments, *_ = program.records[node]
+    return op == "input" or (op in _SHARING and is_borrowed(program, arguments[0]))
+
+
+class Evaluator:
+    """Without `extents` all arrays have one shape, and the program is elementwise.
+
+    With `stacked`, every array has a first axis that the program does not know of.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        program: Program,
+        extents: Sequence[int] | None,
+        like: Array,
+        stacked: bool = False,
+    ) -> None:
+        self._backend, self._xp, self._program = backend, backend.xp, program
+        self._records, self._extents, self._lead = program.records, extents, int(stacked)
+        self._device = getattr(like, "device", None)
+        # Products of bfloat16 values whose results are rounded at once. They can stay narrow.
+        self._narrow: set[int] = set()
+        multiplies = any(each.op in PRODUCTS for each in self._records)
+        self._keeps_narrow = multiplies and backend.multiplies_bfloat16(like)
+        if self._keeps_narrow:
+            uses = use_counts(program)
+            rounded = [r.arguments[0] for r in self._records if r.op == "round_bfloat16"]
+            self._narrow = {n for n in rounded if uses[n] == 1 and self._has_narrow_operands(n)}
+
+    def _has_narrow_operands(self, node: int) -> bool:
+        op, arguments, *_ = self._records[node]
+        return op in PRODUCTS and all(is_narrow(self._program, each) for each in arguments[:3])
+
+    def __call__(
+        self, wanted: tuple[int, ...], load: Callable[[int], Array], numbers: Sequence[float]
+    ) -> list[tuple[Array, str]]:
+        """Return each wanted node's value, and the type in which it is held.
+
+        `load` is given an array's number, and returns it in its stored type.
+        """
+        return next(self.in_turns([wanted], load, numbers))
+
+    def in_turns(
+        self,
+        turns: Sequence[tuple[int, ...]],
+        load: Callable[[int], Array],
+        numbers: Sequence[float],
+    ) -> Iterator[list[tuple[Array, str]]]:
+        """Yield the values of each list of nodes. An array is loaded when first needed."""
+        held: dict[int, tuple[Any, str]] = {}
+        for wanted, steps in zip(turns, _steps(self._program, *turns), strict=True):
+            for node, dying in steps:
+                record = self._records[node]
+                if record.op == "input":
+                    number, stored = record.detail
+                    dtype = stored if self._keeps_narrow else record.dtype
+                    held[node] = cast(self._backend, load(number), stored, dtype), dtype
+                elif record.op == "number":
+                    held[node] = numbers[record.detail], record.dtype
+                elif record.op in _BY_LIBRARY:
+                    held[node] = self._by_library(record, held), record.dtype
+                else:
+                    held[node] = self._compute(node, record, held)
+                for each in dying:
+                    del held[each]
+            yield [(self._array(*held[node]), held[node][1]) for node in wanted]
+
+    def _by_library(self, record: Node, held: dict[int, Any]) -> Any:
+        op, arguments, dtype, labels, detail = record
+        xp, lead = self._xp, self._lead
+        if op == "part":
+            return held[arguments[0]][0][detail]
+        if op == "eye":
+            shape = shape_of(labels, self._extents or ())
+            eye = xp.eye(shape[0], dtype=getattr(xp, dtype), device=self._device)
+            return xp.reshape(eye, (1,) * lead + shape)
+        x, kept = held[arguments[0]]
+        x = cast(self._backend, x, kept, self._records[arguments[0]].dtype)
+        if op == "take" and lead:  # Each layer has its own indices, unless all share one.
+            layers = list(map(self._backend.unstack, (x, held[arguments[1]][0])))
+            pairs = itertools.islice(
+                zip(*map(itertools.cycle, layers), strict=True), max(map(len, layers))
+            )
+            return self._backend.stack([xp.take(*each, axis=detail) for each in pairs])
+        if op == "take":
+            return xp.take(x, held[arguments[1]][0], axis=detail)
+        if op == "argsort":
+            return xp.argsort(x, axis=lead + detail[0], descending=detail[1])
+        return getattr(xp.linalg, op)(x)
+
+    def _array(self, value: Any, dtype: str) -> Array:
+        if type(value) is not float:
+            return value
+        xp, fill = self._xp, bool(value) if dtype == "bool" else value
+        return xp.full((1,) * self._lead, fill, dtype=getattr(xp, dtype), device=self._device)
+
+    def _reshaped(self, x: Array, shape: Shape) -> Array:
+        shape = (*x.shape[: self._lead], *shape)
+        return x if tuple(x.shape) == shape else self._xp.reshape(x, shape)
+
+    def _lined_up(self, x: Any, rank: int) -> Any:
+        """Broadcasting would pad the missing axes in front of the stack's."""
+        if not self._lead or type(x) is float:
+            return x
+        return self._reshaped(x, (1,) * (rank + 1 - len(x.shape)) + tuple(x.shape[1:]))
+
+    def _compute(self, node: int, record: Node, held: dict[int, Any]) -> tuple[Array, str]:
+        op, arguments, dtype, labels, detail = record
+        xp, lead, (x, kept) = self._xp, self._lead, held[arguments[0]]
+        if op in _SHARING:
+            x = self._array(x, kept)
+            if op == "permute":
+                return xp.permute_dims(x, (*range(lead), *(lead + each for each in detail))), kept
+            if self._extents is None:  # Whatever uses the value broadcasts it.
+                return x, kept
+            shape = shape_of(labels, self._extents)
+            if op != "broadcast":
+                return self._reshaped(x, shape), kept
+            return xp.broadcast_to(self._lined_up(x, len(shape)), (*x.shape[:lead], *shape)), kept
+        if op == "convert" or op.startswith("round_"):
+            target = dtype if op == "convert" else op.removeprefix("round_")
+            x = cast(self._backend, self._array(x, kept), kept, target)
+            if self._keeps_narrow:
+                return x, target
+            return cast(self._backend, x, target, dtype), dtype
+
+        def operand(each: int) -> Any:
+            value, kept = held[each]
+            if type(value) is float:
+                return self._array(value, kept) if kept == "bool" else value
+            wanted = "bfloat16" if node in self._narrow else self._records[each].dtype
+            if wanted != kept:  # Later uses will most likely want it so too.
+                held[each] = cast(self._backend, value, kept, wanted), wanted
+            return held[each][0]
+
+        values = list(map(operand, arguments))
+        if all(type(each) is float for each in values[op == "where" :]):
+            values[-1] = self._array(values[-1], self._records[arguments[-1]].dtype)
+        if op in REDUCTIONS:
+            keepdims = len(labels) == len(self._records[arguments[0]].labels)
+            axes = tuple(lead + each for each in detail)
+            return getattr(xp, op)(values[0], axis=axes, keepdims=keepdims), dtype
+        values = [self._lined_up(each, len(labels)) for each in values]
+        if op == "addmm":
+            a, b = (1.0 if each is None else held[each][0] for each in detail)
+            result = self._backend.add_product(values[2], values[0], values[1], b, a)
+        elif op == "matmul":
+            result = values[0] @ values[1]
+        else:
+            name = f"logical_{op}" if op in ("and", "or", "not") else op
+            result = (_OPERATORS.get(op) or getattr(xp, name))(*values)
+        return result, "bfloat16" if node in self._narrow else dtype

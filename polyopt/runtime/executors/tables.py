@@ -1,0 +1,128 @@
+"""Describe many tensors to one kernel: the part of a plan that all processors share."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from polyopt.compiler.descriptors import DescriptorLayout
+from polyopt.compiler.ir import GRAD, NotFusableError
+from polyopt.compiler.loops import Buffer, Kernel, LoopNest, Sweep
+from polyopt.model.arrays import NumpyArray
+from polyopt.model.quantize import BLOCK, IN_BLOCKS
+from polyopt.runtime.memory import any_overlap, memory_order, walk
+from polyopt.runtime.operands import Member
+
+
+class Tiling(NamedTuple):
+    """Tiles fix the order of every sum: changing them changes results in the last bits."""
+
+    elements: int
+    longest_row: int = 1  # along the last axis, if there are several
+    longest_column: int = 1  # along each of the others
+    fewest_reduced: int = (
+        1  # A reduction's slabs have at most this share of the parameter's numbers.
+    )
+    in_memory_order: bool = False  # even for a sum, whose bits then depend on the layout
+
+    def sizes(self, kernel: Kernel, extents: NumpyArray) -> NumpyArray:
+        extents = np.maximum(extents, 1)  # An empty axis has no tiles, of any length.
+        if kernel.rank < 2:
+            return np.minimum(extents, self.elements)
+        reduced = {axis for buffer in kernel.buffers for axis in buffer.reduced}
+        sizes = np.ones_like(extents)
+        sizes[:, -1] = np.minimum(extents[:, -1], self.longest_row)
+        for axis in reversed(range(kernel.rank - 1)):
+            fewest = self.fewest_reduced if axis in reduced else 1
+            wanted = np.clip(self.elements // sizes.prod(axis=1), fewest, self.longest_column)
+            sizes[:, axis] = np.minimum(extents[:, axis], wanted)
+        return sizes
+
+
+class Walk(NamedTuple):
+    """How to visit a strided array, and the cell of the records that must point to that."""
+
+    cell: tuple[int, int]
+    dtype: str
+    route: list[int]
+
+
+def starts(lengths: NumpyArray) -> NumpyArray:
+    """Return where each piece begins, when pieces of these lengths lie end to end."""
+    result: NumpyArray = np.cumsum(lengths) - lengths
+    return result
+
+
+class Tables:
+    """Each member's record, but for the addresses of walks and scratch memory.
+
+    With `flatten`, the kernel ignores axes, and members may differ in rank.
+    """
+
+    def __init__(
+        self, schedule: LoopNest, members: Sequence[Member], flatten: bool, tiling: Tiling
+    ) -> None:
+        kernel = self._kernel = schedule.kernel
+        written = [member.views[number] for member in members for number in schedule.written]
+        if any_overlap([view for view in written if view.dtype != "scale"]):
+            raise NotFusableError("two parameters, or their state, share memory")
+        self.layout = layout = DescriptorLayout.of(kernel)
+        self.records = np.zeros((len(members), layout.width), np.int64)
+        self._extents = extents = self.records[:, layout.extents : layout.tile_sizes]
+        for row, member in zip(extents, members, strict=True):
+            shape = member.views[0].shape
+            merged = [range(len(shape))] * kernel.rank if flatten else schedule.merged
+            row[:] = [math.prod(shape[axis] for axis in axes) for axes in merged]
+        if kernel.has_blocks and kernel.rank > 1 and (extents[:, -1] % BLOCK).any():
+            raise NotFusableError(f"its rows of int8 state are not whole blocks of {BLOCK}")
+        self._sizes = tiling.sizes(kernel, extents)
+        self._counts = -(-extents // self._sizes)
+        tiles = np.hstack([self._sizes, self._counts])
+        self.records[:, layout.tile_sizes : layout.addresses] = tiles
+        self.grad = next((at for at, number in schedule.arrays.items() if number == GRAD), None)
+        self.walks: list[Walk] = []
+        self._bind_arrays(schedule, members, tiling.in_memory_order)
+
+    def _bind_arrays(
+        self, schedule: LoopNest, members: Sequence[Member], in_any_order: bool
+    ) -> None:
+        kernel, layout = self._kernel, self.layout
+        in_any_order |= kernel.rank <= 1 and all(each.role != "partial" for each in kernel.buffers)
+        in_any_order &= not kernel.has_blocks
+        for row, (lengths, member) in enumerate(zip(self._extents.tolist(), members, strict=True)):
+            order = memory_order(member.views[0]) if in_any_order else None
+            for at, number in schedule.arrays.items():
+                view, axes = member.views[number], kernel.buffers[at].axes
+                if math.prod(view.shape) != math.prod(lengths[axis] for axis in axes):
+                    raise NotFusableError("its state does not line up with the parameter's axes")
+                self.records[row, layout.addresses + at] = view.address
+                smaller = len(axes) < kernel.rank
+                if view.dtype in IN_BLOCKS:
+                    continue
+                if 0 not in view.shape and (route := walk(view, None if smaller else order)):
+                    if smaller:
+                        raise NotFusableError("state that is smaller than the parameter is strided")
+                    self.walks.append(Walk((row, layout.walks + at), view.dtype, route))
+
+    def scratch(self) -> Iterator[tuple[int, Buffer, NumpyArray]]:
+        """Yield each scratch buffer, its column in the records, and each member's length of it."""
+        for at, buffer in enumerate(self._kernel.buffers):
+            if buffer.role != "array":
+                lengths = self._extents[:, list(buffer.axes)].prod(axis=1) * self.slab_counts(at)
+                yield self.layout.addresses + at, buffer, lengths
+
+    def slab_counts(self, at: int) -> NumpyArray:
+        """Return how many slabs each member has in a buffer."""
+        counts: NumpyArray = self._counts[:, list(self._kernel.buffers[at].reduced)].prod(axis=1)
+        return counts
+
+    def tile_counts(self, sweep: Sweep) -> NumpyArray:
+        """Return how many tiles each member has in a sweep."""
+        counts: NumpyArray = self._counts[:, list(sweep.axes)].prod(axis=1)
+        return counts
+
+    def tile_elements(self, sweep: Sweep) -> NumpyArray:
+        """Return how many elements a whole tile of each member has in a sweep."""
+        elements: NumpyArray = self._sizes[:, list(sweep.axes)].prod(axis=1)
+        return elements
