@@ -41,7 +41,7 @@ def test_rate_and_step_leave_the_program_alone(rule):
     layout = state_layout(rule, param)
     programs = set()
     for step, lr, scalar in [(1, 0.0, 0.0), (2, 1.0, 0.0), (40, 0.5, 2.0), (10**6, 1e-3, 0.5)]:
-        scalars = tuple((name, scalar) for name in layout.scalars)
+        scalars = dict.fromkeys(layout.scalars, scalar)
         update = Update(with_options(rule, {"lr": lr}), step, scalars)
         programs.add(trace(update, param, "float32", layout.arrays).program)
     assert len(programs) == 1

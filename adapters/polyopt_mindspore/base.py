@@ -11,9 +11,9 @@ from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.metadata import KEY
 from polyopt.model.arrays import FLOAT_SIZES, Shape
+from polyopt.model.groups import ParamGroup
 from polyopt.model.quantize import CODES
 from polyopt.rule import Array, Rule
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.controls import Controls
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
@@ -71,7 +71,7 @@ class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[mis
         """Take one step. `gradients` follows the order of `parameters`."""
         return self._routes(gradients)
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[ParamGroup]:
         return self._routes.catch_up().batches()
 
     def _declared_rules(self) -> list[Rule]:

@@ -14,18 +14,19 @@ from mindspore import Parameter, Tensor
 
 from polyopt.errors import listing
 from polyopt.frameworks.codec import Field, number
-from polyopt.frameworks.metadata import KEY, Row, write_metadata
+from polyopt.frameworks.metadata import KEY, write_metadata
 from polyopt.frameworks.mindspore.layers import MASTER_PREFIX, key_of
 from polyopt.frameworks.mindspore.optimizers import STEP
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, layout_of
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Count, Power, Scalar, Stored, is_shared
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import without_lr
 from polyopt.model.precision import Precision
 from polyopt.model.quantize import CODES
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot, trainable_spec
+from polyopt.model.state import ParamState
+from polyopt.runtime.state import trainable_spec
 from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
@@ -42,7 +43,7 @@ class Number(NamedTuple):
 
     parameter: Parameter
     field: Field
-    slot: Slot
+    slot: ParamState
 
 
 def new_parameter(spec: Spec, name: str, weight: Parameter | None = None) -> Parameter:
@@ -77,7 +78,7 @@ class Binding:
         self.stepper, self.groups, self.parameters = stepper, groups, parameters
         self.dialect = dialect
         self.global_step, self.record = parameters.get(STEP.key), parameters.get(KEY)
-        self.resting: set[Slot] = set()
+        self.resting: set[ParamState] = set()
         self.chose_masters = False  # whether it has them only because it cannot round at random
         self.is_in_graph = False  # whether a graph was compiled with its parameters
         self._recorded: object = None
@@ -85,12 +86,12 @@ class Binding:
         self._weights = [slot.param for slot in groups.slots]
         self.bind(groups.batches())
 
-    def bind(self, batches: Sequence[Batch]) -> None:
+    def bind(self, batches: Sequence[ParamGroup]) -> None:
         """Point the slots at the parameters that hold the state of their present rules."""
         layouts = {
             slot: layout_of(batch.rule, self.dialect, trainable_spec(BACKEND, slot))
             for batch in batches
-            for slot in batch.slots
+            for slot in batch.parameters
         }
         keyed = {
             key_of(each.entry, slot.name): (each, slot)
@@ -133,7 +134,7 @@ class Binding:
         self._recorded = None
         self.stepper.forget_tensors()
 
-    def _bind_master(self, slot: Slot) -> str | None:
+    def _bind_master(self, slot: ParamState) -> str | None:
         key, spec = MASTER_PREFIX + slot.name, BACKEND.spec(slot.param)
         cell: Any = self.groups.optimizer
         if not self.stepper.master_weights or working_dtype(spec.dtype) == spec.dtype:
@@ -152,14 +153,14 @@ class Binding:
         slot.master = self.parameters[key]
         return key if slot.param.size else None
 
-    def fits(self, batches: Sequence[Batch]) -> bool:
+    def fits(self, batches: Sequence[ParamGroup]) -> bool:
         """Whether the model was not cast, and no option has changed which state a rule keeps."""
         if dtypes(self._weights) != self._dtypes:
             return False
         structure = [without_lr(batch.rule) for batch in batches]
         if structure != self._structure:
             for batch in batches:
-                for slot in {slot.param.shape: slot for slot in batch.slots}.values():
+                for slot in {slot.param.shape: slot for slot in batch.parameters}.values():
                     if (
                         layout_of(batch.rule, self.dialect, trainable_spec(BACKEND, slot))
                         != self.layouts[slot]
@@ -168,9 +169,9 @@ class Binding:
             self._structure = structure
         return True
 
-    def publish(self, batches: Sequence[Batch]) -> None:
+    def publish(self, batches: Sequence[ParamGroup]) -> None:
         """Write whatever has changed of the counters, the scalar state and our own entry."""
-        rules = {slot: batch.rule for batch in batches for slot in batch.slots}
+        rules = {slot: batch.rule for batch in batches for slot in batch.parameters}
         latest = max(slot.step for slot in rules)
         if self.global_step is not None:
             # This comes first because it waits for queued operations, which fillers do not.
@@ -219,7 +220,7 @@ class Binding:
         """Call this when someone else may have written the numbers."""
         self._written, self._recorded = [None] * len(self.numbers), None
 
-    def _publish_record(self, record: Parameter, batches: Sequence[Batch]) -> None:
+    def _publish_record(self, record: Parameter, batches: Sequence[ParamGroup]) -> None:
         position, resting, rows = self.groups.position, self.resting, []
         stand_ins = self._stand_ins
         for part, batch in zip(self.groups.parts, batches, strict=True):
@@ -230,7 +231,7 @@ class Binding:
                     slot.name,
                     rule,
                     slot.step,
-                    (*slot.scalars, *rate, (AT_REST, 1)),
+                    (*slot.scalars.items(), *rate, (AT_REST, 1)),
                     *stand_ins.get(slot, (slot.precision, slot.stream)),
                 )
                 if slot in resting
@@ -238,15 +239,25 @@ class Binding:
                     slot.name,
                     rule,
                     slot.step - position,
-                    slot.scalars + rate,
+                    (*slot.scalars.items(), *rate),
                     *stand_ins.get(slot, (slot.precision, slot.stream)),
                 )
-                for slot in batch.slots
+                for slot in batch.parameters
             ]
         evaluating = self.stepper.evaluating
         if (rows, evaluating) != self._recorded:
             text = write_metadata(
-                [Row(*x[:3], dict(x[3]), *x[4:]) for x in rows], evaluating
+                [
+                    (
+                        name,
+                        rule,
+                        ParamState(
+                            step=step, scalars=dict(scalars), precision=precision, stream=stream
+                        ),
+                    )
+                    for name, rule, step, scalars, precision, stream in rows
+                ],
+                evaluating,
             ).encode()
             if len(text) > record.size:
                 raise ValueError(
@@ -258,7 +269,9 @@ class Binding:
             self._recorded = rows, evaluating
 
 
-def _rounding_without_masters(slots: Sequence[Slot]) -> dict[Slot, tuple[Precision, int]]:
+def _rounding_without_masters(
+    slots: Sequence[ParamState],
+) -> dict[ParamState, tuple[Precision, int]]:
     """Return the precision and the stream that a run with masters records, or nothing without.
 
     `load_param_into_net` drops masters unseen if the optimizer has none. The run must still learn,

@@ -12,10 +12,9 @@ from polyopt.compiler.graph import Graph, print_update
 from polyopt.compiler.traits import traits
 from polyopt.frameworks.mindspore.operators import GRAD, PARAM, STEP, Operator, operator_gradient
 from polyopt.model.arrays import FLOAT_SIZES, Spec, working_dtype
-from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
+from polyopt.model.groups import NO_PREPROCESSING, ParamGroup, Preprocessing
 from polyopt.rule import Array, Namespace, Rule, State, options_of
 from polyopt.runtime import buckets
-from polyopt.runtime.batch import Batch
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primitive
@@ -77,7 +76,7 @@ class Calls:
     """Writes the updates of one batch's parameters that have taken the same number of steps."""
 
     script: Script
-    batch: Batch
+    batch: ParamGroup
     changing: Mapping[str, str]  # the options that are float32 tensors
     step: Callable[[], str]  # this step's number, a tensor of shape (1,)
     step_dtype: str = "int32"

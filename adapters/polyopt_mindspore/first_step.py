@@ -13,15 +13,15 @@ from polyopt.formats.arrays import hollow
 from polyopt.frameworks.mindspore.optimizers import SET_BY_FIRST_STEP
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.entries import FirstStepFlag, Scalar, Stored
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import FRUGAL_NUMPY, first_state
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 
 
-def _first_scalars(slot: Slot, rule: Rule) -> dict[str, float]:
+def _first_scalars(slot: ParamState, rule: Rule) -> dict[str, float]:
     shape, dtype = BACKEND.spec(slot.param)
     with np.errstate(all="ignore"):
         return first_state(rule, FRUGAL_NUMPY, hollow(Spec(shape, working_dtype(dtype)), 1))[1]
@@ -30,21 +30,21 @@ def _first_scalars(slot: Slot, rule: Rule) -> dict[str, float]:
 class FirstStep:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
-        self._arrays: dict[Slot, FirstValues] = {}
-        self._scalars: dict[Slot, dict[str, float]] = {}
+        self._arrays: dict[ParamState, FirstValues] = {}
+        self._scalars: dict[ParamState, dict[str, float]] = {}
         self.remember()
 
     def remember(self) -> None:
         """Take what follows from the weights for first values, as after a load."""
         for batch in self._binding.groups.batches():
-            for slot in batch.slots:
+            for slot in batch.parameters:
                 if not slot.started:
                     self._arrays[slot] = FirstValues(BACKEND, slot, batch.rule)
                     self._scalars[slot] = _first_scalars(slot, batch.rule)
 
-    def prepare(self, batches: Sequence[Batch], slots: Iterable[Slot]) -> None:
+    def prepare(self, batches: Sequence[ParamGroup], slots: Iterable[ParamState]) -> None:
         """Give these slots, which have not started, the state from which they are to start."""
-        rules = {slot: batch.rule for batch in batches for slot in batch.slots}
+        rules = {slot: batch.rule for batch in batches for slot in batch.parameters}
         with BACKEND.stepping():
             for slot in slots:
                 rule, first = rules[slot], _first_scalars(slot, rules[slot])
@@ -52,13 +52,13 @@ class FirstStep:
                 before = self._scalars[slot]
                 assigned = {
                     key: value
-                    for key, value in slot.scalars
+                    for key, value in slot.scalars.items()
                     if np.float32(value) != np.float32(before.get(key, value))
                 }
-                slot.scalars, self._scalars[slot] = tuple((first | assigned).items()), first
+                slot.scalars, self._scalars[slot] = first | assigned, first
                 self._follow_native_class(slot, rule, first)
 
-    def _follow_native_class(self, slot: Slot, rule: Rule, first: dict[str, float]) -> None:
+    def _follow_native_class(self, slot: ParamState, rule: Rule, first: dict[str, float]) -> None:
         """Some classes overwrite state in their first step, and hold zeros there until then."""
         is_drop_in = not self._binding.groups.skips
         entries = [each.entry for each in self._binding.layouts[slot].fields]
@@ -67,7 +67,7 @@ class FirstStep:
             if isinstance(entry, Scalar) and entry.key in SET_BY_FIRST_STEP:
                 scalars = dict(slot.scalars)
                 if is_drop_in or not scalars[entry.state]:
-                    slot.scalars = tuple((scalars | {entry.state: first[entry.state]}).items())
+                    slot.scalars = scalars | {entry.state: first[entry.state]}
             elif isinstance(entry, Stored) and (flagged or entry.key in SET_BY_FIRST_STEP):
                 tensor = slot.arrays.get(entry.state)
                 if tensor is None or not tensor.size:

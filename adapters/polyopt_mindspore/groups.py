@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import ParamGroup, Preprocessing
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import device
 from polyopt_mindspore.rates import Setting
@@ -43,14 +42,14 @@ class Groups(abc.ABC):
         # A cell that wraps the optimizer may rename parameters, but not these keys.
         names = {id(param): key for key, param in private.own_parameters(optimizer).items()}
         self.slots = [
-            Slot(param, names.get(id(param), param.name)) for param in optimizer.parameters
+            ParamState(param, names.get(id(param), param.name)) for param in optimizer.parameters
         ]
         self._settings: dict[int, Setting] = {}
         self.count = len(declared) or 1
         number_of = {
             id(param): number for number, params in enumerate(declared) for param in params
         }
-        self.parts: dict[Part, list[Slot]] = {}
+        self.parts: dict[Part, list[ParamState]] = {}
         for index, slot in enumerate(self.slots):
             self.parts.setdefault(self._part(index, number_of.get(id(slot.param), 0)), []).append(
                 slot
@@ -62,7 +61,7 @@ class Groups(abc.ABC):
         """Return the settings of the parameter at `index`, which is in group `number`."""
 
     @abc.abstractmethod
-    def _batch(self, part: Part, rate: float, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rate: float, slots: list[ParamState]) -> ParamGroup:
         """Return a part's batch at a rate."""
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
@@ -73,11 +72,11 @@ class Groups(abc.ABC):
         """Name the optimizer's attributes that are not read again at each step."""
         return {"learning_rate", "weight_decay", "reciprocal_scale", "grad_centralization_flags"}
 
-    def changing(self, part: Part, batch: Batch) -> dict[str, Setting]:
+    def changing(self, part: Part, batch: ParamGroup) -> dict[str, Setting]:
         """Return the options that a graph must read from a parameter or a schedule."""
         return {"lr": self.rate_of(part)}
 
-    def frozen(self) -> set[Slot]:
+    def frozen(self) -> set[ParamState]:
         """Return the slots that a step leaves alone whatever their gradient."""
         return (
             {slot for slot in self.slots if not slot.param.requires_grad} if self.skips else set()
@@ -103,7 +102,7 @@ class Groups(abc.ABC):
     def rate_of(self, part: Part) -> Setting:
         return self.own_rates.get(part.group, part.rate)
 
-    def batches(self, stepping: bool = False) -> list[Batch]:
+    def batches(self, stepping: bool = False) -> list[ParamGroup]:
         settings = {self.rate_of(part) for part in self.parts}
         rates = {each: (each.at if stepping else each.now)(self.position) for each in settings}
         return [
@@ -140,12 +139,14 @@ class Groups(abc.ABC):
                 rate.assign(changes[number].lr)
 
 
-def preprocessed(rule: Any, preprocessing: Preprocessing, slots: list[Slot], lazy: bool) -> Batch:
+def preprocessed(
+    rule: Any, preprocessing: Preprocessing, slots: list[ParamState], lazy: bool
+) -> ParamGroup:
     """Return a batch in which coupled decay joins the gradient before it is centralized."""
     if preprocessing.centralize and has_coupled_decay(rule) and rule.weight_decay:
         preprocessing = replace(preprocessing, l2=rule.weight_decay)
         rule = with_options(rule, {"weight_decay": 0.0})
-    return Batch(rule, slots, preprocessing, lazy)
+    return ParamGroup(rule, slots, preprocessing, lazy)
 
 
 class RuleGroups(Groups):
@@ -167,10 +168,10 @@ class RuleGroups(Groups):
     def _part(self, index: int, number: int) -> Part:
         return Part(number, self._rate_at(index), centralize=self._centralize_at(index))
 
-    def _batch(self, part: Part, rate: float, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rate: float, slots: list[ParamState]) -> ParamGroup:
         rule, lazy = with_options(self.rules[part.group], {"lr": rate}), self._lazy[part.group]
         if self.preprocessings is not None:
-            return Batch(rule, slots, self.preprocessings[part.group], lazy)
+            return ParamGroup(rule, slots, self.preprocessings[part.group], lazy)
         preprocessing = Preprocessing(
             loss_scale=self.optimizer.loss_scale, centralize=part.centralize
         )

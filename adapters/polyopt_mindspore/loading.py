@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import Field, decode
 from polyopt.frameworks.metadata import KEY, check_same_rule, read_metadata, recorded_rule
@@ -18,9 +17,10 @@ from polyopt.frameworks.mindspore.optimizers import STEP
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, own_fields, recorded_progress
 from polyopt.model.arrays import NumpyArray, is_half
 from polyopt.model.entries import Derived, FirstStepFlag, Power, is_shared
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
 from polyopt.runtime.backend import HOST
-from polyopt.runtime.batch import Batch
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, settled
 from polyopt_mindspore.binding import Binding
@@ -47,7 +47,7 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     states, resting, own_rates = {}, set(), {}
     values: dict[str, NumpyArray] = {}
     for part, batch in zip(groups.parts, groups.batches(), strict=True):
-        for slot in batch.slots:
+        for slot in batch.parameters:
             recorded = recorded_progress(record, slot.name, position or 0)
             if record and recorded:
                 if loaded:
@@ -57,7 +57,7 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
                     resting.add(slot)
                 if OWN_RATE in recorded.scalars:
                     own_rates[part.group] = recorded.scalars[OWN_RATE]
-            known = recorded or (None if position is None else ParameterState(position))
+            known = recorded or (None if position is None else ParamState.saved(position))
             layout = own_fields(binding.layouts[slot], bool(recorded) and not by_powers)
             keys = {each.entry.key: key_of(each.entry, slot.name) for each in layout.fields}
             values |= {k: _value(parameters[k]) for k in keys.values() if k not in values}
@@ -79,7 +79,7 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
     for slot, state in states.items():
         # Winding `global_step` back to restart a schedule does not discard the state.
         slot.step, slot.started = state.step, state.step > 0 or (slot.started and not loaded)
-        slot.scalars, stream = tuple(state.scalars.items()), state.stream
+        slot.scalars, stream = state.scalars, state.stream
         if stream and stream != slot.stream:
             slot.stream = stream
             binding.stepper.forget_tensors()
@@ -208,13 +208,13 @@ class Watch:
                 "its state. To move only a counter, use ops.assign."
             )
 
-    def follow(self, batches: Sequence[Batch]) -> None:
+    def follow(self, batches: Sequence[ParamGroup]) -> None:
         """Bind again if the model was cast, or an option changed which state a rule keeps."""
         if not self.binding.fits(batches):
             self.binding.bind(batches)
             self._remember()
 
-    def publish(self, batches: Sequence[Batch]) -> None:
+    def publish(self, batches: Sequence[ParamGroup]) -> None:
         """Write the slots' progress into the parameters."""
         self.binding.publish(batches)
         self._counts = self._read_counters()

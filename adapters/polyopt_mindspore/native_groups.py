@@ -9,11 +9,10 @@ from mindspore import Parameter, Tensor, nn
 from polyopt.adapter.drop_in import changed_arguments
 from polyopt.model.arrays import intended
 from polyopt.model.dialect import Dialect, Values
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import ParamGroup, Preprocessing
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.groups import Groups, Part, preprocessed
 from polyopt_mindspore.rates import Setting
@@ -81,7 +80,7 @@ class NativeGroups(Groups):
         if given.get("use_amsgrad") and given.get("use_nesterov"):
             yield "use_nesterov beside use_amsgrad"
 
-    def changing(self, part: Part, batch: Batch) -> dict[str, Setting]:
+    def changing(self, part: Part, batch: ParamGroup) -> dict[str, Setting]:
         settings = {} if self._arguments.get("relative_step") else super().changing(part, batch)
         if self._momentum is not None and self._momentum.at(0):
             settings["momentum"] = self._momentum
@@ -95,7 +94,7 @@ class NativeGroups(Groups):
             settings["weight_decay"] = part.decay
         return settings
 
-    def _batch(self, part: Part, rate: float, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rate: float, slots: list[ParamState]) -> ParamGroup:
         optimizer = self.optimizer
         decay = part.decay.at(self.position) if isinstance(part.decay, Setting) else part.decay
         arguments = self._arguments | {"weight_decay": decay}
@@ -139,10 +138,10 @@ class ExperimentalGroups(Groups):
     def _part(self, index: int, number: int) -> Part:
         return Part(number, self._rates[number])
 
-    def _batch(self, part: Part, rate: float, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rate: float, slots: list[ParamState]) -> ParamGroup:
         group = self.optimizer.param_groups[part.group]
         arguments = {name: _plain(group[name]) for name in self._dialect.arguments}
-        return Batch(self._dialect.to_rule(arguments), slots)
+        return ParamGroup(self._dialect.to_rule(arguments), slots)
 
 
 class _GroupRate(Setting):

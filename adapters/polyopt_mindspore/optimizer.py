@@ -131,7 +131,7 @@ class Optimizer(Base):
 
     def _make_state(self, stepper: Stepper, groups: RuleGroups) -> Binding:
         batches, dialect = groups.batches(), own_dialect(groups.rules)
-        pairs = [(slot, batch.rule) for batch in batches for slot in batch.slots]
+        pairs = [(slot, batch.rule) for batch in batches for slot in batch.parameters]
         layouts = {
             slot: layout_of(rule, dialect, trainable_spec(BACKEND, slot)) for slot, rule in pairs
         }

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import mindspore
 
 from polyopt.adapter.model_parts import ModelPart
-from polyopt.runtime.batch import Batch
+from polyopt.model.groups import ParamGroup
 
 _CLIPPING = (
     "Clip the gradients before the optimizer, by a norm that is added up over the devices, as "
@@ -27,14 +27,14 @@ def shards_parameters() -> bool:
     return _mode().endswith("auto_parallel")
 
 
-def check_parts(batches: Sequence[Batch], max_grad_norm: float | None) -> None:
+def check_parts(batches: Sequence[ParamGroup], max_grad_norm: float | None) -> None:
     """Raise if a step would take a part of the model for the whole."""
     mode = _mode()
     if mode in ("stand_alone", "data_parallel"):
         return
     part = _LAYERWISE if mode == "hybrid_parallel" else _SLICES
     for batch in batches:
-        divided = (x for x in batch.slots if part is _SLICES or x.param.layerwise_parallel)
+        divided = (x for x in batch.parameters if part is _SLICES or x.param.layerwise_parallel)
         if slot := next(divided, None):
             part.check_clipping(max_grad_norm)
             part.check_rule(batch.rule, slot.name)

@@ -14,10 +14,10 @@ from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.operators import Operator, Setup, operator_for
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, is_shared
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import HOST
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.binding import Binding, Number
 from polyopt_mindspore.calls import Calls, Member
@@ -37,7 +37,7 @@ class Gradient(NamedTuple):
 Gradients = tuple[Gradient | None, ...]
 
 
-def _check_gradient(slot: Slot, grad: Gradient | None) -> Gradient:
+def _check_gradient(slot: ParamState, grad: Gradient | None) -> Gradient:
     if grad is None:
         raise ValueError(
             f"Parameter {slot.name!r} has no gradient, and a graph cannot skip it. Pass zeros, "
@@ -69,7 +69,7 @@ class Plan:
         self._settings: dict[Setting, str] = {}
         self._steps: dict[int, str] = {}
         self.engines: set[str] = set()
-        self._flagged: set[Slot] = set()  # whose flag an operator writes
+        self._flagged: set[ParamState] = set()  # whose flag an operator writes
         script, batches = self.script, groups.batches()
         self.has_eval_mode = any(type(each.rule).to_eval is not Rule.to_eval for each in batches)
         script.number(binding.stepper.evaluating, "bool")  # It comes first.
@@ -82,7 +82,7 @@ class Plan:
         script.do(
             f"assign_add({script.hold(binding.global_step)}, {self._one(binding.global_step)})"
         )
-        rules = {slot: each.rule for each in batches for slot in each.slots}
+        rules = {slot: each.rule for each in batches for slot in each.parameters}
         active = [slot for slot in rules if slot not in self.frozen]
         latest = max(active, key=lambda slot: slot.step, default=None)
         powers, self._count = {}, binding.global_step
@@ -97,9 +97,9 @@ class Plan:
         factor = None if self.max_grad_norm is None else self._factor(batches, self.max_grad_norm)
         for batch, settings in zip(batches, changing, strict=True):
             alike = defaultdict(list)
-            for slot in batch.slots:
+            for slot in batch.parameters:
                 if slot not in self.frozen and slot.param.size:
-                    alike[slot.step, slot.scalars].append(slot)
+                    alike[slot.step, tuple(slot.scalars.items())].append(slot)
             for slots in alike.values():
                 step = functools.partial(self._step, slots[0])
                 calls = Calls(
@@ -141,13 +141,13 @@ class Plan:
             self._settings[setting] = value
         return self._settings[setting]
 
-    def _factor(self, batches: Sequence[Batch], max_norm: float) -> tuple[str, str]:
+    def _factor(self, batches: Sequence[ParamGroup], max_norm: float) -> tuple[str, str]:
         """Measure the gradients. Return the factor that clips them, and its type."""
         script, kinds = self.script, filter(None, self.gradients)
         dtype = "float64" if any(each.dtype == "float64" for each in kinds) else "float32"
         by_scale: dict[float, list[int | str]] = defaultdict(list)
         for batch in batches:
-            for slot in (s for s in batch.slots if s not in self.frozen and s.param.size):
+            for slot in (s for s in batch.parameters if s not in self.frozen and s.param.size):
                 at = self._places[slot]
                 grad, wide = (
                     _check_gradient(slot, self.gradients[at]),
@@ -167,7 +167,7 @@ class Plan:
         numbers = listed(script.number(each, dtype) for each in graph.numbers)
         return script.let(f"{function}({norm}, {norm}, None, ({limit},), {numbers}, ())[0]"), dtype
 
-    def _step(self, slot: Slot) -> str:
+    def _step(self, slot: ParamState) -> str:
         """Return the number of the step that a slot is taking. A drop-in has only one count."""
         script, binding = self.script, self._binding
         count = script.hold(self._count)
@@ -178,7 +178,7 @@ class Plan:
             self._steps[slot.step] = script.let(f"add({count}, {offset})")
         return self._steps[slot.step]
 
-    def _advance(self, number: Number, rule: Rule, counted: Slot) -> str:
+    def _advance(self, number: Number, rule: Rule, counted: ParamState) -> str:
         """Write a counter's value after this step. Scalar state is the update's to write."""
         script, entry, (shape, dtype) = (
             self.script,
@@ -206,7 +206,7 @@ class Plan:
         script.do(f"assign({target}, {f'broadcast_to({value}, {shape})' if shape else value})")
         return target
 
-    def _member(self, slot: Slot, lazy: bool) -> Member:
+    def _member(self, slot: ParamState, lazy: bool) -> Member:
         binding, place = self._binding, self._places[slot]
         grad, layout = _check_gradient(slot, self.gradients[place]), binding.layouts[slot]
         fields = {each.entry.key: each for each in layout.fields if not is_shared(each.entry)}
@@ -237,7 +237,9 @@ class Plan:
         dense = f"densify({values}, {rows}, {slot.param.shape[0]})"
         return member._replace(grad=dense, grad_dtype=dtype)
 
-    def _operator(self, batch: Batch, member: Member, powers: Sequence[str]) -> Operator | None:
+    def _operator(
+        self, batch: ParamGroup, member: Member, powers: Sequence[str]
+    ) -> Operator | None:
         # Operators compute in the type of their tensors, and the rules in float32 or wider.
         dtypes = {each.dtype for each in (member.param, *member.arrays.values())}
         if member.rows is not None or dtypes != {mindspore.float32}:
@@ -246,7 +248,7 @@ class Plan:
         setup = Setup(device() == HOST, device() == "Ascend", self._native, has_axes, entries)
         return operator_for(batch.rule, setup)
 
-    def _update(self, calls: Calls, slots: list[Slot], powers: dict[str, str]) -> None:
+    def _update(self, calls: Calls, slots: list[ParamState], powers: dict[str, str]) -> None:
         chosen: dict[Operator | None, list[Member]] = defaultdict(list)
         for slot in slots:
             member = self._member(slot, calls.batch.lazy)

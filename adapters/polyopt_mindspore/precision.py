@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from polyopt.adapter.state import warn_of_nearest_rounding
 from polyopt.frameworks.metadata import read_metadata
 from polyopt.frameworks.mindspore.layers import MASTER_PREFIX
-from polyopt.runtime.state import Slot
+from polyopt.model.state import ParamState
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 
@@ -28,7 +28,7 @@ def give_up_masters(binding: Binding) -> None:
         binding.stepper.master_weights = binding.chose_masters = False
 
 
-def _master_keys(binding: Binding) -> dict[Slot, str]:
+def _master_keys(binding: Binding) -> dict[ParamState, str]:
     half = (slot for slot in binding.groups.slots if BACKEND.is_half(slot.param))
     return {slot: MASTER_PREFIX + slot.name for slot in half}
 
@@ -65,7 +65,9 @@ def follow_saved_run(
             BACKEND.assign(slot.master, slot.param)
     if masters:  # The recorded rounding only stands in for them.
         stepper.follow_saved_run("nearest", True)
-    elif record and any(each.rounding == "stochastic" for each in record.precisions.values()):
+    elif record and any(
+        each.precision.rounding == "stochastic" for each in record.progress.values()
+    ):
         if not binding.chose_masters:
             stepper.follow_saved_run("stochastic", False)
     elif any(slot.step for slot in keys) and (has_record if was_half is None else was_half):

@@ -9,10 +9,10 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from polyopt.errors import FallbackWarning, listing
 from polyopt.model.arrays import NumpyArray
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import HOST
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, dtypes
 from polyopt_mindspore.binding import Binding
@@ -125,7 +125,9 @@ class Routes(nn.Cell):  # type: ignore[misc]
         self.binding.resting = self.groups.frozen()
         self.watch.publish(batches)
 
-    def _start(self, batches: Sequence[Batch], slots: Sequence[Slot]) -> list[Slot]:
+    def _start(
+        self, batches: Sequence[ParamGroup], slots: Sequence[ParamState]
+    ) -> list[ParamState]:
         """Prepare the first step of those slots that have taken none, and return them."""
         new = [slot for slot in slots if not slot.started]
         if new and not any(slot.started or slot.step for slot in self.groups.slots):

@@ -23,22 +23,22 @@ from polyopt.adapter.learning_rates import (
     warn_unscheduled,
 )
 from polyopt.adapter.probe import take_probe
-from polyopt.adapter.restore import Options, Restorer
+from polyopt.adapter.restore import Options, Restorer, rate_of
 from polyopt.adapter.state import install
-from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState, Scaler
+from polyopt.checkpoint.checkpoint import Checkpoint, Scaler
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.mindspore import FRAMEWORK
 from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.optimizers import NN, STEP
 from polyopt.frameworks.mindspore.schedulers import like_torch
-from polyopt.frameworks.run import Group
+from polyopt.frameworks.run import StoredGroup
 from polyopt.model.arrays import intended
 from polyopt.model.dialect import Dialect
+from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import Rounding, StateDtype
-from polyopt.runtime.batch import Batch
+from polyopt.model.state import ParamState
 from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt.runtime.unsafe import Exclusive
 from polyopt.schedules import Plateau, Schedule
@@ -115,7 +115,7 @@ class _MindSporeRun(Run):
         keys += [*binding.state_keys, *binding.parameters.keys() & {STEP.key, KEY}]
         return {key: self.read(binding.parameters[key]) for key in dict.fromkeys(keys)}
 
-    def dialects(self, groups: Sequence[Group]) -> list[Dialect | None]:
+    def dialects(self, groups: Sequence[StoredGroup]) -> list[Dialect | None]:
         return [self._binding.dialect] * len(groups)  # It was fixed when the optimizer was built.
 
     def keep_no_masters(self) -> None:
@@ -123,26 +123,28 @@ class _MindSporeRun(Run):
             give_up_masters(self._binding)
             self._settle()
 
-    def state_dtype(self, slot: Slot) -> str | None:
+    def state_dtype(self, slot: ParamState) -> str | None:
         dtypes = (BACKEND.spec(each).dtype for each in slot.arrays.values())
         return None if slot.precision.is_compact else next(dtypes, None)
 
-    def _setting(self, batch: Batch) -> Setting:
-        return self._groups.rate_of(self._parts[batch.slots[0]])
+    def _setting(self, batch: ParamGroup) -> Setting:
+        return self._groups.rate_of(self._parts[batch.parameters[0]])
 
-    def base_rate(self, batch: Batch) -> float:
+    def base_rate(self, batch: ParamGroup) -> float:
         if hasattr(self._scheduler, "base_lrs"):
-            return intended(self._scheduler.base_lrs[self._parts[batch.slots[0]].group].asnumpy())
+            return intended(
+                self._scheduler.base_lrs[self._parts[batch.parameters[0]].group].asnumpy()
+            )
         setting = self._setting(batch)
         return setting.base(self._groups.position) if setting.is_scheduled else batch.rule.lr
 
-    def schedule(self, batch: Batch) -> Schedule | None:
+    def schedule(self, batch: ParamGroup) -> Schedule | None:
         setting, own = self._setting(batch), getattr(self._optimizer, "scheduler", None)
         if isinstance(own, PlateauScheduler):
             return own.plateaus.get(setting)
         if self._scheduler is not None:
             return like_torch(
-                self._scheduler, self._parts[batch.slots[0]].group, self.base_rate(batch)
+                self._scheduler, self._parts[batch.parameters[0]].group, self.base_rate(batch)
             )
         return None if self.position is None else setting.schedule(self.position)
 
@@ -154,14 +156,14 @@ class _MindSporeRun(Run):
         positions = range(self.position or 0, (self.position or 0) + count)
         return [list(map(self._setting(batch).now, positions)) for batch in self.batches]
 
-    def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
+    def store(self, batch: ParamGroup, slot: ParamState, state: ParamState | None) -> None:
         install(self.stepper, slot, batch.rule, state, in_place=True)
         if state is None:
             self.stepper.prepare_state(slot, batch.rule)
             slot.started = False
 
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[Slot, int]
+        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
     ) -> Callable[[], None]:
         latest, ours = max(steps.values()), isinstance(self._optimizer, Optimizer)
         if not ours and (behind := [slot for slot, step in steps.items() if step != latest]):
@@ -312,7 +314,7 @@ def resume(
     members = [
         [
             x.target
-            for x in group.placed
+            for x in group.parameters
             if x.target.role == "parameter" or x.name in restorer.checkpoint.state
         ]
         for group in restorer.groups
@@ -329,7 +331,7 @@ def resume(
         )
         steps = max((state.step for state in checkpoint.state.values()), default=0)
         now = Setting(schedule).now(checkpoint.schedule_position or steps)
-    leader, ratios = rate_ratios([group.rate for group in groups], now)
+    leader, ratios = rate_ratios([rate_of(group) for group in groups], now)
 
     def own_rate(ratio: float, current: float) -> Any:
         if ratio == 1:
@@ -343,19 +345,17 @@ def resume(
         )
 
     rates = [
-        own_rate(ratio, group.rate.current) for group, ratio in zip(groups, ratios, strict=True)
+        own_rate(ratio, rate_of(group).current) for group, ratio in zip(groups, ratios, strict=True)
     ]
-    saved = [
-        group.saved.schedule for group in groups if learning_rate is None and restorer.schedules
-    ]
+    saved = [group.schedule for group in groups if learning_rate is None and restorer.schedules]
     plateaus = [each for each in saved if isinstance(each, Plateau)]
     if saved and not plateaus:
         length = max(2**22, 2 * min(restorer.checkpoint.schedule_position or 0, 2**26))
         cell = functools.cache(lambda base, schedule: ScheduledRate(base, schedule, length))
-        cells = [cell(group.rate.base, group.rate.schedule) for group in groups]
+        cells = [cell(rate_of(group).base, rate_of(group).schedule) for group in groups]
         schedule, rates = cells[0], [None if each is cells[0] else each for each in cells]
     dictionaries = [
-        group.dictionary() | {"params": [each.tensor for each in tensors], "lr": rate}
+        restorer.dictionary(group) | {"params": [each.tensor for each in tensors], "lr": rate}
         for group, tensors, rate in zip(groups, members, rates, strict=True)
     ]
     trained = {id(each.tensor) for tensors in members for each in tensors}

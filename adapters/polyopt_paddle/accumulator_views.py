@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from polyopt.frameworks.paddle.state_dict import MASTER_SUFFIX
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
-from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.accumulators import Accumulators, named_rules
 from polyopt_paddle.state_dicts import layout_of
@@ -23,7 +23,7 @@ def key_prefix(state: Accumulators) -> str:
     return f"{name}_" if (name := private.key_prefix(state.groups.optimizer)) else ""
 
 
-def owner_of(live: Slot, slot: Slot) -> str:
+def owner_of(live: ParamState, slot: ParamState) -> str:
     """Return the name under which Paddle keeps a parameter's state."""
     return live.name if slot.master is None else live.name + MASTER_SUFFIX
 
@@ -34,7 +34,7 @@ class MasterWeights(MutableMapping[str, Array]):
     def __init__(self, state: Accumulators) -> None:
         self._state = state
 
-    def _holder(self, name: str) -> Slot | None:
+    def _holder(self, name: str) -> ParamState | None:
         live = self._state.groups.by_name.get(name)
         return live and self._state.existing(live)
 
@@ -82,13 +82,13 @@ class _OneKind(MutableMapping[str, Array]):
         self._state, self._key = state, key
         rules = named_rules(state.groups)
         self._dialect = state.groups.dialect(dict.fromkeys(rules.values()))
-        self._owners: dict[str, tuple[Slot, Rule]] = {}
+        self._owners: dict[str, tuple[ParamState, Rule]] = {}
         for live, rule in rules.items():
             slot = state.holder(live, rule)
             if slot and key in (x.entry.key for x in layout_of(slot, rule, self._dialect).fields):
                 self._owners[owner_of(live, slot)] = live, rule
 
-    def _entries(self, owner: str) -> tuple[Slot, Slot, dict[str, Array]]:
+    def _entries(self, owner: str) -> tuple[ParamState, ParamState, dict[str, Array]]:
         live, rule = self._owners[owner]
         if (slot := self._state.holder(live, rule)) is None:
             raise KeyError(owner)

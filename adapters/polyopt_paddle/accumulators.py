@@ -15,8 +15,7 @@ import numpy as np
 import paddle
 
 from polyopt.adapter.first_values import FirstValues
-from polyopt.adapter.state import fill_state, row_of, warn_of_nearest_rounding
-from polyopt.checkpoint.checkpoint import ParameterState
+from polyopt.adapter.state import fill_state, warn_of_nearest_rounding
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow
 from polyopt.frameworks.codec import decode
@@ -24,7 +23,6 @@ from polyopt.frameworks.metadata import (
     KEY,
     TRANSPOSED,
     Metadata,
-    Row,
     check_same_rule,
     recorded_rule,
     write_metadata,
@@ -33,8 +31,8 @@ from polyopt.model.arrays import NumpyArray
 from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Count, Power, Stacked
 from polyopt.model.layout import without_lr
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
@@ -44,9 +42,9 @@ from polyopt_paddle.held_numbers import Copies, HeldNumbers
 from polyopt_paddle.state_dicts import layout_of, native_entries
 
 
-def named_rules(groups: Groups) -> dict[Slot, Rule]:
+def named_rules(groups: Groups) -> dict[ParamState, Rule]:
     """Return each slot's rule, and bring its name up to date: a parameter's can be assigned."""
-    rules = {slot: batch.rule for batch in groups.batches() for slot in batch.slots}
+    rules = {slot: batch.rule for batch in groups.batches() for slot in batch.parameters}
     for slot in rules:
         slot.name = slot.param.name
     names = Counter(slot.name for slot in rules)
@@ -87,7 +85,7 @@ def _not_loaded(name: str) -> CheckpointError:
 class _Fresh(NamedTuple):
     """The state of a parameter that has not stepped."""
 
-    slot: Slot
+    slot: ParamState
     first: FirstValues
 
 
@@ -96,17 +94,17 @@ class Accumulators:
 
     _record: tuple[Array, bytes] | None = None  # our own entry, and the text that it was given
     # During a step, the copies that the script still holds. Our own entry is under None.
-    _held: Mapping[Slot | None, Mapping[str, Array]] = {}
+    _held: Mapping[ParamState | None, Mapping[str, Array]] = {}
     _numbers: HeldNumbers | None = None  # the quick way, while nobody asks for the state
 
     def __init__(self, stepper: Stepper, groups: Groups) -> None:
         self.stepper, self.groups = stepper, groups
-        self.created: set[Slot] = set()  # These have state in a state dict, stepped or not.
+        self.created: set[ParamState] = set()  # These have state in a state dict, stepped or not.
         self.given_masters: dict[str, Array] = {}  # by sharding, for parameters without state
         self.is_shown = False  # whether the next step has anything to follow
-        self._fresh: dict[Slot, _Fresh] = {}
-        self._copies: dict[Slot, Copies] = {}
-        self._progress: dict[Slot, tuple[Array, list[int]]] = {}
+        self._fresh: dict[ParamState, _Fresh] = {}
+        self._copies: dict[ParamState, Copies] = {}
+        self._progress: dict[ParamState, tuple[Array, list[int]]] = {}
 
     def create(self, params: Iterable[Array]) -> None:
         """Make the first state of these parameters, or of those that they are named after."""
@@ -121,7 +119,7 @@ class Accumulators:
                 self.fresh(live, rules[live], param)
             self.created.add(live)
 
-    def fresh(self, live: Slot, rule: Rule, stand_in: Array = None) -> Slot:
+    def fresh(self, live: ParamState, rule: Rule, stand_in: Array = None) -> ParamState:
         """Return first state. A slice of sharding V2 has no memory yet, and needs a stand-in."""
         if live not in self._fresh:
             param = live.param if stand_in is None or is_allocated(live.param) else stand_in
@@ -131,17 +129,17 @@ class Accumulators:
             self.is_shown = True
         return self._fresh[live].slot
 
-    def _prepare(self, slot: Slot, rule: Rule) -> None:
+    def _prepare(self, slot: ParamState, rule: Rule) -> None:
         scratch = Stepper(BACKEND)
         scratch.master_weights = self.stepper.master_weights
         scratch.state_follows_param = self.stepper.state_follows_param
         with BACKEND.stepping():
             scratch.prepare_state(slot, rule)
 
-    def existing(self, live: Slot) -> Slot:
+    def existing(self, live: ParamState) -> ParamState:
         return self._fresh[live].slot if live in self._fresh else live
 
-    def holder(self, live: Slot, rule: Rule, always: bool = False) -> Slot | None:
+    def holder(self, live: ParamState, rule: Rule, always: bool = False) -> ParamState | None:
         """Return the slot with a parameter's state. With `always`, make first state if need be."""
         if live.started:
             return live
@@ -149,7 +147,7 @@ class Accumulators:
         makeable = wanted and is_allocated(live.param)
         return self.fresh(live, rule) if makeable or live in self._fresh else None
 
-    def as_saved(self, slot: Slot, rule: Rule) -> Slot:
+    def as_saved(self, slot: ParamState, rule: Rule) -> ParamState:
         """Return a copy with any state that is due, as for a model that was cast since its step."""
         slot = replace(slot, arrays=dict(slot.arrays))
         if all(is_allocated(x) for x in (slot.param, *slot.arrays.values())):
@@ -157,7 +155,7 @@ class Accumulators:
         return slot
 
     def entries(
-        self, live: Slot, slot: Slot, rule: Rule, dialect: Dialect | None
+        self, live: ParamState, slot: ParamState, rule: Rule, dialect: Dialect | None
     ) -> dict[str, Array]:
         """Return the tensors of `slot`, which holds the state of `live`, by Paddle's keys."""
         self._numbers = None
@@ -175,7 +173,9 @@ class Accumulators:
         self.is_shown = True
         return found
 
-    def replace_entry(self, live: Slot, slot: Slot, key: str, tensor: Array | None) -> None:
+    def replace_entry(
+        self, live: ParamState, slot: ParamState, key: str, tensor: Array | None
+    ) -> None:
         """Put another tensor, or none, in the place of one that `entries` has returned."""
         copies, self._numbers = self._copies[live], None
         fields = layout_of(slot, copies.rule, copies.dialect).fields
@@ -187,7 +187,7 @@ class Accumulators:
         elif tensor is not None:
             copies.tensors[key] = tensor
 
-    def progress(self, live: Slot, slot: Slot) -> Array:
+    def progress(self, live: ParamState, slot: ParamState) -> Array:
         """Return the step, the mode and the place among the random bits, as a tensor."""
         values = [slot.step, int(self.stepper.evaluating), slot.stream]
         if live not in self._progress or self._progress[live][1] != values:
@@ -197,7 +197,7 @@ class Accumulators:
             self._progress[live] = _renewed(old, new), values
         return self._progress[live][0]
 
-    def record(self, rules: Mapping[Slot, Rule]) -> Array:
+    def record(self, rules: Mapping[ParamState, Rule]) -> Array:
         """Return our own entry, which has the rules, the progress and the mode."""
         labels = []
         for live, rule in rules.items():
@@ -208,11 +208,8 @@ class Accumulators:
         self._record, self.is_shown = (_renewed(old, new), text.tobytes()), True
         return self._record[0]
 
-    def _rows(self, rules: Mapping[Slot, Rule]) -> list[Row]:
-        return [
-            row_of(x.name, rule, self.existing(x), {TRANSPOSED: 1.0} if x.transposed else {})
-            for x, rule in rules.items()
-        ]
+    def _rows(self, rules: Mapping[ParamState, Rule]) -> list[tuple[str, Rule, ParamState]]:
+        return [(x.name, rule, self.existing(x)) for x, rule in rules.items()]
 
     def shows(self, record: Array | None) -> bool:
         """Whether a tensor is the entry of this optimizer's own state dict."""
@@ -241,7 +238,9 @@ class Accumulators:
         numbers = None if self._fresh or self._progress else HeldNumbers(self._copies)
         self._numbers = numbers if numbers and numbers.fits else None
 
-    def _rewrite_record(self, rules: Mapping[Slot, Rule], tensor: Array, before: bytes) -> None:
+    def _rewrite_record(
+        self, rules: Mapping[ParamState, Rule], tensor: Array, before: bytes
+    ) -> None:
         text = (
             write_metadata(self._rows(rules), self.stepper.evaluating).encode().ljust(len(before))
         )
@@ -260,7 +259,7 @@ class Accumulators:
 
     def _release(self) -> None:
         """Let go of the copies, and note which of them the script keeps alive."""
-        held: dict[Slot | None, WeakValueDictionary[str, Array]] = {
+        held: dict[ParamState | None, WeakValueDictionary[str, Array]] = {
             live: WeakValueDictionary(copies.tensors) for live, copies in self._copies.items()
         }
         for live in self._progress:
@@ -297,7 +296,7 @@ class Accumulators:
             self.stepper.evaluating = record.evaluating
             self._follow_rounding(record, bool(rounded))
 
-    def _rounded(self, states: Mapping[Slot, ParameterState | None]) -> list[Slot]:
+    def _rounded(self, states: Mapping[ParamState, ParamState | None]) -> list[ParamState]:
         """Return the loaded half-precision slots whose keys show that the run had no masters."""
         slots = {live: self.existing(live) for live, x in states.items() if x and x.step}
         half = [live for live, x in slots.items() if x.arrays and BACKEND.is_half(x.param)]
@@ -310,14 +309,19 @@ class Accumulators:
 
     def _follow_rounding(self, record: Metadata, lacked_masters: bool) -> None:
         """Go on storing half-precision weights as the loaded run did, where that is known."""
-        if any(each.rounding == "stochastic" for each in record.precisions.values()):
+        if any(
+            each.rounding == "stochastic"
+            for each in (x.precision for x in record.progress.values())
+        ):
             self.stepper.follow_saved_run("stochastic", False)
         elif lacked_masters and self.stepper.chooses_rounding:
             self.stepper.follow_saved_run("nearest", False)
             warn_of_nearest_rounding()
         self.groups.follow_precision()
 
-    def _written(self, live: Slot, slot: Slot, record: Metadata | None) -> ParameterState | None:
+    def _written(
+        self, live: ParamState, slot: ParamState, record: Metadata | None
+    ) -> ParamState | None:
         """Return the step and the scalar state that a slot's copies show, if they were changed."""
         copies, known = self._copies[live], None
         layout = layout_of(slot, copies.rule, copies.dialect)
@@ -334,11 +338,11 @@ class Accumulators:
             live in self._progress
             and (now := self._progress[live][0].tolist()) != (self._progress[live][1])
         ):
-            known = ParameterState(now[0], stream=now[2])
+            known = ParamState.saved(now[0], stream=now[2])
         elif not any(isinstance(each.entry, Count | Power) for each in layout.fields):
             # Nothing here counts the steps, so state that was assigned is that of a started run.
             changed = live in self._fresh and self._fresh[live].first.any_assigned(slot)
-            known = ParameterState(max(slot.step, 1)) if changed else None
+            known = ParamState.saved(max(slot.step, 1)) if changed else None
         if not (changed or known):
             return None
         saved = {
@@ -350,7 +354,7 @@ class Accumulators:
             raise _not_loaded(live.name)
         return state
 
-    def _take(self, live: Slot, slot: Slot, state: ParameterState | None) -> None:
+    def _take(self, live: ParamState, slot: ParamState, state: ParamState | None) -> None:
         copies = self._copies[live]
         for each in layout_of(slot, copies.rule, copies.dialect).fields:
             if isinstance(each.entry, Stacked) and each.entry.key in copies.tensors:
@@ -359,7 +363,7 @@ class Accumulators:
                     fill_state(BACKEND, slot, slot.arrays[source], stacked[at, ...])
         if state is None:
             return
-        slot.step, slot.scalars = state.step, tuple(state.scalars.items())
+        slot.step, slot.scalars = state.step, state.scalars
         slot.started |= state.step > 0
         slot.stream, copies.progress = state.stream or slot.stream, (slot.step, slot.scalars)
         copies.values = {key: _first_element(x).tobytes() for key, x in copies.tensors.items()}
@@ -369,7 +373,7 @@ class Accumulators:
                 self._progress[live], self.stepper.evaluating = (tensor, now), bool(now[1])
         self.stepper.forget_tensors()
 
-    def _adopt(self, live: Slot, rule: Rule, stepping: bool) -> None:
+    def _adopt(self, live: ParamState, rule: Rule, stepping: bool) -> None:
         """Give a parameter its fresh state if that was written to, and else drop it at a step."""
         slot, first = self._fresh[live]
         if not (is_allocated(live.param) and (stepping or slot.step)):
@@ -384,7 +388,7 @@ class Accumulators:
             live.step, live.stream, live.started = slot.step, slot.stream, assigned
             self.stepper.forget_tensors()
 
-    def _adopt_masters(self, rules: dict[Slot, Rule]) -> None:
+    def _adopt_masters(self, rules: dict[ParamState, Rule]) -> None:
         for live, rule in rules.items() if self.stepper.master_weights else ():
             if live.name in self.given_masters and is_allocated(live.param):
                 self._prepare(live, rule)

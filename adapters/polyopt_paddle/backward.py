@@ -105,7 +105,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
             "polyopt_paddle.Optimizer."
         )
     _check(optimizer)
-    params = [x.param for batch in optimizer._batches() for x in batch.slots]
+    params = [x.param for batch in optimizer._batches() for x in batch.parameters]
     params = [each for each in params if not each.stop_gradient]
 
     def apply(chosen: list[Array]) -> None:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 import paddle
 
 from polyopt.errors import listing
+from polyopt.model.groups import ParamGroup
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backward import around_step
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.controls import Controls
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import flex, private, saving
@@ -123,7 +123,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             self._state.follow()
         return self._stepper, self._groups
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[ParamGroup]:
         with self._stepper.exclusive:
             self._follow_precision()
             batches = self._groups.batches()
@@ -139,7 +139,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             private.multi_precision.set(self, stepper.master_weights)
         self._kept_masters = stepper.master_weights
 
-    def _merged_batches(self) -> list[Batch]:
+    def _merged_batches(self) -> list[ParamGroup]:
         self._follow_precision()
         batches = self._groups.merged_batches()
         self._groups.follow_precision(stepping=True)
@@ -168,7 +168,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             )
         super()._set_max_grad_norm(value)
 
-    def _update(self, batches: list[Batch], grads: Sequence[list[Array]]) -> None:
+    def _update(self, batches: list[ParamGroup], grads: Sequence[list[Array]]) -> None:
         overflowed = private.get_auxiliary(self, "found_inf")  # That is how GradScaler skips.
         if isinstance(overflowed, paddle.Tensor):
             # As in the native class, the scaler reads the answer back instead of waiting again.
@@ -180,14 +180,14 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             found = {
                 id(slot.param): grad
                 for batch, given in zip(batches, grads, strict=True)
-                for slot, grad in zip(batch.slots, given, strict=True)
+                for slot, grad in zip(batch.parameters, given, strict=True)
                 if grad is not None
             }
             with self._stepper.backend.stepping():
                 for clip, slots in clips:
                     pairs = [(s.param, found[id(s.param)]) for s in slots if id(s.param) in found]
                     found |= {id(param): grad for param, grad in _clipped(clip, pairs)}
-            grads = [[found.get(id(slot.param)) for slot in batch.slots] for batch in batches]
+            grads = [[found.get(id(slot.param)) for slot in batch.parameters] for batch in batches]
         self._stepper.step(zip(batches, grads, strict=True))
 
     @untraced
@@ -243,7 +243,9 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         given = {id(param): grad for param, grad in params_grads}
         with self._stepper.exclusive:
             batches = self._merged_batches()
-            grads = [[given.pop(id(slot.param), None) for slot in each.slots] for each in batches]
+            grads = [
+                [given.pop(id(slot.param), None) for slot in each.parameters] for each in batches
+            ]
             refuse_strangers([param.name for param, _ in params_grads if id(param) in given])
             self._update(batches, grads)
 

@@ -6,13 +6,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from polyopt.frameworks.metadata import Metadata, Row, read_metadata, write_metadata
+from polyopt.frameworks.metadata import Metadata, read_metadata, write_metadata
 from polyopt.model.arrays import NumpyArray
+from polyopt.model.state import ParamState
+from polyopt.rule import Rule
 
 _BYTES, _BYTES_A_LABEL = 32768, 48
 
 
-def padded(rows: Iterable[Row], evaluating: bool, labels: Iterable[str]) -> NumpyArray:
+def padded(
+    rows: Iterable[tuple[str, Rule, ParamState]], evaluating: bool, labels: Iterable[str]
+) -> NumpyArray:
     """Return the entry at a length that does not depend on the run's progress.
 
     `labels` has each parameter's name, and those of the scalars that it can have.

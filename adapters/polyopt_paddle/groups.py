@@ -6,20 +6,21 @@ import itertools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
 from polyopt.model.dialect import Dialect
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, structure, with_options
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.slices import Slices, is_slice
 
 T = TypeVar("T")
-Clips = list[tuple[Any, list[Slot]]]
+Clips = list[tuple[Any, list[ParamState]]]
 
 
 class Part(NamedTuple):
@@ -90,20 +91,20 @@ class Groups(abc.ABC):
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self.slots: list[list[Slot]] = []
+        self.slots: list[list[ParamState]] = []
         self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
         self.merged_params: list[list[Array]] = []  # those of the latest `merged_batches`
         self._order: list[dict[str, Any]] = []
         self._identities: list[list[int]] = []
         self._attributes: object = None
-        self._parts: dict[Part, list[Slot]] = {}
+        self._parts: dict[Part, list[ParamState]] = {}
         self._tensors: dict[int, Array] = {}  # options whose value may change in place
         self._reading: _Reading | None = None
-        self._merged: list[tuple[Part, Batch]] = []
-        self._latest: tuple[float, list[Batch]] | None = None
+        self._merged: list[tuple[Part, ParamGroup]] = []
+        self._latest: tuple[float, list[ParamGroup]] | None = None
 
     @functools.cached_property
-    def by_name(self) -> dict[str, Slot]:
+    def by_name(self) -> dict[str, ParamState]:
         return {slot.name: slot for slot in itertools.chain(*self.slots)}
 
     @abc.abstractmethod
@@ -115,7 +116,7 @@ class Groups(abc.ABC):
         """Return the class whose keys hold the state."""
 
     @abc.abstractmethod
-    def _admit(self, number: int, slots: list[Slot]) -> None:
+    def _admit(self, number: int, slots: list[ParamState]) -> None:
         """Check a group that is new, or whose parameters have changed."""
 
     def _admitted(self) -> None:  # noqa: B027
@@ -126,7 +127,7 @@ class Groups(abc.ABC):
         """Return a parameter's own settings."""
 
     @abc.abstractmethod
-    def _batch(self, part: Part, rule: Rule, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rule: Rule, slots: list[ParamState]) -> ParamGroup:
         """Apply a part's settings to its group's rule."""
 
     @abc.abstractmethod
@@ -188,7 +189,7 @@ class Groups(abc.ABC):
         stays = {id(each) for each in itertools.chain(*members)}
         left = {x.name: x for key, x in known.items() if key not in stays and is_slice(x.name)}
         slots = [
-            [known.get(id(x)) or left.pop(x.name, None) or Slot(x, x.name) for x in params]
+            [known.get(id(x)) or left.pop(x.name, None) or ParamState(x, x.name) for x in params]
             for params in members
         ]
         for slot, param in zip(itertools.chain(*slots), itertools.chain(*members), strict=True):
@@ -217,7 +218,7 @@ class Groups(abc.ABC):
             self._renumber(moves)
         self._order = order
 
-    def parts(self) -> dict[Part, list[Slot]]:
+    def parts(self) -> dict[Part, list[ParamState]]:
         self._follow_order()
         members = [group["params"] for group in self.dictionaries]
         if self.slices:
@@ -249,7 +250,7 @@ class Groups(abc.ABC):
         self.parts()
         return [self._at_rate(at, self.multiplier(at)) for at in range(len(self.slots))]
 
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[ParamGroup]:
         return [
             self._batch(part, self._at_rate(part.group, part.multiplier), slots)
             for part, slots in self.parts().items()
@@ -269,28 +270,30 @@ class Groups(abc.ABC):
             *chain(attributes(chain(members))),
         ]
 
-    def merged_batches(self) -> list[Batch]:
+    def merged_batches(self) -> list[ParamGroup]:
         """Like `batches`, but groups that step alike share one, and it is kept while it holds."""
         sources = self._sources()
         if self._reading is None or self.slices or not self._reading.holds(sources):
             self._reading, self._tensors = None, {}
-            merged: dict[object, tuple[Part, Batch]] = {}
+            merged: dict[object, tuple[Part, ParamGroup]] = {}
             for batch, part in zip(self.batches(), self._parts, strict=True):
                 rate = part.multiplier, self.own_rates.get(part.group)
                 key = structure(batch.rule), rate, batch.preprocessing, batch.lazy
-                merged.setdefault(key, (part, batch._replace(slots=[])))[1].slots.extend(
-                    batch.slots
+                merged.setdefault(key, (part, replace(batch, parameters=[])))[1].parameters.extend(
+                    batch.parameters
                 )
             self._merged, self._latest = list(merged.values()), None
             self.merges += 1
-            self.merged_params = [[s.param for s in batch.slots] for _, batch in self._merged]
+            self.merged_params = [[s.param for s in batch.parameters] for _, batch in self._merged]
             self._reading = _Reading(sources, self._tensors.values())
         now = self.optimizer.get_lr()
         if self._latest is None or self._latest[0] != now:
             self._latest = (
                 now,
                 [
-                    Batch(self._at_rate(part.group, part.multiplier, batch.rule), *batch[1:])
+                    batch.like(
+                        self._at_rate(part.group, part.multiplier, batch.rule), batch.parameters
+                    )
                     for part, batch in self._merged
                 ],
             )

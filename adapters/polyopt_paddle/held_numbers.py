@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from polyopt.frameworks.codec import number
 from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Stored
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, structure
 from polyopt.runtime.backend import HOST
-from polyopt.runtime.state import Slot
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.state_dicts import layout_of
 
@@ -32,7 +32,7 @@ class Copies:
 class HeldNumbers:
     """Views of copies that are single numbers in host memory. `fits` says whether all are."""
 
-    def __init__(self, held: Mapping[Slot, Copies]) -> None:
+    def __init__(self, held: Mapping[ParamState, Copies]) -> None:
         self._held, self._steps_left = dict(held), _STEPS
         self._structures = [structure(copies.rule) for copies in held.values()]
         fields = [
@@ -60,13 +60,13 @@ class HeldNumbers:
             )
         )
 
-    def renew(self, rules: Mapping[Slot, Rule]) -> bool:
+    def renew(self, rules: Mapping[ParamState, Rule]) -> bool:
         """Write the present values, unless an option or the parameters have changed."""
         if [x in rules and structure(rules[x]) for x in self._held] != self._structures:
             return False
         known: dict[object, float] = {}
         for slot, copies, each, view in self._views:
-            key = id(rules[slot]), each.entry.key, each.spec.dtype, slot.step, slot.scalars
+            key = id(rules[slot]), each.entry.key, each.spec.dtype, slot.step, *slot.scalars.items()
             if key not in known:
                 known[key] = number(each, rules[slot], slot.step, dict(slot.scalars))
             view.fill(known[key])

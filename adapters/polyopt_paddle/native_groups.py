@@ -13,10 +13,9 @@ from polyopt.errors import listing
 from polyopt.frameworks.paddle.optimizers import WIDENING
 from polyopt.model.arrays import intended
 from polyopt.model.dialect import Dialect, Values
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import ParamGroup, Preprocessing
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, with_options
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
@@ -126,7 +125,7 @@ class NativeGroups(Groups):
             self._check_keys(group)
         return list(map(self._inherited, range(len(self.slots)))) if self._regularizes else None
 
-    def _admit(self, number: int, slots: list[Slot]) -> None:
+    def _admit(self, number: int, slots: list[ParamState]) -> None:
         read = _READ_IN_EVERY_GROUP | private.defaults(self.optimizer).keys()
         options = {"lr", *self._dialect.arguments}
         if unread := options.intersection(self.dictionaries[number]) - read:
@@ -154,7 +153,7 @@ class NativeGroups(Groups):
         # What a parameter merely inherits stays with its group's rule, which `set` can change.
         return Part(number, multiplier, clipped, l1, None if l2 == inherited[1] else l2)
 
-    def _batch(self, part: Part, rule: Rule, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rule: Rule, slots: list[ParamState]) -> ParamGroup:
         l2 = part.l2
         if l2 is not None and self._regularizes:
             rule, l2 = with_options(rule, {"weight_decay": l2}), None
@@ -164,7 +163,7 @@ class NativeGroups(Groups):
         if not rescale > 0:
             raise ValueError(f"rescale_grad must be a positive number, not {rescale!r}.")
         preprocessing = Preprocessing(loss_scale=1 / rescale, l1=part.l1, l2=l2 or 0.0)
-        return Batch(rule, slots, preprocessing, bool(self.setting(part.group, "lazy_mode")))
+        return ParamGroup(rule, slots, preprocessing, bool(self.setting(part.group, "lazy_mode")))
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         arguments = {

@@ -15,13 +15,13 @@ from polyopt.model.dialect import Dialect, native_for
 from polyopt.model.entries import Power
 from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.model.layout import NUMPY, first_state, without_lr
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, options_of, structure, with_options
-from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.operators import OPERATORS, Constants, prepare, release
 
-Step = Callable[[Update, Sequence[Slot], Sequence[Array], Array], Callable[[], None]]
+Step = Callable[[Update, Sequence[ParamState], Sequence[Array], Array], Callable[[], None]]
 
 _MOST_KNOWN = 4096
 # Values at which every term of a formula shows, even in half precision.
@@ -64,7 +64,7 @@ def _on_this_device() -> Iterator[None]:
         paddle.set_flags(before)
 
 
-def _agrees(step: Step, case: tuple[Rule, Preprocessing], like: Slot, grad: Array) -> bool:
+def _agrees(step: Step, case: tuple[Rule, Preprocessing], like: ParamState, grad: Array) -> bool:
     """Whether `step` follows the rule, on tensors with the types and the device of these."""
     rule, preprocessing = case
     random, shape = np.random.default_rng(0), (4, 16)
@@ -79,10 +79,10 @@ def _agrees(step: Step, case: tuple[Rule, Preprocessing], like: Slot, grad: Arra
     names, scalars = first_state(rule, NUMPY, param)
     # RMSprop's mean must stay below the root of its mean square.
     arrays = {key: values(0.75, 1.25) / (1 + (key == "gradient_average")) for key in names}
-    slot = Slot(tensor(param, like.param), like.name, started=True)
+    slot = ParamState(tensor(param, like.param), like.name, started=True)
     slot.arrays = {key: tensor(array, like.arrays[key]) for key, array in arrays.items()}
     slot.master = None if like.master is None else tensor(param, like.master)
-    before, progress = [param, *arrays.values()], tuple(scalars.items())
+    before, progress = [param, *arrays.values()], scalars
     for count in _SCRATCH_STEPS:
         update, given = Update(rule, count, progress, preprocessing), values(-2, 2)
         try:
@@ -130,7 +130,11 @@ class OperatorChoice:
         return vars(self) | {"_checked": {}, "_known": {}, "_constants": {}}
 
     def __call__(
-        self, update: Update, slots: Sequence[Slot], grads: Sequence[Array], factor: Array = None
+        self,
+        update: Update,
+        slots: Sequence[ParamState],
+        grads: Sequence[Array],
+        factor: Array = None,
     ) -> Callable[[], None] | None:
         # The slots of one call are alike in their device and in every type.
         first, param = slots[0], slots[0].param
@@ -151,7 +155,7 @@ class OperatorChoice:
         step = self._known[key]
         return None if step is None else step(update, slots, grads, factor)
 
-    def _choose(self, update: Update, kind: object, slot: Slot, grad: Array) -> Step | None:
+    def _choose(self, update: Update, kind: object, slot: ParamState, grad: Array) -> Step | None:
         dtype = BACKEND.spec(slot.param).dtype
         dialect = DIALECTS[self._native] if self._native else _frugal_dialect(update, dtype)
         if dialect is None:

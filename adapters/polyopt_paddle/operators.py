@@ -16,9 +16,9 @@ from polyopt.model.arrays import working_dtype
 from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Stacked, Stored
 from polyopt.model.groups import NO_PREPROCESSING
+from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.rules import has_coupled_decay
-from polyopt.runtime.state import Slot
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.namespace import NAMESPACE
@@ -226,7 +226,7 @@ class _Kept:
             )
 
 
-def _kept(dialect: Dialect, update: Update, slots: Sequence[Slot]) -> list[_Kept]:
+def _kept(dialect: Dialect, update: Update, slots: Sequence[ParamState]) -> list[_Kept]:
     found, betas = [], getattr(update.rule, "betas", None)
     for slot in slots:
         holder = next(iter(slot.arrays.values()))
@@ -239,13 +239,13 @@ def _kept(dialect: Dialect, update: Update, slots: Sequence[Slot]) -> list[_Kept
     return found
 
 
-def release(slots: Sequence[Slot]) -> None:
+def release(slots: Sequence[ParamState]) -> None:
     """Free what an operator kept for slots that it will step no more."""
     for slot in slots:
         vars(next(iter(slot.arrays.values()))).pop(_KEPT, None)
 
 
-def _sources(dialect: Dialect, update: Update, slot: Slot) -> list[tuple[str, str]]:
+def _sources(dialect: Dialect, update: Update, slot: ParamState) -> list[tuple[str, str]]:
     """Pair native keys with the names of the state arrays that this step uses."""
     rule: Any = update.rule
     pairs = []
@@ -265,7 +265,7 @@ def prepare(
     dialect: Dialect,
     constants: Constants,
     update: Update,
-    slots: Sequence[Slot],
+    slots: Sequence[ParamState],
     grads: Sequence[Array],
     factor: Array = None,
 ) -> Callable[[], None]:

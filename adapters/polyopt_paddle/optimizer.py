@@ -164,7 +164,7 @@ class Optimizer(Fused):
             private.param_groups.set(self, [param for param, _ in params_grads])
         batches = self._batches()
         self._parts.check(self._groups, batches, self.max_grad_norm, object())
-        names = {slot.name for batch in batches for slot in batch.slots}
+        names = {slot.name for batch in batches for slot in batch.parameters}
         refuse_strangers([name for name in pairs if name not in names])
         block = paddle.static.default_main_program().global_block()
         last = block.ops[-1]

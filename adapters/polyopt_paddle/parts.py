@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import paddle
 
 from polyopt.adapter.model_parts import ModelPart
+from polyopt.model.groups import ParamGroup
 from polyopt.rule import Array, Rule
-from polyopt.runtime.batch import Batch
 from polyopt_paddle import private
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.slices import is_slice
@@ -74,7 +74,11 @@ class Parts:
             yield (_flat if self._new_tensors else _some)("Paddle's sharding")
 
     def check(
-        self, groups: Groups, batches: Sequence[Batch], max_grad_norm: float | None, case: object
+        self,
+        groups: Groups,
+        batches: Sequence[ParamGroup],
+        max_grad_norm: float | None,
+        case: object,
     ) -> None:
         """Raise if a step would be wrong. The same `case` stands for the same batches."""
         by_stage_2 = _is_stepped_by_stage_2()
@@ -90,7 +94,7 @@ class Parts:
                 for rule, name in rules.items()
             }
             for batch in batches:
-                for slot in batch.slots:
+                for slot in batch.parameters:
                     if part := _part_of(slot.param):
                         found.setdefault((part, batch.rule), slot.name)
             for (part, rule), name in found.items():

@@ -14,13 +14,14 @@ from polyopt.compiler.traits import traits
 from polyopt.errors import listing
 from polyopt.frameworks.paddle.optimizers import own_dialect
 from polyopt.model.dialect import Dialect
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import ParamGroup, Preprocessing
+from polyopt.model.state import ParamState
 from polyopt.options import is_sequence
 from polyopt.rule import Array, Rule, options_of, with_options
 from polyopt.rules import has_coupled_decay
-from polyopt.runtime.batch import Batch, check_compaction
+from polyopt.runtime.batch import check_compaction
 from polyopt.runtime.controls import group_rule, is_lazy
-from polyopt.runtime.state import Slot, stored_layout
+from polyopt.runtime.state import stored_layout
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
@@ -81,7 +82,7 @@ def _can_round(param: Array) -> bool:
     return is_cpu_or_gpu(param.place) and not (is_tied or param.is_dist())
 
 
-def _check_local(rule: Rule, slots: list[Slot]) -> None:
+def _check_local(rule: Rule, slots: list[ParamState]) -> None:
     for slot in slots:
         is_divided = isinstance(slot.param, paddle.Tensor) and slot.param.is_dist()
         if (
@@ -113,7 +114,7 @@ class RuleGroups(Groups):
         self._scopes: Clips = []
 
     @functools.cached_property
-    def _linear(self) -> set[Slot]:
+    def _linear(self) -> set[ParamState]:
         """The matrices that are stored as (in, out), where only the random bits would notice."""
         return set()
 
@@ -178,7 +179,7 @@ class RuleGroups(Groups):
     def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
         return own_dialect(list(rules))
 
-    def _admit(self, number: int, slots: list[Slot]) -> None:
+    def _admit(self, number: int, slots: list[ParamState]) -> None:
         group = self.dictionaries[number]
         rule = self._rules.get(number)
         if rule is None:
@@ -191,7 +192,9 @@ class RuleGroups(Groups):
         self._check_rates(number, group)
         self._orient(number, rule, slots)
         precision = self._stepper.precision.of_group(group)
-        check_compaction(BACKEND, [Batch(rule, [replace(x, precision=precision) for x in slots])])
+        check_compaction(
+            BACKEND, [ParamGroup(rule, [replace(x, precision=precision) for x in slots])]
+        )
         if number not in self._rules:
             self._rules[number], self._seen[number] = rule, _settings(group)
             if "learning_rate" not in group and {"lr", "rule"} & group.keys():
@@ -252,7 +255,7 @@ class RuleGroups(Groups):
                 "group 'learning_rate', a multiplier of the schedule, or 'lr', a constant rate."
             )
 
-    def _orient(self, number: int, rule: Rule, slots: list[Slot]) -> None:
+    def _orient(self, number: int, rule: Rule, slots: list[ParamState]) -> None:
         stated: Any = self.dictionaries[number].get("transposed")
         flags = list(stated) if is_sequence(stated) else [stated] * len(slots)
         if len(flags) != len(slots) or not all(isinstance(each, bool | None) for each in flags):
@@ -289,7 +292,7 @@ class RuleGroups(Groups):
         own = penalties(regularizer, f"parameter {param.name!r}")
         return Part(number, multiplier, clipped, *own)
 
-    def _batch(self, part: Part, rule: Rule, slots: list[Slot]) -> Batch:
+    def _batch(self, part: Part, rule: Rule, slots: list[ParamState]) -> ParamGroup:
         preprocessing = self._preprocessings.get(part.group) or Preprocessing(
             l1=part.l1, l2=part.l2 or 0.0
         )
@@ -299,7 +302,7 @@ class RuleGroups(Groups):
                 with_options(rule, {"weight_decay": part.l2}),
                 Preprocessing(l1=part.l1),
             )
-        return Batch(rule, slots, preprocessing, is_lazy(self.dictionaries[part.group]))
+        return ParamGroup(rule, slots, preprocessing, is_lazy(self.dictionaries[part.group]))
 
     def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for number, rule in changes.items():

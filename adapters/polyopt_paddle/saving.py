@@ -10,15 +10,14 @@ from paddle.optimizer.lr import LambdaDecay
 
 from polyopt.adapter.learning_rates import warn
 from polyopt.adapter.state import check_master, install, warn_of_nearest_rounding
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.metadata import KEY, TRANSPOSED, Metadata, check_same_rule, recorded_rule
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, nested
 from polyopt.model.arrays import is_half
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.accumulator_views import key_prefix, named, owner_of
@@ -28,7 +27,7 @@ from polyopt_paddle.entry import parsed
 from polyopt_paddle.state_dicts import Saved, layout_of, to_numpy
 
 
-def _check_orientation(slot: Slot, rule: Rule, recorded: ParameterState) -> None:
+def _check_orientation(slot: ParamState, rule: Rule, recorded: ParamState) -> None:
     """Nothing else tells a square matrix's row state from its column state."""
     differs = recorded.step and (TRANSPOSED in recorded.scalars) != slot.transposed
     if differs and traits(rule, BACKEND.spec(slot.param)).oriented:
@@ -134,7 +133,7 @@ def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
 
 
 def _follow_saved_run(
-    stepper: Stepper, states: Mapping[Slot, ParameterState | None], record: Metadata | None
+    stepper: Stepper, states: Mapping[ParamState, ParamState | None], record: Metadata | None
 ) -> None:
     """Go on storing half-precision weights as the saved run did, unless `rounding` was given."""
     half = [state for slot, state in states.items() if state and BACKEND.is_half(slot.param)]
@@ -142,7 +141,9 @@ def _follow_saved_run(
     masters = any(state.master is not None for state in half)
     # A native class's float32 state does not tell whether its weights had half precision.
     narrow = any(is_half(x.dtype.name) for state in stepped for x in state.arrays.values())
-    if record and any(each.rounding == "stochastic" for each in record.precisions.values()):
+    if record and any(
+        each.precision.rounding == "stochastic" for each in record.progress.values()
+    ):
         stepper.follow_saved_run("stochastic", masters)
     elif masters or narrow or (stepped and record):
         stepper.follow_saved_run("nearest", masters)

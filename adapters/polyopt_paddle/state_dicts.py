@@ -9,7 +9,6 @@ import numpy as np
 import paddle
 
 from polyopt.adapter.state import as_numpy
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import from_stored
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import NativeLayout, decode, number
@@ -19,15 +18,16 @@ from polyopt.frameworks.paddle.layers import match_names
 from polyopt.model.arrays import NumpyArray, Shape, numpy_dtype
 from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Stacked, Stored
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
-from polyopt.runtime.state import Slot, trainable_spec
+from polyopt.runtime.state import trainable_spec
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.private import TENSOR
 
 _ON_HOST = SimpleNamespace(place=paddle.CPUPlace())
 
 
-def layout_of(slot: Slot, rule: Rule, dialect: Dialect | None) -> NativeLayout:
+def layout_of(slot: ParamState, rule: Rule, dialect: Dialect | None) -> NativeLayout:
     return state_dict.layout_of(rule, dialect, trainable_spec(BACKEND, slot), slot.transposed)
 
 
@@ -37,7 +37,7 @@ def to_numpy(value: Any) -> NumpyArray:
 
 
 def native_entries(
-    slot: Slot, rule: Rule, dialect: Dialect | None, made: Mapping[str, Array] = {}
+    slot: ParamState, rule: Rule, dialect: Dialect | None, made: Mapping[str, Array] = {}
 ) -> dict[str, Array]:
     """Return a slot's tensors by Paddle's keys. Beta powers are made here, unless in `made`."""
     entries = {}
@@ -87,7 +87,7 @@ class Saved:
         self,
         tensors: Mapping[str, Any],
         masters: Mapping[str, Any],
-        layouts: Mapping[Slot, NativeLayout],
+        layouts: Mapping[ParamState, NativeLayout],
         prefix: str | None,
         listed: Collection[str] = (),
     ) -> None:
@@ -116,7 +116,7 @@ class Saved:
         trained = [slot.name for slot in layouts if not slot.param.stop_gradient]
         self.names = match_names({*self._entries, *masters, *listed}, live, trained, fits)
 
-    def largest_shape(self, slot: Slot) -> list[int] | None:
+    def largest_shape(self, slot: ParamState) -> list[int] | None:
         """Return the shape of a parameter's largest saved tensor, if it has any."""
         name = self.names.get(slot.name, "")
         stacked = {x.entry.key for x in self._layouts[slot].fields if isinstance(x.entry, Stacked)}
@@ -126,19 +126,19 @@ class Saved:
 
     def read(
         self,
-        slot: Slot,
+        slot: ParamState,
         layout: NativeLayout,
         rule: Rule,
         position: int | None,
-        recorded: ParameterState | None,
-    ) -> ParameterState | None:
+        recorded: ParamState | None,
+    ) -> ParamState | None:
         """Check a slot's entries, and return them as its state."""
         name = self.names.get(slot.name, "")
         entries = {key: to_numpy(value) for key, value in self._entries.get(name, {}).items()}
         if not (entries or name in self._masters or (recorded and recorded.step)):
             return None
         # Without a count of its own, the schedule's position is the best sign of the step.
-        known = recorded or (None if position is None else ParameterState(max(position, 1)))
+        known = recorded or (None if position is None else ParamState.saved(max(position, 1)))
         if recorded:  # int8 state lies as the saved run saw it.
             layout = layout._replace(transposed=TRANSPOSED in recorded.scalars)
         state = decode(slot.name, rule, layout, entries, known)

@@ -13,12 +13,12 @@ from polyopt.compiler.python import OPERATIONS
 from polyopt.frameworks.codec import own_entries
 from polyopt.frameworks.paddle.optimizers import STEP
 from polyopt.model.arrays import Spec, numpy_dtype, working_dtype
-from polyopt.model.groups import clipping_factor
+from polyopt.model.groups import ParamGroup, clipping_factor
 from polyopt.model.layout import FRUGAL_NUMPY, first_state
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot, stored_layout
+from polyopt.runtime.state import stored_layout
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
@@ -66,7 +66,7 @@ class _Kept(NamedTuple):
     """A parameter's variables by name: its count, and its state under the rule's keys."""
 
     rule: Rule
-    slot: Slot
+    slot: ParamState
     counter: str
     state: dict[str, str]
 
@@ -109,18 +109,18 @@ class ProgramStep:
                 rate = paddle.full([], batch.rule.lr, private.rate_variable(optimizer).dtype)
             else:
                 rate = private.rate_variable(optimizer) * float(part.multiplier)
-            for slot in batch.slots:
+            for slot in batch.parameters:
                 if slot.name in pairs:
                     param, grad = pairs[slot.name]
                     self._append(batch, replace(slot, param=param), grad, rate)
 
     def _measure(
-        self, batches: list[Batch], pairs: Mapping[str, tuple[Array, Array]], max_norm: float
+        self, batches: list[ParamGroup], pairs: Mapping[str, tuple[Array, Array]], max_norm: float
     ) -> None:
         dtypes = {BACKEND.spec(grad).dtype for _, grad in pairs.values()}
         dtype, sums = "float64" if "float64" in dtypes else "float32", []
         for batch in batches:
-            if grads := [_dense(*pairs[s.name]) for s in batch.slots if s.name in pairs]:
+            if grads := [_dense(*pairs[s.name]) for s in batch.parameters if s.name in pairs]:
                 total = BACKEND.sum_of_squares([grad.astype(dtype) for grad in grads])
                 sums.append(total / batch.preprocessing.loss_scale**2)
         norm = paddle.sqrt(paddle.add_n(sums))
@@ -141,7 +141,7 @@ class ProgramStep:
         # Nothing orders that check before the writes.
         self._skip = evaluating if self._skip is None else paddle.logical_or(self._skip, evaluating)
 
-    def _append(self, batch: Batch, slot: Slot, grad: Array, rate: Array) -> None:
+    def _append(self, batch: ParamGroup, slot: ParamState, grad: Array, rate: Array) -> None:
         param, spec = slot.param, BACKEND.spec(slot.param)
         dtype = working_dtype(spec.dtype)
         if grad.is_selected_row_type() and batch.lazy:
@@ -186,7 +186,9 @@ class ProgramStep:
         names = {key: each.name for key, each in variables.items()}
         self._kept.append(_Kept(batch.rule, slot, count.name, names))
 
-    def _state(self, rule: Rule, slot: Slot, count: Array) -> tuple[dict[str, Array], list[Array]]:
+    def _state(
+        self, rule: Rule, slot: ParamState, count: Array
+    ) -> tuple[dict[str, Array], list[Array]]:
         """Make a parameter's variables. Return them, and the values that a step reads."""
         spec, layout = BACKEND.spec(slot.param), stored_layout(BACKEND, slot, rule)
         dtype = working_dtype(spec.dtype)
@@ -242,12 +244,12 @@ class ProgramStep:
                 step=int(read(kept.counter)[0]),
                 started=True,
                 master=state.pop(MASTER, None),
-                scalars=tuple((key, float(state.pop(key))) for key in numbers),
+                scalars={key: float(state.pop(key)) for key in numbers},
                 arrays=state,
             )
             stepper = Stepper(ArrayBackend(slot.param))
             stepper.evaluating = bool(mode[0])
-            stepper.switch([Batch(kept.rule, [slot])], evaluating)
+            stepper.switch([ParamGroup(kept.rule, [slot])], evaluating)
             write(slot.name, slot.param)
             if slot.master is not None:
                 write(kept.state[MASTER], slot.master)

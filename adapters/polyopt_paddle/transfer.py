@@ -24,8 +24,8 @@ from polyopt.adapter.learning_rates import (
     warn_unscheduled,
 )
 from polyopt.adapter.probe import take_probe
-from polyopt.adapter.restore import Options, Restorer
-from polyopt.checkpoint.checkpoint import Checkpoint, Clipping, ParameterState
+from polyopt.adapter.restore import Options, Restorer, rate_of
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.paddle import FRAMEWORK, schedulers
@@ -35,10 +35,10 @@ from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
 from polyopt.frameworks.raw import scaler_in, scaler_state
 from polyopt.frameworks.snippet import construct
 from polyopt.model.arrays import NumpyArray
+from polyopt.model.groups import Clipping, ParamGroup
 from polyopt.model.precision import Rounding, StateDtype
-from polyopt.runtime.batch import Batch
+from polyopt.model.state import ParamState
 from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt.runtime.unsafe import Exclusive
 from polyopt.schedules import Constant, Plateau, Schedule
@@ -103,22 +103,22 @@ class _PaddleRun(Run):
         if groups.scheduler is not None and not isinstance(groups.scheduler, ReduceOnPlateau):
             self.position = groups.scheduler.last_epoch
 
-    def label(self, slot: Slot) -> Any:
+    def label(self, slot: ParamState) -> Any:
         return slot.param.name
 
     def state_dict(self) -> Any:
         return _arrays(self._optimizer.state_dict(), self.read)
 
-    def base_rate(self, batch: Batch) -> float:
-        part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
+    def base_rate(self, batch: ParamGroup) -> float:
+        part, scheduler = self._parts[batch.parameters[0]], self._groups.scheduler
         if scheduler is None or self.position is None or part.group in self._groups.own_rates:
             return batch.rule.lr
         if isinstance(scheduler, GroupRates):
             return scheduler.rates[part.group].base
         return float(part.multiplier * schedulers.base_rate(scheduler))
 
-    def schedule(self, batch: Batch) -> Schedule | None:
-        part, scheduler = self._parts[batch.slots[0]], self._groups.scheduler
+    def schedule(self, batch: ParamGroup) -> Schedule | None:
+        part, scheduler = self._parts[batch.parameters[0]], self._groups.scheduler
         if scheduler is None or part.group in self._groups.own_rates:
             return scheduler and Constant(unit=None)
         if isinstance(scheduler, GroupRates):
@@ -136,7 +136,7 @@ class _PaddleRun(Run):
             if at:
                 scheduler.step()
             rates.append(scheduler())
-        parts = [self._parts[batch.slots[0]] for batch in self.batches]
+        parts = [self._parts[batch.parameters[0]] for batch in self.batches]
         return [
             [
                 batch.rule.lr if part.group in self._groups.own_rates else part.multiplier * x
@@ -145,7 +145,7 @@ class _PaddleRun(Run):
             for batch, part in zip(self.batches, parts, strict=True)
         ]
 
-    def clipping(self, batch: Batch) -> Clipping | None:
+    def clipping(self, batch: ParamGroup) -> Clipping | None:
         if own := super().clipping(batch):
             if self._groups.clips():
                 raise CheckpointError(
@@ -154,7 +154,7 @@ class _PaddleRun(Run):
                 )
             return own
         for scope, (clip, slots) in enumerate(self._groups.clips()):
-            if batch.slots[0] not in slots or not self._parts[batch.slots[0]].clipped:
+            if batch.parameters[0] not in slots or not self._parts[batch.parameters[0]].clipped:
                 continue
             kind = next((kind for kind, (cls, _) in _CLIPS.items() if type(clip) is cls), None)
             if kind is None:
@@ -168,10 +168,10 @@ class _PaddleRun(Run):
         return None
 
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[Slot, int]
+        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
     ) -> Callable[[], None]:
         groups, scheduler = self._groups, self._groups.scheduler
-        parts = [self._parts[batch.slots[0]] for batch in self.batches]
+        parts = [self._parts[batch.parameters[0]] for batch in self.batches]
         following: list[float] = []
         wanted: dict[int, list[float]] = defaultdict(list)
         for part, rate in zip(parts, rates, strict=True):
@@ -229,7 +229,7 @@ class _NativeRun(_PaddleRun):
             self.read,
         )
 
-    def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
+    def store(self, batch: ParamGroup, slot: ParamState, state: ParamState | None) -> None:
         optimizer = self._optimizer
         private.waiting_state.set(optimizer, {})
         if state is None and slot.name not in private.has_state(optimizer):
@@ -354,7 +354,7 @@ def resume(
     """
     restorer = Restorer(MODELS, checkpoint, model, options)
     precision = restorer.precision(state_dtype, rounding)
-    rates, checkpoint = [group.rate for group in restorer.groups], restorer.checkpoint
+    rates, checkpoint = [rate_of(group) for group in restorer.groups], restorer.checkpoint
     if learning_rate is None and restorer.schedules:
         learning_rate = _own_scheduler(rates, checkpoint.schedule_position)
     scheduled = isinstance(learning_rate, LRScheduler)
@@ -373,10 +373,10 @@ def resume(
 
     optimizer = Optimizer(
         [
-            group.dictionary()
+            restorer.dictionary(group)
             | {
                 "learning_rate": multiplier,
-                "transposed": [each.viewed for each in group.placed],
+                "transposed": [each.viewed for each in group.parameters],
             }
             for group, multiplier in zip(restorer.groups, multipliers, strict=True)
         ],
@@ -391,7 +391,7 @@ def resume(
     optimizer.scheduler = learning_rate if scheduled else None
     if isinstance(learning_rate, GroupRates):
         learning_rate.drive(optimizer._groups.dictionaries)
-    scopes: dict[Clipping, list[Slot]] = defaultdict(list)
+    scopes: dict[Clipping, list[ParamState]] = defaultdict(list)
     for group, slots in zip(restorer.groups, optimizer._groups.slots, strict=True):
         if group.clipping and max_grad_norm is None:
             scopes[group.clipping] += slots

@@ -91,7 +91,7 @@ class _StepInBackward(contextlib.ContextDecorator):
 @contextlib.contextmanager
 def _stepping(optimizer: Fused) -> Iterator[None]:
     slots = {
-        x: None for batch in optimizer._batches() for x in batch.slots if x.param.requires_grad
+        x: None for batch in optimizer._batches() for x in batch.parameters if x.param.requires_grad
     }
     _check(optimizer, [slot.param for slot in slots])
     _refuse_late_clipping()

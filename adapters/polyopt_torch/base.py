@@ -5,6 +5,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,20 +17,20 @@ from polyopt.frameworks.metadata import KEY, Metadata, read_metadata
 from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt.model.dialect import Dialect
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
 from polyopt.runtime.amp import Scaling
 from polyopt.runtime.backward import around_step
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.controls import Controls
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
-from polyopt_torch.groups import Groups, ParamGroup, in_turns, shared, slots_of, within_range
+from polyopt_torch.groups import GroupDict, Groups, in_turns, shared, slots_of, within_range
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
 from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
-from polyopt_torch.shown import Shown, copy_of
+from polyopt_torch.shown import Shown
 from polyopt_torch.state_dicts import (
     SavedEntry,
     check_no_strays,
@@ -51,11 +52,11 @@ class Fused(Controls, torch.optim.Optimizer):
     _is_drop_in = False
 
     @abc.abstractmethod
-    def _any_rate(self, group: ParamGroup) -> float:
+    def _any_rate(self, group: GroupDict) -> float:
         """Return a rate that the group's rule takes, to stand for one that is not read."""
 
     @abc.abstractmethod
-    def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
+    def _settings(self, group: GroupDict) -> Mapping[str, Any]:
         """Return the plain values of a group that its rule depends on."""
 
     @abc.abstractmethod
@@ -67,30 +68,30 @@ class Fused(Controls, torch.optim.Optimizer):
         """Return the class whose keys hold this rule's state."""
 
     @abc.abstractmethod
-    def _is_lazy(self, group: ParamGroup) -> bool:
+    def _is_lazy(self, group: GroupDict) -> bool:
         """Whether a group updates only the rows of a sparse gradient."""
 
     @abc.abstractmethod
-    def _followed_keys(self, group: ParamGroup) -> Collection[str]:
+    def _followed_keys(self, group: GroupDict) -> Collection[str]:
         """Return the keys of a group that are obeyed, of those that might be ignored."""
 
     @abc.abstractmethod
     def _merge_group(
-        self, number: int, saved: ParamGroup, record: Metadata | None, name: str
-    ) -> ParamGroup:
+        self, number: int, saved: GroupDict, record: Metadata | None, name: str
+    ) -> GroupDict:
         """Check a saved group, and return the live group that loading it gives.
 
         `name` is that of its first parameter.
         """
 
     def _attach(
-        self, stepper: Stepper, slots: Iterable[Slot] = (), terms: Iterable[Shown] = ()
+        self, stepper: Stepper, slots: Iterable[ParamState] = (), terms: Iterable[Shown] = ()
     ) -> None:
         self._stepper, self._itself = stepper, weakref.ref(self)
         self._sync = StateSync(stepper, terms)
         self._groups = Groups(slots)
         self._unchecked = True  # whether `state` must be read, even if it looks unchanged
-        self._complex: set[Slot] = set()
+        self._complex: set[ParamState] = set()
         self._repeats = False  # whether a parameter is listed twice
 
     def _unwrapped(self) -> Self:
@@ -106,7 +107,7 @@ class Fused(Controls, torch.optim.Optimizer):
         super().add_param_group(param_group)
         self._unwrapped()._parts.add(self.param_groups[-1]["params"])
 
-    def _check_keys(self, group: ParamGroup) -> None:
+    def _check_keys(self, group: GroupDict) -> None:
         name = type(self).__name__ if self._is_drop_in else None
         check_followed(group, self._followed_keys(group), name, "polyopt_torch.Optimizer")
 
@@ -133,7 +134,7 @@ class Fused(Controls, torch.optim.Optimizer):
         A new optimizer has none if the model has gradients, so torch is shown all it could have.
         """
         batches = self._batches()
-        slots = {slot for batch in batches for slot in batch.slots if slot.param is param}
+        slots = {slot for batch in batches for slot in batch.parameters if slot.param is param}
         keys = (each.keys() for each in self._shown(batches, slots))
         unlikely = set() if self._stepper.master_weights else {MASTER}
         return dict.fromkeys({*self.state.get(param, ()), *set().union(*keys) - unlikely})
@@ -148,7 +149,7 @@ class Fused(Controls, torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         with self._stepper.exclusive:
             state = super().__getstate__()
-            slots = {slot: copy_of(slot) for slot in self._groups.all_slots()}
+            slots = {slot: slot.copy() for slot in self._groups.all_slots()}
             terms = [
                 (slots[slot], rule, dialect and dialect.name)
                 for slot, rule, dialect, _ in self._sync.terms().values()
@@ -172,15 +173,15 @@ class Fused(Controls, torch.optim.Optimizer):
             twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
-    def _readable(self, group: ParamGroup) -> ParamGroup:
+    def _readable(self, group: GroupDict) -> GroupDict:
         """Return a group with a rate that a rule takes. The meta device has no values."""
         blank = is_blank(group.get("lr"))
         return group | {"lr": self._any_rate(group)} if blank else within_range(group)
 
-    def _rule_of(self, group: ParamGroup) -> Rule:
+    def _rule_of(self, group: GroupDict) -> Rule:
         return self._rule_from(self._settings(self._readable(group)))
 
-    def _reading(self, group: ParamGroup, known: dict[Any, Batch]) -> Batch:
+    def _reading(self, group: GroupDict, known: dict[Any, ParamGroup]) -> ParamGroup:
         """Return how a group is stepped, as a batch without slots. This reads no device's rate."""
         self._check_keys(group)
         rate, lazy = device_rate(group), self._is_lazy(group)
@@ -188,9 +189,9 @@ class Fused(Controls, torch.optim.Optimizer):
         group = within_range(group) if rate is None else group | {"lr": self._any_rate(group)}
         settings = self._settings(group)
 
-        def build() -> Batch:
+        def build() -> ParamGroup:
             rule = self._rule_from(settings)
-            return Batch(rule, [], lazy=lazy, counts_on_device=counted, rate=rate)
+            return ParamGroup(rule, [], lazy=lazy, counts_on_device=counted, lr_tensor=rate)
 
         return shared((*settings.values(), lazy, counted, id(rate)), build, known)
 
@@ -198,34 +199,36 @@ class Fused(Controls, torch.optim.Optimizer):
         return list(map(self._rule_of, self.param_groups))
 
     def _shown(
-        self, batches: Iterable[Batch], only: Container[Slot] | None = None
+        self, batches: Iterable[ParamGroup], only: Container[ParamState] | None = None
     ) -> Iterator[Shown]:
         for batch in batches:
-            slots = [slot for slot in dict.fromkeys(batch.slots) if only is None or slot in only]
+            slots = [
+                slot for slot in dict.fromkeys(batch.parameters) if only is None or slot in only
+            ]
             dialect = self._dialect_for(batch.rule, batch.lazy) if slots else None
             yield from (Shown(slot, batch.rule, dialect, batch.uses_counters) for slot in slots)
 
-    def _shown_afresh(self, groups: list[ParamGroup], slots: list[list[Slot]]) -> list[Shown]:
+    def _shown_afresh(self, groups: list[GroupDict], slots: list[list[ParamState]]) -> list[Shown]:
         """Return the terms that these groups give, and keep nothing of them."""
-        known: dict[Any, Batch] = {}
+        known: dict[Any, ParamGroup] = {}
         self._set_precision(groups, slots)
         batches = [
-            self._reading(group, known)._replace(slots=members)
+            replace(self._reading(group, known), parameters=members)
             for group, members in zip(groups, slots, strict=True)
         ]
         return list(self._shown(self._split(batches)))
 
-    def _set_precision(self, groups: list[ParamGroup], slots: list[list[Slot]]) -> None:
+    def _set_precision(self, groups: list[GroupDict], slots: list[list[ParamState]]) -> None:
         """Give the slots what their groups ask for. A drop-in's ask for nothing."""
 
     def _follow_saved_run(self, saved: list[SavedEntry], records: list[Metadata]) -> None:
         """Store half-precision weights as a loaded run did. A drop-in has only one way."""
 
-    def _split(self, batches: list[Batch]) -> list[Batch]:
+    def _split(self, batches: list[ParamGroup]) -> list[ParamGroup]:
         """Divide the batches whose parameters do not all follow their rule as it stands."""
         return batches
 
-    def _take_edits(self) -> list[Batch]:
+    def _take_edits(self) -> list[ParamGroup]:
         """Take over what was changed in `param_groups` and `state`. Return the batches to step."""
         state, groups, sync = self.state, self._groups, self._sync
         regrouped, reread = groups.follow(self.param_groups, self._reading)
@@ -249,13 +252,13 @@ class Fused(Controls, torch.optim.Optimizer):
             self._unchecked = False
         return batches
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[ParamGroup]:
         with self._stepper.exclusive:
             self._unwrapped()._take_edits()
             pairs = zip(self._groups.batches(), self.param_groups, strict=True)
             return self._split(
                 [
-                    b if b.rate is None else b._replace(rule=self._rule_of(group))
+                    b if b.lr_tensor is None else replace(b, rule=self._rule_of(group))
                     for b, group in pairs
                 ]
             )
@@ -263,7 +266,7 @@ class Fused(Controls, torch.optim.Optimizer):
     def _check_gradients(self, grads: list[Any]) -> None:
         """Raise for gradients that the native class refuses."""
 
-    def _in_turns(self, batch: Batch) -> list[Batch]:
+    def _in_turns(self, batch: ParamGroup) -> list[ParamGroup]:
         """Divide a batch that lists a parameter twice. torch steps it twice."""
         return in_turns(batch)
 
@@ -306,27 +309,27 @@ class Fused(Controls, torch.optim.Optimizer):
             finally:
                 sync.advance(state)
                 if sync.is_stale():
-                    stale = sync.stale(slot for batch in batches for slot in batch.slots)
+                    stale = sync.stale(slot for batch in batches for slot in batch.parameters)
                     sync.show(state, self._shown(batches, stale))
 
-    def _work(self, batches: list[Batch], only: Container[int] | None) -> Work:
+    def _work(self, batches: list[ParamGroup], only: Container[int] | None) -> Work:
         if self._repeats:
             batches = [turn for batch in batches for turn in self._in_turns(batch)]
         work = []
         for batch in batches:
-            grads = [slot.param.grad for slot in batch.slots]
+            grads = [slot.param.grad for slot in batch.parameters]
             if only is not None:
                 grads = [
                     x if id(s.param) in only else None
-                    for s, x in zip(batch.slots, grads, strict=True)
+                    for s, x in zip(batch.parameters, grads, strict=True)
                 ]
             self._check_gradients(grads)
             if self._complex:
-                for at, slot in enumerate(batch.slots):
+                for at, slot in enumerate(batch.parameters):
                     if slot in self._complex and grads[at] is not None:
                         check_complex(batch.rule, slot)
                         grads[at] = grads[at].resolve_conj()
-            if batch.rate is not None:
+            if batch.lr_tensor is not None:
                 batch = ready_to_start(batch, grads)
             work.append((batch, grads))
         return work
@@ -371,7 +374,7 @@ class Fused(Controls, torch.optim.Optimizer):
                 batches = [part for each in self._batches() for part in in_turns(each)[:1]]
                 (self._sync.shards or self._stepper).switch(batches, evaluating)
 
-    def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
+    def _saved(self) -> tuple[list[GroupDict], Mapping[Any, Any]]:
         """Return the groups and the state as a state dict has them, and change nothing."""
         return self.param_groups, self.state
 
@@ -403,13 +406,13 @@ class Fused(Controls, torch.optim.Optimizer):
         """Build new groups, slots and state, and then put them in the place of the old."""
         check_outline(state_dict, self.param_groups)
         state_dict, slots = from_bitsandbytes(state_dict), slots_of(self.param_groups)
-        owners: dict[Any, Slot] = {}
+        owners: dict[Any, ParamState] = {}
         groups, records, progress = [], [], {}
         for number, saved in enumerate(copy.deepcopy(state_dict["param_groups"])):
             record = read_metadata(saved.pop(KEY)) if KEY in saved else None
             records += [record] if record else []
             live = self.param_groups[number]
-            kept: ParamGroup = {key: live[key] for key in _NOT_LOADED if key in live}
+            kept: GroupDict = {key: live[key] for key in _NOT_LOADED if key in live}
             saved.pop("state_dtype", None)
             # These arguments are this optimizer's, even where a wrapper has put them into groups.
             followed = {"sparse", *self._followed_keys(live)}  # `_merge_group` checks the first.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from polyopt.model.state import ParamState
 from polyopt.runtime.backend import HOST
-from polyopt.runtime.state import Slot
 from polyopt_torch.backend import BACKEND
 
 _FLOATS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
@@ -25,15 +25,15 @@ _value = attrgetter("value")
 class Cell(NamedTuple):
     """A tensor of one element, and the number that it shows."""
 
-    slot: Slot
-    scalar: int | None  # a position in the slot's scalar state, or None for its count
+    slot: ParamState
+    scalar: str | None  # a key of the slot's scalar state, or None for its count
     tensor: torch.Tensor
     address: int
     memory: Any  # valid while the tensor has that address
     shared: bool  # with other processes
 
 
-def cell_of(slot: Slot, scalar: int | None, value: Any) -> Cell | None:
+def cell_of(slot: ParamState, scalar: str | None, value: Any) -> Cell | None:
     """Return None unless `value` is a tensor in host memory that can hold such a number."""
     if not isinstance(value, torch.Tensor) or value.numel() != 1:
         return None
@@ -66,7 +66,7 @@ class Counts:
         """Assigning to `data` moves a tensor, and so does `share_memory_`."""
         return BACKEND.addresses(self._tensors) == self._addresses
 
-    def edited(self) -> set[Slot]:
+    def edited(self) -> set[ParamState]:
         """Return the slots whose numbers someone else has moved or changed since `write`."""
         if self.in_place() and self._read() == self._written:
             return set()
@@ -79,7 +79,7 @@ class Counts:
     def write(self) -> None:
         """Show the slots' present numbers. The cells must be `in_place`."""
         numbers: list[float] = [slot.step for slot in self._counted]
-        numbers += [slot.scalars[at][1] for slot, at in self._scalars]
+        numbers += [slot.scalars[name] for slot, name in self._scalars]
         # Steps that another process took meanwhile stay counted, and are found as an edit.
         before = self._written or numbers
         gains = {at: self._memory[at].value - before[at] for at in self._shared}

@@ -4,6 +4,7 @@ Each derives from its namesake, whose signature, defaults and checks it keeps.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -13,22 +14,22 @@ from polyopt.errors import CheckpointError
 from polyopt.frameworks.metadata import Metadata, check_same_rule, recorded_rule
 from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
 from polyopt.model.dialect import Dialect
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, options_of
 from polyopt.runtime.amp import Scaling
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
-from polyopt_torch.groups import ParamGroup, in_turns, plain
+from polyopt_torch.groups import GroupDict, in_turns, plain
 from polyopt_torch.native_muon import NativeMuon
 from polyopt_torch.optimizer import assign_settings
 from polyopt_torch.shards import Work
 from polyopt_torch.state_dicts import check_native_group
 
 
-def group_arguments(dialect: Dialect, group: ParamGroup) -> dict[str, Any]:
+def group_arguments(dialect: Dialect, group: GroupDict) -> dict[str, Any]:
     """Return the plain values of a native group's arguments, which an older torch may lack."""
     return {
         name: getattr(dialect.rule, option)
@@ -38,18 +39,18 @@ def group_arguments(dialect: Dialect, group: ParamGroup) -> dict[str, Any]:
     }
 
 
-def split_by_precision(dialect: Dialect, batch: Batch) -> list[Batch]:
+def split_by_precision(dialect: Dialect, batch: ParamGroup) -> list[ParamGroup]:
     """Divide a batch whose class has another default for some types of parameter."""
-    parts: dict[Rule, list[Slot]] = {}
+    parts: dict[Rule, list[ParamState]] = {}
     rules = {
         dtype: dialect.for_dtype(batch.rule, str(dtype).removeprefix("torch."))
-        for dtype in {slot.param.dtype for slot in batch.slots}
+        for dtype in {slot.param.dtype for slot in batch.parameters}
     }
     if all(rule is batch.rule for rule in rules.values()):
         return [batch]
-    for slot in batch.slots:
+    for slot in batch.parameters:
         parts.setdefault(rules[slot.param.dtype], []).append(slot)
-    return [batch._replace(rule=rule, slots=slots) for rule, slots in parts.items()]
+    return [replace(batch, rule=rule, parameters=slots) for rule, slots in parts.items()]
 
 
 class DropIn(Fused):
@@ -71,7 +72,7 @@ class DropIn(Fused):
             self._check_keys(param_group)
         super().add_param_group(param_group)
 
-    def _followed_keys(self, group: ParamGroup) -> Collection[str]:
+    def _followed_keys(self, group: GroupDict) -> Collection[str]:
         return ("sparse",) if self._dialect.lazy else ()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -104,7 +105,7 @@ class DropIn(Fused):
             return
         # As in torch, state begins even in a step that is skipped. Nothing then waits to know.
         for batch, given in work:
-            for slot, grad in zip(batch.slots, given, strict=True):
+            for slot, grad in zip(batch.parameters, given, strict=True):
                 if grad is not None and not slot.started:
                     self._stepper.prepare_state(slot, batch.rule)
         super()._step_work(work, scaling, whole)
@@ -119,10 +120,10 @@ class DropIn(Fused):
             for grads in (list(each.values()) for each in alike.values()):
                 private.foreach_div_(grads, divisor.to(grads[0].device))
 
-    def _any_rate(self, group: ParamGroup) -> float:
+    def _any_rate(self, group: GroupDict) -> float:
         return self._dialect.rule.lr
 
-    def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
+    def _settings(self, group: GroupDict) -> Mapping[str, Any]:
         return group_arguments(self._dialect, group)
 
     def _rule_from(self, settings: Mapping[str, Any]) -> Rule:
@@ -131,7 +132,7 @@ class DropIn(Fused):
     def _dialect_for(self, rule: Rule, lazy: bool) -> Dialect:
         return self._dialect
 
-    def _is_lazy(self, group: ParamGroup) -> bool:
+    def _is_lazy(self, group: GroupDict) -> bool:
         return self._dialect.lazy
 
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
@@ -142,8 +143,8 @@ class DropIn(Fused):
             assign_settings(self.param_groups[number], values)
 
     def _merge_group(
-        self, number: int, saved: ParamGroup, record: Metadata | None, name: str
-    ) -> ParamGroup:
+        self, number: int, saved: GroupDict, record: Metadata | None, name: str
+    ) -> GroupDict:
         dialect, live = self._dialect, self.param_groups[number]
         check_native_group(saved, dialect, number)
         if saved.pop("sparse", None) == "lazy" and not dialect.lazy:
@@ -181,15 +182,15 @@ def _drop_in(cls: D) -> D:
 class SGD(DropIn, torch.optim.SGD):
     """`torch.optim.SGD` on polyopt's engines."""
 
-    def _in_turns(self, batch: Batch) -> list[Batch]:
+    def _in_turns(self, batch: ParamGroup) -> list[ParamGroup]:
         """At its first step torch starts a buffer for each listing, and keeps the last."""
-        last = {slot: at for at, slot in enumerate(batch.slots)}
+        last = {slot: at for at, slot in enumerate(batch.parameters)}
         slots = [
-            slot if slot.arrays or last[slot] == at else Slot(slot.param, slot.name)
-            for at, slot in enumerate(batch.slots)
+            slot if slot.arrays or last[slot] == at else ParamState(slot.param, slot.name)
+            for at, slot in enumerate(batch.parameters)
         ]
         rule: Any = batch.rule
-        return in_turns(batch._replace(slots=slots) if rule.momentum else batch)
+        return in_turns(replace(batch, parameters=slots) if rule.momentum else batch)
 
 
 @_drop_in
@@ -246,7 +247,7 @@ class ASGD(DropIn, torch.optim.ASGD):
 class Adafactor(DropIn, torch.optim.Adafactor):
     """`torch.optim.Adafactor` on polyopt's engines."""
 
-    def _split(self, batches: list[Batch]) -> list[Batch]:
+    def _split(self, batches: list[ParamGroup]) -> list[ParamGroup]:
         return [part for batch in batches for part in split_by_precision(self._dialect, batch)]
 
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from polyopt.rule import Rule, options_of, same_algorithm
 from polyopt.runtime.controls import group_rule
-from polyopt_torch.groups import ParamGroup, plain
+from polyopt_torch.groups import GroupDict, plain
 
 
 @dataclass
 class _Source:
-    group: ParamGroup  # held, since its address is the key
+    group: GroupDict  # held, since its address is the key
     rule: Rule
-    given: ParamGroup
-    seen: ParamGroup
+    given: GroupDict
+    seen: GroupDict
 
-    def edits(self) -> ParamGroup:
+    def edits(self) -> GroupDict:
         return {
             key: value
             for key, value in self.given.items()
@@ -32,29 +32,29 @@ class GivenGroups:
     one's rule in them.
     """
 
-    def __init__(self, groups: Iterable[ParamGroup] = ()) -> None:
+    def __init__(self, groups: Iterable[GroupDict] = ()) -> None:
         self._sources: dict[int, _Source] = {}
-        self.given: list[ParamGroup] = []
+        self.given: list[GroupDict] = []
         self._followed: list[object] = []
         for group in groups:
             self.add(group, {})
 
-    def add(self, group: ParamGroup, given: ParamGroup) -> None:
+    def add(self, group: GroupDict, given: GroupDict) -> None:
         self._sources[id(group)] = _Source(group, group["rule"], given, dict(given))
         self.given += [given] if given else []
 
-    def _find(self, group: ParamGroup) -> _Source:
+    def _find(self, group: GroupDict) -> _Source:
         if id(group) in self._sources:
             return self._sources[id(group)]
         # A copy that took a group's place still has the options of that group's rule.
         rules = {id(each.group["params"]): each.rule for each in self._sources.values()}
         return _Source(group, rules.get(id(group["params"])) or group["rule"], {}, {})
 
-    def _watched(self, groups: list[ParamGroup]) -> list[object]:
+    def _watched(self, groups: list[GroupDict]) -> list[object]:
         given = itertools.chain.from_iterable(map(dict.values, self.given))
         return [*groups, *map(operator.itemgetter("rule"), groups), *given]
 
-    def edited(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+    def edited(self, groups: list[GroupDict]) -> list[GroupDict]:
         """Return copies of the groups as `follow` would leave them."""
         copies = []
         for number, group in enumerate(groups):
@@ -64,7 +64,7 @@ class GivenGroups:
                 _check_replacement(number, copies[-1], source.rule)
         return copies
 
-    def follow(self, groups: list[ParamGroup]) -> None:
+    def follow(self, groups: list[GroupDict]) -> None:
         watched = self._watched(groups)
         if len(watched) == len(self._followed) and all(map(operator.is_, watched, self._followed)):
             return
@@ -79,7 +79,7 @@ class GivenGroups:
         self._followed = self._watched(groups)
 
 
-def _check_replacement(number: int, group: ParamGroup, old: Rule) -> None:
+def _check_replacement(number: int, group: GroupDict, old: Rule) -> None:
     """The options in a group decide its step, so a new rule alone would change nothing."""
     new = group_rule(old, {"rule": group["rule"]})
     held = {**group, "lr": group.get("initial_lr", group["lr"])}

@@ -4,19 +4,20 @@ import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterable, MutableSequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.options import is_sequence
 from polyopt.rule import with_options
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt_torch import private
 from polyopt_torch.comparing import changed_at, unchanged
 
-ParamGroup = dict[str, Any]
+GroupDict = dict[str, Any]
 _LISTS = ("params", "param_names")
 _rate = operator.itemgetter("lr")
 
@@ -28,18 +29,20 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
-def within_range(group: ParamGroup) -> ParamGroup:
+def within_range(group: GroupDict) -> GroupDict:
     """Past its last step a schedule may leave a negative rate. Only stepping refuses that."""
     overshot = "initial_lr" in group and (group.get("lr") or 0) < 0
     return group | {"lr": 0.0} if overshot else group
 
 
-def ignores_rate(group: ParamGroup) -> bool:
+def ignores_rate(group: GroupDict) -> bool:
     """Under Hugging Face's relative step, the rule has a rate of its own."""
     return bool(group.get("relative_step")) and "decay_rate" in group
 
 
-def slots_of(groups: Iterable[ParamGroup], existing: Iterable[Slot] = ()) -> list[list[Slot]]:
+def slots_of(
+    groups: Iterable[GroupDict], existing: Iterable[ParamState] = ()
+) -> list[list[ParamState]]:
     """Return each group's slots, named by `param_names` or else by their index in a state dict.
 
     A parameter that is listed twice has one slot.
@@ -50,19 +53,19 @@ def slots_of(groups: Iterable[ParamGroup], existing: Iterable[Slot] = ()) -> lis
         for at, param in enumerate(params):
             if id(param) not in slots:
                 label = names[at] if len(names) == len(params) else str(first + at)
-                slots[id(param)] = Slot(param, label)
+                slots[id(param)] = ParamState(param, label)
         result.append([slots[id(param)] for param in params])
         first += len(params)
     return result
 
 
-def _copy(group: ParamGroup) -> ParamGroup:
+def _copy(group: GroupDict) -> GroupDict:
     """Copy the lists too, since a script may edit those in place."""
     editable = MutableSequence, np.ndarray
     return {key: copy.copy(x) if isinstance(x, editable) else x for key, x in group.items()}
 
 
-def _tensors(group: ParamGroup, rate: object) -> list[torch.Tensor]:
+def _tensors(group: GroupDict, rate: object) -> list[torch.Tensor]:
     """Return the settings that can change in place, but for a rate that the kernels read."""
     values = [value for key, value in group.items() if key not in _LISTS and value is not rate]
     values += [each for value in values if isinstance(value, list | tuple) for each in value]
@@ -76,7 +79,9 @@ def _stamp(tensor: torch.Tensor) -> object:
     return private.version_of(tensor)
 
 
-def shared(key: object, build: Callable[[], Batch], known: dict[Any, Batch]) -> Batch:
+def shared(
+    key: object, build: Callable[[], ParamGroup], known: dict[Any, ParamGroup]
+) -> ParamGroup:
     """Return one object for equal keys, so that groups which are stepped alike make one batch."""
     try:
         found = known.get(key)
@@ -88,18 +93,18 @@ def shared(key: object, build: Callable[[], Batch], known: dict[Any, Batch]) -> 
 class Groups:
     """The slots of an optimizer's groups and what their settings mean, as of the last `follow`."""
 
-    def __init__(self, slots: Iterable[Slot] = ()) -> None:
-        self.slots: list[list[Slot]] = [list(slots)]
+    def __init__(self, slots: Iterable[ParamState] = ()) -> None:
+        self.slots: list[list[ParamState]] = [list(slots)]
         self.overshot: set[int] = set()  # the groups whose rate is negative
-        self._copies: list[ParamGroup] = []
-        self._readings: list[Batch] = []  # without slots
+        self._copies: list[GroupDict] = []
+        self._readings: list[ParamGroup] = []  # without slots
         self._stamps: dict[int, tuple[list[torch.Tensor], list[object]]] = {}
         self._plain_rates: list[bool] = []  # whether the rule's rate is the group's own number
         self._leaders: list[int] = []  # for each group, the first that is stepped alike
-        self._members: dict[int, list[Slot]] = {}  # by leader
-        self._merged: list[Batch] | None = None
+        self._members: dict[int, list[ParamState]] = {}  # by leader
+        self._merged: list[ParamGroup] | None = None
 
-    def all_slots(self) -> list[Slot]:
+    def all_slots(self) -> list[ParamState]:
         return list(dict.fromkeys(slot for slots in self.slots for slot in slots))
 
     def forget(self) -> None:
@@ -107,7 +112,9 @@ class Groups:
         self._copies = []
 
     def follow(
-        self, groups: list[ParamGroup], read: Callable[[ParamGroup, dict[Any, Batch]], Batch]
+        self,
+        groups: list[GroupDict],
+        read: Callable[[GroupDict, dict[Any, ParamGroup]], ParamGroup],
     ) -> tuple[bool, bool]:
         """Read the groups that have changed. One that `read` refuses is read again next time.
 
@@ -121,7 +128,7 @@ class Groups:
                 return False, False
             members = [[each[at]["params"] for at in stale] for each in (groups, self._copies)]
             regrouped = not unchanged(*members)
-        known: dict[Any, Batch] = {}
+        known: dict[Any, ParamGroup] = {}
         readings = [read(groups[at], known) for at in stale]
         if regrouped:
             self.slots, self._leaders = slots_of(groups, self.all_slots()), [-1]
@@ -137,19 +144,19 @@ class Groups:
             group = groups[at]
             self._readings[at], self._copies[at] = reading, _copy(group)
             self._stamps.pop(at, None)
-            if tensors := _tensors(group, reading.rate):
+            if tensors := _tensors(group, reading.lr_tensor):
                 self._stamps[at] = tensors, list(map(_stamp, tensors))
             self.overshot.discard(at)
-            if reading.rate is None and within_range(group) is not group:
+            if reading.lr_tensor is None and within_range(group) is not group:
                 self.overshot.add(at)
             usual = isinstance(group["lr"], float) and at not in self.overshot
             self._plain_rates[at] = usual and not ignores_rate(group)
         self._merged = None
         return regrouped, True
 
-    def _follow_rates(self, groups: list[ParamGroup]) -> None:
+    def _follow_rates(self, groups: list[GroupDict]) -> None:
         """Take over what a schedule did, without reading the other settings."""
-        known: dict[object, Batch] = {}
+        known: dict[object, ParamGroup] = {}
         before, readings = self._readings, list(self._readings)
         rates = zip(map(_rate, groups), self._copies, map(id, before), strict=True)
         try:
@@ -158,14 +165,13 @@ class Groups:
                     continue
                 reading = known.get((source, rate))
                 if reading is None:
-                    rule, *others = before[at]
-                    rule = with_options(rule, {"lr": rate})
-                    reading = known[source, rate] = Batch._make((rule, *others))
+                    rule = with_options(before[at].rule, {"lr": rate})
+                    reading = known[source, rate] = before[at].like(rule, [])
                 readings[at], seen["lr"] = reading, rate
         finally:
             self._readings, self._merged = readings, None
 
-    def _changed(self, groups: list[ParamGroup]) -> list[int]:
+    def _changed(self, groups: list[GroupDict]) -> list[int]:
         """Return the groups that need a new reading."""
         stale = []
         if not unchanged(groups, self._copies):
@@ -177,12 +183,12 @@ class Groups:
                 stale.append(at)
         return sorted(set(stale))
 
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[ParamGroup]:
         """Return a batch for each group."""
         pairs = zip(self._readings, self.slots, strict=True)
-        return [reading._replace(slots=slots) for reading, slots in pairs]
+        return [replace(reading, parameters=slots) for reading, slots in pairs]
 
-    def merged(self) -> list[Batch]:
+    def merged(self) -> list[ParamGroup]:
         """Return one batch for all the groups that are stepped alike."""
         if self._merged is None:
             firsts: dict[int, int] = {}
@@ -192,17 +198,17 @@ class Groups:
                 for leader, slots in zip(leaders, self.slots, strict=True):
                     self._members[leader] += slots
             pairs = [(self._readings[at], slots) for at, slots in self._members.items()]
-            self._merged = [Batch._make((each[0], slots, *each[2:])) for each, slots in pairs]
+            self._merged = [each.like(each.rule, slots) for each, slots in pairs]
         return self._merged
 
 
-def in_turns(batch: Batch) -> list[Batch]:
+def in_turns(batch: ParamGroup) -> list[ParamGroup]:
     """Move each further listing of a parameter to a later batch."""
-    turns: list[list[Slot]] = []
+    turns: list[list[ParamState]] = []
     listings: dict[int, int] = {}
-    for slot in batch.slots:
+    for slot in batch.parameters:
         turn = listings[id(slot.param)] = listings.get(id(slot.param), -1) + 1
         if turn == len(turns):
             turns.append([])
         turns[turn].append(slot)
-    return [batch._replace(slots=slots) for slots in turns]
+    return [replace(batch, parameters=slots) for slots in turns]

@@ -11,25 +11,26 @@ from torch.nn.parameter import is_lazy as lacks_shape
 from torch.optim.optimizer import ParamsT
 
 from polyopt.adapter.groups import own_keys
-from polyopt.adapter.state import row_of, warn_of_nearest_rounding
+from polyopt.adapter.state import warn_of_nearest_rounding
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.metadata import KEY, Metadata, recorded_rule, write_metadata
 from polyopt.frameworks.torch.optimizers import IMPLEMENTATION_FLAGS, own_dialect
 from polyopt.model.dialect import Dialect
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import without_lr
 from polyopt.model.precision import Rounding, StateDtype
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import BUILT_IN
-from polyopt.runtime.batch import Batch, check_compaction
+from polyopt.runtime.batch import check_compaction
 from polyopt.runtime.controls import check_rule_is_used, group_rule, is_lazy
 from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.base import Fused
 from polyopt_torch.given_groups import GivenGroups
-from polyopt_torch.groups import ParamGroup, plain, slots_of
+from polyopt_torch.groups import GroupDict, plain, slots_of
 from polyopt_torch.shown import Shown, up_to_date
 from polyopt_torch.state_dicts import SavedEntry, check_native_group
 from polyopt_torch.state_sync import entry_of
@@ -38,7 +39,7 @@ from polyopt_torch.state_sync import entry_of
 torch.serialization.add_safe_globals(list(BUILT_IN))
 
 
-def assign_settings(group: ParamGroup, values: Mapping[str, Any]) -> None:
+def assign_settings(group: GroupDict, values: Mapping[str, Any]) -> None:
     """Write into a group. A tensor is filled in place, as schedulers do."""
     for name, value in values.items():
         if isinstance(group.get(name), torch.Tensor):
@@ -102,18 +103,18 @@ class Optimizer(Fused):
         self._given_groups = GivenGroups(self.param_groups)
 
     @property
-    def param_groups(self) -> list[ParamGroup]:
+    def param_groups(self) -> list[GroupDict]:
         """torch's `param_groups`.
 
         torch looks in a flattened state dict for the keys that it finds here. It is shown the
         saved form, which has our entry in place of the rule.
         """
         own = self if "param_groups" in vars(self) else self._unwrapped()
-        groups: list[ParamGroup] = vars(own)["param_groups"]
+        groups: list[GroupDict] = vars(own)["param_groups"]
         return own._saved()[0] if private.is_unflattening_state_dict() else groups
 
     @param_groups.setter
-    def param_groups(self, groups: list[ParamGroup]) -> None:
+    def param_groups(self, groups: list[GroupDict]) -> None:
         vars(self._unwrapped())["param_groups"] = groups
 
     @property
@@ -146,7 +147,7 @@ class Optimizer(Fused):
             added = slots_of(self.param_groups)[-1]
             slots = [replace(x, precision=precision) for x in added if not lacks_shape(x.param)]
             try:
-                check_compaction(BACKEND, [Batch(self._rule_of(group), slots)])
+                check_compaction(BACKEND, [ParamGroup(self._rule_of(group), slots)])
             except ValueError:
                 self.param_groups.pop()
                 raise
@@ -155,13 +156,17 @@ class Optimizer(Fused):
         for name in inherited & _CYCLED:
             del self.defaults[name]
 
-    def _followed_keys(self, group: ParamGroup) -> Collection[str]:
+    def _followed_keys(self, group: GroupDict) -> Collection[str]:
         masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
         return {*options_of(group["rule"]), *masters}
 
     def _follow_saved_run(self, saved: list[SavedEntry], records: list[Metadata]) -> None:
         stepped = [each for each in saved if each.has_half_precision_steps]
-        recorded = [x.rounding for record in records for x in record.precisions.values()]
+        recorded = [
+            x.rounding
+            for record in records
+            for x in (x.precision for x in record.progress.values())
+        ]
         masters = any(each.has_master for each in stepped)
         if "stochastic" in recorded:
             self._stepper.follow_saved_run("stochastic", masters)
@@ -171,7 +176,7 @@ class Optimizer(Fused):
             if not self._stepper.master_weights and self._stepper.chooses_rounding:
                 warn_of_nearest_rounding()
 
-    def _set_precision(self, groups: list[ParamGroup], slots: list[list[Slot]]) -> None:
+    def _set_precision(self, groups: list[GroupDict], slots: list[list[ParamState]]) -> None:
         pairs = zip(groups, slots, strict=True)
         self._stepper.set_precision(pairs, operator.attrgetter("requires_grad"))
 
@@ -179,14 +184,14 @@ class Optimizer(Fused):
         self._given_groups.follow(self.param_groups)
         return super()._declared_rules()
 
-    def _take_edits(self) -> list[Batch]:
+    def _take_edits(self) -> list[ParamGroup]:
         self._given_groups.follow(self.param_groups)
         return super()._take_edits()
 
-    def _any_rate(self, group: ParamGroup) -> float:
+    def _any_rate(self, group: GroupDict) -> float:
         return without_lr(group["rule"]).lr
 
-    def _settings(self, group: ParamGroup) -> Mapping[str, Any]:
+    def _settings(self, group: GroupDict) -> Mapping[str, Any]:
         return {name: plain(group[name]) for name in (*options_of(group["rule"]), "rule")}
 
     def _rule_from(self, settings: Mapping[str, Any]) -> Rule:
@@ -195,7 +200,7 @@ class Optimizer(Fused):
     def _dialect_for(self, rule: Rule, lazy: bool) -> Dialect | None:
         return _dialect_for(rule, lazy)
 
-    def _is_lazy(self, group: ParamGroup) -> bool:
+    def _is_lazy(self, group: GroupDict) -> bool:
         return is_lazy(group)
 
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
@@ -204,7 +209,7 @@ class Optimizer(Fused):
                 self.param_groups[number], {name: getattr(rule, name) for name in names}
             )
 
-    def _saved(self) -> tuple[list[ParamGroup], Mapping[Any, Any]]:
+    def _saved(self) -> tuple[list[GroupDict], Mapping[Any, Any]]:
         """Give the state the keys that the present options call for."""
         groups, state = self._given_groups.edited(self.param_groups), dict(self.state)
         slots = slots_of(groups, self._groups.all_slots())
@@ -224,7 +229,7 @@ class Optimizer(Fused):
         ]
         return saved, state
 
-    def _saved_group(self, group: ParamGroup, slots: list[Slot]) -> ParamGroup:
+    def _saved_group(self, group: GroupDict, slots: list[ParamState]) -> GroupDict:
         """Use the keys of the native class with the same mathematics, and record the rule."""
         rule = self._rule_of(group)
         saved = {name: value for name, value in group.items() if name != "rule"}
@@ -235,12 +240,12 @@ class Optimizer(Fused):
             saved = IMPLEMENTATION_FLAGS | arguments | saved
         # torch's distributed checkpoint asks a file for every key, and older ones lack these.
         saved = {k: x for k, x in saved.items() if x is not False or k not in _LAYOUT_OPTIONS}
-        rows = [row_of(str(at), rule, slot) for at, slot in enumerate(slots)]
+        rows = [(str(at), rule, slot) for at, slot in enumerate(slots)]
         return saved | {KEY: write_metadata(rows, self._stepper.evaluating)}
 
     def _merge_group(
-        self, number: int, saved: ParamGroup, record: Metadata | None, name: str
-    ) -> ParamGroup:
+        self, number: int, saved: GroupDict, record: Metadata | None, name: str
+    ) -> GroupDict:
         live = self.param_groups[number]
         rule = self._rule_of(live)
         if record and record.rules:

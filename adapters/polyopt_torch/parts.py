@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Sequence
 import torch
 
 from polyopt.adapter.model_parts import ModelPart
+from polyopt.model.groups import ParamGroup
 from polyopt.rule import Rule
-from polyopt.runtime.batch import Batch
 from polyopt_torch import private
 
 _DEEPSPEED_CLIPPING = "Set gradient_clipping in DeepSpeed's configuration instead."
@@ -133,7 +133,7 @@ class Parts:
         self._params, self._by_param = now, dict.fromkeys(flat, FLATTENED) | marked
         self._has_seen_caller = self._has_sought_pipeline = False
 
-    def check(self, batches: Sequence[Batch], max_grad_norm: float | None) -> None:
+    def check(self, batches: Sequence[ParamGroup], max_grad_norm: float | None) -> None:
         """Raise if a step would take a sum over this process's part for that over the whole."""
         if not self._has_seen_caller:
             self._has_seen_caller = True
@@ -144,8 +144,8 @@ class Parts:
             self._has_sought_pipeline = True
             self._of_all = self._of_all or _pipeline_of(self._params)
         for batch in batches if self._of_all or self._by_param else ():
-            names = {self._of_all: batch.slots[0].name} if batch.slots else {}
-            for slot in reversed(batch.slots) if self._by_param else ():
+            names = {self._of_all: batch.parameters[0].name} if batch.parameters else {}
+            for slot in reversed(batch.parameters) if self._by_param else ():
                 names[self._by_param.get(id(slot.param))] = slot.name
             for part, name in names.items():
                 if part:

@@ -1,18 +1,19 @@
 """A learning rate that is a tensor, which the kernels read where it lies."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from polyopt.model.arrays import Shape
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import FRUGAL_NUMPY, first_state
 from polyopt.rule import Rule, with_options
-from polyopt.runtime.batch import Batch
-from polyopt_torch.groups import ParamGroup, ignores_rate
+from polyopt_torch.groups import GroupDict, ignores_rate
 
 
-def device_rate(group: ParamGroup) -> torch.Tensor | None:
+def device_rate(group: GroupDict) -> torch.Tensor | None:
     """Return a group's rate, unless the host is the one to read it."""
     rate = group["lr"]
     if not isinstance(rate, torch.Tensor) or rate.numel() != 1 or ignores_rate(group):
@@ -34,10 +35,10 @@ def _starts_from_rate(rule: Rule, shape: Shape) -> bool:
     return first != second
 
 
-def ready_to_start(batch: Batch, grads: list[torch.Tensor | None]) -> Batch:
+def ready_to_start(batch: ParamGroup, grads: list[torch.Tensor | None]) -> ParamGroup:
     """Read the rate if new state begins with it, as Rprop's step sizes do."""
-    pairs = zip(batch.slots, grads, strict=True)
+    pairs = zip(batch.parameters, grads, strict=True)
     shapes = {tuple(s.param.shape) for s, grad in pairs if grad is not None and not s.started}
-    if is_blank(batch.rate) or not any(_starts_from_rate(batch.rule, each) for each in shapes):
+    if is_blank(batch.lr_tensor) or not any(_starts_from_rate(batch.rule, each) for each in shapes):
         return batch
-    return batch._replace(rule=with_options(batch.rule, {"lr": batch.rate.item()}))
+    return replace(batch, rule=with_options(batch.rule, {"lr": batch.lr_tensor.item()}))

@@ -8,41 +8,44 @@ reductions over the whole, or needs those and has no kernel, runs on the DTensor
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.traits import traits
+from polyopt.model.groups import ParamGroup
+from polyopt.model.partition import Sharding
 from polyopt.model.quantize import BLOCK, CODES, has_whole_rows
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, structure
 from polyopt.runtime.amp import Scaling
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.executors.shards import divide
-from polyopt.runtime.state import Sharding, Slot, compact_specs, stored_layout
+from polyopt.runtime.state import compact_specs, stored_layout
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND, GroupPeers
 from polyopt_torch.namespace import is_distributed
 
-Work = list[tuple[Batch, list[Any]]]
+Work = list[tuple[ParamGroup, list[Any]]]
 
 
 class _Twin(NamedTuple):
     circumstances: object
     tensors: list[Any]  # held so that no other can take the id of one
-    slot: Slot | None  # None if the rule needs the whole tensor
+    slot: ParamState | None  # None if the rule needs the whole tensor
 
 
 def _placed(work: Work) -> Work:
     """Return the work with each gradient divided as its parameter is, and not a partial sum."""
 
-    def placed(slot: Slot, grad: Any) -> Any:
+    def placed(slot: ParamState, grad: Any) -> Any:
         param = slot.param
         differs = grad is not None and is_distributed(param) and grad.placements != param.placements
         return grad.redistribute(placements=param.placements) if differs else grad
 
     with BACKEND.stepping():
-        return [(batch, list(map(placed, batch.slots, given))) for batch, given in work]
+        return [(batch, list(map(placed, batch.parameters, given))) for batch, given in work]
 
 
 def _first_index(param: Any) -> int:
@@ -63,10 +66,10 @@ class Shards:
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
-        self._twins: dict[Slot, _Twin] = {}
+        self._twins: dict[ParamState, _Twin] = {}
         self._peers: dict[GroupPeers, GroupPeers] = {}
 
-    def forget(self, slot: Slot) -> None:
+    def forget(self, slot: ParamState) -> None:
         self._twins.pop(slot, None)
 
     def step(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
@@ -79,11 +82,11 @@ class Shards:
             self._stepper.step(local, scaling, placed if whole is work else _placed(whole))
             self._stepper.settle()  # The twins' counts are about to be copied.
 
-    def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
+    def switch(self, batches: Iterable[ParamGroup], evaluating: bool) -> None:
         """Likewise for the weights that evaluation uses."""
         batches = list(batches)
-        self._stepper.read_counters(slot for each in batches for slot in each.slots)
-        work = [(each, [s.param if s.step else None for s in each.slots]) for each in batches]
+        self._stepper.read_counters(slot for each in batches for slot in each.parameters)
+        work = [(each, [s.param if s.step else None for s in each.parameters]) for each in batches]
         with self._localized(work) as local:
             self._stepper.switch([batch for batch, _ in local], evaluating)
 
@@ -92,8 +95,8 @@ class Shards:
         local, pairs = [], []
         with BACKEND.stepping():
             for batch, given in work:
-                slots, grads, kind = list(batch.slots), list(given), structure(batch.rule)
-                for at, (slot, grad) in enumerate(zip(batch.slots, given, strict=True)):
+                slots, grads, kind = list(batch.parameters), list(given), structure(batch.rule)
+                for at, (slot, grad) in enumerate(zip(batch.parameters, given, strict=True)):
                     if grad is None or not is_distributed(slot.param):
                         continue
                     if twin := self._twin(slot, batch.rule, kind):
@@ -104,13 +107,13 @@ class Shards:
                         )
                         slots[at], grads[at] = twin, grad.to_local()
                         pairs.append((slot, twin))
-                local.append((batch._replace(slots=slots), grads))
+                local.append((replace(batch, parameters=slots), grads))
         yield local
         for slot, twin in pairs:
             slot.step, slot.scalars, slot.counters = twin.step, twin.scalars, twin.counters
         BACKEND.mark_written([slot.param for slot, _ in pairs])
 
-    def _twin(self, slot: Slot, rule: Rule, kind: object) -> Slot | None:
+    def _twin(self, slot: ParamState, rule: Rule, kind: object) -> ParamState | None:
         shard = slot.param.to_local()
 
         def survey() -> tuple[object, list[Any]]:
@@ -139,7 +142,9 @@ class Shards:
                 self._stepper.prepare_state(slot, rule)
             else:
                 sharding = self._divide_state(slot, rule)
-            twin = Slot(shard, slot.name, started=True, sharding=sharding, precision=slot.precision)
+            twin = ParamState(
+                shard, slot.name, started=True, sharding=sharding, precision=slot.precision
+            )
             if slot.precision.is_random:
                 twin.is_part, twin.stream = True, (slot.stream + _first_index(slot.param)) % 2**32
             twin.peers = BACKEND.peers(slot.param)
@@ -154,7 +159,7 @@ class Shards:
         self._twins[slot] = _Twin(*survey(), twin)
         return twin
 
-    def _check_rounding(self, slot: Slot, rule: Rule) -> None:
+    def _check_rounding(self, slot: ParamState, rule: Rule) -> None:
         if any(spec.dtype in CODES for spec in compact_specs(BACKEND, slot, rule).values()):
             first = torch.distributed.tensor.Shard(0)
             by_rows = all(each.is_replicate() or each == first for each in slot.param.placements)
@@ -166,7 +171,7 @@ class Shards:
                     "state_dtype='bfloat16'. Nothing was updated."
                 )
 
-    def _divide_state(self, slot: Slot, rule: Rule) -> Sharding:
+    def _divide_state(self, slot: ParamState, rule: Rule) -> Sharding:
         """Shard the state that follows the parameter's sharded axis, such as row statistics."""
         param, stepper, dtensor = slot.param, self._stepper, torch.distributed.tensor
         (dim, placement), *others = [

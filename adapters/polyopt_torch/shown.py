@@ -1,6 +1,5 @@
 """One parameter's state under the keys of `optimizer.state`."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ import numpy as np
 import torch
 
 from polyopt.adapter.state import as_numpy
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.formats.arrays import Deferred
 from polyopt.frameworks.codec import NativeLayout, decode, number
 from polyopt.frameworks.torch.state_dict import MASTER, layout_of
@@ -16,21 +14,17 @@ from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, numpy_dtype
 from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Count, Scalar
 from polyopt.model.quantize import CODES
+from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Rule
-from polyopt.runtime.state import COUNT, Slot, read_counters
+from polyopt.runtime.state import read_counters
 from polyopt_torch.backend import BACKEND
 
 
-def copy_of(slot: Slot) -> Slot:
-    """Return a slot with the same tensors, which can be changed in this one's place."""
-    return dataclasses.replace(slot, arrays=dict(slot.arrays))
-
-
-def up_to_date(slot: Slot) -> Slot:
+def up_to_date(slot: ParamState) -> ParamState:
     """Return a slot, or a copy with what its device has counted. That waits for the device."""
     if not slot.counters or slot.param.is_meta:
         return slot
-    copy = copy_of(slot)
+    copy = slot.copy()
     read_counters(BACKEND, [copy])
     return copy
 
@@ -44,7 +38,7 @@ def _blank(tensor: torch.Tensor) -> NumpyArray:
 class Shown(NamedTuple):
     """A slot, and the terms in which it appears."""
 
-    slot: Slot
+    slot: ParamState
     rule: Rule
     dialect: Dialect | None
     on_device: bool = False  # whether the parameter's device keeps its count and scalar state
@@ -69,9 +63,7 @@ class Shown(NamedTuple):
         counts = {each.key: COUNT for each in entries if isinstance(each, Count)}
         return counts | {each.key: each.state for each in entries if isinstance(each, Scalar)}
 
-    def check(
-        self, entry: Mapping[str, Any], known: ParameterState | None
-    ) -> ParameterState | None:
+    def check(self, entry: Mapping[str, Any], known: ParamState | None) -> ParamState | None:
         """Check one parameter's entries, and return its state, if any, with blank arrays."""
         if not (self.can_train and (entry or (known and known.step))):
             return None  # It may be frozen, and of a type or shape that the rule would refuse.
@@ -92,14 +84,14 @@ class Shown(NamedTuple):
         state.master = master
         return state
 
-    def filled(self, tensors: Mapping[str, Any], checked: ParameterState | None) -> "Shown":
+    def filled(self, tensors: Mapping[str, Any], checked: ParamState | None) -> "Shown":
         """Return these terms for a new slot, with these very tensors and what `check` found."""
         slot = self.slot.blank()
         if checked is not None:
             for each in self.layout().fields:
                 if each.sources:
                     slot.arrays[each.sources[0]] = torch.as_tensor(tensors[each.entry.key])
-            slot.step, slot.scalars = checked.step, tuple(checked.scalars.items())
+            slot.step, slot.scalars = checked.step, checked.scalars
             slot.started, slot.master = True, tensors.get(MASTER)
             slot.stream = checked.stream or slot.stream
         return self._replace(slot=slot)

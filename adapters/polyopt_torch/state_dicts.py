@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from polyopt.adapter.state import as_numpy, check_master, fill_state
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import from_stored
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
@@ -20,10 +19,11 @@ from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt.model.arrays import Spec
 from polyopt.model.dialect import Dialect
 from polyopt.model.quantize import CODES
+from polyopt.model.state import ParamState
 from polyopt.runtime.state import compact_specs
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.groups import ParamGroup
+from polyopt_torch.groups import GroupDict
 from polyopt_torch.shown import Shown
 
 
@@ -35,7 +35,7 @@ def _snapshot(entry: Any) -> Any:
 
 
 def pack(
-    groups: Iterable[ParamGroup], state: Mapping[Any, Any], counted: Container[int]
+    groups: Iterable[GroupDict], state: Mapping[Any, Any], counted: Container[int]
 ) -> dict[str, Any]:
     """Return a state dict: the groups and the state, with a number for each parameter.
 
@@ -65,7 +65,7 @@ def pack(
     return {"state": entries, "param_groups": packed}
 
 
-def check_outline(state_dict: Mapping[str, Any], groups: list[ParamGroup]) -> None:
+def check_outline(state_dict: Mapping[str, Any], groups: list[GroupDict]) -> None:
     if not {"state", "param_groups"} <= state_dict.keys():
         raise CheckpointError(
             "An optimizer's state dict has the keys 'state' and 'param_groups', but this one has "
@@ -116,7 +116,7 @@ def from_bitsandbytes(state_dict: dict[str, Any]) -> dict[str, Any]:
     return {"state": state, "param_groups": groups}
 
 
-def check_native_group(saved: ParamGroup, dialect: Dialect, number: int) -> None:
+def check_native_group(saved: GroupDict, dialect: Dialect, number: int) -> None:
     """Raise unless a saved group has the settings of `dialect`, and of no other class."""
     needed = dialect.arguments.keys() - LATE_ARGUMENTS
     missing = needed - saved.keys()
@@ -163,7 +163,7 @@ class SavedEntry:
     """One parameter's saved entries, checked."""
 
     def __init__(
-        self, stepper: Stepper, shown: Shown, entry: Any, known: ParameterState | None
+        self, stepper: Stepper, shown: Shown, entry: Any, known: ParamState | None
     ) -> None:
         name = shown.slot.name
         if not isinstance(entry, Mapping):

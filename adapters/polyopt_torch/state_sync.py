@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt.model.arrays import FLOAT_SIZES
-from polyopt.runtime.state import COUNT, Slot, make_counters
+from polyopt.model.state import COUNT, ParamState
+from polyopt.runtime.state import make_counters
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.comparing import unchanged
@@ -27,12 +27,12 @@ from polyopt_torch.watched_state import HOLDERS, Entry
 State = defaultdict[Any, Any]
 
 
-def entry_of(state: Mapping[Any, Any], slot: Slot) -> Mapping[str, Any]:
+def entry_of(state: Mapping[Any, Any], slot: ParamState) -> Mapping[str, Any]:
     entry = state.get(slot.param)
     return entry if isinstance(entry, Mapping) else {}
 
 
-def _tensors(slot: Slot) -> list[Any]:
+def _tensors(slot: ParamState) -> list[Any]:
     return [slot.master, *slot.arrays.values(), *slot.counters.values()]
 
 
@@ -56,12 +56,12 @@ class StateSync:
         self._records = {shown.slot: _Record(shown, None, [], []) for shown in terms}
         self._counts = Counts()
         self._contents: object = None
-        self._owners: dict[int, Slot] = {}  # of the tensors that are shown, by their ids
-        self._integers: list[tuple[Slot, str, Any, Any]] = []
+        self._owners: dict[int, ParamState] = {}  # of the tensors that are shown, by their ids
+        self._integers: list[tuple[ParamState, str, Any, Any]] = []
         # Whether an entry has keys besides ours, which a changed option could bring into use.
         self.has_other_keys = False
 
-    def terms(self) -> dict[Slot, Shown]:
+    def terms(self) -> dict[ParamState, Shown]:
         """Return the terms in which `state` has each started slot."""
         return {slot: record.shown for slot, record in self._records.items()}
 
@@ -84,7 +84,9 @@ class StateSync:
         contents = list(state), list(state.values())
         return unchanged(contents, self._contents) and not self._counts.edited()
 
-    def edits(self, state: Mapping[Any, Any], everything: Iterable[Shown]) -> dict[Slot, Shown]:
+    def edits(
+        self, state: Mapping[Any, Any], everything: Iterable[Shown]
+    ) -> dict[ParamState, Shown]:
         """Check what was changed in `state`, and return new slots that have those very tensors."""
         recounted, found = self._counts.edited(), {}
         for now in everything:
@@ -96,7 +98,9 @@ class StateSync:
                 continue
             shown = now if record is None or _fits(now, record.shown, entry) else record.shown
             last = up_to_date(slot)
-            known = ParameterState(last.step, scalars=dict(last.scalars)) if slot.started else None
+            known = (
+                ParamState.saved(last.step, scalars=dict(last.scalars)) if slot.started else None
+            )
             checked = shown.check(entry, known)
             if checked or slot.started:
                 found[slot] = shown.filled(entry, checked)
@@ -108,7 +112,7 @@ class StateSync:
         for slot, shown in edits.items():
             if not unchanged(_tensors(shown.slot), _tensors(slot)):
                 self._stepper.forget_tensors()
-            for field in dataclasses.fields(Slot):
+            for field in dataclasses.fields(ParamState):
                 setattr(slot, field.name, getattr(shown.slot, field.name))
         present = {now.slot for now in everything}
         self._records = {slot: each for slot, each in self._records.items() if slot in present}
@@ -126,7 +130,7 @@ class StateSync:
         """Whether some slot may have been given new tensors since."""
         return self._allocations != self._stepper.allocations
 
-    def stale(self, slots: Iterable[Slot]) -> set[Slot]:
+    def stale(self, slots: Iterable[ParamState]) -> set[ParamState]:
         """Return those of the slots that have."""
         records = self._records
         started = [slot for slot in slots if slot.started]
@@ -208,8 +212,7 @@ class StateSync:
                 slot.arrays[each.sources[0]] = entries[key]  # It was reshaped.
                 self._stepper.forget_tensors()
             elif key in hosted:
-                names = [name for name, _ in slot.scalars]
-                at = None if hosted[key] == COUNT else names.index(hosted[key])
+                at = None if hosted[key] == COUNT else hosted[key]
                 # A tensor that is there already stays the one that counts: it may be shared.
                 if cell := cell_of(slot, at, entry.get(key)) or cell_of(slot, at, entries[key]):
                     entries[key] = cell.tensor

@@ -17,8 +17,8 @@ from polyopt.adapter.drop_in import dialect_of
 from polyopt.adapter.export import Extras, Run, as_list
 from polyopt.adapter.learning_rates import Rate, check_schedule, warn, warn_unscheduled
 from polyopt.adapter.probe import take_probe
-from polyopt.adapter.restore import Options, Restorer
-from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState
+from polyopt.adapter.restore import Options, Restorer, rate_of
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Omission
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.group_schedules import MOMENTUM_LOST
@@ -36,10 +36,10 @@ from polyopt.frameworks.torch.schedulers import (
 )
 from polyopt.model.arrays import NumpyArray
 from polyopt.model.dialect import Dialect
+from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import Rounding, StateDtype
-from polyopt.runtime.batch import Batch
+from polyopt.model.state import ParamState
 from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt.schedules import Constant, OneCycle, Plateau, Schedule
 from polyopt.trainers.hugging_face.reading import live_schedule
@@ -47,7 +47,7 @@ from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
-from polyopt_torch.groups import ParamGroup, plain, slots_of
+from polyopt_torch.groups import GroupDict, plain, slots_of
 from polyopt_torch.layers import model_tensors, with_extra_state
 from polyopt_torch.models import MODELS
 from polyopt_torch.optimizer import Optimizer, assign_settings
@@ -94,31 +94,31 @@ class _TorchRun(Run):
                 for group, slots in zip(groups, slots_of(groups), strict=True)
                 for part in split_by_precision(
                     dialect,
-                    Batch(
+                    ParamGroup(
                         dialect.to_rule(group_arguments(dialect, group)), slots, lazy=dialect.lazy
                     ),
                 )
             ]
-        self.batches = [batch for batch in self.batches if batch.slots]
+        self.batches = [batch for batch in self.batches if batch.parameters]
         params = [param for group in groups for param in group["params"]]
         self._indices = {id(param): index for index, param in enumerate(params)}
         self._group_of = {id(param): group for group in groups for param in group["params"]}
         self.position = position_of(scheduler.state_dict()) if scheduler else None
         self._reached = self.position or 0
 
-    def _group(self, batch: Batch) -> ParamGroup:
-        return self._group_of[id(batch.slots[0].param)]
+    def _group(self, batch: ParamGroup) -> GroupDict:
+        return self._group_of[id(batch.parameters[0].param)]
 
     def state_dict(self) -> Any:
         return _arrays(self._optimizer.state_dict(), self.read)
 
-    def label(self, slot: Slot) -> int:
+    def label(self, slot: ParamState) -> int:
         return self._indices[id(slot.param)]
 
-    def progress(self, slot: Slot) -> ParameterState | None:
+    def progress(self, slot: ParamState) -> ParamState | None:
         return super().progress(up_to_date(slot))
 
-    def base_rate(self, batch: Batch) -> float:
+    def base_rate(self, batch: ParamGroup) -> float:
         group = self._group(batch)
         return (
             batch.rule.lr
@@ -126,7 +126,7 @@ class _TorchRun(Run):
             else float(plain(group.get("initial_lr", group["lr"])))
         )
 
-    def schedule(self, batch: Batch) -> Schedule | None:
+    def schedule(self, batch: ParamGroup) -> Schedule | None:
         scheduler, group = self._scheduler, self._group(batch)
         if scheduler is None or not _is_torchs(scheduler):
             return None
@@ -153,11 +153,11 @@ class _TorchRun(Run):
             rates.append({id(x): float(own["lr"]) for x, own in zip(groups, copies, strict=True)})
         return [[each[id(self._group(batch))] for each in rates] for batch in self.batches]
 
-    def scheduled_options(self, batch: Batch) -> Collection[str]:
+    def scheduled_options(self, batch: ParamGroup) -> Collection[str]:
         return ("betas", "momentum") if "max_momentum" in self._group(batch) else ()
 
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[Slot, int]
+        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
     ) -> Callable[[], None]:
         scheduler = self._scheduler
         if scheduler is None:
@@ -202,7 +202,7 @@ class _TorchRun(Run):
             return
         for batch in self.batches:
             on_device = self._group(batch).get("fused") or self._group(batch).get("capturable")
-            for slot in batch.slots:
+            for slot in batch.parameters:
                 shown = Shown(slot, batch.rule, self.dialect)
                 if not shown.can_train:
                     continue
@@ -336,13 +336,13 @@ def resume(
     restorer = Restorer(MODELS, checkpoint, model, options)
     precision = restorer.precision(state_dtype, rounding)
     if scheduler is None and restorer.schedules:
-        bases = [group.rate.base for group in restorer.groups]
+        bases = [rate_of(group).base for group in restorer.groups]
         made = construction(restorer.schedules, bases, restorer.checkpoint.schedule_position or 0)
         scheduler = lambda optimizer: construct(made, optimizer=optimizer)  # noqa: E731
     groups = [
-        group.dictionary()
-        | {"params": [(each.target.keys[0], each.target.tensor) for each in group.placed]}
-        | ({"lr": group.rate.base} if scheduler else {})
+        restorer.dictionary(group)
+        | {"params": [(each.target.keys[0], each.target.tensor) for each in group.parameters]}
+        | ({"lr": rate_of(group).base} if scheduler else {})
         for group in restorer.groups
     ]
     optimizer = Optimizer(

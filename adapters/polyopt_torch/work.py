@@ -1,13 +1,14 @@
 """The care that unusual parameters need: complex ones, and those that are listed twice."""
 
 from polyopt.compiler.traits import traits
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
-from polyopt.runtime.state import Slot
+from polyopt.runtime.batch import skipping_zeros
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.shards import Work
 
 
-def check_complex(rule: Rule, slot: Slot) -> None:
+def check_complex(rule: Rule, slot: ParamState) -> None:
     """Raise if a rule would misread a complex parameter."""
     if slot.precision.is_compact:
         raise RuntimeError(
@@ -24,7 +25,7 @@ def check_complex(rule: Rule, slot: Slot) -> None:
 def in_rounds(work: Work, any_rounding_bits: bool) -> list[Work]:
     """Rows are read before a step writes, so a second listing's need a step of their own."""
     if not any(
-        grad is not None and grad.is_sparse and batch.skipping_zeros(any_rounding_bits).lazy
+        grad is not None and grad.is_sparse and skipping_zeros(batch, any_rounding_bits).lazy
         for batch, grads in work
         for grad in grads
     ):
@@ -32,7 +33,7 @@ def in_rounds(work: Work, any_rounding_bits: bool) -> list[Work]:
     rounds: list[Work] = [[]]
     seen: set[int] = set()
     for batch, grads in work:
-        params = {id(slot.param) for slot in batch.slots}
+        params = {id(slot.param) for slot in batch.parameters}
         if seen & params:
             rounds.append([(batch, grads)])
         else:

@@ -13,14 +13,7 @@ import numpy as np
 
 from polyopt.adapter.learning_rates import Rate
 from polyopt.adapter.state import install
-from polyopt.checkpoint.checkpoint import (
-    Checkpoint,
-    Clipping,
-    ParameterState,
-    Scaler,
-    Training,
-    by_global_norm,
-)
+from polyopt.checkpoint.checkpoint import Checkpoint, Scaler, Training
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.probe import Probe
@@ -31,11 +24,11 @@ from polyopt.frameworks.group_schedules import adopt, sampled
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import Context, check_count
 from polyopt.frameworks.raw import AVERAGE_COUNTS, Parts, averages
-from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup, StoredParam, stored_param
 from polyopt.model.arrays import NumpyArray
 from polyopt.model.dialect import Dialect, NativeClass
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
+from polyopt.model.groups import Clipping, ParamGroup, by_global_norm
+from polyopt.model.state import ParamState
 from polyopt.runtime.stepper import Stepper
 from polyopt.schedules import Schedule
 
@@ -45,7 +38,7 @@ class Run(abc.ABC):
 
     framework: Framework
     stepper: Stepper
-    batches: list[Batch]
+    batches: list[ParamGroup]
     position: int | None = None
     dialect: Dialect | None = None  # of its class, which our `Optimizer` has none of
     is_ours = True  # whether its slots, and not the framework, keep the counts
@@ -64,19 +57,19 @@ class Run(abc.ABC):
         backend = self.stepper.backend
         return backend.read(tensor) if self.copies else backend.borrow(tensor)
 
-    def label(self, slot: Slot) -> Any:
+    def label(self, slot: ParamState) -> Any:
         """Return that by which the state dict knows a parameter."""
         return slot.name
 
-    def dialects(self, groups: Sequence[Group]) -> list[Dialect | None]:
+    def dialects(self, groups: Sequence[StoredGroup]) -> list[Dialect | None]:
         """Return the class whose keys each group's state has."""
         return [self.dialect] * len(groups) if self.dialect else self.framework.own_dialects(groups)
 
-    def progress(self, slot: Slot) -> ParameterState | None:
+    def progress(self, slot: ParamState) -> ParamState | None:
         """Return the count, which not every class's state dict has."""
-        return ParameterState(slot.step, scalars=dict(slot.scalars)) if self.is_ours else None
+        return ParamState.saved(slot.step, scalars=dict(slot.scalars)) if self.is_ours else None
 
-    def state_dtype(self, slot: Slot) -> str | None:
+    def state_dtype(self, slot: ParamState) -> str | None:
         """Return the type in which state will be kept, if not that in which the rule computes."""
         follows = self.stepper.state_follows_param and not self.stepper.master_weights
         return self.stepper.backend.spec(slot.param).dtype if follows else None
@@ -95,10 +88,10 @@ class Run(abc.ABC):
             "so the resumed run may take another course."
         )
 
-    def base_rate(self, batch: Batch) -> float:
+    def base_rate(self, batch: ParamGroup) -> float:
         return batch.rule.lr
 
-    def schedule(self, batch: Batch) -> Schedule | None:
+    def schedule(self, batch: ParamGroup) -> Schedule | None:
         """Return the schedule that a batch follows, if its function is known."""
         return None
 
@@ -106,19 +99,19 @@ class Run(abc.ABC):
         """Return each batch's rates at the next positions, from this one on. Nothing changes."""
         raise NotImplementedError
 
-    def clipping(self, batch: Batch) -> Clipping | None:
+    def clipping(self, batch: ParamGroup) -> Clipping | None:
         return by_global_norm(self.stepper.max_grad_norm)
 
-    def scheduled_options(self, batch: Batch) -> Collection[str]:
+    def scheduled_options(self, batch: ParamGroup) -> Collection[str]:
         """Name the options besides the rate that a schedule rewrites."""
         return ()
 
-    def store(self, batch: Batch, slot: Slot, state: ParameterState | None) -> None:
+    def store(self, batch: ParamGroup, slot: ParamState, state: ParamState | None) -> None:
         install(self.stepper, slot, batch.rule, state)
 
     @abc.abstractmethod
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[Slot, int]
+        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
     ) -> Callable[[], None]:
         """Check that the optimizer can take each batch's rate, and these steps.
 
@@ -135,12 +128,14 @@ def warn_of(findings: Findings) -> None:
         warnings.warn(sentence, MigrationWarning, stacklevel=4)
 
 
-def outline_of(run: Run, model: Sequence[Weight]) -> tuple[Outline, dict[Slot, Member]]:
+def outline_of(
+    run: Run, model: Sequence[Weight]
+) -> tuple[OptimizerState, dict[ParamState, StoredParam]]:
     """Find the optimizer's parameters in the model. Some frameworks list buffers among them."""
     by_identity, members, groups = {id(each.tensor): each for each in model}, {}, []
     for batch in run.batches:
         own = []
-        for slot in batch.slots:
+        for slot in batch.parameters:
             weight = by_identity.get(id(slot.param))
             if weight is None or slot in members:
                 raise CheckpointError(
@@ -151,46 +146,41 @@ def outline_of(run: Run, model: Sequence[Weight]) -> tuple[Outline, dict[Slot, M
                     "no name. Pass a model that holds everything the optimizer trains."
                 )
             if weight.role != "buffer":
-                own.append(
-                    Member(
-                        weight,
-                        run.label(slot),
-                        slot.transposed,
-                        run.progress(slot),
-                        precision=slot.precision,
-                    )
-                )
-                members[slot] = own[-1]
+                member = members[slot] = stored_param(weight, run.label(slot))
+                member.take(run.progress(slot))
+                member.transposed, member.precision = slot.transposed, slot.precision
+                own.append(member)
         if own:
-            settings = batch.lazy, batch.preprocessing, run.clipping(batch)
-            groups.append(Group(batch.rule, run.base_rate(batch), own, None, *settings))
+            group = StoredGroup(batch.rule, own, batch.preprocessing, batch.lazy)
+            group.base_lr, group.clipping = run.base_rate(batch), run.clipping(batch)
+            groups.append(group)
     for group, dialect in zip(groups, run.dialects(groups) if groups else (), strict=True):
         group.dialect = dialect
     native = NativeClass(run.framework.name, run.dialect) if run.dialect else None
-    return Outline(
+    return OptimizerState(
         run.framework.name, native, groups, run.position, run.stepper.evaluating
     ), members
 
 
-def read_run(run: Run, model: Sequence[Weight]) -> Outline:
+def read_run(run: Run, model: Sequence[Weight]) -> OptimizerState:
     """Read the state with the code that reads it from the framework's files."""
     outline, members = outline_of(run, model)
     run.framework.read_state(run.state_dict(), outline, run.position, run.context)
     for slot, member in members.items() if outline.native is None else ():
         # A native class's keys have no place for state that nothing reads.
-        if state := member.state:
-            lacking = slot.arrays.keys() - state.arrays.keys()
-            shape = member.weight.spec.shape
-            state.arrays |= {
+        if member.started:
+            lacking = slot.arrays.keys() - member.arrays.keys()
+            shape = member.param.spec.shape
+            member.arrays |= {
                 key: from_stored(run.read(slot.arrays[key]), shape, slot.transposed)
                 for key in lacking
             }
     return outline
 
 
-def _take_schedule(run: Run, outline: Outline, length: int | None) -> None:
-    trained = {id(member.weight.tensor) for member in outline.members}
-    used = [any(id(slot.param) in trained for slot in batch.slots) for batch in run.batches]
+def _take_schedule(run: Run, outline: OptimizerState, length: int | None) -> None:
+    trained = {id(member.param.tensor) for member in outline.members}
+    used = [any(id(slot.param) in trained for slot in batch.parameters) for batch in run.batches]
     found = [run.schedule(batch) for batch in itertools.compress(run.batches, used)]
     if adopt(outline.groups, found, run.position) or run.position is None or length is None:
         return
@@ -244,8 +234,8 @@ def export(model: Sequence[Weight], runs: Sequence[Run], extras: Extras) -> Chec
             group.clipping = group.clipping and replace(
                 group.clipping, scope=group.clipping.scope + 1000 * scope
             )
-    origin = Origin([], {}, findings, Outline.joined(outlines))
-    held = Counter(member.key for each in outlines for member in each.members)
+    origin = Origin([], {}, findings, OptimizerState.joined(outlines))
+    held = Counter(member.name for each in outlines for member in each.members)
     if twice := [key for key, count in held.items() if count > 1]:
         raise CheckpointError(
             f"Several of the optimizers hold {listing(twice)}. Export one at a time."

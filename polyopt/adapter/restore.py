@@ -1,9 +1,9 @@
 """Restore a checkpoint into a live model and its optimizer."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from polyopt.adapter.learning_rates import Rate, one_rate
 from polyopt.adapter.probe import Models, run_probe
 from polyopt.adapter.probe_comparison import difference, layer_names
 from polyopt.adapter.state import check_master
-from polyopt.checkpoint.checkpoint import Checkpoint, Clipping, SavedGroup, global_norm
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fit import Rename, Target, fit
 from polyopt.checkpoint.orientation import Placed
@@ -30,15 +30,20 @@ from polyopt.frameworks.group_schedules import (
 )
 from polyopt.frameworks.load_options import check_count, checked_types
 from polyopt.frameworks.metadata import check_same_rule
-from polyopt.frameworks.run import Member, Outline
+from polyopt.frameworks.run import OptimizerState, StoredParam
 from polyopt.model.arrays import is_half, working_dtype
-from polyopt.model.groups import PREPROCESSING_FIELDS, Preprocessing
+from polyopt.model.groups import (
+    PREPROCESSING_FIELDS,
+    ParamGroup,
+    Preprocessing,
+    global_norm,
+)
 from polyopt.model.precision import Rounding, StateDtype, own_settings, shared_arguments
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot, trainable_spec
+from polyopt.runtime.state import trainable_spec
 from polyopt.schedules import Schedule
 
 
@@ -56,36 +61,23 @@ class Options(TypedDict, total=False):
     qkv_blocks: int  # how often q, k and v take turns in a matrix that has all three
 
 
-@dataclass
-class RestoredGroup:
-    """A saved group, with its rule rebuilt and its parameters found in the model."""
+# A saved group, with its rule rebuilt and its parameters found in the model.
+PlacedGroup: TypeAlias = ParamGroup[list[Placed]]
 
-    saved: SavedGroup
-    rule: Rule
-    placed: list[Placed]
-    preprocessing: Preprocessing
-    clipping: Clipping | None
-    settings: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def rate(self) -> Rate:
-        return Rate(self.saved.base_lr, self.rule.lr, self.saved.schedule)
-
-    def dictionary(self) -> dict[str, Any]:
-        """Return the group as every adapter's `Optimizer` takes it."""
-        settings = self.settings | ({"sparse": "lazy"} if self.saved.lazy else {})
-        return {"params": [x.target.tensor for x in self.placed], "rule": self.rule, **settings}
+def rate_of(group: PlacedGroup) -> Rate:
+    return Rate(group.base_lr, group.rule.lr, group.schedule)
 
 
 def _check_shared_norms(
-    run: Run, members: Mapping[Slot, Member], group_of: Mapping[int, RestoredGroup]
+    run: Run, members: Mapping[ParamState, StoredParam], group_of: Mapping[int, PlacedGroup]
 ) -> None:
     """Raise unless each global norm is taken over the same parameters as in the saved run."""
-    first_then: dict[int, Slot] = {}
-    first_now: dict[int, Slot] = {}
+    first_then: dict[int, ParamState] = {}
+    first_now: dict[int, ParamState] = {}
     for batch in run.batches:
         now = run.clipping(batch)
-        for slot in batch.slots if now and now.kind == "global_norm" else ():
+        for slot in batch.parameters if now and now.kind == "global_norm" else ():
             group = group_of.get(id(slot.param))
             if now and group and group.clipping and slot in members:
                 firsts = {
@@ -93,7 +85,7 @@ def _check_shared_norms(
                     first_now.setdefault(now.scope, slot),
                 }
                 if len(firsts) > 1:
-                    names = sorted(members[each].key for each in firsts | {slot})
+                    names = sorted(members[each].name for each in firsts | {slot})
                     raise CheckpointError(
                         f"{listing(names)} are clipped by one global norm in only one of the saved "
                         "run and this optimizer. Let `resume` build the optimizer."
@@ -173,17 +165,21 @@ class Restorer:
             for each in PREPROCESSING_FIELDS[name]
         }
         self.groups = [
-            RestoredGroup(
-                saved,
+            ParamGroup(
                 from_record(saved.rule, classes),
                 [targets[name] for name in saved.parameters if name in targets],
-                replace(saved.treatment, **self._dropped),
-                None if "clipping" in without else saved.clipping,
+                replace(saved.preprocessing, **self._dropped),
+                saved.lazy,
+                precision=saved.precision,
+                base_lr=saved.base_lr,
+                schedule=saved.schedule,
+                clipping=None if "clipping" in without else saved.clipping,
             )
             for saved in checkpoint.groups
         ]
-        if not any(group.placed for group in self.groups):
+        if not any(group.parameters for group in self.groups):
             raise CheckpointError("The checkpoint has no parameter to train. Export the run again.")
+        self._settings: dict[int, dict[str, Any]] = {}
         self.master_weights = any(state.master is not None for state in checkpoint.state.values())
 
     def precision(
@@ -195,12 +191,18 @@ class Restorer:
         """
         asked = {"state_dtype": state_dtype, "rounding": rounding}
         changes: dict[str, Any] = {name: x for name, x in asked.items() if x is not None}
-        precisions = [replace(group.saved.precision, **changes) for group in self.groups]
+        precisions = [replace(group.precision, **changes) for group in self.groups]
         arguments = shared_arguments(precisions)
         for group, precision in zip(self.groups, precisions, strict=True):
-            group.settings = own_settings(precision, arguments)
+            self._settings[id(group)] = own_settings(precision, arguments)
         # Without this argument the optimizer follows the saved run, and may fall back on masters.
         return arguments | {"rounding": rounding}
+
+    def dictionary(self, group: PlacedGroup) -> dict[str, Any]:
+        """Return a group as every adapter's `Optimizer` takes it."""
+        settings = self._settings.get(id(group), {}) | ({"sparse": "lazy"} if group.lazy else {})
+        params = [each.target.tensor for each in group.parameters]
+        return {"params": params, "rule": group.rule, **settings}
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -209,7 +211,7 @@ class Restorer:
     @property
     def schedules(self) -> list[Schedule] | None:
         """Each group's, if all are known."""
-        found = [group.saved.schedule for group in self.groups if group.saved.schedule]
+        found = [group.schedule for group in self.groups if group.schedule]
         return found if len(found) == len(self.groups) else None
 
     def _checked_average(
@@ -229,7 +231,7 @@ class Restorer:
 
     def restore(self, *runs: Run) -> None:
         """Fill the model and its optimizers."""
-        group_of = {id(x.target.tensor): group for group in self.groups for x in group.placed}
+        group_of = {id(x.target.tensor): group for group in self.groups for x in group.parameters}
         outlines = [outline_of(run, self._model) for run in runs]
         self._check_membership([x for each, _ in outlines for x in each.members], group_of)
         writes = [
@@ -293,34 +295,34 @@ class Restorer:
     def _planned(
         self,
         run: Run,
-        outline: Outline,
-        members: Mapping[Slot, Member],
-        group_of: Mapping[int, RestoredGroup],
+        outline: OptimizerState,
+        members: Mapping[ParamState, StoredParam],
+        group_of: Mapping[int, PlacedGroup],
     ) -> Callable[[], None]:
         """Check one optimizer, and return what fills it."""
         rates: list[Rate | None] = []
         for batch in run.batches:
             groups = {}
-            for slot in filter(members.__contains__, batch.slots):
+            for slot in filter(members.__contains__, batch.parameters):
                 member = members[slot]
-                member.state = None
+                member.take(None)
                 if group := group_of.get(id(slot.param)):
                     if id(group) not in groups:
-                        self._check_alike(run, batch, group, member.key)
-                    groups[id(group)] = group.rate
+                        self._check_alike(run, batch, group, member.name)
+                    groups[id(group)] = rate_of(group)
                     self._give_state(run, batch, slot, member)
             current = one_rate((rate.current for rate in groups.values()), "a group")
             rates.append(None if current is None else next(iter(groups.values())))
         if "clipping" not in self._without:
             _check_shared_norms(run, members, group_of)
         saved = {x: group_of.get(id(slot.param)) for slot, x in members.items()}
-        rounded = {x for x, group in saved.items() if group and group.saved.precision.is_random}
+        rounded = {x for x, group in saved.items() if group and group.precision.is_random}
         complete_state(outline, self._findings, rounded)
         self._list_rounding(members, group_of, run.stepper.chooses_rounding)
         states = {
-            slot: members[slot].state if slot in members else None
+            slot: members[slot] if slot in members and members[slot].started else None
             for batch in run.batches
-            for slot in batch.slots
+            for slot in batch.parameters
         }
         steps = {slot: state.step if state else 0 for slot, state in states.items()}
         finish = run.plan(rates, self.checkpoint.schedule_position, steps)
@@ -330,7 +332,7 @@ class Restorer:
                 run.stepper.follow_saved_run(rounding, self.master_weights)
             with run.stepper.backend.stepping():
                 for batch in run.batches:
-                    for slot in batch.slots:
+                    for slot in batch.parameters:
                         run.store(batch, slot, states[slot])
             run.stepper.evaluating = self.checkpoint.evaluating
             finish()
@@ -346,22 +348,23 @@ class Restorer:
         return "nearest" if self.master_weights or any(map(is_half, dtypes)) else None
 
     def _list_rounding(
-        self, members: Mapping[Slot, Member], group_of: Mapping[int, RestoredGroup], follows: bool
+        self,
+        members: Mapping[ParamState, StoredParam],
+        group_of: Mapping[int, PlacedGroup],
+        follows: bool,
     ) -> None:
         """An optimizer that `follows` takes the saved run's rounding."""
         nearest, turned = [], []
         for slot, member in members.items():
             if (group := group_of.get(id(slot.param))) is None:
                 continue
-            then, now, dtype = group.saved.precision, slot.precision, member.weight.spec.dtype
-            bare = working_dtype(dtype) != dtype and not (
-                member.state and member.state.master is not None
-            )
+            then, now, dtype = group.precision, slot.precision, member.param.spec.dtype
+            bare = working_dtype(dtype) != dtype and member.master is None
             if bare and not follows and (then.rounding, now.rounding) == ("stochastic", "nearest"):
-                nearest.append(member.key)
-            each = self._placed[member.weight]
+                nearest.append(member.name)
+            each = self._placed[member.param]
             if then.is_random and now.is_random and each.transposed != slot.transposed:
-                turned.append(member.key)
+                turned.append(member.name)
         if nearest:
             self._findings.notes.append(
                 f"The saved run rounded {listing(nearest)} stochastically. This optimizer rounds "
@@ -374,9 +377,9 @@ class Restorer:
             )
 
     def _check_membership(
-        self, members: Iterable[Member], group_of: Mapping[int, RestoredGroup]
+        self, members: Iterable[StoredParam], group_of: Mapping[int, PlacedGroup]
     ) -> None:
-        held = {id(each.weight.tensor) for each in members}
+        held = {id(each.param.tensor) for each in members}
         tensors, state = self.checkpoint.tensors, self.checkpoint.state
         added, dropped, changed = [], [], []
         for target, each in self._placed.items():
@@ -402,7 +405,7 @@ class Restorer:
                 f"{listing(changed)} is frozen in only one of the saved run and this model."
             )
 
-    def _check_alike(self, run: Run, batch: Batch, group: RestoredGroup, name: str) -> None:
+    def _check_alike(self, run: Run, batch: ParamGroup, group: PlacedGroup, name: str) -> None:
         check_same_rule(group.rule, batch.rule, name, run.scheduled_options(batch))
         preprocessing = replace(batch.preprocessing, **self._dropped)
         clipping = None if "clipping" in self._without else run.clipping(batch)
@@ -431,20 +434,23 @@ class Restorer:
                     f"{then} then, {now} now. Build an optimizer that agrees or, if your training "
                     f"loop sees to it, pass without=[{what!r}]."
                 )
-        if group.saved.lazy != batch.lazy:
+        if group.lazy != batch.lazy:
             raise CheckpointError(
                 f"Only one of the saved run and this optimizer updates parameter {name!r} lazily "
                 "from sparse gradients. Let `resume` build the optimizer."
             )
 
-    def _give_state(self, run: Run, batch: Batch, slot: Slot, member: Member) -> None:
-        each = self._placed[member.weight]
-        if each.viewed != slot.transposed and traits(batch.rule, member.weight.spec).oriented:
+    def _give_state(
+        self, run: Run, batch: ParamGroup, slot: ParamState, member: StoredParam
+    ) -> None:
+        each = self._placed[member.param]
+        if each.viewed != slot.transposed and traits(batch.rule, member.param.spec).oriented:
             raise CheckpointError(
-                f"{batch.rule.name} depends on the orientation of {member.key!r}, and the "
+                f"{batch.rule.name} depends on the orientation of {member.name!r}, and the "
                 "optimizer and the model disagree about it. State it with transposed=."
             )
-        member.state, member.dtype = each.state(self.checkpoint), run.state_dtype(slot)
-        if member.state is not None:
+        member.take(each.state(self.checkpoint))
+        member.native_dtype = run.state_dtype(slot)
+        if member.started:
             trainable_spec(run.stepper.backend, slot)
-            check_master(run.stepper, slot, member.state.master)
+            check_master(run.stepper, slot, member.master)

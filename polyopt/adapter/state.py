@@ -1,20 +1,18 @@
 """Move state between slots and NumPy arrays."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import as_stored, to_stored
 from polyopt.errors import CheckpointError, MigrationWarning
 from polyopt.formats.arrays import hollow
-from polyopt.frameworks.metadata import Row
 from polyopt.model.arrays import NumpyArray, Spec
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.state import Slot, compact_specs, stored_layout
+from polyopt.runtime.state import compact_specs, stored_layout
 from polyopt.runtime.stepper import Stepper
 
 
@@ -23,7 +21,7 @@ def as_numpy(backend: Backend, value: Any, tensor_type: type) -> NumpyArray:
     return backend.borrow(value) if isinstance(value, tensor_type) else np.asarray(value)
 
 
-def check_master(stepper: Stepper, slot: Slot, master: NumpyArray | None) -> None:
+def check_master(stepper: Stepper, slot: ParamState, master: NumpyArray | None) -> None:
     """Raise unless saved master weights, if there are any, have a place in the slot."""
     if master is None:
         return
@@ -53,22 +51,15 @@ def warn_of_nearest_rounding() -> None:
     )
 
 
-def fill_state(backend: Backend, slot: Slot, tensor: Array, values: Any) -> None:
+def fill_state(backend: Backend, slot: ParamState, tensor: Array, values: Any) -> None:
     """Write saved state, of any form, into a slot's tensor. Like forms keep their bits."""
     shape, dtype = backend.spec(tensor)
     stored = to_stored(as_stored(values, dtype, slot.transposed))
     backend.write(tensor, np.asarray(stored).reshape(shape))
 
 
-def row_of(label: str, rule: Rule, slot: Slot, scalars: Mapping[str, float] = {}) -> Row:
-    """Return what our entry in a state dict says of a slot, with more `scalars`."""
-    return Row(
-        label, rule, slot.step, dict(slot.scalars) | dict(scalars), slot.precision, slot.stream
-    )
-
-
 def install(
-    stepper: Stepper, slot: Slot, rule: Rule, state: ParameterState | None, in_place: bool = False
+    stepper: Stepper, slot: ParamState, rule: Rule, state: ParamState | None, in_place: bool = False
 ) -> None:
     """Copy checked state into a slot. `in_place` keeps the tensors that it has."""
     backend = stepper.backend
@@ -93,5 +84,5 @@ def install(
         backend.write(slot.master, state.master)
     elif slot.master is not None:
         backend.assign(slot.master, slot.param)
-    slot.scalars = tuple((key, state.scalars[key]) for key in layout.scalars)
+    slot.scalars = {key: state.scalars[key] for key in layout.scalars}
     slot.step, slot.started, slot.stream = state.step, True, state.stream or slot.stream

@@ -1,17 +1,16 @@
 """What a checkpoint holds."""
 
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.probe import Probe
-from polyopt.model.arrays import NumpyArray, Shape
-from polyopt.model.groups import Preprocessing
-from polyopt.model.precision import FULL_PRECISION, Precision
+from polyopt.model.arrays import NumpyArray
+from polyopt.model.groups import SavedGroup
+from polyopt.model.state import ParamState
 from polyopt.options import (
     Count,
     Fraction,
@@ -22,7 +21,6 @@ from polyopt.options import (
     conform,
     describe,
 )
-from polyopt.schedules import Schedule
 
 T = TypeVar("T")
 Role = Literal["parameter", "frozen", "buffer"]
@@ -42,26 +40,6 @@ Layer = Literal[
 ]
 
 
-@dataclass
-class ParameterState:
-    """One parameter's optimizer state, under the rule's own names.
-
-    `np.asarray` widens an array of int8 state. `stream` is where its random bits begin, if any.
-    """
-
-    step: int
-    arrays: dict[str, NumpyArray] = field(default_factory=dict)
-    scalars: dict[str, float] = field(default_factory=dict)
-    master: NumpyArray | None = None
-    stream: int | None = None
-
-    def laid_out(self, shape: Shape, change: Callable[[Any], Any]) -> "ParameterState":
-        """Return the state with whatever has its weight's `shape` changed as that weight is."""
-        arrays = {key: change(x) if x.shape == shape else x for key, x in self.arrays.items()}
-        master = None if self.master is None else change(self.master)
-        return ParameterState(self.step, arrays, dict(self.scalars), master, self.stream)
-
-
 @dataclass(frozen=True)
 class Fusion:
     """Several layers in one matrix. Each of its `blocks` has an equal share of each one's rows."""
@@ -78,32 +56,6 @@ class TensorInfo:
     layer: Layer
     aliases: tuple[str, ...] = ()
     fusion: Fusion | None = None
-
-
-@dataclass(frozen=True)
-class Clipping:
-    """Gradient clipping. Groups with the same `scope` share one global norm."""
-
-    kind: Literal["value", "norm", "global_norm"]
-    limits: tuple[float, ...]
-    scope: int
-
-    def describe(self) -> str:
-        return f"by {self.kind} to {self.limits}"
-
-
-@dataclass(frozen=True)
-class SavedGroup:
-    """Parameters that follow one rule. `rule` is its JSON form, at the current rate."""
-
-    parameters: tuple[str, ...]
-    rule: dict[str, Any]
-    base_lr: float
-    lazy: bool
-    treatment: Preprocessing  # under the name that files give it
-    clipping: Clipping | None
-    schedule: Schedule | None = None  # None where there is none, or its function is not known
-    precision: Precision = FULL_PRECISION
 
 
 @dataclass(frozen=True)
@@ -162,7 +114,7 @@ class Checkpoint:
     weights: dict[str, NumpyArray]
     tensors: dict[str, TensorInfo]
     groups: list[SavedGroup]
-    state: dict[str, ParameterState]
+    state: dict[str, ParamState]
     schedule_position: int | None
     evaluating: bool
     average: dict[str, NumpyArray] = field(default_factory=dict, kw_only=True)
@@ -185,16 +137,6 @@ class Checkpoint:
         step = max((state.step for state in self.state.values()), default=0)
         contents = f"{len(self.weights)} tensors, {rules}, step {step}"
         return f"<Checkpoint from {self.framework!r}: {contents}>"
-
-
-def global_norm(clippings: Iterable[Clipping | None]) -> float | None:
-    """Return the limit, if all these groups are clipped by one norm."""
-    first, *others = {*clippings} or {None}
-    return first.limits[0] if first and first.kind == "global_norm" and not others else None
-
-
-def by_global_norm(limit: float | None) -> Clipping | None:
-    return None if limit in (None, math.inf) else Clipping("global_norm", (float(limit or 0),), 0)
 
 
 def checked(cls: type[T], record: Mapping[str, Any]) -> T:

@@ -9,17 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from polyopt.checkpoint import file, probe
-from polyopt.checkpoint.checkpoint import (
-    Checkpoint,
-    Clipping,
-    Lora,
-    ParameterState,
-    SavedGroup,
-    Scaler,
-    TensorInfo,
-    Training,
-    checked,
-)
+from polyopt.checkpoint.checkpoint import Checkpoint, Lora, Scaler, TensorInfo, Training, checked
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Omission
 from polyopt.errors import listing
@@ -32,8 +22,9 @@ from polyopt.formats.fields import (
 )
 from polyopt.formats.refusals import RefusalError, blaming, quoted
 from polyopt.model.arrays import NumpyArray, Shape
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import Clipping, Preprocessing, SavedGroup
 from polyopt.model.precision import Precision, Stream
+from polyopt.model.state import ParamState
 from polyopt.options import Count, NonNegative, Range, UnfitError, conform, describe
 from polyopt.schedules import from_record
 
@@ -105,15 +96,15 @@ def _group(record: Any) -> SavedGroup:
         },
         base_lr=_get(record, "base_lr", NonNegative),
         lazy=_get(record, "lazy", bool),
-        treatment=preprocessing,
+        preprocessing=preprocessing,
         clipping=_optional(Clipping, record["clipping"]),
         schedule=None if record.get("schedule") is None else from_record({**record["schedule"]}),
         precision=Precision(**record.get("precision", {})),
     )
 
 
-def _state(name: str, record: Any, shape: Shape, arrays: dict[str, NumpyArray]) -> ParameterState:
-    return ParameterState(
+def _state(name: str, record: Any, shape: Shape, arrays: dict[str, NumpyArray]) -> ParamState:
+    return ParamState.saved(
         _get(record, "step", STEP_COUNT),
         {
             key: from_stored(_take(arrays, file.state_key(name, key)), shape)

@@ -23,6 +23,7 @@ from polyopt.formats.refusals import (
     quoted,
 )
 from polyopt.model.arrays import NumpyArray
+from polyopt.model.groups import SavedGroup
 from polyopt.schedules import to_record
 
 FORMAT_VERSION = 4
@@ -32,6 +33,19 @@ _DESCRIPTION, _CHECKSUMS = "polyopt", "polyopt_checksums"  # the entries of the 
 
 def state_key(parameter: str, entry: str) -> str:
     return f"state/{json.dumps([parameter, entry])}"  # Either name may contain any separator.
+
+
+def _group(group: SavedGroup) -> dict[str, Any]:
+    return {
+        "parameters": group.parameters,
+        "rule": group.rule,
+        "base_lr": group.base_lr,
+        "lazy": group.lazy,
+        "treatment": asdict(group.preprocessing),
+        "clipping": group.clipping and asdict(group.clipping),
+        "schedule": to_record(group.schedule),
+        "precision": asdict(group.precision),
+    }
 
 
 def flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
@@ -47,13 +61,13 @@ def flatten(checkpoint: Any) -> tuple[dict[str, NumpyArray], dict[str, Any]]:
             "arrays": list(state.arrays),
             "scalars": state.scalars,
             "master": state.master is not None,
-            "stream": state.stream,
+            "stream": state.stream or None,
         }
     description = {
         "format": FORMAT_VERSION,
         "framework": checkpoint.framework,
         "tensors": {name: asdict(info) for name, info in checkpoint.tensors.items()},
-        "groups": [asdict(x) | {"schedule": to_record(x.schedule)} for x in checkpoint.groups],
+        "groups": list(map(_group, checkpoint.groups)),
         "state": states,
         "schedule_position": checkpoint.schedule_position,
         "evaluating": checkpoint.evaluating,

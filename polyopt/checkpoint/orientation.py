@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Layer, ParameterState
+from polyopt.checkpoint.checkpoint import Checkpoint, Layer
 from polyopt.checkpoint.history import Lineage
 from polyopt.checkpoint.reshape import same_kernel
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import as_type
 from polyopt.model.arrays import Shape
+from polyopt.model.state import ParamState
 
 _IN_OUT, _OUT_IN, _AS_IT_IS = "in-out", "out-in", "as it is"
 
@@ -40,7 +41,7 @@ class Placed:
         found = fitted.average.get(self.name or "")
         return self.values(fitted) if found is None else self.stored(found)
 
-    def state(self, fitted: Checkpoint) -> ParameterState | None:
+    def state(self, fitted: Checkpoint) -> ParamState | None:
         if self.name is None or self.name not in fitted.state:
             return None
         return fitted.state[self.name].laid_out(fitted.weights[self.name].shape, self.stored)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, ParameterState, TensorInfo, checked
+from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, TensorInfo, checked
 from polyopt.checkpoint.findings import Findings
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
 from polyopt.model.arrays import NumpyArray, Shape, Spec
 from polyopt.model.layout import state_layout
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, from_record
 from polyopt.rules import Adafactor, Muon
 
@@ -137,7 +138,7 @@ def _is_exact(change: Reshaping, rule: Rule, spec: Spec) -> bool:
     return change.shape is None or not found.oriented
 
 
-def _unfactored(state: ParameterState) -> NumpyArray:
+def _unfactored(state: ParamState) -> NumpyArray:
     rows, columns = (state.arrays[key].astype(np.float64) for key in (_ROWS, _COLUMNS))
     mean = np.maximum(rows.mean(axis=-2, keepdims=True), np.finfo(np.float64).tiny)
     estimate: NumpyArray = rows / mean * columns
@@ -145,9 +146,9 @@ def _unfactored(state: ParameterState) -> NumpyArray:
 
 
 def _states(
-    change: Reshaping, rule: Rule, spec: Spec, old: Sequence[ParameterState]
-) -> list[ParameterState]:
-    new = [ParameterState(old[0].step, {}, dict(old[0].scalars)) for _ in change.results]
+    change: Reshaping, rule: Rule, spec: Spec, old: Sequence[ParamState]
+) -> list[ParamState]:
+    new = [ParamState.saved(old[0].step, {}, dict(old[0].scalars)) for _ in change.results]
 
     only_renamed = len(new) == len(old) and change.shape is None and not change.transpose
     for state, source in zip(new, old, strict=False) if len(new) == len(old) else ():

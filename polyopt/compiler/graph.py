@@ -155,7 +155,7 @@ def print_update(
         return Graph(_source([], [], [], returned.values()), (), dtype)
     seen, single = Spec(param.shape[::-1] if transposed else param.shape, dtype), Spec((), dtype)
     layout = state_layout(rule, seen)
-    update = Update(rule, 1, tuple((key, 0.0) for key in layout.scalars), preprocessing)
+    update = Update(rule, 1, dict.fromkeys(layout.scalars, 0.0), preprocessing)
     rounded = param.dtype if MASTER in state else None
     try:
         symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero, "clipped": clipped}

@@ -7,9 +7,9 @@ from polyopt.errors import listing
 from polyopt.model.arrays import Spec
 from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.model.layout import first_shared
+from polyopt.model.state import Scalars
 from polyopt.rule import Array, Namespace, Rule, State
 
-Scalars: TypeAlias = tuple[tuple[str, float], ...]
 Method: TypeAlias = Literal["update", "to_eval", "to_train"]
 
 
@@ -23,7 +23,7 @@ class Update(NamedTuple):
 
     rule: Rule
     step: int
-    scalars: Scalars = ()
+    scalars: Scalars = {}  # noqa: RUF012
     preprocessing: Preprocessing = NO_PREPROCESSING
     method: Method = "update"
 
@@ -36,7 +36,7 @@ class Update(NamedTuple):
         factor: Array = None,
     ) -> tuple[Array, State, Scalars]:
         """Return the new parameter, state arrays and scalar state. `factor` clips `grad`."""
-        state = {**arrays, **dict(self.scalars)}
+        state = {**arrays, **self.scalars}
         if self.method != "update":
             return getattr(self.rule, self.method)(xp, param, state), dict(arrays), self.scalars
         expected, shared = set(state), {key: state[key] for key in first_shared(self.rule)}
@@ -50,7 +50,7 @@ class Update(NamedTuple):
                 f"{self.rule.name}.update must return the state keys that init made "
                 f"({listing(sorted(expected))}), but returned {listing(sorted(state))}."
             )
-        scalars = tuple([(key, self.scalar(key, state[key])) for key, _ in self.scalars])
+        scalars = {key: self.scalar(key, state[key]) for key in self.scalars}
         return param, {key: state[key] for key in arrays}, scalars
 
     def scalar(self, key: str, value: Any) -> float:

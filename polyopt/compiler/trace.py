@@ -8,9 +8,10 @@ from typing import Any
 from polyopt.compiler.ir import FIRST_STATE, GRAD, PARAM, UNIT, Program
 from polyopt.compiler.prologue import Prologue, Recorder, Symbol
 from polyopt.compiler.stand_in import STAND_IN, current_tape
-from polyopt.compiler.step import Scalars, Update, current_weights
+from polyopt.compiler.step import Update, current_weights
 from polyopt.compiler.tape import Reads, Tape, Traced
 from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.state import Scalars
 from polyopt.rule import Rule, options_of
 
 
@@ -35,11 +36,9 @@ class Trace:
 
     def evaluate(self, update: Update) -> tuple[tuple[float, ...], Scalars]:
         """Return the program's numbers and the new scalar state, where at most "lr" is a symbol."""
-        if not update.scalars:
-            return self._prologue((update.step, update.rule.lr))  # type: ignore[no-any-return]
-        keys, values = zip(*update.scalars, strict=True)
-        numbers, values = self._prologue((update.step, update.rule.lr, *values))
-        return numbers, tuple(zip(keys, values, strict=True))
+        scalars = update.scalars
+        numbers, values = self._prologue((update.step, update.rule.lr, *scalars.values()))
+        return numbers, scalars and dict(zip(scalars, values, strict=True))
 
 
 def trace(
@@ -75,7 +74,7 @@ def trace(
 
     arrays = dict(zip(state, inputs[FIRST_STATE:], strict=True))
     scalars: dict[str, Any] = dict(update.scalars)
-    call = update._replace(scalars=())
+    call = update._replace(scalars={})
     if changing is not None:
         step: Any = tape.prologue.input()
         call = call._replace(

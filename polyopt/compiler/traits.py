@@ -34,7 +34,7 @@ def traits(rule: Rule, param: Spec) -> Traits:
 
 def _trace_at(step: int, rule: Rule, param: Spec) -> Trace:
     layout = state_layout(rule, param)
-    scalars = tuple((name, 0.5) for name in layout.scalars)
+    scalars = dict.fromkeys(layout.scalars, 0.5)
     return trace(Update(rule, step, scalars), param, param.dtype, layout.arrays)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Role, SavedGroup, TensorInfo
+from polyopt.checkpoint.checkpoint import Checkpoint, Role, TensorInfo
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Earlier, Source
@@ -18,9 +18,10 @@ from polyopt.frameworks.catalogue import naming_of
 from polyopt.frameworks.group_schedules import settle_units
 from polyopt.frameworks.load_options import Hints
 from polyopt.frameworks.raw import Parts
-from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup, StoredParam, notices_orientation
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec
 from polyopt.model.dialect import NativeClass
+from polyopt.model.groups import ParamGroup, SavedGroup
 from polyopt.model.layout import state_layout, without_lr
 from polyopt.rule import Rule, to_record
 
@@ -32,7 +33,7 @@ class Origin:
     paths: list[Path]
     hints: Hints
     findings: Findings
-    outline: Outline | None = None
+    outline: OptimizerState | None = None
     weights: dict[str, Weight] = field(default_factory=dict)
     earlier: Earlier = field(default_factory=Earlier)
 
@@ -64,13 +65,15 @@ def source_of(checkpoint: Checkpoint) -> Source:
     return Source(naming_of(checkpoint.framework), keys, origin.earlier)
 
 
-def _layout(weight: Weight, group: Group | None, member: Member | None) -> Callable[[Any], Any]:
+def _layout(
+    weight: Weight, group: StoredGroup | None, member: StoredParam | None
+) -> Callable[[Any], Any]:
     """Return what gives a stored array the checkpoint's layout: that in which the rule saw it."""
     shape = weight.array.shape
     padded = weight.layer == "conv1d" and len(shape) == 4 and shape[2] == 1
     if group and member and (padded or member.transposed or weight.turned):
         padded &= not traits(group.rule, weight.spec).oriented
-        oriented = len(shape) == 2 and member.notices_orientation(group.rule)
+        oriented = len(shape) == 2 and notices_orientation(member, group.rule)
         if (oriented or member.transposed) and member.transposed != weight.turned:
             weight.turned, weight.layer = (
                 member.transposed,
@@ -79,23 +82,31 @@ def _layout(weight: Weight, group: Group | None, member: Member | None) -> Calla
     return lambda x: x.reshape(*shape[:2], shape[3]) if padded else x.T if weight.turned else x
 
 
-def _saved_groups(group: Group, native: NativeClass | None) -> Iterator[SavedGroup]:
+def _saved_groups(group: StoredGroup, native: NativeClass | None) -> Iterator[SavedGroup]:
     names, rules = defaultdict(list), dict[str, Rule]()
-    for member in (x for x in group.members if x.weight.spec.dtype in FLOAT_SIZES):
-        if (dtype := member.weight.spec.dtype) not in rules:
+    for member in (x for x in group.parameters if x.param.spec.dtype in FLOAT_SIZES):
+        if (dtype := member.param.spec.dtype) not in rules:
             rules[dtype] = native.dialect.for_dtype(group.rule, dtype) if native else group.rule
-        names[rules[dtype], member.precision].append(member.weight.names[0])
-    settings = group.base_lr, group.lazy, group.preprocessing, group.clipping, group.schedule
+        names[rules[dtype], member.precision].append(member.param.names[0])
     for (rule, precision), each in names.items():
-        yield SavedGroup(tuple(each), to_record(rule), *settings, precision)
+        yield ParamGroup(
+            to_record(rule),
+            tuple(each),
+            group.preprocessing,
+            group.lazy,
+            precision=precision,
+            base_lr=group.base_lr,
+            schedule=group.schedule,
+            clipping=group.clipping,
+        )
 
 
 def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: Parts) -> Loaded:
     """The checkpoint shares the arrays that it is made of. `parts` has what surrounds the run."""
-    outline = origin.outline or Outline(naming.framework, None, [], None)
-    places = {member.weight: (group, member) for group, member in outline.pairs}
-    natives = {group: each.native for each in outline.optimizers for group in each.groups}
-    groups = [each for group, native in natives.items() for each in _saved_groups(group, native)]
+    outline = origin.outline or OptimizerState(naming.framework, None, [], None)
+    places = {member.param: (group, member) for group, member in outline.pairs}
+    natives = {id(group): each.native for each in outline.optimizers for group in each.groups}
+    groups = [each for group in outline.groups for each in _saved_groups(group, natives[id(group)])]
     checkpoint = Loaded(
         naming.framework, {}, {}, groups, {}, outline.position, outline.evaluating, origin
     )
@@ -118,9 +129,11 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: P
         )
         checkpoint.average |= {} if weight.average is None else {name: change(weight.average)}
         checkpoint.weights[name], origin.weights[name] = change(weight.array), weight
-        if group and member and member.state and member.state.step:
-            state = checkpoint.state[name] = member.state.laid_out(weight.array.shape, change)
-            if group.dialect and natives[group] is None:  # It may lack state that nothing reads.
+        if group and member and member.step:
+            state = checkpoint.state[name] = member.laid_out(weight.array.shape, change)
+            if (
+                group.dialect and natives[id(group)] is None
+            ):  # It may lack state that nothing reads.
                 spec = Spec(checkpoint.weights[name].shape, weight.spec.dtype)
                 for key, each in state_layout(without_lr(group.rule), spec).arrays.items():
                     state.arrays.setdefault(key, hollow(each))

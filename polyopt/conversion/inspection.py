@@ -19,11 +19,12 @@ from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.causes import cause, namesakes, related
 from polyopt.frameworks.constructor import Constructor
 from polyopt.frameworks.load_options import Hints, prepared, reading
-from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.frameworks.run import OptimizerState, stored_param
 from polyopt.frameworks.snippet import literal
 from polyopt.model.arrays import Spec
 from polyopt.model.dialect import NativeClass, mishandled
 from polyopt.model.entries import Stacked, Stored
+from polyopt.model.groups import ParamGroup
 from polyopt.rule import Rule, differences
 
 
@@ -106,9 +107,11 @@ def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
     }
 
 
-def _outline_of(rule: Rule, framework: str, lazy: bool) -> Outline:
-    member = Member(Weight([""], [""], hollow(Spec((2, 2), "float32"))))
-    return Outline(framework, None, [Group(rule, rule.lr, [member], lazy=lazy)], None)
+def _outline_of(rule: Rule, framework: str, lazy: bool) -> OptimizerState:
+    member = stored_param(Weight([""], [""], hollow(Spec((2, 2), "float32"))))
+    return OptimizerState(
+        framework, None, [ParamGroup(rule, [member], base_lr=rule.lr, lazy=lazy)], None
+    )
 
 
 def class_for(rule: Rule, framework: str, lazy: bool) -> NativeClass | None:

@@ -31,7 +31,7 @@ from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import Context, Hints, StrPath, prepared, reading
 from polyopt.frameworks.raw import Parts, different_steps
 from polyopt.frameworks.report_file import read_report
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import REPORT
 from polyopt.model.dialect import mishandled
 from polyopt.model.entries import Count, Power
@@ -85,10 +85,12 @@ def model_of(saved: Saved, option: str = "--layer") -> list[Weight]:
     return weights
 
 
-def _without_loose(weights: list[Weight], outline: Outline | None, saved: Saved) -> list[Weight]:
+def _without_loose(
+    weights: list[Weight], outline: OptimizerState | None, saved: Saved
+) -> list[Weight]:
     """A tensor that a script saved among the weights is none, unless it is trained or named."""
     held, frozen = (
-        {x.weight for x in outline.members} if outline else (),
+        {x.param for x in outline.members} if outline else (),
         saved.context.frozen(weights),
     )
     loose = {
@@ -114,7 +116,9 @@ def _check_trainer_step(parts: Parts, taken: int) -> None:
         raise different_steps(f"the Trainer is at step {total} and the optimizer at {taken}")
 
 
-def _check(outline: Outline, weights: Sequence[Weight], parts: Parts, context: Context) -> None:
+def _check(
+    outline: OptimizerState, weights: Sequence[Weight], parts: Parts, context: Context
+) -> None:
     hints, findings = context.hints, context.findings
     if not outline.members:
         raise CheckpointError(
@@ -138,7 +142,7 @@ def _check(outline: Outline, weights: Sequence[Weight], parts: Parts, context: C
         Setting("step", step, origin if outline.optimizers[0].native else "read")
     )
     frozen = context.frozen(weights)
-    if held := [each.key for each in outline.members if each.weight.names[0] in frozen]:
+    if held := [each.name for each in outline.members if each.param.names[0] in frozen]:
         raise CheckpointError(
             f"--frozen matches {listing(held)}, which the optimizer holds. Narrow the pattern."
         )
@@ -152,12 +156,12 @@ def _check(outline: Outline, weights: Sequence[Weight], parts: Parts, context: C
     if outline.position is not None:
         findings.settings.append(Setting("schedule position", outline.position, "read"))
     for member in outline.members:
-        master, weight = member.state and member.state.master, member.weight.array
+        master, weight = member.master, member.param.array
         if master is None or not isinstance(master, np.ndarray):
             continue
         if master.shape != weight.shape or master.dtype != np.float32:
             raise CheckpointError(
-                f"The master weights of {member.key!r} must be float32 of shape {weight.shape}, "
+                f"The master weights of {member.name!r} must be float32 of shape {weight.shape}, "
                 f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
             )
         # Some kernels truncate where others round, so a last digit may differ.
@@ -165,7 +169,7 @@ def _check(outline: Outline, weights: Sequence[Weight], parts: Parts, context: C
             master, weight.astype(np.float32), rtol=2**-7, atol=2**-24, equal_nan=True
         )
         if not (close.all() or hints.get("mixed_steps")):
-            raise different_steps(f"{member.key!r} is not its master copy, rounded")
+            raise different_steps(f"{member.name!r} is not its master copy, rounded")
 
 
 def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
@@ -182,7 +186,7 @@ def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
     )
 
 
-def _outline(saved: Saved, weights: Sequence[Weight], shown: str) -> Outline | None:
+def _outline(saved: Saved, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
     framework, parts, context = saved
     if context.hints.get("drop_optimizer"):
         context.findings.dropped.append("The optimizer, as asked.")

@@ -14,7 +14,7 @@ from polyopt.conversion.training import carried
 from polyopt.errors import listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.constructor import leading_group
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.rule import to_record
 
 _UNCHECKED = [
@@ -87,7 +87,7 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]
     return rows
 
 
-def target_of(framework: str, outline: Outline | None) -> dict[str, Any]:
+def target_of(framework: str, outline: OptimizerState | None) -> dict[str, Any]:
     if outline is None:
         return {"framework": framework, "optimizer": None, "step": None}
     return {
@@ -99,7 +99,7 @@ def target_of(framework: str, outline: Outline | None) -> dict[str, Any]:
         "rate": leading_group(outline).rule.lr,
         "groups": [
             {
-                "parameters": [x.key for x in group.members],
+                "parameters": [x.name for x in group.parameters],
                 "rule": to_record(group.rule),
                 "base_lr": group.base_lr,
                 "lazy": group.lazy,

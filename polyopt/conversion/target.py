@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import as_stored, stored_dtype
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Target
@@ -17,11 +17,18 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import as_type, hollow
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.codec import AS_IT_IS
-from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.frameworks.run import (
+    OptimizerState,
+    StoredGroup,
+    StoredParam,
+    notices_orientation,
+    stored_param,
+)
 from polyopt.model.arrays import Spec, dtype_name, holds, working_dtype
 from polyopt.model.dialect import NativeClass, mishandled
 from polyopt.model.layout import FRUGAL_NUMPY, first_state, state_layout
 from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, differences, from_record, same_algorithm
 from polyopt.trainers.destination import Destination
 
@@ -44,7 +51,7 @@ def narrowed(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, state=states)
 
 
-def _obstacle(native: NativeClass, outline: Outline) -> str | None:
+def _obstacle(native: NativeClass, outline: OptimizerState) -> str | None:
     """Say why a class cannot go on with the run, although it has the mathematics of each group."""
     rules, dialect = outline.rules, native.dialect
     varying = {name for rule in rules for name in differences(rule, rules[0])}
@@ -59,40 +66,40 @@ def _obstacle(native: NativeClass, outline: Outline) -> str | None:
     if dialect.one_count and len(outline.steps) > 1:
         return "it keeps one step count for all parameters"
     for group, member in outline.pairs:
-        spec, arrays = member.weight.spec, member.state.arrays.values() if member.state else ()
+        spec, arrays = member.param.spec, list(member.arrays.values())
         if found := dialect.obstacle(group.rule, spec):
             return found
-        if _is_half(member.weight.array) and dialect.half_state != "float32":
+        if _is_half(member.param.array) and dialect.half_state != "float32":
             # Compact state has been rounded all along.
-            arrays = () if member.precision.is_random else arrays
-            narrow = dialect.half_state and not (member.state and member.state.master is not None)
-            if not narrow or any(each.dtype != member.weight.array.dtype for each in arrays):
+            arrays = [] if member.precision.is_random else arrays
+            narrow = dialect.half_state and member.master is None
+            if not narrow or any(each.dtype != member.param.array.dtype for each in arrays):
                 return "it does not keep float32 state for half-precision weights"
             if dialect.for_dtype(group.rule, spec.dtype) != group.rule:
                 return "it has other defaults for half-precision weights"
     return None
 
 
-def _unclipped(native: NativeClass, outline: Outline) -> str | None:
+def _unclipped(native: NativeClass, outline: OptimizerState) -> str | None:
     clips = not outline.max_grad_norm or FRAMEWORKS[outline.framework].clips(native, outline)
     return None if clips else "it cannot clip all its groups by one norm"
 
 
-def _unrounded(outline: Outline) -> str | None:
+def _unrounded(outline: OptimizerState) -> str | None:
     """Say what of the run's precision no native class has."""
     if any(each.precision.is_compact for each in outline.members):
         return "it does not keep compact state"
     return "it does not round stochastically" if _stochastic_weights(outline) else None
 
 
-def _stochastic_weights(outline: Outline) -> list[str]:
-    halves = [x for x in outline.members if _is_half(x.weight.array)]
-    bare = [x for x in halves if x.state is None or x.state.master is None]
-    return [each.key for each in bare if each.precision.rounding == "stochastic"]
+def _stochastic_weights(outline: OptimizerState) -> list[str]:
+    halves = [x for x in outline.members if _is_half(x.param.array)]
+    bare = [x for x in halves if x.master is None]
+    return [each.name for each in bare if each.precision.rounding == "stochastic"]
 
 
 def choose(
-    outline: Outline, findings: Findings, preferred: NativeClass | None = None
+    outline: OptimizerState, findings: Findings, preferred: NativeClass | None = None
 ) -> NativeClass | None:
     framework, rules, reasons = FRAMEWORKS[outline.framework], outline.rules, []
     fitting = [
@@ -128,7 +135,11 @@ def _nearest_rule(native: NativeClass, rule: Rule) -> Rule:
 
 
 def _demand(
-    outline: Outline, native: NativeClass, approximate: bool, findings: Findings, by_trainer: bool
+    outline: OptimizerState,
+    native: NativeClass,
+    approximate: bool,
+    findings: Findings,
+    by_trainer: bool,
 ) -> None:
     remedy = f"Convert --to {outline.framework}" if by_trainer else "Leave --target-optimizer out"
     if native.framework != outline.framework:
@@ -156,16 +167,18 @@ def _demand(
         raise CheckpointError(f"{native} cannot go on with this run: {obstacle}. {remedy}.")
 
 
-def _first_state(rule: Rule, each: Placed, checkpoint: Checkpoint) -> ParameterState:
+def _first_state(rule: Rule, each: Placed, checkpoint: Checkpoint) -> ParamState:
     seen = np.asarray(checkpoint.weights[each.name or ""])
     with np.errstate(all="ignore"):
         found = first_state(
             rule, FRUGAL_NUMPY, seen.astype(working_dtype(seen.dtype.name), copy=False)
         )
-    return ParameterState(0, *found).laid_out(seen.shape, each.stored)
+    return ParamState.saved(0, *found).laid_out(seen.shape, each.stored)
 
 
-def complete_state(outline: Outline, findings: Findings, rounded: Container[Member]) -> None:
+def complete_state(
+    outline: OptimizerState, findings: Findings, rounded: Container[StoredParam]
+) -> None:
     """Give members the state that their optimizer keeps and no other, and list the changes.
 
     `rounded` has those that the saved run rounded stochastically.
@@ -173,29 +186,29 @@ def complete_state(outline: Outline, findings: Findings, rounded: Container[Memb
     made, lost, anew = set[str](), set[str](), []
     retyped: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for group, member in outline.pairs:
-        if member.state is None:
+        if not member.started:
             continue
-        arrays = member.state.arrays
-        specs = state_layout(group.rule, member.weight.spec, member.transposed).arrays
+        arrays = member.arrays
+        specs = state_layout(group.rule, member.param.spec, member.transposed).arrays
         lost |= arrays.keys() - specs.keys()
         made |= specs.keys() - arrays.keys()
         kept = {key: arrays[key] if key in arrays else hollow(spec) for key, spec in specs.items()}
-        seen = Spec(member.weight.spec.shape[:: -1 if member.transposed else 1], "float32")
-        dtypes = {key: member.dtype or spec.dtype for key, spec in specs.items()}
+        seen = Spec(member.param.spec.shape[:: -1 if member.transposed else 1], "float32")
+        dtypes = {key: member.native_dtype or spec.dtype for key, spec in specs.items()}
         if member.precision.is_compact:
-            dtypes |= compact_dtypes(group.rule, seen, member.precision.state_dtype, member.key)
+            dtypes |= compact_dtypes(group.rule, seen, member.precision.state_dtype, member.name)
             kept = {key: as_stored(x, dtypes[key], member.transposed) for key, x in kept.items()}
-            member.dtype = AS_IT_IS
-        member.state = replace(member.state, arrays=kept)
+            member.native_dtype = AS_IT_IS
+        member.arrays = kept
         goes_on = member in rounded and member.precision.is_random
-        if goes_on and member.state.step and member.state.stream is None:
-            anew.append(member.key)
+        if goes_on and member.step and not member.stream:
+            anew.append(member.name)
             continue
         for key in specs.keys() & arrays.keys():
             old, new = (
                 x.replace("uint8", "int8") for x in (stored_dtype(arrays[key]), dtypes[key])
             )
-            retyped[old, new][member.key] = None
+            retyped[old, new][member.name] = None
     if anew:
         findings.notes.append(f"{listing(anew)} was split or joined, and draws other random bits.")
     if made:
@@ -215,7 +228,7 @@ def complete_state(outline: Outline, findings: Findings, rounded: Container[Memb
             )
 
 
-def _list_surprises(outline: Outline, findings: Findings) -> None:
+def _list_surprises(outline: OptimizerState, findings: Findings) -> None:
     native, notes = outline.native, findings.notes
     if native and (faults := mishandled(native.dialect, outline.rules)):
         outline.drop_in = True
@@ -230,7 +243,7 @@ def _list_surprises(outline: Outline, findings: Findings) -> None:
             "The schedule did not keep the groups' rates in proportion. The code starts from the "
             "present rates, and one schedule for all would keep their present ratios."
         )
-    halves = any(_is_half(each.weight.array) for each in outline.members)
+    halves = any(_is_half(each.param.array) for each in outline.members)
     if halves and native and native.dialect.half_state == "float32" and native.dialect.has_drop_in:
         notes.append(
             f"{native} has no half-precision kernel on CPU. There, use {native.drop_in} instead."
@@ -243,17 +256,17 @@ def outline_for(
     target: Target,
     demanded: NativeClass | None,
     destination: Destination,
-) -> Outline:
+) -> OptimizerState:
     """Return the target's optimizer, with each group's members in the target model's order."""
-    framework, group_of, groups = FRAMEWORKS[target.naming.framework], dict[str, Group](), []
-    precisions = {name: x.precision for x in checkpoint.groups for name in x.parameters}
+    framework, group_of, groups = FRAMEWORKS[target.naming.framework], dict[str, StoredGroup](), []
     findings = destination.findings
     for saved in checkpoint.groups:
         groups.append(
-            Group(
+            StoredGroup(
                 from_record(saved.rule, target.classes),
-                saved.base_lr,
                 [],
+                base_lr=saved.base_lr,
+                precision=saved.precision,
                 lazy=saved.lazy,
                 clipping=saved.clipping,
                 schedule=saved.schedule,
@@ -266,14 +279,14 @@ def outline_for(
         placed if target.ordered else sorted(placed, key=lambda x: saved_order.get(x.name or "", 0))
     ):
         if each.name is not None and (group := group_of.get(each.name)):
-            member = Member(
-                each.target, state=each.state(checkpoint), precision=precisions[each.name]
-            )
-            member.transposed = each.viewed and member.notices_orientation(group.rule)
-            group.members.append(member)
+            member = stored_param(each.target)
+            member.take(each.state(checkpoint))
+            member.precision = group.precision
+            member.transposed = each.viewed and notices_orientation(member, group.rule)
+            group.parameters.append(member)
             places[member] = each
-    groups = [each for each in groups if each.members]
-    outline = Outline(
+    groups = [each for each in groups if each.parameters]
+    outline = OptimizerState(
         framework.name, None, groups, checkpoint.schedule_position, checkpoint.evaluating
     )
     if not destination.title and (obstacle := framework.schedule_obstacle(outline)):
@@ -299,10 +312,10 @@ def outline_for(
         if native:
             member.precision = FULL_PRECISION
         if native and native.dialect.half_state == "weight":
-            member.dtype = member.weight.spec.dtype
-        if member.state is None and not framework.starts_lazily:
-            member.state = _first_state(group.rule, places[member], checkpoint)
-            started += [member.key] if member.state.arrays or member.state.scalars else []
+            member.native_dtype = member.param.spec.dtype
+        if not (member.started or framework.starts_lazily):
+            member.take(_first_state(group.rule, places[member], checkpoint))
+            started += [member.name] if member.arrays or member.scalars else []
     if started:
         findings.synthesized.append(
             f"{listing(started)} had no state yet, and gets the first values."

@@ -3,21 +3,14 @@
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from polyopt.checkpoint.checkpoint import (
-    Checkpoint,
-    Lora,
-    Scaler,
-    Training,
-    by_global_norm,
-    checked,
-    global_norm,
-)
+from polyopt.checkpoint.checkpoint import Checkpoint, Lora, Scaler, Training, checked
 from polyopt.checkpoint.findings import Setting
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.group_schedules import adopt, gives_rate, settle_units
 from polyopt.frameworks.load_options import Context, Hints
 from polyopt.frameworks.raw import Parts
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
+from polyopt.model.groups import by_global_norm, global_norm
 from polyopt.options import Limit, conform
 from polyopt.schedules import Plateau, Rescaled, Schedule
 
@@ -35,7 +28,7 @@ def carried(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _take_reported(outline: Outline, parts: Parts, report: Any) -> None:
+def _take_reported(outline: OptimizerState, parts: Parts, report: Any) -> None:
     kept, target = report.get("carried") or {}, report["target"]
     parts.max_grad_norm = parts.max_grad_norm or conform(kept.get("max_grad_norm"), Limit | None)
     parts.config = parts.config or (kept.get("config") and {**kept["config"]})
@@ -59,7 +52,7 @@ def _mismatch(
     )
 
 
-def _take_schedule(outline: Outline, parts: Parts, context: Context) -> None:
+def _take_schedule(outline: OptimizerState, parts: Parts, context: Context) -> None:
     groups, position, told = outline.groups, outline.position, context.told_schedule()
     if told and not (isinstance(told, Plateau) and parts.schedule):
         placed = position is not None or isinstance(told, Plateau)
@@ -70,7 +63,7 @@ def _take_schedule(outline: Outline, parts: Parts, context: Context) -> None:
     for found in (
         [parts.schedule and parts.schedule(group.base_lr) for group in groups],
         [
-            next((x for k, x in reported.items() if group.members[0].key in k), None)
+            next((x for k, x in reported.items() if group.parameters[0].name in k), None)
             for group in groups
         ],
     ):
@@ -84,7 +77,7 @@ def _take_schedule(outline: Outline, parts: Parts, context: Context) -> None:
         )
 
 
-def complete_recipe(outline: Outline, parts: Parts, context: Context) -> None:
+def complete_recipe(outline: OptimizerState, parts: Parts, context: Context) -> None:
     placed = outline.position is not None
     if context.report:
         _take_reported(outline, parts, context.report)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from polyopt.checkpoint import file
-from polyopt.checkpoint.checkpoint import Checkpoint, global_norm
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fit import Rename, Target, fit
 from polyopt.checkpoint.history import Change
@@ -35,7 +35,7 @@ from polyopt.frameworks.group_schedules import (
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import StrPath, check_count, checked_types, reading
 from polyopt.frameworks.snippet import REPORT, resuming_code, script
-from polyopt.model.groups import NO_PREPROCESSING, PREPROCESSING_FIELDS
+from polyopt.model.groups import NO_PREPROCESSING, PREPROCESSING_FIELDS, global_norm
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
 from polyopt.trainers.catalogue import WRITERS
@@ -62,7 +62,7 @@ def _without(checkpoint: Checkpoint, without: Collection[str], findings: Finding
     groups = checkpoint.groups
     used = {"clipping": [group.clipping.describe() for group in groups if group.clipping]}
     for what, names in PREPROCESSING_FIELDS.items():
-        given = [(name, getattr(group.treatment, name)) for group in groups for name in names]
+        given = [(name, getattr(group.preprocessing, name)) for group in groups for name in names]
         used[what] = [f"{name}={x}" for name, x in given if x != getattr(NO_PREPROCESSING, name)]
     for what, values in used.items():
         if what == "clipping" and what not in without and global_norm(x.clipping for x in groups):

@@ -11,9 +11,11 @@ from polyopt.model.groups import Preprocessing
 from polyopt.rule import Rule, differences, with_options
 
 
-def differing(rules: tuple[Rule, Rule], treatments: tuple[Preprocessing, ...]) -> dict[str, Any]:
+def differing(
+    rules: tuple[Rule, Rule], preprocessings: tuple[Preprocessing, ...]
+) -> dict[str, Any]:
     """Return both values of each option that differs, the rate aside."""
-    one, other = map(asdict, treatments)
+    one, other = map(asdict, preprocessings)
     return differences(*rules) | {key: (x, other[key]) for key, x in one.items() if x != other[key]}
 
 

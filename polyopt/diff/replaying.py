@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.samples import MOST_ELEMENTS, norm
 from polyopt.compiler.traits import traits
 from polyopt.diff.steps import Change
 from polyopt.model.arrays import NumpyArray, Shape, Spec
 from polyopt.model.groups import Preprocessing
 from polyopt.model.layout import NUMPY
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, options_of, with_options
 from polyopt.rules import Muon
 from polyopt.testing.trajectories import as_in_float32
@@ -31,16 +31,16 @@ _USUAL = {
 class Replay:
     """It keeps its own state, and takes each step from the recorded weights."""
 
-    def __init__(self, start: ParameterState | None) -> None:
+    def __init__(self, start: ParamState | None) -> None:
         self.count, self.longest = start.step if start else 0, 0.0
         arrays = {key: x.astype(np.float64) for key, x in start.arrays.items()} if start else {}
         self._state: dict[str, Any] = arrays | (start.scalars if start else {})
 
-    def step(self, rule: Rule, treatment: Preprocessing, change: Change) -> NumpyArray:
+    def step(self, rule: Rule, preprocessing: Preprocessing, change: Change) -> NumpyArray:
         """Return the new weights."""
         first, self.count = rule.init(NUMPY, change.before), self.count + 1
         state = {key: self._state.get(key, each) for key, each in first.items()}
-        grad = treatment.apply(NUMPY, change.before, change.grad)
+        grad = preprocessing.apply(NUMPY, change.before, change.grad)
         new, self._state = as_in_float32(rule).update(NUMPY, change.before, grad, state, self.count)
         self.longest = max(self.longest, norm(np.asarray(new - change.before)))
         return np.asarray(new)
@@ -56,7 +56,7 @@ def can_replay(rule: Rule, change: Change, shape: Shape) -> bool:
         return False
     if math.prod(shape) <= MOST_ELEMENTS:
         return True
-    return traits(rule, Spec(shape, "float32")).elementwise and not change.treatment.centralize
+    return traits(rule, Spec(shape, "float32")).elementwise and not change.preprocessing.centralize
 
 
 def trimmed(values: NumpyArray) -> float:
@@ -86,16 +86,14 @@ def changed(rule: Rule, trial: Mapping[str, Any]) -> Rule:
     return with_options(rule, options)
 
 
-def guess(
-    start: ParameterState | None, steps: Sequence[tuple[Rule, Change]]
-) -> dict[str, Any] | None:
+def guess(start: ParamState | None, steps: Sequence[tuple[Rule, Change]]) -> dict[str, Any] | None:
     """Return the one or two usual changes to a rule with which it takes these steps."""
 
     def misfit(trial: Mapping[str, Any]) -> float:
         replay, worst = Replay(None if FRESH in trial else start), 0.0
         for rule, change in steps:
             try:
-                new = replay.step(changed(rule, trial), change.treatment, change)
+                new = replay.step(changed(rule, trial), change.preprocessing, change)
             except ValueError:
                 return math.inf
             worst = max(trimmed(new - change.after) / (replay.allowed(change) or 1e-300), worst)

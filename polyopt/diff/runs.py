@@ -115,7 +115,7 @@ def _check_recipes(
             own.get(x, (None, None)) for own, x in zip(owners, link.names, strict=True)
         )
         if one and other and first and second:
-            found = differing((first, second), (one.treatment, other.treatment))
+            found = differing((first, second), (one.preprocessing, other.preprocessing))
             found |= (
                 {}
                 if math.isclose(first.lr, second.lr, rel_tol=1e-5)

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.samples import gap, norm, sample
 from polyopt.checkpoint.weights import BATCH_COUNTER
 from polyopt.diff.causes import SIDES, Cause, Causes
 from polyopt.diff.links import Link
 from polyopt.model.arrays import NumpyArray, last_digit
+from polyopt.model.state import ParamState
 
 _TOLERANCE = 1e-6
 _GROWN = 1e-3  # Rounding can grow this far in runs that have trained apart.
@@ -102,7 +103,7 @@ def _outliers(
         ] = None
 
 
-def _size(state: ParameterState | None) -> float:
+def _size(state: ParamState | None) -> float:
     first = np.asarray(next(iter(state.arrays.values()), 0.0) if state else 0.0)
     return norm(first) / math.sqrt(max(first.size, 1))
 
@@ -168,7 +169,7 @@ def _check_state(
                 words = f"A has counted {one.step} steps, and B {other.step}."
                 causes.add(Cause("count", 1, "start", words, "Restore the count."), link.names[:1])
             pairs = [(x, other.arrays[key]) for key, x in one.arrays.items() if key in other.arrays]
-            pairs += [(one.master, other.master)] * all(x.master is not None for x in (one, other))  # type: ignore[list-item]
+            pairs += [(one.master, other.master)] * all(x.master is not None for x in (one, other))
             for x, y in pairs if link.names not in noisy else ():
                 if (x.shape, y.shape) == (link.held_shape(0), link.held_shape(1)):
                     gaps.append(_own_gap(*link.pick(x, y)))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Checkpoint, SavedGroup
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.diff.records.folder import NO_RATE, RunRecord, Snapshot
 from polyopt.errors import CheckpointError
 from polyopt.model.arrays import NumpyArray, last_digit
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import Preprocessing, SavedGroup
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
 
@@ -43,8 +43,8 @@ class Change(NamedTuple):
         return bool(self.group and self.group.precision.is_random)
 
     @property
-    def treatment(self) -> Preprocessing:
-        return replace(self.group.treatment, loss_scale=1.0) if self.group else Preprocessing()
+    def preprocessing(self) -> Preprocessing:
+        return replace(self.group.preprocessing, loss_scale=1.0) if self.group else Preprocessing()
 
 
 class Step(NamedTuple):
@@ -68,7 +68,7 @@ def _changes(last: Checkpoint, now: Snapshot, classes: Sequence[type[Rule]]) -> 
     run, scopes = now.run, defaultdict[int, float](float)
     rules = [(group, rule_of(group, classes)) for group in run.groups]
     owners = {name: each for each in rules for name in each[0].parameters}
-    scales = {name: group.treatment.loss_scale for name, (group, _) in owners.items()}
+    scales = {name: group.preprocessing.loss_scale for name, (group, _) in owners.items()}
     norms = {name: each / scales.get(name, 1) for name, each in now.gradient_norms.items()}
     for name, (owner, _) in owners.items():
         if owner.clipping:

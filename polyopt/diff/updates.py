@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.samples import gap, norm
 from polyopt.compiler.traits import traits
 from polyopt.diff import replaying
@@ -23,6 +22,7 @@ from polyopt.diff.steps import Change, Step
 from polyopt.errors import listing
 from polyopt.model.arrays import NumpyArray, Spec, last_digit
 from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, differences, with_options
 
 _LEAST_EFFECT = 1e-5  # of a step's length
@@ -53,7 +53,7 @@ class _Tensor:
         self.alike: Any = True  # which elements have had nearly the same gradients
         self.stray: tuple[int, int, float] | None = None  # the step, the side and the gap
 
-    def start_of(self, side: int, known: bool) -> ParameterState | None:
+    def start_of(self, side: int, known: bool) -> ParamState | None:
         """An unknown optimizer is expected to have the other's state."""
         if known or (other := self.starts[1 - side]) is None:
             return self.starts[side]
@@ -155,8 +155,10 @@ class Updates:
             zip(tensor.replays, rules, changes, strict=True)
         ):
             assert rule
-            treatment = changes[side if known[side] else 1 - side].treatment
-            outcomes.append(_Outcome(replay.step(rule, treatment, change), replay.allowed(change)))
+            preprocessing = changes[side if known[side] else 1 - side].preprocessing
+            outcomes.append(
+                _Outcome(replay.step(rule, preprocessing, change), replay.allowed(change))
+            )
             if (
                 not known[side]
                 and len(tensor.history) < (tensor.stray or (number,))[0] + _STEPS_TO_GUESS < 60
@@ -177,7 +179,7 @@ class Updates:
         (one, other), link, found = changes, tensor.link, {}
         self._unreplayed[link.names[0]] = None
         if one.rule and other.rule:
-            found = differing((one.rule, other.rule), (one.treatment, other.treatment))
+            found = differing((one.rule, other.rule), (one.preprocessing, other.preprocessing))
             self._decays_alike |= "weight_decay" not in found
             self._idle |= found
         size = gap(*link.pick(*(each.after - each.before for each in changes)))
@@ -206,28 +208,30 @@ class Updates:
         (one, other), name = changes, tensor.link.names[0]
         assert one.rule
         assert other.rule
-        found = differing((one.rule, other.rule), (one.treatment, other.treatment))
+        found = differing((one.rule, other.rule), (one.preprocessing, other.preprocessing))
         self._decays_alike |= "weight_decay" not in found
 
-        def effect(key: str, rule: Rule, treatment: Any) -> float:
+        def effect(key: str, rule: Rule, preprocessing: Any) -> float:
             variant = tensor.variants.setdefault(key, copy.copy(before))
             length = norm(own - other.before)
-            return norm(np.asarray(variant.step(rule, treatment, other) - own)) / (length or 1.0)
+            return norm(np.asarray(variant.step(rule, preprocessing, other) - own)) / (
+                length or 1.0
+            )
 
         effects = {"rule": 1.0}
         if found and "rule" not in found:
             self._idle |= found
-            total = effect("", with_options(one.rule, {"lr": other.rule.lr}), one.treatment)
+            total = effect("", with_options(one.rule, {"lr": other.rule.lr}), one.preprocessing)
             effects = {}
             for option, (value, _) in found.items():
                 try:
                     if hasattr(other.rule, option):
                         alone = effect(
-                            option, with_options(other.rule, {option: value}), other.treatment
+                            option, with_options(other.rule, {option: value}), other.preprocessing
                         )
                     else:
                         alone = effect(
-                            option, other.rule, replace(other.treatment, **{option: value})
+                            option, other.rule, replace(other.preprocessing, **{option: value})
                         )
                 except ValueError:  # It cannot change alone.
                     alone = total

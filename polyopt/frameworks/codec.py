@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.compact import from_stored, to_stored
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred, as_type, hollow
@@ -33,6 +32,7 @@ from polyopt.model.entries import (
     Stored,
 )
 from polyopt.model.layout import StateLayout, state_layout, without_lr
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
 
 AS_IT_IS = "as it is"
@@ -132,7 +132,7 @@ def number(each: Field, rule: Rule, step: int, scalars: Mapping[str, float]) -> 
 
 
 def encode(
-    rule: Rule, fields: Iterable[Field], state: ParameterState, dtype: str | None = None
+    rule: Rule, fields: Iterable[Field], state: ParamState, dtype: str | None = None
 ) -> dict[str, Any]:
     """Return a parameter's native entries. `dtype` replaces that of the state arrays.
 
@@ -167,8 +167,8 @@ def decode(
     rule: Rule,
     native: NativeLayout,
     saved: Mapping[str, NumpyArray],
-    known: ParameterState | None = None,
-) -> ParameterState:
+    known: ParamState | None = None,
+) -> ParamState:
     """Check a parameter's native entries and return its state, sharing their memory.
 
     `known` holds a step and scalars recorded elsewhere. They count only where the native entries
@@ -183,7 +183,7 @@ def decode(
             f"has {listing(saved, 9)}. Build the optimizer with the class and options of the "
             "saved run."
         )
-    state, numbers = ParameterState(0, stream=known.stream if known else None), []
+    state, numbers = ParamState.saved(0, stream=known.stream if known else None), []
     for each in expected:
         entry = each.entry
         if entry.key not in needed:

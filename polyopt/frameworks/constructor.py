@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup, precision_of
 from polyopt.model.arrays import is_half
 from polyopt.model.precision import own_settings, shared_arguments
 
@@ -15,12 +15,12 @@ class Constructor(NamedTuple):
     arguments: dict[str, Any]
 
 
-def leading_group(outline: Outline) -> Group:
+def leading_group(outline: OptimizerState) -> StoredGroup:
     """Return the group whose rate is the optimizer's own, where others are multiples of it."""
     return max(outline.groups, key=lambda group: (group.rule.lr > 0, group.base_lr > 0))
 
 
-def multiplier(outline: Outline, group: Group) -> float:
+def multiplier(outline: OptimizerState, group: StoredGroup) -> float:
     """While a schedule stands at 0, only the base rates show the ratio."""
     leader = leading_group(outline)
     if leader.rule.lr:
@@ -28,7 +28,7 @@ def multiplier(outline: Outline, group: Group) -> float:
     return group.base_lr / leader.base_lr if leader.base_lr else 1.0
 
 
-def native_arguments(group: Group) -> dict[str, Any]:
+def native_arguments(group: StoredGroup) -> dict[str, Any]:
     assert group.dialect is not None
     arguments = group.dialect.from_rule(group.rule) or {}
     if arguments.get("relative_step"):  # These classes then insist on having no rate.
@@ -36,17 +36,17 @@ def native_arguments(group: Group) -> dict[str, Any]:
     return arguments
 
 
-def _own(outline: Outline) -> Constructor:
+def _own(outline: OptimizerState) -> Constructor:
     leader, groups = leading_group(outline), []
-    precision = shared_arguments([group.precision for group in outline.groups])
-    if not outline.has_masters and any(is_half(x.weight.spec.dtype) for x in outline.members):
+    precision = shared_arguments([precision_of(group) for group in outline.groups])
+    if not outline.has_masters and any(is_half(x.param.spec.dtype) for x in outline.members):
         precision.setdefault("rounding", "nearest")
     for group in outline.groups:
-        settings: dict[str, Any] = {"params": [each.key for each in group.members]}
+        settings: dict[str, Any] = {"params": [each.name for each in group.parameters]}
         share = multiplier(outline, group)
         settings |= {} if group.rule == leader.rule and share == 1 else {"rule": group.rule}
         settings |= {"sparse": "lazy"} if group.lazy else {}
-        groups.append(settings | own_settings(group.precision, precision))
+        groups.append(settings | own_settings(precision_of(group), precision))
     masters = {"master_weights": True} if outline.has_masters else {}
     clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
     return Constructor(
@@ -54,7 +54,7 @@ def _own(outline: Outline) -> Constructor:
     )
 
 
-def constructor_for(outline: Outline) -> Constructor:
+def constructor_for(outline: OptimizerState) -> Constructor:
     """Return the call at the present rates, in the words that most frameworks use."""
     native = outline.native
     if native is None:
@@ -65,7 +65,7 @@ def constructor_for(outline: Outline) -> Constructor:
         own.pop("learning_rate", None)
         if shared.get("learning_rate") is not None and multiplier(outline, group) != 1:
             own["lr"] = group.rule.lr
-        groups.append({"params": [member.key for member in group.members], **own})
+        groups.append({"params": [member.name for member in group.parameters], **own})
     defaults = native.defaults
     arguments = {
         name: value

@@ -9,7 +9,7 @@ from typing import Any
 from polyopt.checkpoint.checkpoint import Checkpoint, Training
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.errors import MALFORMED, CheckpointError, listing
-from polyopt.frameworks.run import Group
+from polyopt.frameworks.run import StoredGroup
 from polyopt.schedules import (
     CLASSES,
     Constant,
@@ -48,7 +48,9 @@ def gives_rate(schedule: Schedule, position: int, base: float, rate: float) -> b
     return math.isclose(base * schedule(position), rate, rel_tol=1e-5, abs_tol=1e-7 * base)
 
 
-def adopt(groups: Sequence[Group], found: Sequence[Schedule | None], position: int | None) -> bool:
+def adopt(
+    groups: Sequence[StoredGroup], found: Sequence[Schedule | None], position: int | None
+) -> bool:
     """Give each group its schedule, if all of them give the rates that the run has."""
     pairs = list(zip(groups, found, strict=True))
     for group, schedule in pairs:

@@ -12,9 +12,9 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.load_options import Context, Hints
 from polyopt.frameworks.metadata import Metadata
 from polyopt.frameworks.raw import Parts
-from polyopt.frameworks.run import Group, Member
+from polyopt.frameworks.run import StoredGroup, StoredParam
 from polyopt.model.dialect import NativeClass
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import ParamGroup, Preprocessing
 from polyopt.options import NonNegative, Positive, UnfitError, conform
 from polyopt.rule import Rule, from_record, with_options
 
@@ -32,14 +32,14 @@ class Evidence(NamedTuple):
     multiplies: bool = False  # A group's "learning_rate" multiplies the optimizer's.
     lazy: str = ""  # the argument that makes a class update only the rows of a sparse gradient
     loss_scale: str = ""  # the argument that divides the gradients
-    undecayed: Callable[[NativeClass, Member], bool] = lambda native, member: False
+    undecayed: Callable[[NativeClass, StoredParam], bool] = lambda native, member: False
 
 
-def _overrides(members: Sequence[Member], hints: Hints) -> dict[Member, dict[str, Any]]:
+def _overrides(members: Sequence[StoredParam], hints: Hints) -> dict[StoredParam, dict[str, Any]]:
     """Return what --group says of each member. The first pattern that matches it counts."""
-    by_name = {member.weight.names[0]: member for member in members}
-    names = spellings(member.weight for member in members)
-    found: dict[Member, dict[str, Any]] = {}
+    by_name = {member.param.names[0]: member for member in members}
+    names = spellings(member.param for member in members)
+    found: dict[StoredParam, dict[str, Any]] = {}
     for pattern, values in hints.get("group", {}).items():
         for name in select(pattern, names, "--group"):
             found.setdefault(by_name[name], dict(values))
@@ -54,11 +54,11 @@ def _rate(evidence: Evidence, shared: Any, own: dict[str, Any]) -> Any:
 
 
 def _grouped(
-    members: Sequence[Member],
-    overrides: Mapping[Member, dict[str, Any]],
-    rule_with: Callable[[Member, dict[str, Any]], Rule],
-    kind: Callable[[Member], object],
-) -> list[Group]:
+    members: Sequence[StoredParam],
+    overrides: Mapping[StoredParam, dict[str, Any]],
+    rule_with: Callable[[StoredParam, dict[str, Any]], Rule],
+    kind: Callable[[StoredParam], object],
+) -> list[StoredGroup]:
     """Build a rule once for each kind of member and its settings, and group equal rules."""
     built: dict[object, Rule] = {}
     alike = defaultdict(list)
@@ -67,14 +67,14 @@ def _grouped(
         if (key := (kind(member), repr(own))) not in built:
             built[key] = rule_with(member, dict(own))
         alike[built[key]].append(member)
-    return [Group(rule, rule.lr, each) for rule, each in alike.items()]
+    return [ParamGroup(rule, each, base_lr=rule.lr) for rule, each in alike.items()]
 
 
 def _from_report(
-    members: Sequence[Member], evidence: Evidence, context: Context
-) -> tuple[NativeClass | None, list[Group]]:
+    members: Sequence[StoredParam], evidence: Evidence, context: Context
+) -> tuple[NativeClass | None, list[StoredGroup]]:
     target, groups = context.report["target"], []
-    by_key = {key: each for each in members for key in each.weight.keys}
+    by_key = {key: each for each in members for key in each.param.keys}
     native = next((x for x in evidence.candidates(True) if str(x) == target["optimizer"]), None)
     absent = [key for saved in target["groups"] for key in saved["parameters"] if key not in by_key]
     if absent or not (native or evidence.record):
@@ -94,7 +94,9 @@ def _from_report(
         rule = with_options(from_record(saved["rule"], context.classes), {"lr": rate})
         own = [by_key.pop(key) for key in saved["parameters"]]
         groups.append(
-            Group(rule, conform(saved["base_lr"], NonNegative), own, lazy=bool(saved["lazy"]))
+            ParamGroup(
+                rule, own, base_lr=conform(saved["base_lr"], NonNegative), lazy=bool(saved["lazy"])
+            )
         )
     context.findings.assumed.append(
         "The class, its options and the groups are still those in report.json."
@@ -103,8 +105,8 @@ def _from_report(
 
 
 def _from_record(
-    members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
-) -> list[Group]:
+    members: Sequence[StoredParam], evidence: Evidence, supplied: dict[str, Any], context: Context
+) -> list[StoredGroup]:
     assert evidence.record is not None
     findings, overrides = context.findings, _overrides(members, context.hints)
     given = supplied.pop("lr", supplied.pop("learning_rate", None))
@@ -118,7 +120,7 @@ def _from_record(
     )
     classes, recorded = context.classes, evidence.record.rules
 
-    def rule_with(member: Member, own: dict[str, Any]) -> Rule:
+    def rule_with(member: StoredParam, own: dict[str, Any]) -> Rule:
         written, rate = recorded[member.label], _rate(evidence, shared, own)
         options = {**written["options"], **supplied, **own, "lr": rate}
         return from_record({**written, "options": options}, classes)
@@ -129,8 +131,8 @@ def _from_record(
 
 
 def _from_class(
-    members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
-) -> list[Group]:
+    members: Sequence[StoredParam], evidence: Evidence, supplied: dict[str, Any], context: Context
+) -> list[StoredGroup]:
     native, findings, parts = context.stated, context.findings, evidence.parts
     overrides = _overrides(members, context.hints)
     assert native is not None
@@ -146,18 +148,18 @@ def _from_class(
     ]
     exempt = [x for x in members if shared.get("weight_decay") and evidence.undecayed(native, x)]
     if parts.undecayed and shared.get("weight_decay"):
-        exempt = [each for each in members if parts.undecayed(each.weight)]
+        exempt = [each for each in members if parts.undecayed(each.param)]
         overrides = {x: {"weight_decay": 0.0} for x in exempt if not overrides} | overrides
     elif exempt and not overrides:
         overrides = {member: {"weight_decay": 0.0} for member in exempt}
         findings.assumed.append(
             f"The run had no groups, so {native} kept decay from "
-            f"{listing(each.key for each in exempt)}. Otherwise pass --group."
+            f"{listing(each.name for each in exempt)}. Otherwise pass --group."
         )
     elif not (overrides or parts.undecayed):
         findings.assumed.append("All parameters have the same settings. --group gives others.")
 
-    def rule_with(member: Member, own: dict[str, Any]) -> Rule:
+    def rule_with(member: StoredParam, own: dict[str, Any]) -> Rule:
         if own.keys() & {"lr", "learning_rate"}:
             own[rate] = _rate(evidence, shared.get(rate), own)
         return native.rule(shared | own)
@@ -170,8 +172,8 @@ def _from_class(
 
 
 def _stated(
-    members: Sequence[Member], evidence: Evidence, supplied: dict[str, Any], context: Context
-) -> list[Group]:
+    members: Sequence[StoredParam], evidence: Evidence, supplied: dict[str, Any], context: Context
+) -> list[StoredGroup]:
     fitting = [str(each) for each in evidence.candidates(False) or evidence.candidates(True)]
     if native := context.stated:
         if native not in evidence.candidates(True):
@@ -210,8 +212,8 @@ def _with_told_schedule(evidence: Evidence, supplied: dict[str, Any], context: C
 
 
 def stated_groups(
-    members: Sequence[Member], evidence: Evidence, context: Context
-) -> tuple[NativeClass | None, list[Group]]:
+    members: Sequence[StoredParam], evidence: Evidence, context: Context
+) -> tuple[NativeClass | None, list[StoredGroup]]:
     """Return the class, which is None for our own `Optimizer`, and the groups."""
     hints, findings, supplied = context.hints, context.findings, dict(context.hints.get("set", {}))
     if context.report and not ({"optimizer", "set", "group"} & hints.keys()):

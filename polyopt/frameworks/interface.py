@@ -12,7 +12,7 @@ from polyopt.formats.blocks import Progress
 from polyopt.frameworks.constructor import Constructor, constructor_for
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.raw import Contents, Parts
-from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup
 from polyopt.frameworks.snippet import example_call
 from polyopt.model.dialect import Bug, Dialect, NativeClass
 
@@ -27,7 +27,7 @@ class Framework:
     # Its optimizer classes
     dialects: Mapping[str, Dialect]
     # Gives the class under whose keys our `Optimizer` saves each of these groups.
-    own_dialects: Callable[[Sequence[Group]], list[Dialect | None]]
+    own_dialects: Callable[[Sequence[StoredGroup]], list[Dialect | None]]
     bugs: Mapping[str, Bug] = field(default_factory=dict)
     libraries: Mapping[str, Dialect] = field(default_factory=dict)  # other packages' classes
     starts_lazily: bool = False  # A parameter that has not stepped may have no state.
@@ -46,24 +46,26 @@ class Framework:
     hints: Collection[str] = ("group", "model_key", "optimizer_key")  # of those that only some take
     candidates: Callable[[Any], list[NativeClass]]  # the classes that could have written one
     # Gives the groups of a run in files. A live optimizer tells its own.
-    describe: Callable[[Parts, Sequence[Weight], Context], Outline]
+    describe: Callable[[Parts, Sequence[Weight], Context], OptimizerState]
     # Gives the members their state, from files or live. The number is a guess at the step.
-    read_state: Callable[[Any, Outline, int | None, Context], None]
+    read_state: Callable[[Any, OptimizerState, int | None, Context], None]
     # Given the model's tensors by key, gives the tree of each file.
-    state_dicts: Callable[[dict[str, Any], Sequence[Weight], Outline | None], list[Any]]
+    state_dicts: Callable[[dict[str, Any], Sequence[Weight], OptimizerState | None], list[Any]]
 
     # Its schedules, clipping and loss scaler
     counts_steps: bool = False  # A schedule is a function of the step, which no loop advances.
     cycles_momentum: bool = False
     # Says why one of its schedulers cannot give these groups their rates.
-    schedule_obstacle: Callable[[Outline], str | None] = lambda outline: None
-    clips: Callable[[NativeClass, Outline], bool] = lambda native, outline: False  # by one norm
+    schedule_obstacle: Callable[[OptimizerState], str | None] = lambda outline: None
+    clips: Callable[[NativeClass, OptimizerState], bool] = lambda native, outline: (
+        False
+    )  # by one norm
     scaler_code: Callable[[Scaler], list[str]] = lambda scaler: []
 
     # Its code
-    recipe: Callable[[Outline], Constructor] = constructor_for
+    recipe: Callable[[OptimizerState], Constructor] = constructor_for
     # Given the path of each file, gives lines that need `model` and leave `optimizer`.
-    resume_code: Callable[[Outline | None, Path, Path], list[str]]
+    resume_code: Callable[[OptimizerState | None, Path, Path], list[str]]
     example_call: Callable[[Constructor], str] = example_call
     environment: Mapping[str, str] = field(default_factory=dict)  # for a process that imports it
 

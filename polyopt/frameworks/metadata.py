@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.errors import MALFORMED, CheckpointError
 from polyopt.model.layout import without_lr
 from polyopt.model.precision import FULL_PRECISION, Precision, Stream
+from polyopt.model.state import ParamState
 from polyopt.options import UnfitError, conform
 from polyopt.rule import Rule, differences, from_record, same_algorithm, to_record
 from polyopt.rules import BUILT_IN
@@ -21,34 +21,30 @@ TRANSPOSED = "transposed"  # among a parameter's scalars: the rule sees its matr
 
 
 class Metadata(NamedTuple):
-    """Each parameter's rule, as JSON without the rate, its step, scalar state and precision."""
+    """By label: each parameter's rule, as JSON without the learning rate, and its progress.
+
+    That is its state without the arrays: the step, the scalar state and the precision.
+    """
 
     evaluating: bool
     rules: dict[str, Mapping[str, Any]]
-    progress: dict[str, ParameterState]
-    precisions: dict[str, Precision]
+    progress: dict[str, ParamState]
 
 
-class Row(NamedTuple):
-    """What the entry says of one parameter."""
+def write_metadata(parameters: Iterable[tuple[str, Rule, ParamState]], evaluating: bool) -> str:
+    """Return the entry for parameters, each given with its label and its rule.
 
-    label: str
-    rule: Rule
-    step: int
-    scalars: Mapping[str, float]
-    precision: Precision = FULL_PRECISION
-    stream: int | None = None
-
-
-def write_metadata(parameters: Iterable[Row], evaluating: bool) -> str:
-    """Return the entry. Unless something is rounded stochastically, it has the first format."""
+    Unless something is rounded stochastically, it has the first format.
+    """
     numbers: dict[Rule, int] = {}
     precisions: dict[Precision, int] = {}
     rows = {}
-    for label, rule, step, scalars, precision, stream in parameters:
-        rows[label] = [numbers.setdefault(without_lr(rule), len(numbers)), step, scalars]
-        if precision.is_random:
-            rows[label] += [precisions.setdefault(precision, len(precisions)), stream]
+    for label, rule, state in parameters:
+        scalars = state.scalars | {TRANSPOSED: 1.0} if state.transposed else state.scalars
+        rows[label] = [numbers.setdefault(without_lr(rule), len(numbers)), state.step, scalars]
+        if state.precision.is_random:
+            number = precisions.setdefault(state.precision, len(precisions))
+            rows[label] += [number, state.stream or None]
     rules = [to_record(rule) for rule in numbers]
     for each in rules:
         del each["options"]["lr"]  # Each framework has its own place for the rate.
@@ -74,7 +70,7 @@ def read_metadata(text: Any) -> Metadata:
             ]
             rows = record["parameters"].items()
             progress = {
-                label: ParameterState(
+                label: ParamState.saved(
                     conform(step, int),
                     scalars={k: float(v) for k, v in scalars.items()},
                     stream=conform(more[1], Stream | None) if more else None,
@@ -82,11 +78,12 @@ def read_metadata(text: Any) -> Metadata:
                 for label, (_, step, scalars, *more) in rows
             }
             precisions = [Precision(**each) for each in record.get("precisions", ())]
+            for label, row in rows:
+                progress[label].precision = precisions[row[3]] if row[3:] else FULL_PRECISION
             return Metadata(
                 conform(record["evaluating"], bool),
                 {label: rules[row[0]] for label, row in rows},
                 progress,
-                {label: precisions[row[3]] if row[3:] else FULL_PRECISION for label, row in rows},
             )
     except (*MALFORMED, RecursionError, UnfitError) as error:
         raise CheckpointError(

@@ -2,73 +2,55 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from polyopt.checkpoint.checkpoint import Clipping, ParameterState, global_norm
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.metadata import TRANSPOSED, Row
-from polyopt.model.dialect import Dialect, NativeClass
+from polyopt.model.dialect import NativeClass
 from polyopt.model.entries import Count, Power
-from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
+from polyopt.model.groups import ParamGroup, global_norm
 from polyopt.model.precision import FULL_PRECISION, Precision
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
 from polyopt.schedules import Constant, Schedule
 
+StoredParam: TypeAlias = ParamState[Weight]
+StoredGroup: TypeAlias = ParamGroup[list[StoredParam]]
 
-@dataclass(eq=False)
-class Member:
-    """A trained tensor. State of its shape is laid out as it is stored."""
 
-    weight: Weight
-    label: Any = None  # by which the state dict that is read knows it
-    transposed: bool = False  # the rule sees it transposed
-    state: ParameterState | None = None  # before reading, a step and scalars known from elsewhere
-    dtype: str | None = None  # of its state, if that is not the type in which the rule computes
-    precision: Precision = FULL_PRECISION
+def stored_param(weight: Weight, label: Any = None) -> StoredParam:
+    """Return the entry of a trained tensor, as yet without state."""
+    return ParamState(weight, weight.keys[0], label=label)
 
-    @property
-    def key(self) -> str:
-        return self.weight.keys[0]
 
-    def notices_orientation(self, rule: Rule) -> bool:
-        """Whether its steps depend on which way round the rule sees it."""
-        return self.precision.is_random or traits(rule, self.weight.spec).oriented
+def precision_of(group: StoredGroup) -> Precision:
+    """Return that of all its parameters, in an optimizer that is to be written."""
+    return group.parameters[0].precision if group.parameters else FULL_PRECISION
+
+
+def notices_orientation(state: StoredParam, rule: Rule) -> bool:
+    """Whether a parameter's steps depend on which way round the rule sees it."""
+    return state.precision.is_random or traits(rule, state.param.spec).oriented
 
 
 @dataclass(eq=False)
-class Group:
-    rule: Rule
-    base_lr: float
-    members: list[Member]
-    dialect: Dialect | None = None  # whose keys the state has
-    lazy: bool = False
-    preprocessing: Preprocessing = NO_PREPROCESSING
-    clipping: Clipping | None = None
-    schedule: Schedule | None = None
-
-    @property
-    def precision(self) -> Precision:
-        """That of all members, in an optimizer that is to be written."""
-        return self.members[0].precision if self.members else FULL_PRECISION
-
-
-@dataclass(eq=False)
-class Outline:
+class OptimizerState:
     """`native` is None for the adapter's own `Optimizer`. `tree` is the state dict."""
 
     framework: str
     native: NativeClass | None
-    groups: list[Group]
+    groups: list[StoredGroup]
     position: int | None
     evaluating: bool = False
     drop_in: bool = False  # polyopt's class of that name should stand in for the native one
     tree: dict[Any, Any] = field(default_factory=dict)
-    parts: list["Outline"] = field(default_factory=list)  # where the run had several optimizers
+    parts: list["OptimizerState"] = field(
+        default_factory=list
+    )  # where the run had several optimizers
 
     @classmethod
-    def joined(cls, parts: Sequence["Outline"]) -> "Outline":
+    def joined(cls, parts: Sequence["OptimizerState"]) -> "OptimizerState":
         if len(parts) == 1:
             return parts[0]
         groups = [group for each in parts for group in each.groups]
@@ -93,7 +75,7 @@ class Outline:
         )
 
     @property
-    def optimizers(self) -> list["Outline"]:
+    def optimizers(self) -> list["OptimizerState"]:
         return self.parts or [self]
 
     @property
@@ -115,12 +97,12 @@ class Outline:
         )
 
     @property
-    def members(self) -> list[Member]:
-        return [member for group in self.groups for member in group.members]
+    def members(self) -> list[StoredParam]:
+        return [member for group in self.groups for member in group.parameters]
 
     @property
-    def pairs(self) -> list[tuple[Group, Member]]:
-        return [(group, member) for group in self.groups for member in group.members]
+    def pairs(self) -> list[tuple[StoredGroup, StoredParam]]:
+        return [(group, member) for group in self.groups for member in group.parameters]
 
     @property
     def rules(self) -> list[Rule]:
@@ -128,22 +110,16 @@ class Outline:
 
     @property
     def steps(self) -> set[int]:
-        return {member.state.step if member.state else 0 for member in self.members}
+        return {member.step for member in self.members}
 
     @property
     def has_masters(self) -> bool:
-        return any(each.state and each.state.master is not None for each in self.members)
+        return any(each.master is not None for each in self.members)
 
     @property
     def name(self) -> str:
         ours = f"polyopt_{self.framework}.Optimizer"
         return " and ".join(str(each.native or ours) for each in self.optimizers)
-
-
-def record_row(label: str, group: Group, member: Member, offset: int = 0) -> Row:
-    state = member.state or ParameterState(0)
-    scalars = state.scalars | ({TRANSPOSED: 1.0} if member.transposed else {})
-    return Row(label, group.rule, state.step - offset, scalars, member.precision, state.stream)
 
 
 def refuse_names(keys: Collection[str], title: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyopt.frameworks.constructor import Constructor, leading_group
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.rule import Rule, options_of
 from polyopt.rules import BUILT_IN
 from polyopt.schedules import Plateau, Schedule, changed
@@ -64,21 +64,21 @@ def call(function: str, keywords: dict[str, Any], *first: str) -> str:
     return f"{function}({', '.join([*first, *(f'{k}={literal(v)}' for k, v in keywords.items())])})"
 
 
-def schedule_comment(outline: Outline) -> str:
+def schedule_comment(outline: OptimizerState) -> str:
     base = leading_group(outline).base_lr
     return (
         f"# The run had a schedule with the base rate {base:.6g}, at position {outline.position}."
     )
 
 
-def schedule_usage(outline: Outline) -> str:
+def schedule_usage(outline: OptimizerState) -> str:
     schedule = outline.groups[0].schedule
     if schedule and schedule.unit and not isinstance(schedule, Plateau):
         return f"# The run's schedule. Step it after each {schedule.unit}."
     return "# The run's schedule."
 
 
-def schedule_check(outline: Outline, found: str) -> str:
+def schedule_check(outline: OptimizerState, found: str) -> str:
     """Another function, base rate or position would leave the first steps looking right."""
     leader = leading_group(outline)
     slack = 1e-4 * leader.rule.lr + 1e-6 * leader.base_lr
@@ -88,7 +88,9 @@ def schedule_check(outline: Outline, found: str) -> str:
     )
 
 
-def wind_forward(outline: Outline, assign: str, built: Construction | None = None) -> list[str]:
+def wind_forward(
+    outline: OptimizerState, assign: str, built: Construction | None = None
+) -> list[str]:
     """Return lines for a scheduler that reads, and writes, the rates of `param_groups`."""
     leader = outline.groups.index(leading_group(outline))
 
@@ -115,9 +117,9 @@ def wind_forward(outline: Outline, assign: str, built: Construction | None = Non
     ]
 
 
-def _ties(outline: Outline) -> list[str]:
+def _ties(outline: OptimizerState) -> list[str]:
     """In a model that lacks a tie, one of the tensors would load, and never be trained."""
-    ties = [each.weight.keys for each in outline.members if len(each.weight.names) > 1]
+    ties = [each.param.keys for each in outline.members if len(each.param.names) > 1]
     if not ties:
         return []
     return [
@@ -136,7 +138,7 @@ def _imports(classes: Iterable[type[Rule]]) -> list[str]:
     ]
 
 
-def groups_code(outline: Outline, recipe: Constructor, folder: Path) -> list[str]:
+def groups_code(outline: OptimizerState, recipe: Constructor, folder: Path) -> list[str]:
     """Return lines that need `params`, the model's tensors by key, and leave `groups`."""
     lines = [f"import {recipe.constructor.partition('.')[0]}", *_ties(outline)]
     lines += ["import polyopt"] if "rule" in recipe.arguments else []

@@ -10,8 +10,8 @@ _MOVED = {
         "Optimizer": "runtime.optimizer:Optimizer",
     },
     "polyopt.dialects": {},
-    "polyopt.dialects.codec": {"ParameterState": "checkpoint.checkpoint:ParameterState"},
-    "polyopt.slot": {"Slot": "runtime.state:Slot"},
+    "polyopt.dialects.codec": {"ParameterState": "model.state:ParamState"},
+    "polyopt.slot": {"Slot": "model.state:ParamState"},
     "polyopt.treatment": {"Treatment": "model.groups:Preprocessing"},
 }
 

@@ -8,9 +8,9 @@ waiting for it never leaves the GPU idle. If the step was skipped, the counts go
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend, cuda_index
-from polyopt.runtime.state import Slot
 
 
 class Scaling(NamedTuple):
@@ -42,7 +42,7 @@ def guard_of(backend: Backend, scaling: Scaling) -> Guard | None:
 class Unsettled:
     """A step that is about to be queued, and the progress to go back to if it is skipped."""
 
-    def __init__(self, backend: Backend, guard: Guard, slots: Iterable[Slot]) -> None:
+    def __init__(self, backend: Backend, guard: Guard, slots: Iterable[ParamState]) -> None:
         from polyopt.runtime.executors.cuda import device  # CuPy loads with the first kernel.
 
         self._before = [(slot, slot.step, slot.scalars) for slot in slots]

@@ -7,11 +7,12 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyopt.model.arrays import NumpyArray, Shape, Spec, is_half, numpy_dtype, working_dtype
+from polyopt.model.partition import Peers
 from polyopt.model.quantize import Bits
 from polyopt.rule import Array, Namespace
 
@@ -80,16 +81,6 @@ class HostRows(NamedTuple):
     counts: list[int]
     values: list[Array]  # contiguous
     layouts: list[Any]  # each changes with the shape of a row, its dtype or its device
-
-
-class Peers(Protocol):
-    """The processes that hold the shards of some tensors."""
-
-    rank: int
-    count: int
-
-    def add_up(self, tensor: Array) -> None:
-        """Replace a tensor, in every process, by the sum of all."""
 
 
 class Backend(abc.ABC):

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from polyopt.model.groups import ParamGroup
 from polyopt.rule import Array, Rule
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.stepper import Stepper
 
 BUCKET_BYTES = 16 * 2**20  # A step of fewer would be mostly overhead.
@@ -30,7 +30,7 @@ def check_unclipped(clipped: bool) -> None:
         raise refusal("clipping by a global norm needs all of them first")
 
 
-def check_unshared(batches: Iterable[Batch]) -> None:
+def check_unshared(batches: Iterable[ParamGroup]) -> None:
     for batch in batches:
         if batch.rule.init_shared():
             raise refusal(f"{batch.rule.name} sums over all of them first")
@@ -132,7 +132,7 @@ class Buckets:
         stepper: Stepper,
         apply: Callable[[list[Array]], None],
         version: Callable[[Array], object],
-        batches: Callable[[], list[Batch]],
+        batches: Callable[[], list[ParamGroup]],
     ) -> None:
         self._stepper, self._apply, self._version = stepper, apply, version
         self._batches = batches

@@ -17,17 +17,17 @@ import numpy as np
 
 from polyopt.compiler.ir import NotFusableError
 from polyopt.model.arrays import Spec, working_dtype
-from polyopt.model.groups import clipping_factor
+from polyopt.model.groups import ParamGroup, clipping_factor
 from polyopt.model.layout import NUMPY
+from polyopt.model.partition import Peers
+from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.amp import Guard
-from polyopt.runtime.backend import HOST, Peers, View
-from polyopt.runtime.batch import Batch
+from polyopt.runtime.backend import HOST, View
 from polyopt.runtime.dispatch import Dispatcher, Job
 from polyopt.runtime.executors.foreach.evaluation import cast
 from polyopt.runtime.executors.fused import Launch
 from polyopt.runtime.squares import Squares
-from polyopt.runtime.state import Slot
 
 
 def checked_max_norm(value: Any) -> float | None:
@@ -58,7 +58,7 @@ class _Part(NamedTuple):
     squares: Squares | None  # None for the framework's operations
 
 
-class Clipping:
+class GlobalNorm:
     """One optimizer's factors, its last norm, and the plans that measure the next."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -89,14 +89,19 @@ class Clipping:
         return self._cells[key]
 
     def job(
-        self, work: Iterable[tuple[Batch, Sequence[Array]]], max_norm: float, guard: Guard | None
+        self,
+        work: Iterable[tuple[ParamGroup, Sequence[Array]]],
+        max_norm: float,
+        guard: Guard | None,
     ) -> Job:
         """Return the job that writes the factors. A slot that is listed twice counts once."""
         dispatcher, backend = self._dispatcher, self._dispatcher.backend
-        found: dict[Slot, Array] = {}
-        scales: dict[Slot, float] = {}
+        found: dict[ParamState, Array] = {}
+        scales: dict[ParamState, float] = {}
         for batch, given in work:
-            own = {s: grad for s, grad in zip(batch.slots, given, strict=True) if grad is not None}
+            own = {
+                s: grad for s, grad in zip(batch.parameters, given, strict=True) if grad is not None
+            }
             found |= own
             scales |= dict.fromkeys(own, batch.preprocessing.loss_scale)
         slots, whole = list(found), list(found.values())
@@ -127,7 +132,7 @@ class Clipping:
         return Job(finish, guarded=True)
 
     def _plan(
-        self, slots: list[Slot], grads: list[Array], traits: Iterable[tuple[bool, float, Any]]
+        self, slots: list[ParamState], grads: list[Array], traits: Iterable[tuple[bool, float, Any]]
     ) -> None:
         """Sort gradients into kinds. `traits` has the last three fields of each one's."""
         dispatcher, backend = self._dispatcher, self._dispatcher.backend
@@ -145,7 +150,7 @@ class Clipping:
             self._parts.append(_Part(kind, own, squares))
         self._squares = {kind: squares for kind, _, squares in self._parts if squares}
 
-    def _kernel(self, kind: _Kind, views: dict[Slot, View], like: Array) -> Squares | None:
+    def _kernel(self, kind: _Kind, views: dict[ParamState, View], like: Array) -> Squares | None:
         """A slot stays in its plan through steps without a gradient."""
         known = self._squares.get(kind)
         if known and all(itertools.starmap(known.takes, views.items())):

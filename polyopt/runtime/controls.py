@@ -4,8 +4,8 @@ import abc
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from polyopt.model.groups import ParamGroup
 from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.clipping import checked_max_norm
 from polyopt.runtime.stepper import Stepper
 
@@ -67,7 +67,7 @@ class Controls(abc.ABC):
     _stepper: Stepper
 
     @abc.abstractmethod
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[ParamGroup]:
         """Return the slots with the rules that their next step will use."""
 
     @abc.abstractmethod
@@ -82,7 +82,8 @@ class Controls(abc.ABC):
     def groups(self) -> list[Group]:
         """The parameters with their rules, after decay filters and per-parameter settings."""
         return [
-            Group([slot.param for slot in batch.slots], batch.rule) for batch in self._batches()
+            Group([slot.param for slot in batch.parameters], batch.rule)
+            for batch in self._batches()
         ]
 
     @property
@@ -111,7 +112,7 @@ class Controls(abc.ABC):
     @property
     def rule(self) -> Rule:
         """The one rule that all parameters follow, usable in any other framework."""
-        first, *others = [batch.rule for batch in self._batches() if batch.slots]
+        first, *others = [batch.rule for batch in self._batches() if batch.parameters]
         for other in others:
             found = differences(first, other) or (
                 first.lr != other.lr and {"lr": (first.lr, other.lr)}

@@ -8,13 +8,14 @@ import numpy as np
 
 from polyopt.compiler.ir import NotFusableError
 from polyopt.model.arrays import NumpyArray
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.executors.fused import NEEDS_CUPY
-from polyopt.runtime.state import Slot, start
+from polyopt.runtime.state import start
 
-Step = Callable[[str, list[Batch], list[Array]], None]  # on the engine of that name
+Step = Callable[[str, list[ParamGroup], list[Array]], None]  # on the engine of that name
 _SHAPES = [(37, 131), (3, 5)]  # several tiles, whole packs and a remainder
 _TOLERANCE = 1e-4  # Every element moves by about 1.
 verdicts: dict[tuple[type, str], str | None] = {}
@@ -43,13 +44,15 @@ def _outcome(backend: Backend, like: Array, step: Step, engine: str) -> NumpyArr
         return [backend.upload(1 + random.random(shape, np.float32), like) for shape in _SHAPES]
 
     rules = _Probe(), _Probe(reduces=True)
-    batches = [Batch(rule, [Slot(each, "scratch") for each in tensors()]) for rule in rules]
+    batches: list[ParamGroup] = [
+        ParamGroup(rule, [ParamState(each, "scratch") for each in tensors()]) for rule in rules
+    ]
     grads = tensors() + tensors()
     for batch in batches:
-        for slot in batch.slots:
+        for slot in batch.parameters:
             start(backend, slot, batch.rule)
     step(engine, batches, grads)
-    arrays = [x for each in batches for s in each.slots for x in (s.param, *s.arrays.values())]
+    arrays = [x for each in batches for s in each.parameters for x in (s.param, *s.arrays.values())]
     return np.concatenate([backend.read(each).ravel() for each in arrays])
 
 

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 from polyopt.compiler.ir import PARAM, NotFusableError
-from polyopt.compiler.step import Method, Scalars, Update
+from polyopt.compiler.step import Method, Update
 from polyopt.errors import FallbackWarning
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array
 from polyopt.runtime import device_check
 from polyopt.runtime.amp import Guard
 from polyopt.runtime.backend import HOST, Backend
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.executors.eager import run_eagerly
 from polyopt.runtime.executors.foreach.choice import as_lists, make_plan, needs_shapes
 from polyopt.runtime.executors.foreach.scratch import Scratch
@@ -23,18 +24,18 @@ from polyopt.runtime.executors.shards import ShardPlan
 from polyopt.runtime.operands import Member
 from polyopt.runtime.plan import CheckedTensors, Gradients, presence
 from polyopt.runtime.routes import EXACT, NeedsHostError, Route, Router, Task
-from polyopt.runtime.state import Slot, fill
+from polyopt.runtime.state import fill
 
 Engine = Literal["auto", "fused", "foreach", "eager"]
 # Given slots that share an update, their gradients and any clipping factor, it returns what writes
 # the step through one of the framework's own operators, or None if none has that mathematics.
-Operator = Callable[[Update, list[Slot], list[Array], Array], Callable[[], None] | None]
+Operator = Callable[[Update, list[ParamState], list[Array], Array], Callable[[], None] | None]
 
 
 class Progress(NamedTuple):
     """Where some slots stand after a job."""
 
-    slots: Sequence[Slot]
+    slots: Sequence[ParamState]
     step: int
     scalars: Scalars
 
@@ -67,7 +68,7 @@ class Dispatcher:
     def jobs(
         self,
         checked: CheckedTensors,
-        batches: Sequence[Batch],
+        batches: Sequence[ParamGroup],
         grads: Gradients,
         method: Method = "update",
         guard: Guard | None = None,
@@ -88,14 +89,15 @@ class Dispatcher:
     def tasks(
         self,
         checked: CheckedTensors,
-        batches: Sequence[Batch],
+        batches: Sequence[ParamGroup],
         present: list[bool],
         method: Method = "update",
     ) -> list[Task]:
         """Sort the members that have a gradient by their update and its route."""
         by_progress, advance = checked.by_progress(present), int(method == "update")
         tasks: list[Task] = []
-        for (rule, _, preprocessing, *_), cases in zip(batches, checked.cases, strict=True):
+        for batch, cases in zip(batches, checked.cases, strict=True):
+            rule, preprocessing = batch.rule, batch.preprocessing
             for case in cases:
                 for (step, scalars), chosen in by_progress(case):
                     update = Update(rule, step + advance, scalars, preprocessing, method)
@@ -109,8 +111,8 @@ class Dispatcher:
                         checked.routes[case] = tasks[-1].route, preprocessing, method, len(scalars)
         return tasks
 
-    def _set_rate(self, cell: Array, batch: Batch) -> None:
-        rate = batch.rate
+    def _set_rate(self, cell: Array, batch: ParamGroup) -> None:
+        rate = batch.lr_tensor
         if rate is None:
             fill(self.backend, cell, batch.rule.lr)
         else:
@@ -131,7 +133,7 @@ class Dispatcher:
             )
         return self._distrust[device]
 
-    def _step_scratch(self, engine: Any, batches: list[Batch], grads: list[Array]) -> None:
+    def _step_scratch(self, engine: Any, batches: list[ParamGroup], grads: list[Array]) -> None:
         checked = CheckedTensors(self.backend, batches, grads)
         found = checked.locate(grads, presence(grads))
         assert found
@@ -225,14 +227,14 @@ class _Preparation:
 
     def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[Progress]]:
         numbers, slot_at = [], self._checked.slots.__getitem__
-        slots: dict[tuple[int, Scalars], list[Slot]] = defaultdict(list)
+        slots: dict[tuple[int, Any], list[ParamState]] = defaultdict(list)
         for update, case, chosen, route in tasks:
             own, scalars = route.evaluate(update)
             numbers.append(own)
-            slots[update.step, scalars] += (
+            slots[update.step, tuple(scalars.items())] += (
                 case.slots if chosen is case.positions else map(slot_at, chosen)
             )
-        return numbers, [Progress(each, *key) for key, each in slots.items()]
+        return numbers, [Progress(each, step, dict(x)) for (step, x), each in slots.items()]
 
     def _plan(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self._plans:

@@ -10,10 +10,10 @@ from polyopt.compiler.traits import state_axes
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec, working_dtype
 from polyopt.model.layout import state_layout
 from polyopt.model.quantize import BLOCK, CODES, coded_shape
+from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.memory import overlaps_itself, walk
-from polyopt.runtime.state import COUNT, Slot
 
 
 class Member(NamedTuple):
@@ -56,7 +56,9 @@ def _long_axes(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def check_like_parameter(slot: Slot, what: str, found: View, shape: Shape, device: str) -> None:
+def check_like_parameter(
+    slot: ParamState, what: str, found: View, shape: Shape, device: str
+) -> None:
     """Raise unless a gradient or a state tensor can be used with its parameter."""
     problem = None
     if found.shape != shape:
@@ -69,7 +71,7 @@ def check_like_parameter(slot: Slot, what: str, found: View, shape: Shape, devic
         raise ValueError(f"The {what} of parameter {slot.name!r} {problem}. Nothing was updated.")
 
 
-def rounded_arrays(backend: Backend, slot: Slot, keys: Iterable[str]) -> tuple[Rounded, ...]:
+def rounded_arrays(backend: Backend, slot: ParamState, keys: Iterable[str]) -> tuple[Rounded, ...]:
     """Return those of an update's arrays that are rounded stochastically. `keys` is its state."""
     precision, (shape, dtype) = slot.precision, backend.spec(slot.param)
     found = []
@@ -88,7 +90,7 @@ def _counted(like: View, dtype: str, address: int) -> View:
     return View(like.shape, dtype, like.device, address, strides)
 
 
-def _codes(backend: Backend, slot: Slot, key: str, weights: View) -> View:
+def _codes(backend: Backend, slot: ParamState, key: str, weights: View) -> View:
     view = backend.view(slot.arrays[key])
     expected = coded_shape(weights.shape), weights.device
     if (view.shape, view.device) != expected or (view.addressable and walk(view)):
@@ -104,7 +106,7 @@ def make_member(
     backend: Backend,
     rule: Rule,
     position: int,
-    slot: Slot,
+    slot: ParamState,
     grad: Array,
     rate: Array = None,
     factor: Array = None,
@@ -157,7 +159,7 @@ def make_member(
     if rate is not None:
         add("step count", slot.counters[COUNT], ())
         add("rate", rate, ())
-        for key, _ in slot.scalars:
+        for key in slot.scalars:
             add(f"state {key!r}", slot.counters[key], ())
     rounded = rounded_arrays(backend, slot, state) if slot.precision.is_random else ()
     for at, key in enumerate(state if rounded else (), FIRST_STATE):

@@ -1,17 +1,19 @@
 """The optimizer for plain arrays."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import Rounding, StateDtype
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, State
 from polyopt.runtime.arrays import plain_backend
-from polyopt.runtime.batch import Batch, check_compaction
+from polyopt.runtime.batch import check_compaction
 from polyopt.runtime.controls import Controls, group_rule, is_lazy
 from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 
 
@@ -44,18 +46,20 @@ class Optimizer(Controls):
             raise TypeError("params must be a list of arrays or of groups. Wrap it in a list.")
         items: list[Any] = list(params)
         groups = items if items and isinstance(items[0], Mapping) else [{"params": items}]
-        self._slots: list[Slot] = []
-        self._groups: list[Batch] = []
+        self._slots: list[ParamState] = []
+        self._groups: list[ParamGroup] = []
         for group in groups:
             arrays = [group["params"]] if hasattr(group["params"], "shape") else group["params"]
-            slots = [Slot(array, str(at)) for at, array in enumerate(arrays, len(self._slots))]
-            self._groups.append(Batch(group_rule(rule, group), slots, lazy=is_lazy(group)))
+            slots = [
+                ParamState(array, str(at)) for at, array in enumerate(arrays, len(self._slots))
+            ]
+            self._groups.append(ParamGroup(group_rule(rule, group), slots, lazy=is_lazy(group)))
             self._slots += slots
         _check_parameters(self._slots)
         backend = plain_backend(self._slots[0].param)
         self._stepper = Stepper(backend, engine, threads, max_grad_norm)
         self._stepper.ask_precision(state_dtype, rounding, seed)
-        self._stepper.set_precision(zip(groups, (x.slots for x in self._groups), strict=True))
+        self._stepper.set_precision(zip(groups, (x.parameters for x in self._groups), strict=True))
         check_compaction(backend, self._groups)
 
     def step(self, grads: Iterable[Array | None]) -> None:
@@ -74,7 +78,7 @@ class Optimizer(Controls):
                 )
         remaining = iter(given)
         self._stepper.step(
-            [(batch, [next(remaining) for _ in batch.slots]) for batch in self._groups]
+            [(batch, [next(remaining) for _ in batch.parameters]) for batch in self._groups]
         )
 
     @property
@@ -87,7 +91,7 @@ class Optimizer(Controls):
         """How often each parameter has been updated."""
         return [slot.step for slot in self._slots]
 
-    def _batches(self) -> list[Batch]:
+    def _batches(self) -> list[ParamGroup]:
         return self._groups
 
     def _declared_rules(self) -> list[Rule]:
@@ -95,10 +99,10 @@ class Optimizer(Controls):
 
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for at, rule in changes.items():
-            self._groups[at] = self._groups[at]._replace(rule=rule)
+            self._groups[at] = replace(self._groups[at], rule=rule)
 
 
-def _check_parameters(slots: Sequence[Slot]) -> None:
+def _check_parameters(slots: Sequence[ParamState]) -> None:
     if not slots:
         raise ValueError("params is empty. Pass at least one array.")
     seen = set()

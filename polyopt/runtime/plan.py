@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from polyopt.compiler.ir import GRAD, PARAM
 from polyopt.model.arrays import Spec
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import state_layout
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, structure
 from polyopt.runtime.backend import Backend, View, cuda_index
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.memory import GradientOverlap, any_overlap
 from polyopt.runtime.operands import Member, likeness, make_member
-from polyopt.runtime.state import Slot
 
 _NOWHERE = View((), "float32", "nowhere")
 
@@ -69,8 +69,10 @@ def presence(grads: Iterable[Array]) -> list[bool]:
     return list(map(operator.is_not, grads, itertools.repeat(None)))
 
 
-def _outline(batches: Sequence[Batch]) -> list[tuple[list[Slot], bool, object]]:
-    return [(b.slots, b.counts_on_device or b.rate is not None, b.factor_for) for b in batches]
+def _outline(batches: Sequence[ParamGroup]) -> list[tuple[list[ParamState], bool, object]]:
+    return [
+        (b.parameters, b.counts_on_device or b.lr_tensor is not None, b.factor_for) for b in batches
+    ]
 
 
 class _Watch(NamedTuple):
@@ -91,14 +93,14 @@ class CheckedTensors:
     def __init__(
         self,
         backend: Backend,
-        batches: Sequence[Batch],
+        batches: Sequence[ParamGroup],
         grads: Sequence[Array],
         earlier: "CheckedTensors | None" = None,
     ) -> None:
         """`earlier` is intact, but lacks a member, or the layout of a gradient."""
         self._backend = backend
         self._outline = [(list(slots), *rest) for slots, *rest in _outline(batches)]
-        self.slots = [slot for batch in batches for slot in batch.slots]
+        self.slots = [slot for batch in batches for slot in batch.parameters]
         self.params = [slot.param for slot in self.slots]
         if len(set(self.slots)) < len(self.slots):
             raise EntangledError("A parameter is listed twice in one group. List it once.")
@@ -108,7 +110,7 @@ class CheckedTensors:
         self.cases: list[list[Case]] = []
         positions = itertools.count()
         for number, batch in enumerate(batches):
-            own = [at for _, at in zip(batch.slots, positions, strict=False)]
+            own = [at for _, at in zip(batch.parameters, positions, strict=False)]
             for at in own:
                 self._admit(number, batch, at, grads[at], earlier)
             members = [self.members[at] for at in own if at in self.members]
@@ -120,7 +122,7 @@ class CheckedTensors:
         self._watch(grads)
 
     def _admit(
-        self, number: int, batch: Batch, at: int, grad: Array, earlier: "CheckedTensors | None"
+        self, number: int, batch: ParamGroup, at: int, grad: Array, earlier: "CheckedTensors | None"
     ) -> None:
         backend, slot, rate = self._backend, self.slots[at], None
         if earlier and at in earlier.members and (grad is None or earlier._takes(at, grad)):
@@ -171,7 +173,7 @@ class CheckedTensors:
     def _takes(self, at: int, grad: Array) -> bool:
         return self._watches[at].alike([grad, *self._watches[at].kept])
 
-    def is_intact(self, batches: Sequence[Batch]) -> bool:
+    def is_intact(self, batches: Sequence[ParamGroup]) -> bool:
         """Whether it `fits`, and the tensors of all members, stepped or not, lie as they did."""
         return self.fits(batches) and self._is_unmoved()
 
@@ -179,7 +181,7 @@ class CheckedTensors:
         kept = self._kept
         return self._kept_alike(kept) and self._backend.addresses(kept) == self._addresses
 
-    def fits(self, batches: Sequence[Batch]) -> bool:
+    def fits(self, batches: Sequence[ParamGroup]) -> bool:
         """Whether these are the same slots, and their rules need no other state."""
         if _outline(batches) != self._outline:
             return False
@@ -253,8 +255,11 @@ class CheckedTensors:
             for position in case.positions:
                 if present[position]:
                     slot = slots[position]
-                    alike[slot.step, slot.scalars].append(position)
+                    alike[slot.step, tuple(slot.scalars.items())].append(position)
             whole = len(case.positions)
-            return [(key, case.positions if len(x) == whole else x) for key, x in alike.items()]
+            return [
+                ((step, dict(scalars)), case.positions if len(x) == whole else x)
+                for (step, scalars), x in alike.items()
+            ]
 
         return sort

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from polyopt.model.precision import Precision, Rounding, StateDtype
+from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.state import Slot
 
-Grouped = Sequence[tuple[Mapping[str, Any], Sequence[Slot]]]
+Grouped = Sequence[tuple[Mapping[str, Any], Sequence[ParamState]]]
 
 
 class Precisions(abc.ABC):
@@ -40,7 +40,7 @@ class Precisions(abc.ABC):
 
     def set_precision(
         self,
-        groups: Iterable[tuple[Mapping[str, Any], Sequence[Slot]]],
+        groups: Iterable[tuple[Mapping[str, Any], Sequence[ParamState]]],
         trains: Callable[[Array], bool] = lambda param: True,
     ) -> None:
         """Give each slot its group's precision and, unless it has some, its random bits.
@@ -66,7 +66,7 @@ class Precisions(abc.ABC):
                 slot.precision, slot.stream = precision, stream
                 self.forget_tensors()
 
-    def follow_cast(self, slot: Slot) -> None:
+    def follow_cast(self, slot: ParamState) -> None:
         """Choose again if a parameter was cast to half precision, or thawed, in the meantime."""
         undecided = self._may_round() and self.backend.is_half(slot.param)
         if self._grouped and (undecided or slot.precision.rounding != self.precision.rounding):

@@ -11,11 +11,12 @@ from polyopt.compiler.inline import inline
 from polyopt.compiler.ir import GRAD, NotFusableError, Program
 from polyopt.compiler.loops import LoopNest, loop_nest
 from polyopt.compiler.lower import with_rounding
-from polyopt.compiler.step import Scalars, Update
+from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Reads
 from polyopt.compiler.trace import Trace, trace
 from polyopt.model.arrays import Spec
 from polyopt.model.layout import state_layout
+from polyopt.model.state import Scalars
 from polyopt.rule import Rule, structure
 from polyopt.runtime.operands import Member
 from polyopt.runtime.plan import Case

@@ -8,17 +8,20 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyopt.compiler.traits import traits
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import first_shared, without_lr
+from polyopt.model.partition import Peers
 from polyopt.model.shared_state import advanced, exact_sum, latest, term_names
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Namespace, Rule, State, options_of
-from polyopt.runtime.backend import Backend, Peers
-from polyopt.runtime.batch import Batch, Work
-from polyopt.runtime.state import Slot
+from polyopt.runtime.backend import Backend
+from polyopt.runtime.batch import Work
 
 _SUM = "sum of "
 
@@ -53,7 +56,7 @@ def _summing(rule: Rule, names: tuple[str, ...], dtype: str | None) -> Any:
     return _summing_class(type(rule), names, dtype)(**options_of(rule))
 
 
-def sharing_slots(work: Work) -> list[tuple[Batch, Slot]]:
+def sharing_slots(work: Work) -> list[tuple[ParamGroup, ParamState]]:
     """Return the slots that have state or a gradient, or raise if they cannot share state."""
     for batch, _ in work:
         if batch.uses_counters or batch.lazy:
@@ -62,12 +65,12 @@ def sharing_slots(work: Work) -> list[tuple[Batch, Slot]]:
                 f"{batch.rule.name} needs sums over all elements of all parameters, on the host, "
                 f"at every step. That rules out {because}. Nothing was updated."
             )
-    pairs = ((b, *each) for b, given in work for each in zip(b.slots, given, strict=True))
+    pairs = ((b, *each) for b, given in work for each in zip(b.parameters, given, strict=True))
     return [(batch, slot) for batch, slot, grad in pairs if slot.started or grad is not None]
 
 
 class _Twin(NamedTuple):
-    slot: Slot
+    slot: ParamState
     names: tuple[str, ...]
     dtype: str  # of the sums
     place: int | None  # of its first sum in the buffer that it shares with others, if it does
@@ -80,16 +83,16 @@ class Sharing:
 
     def __init__(self, backend: Backend, sum_with: Callable[[Work], None]) -> None:
         self._backend, self._sum_with = backend, sum_with
-        self._twins: dict[Slot, _Twin] = {}
+        self._twins: dict[ParamState, _Twin] = {}
         self._made_for: object = None
         self._alike: Callable[[Sequence[Array]], bool] = bool
 
-    def is_current(self, pairs: Sequence[tuple[Batch, Slot]], allocations: int) -> bool:
+    def is_current(self, pairs: Sequence[tuple[ParamGroup, ParamState]], allocations: int) -> bool:
         """Whether the twins are those of these slots, whose tensors are as they were."""
         slots = [slot for _, slot in pairs]
         return (slots, allocations) == self._made_for and self._alike([x.param for x in slots])
 
-    def make_twins(self, pairs: Sequence[tuple[Batch, Slot]], allocations: int) -> None:
+    def make_twins(self, pairs: Sequence[tuple[ParamGroup, ParamState]], allocations: int) -> None:
         """The sums on one device lie in one buffer if they can, so that reading them waits once."""
         backend, by_device = self._backend, defaultdict(list)
         for batch, slot in pairs:
@@ -142,28 +145,31 @@ class Sharing:
 
     def _advance(self, work: Work) -> None:
         rules = list(dict.fromkeys(batch.rule for batch, _ in work))
-        copies = {slot.scalars for batch, _ in work for slot in batch.slots}
+        copies = {tuple(slot.scalars.items()) for batch, _ in work for slot in batch.parameters}
         shared = latest(rules[0], map(dict, copies))
-        current = {each: tuple((dict(each) | shared).items()) for each in copies}
-        parts: dict[tuple[int, Any, str], tuple[list[Slot], list[Array]]] = {}
-        active: dict[Slot, _Twin] = {}
+        current = {each: dict(each) | shared for each in copies}
+        parts: dict[tuple[int, Any, str], tuple[list[ParamState], list[Array]]] = {}
+        active: dict[ParamState, _Twin] = {}
         for at, (batch, given) in enumerate(work):
-            for slot, grad in zip(batch.slots, given, strict=True):
+            for slot, grad in zip(batch.parameters, given, strict=True):
                 if slot in self._twins and slot not in active:
                     twin = self._twins[slot]
                     slots, grads = parts.setdefault((at, twin.names, twin.dtype), ([], []))
                     slots.append(twin.slot)
                     grads.append(grad)
                     if grad is not None:
-                        twin.slot.step, twin.slot.scalars = slot.step, current[slot.scalars]
+                        twin.slot.step, twin.slot.scalars = (
+                            slot.step,
+                            current[tuple(slot.scalars.items())],
+                        )
                         active[slot] = twin
         if not active:
             return
         self._sum_with(
             [
                 (
-                    work[at][0]._replace(
-                        rule=_summing(work[at][0].rule, names, dtype), slots=slots
+                    replace(
+                        work[at][0], rule=_summing(work[at][0].rule, names, dtype), parameters=slots
                     ),
                     grads,
                 )
@@ -172,11 +178,11 @@ class Sharing:
         )
         narrow = not any(each.is_wide for each in active.values())
         shared = advanced(rules, shared, self._sums(active), narrow)
-        current = {each: tuple((dict(each) | shared).items()) for each in copies}
+        current = {each: dict(each) | shared for each in copies}
         for slot in active:
-            slot.scalars = current[slot.scalars]
+            slot.scalars = current[tuple(slot.scalars.items())]
 
-    def _sums(self, active: dict[Slot, _Twin]) -> dict[str, float]:
+    def _sums(self, active: dict[ParamState, _Twin]) -> dict[str, float]:
         backend = self._backend
         buffers = {id(each.buffer): each.buffer for each in active.values()}
         values = {key: backend.borrow(each).tolist() for key, each in buffers.items()}

@@ -7,15 +7,16 @@ from dataclasses import replace
 
 from polyopt.compiler.traits import traits
 from polyopt.model.arrays import Spec
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.operands import check_like_parameter
-from polyopt.runtime.state import Slot, check_divisible
+from polyopt.runtime.state import check_divisible
 
 _WORTH_POOLING = 2**14  # elements
 
 
-def _rows(backend: Backend, slot: Slot, grad: Array) -> tuple[Array, Array]:
+def _rows(backend: Backend, slot: ParamState, grad: Array) -> tuple[Array, Array]:
     rows, values = backend.rows(grad)
     param, found = backend.view(slot.param), backend.view(values)
     # torch can also pick single elements, which leaves fewer axes.
@@ -24,7 +25,7 @@ def _rows(backend: Backend, slot: Slot, grad: Array) -> tuple[Array, Array]:
     return rows, values
 
 
-def densify(backend: Backend, slot: Slot, grad: Array) -> Array:
+def densify(backend: Backend, slot: ParamState, grad: Array) -> Array:
     """Return the same gradient with zeros in the rows that it leaves out."""
     rows, values = _rows(backend, slot, grad)
     dense = backend.empty(Spec(backend.spec(slot.param).shape, backend.spec(values).dtype), values)
@@ -34,8 +35,8 @@ def densify(backend: Backend, slot: Slot, grad: Array) -> Array:
 
 
 def excerpt(
-    backend: Backend, rule: Rule, slot: Slot, grad: Array
-) -> tuple[Slot, Array, Callable[[], None]]:
+    backend: Backend, rule: Rule, slot: ParamState, grad: Array
+) -> tuple[ParamState, Array, Callable[[], None]]:
     """Return a slot of just the rows seen, their gradient, and a function that puts them back."""
     if not traits(rule, backend.spec(slot.param)).elementwise:
         raise ValueError(
@@ -69,8 +70,8 @@ def excerpt(
 
 
 def pool(
-    backend: Backend, parts: list[Slot], grads: list[Array]
-) -> tuple[list[Slot], list[Array], Callable[[], None]]:
+    backend: Backend, parts: list[ParamState], grads: list[Array]
+) -> tuple[list[ParamState], list[Array], Callable[[], None]]:
     """Join small excerpts that are alike: checking each would cost more than updating it.
 
     Their tensors become views of the pool's. The function returned hands back its progress.
@@ -81,7 +82,7 @@ def pool(
         masters = [] if part.master is None else [part.master]
         tensors = [grad, part.param, *part.arrays.values(), *masters]
         dtypes = [each.dtype for each in tensors]
-        key = (part.step, part.scalars, shape[1:], device, *part.arrays, *dtypes)
+        key = (part.step, tuple(part.scalars.items()), shape[1:], device, *part.arrays, *dtypes)
         pooled = math.prod(shape) < _WORTH_POOLING and not part.precision.is_random
         alike[key if pooled else part].append((part, tensors))
 

@@ -8,12 +8,12 @@ import numpy as np
 from polyopt.compiler.ir import GRAD, PARAM, Node, Program
 from polyopt.compiler.loops import LoopNest, loop_nest
 from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.executors.fused import Kernels, Launch
 from polyopt.runtime.operands import Member
 from polyopt.runtime.plan import Gradients
-from polyopt.runtime.state import Slot
 
 _TOTAL = GRAD + 1  # the number of the array that takes the result
 
@@ -39,7 +39,7 @@ def squaring(stored: str) -> LoopNest:
 class Squares:
     """One kernel for the gradients of some slots, which have one type and one device."""
 
-    def __init__(self, backend: Backend, views: dict[Slot, View], like: Array) -> None:
+    def __init__(self, backend: Backend, views: dict[ParamState, View], like: Array) -> None:
         self.views, self._backend = views, backend
         self._totals = backend.empty(Spec((len(views),), "float64"), like)
         totals, members = backend.view(self._totals), []
@@ -50,13 +50,13 @@ class Squares:
         self._places = {slot: at for at, slot in enumerate(views)}
         self._kernels = Kernels(backend, squaring(seen.dtype), members, flatten=True)
 
-    def takes(self, slot: Slot, view: View) -> bool:
+    def takes(self, slot: ParamState, view: View) -> bool:
         """Whether a gradient is laid out like the one that the kernel was planned for."""
         known = self.views.get(slot)
         return known is not None and known._replace(address=view.address) == view
 
     def prepare(
-        self, launch: Launch, slots: Sequence[Slot], grads: Sequence[Array]
+        self, launch: Launch, slots: Sequence[ParamState], grads: Sequence[Array]
     ) -> Callable[[], Array]:
         """Return what gives a 1-d array of sums. Slots that are not among these have zeros."""
         backend, count = self._backend, len(self._places)

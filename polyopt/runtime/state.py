@@ -1,76 +1,20 @@
 """A parameter together with its optimizer state."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from polyopt.compiler.compaction import compact_dtypes
-from polyopt.compiler.step import Scalars
 from polyopt.errors import listing
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape, Spec, numpy_dtype, working_dtype
 from polyopt.model.layout import FRUGAL_NUMPY, StateLayout, first_state, state_layout
-from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape, has_whole_rows, widened
+from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Array, Rule
-from polyopt.runtime.backend import FREED, HOST, Backend, Peers
-
-COUNT = ""  # the key of the step count among a slot's counters
+from polyopt.runtime.backend import FREED, HOST, Backend
 
 
-class Sharding(NamedTuple):
-    """The whole of which a slot holds one part, and the axis along which it is divided."""
-
-    whole: Shape
-    shape: Shape  # the same as it is traced: a program would take no notice of an axis of length 1
-    axis: int
-    peers: Peers
-
-
-@dataclass(eq=False, slots=True)
-class Slot:
-    """A parameter and its state, in the framework's own tensors.
-
-    State of the parameter's shape is stored the way the parameter is, transposed or not. Other
-    state is stored as the rule sees it, give or take axes of length 1.
-    """
-
-    param: Array
-    name: str
-    transposed: bool = False  # stored as (in, out), and the rule would notice
-    step: int = 0
-    started: bool = False  # until then, arrays that exist hold nothing of value
-    arrays: dict[str, Array] = field(default_factory=dict)
-    scalars: Scalars = ()
-    master: Array = None  # the float32 weights behind a half-precision parameter
-    # 0-d tensors on the device. Where there are any, `step` and `scalars` may be out of date.
-    counters: dict[str, Array] = field(default_factory=dict)
-    sharding: Sharding | None = None  # for a shard whose rule needs sums over the whole
-    precision: Precision = FULL_PRECISION
-    stream: int = 0  # the index of its first element, from which random bits are drawn
-    is_part: bool = False  # It holds some rows of another slot, whose size decided the types.
-    peers: tuple[Peers, ...] = ()  # for a shard: the processes that hold the others
-
-    def __setstate__(self, state: tuple[None, dict[str, Array]]) -> None:
-        Slot.__init__(self, **state[1])  # Version 0.1.0 pickled fewer fields.
-
-    def seen(self, stored: Spec) -> Spec:
-        """Turn the parameter's stored shape into the one that the rule sees, or back."""
-        return Spec(stored.shape[::-1], stored.dtype) if self.transposed else stored
-
-    def blank(self) -> "Slot":
-        """Return a slot for the same parameter, without state."""
-        return Slot(
-            self.param, self.name, self.transposed, precision=self.precision, stream=self.stream
-        )
-
-    def reset(self) -> None:
-        self.step, self.started, self.arrays, self.scalars, self.master = 0, False, {}, (), None
-        self.counters = {}
-
-
-def trainable_spec(backend: Backend, slot: Slot) -> Spec:
+def trainable_spec(backend: Backend, slot: ParamState) -> Spec:
     stored = backend.spec(slot.param)
     if stored.dtype not in FLOAT_SIZES:
         raise TypeError(
@@ -80,12 +24,12 @@ def trainable_spec(backend: Backend, slot: Slot) -> Spec:
     return stored
 
 
-def stored_layout(backend: Backend, slot: Slot, rule: Rule) -> StateLayout:
+def stored_layout(backend: Backend, slot: ParamState, rule: Rule) -> StateLayout:
     """Return the state that `rule` keeps for a slot, with the shapes in which it is stored."""
     return state_layout(rule, trainable_spec(backend, slot), slot.transposed)
 
 
-def compact_specs(backend: Backend, slot: Slot, rule: Rule) -> dict[str, Spec]:
+def compact_specs(backend: Backend, slot: ParamState, rule: Rule) -> dict[str, Spec]:
     """Return the tensors that are to hold a slot's compact state. Raise if the rule cannot be."""
     if not slot.precision.is_compact:
         return {}
@@ -98,7 +42,7 @@ def compact_specs(backend: Backend, slot: Slot, rule: Rule) -> dict[str, Spec]:
     }
 
 
-def check_divisible(backend: Backend, slot: Slot, because: str) -> None:
+def check_divisible(backend: Backend, slot: ParamState, because: str) -> None:
     """Raise unless a slot's state can be divided along the parameter's first axis."""
     shape = backend.spec(slot.param).shape
     in_blocks = any(backend.spec(each).dtype in CODES for each in slot.arrays.values())
@@ -110,7 +54,7 @@ def check_divisible(backend: Backend, slot: Slot, because: str) -> None:
         )
 
 
-def read_state(backend: Backend, slot: Slot, tensor: Array) -> NumpyArray:
+def read_state(backend: Backend, slot: ParamState, tensor: Array) -> NumpyArray:
     """Return the values of a state tensor, for reading at once. Codes are widened."""
     array = backend.borrow(tensor)
     if array.dtype.name not in CODES:
@@ -119,7 +63,7 @@ def read_state(backend: Backend, slot: Slot, tensor: Array) -> NumpyArray:
     return values.T if slot.transposed else values
 
 
-def write_state(backend: Backend, slot: Slot, tensor: Array, values: NumpyArray) -> None:
+def write_state(backend: Backend, slot: ParamState, tensor: Array, values: NumpyArray) -> None:
     """Fill a state tensor with values that are laid out as `read_state` gives them."""
     shape, dtype = backend.spec(tensor)
     if dtype in CODES:
@@ -127,7 +71,9 @@ def write_state(backend: Backend, slot: Slot, tensor: Array, values: NumpyArray)
     backend.write(tensor, values.reshape(shape))
 
 
-def start(backend: Backend, slot: Slot, rule: Rule, state_follows_param: bool = False) -> None:
+def start(
+    backend: Backend, slot: ParamState, rule: Rule, state_follows_param: bool = False
+) -> None:
     """Give a slot the rule's first state, in the arrays that it has or in new ones."""
     layout = stored_layout(backend, slot, rule)
     source = backend.view(slot.param if slot.master is None else slot.master)
@@ -163,11 +109,11 @@ def start(backend: Backend, slot: Slot, rule: Rule, state_follows_param: bool = 
             continue
         value = xp.reshape(value, backend.spec(target).shape)
         (backend.write if on_host else backend.assign)(target, value)
-    slot.step, slot.started, slot.scalars = 0, True, tuple(scalars.items())
+    slot.step, slot.started, slot.scalars = 0, True, scalars
     slot.counters = {}
 
 
-def check_state_keys(slot: Slot, rule: Rule, layout: StateLayout) -> None:
+def check_state_keys(slot: ParamState, rule: Rule, layout: StateLayout) -> None:
     """Raise if an option was changed to a value that needs state which the slot lacks."""
     missing = (layout.arrays.keys() - slot.arrays.keys()) | (
         set(layout.scalars) - dict(slot.scalars).keys()
@@ -186,10 +132,12 @@ def fill(backend: Backend, counter: Array, value: float) -> None:
     backend.assign(counter, backend.xp.full((), value, dtype=counter.dtype, device=device))
 
 
-def make_counters(backend: Backend, slot: Slot, float32_scalars: bool) -> bool:
+def make_counters(backend: Backend, slot: ParamState, float32_scalars: bool) -> bool:
     """Give a slot the counters that it lacks. Return whether there were any."""
     wide = "float32" if float32_scalars else backend.widest_float(slot.param)
-    missing = [each for each in ((COUNT, slot.step), *slot.scalars) if each[0] not in slot.counters]
+    missing = [
+        each for each in ((COUNT, slot.step), *slot.scalars.items()) if each[0] not in slot.counters
+    ]
     for key, value in missing:
         counter = backend.empty(Spec((), "float32" if key == COUNT else wide), slot.param)
         fill(backend, counter, value)
@@ -197,21 +145,23 @@ def make_counters(backend: Backend, slot: Slot, float32_scalars: bool) -> bool:
     return bool(missing)
 
 
-def read_counters(backend: Backend, slots: Iterable[Slot]) -> None:
+def read_counters(backend: Backend, slots: Iterable[ParamState]) -> None:
     for slot in slots:
         values = {key: float(backend.borrow(each).item()) for key, each in slot.counters.items()}
         slot.step = int(values.get(COUNT, slot.step))
-        slot.scalars = tuple([(key, values.get(key, value)) for key, value in slot.scalars])
+        slot.scalars = {key: values.get(key, value) for key, value in slot.scalars.items()}
 
 
-def write_counters(backend: Backend, slots: Iterable[Slot]) -> None:
+def write_counters(backend: Backend, slots: Iterable[ParamState]) -> None:
     for slot in slots:
-        for key, value in ((COUNT, slot.step), *slot.scalars):
+        for key, value in ((COUNT, slot.step), *slot.scalars.items()):
             if key in slot.counters:
                 fill(backend, slot.counters[key], value)
 
 
-def follow_parameter(backend: Backend, slot: Slot, rule: Rule, state_follows_param: bool) -> int:
+def follow_parameter(
+    backend: Backend, slot: ParamState, rule: Rule, state_follows_param: bool
+) -> int:
     """Return how many of the slot's tensors were replaced or dropped."""
     layout, compact = stored_layout(backend, slot, rule), compact_specs(backend, slot, rule)
     changes = 0

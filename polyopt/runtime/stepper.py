@@ -3,19 +3,22 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from polyopt.compiler.step import Method, Scalars
+from polyopt.compiler.step import Method
 from polyopt.model.arrays import Spec, is_half
+from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import FULL_PRECISION, Precision
+from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
 from polyopt.runtime.amp import Guard, Scaling, Unsettled, guard_of
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.batch import Batch, Work
-from polyopt.runtime.clipping import Clipping, checked_max_norm
+from polyopt.runtime.batch import Work, scaled, skipping_zeros
+from polyopt.runtime.clipping import GlobalNorm, checked_max_norm
 from polyopt.runtime.dispatch import Dispatcher, Engine, Job
 from polyopt.runtime.executors.fused import refuse_capture
 from polyopt.runtime.executors.rows import RowStepper
@@ -25,7 +28,6 @@ from polyopt.runtime.routes import NeedsHostError
 from polyopt.runtime.sharing import Sharing, sharing_slots
 from polyopt.runtime.sparse import densify, excerpt, pool
 from polyopt.runtime.state import (
-    Slot,
     check_state_keys,
     follow_parameter,
     make_counters,
@@ -48,9 +50,9 @@ class _Draft:
     read: list[object] = dataclasses.field(default_factory=list)  # Kernels hold only addresses.
     written: list[Array] = dataclasses.field(default_factory=list)
     afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    undo: list[tuple[Slot, Slot]] = dataclasses.field(default_factory=list)
+    undo: list[tuple[ParamState, ParamState]] = dataclasses.field(default_factory=list)
     # Where slots stood before an earlier batch of this step was taken to have moved them.
-    rewind: list[tuple[Slot, int, Scalars]] = dataclasses.field(default_factory=list)
+    rewind: list[tuple[ParamState, int, Scalars]] = dataclasses.field(default_factory=list)
 
 
 class Stepper(Precisions):
@@ -70,7 +72,7 @@ class Stepper(Precisions):
         self.evaluating = False
         self.precision = precision
         self.max_grad_norm = checked_max_norm(max_grad_norm)
-        self._clipping = Clipping(self.dispatcher)
+        self._clipping = GlobalNorm(self.dispatcher)
         # Some native classes keep half-precision state for half-precision parameters.
         self.state_follows_param = False
         # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
@@ -96,7 +98,7 @@ class Stepper(Precisions):
             state = fresh | {
                 key: state[key] for key in fresh.keys() & state.keys() - {"dispatcher"}
             }
-        unclipped = {"max_grad_norm": None, "_clipping": Clipping(state["dispatcher"])}
+        unclipped = {"max_grad_norm": None, "_clipping": GlobalNorm(state["dispatcher"])}
         vars(self).update(unclipped | {"precision": FULL_PRECISION, "_sharing": None} | state)
 
     @property
@@ -115,7 +117,7 @@ class Stepper(Precisions):
         self._sharing = None
         self.allocations += 1
 
-    def prepare_state(self, slot: Slot, rule: Rule) -> None:
+    def prepare_state(self, slot: ParamState, rule: Rule) -> None:
         """See that a slot has the state that `rule` needs."""
         if slot.sharding:  # Its whole has been seen to, and the rule may go by that shape.
             return
@@ -140,7 +142,7 @@ class Stepper(Precisions):
 
     def step(
         self,
-        work: Iterable[tuple[Batch, Sequence[Array]]],
+        work: Iterable[tuple[ParamGroup, Sequence[Array]]],
         scaling: Scaling | None = None,
         whole: Work | None = None,
     ) -> None:
@@ -157,7 +159,7 @@ class Stepper(Precisions):
                 self._clipping.norm = None
             else:
                 factor_for = self._clipping.factor_for
-                work = [(batch._replace(factor_for=factor_for), given) for batch, given in work]
+                work = [(replace(batch, factor_for=factor_for), given) for batch, given in work]
             if scaling is None:
                 self._run(work, "update", whole=whole)
             else:
@@ -175,13 +177,15 @@ class Stepper(Precisions):
                     self.unsettled.settle()
                     self.unsettled = None
 
-    def read_counters(self, slots: Iterable[Slot]) -> None:
+    def read_counters(self, slots: Iterable[ParamState]) -> None:
         """Bring counts and scalar state up to date where the device keeps them. This waits."""
         read_counters(self.backend, [slot for slot in slots if slot.counters])
 
     def _step_scaled(self, work: Work, scaling: Scaling, whole: Work | None) -> None:
         backend = self.backend
-        pairs = [pair for batch, given in work for pair in zip(batch.slots, given, strict=True)]
+        pairs = [
+            pair for batch, given in work for pair in zip(batch.parameters, given, strict=True)
+        ]
         # Kernels can leave their own work undone, but not new state or the copying of rows.
         started = all(slot.started for slot, grad in pairs if grad is not None)
         dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
@@ -190,11 +194,11 @@ class Stepper(Precisions):
             return
         scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
         work, whole = (
-            [(b.scaled(scale), given) for b, given in each] for each in (work, whole or work)
+            [(scaled(b, scale), given) for b, given in each] for each in (work, whole or work)
         )
         self._run(work, "update", whole=whole)
 
-    def switch(self, batches: Iterable[Batch], evaluating: bool) -> None:
+    def switch(self, batches: Iterable[ParamGroup], evaluating: bool) -> None:
         """Put the weights for evaluation, or for training, into the parameters."""
         with self.exclusive:
             if evaluating == self.evaluating:
@@ -202,10 +206,12 @@ class Stepper(Precisions):
             self.settle()
             method: Method = "to_eval" if evaluating else "to_train"
             work = []
-            for rule, slots, *_ in batches:
+            for rule, slots in ((each.rule, each.parameters) for each in batches):
                 if has_two_sets_of_weights(rule):
                     self.read_counters(slots)
-                    work.append((Batch(rule, slots), [s.param if s.step else None for s in slots]))
+                    work.append(
+                        (ParamGroup(rule, slots), [s.param if s.step else None for s in slots])
+                    )
             self._run(work, method)
             self.evaluating = evaluating
 
@@ -243,7 +249,7 @@ class Stepper(Precisions):
         for slots, step, scalars in job.progress:
             scalars = found or scalars
             if scalars and self.float32_scalars:
-                scalars = tuple([(key, float(np.float32(value))) for key, value in scalars])
+                scalars = {key: float(np.float32(value)) for key, value in scalars.items()}
             for slot in slots:
                 slot.step = step
                 slot.scalars = scalars
@@ -270,9 +276,9 @@ class Stepper(Precisions):
                 slot.scalars = scalars
             raise
 
-    def _undo(self, undo: list[tuple[Slot, Slot]]) -> None:
+    def _undo(self, undo: list[tuple[ParamState, ParamState]]) -> None:
         for slot, before in reversed(undo):
-            for field in dataclasses.fields(Slot):
+            for field in dataclasses.fields(ParamState):
                 setattr(slot, field.name, getattr(before, field.name))
         self.forget_tensors()
 
@@ -318,11 +324,13 @@ class Stepper(Precisions):
         sparse = self.backend.sparse(list(itertools.compress(grads, present)))
         if any(sparse) or self._on_host or self.dispatcher.engine == "eager":
             batches = [
-                self._hosted(draft, each.skipping_zeros(self.chooses_rounding), given)
+                self._hosted(draft, skipping_zeros(each, self.chooses_rounding), given)
                 for each, given in work
             ]
             remaining = iter(self._add_rows(draft, batches, grads, sparse))
-            parts = [(each, list(itertools.islice(remaining, len(each.slots)))) for each in batches]
+            parts = [
+                (each, list(itertools.islice(remaining, len(each.parameters)))) for each in batches
+            ]
             grads = [grad for part in parts for grad in self._dense(draft, *part)]
             present = presence(grads)
         known = self._checked[len(draft.kept) :][:1]
@@ -333,7 +341,7 @@ class Stepper(Precisions):
     def _add_jobs(
         self,
         draft: _Draft,
-        batches: list[Batch],
+        batches: list[ParamGroup],
         grads: list[Array],
         present: list[bool],
         checked: CheckedTensors | None = None,
@@ -341,7 +349,7 @@ class Stepper(Precisions):
         found = checked.locate(grads, present) if checked and checked.fits(batches) else None
         if not (checked and found):
             checked = checked if checked and checked.is_intact(batches) else None
-            pairs = [(batch, slot) for batch in batches for slot in batch.slots]
+            pairs = [(batch, slot) for batch in batches for slot in batch.parameters]
             for at, (batch, slot) in itertools.compress(enumerate(pairs), present):
                 if not checked or at not in checked.members:
                     self._prepare_undoably(slot, batch, draft.undo)
@@ -354,7 +362,7 @@ class Stepper(Precisions):
             draft.read.append(found)
         return checked
 
-    def _hosted(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> Batch:
+    def _hosted(self, draft: _Draft, batch: ParamGroup, given: Sequence[Array]) -> ParamGroup:
         """Return a batch without counters if it cannot use them. The host then waits for them."""
         if not batch.uses_counters:
             return batch
@@ -364,18 +372,18 @@ class Stepper(Precisions):
             return batch
         if backend.is_capturing():
             raise refuse_capture(rule.name)
-        if not any(slot is each[0] for each in draft.rewind for slot in batch.slots):
-            self.read_counters(batch.slots)
-        draft.afterwards.append(partial(write_counters, backend, batch.slots))
-        if batch.rate is not None:
-            rule = with_options(rule, {"lr": float(backend.borrow(batch.rate).item())})
-        return batch._replace(rule=rule, counts_on_device=False, rate=None)
+        if not any(slot is each[0] for each in draft.rewind for slot in batch.parameters):
+            self.read_counters(batch.parameters)
+        draft.afterwards.append(partial(write_counters, backend, batch.parameters))
+        if batch.lr_tensor is not None:
+            rule = with_options(rule, {"lr": float(backend.borrow(batch.lr_tensor).item())})
+        return replace(batch, rule=rule, counts_on_device=False, lr_tensor=None)
 
     def _add_rows(
-        self, draft: _Draft, batches: list[Batch], grads: list[Array], sparse: list[bool]
+        self, draft: _Draft, batches: list[ParamGroup], grads: list[Array], sparse: list[bool]
     ) -> list[Array]:
         """Add the jobs that update rows in place, and return the gradients that are left."""
-        flags, lazy = iter(sparse), [batch.lazy for batch in batches for _ in batch.slots]
+        flags, lazy = iter(sparse), [batch.lazy for batch in batches for _ in batch.parameters]
         chosen = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
         if self._rows.allocations != self.allocations:  # A dense step may have replaced state.
             self._rows = RowStepper(self.dispatcher)
@@ -390,16 +398,16 @@ class Stepper(Precisions):
         ]
         return [None if taken else grad for grad, taken in zip(grads, chosen, strict=True)]
 
-    def _dense(self, draft: _Draft, batch: Batch, given: Sequence[Array]) -> list[Array]:
+    def _dense(self, draft: _Draft, batch: ParamGroup, given: Sequence[Array]) -> list[Array]:
         """Return a batch's gradients as dense tensors, and add the jobs of those that stay rows.
 
         Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
         """
         grads, places = list(given), [at for at, grad in enumerate(given) if grad is not None]
-        excerpts: tuple[list[Slot], list[Array]] = [], []
+        excerpts: tuple[list[ParamState], list[Array]] = [], []
         put_backs = []
         for at in itertools.compress(places, self.backend.sparse([grads[at] for at in places])):
-            slot = batch.slots[at]
+            slot = batch.parameters[at]
             if batch.lazy:
                 self._prepare_undoably(slot, batch, draft.undo)
                 part, values, put_back = excerpt(self.backend, batch.rule, slot, grads[at])
@@ -412,10 +420,10 @@ class Stepper(Precisions):
         if put_backs:
             parts, rows, hand_back = pool(self.backend, *excerpts)
             draft.afterwards[:0] = [hand_back, *put_backs]
-            self._add_jobs(draft, [batch._replace(slots=parts)], rows, presence(rows))
+            self._add_jobs(draft, [replace(batch, parameters=parts)], rows, presence(rows))
         return grads
 
-    def _prepare_undoably(self, slot: Slot, batch: Batch, undo: list[Any]) -> None:
+    def _prepare_undoably(self, slot: ParamState, batch: ParamGroup, undo: list[Any]) -> None:
         if batch.uses_counters and not slot.counters and self.backend.is_capturing():
             raise RuntimeError(
                 f"Parameter {slot.name!r} has no state on its device yet, and a CUDA graph would "

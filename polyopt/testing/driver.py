@@ -74,7 +74,7 @@ class Driver(abc.ABC):
             for each in params
         ]
         members = read_run(self.run_of(optimizer), model).members
-        found = {id(x.weight.tensor): x.state for x in members if x.state and x.state.step}
+        found = {id(x.param.tensor): x for x in members if x.step}
         return [
             {key: np.array(x) for key, x in (state.arrays | state.scalars).items()} if state else {}
             for state in (found.get(id(param)) for param in params)

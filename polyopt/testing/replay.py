@@ -16,14 +16,14 @@ from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import write
 from polyopt.frameworks.group_schedules import update_schedule
 from polyopt.frameworks.load_options import Hints
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from polyopt.testing.driver import NoKernelError, driver_for
 
@@ -72,19 +72,21 @@ def _steps(bases: Sequence[NumpyArray], like: Sequence[NumpyArray]) -> Iterator[
         ]
 
 
-def _in_framework(outline: Outline, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
+def _in_framework(
+    outline: OptimizerState, bases: Mapping[str, NumpyArray]
+) -> dict[str, NumpyArray]:
     """Without `bases` it only loads."""
     driver, members = driver_for(outline.framework), outline.members
-    params = {x.key: driver.parameter(x.weight.generated or x.key, x.weight.array) for x in members}
+    params = {x.name: driver.parameter(x.param.generated or x.name, x.param.array) for x in members}
     optimizer = driver.build(FRAMEWORKS[outline.framework].recipe(outline), params)
     driver.load(optimizer, outline.tree)
     if not bases:
         return {}
-    members = [each for each in members if each.key in bases]  # Whole numbers take no steps.
-    params = {each.key: params[each.key] for each in members}
+    members = [each for each in members if each.name in bases]  # Whole numbers take no steps.
+    params = {each.name: params[each.name] for each in members}
     if outline.evaluating:
         optimizer.train()
-    for grads in _steps([bases[x.key] for x in members], [x.weight.array for x in members]):
+    for grads in _steps([bases[x.name] for x in members], [x.param.array for x in members]):
         driver.step(optimizer, list(params.values()), grads)
     return {key: driver.backend.read(param) for key, param in params.items()}
 
@@ -92,7 +94,7 @@ def _in_framework(outline: Outline, bases: Mapping[str, NumpyArray]) -> dict[str
 def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
     """The gradients and the results are named and laid out as in the files."""
     names = [name for group in checkpoint.groups for name in group.parameters]
-    slots = {name: Slot(np.array(checkpoint.weights[name]), name) for name in names}
+    slots = {name: ParamState(np.array(checkpoint.weights[name]), name) for name in names}
     files = origin_of(checkpoint).weights
     stored = {x: files.get(x) or Weight([x], [x], checkpoint.weights[x]) for x in names}
 
@@ -105,18 +107,18 @@ def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str,
     batches, classes = [], (*origin_of(checkpoint).hints.get("rules", ()), *BUILT_IN)
     for group in checkpoint.groups:
         rule = _moving(from_record(group.rule, classes), group.base_lr)
-        batches.append(Batch(rule, [slots[name] for name in group.parameters]))
-        for slot in batches[-1].slots:
+        batches.append(ParamGroup(rule, [slots[name] for name in group.parameters]))
+        for slot in batches[-1].parameters:
             install(stepper, slot, rule, checkpoint.state.get(slot.name))
     stepper.evaluating = checkpoint.evaluating
     stepper.switch(batches, evaluating=False)
     for grads in _steps(own, [slot.param for slot in slots.values()]):
         given = dict(zip(names, grads, strict=True))
-        stepper.step([(each, [given[slot.name] for slot in each.slots]) for each in batches])
+        stepper.step([(each, [given[slot.name] for slot in each.parameters]) for each in batches])
     return {x.keys[0]: turned(name, slots[name].param, x.array) for name, x in stored.items()}
 
 
-def _check_available(outline: Outline) -> None:
+def _check_available(outline: OptimizerState) -> None:
     """Another package's class runs if it is installed, and is built from its groups alone."""
     if outline.native and outline.native.dialect.library:
         whole = all(group.dialect is outline.native.dialect for group in outline.groups)

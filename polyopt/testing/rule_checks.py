@@ -120,7 +120,7 @@ def _check_evaluation(rule: Rule, problem: Problem, engine: Any, tolerance: floa
 def _uses(ops: Collection[str], rule: Rule, spec: Spec) -> bool:
     scalars = first_state(rule, _STRICT, array_api_strict.ones(spec.shape))[1]
     with contextlib.suppress(NotFusableError):
-        update = Update(rule, 1, tuple(scalars.items()))
+        update = Update(rule, 1, scalars)
         return trace(update, spec, spec.dtype, state_layout(rule, spec).arrays).program.uses(ops)
     return False
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
 from polyopt.conversion.assembly import Loaded, origin_of
@@ -19,6 +18,7 @@ from polyopt.frameworks.files import read
 from polyopt.frameworks.report_file import read_report
 from polyopt.frameworks.snippet import REPORT
 from polyopt.model.arrays import NumpyArray, Spec
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
 from polyopt.testing import trajectories
@@ -31,7 +31,7 @@ _BLURRED = 0.05  # A floor above this could hide a wrong state.
 _USUAL_GRADIENT = 1e-2
 
 
-def _scale(state: ParameterState | None) -> float:
+def _scale(state: ParamState | None) -> float:
     """Gradients much larger than the run's own would drown the state under test."""
     arrays = state.arrays if state else {}
     squares = [key for key in arrays if any(word in key for word in ("square", "second", "spread"))]

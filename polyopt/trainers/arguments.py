@@ -11,7 +11,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint, Training, checked
 from polyopt.errors import MALFORMED
 from polyopt.frameworks.files import read_attributes
 from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held, warmed
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import literal
 from polyopt.options import Count, Finite, NonNegative, PositiveCount
 from polyopt.trainers.inputs import Inputs, Saved
@@ -197,7 +197,9 @@ def take_schedule(saved: Saved, given: Settings, found: NamedSchedule) -> None:
     saved.context.findings.omit("schedule", f"The schedule of {cause}.", STATE_SCHEDULE)
 
 
-def arguments_of(checkpoint: Checkpoint, outline: Outline, by_trainer: bool) -> dict[str, Any]:
+def arguments_of(
+    checkpoint: Checkpoint, outline: OptimizerState, by_trainer: bool
+) -> dict[str, Any]:
     """Return the arguments that both trainers call alike. `by_trainer` adds the optimizer's."""
     training, group = checkpoint.training, outline.groups[0]
     found = {key: getattr(training, name) for name, key in _SETTINGS.items()}

@@ -15,7 +15,7 @@ from polyopt.formats.arrays import hollow
 from polyopt.frameworks.group_schedules import in_steps
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.raw import AVERAGE_FILE
-from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup
 from polyopt.frameworks.snippet import literal
 from polyopt.model.arrays import Shape, Spec
 from polyopt.model.dialect import NativeClass
@@ -53,7 +53,7 @@ class Result(NamedTuple):
 
     checkpoint: Checkpoint
     placed: Sequence[Placed]
-    outline: Outline | None
+    outline: OptimizerState | None
 
     @property
     def weights(self) -> list[Weight]:
@@ -64,7 +64,7 @@ class Result(NamedTuple):
         return {key: array for weight, array in found for key in weight.keys}
 
     def frozen(self) -> list[Weight]:
-        trained = {each.weight for each in self.outline.members} if self.outline else self.weights
+        trained = {each.param for each in self.outline.members} if self.outline else self.weights
         roles = self.checkpoint.tensors
         return [
             x.target
@@ -95,7 +95,7 @@ class Destination:
         """Return the target model's tensors if they are known, and the run that is meant for it."""
         return checkpoint, template and template.weights
 
-    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
         """Change the groups into those that the target builds."""
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
@@ -174,7 +174,7 @@ class TrainerDestination(Destination):
         return in_steps(checkpoint, self.request.steps_per_epoch, self.findings, shifts)
 
     def regrouped(
-        self, outline: Outline, order: Sequence[Weight], decays: Callable[[Weight], bool]
+        self, outline: OptimizerState, order: Sequence[Weight], decays: Callable[[Weight], bool]
     ) -> str | None:
         """Make a group with decay and one without, as the trainer does, or say what forbids it."""
         first = outline.groups[0]
@@ -185,9 +185,7 @@ class TrainerDestination(Destination):
             }
             if changes or (group.base_lr, group.schedule) != (first.base_lr, first.schedule):
                 return f"its groups differ in {listing(sorted(changes) or ['lr'])}"
-        found = {
-            x.weight: (x, getattr(group.rule, "weight_decay", 0)) for group, x in outline.pairs
-        }
+        found = {x.param: (x, getattr(group.rule, "weight_decay", 0)) for group, x in outline.pairs}
         decay = max(each for _, each in found.values())
         if odd := [x.keys[0] for x, (_, own) in found.items() if own != decay * decays(x)]:
             sentence = f"{self.title} gives {listing(odd)} another weight decay than the run did"
@@ -195,11 +193,11 @@ class TrainerDestination(Destination):
                 return sentence
             self.findings.inexact.append(f"{sentence}.")
         outline.groups = [
-            Group(
+            StoredGroup(
                 with_options(first.rule, {"weight_decay": decay * wanted}),
-                first.base_lr,
                 [found[x][0] for x in order if x in found and decays(x) == wanted],
-                first.dialect,
+                dialect=first.dialect,
+                base_lr=first.base_lr,
                 clipping=first.clipping,
                 schedule=first.schedule,
             )

@@ -12,8 +12,9 @@ from torch_saves import trained
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError
-from polyopt.checkpoint.checkpoint import ParameterState, SavedGroup, TensorInfo
-from polyopt.model.groups import Preprocessing
+from polyopt.checkpoint.checkpoint import TensorInfo
+from polyopt.model.groups import SavedGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import to_record
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -52,9 +53,11 @@ def run_with(names, rule, buffers=()):
     values = {name: np.float32([at, 2, 3]) for at, name in enumerate((*names, *buffers))}
     infos = dict.fromkeys(names, TensorInfo("parameter", "plain"))
     infos |= dict.fromkeys(buffers, TensorInfo("buffer", "plain"))
-    group = SavedGroup(tuple(names), to_record(rule), rule.lr, False, Preprocessing(), None)
+    group = SavedGroup(to_record(rule), tuple(names), base_lr=rule.lr)
     keys = rule.init(np, values[names[0]])
-    state = {x: ParameterState(3, {k: values[x] + at for at, k in enumerate(keys)}) for x in names}
+    state = {
+        x: ParamState.saved(3, {k: values[x] + at for at, k in enumerate(keys)}) for x in names
+    }
     return polyopt.Checkpoint("torch", values, infos, [group], state, None, False)
 
 

@@ -28,7 +28,7 @@ def plain(checkpoint):
     return {
         "weights": {k: bits(x) for k, x in checkpoint.weights.items() if "batches" not in k},
         "groups": {
-            name: (x.rule, x.base_lr, x.lazy, x.treatment, x.clipping)
+            name: (x.rule, x.base_lr, x.lazy, x.preprocessing, x.clipping)
             for x in checkpoint.groups
             for name in x.parameters
         },

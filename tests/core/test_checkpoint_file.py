@@ -15,20 +15,12 @@ import pytest
 import safetensors.numpy
 
 import polyopt
-from polyopt.checkpoint.checkpoint import (
-    Clipping,
-    Fusion,
-    Lora,
-    ParameterState,
-    SavedGroup,
-    Scaler,
-    TensorInfo,
-    Training,
-)
+from polyopt.checkpoint.checkpoint import Fusion, Lora, Scaler, TensorInfo, Training
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.probe import Call, Probe, Sample
-from polyopt.model.groups import Preprocessing
+from polyopt.model.groups import Clipping, Preprocessing, SavedGroup
 from polyopt.model.precision import Precision
+from polyopt.model.state import ParamState
 from polyopt.rule import from_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -59,11 +51,16 @@ def example():
         },
         groups=[
             SavedGroup(
-                (ODD_NAME,), rule, 0.01, True, preprocessing, Clipping("value", (2.0, -1.0), 0)
+                rule,
+                (ODD_NAME,),
+                preprocessing,
+                True,
+                base_lr=0.01,
+                clipping=Clipping("value", (2.0, -1.0), 0),
             ),
-            SavedGroup(("empty",), plain, 0.5, False, Preprocessing(), None),
+            SavedGroup(plain, ("empty",), base_lr=0.5),
         ],
-        state={ODD_NAME: ParameterState(2**33 + 1, moments, {"momentum_product": 1 / 3}, matrix)},
+        state={ODD_NAME: ParamState.saved(2**33 + 1, moments, {"momentum_product": 1 / 3}, matrix)},
         schedule_position=12,
         evaluating=True,
     )

@@ -11,11 +11,11 @@ from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
 from polyopt.model.arrays import Spec
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import state_layout
+from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import with_options
 from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.batch import Batch
-from polyopt.runtime.state import COUNT, Slot
 from polyopt.runtime.stepper import Stepper
 from problems import IN_GRAPHS, RowNormalized, drift, gradients, rate_factor, weights
 
@@ -33,7 +33,7 @@ each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_symbols_give_the_kernel_and_the_very_numbers_that_numbers_give(rule):
     param = Spec((5, 9), "float32")
     layout = state_layout(rule, param)
-    scalars = tuple((name, 0.25) for name in layout.scalars)
+    scalars = dict.fromkeys(layout.scalars, 0.25)
     once = trace(Update(rule, 1, scalars), param, "float32", layout.arrays, changing=["lr"])
     assert once.prefers_numbers == (rule.name == "SAG")  # which picks an array by the step
     for step, lr in [] if once.prefers_numbers else [(1, 0.0), (2, 0.3), (7, 1e-3), (10**7, 1.0)]:
@@ -105,12 +105,12 @@ def train(rule, engine, on_device):
     """The second parameter misses a step, so counts differ within the batch."""
     shapes = SHAPES[:3] if rule.name == "Muon" else SHAPES
     params, rate = weights(shapes, "float64"), np.zeros(1)
-    stepper, slots = Stepper(ArrayBackend(params[0]), engine), [Slot(x, "w") for x in params]
+    stepper, slots = Stepper(ArrayBackend(params[0]), engine), [ParamState(x, "w") for x in params]
     for step, grads in enumerate(gradients(7, shapes, "float64")):
         rate[0], grads[1] = rule.lr * rate_factor(step + 4), None if step == 2 else grads[1]
         # Only the first step, which starts the state, may read the rule's own rate.
         now = with_options(rule, {"lr": 0.5 if on_device and step else float(rate[0])})
-        stepper.step([(Batch(now, slots, rate=rate if on_device else None), grads)])
+        stepper.step([(ParamGroup(now, slots, rate=rate if on_device else None), grads)])
         for slot in slots:
             slot.step = 99 if slot.counters else slot.step  # as after the replays of a graph
     stepper.read_counters(slots)

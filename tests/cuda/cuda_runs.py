@@ -8,12 +8,12 @@ from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
 from polyopt.model.arrays import Spec, numpy_dtype
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import state_layout
+from polyopt.model.state import ParamState
 from polyopt.rule import with_options
 from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.operands import Member
-from polyopt.runtime.state import Slot
 from polyopt.runtime.stepper import Stepper
 from problems import STEADY, drift, gradients, rate_factor, weights
 
@@ -44,14 +44,14 @@ class Run:
         self.rule, self.params, self.gpu = rule, params, gpu
         self.stepper = Stepper(OnGpu(gpu) if gpu else ArrayBackend(params[0]), engine)
         vars(self.stepper).update(settings)
-        self.slots = [Slot(param, str(at)) for at, param in enumerate(params)]
+        self.slots = [ParamState(param, str(at)) for at, param in enumerate(params)]
         self.stepper.set_precision([({}, self.slots)])
         self._given = []
 
     def step(self, grads, scaling=None, factor=1.0, **batch):
         self._given.append(grads)  # A framework would not reuse their memory ahead of the stream.
         rule = with_options(self.rule, {"lr": factor * self.rule.lr})
-        self.stepper.step([(Batch(rule, self.slots, **batch), grads)], scaling)
+        self.stepper.step([(ParamGroup(rule, self.slots, **batch), grads)], scaling)
 
     def arrays(self):
         if self.gpu:
@@ -73,7 +73,7 @@ def members_of(backend, rule, params, grads, shape=None, master=False):
     """
     spec, grad_dtype = Spec(shape or params[0].shape, params[0].dtype.name), grads[0].dtype.name
     layout, rounded = state_layout(rule, spec), grad_dtype if master else None
-    update = Update(rule, 100, tuple((name, 0.5) for name in layout.scalars))
+    update = Update(rule, 100, dict.fromkeys(layout.scalars, 0.5))
     traced = trace(update, spec, grad_dtype, layout.arrays, rounded)
     members, states = [], []
     for at, (param, grad) in enumerate(zip(params, grads, strict=True)):

@@ -18,7 +18,7 @@ from cuda_runs import (
 import polyopt
 from polyopt.compiler.traits import traits
 from polyopt.model.arrays import Spec, numpy_dtype
-from polyopt.runtime.batch import Batch
+from polyopt.model.groups import ParamGroup
 from polyopt.runtime.executors.cuda.tiles import TILE
 from problems import DECOMPOSING, STRIDED, RowNormalized, gradients, rate_factor, weights
 
@@ -278,6 +278,6 @@ def test_the_evaluation_weights_are_the_same(gpu):
         run = Run(polyopt.ScheduleFreeAdamW(), weights(MATRICES), place)
         for grads in gradients(3, MATRICES):
             run.step(grads)
-        run.stepper.switch([Batch(run.rule, run.slots)], evaluating=True)
+        run.stepper.switch([ParamGroup(run.rule, run.slots)], evaluating=True)
         results.append(run.arrays())
     assert_same_bits(*results)

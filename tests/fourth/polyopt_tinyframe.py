@@ -7,9 +7,9 @@ from tinyframe_facts import FRAMEWORK, optimizer_tree, read_state
 import polyopt
 from polyopt.adapter.export import Run, outline_of
 from polyopt.adapter.state import install
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
+from polyopt.model.state import ParamState
 from polyopt.testing.driver import ArrayDriver, Driver
 
 
@@ -21,7 +21,7 @@ class Optimizer(polyopt.Optimizer, Run):
     def __init__(self, params, rule, **options):
         super().__init__(params, rule, **options)
         for batch in self.batches:
-            for slot in batch.slots:
+            for slot in batch.parameters:
                 slot.name, spec = slot.param.name, self.stepper.backend.spec(slot.param)
                 slot.transposed = slot.name.endswith("kernel") and traits(batch.rule, spec).oriented
 
@@ -32,21 +32,21 @@ class Optimizer(polyopt.Optimizer, Run):
         ]
         outline, members = outline_of(self, model)
         return outline, [
-            (slot, batch.rule, members[slot]) for batch in self.batches for slot in batch.slots
+            (slot, batch.rule, members[slot]) for batch in self.batches for slot in batch.parameters
         ]
 
     def state_dict(self):
         outline, slots = self._outline()
         for slot, _, member in slots:
             arrays = {key: np.array(each) for key, each in slot.arrays.items()}
-            member.state = ParameterState(slot.step, arrays, dict(slot.scalars))
+            member.take(ParamState.saved(slot.step, arrays, slot.scalars))
         return optimizer_tree(outline)
 
     def load_state_dict(self, state):
         outline, slots = self._outline()
         read_state(state, outline, None, self.context)
         for slot, rule, member in slots:
-            install(self.stepper, slot, rule, member.state)
+            install(self.stepper, slot, rule, member)
 
     def plan(self, rates, position, steps):
         raise NotImplementedError("tinyframe's runs arrive through files.")

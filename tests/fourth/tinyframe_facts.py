@@ -11,7 +11,7 @@ from polyopt.frameworks.infer_groups import Evidence, stated_groups
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.metadata import KEY, TRANSPOSED, metadata_in, write_metadata
 from polyopt.frameworks.raw import Contents
-from polyopt.frameworks.run import Member, Outline, record_row
+from polyopt.frameworks.run import OptimizerState, stored_param
 from polyopt.frameworks.search import Search
 from polyopt.frameworks.snippet import call, groups_code, literal
 from polyopt.model.dialect import Dialect, NativeClass, could_write, index, native_for
@@ -37,7 +37,7 @@ def own_dialects(groups):
 
 
 def layout_of(group, member):
-    return native_layout(group.rule, group.dialect, member.weight.spec, member.transposed, COUNT)
+    return native_layout(group.rule, group.dialect, member.param.spec, member.transposed, COUNT)
 
 
 def candidates(tree, others=False):
@@ -47,14 +47,14 @@ def candidates(tree, others=False):
 
 def describe(parts, weights, context):
     tree = parts.optimizer
-    members = [Member(x, x.keys[0]) for x in weights if f"{x.keys[0]}:t" in tree]
+    members = [stored_param(x, x.keys[0]) for x in weights if f"{x.keys[0]}:t" in tree]
     evidence = Evidence(
         lambda x: candidates(tree, x), lambda x: {}, None, None, metadata_in(tree), parts, None
     )
     native, groups = stated_groups(members, evidence, context)
     for group, own in zip(groups, own_dialects(groups), strict=True):
         group.dialect = native.dialect if native else own
-    return Outline("tinyframe", native, groups, None)
+    return OptimizerState("tinyframe", native, groups, None)
 
 
 def read_state(tree, outline, step, context):
@@ -64,18 +64,18 @@ def read_state(tree, outline, step, context):
         member.transposed = bool(known) and TRANSPOSED in known.scalars
         layout = layout_of(group, member)
         found = {x.entry.key: rest.pop(f"{member.label}:{x.entry.key}") for x in layout.fields}
-        member.state = decode(member.label, group.rule, layout, found, known)
+        member.take(decode(member.label, group.rule, layout, found, known))
     context.settle("state", rest.keys() - {KEY})
 
 
 def optimizer_tree(outline):
     tree = {
-        f"{member.key}:{key}": np.asarray(value)
+        f"{member.name}:{key}": np.asarray(value)
         for group, member in outline.pairs
-        for key, value in encode(group.rule, layout_of(group, member).fields, member.state).items()
+        for key, value in encode(group.rule, layout_of(group, member).fields, member).items()
     }
     if outline.native is None:
-        rows = [record_row(member.key, group, member) for group, member in outline.pairs]
+        rows = [(member.name, group.rule, member) for group, member in outline.pairs]
         tree[KEY] = np.frombuffer(write_metadata(rows, outline.evaluating).encode(), np.uint8)
     return tree
 

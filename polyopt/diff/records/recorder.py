@@ -17,7 +17,7 @@ from typing_extensions import Self
 
 from polyopt.adapter.export import Run, as_list, outline_of, read_run
 from polyopt.adapter.probe import Models
-from polyopt.checkpoint.checkpoint import Checkpoint, ParameterState, SavedGroup
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.match import without_tensors
 from polyopt.checkpoint.samples import norm, sample
@@ -27,9 +27,10 @@ from polyopt.diff.records import folder
 from polyopt.diff.records.folder import Pass, RunRecord, Snapshot
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.raw import Parts
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.model.arrays import NumpyArray, working_dtype
-from polyopt.model.groups import NO_PREPROCESSING
+from polyopt.model.groups import SavedGroup
+from polyopt.model.state import ParamState
 
 _MOST_PASSES = 256  # that are kept between two steps
 _MOST_STEPS = 999_999
@@ -127,7 +128,7 @@ class Recorder(abc.ABC):
         self, weights: Sequence[Weight], optimizers: Sequence[Any], with_state: bool
     ) -> tuple[Checkpoint, dict[str, str]]:
         """Return the run over borrowed arrays, and the class that holds each tensor."""
-        outlines, unknown, classes = list[Outline](), list[SavedGroup](), dict[str, str]()
+        outlines, unknown, classes = list[OptimizerState](), list[SavedGroup](), dict[str, str]()
         names = {id(each.tensor): each.names[0] for each in weights if each.may_train}
         for optimizer in optimizers:
             try:
@@ -139,12 +140,12 @@ class Recorder(abc.ABC):
                     held = tuple({names[id(x)]: None for x in tensors if id(x) in names})
                     name = folder.NO_RATE if rate is None else folder.UNKNOWN
                     rule = {"name": name, "version": 1, "options": {"lr": rate or 0.0}}
-                    unknown.append(SavedGroup(held, rule, 0.0, False, NO_PREPROCESSING, None))
+                    unknown.append(SavedGroup(rule, held))
                     classes |= dict.fromkeys(held, type(optimizer).__name__)
                 continue
             outlines.append(replace(own, position=None))
-            classes |= {each.weight.names[0]: own.name for each in own.members}
-        origin = Origin([], {}, Findings(), Outline.joined(outlines) if outlines else None)
+            classes |= {each.param.names[0]: own.name for each in own.members}
+        origin = Origin([], {}, Findings(), OptimizerState.joined(outlines) if outlines else None)
         found = assemble(self.models.framework.naming, weights, origin, Parts())
         found.groups += unknown
         idle = {each.names[0] for each in weights if not each.may_train}
@@ -159,7 +160,7 @@ class Recorder(abc.ABC):
         for name, each in whole.state.items():
             arrays = {key: sample(x, shapes[name]) for key, x in each.arrays.items()}
             master = None if each.master is None else sample(each.master)
-            state[name] = ParameterState(each.step, arrays, dict(each.scalars), master)
+            state[name] = ParamState.saved(each.step, arrays, dict(each.scalars), master)
         run = replace(whole, weights={k: sample(x) for k, x in whole.weights.items()}, state=state)
         snapshot = Snapshot(run, {name: norm(each) for name, each in whole.weights.items()})
         return snapshot, RunRecord(self._folder, secrets.token_hex(8), shapes, classes, snapshot)

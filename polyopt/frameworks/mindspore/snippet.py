@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from polyopt.frameworks.constructor import Constructor, constructor_for, leading_group, multiplier
-from polyopt.frameworks.run import Group, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup
 from polyopt.frameworks.snippet import (
     Code,
     Construction,
@@ -19,7 +19,7 @@ from polyopt.rule import with_options
 from polyopt.schedules import Plateau
 
 
-def recipe(outline: Outline) -> Constructor:
+def recipe(outline: OptimizerState) -> Constructor:
     made = constructor_for(outline)
     if outline.native is None:
         made.arguments["learning_rate"] = leading_group(outline).rule.lr
@@ -29,7 +29,7 @@ def recipe(outline: Outline) -> Constructor:
     return made
 
 
-def _buildable(outline: Outline) -> Outline:
+def _buildable(outline: OptimizerState) -> OptimizerState:
     """Some of the torch-like classes refuse a rate of 0, which `wind_forward` sets."""
     if outline.position is None or not (outline.native and outline.native.rate_argument == "lr"):
         return outline
@@ -40,16 +40,16 @@ def _buildable(outline: Outline) -> Outline:
     return replace(outline, groups=groups)
 
 
-def schedule_obstacle(outline: Outline) -> str | None:
+def schedule_obstacle(outline: OptimizerState) -> str | None:
     if any(isinstance(group.schedule, Plateau) for group in outline.groups):
         return "MindSpore's optimizers take no plateau schedule"
     return None
 
 
-def _scheduled(outline: Outline, recipe: Constructor) -> tuple[list[str], Constructor]:
+def _scheduled(outline: OptimizerState, recipe: Constructor) -> tuple[list[str], Constructor]:
     """Give each group that differs from the leading one a schedule cell of its own."""
 
-    def cell(group: Group) -> Construction:
+    def cell(group: StoredGroup) -> Construction:
         arguments = {"rate": group.base_lr, "schedule": group.schedule}
         return Construction("polyopt_mindspore.ScheduledRate", arguments)
 
@@ -63,7 +63,7 @@ def _scheduled(outline: Outline, recipe: Constructor) -> tuple[list[str], Constr
     return lines, Constructor(recipe.constructor, groups, arguments)
 
 
-def _optimizer(outline: Outline, recipe: Constructor) -> list[str]:
+def _optimizer(outline: OptimizerState, recipe: Constructor) -> list[str]:
     lines, arguments = [], dict(recipe.arguments)
     takes_schedule = arguments.get("learning_rate") is not None and not outline.schedules
     if outline.position is not None and takes_schedule:
@@ -105,7 +105,7 @@ def _optimizer(outline: Outline, recipe: Constructor) -> list[str]:
     return lines
 
 
-def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
+def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> list[str]:
     lines = [
         "import mindspore",
         f"weights = mindspore.load_checkpoint({literal(str(weights))}, crc_check=True)",

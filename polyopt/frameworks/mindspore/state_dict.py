@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
@@ -30,11 +29,18 @@ from polyopt.frameworks.mindspore.layers import (
 from polyopt.frameworks.mindspore.optimizers import DIALECTS, FORMERS, NN, STEP, own_dialect
 from polyopt.frameworks.mindspore.snippet import recipe
 from polyopt.frameworks.raw import Parts
-from polyopt.frameworks.run import Group, Member, Outline, record_row, refuse_names
+from polyopt.frameworks.run import (
+    OptimizerState,
+    StoredGroup,
+    StoredParam,
+    refuse_names,
+    stored_param,
+)
 from polyopt.model.arrays import FLOAT_SIZES, Spec, intended
 from polyopt.model.dialect import Dialect, NativeClass, could_write
 from polyopt.model.entries import Count, Scalar, is_shared
 from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, with_options
 
 # These may stand among a parameter's scalars in our own entry. A step there is relative to
@@ -61,7 +67,7 @@ def layout_of(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
     return layout._replace(fields=found)
 
 
-def recorded_progress(record: Metadata | None, name: str, position: int) -> ParameterState | None:
+def recorded_progress(record: Metadata | None, name: str, position: int) -> ParamState | None:
     known = record.progress.get(name) if record else None
     if known is None or AT_REST in known.scalars:
         return known
@@ -106,7 +112,9 @@ def _rate(value: Any, position: int) -> float | None:
     return intended(rates[min(position, rates.size - 1)])
 
 
-def _check_group_rates(tree: Mapping[str, Any], groups: Sequence[Group], position: int) -> None:
+def _check_group_rates(
+    tree: Mapping[str, Any], groups: Sequence[StoredGroup], position: int
+) -> None:
     stated = [group.rule.lr for group in groups]
     for key in tree:
         rate = _rate(tree[key], position) if key.startswith("learning_rate_group_") else None
@@ -132,13 +140,13 @@ def _counted(tree: Mapping[str, Any], native: NativeClass | None) -> int | None:
     return None if not counts[0] and KEY not in tree and any(stepped) else int(counts[0])
 
 
-def _is_undecayed(native: NativeClass, member: Member) -> bool:
+def _is_undecayed(native: NativeClass, member: StoredParam) -> bool:
     """Without groups, most of the `nn` classes go by a parameter's name."""
     filters = native.dialect.name in NN.keys() - {"FTRL", "AdaFactor"}
-    return filters and ("beta" in member.key or "gamma" in member.key)
+    return filters and ("beta" in member.name or "gamma" in member.name)
 
 
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
+def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
     tree, hints, report = parts.optimizer, context.hints, context.report
     record, keys = metadata_in(tree), _state_keys(tree)
     counted = _counted(tree, context.stated or parts.native)
@@ -178,7 +186,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
         loss_scale="loss_scale",
         undecayed=_is_undecayed,
     )
-    native, groups = stated_groups([Member(x, x.keys[0]) for x in chosen], evidence, context)
+    native, groups = stated_groups([stored_param(x, x.keys[0]) for x in chosen], evidence, context)
     # A schedule object leaves no key, and a list is saved whole.
     scheduled = any(map(np.ndim, rates)) if rates else counted is not None
     if context.stated:
@@ -202,22 +210,20 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
         )
     for group in groups:
         group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])
-        for member in group.members if record and not hints.get("group") else ():
+        for member in group.parameters if record and not hints.get("group") else ():
             if (known := recorded_progress(record, member.label, 0)) and OWN_RATE in known.scalars:
                 group.rule = with_options(group.rule, {"lr": known.scalars[OWN_RATE]})
     if scheduled and base is not None and len(rates) == 1 and not report:
         table = sampled(np.ravel(rates[0]).tolist(), base, 0)
         parts.schedule = parts.schedule or (lambda base: table)
-    return Outline("mindspore", native, groups, position if scheduled else None)
+    return OptimizerState("mindspore", native, groups, position if scheduled else None)
 
 
-def read_state(tree: Any, outline: Outline, step: int | None, context: Context) -> None:
+def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Context) -> None:
     record, counted, used = metadata_in(tree), _counted(tree, outline.native), set(SHARED)
     for group, member in outline.pairs:
         name, recorded = member.label, recorded_progress(record, member.label, counted or 0)
-        layout = own_fields(
-            layout_of(group.rule, group.dialect, member.weight.spec), bool(recorded)
-        )
+        layout = own_fields(layout_of(group.rule, group.dialect, member.param.spec), bool(recorded))
         keys = {each.entry: key_of(each.entry, name) for each in layout.fields}
         if lost := [x.key for x, key in keys.items() if isinstance(x, Scalar) and key not in tree]:
             raise CheckpointError(
@@ -225,10 +231,12 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
                 "on from them exactly. Use polyopt_mindspore.export on the live optimizer."
             )
         found = {x.key: np.asarray(tree[key]) for x, key in keys.items() if key in tree}
-        guess = ParameterState(max(step or 0, 1) if counted is None else counted)
-        member.state = decode(name, group.rule, layout, found, recorded or member.state or guess)
-        member.precision = record.precisions[name] if record and recorded else FULL_PRECISION
-        member.state.master = tree.get(MASTER_PREFIX + name)
+        guess = ParamState.saved(max(step or 0, 1) if counted is None else counted)
+        member.take(decode(name, group.rule, layout, found, recorded or member.pop() or guess))
+        member.precision = (
+            record.progress[name].precision if record and recorded else FULL_PRECISION
+        )
+        member.master = tree.get(MASTER_PREFIX + name)
         used.update(keys.values())
     labels, rest = {each.label for each in outline.members}, _state_keys(tree) - used
     context.settle(
@@ -245,13 +253,13 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
 
 
 def state_dicts(
-    model: dict[str, Any], weights: Sequence[Weight], outline: Outline | None
+    model: dict[str, Any], weights: Sequence[Weight], outline: OptimizerState | None
 ) -> list[Any]:
     refuse_names(model.keys() & {"", "crc_num", "random_op"}, "MindSpore")
     if outline is None:
         return [model]
     # Without its weights, MindSpore's loader may take a moment for the weight of that name.
-    tree = {each.key: model[each.key] for each in outline.members}
+    tree = {each.name: model[each.name] for each in outline.members}
     prefixes = state_prefixes(() if outline.native else outline.rules)
     owners = {key: x for key in tree for x in owners_of(key, prefixes) if x in model}
     refuse_names([key for key in tree if is_reserved(key) or key in owners], "MindSpore")
@@ -264,18 +272,20 @@ def state_dicts(
     position = (
         max(outline.steps) if outline.native or outline.position is None else outline.position
     )
-    for group, member in sorted(outline.pairs, key=lambda x: x[1].state.step if x[1].state else 0):
-        assert member.state is not None
-        layout = layout_of(group.rule, group.dialect, member.weight.spec)
-        labels.append((member.key, layout.state.scalars))
-        entries = encode(group.rule, layout.fields, member.state, member.dtype)
-        tree |= {key_of(x.entry, member.key): entries[x.entry.key] for x in layout.fields}
-        if member.state.master is not None:
-            tree[MASTER_PREFIX + member.key] = member.state.master
+    for group, member in sorted(outline.pairs, key=lambda x: x[1].step):
+        layout = layout_of(group.rule, group.dialect, member.param.spec)
+        labels.append((member.name, layout.state.scalars))
+        entries = encode(group.rule, layout.fields, member, member.native_dtype)
+        tree |= {key_of(x.entry, member.name): entries[x.entry.key] for x in layout.fields}
+        if member.master is not None:
+            tree[MASTER_PREFIX + member.name] = member.master
     if outline.native is None or STEP.key in tree:
         tree[STEP.key] = np.array([position + _offset(outline.groups[0].dialect)], np.int32)
     if outline.native is None:
-        rows = [record_row(member.key, group, member, position) for group, member in outline.pairs]
+        rows = [
+            (member.name, group.rule, replace(member, step=member.step - position))
+            for group, member in outline.pairs
+        ]
         text = write_metadata(rows, outline.evaluating).encode()
         tree[KEY] = np.frombuffer(text.ljust(record_size(labels)), np.uint8)
     return [model, tree]

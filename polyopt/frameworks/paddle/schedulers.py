@@ -13,7 +13,7 @@ from polyopt.checkpoint.checkpoint import Scaler
 from polyopt.errors import MALFORMED
 from polyopt.frameworks.group_schedules import warmed
 from polyopt.frameworks.raw import scaler_state
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Construction, call
 
 MODULE = "paddle.optimizer.lr"
@@ -139,7 +139,7 @@ def memory(plateau: s.Plateau) -> dict[str, Any]:
     return {key: getattr(plateau, name) for name, key in _MEMORY.items()}
 
 
-def obstacle(outline: Outline) -> str | None:
+def obstacle(outline: OptimizerState) -> str | None:
     found = {replace(each, unit=None) for each in outline.schedules or ()}
     floors = {x.base_lr for x in outline.groups if getattr(x.schedule, "min_lr", 0)}
     if len(found) > 1 or len(floors) > 1:

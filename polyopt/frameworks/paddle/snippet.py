@@ -7,7 +7,7 @@ from polyopt.frameworks.constructor import Constructor, constructor_for, leading
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.schedulers import construction, memory
 from polyopt.frameworks.paddle.state_dict import SCHEDULER
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import (
     Code,
     Construction,
@@ -24,14 +24,14 @@ from polyopt.rule import with_options
 from polyopt.schedules import Plateau
 
 
-def recipe(outline: Outline) -> Constructor:
+def recipe(outline: OptimizerState) -> Constructor:
     """A group's rate is a multiple of the optimizer's."""
     constructor, groups, arguments = constructor_for(outline)
     for group, settings in zip(outline.groups, groups, strict=True):
         if settings.pop("lr", None) is not None or "rule" in settings:
             settings["learning_rate"] = multiplier(outline, group)
         if outline.native is None:
-            flags = [member.transposed for member in group.members]
+            flags = [member.transposed for member in group.parameters]
             settings["transposed"] = flags if len(set(flags)) > 1 else flags[0]
     if outline.native is None:
         arguments["learning_rate"] = leading_group(outline).rule.lr
@@ -44,7 +44,7 @@ def example(recipe: Constructor) -> str:
     return example_call(recipe, "parameters=", model=Code("model"))
 
 
-def clips(native: NativeClass, outline: Outline) -> bool:
+def clips(native: NativeClass, outline: OptimizerState) -> bool:
     """Paddle clips each group alone. AdamW can exempt tensors from decay within one group."""
     rules = {
         with_options(x, {"weight_decay": 0.0}) for x in outline.rules if hasattr(x, "weight_decay")
@@ -54,7 +54,7 @@ def clips(native: NativeClass, outline: Outline) -> bool:
     return len(outline.groups) == 1 or (in_one and len({x.base_lr for x in outline.groups}) == 1)
 
 
-def _clipped(outline: Outline, arguments: dict[str, Any]) -> list[str]:
+def _clipped(outline: OptimizerState, arguments: dict[str, Any]) -> list[str]:
     """Change the arguments of a native class for one group, and return the lines that they need."""
     arguments["grad_clip"] = Construction(
         "paddle.nn.ClipGradByGlobalNorm", {"clip_norm": outline.max_grad_norm}
@@ -69,7 +69,7 @@ def _clipped(outline: Outline, arguments: dict[str, Any]) -> list[str]:
     return [f"decayed = {{param.name for at in {chosen} for param in groups[at]['params']}}"]
 
 
-def schedule_code(outline: Outline) -> list[str]:
+def schedule_code(outline: OptimizerState) -> list[str]:
     """Return lines that build a known schedule at its position."""
     leader = leading_group(outline)
     assert leader.schedule
@@ -82,7 +82,7 @@ def schedule_code(outline: Outline) -> list[str]:
     return [*lines, f"scheduler.step({outline.position})"]
 
 
-def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
+def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> list[str]:
     lines = [
         "import paddle",
         f"weights = paddle.load({literal(str(weights))}, keep_name_table=True)",

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named
@@ -22,9 +21,10 @@ from polyopt.frameworks.paddle.layers import BUFFER, NAME_TABLE
 from polyopt.frameworks.paddle.optimizers import DIALECTS, STEP, own_dialect
 from polyopt.frameworks.paddle.schedulers import memory, remembering
 from polyopt.frameworks.raw import Parts, tensors_of
-from polyopt.frameworks.run import Member, Outline, record_row, refuse_names
+from polyopt.frameworks.run import OptimizerState, refuse_names, stored_param
 from polyopt.model.arrays import Spec
 from polyopt.model.dialect import Dialect, NativeClass, could_write
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule
 from polyopt.schedules import Plateau
 
@@ -122,7 +122,7 @@ def _schedule(parts: Parts, context: Context) -> tuple[int | None, float | None]
     return position if counts else None, rate if type(rate) in (int, float) else None
 
 
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
+def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
     tree, record = parts.optimizer, metadata_in(tensors_of(parts.optimizer))
     owners = {each.generated: None for each in weights if each.generated is not None}
     stated = context.stated.dialect.entries if context.stated else ()
@@ -160,33 +160,34 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outli
         multiplies=True,
         lazy="lazy_mode",
     )
-    native, groups = stated_groups([Member(x, x.generated) for x in chosen], evidence, context)
+    native, groups = stated_groups(
+        [stored_param(x, x.generated) for x in chosen], evidence, context
+    )
     for group in groups:
         group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])
-    return Outline("paddle", native, groups, position)
+    return OptimizerState("paddle", native, groups, position)
 
 
-def read_state(tree: Any, outline: Outline, step: int | None, context: Context) -> None:
+def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Context) -> None:
     tensors, masters = tensors_of(tree), tensors_of(nested(tree, MASTERS))
     record, layouts = metadata_in(tensors), {}
     for group, member in outline.pairs:
         if record and (recorded := record.progress.get(member.label)):
-            member.state, member.transposed = recorded, TRANSPOSED in recorded.scalars
-            member.precision = record.precisions[member.label]
-        layouts[member] = layout_of(
-            group.rule, group.dialect, member.weight.spec, member.transposed
-        )
+            member.take(recorded)
+            member.transposed = TRANSPOSED in recorded.scalars
+            member.precision = recorded.precision
+        layouts[member] = layout_of(group.rule, group.dialect, member.param.spec, member.transposed)
     slots = {each.entry.key for layout in layouts.values() for each in layout.fields}
     entries, strangers = _by_owner(tree, slots, {each.label: None for each in layouts})
     outline.evaluating = bool(record and record.evaluating)
     outline.tree = {KEY: tensors[KEY]} if record and not outline.native else {}
     for group, member in outline.pairs:
-        name, layout, known, member.state = member.label, layouts[member], member.state, None
+        name, layout, known = member.label, layouts[member], member.pop()
         found = {slot: np.asarray(tensors[key]) for slot, key in entries.get(name, {}).items()}
-        if found or not (layout.fields or member.weight.role == "frozen"):
-            known = known or (None if step is None else ParameterState(max(step, 1)))
-            member.state = decode(member.key, group.rule, layout, found, known)
-            member.state.master = masters.get(name)
+        if found or not (layout.fields or member.param.role == "frozen"):
+            known = known or (None if step is None else ParamState.saved(max(step, 1)))
+            member.take(decode(member.name, group.rule, layout, found, known))
+            member.master = masters.get(name)
         outline.tree |= keyed(name, found, name in masters)
     context.settle("state", strangers)
     if masters:
@@ -205,7 +206,7 @@ def _name_of(weight: Weight) -> str:
 
 
 def state_dicts(
-    model: dict[str, Any], weights: Sequence[Weight], outline: Outline | None
+    model: dict[str, Any], weights: Sequence[Weight], outline: OptimizerState | None
 ) -> list[Any]:
     refuse_names(model.keys() & {NAME_TABLE, SPLIT_TABLE, ""}, "Paddle")
     model = model | {NAME_TABLE: {key: _name_of(each) for each in weights for key in each.keys}}
@@ -214,18 +215,17 @@ def state_dicts(
     tree: dict[str, Any] = {}
     masters = {}
     for group, member in outline.pairs:
-        name, state = _name_of(member.weight), member.state
-        assert state is not None
+        name, state = _name_of(member.param), member
         if state.master is not None:
             masters[name] = Named(name + MASTER_SUFFIX, state.master)
-        layout = layout_of(group.rule, group.dialect, member.weight.spec, member.transposed)
+        layout = layout_of(group.rule, group.dialect, member.param.spec, member.transposed)
         entries = keyed(
-            name, encode(group.rule, layout.fields, state, member.dtype), name in masters
+            name, encode(group.rule, layout.fields, state, member.native_dtype), name in masters
         )
-        refuse_names([member.key] if tree.keys() & entries.keys() else [], "Paddle")
+        refuse_names([member.name] if tree.keys() & entries.keys() else [], "Paddle")
         tree |= entries
     if outline.native is None:
-        rows = [record_row(_name_of(x.weight), group, x) for group, x in outline.pairs]
+        rows = [(_name_of(x.param), group.rule, x) for group, x in outline.pairs]
         tree[KEY] = np.frombuffer(write_metadata(rows, outline.evaluating).encode(), np.uint8)
     if masters:  # Paddle finds them by the names that its nested layout stores.
         tree = {key: Named(key, value) for key, value in tree.items()} | {MASTERS: masters}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from polyopt.checkpoint.checkpoint import by_global_norm
 from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.compaction import compact_dtypes
@@ -15,7 +14,7 @@ from polyopt.frameworks.group_schedules import MOMENTUM_LOST, PLATEAU_LOST, adop
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.metadata import KEY, read_metadata
 from polyopt.frameworks.raw import Parts, tensors_of
-from polyopt.frameworks.run import Group, Member, Outline
+from polyopt.frameworks.run import OptimizerState, StoredGroup, stored_param
 from polyopt.frameworks.torch.bitsandbytes import check_is_adam, unread_class
 from polyopt.frameworks.torch.libraries import LIBRARIES, PLAIN_SGD, Library
 from polyopt.frameworks.torch.optimizers import (
@@ -37,6 +36,7 @@ from polyopt.frameworks.torch.state_dict import (
 )
 from polyopt.model.arrays import Shape, Spec
 from polyopt.model.dialect import NativeClass
+from polyopt.model.groups import by_global_norm
 from polyopt.model.precision import FULL_PRECISION
 from polyopt.model.quantize import CODES, coded_shape
 from polyopt.rule import from_record, options_of, to_record
@@ -111,7 +111,7 @@ def _identify(tree: Any, context: Context) -> NativeClass:
 
 def _group(
     number: int, saved: Mapping[str, Any], native: NativeClass | None, context: Context
-) -> Group:
+) -> StoredGroup:
     supplied, settings = dict(context.hints.get("set", {})), context.findings.settings
     values = {k: plain_value(v) for k, v in saved.items() if k not in ("params", "param_names")}
     if native is None:
@@ -141,7 +141,7 @@ def _group(
     base = values.get("initial_lr")
     base = float(base) if isinstance(base, int | float) and base >= 0 else rule.lr
     lazy = bool(dialect and dialect.lazy) or values.get("sparse") == "lazy"
-    group = Group(rule, base, [], dialect, lazy)
+    group = StoredGroup(rule, [], lazy=lazy, dialect=dialect, base_lr=base)
     if library := native and LIBRARIES.get(native.dialect.name):
         library.check(values | supplied, context.findings)
         group.clipping = by_global_norm((library.clips and values.get("max_grad_norm")) or None)
@@ -149,7 +149,7 @@ def _group(
 
 
 def _owners(
-    parts: Parts, groups: Mapping[int, Group], weights: Sequence[Weight], context: Context
+    parts: Parts, groups: Mapping[int, StoredGroup], weights: Sequence[Weight], context: Context
 ) -> list[Weight]:
     """Return the tensor behind each index, for one optimizer after another."""
     found_parts, hints = (
@@ -184,7 +184,11 @@ def _owners(
         except ValueError:  # The rule does not take such a parameter.
             return None
         record = record_of(saved[number]) if number < len(saved) else None
-        kept = next(iter(record.precisions.values()), FULL_PRECISION) if record else FULL_PRECISION
+        kept = (
+            next(iter(x.precision for x in record.progress.values()), FULL_PRECISION)
+            if record
+            else FULL_PRECISION
+        )
         dtypes = compact_dtypes(groups[number].rule, spec, kept.state_dtype, "")
         return {
             x.entry.key: coded_shape(spec.shape)
@@ -247,7 +251,9 @@ def _with_evidence(
     return match([each for each in weights if each.keys[0] not in keys])
 
 
-def _optimizer(tree: Any, first: int, context: Context) -> tuple[Outline, dict[int, Group]]:
+def _optimizer(
+    tree: Any, first: int, context: Context
+) -> tuple[OptimizerState, dict[int, StoredGroup]]:
     """`first` is the number of its first group among those of all optimizers."""
     saved = {n: each for n, each in enumerate(saved_parts(tree)[0], first) if each["params"]}
     if not saved:
@@ -256,7 +262,7 @@ def _optimizer(tree: Any, first: int, context: Context) -> tuple[Outline, dict[i
     ours = not context.stated and all((x := record_of(each)) and x.rules for each in saved.values())
     native = None if ours else _identify(tree, context)
     groups = {n: _group(n, each, native, context) for n, each in saved.items()}
-    return Outline("torch", native, list(groups.values()), None), groups
+    return OptimizerState("torch", native, list(groups.values()), None), groups
 
 
 def _drives(scheduler: Mapping[str, Any], tree: Any) -> bool:
@@ -283,7 +289,11 @@ def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
 
 
 def _recognize(
-    scheduler: Mapping[str, Any], saved: Mapping[str, Any], number: int, count: int, group: Group
+    scheduler: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    number: int,
+    count: int,
+    group: StoredGroup,
 ) -> Schedule | None:
     """Return the schedule of group `number` of `count`.
 
@@ -297,7 +307,7 @@ def _recognize(
     return found[0] if found and all(each == found[0] for each in found) else None
 
 
-def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> None:
+def _schedule(outline: OptimizerState, tree: Any, parts: Parts, context: Context) -> None:
     findings, schedulers = context.findings, _own_schedulers(tree, parts, context)
     saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
     positions = set(map(position_of, schedulers)) - {None}
@@ -327,30 +337,30 @@ def _schedule(outline: Outline, tree: Any, parts: Parts, context: Context) -> No
         findings.omit("momentum_cycle", *MOMENTUM_LOST)
 
 
-def _part_plain_tensors(outline: Outline, tree: Any) -> None:
+def _part_plain_tensors(outline: OptimizerState, tree: Any) -> None:
     """Give the tensors that a LARS does not adapt a group of their own."""
     if not (library := outline.native and LIBRARIES.get(outline.native.dialect.name)):
         return
     saved = [group for group in saved_parts(tree)[0] if group["params"]]
     for group, settings in zip(list(outline.groups), saved, strict=True):
-        if plain := [x for x in group.members if library.plain(settings, x.weight.array.ndim)]:
+        if plain := [x for x in group.parameters if library.plain(settings, x.param.array.ndim)]:
             rule = PLAIN_SGD.to_rule(options_of(group.rule) | {"weight_decay": 0.0})
-            outline.groups.append(replace(group, rule=rule, members=plain, dialect=PLAIN_SGD))
-            group.members = [each for each in group.members if each not in plain]
-    outline.groups = [group for group in outline.groups if group.members]
+            outline.groups.append(replace(group, rule=rule, parameters=plain, dialect=PLAIN_SGD))
+            group.parameters = [each for each in group.parameters if each not in plain]
+    outline.groups = [group for group in outline.groups if group.parameters]
 
 
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Outline:
+def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
     trees, outlines = [parts.optimizer, *parts.more_optimizers], []
-    groups, saved = dict[int, Group](), list[dict[str, Any]]()
+    groups, saved = dict[int, StoredGroup](), list[dict[str, Any]]()
     for tree in trees:
         outline, own = _optimizer(tree, len(saved), context)
         outlines.append(outline)
         groups, saved = groups | own, saved + saved_parts(tree)[0]
     owners = iter(_owners(parts, groups, weights, context))
     for number, group in groups.items():
-        group.members = [Member(next(owners), index) for index in saved[number]["params"]]
+        group.parameters = [stored_param(next(owners), index) for index in saved[number]["params"]]
     for outline, tree in zip(outlines, trees, strict=True):
         _schedule(outline, tree, parts, context)
         _part_plain_tensors(outline, tree)
-    return Outline.joined(outlines)
+    return OptimizerState.joined(outlines)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from polyopt.frameworks.constructor import constructor_for
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import call, groups_code, literal, wind_forward
 from polyopt.frameworks.torch.schedulers import construction, memory
 from polyopt.schedules import Plateau
@@ -11,7 +11,7 @@ from polyopt.schedules import Plateau
 _ASSIGN = "    group['lr'] = rate"
 
 
-def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str]:
+def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> list[str]:
     lines = [
         "import torch",
         f"model.load_state_dict(torch.load({literal(str(weights))}))",
@@ -22,13 +22,13 @@ def resume_code(outline: Outline | None, weights: Path, state: Path) -> list[str
     return [*lines, *optimizer_code(outline, state.parent), *_loading(outline, state)]
 
 
-def optimizer_code(outline: Outline, folder: Path) -> list[str]:
+def optimizer_code(outline: OptimizerState, folder: Path) -> list[str]:
     recipe = constructor_for(outline)
     made = call(recipe.constructor, recipe.arguments, "groups")
     return [*groups_code(outline, recipe, folder), f"optimizer = {made}"]
 
 
-def schedule_code(outline: Outline) -> list[str]:
+def schedule_code(outline: OptimizerState) -> list[str]:
     """Return lines that build a known schedule, and wind it forward."""
     found, bases = outline.schedules or [], [group.base_lr for group in outline.groups]
     lines = wind_forward(outline, _ASSIGN, construction(found, bases, outline.position or 0))
@@ -36,7 +36,7 @@ def schedule_code(outline: Outline) -> list[str]:
     return lines + [f"scheduler.{name} = {literal(x)}" for name, x in remembered.items()]
 
 
-def _loading(outline: Outline, state: Path) -> list[str]:
+def _loading(outline: OptimizerState, state: Path) -> list[str]:
     lines = [f"optimizer.load_state_dict(torch.load({literal(str(state))}))"]
     if outline.schedules:
         lines += schedule_code(outline)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import ParameterState
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
@@ -13,7 +12,7 @@ from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
 from polyopt.frameworks.constructor import native_arguments
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.metadata import KEY, Metadata, read_metadata, write_metadata
-from polyopt.frameworks.run import Outline, record_row
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.torch.bitsandbytes import dequantized
 from polyopt.frameworks.torch.libraries import LIBRARIES
 from polyopt.frameworks.torch.optimizers import (
@@ -24,7 +23,8 @@ from polyopt.frameworks.torch.optimizers import (
 )
 from polyopt.model.arrays import FLOAT_SIZES, Spec
 from polyopt.model.dialect import Dialect
-from polyopt.model.precision import FULL_PRECISION, Precision
+from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.state import ParamState
 from polyopt.rule import Rule, options_of
 
 MASTER = "master_param"
@@ -90,7 +90,9 @@ def record_of(group: Mapping[str, Any]) -> Metadata | None:
     return read_metadata(group[KEY]) if KEY in group else None
 
 
-def _check_settings(saved: Sequence[Mapping[str, Any]], outline: Outline, context: Context) -> None:
+def _check_settings(
+    saved: Sequence[Mapping[str, Any]], outline: OptimizerState, context: Context
+) -> None:
     """A key too many or too few may be the sign of other mathematics."""
     keys, native = set().union(*saved) - BOOKKEEPING, outline.native
     if native is None:  # Our entry names the rule, so other keys are the script's own.
@@ -113,12 +115,11 @@ def _check_settings(saved: Sequence[Mapping[str, Any]], outline: Outline, contex
         )
 
 
-def read_state(tree: Any, outline: Outline, step: int | None, context: Context) -> None:
+def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Context) -> None:
     saved, entries = saved_parts(tree)
     saved = [group for group in saved if group["params"]]
     _check_settings(saved, outline, context)
-    progress: dict[Any, ParameterState | None] = {}
-    precisions: dict[Any, Precision | None] = {}
+    progress: dict[Any, ParamState | None] = {}
     library = LIBRARIES.get(outline.native.dialect.name) if outline.native else None
     for written in saved:
         if library:
@@ -128,23 +129,23 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
             outline.evaluating |= record.evaluating
             labels = {index: str(at) for at, index in enumerate(written["params"])}
             progress |= {index: record.progress.get(x) for index, x in labels.items()}
-            precisions |= {index: record.precisions.get(x) for index, x in labels.items()}
     unknown, unused = tree.get("state", {}).keys() - entries.keys(), set[str]()
     unknown |= tree.keys() - {"state", "param_groups"}
     state: dict[Any, dict[str, Any]] = {}
     for group, member in outline.pairs:
-        found, known, member.state = entries[member.label], member.state, None
-        member.precision = (not outline.native and precisions.get(member.label)) or FULL_PRECISION
-        if member.weight.spec.dtype not in FLOAT_SIZES:
-            if member.weight.array.dtype.kind == "c":
+        found, known = entries[member.label], member.pop()
+        recorded = progress.get(member.label)
+        member.precision = recorded.precision if recorded and not outline.native else FULL_PRECISION
+        if member.param.spec.dtype not in FLOAT_SIZES:
+            if member.param.array.dtype.kind == "c":
                 raise CheckpointError(
-                    f"{member.key!r} is complex, and only real parameters are read from files. Use "
-                    "polyopt_torch.export on the live optimizer."
+                    f"{member.name!r} is complex, and only real parameters are read from files. "
+                    "Use polyopt_torch.export on the live optimizer."
                 )
             continue  # Adagrad makes state even for whole numbers, which never step.
-        if not found and member.weight.role == "frozen":
+        if not found and member.param.role == "frozen":
             continue
-        layout = layout_of(group.rule, group.dialect, member.weight.spec)
+        layout = layout_of(group.rule, group.dialect, member.param.spec)
         if layout.fields and "state" not in tree:
             raise CheckpointError(
                 "The optimizer has 'param_groups' but no 'state'. Save optimizer.state_dict() "
@@ -158,10 +159,10 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
         unused |= found.keys() & layout.keys - own.keys()
         if own or not layout.fields:
             # Saved state shows that a step was taken, even within a schedule's first epoch.
-            guess = ParameterState(1 if step is None else max(step, int(bool(own))))
-            known = progress.get(member.label) or known or guess
-            member.state = decode(member.key, group.rule, layout, own, known)
-            member.state.master = found.get(MASTER)
+            guess = ParamState.saved(1 if step is None else max(step, int(bool(own))))
+            known = recorded or known or guess
+            member.take(decode(member.name, group.rule, layout, own, known))
+            member.master = found.get(MASTER)
             state[member.label] = {k: x for k, x in found.items() if k in own or k == MASTER}
     context.settle("state", unknown)
     if any(isinstance(x, Deferred) for each in state.values() for x in each.values()) and library:
@@ -177,13 +178,13 @@ def read_state(tree: Any, outline: Outline, step: int | None, context: Context) 
 
 
 def state_dicts(
-    model: dict[str, Any], weights: Sequence[Weight], outline: Outline | None
+    model: dict[str, Any], weights: Sequence[Weight], outline: OptimizerState | None
 ) -> list[Any]:
     if outline is None:
         return [model]
     groups, count, state = [], 0, dict[int, Any]()
     for group in outline.groups:
-        indices = list(range(count, count := count + len(group.members)))
+        indices = list(range(count, count := count + len(group.parameters)))
         settings = (
             IMPLEMENTATION_FLAGS | native_arguments(group)
             if group.dialect
@@ -192,14 +193,16 @@ def state_dicts(
         if outline.position is not None:
             settings["initial_lr"] = group.base_lr
         if outline.native is None:
-            rows = [record_row(str(at), group, member) for at, member in enumerate(group.members)]
+            rows = [(str(at), group.rule, member) for at, member in enumerate(group.parameters)]
             settings |= {KEY: write_metadata(rows, outline.evaluating), "lr": group.rule.lr}
             settings |= {"sparse": "lazy"} if group.lazy else {}
-        groups.append(settings | {"params": indices, "param_names": [x.key for x in group.members]})
-        for index, member in zip(indices, group.members, strict=True):
-            if member.state is not None:
-                layout = layout_of(group.rule, group.dialect, member.weight.spec)
-                entries = encode(group.rule, layout.fields, member.state, member.dtype)
-                entries |= {} if member.state.master is None else {MASTER: member.state.master}
+        groups.append(
+            settings | {"params": indices, "param_names": [x.name for x in group.parameters]}
+        )
+        for index, member in zip(indices, group.parameters, strict=True):
+            if member.started:
+                layout = layout_of(group.rule, group.dialect, member.param.spec)
+                entries = encode(group.rule, layout.fields, member, member.native_dtype)
+                entries |= {} if member.master is None else {MASTER: member.master}
                 state |= {index: entries} if entries else {}
     return [model, {"state": state, "param_groups": groups}]

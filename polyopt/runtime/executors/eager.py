@@ -3,22 +3,22 @@
 import numpy as np
 
 from polyopt.compiler.ir import FIRST_STATE, PARAM
-from polyopt.compiler.step import Scalars, Update, current_weights
+from polyopt.compiler.step import Update, current_weights
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.layout import state_layout
 from polyopt.model.quantize import CODES
+from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.rounding import Rounding, values_of
 from polyopt.runtime.operands import rounded_arrays
-from polyopt.runtime.state import Slot
 
 # NumPy 1 computes in float64 when a Python float meets a float32 scalar.
 _SCALARS_WIDEN = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
 def run_eagerly(
-    backend: Backend, update: Update, slot: Slot, grad: Array, factor: Array = None
+    backend: Backend, update: Update, slot: ParamState, grad: Array, factor: Array = None
 ) -> Scalars:
     """Update one slot in place, and return its new scalar state."""
     xp = backend.xp

@@ -19,15 +19,15 @@ from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
 from polyopt.compiler.traits import traits
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec, numpy_dtype
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.runtime.backend import HOST, Backend, HostRows, View
-from polyopt.runtime.batch import Batch
 from polyopt.runtime.dispatch import Dispatcher, Job, Progress
 from polyopt.runtime.executors.tables import starts
 from polyopt.runtime.memory import Bounds, walk
 from polyopt.runtime.plan import CheckedTensors
 from polyopt.runtime.routes import Task
-from polyopt.runtime.state import Slot
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -167,7 +167,7 @@ class RowStepper:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._backend = dispatcher, dispatcher.backend
-        self._known: dict[Slot, _Tables] = {}
+        self._known: dict[ParamState, _Tables] = {}
         self.allocations = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,10 +175,10 @@ class RowStepper:
 
     def jobs(
         self,
-        batches: Sequence[Batch],
+        batches: Sequence[ParamGroup],
         grads: Sequence[Array],
         chosen: list[bool],
-        prepare_state: Callable[[Slot, Batch], None],
+        prepare_state: Callable[[ParamState, ParamGroup], None],
     ) -> list[Job]:
         """Return the jobs of all the chosen gradients, or none if one of them does not fit."""
         backend, places = self._backend, list(itertools.compress(itertools.count(), chosen))
@@ -208,17 +208,17 @@ class RowStepper:
 
     def _tables(
         self,
-        batches: Sequence[Batch],
+        batches: Sequence[ParamGroup],
         chosen: list[bool],
         places: list[int],
-        prepare_state: Callable[[Slot, Batch], None],
+        prepare_state: Callable[[ParamState, ParamGroup], None],
     ) -> _Tables:
-        first = next(batch.slots[0] for batch in batches if batch.slots)
+        first = next(batch.parameters[0] for batch in batches if batch.parameters)
         known = self._known.get(first)
         earlier = known.checked if known and known.checked.is_intact(batches) else None
         if known and earlier and all(map(earlier.members.__contains__, places)):
             return known
-        pairs = [(slot, batch) for batch in batches for slot in batch.slots]
+        pairs = [(slot, batch) for batch in batches for slot in batch.parameters]
         stand_ins: list[Array] = [None] * len(pairs)
         for at in places:
             stand_ins[at] = pairs[at][0].param

@@ -14,12 +14,12 @@ from polyopt.compiler.stages import Total, split_at_reductions
 from polyopt.compiler.traits import state_axes, traits
 from polyopt.model.arrays import Spec
 from polyopt.model.layout import state_layout
+from polyopt.model.partition import Peers, Sharding
 from polyopt.rule import Array, Rule
-from polyopt.runtime.backend import Backend, Peers, View
+from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.executors.fused import Kernels, Launch, Numbers
 from polyopt.runtime.operands import Member
 from polyopt.runtime.plan import Gradients
-from polyopt.runtime.state import Sharding
 
 _KINDS = ("sum", "max", "min", "own")  # in the order in which they lie in a stage's buffer
 

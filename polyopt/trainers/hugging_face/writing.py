@@ -8,7 +8,7 @@ from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import CLASSES
 from polyopt.frameworks.raw import scaler_state
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import literal
 from polyopt.frameworks.torch.schedulers import SCALER_KEYS
 from polyopt.frameworks.torch.snippet import optimizer_code
@@ -124,7 +124,7 @@ class Transformers(TrainerDestination):
         self._decayed = {x for x, each in zip(model, tensors, strict=True) if each.decays}
         return model
 
-    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
         first, total = outline.groups[0], checkpoint.training.total_steps
         assert first.schedule
         found = self._named = arguments.named(first.schedule, first.base_lr, total)

@@ -8,7 +8,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import MALFORMED, CheckpointError
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Code, Construction, call, literal
 from polyopt.trainers import arguments
 from polyopt.trainers.configs import is_tied
@@ -44,7 +44,7 @@ _CLASSES |= {
 }
 
 
-def _lr_schedule(outline: Outline, total: int | None) -> dict[str, Any] | None:
+def _lr_schedule(outline: OptimizerState, total: int | None) -> dict[str, Any] | None:
     """Return the class and the arguments that give the run's rates, if any do."""
     base, schedule = outline.groups[0].base_lr, outline.groups[0].schedule
     assert schedule
@@ -94,11 +94,11 @@ class MindFormers(TrainerDestination):
             )
         return super().model(checkpoint, template)
 
-    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
-        order = [member.weight for member in outline.members]
+    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
+        order = [member.param for member in outline.members]
         if obstacle := self.regrouped(outline, order, lambda each: not models.undecayed(each)):
             raise self.refuse(obstacle)
-        outline.groups = [group for group in outline.groups if group.members]
+        outline.groups = [group for group in outline.groups if group.parameters]
         self._schedule = _lr_schedule(outline, checkpoint.training.total_steps)
         if self._schedule is None:
             self.findings.notes.append(
@@ -106,7 +106,7 @@ class MindFormers(TrainerDestination):
                 "Trainer the optimizer that the code builds."
             )
 
-    def _settings(self, result: Result, outline: Outline) -> dict[str, Any]:
+    def _settings(self, result: Result, outline: OptimizerState) -> dict[str, Any]:
         rule: Any = outline.groups[0].rule
         clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
         return {

@@ -15,7 +15,7 @@ from polyopt.frameworks.codec import encode
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import layout_of
 from polyopt.frameworks.raw import scaler_state
-from polyopt.frameworks.run import Outline
+from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Construction, call, literal
 from polyopt.model.arrays import Spec
 from polyopt.trainers import arguments
@@ -133,12 +133,12 @@ class PaddleNLP(TrainerDestination):
         self._model = [each for each in model if each not in self._idle]
         return checkpoint, self._model
 
-    def arrange(self, outline: Outline, checkpoint: Checkpoint) -> None:
+    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
         rule: Any = outline.groups[0].rule
         obstacle = self.regrouped(outline, self._model, lambda each: not models.undecayed(each))
         if obstacle or rule.amsgrad:
             raise self.refuse(obstacle or "it has no amsgrad")
-        outline.groups = [group for group in outline.groups if group.members]
+        outline.groups = [group for group in outline.groups if group.parameters]
         first = outline.groups[0]
         assert first.schedule
         found = arguments.named(first.schedule, first.base_lr, checkpoint.training.total_steps)
@@ -165,7 +165,7 @@ class PaddleNLP(TrainerDestination):
             found |= {"lr_scheduler_type": kind, "warmup_steps": warmup, **options}
             if total and found.setdefault("max_steps", total) != total:
                 found["decay_steps"] = total
-        for dtype in {each.weight.spec.dtype for each in result.outline.members} & _HALVES.keys():
+        for dtype in {each.param.spec.dtype for each in result.outline.members} & _HALVES.keys():
             found |= {_HALVES[dtype]: True, "fp16_opt_level": "O2"}
         return found | ({} if "plain" in self._layouts(result) else {"unified_checkpoint": True})
 
@@ -181,18 +181,15 @@ class PaddleNLP(TrainerDestination):
             "tensor_parallel_degree": 1,
         }
 
-    def _unified_state(self, outline: Outline, values: dict[str, Any]) -> dict[str, File]:
+    def _unified_state(self, outline: OptimizerState, values: dict[str, Any]) -> dict[str, File]:
         state, masters = dict[str, Any](), {}
         for group, member in outline.pairs:
-            assert member.state
-            fields = layout_of(group.rule, group.dialect, member.weight.spec, False).fields
+            fields = layout_of(group.rule, group.dialect, member.param.spec, False).fields
             state |= {
-                f"{member.key}/{slot}_0": x
-                for slot, x in encode(group.rule, fields, member.state).items()
+                f"{member.name}/{slot}_0": x
+                for slot, x in encode(group.rule, fields, member).items()
             }
-            masters[member.key] = (
-                values[member.key] if member.state.master is None else member.state.master
-            )
+            masters[member.name] = values[member.name] if member.master is None else member.master
         files = _indexed(layouts.UNIFIED_STATE, state, master_weights=outline.has_masters)
         return files | (_indexed(layouts.UNIFIED_MASTERS, masters) if outline.has_masters else {})
 
