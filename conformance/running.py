@@ -6,11 +6,11 @@ import numpy as np
 
 import polyopt
 from conformance.problem import keyed, parameters, record, stacked
+from polyopt.adapter.driver import ArrayDriver, driver_for
 from polyopt.model.namespace import restrict
 from polyopt.model.shared_state import with_shared
 from polyopt.rule import with_options
 from polyopt.runtime.arrays import backend_for
-from polyopt.testing.driver import ArrayDriver, driver_for
 from polyopt.testing.trajectories import from_rule
 
 

@@ -4,9 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from polyopt import backend as backend
 from polyopt import onnx, scalar, schedules
-from polyopt import optimizer as optimizer
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.errors import CheckpointError, FallbackWarning, MigrationWarning
 from polyopt.model import old_pickles

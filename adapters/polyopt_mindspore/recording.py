@@ -8,7 +8,7 @@ from typing import Any
 from mindspore import nn
 
 from polyopt.adapter.export import Run
-from polyopt.diff.records.intercepting import InterceptingRecorder
+from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_mindspore.models import MODELS
 from polyopt_mindspore.transfer import runs_of
 

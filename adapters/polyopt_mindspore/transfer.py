@@ -12,9 +12,8 @@ import numpy as np
 from mindspore import Tensor, nn
 from typing_extensions import Unpack
 
-from polyopt.adapter import export as live
 from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.export import Extras, Run, as_list
+from polyopt.adapter.export import Extras, Run, as_list, export_run
 from polyopt.adapter.learning_rates import (
     Rate,
     check_schedule,
@@ -270,7 +269,7 @@ def export(
         None if probe is None else take_probe(MODELS, model, probe),
     )
     with runs_of(optimizer, scheduler, exporting=True) as runs:
-        return live.export(model_tensors(model), runs, extras)
+        return export_run(model_tensors(model), runs, extras)
 
 
 def restore(

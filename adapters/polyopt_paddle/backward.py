@@ -9,8 +9,17 @@ from typing import Any
 
 import paddle
 
+from polyopt.adapter.backward import (
+    Buckets,
+    check_not_freed,
+    check_one_process,
+    check_own_step,
+    check_unclipped,
+    check_unshared,
+    refusing_scalers,
+    scaler_refusal,
+)
 from polyopt.rule import Array
-from polyopt.runtime import backward
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused, gradients
 
@@ -38,7 +47,7 @@ def _version(param: Array) -> object:
 
 
 @contextlib.contextmanager
-def _marking_writes(buckets: backward.Buckets) -> Iterator[None]:
+def _marking_writes(buckets: Buckets) -> Iterator[None]:
     """`set_value`, `copy_` and assigning to `grad` leave a gradient's version as it was."""
 
     def marking(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,21 +83,21 @@ def _refuse_late_clipping() -> None:
     def read(param: Array) -> Array:
         grad = native.__get__(param)
         if grad is None and all(each.grad is None for each in _stepped.values()):
-            backward.check_not_freed([param])
+            check_not_freed([param])
         return grad
 
     setattr(private.PARAMETER, name, property(read, native.__set__))
 
 
 def _check(optimizer: Fused) -> None:
-    backward.check_own_step(optimizer)
-    backward.check_unshared(optimizer._batches())
+    check_own_step(optimizer)
+    check_unshared(optimizer._batches())
     _, groups = optimizer._current()
     by_one_norm = [isinstance(x, paddle.nn.ClipGradByGlobalNorm) for x, _ in groups.clips()]
-    backward.check_unclipped(optimizer.max_grad_norm is not None or any(by_one_norm))
+    check_unclipped(optimizer.max_grad_norm is not None or any(by_one_norm))
     if private.get_auxiliary(optimizer, "found_inf") is not None:
-        raise backward.scaler_refusal()
-    backward.check_one_process(paddle.distributed.get_world_size())
+        raise scaler_refusal()
+    check_one_process(paddle.distributed.get_world_size())
 
 
 @contextlib.contextmanager
@@ -125,10 +134,10 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         buckets = stack.enter_context(
-            backward.Buckets(optimizer._stepper, apply, _version, optimizer._batches)
+            Buckets(optimizer._stepper, apply, _version, optimizer._batches)
         )
         stack.enter_context(
-            backward.refusing_scalers(paddle.amp.GradScaler, paddle.amp.GradScaler.is_enable)
+            refusing_scalers(paddle.amp.GradScaler, paddle.amp.GradScaler.is_enable)
         )
         stack.enter_context(_marking_writes(buckets))
         for param in params:

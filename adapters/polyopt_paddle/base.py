@@ -6,10 +6,10 @@ from typing import Any, TypeVar, cast
 
 import paddle
 
+from polyopt.adapter.backward import around_step
 from polyopt.errors import listing
 from polyopt.model.groups import ParamGroup
 from polyopt.rule import Array, Rule
-from polyopt.runtime.backward import around_step
 from polyopt.runtime.controls import Controls
 from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import flex, private, saving

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from polyopt.adapter.export import Run
-from polyopt.diff.records.intercepting import InterceptingRecorder
+from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_paddle import private
 from polyopt_paddle.base import gradients, untraced
 from polyopt_paddle.models import MODELS

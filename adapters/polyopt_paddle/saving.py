@@ -141,9 +141,7 @@ def _follow_saved_run(
     masters = any(state.master is not None for state in half)
     # A native class's float32 state does not tell whether its weights had half precision.
     narrow = any(is_half(x.dtype.name) for state in stepped for x in state.arrays.values())
-    if record and any(
-        each.precision.rounding == "stochastic" for each in record.progress.values()
-    ):
+    if record and any(each.precision.rounding == "stochastic" for each in record.progress.values()):
         stepper.follow_saved_run("stochastic", masters)
     elif masters or narrow or (stepped and record):
         stepper.follow_saved_run("nearest", masters)

@@ -12,9 +12,8 @@ import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from typing_extensions import Unpack
 
-from polyopt.adapter import export as live
 from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.export import Extras, Run, as_list
+from polyopt.adapter.export import Extras, Run, as_list, export_run
 from polyopt.adapter.learning_rates import (
     Rate,
     check_schedule,
@@ -299,7 +298,7 @@ def export(
         transposed, saved, None if average is None else model_tensors(average), sample, outputs
     )
     with runs_of(optimizer) as runs:
-        return live.export(model_tensors(model), runs, extras)
+        return export_run(model_tensors(model), runs, extras)
 
 
 def restore(

@@ -8,7 +8,16 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyopt.runtime import backward
+from polyopt.adapter.backward import (
+    Buckets,
+    check_clipped,
+    check_one_process,
+    check_own_step,
+    check_unclipped,
+    check_unshared,
+    refusal,
+    refusing_scalers,
+)
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
@@ -16,16 +25,16 @@ from polyopt_torch.wrappers import is_accumulating, unwrapped
 
 
 def _check(optimizer: Fused, params: list[torch.Tensor]) -> None:
-    backward.check_unclipped(optimizer.max_grad_norm is not None)
-    backward.check_own_step(optimizer)
-    backward.check_unshared(optimizer._batches())
+    check_unclipped(optimizer.max_grad_norm is not None)
+    check_own_step(optimizer)
+    check_unshared(optimizer._batches())
     if private.has_step_pre_hooks(optimizer):
-        raise backward.refusal("a hook before the step, such as a record's, would miss most")
+        raise refusal("a hook before the step, such as a record's, would miss most")
     distributed = torch.distributed
     # fully_shard calls a parameter's hooks once its gradient has been reduced.
     if distributed.is_available() and distributed.is_initialized():
         sharded = all(map(BACKEND.peers, params))
-        backward.check_one_process(1 if sharded else distributed.get_world_size())
+        check_one_process(1 if sharded else distributed.get_world_size())
 
 
 def _version(param: torch.Tensor) -> object:
@@ -37,7 +46,7 @@ def _without_data(cls: type[torch.Tensor]) -> type[torch.Tensor]:
     """Return a class for the gradient that stays. A write through `.data` leaves no other trace."""
 
     def refuse(grad: torch.Tensor, *value: object) -> NoReturn:
-        raise backward.refusal("the loop reaches for their `.data`, and would miss most")
+        raise refusal("the loop reaches for their `.data`, and would miss most")
 
     members = {"data": property(refuse, refuse), "__torch_function__": private.no_torch_function}
     return type(cls.__name__, (cls,), members)
@@ -53,7 +62,7 @@ def _check_clipping_in(owner: Any, name: str, place: int) -> None:
         first, rest = arguments[:place], arguments[place:]
         given = rest[0] if rest else keywords.pop("parameters")
         params = [given] if isinstance(given, torch.Tensor) else list(given)
-        backward.check_clipped(params, lambda param: param.grad is not None)
+        check_clipped(params, lambda param: param.grad is not None)
         return clip(*first, params, *rest[1:], **keywords)
 
     setattr(owner, name, checked)
@@ -118,11 +127,9 @@ def _stepping(optimizer: Fused) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         buckets = stack.enter_context(
-            backward.Buckets(optimizer._stepper, apply, _version, optimizer._batches)
+            Buckets(optimizer._stepper, apply, _version, optimizer._batches)
         )
-        stack.enter_context(
-            backward.refusing_scalers(torch.amp.GradScaler, torch.amp.GradScaler.is_enabled)
-        )
+        stack.enter_context(refusing_scalers(torch.amp.GradScaler, torch.amp.GradScaler.is_enabled))
         stack.callback(unguard)
         stack.callback(optimizer.register_step_pre_hook(lambda *_: unguard()).remove)
         for slot in slots:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
+from polyopt.adapter.backward import around_step
 from polyopt.adapter.groups import check_followed, ignored_keys
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.metadata import KEY, Metadata, read_metadata
@@ -21,7 +22,6 @@ from polyopt.model.groups import ParamGroup
 from polyopt.model.state import ParamState
 from polyopt.rule import Rule
 from polyopt.runtime.amp import Scaling
-from polyopt.runtime.backward import around_step
 from polyopt.runtime.controls import Controls
 from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private

@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from polyopt.adapter.export import Run
-from polyopt.diff.records.recorder import Recorder
+from polyopt.adapter.recorder import Recorder
 from polyopt_torch.models import MODELS
 from polyopt_torch.transfer import runs_of
 from polyopt_torch.wrappers import unwrapped

@@ -12,9 +12,8 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from typing_extensions import Unpack
 
-from polyopt.adapter import export as live
 from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.export import Extras, Run, as_list
+from polyopt.adapter.export import Extras, Run, as_list, export_run
 from polyopt.adapter.learning_rates import Rate, check_schedule, warn, warn_unscheduled
 from polyopt.adapter.probe import take_probe
 from polyopt.adapter.restore import Options, Restorer, rate_of
@@ -290,7 +289,7 @@ def export(
         dropped = runs[0].context.findings.dropped
         if layers := with_extra_state(model):
             dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
-        checkpoint = live.export(model_tensors(model), runs, extras)
+        checkpoint = export_run(model_tensors(model), runs, extras)
     groups = [group for each in as_list(optimizer) for group in each.param_groups]
     if scheduler is None and any("initial_lr" in group for group in groups):
         checkpoint.omissions += (_NO_SCHEDULER,)

@@ -18,7 +18,7 @@ from conformance.natives.mindspore import run
 from conformance.problem import PARAMETER
 from conformance.references import fused_adafactor, mindspore_transcriptions
 from conformance.references.mindspore_transcriptions import transcribe
-from polyopt.testing.driver import NoKernelError
+from polyopt.adapter.driver import NoKernelError
 from polyopt_mindspore.driver import MindSporeDriver
 from problems import drift, gradients, weights
 

@@ -34,7 +34,7 @@ from polyopt.schedules import Schedule
 
 
 class Run(abc.ABC):
-    """An optimizer, native or ours, as `export` and `restore` see it."""
+    """An optimizer, native or ours, as `export_run` and `restore` see it."""
 
     framework: Framework
     stepper: Stepper
@@ -212,7 +212,7 @@ def average_count(average: Sequence[Weight]) -> Weight | None:
 
 
 class Extras(NamedTuple):
-    """What `export` takes besides the model and its optimizers."""
+    """What `export_run` takes besides the model and its optimizers."""
 
     transposed: Mapping[str, bool] | None
     scaler: Scaler | None
@@ -221,7 +221,7 @@ class Extras(NamedTuple):
     probe: Probe | None
 
 
-def export(model: Sequence[Weight], runs: Sequence[Run], extras: Extras) -> Checkpoint:
+def export_run(model: Sequence[Weight], runs: Sequence[Run], extras: Extras) -> Checkpoint:
     """Copy a run, which has one optimizer or several, into a checkpoint."""
     state_layouts(model, extras.transposed)
     check_count("sample=", extras.sample)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from polyopt.checkpoint.run_record import Pass
 from polyopt.diff.causes import SIDES, Cause
-from polyopt.diff.records.folder import Pass
 
 Passes = Sequence[Sequence[Pass]]  # for each step
 

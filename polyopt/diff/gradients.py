@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.run_record import Pass
 from polyopt.checkpoint.samples import gap, norm
 from polyopt.diff.batches import batch_cause, training_passes, varies
 from polyopt.diff.causes import SIDES, Cause, Causes, Stage
 from polyopt.diff.clipping import Cap, Norms, cap_of, totals
 from polyopt.diff.links import Link
-from polyopt.diff.records.folder import Pass
 from polyopt.diff.steps import Change, Step
 from polyopt.errors import listing
 from polyopt.model.arrays import NumpyArray, last_digit, numpy_dtype

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.checkpoint import run_record
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Rename
+from polyopt.checkpoint.run_record import RunRecord
 from polyopt.checkpoint.samples import gap
 from polyopt.conversion.assembly import origin_of
 from polyopt.conversion.load import open_run
@@ -19,8 +21,6 @@ from polyopt.diff.causes import SIDES, Cause, Causes
 from polyopt.diff.gradients import Gradients
 from polyopt.diff.links import Link, link_tensors
 from polyopt.diff.options import differing, option_cause
-from polyopt.diff.records import folder
-from polyopt.diff.records.folder import RunRecord
 from polyopt.diff.start import check_start
 from polyopt.diff.steps import Step, rule_of, steps_of
 from polyopt.diff.updates import BASIS, Updates
@@ -167,10 +167,10 @@ def diff(
         Findings(),
         list(rules),
     )
-    kinds, curves = list(map(folder.is_record, paths)), dict[str, list[float]]()
+    kinds, curves = list(map(run_record.is_record, paths)), dict[str, list[float]]()
     with reading(paths), np.errstate(all="ignore"):
         if all(kinds):
-            records = list(map(folder.read, paths))
+            records = list(map(run_record.read, paths))
             runs = [each.start.run for each in records]
             links = link_tensors(runs, (records[0].shapes, records[1].shapes), rename, findings)
             check_start(runs, links, [each.start.weight_norms for each in records], causes)

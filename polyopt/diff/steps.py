@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.diff.records.folder import NO_RATE, RunRecord, Snapshot
+from polyopt.checkpoint.run_record import NO_RATE, RunRecord, Snapshot
 from polyopt.errors import CheckpointError
 from polyopt.model.arrays import NumpyArray, last_digit
 from polyopt.model.groups import Preprocessing, SavedGroup

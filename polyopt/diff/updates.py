@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.run_record import RunRecord
 from polyopt.checkpoint.samples import gap, norm
 from polyopt.compiler.traits import traits
 from polyopt.diff import replaying
@@ -16,7 +17,6 @@ from polyopt.diff.causes import SIDES, Cause, Causes
 from polyopt.diff.links import Link
 from polyopt.diff.options import differing, name_undecayed, option_cause
 from polyopt.diff.rates import rate_cause
-from polyopt.diff.records.folder import RunRecord
 from polyopt.diff.replaying import FRESH, Replay, can_replay, trimmed
 from polyopt.diff.steps import Change, Step
 from polyopt.errors import listing

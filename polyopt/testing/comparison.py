@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.adapter.driver import NoKernelError
 from polyopt.conversion.inspection import class_for, recipe_of
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
@@ -13,7 +14,6 @@ from polyopt.frameworks.constructor import Constructor
 from polyopt.model.dialect import NativeClass, Values
 from polyopt.rule import Rule, differences, options_of, with_options
 from polyopt.testing import trajectories
-from polyopt.testing.driver import NoKernelError
 from polyopt.testing.trajectories import AfterStep, Problem, follow, from_recipe, from_rule
 from polyopt.testing.worker import Worker
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.adapter.driver import NoKernelError, driver_for
 from polyopt.adapter.state import install
 from polyopt.checkpoint.history import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
@@ -25,7 +26,6 @@ from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.stepper import Stepper
-from polyopt.testing.driver import NoKernelError, driver_for
 
 # Each step's gradient is one array times one of these, so that signs and sizes change.
 FACTORS = (1.0, 0.6, -0.8, 1.5, 0.9, -0.3, 1.2, 0.7, -1.1, 0.8)

@@ -7,6 +7,7 @@ from typing import Any
 import array_api_strict
 import numpy as np
 
+from polyopt.adapter.driver import driver_names
 from polyopt.compiler.graph import print_update
 from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError
 from polyopt.compiler.step import Update
@@ -18,7 +19,6 @@ from polyopt.model.shared_state import with_shared
 from polyopt.rule import Rule, from_record, to_record
 from polyopt.runtime.optimizer import Optimizer
 from polyopt.testing import trajectories
-from polyopt.testing.driver import driver_names
 from polyopt.testing.trajectories import AfterStep, Problem, follow, from_rule
 from polyopt.testing.worker import Worker
 

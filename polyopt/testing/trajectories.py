@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from polyopt.adapter.driver import Driver, driver_for
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError
 from polyopt.formats.temporaries import scratch_folder
@@ -16,7 +17,6 @@ from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype
 from polyopt.model.layout import state_layout
 from polyopt.rule import Array, Rule, with_options
 from polyopt.rules import Adafactor
-from polyopt.testing.driver import Driver, driver_for
 
 SHAPES: tuple[Shape, ...] = ((12, 7), (8, 8), (19,), (4, 3, 2, 5))
 # The slices along each axis span it, or all but one direction, so eigenvectors are settled.

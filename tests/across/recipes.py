@@ -6,7 +6,7 @@ import warnings
 from sides import GRADIENTS, MATRICES, SHAPES, START, side_of
 
 import polyopt
-from polyopt.testing.driver import driver_for
+from polyopt.adapter.driver import driver_for
 
 RATE, SAVED_AT, STEPS = 0.02, 12, 40
 

@@ -4,8 +4,8 @@ import numpy as np
 from sides import GRADIENTS, MATRICES, SHAPES, START, side_of
 
 import polyopt
+from polyopt.adapter.driver import driver_for
 from polyopt.model.arrays import numpy_dtype
-from polyopt.testing.driver import driver_for
 from problems import rate_factor
 
 RATE, STEPS = 0.5, 20

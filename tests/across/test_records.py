@@ -15,8 +15,8 @@ import polyopt
 import polyopt_torch
 from command_line import invoke
 from polyopt import CheckpointError
+from polyopt.checkpoint import run_record as records
 from polyopt.checkpoint.samples import MOST_ELEMENTS, sample
-from polyopt.diff.records import folder as records
 from polyopt.diff.runs import diff
 from polyopt.testing import assert_same_run
 

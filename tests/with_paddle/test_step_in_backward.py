@@ -7,7 +7,7 @@ from paddle import nn
 
 import polyopt
 import polyopt_paddle
-from polyopt.runtime import backward
+from polyopt.adapter import backward
 from polyopt_paddle import step_in_backward
 
 TOKENS = paddle.arange(24).reshape([2, 12])

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import polyopt
 import polyopt_torch
-from polyopt.runtime import backward
+from polyopt.adapter import backward
 from polyopt_torch import step_in_backward
 
 TOKENS = torch.arange(24).reshape(2, 12)

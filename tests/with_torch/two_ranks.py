@@ -25,7 +25,7 @@ from torch_runs import through_a_file
 import polyopt
 import polyopt_torch
 import problems
-from polyopt.runtime import backward
+from polyopt.adapter import backward
 
 HALFWAY, STEPS = 3, 6
 MAX_NORM, CLIPPED_RULE = 1.25, polyopt.AdamW(lr=0.02)

@@ -2,9 +2,11 @@
 
 import abc
 import contextlib
+import functools
 import math
 import os
 import secrets
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,14 +19,14 @@ from typing_extensions import Self
 
 from polyopt.adapter.export import Run, as_list, outline_of, read_run
 from polyopt.adapter.probe import Models
+from polyopt.checkpoint import run_record
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.match import without_tensors
+from polyopt.checkpoint.run_record import Pass, RunRecord, Snapshot
 from polyopt.checkpoint.samples import norm, sample
 from polyopt.checkpoint.weights import Weight
 from polyopt.conversion.assembly import Origin, assemble
-from polyopt.diff.records import folder
-from polyopt.diff.records.folder import Pass, RunRecord, Snapshot
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.run import OptimizerState
@@ -74,7 +76,7 @@ class Recorder(abc.ABC):
                     "a special kind. Record the run in one process, or under plain data "
                     "parallelism."
                 )
-        folder.prepare(self._folder)
+        run_record.prepare(self._folder)
         with contextlib.ExitStack() as hooks:
             self.attach(hooks)
             self._hooks = hooks.pop_all()
@@ -138,7 +140,7 @@ class Recorder(abc.ABC):
             except CheckpointError:
                 for tensors, rate in self.rates(optimizer):
                     held = tuple({names[id(x)]: None for x in tensors if id(x) in names})
-                    name = folder.NO_RATE if rate is None else folder.UNKNOWN
+                    name = run_record.NO_RATE if rate is None else run_record.UNKNOWN
                     rule = {"name": name, "version": 1, "options": {"lr": rate or 0.0}}
                     unknown.append(SavedGroup(rule, held))
                     classes |= dict.fromkeys(held, type(optimizer).__name__)
@@ -214,6 +216,60 @@ class Recorder(abc.ABC):
         assert record
         run, self._last = replace(now.run, groups=step.run.groups), now.run.weights
         step = replace(step, run=run, weight_norms=now.weight_norms, passes=list(self._passes))
-        folder.append(record, step)
+        run_record.append(record, step)
         self._left -= 1
         self._passes.clear()
+
+
+@contextlib.contextmanager
+def _intercepted(owner: Any, names: Sequence[str], around: Callable[..., Any]) -> Iterator[None]:
+    """Have `around(call, *arguments, **keywords)` take the outermost calls of an object's methods.
+
+    The class is changed meanwhile, since Python looks for `__call__` there, and since a copy or a
+    pickle of the object must not take anything along.
+    """
+    cls, inside = type(owner), threading.local()
+
+    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if self is not owner or getattr(inside, "is_set", False):
+                return method(self, *arguments, **keywords)
+            inside.is_set = True
+            try:
+                return around(functools.partial(method, self), *arguments, **keywords)
+            finally:
+                inside.is_set = False
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            own, replacement = vars(cls).get(name), wrapped(getattr(cls, name))
+            setattr(cls, name, replacement)
+            stack.callback(*(setattr, cls, name, own) if own else (delattr, cls, name))
+        yield
+
+
+class InterceptingRecorder(Recorder):
+    """It stands in front of the model's call, and of the optimizer's `step_methods`."""
+
+    step_methods: Sequence[str]
+
+    def attach(self, hooks: contextlib.ExitStack) -> None:
+        if not self.optimizers:
+            raise ValueError("Pass the optimizer. Have a trainer create its own first.")
+        hooks.enter_context(_intercepted(self.model, ["__call__"], self.around_pass))
+        for each in self.optimizers:
+            step = functools.partial(self.around_step, each)
+            hooks.enter_context(_intercepted(each, self.step_methods, step))
+
+    def around_pass(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        self.passing(arguments, keywords)
+        return call(*arguments, **keywords)
+
+    @abc.abstractmethod
+    def around_step(
+        self, optimizer: Any, call: Callable[..., Any], /, *given: Any, **more: Any
+    ) -> Any:
+        """Make the call, between `before` and `after`."""

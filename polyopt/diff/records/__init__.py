@@ -1,1 +1,0 @@
-"""A record of a run's first steps: its format, and writing one from a live run."""
