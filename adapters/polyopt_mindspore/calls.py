@@ -14,7 +14,7 @@ from polyopt.frameworks.mindspore.operators import GRAD, PARAM, STEP, Operator, 
 from polyopt.model.arrays import FLOAT_SIZES, Spec, working_dtype
 from polyopt.model.groups import NO_PREPROCESSING, ParamGroup, Preprocessing
 from polyopt.rule import Array, Namespace, Rule, State, options_of
-from polyopt.runtime import buckets
+from polyopt.runtime.buckets import capacity
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primitive
@@ -330,7 +330,7 @@ def _buckets(members: Sequence[Member]) -> Iterator[list[Member]]:
     for member in members:
         itemsize = FLOAT_SIZES[working_dtype(BACKEND.spec(member.param).dtype)]
         size = 2 * (2 + len(member.arrays)) * member.param.size * itemsize
-        if bucket and used + size > buckets.BUCKET_BYTES:
+        if bucket and used + size > capacity(1):
             yield bucket
             bucket, used = [], 0
         bucket.append(member)

@@ -9,8 +9,8 @@ import sys
 import tokenize
 from pathlib import Path
 
-import on_mindspore  # isort: skip  (Importing Paddle before MindSpore crashes.)
-import mindspore
+import mindspore  # It must come before Paddle, or the process crashes.
+import on_mindspore
 import on_paddle
 import on_torch
 import paddle
@@ -128,9 +128,11 @@ def command(target):
 
 
 def loaded(checkpoint):
-    names = "framework weights tensors groups state schedule_position evaluating average scaler"
+    groups = [(x.parameters, x.rule, x.base_lr, x.lazy, x.schedule) for x in checkpoint.groups]
+    state = {name: (x.step, x.arrays, x.scalars, x.master) for name, x in checkpoint.state.items()}
+    names = "framework weights tensors schedule_position evaluating average scaler training config"
     omitted = [x.kind for x in checkpoint.omissions]
-    return [getattr(checkpoint, x) for x in (*names.split(), "training", "config", "lora")], omitted
+    return [getattr(checkpoint, x) for x in (*names.split(), "lora")], groups, state, omitted
 
 
 def fixture(name):

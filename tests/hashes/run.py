@@ -23,6 +23,7 @@ from pathlib import Path
 
 SIDES = ("numpy", "torch", "paddle", "mindspore", "files")
 TRACEBACKS = 3
+DIFFERS = 3  # A side's exit status, which a crash does not have.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OMP_WAIT_POLICY": "passive",
@@ -103,13 +104,16 @@ def main():
     if unknown := sorted({*options.sides} - {*SIDES}):
         parser.error(f"no side is called {unknown[0]!r}")
     if options.only:
-        return bool(run_side(options.only, options))
+        return DIFFERS if run_side(options.only, options) else 0
     # Each side has its own process, so the frameworks' libraries and threads do not meet.
     statuses = []
     for side in options.sides or SIDES:
         command = [sys.executable, __file__, *sys.argv[1:], "--only", side]
-        statuses.append(subprocess.call(command, env=os.environ | ENVIRONMENT))
-        if statuses[-1] not in (0, 1):
+        # The frameworks log a great deal, which matters only after a crash.
+        ended = subprocess.run(command, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE)
+        statuses.append(ended.returncode)
+        if statuses[-1] not in (0, DIFFERS):
+            print(ended.stderr[-4000:].decode(errors="replace"))
             print(f"{side}: the process ended with status {statuses[-1]}", flush=True)
     return any(statuses)
 
