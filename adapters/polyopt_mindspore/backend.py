@@ -11,9 +11,7 @@ import mindspore
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.model.arrays import NumpyArray, Spec, numpy_dtype
-from polyopt.rule import Array
-from polyopt.runtime.backend import HOST, Backend, View
+from polyopt.adapter import HOST, Array, Backend, NumpyArray, Spec, View, numpy_dtype
 from polyopt_mindspore import private
 from polyopt_mindspore.namespace import BITS, NAMESPACE, dtype_name
 

@@ -6,15 +6,21 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.state import as_numpy
-from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
-from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.metadata import KEY
-from polyopt.model.arrays import FLOAT_SIZES, Shape
-from polyopt.model.groups import ParamGroup
-from polyopt.model.quantize import CODES
-from polyopt.rule import Array, Rule
-from polyopt.runtime.controls import Controls
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    CODES,
+    FLOAT_SIZES,
+    KEY,
+    Array,
+    Controls,
+    ParamGroup,
+    Shape,
+    as_numpy,
+    as_stored,
+    from_stored,
+    listing,
+    to_stored,
+)
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
@@ -86,26 +92,26 @@ class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[mis
     @property
     def grad_norm(self) -> float | None:
         """The last step's norm before clipping, or None. Reading it may wait for the device."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             return self._routes.binding.grad_norm()
 
     def set(self, *, group: int | None = None, **options: Any) -> None:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             super().set(group=group, **options)
 
     def eval(self) -> None:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             super().eval()
             self._routes.publish()
 
     def train(self) -> None:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             super().train()
             self._routes.publish()
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         """Return the live parameters, as MindSpore does, once any step in another thread ends."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             return super().state_dict(*arguments, **keywords)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
@@ -115,7 +121,7 @@ class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[mis
         that includes the weights. With `strict=False` they may be missing, and other keys may be
         present.
         """
-        with self._stepper.exclusive, room_for_masters(self._routes.binding, state_dict):
+        with self._stepper.lock, room_for_masters(self._routes.binding, state_dict):
             return self._load_if_it_fits(state_dict, strict)
 
     def _load_if_it_fits(self, state_dict: Mapping[str, Any], strict: bool) -> Any:

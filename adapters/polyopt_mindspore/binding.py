@@ -12,22 +12,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.errors import listing
-from polyopt.frameworks.codec import Field, number
-from polyopt.frameworks.metadata import KEY, write_metadata
+from polyopt.adapter import (
+    CODES,
+    KEY,
+    Count,
+    Dialect,
+    Field,
+    ParamGroup,
+    ParamState,
+    Power,
+    Precision,
+    Scalar,
+    Spec,
+    Stepper,
+    Stored,
+    is_shared,
+    listing,
+    number,
+    trainable_spec,
+    without_lr,
+    working_dtype,
+    write_metadata,
+)
 from polyopt.frameworks.mindspore.layers import MASTER_PREFIX, key_of
 from polyopt.frameworks.mindspore.optimizers import STEP
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, layout_of
-from polyopt.model.arrays import Spec, working_dtype
-from polyopt.model.dialect import Dialect
-from polyopt.model.entries import Count, Power, Scalar, Stored, is_shared
-from polyopt.model.groups import ParamGroup
-from polyopt.model.layout import without_lr
-from polyopt.model.precision import Precision
-from polyopt.model.quantize import CODES
-from polyopt.model.state import ParamState
-from polyopt.runtime.state import trainable_spec
-from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes
 from polyopt_mindspore.groups import Groups
@@ -132,7 +141,7 @@ class Binding:
         ]
         self._written: list[float | None] = [None] * len(self.numbers)
         self._recorded = None
-        self.stepper.forget_tensors()
+        self.stepper.invalidate_plan()
 
     def _bind_master(self, slot: ParamState) -> str | None:
         key, spec = MASTER_PREFIX + slot.name, BACKEND.spec(slot.param)

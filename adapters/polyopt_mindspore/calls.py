@@ -8,13 +8,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from polyopt.compiler.graph import Graph, print_update
-from polyopt.compiler.traits import traits
+from polyopt import Rule
+from polyopt.adapter import (
+    FLOAT_SIZES,
+    NO_PREPROCESSING,
+    Array,
+    Graph,
+    Namespace,
+    ParamGroup,
+    Preprocessing,
+    Spec,
+    State,
+    capacity,
+    options_of,
+    print_update,
+    traits,
+    working_dtype,
+)
 from polyopt.frameworks.mindspore.operators import GRAD, PARAM, STEP, Operator, operator_gradient
-from polyopt.model.arrays import FLOAT_SIZES, Spec, working_dtype
-from polyopt.model.groups import NO_PREPROCESSING, ParamGroup, Preprocessing
-from polyopt.rule import Array, Namespace, Rule, State, options_of
-from polyopt.runtime.buckets import capacity
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primitive

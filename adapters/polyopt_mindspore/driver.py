@@ -9,11 +9,8 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from polyopt.adapter import HOST, Array, NumpyArray, Run
 from polyopt.adapter.driver import Driver, NoKernelError
-from polyopt.adapter.export import Run
-from polyopt.model.arrays import NumpyArray
-from polyopt.rule import Array
-from polyopt.runtime.backend import HOST
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.backend import device as start
 from polyopt_mindspore.base import Base

@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 from mindspore import Parameter, Tensor, nn
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
+from polyopt.adapter import Stepper
 from polyopt.frameworks.mindspore.optimizers import NN
-from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
 from polyopt_mindspore.gpu import backend_for
 from polyopt_mindspore.native_groups import NativeGroups
 
 Params: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
-Rate: TypeAlias = float | Tensor | Iterable[float] | LearningRateSchedule
+LearningRate: TypeAlias = float | Tensor | Iterable[float] | LearningRateSchedule
 Decay: TypeAlias = float | nn.Cell
 
 
@@ -39,7 +39,7 @@ class SGD(_DropIn, nn.SGD):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.1,
+        learning_rate: LearningRate = 0.1,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -55,7 +55,7 @@ class Momentum(_DropIn, nn.Momentum):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate,
+        learning_rate: LearningRate,
         momentum: float,
         weight_decay: Decay = 0.0,
         loss_scale: float = 1.0,
@@ -71,7 +71,7 @@ class Adagrad(_DropIn, nn.Adagrad):  # type: ignore[misc]
         self,
         params: Params,
         accum: float = 0.1,
-        learning_rate: Rate = 0.001,
+        learning_rate: LearningRate = 0.001,
         update_slots: bool = True,
         loss_scale: float = 1.0,
         weight_decay: Decay = 0.0,
@@ -90,7 +90,7 @@ class Adadelta(_DropIn, nn.Adadelta):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 1.0,
+        learning_rate: LearningRate = 1.0,
         rho: float = 0.9,
         epsilon: float = 1e-6,
         loss_scale: float = 1.0,
@@ -105,7 +105,7 @@ class Adam(_DropIn, nn.Adam):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
@@ -125,7 +125,7 @@ class LazyAdam(_DropIn, nn.LazyAdam):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
@@ -143,7 +143,7 @@ class AdamWeightDecay(_DropIn, nn.AdamWeightDecay):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-6,
@@ -158,7 +158,7 @@ class AdaMax(_DropIn, nn.AdaMax):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
@@ -174,7 +174,7 @@ class RMSProp(_DropIn, nn.RMSProp):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.1,
+        learning_rate: LearningRate = 0.1,
         decay: float = 0.9,
         momentum: float = 0.0,
         epsilon: float = 1e-10,
@@ -192,7 +192,7 @@ class Lamb(_DropIn, nn.Lamb):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate,
+        learning_rate: LearningRate,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-6,
@@ -207,7 +207,7 @@ class AdaFactor(_DropIn, nn.AdaFactor):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate | None = None,
+        learning_rate: LearningRate | None = None,
         eps: Sequence[float] = (1e-30, 1e-3),
         clip_threshold: float = 1.0,
         decay_rate: float = 0.8,
@@ -251,7 +251,7 @@ class ASGD(_DropIn, nn.ASGD):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.1,
+        learning_rate: LearningRate = 0.1,
         lambd: float = 1e-4,
         alpha: float = 0.75,
         t0: float = 1e6,
@@ -266,7 +266,7 @@ class Rprop(_DropIn, nn.Rprop):  # type: ignore[misc]
     def __init__(
         self,
         params: Params,
-        learning_rate: Rate = 0.1,
+        learning_rate: LearningRate = 0.1,
         etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50.0),
         weight_decay: Decay = 0.0,
@@ -281,7 +281,7 @@ class ProximalAdagrad(_DropIn, nn.ProximalAdagrad):  # type: ignore[misc]
         self,
         params: Params,
         accum: float = 0.1,
-        learning_rate: Rate = 0.001,
+        learning_rate: LearningRate = 0.001,
         l1: float = 0.0,
         l2: float = 0.0,
         use_locking: bool = False,

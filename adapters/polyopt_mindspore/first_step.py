@@ -8,15 +8,22 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from polyopt.adapter.first_values import FirstValues, first_constants
-from polyopt.formats.arrays import hollow
+from polyopt import Rule
+from polyopt.adapter import (
+    FRUGAL_NUMPY,
+    FirstStepFlag,
+    FirstValues,
+    ParamGroup,
+    ParamState,
+    Scalar,
+    Spec,
+    Stored,
+    first_constants,
+    first_state,
+    hollow,
+    working_dtype,
+)
 from polyopt.frameworks.mindspore.optimizers import SET_BY_FIRST_STEP
-from polyopt.model.arrays import Spec, working_dtype
-from polyopt.model.entries import FirstStepFlag, Scalar, Stored
-from polyopt.model.groups import ParamGroup
-from polyopt.model.layout import FRUGAL_NUMPY, first_state
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 

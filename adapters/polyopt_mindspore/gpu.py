@@ -8,12 +8,8 @@ from collections.abc import Sequence
 import mindspore
 from mindspore import ops
 
-from polyopt.errors import FallbackWarning
-from polyopt.model.arrays import Spec
-from polyopt.rule import Array
-from polyopt.runtime.backend import View
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.stepper import Stepper
+from polyopt import FallbackWarning
+from polyopt.adapter import Array, Engine, Spec, Stepper, View
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, MindSporeBackend, device, first_address
 
@@ -71,7 +67,7 @@ def takes_kernels(stepper: Stepper, param: Array) -> bool:
     """Whether "auto" steps with the CUDA kernels, which first have to pass a check."""
     if stepper.backend is not GPU_BACKEND:
         return False
-    if reason := stepper.dispatcher.distrust(GPU_BACKEND.view(param).device, param):
+    if reason := stepper.engine_choice.distrust(GPU_BACKEND.view(param).device, param):
         _warn(reason)
     return not reason
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from mindspore import Tensor, nn, ops
 
-from polyopt.model.arrays import Spec
-from polyopt.rule import Array
+from polyopt.adapter import Array, Spec
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes, shapes
 from polyopt_mindspore.binding import new_parameter, serial_numbers

@@ -5,10 +5,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from polyopt.model.groups import ParamGroup, Preprocessing
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule, with_options
-from polyopt.rules import has_coupled_decay
+from polyopt import Rule
+from polyopt.adapter import (
+    Array,
+    ParamGroup,
+    ParamState,
+    Preprocessing,
+    has_coupled_decay,
+    with_options,
+)
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import device
 from polyopt_mindspore.rates import Setting
@@ -74,7 +79,7 @@ class Groups(abc.ABC):
 
     def changing(self, part: Part, batch: ParamGroup) -> dict[str, Setting]:
         """Return the options that a graph must read from a parameter or a schedule."""
-        return {"lr": self.rate_of(part)}
+        return {"lr": self.lr_of(part)}
 
     def frozen(self) -> set[ParamState]:
         """Return the slots that a step leaves alone whatever their gradient."""
@@ -99,21 +104,20 @@ class Groups(abc.ABC):
         asked = optimizer.is_group and optimizer.grad_centralization_flags[index]
         return bool(asked) and centralizes(self.slots[index].param)
 
-    def rate_of(self, part: Part) -> Setting:
+    def lr_of(self, part: Part) -> Setting:
         return self.own_rates.get(part.group, part.rate)
 
     def batches(self, stepping: bool = False) -> list[ParamGroup]:
-        settings = {self.rate_of(part) for part in self.parts}
+        settings = {self.lr_of(part) for part in self.parts}
         rates = {each: (each.at if stepping else each.now)(self.position) for each in settings}
         return [
-            self._batch(part, rates[self.rate_of(part)], slots)
-            for part, slots in self.parts.items()
+            self._batch(part, rates[self.lr_of(part)], slots) for part, slots in self.parts.items()
         ]
 
     def declared_rules(self) -> list[Rule]:
         first: dict[int, Rule] = {}
         for part in self.parts:
-            rate = self.rate_of(part).now(self.position)
+            rate = self.lr_of(part).now(self.position)
             first.setdefault(
                 part.group,
                 self._batch(part._replace(centralize=False, filtered=False), rate, []).rule,
@@ -121,10 +125,10 @@ class Groups(abc.ABC):
         return [first[number] for number in range(self.count)]
 
     def change(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
-        touched = {part.group: self.rate_of(part) for part in self.parts if part.group in changes}
+        touched = {part.group: self.lr_of(part) for part in self.parts if part.group in changes}
         if "lr" in names and any(rate.is_scheduled for rate in touched.values()):
             raise ValueError("lr follows the optimizer's schedule, and cannot be set.")
-        others = {self.rate_of(part) for part in self.parts if part.group not in changes}
+        others = {self.lr_of(part) for part in self.parts if part.group not in changes}
         shared = [number for number, rate in touched.items() if "lr" in names and rate in others]
         if shared and not self.skips:
             raise ValueError(

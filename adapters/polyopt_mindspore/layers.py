@@ -5,8 +5,7 @@ from typing import Any
 
 from mindspore import mint, nn
 
-from polyopt.checkpoint.checkpoint import Layer, Role
-from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_tied
+from polyopt.adapter import BATCH_COUNTER, STATISTICS, Layer, Role, Weight, merge_tied
 from polyopt.frameworks.mindspore.layers import NAMING
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND

@@ -9,18 +9,28 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.codec import Field, decode
-from polyopt.frameworks.metadata import KEY, check_same_rule, read_metadata, recorded_rule
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    HOST,
+    KEY,
+    Derived,
+    Field,
+    FirstStepFlag,
+    NumpyArray,
+    ParamGroup,
+    ParamState,
+    Power,
+    check_same_rule,
+    decode,
+    is_half,
+    is_shared,
+    listing,
+    read_metadata,
+    recorded_rule,
+)
 from polyopt.frameworks.mindspore.layers import MASTER_PREFIX, key_of
 from polyopt.frameworks.mindspore.optimizers import STEP
 from polyopt.frameworks.mindspore.state_dict import AT_REST, OWN_RATE, own_fields, recorded_progress
-from polyopt.model.arrays import NumpyArray, is_half
-from polyopt.model.entries import Derived, FirstStepFlag, Power, is_shared
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule
-from polyopt.runtime.backend import HOST
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, settled
 from polyopt_mindspore.binding import Binding
@@ -82,7 +92,7 @@ def read(binding: Binding, loaded: Collection[str] = ()) -> None:
         slot.scalars, stream = state.scalars, state.stream
         if stream and stream != slot.stream:
             slot.stream = stream
-            binding.stepper.forget_tensors()
+            binding.stepper.invalidate_plan()
 
 
 def _position(binding: Binding) -> int:

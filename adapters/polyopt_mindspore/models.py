@@ -6,8 +6,7 @@ from typing import Any
 
 from mindspore import Tensor, get_rng_state, set_rng_state
 
-from polyopt.adapter.probe import Models
-from polyopt.checkpoint.weights import Weight
+from polyopt.adapter import Models, Weight
 from polyopt.frameworks.mindspore import FRAMEWORK
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.layers import model_tensors

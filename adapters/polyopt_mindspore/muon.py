@@ -5,8 +5,8 @@ from typing import Any
 
 from mindspore import nn
 
-from polyopt.adapter.muon import divide
-from polyopt.rule import Rule
+from polyopt import Rule
+from polyopt.adapter import divide_for_muon
 from polyopt_mindspore.layers import model_tensors
 
 
@@ -28,5 +28,5 @@ def muon_groups(
     """
     layers = (x for _, x in model.cells_and_names() if "Conv1d" in type(x).__name__)
     kernels = [each for layer in layers for each in layer.get_parameters()]
-    groups = divide(model_tensors(model), kernels, muon, adamw, exclude, {"lr": None})
+    groups = divide_for_muon(model_tensors(model), kernels, muon, adamw, exclude, {"lr": None})
     return [group for _, group in groups]

@@ -9,10 +9,7 @@ import ml_dtypes
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.model.arrays import numpy_dtype
-from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
-from polyopt.model.quantize import Bits
-from polyopt.rule import Array
+from polyopt.adapter import QR, Array, Axis, Bits, Composites, normalize_axes, numpy_dtype, restrict
 from polyopt_mindspore import private
 
 

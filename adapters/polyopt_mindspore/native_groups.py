@@ -6,13 +6,19 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.drop_in import changed_arguments
-from polyopt.model.arrays import intended
-from polyopt.model.dialect import Dialect, Values
-from polyopt.model.groups import ParamGroup, Preprocessing
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule, with_options
-from polyopt.rules import has_coupled_decay
+from polyopt import Rule
+from polyopt.adapter import (
+    Array,
+    Dialect,
+    ParamGroup,
+    ParamState,
+    Preprocessing,
+    Values,
+    changed_arguments,
+    has_coupled_decay,
+    intended,
+    with_options,
+)
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.groups import Groups, Part, preprocessed
 from polyopt_mindspore.rates import Setting

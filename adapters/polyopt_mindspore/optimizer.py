@@ -8,21 +8,30 @@ import mindspore
 import numpy as np
 from mindspore import ParameterTuple, nn
 
-from polyopt.adapter.groups import check_followed
-from polyopt.errors import listing
-from polyopt.frameworks.metadata import KEY
+from polyopt import Rule
+from polyopt.adapter import (
+    HOST,
+    KEY,
+    Array,
+    Engine,
+    Rounding,
+    Spec,
+    StateDtype,
+    Stepper,
+    check_followed,
+    check_rule_is_used,
+    compact_specs,
+    group_rule,
+    is_lazy,
+    is_shared,
+    listing,
+    options_of,
+    trainable_spec,
+    with_options,
+)
 from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.optimizers import STEP, own_dialect
 from polyopt.frameworks.mindspore.state_dict import layout_of, record_size
-from polyopt.model.arrays import Spec
-from polyopt.model.entries import is_shared
-from polyopt.model.precision import Rounding, StateDtype
-from polyopt.rule import Array, Rule, options_of, with_options
-from polyopt.runtime.backend import HOST
-from polyopt.runtime.controls import check_rule_is_used, group_rule, is_lazy
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.state import compact_specs, trainable_spec
-from polyopt.runtime.stepper import Stepper
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.base import Base

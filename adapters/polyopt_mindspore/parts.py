@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import mindspore
 
-from polyopt.adapter.model_parts import ModelPart
-from polyopt.model.groups import ParamGroup
+from polyopt.adapter import ModelPart, ParamGroup
 
 _CLIPPING = (
     "Clip the gradients before the optimizer, by a norm that is added up over the devices, as "

@@ -9,15 +9,24 @@ import mindspore
 import numpy as np
 from mindspore import Tensor
 
-from polyopt.compiler.graph import MASTER, print_clipping
+from polyopt import Rule
+from polyopt.adapter import (
+    HOST,
+    MASTER,
+    Array,
+    Count,
+    FirstStepFlag,
+    ParamGroup,
+    ParamState,
+    Power,
+    Scalar,
+    Spec,
+    is_shared,
+    print_clipping,
+    working_dtype,
+)
 from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.operators import Operator, Setup, operator_for
-from polyopt.model.arrays import Spec, working_dtype
-from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, is_shared
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule
-from polyopt.runtime.backend import HOST
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.binding import Binding, Number
 from polyopt_mindspore.calls import Calls, Member
@@ -157,15 +166,15 @@ class Plan:
                     wide = f"summed_once(astype(grads[{at}].values, {dtype}), grads[{at}].indices)"
                 plain = grad.dtype == dtype and not grad.sparse
                 by_scale[batch.preprocessing.loss_scale].append(at if plain else wide)
-        total = script.number(0.0, dtype)
-        for scale, grads in by_scale.items():
-            squares = f"add_all(each(squared_norm, {script.gradients(grads)}))"
-            total = f"add({total}, divide({squares}, {script.number(scale**2, dtype)}))"
-        norm, graph = script.let(f"sqrt({total})"), print_clipping(dtype)
-        script.do(f"assign({script.hold(self._binding.norm_parameter())}, astype({norm}, float32))")
-        function, limit = script.hold(graph.function(OPERATIONS)), script.number(max_norm, dtype)
+        graph = print_clipping(list(by_scale) or [1.0], dtype)
+        squares = [f"add_all(each(squared_norm, {script.gradients(x)}))" for x in by_scale.values()]
+        values = listed([script.number(max_norm, dtype), *(squares or [script.number(0.0, dtype)])])
         numbers = listed(script.number(each, dtype) for each in graph.numbers)
-        return script.let(f"{function}({norm}, {norm}, None, ({limit},), {numbers}, ())[0]"), dtype
+        found = script.let(f"{script.hold(graph.function(OPERATIONS))}({values}, {numbers})")
+        script.do(
+            f"assign({script.hold(self._binding.norm_parameter())}, astype({found}[0], float32))"
+        )
+        return script.let(f"{found}[1]"), dtype
 
     def _step(self, slot: ParamState) -> str:
         """Return the number of the step that a slot is taking. A drop-in has only one count."""

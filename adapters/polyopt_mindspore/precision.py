@@ -3,10 +3,8 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
-from polyopt.adapter.state import warn_of_nearest_rounding
-from polyopt.frameworks.metadata import read_metadata
+from polyopt.adapter import ParamState, read_metadata, warn_of_nearest_rounding
 from polyopt.frameworks.mindspore.layers import MASTER_PREFIX
-from polyopt.model.state import ParamState
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.binding import Binding
 

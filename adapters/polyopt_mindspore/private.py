@@ -8,8 +8,7 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, Tensor, nn
 
-from polyopt.adapter.private import private_attribute, private_name, require_version
-from polyopt.runtime.backend import HOST
+from polyopt.adapter import HOST, private_attribute, private_name, require_version
 
 require_version(mindspore, "2.7.0")
 

@@ -6,10 +6,8 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from polyopt.frameworks.group_schedules import sampled
+from polyopt.adapter import Array, intended, sampled
 from polyopt.frameworks.mindspore.schedulers import recognize
-from polyopt.model.arrays import intended
-from polyopt.rule import Array
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindspore import nn
 
-from polyopt.adapter.export import Run
+from polyopt.adapter import Run
 from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_mindspore.models import MODELS
 from polyopt_mindspore.transfer import runs_of

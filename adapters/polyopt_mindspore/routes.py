@@ -7,12 +7,8 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, Tensor, nn, ops
 
-from polyopt.errors import FallbackWarning, listing
-from polyopt.model.arrays import NumpyArray
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule
-from polyopt.runtime.backend import HOST
+from polyopt import FallbackWarning, Rule
+from polyopt.adapter import HOST, Array, NumpyArray, ParamGroup, ParamState, listing
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device, dtypes
 from polyopt_mindspore.binding import Binding
@@ -61,7 +57,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         self.__dict__["_graphs"] = {}
 
     def __call__(self, gradients: Sequence[Array]) -> bool:
-        with self.binding.stepper.exclusive:
+        with self.binding.stepper.lock:
             grads = self._checked(gradients)
             if self._takes_engines() or any(grad is None for grad in gradients):
                 return self._step_with_engines(grads)
@@ -69,7 +65,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
 
     def _takes_engines(self) -> bool:
         stepper = self.binding.stepper
-        engine = stepper.dispatcher.engine
+        engine = stepper.engine_choice.engine
         if engine == "fused" or self._needs_numbers or self._must_round():
             return True
         if device() != HOST:
@@ -92,7 +88,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         if name not in NAMED_GRADIENTS:
             return super().__getattr__(name)
         try:
-            if self.binding.stepper.dispatcher.engine == "fused":
+            if self.binding.stepper.engine_choice.engine == "fused":
                 raise RuntimeError(
                     "A compiled graph runs MindSpore's own operations, so it cannot be fused. Use "
                     "engine='auto', or call the optimizer outside graph mode and jit."
@@ -109,7 +105,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
                     "compiler cannot divide its state with the weights. Call "
                     "set_auto_parallel_context before building it, or use a drop-in."
                 )
-            with self.binding.stepper.exclusive:
+            with self.binding.stepper.lock:
                 graph = self._current_graph(NAMED_GRADIENTS[name])
         except Exception as error:  # From here, the compiler would report a missing attribute.
             return _Refusal(error)
@@ -217,7 +213,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
 
     def catch_up(self) -> Groups:
         """Return the groups, once they know of every load and of every step in a graph."""
-        with self.binding.stepper.exclusive:
+        with self.binding.stepper.lock:
             if self.watch.notice():
                 self._tell_graph()
         return self.groups
@@ -233,7 +229,7 @@ class Routes(nn.Cell):  # type: ignore[misc]
         self._tell_graph()
 
     def load(self, values: Sequence[tuple[Parameter, NumpyArray]]) -> None:
-        with self.binding.stepper.exclusive:
+        with self.binding.stepper.lock:
             self.watch.load(values)
             self._tell_graph()
 

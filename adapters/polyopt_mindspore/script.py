@@ -11,7 +11,7 @@ from typing import Any
 import mindspore
 from mindspore import Parameter, ops
 
-from polyopt.compiler.graph import define
+from polyopt.adapter import define
 from polyopt_mindspore import private
 
 # Primitives, since the functions of `ops` are Python that the compiler would have to read.

@@ -12,34 +12,40 @@ import numpy as np
 from mindspore import Tensor, nn
 from typing_extensions import Unpack
 
-from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.export import Extras, Run, as_list, export_run
-from polyopt.adapter.learning_rates import (
-    Rate,
+from polyopt import Checkpoint, CheckpointError
+from polyopt.adapter import (
+    KEY,
+    Dialect,
+    Engine,
+    Extras,
+    LearningRate,
+    Options,
+    ParamGroup,
+    ParamState,
+    Restorer,
+    Rounding,
+    Run,
+    Scaler,
+    StateDtype,
+    StepLock,
+    Stepper,
+    StoredGroup,
+    as_list,
     check_schedule,
+    dialect_of,
+    export_run,
+    install,
+    intended,
+    lr_of,
     one_rate,
     rate_ratios,
+    take_probe,
     warn_unscheduled,
 )
-from polyopt.adapter.probe import take_probe
-from polyopt.adapter.restore import Options, Restorer, rate_of
-from polyopt.adapter.state import install
-from polyopt.checkpoint.checkpoint import Checkpoint, Scaler
-from polyopt.errors import CheckpointError
-from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.mindspore import FRAMEWORK
 from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.optimizers import NN, STEP
 from polyopt.frameworks.mindspore.schedulers import like_torch
-from polyopt.frameworks.run import StoredGroup
-from polyopt.model.arrays import intended
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup
-from polyopt.model.precision import Rounding, StateDtype
-from polyopt.model.state import ParamState
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.stepper import Stepper
-from polyopt.runtime.unsafe import Exclusive
 from polyopt.schedules import Plateau, Schedule
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base, parameters_by_key
@@ -57,7 +63,7 @@ _NATIVES = {pkgutil.resolve_name(each.path): each.dialect for each in FRAMEWORK.
 
 
 def _schedule_position(
-    rates: Sequence[tuple[Setting, Rate]], position: int | None, step: int
+    rates: Sequence[tuple[Setting, LearningRate]], position: int | None, step: int
 ) -> int:
     """MindSpore's schedules count steps. A saved schedule may have counted epochs, or restarted."""
     fits = position is not None and all(
@@ -86,7 +92,7 @@ class _MindSporeRun(Run):
         self._parts = {slots[0]: part for part, slots in groups.parts.items()}
         if scheduler is not None and not hasattr(scheduler, "patience"):
             self.position = int(scheduler.last_epoch.asnumpy())
-        elif any(groups.rate_of(part).is_scheduled for part in groups.parts):
+        elif any(groups.lr_of(part).is_scheduled for part in groups.parts):
             self.position = groups.position
 
     def _native_binding(self, exporting: bool) -> Binding:
@@ -127,7 +133,7 @@ class _MindSporeRun(Run):
         return None if slot.precision.is_compact else next(dtypes, None)
 
     def _setting(self, batch: ParamGroup) -> Setting:
-        return self._groups.rate_of(self._parts[batch.parameters[0]])
+        return self._groups.lr_of(self._parts[batch.parameters[0]])
 
     def base_rate(self, batch: ParamGroup) -> float:
         if hasattr(self._scheduler, "base_lrs"):
@@ -162,7 +168,10 @@ class _MindSporeRun(Run):
             slot.started = False
 
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
+        self,
+        rates: Sequence[LearningRate | None],
+        position: int | None,
+        steps: Mapping[ParamState, int],
     ) -> Callable[[], None]:
         latest, ours = max(steps.values()), isinstance(self._optimizer, Optimizer)
         if not ours and (behind := [slot for slot, step in steps.items() if step != latest]):
@@ -216,7 +225,7 @@ def runs_of(optimizer: Any, scheduler: Any, exporting: bool) -> Iterator[list[_M
         )
     with contextlib.ExitStack() as stack:
         for each in optimizers:
-            stack.enter_context(each._stepper.exclusive if isinstance(each, Base) else Exclusive())
+            stack.enter_context(each._stepper.lock if isinstance(each, Base) else StepLock())
         yield [_MindSporeRun(each, schedulers.get(id(each)), exporting) for each in optimizers]
 
 
@@ -330,7 +339,7 @@ def resume(
         )
         steps = max((state.step for state in checkpoint.state.values()), default=0)
         now = Setting(schedule).now(checkpoint.schedule_position or steps)
-    leader, ratios = rate_ratios([rate_of(group) for group in groups], now)
+    leader, ratios = rate_ratios([lr_of(group) for group in groups], now)
 
     def own_rate(ratio: float, current: float) -> Any:
         if ratio == 1:
@@ -344,14 +353,14 @@ def resume(
         )
 
     rates = [
-        own_rate(ratio, rate_of(group).current) for group, ratio in zip(groups, ratios, strict=True)
+        own_rate(ratio, lr_of(group).current) for group, ratio in zip(groups, ratios, strict=True)
     ]
     saved = [group.schedule for group in groups if learning_rate is None and restorer.schedules]
     plateaus = [each for each in saved if isinstance(each, Plateau)]
     if saved and not plateaus:
         length = max(2**22, 2 * min(restorer.checkpoint.schedule_position or 0, 2**26))
         cell = functools.cache(lambda base, schedule: ScheduledRate(base, schedule, length))
-        cells = [cell(rate_of(group).base, rate_of(group).schedule) for group in groups]
+        cells = [cell(lr_of(group).base, lr_of(group).schedule) for group in groups]
         schedule, rates = cells[0], [None if each is cells[0] else each for each in cells]
     dictionaries = [
         restorer.dictionary(group) | {"params": [each.tensor for each in tensors], "lr": rate}

@@ -6,9 +6,9 @@ Wrappers read them, and scripts offload or free state by replacing or deleting t
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+from polyopt import Rule
+from polyopt.adapter import Array, ParamState
 from polyopt.frameworks.paddle.state_dict import MASTER_SUFFIX
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule
 from polyopt_paddle import private
 from polyopt_paddle.accumulators import Accumulators, named_rules
 from polyopt_paddle.state_dicts import layout_of
@@ -46,21 +46,21 @@ class MasterWeights(MutableMapping[str, Array]):
 
     def __setitem__(self, name: str, tensor: Array) -> None:
         state, slot = self._state, self._holder(name)
-        with state.stepper.exclusive:
+        with state.stepper.lock:
             if slot is None or slot.master is None:
                 state.given_masters[name], state.is_shown = tensor, True
             else:
                 slot.master = tensor
-                state.stepper.forget_tensors()
+                state.stepper.invalidate_plan()
 
     def __delitem__(self, name: str) -> None:
         state, slot = self._state, self._holder(name)
-        with state.stepper.exclusive:
+        with state.stepper.lock:
             if slot is None or slot.master is None:
                 del state.given_masters[name]
             else:
                 slot.master = None
-                state.stepper.forget_tensors()
+                state.stepper.invalidate_plan()
 
     def __iter__(self) -> Iterator[str]:
         slots = {name: self._holder(name) for name in self._state.groups.by_name}
@@ -95,7 +95,7 @@ class _OneKind(MutableMapping[str, Array]):
         return live, slot, self._state.entries(live, slot, rule, self._dialect)
 
     def __getitem__(self, owner: str) -> Array:
-        with self._state.stepper.exclusive:
+        with self._state.stepper.lock:
             name = f"{owner}_{key_prefix(self._state)}{self._key}_0"
             return named(self._entries(owner)[2][self._key], name)
 
@@ -105,7 +105,7 @@ class _OneKind(MutableMapping[str, Array]):
                 f"{owner!r} has no accumulator {self._key!r} to replace. Take a step or call "
                 "_create_accumulators first, or use set_state_dict."
             )
-        with self._state.stepper.exclusive:
+        with self._state.stepper.lock:
             self._state.replace_entry(*self._entries(owner)[:2], self._key, tensor)
 
     def __delitem__(self, owner: str) -> None:
@@ -155,11 +155,11 @@ class AccumulatorsByKind(MutableMapping[str, Any]):
     def clear(self) -> None:
         """Free all state but the master weights. The next step starts afresh."""
         state = self._state
-        with state.stepper.exclusive:
+        with state.stepper.lock:
             for slot in named_rules(state.groups):
                 master = slot.master
                 slot.reset()
                 if master is not None:
                     private.master_weights(state.groups.optimizer)[slot.name] = master
             state.forget()
-            state.stepper.forget_tensors()
+            state.stepper.invalidate_plan()

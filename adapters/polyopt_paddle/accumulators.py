@@ -14,26 +14,30 @@ from weakref import WeakValueDictionary
 import numpy as np
 import paddle
 
-from polyopt.adapter.first_values import FirstValues
-from polyopt.adapter.state import fill_state, warn_of_nearest_rounding
-from polyopt.errors import CheckpointError, listing
-from polyopt.formats.arrays import hollow
-from polyopt.frameworks.codec import decode
-from polyopt.frameworks.metadata import (
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
     KEY,
     TRANSPOSED,
+    Array,
+    Count,
+    Dialect,
+    FirstValues,
     Metadata,
+    NumpyArray,
+    ParamState,
+    Power,
+    Stacked,
+    Stepper,
     check_same_rule,
+    decode,
+    fill_state,
+    hollow,
+    listing,
     recorded_rule,
+    warn_of_nearest_rounding,
+    without_lr,
     write_metadata,
 )
-from polyopt.model.arrays import NumpyArray
-from polyopt.model.dialect import Dialect
-from polyopt.model.entries import Count, Power, Stacked
-from polyopt.model.layout import without_lr
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule
-from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.entry import padded, parsed
@@ -183,7 +187,7 @@ class Accumulators:
         if each.sources and not isinstance(each.entry, Stacked):
             slot.arrays.pop(each.sources[0], None)
             slot.arrays |= {} if tensor is None else {each.sources[0]: tensor}
-            self.stepper.forget_tensors()
+            self.stepper.invalidate_plan()
         elif tensor is not None:
             copies.tensors[key] = tensor
 
@@ -371,7 +375,7 @@ class Accumulators:
             tensor, shown = self._progress[live]
             if (now := tensor.tolist()) != shown:
                 self._progress[live], self.stepper.evaluating = (tensor, now), bool(now[1])
-        self.stepper.forget_tensors()
+        self.stepper.invalidate_plan()
 
     def _adopt(self, live: ParamState, rule: Rule, stepping: bool) -> None:
         """Give a parameter its fresh state if that was written to, and else drop it at a step."""
@@ -386,7 +390,7 @@ class Accumulators:
                 first.refresh(slot, rule)
             live.arrays, live.master, live.scalars = slot.arrays, slot.master, slot.scalars
             live.step, live.stream, live.started = slot.step, slot.stream, assigned
-            self.stepper.forget_tensors()
+            self.stepper.invalidate_plan()
 
     def _adopt_masters(self, rules: dict[ParamState, Rule]) -> None:
         for live, rule in rules.items() if self.stepper.master_weights else ():
@@ -394,7 +398,7 @@ class Accumulators:
                 self._prepare(live, rule)
                 if live.master is not None:
                     live.master = self.given_masters.pop(live.name)
-                self.stepper.forget_tensors()
+                self.stepper.invalidate_plan()
 
     def forget(self) -> None:
         """Drop all copies, because the state was loaded or cleared."""

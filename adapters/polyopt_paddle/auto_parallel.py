@@ -12,9 +12,9 @@ from typing import Any
 
 import paddle
 
+from polyopt import Rule
+from polyopt.adapter import Array, Stepper
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
-from polyopt.rule import Array, Rule
-from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused, untraced
 from polyopt_paddle.groups import Groups
@@ -72,7 +72,7 @@ class DropIn(Fused):
         for slot in self._groups.by_name.values():
             slot.reset()
         self._state.forget()
-        self._stepper.forget_tensors()
+        self._stepper.invalidate_plan()
         self._is_native = True
 
     def _refuse_if_native(self, what: str, remedy: str) -> None:

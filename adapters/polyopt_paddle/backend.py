@@ -12,9 +12,18 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype, working_dtype
-from polyopt.rule import Array
-from polyopt.runtime.backend import HOST, Backend, HostRows, View
+from polyopt.adapter import (
+    HOST,
+    Array,
+    Backend,
+    HostRows,
+    NumpyArray,
+    Shape,
+    Spec,
+    View,
+    numpy_dtype,
+    working_dtype,
+)
 from polyopt_paddle import private
 from polyopt_paddle.namespace import BITS, NAMESPACE
 from polyopt_paddle.private import TENSOR

@@ -9,7 +9,8 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.backward import (
+from polyopt.adapter import (
+    Array,
     Buckets,
     check_not_freed,
     check_one_process,
@@ -19,7 +20,6 @@ from polyopt.adapter.backward import (
     refusing_scalers,
     scaler_refusal,
 )
-from polyopt.rule import Array
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused, gradients
 

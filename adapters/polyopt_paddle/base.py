@@ -6,12 +6,8 @@ from typing import Any, TypeVar, cast
 
 import paddle
 
-from polyopt.adapter.backward import around_step
-from polyopt.errors import listing
-from polyopt.model.groups import ParamGroup
-from polyopt.rule import Array, Rule
-from polyopt.runtime.controls import Controls
-from polyopt.runtime.stepper import Stepper
+from polyopt import Rule
+from polyopt.adapter import Array, Controls, ParamGroup, Stepper, around_step, listing
 from polyopt_paddle import flex, private, saving
 from polyopt_paddle.accumulator_views import AccumulatorsByKind, MasterWeights
 from polyopt_paddle.accumulators import Accumulators
@@ -118,13 +114,13 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _current(self) -> tuple[Stepper, Groups]:
         self._check_mode(static=False)
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._batches()
             self._state.follow()
         return self._stepper, self._groups
 
     def _batches(self) -> list[ParamGroup]:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._follow_precision()
             batches = self._groups.batches()
             self._groups.follow_precision()
@@ -194,7 +190,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def step(self) -> None:
         """Take one step with the parameters' gradients."""
         self._check_mode(static=False)
-        with self._stepper.exclusive, around_step(self._stepper, self._has_gradients):
+        with self._stepper.lock, around_step(self._stepper, self._has_gradients):
             batches = self._merged_batches()
             try:
                 self._update(batches, list(map(gradients, self._groups.merged_params)))
@@ -235,13 +231,13 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             try:
                 self._apply_pairs(params_grads)
             finally:
-                with self._stepper.exclusive:
+                with self._stepper.lock:
                     self._state.renew()
         return []
 
     def _apply_pairs(self, params_grads: Pairs) -> None:
         given = {id(param): grad for param, grad in params_grads}
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             batches = self._merged_batches()
             grads = [
                 [given.pop(id(slot.param), None) for slot in each.parameters] for each in batches
@@ -266,34 +262,34 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         if self._static:
             super()._create_accumulators(block, parameters)
             return
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._current()
             self._groups.follow_precision(stepping=True)
             self._state.create(parameters["params"] if isinstance(parameters, dict) else parameters)
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._state.follow()
             super().eval()
             self._state.renew(switched=True)
 
     def train(self) -> None:
         """Put the training weights back after `eval`."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._state.follow()
             super().train()
             self._state.renew(switched=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in Paddle's layout. The next step follows what is written into it."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._current()
             return saving.save(self._state, self._records_rules)
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Return the state for a flex checkpoint, to be saved or to be loaded in place."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._current()
             self._groups.follow_precision(stepping=True)
             return flex.sharded_state_dict(
@@ -303,7 +299,7 @@ class Fused(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state or the native class's. If anything does not fit, nothing is changed."""
         self._check_mode(static=False)
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._batches()
             saving.load(self._state, state_dict)
             self._follow_precision()

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 
+from polyopt import Rule
+from polyopt.adapter import Array, Named, NumpyArray, Run
 from polyopt.adapter.driver import Driver, NoKernelError
-from polyopt.adapter.export import Run
-from polyopt.formats.arrays import Named
-from polyopt.model.arrays import NumpyArray
-from polyopt.rule import Array, Rule
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.optimizer import Optimizer

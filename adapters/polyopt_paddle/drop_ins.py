@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import paddle
 
-from polyopt.adapter.drop_in import finished_by
+from polyopt.adapter import finished_by
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import private
 from polyopt_paddle.auto_parallel import DropIn
@@ -23,7 +23,7 @@ def _drop_in(cls: D) -> D:
 
     def finish(self: DropIn) -> None:
         stepper, merged = native_stepper(self, dialect), private.use_multi_tensor.get(self)
-        stepper.dispatcher.operator = OperatorChoice(dialect, bool(merged))
+        stepper.engine_choice.operator = OperatorChoice(dialect, bool(merged))
         self._attach(stepper, NativeGroups(self, dialect, is_drop_in=True))
         if not self._static:
             self._batches()  # A bad option raises here, and not at the first step.

@@ -6,10 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from polyopt.frameworks.metadata import Metadata, read_metadata, write_metadata
-from polyopt.model.arrays import NumpyArray
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule
+from polyopt import Rule
+from polyopt.adapter import Metadata, NumpyArray, ParamState, read_metadata, write_metadata
 
 _BYTES, _BYTES_A_LABEL = 32768, 48
 

@@ -5,10 +5,8 @@ from typing import Any
 
 import paddle
 
-from polyopt.errors import CheckpointError
-from polyopt.frameworks.metadata import KEY
-from polyopt.model.entries import Stored
-from polyopt.rule import Array, Rule
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import KEY, Array, Stored
 from polyopt_paddle.accumulator_views import key_prefix
 from polyopt_paddle.accumulators import Accumulators, named_rules
 from polyopt_paddle.state_dicts import layout_of

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule, structure, with_options
+from polyopt import Rule
+from polyopt.adapter import Array, Dialect, ParamGroup, ParamState, structure, with_options
 from polyopt_paddle import private
 from polyopt_paddle.slices import Slices, is_slice
 

@@ -6,12 +6,8 @@ Reading and remaking each through Paddle would take far longer than the step.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from polyopt.frameworks.codec import number
-from polyopt.model.dialect import Dialect
-from polyopt.model.entries import Stored
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule, structure
-from polyopt.runtime.backend import HOST
+from polyopt import Rule
+from polyopt.adapter import HOST, Array, Dialect, ParamState, Stored, number, structure
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.state_dicts import layout_of
 

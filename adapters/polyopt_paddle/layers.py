@@ -7,8 +7,7 @@ from typing import Any
 
 from paddle import nn
 
-from polyopt.checkpoint.checkpoint import Layer, Role
-from polyopt.checkpoint.weights import STATISTICS, Weight, merge_tied
+from polyopt.adapter import STATISTICS, Layer, Role, Weight, merge_tied
 from polyopt.frameworks.paddle.layers import NAMING
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
@@ -64,6 +63,6 @@ def model_tensors(model: Any) -> list[Weight]:
     # A Linear that shares an embedding's table must use it the embedding's way round.
     tables = {id(each.tensor) for each in found if each.layer == "embedding"}
     return merge_tied(
-        replace(each, layer="embedding", turned=False) if id(each.tensor) in tables else each
+        replace(each, layer="embedding", transposed=False) if id(each.tensor) in tables else each
         for each in found
     )

@@ -6,8 +6,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.probe import Models
-from polyopt.checkpoint.weights import Weight
+from polyopt.adapter import Models, Weight
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.layers import model_tensors

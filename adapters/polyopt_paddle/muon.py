@@ -5,8 +5,8 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.muon import divide
-from polyopt.rule import Rule
+from polyopt import Rule
+from polyopt.adapter import divide_for_muon
 from polyopt_paddle.layers import model_tensors
 
 
@@ -30,5 +30,5 @@ def muon_groups(
     layers = (x for x in model.sublayers(include_self=True) if isinstance(x, kinds))
     kernels = [each for layer in layers for each in layer.parameters()]
     weights, following = model_tensors(model), {"learning_rate": 1.0}
-    groups = divide(weights, kernels, muon, adamw, exclude, following, inputs_first=True)
-    return [group | {"transposed": [x.turned for x in own]} for own, group in groups]
+    groups = divide_for_muon(weights, kernels, muon, adamw, exclude, following, inputs_first=True)
+    return [group | {"transposed": [x.transposed for x in own]} for own, group in groups]

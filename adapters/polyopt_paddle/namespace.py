@@ -5,9 +5,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
-from polyopt.model.quantize import Bits
-from polyopt.rule import Array
+from polyopt.adapter import QR, Array, Axis, Bits, Composites, normalize_axes, restrict
 from polyopt_paddle import private
 
 TENSORS = (paddle.Tensor, private.VALUE)  # in dynamic mode, and in a static graph

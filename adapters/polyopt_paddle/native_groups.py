@@ -7,16 +7,22 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.drop_in import changed_arguments
-from polyopt.adapter.groups import check_followed
-from polyopt.errors import listing
+from polyopt import Rule
+from polyopt.adapter import (
+    Array,
+    Dialect,
+    ParamGroup,
+    ParamState,
+    Preprocessing,
+    Stepper,
+    Values,
+    changed_arguments,
+    check_followed,
+    intended,
+    listing,
+    with_options,
+)
 from polyopt.frameworks.paddle.optimizers import WIDENING
-from polyopt.model.arrays import intended
-from polyopt.model.dialect import Dialect, Values
-from polyopt.model.groups import ParamGroup, Preprocessing
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule, with_options
-from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups, Part, attributes, penalties, renumbered

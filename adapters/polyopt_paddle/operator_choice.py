@@ -8,15 +8,27 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.compiler.step import Update
+from polyopt import Rule
+from polyopt.adapter import (
+    NO_PREPROCESSING,
+    NUMPY,
+    Array,
+    Dialect,
+    NumpyArray,
+    ParamState,
+    Power,
+    Preprocessing,
+    Update,
+    first_state,
+    native_for,
+    numpy_dtype,
+    options_of,
+    structure,
+    with_options,
+    without_lr,
+    working_dtype,
+)
 from polyopt.frameworks.paddle.optimizers import DIALECTS
-from polyopt.model.arrays import NumpyArray, numpy_dtype, working_dtype
-from polyopt.model.dialect import Dialect, native_for
-from polyopt.model.entries import Power
-from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
-from polyopt.model.layout import NUMPY, first_state, without_lr
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule, options_of, structure, with_options
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.operators import OPERATORS, Constants, prepare, release

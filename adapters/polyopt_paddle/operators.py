@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from polyopt.compiler.step import Update
-from polyopt.frameworks.codec import Field, number
-from polyopt.model.arrays import working_dtype
-from polyopt.model.dialect import Dialect
-from polyopt.model.entries import Stacked, Stored
-from polyopt.model.groups import NO_PREPROCESSING
-from polyopt.model.state import ParamState
-from polyopt.rule import Array
-from polyopt.rules import has_coupled_decay
+from polyopt.adapter import (
+    NO_PREPROCESSING,
+    Array,
+    Dialect,
+    Field,
+    ParamState,
+    Stacked,
+    Stored,
+    Update,
+    has_coupled_decay,
+    number,
+    working_dtype,
+)
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.namespace import NAMESPACE

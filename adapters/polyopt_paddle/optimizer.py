@@ -6,12 +6,18 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from polyopt.model.precision import Rounding, StateDtype
-from polyopt.options import is_sequence
-from polyopt.rule import Array, Rule, with_options
-from polyopt.runtime.controls import check_rule_is_used, group_rule
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.stepper import Stepper
+from polyopt import Rule
+from polyopt.adapter import (
+    Array,
+    Engine,
+    Rounding,
+    StateDtype,
+    Stepper,
+    check_rule_is_used,
+    group_rule,
+    is_sequence,
+    with_options,
+)
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused, Pairs, refuse_strangers
@@ -101,7 +107,7 @@ class Optimizer(Fused):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
         if engine == "auto":
-            stepper.dispatcher.operator = OperatorChoice()
+            stepper.engine_choice.operator = OperatorChoice()
         if engine == "fused" and not paddle.in_dynamic_mode():
             raise ValueError(
                 "engine='fused' needs dynamic mode: in a static graph the step is made of Paddle's "
@@ -137,7 +143,7 @@ class Optimizer(Fused):
             self._groups.keep_only(params)
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             before = private.param_groups(self)
             groups = [*self._groups.dictionaries, _group(param_group)]
             private.param_groups.set(self, groups)

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import paddle
 
-from polyopt.adapter.model_parts import ModelPart
-from polyopt.model.groups import ParamGroup
-from polyopt.rule import Array, Rule
+from polyopt import Rule
+from polyopt.adapter import Array, ModelPart, ParamGroup
 from polyopt_paddle import private
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.slices import is_slice

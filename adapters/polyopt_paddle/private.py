@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.private import private_name, require_version
+from polyopt.adapter import private_name, require_version
 
 require_version(paddle, "3.0")
 

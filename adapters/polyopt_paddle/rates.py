@@ -5,13 +5,13 @@ from typing import Any
 
 from paddle.optimizer.lr import LRScheduler
 
-from polyopt.adapter.learning_rates import Rate
+from polyopt.adapter import LearningRate
 
 
 class GroupRates(LRScheduler):
     """It gives the largest of the groups' rates, and sets each group's multiplier of that."""
 
-    def __init__(self, rates: Sequence[Rate]) -> None:
+    def __init__(self, rates: Sequence[LearningRate]) -> None:
         self.rates, self._groups = list(rates), list[dict[str, Any]]()
         super().__init__(max(rate.base for rate in rates))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.export import Run
+from polyopt.adapter import Run
 from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_paddle import private
 from polyopt_paddle.base import gradients, untraced

@@ -9,20 +9,28 @@ from typing import Any
 
 import paddle
 
-from polyopt.adapter.groups import check_followed, own_keys
-from polyopt.compiler.traits import traits
-from polyopt.errors import listing
+from polyopt import Rule
+from polyopt.adapter import (
+    Array,
+    Dialect,
+    ParamGroup,
+    ParamState,
+    Preprocessing,
+    Stepper,
+    check_compaction,
+    check_followed,
+    group_rule,
+    has_coupled_decay,
+    is_lazy,
+    is_sequence,
+    listing,
+    options_of,
+    own_keys,
+    stored_layout,
+    traits,
+    with_options,
+)
 from polyopt.frameworks.paddle.optimizers import own_dialect
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup, Preprocessing
-from polyopt.model.state import ParamState
-from polyopt.options import is_sequence
-from polyopt.rule import Array, Rule, options_of, with_options
-from polyopt.rules import has_coupled_decay
-from polyopt.runtime.batch import check_compaction
-from polyopt.runtime.controls import group_rule, is_lazy
-from polyopt.runtime.state import stored_layout
-from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
 from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered
@@ -170,7 +178,7 @@ class RuleGroups(Groups):
             turned = slot.precision.is_compact or (slot.precision.is_random and rounds)
             if turned != slot.transposed:
                 slot.transposed = turned
-                stepper.forget_tensors()
+                stepper.invalidate_plan()
         self._rounded_as = stepper.precision if stepping else None
 
     def rule(self, number: int) -> Rule:
@@ -264,7 +272,7 @@ class RuleGroups(Groups):
                 f"of these, one for each parameter, not {stated!r}."
             )
         tensors = [] if self._model is None else model_tensors(self._model)
-        by_layer = {_identity(each.tensor): each.turned for each in tensors}
+        by_layer = {_identity(each.tensor): each.transposed for each in tensors}
         centralizes = number in self._preprocessings and self._preprocessings[number].centralize
         for slot, flag in zip(slots, flags, strict=True):
             spec = BACKEND.spec(slot.param)

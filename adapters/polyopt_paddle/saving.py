@@ -8,17 +8,25 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
-from polyopt.adapter.learning_rates import warn
-from polyopt.adapter.state import check_master, install, warn_of_nearest_rounding
-from polyopt.compiler.traits import traits
-from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.metadata import KEY, TRANSPOSED, Metadata, check_same_rule, recorded_rule
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    KEY,
+    TRANSPOSED,
+    Metadata,
+    ParamState,
+    Stepper,
+    check_master,
+    check_same_rule,
+    install,
+    is_half,
+    listing,
+    recorded_rule,
+    traits,
+    warn,
+    warn_of_nearest_rounding,
+)
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, nested
-from polyopt.model.arrays import is_half
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule
-from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.accumulator_views import key_prefix, named, owner_of
 from polyopt_paddle.accumulators import Accumulators, is_allocated, named_rules
@@ -56,7 +64,7 @@ def save(state: Accumulators, with_record: bool) -> dict[str, Any]:
             # The live tensors are not named after master weights that they do not have yet.
             saved[name] = named(tensor if slot.master is holder.master else tensor.detach(), name)
     if "foreach" in stepper.engines:  # It holds joined state, which the script may now free.
-        stepper.forget_tensors()
+        stepper.invalidate_plan()
     if groups.scheduler is not None:
         saved[SCHEDULER] = groups.scheduler.state_dict()
     if with_record:

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from polyopt.rule import Array
+from polyopt.adapter import Array
 from polyopt_paddle import private
 
 _PREFIX = "slice@"

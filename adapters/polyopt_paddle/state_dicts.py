@@ -8,19 +8,27 @@ from typing import Any
 import numpy as np
 import paddle
 
-from polyopt.adapter.state import as_numpy
-from polyopt.checkpoint.compact import from_stored
-from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.codec import NativeLayout, decode, number
-from polyopt.frameworks.metadata import TRANSPOSED
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    TRANSPOSED,
+    Array,
+    Dialect,
+    NativeLayout,
+    NumpyArray,
+    ParamState,
+    Shape,
+    Stacked,
+    Stored,
+    as_numpy,
+    decode,
+    from_stored,
+    listing,
+    number,
+    numpy_dtype,
+    trainable_spec,
+)
 from polyopt.frameworks.paddle import state_dict
 from polyopt.frameworks.paddle.layers import match_names
-from polyopt.model.arrays import NumpyArray, Shape, numpy_dtype
-from polyopt.model.dialect import Dialect
-from polyopt.model.entries import Stacked, Stored
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule
-from polyopt.runtime.state import trainable_spec
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.private import TENSOR
 

@@ -8,18 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from polyopt.compiler.graph import MASTER, print_update
-from polyopt.compiler.python import OPERATIONS
-from polyopt.frameworks.codec import own_entries
+from polyopt import Rule
+from polyopt.adapter import (
+    FRUGAL_NUMPY,
+    MASTER,
+    OPERATIONS,
+    Array,
+    ArrayBackend,
+    ParamGroup,
+    ParamState,
+    Spec,
+    Stepper,
+    clipping_factor,
+    first_state,
+    gradient_norm,
+    numpy_dtype,
+    own_entries,
+    print_update,
+    stored_layout,
+    working_dtype,
+)
 from polyopt.frameworks.paddle.optimizers import STEP
-from polyopt.model.arrays import Spec, numpy_dtype, working_dtype
-from polyopt.model.groups import ParamGroup, clipping_factor
-from polyopt.model.layout import FRUGAL_NUMPY, first_state
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, Rule
-from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.state import stored_layout
-from polyopt.runtime.stepper import Stepper
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
@@ -122,8 +131,8 @@ class ProgramStep:
         for batch in batches:
             if grads := [_dense(*pairs[s.name]) for s in batch.parameters if s.name in pairs]:
                 total = BACKEND.sum_of_squares([grad.astype(dtype) for grad in grads])
-                sums.append(total / batch.preprocessing.loss_scale**2)
-        norm = paddle.sqrt(paddle.add_n(sums))
+                sums.append((total, batch.preprocessing.loss_scale))
+        norm = gradient_norm(NAMESPACE, sums)
         kept = _variable("polyopt_grad_norm", Spec((), dtype), -1.0)
         paddle.assign(norm, kept)
         self._norm, self._factor = kept.name, clipping_factor(NAMESPACE, norm, max_norm)

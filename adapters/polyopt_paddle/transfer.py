@@ -12,34 +12,41 @@ import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from typing_extensions import Unpack
 
-from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.export import Extras, Run, as_list, export_run
-from polyopt.adapter.learning_rates import (
-    Rate,
+from polyopt import Checkpoint, CheckpointError
+from polyopt.adapter import (
+    KEY,
+    Clipping,
+    Engine,
+    Extras,
+    LearningRate,
+    NumpyArray,
+    Options,
+    ParamGroup,
+    ParamState,
+    Restorer,
+    Rounding,
+    Run,
+    StateDtype,
+    StepLock,
+    Stepper,
+    as_list,
     check_schedule,
+    construct,
+    dialect_of,
+    export_run,
+    lr_of,
     one_rate,
     rate_ratios,
+    scaler_in,
+    scaler_state,
+    take_probe,
     warn,
     warn_unscheduled,
 )
-from polyopt.adapter.probe import take_probe
-from polyopt.adapter.restore import Options, Restorer, rate_of
-from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.errors import CheckpointError
-from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.paddle import FRAMEWORK, schedulers
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
-from polyopt.frameworks.raw import scaler_in, scaler_state
-from polyopt.frameworks.snippet import construct
-from polyopt.model.arrays import NumpyArray
-from polyopt.model.groups import Clipping, ParamGroup
-from polyopt.model.precision import Rounding, StateDtype
-from polyopt.model.state import ParamState
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.stepper import Stepper
-from polyopt.runtime.unsafe import Exclusive
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_paddle import private, state_dicts
 from polyopt_paddle.accumulators import named_rules
@@ -167,7 +174,10 @@ class _PaddleRun(Run):
         return None
 
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
+        self,
+        rates: Sequence[LearningRate | None],
+        position: int | None,
+        steps: Mapping[ParamState, int],
     ) -> Callable[[], None]:
         groups, scheduler = self._groups, self._groups.scheduler
         parts = [self._parts[batch.parameters[0]] for batch in self.batches]
@@ -255,7 +265,7 @@ def runs_of(optimizer: Any) -> Iterator[list[Run]]:
     """Keep other threads, and signals, from the optimizers meanwhile."""
     with contextlib.ExitStack() as stack:
         for each in as_list(optimizer):
-            stack.enter_context(each._stepper.exclusive if isinstance(each, Fused) else Exclusive())
+            stack.enter_context(each._stepper.lock if isinstance(each, Fused) else StepLock())
         yield list(map(_run_of, as_list(optimizer)))
 
 
@@ -318,7 +328,7 @@ def restore(
     _fill_scaler(restorer)
 
 
-def _own_scheduler(rates: Sequence[Rate], position: int | None) -> LRScheduler:
+def _own_scheduler(rates: Sequence[LearningRate], position: int | None) -> LRScheduler:
     """Return the checkpoint's schedule at its position."""
     leader = max(rates, key=lambda rate: rate.base > 0)
     assert leader.schedule
@@ -353,7 +363,7 @@ def resume(
     """
     restorer = Restorer(MODELS, checkpoint, model, options)
     precision = restorer.precision(state_dtype, rounding)
-    rates, checkpoint = [rate_of(group) for group in restorer.groups], restorer.checkpoint
+    rates, checkpoint = [lr_of(group) for group in restorer.groups], restorer.checkpoint
     if learning_rate is None and restorer.schedules:
         learning_rate = _own_scheduler(rates, checkpoint.schedule_position)
     scheduled = isinstance(learning_rate, LRScheduler)
@@ -375,7 +385,7 @@ def resume(
             restorer.dictionary(group)
             | {
                 "learning_rate": multiplier,
-                "transposed": [each.viewed for each in group.parameters],
+                "transposed": [each.stored_transposed for each in group.parameters],
             }
             for group, multiplier in zip(restorer.groups, multipliers, strict=True)
         ],

@@ -17,9 +17,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyopt.model.arrays import NumpyArray, Shape, Spec, is_half, numpy_dtype, working_dtype
-from polyopt.model.quantize import CODES, Bits
-from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
+from polyopt.adapter import (
+    CODES,
+    FREED,
+    HOST,
+    Backend,
+    Bits,
+    HostRows,
+    NumpyArray,
+    Shape,
+    Spec,
+    View,
+    is_half,
+    numpy_dtype,
+    working_dtype,
+)
 from polyopt_torch import lists, private
 from polyopt_torch.namespace import XP, as_standard, beside, is_distributed
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyopt.adapter.backward import (
+from polyopt.adapter import (
     Buckets,
     check_clipped,
     check_one_process,

@@ -11,19 +11,23 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from polyopt.adapter.backward import around_step
-from polyopt.adapter.groups import check_followed, ignored_keys
-from polyopt.errors import CheckpointError
-from polyopt.frameworks.metadata import KEY, Metadata, read_metadata
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    KEY,
+    Controls,
+    Dialect,
+    LossScale,
+    Metadata,
+    ParamGroup,
+    ParamState,
+    Stepper,
+    around_step,
+    check_followed,
+    ignored_keys,
+    read_metadata,
+)
 from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule
-from polyopt.runtime.amp import Scaling
-from polyopt.runtime.controls import Controls
-from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.groups import GroupDict, Groups, in_turns, shared, slots_of, within_range
 from polyopt_torch.namespace import is_distributed
@@ -115,14 +119,14 @@ class Fused(Controls, torch.optim.Optimizer):
     def state(self) -> State:
         """torch's `state`. Reading it waits to learn whether the GPU skipped the last step."""
         own = self if "state" in vars(self) else self._unwrapped()
-        own._settle()
+        own._synchronize()
         state: State = vars(own)["state"]
         return Lookup(own._possible_keys) if private.is_unflattening_state_dict() else state
 
     @state.setter
     def state(self, state: State) -> None:
         own = self._unwrapped()
-        own._settle()
+        own._synchronize()
         before = vars(own).get("state")
         # The constructor's is the first. Later ones may be shared, and so stay what they are.
         vars(own)["state"] = WatchedState.of(state) if before is None else state
@@ -139,15 +143,15 @@ class Fused(Controls, torch.optim.Optimizer):
         unlikely = set() if self._stepper.master_weights else {MASTER}
         return dict.fromkeys({*self.state.get(param, ()), *set().union(*keys) - unlikely})
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
-        if stepper is not None and stepper.unsettled is not None:
-            with stepper.exclusive:
-                stepper.settle()
+        if stepper is not None and stepper.pending_skip is not None:
+            with stepper.lock:
+                stepper.synchronize()
                 self._sync.take_back(vars(self)["state"])
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             state = super().__getstate__()
             slots = {slot: slot.copy() for slot in self._groups.all_slots()}
             terms = [
@@ -169,7 +173,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
-        with self._stepper.exclusive:  # No step on another thread may come between two tensors.
+        with self._stepper.lock:  # No step on another thread may come between two tensors.
             twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
@@ -253,7 +257,7 @@ class Fused(Controls, torch.optim.Optimizer):
         return batches
 
     def _batches(self) -> list[ParamGroup]:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._unwrapped()._take_edits()
             pairs = zip(self._groups.batches(), self.param_groups, strict=True)
             return self._split(
@@ -290,7 +294,7 @@ class Fused(Controls, torch.optim.Optimizer):
 
     def _apply_gradients(self, only: Container[int] | None = None) -> None:
         """`only` has the ids of the parameters to step."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             scaling = self._scaling()
             batches, state, sync = self._take_edits(), self.state, self._sync
             if self._groups.overshot:
@@ -334,7 +338,7 @@ class Fused(Controls, torch.optim.Optimizer):
             work.append((batch, grads))
         return work
 
-    def _step_work(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
+    def _step_work(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
         stepper = self._sync.shards or self._stepper
         try:
             return stepper.step(work, scaling, whole)
@@ -353,12 +357,12 @@ class Fused(Controls, torch.optim.Optimizer):
             grads[at] = grads[at].clone()
         return stepper.step(work, scaling, whole)
 
-    def _scaling(self) -> Scaling | None:
+    def _scaling(self) -> LossScale | None:
         """Return what GradScaler has left for this step, if it was told that we take it."""
         skip = vars(self).get("found_inf")  # With no gradients at all, it is a plain 0.
         if not isinstance(skip, torch.Tensor):
             return None
-        return Scaling(vars(self).get("grad_scale"), skip)
+        return LossScale(vars(self).get("grad_scale"), skip)
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
@@ -369,7 +373,7 @@ class Fused(Controls, torch.optim.Optimizer):
         self._switch(evaluating=False)
 
     def _switch(self, evaluating: bool) -> None:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             if evaluating != self._stepper.evaluating:
                 batches = [part for each in self._batches() for part in in_turns(each)[:1]]
                 (self._sync.shards or self._stepper).switch(batches, evaluating)
@@ -382,7 +386,7 @@ class Fused(Controls, torch.optim.Optimizer):
         """Return the state in torch's layout. Its large tensors are the live ones."""
         for hook in private.hooks(self, "state_dict_pre"):
             hook(self)
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             terms = self._sync.terms().values()
             counted = {id(each.slot.param) for each in terms if "step" in each.counters()}
             saved = pack(*self._saved(), counted)
@@ -395,8 +399,8 @@ class Fused(Controls, torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in private.hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        with self._stepper.exclusive:
-            self._unwrapped()._settle()
+        with self._stepper.lock:
+            self._unwrapped()._synchronize()
             self._groups.forget()  # The stepper is about to see other groups, even if they fail.
             self._unwrapped()._load(state_dict)
         for post_hook in private.hooks(self, "load_state_dict_post"):
@@ -451,6 +455,6 @@ class Fused(Controls, torch.optim.Optimizer):
             vars(self).update(before)
             raise
         release([before["state"]])
-        self._stepper.forget_tensors()
+        self._stepper.invalidate_plan()
         self._stepper.evaluating = any(record.evaluating for record in records)
         self._follow_saved_run(checked, records)

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyopt.model.state import ParamState
-from polyopt.runtime.backend import HOST
+from polyopt.adapter import HOST, ParamState
 from polyopt_torch.backend import BACKEND
 
 _FLOATS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}

@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from polyopt.adapter import Array, Deferred, NumpyArray, Run
 from polyopt.adapter.driver import Driver
-from polyopt.adapter.export import Run
-from polyopt.formats.arrays import Deferred
-from polyopt.model.arrays import NumpyArray
-from polyopt.rule import Array
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.transfer import _TorchRun
 

@@ -9,16 +9,21 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from polyopt.adapter.drop_in import changed_arguments, finished_by
-from polyopt.errors import CheckpointError
-from polyopt.frameworks.metadata import Metadata, check_same_rule, recorded_rule
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    Dialect,
+    LossScale,
+    Metadata,
+    ParamGroup,
+    ParamState,
+    Stepper,
+    changed_arguments,
+    check_same_rule,
+    finished_by,
+    options_of,
+    recorded_rule,
+)
 from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule, options_of
-from polyopt.runtime.amp import Scaling
-from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
@@ -90,7 +95,7 @@ class DropIn(Fused):
             )
         super()._set_max_grad_norm(value)
 
-    def _scaling(self) -> Scaling | None:
+    def _scaling(self) -> LossScale | None:
         """Only a GPU knows whether it skipped a step, so from now on it keeps the counts."""
         scaling, backend = super()._scaling(), self._stepper.backend
         if scaling and not self._counts_on_device and backend.view(scaling.skip).is_cuda:
@@ -98,7 +103,7 @@ class DropIn(Fused):
             self._groups.forget()
         return scaling
 
-    def _step_work(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
+    def _step_work(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
         """With `fused=True` GradScaler leaves unscaling and skipping to us."""
         if scaling is None:
             super()._step_work(work, scaling, whole)

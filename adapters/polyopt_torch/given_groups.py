@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from polyopt.rule import Rule, options_of, same_algorithm
-from polyopt.runtime.controls import group_rule
+from polyopt import Rule
+from polyopt.adapter import group_rule, options_of, same_algorithm
 from polyopt_torch.groups import GroupDict, plain
 
 

@@ -10,10 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from polyopt.model.groups import ParamGroup
-from polyopt.model.state import ParamState
-from polyopt.options import is_sequence
-from polyopt.rule import with_options
+from polyopt.adapter import ParamGroup, ParamState, is_sequence, with_options
 from polyopt_torch import private
 from polyopt_torch.comparing import changed_at, unchanged
 

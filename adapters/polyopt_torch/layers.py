@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from polyopt.checkpoint.checkpoint import Layer, Role
-from polyopt.checkpoint.weights import Weight, merge_tied
-from polyopt.errors import CheckpointError
+from polyopt import CheckpointError
+from polyopt.adapter import Layer, Role, Weight, merge_tied
 from polyopt.frameworks.torch.param_names import NAMING
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter.probe import Models
-from polyopt.checkpoint.weights import Weight
+from polyopt.adapter import Models, Weight
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.layers import model_tensors

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from polyopt.adapter.muon import divide
-from polyopt.rule import Rule
+from polyopt import Rule
+from polyopt.adapter import divide_for_muon
 from polyopt_torch.layers import model_tensors
 
 
@@ -29,4 +29,6 @@ def muon_groups(
     """
     layers = (x for x in model.modules() if isinstance(x, nn.Conv1d | nn.ConvTranspose1d))
     kernels = [each for layer in layers for each in layer.parameters()]
-    return [group for _, group in divide(model_tensors(model), kernels, muon, adamw, exclude)]
+    return [
+        group for _, group in divide_for_muon(model_tensors(model), kernels, muon, adamw, exclude)
+    ]

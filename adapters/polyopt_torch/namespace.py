@@ -12,7 +12,7 @@ import array_api_compat.torch as compat
 import torch
 from torch import Tensor
 
-from polyopt.model.namespace import QR, restrict
+from polyopt.adapter import QR, restrict
 from polyopt_torch import private
 
 _WITH_LINEAR_ALGEBRA = ("cpu", "cuda", "meta")  # Other devices may lack eigh, qr or float64.

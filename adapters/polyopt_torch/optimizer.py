@@ -10,22 +10,31 @@ import torch
 from torch.nn.parameter import is_lazy as lacks_shape
 from torch.optim.optimizer import ParamsT
 
-from polyopt.adapter.groups import own_keys
-from polyopt.adapter.state import warn_of_nearest_rounding
-from polyopt.errors import CheckpointError
-from polyopt.frameworks.metadata import KEY, Metadata, recorded_rule, write_metadata
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    BUILT_IN,
+    KEY,
+    Dialect,
+    Engine,
+    Metadata,
+    ParamGroup,
+    ParamState,
+    Rounding,
+    StateDtype,
+    Stepper,
+    check_compaction,
+    check_rule_is_used,
+    group_rule,
+    is_lazy,
+    options_of,
+    own_keys,
+    recorded_rule,
+    warn_of_nearest_rounding,
+    with_options,
+    without_lr,
+    write_metadata,
+)
 from polyopt.frameworks.torch.optimizers import IMPLEMENTATION_FLAGS, own_dialect
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup
-from polyopt.model.layout import without_lr
-from polyopt.model.precision import Rounding, StateDtype
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule, options_of, with_options
-from polyopt.rules import BUILT_IN
-from polyopt.runtime.batch import check_compaction
-from polyopt.runtime.controls import check_rule_is_used, group_rule, is_lazy
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.stepper import Stepper
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.base import Fused
@@ -120,7 +129,7 @@ class Optimizer(Fused):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Whether GradScaler should leave unscaling and skipping to the CUDA kernels."""
-        return self._stepper.dispatcher.engine == "fused" and all(
+        return self._stepper.engine_choice.engine == "fused" and all(
             is_on_cuda(group["params"][0]) for group in self.param_groups if group["params"]
         )
 

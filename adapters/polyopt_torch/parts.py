@@ -5,9 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 
 import torch
 
-from polyopt.adapter.model_parts import ModelPart
-from polyopt.model.groups import ParamGroup
-from polyopt.rule import Rule
+from polyopt import Rule
+from polyopt.adapter import ModelPart, ParamGroup
 from polyopt_torch import private
 
 _DEEPSPEED_CLIPPING = "Set gradient_clipping in DeepSpeed's configuration instead."

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter.private import private_attribute, private_name, require_version
+from polyopt.adapter import private_attribute, private_name, require_version
 
 require_version(torch, "2.6.0")
 

@@ -6,10 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from polyopt.model.arrays import Shape
-from polyopt.model.groups import ParamGroup
-from polyopt.model.layout import FRUGAL_NUMPY, first_state
-from polyopt.rule import Rule, with_options
+from polyopt import Rule
+from polyopt.adapter import FRUGAL_NUMPY, ParamGroup, Shape, first_state, with_options
 from polyopt_torch.groups import GroupDict, ignores_rate
 
 

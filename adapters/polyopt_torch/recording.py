@@ -11,7 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from polyopt.adapter.export import Run
+from polyopt.adapter import Run
 from polyopt.adapter.recorder import Recorder
 from polyopt_torch.models import MODELS
 from polyopt_torch.transfer import runs_of

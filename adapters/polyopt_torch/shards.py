@@ -13,17 +13,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from polyopt.compiler.ir import NotFusableError
-from polyopt.compiler.traits import traits
-from polyopt.model.groups import ParamGroup
-from polyopt.model.partition import Sharding
-from polyopt.model.quantize import BLOCK, CODES, has_whole_rows
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule, structure
-from polyopt.runtime.amp import Scaling
-from polyopt.runtime.executors.shards import divide
-from polyopt.runtime.state import compact_specs, stored_layout
-from polyopt.runtime.stepper import Stepper
+from polyopt import Rule
+from polyopt.adapter import (
+    BLOCK,
+    CODES,
+    LossScale,
+    NotFusableError,
+    ParamGroup,
+    ParamState,
+    Sharding,
+    Stepper,
+    compact_specs,
+    has_whole_rows,
+    sharding_of,
+    stored_layout,
+    structure,
+    traits,
+)
 from polyopt_torch.backend import BACKEND, GroupPeers
 from polyopt_torch.namespace import is_distributed
 
@@ -72,7 +78,7 @@ class Shards:
     def forget(self, slot: ParamState) -> None:
         self._twins.pop(slot, None)
 
-    def step(self, work: Work, scaling: Scaling | None, whole: Work) -> None:
+    def step(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
         """Step like the stepper, on local shards wherever that gives the same result."""
         from torch.distributed.tensor.experimental import implicit_replication
 
@@ -80,7 +86,7 @@ class Shards:
         # A rule that runs on DTensors may make plain tensors of its own, as with `eye`.
         with self._localized(placed) as local, implicit_replication():
             self._stepper.step(local, scaling, placed if whole is work else _placed(whole))
-            self._stepper.settle()  # The twins' counts are about to be copied.
+            self._stepper.synchronize()  # The twins' counts are about to be copied.
 
     def switch(self, batches: Iterable[ParamGroup], evaluating: bool) -> None:
         """Likewise for the weights that evaluation uses."""
@@ -179,11 +185,11 @@ class Shards:
         ]
         if others or type(placement) is not dtensor.Shard:
             raise NotFusableError("it is sharded in more than one way")
-        if not stepper.dispatcher.fuses_on(param.to_local()):
+        if not stepper.engine_choice.fuses_on(param.to_local()):
             raise NotFusableError("no kernel runs on its device")
         peers = GroupPeers.along(param, dim)
         peers = self._peers.setdefault(peers, peers)
-        sharding, axes = divide(rule, BACKEND.spec(param), placement.dim, peers)
+        sharding, axes = sharding_of(rule, BACKEND.spec(param), placement.dim, peers)
         stepper.prepare_state(slot, rule)
         for key, spec in stored_layout(BACKEND, slot, rule).arrays.items():
             array, axis, wanted = slot.arrays[key], axes[key], list(param.placements)

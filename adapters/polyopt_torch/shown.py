@@ -6,17 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from polyopt.adapter.state import as_numpy
-from polyopt.formats.arrays import Deferred
-from polyopt.frameworks.codec import NativeLayout, decode, number
+from polyopt import Rule
+from polyopt.adapter import (
+    CODES,
+    COUNT,
+    FLOAT_SIZES,
+    Count,
+    Deferred,
+    Dialect,
+    NativeLayout,
+    NumpyArray,
+    ParamState,
+    Scalar,
+    as_numpy,
+    decode,
+    number,
+    numpy_dtype,
+    read_counters,
+)
 from polyopt.frameworks.torch.state_dict import MASTER, layout_of
-from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, numpy_dtype
-from polyopt.model.dialect import Dialect
-from polyopt.model.entries import Count, Scalar
-from polyopt.model.quantize import CODES
-from polyopt.model.state import COUNT, ParamState
-from polyopt.rule import Rule
-from polyopt.runtime.state import read_counters
 from polyopt_torch.backend import BACKEND
 
 

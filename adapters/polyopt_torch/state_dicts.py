@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from polyopt.adapter.state import as_numpy, check_master, fill_state
-from polyopt.checkpoint.compact import from_stored
-from polyopt.errors import CheckpointError, listing
-from polyopt.formats.arrays import Deferred
+from polyopt import CheckpointError
+from polyopt.adapter import (
+    CODES,
+    Deferred,
+    Dialect,
+    ParamState,
+    Spec,
+    Stepper,
+    as_numpy,
+    check_master,
+    compact_specs,
+    fill_state,
+    from_stored,
+    listing,
+)
 from polyopt.frameworks.torch import bitsandbytes
 from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt.model.arrays import Spec
-from polyopt.model.dialect import Dialect
-from polyopt.model.quantize import CODES
-from polyopt.model.state import ParamState
-from polyopt.runtime.state import compact_specs
-from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.groups import GroupDict
 from polyopt_torch.shown import Shown

@@ -11,11 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from polyopt.adapter import COUNT, FLOAT_SIZES, ParamState, Stepper, make_counters
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt.model.arrays import FLOAT_SIZES
-from polyopt.model.state import COUNT, ParamState
-from polyopt.runtime.state import make_counters
-from polyopt.runtime.stepper import Stepper
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.comparing import unchanged
 from polyopt_torch.counts import Cell, Counts, cell_of
@@ -67,7 +64,7 @@ class StateSync:
 
     def release(self, tensor: torch.Tensor) -> None:
         """Let go of the state that a tensor belongs to. The next step reads its entry again."""
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             slot = self._owners.get(id(tensor))
             record = self._records.get(slot) if slot else None
             if not (slot and record and any(tensor is each for each in record.tensors)):
@@ -75,7 +72,7 @@ class StateSync:
             self._records[slot] = _Record(record.shown, None, [], [])
             slot.arrays, slot.master = {}, None
             self._contents, self._integers = None, []
-            self._stepper.forget_tensors()
+            self._stepper.invalidate_plan()
             if self.shards:
                 self.shards.forget(slot)
 
@@ -111,7 +108,7 @@ class StateSync:
         edits = self.edits(state, everything)
         for slot, shown in edits.items():
             if not unchanged(_tensors(shown.slot), _tensors(slot)):
-                self._stepper.forget_tensors()
+                self._stepper.invalidate_plan()
             for field in dataclasses.fields(ParamState):
                 setattr(slot, field.name, getattr(shown.slot, field.name))
         present = {now.slot for now in everything}
@@ -189,7 +186,7 @@ class StateSync:
             slot.counters = own | before
             make_counters(BACKEND, slot, self._stepper.float32_scalars)
         if len(slot.counters) != len(before):
-            self._stepper.forget_tensors()
+            self._stepper.invalidate_plan()
 
     def _show(self, state: State, shown: Shown) -> None:
         if shown.slot.started:
@@ -210,7 +207,7 @@ class StateSync:
             key = each.entry.key
             if each.sources and slot.arrays[each.sources[0]] is not entries[key]:
                 slot.arrays[each.sources[0]] = entries[key]  # It was reshaped.
-                self._stepper.forget_tensors()
+                self._stepper.invalidate_plan()
             elif key in hosted:
                 at = None if hosted[key] == COUNT else hosted[key]
                 # A tensor that is there already stays the one that counts: it may be shared.

@@ -12,17 +12,37 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from typing_extensions import Unpack
 
-from polyopt.adapter.drop_in import dialect_of
-from polyopt.adapter.export import Extras, Run, as_list, export_run
-from polyopt.adapter.learning_rates import Rate, check_schedule, warn, warn_unscheduled
-from polyopt.adapter.probe import take_probe
-from polyopt.adapter.restore import Options, Restorer, rate_of
-from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.findings import Omission
-from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.group_schedules import MOMENTUM_LOST
-from polyopt.frameworks.raw import scaler_in, scaler_state
-from polyopt.frameworks.snippet import construct
+from polyopt import Checkpoint, CheckpointError
+from polyopt.adapter import (
+    MOMENTUM_LOST,
+    Dialect,
+    Engine,
+    Extras,
+    LearningRate,
+    NumpyArray,
+    Omission,
+    Options,
+    ParamGroup,
+    ParamState,
+    Restorer,
+    Rounding,
+    Run,
+    StateDtype,
+    Stepper,
+    as_list,
+    check_schedule,
+    construct,
+    dialect_of,
+    export_run,
+    listing,
+    live_schedule,
+    lr_of,
+    scaler_in,
+    scaler_state,
+    take_probe,
+    warn,
+    warn_unscheduled,
+)
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt.frameworks.torch.schedulers import (
@@ -33,15 +53,7 @@ from polyopt.frameworks.torch.schedulers import (
     position_of,
     recognize,
 )
-from polyopt.model.arrays import NumpyArray
-from polyopt.model.dialect import Dialect
-from polyopt.model.groups import ParamGroup
-from polyopt.model.precision import Rounding, StateDtype
-from polyopt.model.state import ParamState
-from polyopt.runtime.dispatch import Engine
-from polyopt.runtime.stepper import Stepper
 from polyopt.schedules import Constant, OneCycle, Plateau, Schedule
-from polyopt.trainers.hugging_face.reading import live_schedule
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
@@ -156,7 +168,10 @@ class _TorchRun(Run):
         return ("betas", "momentum") if "max_momentum" in self._group(batch) else ()
 
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
+        self,
+        rates: Sequence[LearningRate | None],
+        position: int | None,
+        steps: Mapping[ParamState, int],
     ) -> Callable[[], None]:
         scheduler = self._scheduler
         if scheduler is None:
@@ -236,7 +251,7 @@ def runs_of(optimizer: Any, scheduler: Any) -> Iterator[list[_TorchRun]]:
         raise ValueError("The scheduler belongs to another optimizer. Pass this one's.")
     with contextlib.ExitStack() as stack:
         for each in (x for x in optimizers if isinstance(x, Fused)):
-            stack.enter_context(each._stepper.exclusive)
+            stack.enter_context(each._stepper.lock)
         yield [_TorchRun(each, schedulers.get(id(each))) for each in optimizers]
 
 
@@ -335,13 +350,13 @@ def resume(
     restorer = Restorer(MODELS, checkpoint, model, options)
     precision = restorer.precision(state_dtype, rounding)
     if scheduler is None and restorer.schedules:
-        bases = [rate_of(group).base for group in restorer.groups]
+        bases = [lr_of(group).base for group in restorer.groups]
         made = construction(restorer.schedules, bases, restorer.checkpoint.schedule_position or 0)
         scheduler = lambda optimizer: construct(made, optimizer=optimizer)  # noqa: E731
     groups = [
         restorer.dictionary(group)
         | {"params": [(each.target.keys[0], each.target.tensor) for each in group.parameters]}
-        | ({"lr": rate_of(group).base} if scheduler else {})
+        | ({"lr": lr_of(group).base} if scheduler else {})
         for group in restorer.groups
     ]
     optimizer = Optimizer(

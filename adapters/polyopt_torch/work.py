@@ -1,9 +1,7 @@
 """The care that unusual parameters need: complex ones, and those that are listed twice."""
 
-from polyopt.compiler.traits import traits
-from polyopt.model.state import ParamState
-from polyopt.rule import Rule
-from polyopt.runtime.batch import skipping_zeros
+from polyopt import Rule
+from polyopt.adapter import ParamState, skipping_zeros, traits
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.shards import Work
 

@@ -1,1 +1,289 @@
-"""What the adapters share for live objects: drop-ins, `export` and `restore`."""
+"""The kit from which adapters are built."""
+
+from polyopt.adapter.backward import (
+    Buckets,
+    around_step,
+    check_clipped,
+    check_not_freed,
+    check_one_process,
+    check_own_step,
+    check_unclipped,
+    check_unshared,
+    refusal,
+    refusing_scalers,
+    scaler_refusal,
+)
+from polyopt.adapter.drop_in import changed_arguments, dialect_of, finished_by
+from polyopt.adapter.export import Extras, Run, as_list, export_run, outline_of
+from polyopt.adapter.first_values import FirstValues, first_constants
+from polyopt.adapter.groups import check_followed, ignored_keys, own_keys
+from polyopt.adapter.learning_rates import (
+    LearningRate,
+    check_schedule,
+    one_rate,
+    rate_ratios,
+    warn,
+    warn_unscheduled,
+)
+from polyopt.adapter.model_parts import ModelPart
+from polyopt.adapter.muon import divide_for_muon
+from polyopt.adapter.private import private_attribute, private_name, require_version
+from polyopt.adapter.probe import Models, take_probe
+from polyopt.adapter.restore import Options, Restorer, lr_of
+from polyopt.adapter.state import (
+    as_numpy,
+    check_master,
+    fill_state,
+    install,
+    warn_of_nearest_rounding,
+)
+from polyopt.checkpoint.checkpoint import Layer, Role, Scaler
+from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
+from polyopt.checkpoint.findings import Omission
+from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_tied
+from polyopt.compiler.graph import MASTER, Graph, define, print_clipping, print_update
+from polyopt.compiler.ir import NotFusableError
+from polyopt.compiler.python import OPERATIONS
+from polyopt.compiler.step import Update, clipping_factor, gradient_norm
+from polyopt.compiler.traits import traits
+from polyopt.errors import listing
+from polyopt.formats.arrays import Deferred, Named, hollow
+from polyopt.frameworks.codec import Field, NativeLayout, decode, number, own_entries
+from polyopt.frameworks.group_schedules import MOMENTUM_LOST, sampled
+from polyopt.frameworks.metadata import (
+    KEY,
+    TRANSPOSED,
+    Metadata,
+    check_same_rule,
+    read_metadata,
+    recorded_rule,
+    write_metadata,
+)
+from polyopt.frameworks.raw import scaler_in, scaler_state
+from polyopt.frameworks.run import StoredGroup
+from polyopt.frameworks.snippet import construct
+from polyopt.model.arrays import (
+    FLOAT_SIZES,
+    NumpyArray,
+    Shape,
+    Spec,
+    intended,
+    is_half,
+    numpy_dtype,
+    working_dtype,
+)
+from polyopt.model.dialect import Dialect, Values, native_for
+from polyopt.model.entries import (
+    Count,
+    Derived,
+    FirstStepFlag,
+    Power,
+    Scalar,
+    Stacked,
+    Stored,
+    is_shared,
+)
+from polyopt.model.groups import NO_PREPROCESSING, Clipping, ParamGroup, Preprocessing
+from polyopt.model.layout import FRUGAL_NUMPY, NUMPY, first_state, without_lr
+from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
+from polyopt.model.partition import Sharding
+from polyopt.model.precision import Precision, Rounding, StateDtype
+from polyopt.model.quantize import BLOCK, CODES, Bits, has_whole_rows
+from polyopt.model.state import COUNT, ParamState
+from polyopt.options import is_sequence
+from polyopt.rule import (
+    Array,
+    Namespace,
+    State,
+    options_of,
+    same_algorithm,
+    structure,
+    with_options,
+)
+from polyopt.rules import BUILT_IN, has_coupled_decay
+from polyopt.runtime.amp import LossScale
+from polyopt.runtime.arrays import ArrayBackend
+from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
+from polyopt.runtime.batch import check_compaction, skipping_zeros
+from polyopt.runtime.buckets import capacity
+from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
+from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.executors.shards import sharding_of
+from polyopt.runtime.state import (
+    compact_specs,
+    make_counters,
+    read_counters,
+    stored_layout,
+    trainable_spec,
+)
+from polyopt.runtime.stepper import Stepper
+from polyopt.runtime.unsafe import StepLock
+from polyopt.trainers.hugging_face.reading import live_schedule
+
+__all__ = [
+    "BATCH_COUNTER",
+    "BLOCK",
+    "BUILT_IN",
+    "CODES",
+    "COUNT",
+    "FLOAT_SIZES",
+    "FREED",
+    "FRUGAL_NUMPY",
+    "HOST",
+    "KEY",
+    "MASTER",
+    "MOMENTUM_LOST",
+    "NO_PREPROCESSING",
+    "NUMPY",
+    "OPERATIONS",
+    "QR",
+    "STATISTICS",
+    "TRANSPOSED",
+    "Array",
+    "ArrayBackend",
+    "Axis",
+    "Backend",
+    "Bits",
+    "Buckets",
+    "Clipping",
+    "Composites",
+    "Controls",
+    "Count",
+    "Deferred",
+    "Derived",
+    "Dialect",
+    "Engine",
+    "Extras",
+    "Field",
+    "FirstStepFlag",
+    "FirstValues",
+    "Graph",
+    "HostRows",
+    "Layer",
+    "LearningRate",
+    "LossScale",
+    "Metadata",
+    "ModelPart",
+    "Models",
+    "Named",
+    "Namespace",
+    "NativeLayout",
+    "NotFusableError",
+    "NumpyArray",
+    "Omission",
+    "Options",
+    "ParamGroup",
+    "ParamState",
+    "Power",
+    "Precision",
+    "Preprocessing",
+    "Restorer",
+    "Role",
+    "Rounding",
+    "Run",
+    "Scalar",
+    "Scaler",
+    "Shape",
+    "Sharding",
+    "Spec",
+    "Stacked",
+    "State",
+    "StateDtype",
+    "StepLock",
+    "Stepper",
+    "Stored",
+    "StoredGroup",
+    "Update",
+    "Values",
+    "View",
+    "Weight",
+    "around_step",
+    "as_list",
+    "as_numpy",
+    "as_stored",
+    "capacity",
+    "changed_arguments",
+    "check_clipped",
+    "check_compaction",
+    "check_followed",
+    "check_master",
+    "check_not_freed",
+    "check_one_process",
+    "check_own_step",
+    "check_rule_is_used",
+    "check_same_rule",
+    "check_schedule",
+    "check_unclipped",
+    "check_unshared",
+    "clipping_factor",
+    "compact_specs",
+    "construct",
+    "decode",
+    "define",
+    "dialect_of",
+    "divide_for_muon",
+    "export_run",
+    "fill_state",
+    "finished_by",
+    "first_constants",
+    "first_state",
+    "from_stored",
+    "gradient_norm",
+    "group_rule",
+    "has_coupled_decay",
+    "has_whole_rows",
+    "hollow",
+    "ignored_keys",
+    "install",
+    "intended",
+    "is_half",
+    "is_lazy",
+    "is_sequence",
+    "is_shared",
+    "listing",
+    "live_schedule",
+    "lr_of",
+    "make_counters",
+    "merge_tied",
+    "native_for",
+    "normalize_axes",
+    "number",
+    "numpy_dtype",
+    "one_rate",
+    "options_of",
+    "outline_of",
+    "own_entries",
+    "own_keys",
+    "print_clipping",
+    "print_update",
+    "private_attribute",
+    "private_name",
+    "rate_ratios",
+    "read_counters",
+    "read_metadata",
+    "recorded_rule",
+    "refusal",
+    "refusing_scalers",
+    "require_version",
+    "restrict",
+    "same_algorithm",
+    "sampled",
+    "scaler_in",
+    "scaler_refusal",
+    "scaler_state",
+    "sharding_of",
+    "skipping_zeros",
+    "stored_layout",
+    "structure",
+    "take_probe",
+    "to_stored",
+    "trainable_spec",
+    "traits",
+    "warn",
+    "warn_of_nearest_rounding",
+    "warn_unscheduled",
+    "with_options",
+    "without_lr",
+    "working_dtype",
+    "write_metadata",
+]

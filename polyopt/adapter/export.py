@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.adapter.learning_rates import Rate
+from polyopt.adapter.learning_rates import LearningRate
 from polyopt.adapter.state import install
 from polyopt.checkpoint.checkpoint import Checkpoint, Scaler, Training
 from polyopt.checkpoint.compact import from_stored
@@ -111,7 +111,10 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def plan(
-        self, rates: Sequence[Rate | None], position: int | None, steps: Mapping[ParamState, int]
+        self,
+        rates: Sequence[LearningRate | None],
+        position: int | None,
+        steps: Mapping[ParamState, int],
     ) -> Callable[[], None]:
         """Check that the optimizer can take each batch's rate, and these steps.
 

@@ -9,7 +9,7 @@ from polyopt.errors import CheckpointError, MigrationWarning
 from polyopt.schedules import Schedule
 
 
-class Rate(NamedTuple):
+class LearningRate(NamedTuple):
     """A learning rate before its schedule, and now."""
 
     base: float
@@ -22,7 +22,7 @@ def warn(message: str) -> None:
 
 
 def check_schedule(
-    saved: Iterable[Rate | None], found: Iterable[float], position: int | None
+    saved: Iterable[LearningRate | None], found: Iterable[float], position: int | None
 ) -> None:
     """Warn if a schedule, moved to the saved position, does not give the saved rates."""
     for rate, now in zip(saved, found, strict=True):
@@ -57,7 +57,9 @@ def one_rate(rates: Iterable[float], what: str) -> float | None:
     return first
 
 
-def rate_ratios(rates: Sequence[Rate], scheduled: float | None) -> tuple[Rate, list[float]]:
+def rate_ratios(
+    rates: Sequence[LearningRate], scheduled: float | None
+) -> tuple[LearningRate, list[float]]:
     """Return the group rate that the optimizer's own stands for, and each one's ratio to it.
 
     `scheduled` is what the optimizer's schedule gives now, if it has one.

@@ -53,7 +53,7 @@ def _stacks_inputs_first(weight: Weight, by_name: Mapping[str, Weight], usually:
     return up.spec.shape[-1] == 2 * down.spec.shape[-2] if up and down else usually
 
 
-def divide(
+def divide_for_muon(
     weights: Sequence[Weight],
     convolutions: Iterable[Array],
     muon: Rule | None,

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 
 from polyopt.adapter.export import Run, average_count, outline_of, paired_with_average, warn_of
-from polyopt.adapter.learning_rates import Rate, one_rate
+from polyopt.adapter.learning_rates import LearningRate, one_rate
 from polyopt.adapter.probe import Models, run_probe
 from polyopt.adapter.probe_comparison import difference, layer_names
 from polyopt.adapter.state import check_master
@@ -65,8 +65,8 @@ class Options(TypedDict, total=False):
 PlacedGroup: TypeAlias = ParamGroup[list[Placed]]
 
 
-def rate_of(group: PlacedGroup) -> Rate:
-    return Rate(group.base_lr, group.rule.lr, group.schedule)
+def lr_of(group: PlacedGroup) -> LearningRate:
+    return LearningRate(group.base_lr, group.rule.lr, group.schedule)
 
 
 def _check_shared_norms(
@@ -300,7 +300,7 @@ class Restorer:
         group_of: Mapping[int, PlacedGroup],
     ) -> Callable[[], None]:
         """Check one optimizer, and return what fills it."""
-        rates: list[Rate | None] = []
+        rates: list[LearningRate | None] = []
         for batch in run.batches:
             groups = {}
             for slot in filter(members.__contains__, batch.parameters):
@@ -309,7 +309,7 @@ class Restorer:
                 if group := group_of.get(id(slot.param)):
                     if id(group) not in groups:
                         self._check_alike(run, batch, group, member.name)
-                    groups[id(group)] = rate_of(group)
+                    groups[id(group)] = lr_of(group)
                     self._give_state(run, batch, slot, member)
             current = one_rate((rate.current for rate in groups.values()), "a group")
             rates.append(None if current is None else next(iter(groups.values())))
@@ -444,7 +444,10 @@ class Restorer:
         self, run: Run, batch: ParamGroup, slot: ParamState, member: StoredParam
     ) -> None:
         each = self._placed[member.param]
-        if each.viewed != slot.transposed and traits(batch.rule, member.param.spec).oriented:
+        if (
+            each.stored_transposed != slot.transposed
+            and traits(batch.rule, member.param.spec).oriented
+        ):
             raise CheckpointError(
                 f"{batch.rule.name} depends on the orientation of {member.name!r}, and the "
                 "optimizer and the model disagree about it. State it with transposed=."

@@ -63,7 +63,7 @@ def install(
 ) -> None:
     """Copy checked state into a slot. `in_place` keeps the tensors that it has."""
     backend = stepper.backend
-    stepper.forget_tensors()
+    stepper.invalidate_plan()
     if not in_place:
         slot.reset()
     slot.step, slot.started = 0, False

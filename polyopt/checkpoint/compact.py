@@ -18,17 +18,19 @@ class Coded(Deferred):
 
     def __init__(self, blocks: Any, shape: Shape, turned: bool = False) -> None:
         super().__init__(shape, np.float32, functools.partial(_values, blocks, shape, turned))
-        self.blocks, self.turned = blocks, turned
+        self.blocks, self.transposed = blocks, turned
 
     @property
     def T(self) -> Deferred:
         return (
-            Coded(self.blocks, self.shape[::-1], not self.turned) if self.ndim == 2 else super().T
+            Coded(self.blocks, self.shape[::-1], not self.transposed)
+            if self.ndim == 2
+            else super().T
         )
 
     def reshape(self, *shape: Any) -> Deferred:
         plain = super().reshape(*shape)
-        if self.turned:
+        if self.transposed:
             return self if plain.shape == self.shape else plain
         return Coded(self.blocks.reshape(coded_shape(plain.shape)), plain.shape)
 
@@ -58,7 +60,7 @@ def as_stored(array: Any, dtype: str, turned: bool) -> Any:
     if dtype not in CODES:
         plain = Deferred(array.shape, array.dtype, array.__array__)
         return as_type(plain if isinstance(array, Coded) else array, dtype)
-    if isinstance(array, Coded) and (stored_dtype(array), array.turned) == (dtype, turned):
+    if isinstance(array, Coded) and (stored_dtype(array), array.transposed) == (dtype, turned):
         return array
     seen = array.T if turned else array
     blocks = Deferred(coded_shape(seen.shape), dtype, lambda: coded(np.asarray(seen), dtype))

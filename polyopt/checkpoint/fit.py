@@ -120,7 +120,7 @@ def _inferred(
                 unclear.append(name)
         was_in_out = (held[weight] if held.get(weight) in LINEAR else weight.layer) == "in-out"
         weight.set_layer(naming, weight.layer, weight.evidence)
-        if weight.layer in LINEAR and was_in_out != (weight.turned or weight.layer == "in-out"):
+        if weight.layer in LINEAR and was_in_out != (weight.transposed or weight.layer == "in-out"):
             shape = shape[::-1] if len(shape) == 2 else shape
         elif weight.layer == "conv1d" and len(shape) in (3, 4):
             shape = (*shape[:2], *[1] * naming.flat_conv1d, shape[-1])
@@ -292,7 +292,7 @@ def fit(
         each.lineage = origins[name]
         if len(shape) != checkpoint.weights[name].ndim:
             changes.append(Reshaping((name,), (name,), shape))
-        elif each.transposed and not each.viewed:
+        elif each.transposed and not each.stored_transposed:
             changes.append(Reshaping((name,), (name,), transpose=True))
     fitted = reshaped(checkpoint, changes, target.classes, target.approximate, findings)
     return fitted, placed, history.changes

@@ -23,12 +23,14 @@ class Placed:
     target: Weight
     name: str | None
     transposed: bool = False
-    viewed: bool = False  # transposed, but the rule still sees it as the checkpoint holds it
+    stored_transposed: bool = (
+        False  # transposed, but the rule still sees it as the checkpoint holds it
+    )
     evidence: str = ""
     lineage: Lineage | None = None
 
     def stored(self, array: Any) -> Any:
-        return array.T if self.viewed else array
+        return array.T if self.stored_transposed else array
 
     def values(self, fitted: Checkpoint) -> Any:
         """Return the tensor as the target stores it."""
@@ -62,7 +64,7 @@ def _by_shape(saved: Shape, each: Placed, ours: str | None, theirs: str | None) 
     foretold = target.role and {ours, theirs} <= {_IN_OUT, _OUT_IN} and len(set(shape)) == 2
     if not (fits or each.transposed) or (foretold and each.transposed != (ours != theirs)):
         raise CheckpointError(
-            f"{target.keys[0]!r} must have shape {shape[:: -1 if target.turned else 1]} in the "
+            f"{target.keys[0]!r} must have shape {shape[:: -1 if target.transposed else 1]} in the "
             f"checkpoint's layout, but has {saved} there. Use the model of the saved run, or "
             "rename the tensors."
         )
@@ -79,7 +81,7 @@ def orient(
             checkpoint.weights[each.name or ""],
             checkpoint.tensors[each.name or ""].layer,
         )
-        ours, theirs = _order(layer), _order(each.target.layer, each.target.turned)
+        ours, theirs = _order(layer), _order(each.target.layer, each.target.transposed)
         if saved.size > 1 and saved.shape == each.target.array.shape == saved.shape[:1] * 2:
             squares.append((each, layer, ours, theirs))
             continue
@@ -117,7 +119,7 @@ def orient(
     if unclear:
         raise _unclear(unclear)
     for each in placed:
-        each.viewed = each.transposed and target.in_out
+        each.stored_transposed = each.transposed and target.in_out
 
 
 def _unclear(squares: Sequence[Placed]) -> CheckpointError:

@@ -40,7 +40,7 @@ def tensors_of_model(model: Iterable[Weight]) -> list[Tensor]:
     return [
         Tensor(x.names, x.array.shape[:: 1 - 2 * turned], x.layer, x.optional)
         for x in model
-        for turned in [x.turned or x.layer == "in-out"]
+        for turned in [x.transposed or x.layer == "in-out"]
     ]
 
 

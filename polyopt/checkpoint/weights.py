@@ -51,7 +51,7 @@ class Weight:
     names: list[str]
     array: NumpyArray  # of a live tensor, only the shape and the type
     layer: Layer = "unstated"
-    turned: bool = False  # a Linear's matrix that is stored as (in, out), and seen transposed
+    transposed: bool = False  # a Linear's matrix that is stored as (in, out), and seen transposed
     evidence: str = ""
     generated: str | None = None  # the framework's own name for it, if that keys its state
     role: Role | None = None  # Only a live model knows it.
@@ -62,9 +62,15 @@ class Weight:
 
     @classmethod
     def live(
-        cls, name: str, tensor: Array, spec: Spec, role: Role, layer: Layer, turned: bool = False
+        cls,
+        name: str,
+        tensor: Array,
+        spec: Spec,
+        role: Role,
+        layer: Layer,
+        transposed: bool = False,
     ) -> "Weight":
-        return cls([name], [name], hollow(spec), layer, turned, role=role, tensor=tensor)
+        return cls([name], [name], hollow(spec), layer, transposed, role=role, tensor=tensor)
 
     @property
     def spec(self) -> Spec:
@@ -78,8 +84,8 @@ class Weight:
         return bool(self.role) or leaf not in (*STATISTICS, BATCH_COUNTER)
 
     def set_layer(self, naming: Naming, layer: Layer, evidence: str) -> None:
-        self.turned = naming.in_out and layer in LINEAR and self.array.ndim == 2
-        self.layer, self.evidence = "linear" if self.turned else layer, evidence
+        self.transposed = naming.in_out and layer in LINEAR and self.array.ndim == 2
+        self.layer, self.evidence = "linear" if self.transposed else layer, evidence
 
 
 def unwrapped(keys: Iterable[str], wrappers: Collection[str]) -> dict[str, str]:
@@ -132,9 +138,9 @@ def state_layers(
 def state_layouts(weights: Iterable[Weight], transposed: Mapping[str, bool] | None) -> None:
     """Apply the caller's word on which of a live model's matrices are stored as (in, out)."""
     matrices = {name: each for each in weights if each.array.ndim == 2 for name in each.names}
-    for name, turned in (transposed or {}).items():
+    for name, in_out in (transposed or {}).items():
         if (weight := matrices.get(name)) is None:
             raise CheckpointError(
                 f"`transposed` must name matrices of the model, but {name!r} is not one."
             )
-        weight.layer, weight.turned, weight.evidence = "linear", turned, STATED
+        weight.layer, weight.transposed, weight.evidence = "linear", in_out, STATED

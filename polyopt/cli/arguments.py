@@ -12,7 +12,7 @@ from typer import Argument, Option
 from polyopt.errors import CheckpointError
 from polyopt.formats.mapping import check_regular
 from polyopt.formats.refusals import blaming, is_out_of_memory
-from polyopt.frameworks.load_options import Hints
+from polyopt.frameworks.load_options import LoadOptions
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
 
@@ -160,7 +160,7 @@ def settings(items: Sequence[str] | None, option: str = "--set") -> dict[str, An
     return {name: _value(text) for name, text in pairs(parts, option).items()}
 
 
-def hints_from(given: dict[str, Any]) -> Hints:
+def hints_from(given: dict[str, Any]) -> LoadOptions:
     """Return the hints among a command's arguments."""
     members = pairs(given["members"], "--members")
     if not all(number.isdecimal() for number in members):
@@ -176,10 +176,10 @@ def hints_from(given: dict[str, Any]) -> Hints:
         "rules": rule_classes(given["rules"]),
         "frozen": ",".join(given["frozen"] or ()),
     }
-    chosen = {name: (given | parsed).get(name) for name in Hints.__annotations__}
+    chosen = {name: (given | parsed).get(name) for name in LoadOptions.__annotations__}
     hints: Any = {
         name: value
         for name, value in chosen.items()
         if value or (name.startswith("step") and value == 0)
     }
-    return Hints(**hints)  # type: ignore[typeddict-item]
+    return LoadOptions(**hints)  # type: ignore[typeddict-item]

@@ -34,13 +34,15 @@ from polyopt.compiler.inline import inline
 from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError, Program
 from polyopt.compiler.prologue import NeedsNumbersError
 from polyopt.compiler.python import OPERATIONS, cast, expression
-from polyopt.compiler.step import Update
+from polyopt.compiler.stand_in import STAND_IN, recording
+from polyopt.compiler.step import Update, clipping_factor, gradient_norm
+from polyopt.compiler.tape import Tape
 from polyopt.compiler.trace import trace
 from polyopt.formats.temporaries import scratch_folder
 from polyopt.model.arrays import Spec, working_dtype
-from polyopt.model.groups import NO_PREPROCESSING, Preprocessing, clipping_factor
+from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.model.layout import state_layout
-from polyopt.rule import Array, Namespace, Rule, State
+from polyopt.rule import Array, Namespace, Rule
 
 __all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_clipping", "print_update"]
 
@@ -190,19 +192,35 @@ def print_update(
     return Graph(_source(*lines, returned.values()), numbers, dtype)
 
 
-class _Clipping(Rule):
-    def update(
-        self, xp: Namespace, param: Array, grad: Array, state: State, step: int
-    ) -> tuple[Array, State]:
-        return clipping_factor(xp, grad, self.lr), state
+def print_function(function: Callable[..., Sequence[Array]], count: int, dtype: str) -> Graph:
+    """Print `function(xp, *values)`, which takes `count` arrays of one element and gives a tuple.
 
-
-def print_clipping(dtype: str) -> Graph:
-    """Print what gives the factor as its parameter, from the norm as its gradient.
-
-    The limit on the norm is all of `changing`, and `step` is not read.
+    The graph's own function is called as `update(values, numbers)`, with two tuples.
     """
-    return print_update(_Clipping(), Spec((), dtype), {})
+    tape = Tape(STAND_IN, (), dtype, dtype)
+    values = [tape.record("input", (), dtype, (), (at, dtype)) for at in range(count)]
+    with recording(tape):
+        results = [tape.operand(each, dtype).node for each in function(STAND_IN, *values)]
+    program = Program(tuple(tape.records), (), 0)
+    lines = [
+        f"v{node} = {f'values[{node}]' if node < count else expression(program, node, (), dtype)}"
+        for node in program.needed(results)
+    ]
+    source = _function("update(values, numbers)", lines, (f"v{node}" for node in results))
+    return Graph(source, tuple(map(float, tape.numbers)), dtype)
+
+
+def print_clipping(loss_scales: Sequence[float], dtype: str) -> Graph:
+    """Print the norm of all gradients and the factor that clips them, as `print_function` does.
+
+    The values are the limit on the norm, and then a sum of squares for each loss scale.
+    """
+
+    def clip(xp: Namespace, max_norm: Array, *squares: Array) -> tuple[Array, Array]:
+        norm = gradient_norm(xp, zip(squares, loss_scales, strict=True))
+        return norm, clipping_factor(xp, norm, max_norm)
+
+    return print_function(clip, 1 + len(loss_scales), dtype)
 
 
 def _lines(
@@ -224,14 +242,17 @@ def _lines(
     return list(early.values()), sorted(used & early.keys()), list(late.values())
 
 
-def _source(early: list[str], handed: list[int], late: list[str], results: Iterable[str]) -> str:
-    def function(head: str, lines: list[str], values: Iterable[str]) -> str:
-        returned = f"return ({''.join(f'{each}, ' for each in values)})"
-        return "\n    ".join([f"def {head}:", *lines, returned]) + "\n"
+def _function(head: str, lines: list[str], values: Iterable[str]) -> str:
+    returned = f"return ({''.join(f'{each}, ' for each in values)})"
+    return "\n    ".join([f"def {head}:", *lines, returned]) + "\n"
 
+
+def _source(early: list[str], handed: list[int], late: list[str], results: Iterable[str]) -> str:
     taken = [f"v{node} = shared[{at}]" for at, node in enumerate(handed)]
-    prologue = function("prologue(step, changing, numbers)", early, (f"v{n}" for n in handed))
-    return prologue + function("apply(param, grad, shared, state)", taken + late, results) + _UPDATE
+    prologue = _function("prologue(step, changing, numbers)", early, (f"v{n}" for n in handed))
+    return (
+        prologue + _function("apply(param, grad, shared, state)", taken + late, results) + _UPDATE
+    )
 
 
 def _unprintable(rule: Rule, because: str) -> TypeError:

@@ -1,7 +1,8 @@
 """The array namespace that a rule sees while it is traced."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -160,3 +161,13 @@ class _StandIn(Composites):
 
 
 STAND_IN = restrict(_StandIn(), linalg={"eigh": _StandIn().linalg.eigh})
+
+
+@contextlib.contextmanager
+def recording(tape: Tape) -> Iterator[None]:
+    """Have the arrays that are made from nothing, as by `zeros`, go onto this tape."""
+    token = current_tape.set(tape)
+    try:
+        yield
+    finally:
+        current_tape.reset(token)

@@ -1,6 +1,8 @@
 """One call of a rule, as every engine makes it."""
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from polyopt.errors import listing
@@ -72,3 +74,18 @@ class Update(NamedTuple):
                 f"{self.rule.name}.{self.method} must return {what} as {expected.dtype} of shape "
                 f"{expected.shape}, but returned {returned}."
             )
+
+
+def gradient_norm(xp: Namespace, squares: Iterable[tuple[Array, float]]) -> Array:
+    """Return the norm of all unscaled gradients.
+
+    `squares` has 0-d sums of their squared elements, each with the loss scale of its gradients.
+    """
+    terms = (total if scale == 1 else total / scale**2 for total, scale in squares)
+    return xp.sqrt(functools.reduce(operator.add, terms))
+
+
+def clipping_factor(xp: Namespace, norm: Array, max_norm: float) -> Array:
+    """Return what brings gradients of this norm down to `max_norm`. It is NaN if the norm is."""
+    ratio = max_norm / (norm + 1e-6)
+    return xp.where(ratio > 1.0, xp.ones_like(ratio), ratio)  # Some `minimum`s drop a NaN.

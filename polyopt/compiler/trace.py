@@ -7,7 +7,7 @@ from typing import Any
 
 from polyopt.compiler.ir import FIRST_STATE, GRAD, PARAM, UNIT, Program
 from polyopt.compiler.prologue import Prologue, Recorder, Symbol
-from polyopt.compiler.stand_in import STAND_IN, current_tape
+from polyopt.compiler.stand_in import STAND_IN, recording
 from polyopt.compiler.step import Update, current_weights
 from polyopt.compiler.tape import Reads, Tape, Traced
 from polyopt.model.arrays import Spec, working_dtype
@@ -82,8 +82,7 @@ def trace(
         )
         scalars = {key: tape.prologue.input() for key in scalars}
     grad = tape.operand(inputs[GRAD], inputs[PARAM].dtype)
-    token = current_tape.set(tape)
-    try:
+    with recording(tape):
         weights = inputs[PARAM]
         if rounded_dtype is not None:
             half = tape.record("input", (), "float32", full, (len(inputs), rounded_dtype))
@@ -94,8 +93,6 @@ def trace(
             number = len(inputs) + (rounded_dtype is not None)
             factor = tape.record("input", (), tape.dtype, (), (number, tape.dtype))
         new_param, new, _ = call.apply(STAND_IN, weights, grad, arrays | scalars, factor)
-    finally:
-        current_tape.reset(token)
 
     kept = [new[k] if type(new[k]) is Symbol else update.scalar(k, new[k]) for k in scalars]
     results = [_result(update, "the parameter", inputs[PARAM], new_param)]

@@ -15,8 +15,8 @@ from polyopt.compiler.traits import traits
 from polyopt.errors import listing
 from polyopt.formats.arrays import hollow
 from polyopt.frameworks.catalogue import naming_of
-from polyopt.frameworks.group_schedules import settle_units
-from polyopt.frameworks.load_options import Hints
+from polyopt.frameworks.group_schedules import infer_units
+from polyopt.frameworks.load_options import LoadOptions
 from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.run import OptimizerState, StoredGroup, StoredParam, notices_orientation
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec
@@ -31,7 +31,7 @@ class Origin:
     """How a checkpoint was read, for the report and for `verify`."""
 
     paths: list[Path]
-    hints: Hints
+    hints: LoadOptions
     findings: Findings
     outline: OptimizerState | None = None
     weights: dict[str, Weight] = field(default_factory=dict)
@@ -71,15 +71,15 @@ def _layout(
     """Return what gives a stored array the checkpoint's layout: that in which the rule saw it."""
     shape = weight.array.shape
     padded = weight.layer == "conv1d" and len(shape) == 4 and shape[2] == 1
-    if group and member and (padded or member.transposed or weight.turned):
+    if group and member and (padded or member.transposed or weight.transposed):
         padded &= not traits(group.rule, weight.spec).oriented
         oriented = len(shape) == 2 and notices_orientation(member, group.rule)
-        if (oriented or member.transposed) and member.transposed != weight.turned:
-            weight.turned, weight.layer = (
+        if (oriented or member.transposed) and member.transposed != weight.transposed:
+            weight.transposed, weight.layer = (
                 member.transposed,
                 "linear" if member.transposed else "in-out",
             )
-    return lambda x: x.reshape(*shape[:2], shape[3]) if padded else x.T if weight.turned else x
+    return lambda x: x.reshape(*shape[:2], shape[3]) if padded else x.T if weight.transposed else x
 
 
 def _saved_groups(group: StoredGroup, native: NativeClass | None) -> Iterator[SavedGroup]:
@@ -141,7 +141,7 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: P
         origin.findings.assumed.append(
             f"The optimizer does not hold {listing(unheld)}: frozen, unused or buffers."
         )
-    settle_units(checkpoint)
+    infer_units(checkpoint)
     return checkpoint
 
 

@@ -18,7 +18,7 @@ from polyopt.formats.arrays import hollow
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.causes import cause, namesakes, related
 from polyopt.frameworks.constructor import Constructor
-from polyopt.frameworks.load_options import Hints, prepared, reading
+from polyopt.frameworks.load_options import LoadOptions, prepared, reading
 from polyopt.frameworks.run import OptimizerState, stored_param
 from polyopt.frameworks.snippet import literal
 from polyopt.model.arrays import Spec
@@ -48,7 +48,7 @@ def _tensor(name: str, array: Any, layer: str, **more: Any) -> dict[str, Any]:
     }
 
 
-def describe_files(paths: Sequence[Path], hints: Hints) -> dict[str, Any]:
+def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
     """Say what the files hold. What would stop a conversion is reported as `needs`, not raised."""
     try:
         checkpoint = open_run(paths, hints)

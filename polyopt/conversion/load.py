@@ -28,7 +28,7 @@ from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import needing_memory
 from polyopt.frameworks.catalogue import CLASSES, USUAL
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.load_options import Context, Hints, StrPath, prepared, reading
+from polyopt.frameworks.load_options import Context, LoadOptions, StrPath, prepared, reading
 from polyopt.frameworks.raw import Parts, different_steps
 from polyopt.frameworks.report_file import read_report
 from polyopt.frameworks.run import OptimizerState
@@ -39,7 +39,7 @@ from polyopt.trainers.catalogue import READERS
 from polyopt.trainers.inputs import Inputs, Saved
 
 
-def read_files(paths: Sequence[Path], hints: Hints, usual: Framework = USUAL) -> Saved:
+def read_files(paths: Sequence[Path], hints: LoadOptions, usual: Framework = USUAL) -> Saved:
     """Read the files, and folders of them. `usual` settles what safetensors leaves open."""
     inputs = Inputs(paths, hints, usual)
     return next(filter(None, (read(inputs) for read in READERS)), None) or inputs.saved()
@@ -248,7 +248,7 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
         )
 
 
-def load(path: StrPath, *more: StrPath, **hints: Unpack[Hints]) -> Checkpoint:
+def load(path: StrPath, *more: StrPath, **hints: Unpack[LoadOptions]) -> Checkpoint:
     """Read a run into memory, from polyopt's file or from a framework's own files or folder.
 
     Nothing in the files is run or imported. The keywords tell what a framework's files leave open;

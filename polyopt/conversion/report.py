@@ -73,7 +73,7 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]
                 "aliases": each.target.keys[1:],
                 "names": each.target.names,
                 "shape": each.target.array.shape,
-                "transposed": each.transposed != any(x.turned for x in sources),
+                "transposed": each.transposed != any(x.transposed for x in sources),
                 "layer": each.target.layer,
                 "source_layer": sources[0].layer if sources else None,
                 "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),

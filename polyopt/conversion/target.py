@@ -282,7 +282,7 @@ def outline_for(
             member = stored_param(each.target)
             member.take(each.state(checkpoint))
             member.precision = group.precision
-            member.transposed = each.viewed and notices_orientation(member, group.rule)
+            member.transposed = each.stored_transposed and notices_orientation(member, group.rule)
             group.parameters.append(member)
             places[member] = each
     groups = [each for each in groups if each.parameters]

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from polyopt.checkpoint.checkpoint import Checkpoint, Lora, Scaler, Training, checked
 from polyopt.checkpoint.findings import Setting
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.group_schedules import adopt, gives_rate, settle_units
-from polyopt.frameworks.load_options import Context, Hints
+from polyopt.frameworks.group_schedules import adopt, gives_rate, infer_units
+from polyopt.frameworks.load_options import Context, LoadOptions
 from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.groups import by_global_norm, global_norm
@@ -108,7 +108,7 @@ def complete_recipe(outline: OptimizerState, parts: Parts, context: Context) -> 
     )
 
 
-def with_told_recipe(checkpoint: C, hints: Hints) -> C:
+def with_told_recipe(checkpoint: C, hints: LoadOptions) -> C:
     """Apply to our own file what the user tells of a schedule whose function it lacks."""
     position, told = checkpoint.schedule_position, hints.get("schedule")
     if isinstance(told, Schedule):
@@ -120,5 +120,5 @@ def with_told_recipe(checkpoint: C, hints: Hints) -> C:
         checkpoint.omissions = tuple(x for x in checkpoint.omissions if x.kind != "schedule")
     if "steps_per_epoch" in hints:
         checkpoint.training = replace(checkpoint.training, steps_per_epoch=hints["steps_per_epoch"])
-    settle_units(checkpoint)
+    infer_units(checkpoint)
     return checkpoint

@@ -35,7 +35,7 @@ class Link:
     made: Shape  # what the lineage makes of A's tensors
     shapes: tuple[Shapes, Shapes]
     sampled: bool
-    turned: bool = False
+    transposed: bool = False
 
     @property
     def entire(self) -> bool:
@@ -43,7 +43,7 @@ class Link:
 
     @property
     def fits(self) -> bool:
-        own = self.made[::-1] if self.turned else self.made
+        own = self.made[::-1] if self.transposed else self.made
         return _squeezed(own) == _squeezed(self.shapes[1][self.names[1]])
 
     def _places(self) -> tuple[NumpyArray, NumpyArray]:
@@ -54,7 +54,7 @@ class Link:
         kept = marks[name][grid(shapes[name])] if self.sampled else marks[name]
         kept[...] = np.arange(kept.size).reshape(kept.shape)
         made = np.asarray(made_from(self.lineage, marks))
-        made = made.T if self.turned else made
+        made = made.T if self.transposed else made
         found = (made[grid(made.shape)] if self.sampled else made).ravel()
         return found[found >= 0], np.flatnonzero(found >= 0)
 
@@ -64,7 +64,7 @@ class Link:
         """Return the same elements of two arrays that are laid out as the weights are."""
         one, other = np.asarray(one), np.asarray(other)
         if self.entire:
-            return (one.T if self.turned else one).ravel(), other.ravel()
+            return (one.T if self.transposed else one).ravel(), other.ravel()
         here, there = self._kept_places if self.sampled else self._places()
         return one.ravel()[here], other.ravel()[there]
 
@@ -79,19 +79,19 @@ def _orient(links: list[Link], layers: list[tuple[str, str]], runs: list[Checkpo
     for link, own in zip(links, layers, strict=True):
         usual = own.count("in-out") == 1
         if len(link.made) == 2 and len(set(link.made)) == 1:
-            link.turned = usual
+            link.transposed = usual
             squares += [link] * (own != ("unknown",) * 2 and any(x in UNSURE for x in own))
         elif len(link.made) == 2:
-            link.turned = not link.fits
-            irregular |= link.fits and link.turned != usual
+            link.transposed = not link.fits
+            irregular |= link.fits and link.transposed != usual
     # Where a file does not name its layers and they follow no convention, only values tell.
     for link in squares if irregular else ():
         arrays = [run.weights[name] for run, name in zip(runs, link.names, strict=True)]
-        pairs = [replace(link, turned=each).pick(*arrays) for each in (False, True)]
-        plain, turned = (
+        pairs = [replace(link, transposed=each).pick(*arrays) for each in (False, True)]
+        plain, transposed = (
             np.abs(x.astype(np.float32) - y.astype(np.float32)).sum() for x, y in pairs
         )
-        link.turned = bool(turned < plain)
+        link.transposed = bool(transposed < plain)
 
 
 def link_tensors(

@@ -15,8 +15,7 @@ from polyopt.model.groups import Preprocessing
 from polyopt.model.layout import NUMPY
 from polyopt.model.state import ParamState
 from polyopt.rule import Rule, options_of, with_options
-from polyopt.rules import Muon
-from polyopt.testing.trajectories import as_in_float32
+from polyopt.rules import Adafactor, Muon
 
 TOLERANCE = 1e-4  # of a step's length
 FRESH = "fresh state"  # tried beside the options
@@ -107,3 +106,10 @@ def guess(start: ParamState | None, steps: Sequence[tuple[Rule, Change]]) -> dic
         if misfit(best := min(trials, key=misfit, default={})) <= 1:
             return best
     return None
+
+
+def as_in_float32(rule: Rule) -> Rule:
+    """Spell out a default that follows the type of the arrays."""
+    if isinstance(rule, Adafactor) and rule.eps[0] is None:
+        return with_options(rule, {"eps": (float(np.finfo(np.float32).eps), rule.eps[1])})
+    return rule

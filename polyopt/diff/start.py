@@ -77,7 +77,7 @@ def _weight_cause(
     for each in others:
         theirs = runs[1].weights[each.names[1]]
         if each is not link and link.entire and theirs.shape == other.shape and one.any():
-            quick = gap(sample(one.T if link.turned else one), sample(theirs))
+            quick = gap(sample(one.T if link.transposed else one), sample(theirs))
             if quick <= limit and gap(*link.pick(one, theirs)) <= limit:
                 words = f"A's {link.names[0]!r} is B's {each.names[1]!r}."
                 return Cause("exchanged", 1, "start", words, "Correct the pairing of names.")
@@ -173,7 +173,7 @@ def _check_state(
             for x, y in pairs if link.names not in noisy else ():
                 if (x.shape, y.shape) == (link.held_shape(0), link.held_shape(1)):
                     gaps.append(_own_gap(*link.pick(x, y)))
-                elif link.entire and x.shape == y.shape and not link.turned:
+                elif link.entire and x.shape == y.shape and not link.transposed:
                     gaps.append(_own_gap(np.asarray(x), np.asarray(y)))
                 else:
                     causes.notes["State with a shape of its own was not compared."] = None

@@ -59,7 +59,7 @@ class _Tensor:
             return self.starts[side]
         link = self.link
         shape = link.held_shape(side)
-        arrays = {k: (x.T if link.turned else x) for k, x in other.arrays.items()}
+        arrays = {k: (x.T if link.transposed else x) for k, x in other.arrays.items()}
         fitting = {k: x.reshape(shape) for k, x in arrays.items() if x.size == math.prod(shape)}
         return replace(other, arrays=fitting)
 

@@ -111,7 +111,7 @@ def _unit(position: int, training: Training) -> Any:
     return "step" if position == step == 1 else None
 
 
-def settle_units(checkpoint: Checkpoint) -> None:
+def infer_units(checkpoint: Checkpoint) -> None:
     """Say of each schedule whether it counts steps or epochs, where the counts show that."""
     if checkpoint.schedule_position is None:
         return

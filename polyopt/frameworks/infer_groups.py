@@ -9,7 +9,7 @@ from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.patterns import select
 from polyopt.checkpoint.weights import spellings
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.load_options import Context, Hints
+from polyopt.frameworks.load_options import Context, LoadOptions
 from polyopt.frameworks.metadata import Metadata
 from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.run import StoredGroup, StoredParam
@@ -35,7 +35,9 @@ class Evidence(NamedTuple):
     undecayed: Callable[[NativeClass, StoredParam], bool] = lambda native, member: False
 
 
-def _overrides(members: Sequence[StoredParam], hints: Hints) -> dict[StoredParam, dict[str, Any]]:
+def _overrides(
+    members: Sequence[StoredParam], hints: LoadOptions
+) -> dict[StoredParam, dict[str, Any]]:
     """Return what --group says of each member. The first pattern that matches it counts."""
     by_name = {member.param.names[0]: member for member in members}
     names = spellings(member.param for member in members)

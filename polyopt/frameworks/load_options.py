@@ -36,7 +36,7 @@ from polyopt.schedules import Schedule, from_record
 StrPath = str | os.PathLike[str]
 
 
-class Hints(TypedDict, total=False):
+class LoadOptions(TypedDict, total=False):
     """The keyword arguments of `polyopt.load`. Each is the command-line option of the same name."""
 
     optimizer: str  # the class that wrote the state, as "paddle.AdamW"
@@ -116,9 +116,9 @@ def _read_names(path: Path) -> Any:
     return names
 
 
-def prepared(given: Mapping[str, Any]) -> Hints:
+def prepared(given: Mapping[str, Any]) -> LoadOptions:
     """Check hints, and read those that name a file."""
-    hints = checked_types(given, Hints)
+    hints = checked_types(given, LoadOptions)
     for name in hints.keys() & {"names", "order"}:
         value = hints[name]
         value = _read_names(Path(value)) if isinstance(value, str | os.PathLike) else value
@@ -128,7 +128,7 @@ def prepared(given: Mapping[str, Any]) -> Hints:
     check_count("--steps-per-epoch", hints.get("steps_per_epoch"))
     if isinstance(hints.get("schedule"), str):
         hints["schedule"] = parse(hints["schedule"])
-    return cast(Hints, hints)
+    return cast(LoadOptions, hints)
 
 
 def check_count(option: str, value: int | None) -> None:
@@ -136,7 +136,7 @@ def check_count(option: str, value: int | None) -> None:
         raise CheckpointError(f"{option} takes a positive whole number, not {value!r}.")
 
 
-def check_apply(hints: Hints, framework: str, meaningful: Collection[str]) -> None:
+def check_apply(hints: LoadOptions, framework: str, meaningful: Collection[str]) -> None:
     """Raise for a hint that would be passed over."""
     idle, where = hints.keys() & _PARTICULAR - set(meaningful), f"for files of {framework}"
     if not idle and hints.get("drop_optimizer"):
@@ -157,7 +157,7 @@ def check_apply(hints: Hints, framework: str, meaningful: Collection[str]) -> No
 class Context:
     """What a reader is told besides a state dict, and where it tells the user in return."""
 
-    hints: Hints
+    hints: LoadOptions
     findings: Findings
     stated: NativeClass | None = None  # the class that the hints name
     report: Any = None  # of the conversion that wrote the files
@@ -188,14 +188,14 @@ class Context:
         pattern = self.hints.get("frozen")
         return set(select(pattern, spellings(weights), "--frozen") if pattern else ())
 
-    def settle(self, what: str, keys: Iterable[Any], otherwise: str = "") -> None:
+    def reject_unknown(self, what: str, keys: Iterable[Any], otherwise: str = "") -> None:
         """List unknown keys as dropped, or raise unless the user has vouched for them."""
         given, keys = self.hints.get("ignore", ()), sorted(set(map(str, keys)))
         patterns = given if isinstance(given, str) else ",".join(given)
-        if unsettled := [key for key in keys if not matches(patterns, key)]:
+        if pending_skip := [key for key in keys if not matches(patterns, key)]:
             raise CheckpointError(
-                f"The optimizer has the unknown {what} {listing(unsettled)}, so its mathematics "
-                f"is not known. If that changes nothing, pass --ignore {unsettled[0]!r}, with * "
+                f"The optimizer has the unknown {what} {listing(pending_skip)}, so its mathematics "
+                f"is not known. If that changes nothing, pass --ignore {pending_skip[0]!r}, with * "
                 f"for any text.{otherwise}"
             )
         self.findings.dropped += [f"The unknown {what} {listing(keys, 9)}."] if keys else []

@@ -311,7 +311,7 @@ class Search:
         for inner in filter(lambda each: _WRAPPED.fullmatch(each.key), likely):
             wrapper = inner.key[: inner.key.rfind(".") + 1]
             beside = [x.key for x in rest if x.file == inner.file and x.key.startswith(wrapper)]
-            self._context.settle("wrapper's state", beside if "optim" in wrapper else ())
+            self._context.reject_unknown("wrapper's state", beside if "optim" in wrapper else ())
         for what, wanted_tensors in (("tensors in", True), ("entries of", False)):
             if names := [str(each) for each in rest if _has_tensors(each) == wanted_tensors]:
                 self._context.findings.dropped.append(

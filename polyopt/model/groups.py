@@ -14,12 +14,6 @@ from polyopt.rule import Array, Namespace, Rule
 from polyopt.schedules import Schedule
 
 
-def clipping_factor(xp: Namespace, norm: Array, max_norm: float) -> Array:
-    """Return what brings gradients of this norm down to `max_norm`. It is NaN if the norm is."""
-    ratio = max_norm / (norm + 1e-6)
-    return xp.where(ratio > 1.0, xp.ones_like(ratio), ratio)  # Some `minimum`s drop a NaN.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """Applied in field order, inside the same kernel as the rule.

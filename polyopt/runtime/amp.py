@@ -13,7 +13,7 @@ from polyopt.rule import Array
 from polyopt.runtime.backend import Backend, cuda_index
 
 
-class Scaling(NamedTuple):
+class LossScale(NamedTuple):
     """A gradient scaler's tensors, of one element each."""
 
     scale: Array | None  # by which to divide the gradients
@@ -26,10 +26,10 @@ class Guard(NamedTuple):
     gpu: int
     scale: int
     skip: int
-    owner: Scaling
+    owner: LossScale
 
 
-def guard_of(backend: Backend, scaling: Scaling) -> Guard | None:
+def guard_of(backend: Backend, scaling: LossScale) -> Guard | None:
     """Return None unless both are float32 on one GPU."""
     skip = backend.view(scaling.skip)
     scale = skip._replace(address=0) if scaling.scale is None else backend.view(scaling.scale)
@@ -39,7 +39,7 @@ def guard_of(backend: Backend, scaling: Scaling) -> Guard | None:
     return Guard(index, scale.address, skip.address, scaling)
 
 
-class Unsettled:
+class PendingSkip:
     """A step that is about to be queued, and the progress to go back to if it is skipped."""
 
     def __init__(self, backend: Backend, guard: Guard, slots: Iterable[ParamState]) -> None:
@@ -49,7 +49,7 @@ class Unsettled:
         with device.using(guard.gpu):
             self._skip = device.Readback(guard.skip, guard, backend.cuda_stream(guard.gpu))
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         if self._skip.wait():
             for slot, step, scalars in self._before:
                 slot.step, slot.scalars = step, scalars

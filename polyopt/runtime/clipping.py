@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.compiler.ir import NotFusableError
+from polyopt.compiler.step import clipping_factor
 from polyopt.model.arrays import Spec, working_dtype
-from polyopt.model.groups import ParamGroup, clipping_factor
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import NUMPY
 from polyopt.model.partition import Peers
 from polyopt.model.state import ParamState

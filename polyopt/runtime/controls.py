@@ -98,7 +98,7 @@ class Controls(abc.ABC):
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             self._set_max_grad_norm(checked_max_norm(value))
 
     def _set_max_grad_norm(self, value: float | None) -> None:
@@ -130,7 +130,7 @@ class Controls(abc.ABC):
         for name, value in options.items():  # A norm or a rate is often a tensor of one element.
             if hasattr(value, "item") and tuple(value.shape) in ((), (1,)):
                 options[name] = value.item()
-        with self._stepper.exclusive:
+        with self._stepper.lock:
             rules = dict(enumerate(self._declared_rules()))
             if group is not None and group not in rules:
                 raise IndexError(f"group must be between 0 and {len(rules) - 1}, not {group!r}.")

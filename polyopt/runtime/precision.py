@@ -30,7 +30,7 @@ class Precisions(abc.ABC):
     _grouped: tuple[Grouped, Callable[[Array], bool]] | None = None
 
     @abc.abstractmethod
-    def forget_tensors(self) -> None:
+    def invalidate_plan(self) -> None:
         """Have the next step look at every slot anew."""
 
     def ask_precision(self, state_dtype: StateDtype, rounding: Rounding | None, seed: int) -> None:
@@ -64,7 +64,7 @@ class Precisions(abc.ABC):
             stream = slot.stream or next(each for each in free if each not in taken)
             if (precision, stream) != (slot.precision, slot.stream):
                 slot.precision, slot.stream = precision, stream
-                self.forget_tensors()
+                self.invalidate_plan()
 
     def follow_cast(self, slot: ParamState) -> None:
         """Choose again if a parameter was cast to half precision, or thawed, in the meantime."""
@@ -85,7 +85,7 @@ class Precisions(abc.ABC):
         """Keep master weights from now on, if the optimizer chose a rounding that cannot run."""
         if self.chooses_rounding and not self.master_weights:
             self.master_weights = True
-            self.forget_tensors()
+            self.invalidate_plan()
 
     def _may_round(self) -> bool:
         is_open = self.chooses_rounding and not (self.master_weights or self._keeps_nearest)

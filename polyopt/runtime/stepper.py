@@ -15,7 +15,7 @@ from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
-from polyopt.runtime.amp import Guard, Scaling, Unsettled, guard_of
+from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.batch import Work, scaled, skipping_zeros
 from polyopt.runtime.clipping import GlobalNorm, checked_max_norm
@@ -36,7 +36,7 @@ from polyopt.runtime.state import (
     stored_layout,
     write_counters,
 )
-from polyopt.runtime.unsafe import Exclusive
+from polyopt.runtime.unsafe import StepLock
 
 
 @dataclasses.dataclass
@@ -65,18 +65,23 @@ class Stepper(Precisions):
         threads: int | None = None,
         max_grad_norm: float | None = None,
         precision: Precision = FULL_PRECISION,
+        *,
+        master_weights: bool = False,
+        state_follows_param: bool = False,
+        float32_scalars: bool = False,
     ):
         self.backend = backend
-        self.dispatcher = Dispatcher(backend, engine, threads)
-        self.exclusive = Exclusive()  # held by whatever changes or reads the slots
+        self.dispatcher = self.engine_choice = Dispatcher(backend, engine, threads)
+        self.lock = StepLock()  # held by whatever changes or reads the slots
         self.evaluating = False
         self.precision = precision
         self.max_grad_norm = checked_max_norm(max_grad_norm)
         self._clipping = GlobalNorm(self.dispatcher)
         # Some native classes keep half-precision state for half-precision parameters.
-        self.state_follows_param = False
+        self.state_follows_param = state_follows_param
         # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
-        self.float32_scalars = False
+        self.float32_scalars = float32_scalars
+        self.master_weights = master_weights
         self.allocations = 0  # grows whenever a slot is given new arrays
         self.engines: tuple[str, ...] = ()  # those that took the last step
         self._checked: list[CheckedTensors] = []
@@ -84,10 +89,10 @@ class Stepper(Precisions):
         self._sharing: Sharing | None = None
         self._in_turn = False  # whether batches share memory, and so cannot share a kernel's call
         self._on_host: set[type[Rule]] = set()  # rules that cannot do with counters
-        self.unsettled: Unsettled | None = None
+        self.pending_skip: PendingSkip | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        self.settle()
+        self.synchronize()
         # The first two hold pointers, and the groups are read again.
         return vars(self) | {"_checked": [], "_sharing": None, "_grouped": None}
 
@@ -104,13 +109,13 @@ class Stepper(Precisions):
     @property
     def grad_norm(self) -> float | None:
         """The norm that the last step measured, if it clipped. This may wait for the device."""
-        with self.exclusive:
+        with self.lock:
             norm = None if self.max_grad_norm is None else self._clipping.norm
             if norm is None or type(norm) is float:
                 return norm
             return float(self.backend.borrow(norm).item())
 
-    def forget_tensors(self) -> None:
+    def invalidate_plan(self) -> None:
         """Call this after replacing a slot's tensors, as opposed to writing into them."""
         self._checked, self._rows, self._in_turn = [], RowStepper(self.dispatcher), False
         self.dispatcher.scratch.forget_state()
@@ -143,17 +148,17 @@ class Stepper(Precisions):
     def step(
         self,
         work: Iterable[tuple[ParamGroup, Sequence[Array]]],
-        scaling: Scaling | None = None,
+        scaling: LossScale | None = None,
         whole: Work | None = None,
     ) -> None:
         """Update each batch from its gradients. A gradient of None skips its slot.
 
-        After a step with `scaling`, call `settle` before reading a slot's count or scalar state.
+        After a step with `scaling`, call `synchronize` before reading a count or scalar state.
         If `work` is a part of a step, or holds shards, clipping goes by the norm of `whole`.
         """
         self.check_training()
-        with self.exclusive:
-            self.settle()
+        with self.lock:
+            self.synchronize()
             work = list(work)
             if self.max_grad_norm is None:
                 self._clipping.norm = None
@@ -169,19 +174,19 @@ class Stepper(Precisions):
         if self.evaluating:
             raise RuntimeError("The optimizer is in eval mode. Call its train() before stepping.")
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Learn whether the GPU skipped the last step, and if so take back its count."""
-        if self.unsettled is not None:
-            with self.exclusive:
-                if self.unsettled is not None:
-                    self.unsettled.settle()
-                    self.unsettled = None
+        if self.pending_skip is not None:
+            with self.lock:
+                if self.pending_skip is not None:
+                    self.pending_skip.synchronize()
+                    self.pending_skip = None
 
     def read_counters(self, slots: Iterable[ParamState]) -> None:
         """Bring counts and scalar state up to date where the device keeps them. This waits."""
         read_counters(self.backend, [slot for slot in slots if slot.counters])
 
-    def _step_scaled(self, work: Work, scaling: Scaling, whole: Work | None) -> None:
+    def _step_scaled(self, work: Work, scaling: LossScale, whole: Work | None) -> None:
         backend = self.backend
         pairs = [
             pair for batch, given in work for pair in zip(batch.parameters, given, strict=True)
@@ -200,10 +205,10 @@ class Stepper(Precisions):
 
     def switch(self, batches: Iterable[ParamGroup], evaluating: bool) -> None:
         """Put the weights for evaluation, or for training, into the parameters."""
-        with self.exclusive:
+        with self.lock:
             if evaluating == self.evaluating:
                 return
-            self.settle()
+            self.synchronize()
             method: Method = "to_eval" if evaluating else "to_train"
             work = []
             for rule, slots in ((each.rule, each.parameters) for each in batches):
@@ -233,7 +238,7 @@ class Stepper(Precisions):
                     return False
                 stepped = (slot for job in jobs for each in job.progress for slot in each.slots)
                 if hosted := [slot for slot in stepped if not slot.counters]:
-                    self.unsettled = Unsettled(self.backend, guard, hosted)
+                    self.pending_skip = PendingSkip(self.backend, guard, hosted)
             for job in jobs:
                 self._advance(job, job.run())
             if self.backend.is_capturing():
@@ -280,7 +285,7 @@ class Stepper(Precisions):
         for slot, before in reversed(undo):
             for field in dataclasses.fields(ParamState):
                 setattr(slot, field.name, getattr(before, field.name))
-        self.forget_tensors()
+        self.invalidate_plan()
 
     def _draft(self, work: Work, method: Method, guard: Guard | None, whole: Work | None) -> _Draft:
         """Check and allocate all that a step needs, or raise and leave the slots as they were.

@@ -65,7 +65,7 @@ class _HeldSignals:
                         calls.callback(self._handlers[number], number, frame)
 
 
-class Exclusive:
+class StepLock:
     """A reentrant lock, inside which no signal handler runs. Ctrl-C takes effect on leaving it."""
 
     def __init__(self) -> None:

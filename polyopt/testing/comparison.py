@@ -7,6 +7,7 @@ import numpy as np
 
 from polyopt.adapter.driver import NoKernelError
 from polyopt.conversion.inspection import class_for, recipe_of
+from polyopt.diff.replaying import as_in_float32
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
 from polyopt.frameworks.causes import cause, related
@@ -166,7 +167,7 @@ def compare(
         return trajectories.drift(found[step].weights, expected[step].weights, start)
 
     def exactly(rule: Rule) -> list[AfterStep]:
-        build = from_rule(trajectories.as_in_float32(rule))
+        build = from_rule(as_in_float32(rule))
         return follow("numpy", build, problem._replace(dtype="float64"))
 
     real, ran = zip(

@@ -16,7 +16,7 @@ from polyopt.conversion.load import open_run
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import write
 from polyopt.frameworks.group_schedules import update_schedule
-from polyopt.frameworks.load_options import Hints
+from polyopt.frameworks.load_options import LoadOptions
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.arrays import NumpyArray, Shape
 from polyopt.model.groups import ParamGroup
@@ -36,17 +36,17 @@ class Cut(NamedTuple):
 
     names: Sequence[str]
     part: Sequence[int]
-    turned: bool
+    transposed: bool
     shape: Shape
     lineage: Lineage | None = None  # Reports of version 0.1.0 have only `part`.
 
     def apply(self, arrays: Sequence[NumpyArray]) -> NumpyArray:
         if self.lineage:
             made = np.asarray(made_from(self.lineage, dict(zip(self.names, arrays, strict=True))))
-            return (made.T if self.turned else made).reshape(self.shape)
+            return (made.T if self.transposed else made).reshape(self.shape)
         whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
         part = np.split(whole, self.part[1])[self.part[0]] if self.part[1] > 1 else whole
-        return (part.T if self.turned else part).reshape(self.shape)
+        return (part.T if self.transposed else part).reshape(self.shape)
 
 
 class Gradient(NamedTuple):
@@ -98,10 +98,10 @@ def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str,
     files = origin_of(checkpoint).weights
     stored = {x: files.get(x) or Weight([x], [x], checkpoint.weights[x]) for x in names}
 
-    def turned(name: str, array: NumpyArray, like: NumpyArray) -> NumpyArray:
-        return (array.T if stored[name].turned else array).reshape(like.shape)
+    def transposed(name: str, array: NumpyArray, like: NumpyArray) -> NumpyArray:
+        return (array.T if stored[name].transposed else array).reshape(like.shape)
 
-    own = [turned(name, bases[stored[name].keys[0]], slots[name].param) for name in names]
+    own = [transposed(name, bases[stored[name].keys[0]], slots[name].param) for name in names]
     stepper = Stepper(ArrayBackend(np.empty(0)))
     stepper.master_weights = any(each.master is not None for each in checkpoint.state.values())
     batches, classes = [], (*origin_of(checkpoint).hints.get("rules", ()), *BUILT_IN)
@@ -115,7 +115,7 @@ def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str,
     for grads in _steps(own, [slot.param for slot in slots.values()]):
         given = dict(zip(names, grads, strict=True))
         stepper.step([(each, [given[slot.name] for slot in each.parameters]) for each in batches])
-    return {x.keys[0]: turned(name, slots[name].param, x.array) for name, x in stored.items()}
+    return {x.keys[0]: transposed(name, slots[name].param, x.array) for name, x in stored.items()}
 
 
 def _check_available(outline: OptimizerState) -> None:
@@ -130,7 +130,7 @@ def _check_available(outline: OptimizerState) -> None:
 
 def replay(
     paths: Sequence[str],
-    hints: Hints,
+    hints: LoadOptions,
     cuts: Mapping[str, Cut],
     gradients: Mapping[str, Gradient],
     drop_in: bool,

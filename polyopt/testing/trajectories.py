@@ -15,8 +15,7 @@ from polyopt.formats.temporaries import scratch_folder
 from polyopt.frameworks.constructor import Constructor
 from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype
 from polyopt.model.layout import state_layout
-from polyopt.rule import Array, Rule, with_options
-from polyopt.rules import Adafactor
+from polyopt.rule import Array, Rule
 
 SHAPES: tuple[Shape, ...] = ((12, 7), (8, 8), (19,), (4, 3, 2, 5))
 # The slices along each axis span it, or all but one direction, so eigenvectors are settled.
@@ -84,13 +83,6 @@ class AfterStep(NamedTuple):
 
     weights: list[NumpyArray]
     states: list[dict[str, NumpyArray]]
-
-
-def as_in_float32(rule: Rule) -> Rule:
-    """Spell out a default that follows the type of the arrays."""
-    if isinstance(rule, Adafactor) and rule.eps[0] is None:
-        return with_options(rule, {"eps": (float(np.finfo(np.float32).eps), rule.eps[1])})
-    return rule
 
 
 def from_rule(rule: Rule, **options: Any) -> Build:

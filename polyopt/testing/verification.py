@@ -49,7 +49,7 @@ def _own_cuts(checkpoint: Loaded) -> dict[str, Cut]:
     stored, cuts = origin_of(checkpoint).weights, {}
     for name in (name for group in checkpoint.groups for name in group.parameters):
         weight = stored.get(name) or Weight([name], [name], checkpoint.weights[name])
-        cuts[weight.keys[0]] = Cut([name], (0, 1), weight.turned, weight.array.shape)
+        cuts[weight.keys[0]] = Cut([name], (0, 1), weight.transposed, weight.array.shape)
     return cuts
 
 
@@ -136,7 +136,8 @@ def _measure(
 
     ends, found = (read(scratch / side).tree for side in sides)
     expected = {
-        name: ends[key].T if source_cuts[key].turned else ends[key] for name, key in keys.items()
+        name: ends[key].T if source_cuts[key].transposed else ends[key]
+        for name, key in keys.items()
     }
     rows = [
         _row(

@@ -10,7 +10,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
 from polyopt.frameworks.files import expand, read, read_json
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.load_options import Context, Hints, check_apply
+from polyopt.frameworks.load_options import Context, LoadOptions, check_apply
 from polyopt.frameworks.raw import Contents, Parts
 from polyopt.frameworks.report_file import read_report
 from polyopt.frameworks.snippet import REPORT
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
 class Inputs:
     """Files, and folders of them. `usual` settles whose they are where a format leaves it open."""
 
-    def __init__(self, paths: Sequence[Path], hints: Hints, usual: Framework) -> None:
+    def __init__(self, paths: Sequence[Path], hints: LoadOptions, usual: Framework) -> None:
         self.paths, self.hints, self._usual = paths, hints, usual
         self._stated = find_class(hints["optimizer"]) if "optimizer" in hints else None
 

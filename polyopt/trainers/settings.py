@@ -96,4 +96,4 @@ class Settings:
         unknown = self.listed - set(known)
         for each in self._files:
             keys = [f"{self._prefix}{key}" for key in unknown if self._file_with(key) is each]
-            context.settle(f"settings of {each.name!r}:", keys)
+            context.reject_unknown(f"settings of {each.name!r}:", keys)

@@ -58,10 +58,8 @@ def test_there_is_no_import_circle():
 def test_the_root_holds_only_what_users_import():
     names = {path.stem for path in ROOT.glob("*.py")} - {"__init__", "__main__"}
     assert names == {
-        "backend",
         "errors",
         "onnx",
-        "optimizer",
         "options",
         "rule",
         "scalar",
@@ -72,7 +70,7 @@ def test_the_root_holds_only_what_users_import():
 @pytest.mark.parametrize(
     "path",
     [
-        *("backend.Backend", "optimizer.Stepper", "testing.driver.Driver", "options.Beta"),
+        *("adapter.Backend", "adapter.Stepper", "adapter.driver.Driver", "options.Beta"),
         *("scalar.where", "onnx.to_rule", "rules.Lion", "testing.check_rule", "load", "convert"),
     ],
 )

@@ -61,7 +61,7 @@ class Run:
         return [each.copy() for each in (*self.params, *masters, *state)]
 
     def progress(self):
-        self.stepper.settle()
+        self.stepper.synchronize()
         self.stepper.read_counters(self.slots)
         return [(slot.step, slot.scalars) for slot in self.slots]
 

@@ -7,7 +7,7 @@ from cuda_runs import Run, assert_close, assert_same_bits
 import polyopt
 from clipped_runs import MAX_NORM, norm_of, uneven_gradients
 from polyopt.model.arrays import numpy_dtype
-from polyopt.runtime.amp import Scaling
+from polyopt.runtime.amp import LossScale
 from problems import weights
 
 SHAPES = [(12, 7), (9, 9), (5003,), (1,), (0, 2)]
@@ -66,7 +66,7 @@ def test_a_scale_on_the_device_is_taken_out_of_the_norm(gpu):
     for step, grads in enumerate(uneven_gradients(SHAPES)):
         scale, skip = np.array(2.0 ** (60 - step), "float32"), np.array(step == 2, "float32")
         gpu.log.clear()
-        run.step([each * (np.inf if skip else scale) for each in grads], Scaling(scale, skip))
+        run.step([each * (np.inf if skip else scale) for each in grads], LossScale(scale, skip))
         assert not step or "wait for the stream" not in gpu.log
         if not skip:
             on_host.step(grads)

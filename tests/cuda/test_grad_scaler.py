@@ -29,7 +29,7 @@ def on_gpu(gpu, params, rule=None):
     optimizer = (
         Optimizer(params, rule, engine="fused") if rule else polyopt_torch.AdamW(params, fused=True)
     )
-    optimizer._stepper.dispatcher.engine = "fused"
+    optimizer._stepper.engine_choice.engine = "fused"
     optimizer._stepper.backend = optimizer._stepper.dispatcher.backend = Backend()
     return optimizer
 

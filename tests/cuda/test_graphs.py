@@ -49,7 +49,7 @@ def test_twenty_replays_under_a_schedule_are_twenty_ordinary_steps(gpu, rule, be
         ordinary.count()
         if step == 1:
             if between:  # The plan is then made during the capture.
-                run.stepper.forget_tensors()
+                run.stepper.invalidate_plan()
             with gpu.capture() as graph:
                 run.count()
             gpu.log.clear()
@@ -80,7 +80,7 @@ def test_what_a_graph_uses_lives_as_long_as_the_optimizer(gpu):
     graph.launches.clear()  # The emulator's own copies hold their tensors.
     used = [each for each in made if each() is not None]
     for _ in range(2):
-        run.stepper.forget_tensors()
+        run.stepper.invalidate_plan()
         gc.collect()
         run.count()
         gpu.synchronize()

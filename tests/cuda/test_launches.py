@@ -10,7 +10,7 @@ import pytest
 from cuda_runs import Run, assert_same_bits, train
 
 import polyopt
-from polyopt.runtime.amp import Scaling
+from polyopt.runtime.amp import LossScale
 from problems import RowNormalized, gradients, weights
 
 SHAPES = [(12, 7), (9, 8), (19,), (0,)]
@@ -20,7 +20,7 @@ each_rule = pytest.mark.parametrize(
 
 
 def scaling(scale=None, skip=False):
-    return Scaling(scale and np.array(scale, np.float32), np.array(skip, np.float32))
+    return LossScale(scale and np.array(scale, np.float32), np.array(skip, np.float32))
 
 
 def scaled(grads, scale, overflow=False):
@@ -72,7 +72,7 @@ def test_tables_and_scratch_outlive_their_plan_until_the_gpu_is_done(gpu):
     run.stepper.backend.empty = remembering
     first, second = gradients(2, SHAPES)
     run.step(first)
-    run.stepper.forget_tensors()
+    run.stepper.invalidate_plan()
     gc.collect()
     early = list(blocks)
     assert early

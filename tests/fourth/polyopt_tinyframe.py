@@ -5,12 +5,8 @@ import tinyframe
 from tinyframe_facts import FRAMEWORK, optimizer_tree, read_state
 
 import polyopt
+from polyopt.adapter import ParamState, Run, Weight, install, outline_of, traits
 from polyopt.adapter.driver import ArrayDriver, Driver
-from polyopt.adapter.export import Run, outline_of
-from polyopt.adapter.state import install
-from polyopt.checkpoint.weights import Weight
-from polyopt.compiler.traits import traits
-from polyopt.model.state import ParamState
 
 
 class Optimizer(polyopt.Optimizer, Run):

@@ -65,7 +65,7 @@ def read_state(tree, outline, step, context):
         layout = layout_of(group, member)
         found = {x.entry.key: rest.pop(f"{member.label}:{x.entry.key}") for x in layout.fields}
         member.take(decode(member.label, group.rule, layout, found, known))
-    context.settle("state", rest.keys() - {KEY})
+    context.reject_unknown("state", rest.keys() - {KEY})
 
 
 def optimizer_tree(outline):

@@ -71,7 +71,7 @@ def run(optimizer, params, steps):
 def without_kernels(optimizer):
     """Send a step on the CPU the way that it takes on a device where no kernel of ours runs."""
     if hasattr(optimizer, "_stepper"):
-        optimizer._stepper.dispatcher.engine = "foreach"
+        optimizer._stepper.engine_choice.engine = "foreach"
     return optimizer
 
 

@@ -178,7 +178,9 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
         } & parts.weights.keys()
         frozen = hints.get("frozen", "")
         unknown = [x for x in _unknown_state(parts.weights, trained, own) if not matches(frozen, x)]
-        context.settle("state", unknown, " If it is part of the model, name it with --frozen.")
+        context.reject_unknown(
+            "state", unknown, " If it is part of the model, name it with --frozen."
+        )
         for key in unknown:
             del parts.weights[key]
     return parts

@@ -239,7 +239,7 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
         member.master = tree.get(MASTER_PREFIX + name)
         used.update(keys.values())
     labels, rest = {each.label for each in outline.members}, _state_keys(tree) - used
-    context.settle(
+    context.reject_unknown(
         "state", unknown := {x for x in rest if labels.intersection(owners_of(x, PREFIXES))}
     )
     if unused := sorted(rest - unknown):

@@ -189,7 +189,7 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
             member.take(decode(member.name, group.rule, layout, found, known))
             member.master = masters.get(name)
         outline.tree |= keyed(name, found, name in masters)
-    context.settle("state", strangers)
+    context.reject_unknown("state", strangers)
     if masters:
         outline.tree[MASTERS] = {
             name: Named(name + MASTER_SUFFIX, x) for name, x in masters.items()

@@ -101,7 +101,9 @@ def _check_settings(
             context.findings.dropped.append(f"The groups' own keys {listing(others)}.")
         return
     library = LIBRARIES.get(native.dialect.name)
-    context.settle("settings", keys - (library.keys if library else set(native.dialect.arguments)))
+    context.reject_unknown(
+        "settings", keys - (library.keys if library else set(native.dialect.arguments))
+    )
     if library and library.twin and not context.stated:
         raise CheckpointError(
             f"The optimizer's state is that of {native} or of {library.twin}, whose mathematics "
@@ -164,7 +166,7 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
             member.take(decode(member.name, group.rule, layout, own, known))
             member.master = found.get(MASTER)
             state[member.label] = {k: x for k, x in found.items() if k in own or k == MASTER}
-    context.settle("state", unknown)
+    context.reject_unknown("state", unknown)
     if any(isinstance(x, Deferred) for each in state.values() for x in each.values()) and library:
         context.findings.notes.append(
             f"The 8-bit state of {outline.native} is widened to float32. state_dtype='int8' keeps "

@@ -24,7 +24,7 @@ from polyopt.runtime.plan import Gradients
 _KINDS = ("sum", "max", "min", "own")  # in the order in which they lie in a stage's buffer
 
 
-def divide(
+def sharding_of(
     rule: Rule, param: Spec, axis: int, peers: Peers
 ) -> tuple[Sharding, dict[str, int | None]]:
     """Return a parameter's sharding, and the axis along which to divide each state array, if any.
