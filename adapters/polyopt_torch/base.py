@@ -26,12 +26,12 @@ from polyopt.adapter import (
     ignored_keys,
     read_metadata,
 )
-from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt_torch import private
 from polyopt_torch.groups import GroupDict, Groups, in_turns, shared, slots_of, within_range
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
+from polyopt_torch.pickles import Picklable
 from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
 from polyopt_torch.shown import Shown
@@ -49,7 +49,7 @@ from polyopt_torch.work import check_complex, in_rounds
 _NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
 
 
-class Fused(Controls, torch.optim.Optimizer):
+class Fused(Controls, Picklable):
     """Subclasses say how a group's settings become a rule."""
 
     _counts_on_device = False  # in every group, capturable or not
@@ -149,33 +149,6 @@ class Fused(Controls, torch.optim.Optimizer):
             with stepper.lock:
                 stepper.synchronize()
                 self._sync.take_back(vars(self)["state"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._stepper.lock:
-            state = super().__getstate__()
-            slots = {slot: slot.copy() for slot in self._groups.all_slots()}
-            terms = [
-                (slots[slot], rule, dialect and dialect.name)
-                for slot, rule, dialect, _ in self._sync.terms().values()
-                if slot in slots
-            ]
-        ours = {"_copied_slots": list(slots.values()), "_copied_terms": terms}
-        return state | ours | {"_stepper": self._stepper}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_copied_slots" in state:
-            if not isinstance(state["state"], WatchedState):
-                vars(self)["state"] = WatchedState.of(state["state"])
-            copied = vars(self).pop("_copied_terms", ())
-            terms = [Shown(slot, rule, DIALECTS.get(name)) for slot, rule, name in copied]
-            self._attach(self._stepper, vars(self).pop("_copied_slots"), terms)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        with self._stepper.lock:  # No step on another thread may come between two tensors.
-            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
 
     def _readable(self, group: GroupDict) -> GroupDict:
         """Return a group with a rate that a rule takes. The meta device has no values."""
