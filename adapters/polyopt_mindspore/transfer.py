@@ -51,9 +51,8 @@ from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.base import Base, parameters_by_key
 from polyopt_mindspore.binding import Binding
 from polyopt_mindspore.groups import RuleGroups
-from polyopt_mindspore.layers import model_tensors
 from polyopt_mindspore.loading import Watch, read
-from polyopt_mindspore.models import MODELS
+from polyopt_mindspore.model import MODELS, model_tensors
 from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.precision import give_up_masters

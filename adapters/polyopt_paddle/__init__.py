@@ -16,9 +16,9 @@ from polyopt_paddle.drop_ins import (
     RMSProp,
     Rprop,
 )
-from polyopt_paddle.muon import muon_groups
+from polyopt_paddle.model import muon_groups
 from polyopt_paddle.optimizer import Optimizer
-from polyopt_paddle.recording import record
+from polyopt_paddle.recorder import record
 from polyopt_paddle.transfer import export, restore, resume
 
 __all__ = [

@@ -34,7 +34,7 @@ from polyopt.frameworks.paddle.optimizers import own_dialect
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
 from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered
-from polyopt_paddle.layers import model_tensors
+from polyopt_paddle.model import model_tensors
 
 _RESERVED = ("params", "rule", "sparse", "learning_rate", "grad_clip", "transposed", "state_dtype")
 # Arguments of Paddle's classes that bear on the update: the value that asks for nothing, and what

@@ -53,8 +53,7 @@ from polyopt_paddle.accumulators import named_rules
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import Fused
 from polyopt_paddle.groups import Groups
-from polyopt_paddle.layers import model_tensors
-from polyopt_paddle.models import MODELS
+from polyopt_paddle.model import MODELS, model_tensors
 from polyopt_paddle.native_groups import NativeGroups, native_stepper
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.rates import GroupRates

@@ -19,9 +19,9 @@ from polyopt_torch.drop_ins import (
     Rprop,
     SparseAdam,
 )
-from polyopt_torch.muon import muon_groups
+from polyopt_torch.model import muon_groups
 from polyopt_torch.optimizer import Optimizer
-from polyopt_torch.recording import record
+from polyopt_torch.recorder import record
 from polyopt_torch.transfer import export, restore, resume
 
 __all__ = [

@@ -59,8 +59,7 @@ from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
 from polyopt_torch.groups import GroupDict, plain, slots_of
-from polyopt_torch.layers import model_tensors, with_extra_state
-from polyopt_torch.models import MODELS
+from polyopt_torch.model import MODELS, model_tensors, with_extra_state
 from polyopt_torch.optimizer import Optimizer, assign_settings
 from polyopt_torch.shown import Shown, up_to_date
 from polyopt_torch.wrappers import unwrapped

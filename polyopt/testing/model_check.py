@@ -24,7 +24,7 @@ from polyopt.trainers.building import BUILDERS, made_up_batch
 def outputs(trainer: str, paths: Sequence[str], hints: Mapping[str, Any], batch: Any) -> list[Call]:
     """The weights come through our own reader, so nothing that the files name is run."""
     run = open_run(paths, {**hints, "drop_optimizer": True})
-    models: Models = importlib.import_module(f"polyopt_{run.framework}.models").MODELS
+    models: Models = importlib.import_module(f"polyopt_{run.framework}.model").MODELS
     model = BUILDERS[trainer](run.config or {})
     target = Target(models.framework.naming, models.tensors(model), ())
     fitted, placed, _ = fit(run, source_of(run), target, Findings())

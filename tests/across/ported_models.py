@@ -78,7 +78,7 @@ def _mindspore(eps=1e-5, tanh=False, same=False, compiled=False):
 
 
 def _build(framework, options):
-    models = importlib.import_module(f"polyopt_{framework}.models").MODELS
+    models = importlib.import_module(f"polyopt_{framework}.model").MODELS
     return (
         importlib.import_module(f"polyopt_{framework}"),
         models,

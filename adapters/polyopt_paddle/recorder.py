@@ -11,7 +11,7 @@ from polyopt.adapter import Run
 from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_paddle import private
 from polyopt_paddle.base import gradients, untraced
-from polyopt_paddle.models import MODELS
+from polyopt_paddle.model import MODELS
 from polyopt_paddle.transfer import runs_of
 
 

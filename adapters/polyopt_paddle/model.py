@@ -1,13 +1,17 @@
-"""A Paddle model's tensors, under the checkpoint's names."""
+"""A Paddle model: its tensors, its layers and its groups for Muon."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import paddle
 from paddle import nn
 
-from polyopt.adapter import STATISTICS, Layer, Role, Weight, merge_tied
+from polyopt import Rule
+from polyopt.adapter import STATISTICS, Layer, Models, Role, Weight, divide_for_muon, merge_tied
+from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.layers import NAMING
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
@@ -66,3 +70,60 @@ def model_tensors(model: Any) -> list[Weight]:
         replace(each, layer="embedding", transposed=False) if id(each.tensor) in tables else each
         for each in found
     )
+
+
+class _Models(Models):
+    framework, backend = FRAMEWORK, BACKEND
+
+    def tensors(self, model: Any) -> list[Weight]:
+        return model_tensors(model)
+
+    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        return [(name, each) for name, each in model.named_sublayers() if name]
+
+    def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
+        return layer.register_forward_pre_hook(before), layer.register_forward_post_hook(after)
+
+    @contextlib.contextmanager
+    def evaluating(self, model: Any) -> Iterator[None]:
+        # Its eval() would also switch the mode of the whole process.
+        modes = [(each, each.training) for each in model.sublayers(include_self=True)]
+        random = paddle.get_rng_state()
+        try:
+            for layer, _ in modes:
+                layer.training = False
+            yield
+        finally:
+            paddle.set_rng_state(random)
+            for layer, training in modes:
+                layer.training = training
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, paddle.Tensor) and BACKEND.is_plain(value)
+
+
+MODELS = _Models()
+
+
+def muon_groups(
+    model: paddle.nn.Layer,
+    *,
+    muon: Rule | None = None,
+    adamw: Rule | None = None,
+    exclude: Iterable[str] = (),
+) -> list[dict[str, Any]]:
+    """Return groups for `Optimizer`: Muon for hidden matrices and convolutions, AdamW for the rest.
+
+    A stack of experts is seen as separate matrices, in a Muon group with the option `stacked`.
+
+    The rest is embeddings, heads, norms, biases and what the patterns in `exclude` match. A head is
+    known by its name, or as the last matrix unless that lies in a repeated block. A rule that is
+    not given is the optimizer's own if that is of its kind, and else `AdamW()` or
+    `Muon(adjust_lr_fn="match_rms_adamw")`. Either way it follows the optimizer's rate.
+    """
+    kinds = paddle.nn.Conv1D, paddle.nn.Conv1DTranspose
+    layers = (x for x in model.sublayers(include_self=True) if isinstance(x, kinds))
+    kernels = [each for layer in layers for each in layer.parameters()]
+    weights, following = model_tensors(model), {"learning_rate": 1.0}
+    groups = divide_for_muon(weights, kernels, muon, adamw, exclude, following, inputs_first=True)
+    return [group | {"transposed": [x.transposed for x in own]} for own, group in groups]

@@ -9,7 +9,7 @@ from mindspore import nn
 
 from polyopt.adapter import Run
 from polyopt.adapter.recorder import InterceptingRecorder
-from polyopt_mindspore.models import MODELS
+from polyopt_mindspore.model import MODELS
 from polyopt_mindspore.transfer import runs_of
 
 
