@@ -118,7 +118,7 @@ from polyopt.runtime.state import (
 )
 from polyopt.runtime.stepper import Stepper
 from polyopt.runtime.unsafe import StepLock
-from polyopt.trainers.hugging_face.reading import live_schedule
+from polyopt.trainers.hugging_face.reader import live_schedule
 
 __all__ = [
     "BATCH_COUNTER",

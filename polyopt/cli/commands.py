@@ -13,7 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from typer import Argument, Option
 
 from polyopt.cli import arguments as given
-from polyopt.cli import plotting, showing
+from polyopt.cli import plots, terminal
 from polyopt.conversion import inspection, write
 from polyopt.conversion.folder import check_output
 from polyopt.conversion.load import open_run
@@ -42,19 +42,19 @@ def _answer(
             result = work()
     except (CheckpointError, ImportError, MemoryError, OSError, WorkerError) as error:
         if as_json:
-            showing.as_json({"verdict": "refused", "reason": str(error)})
-        showing.console(stderr=True).print(showing.safe(f"Refused: {error}"))
+            terminal.as_json({"verdict": "refused", "reason": str(error)})
+        terminal.console(stderr=True).print(terminal.safe(f"Refused: {error}"))
         raise typer.Exit(_REFUSED) from None
-    (showing.as_json if as_json else show)(result)
+    (terminal.as_json if as_json else show)(result)
     return result
 
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
-    terminal = showing.console(stderr=True)
+    console = terminal.console(stderr=True)
     columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(
-        *columns, console=terminal, transient=True, disable=not terminal.is_terminal
+        *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda count, total: bar.update(task, advance=count, total=total)
@@ -86,7 +86,7 @@ def inspect(
     typed = dict(locals())
     _answer(
         as_json,
-        showing.inspection,
+        terminal.inspection,
         lambda: inspection.describe_files(files, given.hints_from(typed)),
     )
 
@@ -187,7 +187,7 @@ def convert(
                 layout=layout,
             )
 
-    _answer(as_json, showing.conversion, work)
+    _answer(as_json, terminal.conversion, work)
 
 
 @app.command()
@@ -199,7 +199,7 @@ def verify(
     """Step the real source and target optimizers on the same gradients. Exit 1 if they part."""
     result = _answer(
         as_json,
-        showing.verification,
+        terminal.verification,
         lambda: verification.verify(folder, given.rule_classes(rules)),
     )
     raise typer.Exit(result["verdict"] != "equivalent")
@@ -222,17 +222,17 @@ def diff(
 
     def work() -> dict[str, Any]:
         if plot:
-            plotting.check_plot(plot)
+            plots.check_plot(plot)
         result = runs.diff(
             first, second, given.pairs(rename, "--rename"), given.rule_classes(rules)
         )
         if plot and result["steps"]:
-            plotting.draw_gaps(result, plot)
+            plots.draw_gaps(result, plot)
         elif plot:
             result["notes"].append("There are no steps to draw, so --plot wrote nothing.")
         return result
 
-    raise typer.Exit(_answer(as_json, showing.difference, work)["verdict"] != "equivalent")
+    raise typer.Exit(_answer(as_json, terminal.difference, work)["verdict"] != "equivalent")
 
 
 @app.command()
@@ -251,7 +251,7 @@ def explain(
             raise CheckpointError(f"--to takes {listing(FRAMEWORKS)}, not {listing(strangers)}.")
         return inspection.explain(find_class(optimizer), given.settings(set_), to or ())
 
-    _answer(as_json, showing.explanation, work)
+    _answer(as_json, terminal.explanation, work)
 
 
 @app.command()
@@ -283,14 +283,14 @@ def compare(
             given.settings(set_second, "--set-second"),
         ]
         if plot:
-            plotting.check_plot(plot)
+            plots.check_plot(plot)
         with Worker(natives[0].framework) as one, Worker(natives[1].framework) as other:
             result = comparison.compare(natives, given.settings(set_), each, steps, [one, other])
         if plot:
-            plotting.draw(result, plot)
+            plots.draw(result, plot)
         return result
 
-    raise typer.Exit(_answer(as_json, showing.comparison, work)["verdict"] != "equivalent")
+    raise typer.Exit(_answer(as_json, terminal.comparison, work)["verdict"] != "equivalent")
 
 
 def main() -> None:

@@ -36,16 +36,16 @@ from polyopt.frameworks.snippet import REPORT
 from polyopt.model.dialect import mishandled
 from polyopt.model.entries import Count, Power
 from polyopt.trainers.catalogue import READERS
-from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.inputs import Inputs, RawRun
 
 
-def read_files(paths: Sequence[Path], hints: LoadOptions, usual: Framework = USUAL) -> Saved:
+def read_files(paths: Sequence[Path], hints: LoadOptions, usual: Framework = USUAL) -> RawRun:
     """Read the files, and folders of them. `usual` settles what safetensors leaves open."""
     inputs = Inputs(paths, hints, usual)
     return next(filter(None, (read(inputs) for read in READERS)), None) or inputs.saved()
 
 
-def model_of(saved: Saved, option: str = "--layer") -> list[Weight]:
+def model_of(saved: RawRun, option: str = "--layer") -> list[Weight]:
     """Return the model's tensors, with all that the files and the user tell of them."""
     (_, parts, context), naming = saved, saved.framework.naming
     rows = context.report["tensors"] if context.report else []
@@ -86,7 +86,7 @@ def model_of(saved: Saved, option: str = "--layer") -> list[Weight]:
 
 
 def _without_loose(
-    weights: list[Weight], outline: OptimizerState | None, saved: Saved
+    weights: list[Weight], outline: OptimizerState | None, saved: RawRun
 ) -> list[Weight]:
     """A tensor that a script saved among the weights is none, unless it is trained or named."""
     held, frozen = (
@@ -186,7 +186,7 @@ def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
     )
 
 
-def _outline(saved: Saved, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
+def _outline(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
     framework, parts, context = saved
     if context.hints.get("drop_optimizer"):
         context.findings.dropped.append("The optimizer, as asked.")

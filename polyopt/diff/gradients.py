@@ -14,11 +14,18 @@ import numpy as np
 
 from polyopt.checkpoint.run_record import Pass
 from polyopt.checkpoint.samples import gap, norm
-from polyopt.diff.batches import batch_cause, training_passes, varies
 from polyopt.diff.causes import SIDES, Cause, Causes, Stage
-from polyopt.diff.clipping import Cap, Norms, cap_of, totals
-from polyopt.diff.links import Link
-from polyopt.diff.steps import Change, Step
+from polyopt.diff.gradient_causes import (
+    Cap,
+    Norms,
+    batch_cause,
+    cap_of,
+    totals,
+    training_passes,
+    varies,
+)
+from polyopt.diff.pairs import TensorPair
+from polyopt.diff.replay import RecordedStep, TensorStep
 from polyopt.errors import listing
 from polyopt.model.arrays import NumpyArray, last_digit, numpy_dtype
 
@@ -67,7 +74,9 @@ def _precision(grads: Sequence[NumpyArray]) -> float:
     return max(map(last_digit, [*grads, *halves]), default=0.0)
 
 
-def _gaps(links: Sequence[Link], steps: Sequence[Step], digit: float, recent: Norms) -> list[_Gap]:
+def _gaps(
+    links: Sequence[TensorPair], steps: Sequence[RecordedStep], digit: float, recent: Norms
+) -> list[_Gap]:
     """Leave out a gradient that is nothing but rounding, such as a bias's before a norm.
 
     So too one of a few elements as it passes through zero. `recent` has A's last norms.
@@ -119,7 +128,9 @@ def _judged(gaps: Sequence[_Gap], allowed: float) -> _Judged:
     return _Judged([x.name for x in odd], doubtful, ratio, turn, usual, largest, allowed)
 
 
-def _penalty(links: Sequence[Link], steps: Sequence[Step], allowed: float) -> Cause | None:
+def _penalty(
+    links: Sequence[TensorPair], steps: Sequence[RecordedStep], allowed: float
+) -> Cause | None:
     """Look for gradients that differ by a multiple of their weights, which no kink can do."""
     factors = {}
     for link in links:
@@ -146,7 +157,7 @@ def _penalty(links: Sequence[Link], steps: Sequence[Step], allowed: float) -> Ca
     return Cause("penalty", 1, "gradient", words, fix, tensors=list(factors))
 
 
-def _peak(changes: Sequence[Change]) -> float:
+def _peak(changes: Sequence[TensorStep]) -> float:
     sizes = np.abs(
         np.concatenate([[0.0], *(x.grad.ravel() for x in changes if x.grad is not None)])
     )
@@ -163,7 +174,7 @@ def _last_alike(cause: Cause) -> int:
 class Gradients:
     """Give it each step. Call `finish` last, since other causes explain later gradients."""
 
-    def __init__(self, links: Sequence[Link], causes: Causes) -> None:
+    def __init__(self, links: Sequence[TensorPair], causes: Causes) -> None:
         self._links, self._causes, self.steps = links, causes, list[_Judged]()
         self._norms = [list[dict[str, float]]() for _ in SIDES]
         self._raw, self._peaks = ([list[float]() for _ in SIDES] for _ in range(2))
@@ -172,7 +183,7 @@ class Gradients:
         self._untrained: list[tuple[Cause, str]] = []
         self._penalty: Cause | None = None
 
-    def take(self, number: int, steps: Sequence[Step]) -> None:
+    def take(self, number: int, steps: Sequence[RecordedStep]) -> None:
         for side, (snapshot, changes) in enumerate(steps):
             self._norms[side].append({name: each.norm for name, each in changes.items()})
             self._raw[side].append(math.hypot(*snapshot.gradient_norms.values()))
@@ -189,7 +200,7 @@ class Gradients:
         if number == 1:
             self._penalty = _penalty(self._links, steps, allowed)
 
-    def _check_trained(self, number: int, link: Link, steps: Sequence[Step]) -> None:
+    def _check_trained(self, number: int, link: TensorPair, steps: Sequence[RecordedStep]) -> None:
         changes = [x.changes[name] for x, name in zip(steps, link.names, strict=True)]
         side = int(changes[1].grad is None)
         idle, busy, name = changes[side], changes[1 - side], SIDES[side]

@@ -19,10 +19,10 @@ from polyopt.conversion.assembly import origin_of
 from polyopt.conversion.load import open_run
 from polyopt.diff.causes import SIDES, Cause, Causes
 from polyopt.diff.gradients import Gradients
-from polyopt.diff.links import Link, link_tensors
-from polyopt.diff.options import differing, option_cause
+from polyopt.diff.pairs import TensorPair, link_tensors
+from polyopt.diff.replay import RecordedStep, rule_of, steps_of
 from polyopt.diff.start import check_start
-from polyopt.diff.steps import Step, rule_of, steps_of
+from polyopt.diff.update_causes import differing, option_cause
 from polyopt.diff.updates import BASIS, Updates
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.load_options import reading
@@ -38,7 +38,7 @@ _OF_CHECKPOINTS = (
 )
 
 
-def _overflows(number: int, steps: Sequence[Step], causes: Causes) -> bool:
+def _overflows(number: int, steps: Sequence[RecordedStep], causes: Causes) -> bool:
     broken = [
         [k for k, x in each.snapshot.gradient_norms.items() if not math.isfinite(x)]
         for each in steps
@@ -54,7 +54,7 @@ def _overflows(number: int, steps: Sequence[Step], causes: Causes) -> bool:
 
 
 def _follow(
-    records: Sequence[RunRecord], links: Sequence[Link], classes: Classes, causes: Causes
+    records: Sequence[RunRecord], links: Sequence[TensorPair], classes: Classes, causes: Causes
 ) -> dict[str, list[float]]:
     """Return how far apart the gradients and the weights are at each step."""
     gradients, updates, drifts = Gradients(links, causes), Updates(records, links, causes), []
@@ -98,7 +98,7 @@ def _opened(path: Path, side: str, classes: Classes, causes: Causes) -> Checkpoi
 
 
 def _check_recipes(
-    runs: Sequence[Checkpoint], links: Sequence[Link], classes: Classes, causes: Causes
+    runs: Sequence[Checkpoint], links: Sequence[TensorPair], classes: Classes, causes: Causes
 ) -> None:
     """With no gradients to replay, any option that can matter is a cause."""
     if not all(run.groups for run in runs):

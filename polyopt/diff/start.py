@@ -11,7 +11,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.samples import gap, norm, sample
 from polyopt.checkpoint.weights import BATCH_COUNTER
 from polyopt.diff.causes import SIDES, Cause, Causes
-from polyopt.diff.links import Link
+from polyopt.diff.pairs import TensorPair
 from polyopt.model.arrays import NumpyArray, last_digit
 from polyopt.model.state import ParamState
 
@@ -32,7 +32,9 @@ def _own_gap(one: NumpyArray, other: NumpyArray) -> float:
     return own if own > 2 * last_digit(one) else whole
 
 
-def _check_ties(runs: Sequence[Checkpoint], links: Sequence[Link], causes: Causes) -> set[str]:
+def _check_ties(
+    runs: Sequence[Checkpoint], links: Sequence[TensorPair], causes: Causes
+) -> set[str]:
     """Return the tensors that only one run ties. A file may hold a tied tensor twice."""
     uses = Counter(each.names[0] for each in links if each.entire)
     in_a = [name for name, count in uses.items() if count > 1]
@@ -48,7 +50,7 @@ def _check_ties(runs: Sequence[Checkpoint], links: Sequence[Link], causes: Cause
 
 
 def _check_tensors(
-    runs: Sequence[Checkpoint], links: Sequence[Link], tied: set[str], causes: Causes
+    runs: Sequence[Checkpoint], links: Sequence[TensorPair], tied: set[str], causes: Causes
 ) -> None:
     for side, run in enumerate(runs):
         paired = {each.names[side] for each in links} | tied
@@ -68,7 +70,7 @@ def _check_tensors(
 
 
 def _weight_cause(
-    runs: Sequence[Checkpoint], link: Link, others: Sequence[Link], limit: float
+    runs: Sequence[Checkpoint], link: TensorPair, others: Sequence[TensorPair], limit: float
 ) -> Cause:
     one, other = (run.weights[name] for run, name in zip(runs, link.names, strict=True))
     if other.ndim == 2 and len(set(other.shape)) == 1 and gap(*link.pick(one, other.T)) <= limit:
@@ -108,7 +110,7 @@ def _size(state: ParamState | None) -> float:
     return norm(first) / math.sqrt(max(first.size, 1))
 
 
-def _noisy(runs: Sequence[Checkpoint], links: Sequence[Link]) -> set[tuple[str, str]]:
+def _noisy(runs: Sequence[Checkpoint], links: Sequence[TensorPair]) -> set[tuple[str, str]]:
     """Return the pairs whose state says that their gradients are nothing but rounding."""
     sizes = {
         link.names: max(_size(x.state.get(name)) for x, name in zip(runs, link.names, strict=True))
@@ -120,7 +122,7 @@ def _noisy(runs: Sequence[Checkpoint], links: Sequence[Link]) -> set[tuple[str, 
 
 def _check_weights(
     runs: Sequence[Checkpoint],
-    links: Sequence[Link],
+    links: Sequence[TensorPair],
     norms: Sequence[dict[str, float]],
     causes: Causes,
 ) -> set[tuple[str, str]]:
@@ -144,7 +146,10 @@ def _check_weights(
 
 
 def _check_state(
-    runs: Sequence[Checkpoint], links: Sequence[Link], noisy: set[tuple[str, str]], causes: Causes
+    runs: Sequence[Checkpoint],
+    links: Sequence[TensorPair],
+    noisy: set[tuple[str, str]],
+    causes: Causes,
 ) -> None:
     rules = [
         {x: group.rule["name"] for group in run.groups for x in group.parameters} for run in runs
@@ -190,7 +195,7 @@ def _check_state(
 
 def check_start(
     runs: Sequence[Checkpoint],
-    links: Sequence[Link],
+    links: Sequence[TensorPair],
     norms: Sequence[dict[str, float]],
     causes: Causes,
 ) -> None:

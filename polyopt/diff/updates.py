@@ -12,13 +12,20 @@ import numpy as np
 from polyopt.checkpoint.run_record import RunRecord
 from polyopt.checkpoint.samples import gap, norm
 from polyopt.compiler.traits import traits
-from polyopt.diff import replaying
 from polyopt.diff.causes import SIDES, Cause, Causes
-from polyopt.diff.links import Link
-from polyopt.diff.options import differing, name_undecayed, option_cause
-from polyopt.diff.rates import rate_cause
-from polyopt.diff.replaying import FRESH, Replay, can_replay, trimmed
-from polyopt.diff.steps import Change, Step
+from polyopt.diff.pairs import TensorPair
+from polyopt.diff.replay import (
+    FRESH,
+    TOLERANCE,
+    RecordedStep,
+    Replay,
+    TensorStep,
+    can_replay,
+    changed,
+    guess,
+    trimmed,
+)
+from polyopt.diff.update_causes import differing, name_undecayed, option_cause, rate_cause
 from polyopt.errors import listing
 from polyopt.model.arrays import NumpyArray, Spec, last_digit
 from polyopt.model.precision import FULL_PRECISION
@@ -42,14 +49,14 @@ class _Outcome(NamedTuple):
 class _Tensor:
     """The replays of one pair of tensors."""
 
-    def __init__(self, link: Link, records: Sequence[RunRecord]) -> None:
+    def __init__(self, link: TensorPair, records: Sequence[RunRecord]) -> None:
         self.link, self.rates = link, list[tuple[float, float]]()
         self.starts = [
             x.start.run.state.get(name) for x, name in zip(records, link.names, strict=True)
         ]
         self.replays: list[Replay] = []
         self.variants: dict[str, Replay] = {}
-        self.history: list[tuple[Rule, Change]] = []  # of a side whose rule is not known
+        self.history: list[tuple[Rule, TensorStep]] = []  # of a side whose rule is not known
         self.alike: Any = True  # which elements have had nearly the same gradients
         self.stray: tuple[int, int, float] | None = None  # the step, the side and the gap
 
@@ -64,7 +71,7 @@ class _Tensor:
         return replace(other, arrays=fitting)
 
 
-def _borrowed(own: Change, other: Change) -> Rule | None:
+def _borrowed(own: TensorStep, other: TensorStep) -> Rule | None:
     if own.rule or other.rule is None or own.rate is None:
         return own.rule or other.rule
     return with_options(other.rule, {"lr": own.rate})
@@ -73,14 +80,16 @@ def _borrowed(own: Change, other: Change) -> Rule | None:
 class Updates:
     """Give it each step, and then call `finish`."""
 
-    def __init__(self, records: Sequence[RunRecord], links: Sequence[Link], causes: Causes) -> None:
+    def __init__(
+        self, records: Sequence[RunRecord], links: Sequence[TensorPair], causes: Causes
+    ) -> None:
         self._records, self._causes = records, causes
         self._tensors = [_Tensor(each, records) for each in links]
         self._idle: dict[str, Any] = {}  # options that differ
         self._decays_alike, self.moved = False, False
         self._unreplayed: dict[str, None] = {}
 
-    def take(self, number: int, steps: Sequence[Step]) -> None:
+    def take(self, number: int, steps: Sequence[RecordedStep]) -> None:
         for tensor in self._tensors:
             one, other = (x.changes[name] for x, name in zip(steps, tensor.link.names, strict=True))
             stepped = one.grad is not None and other.grad is not None
@@ -92,7 +101,11 @@ class Updates:
                 self._check(number, tensor, (one, other))
 
     def _check_precision(
-        self, number: int, link: Link, changes: Sequence[Change], steps: Sequence[Step]
+        self,
+        number: int,
+        link: TensorPair,
+        changes: Sequence[TensorStep],
+        steps: Sequence[RecordedStep],
     ) -> None:
         if changes[0].is_random or changes[1].is_random:
             return self._check_rounding(number, link, changes)
@@ -119,7 +132,7 @@ class Updates:
             )
         return None
 
-    def _check_rounding(self, number: int, link: Link, changes: Sequence[Change]) -> None:
+    def _check_rounding(self, number: int, link: TensorPair, changes: Sequence[TensorStep]) -> None:
         one, other = (x.group.precision if x.group else FULL_PRECISION for x in changes)
         self._causes.notes[
             "With compact state or stochastic rounding, gradients that differ in their last digit "
@@ -134,7 +147,7 @@ class Updates:
             found = Cause("precision", number, "update", f"{told}.", fix, gap(*moves))
             self._causes.add(found, link.names[:1])
 
-    def _check(self, number: int, tensor: _Tensor, changes: tuple[Change, Change]) -> None:
+    def _check(self, number: int, tensor: _Tensor, changes: tuple[TensorStep, TensorStep]) -> None:
         link, rules = tensor.link, [_borrowed(*changes), _borrowed(*changes[::-1])]
         known = [each.rule is not None for each in changes]
         shapes = [own[name] for own, name in zip(link.shapes, link.names, strict=True)]
@@ -173,7 +186,7 @@ class Updates:
         return None
 
     def _compare_options(
-        self, number: int, tensor: _Tensor, changes: Sequence[Change], decomposes: bool
+        self, number: int, tensor: _Tensor, changes: Sequence[TensorStep], decomposes: bool
     ) -> None:
         """For rules that cannot step a sample at all. Any option that differs may be the cause."""
         (one, other), link, found = changes, tensor.link, {}
@@ -187,7 +200,7 @@ class Updates:
             self._add_option(option, values, number, link, other.rule, size, [link.names[0]])
         if not (found or decomposes):
             self._compare_directly(number, tensor, changes)
-        elif not found and size > replaying.TOLERANCE:
+        elif not found and size > TOLERANCE:
             words = (
                 f"From step {number} the updates differ, as they do when two libraries choose "
                 "other "
@@ -200,7 +213,7 @@ class Updates:
         self,
         number: int,
         tensor: _Tensor,
-        changes: Sequence[Change],
+        changes: Sequence[TensorStep],
         before: Replay,
         own: NumpyArray,
     ) -> None:
@@ -247,7 +260,7 @@ class Updates:
         option: str,
         values: Any,
         step: int,
-        link: Link,
+        link: TensorPair,
         rule: Rule | None,
         size: float,
         names: list[str],
@@ -258,7 +271,11 @@ class Updates:
         self._causes.add(replace(found, effect=size), names, repr(values))
 
     def _check_formula(
-        self, number: int, tensor: _Tensor, changes: Sequence[Change], outcomes: Sequence[_Outcome]
+        self,
+        number: int,
+        tensor: _Tensor,
+        changes: Sequence[TensorStep],
+        outcomes: Sequence[_Outcome],
     ) -> None:
         """Both runs may do the same thing beside their optimizers, such as clamping."""
         rests = [x.after - own.expected for x, own in zip(changes, outcomes, strict=True)]
@@ -276,7 +293,9 @@ class Updates:
             side = int(sizes[1] > sizes[0])
             tensor.stray = number, side, norm(rests[side]) / (tensor.replays[side].longest or 1.0)
 
-    def _compare_directly(self, number: int, tensor: _Tensor, changes: Sequence[Change]) -> None:
+    def _compare_directly(
+        self, number: int, tensor: _Tensor, changes: Sequence[TensorStep]
+    ) -> None:
         link = tensor.link
         self._unreplayed[link.names[0]] = None
         one, other = link.pick(*(each.grad for each in changes))
@@ -290,7 +309,7 @@ class Updates:
         """Search for the options that an unknown optimizer has, on the largest of these tensors."""
         tensor = max(tensors, key=lambda each: each.history[0][1].before.size)
         step, side, size = min(each.stray for each in tensors if each.stray)
-        trial = replaying.guess(tensor.start_of(side, False), tensor.history)
+        trial = guess(tensor.start_of(side, False), tensor.history)
         if trial is None:
             return False
         names, rule = [each.link.names[0] for each in tensors], tensor.history[0][0]
@@ -298,7 +317,7 @@ class Updates:
             words = f"{SIDES[side]} steps as if it started with fresh optimizer state."
             fix = f"Restore the optimizer's state in {SIDES[side]}, as well as the weights."
             self._causes.add(Cause("state", 1, "start", words, fix, size), names)
-        for option, values in differences(rule, replaying.changed(rule, trial)).items():
+        for option, values in differences(rule, changed(rule, trial)).items():
             own = None if side else rule
             self._add_option(
                 option, values[:: 1 if side else -1], step, tensor.link, own, size, names

@@ -7,7 +7,7 @@ import numpy as np
 
 from polyopt.adapter.driver import NoKernelError
 from polyopt.conversion.inspection import class_for, recipe_of
-from polyopt.diff.replaying import as_in_float32
+from polyopt.diff.replay import as_in_float32
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
 from polyopt.frameworks.causes import cause, related
@@ -15,7 +15,13 @@ from polyopt.frameworks.constructor import Constructor
 from polyopt.model.dialect import NativeClass, Values
 from polyopt.rule import Rule, differences, options_of, with_options
 from polyopt.testing import trajectories
-from polyopt.testing.trajectories import AfterStep, Problem, follow, from_recipe, from_rule
+from polyopt.testing.trajectories import (
+    AfterStep,
+    Problem,
+    from_constructor,
+    from_rule,
+    run_trajectory,
+)
 from polyopt.testing.worker import Worker
 
 _FLOORS = 4  # How many rounding floors two right answers may be apart.
@@ -88,7 +94,9 @@ def _floor(
         rounded = with_options(rule, options)
     except ValueError:  # A beta was rounded up to 1.
         rounded = rule
-    return max(drift(follow("numpy", from_rule(each), problem), exact) for each in (rule, rounded))
+    return max(
+        drift(run_trajectory("numpy", from_rule(each), problem), exact) for each in (rule, rounded)
+    )
 
 
 def _causes(sides: Sequence[Side], effect: Callable[[int, Rule], float]) -> list[dict[str, Any]]:
@@ -133,12 +141,14 @@ def _run(worker: Worker, side: Side, problem: Problem) -> tuple[list[AfterStep],
     """Return a class's trajectory, and whether its own kernel took it."""
     framework = side.native.framework
     try:
-        return worker.call(follow, framework, from_recipe(side.recipe()), problem), True
+        return worker.call(
+            run_trajectory, framework, from_constructor(side.recipe()), problem
+        ), True
     except NoKernelError:
         stand_in = from_rule(side.rule)
         if side.native.dialect.has_drop_in:
-            stand_in = from_recipe(side.recipe(drop_in=True))
-        return worker.call(follow, framework, stand_in, problem), False
+            stand_in = from_constructor(side.recipe(drop_in=True))
+        return worker.call(run_trajectory, framework, stand_in, problem), False
     except (TypeError, ValueError, AssertionError) as error:
         raise CheckpointError(
             f"{side.native} does not take these arguments ({str(error)[:300]!r})."
@@ -158,7 +168,7 @@ def compare(
     problem = Problem(
         trajectories.shapes_for(first.rule, second.rule),
         steps,
-        schedule=None if fixed_rate else trajectories.rate_factor,
+        schedule=None if fixed_rate else trajectories.lr_factor,
         with_state=False,
     )
     start = problem.weights()
@@ -168,7 +178,7 @@ def compare(
 
     def exactly(rule: Rule) -> list[AfterStep]:
         build = from_rule(as_in_float32(rule))
-        return follow("numpy", build, problem._replace(dtype="float64"))
+        return run_trajectory("numpy", build, problem._replace(dtype="float64"))
 
     real, ran = zip(
         *(_run(worker, side, problem) for worker, side in zip(workers, sides, strict=True)),
@@ -209,7 +219,7 @@ def compare(
     native = second.native if able else class_for(first.rule, framework, lazy)
     unusable = native == second.native and (str(native) in faulty or not ran[1])
     remedy = recipe_of(first.rule, framework, lazy, None if unusable else native)
-    mended = workers[1].call(follow, framework, from_recipe(remedy), problem)
+    mended = workers[1].call(run_trajectory, framework, from_constructor(remedy), problem)
     return {
         "verdict": verdict,
         "scope": "Arguments that were not set are each class's defaults. Not checked: any "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyopt.diff.replaying import as_in_float32
+from polyopt.diff.replay import as_in_float32
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import find_class
 from polyopt.frameworks.constructor import Constructor
@@ -53,7 +53,7 @@ def _resolve(subject: Subject) -> _Side:
             path = native.drop_in if name.startswith("polyopt_") else native.path
             with contextlib.suppress(CheckpointError):  # The class will say what is wrong.
                 known = native.rule(arguments)
-            build = trajectories.from_recipe(Constructor(path, [{}], dict(arguments)))
+            build = trajectories.from_constructor(Constructor(path, [{}], dict(arguments)))
             return _Side(native.framework, build, known)
         case (str(framework), factory) if callable(factory):
             return _Side(framework, lambda driver, params: factory(params), None)
@@ -91,7 +91,10 @@ def _check_rules(first: Rule, second: Rule, problem: Problem) -> None:
             "tell them apart. Take more steps, or raise the tolerance if that does not matter."
         )
     exact = problem._replace(dtype="float64", steps=max(problem.steps, _PAST_WARM_UP))
-    runs = [trajectories.follow("numpy", trajectories.from_rule(x), exact) for x in (first, second)]
+    runs = [
+        trajectories.run_trajectory("numpy", trajectories.from_rule(x), exact)
+        for x in (first, second)
+    ]
     if difference := trajectories.first_difference(runs[1], runs[0], exact, _SAME):
         raise AssertionError(
             f"The optimizers are different rules. In float64 they part {difference}."
@@ -105,7 +108,7 @@ def assert_equivalent(
     steps: int = 50,
     shapes: Sequence[Shape] | None = None,
     dtype: str = "float32",
-    schedule: Callable[[int], float] | None = trajectories.rate_factor,
+    schedule: Callable[[int], float] | None = trajectories.lr_factor,
     tolerance: float = trajectories.TOLERANCE,
 ) -> None:
     """Step two optimizers on the same gradients, each framework in a process of its own.
@@ -134,7 +137,9 @@ def assert_equivalent(
         workers = {name: stack.enter_context(Worker(name)) for name in frameworks}
         for words, each in problems.items():
             calls = [
-                functools.partial(trajectories.follow, name, build, each, known=rule is not None)
+                functools.partial(
+                    trajectories.run_trajectory, name, build, each, known=rule is not None
+                )
                 for name, build, rule in sides
             ]
             expected, found = (

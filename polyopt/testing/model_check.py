@@ -18,7 +18,7 @@ from polyopt.conversion.assembly import source_of
 from polyopt.conversion.load import open_run
 from polyopt.errors import MALFORMED
 from polyopt.testing.worker import Worker, WorkerError
-from polyopt.trainers.building import BUILDERS, made_up_batch
+from polyopt.trainers.model_builders import BUILDERS, made_up_batch
 
 
 def outputs(trainer: str, paths: Sequence[str], hints: Mapping[str, Any], batch: Any) -> list[Call]:

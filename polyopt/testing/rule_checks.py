@@ -19,7 +19,7 @@ from polyopt.model.shared_state import with_shared
 from polyopt.rule import Rule, from_record, to_record
 from polyopt.runtime.optimizer import Optimizer
 from polyopt.testing import trajectories
-from polyopt.testing.trajectories import AfterStep, Problem, follow, from_rule
+from polyopt.testing.trajectories import AfterStep, Problem, from_rule, run_trajectory
 from polyopt.testing.worker import Worker
 
 _STRICT = restrict(array_api_strict)
@@ -136,7 +136,7 @@ def _check_in(
     graph: bool,
 ) -> None:
     def trajectory(engine: str = "auto", **how: Any) -> list[AfterStep]:
-        return worker.call(follow, name, from_rule(rule, engine=engine), problem, **how)
+        return worker.call(run_trajectory, name, from_rule(rule, engine=engine), problem, **how)
 
     with _checking(rule, f"{name}'s fused engine against NumPy's"):
         whole = trajectory("fused")
@@ -185,8 +185,13 @@ def check_rule(
         if from_record(to_record(rule), [type(rule)]) != rule:
             raise AssertionError("the rule that is rebuilt from them is another.")
     with _checking(rule, "the fused engine against the eager one"):
-        fused = follow("numpy", from_rule(rule, engine="fused"), problem)
-        _agree(fused, follow("numpy", from_rule(rule, engine="eager"), problem), problem, tolerance)
+        fused = run_trajectory("numpy", from_rule(rule, engine="fused"), problem)
+        _agree(
+            fused,
+            run_trajectory("numpy", from_rule(rule, engine="eager"), problem),
+            problem,
+            tolerance,
+        )
     for engine in ("eager", "fused"):
         with _checking(rule, f"eval() and train() on the {engine} engine"):
             _check_evaluation(rule, problem, engine, tolerance)

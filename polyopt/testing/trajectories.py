@@ -26,7 +26,7 @@ _SMALLEST_GRADIENT = 1e-9
 Build = Callable[[Driver, list[Array]], Any]
 
 
-def rate_factor(step: int) -> float:
+def lr_factor(step: int) -> float:
     """A wave, for a step counted from 0. It starts at 1, since some state starts from the rate."""
     return 0.6 + 0.4 * math.cos(step / 5)
 
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     shapes: Sequence[Shape] = SHAPES
     steps: int = 50
     dtype: str = "float32"
-    schedule: Callable[[int], float] | None = rate_factor
+    schedule: Callable[[int], float] | None = lr_factor
     with_state: bool = True  # Reading it takes longer than the step.
     size: float = 0.3  # of the first weights
     roundings: int = 1  # how often a right step may round
@@ -94,7 +94,7 @@ def from_rule(rule: Rule, **options: Any) -> Build:
     return build
 
 
-def from_recipe(recipe: Constructor) -> Build:
+def from_constructor(recipe: Constructor) -> Build:
     """The recipe's one group gets all the parameters."""
 
     def build(driver: Driver, params: list[Array]) -> Any:
@@ -105,7 +105,7 @@ def from_recipe(recipe: Constructor) -> Build:
     return build
 
 
-def follow(
+def run_trajectory(
     framework: str,
     build: Build,
     problem: Problem,

@@ -23,7 +23,7 @@ from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
 from polyopt.testing import trajectories
 from polyopt.testing.model_check import check_model
-from polyopt.testing.replay import FACTORS, Cut, Gradient, replay
+from polyopt.testing.resumed_run import FACTORS, Cut, Gradient, replay
 from polyopt.testing.trajectories import TOLERANCE
 from polyopt.testing.worker import Worker
 

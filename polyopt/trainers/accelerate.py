@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from polyopt.trainers.hugging_face import reading as hugging_face
-from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.hugging_face import reader as hugging_face
+from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "accelerate"
 _RANDOM = re.compile(r"random_states_\d+\.pkl")
@@ -12,7 +12,7 @@ _OF_THE_DATA = re.compile(r"(sampler|dl_state_dict)(_\d+)?\.bin")
 _REGISTERED = re.compile(r"custom_checkpoint_\d+\.pkl")
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     if not (processes := sum(map(bool, map(_RANDOM.fullmatch, inputs.named)))):
         return None
     files = [x for x in inputs.checkpoint_files if not _OF_THE_DATA.fullmatch(x.name)]

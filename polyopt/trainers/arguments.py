@@ -14,7 +14,7 @@ from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held, warmed
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import literal
 from polyopt.options import Count, Finite, NonNegative, PositiveCount
-from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.inputs import Inputs, RawRun
 from polyopt.trainers.settings import Settings
 
 # A trainer pickles its arguments, and reads them from JSON, which is what we write.
@@ -148,7 +148,7 @@ def read_pickled(inputs: Inputs, name: str, otherwise: str) -> Settings:
     return Settings.of(path, read_attributes(path)) if path else inputs.settings(otherwise)
 
 
-def take_recipe(saved: Saved, trainer: str, given: Settings, state: Settings) -> None:
+def take_recipe(saved: RawRun, trainer: str, given: Settings, state: Settings) -> None:
     """Note the clipping, the counters and the settings of the loop."""
     parts, findings = saved.parts, saved.context.findings
     precision = next((dtype for key, dtype in _PRECISIONS.items() if given.get(key, bool)), None)
@@ -184,7 +184,7 @@ def take_recipe(saved: Saved, trainer: str, given: Settings, state: Settings) ->
     )
 
 
-def take_schedule(saved: Saved, given: Settings, found: NamedSchedule) -> None:
+def take_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None:
     """Follow the schedule that the arguments name, or list it as lost and say which they are."""
     saved.parts.schedule = found.schedule
     if saved.parts.optimizer is None or found.schedule(1.0):

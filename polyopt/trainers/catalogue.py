@@ -4,14 +4,14 @@ from polyopt.frameworks import mindspore, paddle, torch
 from polyopt.frameworks.interface import Framework
 from polyopt.trainers import accelerate, lightning, mmengine, timm
 from polyopt.trainers.destination import Destination
-from polyopt.trainers.hugging_face import reading as hugging_face
-from polyopt.trainers.hugging_face.writing import Transformers
+from polyopt.trainers.hugging_face import reader as hugging_face
+from polyopt.trainers.hugging_face.writer import Transformers
 from polyopt.trainers.inputs import Reader
-from polyopt.trainers.mindformers import reading as mindformers
-from polyopt.trainers.mindformers.recipe import NAME as MINDFORMERS
-from polyopt.trainers.mindformers.writing import MindFormers
-from polyopt.trainers.paddlenlp import reading as paddlenlp
-from polyopt.trainers.paddlenlp.writing import PaddleNLP
+from polyopt.trainers.mindformers import reader as mindformers
+from polyopt.trainers.mindformers.optimizer_config import NAME as MINDFORMERS
+from polyopt.trainers.mindformers.writer import MindFormers
+from polyopt.trainers.paddlenlp import reader as paddlenlp
+from polyopt.trainers.paddlenlp.writer import PaddleNLP
 
 # Those that go by the names of files come first, and of these the ones with the rarest names.
 READERS: list[Reader] = [

@@ -20,7 +20,7 @@ CONFIG = "config.json"
 _COMPANIONS = (".json", ".yaml", ".yml", "training_args.bin", "trainer_state.bin")
 
 
-class Saved(NamedTuple):
+class RawRun(NamedTuple):
     """A run's files, read."""
 
     framework: Framework
@@ -95,19 +95,19 @@ class Inputs:
         stated = FRAMEWORKS[self._stated.framework] if self._stated else self._usual
         return found[0] if found else stated
 
-    def saved(self, files: Mapping[Path, Contents] | None = None) -> Saved:
+    def saved(self, files: Mapping[Path, Contents] | None = None) -> RawRun:
         """Find the run in the files, or in what a trainer's reader has made of them."""
         files = self.contents if files is None else files
         context = self.context(framework := self.framework_of(files.values()))
-        return Saved(framework, framework.find_parts(files, context), context)
+        return RawRun(framework, framework.find_parts(files, context), context)
 
-    def rearranged(self, tree: Mapping[str, Any]) -> Saved:
+    def rearranged(self, tree: Mapping[str, Any]) -> RawRun:
         """Like `saved`, with another tree in the place of `only_tree`."""
         ((file, contents),) = self.contents.items()
         return self.saved({file: contents._replace(tree=tree)})
 
 
-Reader = Callable[[Inputs], Saved | None]  # None is for another trainer's files.
+Reader = Callable[[Inputs], RawRun | None]  # None is for another trainer's files.
 
 
 def unknown_layout(trainer: str, sign: str, remedy: str) -> CheckpointError:

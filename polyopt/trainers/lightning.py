@@ -5,7 +5,7 @@ from typing import Any
 
 from polyopt.checkpoint.checkpoint import Training, checked
 from polyopt.formats.refusals import quoted
-from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "lightning"
 _VERSION = "pytorch-lightning_version"
@@ -27,7 +27,7 @@ def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: int) -> int | No
     return step * batches // total if whole and step else None
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     _, tree = inputs.only_tree()
     if _VERSION not in tree:
         return None

@@ -15,7 +15,7 @@ from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.formats.refusals import quoted
 from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held
 from polyopt.options import Limit, PositiveCount
-from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.inputs import Inputs, RawRun
 from polyopt.trainers.settings import REQUIRED, Settings
 
 NAME = "mmengine"
@@ -127,7 +127,7 @@ def _wrapper(file: Path, text: str) -> Settings:
     return Settings.of(file, {"optim_wrapper": found[-1]} if found else {}).section("optim_wrapper")
 
 
-def _take_wrapper(saved: Saved, wrapper: Settings, shared: bool = True) -> None:
+def _take_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> None:
     """Without `shared`, it is one of several wrappers, each of which clips by a norm of its own."""
     context, omit = saved.context, saved.context.findings.omit
     if inner := _inner_wrappers(wrapper):
@@ -163,7 +163,7 @@ def _accumulation(wrapper: Settings, optimizer: Mapping[str, Any], iterations: i
     return max(iterations // steps, 1) if steps and "loss_scaler" not in optimizer else 1
 
 
-def _take_schedule(saved: Saved, states: Any, iterations: int, epoch_length: int | None) -> None:
+def _take_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: int | None) -> None:
     parts, omit = saved.parts, saved.context.findings.omit
     if not isinstance(states, list):
         omit("schedule", "The param_schedulers, which are kept apart for each optimizer.")
@@ -194,7 +194,7 @@ def _optimizers_own(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: x for key, x in group.items() if key not in (*_GROUP_KEYS, copied)}
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     file, tree = inputs.only_tree()
     meta, averaged = tree.get("meta"), tree.get("ema_state_dict")
     swapped = isinstance(averaged, dict) and "steps" in averaged

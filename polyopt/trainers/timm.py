@@ -11,7 +11,7 @@ from polyopt.checkpoint.checkpoint import Training, checked
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight
 from polyopt.frameworks.group_schedules import held
 from polyopt.options import Count, Fraction, Limit, NonNegative, Positive, PositiveCount
-from polyopt.trainers.inputs import Inputs, Saved
+from polyopt.trainers.inputs import Inputs, RawRun
 from polyopt.trainers.settings import Settings
 
 NAME = "timm"
@@ -87,7 +87,7 @@ def _by_layer(groups: list[dict[str, Any]], keys: Iterable[str]) -> Callable[[in
     )
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     file, tree = inputs.only_tree()
     if not (
         tree.keys() >= {"arch", "epoch", "optimizer", "state_dict"} and tree.get("version") == 2

@@ -17,9 +17,9 @@ from polyopt.testing.trajectories import (
     TOLERANCE,
     Problem,
     first_difference,
-    follow,
-    from_recipe,
+    from_constructor,
     from_rule,
+    run_trajectory,
 )
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -144,11 +144,13 @@ def test_a_wrong_dialect_is_caught(name, spoil, monkeypatch):
     def difference():
         rule = native._replace(dialect=DIALECTS[name]).rule(given)
         try:
-            found = follow("torch", from_recipe(Constructor(native.path, [{}], given)), problem)
+            found = run_trajectory(
+                "torch", from_constructor(Constructor(native.path, [{}], given)), problem
+            )
         except polyopt.CheckpointError as refusal:
             return str(refusal)
         return first_difference(
-            found, follow("numpy", from_rule(rule), problem), problem, TOLERANCE
+            found, run_trajectory("numpy", from_rule(rule), problem), problem, TOLERANCE
         )
 
     assert difference() is None

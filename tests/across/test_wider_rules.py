@@ -24,8 +24,10 @@ each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_users_rule_gives_one_answer_and_resumes(workers, framework, engine, rule):
     problem = trajectories.Problem([(6, 6), (6, 6), (5, 4)], steps=6)
     build = trajectories.from_rule(rule, engine=engine)
-    found = workers[framework].call(trajectories.follow, framework, build, problem, resume_at=3)
-    expected = trajectories.follow("numpy", trajectories.from_rule(rule), problem)
+    found = workers[framework].call(
+        trajectories.run_trajectory, framework, build, problem, resume_at=3
+    )
+    expected = trajectories.run_trajectory("numpy", trajectories.from_rule(rule), problem)
     exact = engine == "fused" and rule.init_shared()
     assert trajectories.first_difference(found, expected, problem, 0 if exact else 2e-5) is None
 
@@ -34,8 +36,8 @@ def test_a_users_rule_gives_one_answer_and_resumes(workers, framework, engine, r
 def test_no_native_operator_takes_a_cautious_step(workers, framework):
     problem, rule = trajectories.Problem([(6, 5)], steps=6), polyopt.Adam(lr=0.01, cautious=True)
     build = trajectories.from_rule(rule, engine="foreach")
-    found = workers[framework].call(trajectories.follow, framework, build, problem)
-    expected = trajectories.follow("numpy", trajectories.from_rule(rule), problem)
+    found = workers[framework].call(trajectories.run_trajectory, framework, build, problem)
+    expected = trajectories.run_trajectory("numpy", trajectories.from_rule(rule), problem)
     assert trajectories.first_difference(found, expected, problem, 2e-5) is None
 
 

@@ -9,22 +9,22 @@ from collections import defaultdict
 import pytest
 
 from polyopt.testing.worker import Worker
-from polyopt.trainers.hugging_face import model, reading, writing
+from polyopt.trainers.hugging_face import model, reader, writer
 
 
 @contextlib.contextmanager
-def _describing_here(inputs=()):
-    from polyopt.trainers.hugging_face import script
+def _describer_here(inputs=()):
+    from polyopt.trainers.hugging_face import model_script
 
     def describe(asked):
-        return model.description_of(json.loads(script.answer_to(json.dumps(asked))))
+        return model.description_of(json.loads(model_script.answer_to(json.dumps(asked))))
 
     yield describe
 
 
 def _describe_here(patch):
-    for module in (reading, writing):
-        patch(module, "describing", _describing_here)
+    for module in (reader, writer):
+        patch(module, "model_describer", _describer_here)
 
 
 def _prepare(framework, folder, path):

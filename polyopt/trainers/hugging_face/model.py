@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from polyopt.checkpoint.checkpoint import Fusion, Layer
 from polyopt.model.arrays import Shape
-from polyopt.trainers.configs import Config, attention_rows, by_key_head
+from polyopt.trainers.model_config import Config, attention_rows, by_key_head
 
 ADAPTER_CONFIG, ADAPTER_PREFIX = "adapter_config.json", "base_model.model."
 _PATIENCE = 120  # seconds
@@ -65,7 +65,9 @@ def _module_path(inputs: Iterable[Path]) -> list[str]:
 
 
 @contextlib.contextmanager
-def describing(inputs: Iterable[Path] = ()) -> Iterator[Callable[[Mapping[str, Any]], Description]]:
+def model_describer(
+    inputs: Iterable[Path] = (),
+) -> Iterator[Callable[[Mapping[str, Any]], Description]]:
     """Start the process, and yield what asks it once. `inputs` are the run's files and folders."""
 
     def describe(asked: Mapping[str, Any]) -> Description:
@@ -85,7 +87,7 @@ def describing(inputs: Iterable[Path] = ()) -> Iterator[Callable[[Mapping[str, A
         return
     # -E ignores PYTHONPATH, which may name the working directory. The script sets its own path.
     flags = ["-E"] if site.ENABLE_USER_SITE else ["-E", "-s"]
-    script = Path(__file__).with_name("script.py")
+    script = Path(__file__).with_name("model_script.py")
     command = [sys.executable, *flags, str(script), *_module_path(inputs)]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=os.environ | _OFFLINE, **pipes) as process:

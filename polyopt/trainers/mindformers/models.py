@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from polyopt.checkpoint.checkpoint import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
 from polyopt.model.arrays import Shape
-from polyopt.trainers.configs import Config, attention_rows, by_key_head, size
 from polyopt.trainers.destination import planned
+from polyopt.trainers.model_config import Config, attention_rows, by_key_head, size
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 

@@ -7,8 +7,8 @@ from typing import Any
 from polyopt.checkpoint.checkpoint import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
 from polyopt.model.arrays import Shape
-from polyopt.trainers.configs import Config, attention_rows, by_key_head, identifier, size
 from polyopt.trainers.destination import planned
+from polyopt.trainers.model_config import Config, attention_rows, by_key_head, identifier, size
 
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|\w*_embeddings?)\.weight")
 LINEAR = re.compile(

@@ -9,7 +9,7 @@ from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.options import Beta, Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from polyopt.schedules import Schedule
-from polyopt.trainers.inputs import Saved, unknown_layout
+from polyopt.trainers.inputs import RawRun, unknown_layout
 from polyopt.trainers.mindformers import models
 from polyopt.trainers.settings import REQUIRED, Settings
 
@@ -65,7 +65,7 @@ _COMPILED_PARALLEL = (1, 2, "SEMI_AUTO_PARALLEL", "AUTO_PARALLEL")
 _STATE_IT = "or state the function with --schedule"
 
 
-def _take_optimizer(saved: Saved, settings: Settings) -> None:
+def _take_optimizer(saved: RawRun, settings: Settings) -> None:
     parts, context, given = saved.parts, saved.context, settings.section("optimizer")
     kind = given.get("type", str, "AdamW")
     if kind not in ("AdamW", "AdamWeightDecay") and not context.stated:
@@ -145,7 +145,7 @@ def _schedule(
         ) from None
 
 
-def _take_schedule(saved: Saved, settings: Settings) -> None:
+def _take_schedule(saved: RawRun, settings: Settings) -> None:
     parts, context = saved.parts, saved.context
     section, optimizer = settings.section("lr_schedule"), settings.section("optimizer")
     if not section and settings.get("run_mode", str) in ("train", "finetune"):
@@ -180,7 +180,7 @@ def _uses_pipeline_wrapper(settings: Settings) -> bool:
     return bool(compiled and max(stages, batches) > 1)
 
 
-def _take_wrapper(saved: Saved, settings: Settings) -> None:
+def _take_wrapper(saved: RawRun, settings: Settings) -> None:
     parts, context, wrapper = saved.parts, saved.context, settings.section("runner_wrapper")
     wrapper.check_keys(_WRAPPER_KEYS, context)
     kind, pipeline = (
@@ -201,7 +201,7 @@ def _take_wrapper(saved: Saved, settings: Settings) -> None:
         )
 
 
-def _list_other_updates(saved: Saved, settings: Settings) -> None:
+def _list_other_updates(saved: RawRun, settings: Settings) -> None:
     omit, key = saved.context.findings.omit, "use_skip_data_by_global_norm"
     if settings.get(key, bool):
         omit("trainer_settings", f"{settings.shown(key)}, which skips steps with large gradients.")
@@ -212,7 +212,7 @@ def _list_other_updates(saved: Saved, settings: Settings) -> None:
             omit("trainer_settings", f"{what}, which updates the experts' biases.")
 
 
-def take_recipe(saved: Saved, settings: Settings | None) -> None:
+def take_recipe(saved: RawRun, settings: Settings | None) -> None:
     """Follow each setting that bears on the update, or refuse it by name."""
     _take_optimizer(saved, settings or Settings.of("", {}))
     if settings is None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.trainers.configs import Config, identifier
-from polyopt.trainers.hugging_face import reading as hugging_face
-from polyopt.trainers.paddlenlp import reading as paddlenlp
+from polyopt.trainers.hugging_face import reader as hugging_face
+from polyopt.trainers.model_config import Config, identifier
+from polyopt.trainers.paddlenlp import reader as paddlenlp
 
 
 def _configured(module: str, base: str, config: Config) -> tuple[Any, Any]:

@@ -13,7 +13,6 @@ from polyopt.frameworks.snippet import literal
 from polyopt.frameworks.torch.schedulers import SCALER_KEYS
 from polyopt.frameworks.torch.snippet import optimizer_code
 from polyopt.trainers import arguments
-from polyopt.trainers.configs import Config, identifier, is_tied, rope_of, without_idle_pooler
 from polyopt.trainers.destination import (
     JSON,
     File,
@@ -28,11 +27,12 @@ from polyopt.trainers.hugging_face.model import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
     UndescribedError,
-    describing,
     fusions,
+    model_describer,
     with_adapters,
 )
 from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.model_config import Config, identifier, is_tied, rope_of, without_idle_pooler
 
 _OF_PADDLE = re.compile(
     r"paddle\w*_version|fuse(_\w+)?|rope_\w+|\w*_parallel_\w+|long_sequence_\w+|dtype|torch_dtype"
@@ -106,7 +106,7 @@ class Transformers(TrainerDestination):
     def _described(self, config: Config, checkpoint: Checkpoint) -> list[Weight]:
         if not config.get("architectures"):
             raise UndescribedError(f"no {CONFIG} names the model's class")
-        with describing() as describe:
+        with model_describer() as describe:
             self._config, tensors, _ = describe({"config": config})
         lora, fused = checkpoint.lora, fusions(config, [each.names[0] for each in tensors])
         tensors = list(with_adapters(tensors, lora.rank)) if lora else tensors

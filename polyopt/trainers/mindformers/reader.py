@@ -17,9 +17,9 @@ from polyopt.frameworks.files import read as read_file
 from polyopt.frameworks.mindspore import FRAMEWORK
 from polyopt.frameworks.raw import AVERAGE_FILE, Contents
 from polyopt.options import NonNegative, Positive, PositiveCount
-from polyopt.trainers.inputs import CONFIG, Inputs, Saved
+from polyopt.trainers.inputs import CONFIG, Inputs, RawRun
 from polyopt.trainers.mindformers import models
-from polyopt.trainers.mindformers.recipe import NAME, take_recipe
+from polyopt.trainers.mindformers.optimizer_config import NAME, take_recipe
 from polyopt.trainers.mindformers.yaml_file import SUFFIXES, read_settings
 from polyopt.trainers.settings import Settings
 
@@ -96,7 +96,7 @@ def _layout_settings(inputs: Inputs, settings: Settings | None) -> dict[str, Any
     }
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     inputs = _latest(inputs) if _LATEST in inputs.named else inputs
     in_folder = any(map(_SHARD.fullmatch, inputs.named))
     has_settings = any(each.name.endswith(SUFFIXES) for each in inputs.paths)

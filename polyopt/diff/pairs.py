@@ -27,7 +27,7 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 @dataclass
-class Link:
+class TensorPair:
     """A tensor of each run. They have only some rows in common if `lineage` splits or joins."""
 
     names: tuple[str, str]
@@ -73,7 +73,7 @@ class Link:
         return sampled_shape(shape) if self.sampled else shape
 
 
-def _orient(links: list[Link], layers: list[tuple[str, str]], runs: list[Checkpoint]) -> None:
+def _orient(links: list[TensorPair], layers: list[tuple[str, str]], runs: list[Checkpoint]) -> None:
     """Shapes settle a matrix that is not square, and layers one that is."""
     squares, irregular = [], False
     for link, own in zip(links, layers, strict=True):
@@ -99,7 +99,7 @@ def link_tensors(
     shapes: tuple[Shapes, Shapes] | None,
     rename: Rename | None,
     told: Findings,
-) -> list[Link]:
+) -> list[TensorPair]:
     """`shapes` are those of the whole tensors, if the runs hold only samples."""
     first, second = runs
     whole = shapes or (
@@ -122,7 +122,9 @@ def link_tensors(
         if name is not None and not name.endswith(BATCH_COUNTER):
             for own in ancestors(origins[name]):
                 shape = made.weights[name].shape
-                links.append(Link((own, each.keys[0]), origins[name], shape, whole, bool(shapes)))
+                links.append(
+                    TensorPair((own, each.keys[0]), origins[name], shape, whole, bool(shapes))
+                )
                 layers.append((str(made.tensors[name].layer), str(each.layer)))
     _orient(links, layers, runs)
     if not any(each.fits for each in links):

@@ -19,11 +19,11 @@ from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Construction, call, literal
 from polyopt.model.arrays import Spec
 from polyopt.trainers import arguments
-from polyopt.trainers.configs import Config, identifier, is_tied, rope_of
 from polyopt.trainers.destination import JSON, File, Result, Template, TrainerDestination, config_of
 from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.model_config import Config, identifier, is_tied, rope_of
 from polyopt.trainers.paddlenlp import layouts, models
-from polyopt.trainers.paddlenlp.reading import LORA_CONFIG, LORA_KEYS, SCALER_FILE, SCHEDULER_FILE
+from polyopt.trainers.paddlenlp.reader import LORA_CONFIG, LORA_KEYS, SCALER_FILE, SCHEDULER_FILE
 
 _SCHEDULES = {
     "linear": (),

@@ -25,18 +25,18 @@ from polyopt.options import Count, Fraction, NonNegative, Positive, PositiveCoun
 from polyopt.schedules import Schedule
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
-from polyopt.trainers.configs import lora_in
 from polyopt.trainers.hugging_face.model import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
     Described,
     Description,
     UndescribedError,
-    describing,
     fusions,
+    model_describer,
     with_adapters,
 )
-from polyopt.trainers.inputs import CONFIG, Inputs, Saved, unknown_layout
+from polyopt.trainers.inputs import CONFIG, Inputs, RawRun, unknown_layout
+from polyopt.trainers.model_config import lora_in
 from polyopt.trainers.settings import Settings
 
 NAME = "transformers"
@@ -211,7 +211,7 @@ def _untouched(parts: Parts, folder: Path, description: Description) -> tuple[se
 
 
 def _describe(
-    saved: Saved, inputs: Inputs, describe: Any, adapter: Mapping[str, Any] | None
+    saved: RawRun, inputs: Inputs, describe: Any, adapter: Mapping[str, Any] | None
 ) -> None:
     parts, asked = (
         saved.parts,
@@ -253,7 +253,7 @@ def _describe(
     )
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     names = inputs.named.keys()
     if not names & {CONFIG, ADAPTER_CONFIG, arguments.STATE, arguments.PICKLED}:
         return None
@@ -263,7 +263,7 @@ def read(inputs: Inputs) -> Saved | None:
         raise unknown_layout("the Trainer", sign, "Pass --drop-optimizer to move the weights")
     adapter = inputs.json(ADAPTER_CONFIG)
     wanted = names & {CONFIG, ADAPTER_CONFIG} and not {"order", "names"} & inputs.hints.keys()
-    with describing(inputs.paths) if wanted else contextlib.nullcontext() as describe:
+    with model_describer(inputs.paths) if wanted else contextlib.nullcontext() as describe:
         saved = inputs.saved()
         parts, findings = saved.parts, saved.context.findings
         parts.config, parts.lora = (

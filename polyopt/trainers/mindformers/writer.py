@@ -11,7 +11,6 @@ from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Code, Construction, call, literal
 from polyopt.trainers import arguments
-from polyopt.trainers.configs import is_tied
 from polyopt.trainers.destination import (
     JSON,
     TEXT,
@@ -23,8 +22,9 @@ from polyopt.trainers.destination import (
 )
 from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.mindformers import models
-from polyopt.trainers.mindformers.reading import COMMON
-from polyopt.trainers.mindformers.recipe import ADAMW
+from polyopt.trainers.mindformers.optimizer_config import ADAMW
+from polyopt.trainers.mindformers.reader import COMMON
+from polyopt.trainers.model_config import is_tied
 
 _MODEL, _STATE = (f"{part}-0000000-0000001.safetensors" for part in ("model", "opt"))
 _SETTINGS = "resume.yaml"

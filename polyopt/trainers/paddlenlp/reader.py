@@ -16,8 +16,8 @@ from polyopt.frameworks.raw import AVERAGE_FILE, Parts, scaler_in, tensors_of
 from polyopt.options import Beta, Count, Finite, Fraction, NonNegative
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
-from polyopt.trainers.configs import lora_in
-from polyopt.trainers.inputs import CONFIG, Inputs, Saved, unknown_layout
+from polyopt.trainers.inputs import CONFIG, Inputs, RawRun, unknown_layout
+from polyopt.trainers.model_config import lora_in
 from polyopt.trainers.paddlenlp import layouts, models
 from polyopt.trainers.paddlenlp.layouts import MASTER, TITLE, Tensors
 from polyopt.trainers.settings import Settings
@@ -117,7 +117,7 @@ def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
     return parts
 
 
-def _take_schedule(saved: Saved, given: Settings) -> None:
+def _take_schedule(saved: RawRun, given: Settings) -> None:
     total, kind = (
         saved.parts.training.total_steps or 0,
         given.get("lr_scheduler_type", str, "linear"),
@@ -136,7 +136,7 @@ def _take_schedule(saved: Saved, given: Settings) -> None:
         arguments.take_schedule(saved, given, NamedSchedule(kind, warmup, length, options))
 
 
-def _take_recipe(saved: Saved, inputs: Inputs, given: Settings) -> None:
+def _take_recipe(saved: RawRun, inputs: Inputs, given: Settings) -> None:
     parts, named = saved.parts, inputs.named
     state = arguments.read_pickled(inputs, "trainer_state.bin", arguments.STATE)
     arguments.take_recipe(saved, NAME, given, state)
@@ -167,7 +167,7 @@ def _take_recipe(saved: Saved, inputs: Inputs, given: Settings) -> None:
         _take_schedule(saved, given)
 
 
-def read(inputs: Inputs) -> Saved | None:
+def read(inputs: Inputs) -> RawRun | None:
     named = inputs.named
     index = next((named[name] for name in layouts.UNIFIED_WEIGHTS if name in named), None)
     marks = {
@@ -202,7 +202,7 @@ def read(inputs: Inputs) -> Saved | None:
         known = models.structure(config, 10**4) if config and not lora else None
         shapes = {key: each.array.shape for each in known or () for key in each.keys}
         tensors = layouts.plain(inputs, degrees, shapes)
-    saved = Saved(FRAMEWORK, _parts(tensors, config), inputs.context(FRAMEWORK))
+    saved = RawRun(FRAMEWORK, _parts(tensors, config), inputs.context(FRAMEWORK))
     saved.parts.config, saved.parts.lora = config, _lora(lora) if lora else None
     if average := named.get(f"{AVERAGE_FILE}.pdparams"):
         saved.parts.average = tensors_of(read_file(average).tree)
