@@ -11,14 +11,10 @@ import paddle
 
 from polyopt.adapter import (
     Array,
-    Buckets,
+    GradientBuckets,
+    check_backward_step,
     check_not_freed,
-    check_one_process,
-    check_own_step,
-    check_unclipped,
-    check_unshared,
     refusing_scalers,
-    scaler_refusal,
 )
 from polyopt_paddle import private
 from polyopt_paddle.base import Fused, gradients
@@ -47,7 +43,7 @@ def _version(param: Array) -> object:
 
 
 @contextlib.contextmanager
-def _marking_writes(buckets: Buckets) -> Iterator[None]:
+def _marking_writes(buckets: GradientBuckets) -> Iterator[None]:
     """`set_value`, `copy_` and assigning to `grad` leave a gradient's version as it was."""
 
     def marking(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,14 +86,15 @@ def _refuse_late_clipping() -> None:
 
 
 def _check(optimizer: Fused) -> None:
-    check_own_step(optimizer)
-    check_unshared(optimizer._batches())
     _, groups = optimizer._current()
     by_one_norm = [isinstance(x, paddle.nn.ClipGradByGlobalNorm) for x, _ in groups.clips()]
-    check_unclipped(optimizer.max_grad_norm is not None or any(by_one_norm))
-    if private.get_auxiliary(optimizer, "found_inf") is not None:
-        raise scaler_refusal()
-    check_one_process(paddle.distributed.get_world_size())
+    check_backward_step(
+        optimizer,
+        optimizer._batches(),
+        clips=optimizer.max_grad_norm is not None or any(by_one_norm),
+        scales=private.get_auxiliary(optimizer, "found_inf") is not None,
+        processes=paddle.distributed.get_world_size(),
+    )
 
 
 @contextlib.contextmanager
@@ -134,7 +131,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         buckets = stack.enter_context(
-            Buckets(optimizer._stepper, apply, _version, optimizer._batches)
+            GradientBuckets(optimizer._stepper, apply, _version, optimizer._batches)
         )
         stack.enter_context(
             refusing_scalers(paddle.amp.GradScaler, paddle.amp.GradScaler.is_enable)

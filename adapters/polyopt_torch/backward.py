@@ -9,32 +9,30 @@ from typing import Any, NoReturn
 import torch
 
 from polyopt.adapter import (
-    Buckets,
-    check_clipped,
-    check_one_process,
-    check_own_step,
-    check_unclipped,
-    check_unshared,
-    refusal,
+    GradientBuckets,
+    backward_step_error,
+    check_backward_step,
+    check_not_clipped_late,
     refusing_scalers,
 )
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused
+from polyopt_torch.parts import has_other_ranks
 from polyopt_torch.wrappers import is_accumulating, unwrapped
 
 
 def _check(optimizer: Fused, params: list[torch.Tensor]) -> None:
-    check_unclipped(optimizer.max_grad_norm is not None)
-    check_own_step(optimizer)
-    check_unshared(optimizer._batches())
-    if private.has_step_pre_hooks(optimizer):
-        raise refusal("a hook before the step, such as a record's, would miss most")
-    distributed = torch.distributed
     # fully_shard calls a parameter's hooks once its gradient has been reduced.
-    if distributed.is_available() and distributed.is_initialized():
-        sharded = all(map(BACKEND.peers, params))
-        check_one_process(1 if sharded else distributed.get_world_size())
+    averaged = has_other_ranks() and not all(map(BACKEND.peers, params))
+    check_backward_step(
+        optimizer,
+        optimizer._batches(),
+        clips=optimizer.max_grad_norm is not None,
+        processes=torch.distributed.get_world_size() if averaged else 1,
+    )
+    if private.has_step_pre_hooks(optimizer):
+        raise backward_step_error("a hook before the step, such as a record's, would miss most")
 
 
 def _version(param: torch.Tensor) -> object:
@@ -46,7 +44,7 @@ def _without_data(cls: type[torch.Tensor]) -> type[torch.Tensor]:
     """Return a class for the gradient that stays. A write through `.data` leaves no other trace."""
 
     def refuse(grad: torch.Tensor, *value: object) -> NoReturn:
-        raise refusal("the loop reaches for their `.data`, and would miss most")
+        raise backward_step_error("the loop reaches for their `.data`, and would miss most")
 
     members = {"data": property(refuse, refuse), "__torch_function__": private.no_torch_function}
     return type(cls.__name__, (cls,), members)
@@ -62,7 +60,7 @@ def _check_clipping_in(owner: Any, name: str, place: int) -> None:
         first, rest = arguments[:place], arguments[place:]
         given = rest[0] if rest else keywords.pop("parameters")
         params = [given] if isinstance(given, torch.Tensor) else list(given)
-        check_clipped(params, lambda param: param.grad is not None)
+        check_not_clipped_late(params, lambda param: param.grad is not None)
         return clip(*first, params, *rest[1:], **keywords)
 
     setattr(owner, name, checked)
@@ -127,7 +125,7 @@ def _stepping(optimizer: Fused) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         buckets = stack.enter_context(
-            Buckets(optimizer._stepper, apply, _version, optimizer._batches)
+            GradientBuckets(optimizer._stepper, apply, _version, optimizer._batches)
         )
         stack.enter_context(refusing_scalers(torch.amp.GradScaler, torch.amp.GradScaler.is_enabled))
         stack.callback(unguard)

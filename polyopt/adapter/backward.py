@@ -13,52 +13,72 @@ from polyopt.runtime.stepper import Stepper
 
 BUCKET_BYTES = 16 * 2**20  # A step of fewer would be mostly overhead.
 _AFTERWARDS = "Call backward() and step() one after the other instead."
-_active: dict[Stepper, "Buckets"] = {}
+_SCALER = "a loss scaler must see all of them, to unscale them or to skip the step"
+_active: dict[Stepper, "GradientBuckets"] = {}
 # The steppers whose last step was taken in backward, each with the ids of its parameters.
 _finished: weakref.WeakKeyDictionary[Stepper, set[int]] = weakref.WeakKeyDictionary()
 
 
-def refusal(because: str) -> RuntimeError:
+def backward_step_error(because: str) -> RuntimeError:
+    """Return the error for something that cannot work with `step_in_backward`.
+
+    Args:
+        because: The clause that follows "but". In it, "them" stands for the gradients.
+    """
     return RuntimeError(
         f"step_in_backward applies each gradient before the others exist, but {because}. "
         f"{_AFTERWARDS}"
     )
 
 
-def check_unclipped(clipped: bool) -> None:
-    if clipped:
-        raise refusal("clipping by a global norm needs all of them first")
+def check_backward_step(
+    optimizer: object,
+    groups: Iterable[ParamGroup],
+    *,
+    clips: bool,
+    scales: bool = False,
+    processes: int = 1,
+) -> None:
+    """Raise unless an optimizer can take its step during the backward pass.
 
-
-def check_unshared(batches: Iterable[ParamGroup]) -> None:
-    for batch in batches:
-        if batch.rule.init_shared():
-            raise refusal(f"{batch.rule.name} sums over all of them first")
-
-
-def check_own_step(optimizer: object) -> None:
+    Args:
+        optimizer: An adapter's optimizer, or one of a subclass.
+        groups: Its groups.
+        clips: Whether the gradients are clipped by a global norm.
+        scales: Whether a loss scaler is in use.
+        processes: The number of processes that average their gradients after the pass.
+    """
     cls: Any = type(optimizer)
+    if clips:
+        raise backward_step_error("clipping by a global norm needs all of them first")
     if not inspect.unwrap(cls.step).__module__.startswith("polyopt_"):
-        raise refusal(f"{cls.__name__} has a step() of its own, which would miss most")
-
-
-def scaler_refusal() -> RuntimeError:
-    return refusal("a loss scaler must see all of them, to unscale them or to skip the step")
-
-
-def check_one_process(count: int) -> None:
-    if count > 1:
-        raise refusal(f"data parallelism averages them over the {count} processes only afterwards")
+        raise backward_step_error(f"{cls.__name__} has a step() of its own, which would miss most")
+    for group in groups:
+        if group.rule.init_shared():
+            raise backward_step_error(f"{group.rule.name} sums over all of them first")
+    if scales:
+        raise backward_step_error(_SCALER)
+    if processes > 1:
+        raise backward_step_error(
+            f"data parallelism averages them over the {processes} processes only afterwards"
+        )
 
 
 @contextlib.contextmanager
 def refusing_scalers(cls: Any, is_enabled: Callable[[Any], bool]) -> Iterator[None]:
-    """An optimizer does not know of a scaler until that steps it, which would be too late."""
+    """Make a loss scaler's `scale` raise inside `step_in_backward`.
+
+    An optimizer does not know of a scaler until that steps it, which would be too late.
+
+    Args:
+        cls: The framework's class of loss scalers.
+        is_enabled: Tells whether one of them scales at all.
+    """
     scale = cls.scale
 
     def refuse(scaler: Any, *arguments: Any, **keywords: Any) -> Any:
         if _active and is_enabled(scaler):
-            raise scaler_refusal()
+            raise backward_step_error(_SCALER)
         return scale(scaler, *arguments, **keywords)
 
     cls.scale = refuse
@@ -69,7 +89,7 @@ def refusing_scalers(cls: Any, is_enabled: Callable[[Any], bool]) -> Iterator[No
 
 
 @contextlib.contextmanager
-def _finishing(buckets: "Buckets") -> Iterator[None]:
+def _finishing(buckets: "GradientBuckets") -> Iterator[None]:
     if buckets.has_stepped:
         raise RuntimeError(
             "optimizer.step() was called twice inside one step_in_backward, which would step "
@@ -96,13 +116,16 @@ def around_step(
 
 
 def check_not_freed(params: Iterable[Array]) -> None:
-    """Call this with the parameters that a script is clipping, if they have no gradients."""
+    """Raise if `step_in_backward` freed the gradient of a parameter that is now being clipped."""
     if any(id(param) in stepped for param in params for stepped in _finished.values()):
         raise _late_clipping()
 
 
-def check_clipped(params: Sequence[Array], has_gradient: Callable[[Array], bool]) -> None:
-    """Call this with the parameters that a script is clipping. It may have left out the freed."""
+def check_not_clipped_late(params: Sequence[Array], has_gradient: Callable[[Array], bool]) -> None:
+    """Raise if a script clips these parameters after `step_in_backward` has taken the step.
+
+    The list may be empty, since a script may leave out the parameters that have no gradient.
+    """
     for stepped in list(_finished.values()):
         own = [each for each in params if id(each) in stepped]
         if (own or not params) and not any(map(has_gradient, own)):
@@ -110,7 +133,9 @@ def check_clipped(params: Sequence[Array], has_gradient: Callable[[Array], bool]
 
 
 def _late_clipping() -> RuntimeError:
-    return refusal("they are being clipped afterwards, when the step has already been taken")
+    return backward_step_error(
+        "they are being clipped afterwards, when the step has already been taken"
+    )
 
 
 class _Waiting(NamedTuple):
@@ -120,11 +145,14 @@ class _Waiting(NamedTuple):
     version: object
 
 
-class Buckets:
-    """Use it in a `with`. `apply` steps some parameters, and frees their gradients.
+class GradientBuckets:
+    """A context that collects finished gradients, and has each full bucket of them applied.
 
-    `version` gives a value that changes whenever a parameter's gradient is written to. `batches`
-    gives the optimizer's present rules.
+    Args:
+        stepper: The optimizer's.
+        apply: Steps some parameters, and frees their gradients.
+        version: Gives a value that changes whenever a parameter's gradient is written to.
+        groups: Gives the optimizer's groups with their present rules.
     """
 
     def __init__(
@@ -132,17 +160,17 @@ class Buckets:
         stepper: Stepper,
         apply: Callable[[list[Array]], None],
         version: Callable[[Array], object],
-        batches: Callable[[], list[ParamGroup]],
+        groups: Callable[[], list[ParamGroup]],
     ) -> None:
         self._stepper, self._apply, self._version = stepper, apply, version
-        self._batches = batches
+        self._groups = groups
         self._rules: list[Rule] | None = None  # those of the first bucket
         self._seen: set[int] = set()
         self._waiting: list[_Waiting] = []
         self._bytes = 0
         self.has_stepped = False  # whether the optimizer's step() has taken the rest
 
-    def __enter__(self) -> "Buckets":
+    def __enter__(self) -> "GradientBuckets":
         self._stepper.check_training()
         if self._stepper in _active:
             raise RuntimeError("This optimizer is already inside step_in_backward.")
@@ -163,7 +191,7 @@ class Buckets:
             )
 
     def add(self, param: Array, name: str, size: int) -> None:
-        """A parameter's gradient, of `size` bytes, is complete."""
+        """Note that a parameter's gradient, of `size` bytes, is complete."""
         if self.has_stepped:
             raise RuntimeError(
                 f"Parameter {name!r} got a gradient after optimizer.step(), inside one "
@@ -182,7 +210,7 @@ class Buckets:
             # The smallest stays to the end, to show whether the loop works on the gradients.
             smallest, *others = sorted(self._waiting, key=lambda each: each.size)
             self._waiting, self._bytes = [smallest], 0
-            self._rules = self._rules or [each.rule for each in self._batches()]
+            self._rules = self._rules or [each.rule for each in self._groups()]
             self._apply([each.param for each in others])
 
     @property
@@ -191,11 +219,14 @@ class Buckets:
         return [each.param for each in self._waiting]
 
     def check_untouched(self) -> None:
-        if self._rules and self._rules != [each.rule for each in self._batches()]:
-            raise refusal("the learning rate or an option was changed after most had been applied")
+        """Raise if the loop has changed an option or a gradient since the pass."""
+        if self._rules and self._rules != [each.rule for each in self._groups()]:
+            raise backward_step_error(
+                "the learning rate or an option was changed after most had been applied"
+            )
         for each in self._waiting:
             if self._version(each.param) != each.version:
-                raise refusal(
+                raise backward_step_error(
                     f"that of {each.name!r} was changed after the pass, as by clip_grad_norm_, "
                     "which would miss most"
                 )

@@ -7,11 +7,20 @@ from typing import Any
 from polyopt.rule import Rule, check_names, options_of
 from polyopt.rules import BUILT_IN
 
-# A script whose key was accepted must go on working, so later rules add no names here.
-_LATER = {"ADOPT", "MARS", "Prodigy", "SOAP", "Shampoo"}
-_OPTION_LIKE = {"learning_rate", "beta2", "epsilon"}.union(
-    *(options_of(cls()) for cls in BUILT_IN if cls.name not in _LATER)
-) - {"cautious", "stacked"}
+# The keys that a group may not have unless they are its own rule's options. Scripts keep keys of
+# their own in groups, so a name that is added here breaks any script that uses it.
+_FOREIGN_OPTIONS = {
+    *("lr", "learning_rate", "lr_decay", "lr_in_momentum", "lr_power", "weight_lr_power"),
+    *("adjust_lr_fn", "relative_step", "scale_parameter", "warmup_init", "warmup_steps"),
+    *("weight_decay", "decoupled_weight_decay", "scale_weight_decay", "post_decay", "no_prox"),
+    *("l1", "l2", "lambd", "maximize", "global_norm", "trust_coefficient", "always_adapt"),
+    *("momentum", "momentum_decay", "dampening", "nesterov", "keep_buffer", "keep_rms"),
+    *("betas", "beta1", "beta2", "beta2_decay", "beta3_warmup", "alpha", "alpha_warmup", "rho"),
+    *("eps", "epsilon", "eps_added_to", "eps_added_to_squares", "eps_before_correction"),
+    *("eps_inside_root", "initial_accumulator_value", "amsgrad", "bias_correction", "centered"),
+    *("rectify", "etas", "step_sizes", "batches", "d", "r", "t0"),
+    *("ns_coefficients", "ns_dtype", "ns_steps", "inputs_first"),
+}
 
 
 def own_keys(rule: Rule, keys: Iterable[Any]) -> list[Any]:
@@ -19,7 +28,7 @@ def own_keys(rule: Rule, keys: Iterable[Any]) -> list[Any]:
     options = options_of(rule)
     others = [key for key in keys if key not in options]
     for key in others:
-        if key in _OPTION_LIKE or difflib.get_close_matches(str(key), options, cutoff=0.85):
+        if key in _FOREIGN_OPTIONS or difflib.get_close_matches(str(key), options, cutoff=0.85):
             check_names(type(rule), [key])
     return others
 

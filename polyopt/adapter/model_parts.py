@@ -10,14 +10,22 @@ _MATRIX = Spec((3, 5), "float32")
 
 
 class ModelPart(NamedTuple):
-    """How a sharding engine divides the model. The texts become parts of a message."""
+    """How a sharding engine divides the model. The texts become parts of a message.
 
-    cause: str  # such as "ZeroRedundancyOptimizer gives each rank only some of the parameters"
-    whole_tensors: bool  # false for slices and for ranges of the flattened elements
-    clipping_remedy: str  # a sentence that names the engine's own way to clip
+    Args:
+        cause: A clause such as "a pipeline gives each stage only some of the parameters".
+        whole_tensors: False for slices and for ranges of the flattened elements.
+        clipping_remedy: A sentence that names the engine's own way to clip.
+        remedy: A sentence for a rule that is refused.
+    """
+
+    cause: str
+    whole_tensors: bool
+    clipping_remedy: str
     remedy: str = "Use a rule such as AdamW, which updates each element by itself."
 
     def check_clipping(self, max_grad_norm: float | None) -> None:
+        """Raise if the optimizer clips, since its norm would be that of this part alone."""
         if max_grad_norm is not None:
             raise RuntimeError(
                 f"max_grad_norm needs the whole gradient of the model, but {self.cause}. "
@@ -25,7 +33,7 @@ class ModelPart(NamedTuple):
             )
 
     def check_rule(self, rule: Rule, name: str) -> None:
-        """`name` is that of a parameter which follows the rule."""
+        """Raise if a rule needs more than this part. `name` is that of one of its parameters."""
         whole = f"needs the whole of parameter {name!r}"
         if rule.init_shared():
             need = "sums over all parameters of the model"
