@@ -33,9 +33,9 @@ from polyopt.adapter.state import (
     install,
     warn_of_nearest_rounding,
 )
-from polyopt.checkpoint.checkpoint import Layer, Role, Scaler
 from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
 from polyopt.checkpoint.findings import Omission
+from polyopt.checkpoint.info import Layer, Role, Scaler
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_tied
 from polyopt.compiler.graph import MASTER, Graph, define, print_clipping, print_update
 from polyopt.compiler.ir import NotFusableError

@@ -13,9 +13,10 @@ import numpy as np
 
 from polyopt.adapter.learning_rates import LearningRate
 from polyopt.adapter.state import install
-from polyopt.checkpoint.checkpoint import Checkpoint, Scaler, Training
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.info import Scaler, Training
 from polyopt.checkpoint.probe import Probe
 from polyopt.checkpoint.weights import Weight, state_layouts
 from polyopt.conversion.assembly import Origin, assemble, detach

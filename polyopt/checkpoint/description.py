@@ -1,164 +1,229 @@
-"""Rebuild a checkpoint from its file, and refuse a description that does not fit."""
+"""The JSON description in a checkpoint file: its schema, and the way to and from a checkpoint.
 
+Formats 1 to 4 share the schema. A field that a later format added has a default.
+"""
+
+import json
 import reprlib
-from collections.abc import Callable
 from dataclasses import astuple
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
+from msgspec import UNSET, Struct, UnsetType
+from typing_extensions import TypedDict
 
-from polyopt.checkpoint import file, probe
-from polyopt.checkpoint.checkpoint import Checkpoint, Lora, Scaler, TensorInfo, Training, checked
-from polyopt.checkpoint.compact import from_stored
+from polyopt import schedules
+from polyopt.checkpoint import probe
+from polyopt.checkpoint.compact import from_stored, to_stored
+from polyopt.checkpoint.file import FORMAT_VERSION, take_array
 from polyopt.checkpoint.findings import Omission
+from polyopt.checkpoint.info import Lora, Scaler, TensorInfo, Training
 from polyopt.errors import listing
-from polyopt.formats.fields import (
-    FieldError,
-    Nullable,
-    any_number,
-    anything,
-    check_fields,
-)
-from polyopt.formats.refusals import RefusalError, blaming, quoted
+from polyopt.formats.schema import Count, FieldError, NonNegative, StepCount, Stream, validated
 from polyopt.model.arrays import NumpyArray, Shape
 from polyopt.model.groups import Clipping, Preprocessing, SavedGroup
-from polyopt.model.precision import Precision, Stream
+from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState
-from polyopt.options import Count, NonNegative, Range, UnfitError, conform, describe
-from polyopt.schedules import from_record
+from polyopt.options import UnfitError, conform
+from polyopt.options import describe as describe_type
 
 
-def fields_of(cls: type) -> Callable[[Any], Any]:
-    """Return the layout of a JSON object that has the fields of a dataclass."""
-    return lambda value: checked(cls, {**value})
+class RuleRecord(TypedDict):
+    """The JSON form of a rule."""
+
+    name: str
+    version: int
+    options: dict[str, Any]
 
 
-STEP_COUNT = Annotated[int, Range(0, 2**63)]
-SCHEDULE_LAYOUT = Nullable(lambda value: from_record({**value}))
-OMISSION_LAYOUT = {"kind": str, "what": str, "remedy": str}
-# The containers of a description. Plain values are checked where they are read.
-_LAYOUT = {
-    "tensors": {"*": fields_of(TensorInfo)},
-    "groups": [
-        {
-            "rule": {"options": {}},
-            "treatment": fields_of(Preprocessing),
-            "clipping": Nullable(fields_of(Clipping)),
-            "schedule?": SCHEDULE_LAYOUT,
-            "precision?": lambda value: Precision(**value),
-        }
-    ],
-    "state": {"*": {"arrays": [str], "scalars": {"*": any_number}, "master": bool}},
-    "average?": [str],
-    "scaler?": Nullable(fields_of(Scaler)),
-    "training?": fields_of(Training),
-    "config?": Nullable({}),
-    "lora?": Nullable(fields_of(Lora)),
-    "probe?": Nullable({"arguments": [anything], "keywords": {}, "calls": [{}]}),
-    "omissions?": [OMISSION_LAYOUT],
-}
+class _ScheduleRecord(TypedDict):
+    name: str
+    options: dict[str, Any]
 
 
-def _get(record: Any, key: str, hint: Any) -> Any:
+class GroupRecord(Struct, kw_only=True):
+    parameters: tuple[str, ...]
+    rule: RuleRecord
+    base_lr: NonNegative
+    lazy: bool
+    treatment: Preprocessing
+    clipping: Clipping | None
+    schedule: dict[str, Any] | None = None
+    precision: Precision = FULL_PRECISION
+
+
+class StateRecord(Struct, kw_only=True):
+    step: StepCount
+    arrays: list[str]
+    scalars: dict[str, float]
+    master: bool
+    stream: Stream | None = None
+
+
+class Description(Struct, kw_only=True):
+    """The fields are written in this order."""
+
+    format: Literal[1, 2, 3, 4]
+    framework: str
+    tensors: dict[str, TensorInfo]
+    groups: list[GroupRecord]
+    state: dict[str, StateRecord]
+    schedule_position: Count | None
+    evaluating: bool
+    average: list[str] = []
+    scaler: Scaler | None = None
+    training: Training = Training()
+    config: dict[str, Any] | None = None
+    lora: Lora | None = None
+    probe: dict[str, Any] | None = None
+    omissions: tuple[Omission, ...] | UnsetType = UNSET  # It is left out where there are none.
+
+
+def _state_key(parameter: str, entry: str) -> str:
+    return f"state/{json.dumps([parameter, entry])}"  # Either name may contain any separator.
+
+
+def _group_record(group: SavedGroup) -> GroupRecord:
+    return GroupRecord(
+        parameters=group.parameters,
+        rule=cast(RuleRecord, group.rule),
+        base_lr=group.base_lr,
+        lazy=group.lazy,
+        treatment=group.preprocessing,
+        clipping=group.clipping,
+        schedule=schedules.to_record(group.schedule),
+        precision=group.precision,
+    )
+
+
+def describe(checkpoint: Any) -> tuple[Description, dict[str, NumpyArray]]:
+    """Return a `Checkpoint` as a file holds it: its description, and its arrays by key."""
+    arrays = {f"weights/{name}": array for name, array in checkpoint.weights.items()}
+    arrays |= {f"average/{name}": array for name, array in checkpoint.average.items()}
+    states = {}
+    for name, state in checkpoint.state.items():
+        arrays |= {_state_key(name, entry): to_stored(x) for entry, x in state.arrays.items()}
+        if state.master is not None:
+            arrays[f"master/{name}"] = state.master
+        states[name] = StateRecord(
+            step=state.step,
+            arrays=list(state.arrays),
+            scalars=state.scalars,
+            master=state.master is not None,
+            stream=state.stream or None,
+        )
+    description = Description(
+        format=FORMAT_VERSION,
+        framework=checkpoint.framework,
+        tensors=checkpoint.tensors,
+        groups=list(map(_group_record, checkpoint.groups)),
+        state=states,
+        schedule_position=checkpoint.schedule_position,
+        evaluating=checkpoint.evaluating,
+        average=list(checkpoint.average),
+        scaler=checkpoint.scaler,
+        training=checkpoint.training,
+        config=checkpoint.config,
+        lora=checkpoint.lora,
+        probe=checkpoint.probe and probe.to_json(checkpoint.probe, arrays),
+        omissions=checkpoint.omissions or UNSET,
+    )
+    return description, arrays
+
+
+def read_schedule(saved: Any, place: str) -> Any:
+    """Rebuild a schedule, or one of its options, from its JSON form. None stays None."""
+    if isinstance(saved, list):
+        return tuple(read_schedule(each, f"{place}[{at}]") for at, each in enumerate(saved))
+    if not isinstance(saved, dict):
+        return saved
+    record = validated(_ScheduleRecord, saved, place)
+    name = validated(Literal[tuple(schedules.CLASSES)], record["name"], f"{place}.name")
+    options = {
+        key: read_schedule(each, f"{place}.options.{key}")
+        for key, each in record["options"].items()
+    }
     try:
-        return conform(record[key], hint)
-    except KeyError:
-        raise FieldError(f"{key!r} is missing") from None
-    except UnfitError:
-        found = reprlib.repr(record[key])
-        raise FieldError(f"{key!r} must be {describe(hint)}, not {found}") from None
+        return schedules.CLASSES[name](**options)
+    except (TypeError, ValueError) as error:  # That is how a schedule refuses its arguments.
+        raise FieldError(f"{place} is no schedule ({error})") from None
 
 
-def _take(arrays: dict[str, NumpyArray], key: str) -> NumpyArray:
-    if key not in arrays:
-        raise FieldError(f"it lists the tensor {quoted(key)}, which the file lacks")
-    return arrays.pop(key)
+def read_rule(record: RuleRecord, place: str) -> dict[str, Any]:
+    """Return a group's rule with hashable options, among which is a learning rate."""
+    options = {}
+    for key, value in record["options"].items():
+        try:
+            options[key] = conform(value, Any)
+        except UnfitError:
+            raise FieldError(
+                f"{place}.options.{key} must be {describe_type(Any)}, not {reprlib.repr(value)}"
+            ) from None
+    if "lr" not in options:
+        raise FieldError(f"{place}.options.lr is missing")
+    validated(NonNegative, options["lr"], f"{place}.options.lr")
+    return {**record, "options": options}
 
 
-def _optional(cls: Any, record: Any) -> Any:
-    return None if record is None else checked(cls, record)
-
-
-def _group(record: Any) -> SavedGroup:
-    rule = record["rule"]
-    options = {key: _get(rule["options"], key, Any) for key in rule["options"]}
-    _get(options, "lr", NonNegative)
-    preprocessing = checked(Preprocessing, record["treatment"])
+def _group(record: GroupRecord, place: str) -> SavedGroup:
+    preprocessing = record.treatment
     if not preprocessing.loss_scale > 0 or not np.isfinite(astuple(preprocessing)).all():
-        raise FieldError("a loss scale or a penalty is out of range")
+        raise FieldError(f"{place} has a loss scale or a penalty that is out of range")
+    if record.clipping and np.isnan(record.clipping.limits).any():
+        raise FieldError(f"{place}.clipping.limits must be numbers, not NaN")
     return SavedGroup(
-        parameters=_get(record, "parameters", tuple[str, ...]),
-        rule={
-            "name": _get(rule, "name", str),
-            "version": _get(rule, "version", int),
-            "options": options,
-        },
-        base_lr=_get(record, "base_lr", NonNegative),
-        lazy=_get(record, "lazy", bool),
+        parameters=record.parameters,
+        rule=read_rule(record.rule, f"{place}.rule"),
+        base_lr=record.base_lr,
+        lazy=record.lazy,
         preprocessing=preprocessing,
-        clipping=_optional(Clipping, record["clipping"]),
-        schedule=None if record.get("schedule") is None else from_record({**record["schedule"]}),
-        precision=Precision(**record.get("precision", {})),
+        clipping=record.clipping,
+        schedule=read_schedule(record.schedule, f"{place}.schedule"),
+        precision=record.precision,
     )
 
 
-def _state(name: str, record: Any, shape: Shape, arrays: dict[str, NumpyArray]) -> ParamState:
+def _state(
+    name: str, record: StateRecord, shape: Shape, arrays: dict[str, NumpyArray]
+) -> ParamState:
     return ParamState.saved(
-        _get(record, "step", STEP_COUNT),
-        {
-            key: from_stored(_take(arrays, file.state_key(name, key)), shape)
-            for key in record["arrays"]
-        },
-        {key: float(value) for key, value in record["scalars"].items()},
-        _take(arrays, f"master/{name}") if record["master"] else None,
-        _get({"stream": None} | record, "stream", Stream | None),
+        record.step,
+        {x: from_stored(take_array(arrays, _state_key(name, x)), shape) for x in record.arrays},
+        record.scalars,
+        take_array(arrays, f"master/{name}") if record.master else None,
+        record.stream,
     )
 
 
-def rebuild(description: Any, arrays: dict[str, NumpyArray]) -> Checkpoint:
-    _get(description, "format", Literal[1, 2, 3, 4])
-    check_fields(description, _LAYOUT)
-    tensors = {name: checked(TensorInfo, info) for name, info in description["tensors"].items()}
-    weights = {name: _take(arrays, f"weights/{name}") for name in tensors}
-    checkpoint = Checkpoint(
-        framework=_get(description, "framework", str),
-        weights=weights,
-        tensors=tensors,
-        groups=[_group(record) for record in description["groups"]],
-        state={
-            name: _state(name, record, np.shape(weights.get(name, ())), arrays)
-            for name, record in description["state"].items()
-        },
-        schedule_position=_get(description, "schedule_position", Count | None),
-        evaluating=_get(description, "evaluating", bool),
-        average={name: _take(arrays, f"average/{name}") for name in description.get("average", ())},
-        scaler=_optional(Scaler, description.get("scaler")),
-        training=checked(Training, description.get("training", {})),
-        config=description.get("config") and {**description["config"]},
-        lora=_optional(Lora, description.get("lora")),
-        probe=probe.from_json(saved, arrays) if (saved := description.get("probe")) else None,
-        omissions=tuple(checked(Omission, each) for each in description.get("omissions", ())),
-    )
-    if any(x.shape != checkpoint.weights[name].shape for name, x in checkpoint.average.items()):
+def checkpoint_fields(description: Description, arrays: dict[str, NumpyArray]) -> dict[str, Any]:
+    """Undo `describe`: return the arguments of `Checkpoint`. This empties `arrays`."""
+    weights = {name: take_array(arrays, f"weights/{name}") for name in description.tensors}
+    average = {name: take_array(arrays, f"average/{name}") for name in description.average}
+    if any(name not in weights or x.shape != weights[name].shape for name, x in average.items()):
         raise FieldError("an average has another shape than its weight")
-    members = [name for group in checkpoint.groups for name in group.parameters]
-    if (
-        len(members) != len(set(members))
-        or not checkpoint.state.keys() <= set(members) <= tensors.keys()
-    ):
+    trained = [name for group in description.groups for name in group.parameters]
+    is_nested = description.state.keys() <= set(trained) <= weights.keys()
+    if len(trained) != len(set(trained)) or not is_nested:
         raise FieldError("its groups, state and weights name different parameters")
+    fields = {
+        "framework": description.framework,
+        "weights": weights,
+        "tensors": description.tensors,
+        "groups": [_group(each, f"groups[{at}]") for at, each in enumerate(description.groups)],
+        "state": {
+            name: _state(name, record, weights[name].shape, arrays)
+            for name, record in description.state.items()
+        },
+        "schedule_position": description.schedule_position,
+        "evaluating": description.evaluating,
+        "average": average,
+        "scaler": description.scaler,
+        "training": description.training,
+        "config": description.config,
+        "lora": description.lora,
+        "probe": None if description.probe is None else probe.from_json(description.probe, arrays),
+        "omissions": () if description.omissions is UNSET else description.omissions,
+    }
     if arrays:
         raise FieldError(f"it does not describe the tensors {listing(arrays)}")
-    return checkpoint
-
-
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Read a file that `file.find` found. Its arrays stay mapped."""
-    with blaming(path):
-        try:
-            return rebuild(*file.read(path))
-        except FieldError as error:
-            raise RefusalError(
-                f"has a damaged description ({error})", "Export the run again"
-            ) from None
+    return fields

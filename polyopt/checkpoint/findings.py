@@ -17,6 +17,7 @@ OmissionKind = Literal[
 ]
 # What --without can name.
 OMITTABLE: tuple[str, ...] = (*get_args(OmissionKind), *PREPROCESSING_FIELDS)
+SettingOrigin = Literal["read", "derived", "assumed", "supplied"]
 
 
 class Setting(NamedTuple):
@@ -24,7 +25,7 @@ class Setting(NamedTuple):
 
     name: str
     value: Any
-    origin: Literal["read", "derived", "assumed", "supplied"]
+    origin: SettingOrigin
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Fusion
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.info import Fusion
 from polyopt.checkpoint.pair import Tensor, layers_of, tensors_in, tensors_of_model, unmatched
 from polyopt.checkpoint.reshape import Reshaping
 from polyopt.checkpoint.weights import Weight

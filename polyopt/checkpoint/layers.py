@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Layer
+from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.weights import STATISTICS, Naming, Weight, unwrapped
 from polyopt.errors import CheckpointError, listing
 from polyopt.model.arrays import Shape

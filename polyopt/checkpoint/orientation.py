@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Layer
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.history import Lineage
+from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.reshape import same_kernel
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.errors import CheckpointError, listing

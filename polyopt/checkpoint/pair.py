@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Layer
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.weights import BATCH_COUNTER, LINEAR, Weight
 from polyopt.checkpoint.words import GATE_UP, QKV, contradict, split_name, words_of
 from polyopt.errors import CheckpointError, listing

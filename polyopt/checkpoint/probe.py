@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
+from polyopt.checkpoint.file import take_array
 from polyopt.checkpoint.samples import sampled_shape
+from polyopt.formats.schema import Count, FieldError, validated
 from polyopt.model.arrays import NumpyArray, Shape
 
 
@@ -58,32 +61,52 @@ def to_json(probe: Probe, arrays: dict[str, NumpyArray]) -> Any:
     return mapped(vars(probe), stored)
 
 
+class _SampleRecord(Struct):
+    shape: tuple[Count, ...]
+    values: Any
+    norm: float
+
+
+class _CallRecord(Struct):
+    layer: str
+    kind: str
+    settings: dict[str, Any]
+    given: _SampleRecord | None
+    outputs: list[_SampleRecord]
+
+
+class _ProbeRecord(Struct):
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    calls: list[_CallRecord]
+
+
 def from_json(saved: Any, arrays: dict[str, NumpyArray]) -> Probe:
     """Undo `to_json`, and take those tensors out of `arrays`."""
 
     def filled(value: Any) -> Any:
         if isinstance(value, dict) and "probe/" in value:
-            return arrays.pop(value["probe/"])
+            return take_array(arrays, validated(str, value["probe/"], "a probe's tensor"))
         if isinstance(value, dict):
             return {key: filled(each) for key, each in value.items()}
         return list(map(filled, value)) if isinstance(value, list) else value
 
-    def sample(x: Any) -> Sample:
-        if x["values"].shape != sampled_shape(shape := tuple(x["shape"])):
-            raise ValueError("a probe's sample does not fit its shape")
-        return Sample(shape, x["values"], float(x["norm"]))
+    def sample(record: _SampleRecord) -> Sample:
+        if getattr(record.values, "shape", None) != sampled_shape(record.shape):
+            raise FieldError("a probe's sample does not fit its shape")
+        return Sample(record.shape, record.values, record.norm)
 
-    found = filled(saved)
+    record = validated(_ProbeRecord, filled(saved), "probe")
+    if not record.calls:
+        raise FieldError("its probe has no output")
     calls = [
         Call(
-            str(x["layer"]),
-            str(x["kind"]),
-            dict(x["settings"]),
-            x["given"] and sample(x["given"]),
-            list(map(sample, x["outputs"])),
+            each.layer,
+            each.kind,
+            each.settings,
+            sample(each.given) if each.given else None,
+            list(map(sample, each.outputs)),
         )
-        for x in found["calls"]
+        for each in record.calls
     ]
-    if not calls:
-        raise ValueError("its probe has no output")
-    return Probe(list(found["arguments"]), dict(found["keywords"]), calls)
+    return Probe(record.arguments, record.keywords, calls)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, TensorInfo, checked
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.info import Fusion, TensorInfo
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
+from polyopt.formats.schema import validated
 from polyopt.model.arrays import NumpyArray, Shape, Spec
 from polyopt.model.layout import state_layout
 from polyopt.model.state import ParamState
@@ -70,7 +72,7 @@ class Reshaping(NamedTuple):
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Reshaping":
-        fusion = saved["fusion"] and checked(Fusion, saved["fusion"])
+        fusion = validated(Fusion | None, saved["fusion"], "fusion")
         return cls(
             tuple(saved["sources"]), tuple(saved["results"]), None, saved["transpose"], fusion
         )

@@ -5,19 +5,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.description import rebuild
+from polyopt.checkpoint.description import Description, checkpoint_fields, describe
 from polyopt.checkpoint.output import copy_access, most_private
 from polyopt.checkpoint.samples import sampled_shape
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.fields import any_number, check_fields
 from polyopt.formats.refusals import RefusalError, blaming, damaged
+from polyopt.formats.schema import Count, FieldError, PositiveCount, validated
 from polyopt.formats.temporaries import folder_beside, remove_abandoned
 from polyopt.model.arrays import NumpyArray, Shape
-from polyopt.options import Count, PositiveCount
 
 FORMAT_VERSION = 1
 UNKNOWN, NO_RATE = "unknown", "unknown, at an unknown rate"  # in the place of a rule's name
@@ -25,28 +26,41 @@ _ENTRY = "polyopt_record"
 _FILE = re.compile(r"step-(\d{6})\.safetensors")
 
 
-def _pass(value: Any) -> None:
-    check_fields(Pass(*value)._asdict(), _PASS_LAYOUT)
-
-
-_PASS_LAYOUT = {"training": bool, "size": Count, "total": any_number, "norm": any_number}
-_LAYOUT = {
-    "identity": str,
-    "step": Count,
-    "weight_norms": {"*": any_number},
-    "gradient_norms": {"*": any_number},
-    "passes": [_pass],
-}
-_START_LAYOUT = {"shapes": {"*": [Count]}, "optimizers": {"*": str}}
-
-
 class Pass(NamedTuple):
     """A call of the model: its mode, and the size, sum and norm of its first tensor."""
 
     training: bool
-    size: int
+    size: Count
     total: float
     norm: float
+
+
+class _StepRecord(Struct, kw_only=True):
+    """What a record's file has besides a checkpoint's description."""
+
+    format: PositiveCount
+    identity: str
+    step: Count
+    # Only the file of the start has these two.
+    shapes: dict[str, tuple[Count, ...]] | UnsetType = UNSET
+    optimizers: dict[str, str] | UnsetType = UNSET
+    weight_norms: dict[str, float]
+    gradient_norms: dict[str, float]
+    passes: list[Pass]
+
+
+class _StepDescription(Description, kw_only=True):
+    record: _StepRecord
+
+
+class _Version(Struct):
+    format: PositiveCount
+
+
+class _VersionedStep(Struct):
+    """What the files of every format have, past or future."""
+
+    record: _Version
 
 
 @dataclass
@@ -110,12 +124,21 @@ def prepare(folder: Path) -> None:
 
 
 def _write(record: RunRecord, number: int, snapshot: Snapshot, path: Path) -> None:
-    arrays, description = file.flatten(snapshot.run)
+    description, arrays = describe(snapshot.run)
     arrays |= {f"gradient/{name}": each for name, each in snapshot.gradients.items()}
-    own = {"format": FORMAT_VERSION, "identity": record.identity, "step": number}
-    more = {"shapes": record.shapes, "optimizers": record.optimizers} if number == 0 else {}
-    more |= {name: getattr(snapshot, name) for name in ("weight_norms", "gradient_norms", "passes")}
-    file.write_described(arrays, description | {"record": own | more}, path, entry=_ENTRY)
+    step = _StepRecord(
+        format=FORMAT_VERSION,
+        identity=record.identity,
+        step=number,
+        shapes=record.shapes if number == 0 else UNSET,
+        optimizers=record.optimizers if number == 0 else UNSET,
+        weight_norms=snapshot.weight_norms,
+        gradient_norms=snapshot.gradient_norms,
+        passes=snapshot.passes,
+    )
+    file.write(
+        path, _StepDescription(**structs.asdict(description), record=step), arrays, entry=_ENTRY
+    )
 
 
 def append(record: RunRecord, step: Snapshot) -> None:
@@ -139,30 +162,35 @@ def append(record: RunRecord, step: Snapshot) -> None:
 def _read(folder: Path, number: int, first: RunRecord | None) -> RunRecord:
     """Return a record whose start is that step."""
     with blaming(path := _path(folder, number)):
-        description, arrays = file.read(path, _ENTRY)
-        check_fields(description, {"record": {"format": PositiveCount}})
-        own = description["record"]
-        if own["format"] > FORMAT_VERSION:
-            raise RefusalError(f"is a record of format {own['format']}", "Upgrade polyopt")
-        check_fields(own, _LAYOUT if first else _LAYOUT | _START_LAYOUT, "record")
-        if own["step"] != number or (first and own["identity"] != first.identity):
+        saved, arrays = file.read(path, _ENTRY)
+        if (version := validated(_VersionedStep, saved).record.format) > FORMAT_VERSION:
+            raise RefusalError(f"is a record of format {version}", "Upgrade polyopt")
+        description = validated(_StepDescription, saved)
+        step = description.record
+        if step.step != number or (first and step.identity != first.identity):
             raise RefusalError("is of another step or another record", "Record the run again")
-        shapes = first.shapes if first else {k: tuple(x) for k, x in own["shapes"].items()}
-        norms = {name: float(each) for name, each in own["gradient_norms"].items()}
-        if absent := sorted(shapes.keys() - own["weight_norms"].keys()):
-            raise damaged(f"its weight_norms lack {listing(absent)}")
-        if absent := [name for name in norms if f"gradient/{name}" not in arrays]:
-            raise damaged(f"it lacks the gradient of {listing(absent)}")
-        gradients = {name: arrays.pop(f"gradient/{name}") for name in norms}
-        run = rebuild(description, arrays)
-        pairs = [*gradients.items(), *run.weights.items()]
+        if first:
+            shapes, optimizers = first.shapes, first.optimizers
+        elif step.shapes is UNSET or step.optimizers is UNSET:
+            absent = "shapes" if step.shapes is UNSET else "optimizers"
+            raise FieldError(f"record.{absent} is missing")
+        else:
+            shapes, optimizers = step.shapes, step.optimizers
+        if lacking := sorted(shapes.keys() - step.weight_norms.keys()):
+            raise damaged(f"its weight_norms lack {listing(lacking)}")
+        if lacking := [name for name in step.gradient_norms if f"gradient/{name}" not in arrays]:
+            raise damaged(f"it lacks the gradient of {listing(lacking)}")
+        gradients = {name: arrays.pop(f"gradient/{name}") for name in step.gradient_norms}
+        run = Checkpoint(**checkpoint_fields(description, arrays))
+        samples = [*gradients.items(), *run.weights.items()]
         if run.weights.keys() != shapes.keys() or any(
-            each.shape != sampled_shape(shapes[name]) for name, each in pairs
+            name not in shapes or each.shape != sampled_shape(shapes[name])
+            for name, each in samples
         ):
             raise damaged("its samples do not fit the model's shapes")
-        weights = {name: float(own["weight_norms"][name]) for name in shapes}
-        snapshot = Snapshot(run, weights, gradients, norms, [Pass(*x) for x in own["passes"]])
-        return RunRecord(folder, own["identity"], shapes, dict(own.get("optimizers", {})), snapshot)
+        weight_norms = {name: step.weight_norms[name] for name in shapes}
+        snapshot = Snapshot(run, weight_norms, gradients, step.gradient_norms, step.passes)
+        return RunRecord(folder, step.identity, shapes, optimizers, snapshot)
 
 
 def read(path: str | os.PathLike[str]) -> RunRecord:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast, get_args
 
-from polyopt.checkpoint.checkpoint import Fusion, Layer, Role
+from polyopt.checkpoint.info import Fusion, Layer, Role
 from polyopt.checkpoint.patterns import select
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow

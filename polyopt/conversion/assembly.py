@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Role, TensorInfo
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Earlier, Source
+from polyopt.checkpoint.info import Role, TensorInfo
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing

@@ -7,27 +7,46 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
 
 from polyopt.checkpoint.file import FILE_NAME
 from polyopt.checkpoint.output import copy_access, most_private, real_path, sync
-from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import Progress
+from polyopt.formats.schema import FieldError, validated
 from polyopt.formats.temporaries import NEW, OLD, folder_beside, remove_abandoned
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import read_json
-from polyopt.frameworks.report_file import is_report
-from polyopt.frameworks.snippet import REPORT
+from polyopt.frameworks.report_file import REPORT
+
+
+class _WrittenTarget(Struct):
+    framework: str
+    optimizer: Any
+
+
+class _Manifest(Struct):
+    """The little of a report that tells which files it came with. The rest may have been edited."""
+
+    polyopt_report: Any
+    target: _WrittenTarget
+    files: list[str] | None = None
 
 
 def _listed(folder: Path) -> set[str]:
     """Return the files that an earlier conversion says it wrote."""
-    with contextlib.suppress(OSError, *MALFORMED):
-        if is_report(report := read_json(folder / REPORT)):
-            # Version 0.1.0 listed them by their framework alone.
-            to = report["target"]["framework"]
-            usual = FRAMEWORKS[to].file_names if to in FRAMEWORKS else [FILE_NAME]
-            return {REPORT, *report.get("files", usual[: 1 + bool(report["target"]["optimizer"])])}
-    return set()
+    try:
+        report = validated(_Manifest, read_json(folder / REPORT))
+    except (CheckpointError, FieldError):
+        return set()
+    if report.files is not None:
+        return {REPORT, *report.files}
+    # Version 0.1.0 listed them by their framework alone.
+    to = report.target.framework
+    usual = FRAMEWORKS[to].file_names if to in FRAMEWORKS else [FILE_NAME]
+    return {REPORT, *(usual if report.target.optimizer else usual[:1])}
 
 
 def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:

@@ -1,6 +1,7 @@
 """The answers of `inspect` and `explain`."""
 
 import inspect
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from polyopt.conversion.target import choose
 from polyopt.conversion.training import carried
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import hollow
+from polyopt.formats.schema import to_json
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.causes import cause, namesakes, related
 from polyopt.frameworks.constructor import Constructor
@@ -100,7 +102,7 @@ def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
             }
             for x in checkpoint.groups
         ],
-        **carried(checkpoint),
+        **json.loads(to_json(carried(checkpoint))),
         "average": list(checkpoint.average),
         **origin.findings.as_json(),
         **_summary(tensors),

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from typing_extensions import Unpack
 
 from polyopt.checkpoint import file
-from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, checked
-from polyopt.checkpoint.description import read_checkpoint
+from polyopt.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.checkpoint.fit import Earlier
+from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.layers import read_weights
 from polyopt.checkpoint.weights import (
     BATCH_COUNTER,
@@ -27,12 +27,12 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import needing_memory
 from polyopt.frameworks.catalogue import CLASSES, USUAL
+from polyopt.frameworks.files import read_report
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import Context, LoadOptions, StrPath, prepared, reading
 from polyopt.frameworks.raw import Parts, different_steps
-from polyopt.frameworks.report_file import read_report
+from polyopt.frameworks.report_file import REPORT, Report
 from polyopt.frameworks.run import OptimizerState
-from polyopt.frameworks.snippet import REPORT
 from polyopt.model.dialect import mishandled
 from polyopt.model.entries import Count, Power
 from polyopt.trainers.catalogue import READERS
@@ -78,9 +78,9 @@ def model_of(saved: RawRun, option: str = "--layer") -> list[Weight]:
             weight.set_layer(naming, parts.layers[key], "the trainer's model")
     for row in rows:
         weight = by_key[row["destination"]]
-        weight.fusion = checked(Fusion, row["fusion"]) if row.get("fusion") else weight.fusion
+        weight.fusion = row.get("fusion") or weight.fusion
         if row["layer"] in STATABLE_LAYERS:
-            weight.set_layer(naming, row["layer"], REPORT)
+            weight.set_layer(naming, cast(Layer, row["layer"]), REPORT)
     state_layers(naming, weights, context.hints.get("layer", {}), option)
     return weights
 
@@ -172,10 +172,10 @@ def _check(
             raise different_steps(f"{member.name!r} is not its master copy, rounded")
 
 
-def _earlier(report: Any, weights: Sequence[Weight]) -> Earlier:
+def _earlier(report: Report, weights: Sequence[Weight]) -> Earlier:
     rows = report["tensors"]
     in_out = {row["destination"] for row in rows if row.get("source_layer") == "in-out"}
-    native = CLASSES.get(report["source"]["optimizer"])
+    native = CLASSES.get(report["source"]["optimizer"] or "")
     return Earlier(
         report["source"]["framework"],
         {name for row in rows for name in row["neutral_names"] if "_proj_" in name},

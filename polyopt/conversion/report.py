@@ -1,11 +1,11 @@
 """report.json: what was done to each tensor and setting, and on what evidence."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 from polyopt import schedules
 from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.description import RuleRecord
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.checkpoint.history import Change, ancestors
 from polyopt.checkpoint.orientation import Placed
@@ -14,6 +14,14 @@ from polyopt.conversion.training import carried
 from polyopt.errors import listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.constructor import leading_group
+from polyopt.frameworks.report_file import (
+    Report,
+    ReportedTarget,
+    ReportedTensor,
+    Verdict,
+    WrittenReport,
+    WrittenTensor,
+)
 from polyopt.frameworks.run import OptimizerState
 from polyopt.rule import to_record
 
@@ -44,7 +52,7 @@ def scope(
     )
 
 
-def inherit(findings: Findings, report: Any) -> None:
+def inherit(findings: Findings, report: Report) -> None:
     """Add what the conversion that wrote the files had to assume, or could only approximate."""
     settled = {each.name for each in findings.settings} | {
         "step"
@@ -58,36 +66,37 @@ def inherit(findings: Findings, report: Any) -> None:
         findings.assumed.append("The approximate conversion that wrote these files is good enough.")
 
 
-def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[dict[str, Any]]:
-    """`transposed` compares the two files. The `neutral` fields start from the checkpoint."""
-    rows = []
+def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[ReportedTensor]:
+    rows: list[ReportedTensor] = []
     for each in placed:
         names = ancestors(each.lineage) if each.lineage else ()
-        cut = each.lineage if isinstance(each.lineage, Mapping) else None
+        cut: Any = each.lineage if isinstance(each.lineage, Mapping) else None
         sources = [origin.weights[name] for name in names if name in origin.weights]
         evidence = [*(source.evidence for source in sources[:1]), each.evidence]
         rows.append(
-            {
-                "source": [source.keys[0] for source in sources] or list(names),
-                "destination": each.target.keys[0],
-                "aliases": each.target.keys[1:],
-                "names": each.target.names,
-                "shape": each.target.array.shape,
-                "transposed": each.transposed != any(x.transposed for x in sources),
-                "layer": each.target.layer,
-                "source_layer": sources[0].layer if sources else None,
-                "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
-                "neutral_names": names,
-                "neutral_part": (cut["part"], len(cut["results"])) if cut else (0, 1),
-                "neutral_cut": cut,
-                "fusion": each.target.fusion and asdict(each.target.fusion),
-                "neutral_transposed": each.transposed,
-            }
+            WrittenTensor(
+                {
+                    "source": [source.keys[0] for source in sources] or list(names),
+                    "destination": each.target.keys[0],
+                    "aliases": each.target.keys[1:],
+                    "names": each.target.names,
+                    "shape": each.target.array.shape,
+                    "transposed": each.transposed != any(x.transposed for x in sources),
+                    "layer": each.target.layer,
+                    "source_layer": sources[0].layer if sources else None,
+                    "evidence": "; ".join(filter(None, dict.fromkeys(evidence))),
+                    "neutral_names": list(names),
+                    "neutral_part": (cut["part"], len(cut["results"])) if cut else (0, 1),
+                    "neutral_cut": cut,
+                    "fusion": each.target.fusion,
+                    "neutral_transposed": each.transposed,
+                }
+            )
         )
     return rows
 
 
-def target_of(framework: str, outline: OptimizerState | None) -> dict[str, Any]:
+def target_of(framework: str, outline: OptimizerState | None) -> ReportedTarget:
     if outline is None:
         return {"framework": framework, "optimizer": None, "step": None}
     return {
@@ -100,7 +109,7 @@ def target_of(framework: str, outline: OptimizerState | None) -> dict[str, Any]:
         "groups": [
             {
                 "parameters": [x.name for x in group.parameters],
-                "rule": to_record(group.rule),
+                "rule": cast(RuleRecord, to_record(group.rule)),
                 "base_lr": group.base_lr,
                 "lazy": group.lazy,
                 "schedule": schedules.to_record(group.schedule),
@@ -113,13 +122,13 @@ def target_of(framework: str, outline: OptimizerState | None) -> dict[str, Any]:
 def report_of(
     checkpoint: Checkpoint,
     origin: Origin,
-    target: dict[str, Any],
-    rows: list[dict[str, Any]],
+    target: ReportedTarget,
+    rows: list[ReportedTensor],
     findings: Findings,
     code: str,
     files: Iterable[str],
     changes: Sequence[Change],
-) -> dict[str, Any]:
+) -> WrittenReport:
     """`checkpoint` is the run as it was written."""
     known = {
         "schedule": all(group.schedule for group in checkpoint.groups),
@@ -128,7 +137,7 @@ def report_of(
     kept = [name for name, each in known.items() if each and checkpoint.groups]
     if checkpoint.groups:
         findings.list_omissions_as_inexact()
-    verdict = (
+    verdict: Verdict = (
         "approximate" if findings.inexact else "equivalent" if checkpoint.groups else "weights only"
     )
     return {
@@ -138,16 +147,29 @@ def report_of(
         "files": list(files),
         "source": {
             "framework": checkpoint.framework,
-            "optimizer": origin.outline and origin.outline.name,
+            "optimizer": origin.outline.name if origin.outline else None,
             "files": [str(each) for each in origin.paths],
             "options": {name: value for name, value in origin.hints.items() if name != "rules"}
             | ({"schedule": repr(origin.hints["schedule"])} if "schedule" in origin.hints else {}),
         },
         "target": target,
-        **findings.as_json(),
+        "settings": [
+            {"name": each.name, "value": each.value, "origin": each.origin}
+            for each in findings.settings
+        ],
+        "assumed": findings.assumed,
+        "dropped": findings.dropped,
+        "synthesized": findings.synthesized,
+        "inexact": findings.inexact,
+        "notes": findings.notes,
+        "paired": findings.paired,
+        "omissions": [
+            {"kind": each.kind, "what": each.what, "remedy": each.remedy}
+            for each in findings.omissions
+        ],
         "unchecked": _UNCHECKED + [x for name, x in _UNKNOWN.items() if name not in kept],
         "carried": carried(checkpoint),
-        "changes": changes,
+        "changes": cast(Any, changes),
         "tensors": rows,
         "code": code,
     }

@@ -1,44 +1,44 @@
 """Complete a run with its schedule, clipping and counters, from whatever tells them."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Lora, Scaler, Training, checked
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Setting
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.group_schedules import adopt, gives_rate, infer_units
 from polyopt.frameworks.load_options import Context, LoadOptions
 from polyopt.frameworks.raw import Parts
+from polyopt.frameworks.report_file import Carried, Report
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.groups import by_global_norm, global_norm
-from polyopt.options import Limit, conform
 from polyopt.schedules import Plateau, Rescaled, Schedule
 
 C = TypeVar("C", bound=Checkpoint)
 
 
-def carried(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return what a framework's own files have no place for, as the report keeps it."""
+def carried(checkpoint: Checkpoint) -> Carried:
     return {
         "max_grad_norm": global_norm(group.clipping for group in checkpoint.groups),
-        "scaler": checkpoint.scaler and asdict(checkpoint.scaler),
-        "training": asdict(checkpoint.training),
+        "scaler": checkpoint.scaler,
+        "training": checkpoint.training,
         "config": checkpoint.config,
-        "lora": checkpoint.lora and asdict(checkpoint.lora),
+        "lora": checkpoint.lora,
     }
 
 
-def _take_reported(outline: OptimizerState, parts: Parts, report: Any) -> None:
-    kept, target = report.get("carried") or {}, report["target"]
-    parts.max_grad_norm = parts.max_grad_norm or conform(kept.get("max_grad_norm"), Limit | None)
-    parts.config = parts.config or (kept.get("config") and {**kept["config"]})
-    parts.lora = parts.lora or (kept.get("lora") and checked(Lora, kept["lora"]))
-    if max(outline.steps) == target["step"] and kept:  # Training has not gone on in this folder.
-        parts.scaler = parts.scaler or (kept["scaler"] and checked(Scaler, kept["scaler"]))
-        parts.training = checked(Training, kept["training"])
-        outline.position = (
-            target["schedule_position"] if outline.position is None else outline.position
-        )
+def _take_reported(outline: OptimizerState, parts: Parts, report: Report) -> None:
+    if "carried" not in report:
+        return
+    kept, target = report["carried"], report["target"]
+    parts.max_grad_norm = parts.max_grad_norm or kept["max_grad_norm"]
+    parts.config = parts.config or kept["config"]
+    parts.lora = parts.lora or kept["lora"]
+    if max(outline.steps) == target["step"]:  # Training has not gone on in this folder.
+        parts.scaler = parts.scaler or kept["scaler"]
+        parts.training = kept["training"]
+        if outline.position is None:
+            outline.position = target.get("schedule_position")
 
 
 def _mismatch(

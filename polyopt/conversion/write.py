@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.description import describe
 from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fit import Rename, Target, fit
 from polyopt.checkpoint.history import Change
@@ -24,6 +25,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named
 from polyopt.formats.blocks import Progress
 from polyopt.formats.refusals import needing_memory
+from polyopt.formats.schema import to_json
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
 from polyopt.frameworks.files import write
 from polyopt.frameworks.group_schedules import (
@@ -34,7 +36,8 @@ from polyopt.frameworks.group_schedules import (
 )
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import StrPath, check_count, checked_types, reading
-from polyopt.frameworks.snippet import REPORT, resuming_code, script
+from polyopt.frameworks.report_file import REPORT, ReportedTarget
+from polyopt.frameworks.snippet import resuming_code, script
 from polyopt.model.groups import NO_PREPROCESSING, PREPROCESSING_FIELDS, global_norm
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
@@ -107,15 +110,9 @@ def _size(tree: Any, seen: set[int]) -> int:
 
 def _write(file: File, path: Path, progress: Progress) -> None:
     if file.kind in (JSON, TEXT):
-        path.write_text(_as_json(file.tree) if file.kind == JSON else file.tree, "utf-8")
+        path.write_text(to_json(file.tree, indent=1) if file.kind == JSON else file.tree, "utf-8")
     else:
         write(file.kind, path, file.tree, file.metadata, progress)
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(
-        value, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else list(x)
-    )
 
 
 def _moved(
@@ -217,7 +214,8 @@ def convert(
         )
         checkpoint.omissions = ()  # They are accepted below, or nothing is written.
         step = max((state.step for state in checkpoint.state.values()), default=0)
-        target, rows = {"framework": to, "optimizer": "polyopt", "step": step}, []
+        target: ReportedTarget = {"framework": to, "optimizer": "polyopt", "step": step}
+        rows = []
         own = *rules, *origin.hints.get("rules", ())
         used = {group.rule["name"] for group in checkpoint.groups}
         code = resuming_code(
@@ -226,15 +224,18 @@ def convert(
             checkpoint.schedule_position is not None
             and not all(group.schedule for group in checkpoint.groups),
         )
-        writers = {file.FILE_NAME: partial(file.write, checkpoint)}
-        total = _size(file.flatten(checkpoint)[0], set())
+        description, arrays = describe(checkpoint)
+        writers = {file.FILE_NAME: partial(file.write, description=description, arrays=arrays)}
+        total = _size(arrays, set())
     else:
         destination = cls(
             framework, Request(folder, findings, approximate, steps_per_epoch, layout)
         )
         result, changes = _moved(checkpoint, destination, checked)
         files = destination.files(result) | destination.average_file(result)
-        target = target_of(framework.name, result.outline) | ({"trainer": to} if cls.title else {})
+        target = target_of(framework.name, result.outline)
+        if cls.title:
+            target["trainer"] = to
         if result.outline and (arguments := destination.trainer_arguments(result)):
             target["arguments"] = arguments
         # A trainer is given a level schedule where the run has none, and that was not carried.
@@ -247,7 +248,9 @@ def convert(
 
     if checkpoint.groups:
         findings.check_omissions(without, approximate)
-    text = _as_json(report_of(checkpoint, origin, target, rows, findings, code, writers, changes))
+    text = to_json(
+        report_of(checkpoint, origin, target, rows, findings, code, writers, changes), indent=1
+    )
 
     def advance(count: int) -> None:
         if progress:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from polyopt.errors import MALFORMED, CheckpointError
-from polyopt.formats.fields import FieldError
+from polyopt.formats.schema import FieldError
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_NESTING = 64

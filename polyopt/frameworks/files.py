@@ -9,7 +9,6 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats import safetensors_file
 from polyopt.formats.arrays import Foreign
 from polyopt.formats.blocks import Progress
-from polyopt.formats.fields import check_fields
 from polyopt.formats.mapping import check_regular, map_file, member
 from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
@@ -22,11 +21,13 @@ from polyopt.formats.refusals import (
     damaged,
     quoted,
 )
+from polyopt.formats.schema import parse_json, validated
 from polyopt.formats.trees import attributes_of
 from polyopt.formats.unpickling import parse
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.load_options import StrPath
 from polyopt.frameworks.raw import Contents
+from polyopt.frameworks.report_file import Report, checked_report, is_report
 
 # A length, whose low bytes can look like any signature, and then JSON.
 _SAFETENSORS = re.compile(rb"(?s).{4}\0\0\0\0\{")
@@ -84,13 +85,13 @@ def _read_shards(path: Path, data: memoryview) -> Contents:
     """Follow a Hugging Face index, which maps each tensor's name to a file."""
     check_limit(len(data), MAX_HEADER_BYTES, "bytes of header")
     _refuse_strangers(bytes(data[:512]))
-    index = json.loads(bytes(data))
+    index = parse_json(bytes(data))
     if not isinstance(index, dict) or not (places := index.get("weight_map")):
         raise RefusalError(
             "is JSON, but no index of shards, since it has no 'weight_map' with entries",
             "Give the checkpoint files instead",
         )
-    check_fields(places, {"*": str}, "weight_map")
+    places = validated(dict[str, str], places, "weight_map")
     check_limit(len(places), MAX_TENSORS, "tensors")
     shards = {}
     for name in dict.fromkeys(places.values()):
@@ -143,6 +144,12 @@ def read_json(path: Path) -> Any:
             raise RefusalError(
                 f"cannot be read as JSON: {error}", "Restore it, or name the other files"
             ) from None
+
+
+def read_report(path: Path) -> Report | None:
+    """Return the report of an earlier conversion, or None if the file is another program's."""
+    saved = read_json(path)
+    return checked_report(saved, path, FRAMEWORKS) if is_report(saved) else None
 
 
 def expand(path: Path) -> list[Path]:

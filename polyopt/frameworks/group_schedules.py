@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Training
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings, Setting
+from polyopt.checkpoint.info import Training
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.frameworks.run import StoredGroup
 from polyopt.schedules import (

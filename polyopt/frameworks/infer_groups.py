@@ -75,6 +75,7 @@ def _grouped(
 def _from_report(
     members: Sequence[StoredParam], evidence: Evidence, context: Context
 ) -> tuple[NativeClass | None, list[StoredGroup]]:
+    assert context.report is not None
     target, groups = context.report["target"], []
     by_key = {key: each for each in members for key in each.param.keys}
     native = next((x for x in evidence.candidates(True) if str(x) == target["optimizer"]), None)
@@ -86,20 +87,16 @@ def _from_report(
             "name the class with --optimizer."
         )
     # Training may have gone on since the report was written.
-    then = conform(target["rate"], NonNegative)
+    then = target["rate"]
     rates = [conform(x["rule"]["options"]["lr"], NonNegative) for x in target["groups"]]
     if evidence.rate is not None and not math.isclose(evidence.rate, then, rel_tol=1e-7):
-        shares = rates if then else [conform(x["base_lr"], NonNegative) for x in target["groups"]]
+        shares = rates if then else [x["base_lr"] for x in target["groups"]]
         leader = next(filter(None, shares), 0)
         rates = [evidence.rate * (each / leader if leader else 1) for each in shares]
     for saved, rate in zip(target["groups"], rates, strict=True):
         rule = with_options(from_record(saved["rule"], context.classes), {"lr": rate})
         own = [by_key.pop(key) for key in saved["parameters"]]
-        groups.append(
-            ParamGroup(
-                rule, own, base_lr=conform(saved["base_lr"], NonNegative), lazy=bool(saved["lazy"])
-            )
-        )
+        groups.append(ParamGroup(rule, own, base_lr=saved["base_lr"], lazy=saved["lazy"]))
     context.findings.assumed.append(
         "The class, its options and the groups are still those in report.json."
     )

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from polyopt.checkpoint.checkpoint import Scaler
+from polyopt.checkpoint.info import Scaler
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.formats.blocks import Progress
 from polyopt.frameworks.constructor import Constructor, constructor_for

@@ -2,11 +2,12 @@
 
 import ast
 import contextlib
+import functools
 import json
+import operator
 import os
-import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,9 @@ from polyopt.checkpoint.weights import Weight, spellings
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.formats.mapping import check_regular
 from polyopt.formats.refusals import blaming, needing_memory, unexpected
+from polyopt.formats.schema import FieldError, validated
 from polyopt.frameworks.group_schedules import parse
+from polyopt.frameworks.report_file import Report
 from polyopt.model.dialect import NativeClass
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
@@ -58,77 +61,82 @@ class LoadOptions(TypedDict, total=False):
     rules: Iterable[type[Rule]]  # classes of your own rules
 
 
+_OBJECTS = (Callable, os.PathLike, Schedule)  # what an argument can be besides plain data
 _OF_THE_MODEL = {"layer", "model_key", "drop_optimizer", "rules"}
 # Each framework says which of these have a meaning for its files.
 _PARTICULAR = {"group", "names", "order", "members", "model_key", "optimizer_key"}
 
 
-def _is_of(value: Any, hint: Any) -> bool:
-    """Whether an argument has its annotated type."""
-    origin, inner = get_origin(hint) or hint, get_args(hint)
-    if origin in (Union, UnionType):
-        return any(_is_of(value, each) for each in inner)
-    if hint is Any or origin is type:
-        return hint is Any or (isinstance(value, type) and issubclass(value, inner[0]))
-    if origin is Mapping and isinstance(value, Mapping):
-        return all(_is_of(k, inner[0]) and _is_of(x, inner[1]) for k, x in value.items())
-    if origin in (Sequence, Collection, Iterable):
-        listed = isinstance(value, Collection) and not isinstance(value, str)
-        return listed and all(_is_of(each, inner[0]) for each in value)
-    return origin is bool or isinstance(value, origin)
+def _check_argument(name: str, value: Any, annotation: Any) -> None:
+    is_list = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+    if name == "rules":
+        if not (is_list and all(isinstance(x, type) and issubclass(x, Rule) for x in value)):
+            raise FieldError(f"rules must be a list of rule classes, not {reprlib.repr(value)}")
+        return
+    types = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    objects = {x: cls for x in types if (cls := get_origin(x) or x) in _OBJECTS}
+    # A flag is true or false, whatever its type.
+    if annotation is not bool and not isinstance(value, tuple(objects.values())):
+        plain = functools.reduce(operator.or_, [each for each in types if each not in objects])
+        validated(plain, list(value) if is_list else value, name)
 
 
 def checked_types(given: Mapping[str, Any], annotated: Any) -> Any:
-    """Return the arguments that are not None, or raise before a file is blamed for a wrong one."""
-    hints = get_type_hints(annotated)
+    """Return the arguments that are not None, or raise before a file is blamed for a wrong one.
+
+    Args:
+        given: The keyword arguments of a public function.
+        annotated: A `TypedDict` with their types.
+    """
+    annotations = get_type_hints(annotated)
     given = {
         k: tuple(x) if isinstance(x, Iterator) else x for k, x in given.items() if x is not None
     }
     for name, value in given.items():
-        if name not in hints:
-            raise TypeError(f"Unknown argument {name!r}. Expected {listing(hints, 20)}.")
-        if not _is_of(value, hints[name]):
-            wanted = re.sub(r"<class '|'>|\b([a-z]\w*\.)+", "", str(hints[name]))
-            raise CheckpointError(
-                f"The argument {name} must be {wanted}, not {reprlib.repr(value)}. Correct it."
-            )
+        if name not in annotations:
+            raise TypeError(f"Unknown argument {name!r}. Expected {listing(annotations, 20)}.")
+        try:
+            _check_argument(name, value, annotations[name])
+        except FieldError as error:
+            raise CheckpointError(f"The argument {error}. Correct it.") from None
     return given
 
 
-def _read_names(path: Path) -> Any:
-    """Read a name a line, JSON, or a list as Python prints it."""
+def _read_names(path: Path) -> list[str] | dict[str, str]:
+    """Read a name a line, or a list or dictionary of names as JSON or Python prints it."""
     with blaming(path):
         check_regular(path)
         data = path.read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data)).strip()  # PowerShell's > writes UTF-16.
+        # This is the decoding of `json.loads`, which takes the UTF-16 that PowerShell writes.
+        text = data.decode(json.detect_encoding(data)).strip()
         if text.startswith(("[", "{")):
-            names = json.loads(text) if '"' in text[:20] else ast.literal_eval(text)
+            names = ast.literal_eval(text)
         else:
             names = list(filter(None, map(str.strip, text.splitlines())))
-        entries = [*names, *(names.values() if isinstance(names, dict) else ())]
     except (RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{str(path)!r} must be Unicode text with a name a line, or JSON ({error!r})."
         ) from None
-    if not entries or isinstance(names, set) or not all(type(each) is str for each in entries):
-        raise CheckpointError(f"{str(path)!r} is no list of names. Write one on each line.")
-    return names
+    with contextlib.suppress(FieldError):
+        if names and not isinstance(names, set):  # A set has lost their order.
+            return cast(list[str] | dict[str, str], validated(list[str] | dict[str, str], names))
+    raise CheckpointError(f"{str(path)!r} is no list of names. Write one on each line.")
 
 
 def prepared(given: Mapping[str, Any]) -> LoadOptions:
-    """Check hints, and read those that name a file."""
-    hints = checked_types(given, LoadOptions)
-    for name in hints.keys() & {"names", "order"}:
-        value = hints[name]
+    """Check the options of `load`, parse the schedule, and read those that name a file."""
+    options = checked_types(given, LoadOptions)
+    for name in options.keys() & {"names", "order"}:
+        value = options[name]
         value = _read_names(Path(value)) if isinstance(value, str | os.PathLike) else value
-        hints[name] = value if isinstance(value, Mapping) and name == "names" else list(value)
-    if type(step := hints.get("step", 0)) is not int or not 0 <= step < 2**31:
+        options[name] = value if isinstance(value, Mapping) and name == "names" else list(value)
+    if type(step := options.get("step", 0)) is not int or not 0 <= step < 2**31:
         raise CheckpointError(f"--step takes a count of steps, not {step!r}.")
-    check_count("--steps-per-epoch", hints.get("steps_per_epoch"))
-    if isinstance(hints.get("schedule"), str):
-        hints["schedule"] = parse(hints["schedule"])
-    return cast(LoadOptions, hints)
+    check_count("--steps-per-epoch", options.get("steps_per_epoch"))
+    if isinstance(options.get("schedule"), str):
+        options["schedule"] = parse(options["schedule"])
+    return cast(LoadOptions, options)
 
 
 def check_count(option: str, value: int | None) -> None:
@@ -160,7 +168,7 @@ class Context:
     hints: LoadOptions
     findings: Findings
     stated: NativeClass | None = None  # the class that the hints name
-    report: Any = None  # of the conversion that wrote the files
+    report: Report | None = None  # of the conversion that wrote the files
     remark: str = ""  # what a reader could not find out, which may be why the files do not fit
 
     @property
@@ -213,5 +221,7 @@ def reading(paths: Iterable[Any]) -> Iterator[None]:
             yield
     except CheckpointError:
         raise
+    except FieldError as error:
+        raise CheckpointError(f"In {shown}, {error}. Correct that, or save it again.") from None
     except MALFORMED as error:
         raise CheckpointError(f"{shown} {unexpected(error)}") from error

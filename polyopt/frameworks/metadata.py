@@ -1,17 +1,18 @@
 """The one entry that `Optimizer` adds to a state dict: JSON that records its rules and progress."""
 
-import json
+import reprlib
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from msgspec import UNSET, Struct, UnsetType
 
-from polyopt.errors import MALFORMED, CheckpointError
+from polyopt.checkpoint.description import RuleRecord
+from polyopt.errors import CheckpointError
+from polyopt.formats.schema import Count, FieldError, Stream, parse_json, to_json, validated
 from polyopt.model.layout import without_lr
-from polyopt.model.precision import FULL_PRECISION, Precision, Stream
+from polyopt.model.precision import Precision
 from polyopt.model.state import ParamState
-from polyopt.options import UnfitError, conform
 from polyopt.rule import Rule, differences, from_record, same_algorithm, to_record
 from polyopt.rules import BUILT_IN
 
@@ -31,63 +32,77 @@ class Metadata(NamedTuple):
     progress: dict[str, ParamState]
 
 
+class _ParamRow(NamedTuple):
+    """Only a parameter that is rounded stochastically has the last two."""
+
+    rule: Count  # an index into `rules`
+    step: int
+    scalars: dict[str, float]
+    precision: Count | None = None  # an index into `precisions`
+    stream: Stream | None = None
+
+
+class _Version(Struct):
+    """What the entry of every format has, past or future."""
+
+    format: int
+
+
+class _Entry(_Version):
+    evaluating: bool
+    rules: list[RuleRecord]
+    parameters: dict[str, _ParamRow]
+    precisions: list[Precision] | UnsetType = UNSET
+
+
 def write_metadata(parameters: Iterable[tuple[str, Rule, ParamState]], evaluating: bool) -> str:
     """Return the entry for parameters, each given with its label and its rule.
 
     Unless something is rounded stochastically, it has the first format.
     """
-    numbers: dict[Rule, int] = {}
+    rules: dict[Rule, int] = {}
     precisions: dict[Precision, int] = {}
-    rows = {}
+    rows: dict[str, Any] = {}  # A `_ParamRow` would also write the fields that it leaves out.
     for label, rule, state in parameters:
         scalars = state.scalars | {TRANSPOSED: 1.0} if state.transposed else state.scalars
-        rows[label] = [numbers.setdefault(without_lr(rule), len(numbers)), state.step, scalars]
+        rows[label] = (rules.setdefault(without_lr(rule), len(rules)), state.step, scalars)
         if state.precision.is_random:
-            number = precisions.setdefault(state.precision, len(precisions))
-            rows[label] += [number, state.stream or None]
-    rules = [to_record(rule) for rule in numbers]
-    for each in rules:
-        del each["options"]["lr"]  # Each framework has its own place for the rate.
-    record = {
-        "format": FORMAT_VERSION if precisions else 1,
-        "evaluating": evaluating,
-        "rules": rules,
-        "parameters": rows,
-    }
-    record |= {"precisions": list(map(asdict, precisions))} if precisions else {}
-    return json.dumps(record, separators=(",", ":"))
+            precision = precisions.setdefault(state.precision, len(precisions))
+            rows[label] += (precision, state.stream or None)
+    records = [cast(RuleRecord, to_record(rule)) for rule in rules]
+    for each in records:
+        del each["options"]["lr"]  # Each framework has its own place for the learning rate.
+    version = FORMAT_VERSION if precisions else 1
+    entry = _Entry(version, evaluating, records, rows, list(precisions) or UNSET)
+    return to_json(entry, separators=(",", ":"))
+
+
+def _decode(entry: _Entry) -> Metadata:
+    precisions = [] if entry.precisions is UNSET else entry.precisions
+    metadata = Metadata(entry.evaluating, {}, {})
+    for label, row in entry.parameters.items():
+        if row.rule >= len(entry.rules):
+            raise FieldError(f"parameters[{label!r}] names a rule that is not listed")
+        state = ParamState.saved(row.step, scalars=row.scalars, stream=row.stream)
+        if row.precision is not None:
+            if row.precision >= len(precisions):
+                raise FieldError(f"parameters[{label!r}] names a precision that is not listed")
+            state.precision = precisions[row.precision]
+        metadata.rules[label], metadata.progress[label] = entry.rules[row.rule], state
+    return metadata
 
 
 def read_metadata(text: Any) -> Metadata:
     """Parse an entry, given as text or as UTF-8 bytes."""
     try:
-        record = json.loads(text)
-        version = conform(record["format"], int)
-        if version <= FORMAT_VERSION:
-            rules = [
-                {"name": rule["name"], "version": rule["version"], "options": dict(rule["options"])}
-                for rule in record["rules"]
-            ]
-            rows = record["parameters"].items()
-            progress = {
-                label: ParamState.saved(
-                    conform(step, int),
-                    scalars={k: float(v) for k, v in scalars.items()},
-                    stream=conform(more[1], Stream | None) if more else None,
-                )
-                for label, (_, step, scalars, *more) in rows
-            }
-            precisions = [Precision(**each) for each in record.get("precisions", ())]
-            for label, row in rows:
-                progress[label].precision = precisions[row[3]] if row[3:] else FULL_PRECISION
-            return Metadata(
-                conform(record["evaluating"], bool),
-                {label: rules[row[0]] for label, row in rows},
-                progress,
-            )
-    except (*MALFORMED, RecursionError, UnfitError) as error:
+        if not isinstance(text, str | bytes | bytearray):
+            raise FieldError(f"it must be text, not {reprlib.repr(text)}")
+        saved = parse_json(text)
+        if (version := validated(_Version, saved).format) <= FORMAT_VERSION:
+            return _decode(validated(_Entry, saved))
+    except FieldError as error:
         raise CheckpointError(
-            f"The state dict's {KEY!r} entry is damaged ({error!r}). Use an earlier checkpoint, or "
+            f"The state dict's {KEY!r} entry is damaged ({error}). Use an earlier checkpoint, or "
             "delete the entry to load the rest unchecked."
         ) from None
     raise CheckpointError(

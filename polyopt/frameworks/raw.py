@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Fusion, Layer, Lora, Scaler, Training, checked
+from polyopt.checkpoint.info import Fusion, Layer, Lora, Scaler, Training
 from polyopt.checkpoint.weights import Weight, unwrapped
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import Deferred, Named
+from polyopt.formats.schema import validated
 from polyopt.model.dialect import NativeClass
 from polyopt.schedules import Schedule
 
@@ -84,7 +85,7 @@ def scaler_in(tree: Any, keys: Mapping[str, str]) -> Scaler | None:
         name: tree[key].array if isinstance(tree[key], Named) else tree[key]
         for name, key in keys.items()
     }
-    return checked(Scaler, {name: np.asarray(x).item() for name, x in values.items()})
+    return validated(Scaler, {name: np.asarray(x).item() for name, x in values.items()})
 
 
 def scaler_state(scaler: Scaler, keys: Mapping[str, str]) -> dict[str, Any]:

@@ -1,108 +1,173 @@
-"""Read the report.json of an earlier conversion, which people open and sometimes edit."""
+"""The schema of report.json, which `convert` writes and which people open and sometimes edit.
 
+The first class of each pair has what polyopt reads again, and is checked. The `Written` one adds
+what is only for people. A key that is `NotRequired` was not written by every version.
+"""
+
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from polyopt.checkpoint.checkpoint import Fusion, Lora, Scaler, Training
-from polyopt.checkpoint.description import OMISSION_LAYOUT, SCHEDULE_LAYOUT, STEP_COUNT, fields_of
+from msgspec import Meta
+from typing_extensions import NotRequired, TypedDict
+
+from polyopt.checkpoint.description import RuleRecord, read_rule, read_schedule
+from polyopt.checkpoint.findings import SettingOrigin
+from polyopt.checkpoint.info import Fusion, Lora, Scaler, Training
 from polyopt.errors import CheckpointError
-from polyopt.formats.fields import FieldError, Nullable, anything, check_fields
-from polyopt.frameworks.catalogue import FRAMEWORKS
-from polyopt.frameworks.files import read_json
-from polyopt.options import Count, Limit, NonNegative, PositiveCount
+from polyopt.formats.schema import (
+    Count,
+    FieldError,
+    Limit,
+    NonNegative,
+    PositiveCount,
+    StepCount,
+    validated,
+)
+
+REPORT = "report.json"
+Verdict = Literal["equivalent", "approximate", "weights only"]
+_Names = Annotated[list[str], Meta(min_length=1)]
 
 
-def _names(value: Any) -> None:
-    check_fields(value, [str], "it")
-    if not value:
-        raise ValueError("it must have a name")
+class ReportedSource(TypedDict):
+    framework: str
+    optimizer: str | None
+    files: list[str]
+    options: dict[str, Any]  # those of `load`
 
 
-def _renaming(value: Any) -> None:
-    old, new = value
-    _names(old)
-    _names(new)
+class ReportedGroup(TypedDict):
+    parameters: list[str]
+    rule: RuleRecord
+    base_lr: NonNegative
+    lazy: bool
+    schedule: NotRequired[dict[str, Any] | None]
 
 
-_CUT = {
-    "sources": _names,
-    "results": _names,
-    "transpose": bool,
-    "fusion": Nullable(fields_of(Fusion)),
-}
-_GROUP = {
-    "parameters": [str],
-    "rule": {"name": str, "version": int, "options": {"lr": NonNegative}},
-    "base_lr": NonNegative,
-    "lazy": bool,
-    "schedule?": SCHEDULE_LAYOUT,
-}
-_TENSOR = {
-    "destination": str,
-    "aliases?": [str],
-    "names?": [str],
-    "shape": [Count],
-    "layer": str,
-    "source_layer?": str | None,
-    "fusion?": Nullable(fields_of(Fusion)),
-    "neutral_names": [str],
-    "neutral_part": tuple[Count, PositiveCount],
-    "neutral_transposed": bool,
-    "neutral_cut?": Nullable(_CUT | {"of": [anything], "part": Count}),
-}
-# What is read again. The rest of a report is only for people.
-_LAYOUT = {
-    "verdict": Literal["equivalent", "approximate", "weights only"],
-    "files?": [str],
-    "source": {"framework": str, "optimizer": str | None, "files": [str], "options": {}},
-    "target": {
-        "framework": Literal[(*FRAMEWORKS, "polyopt")],
-        "optimizer": str | None,
-        "step": STEP_COUNT | None,
-        "trainer?": str,
-    },
-    "settings": [
-        {
-            "name": str,
-            "value": anything,
-            "origin": Literal["read", "derived", "assumed", "supplied"],
-        }
-    ],
-    "carried?": {
-        "max_grad_norm": Limit | None,
-        "scaler": Nullable(fields_of(Scaler)),
-        "training": fields_of(Training),
-        "config": Nullable({}),
-        "lora": Nullable(fields_of(Lora)),
-    },
-    "changes?": [{"names?": [_renaming], "cuts?": [_CUT]}],
-    "omissions?": [OMISSION_LAYOUT],
-    "tensors": [_TENSOR],
-}
-# The target has these too, where it is a framework's optimizer.
-_OPTIMIZER = {
-    "constructor": str,
-    "step": STEP_COUNT,
-    "schedule_position": STEP_COUNT | None,
-    "rate": NonNegative,
-    "groups": [_GROUP],
-}
+class ReportedTarget(TypedDict):
+    framework: str
+    optimizer: str | None
+    step: StepCount | None
+    trainer: NotRequired[str]
+    arguments: NotRequired[Any]  # the trainer's
+    # These are there if, and only if, the target is a framework's optimizer.
+    constructor: NotRequired[str]
+    schedule_position: NotRequired[StepCount | None]
+    rate: NotRequired[NonNegative]  # the learning rate
+    groups: NotRequired[list[ReportedGroup]]
+
+
+class ReportedSetting(TypedDict):
+    name: str
+    value: Any
+    origin: SettingOrigin
+
+
+class ReportedOmission(TypedDict):
+    kind: str
+    what: str
+    remedy: str
+
+
+class Carried(TypedDict):
+    """What a framework's own files have no place for."""
+
+    max_grad_norm: Limit | None
+    scaler: Scaler | None
+    training: Training
+    config: dict[str, Any] | None
+    lora: Lora | None
+
+
+class _Cut(TypedDict):
+    sources: _Names
+    results: _Names
+    transpose: bool
+    fusion: Fusion | None
+
+
+class _Lineage(_Cut):
+    of: list["str | _Lineage"]
+    part: Count
+
+
+class _Change(TypedDict, total=False):
+    names: list[tuple[_Names, _Names]]
+    cuts: list[_Cut]
+
+
+class ReportedTensor(TypedDict):
+    """The `neutral` fields say how the tensor is made from those of the checkpoint."""
+
+    destination: str
+    aliases: NotRequired[list[str]]
+    names: NotRequired[list[str]]
+    shape: tuple[Count, ...]
+    layer: str
+    source_layer: NotRequired[str | None]
+    fusion: NotRequired[Fusion | None]
+    neutral_names: list[str]
+    neutral_part: tuple[Count, PositiveCount]
+    neutral_transposed: bool
+    neutral_cut: NotRequired[_Lineage | None]
+
+
+class WrittenTensor(ReportedTensor):
+    source: list[str]
+    transposed: bool  # This compares the two files.
+    evidence: str
+
+
+class Report(TypedDict):
+    polyopt_report: Literal[1]
+    verdict: Verdict
+    files: NotRequired[list[str]]
+    source: ReportedSource
+    target: ReportedTarget
+    settings: list[ReportedSetting]
+    omissions: NotRequired[list[ReportedOmission]]
+    carried: NotRequired[Carried]
+    changes: NotRequired[list[_Change]]
+    tensors: list[ReportedTensor]
+
+
+class WrittenReport(Report):
+    scope: str
+    assumed: list[str]
+    dropped: list[str]
+    synthesized: list[str]
+    inexact: list[str]
+    notes: list[str]
+    paired: list[str]
+    unchecked: list[str]
+    code: str
 
 
 def is_report(value: Any) -> bool:
     return isinstance(value, dict) and "polyopt_report" in value
 
 
-def read_report(path: Path) -> dict[str, Any] | None:
-    """Return the report, or None if the file is another program's."""
-    if not is_report(report := read_json(path)):
-        return None
+def _check_target(target: ReportedTarget, frameworks: Collection[str]) -> None:
+    validated(Literal[(*frameworks, "polyopt")], target["framework"], "target.framework")
+    if not target["optimizer"] or target["framework"] == "polyopt":
+        return
+    for key in ("constructor", "schedule_position", "rate", "groups"):
+        if key not in target:
+            raise FieldError(f"target.{key} is missing")
+    validated(StepCount, target["step"], "target.step")
+    for at, group in enumerate(target["groups"]):
+        read_rule(group["rule"], f"target.groups[{at}].rule")
+        read_schedule(group.get("schedule"), f"target.groups[{at}].schedule")
+
+
+def checked_report(saved: Any, path: Path, frameworks: Collection[str]) -> Report:
+    """Return the parsed JSON of a report as a `Report`, or raise and name the key that is wrong."""
     try:
-        check_fields(report, {"polyopt_report": Literal[1]} | _LAYOUT)
-        if report["target"]["optimizer"] and report["target"]["framework"] in FRAMEWORKS:
-            check_fields(report["target"], _OPTIMIZER, "target")
+        report = validated(Report, saved)
+        _check_target(report["target"], frameworks)
     except FieldError as error:
         raise CheckpointError(
             f"In {str(path)!r}, {error}. Correct that, or convert the run again."
         ) from None
-    return dict(report)
+    return report

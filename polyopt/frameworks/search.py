@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Scaler, Training, checked
 from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.info import Scaler, Training
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named, PickledModel
 from polyopt.formats.refusals import RESAVE
+from polyopt.formats.schema import validated
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.raw import (
     AVERAGE_COUNTS,
@@ -277,7 +278,7 @@ class Search:
         ((copy, parts.average),) = copies
         counts = [copy.value[key] for key in AVERAGE_COUNTS if copy.value.get(key) is not None]
         said = {"average_decay": copy.value.get("decay") if copy in self._shadows else None}
-        parts.training = checked(Training, said | {"average_count": next(iter(counts), None)})
+        parts.training = validated(Training, said | {"average_count": next(iter(counts), None)})
         return [model, copy]
 
     def _take_state(

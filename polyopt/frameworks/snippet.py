@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyopt.frameworks.constructor import Constructor, leading_group
+from polyopt.frameworks.report_file import REPORT
 from polyopt.frameworks.run import OptimizerState
 from polyopt.rule import Rule, options_of
 from polyopt.rules import BUILT_IN
 from polyopt.schedules import Plateau, Schedule, changed
 
-REPORT = "report.json"
 _LONGEST_NAMES = 200  # characters. A longer list is read from the report.
 
 

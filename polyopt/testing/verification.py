@@ -14,9 +14,8 @@ from polyopt.conversion.load import open_run
 from polyopt.conversion.report import scope
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.formats.temporaries import scratch_folder
-from polyopt.frameworks.files import read
-from polyopt.frameworks.report_file import read_report
-from polyopt.frameworks.snippet import REPORT
+from polyopt.frameworks.files import read, read_report
+from polyopt.frameworks.report_file import REPORT
 from polyopt.model.arrays import NumpyArray, Spec
 from polyopt.model.state import ParamState
 from polyopt.rule import Rule, from_record

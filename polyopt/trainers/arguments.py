@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt import schedules as s
-from polyopt.checkpoint.checkpoint import Checkpoint, Training, checked
+from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.info import Training
 from polyopt.errors import MALFORMED
+from polyopt.formats.schema import validated
 from polyopt.frameworks.files import read_attributes
 from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held, warmed
 from polyopt.frameworks.run import OptimizerState
@@ -160,7 +162,7 @@ def take_recipe(saved: RawRun, trainer: str, given: Settings, state: Settings) -
         every = (state if key in state else given).get(key, Finite, 0)
         found |= {name: int(every)} if every >= 1 else {}
     total = state.get("max_steps", Count) or max(given.get("max_steps", int, 0), 0) or None
-    parts.training = checked(
+    parts.training = validated(
         Training, found | {"total_steps": total, "trainer": trainer, "precision": precision}
     )
     if parts.optimizer is None:

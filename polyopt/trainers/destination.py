@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Layer
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.orientation import Placed
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from polyopt.checkpoint.findings import Findings
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
-from polyopt.frameworks.files import expand, read, read_json
+from polyopt.frameworks.files import expand, read, read_json, read_report
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import Context, LoadOptions, check_apply
 from polyopt.frameworks.raw import Contents, Parts
-from polyopt.frameworks.report_file import read_report
-from polyopt.frameworks.snippet import REPORT
+from polyopt.frameworks.report_file import REPORT
 from polyopt.trainers.settings import Settings
 
 CONFIG = "config.json"

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Training, checked
+from polyopt.checkpoint.info import Training
 from polyopt.formats.refusals import quoted
+from polyopt.formats.schema import validated
 from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "lightning"
@@ -40,7 +41,7 @@ def read(inputs: Inputs) -> RawRun | None:
     count = tree.get("averaging_state", {}).get("n_averaged", saved.parts.training.average_count)
     found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}
     found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch", 0))
-    saved.parts.training = checked(Training, found)
+    saved.parts.training = validated(Training, found)
     for name, state in tree.get("callbacks", {}).items():
         for key in _CALLBACKS.keys() & (state if isinstance(state, Mapping) else ()):
             what = f"The callback {quoted(name)}, which {_CALLBACKS[key]}."

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from polyopt import schedules as s
-from polyopt.checkpoint.checkpoint import Training, checked
+from polyopt.checkpoint.info import Training
 from polyopt.errors import MALFORMED, CheckpointError, listing
 from polyopt.formats.refusals import quoted
+from polyopt.formats.schema import validated
 from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held
 from polyopt.options import Limit, PositiveCount
 from polyopt.trainers.inputs import Inputs, RawRun
@@ -233,7 +234,7 @@ def read(inputs: Inputs) -> RawRun | None:
         "accumulation": batches if batches > 1 else None,
         "average_count": parts.training.average_count,
     }
-    parts.training = checked(Training, found)
+    parts.training = validated(Training, found)
     if not moves:
         return saved
     _take_wrapper(saved, wrapper)

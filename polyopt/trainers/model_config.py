@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, Lora
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.info import Fusion, Lora
 from polyopt.checkpoint.match import without_tensors
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import listing

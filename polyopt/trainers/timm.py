@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from polyopt import schedules as s
-from polyopt.checkpoint.checkpoint import Training, checked
+from polyopt.checkpoint.info import Training
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight
+from polyopt.formats.schema import validated
 from polyopt.frameworks.group_schedules import held
 from polyopt.options import Count, Fraction, Limit, NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import Inputs, RawRun
@@ -113,7 +114,7 @@ def read(inputs: Inputs) -> RawRun | None:
     found = {"trainer": NAME, "epoch": tree["epoch"]}
     found |= {"average_decay": given.get("model_ema_decay", Fraction)} if parts.average else {}
     found |= {"accumulation": given.get("grad_accum_steps", PositiveCount)}
-    parts.training = checked(Training, found)
+    parts.training = validated(Training, found)
     if all("lr_scale" in group for group in tree["optimizer"]["param_groups"]):
         parts.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
     if schedule:

@@ -46,10 +46,10 @@ def edited(text, place, value):
         ("mindspore", "target.groups[0].rule.options.lr", None, "must be a number"),
         ("mindspore", "target.step", -1, "must be an integer"),
         ("torch", "carried.max_grad_norm", "1e-3", "must be a number"),
-        ("torch", "carried.scaler", {"scale": 0}, "'scale' must be a number in (0, inf)"),
+        ("torch", "carried.scaler", {"scale": 0}, ".scale must be a number in (0, inf)"),
         ("torch", "tensors[1].destination", ABSENT, "is missing"),
         pytest.param("torch", "target.rate", 10**400, "must be a number", id="too large"),
-        ("torch", "changes", [{"names": [[[], ["0.bias"]]]}], "it must have a name"),
+        ("torch", "changes", [{"names": [[[], ["0.bias"]]]}], "names[0][0] cannot be []"),
         ("torch", "tensors", {}, "must be a list"),
         ("polyopt", "verdict", "aproximate", "must be one of"),
         ("polyopt", "polyopt_report", "1", "must be one of 1"),
@@ -81,7 +81,7 @@ def test_a_bad_value_in_a_report_is_named(to, place, value, words):
         ("record.passes", [[True, "many", 0, 0]], "size must be an integer"),
         ("record.weight_norms", [], "record.weight_norms must be an object"),
         ("record.identity", ABSENT, "record.identity is missing"),
-        ("groups[0].base_lr", "1e-3", "'base_lr' must be a number"),
+        ("groups[0].base_lr", "1e-3", "groups[0].base_lr must be a number"),
     ],
 )
 def test_a_bad_value_in_a_record_is_named(place, value, words):
@@ -221,3 +221,22 @@ def test_a_bug_in_a_reader_is_not_blamed_on_the_file(monkeypatch):
         polyopt.load(path)
     assert "damaged" not in str(caught.value)
     assert isinstance(caught.value.__cause__, TypeError)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_report_that_an_editor_saved_gives_the_same_run(encoding):
+    polyopt.convert(polyopt.load(save(*trained())), "paddle", "out")
+    before, report = polyopt.load("out"), Path("out/report.json")
+    text = report.read_text()
+    for place, value in {
+        "target.step": float(json.loads(text)["target"]["step"]),
+        "target.groups[0].lazy": 0,
+        "settings[0].value": float("nan"),
+        "notes": "Checked on Monday.",
+        "comment": "A key of my own.",
+        "code": ABSENT,
+    }.items():
+        text = edited(text, place, value)
+    report.write_text(json.dumps(json.loads(text), indent=4), encoding, newline="\r\n")
+    after = polyopt.load("out")
+    assert (after.groups, after.training) == (before.groups, before.training)

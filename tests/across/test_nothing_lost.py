@@ -12,7 +12,7 @@ from torch_saves import trained
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError
-from polyopt.checkpoint.checkpoint import TensorInfo
+from polyopt.checkpoint.info import TensorInfo
 from polyopt.model.groups import SavedGroup
 from polyopt.model.state import ParamState
 from polyopt.rule import to_record

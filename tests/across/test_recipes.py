@@ -8,7 +8,7 @@ from sides import FRAMEWORKS, distance
 
 import polyopt
 from polyopt import CheckpointError, schedules
-from polyopt.checkpoint.checkpoint import Scaler
+from polyopt.checkpoint.info import Scaler
 
 LAYERS = {"square,head": "linear", "table": "embedding"}
 

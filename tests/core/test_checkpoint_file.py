@@ -15,8 +15,8 @@ import pytest
 import safetensors.numpy
 
 import polyopt
-from polyopt.checkpoint.checkpoint import Fusion, Lora, Scaler, TensorInfo, Training
 from polyopt.checkpoint.compact import Coded
+from polyopt.checkpoint.info import Fusion, Lora, Scaler, TensorInfo, Training
 from polyopt.checkpoint.probe import Call, Probe, Sample
 from polyopt.model.groups import Clipping, Preprocessing, SavedGroup
 from polyopt.model.precision import Precision
@@ -170,7 +170,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path):
         (lambda text, arrays: text.update(format=5), "format version 5.*Upgrade"),
         (lambda text, arrays: arrays.pop("weights/count"), "damaged.*weights/count"),
         (lambda text, arrays: arrays.update(stray=np.zeros(1)), "does not describe.*stray"),
-        (lambda text, arrays: text["state"][ODD_NAME].update(step=-1), "'step' must be"),
+        (lambda text, arrays: text["state"][ODD_NAME].update(step=-1), r"weight'\].step must be"),
         (lambda text, arrays: text["groups"].pop(0), "name different parameters"),
         (
             lambda text, arrays: text["groups"][0]["treatment"].update(loss_scale=0),

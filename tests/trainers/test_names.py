@@ -13,9 +13,9 @@ from torch import nn
 import polyopt
 import polyopt_torch
 from polyopt import CheckpointError, MigrationWarning
-from polyopt.checkpoint.checkpoint import Fusion
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Target, fit
+from polyopt.checkpoint.info import Fusion
 from polyopt.conversion.assembly import source_of
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.rules import BUILT_IN

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Scaler, Training, checked
+from polyopt.checkpoint.info import Scaler, Training
 from polyopt.checkpoint.patterns import matches
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import RefusalError
+from polyopt.formats.schema import validated
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.metadata import KEY, metadata_in
 from polyopt.frameworks.mindspore import ckpt
@@ -121,11 +122,11 @@ def _take_counters(added: dict[str, Any], parts: Parts) -> None:
         ]
         return next(iter(found), None)
 
-    parts.training = checked(Training, {"epoch": take("epoch_num")})
+    parts.training = validated(Training, {"epoch": take("epoch_num")})
     now, last = take("current_iterator_step"), take("last_overflow_iterator_step")
     if (scale := take("scale_sense", "loss_scale")) not in (None, 1):
         good = None if None in (now, last) else max(now - last - 1, 0)
-        parts.scaler = checked(Scaler, {"scale": scale, "good": good})
+        parts.scaler = validated(Scaler, {"scale": scale, "good": good})
 
 
 def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:

@@ -206,7 +206,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
     elif scheduled := report["target"]["schedule_position"] is not None:
         # A native class counts steps, which the schedule of the saved run may not have.
         position += (
-            report["target"]["schedule_position"] - report["target"]["step"] if native else 0
+            report["target"]["schedule_position"] - (report["target"]["step"] or 0) if native else 0
         )
     for group in groups:
         group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])

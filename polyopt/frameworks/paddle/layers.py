@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from polyopt.checkpoint.checkpoint import Layer
+from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.weights import Naming
 from polyopt.errors import CheckpointError, listing
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from polyopt import schedules as s
-from polyopt.checkpoint.checkpoint import Scaler
+from polyopt.checkpoint.info import Scaler
 from polyopt.errors import MALFORMED
 from polyopt.frameworks.group_schedules import warmed
 from polyopt.frameworks.raw import scaler_state

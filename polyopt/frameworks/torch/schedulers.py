@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from polyopt import schedules as s
-from polyopt.checkpoint.checkpoint import Scaler
+from polyopt.checkpoint.info import Scaler
 from polyopt.errors import MALFORMED
 from polyopt.frameworks.group_schedules import held, warmed
 from polyopt.frameworks.metadata import KEY

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyopt.checkpoint.checkpoint import Fusion, Layer
+from polyopt.checkpoint.info import Fusion, Layer
 from polyopt.model.arrays import Shape
 from polyopt.trainers.model_config import Config, attention_rows, by_key_head
 

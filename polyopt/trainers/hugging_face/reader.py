@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Lora
+from polyopt.checkpoint.info import Lora
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
 from polyopt.formats.blocks import same_values

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from polyopt.checkpoint.checkpoint import Fusion, Layer
+from polyopt.checkpoint.info import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
 from polyopt.model.arrays import Shape
 from polyopt.trainers.destination import planned

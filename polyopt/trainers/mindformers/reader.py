@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.checkpoint.checkpoint import Scaler, Training
+from polyopt.checkpoint.info import Scaler, Training
 from polyopt.errors import CheckpointError
 from polyopt.formats.mapping import checked_shape, map_file, member
 from polyopt.formats.pieces import put_together

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Fusion, Layer
+from polyopt.checkpoint.info import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
 from polyopt.model.arrays import Shape
 from polyopt.trainers.destination import planned

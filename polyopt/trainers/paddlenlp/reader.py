@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Lora
+from polyopt.checkpoint.info import Lora
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import same_values
 from polyopt.frameworks.catalogue import CLASSES
