@@ -1,6 +1,5 @@
 """polyopt for PaddlePaddle: any rule as an optimizer, drop-in classes, and moving a run."""
 
-from polyopt_paddle.backward import step_in_backward
 from polyopt_paddle.drop_ins import (
     ASGD,
     SGD,
@@ -16,6 +15,7 @@ from polyopt_paddle.drop_ins import (
     RMSProp,
     Rprop,
 )
+from polyopt_paddle.hooks import step_in_backward
 from polyopt_paddle.model import muon_groups
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.recorder import record

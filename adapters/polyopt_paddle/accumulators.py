@@ -5,7 +5,6 @@ State arrays are the live ones. Beta powers, counts and state that no step has m
 which the next step follows. While the script holds them, each step also brings them up to date.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,7 +31,6 @@ from polyopt.adapter import (
     decode,
     fill_state,
     hollow,
-    listing,
     recorded_rule,
     warn_of_nearest_rounding,
     without_lr,
@@ -47,18 +45,7 @@ from polyopt_paddle.state_dicts import layout_of, native_entries
 
 
 def named_rules(groups: Groups) -> dict[ParamState, Rule]:
-    """Return each slot's rule, and bring its name up to date: a parameter's can be assigned."""
-    rules = {slot: batch.rule for batch in groups.batches() for slot in batch.parameters}
-    for slot in rules:
-        slot.name = slot.param.name
-    names = Counter(slot.name for slot in rules)
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise CheckpointError(
-            f"A state dict is keyed by parameter name, but {listing(repeated)} names several "
-            "parameters. Give each its own `name`."
-        )
-    groups.by_name = {slot.name: slot for slot in rules}
-    return rules
+    return groups.rules_by_state()
 
 
 def is_allocated(tensor: Array) -> bool:
@@ -109,6 +96,10 @@ class Accumulators:
         self._fresh: dict[ParamState, _Fresh] = {}
         self._copies: dict[ParamState, Copies] = {}
         self._progress: dict[ParamState, tuple[Array, list[int]]] = {}
+
+    @property
+    def has_held_copies(self) -> bool:
+        return bool(self._held or self._numbers)
 
     def create(self, params: Iterable[Array]) -> None:
         """Make the first state of these parameters, or of those that they are named after."""

@@ -1,39 +1,50 @@
-"""From Paddle's groups and per-parameter attributes to batches."""
+"""Read an optimizer's groups, and each parameter's `ParamAttr`, into `ParamGroup`s.
+
+Scripts and wrappers edit Paddle's attributes between steps. One snapshot of them tells whether
+the groups must be read again.
+"""
 
 import abc
 import functools
 import itertools
 import operator
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
-from polyopt import Rule
-from polyopt.adapter import Array, Dialect, ParamGroup, ParamState, structure, with_options
+from polyopt import CheckpointError, Rule
+from polyopt.adapter import (
+    Array,
+    Dialect,
+    ParamGroup,
+    ParamState,
+    Stepper,
+    listing,
+    structure,
+    with_options,
+)
 from polyopt_paddle import private
-from polyopt_paddle.slices import Slices, is_slice
+from polyopt_paddle.shards import Slices, is_slice
 
 T = TypeVar("T")
-Clips = list[tuple[Any, list[ParamState]]]
+Clips = list[tuple[Any, list[ParamState]]]  # each `grad_clip` object, with what it clips
 
 
-class Part(NamedTuple):
-    """What the parameters of one batch have in common, besides their group's rule."""
+@dataclass(slots=True)
+class Subgroup(ParamGroup):
+    """The parameters of one declared group whose own settings, such as `ParamAttr`, agree."""
 
-    group: int
-    multiplier: float  # of the optimizer's rate, or of the group's own
-    clipped: bool
-    l1: float = 0.0
-    l2: float | None = None  # None without a regularizer
-    decays: bool = True
+    number: int = 0  # of the declared group
+    lr_multiplier: float = 1.0  # of the optimizer's learning rate, or of the group's own
+    need_clip: bool = True
 
 
 def penalties(regularizer: Any, owner: str) -> tuple[float, float | None]:
-    """Return a regularizer's L1 and L2 coefficients."""
+    """Return a regularizer's L1 and L2 coefficients. Without a regularizer, the second is None."""
     if regularizer is None or isinstance(regularizer, int | float):
         return 0.0, regularizer
     if type(regularizer) not in (L1Decay, L2Decay):
@@ -49,8 +60,8 @@ def renumbered(values: Mapping[int, T], moves: Mapping[int, int]) -> dict[int, T
     return {moves[number]: value for number, value in values.items() if number in moves}
 
 
-def attributes(params: Iterable[Array]) -> list[tuple[float, bool, Any]]:
-    """Return each parameter's ParamAttr: its multiplier, `need_clip` and regularizer."""
+def param_attrs(params: Iterable[Array]) -> list[tuple[float, bool, Any]]:
+    """Return each parameter's learning-rate multiplier, `need_clip` and regularizer."""
     return [
         (
             (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0),
@@ -61,93 +72,95 @@ def attributes(params: Iterable[Array]) -> list[tuple[float, bool, Any]]:
     ]
 
 
-class _Reading:
+class _Snapshot:
     """Objects as they were at one time. Comparing by identity is quick, and safe for tensors."""
 
     def __init__(self, objects: list[Any], tensors: Iterable[Array]) -> None:
         self._objects, self._tensors = objects, list(tensors)
         self._regularizers = [each for each in objects if isinstance(each, L1Decay | L2Decay)]
-        self._values = self._inner_values()
+        self._values = self._mutable_values()
 
-    def _inner_values(self) -> list[Any]:
+    def _mutable_values(self) -> list[Any]:
         numbers = [tensor.tolist() for tensor in self._tensors]
         return [*numbers, *map(private.coefficient, self._regularizers)]
 
-    def holds(self, objects: list[Any]) -> bool:
+    def matches(self, objects: list[Any]) -> bool:
         return (
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
-            and self._inner_values() == self._values
+            and self._mutable_values() == self._values
         )
 
 
 class Groups(abc.ABC):
-    """An optimizer's groups. Scripts and wrappers edit them, so each step looks for changes."""
+    """An optimizer's groups, as declared, as split into subgroups, and as merged for a step.
 
-    slices: Slices | None = None  # under sharding stage 3
-    merges = 0  # grows whenever the merged batches are made anew
+    A subclass says where the options come from. A step that follows no edit runs none of its code.
+    """
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.slots: list[list[ParamState]] = []
-        self.own_rates: dict[int, float] = {}  # groups that do not follow the optimizer's rate
-        self.merged_params: list[list[Array]] = []  # those of the latest `merged_batches`
+    _option_attributes: Sequence[str] = ()  # the optimizer's attributes that hold options
+
+    def __init__(self, optimizer: Any, stepper: Stepper) -> None:
+        self.optimizer, self.stepper = optimizer, stepper
+        self.states: list[list[ParamState]] = []  # for each declared group
+        self.own_lrs: dict[int, float] = {}  # of groups that ignore the optimizer's learning rate
+        self.slices: Slices | None = None  # under sharding stage 3
+        self.version = 0  # It grows whenever the groups are read again.
+        # The plain list that sharding has put in the place of the groups, and those groups.
+        self._hidden: tuple[list[Array], list[dict[str, Any]]] | None = None
+
+        self._snapshot: _Snapshot | None = None
+        self._tensor_options: dict[int, Array] = {}  # Their values may change in place.
         self._order: list[dict[str, Any]] = []
-        self._identities: list[list[int]] = []
-        self._attributes: object = None
-        self._parts: dict[Part, list[ParamState]] = {}
-        self._tensors: dict[int, Array] = {}  # options whose value may change in place
-        self._reading: _Reading | None = None
-        self._merged: list[tuple[Part, ParamGroup]] = []
-        self._latest: tuple[float, list[ParamGroup]] | None = None
+        self._checked_ids: list[list[int]] = []  # of the parameters that `_check_group` has seen
+        self._final_precision: object = None  # the stepper's, once a step has been taken with it
 
-    @functools.cached_property
-    def by_name(self) -> dict[str, ParamState]:
-        return {slot.name: slot for slot in itertools.chain(*self.slots)}
+        self._subgroups: list[Subgroup] = []
+        self._merged: list[Subgroup] = []
+        self._merged_at_lr: tuple[float, list[ParamGroup]] | None = None
+        self.merged_params: list[list[Array]] = []  # the tensors of each merged group
 
     @abc.abstractmethod
     def rule(self, number: int) -> Rule:
-        """Return a group's rule, at any rate."""
+        """Return a group's rule, at any learning rate."""
 
     @abc.abstractmethod
     def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
-        """Return the class whose keys hold the state."""
+        """Return the native class under whose keys the state is saved."""
 
     @abc.abstractmethod
-    def _admit(self, number: int, slots: list[ParamState]) -> None:
+    def _check_group(self, number: int, states: list[ParamState]) -> None:
         """Check a group that is new, or whose parameters have changed."""
 
-    def _admitted(self) -> None:  # noqa: B027
-        """All groups have been checked, and have their slots."""
+    def _parameters_changed(self) -> None:  # noqa: B027
+        """Called once all groups have been checked, and `states` is up to date."""
 
     @abc.abstractmethod
-    def _part(self, number: int, param: Array) -> Part:
-        """Return a parameter's own settings."""
+    def _read_edits(self) -> None:
+        """Check the groups' dictionaries, and take over any options that were edited there."""
 
     @abc.abstractmethod
-    def _batch(self, part: Part, rule: Rule, slots: list[ParamState]) -> ParamGroup:
-        """Apply a part's settings to its group's rule."""
+    def _split(self, number: int) -> Iterator[Subgroup]:
+        """Split a group by its parameters' own settings. The rules may have any learning rate."""
 
     @abc.abstractmethod
-    def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
-        """Make `rule` return these, or raise and keep none."""
+    def _store_rules(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        """Make `rule` return these, whose options `names` have changed, or raise and store none."""
 
     @abc.abstractmethod
     def _renumber(self, moves: Mapping[int, int]) -> None:
         """Carry what is kept for each group to its new number, and forget those that have none."""
 
-    @abc.abstractmethod
-    def _take_edits(self) -> object:
-        """Take over edits to the groups. Return whatever `_part` reads of them."""
-
-    @abc.abstractmethod
-    def _watched(self) -> list[Any]:
-        """Return the optimizer's attributes that `rule`, `_part` and `_batch` read."""
+    def _choose_precision(self, stepping: bool) -> None:  # noqa: B027
+        """Choose how weights are rounded, if that is open."""
 
     @property
     def declared(self) -> list[Any]:
         """The list of groups, or of parameters."""
-        return private.param_groups(self.optimizer) or []
+        declared = private.param_groups(self.optimizer)
+        if self._hidden and self._hidden[0] is declared:
+            return self._hidden[1]
+        return declared or []
 
     @property
     def grouped(self) -> bool:
@@ -159,50 +172,145 @@ class Groups(abc.ABC):
         return self.declared if self.grouped else [{"params": self.declared}]
 
     @property
+    def params(self) -> list[Array]:
+        return [param for group in self.dictionaries for param in group["params"]]
+
+    @property
     def scheduler(self) -> Any:
-        rate = private.learning_rate(self.optimizer)
-        return rate if isinstance(rate, LRScheduler) else None
+        lr = private.learning_rate(self.optimizer)
+        return lr if isinstance(lr, LRScheduler) else None
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, ParamState]:
+        return {state.name: state for state in itertools.chain(*self.states)}
+
+    def lr_multiplier(self, number: int) -> float:
+        return float(self.dictionaries[number].get("learning_rate", 1.0))
 
     def clips(self) -> Clips:
-        """Return each clipper with its slots. Paddle clips a group alone, even by "global" norm."""
+        """Return each `grad_clip` with its parameters. Even a "global" norm is one group's."""
         default = private.grad_clip(self.optimizer)
         return [
-            (clip, slots)
-            for group, slots in zip(self.dictionaries, self.slots, strict=True)
+            (clip, states)
+            for group, states in zip(self.dictionaries, self.states, strict=True)
             if (clip := group.get("grad_clip", default)) is not None
         ]
 
     def hidden_clips(self) -> list[Any]:
-        """Return the clippers that Paddle's wrappers do not find."""
+        """Return the `grad_clip` objects that Paddle's wrappers do not find."""
         return []
 
-    def follow_precision(self, stepping: bool = False) -> None:  # noqa: B027
-        """Choose how weights are rounded, if that is open. `stepping` allows master weights."""
+    def follow_precision(self, stepping: bool = False) -> None:
+        """Until the first step the model may be cast, and a load may change the rounding.
 
-    def _follow(self, members: list[list[Array]]) -> None:
-        identities = [list(map(id, params)) for params in members]
-        if identities == self._identities:
-            return
-        known = {id(slot.param): slot for slot in itertools.chain(*self.slots)}
-        stays = {id(each) for each in itertools.chain(*members)}
-        left = {x.name: x for key, x in known.items() if key not in stays and is_slice(x.name)}
-        slots = [
-            [known.get(id(x)) or left.pop(x.name, None) or ParamState(x, x.name) for x in params]
-            for params in members
+        With `stepping`, the optimizer may fall back on master weights.
+        """
+        stepper = self.stepper
+        if not (stepper.engines and stepper.precision is self._final_precision):
+            self._choose_precision(stepping)
+            self._final_precision = stepper.precision if stepping else None
+
+    def declared_rules(self) -> list[Rule]:
+        """Return each declared group's rule, at its present learning rate."""
+        self.refresh()
+        return [
+            self._at_lr(self.rule(number), number, self.lr_multiplier(number))
+            for number in range(len(self.states))
         ]
-        for slot, param in zip(itertools.chain(*slots), itertools.chain(*members), strict=True):
-            slot.param = param
-        counts = Counter(map(id, itertools.chain(*members)))
-        for number, group in enumerate(slots):
-            for slot in group:
-                if counts[id(slot.param)] > 1:
-                    raise ValueError(f"Parameter {slot.name!r} is listed twice. List each once.")
-            self._admit(number, group)
-        self.slots, self._identities, self._attributes = slots, identities, None
-        vars(self).pop("by_name", None)
-        self._admitted()
 
-    def _follow_order(self) -> None:
+    def subgroups(self) -> list[Subgroup]:
+        """Return all subgroups, at their present learning rates."""
+        self.refresh()
+        return [
+            replace(group, rule=self._at_lr(group.rule, group.number, group.lr_multiplier))
+            for group in self._subgroups
+        ]
+
+    def merged(self) -> list[ParamGroup]:
+        """Like `subgroups`, but those that step alike are joined."""
+        self.refresh()
+        lr = self.optimizer.get_lr()
+        if self._merged_at_lr is None or self._merged_at_lr[0] != lr:
+            groups = [
+                group.like(
+                    self._at_lr(group.rule, group.number, group.lr_multiplier), group.parameters
+                )
+                for group in self._merged
+            ]
+            self._merged_at_lr = lr, groups
+        return self._merged_at_lr[1]
+
+    def rules_by_state(self) -> dict[ParamState, Rule]:
+        """Return each parameter's rule for a state dict, and bring its name up to date."""
+        rules = {state: group.rule for group in self.subgroups() for state in group.parameters}
+        for state in rules:
+            state.name = state.param.name  # A script can assign it.
+        names = Counter(state.name for state in rules)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise CheckpointError(
+                f"A state dict is keyed by parameter name, but {listing(repeated)} names several "
+                "parameters. Give each its own `name`."
+            )
+        self.by_name = {state.name: state for state in rules}
+        return rules
+
+    def set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+        """Give these groups their rules, whose options `names` have changed, or raise."""
+        self._snapshot = None
+        if "lr" in names:
+            if self.scheduler is not None and changes.keys() - self.own_lrs.keys():
+                raise ValueError("lr follows the optimizer's scheduler. Change that instead.")
+            if not all(map(self.lr_multiplier, changes)):
+                raise ValueError(
+                    "lr cannot be set in a group whose 'learning_rate' multiplier is 0."
+                )
+        self._store_rules(changes, names)
+        if "lr" in names:
+            everywhere = len(changes) == len(self.states) and self.scheduler is None
+            for number, rule in changes.items():
+                if everywhere and number not in self.own_lrs and self.lr_multiplier(number) == 1:
+                    self.optimizer.set_lr(rule.lr)
+                else:
+                    self.own_lrs[number] = rule.lr / self.lr_multiplier(number)
+
+    def _at_lr(self, rule: Rule, number: int, multiplier: float) -> Rule:
+        lr = self.own_lrs[number] if number in self.own_lrs else self.optimizer.get_lr()
+        return with_options(rule, {"lr": multiplier * float(lr)})
+
+    def refresh(self) -> None:
+        """Read the groups again if anything was edited, or raise if it cannot be followed."""
+        sources = self._sources()
+        if self._snapshot and not self.slices and self._snapshot.matches(sources):
+            return
+        self._snapshot, self._tensor_options = None, {}
+        self._read_order()
+        self._read_parameters()
+        self._read_edits()
+        self._subgroups = [
+            group for number in range(len(self.states)) for group in self._split(number)
+        ]
+        self._merge()
+        self.version += 1
+        self._snapshot = _Snapshot(sources, self._tensor_options.values())
+
+    def _sources(self) -> list[Any]:
+        """Return every object on which the groups depend, besides the optimizer's learning rate."""
+        groups, chain = self.dictionaries, itertools.chain.from_iterable
+        param_lists = [group["params"] for group in groups]
+        sources = [
+            *chain(self.own_lrs.items()),
+            *map(len, groups),
+            *chain(groups),
+            *chain(map(dict.values, groups)),
+            *chain([*params, None] for params in param_lists),
+            *chain(param_attrs(chain(param_lists))),
+        ]
+        if self._option_attributes:
+            sources += map(vars(self.optimizer).get, self._option_attributes)
+            sources += private.defaults(self.optimizer).values()
+        return sources
+
+    def _read_order(self) -> None:
         """Follow groups that were removed, replaced or reordered."""
         order = list(self.dictionaries)
         # A copy of a group shares its list of parameters.
@@ -212,105 +320,51 @@ class Groups(abc.ABC):
         if self._order and not self.grouped:
             moves = {0: 0}
         if list(moves.values()) != list(range(len(self._order))):
-            self.own_rates, self._identities = renumbered(self.own_rates, moves), []
+            self.own_lrs, self._checked_ids = renumbered(self.own_lrs, moves), []
             self._renumber(moves)
         self._order = order
 
-    def parts(self) -> dict[Part, list[ParamState]]:
-        self._follow_order()
-        members = [group["params"] for group in self.dictionaries]
+    def _read_parameters(self) -> None:
+        """Give each parameter its `ParamState`, which it keeps if it moves to another group."""
+        param_lists = [group["params"] for group in self.dictionaries]
         if self.slices:
-            # In a group, stage 3 renews a slice only where it finds the whole parameter.
-            for params in members if self.grouped else ():
-                params[:] = map(self.slices.whole, params)
-            members = [list(map(self.slices.present, params)) for params in members]
-        self._follow(members)
-        own = attributes(itertools.chain(*members))
-        coefficients = [private.coefficient.get(each, each) for *_, each in own if each is not None]
-        multipliers = [group.get("learning_rate") for group in self.dictionaries]
-        found = own, coefficients, multipliers, self._take_edits()
-        if found != self._attributes:
-            parts = defaultdict(list)
-            for number, slots in enumerate(self.slots):
-                for slot in slots:
-                    parts[self._part(number, slot.param)].append(slot)
-            self._attributes, self._parts = found, dict(parts)
-        return self._parts
+            if self.grouped:  # There, stage 3 renews a slice only where it finds the parameter.
+                for params in param_lists:
+                    params[:] = map(self.slices.whole, params)
+            param_lists = [list(map(self.slices.present, params)) for params in param_lists]
+        ids = [list(map(id, params)) for params in param_lists]
+        if ids == self._checked_ids:
+            return
 
-    def _at_rate(self, number: int, multiplier: float, rule: Rule | None = None) -> Rule:
-        rate = self.own_rates[number] if number in self.own_rates else self.optimizer.get_lr()
-        return with_options(rule or self.rule(number), {"lr": multiplier * float(rate)})
+        counts = Counter(itertools.chain(*ids))
+        known = {id(state.param): state for state in itertools.chain(*self.states)}
+        old_slices = {
+            x.name: x for key, x in known.items() if key not in counts and is_slice(x.name)
+        }
 
-    def multiplier(self, number: int) -> float:
-        return float(self.dictionaries[number].get("learning_rate", 1.0))
+        def state_of(param: Array) -> ParamState:
+            state = known.get(id(param)) or old_slices.pop(param.name, None)
+            state = state or ParamState(param, param.name)
+            state.param = param
+            return state
 
-    def declared_rules(self) -> list[Rule]:
-        self.parts()
-        return [self._at_rate(at, self.multiplier(at)) for at in range(len(self.slots))]
+        grouped_states = [list(map(state_of, params)) for params in param_lists]
+        for number, states in enumerate(grouped_states):
+            for state in states:
+                if counts[id(state.param)] > 1:
+                    raise ValueError(f"Parameter {state.name!r} is listed twice. List each once.")
+            self._check_group(number, states)
+        self.states, self._checked_ids, self._final_precision = grouped_states, ids, None
+        vars(self).pop("by_name", None)
+        self._parameters_changed()
 
-    def batches(self) -> list[ParamGroup]:
-        return [
-            self._batch(part, self._at_rate(part.group, part.multiplier), slots)
-            for part, slots in self.parts().items()
-        ]
-
-    def _sources(self) -> list[Any]:
-        """Return every object on which the batches depend, besides the optimizer's rate."""
-        groups, chain = self.dictionaries, itertools.chain.from_iterable
-        members = [group["params"] for group in groups]
-        return [
-            *self._watched(),
-            *chain(self.own_rates.items()),
-            *map(len, groups),
-            *chain(groups),
-            *chain(map(dict.values, groups)),
-            *chain([*params, None] for params in members),
-            *chain(attributes(chain(members))),
-        ]
-
-    def merged_batches(self) -> list[ParamGroup]:
-        """Like `batches`, but groups that step alike share one, and it is kept while it holds."""
-        sources = self._sources()
-        if self._reading is None or self.slices or not self._reading.holds(sources):
-            self._reading, self._tensors = None, {}
-            merged: dict[object, tuple[Part, ParamGroup]] = {}
-            for batch, part in zip(self.batches(), self._parts, strict=True):
-                rate = part.multiplier, self.own_rates.get(part.group)
-                key = structure(batch.rule), rate, batch.preprocessing, batch.lazy
-                merged.setdefault(key, (part, replace(batch, parameters=[])))[1].parameters.extend(
-                    batch.parameters
-                )
-            self._merged, self._latest = list(merged.values()), None
-            self.merges += 1
-            self.merged_params = [[s.param for s in batch.parameters] for _, batch in self._merged]
-            self._reading = _Reading(sources, self._tensors.values())
-        now = self.optimizer.get_lr()
-        if self._latest is None or self._latest[0] != now:
-            self._latest = (
-                now,
-                [
-                    batch.like(
-                        self._at_rate(part.group, part.multiplier, batch.rule), batch.parameters
-                    )
-                    for part, batch in self._merged
-                ],
-            )
-        return self._latest[1]
-
-    def change(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
-        self._reading = None
-        if "lr" in names:
-            if self.scheduler is not None and changes.keys() - self.own_rates.keys():
-                raise ValueError("lr follows the optimizer's scheduler. Change that instead.")
-            if not all(map(self.multiplier, changes)):
-                raise ValueError(
-                    "lr cannot be set in a group whose 'learning_rate' multiplier is 0."
-                )
-        self._keep(changes, names)
-        if "lr" in names:
-            everywhere = len(changes) == len(self.slots) and self.scheduler is None
-            for number, rule in changes.items():
-                if everywhere and number not in self.own_rates and self.multiplier(number) == 1:
-                    self.optimizer.set_lr(rule.lr)
-                else:
-                    self.own_rates[number] = rule.lr / self.multiplier(number)
+    def _merge(self) -> None:
+        merged: dict[object, Subgroup] = {}
+        for group in self._subgroups:
+            lr = group.lr_multiplier, self.own_lrs.get(group.number)
+            key = structure(group.rule), lr, group.preprocessing, group.lazy
+            if key not in merged:
+                merged[key] = replace(group, parameters=[])
+            merged[key].parameters += group.parameters
+        self._merged, self._merged_at_lr = list(merged.values()), None
+        self.merged_params = [[x.param for x in group.parameters] for group in self._merged]

@@ -2,16 +2,14 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import paddle
 
 from polyopt import Rule
 from polyopt.adapter import (
-    Array,
     Dialect,
-    ParamGroup,
     ParamState,
     Preprocessing,
     Stepper,
@@ -22,10 +20,10 @@ from polyopt.adapter import (
     listing,
     with_options,
 )
-from polyopt.frameworks.paddle.optimizers import WIDENING
+from polyopt.frameworks.paddle.optimizers import FLOAT32_STATE
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.groups import Groups, Part, attributes, penalties, renumbered
+from polyopt_paddle.groups import Groups, Subgroup, param_attrs, penalties, renumbered
 
 _READ_IN_EVERY_GROUP = {"learning_rate", "weight_decay"}
 # What a step reads besides the dialect's arguments.
@@ -38,14 +36,15 @@ _SETTINGS = (
 )
 
 
-def native_stepper(optimizer: Any, dialect: Dialect) -> Stepper:
+def _native_stepper(optimizer: Any, dialect: Dialect) -> Stepper:
     """Return a stepper that keeps state in the types that the native class does."""
-    stepper = Stepper(BACKEND)
-    narrowed = private.lowprecision_moment.get(optimizer, False)
-    stepper.state_follows_param = narrowed or dialect.name not in WIDENING
-    stepper.float32_scalars = private.dtype(optimizer) != paddle.float64
-    stepper.master_weights = bool(private.multi_precision(optimizer))
-    return stepper
+    low_precision = private.lowprecision_moment.get(optimizer, False)
+    return Stepper(
+        BACKEND,
+        master_weights=bool(private.multi_precision(optimizer)),
+        state_follows_param=low_precision or dialect.name not in FLOAT32_STATE,
+        float32_scalars=private.dtype(optimizer) != paddle.float64,
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -53,19 +52,20 @@ def _plain(value: Any) -> Any:
 
 
 class NativeGroups(Groups):
-    _is_drop_in = False
+    """Options come from the native attributes and group dictionaries, and from `set`."""
 
     def __init__(self, optimizer: Any, dialect: Dialect, is_drop_in: bool = False) -> None:
-        super().__init__(optimizer)
+        super().__init__(optimizer, _native_stepper(optimizer, dialect))
         self._dialect, self._is_drop_in = dialect, is_drop_in
         # Whether the class's "weight_decay" is a regularizer.
         self._regularizes = "weight_decay" in dialect.arguments and dialect.name != "AdamW"
-        self._changed: dict[int, Values] = defaultdict(dict)
-        self._rules: dict[int, tuple[Values, Rule]] = {}
+        self._changed: dict[int, Values] = defaultdict(dict)  # by `set`
+        self._rules: dict[int, tuple[Values, Rule]] = {}  # with the arguments that gave each
         names = [*dialect.arguments.keys() - {"learning_rate"}, *_SETTINGS]
-        self._attribute_names = [*names, *map(private.argument_attribute, names)]
+        self._option_attributes = [*names, *map(private.argument_attribute, names)]
 
     def setting(self, number: int, name: str, default: Any = None) -> Any:
+        """Return the value that a constructor argument now has in a group."""
         optimizer = self.optimizer
         # With groups, a native step leaves the last group's values in the attributes.
         if self.grouped and name in private.defaults(optimizer):
@@ -76,12 +76,8 @@ class NativeGroups(Groups):
         if name in ("learning_rate_range", "etas"):  # A native step turns these into tensors.
             return tuple(map(_plain, value[0]))
         if isinstance(value, paddle.Tensor):
-            self._tensors[id(value)] = value
+            self._tensor_options[id(value)] = value
         return _plain(value)
-
-    def _watched(self) -> list[Any]:
-        found, defaults = vars(self.optimizer), private.defaults(self.optimizer)
-        return [*map(found.get, self._attribute_names), *defaults.values()]
 
     def _inherited(self, number: int) -> tuple[float, float | None]:
         """Return the penalties of a parameter that has no regularizer of its own."""
@@ -106,8 +102,8 @@ class NativeGroups(Groups):
 
     @property
     def was_set(self) -> bool:
-        """Whether `set` has changed an option or a rate that the native attributes do not show."""
-        return bool(self.own_rates) or any(
+        """Whether `set` has changed anything that the native attributes do not show."""
+        return bool(self.own_lrs) or any(
             x.keys() - {"learning_rate"} for x in self._changed.values()
         )
 
@@ -126,12 +122,11 @@ class NativeGroups(Groups):
             followed.append("sparse")
         check_followed(group, followed, self._dialect.name)
 
-    def _take_edits(self) -> object:
+    def _read_edits(self) -> None:
         for group in self.dictionaries:
             self._check_keys(group)
-        return list(map(self._inherited, range(len(self.slots)))) if self._regularizes else None
 
-    def _admit(self, number: int, slots: list[ParamState]) -> None:
+    def _check_group(self, number: int, states: list[ParamState]) -> None:
         read = _READ_IN_EVERY_GROUP | private.defaults(self.optimizer).keys()
         options = {"lr", *self._dialect.arguments}
         if unread := options.intersection(self.dictionaries[number]) - read:
@@ -142,36 +137,51 @@ class NativeGroups(Groups):
                 stacklevel=2,
             )
 
-    def _part(self, number: int, param: Array) -> Part:
-        ((multiplier, clipped, regularizer),) = attributes([param])
-        if ratio := self.setting(number, "lr_ratio"):
-            multiplier *= ratio(param)
-        decays = True
-        if included := self.setting(number, "apply_decay_param_fun"):
-            decays = bool(included(param.name))
-        if excluded := self.setting(number, "exclude_from_weight_decay_fn"):
-            decays = not excluded(param)
-        own = penalties(regularizer, f"parameter {param.name!r}")
-        if not self._regularizes:
-            return Part(number, multiplier, clipped, *own, decays)
-        inherited = self._inherited(number)
-        l1, l2 = inherited if regularizer is None else own
-        # What a parameter merely inherits stays with its group's rule, which `set` can change.
-        return Part(number, multiplier, clipped, l1, None if l2 == inherited[1] else l2)
+    def _split(self, number: int) -> Iterator[Subgroup]:
+        ratio = self.setting(number, "lr_ratio")
+        included = self.setting(number, "apply_decay_param_fun")
+        excluded = self.setting(number, "exclude_from_weight_decay_fn")
+        inherited = self._inherited(number) if self._regularizes else (0.0, None)
+        states = self.states[number]
+        attrs = param_attrs(state.param for state in states)
+        alike = defaultdict(list)
+        for state, (multiplier, need_clip, regularizer) in zip(states, attrs, strict=True):
+            param = state.param
+            if ratio:
+                multiplier *= ratio(param)
+            decays = bool(included(param.name)) if included else True
+            if excluded:
+                decays = not excluded(param)
+            l1, l2 = inherited
+            if regularizer is not None:
+                l1, l2 = penalties(regularizer, f"parameter {param.name!r}")
+            # What a parameter merely inherits stays with its group's rule, which `set` can change.
+            own_l2 = None if l2 == inherited[1] else l2
+            alike[multiplier, need_clip, l1, own_l2, decays].append(state)
 
-    def _batch(self, part: Part, rule: Rule, slots: list[ParamState]) -> ParamGroup:
-        l2 = part.l2
-        if l2 is not None and self._regularizes:
-            rule, l2 = with_options(rule, {"weight_decay": l2}), None
-        if not part.decays:
-            rule = with_options(rule, {"weight_decay": 0.0})
-        rescale = self.setting(part.group, "rescale_grad", 1.0)
+        for (multiplier, need_clip, l1, l2, decays), states in alike.items():
+            rule = self.rule(number)
+            if l2 is not None and self._regularizes:
+                rule, l2 = with_options(rule, {"weight_decay": l2}), None
+            if not decays:
+                rule = with_options(rule, {"weight_decay": 0.0})
+            yield Subgroup(
+                rule,
+                states,
+                Preprocessing(loss_scale=self._loss_scale(number), l1=l1, l2=l2 or 0.0),
+                lazy=bool(self.setting(number, "lazy_mode")),
+                number=number,
+                lr_multiplier=multiplier,
+                need_clip=need_clip,
+            )
+
+    def _loss_scale(self, number: int) -> float:
+        rescale = self.setting(number, "rescale_grad", 1.0)
         if not rescale > 0:
             raise ValueError(f"rescale_grad must be a positive number, not {rescale!r}.")
-        preprocessing = Preprocessing(loss_scale=1 / rescale, l1=part.l1, l2=l2 or 0.0)
-        return ParamGroup(rule, slots, preprocessing, bool(self.setting(part.group, "lazy_mode")))
+        return float(1 / rescale)
 
-    def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+    def _store_rules(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         arguments = {
             at: changed_arguments(self._dialect, rule, names) for at, rule in changes.items()
         }

@@ -81,8 +81,8 @@ coefficient = Attribute("_coeff")  # of a regularizer
 accumulator = _name("optimizer.Optimizer._get_accumulator_master")
 get_auxiliary = _name("optimizer.Optimizer._get_auxiliary_var")
 set_auxiliary = _name("optimizer.Optimizer._set_auxiliary_var")
-create_rate_variable = _name("optimizer.Optimizer._create_global_learning_rate")
-rate_variable = _name("optimizer.Optimizer._global_learning_rate")
+create_lr_variable = _name("optimizer.Optimizer._create_global_learning_rate")
+lr_variable = _name("optimizer.Optimizer._global_learning_rate")
 # Our classes override these methods, which would go unnoticed if Paddle renamed one.
 OVERRIDDEN = (
     "_add_param_group",

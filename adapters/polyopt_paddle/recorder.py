@@ -10,8 +10,8 @@ import paddle
 from polyopt.adapter import Run
 from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_paddle import private
-from polyopt_paddle.base import gradients, untraced
 from polyopt_paddle.model import MODELS
+from polyopt_paddle.optimizer import gradients, untraced
 from polyopt_paddle.transfer import runs_of
 
 

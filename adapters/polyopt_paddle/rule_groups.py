@@ -1,9 +1,9 @@
 """The groups of `Optimizer`."""
 
-import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.paddle.optimizers import own_dialect
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
-from polyopt_paddle.groups import Clips, Groups, Part, attributes, penalties, renumbered
+from polyopt_paddle.groups import Clips, Groups, Subgroup, param_attrs, penalties, renumbered
 from polyopt_paddle.model import model_tensors
 
 _RESERVED = ("params", "rule", "sparse", "learning_rate", "grad_clip", "transposed", "state_dtype")
@@ -90,47 +90,40 @@ def _can_round(param: Array) -> bool:
     return is_cpu_or_gpu(param.place) and not (is_tied or param.is_dist())
 
 
-def _check_local(rule: Rule, slots: list[ParamState]) -> None:
-    for slot in slots:
-        is_divided = isinstance(slot.param, paddle.Tensor) and slot.param.is_dist()
+def _check_local(rule: Rule, states: list[ParamState]) -> None:
+    for state in states:
+        is_divided = isinstance(state.param, paddle.Tensor) and state.param.is_dist()
         if (
             is_divided
-            and not slot.param.stop_gradient
-            and stored_layout(BACKEND, slot, rule).arrays
+            and not state.param.stop_gradient
+            and stored_layout(BACKEND, state, rule).arrays
         ):
             raise ValueError(
-                f"Parameter {slot.name!r} is a distributed tensor, and Optimizer cannot divide the "
-                f"state of {rule.name} likewise. Under automatic parallelism, use a drop-in such "
-                "as polyopt_paddle.AdamW."
+                f"Parameter {state.name!r} is a distributed tensor, and Optimizer cannot divide "
+                f"the state of {rule.name} likewise. Under automatic parallelism, use a drop-in "
+                "such as polyopt_paddle.AdamW."
             )
 
 
 class RuleGroups(Groups):
     """A group's dictionary is turned into a rule when it is added. Edits then change that rule."""
 
-    _rounded_as: object = None
-    # The plain list that sharding has put in the place of the groups, and those groups.
-    _behind: tuple[list[Array], list[dict[str, Any]]] | None = None
-
-    def __init__(self, optimizer: Any, default: Rule, model: Any, stepper: Stepper) -> None:
-        super().__init__(optimizer)
-        self._default, self._stepper = default, stepper
+    def __init__(self, optimizer: Any, stepper: Stepper, default: Rule, model: Any) -> None:
+        super().__init__(optimizer, stepper)
+        self._default, self._model = default, model
         self._rules: dict[int, Rule] = {}
-        self._seen: dict[int, dict[str, Any]] = {}
-        self._model = model
+        self._seen: dict[int, dict[str, Any]] = {}  # each group's settings, as last read
+        # The matrices that are stored as (in, out), where only the random bits would notice.
+        self._linear: set[ParamState] = set()
+        # What `pin` has taken from a checkpoint.
         self._preprocessings: dict[int, Preprocessing] = {}
         self._scopes: Clips = []
-
-    @functools.cached_property
-    def _linear(self) -> set[ParamState]:
-        """The matrices that are stored as (in, out), where only the random bits would notice."""
-        return set()
 
     def pin(self, preprocessings: list[Preprocessing], clips: Clips) -> None:
         """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
         self._preprocessings, self._scopes = dict(enumerate(preprocessings)), clips
-        self._identities, self._reading = [], None
-        self.parts()
+        self._checked_ids, self._snapshot = [], None
+        self.refresh()
 
     def clips(self) -> Clips:
         return self._scopes + super().clips()
@@ -142,7 +135,7 @@ class RuleGroups(Groups):
     def keep_only(self, params: list[Array]) -> None:
         """Leave in each group those of these tensors that have the name of one of its own."""
         given = {param.name: param for param in params}
-        if strangers := given.keys() - {x.name for g in self.dictionaries for x in g["params"]}:
+        if strangers := given.keys() - {x.name for x in self.params}:
             raise ValueError(
                 f"The optimizer has groups, and was handed {listing(sorted(strangers))}, which is "
                 "in none of them. Turn off the sharding's tensor fusion, or build the optimizer "
@@ -153,33 +146,23 @@ class RuleGroups(Groups):
             if isinstance(flags := group.get("transposed"), list):
                 flags[:] = [flags[at] for at in kept]
             group["params"][:] = [given[group["params"][at].name] for at in kept]
-        self._behind = params, self.dictionaries
+        self._hidden = params, self.dictionaries
 
-    @property
-    def declared(self) -> list[Any]:
-        is_hidden = self._behind and self._behind[0] is private.param_groups(self.optimizer)
-        return self._behind[1] if self._behind and is_hidden else super().declared
-
-    def follow_precision(self, stepping: bool = False) -> None:
-        """Until the first step the model may be cast, and a load may change the rounding."""
-        stepper = self._stepper
-        if stepper.engines and stepper.precision is self._rounded_as:
-            return
-        slots = list(itertools.chain(*self.slots))
-        for slot in slots:
-            stepper.follow_cast(slot)
+    def _choose_precision(self, stepping: bool) -> None:
+        stepper, states = self.stepper, list(itertools.chain(*self.states))
+        for state in states:
+            stepper.follow_cast(state)
         if stepping and stepper.precision.rounding == "stochastic":
-            rounded = (slot.param for slot in slots if slot.precision.rounding == "stochastic")
+            rounded = (state.param for state in states if state.precision.rounding == "stochastic")
             params = (param for param in rounded if not param.stop_gradient)
             if any(BACKEND.is_half(each) and not _can_round(each) for each in params):
                 stepper.fall_back_on_masters()
-        for slot in self._linear:
-            rounds = BACKEND.is_half(slot.param) or not stepper.chooses_rounding
-            turned = slot.precision.is_compact or (slot.precision.is_random and rounds)
-            if turned != slot.transposed:
-                slot.transposed = turned
+        for state in self._linear:
+            rounds = BACKEND.is_half(state.param) or not stepper.chooses_rounding
+            transposed = state.precision.is_compact or (state.precision.is_random and rounds)
+            if transposed != state.transposed:
+                state.transposed = transposed
                 stepper.invalidate_plan()
-        self._rounded_as = stepper.precision if stepping else None
 
     def rule(self, number: int) -> Rule:
         return self._rules[number]
@@ -187,7 +170,7 @@ class RuleGroups(Groups):
     def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
         return own_dialect(list(rules))
 
-    def _admit(self, number: int, slots: list[ParamState]) -> None:
+    def _check_group(self, number: int, states: list[ParamState]) -> None:
         group = self.dictionaries[number]
         rule = self._rules.get(number)
         if rule is None:
@@ -196,29 +179,28 @@ class RuleGroups(Groups):
             rule = with_options(rule, _options(rule, group))
         is_lazy(group)
         self._check_keys(rule, group)
-        _check_local(rule, slots)
-        self._check_rates(number, group)
-        self._orient(number, rule, slots)
-        precision = self._stepper.precision.of_group(group)
+        _check_local(rule, states)
+        self._check_lr_keys(number, group)
+        self._orient(number, rule, states)
+        precision = self.stepper.precision.of_group(group)
         check_compaction(
-            BACKEND, [ParamGroup(rule, [replace(x, precision=precision) for x in slots])]
+            BACKEND, [ParamGroup(rule, [replace(x, precision=precision) for x in states])]
         )
         if number not in self._rules:
             self._rules[number], self._seen[number] = rule, _settings(group)
             if "learning_rate" not in group and {"lr", "rule"} & group.keys():
-                self.own_rates[number] = rule.lr
+                self.own_lrs[number] = rule.lr
 
-    def _admitted(self) -> None:
-        self._linear.intersection_update(itertools.chain(*self.slots))
-        self._rounded_as = None
-        pairs = zip(self.dictionaries, self.slots, strict=True)
-        self._stepper.set_precision(pairs, lambda param: not param.stop_gradient)
+    def _parameters_changed(self) -> None:
+        self._linear.intersection_update(itertools.chain(*self.states))
+        pairs = zip(self.dictionaries, self.states, strict=True)
+        self.stepper.set_precision(pairs, lambda param: not param.stop_gradient)
 
     def _renumber(self, moves: Mapping[int, int]) -> None:
         self._rules, self._seen = renumbered(self._rules, moves), renumbered(self._seen, moves)
         self._preprocessings = renumbered(self._preprocessings, moves)
 
-    def _take_edits(self) -> None:
+    def _read_edits(self) -> None:
         for number, group in enumerate(self.dictionaries):
             now, seen = _settings(group), self._seen[number]
             edits = {k: v for k, v in now.items() if k not in seen or v is not seen[k]}
@@ -234,89 +216,95 @@ class RuleGroups(Groups):
                 )
             _refuse_native_arguments(rule, edits)
             self._check_keys(rule, edits)
-            self._stepper.precision.of_group(edits)
-            self._check_rates(number, group)
-            self._keep({number: with_options(rule, _options(rule, edits))}, ())
+            self.stepper.precision.of_group(edits)
+            self._check_lr_keys(number, group)
+            self._store_rules({number: with_options(rule, _options(rule, edits))}, ())
             if "lr" in edits:
-                self.own_rates[number] = self._rules[number].lr
+                self.own_lrs[number] = self._rules[number].lr
             elif "learning_rate" in edits.keys() - seen.keys():
-                self.own_rates.pop(number, None)
+                self.own_lrs.pop(number, None)
             self._seen[number] = now
 
-    def _watched(self) -> list[Any]:
-        return []
-
     def _check_keys(self, rule: Rule, group: Mapping[str, Any]) -> None:
-        masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
+        masters = ("master_weights", "multi_precision") if self.stepper.master_weights else ()
         check_followed(group, {*options_of(rule), *masters})
 
-    def _check_rates(self, number: int, group: Mapping[str, Any]) -> None:
-        rates = {"lr", "learning_rate"} & group.keys()
-        if len(rates) == 2:
+    def _check_lr_keys(self, number: int, group: Mapping[str, Any]) -> None:
+        lr_keys = {"lr", "learning_rate"} & group.keys()
+        if len(lr_keys) == 2:
             raise ValueError(
-                f"Group {number} has both 'lr', a constant rate, and 'learning_rate', a "
-                "multiplier of the optimizer's. Give it one of them."
+                f"Group {number} has both 'lr', a constant learning rate, and 'learning_rate', "
+                "a multiplier of the optimizer's. Give it one of them."
             )
-        if "rule" in group and self.scheduler is not None and not rates:
+        if "rule" in group and self.scheduler is not None and not lr_keys:
             raise ValueError(
                 f"Group {number} has its own rule, and the optimizer has a schedule. Give the "
-                "group 'learning_rate', a multiplier of the schedule, or 'lr', a constant rate."
+                "group 'learning_rate', a multiplier of the schedule, or 'lr', a constant."
             )
 
-    def _orient(self, number: int, rule: Rule, slots: list[ParamState]) -> None:
+    def _orient(self, number: int, rule: Rule, states: list[ParamState]) -> None:
+        """Find out which of a group's matrices are stored as (in, out)."""
         stated: Any = self.dictionaries[number].get("transposed")
-        flags = list(stated) if is_sequence(stated) else [stated] * len(slots)
-        if len(flags) != len(slots) or not all(isinstance(each, bool | None) for each in flags):
+        flags = list(stated) if is_sequence(stated) else [stated] * len(states)
+        if len(flags) != len(states) or not all(isinstance(each, bool | None) for each in flags):
             raise ValueError(
-                f"'transposed' in group {number} must be True, False or a list of {len(slots)} "
+                f"'transposed' in group {number} must be True, False or a list of {len(states)} "
                 f"of these, one for each parameter, not {stated!r}."
             )
         tensors = [] if self._model is None else model_tensors(self._model)
         by_layer = {_identity(each.tensor): each.transposed for each in tensors}
         centralizes = number in self._preprocessings and self._preprocessings[number].centralize
-        for slot, flag in zip(slots, flags, strict=True):
-            spec = BACKEND.spec(slot.param)
-            transposed = by_layer.get(_identity(slot.param)) if flag is None else flag
-            if len(spec.shape) != 2 or transposed is False or slot.started:
+        for state, flag in zip(states, flags, strict=True):
+            spec = BACKEND.spec(state.param)
+            transposed = by_layer.get(_identity(state.param)) if flag is None else flag
+            if len(spec.shape) != 2 or transposed is False or state.started:
                 continue
             oriented = centralizes or traits(rule, spec).oriented
             if oriented and transposed is None:
                 raise ValueError(
-                    f"{rule.name} depends on the orientation of parameter {slot.name!r}, and "
+                    f"{rule.name} depends on the orientation of parameter {state.name!r}, and "
                     "Paddle stores a Linear's weight as (in, out). Pass the model that holds it "
                     "as model=, or set 'transposed' in its group."
                 )
-            # Only the choice of random bits hangs on a guess from the name.
-            slot.transposed, self._rounded_as = oriented, None
-            self._linear.discard(slot)
-            if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(slot.name)):
-                self._linear.add(slot)
+            # Only the choice of random bits depends on a guess from the name.
+            state.transposed, self._final_precision = oriented, None
+            self._linear.discard(state)
+            if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(state.name)):
+                self._linear.add(state)
 
-    def _part(self, number: int, param: Array) -> Part:
-        ((multiplier, clipped, regularizer),) = attributes([param])
-        if number in self._preprocessings:
-            return Part(number, self.multiplier(number), clipped)
-        multiplier = self.dictionaries[number].get("learning_rate", multiplier)
-        own = penalties(regularizer, f"parameter {param.name!r}")
-        return Part(number, multiplier, clipped, *own)
+    def _split(self, number: int) -> Iterator[Subgroup]:
+        group, states = self.dictionaries[number], self.states[number]
+        pinned = self._preprocessings.get(number)
+        attrs = param_attrs(state.param for state in states)
+        alike = defaultdict(list)
+        for state, (multiplier, need_clip, regularizer) in zip(states, attrs, strict=True):
+            if pinned:
+                multiplier, regularizer = self.lr_multiplier(number), None
+            else:
+                multiplier = group.get("learning_rate", multiplier)
+            l1, l2 = penalties(regularizer, f"parameter {state.name!r}")
+            alike[multiplier, need_clip, l1, l2].append(state)
 
-    def _batch(self, part: Part, rule: Rule, slots: list[ParamState]) -> ParamGroup:
-        preprocessing = self._preprocessings.get(part.group) or Preprocessing(
-            l1=part.l1, l2=part.l2 or 0.0
-        )
-        if part.l2 is not None and has_coupled_decay(rule):
-            # As in Paddle, a parameter's own regularizer takes the place of the optimizer's.
-            rule, preprocessing = (
-                with_options(rule, {"weight_decay": part.l2}),
-                Preprocessing(l1=part.l1),
+        for (multiplier, need_clip, l1, l2), states in alike.items():
+            rule = self._rules[number]
+            if l2 is not None and has_coupled_decay(rule):
+                # As in Paddle, a parameter's own regularizer takes the place of the optimizer's.
+                rule, l2 = with_options(rule, {"weight_decay": l2}), None
+            yield Subgroup(
+                rule,
+                states,
+                pinned or Preprocessing(l1=l1, l2=l2 or 0.0),
+                lazy=is_lazy(group),
+                number=number,
+                lr_multiplier=multiplier,
+                need_clip=need_clip,
             )
-        return ParamGroup(rule, slots, preprocessing, is_lazy(self.dictionaries[part.group]))
 
-    def _keep(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
+    def _store_rules(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for number, rule in changes.items():
             # An option may decide whether orientation matters. Later, the state's shapes tell.
-            if not any(slot.started for slot in self.slots[number]):
-                self._orient(number, rule, self.slots[number])
+            if not any(state.started for state in self.states[number]):
+                self._orient(number, rule, self.states[number])
         self._rules |= changes
         for number, rule in changes.items():
             for name in self._seen[number].keys() & names:

@@ -49,13 +49,11 @@ from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_paddle import private, state_dicts
-from polyopt_paddle.accumulators import named_rules
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.base import Fused
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.model import MODELS, model_tensors
-from polyopt_paddle.native_groups import NativeGroups, native_stepper
-from polyopt_paddle.optimizer import Optimizer
+from polyopt_paddle.native_groups import NativeGroups
+from polyopt_paddle.optimizer import BaseOptimizer, Optimizer
 from polyopt_paddle.rates import GroupRates
 
 _NATIVES = {getattr(paddle.optimizer, name): dialect for name, dialect in DIALECTS.items()}
@@ -103,8 +101,8 @@ class _PaddleRun(Run):
     def __init__(self, optimizer: Any, stepper: Stepper, groups: Groups) -> None:
         self._optimizer, self.stepper, self._groups = optimizer, stepper, groups
         self.dialect = groups.dialect(()) if isinstance(groups, NativeGroups) else None
-        self.batches = groups.batches()
-        self._parts = {slots[0]: part for part, slots in groups.parts().items()}
+        self.batches = list(groups.subgroups())
+        self._parts = {group.parameters[0]: group for group in groups.subgroups()}
         if groups.scheduler is not None and not isinstance(groups.scheduler, ReduceOnPlateau):
             self.position = groups.scheduler.last_epoch
 
@@ -116,21 +114,21 @@ class _PaddleRun(Run):
 
     def base_rate(self, batch: ParamGroup) -> float:
         part, scheduler = self._parts[batch.parameters[0]], self._groups.scheduler
-        if scheduler is None or self.position is None or part.group in self._groups.own_rates:
+        if scheduler is None or self.position is None or part.number in self._groups.own_lrs:
             return batch.rule.lr
         if isinstance(scheduler, GroupRates):
-            return scheduler.rates[part.group].base
-        return float(part.multiplier * schedulers.base_rate(scheduler))
+            return scheduler.rates[part.number].base
+        return float(part.lr_multiplier * schedulers.base_rate(scheduler))
 
     def schedule(self, batch: ParamGroup) -> Schedule | None:
         part, scheduler = self._parts[batch.parameters[0]], self._groups.scheduler
-        if scheduler is None or part.group in self._groups.own_rates:
+        if scheduler is None or part.number in self._groups.own_lrs:
             return scheduler and Constant(unit=None)
         if isinstance(scheduler, GroupRates):
-            return scheduler.rates[part.group].schedule
+            return scheduler.rates[part.number].schedule
         found = schedulers.recognize(scheduler)
         return (
-            replace(found, min_lr=found.min_lr * part.multiplier)
+            replace(found, min_lr=found.min_lr * part.lr_multiplier)
             if isinstance(found, Plateau)
             else found
         )
@@ -144,7 +142,7 @@ class _PaddleRun(Run):
         parts = [self._parts[batch.parameters[0]] for batch in self.batches]
         return [
             [
-                batch.rule.lr if part.group in self._groups.own_rates else part.multiplier * x
+                batch.rule.lr if part.number in self._groups.own_lrs else part.lr_multiplier * x
                 for x in rates
             ]
             for batch, part in zip(self.batches, parts, strict=True)
@@ -159,7 +157,7 @@ class _PaddleRun(Run):
                 )
             return own
         for scope, (clip, slots) in enumerate(self._groups.clips()):
-            if batch.parameters[0] not in slots or not self._parts[batch.parameters[0]].clipped:
+            if batch.parameters[0] not in slots or not self._parts[batch.parameters[0]].need_clip:
                 continue
             kind = next((kind for kind, (cls, _) in _CLIPS.items() if type(clip) is cls), None)
             if kind is None:
@@ -183,9 +181,9 @@ class _PaddleRun(Run):
         following: list[float] = []
         wanted: dict[int, list[float]] = defaultdict(list)
         for part, rate in zip(parts, rates, strict=True):
-            if rate and part.multiplier:
-                owner = wanted[part.group] if part.group in groups.own_rates else following
-                owner.append(rate.current / part.multiplier)
+            if rate and part.lr_multiplier:
+                owner = wanted[part.number] if part.number in groups.own_lrs else following
+                owner.append(rate.current / part.lr_multiplier)
         own_rates = {at: one_rate(each, "a group") or 0.0 for at, each in wanted.items()}
         if scheduler is None:
             shared = one_rate(following, "this optimizer")
@@ -199,12 +197,12 @@ class _PaddleRun(Run):
                 warn("ReduceOnPlateau goes on from the saved rate, but forgets its best metric.")
 
         def finish() -> None:
-            groups.own_rates.update(own_rates)
+            groups.own_lrs.update(own_rates)
             if scheduler is not None:
                 vars(scheduler).update(vars(moved))
             elif shared is not None:
                 self._optimizer.set_lr(shared)
-            check_schedule(rates, [batch.rule.lr for batch in groups.batches()], position)
+            check_schedule(rates, [batch.rule.lr for batch in groups.subgroups()], position)
 
         return finish
 
@@ -215,15 +213,15 @@ class _NativeRun(_PaddleRun):
     is_ours = False
 
     def __init__(self, optimizer: Any) -> None:
-        ours = isinstance(optimizer, Fused)
+        ours = isinstance(optimizer, BaseOptimizer)
         dialect = optimizer._groups.dialect(()) if ours else dialect_of(optimizer, _NATIVES)
         self._settings = NativeGroups(optimizer, dialect)
-        super().__init__(optimizer, native_stepper(optimizer, dialect), self._settings)
+        super().__init__(optimizer, self._settings.stepper, self._settings)
 
     def state_dict(self) -> Any:
         optimizer = self._optimizer
-        named_rules(self._groups)  # It raises if two parameters have one name.
-        for number in range(len(self._groups.slots)):
+        self._groups.rules_by_state()  # It raises if two parameters have one name.
+        for number in range(len(self._groups.states)):
             self.list_mishandled(
                 {"rescale_grad": self._settings.setting(number, "rescale_grad", 1.0)}
             )
@@ -255,7 +253,7 @@ class _NativeRun(_PaddleRun):
 
 
 def _run_of(optimizer: Any) -> Run:
-    ours = isinstance(optimizer, Fused) and not optimizer._is_native
+    ours = isinstance(optimizer, BaseOptimizer) and not optimizer._is_native
     return _PaddleRun(optimizer, *optimizer._current()) if ours else _NativeRun(optimizer)
 
 
@@ -264,7 +262,9 @@ def runs_of(optimizer: Any) -> Iterator[list[Run]]:
     """Keep other threads, and signals, from the optimizers meanwhile."""
     with contextlib.ExitStack() as stack:
         for each in as_list(optimizer):
-            stack.enter_context(each._stepper.lock if isinstance(each, Fused) else StepLock())
+            stack.enter_context(
+                each._stepper.lock if isinstance(each, BaseOptimizer) else StepLock()
+            )
         yield list(map(_run_of, as_list(optimizer)))
 
 
@@ -321,7 +321,7 @@ def restore(
     with runs_of(optimizer) as runs:
         restorer.restore(*runs)
         for each in as_list(optimizer):
-            if isinstance(each, Fused):
+            if isinstance(each, BaseOptimizer):
                 each._state.given_masters.clear()
                 each._state.forget()
     _fill_scaler(restorer)
@@ -400,7 +400,7 @@ def resume(
     if isinstance(learning_rate, GroupRates):
         learning_rate.drive(optimizer._groups.dictionaries)
     scopes: dict[Clipping, list[ParamState]] = defaultdict(list)
-    for group, slots in zip(restorer.groups, optimizer._groups.slots, strict=True):
+    for group, slots in zip(restorer.groups, optimizer._groups.states, strict=True):
         if group.clipping and max_grad_norm is None:
             scopes[group.clipping] += slots
     # Another framework's loss scale undoes scaling that a Paddle script may not do: `restore`

@@ -11,7 +11,7 @@ from polyopt.adapter.backward import (
 )
 from polyopt.adapter.drop_in import changed_arguments, dialect_of, finished_by
 from polyopt.adapter.export import Extras, Run, as_list, export_run, outline_of
-from polyopt.adapter.first_values import FirstValues, first_constants
+from polyopt.adapter.first_values import FirstValues, first_constants, first_scalars
 from polyopt.adapter.groups import check_followed, ignored_keys, own_keys
 from polyopt.adapter.learning_rates import (
     LearningRate,
@@ -40,7 +40,7 @@ from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_
 from polyopt.compiler.graph import MASTER, Graph, define, print_clipping, print_update
 from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.python import OPERATIONS
-from polyopt.compiler.step import Update, clipping_factor, gradient_norm
+from polyopt.compiler.step import Update
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing
 from polyopt.formats.arrays import Deferred, Named, hollow
@@ -209,7 +209,6 @@ __all__ = [
     "check_rule_is_used",
     "check_same_rule",
     "check_schedule",
-    "clipping_factor",
     "compact_specs",
     "construct",
     "decode",
@@ -220,9 +219,9 @@ __all__ = [
     "fill_state",
     "finished_by",
     "first_constants",
+    "first_scalars",
     "first_state",
     "from_stored",
-    "gradient_norm",
     "group_rule",
     "has_coupled_decay",
     "has_whole_rows",

@@ -143,11 +143,11 @@ def test_nadam_leaves_the_operator_before_its_schedule_freezes():
     sides = both("NAdam")
     assert_alike(sides, GRADS[:2])
     for optimizer, _ in sides:
-        for slot in optimizer._groups.slots[0]:
+        for slot in optimizer._groups.states[0]:
             slot.step = 2135
     assert_alike(sides, GRADS[2:4])
     for optimizer, _ in sides:
-        for slot in optimizer._groups.slots[0]:
+        for slot in optimizer._groups.states[0]:
             slot.step = 3000
     assert_alike(sides, GRADS[4:10])
     assert not calls_operator("NAdam", *sides[0])

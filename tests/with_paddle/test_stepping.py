@@ -24,7 +24,7 @@ from paddle_runs import (
 import polyopt
 import polyopt_paddle
 from polyopt_paddle import Optimizer, backend, private
-from polyopt_paddle.groups import Groups
+from polyopt_paddle import groups as groups_module
 
 
 def at_call(number, action, work):
@@ -116,7 +116,7 @@ def test_saving_changes_nothing():
     model.to(dtype="float16")  # Master weights are now due, and so is the bias's state.
 
     def live():
-        slots = optimizer._groups.slots[0]
+        slots = optimizer._groups.states[0]
         tensors = [(id(each), each.name) for slot in slots for each in slot.arrays.values()]
         progress = [(slot.step, slot.started, id(slot.master)) for slot in slots]
         return tensors, progress, optimizer._stepper.allocations
@@ -182,12 +182,7 @@ def test_groups_that_share_a_batch_follow_an_edit(edit, monkeypatch):
 
     found, unedited = edited(edit), edited(lambda *_: None)
 
-    def read_afresh(groups):
-        batches = groups.batches()
-        groups.merged_params = [[slot.param for slot in each.slots] for each in batches]
-        return batches
-
-    monkeypatch.setattr(Groups, "merged_batches", read_afresh)
+    monkeypatch.setattr(groups_module._Snapshot, "matches", lambda *_: False)
     assert_identical(found, edited(edit))
     assert not same(found, unedited)
 

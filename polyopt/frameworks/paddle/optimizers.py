@@ -34,7 +34,7 @@ _EACH_ELEMENT: dict[str, Any] = {"shape": "param", "dtype": None}
 _USUAL_RATE: Values = {"learning_rate": 0.001}
 _USUAL = _USUAL_RATE | {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "amsgrad": False}
 # These keep float32 state for half-precision parameters, even without master weights.
-WIDENING = ("Adam", "AdamW", "Adamax", "Lamb", "NAdam", "RAdam")
+FLOAT32_STATE = ("Adam", "AdamW", "Adamax", "Lamb", "NAdam", "RAdam")
 
 
 def _rprop_obstacle(rule: Any, param: Spec) -> str | None:

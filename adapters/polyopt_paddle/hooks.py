@@ -1,4 +1,4 @@
-"""Step during the backward pass."""
+"""The hooks with which a backward pass takes the step."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from polyopt.adapter import (
     refusing_scalers,
 )
 from polyopt_paddle import private
-from polyopt_paddle.base import Fused, gradients
+from polyopt_paddle.optimizer import BaseOptimizer, gradients
 
 # Paddle cannot remove a hook, so each parameter gets one, which looks here for what to call.
 _hooked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -85,7 +85,7 @@ def _refuse_late_clipping() -> None:
     setattr(private.PARAMETER, name, property(read, native.__set__))
 
 
-def _check(optimizer: Fused) -> None:
+def _check(optimizer: BaseOptimizer) -> None:
     _, groups = optimizer._current()
     by_one_norm = [isinstance(x, paddle.nn.ClipGradByGlobalNorm) for x, _ in groups.clips()]
     check_backward_step(
@@ -103,15 +103,26 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
 
     The result is that of `backward()`, `step()` and `clear_grad(False)`. Gradients that were
     accumulated before are included. Global clipping, a loss scaler and DataParallel are refused.
+
+    Args:
+        optimizer: `polyopt_paddle.Optimizer` or a drop-in.
+
+    Example:
+        >>> import paddle, polyopt_paddle
+        >>> model = paddle.nn.Linear(4, 2)
+        >>> optimizer = polyopt_paddle.AdamW(1e-3, parameters=model.parameters())
+        >>> with polyopt_paddle.step_in_backward(optimizer):
+        ...     model(paddle.ones([1, 4])).sum().backward()
     """
-    if not isinstance(optimizer, Fused):
+    if not isinstance(optimizer, BaseOptimizer):
         raise TypeError(
             f"step_in_backward needs an optimizer of polyopt_paddle, not "
             f"{type(optimizer).__name__}. Use the drop-in of that name, or "
             "polyopt_paddle.Optimizer."
         )
     _check(optimizer)
-    params = [x.param for batch in optimizer._batches() for x in batch.parameters]
+    optimizer._has_hooks = True
+    params = [x.param for group in optimizer._batches() for x in group.parameters]
     params = [each for each in params if not each.stop_gradient]
 
     def apply(chosen: list[Array]) -> None:
