@@ -1,13 +1,11 @@
 """One optimizer for PyTorch, PaddlePaddle, MindSpore and plain arrays."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
-from polyopt import onnx, scalar, schedules
+from polyopt import old_pickles, onnx, scalar, schedules
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.errors import CheckpointError, FallbackWarning, MigrationWarning
-from polyopt.model import old_pickles
 from polyopt.rule import Rule
 from polyopt.rules import (
     ADOPT,
@@ -43,7 +41,7 @@ from polyopt.rules import (
 )
 from polyopt.runtime.optimizer import Optimizer
 
-sys.modules.update(old_pickles.modules())
+old_pickles.install_finder()
 
 if TYPE_CHECKING:
     from polyopt.conversion.load import load

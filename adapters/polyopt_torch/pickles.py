@@ -1,12 +1,17 @@
-"""How an optimizer is pickled and deep-copied."""
+"""How an optimizer is pickled and copied.
 
-import copy
+Its pickle holds what that of torch's own classes does: `defaults`, `param_groups` and `state`.
+Beside them, under "polyopt", are its other arguments and what `state` has no keys for, as plain
+data. No constructor runs, and nothing is checked or copied until the state is next used.
+"""
+
 from typing import Any
 
 import torch
-from typing_extensions import Self
 
+from polyopt.adapter import deep_copy_optimizer, pickle_run, unpickle_run, upgrade_torch_optimizer
 from polyopt.frameworks.torch.optimizers import DIALECTS
+from polyopt_torch.backend import BACKEND
 from polyopt_torch.shown import Shown
 from polyopt_torch.watched_state import WatchedState
 
@@ -16,27 +21,41 @@ class Picklable(torch.optim.Optimizer):
 
     def __getstate__(self: Any) -> dict[str, Any]:
         with self._stepper.lock:
-            state = super().__getstate__()
-            slots = {slot: slot.copy() for slot in self._groups.all_slots()}
-            terms = [
-                (slots[slot], rule, dialect and dialect.name)
-                for slot, rule, dialect, _ in self._sync.terms().values()
-                if slot in slots
-            ]
-        ours = {"_copied_slots": list(slots.values()), "_copied_terms": terms}
-        return state | ours | {"_stepper": self._stepper}
+            native = super().__getstate__()
+            states = self._groups.all_slots()
+            run = pickle_run(self._stepper, states)
+            # Options may have changed since `state` was given its keys, so record whose they are.
+            keyed = {
+                state: (each.rule, each.dialect and each.dialect.name)
+                for state, each in self._sync.terms().items()
+            }
+            run["keyed_as"] = [keyed.get(state) for state in states]
+        return native | {"polyopt": run}
 
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_copied_slots" in state:
-            if not isinstance(state["state"], WatchedState):
-                vars(self)["state"] = WatchedState.of(state["state"])
-            copied = vars(self).pop("_copied_terms", ())
-            terms = [Shown(slot, rule, DIALECTS.get(name)) for slot, rule, name in copied]
-            self._attach(self._stepper, vars(self).pop("_copied_slots"), terms)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` calls this too, with only `state` and `param_groups`."""
+        super().__setstate__(upgrade_torch_optimizer(state))
+        if "polyopt" in vars(self):
+            self._restore(vars(self).pop("polyopt"))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        with self._stepper.lock:  # No step on another thread may come between two tensors.
-            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+    def _restore(self: Any, run: dict[str, Any], shared_stepper: Any = None) -> None:
+        if not isinstance(vars(self)["state"], WatchedState):
+            vars(self)["state"] = WatchedState.of(vars(self)["state"])
+        stepper, states = unpickle_run(run, BACKEND)
+        entries = []
+        for state, keyed_as in zip(states, run["keyed_as"], strict=True):
+            if keyed_as is not None:
+                rule, native_class = keyed_as
+                entries.append(Shown(state, rule, DIALECTS.get(native_class)))
+        self._attach(shared_stepper or stepper, states, entries)
+
+    def __copy__(self: Any) -> Any:
+        """A shallow copy shares the run: its groups, its state, its mode and its lock."""
+        twin = object.__new__(type(self))
+        state = self.__getstate__()
+        twin.__setstate__(state)
+        twin._restore(state["polyopt"], self._stepper)
         return twin
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        return deep_copy_optimizer(self, self._stepper, memo)

@@ -86,6 +86,7 @@ from polyopt.model.partition import Sharding
 from polyopt.model.precision import Precision, Rounding, StateDtype
 from polyopt.model.quantize import BLOCK, CODES, Bits, has_whole_rows
 from polyopt.model.state import COUNT, ParamState
+from polyopt.old_pickles import upgrade_torch_optimizer
 from polyopt.options import is_sequence
 from polyopt.rule import (
     Array,
@@ -105,6 +106,7 @@ from polyopt.runtime.buckets import capacity
 from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
 from polyopt.runtime.dispatch import Engine
 from polyopt.runtime.executors.shards import sharding_of
+from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
 from polyopt.runtime.state import (
     compact_specs,
     make_counters,
@@ -212,6 +214,7 @@ __all__ = [
     "compact_specs",
     "construct",
     "decode",
+    "deep_copy_optimizer",
     "define",
     "dialect_of",
     "divide_for_muon",
@@ -247,6 +250,7 @@ __all__ = [
     "outline_of",
     "own_entries",
     "own_keys",
+    "pickle_run",
     "print_clipping",
     "print_update",
     "private_attribute",
@@ -270,6 +274,8 @@ __all__ = [
     "to_stored",
     "trainable_spec",
     "traits",
+    "unpickle_run",
+    "upgrade_torch_optimizer",
     "warn",
     "warn_of_nearest_rounding",
     "warn_unscheduled",

@@ -48,6 +48,8 @@ class Checkpoint:
         >>> checkpoint.save("run.safetensors")
     """
 
+    __module__ = "polyopt"  # Pickles name the class by this.
+
     framework: str
     weights: dict[str, NumpyArray]
     tensors: dict[str, TensorInfo]
@@ -63,8 +65,18 @@ class Checkpoint:
     probe: Probe | None = field(default=None, kw_only=True)
     omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from polyopt.checkpoint.pickles import pickled_state  # That module imports this one.
+
+        public = next(
+            cls for cls in type(self).__mro__ if not cls.__module__.startswith("polyopt.")
+        )
+        return object.__new__, (public,), pickled_state(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"average": {}} | state)  # Version 0.1.0 pickled no average.
+        from polyopt.checkpoint.pickles import unpickled_attributes
+
+        vars(self).update(unpickled_attributes(state))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file is replaced only once that is complete."""

@@ -45,9 +45,6 @@ class Loaded(Checkpoint):
 
     origin: Origin | None = field(default=None, compare=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"origin": None}
-
 
 def origin_of(checkpoint: Checkpoint) -> Origin:
     if not isinstance(checkpoint, Checkpoint):

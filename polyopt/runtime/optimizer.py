@@ -1,34 +1,52 @@
 """The optimizer for plain arrays."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import Rounding, StateDtype
 from polyopt.model.state import ParamState
+from polyopt.old_pickles import upgrade_optimizer
 from polyopt.rule import Array, Rule, State
 from polyopt.runtime.arrays import plain_backend
 from polyopt.runtime.batch import check_compaction
 from polyopt.runtime.controls import Controls, group_rule, is_lazy
 from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
 from polyopt.runtime.stepper import Stepper
 
 
 class Optimizer(Controls):
     """Updates NumPy or CuPy arrays, or other mutable array API arrays, in place.
 
-    `params` holds arrays, or groups: dictionaries with the arrays under "params", and any of the
-    rule's options or a "rule" of their own. `engine` is "auto", "fused", "foreach" or "eager".
-    `threads` limits the fused engine, and never changes its results. `max_grad_norm` clips the
-    gradients of all groups by one norm, without writing to them.
+    Args:
+        params: Arrays, or parameter groups. A group is a dictionary with its arrays under
+            "params", and any of the rule's options or a "rule" of its own.
+        rule: The algorithm and its options, such as `polyopt.AdamW(lr=1e-3)`.
+        max_grad_norm: Clips the gradients of all groups by one norm, without writing to them.
+        state_dtype: "float32", "bfloat16" or "int8". A group may have its own.
+        rounding: "stochastic" or "nearest", for half-precision weights. By default they are
+            rounded stochastically, so that small steps are not lost.
+        seed: Chooses the random bits with which weights and compact state are rounded.
+        engine: "auto", "fused", "foreach" or "eager".
+        threads: Limits the threads of the fused engine, and never changes its results.
 
-    `state_dtype` is "float32", "bfloat16" or "int8", and a group may have its own. Half-precision
-    weights are rounded stochastically, so that small steps are not lost, unless `rounding` is
-    "nearest". `seed` chooses the random bits of both.
+    Example:
+        >>> import numpy as np
+        >>> import polyopt
+        >>> weights = np.array([1.0, -2.0])
+        >>> optimizer = polyopt.Optimizer([weights], polyopt.SGD(lr=0.25))
+        >>> optimizer.step([2 * weights])  # the gradient of the sum of squares
+        >>> weights.tolist()
+        [0.5, -1.0]
     """
+
+    __module__ = "polyopt"  # Pickles name the class by this.
 
     def __init__(
         self,
@@ -46,77 +64,112 @@ class Optimizer(Controls):
             raise TypeError("params must be a list of arrays or of groups. Wrap it in a list.")
         items: list[Any] = list(params)
         groups = items if items and isinstance(items[0], Mapping) else [{"params": items}]
-        self._slots: list[ParamState] = []
+        self._states: list[ParamState] = []
         self._groups: list[ParamGroup] = []
         for group in groups:
             arrays = [group["params"]] if hasattr(group["params"], "shape") else group["params"]
-            slots = [
-                ParamState(array, str(at)) for at, array in enumerate(arrays, len(self._slots))
+            states = [
+                ParamState(array, str(at)) for at, array in enumerate(arrays, len(self._states))
             ]
-            self._groups.append(ParamGroup(group_rule(rule, group), slots, lazy=is_lazy(group)))
-            self._slots += slots
-        _check_parameters(self._slots)
-        backend = plain_backend(self._slots[0].param)
+            self._groups.append(ParamGroup(group_rule(rule, group), states, lazy=is_lazy(group)))
+            self._states += states
+        _check_parameters(self._states)
+        backend = plain_backend(self._states[0].param)
         self._stepper = Stepper(backend, engine, threads, max_grad_norm)
         self._stepper.ask_precision(state_dtype, rounding, seed)
         self._stepper.set_precision(zip(groups, (x.parameters for x in self._groups), strict=True))
         check_compaction(backend, self._groups)
 
     def step(self, grads: Iterable[Array | None]) -> None:
-        """Take one step. `grads` follows the parameters' order, and None skips a parameter."""
+        """Take one step.
+
+        Args:
+            grads: One gradient for each parameter, in their order. None skips a parameter.
+        """
         given = [np.asarray(each) if isinstance(each, np.generic) else each for each in grads]
-        if len(given) != len(self._slots):
+        if len(given) != len(self._states):
             raise ValueError(
-                f"Expected {len(self._slots)} gradients, one for each parameter, but got "
+                f"Expected {len(self._states)} gradients, one for each parameter, but got "
                 f"{len(given)}. Pass None for a parameter that has none."
             )
-        for slot, grad in zip(self._slots, given, strict=True):
+        for state, grad in zip(self._states, given, strict=True):
             if grad is not None and not hasattr(grad, "dtype"):
                 raise TypeError(
-                    f"The gradient of parameter {slot.name!r} must be an array or None, not a "
+                    f"The gradient of parameter {state.name!r} must be an array or None, not a "
                     f"{type(grad).__name__}."
                 )
         remaining = iter(given)
         self._stepper.step(
-            [(batch, [next(remaining) for _ in batch.parameters]) for batch in self._groups]
+            [(group, [next(remaining) for _ in group.parameters]) for group in self._groups]
         )
 
     @property
     def state(self) -> list[State]:
         """Each parameter's state under the rule's own names. The arrays are the live ones."""
-        return [slot.arrays | dict(slot.scalars) for slot in self._slots]
+        return [state.arrays | dict(state.scalars) for state in self._states]
 
     @property
     def steps(self) -> list[int]:
         """How often each parameter has been updated."""
-        return [slot.step for slot in self._slots]
+        return [state.step for state in self._states]
 
     def _batches(self) -> list[ParamGroup]:
         return self._groups
 
     def _declared_rules(self) -> list[Rule]:
-        return [batch.rule for batch in self._groups]
+        return [group.rule for group in self._groups]
 
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for at, rule in changes.items():
             self._groups[at] = replace(self._groups[at], rule=rule)
 
+    def __getstate__(self) -> dict[str, Any]:
+        with self._stepper.lock:
+            run = pickle_run(self._stepper, self._states)
+            run["groups"] = [
+                {"rule": group.rule, "size": len(group.parameters), "lazy": group.lazy}
+                for group in self._groups
+            ]
+        internal = ("_stepper", "_states", "_groups")
+        attributes = {name: value for name, value in vars(self).items() if name not in internal}
+        return attributes | {"polyopt": run}
 
-def _check_parameters(slots: Sequence[ParamState]) -> None:
-    if not slots:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_optimizer(state))
+        run = vars(self).pop("polyopt")
+        backend = plain_backend(run["parameters"][0]["param"])
+        self._stepper, self._states = unpickle_run(run, backend)
+        remaining = iter(self._states)
+        self._groups = []
+        for group in run["groups"]:
+            states = list(itertools.islice(remaining, group["size"]))
+            self._groups.append(ParamGroup(group["rule"], states, lazy=group["lazy"]))
+
+    def __copy__(self) -> Self:
+        """A shallow copy shares the run, step counts included."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return deep_copy_optimizer(self, self._stepper, memo)
+
+
+def _check_parameters(states: Sequence[ParamState]) -> None:
+    if not states:
         raise ValueError("params is empty. Pass at least one array.")
     seen = set()
-    for slot in slots:
-        param = slot.param
+    for state in states:
+        param = state.param
         if (
             not hasattr(param, "__setitem__")
             or not hasattr(param, "dtype")
             or (isinstance(param, np.ndarray) and not param.flags.writeable)
         ):
             raise TypeError(
-                f"Parameter {slot.name!r} must be a writable array, but is a read-only or plain "
+                f"Parameter {state.name!r} must be a writable array, but is a read-only or plain "
                 f"{type(param).__name__}. Pass a copy made with np.array."
             )
         if id(param) in seen:
-            raise ValueError(f"Parameter {slot.name!r} is listed twice. List each array once.")
+            raise ValueError(f"Parameter {state.name!r} is listed twice. List each array once.")
         seen.add(id(param))

@@ -10,6 +10,7 @@ import pytest
 
 import polyopt
 from clipped_runs import MAX_NORM, by_hand, in_two_groups, norm_of, uneven_gradients
+from pickled_runs import fixture
 from polyopt.rules import BUILT_IN
 from polyopt.runtime import buckets
 from polyopt.runtime.executors.cpu import jit
@@ -185,9 +186,9 @@ def test_a_copy_goes_its_own_way(clone, engine):
 
 
 def test_a_pickle_without_the_setting_loads():
-    optimizer = polyopt.Optimizer(weights(), SGD)
-    del optimizer._stepper.max_grad_norm, optimizer._stepper._clipping
-    twin = run(pickle.loads(pickle.dumps(optimizer)), gradients(1))
+    params, twin = pickle.loads(fixture("0.1.0", "arrays")["groups"][0])
+    grads = [[np.ones_like(param) for param in params]]
+    run(twin, grads)
     assert (twin.max_grad_norm, twin.grad_norm) == (None, None)
     twin.max_grad_norm = 1
-    assert run(twin, gradients(1)).grad_norm > 1
+    assert run(twin, grads).grad_norm > 1

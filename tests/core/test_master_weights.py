@@ -45,4 +45,4 @@ def test_an_overwritten_parameter_replaces_its_master(dtype, engine):
     param[20:] = 3
     optimizer.step([np.ones_like(param)])
     assert param.tolist() == [1] * 20 + [3] * 20
-    assert optimizer._slots[0].master.tolist() == [1 - 2.0**-12] * 20 + [3 - 2.0**-13] * 20
+    assert optimizer._states[0].master.tolist() == [1 - 2.0**-12] * 20 + [3 - 2.0**-13] * 20

@@ -24,7 +24,7 @@ class Optimizer(polyopt.Optimizer, Run):
     def _outline(self):
         spec = self.stepper.backend.spec
         model = [
-            Weight.live(x.name, x.param, spec(x.param), "parameter", "plain") for x in self._slots
+            Weight.live(x.name, x.param, spec(x.param), "parameter", "plain") for x in self._states
         ]
         outline, members = outline_of(self, model)
         return outline, [
