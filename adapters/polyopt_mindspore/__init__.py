@@ -20,8 +20,8 @@ from polyopt_mindspore.drop_ins import (
 )
 from polyopt_mindspore.model import muon_groups
 from polyopt_mindspore.optimizer import Optimizer
-from polyopt_mindspore.rates import ScheduledRate
 from polyopt_mindspore.recorder import record
+from polyopt_mindspore.schedules import ScheduledRate
 from polyopt_mindspore.transfer import export, restore, resume
 
 __all__ = [

@@ -1,9 +1,11 @@
-"""MindSpore's tensors."""
+"""MindSpore's tensors as the engines need them, and the device and mode that they run in."""
 
 import contextlib
 import functools
+import importlib.util
 import io
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,15 +13,27 @@ import mindspore
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.adapter import HOST, Array, Backend, NumpyArray, Spec, View, numpy_dtype
+from polyopt import FallbackWarning
+from polyopt.adapter import (
+    HOST,
+    Array,
+    Backend,
+    Engine,
+    NumpyArray,
+    Spec,
+    Stepper,
+    View,
+    numpy_dtype,
+)
 from polyopt_mindspore import private
 from polyopt_mindspore.namespace import BITS, NAMESPACE, dtype_name
 
-# There, operations work on a copy of what `asnumpy` shows, even on the CPU. It has the address.
+# In MindSpore 2.7.0, operations work on a copy of what `asnumpy` shows, even on the CPU. The
+# tensor's address is that of the copy.
 _DEVICE_COPIES = private.RELEASE == (2, 7, 0)
 # MindSpore 2.7 has one switch for recording gradients in all threads. Steps that overlapped would
 # leave it off.
-_turns = threading.RLock() if private.RELEASE < (2, 10) else contextlib.nullcontext()
+_no_grad_lock = threading.RLock() if private.RELEASE < (2, 10) else contextlib.nullcontext()
 
 
 @functools.cache
@@ -30,6 +44,20 @@ def device() -> str:
         Tensor([1.0]) * 2.0
     target = mindspore.get_context("device_target")
     return HOST if target == "CPU" else str(target)
+
+
+def parallel_mode() -> str:
+    return str(mindspore.get_auto_parallel_context("parallel_mode"))
+
+
+def may_divide_model() -> bool:
+    """Whether the parallel mode lets a device hold only a part of the model."""
+    return parallel_mode() not in ("stand_alone", "data_parallel")
+
+
+def compiler_shards_parameters() -> bool:
+    """Whether the compiler may divide parameters, or pipeline stages, between devices."""
+    return parallel_mode().endswith("auto_parallel")
 
 
 def dtypes(tensors: Sequence[Array]) -> list[Any]:
@@ -53,8 +81,8 @@ def _make_device_copy(tensor: Array) -> None:
         ops.assign(tensor, tensor)  # Unlike a view, this adopts the memory that is there.
 
 
-def settled(tensor: Array) -> Array:
-    """In 2.7.0 a tensor's first view moves it, which must not happen while we hold its address."""
+def with_fixed_address(tensor: Array) -> Array:
+    """Return the tensor, safe to hold the address of. In 2.7.0 its first view would move it."""
     if _DEVICE_COPIES and tensor.size and device() == HOST:
         BACKEND.view(tensor)
         tensor.view(tensor.shape)
@@ -62,7 +90,7 @@ def settled(tensor: Array) -> Array:
 
 
 def _address_of_copy(tensor: Array) -> int:
-    """The first operation on a tensor makes that copy."""
+    """Return the address in 2.7.0, where the first operation on a tensor makes its copy."""
     if not tensor.size:
         return 0
     if not private.address_of(tensor):
@@ -71,6 +99,8 @@ def _address_of_copy(tensor: Array) -> int:
 
 
 class MindSporeBackend(Backend):
+    """Tensors on any device. Only those on the CPU have addresses that kernels can use."""
+
     bits = BITS
 
     @property
@@ -107,7 +137,7 @@ class MindSporeBackend(Backend):
     def empty(self, spec: Spec, like: Array) -> Array:
         if spec.dtype == "bfloat16":  # MindSpore cannot take NumPy 2's arrays of this type.
             return ops.cast(Tensor(np.zeros(spec.shape, np.float32)), mindspore.bfloat16)
-        return settled(Tensor.from_numpy(np.empty(spec.shape, spec.dtype)))
+        return with_fixed_address(Tensor.from_numpy(np.empty(spec.shape, spec.dtype)))
 
     def assign(self, target: Array, value: Array) -> None:
         value = self.xp.broadcast_to(ops.cast(value, target.dtype), target.shape)
@@ -119,13 +149,13 @@ class MindSporeBackend(Backend):
     def filler(self, tensor: Array) -> Callable[[float], None]:
         """Return a quick way to fill a tensor, good for as long as it keeps its memory."""
         if device() == HOST:
-            return self.borrow(settled(tensor)).fill
+            return self.borrow(with_fixed_address(tensor)).fill
         return functools.partial(self.write, tensor)
 
     def download(self, tensor: Array) -> NumpyArray:
         if tensor.dtype == mindspore.bfloat16:
-            widened = self.download(ops.cast(tensor, mindspore.float32))
-            return widened.astype(numpy_dtype("bfloat16"))
+            upcast = self.download(ops.cast(tensor, mindspore.float32))
+            return upcast.astype(numpy_dtype("bfloat16"))
         return np.array(tensor.asnumpy())
 
     def upload(self, array: NumpyArray, like: Array) -> Array:
@@ -135,7 +165,7 @@ class MindSporeBackend(Backend):
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        with _turns, private.no_grad(), private.no_autocast():
+        with _no_grad_lock, private.no_grad(), private.no_autocast():
             yield
 
     def widest_float(self, like: Array) -> str:
@@ -159,3 +189,69 @@ class MindSporeBackend(Backend):
 
 
 BACKEND = MindSporeBackend()
+
+
+def _is_on_gpu(tensor: Array) -> bool:
+    """Move a tensor to the GPU, as the first operation on it does, and say if it is there."""
+    if tensor.has_init:
+        tensor.init_data()
+    if not tensor.device.startswith("GPU") or not private.address_of(tensor):
+        ops.assign(tensor, tensor)
+    return bool(tensor.device.startswith("GPU"))
+
+
+class GpuBackend(MindSporeBackend):
+    """Tensors as the CUDA kernels need them: on the GPU, at known addresses."""
+
+    def __reduce__(self) -> str:
+        return "GPU_BACKEND"
+
+    def view(self, tensor: Array) -> View:
+        shape, dtype = self.spec(tensor)
+        place = f"cuda:{mindspore.get_context('device_id')}"
+        if 0 in shape or not _is_on_gpu(tensor):  # No kernel can reach it.
+            return View(shape, dtype, place)
+        strides = tuple(tensor.itemsize * each for each in tensor.stride())
+        return View(shape, dtype, place, first_address(tensor), strides)
+
+    def addresses(self, tensors: Sequence[Array]) -> list[int]:
+        # Asking for an address waits until MindSpore's threads have put their work on the stream.
+        return [self.view(each).address for each in tensors]
+
+    def empty(self, spec: Spec, like: Array) -> Array:
+        return ops.zeros(spec.shape, getattr(mindspore, spec.dtype))
+
+    def cuda_stream(self, index: int) -> int:
+        return private.stream_handle(mindspore.runtime.current_stream())
+
+
+GPU_BACKEND = GpuBackend()
+
+
+def backend_for(engine: Engine) -> MindSporeBackend:
+    """Return the backend with which an optimizer steps."""
+    if device() != "GPU" or engine not in ("auto", "fused"):
+        return BACKEND
+    if engine == "fused":
+        return GPU_BACKEND
+    if mindspore.get_context("mode") == mindspore.GRAPH_MODE:
+        return BACKEND
+    if importlib.util.find_spec("cupy") is None:
+        _warn_without_cuda("they need CuPy, which polyopt[cuda12] or polyopt[cuda13] installs")
+        return BACKEND
+    return GPU_BACKEND
+
+
+def uses_cuda_kernels(stepper: Stepper, param: Array) -> bool:
+    """Whether "auto" steps with the CUDA kernels, which first have to pass a check."""
+    if stepper.backend is not GPU_BACKEND:
+        return False
+    if reason := stepper.engine_choice.distrust(GPU_BACKEND.view(param).device, param):
+        _warn_without_cuda(reason)
+    return not reason
+
+
+@functools.cache
+def _warn_without_cuda(reason: str) -> None:
+    message = f"The step runs as MindSpore's operations, not as CUDA kernels, because {reason}."
+    warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -13,9 +13,8 @@ from polyopt.adapter import HOST, Array, NumpyArray, Run
 from polyopt.adapter.driver import Driver, NoKernelError
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.backend import device as start
-from polyopt_mindspore.base import Base
-from polyopt_mindspore.optimizer import Optimizer
-from polyopt_mindspore.rates import Setting
+from polyopt_mindspore.groups import Hyperparameter
+from polyopt_mindspore.optimizer import Base, Optimizer
 from polyopt_mindspore.transfer import _MindSporeRun
 
 _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU operator|not support")
@@ -79,12 +78,12 @@ class MindSporeDriver(Driver):
 
     def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
         if isinstance(optimizer, Base):  # Ours keep all the digits of a rate that they are told.
-            held = dict.fromkeys(part.rate for part in optimizer._routes.binding.groups.parts)
+            held = dict.fromkeys(group.lr for group in optimizer._step_cell.groups.resolved)
         elif hasattr(optimizer, "param_groups"):
-            held = dict.fromkeys(Setting(group["lr"]) for group in optimizer.param_groups)
+            held = dict.fromkeys(Hyperparameter(group["lr"]) for group in optimizer.param_groups)
         else:
             sources = optimizer.group_lr if optimizer.is_group_lr else [optimizer.learning_rate]
-            held = dict.fromkeys(Setting(each) for each in sources if each is not None)
+            held = dict.fromkeys(Hyperparameter(each) for each in sources if each is not None)
         rates = {
             each: each.at(0) for each in held if each.source is not None and not each.is_scheduled
         }

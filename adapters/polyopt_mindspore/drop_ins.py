@@ -12,10 +12,10 @@ from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 from polyopt.adapter import Stepper
 from polyopt.frameworks.mindspore.optimizers import NN
-from polyopt_mindspore.base import Base, parameters_by_key
-from polyopt_mindspore.binding import Binding
-from polyopt_mindspore.gpu import backend_for
-from polyopt_mindspore.native_groups import NativeGroups
+from polyopt_mindspore.backend import backend_for
+from polyopt_mindspore.groups import NativeGroups
+from polyopt_mindspore.optimizer import Base
+from polyopt_mindspore.state import Binding, parameters_by_key
 
 Params: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 LearningRate: TypeAlias = float | Tensor | Iterable[float] | LearningRateSchedule
@@ -28,13 +28,12 @@ class _DropIn(Base):
         named = {key: value for key, value in arguments.items() if key not in ("self", "kwargs")}
         getattr(nn, name).__init__(self, **named, **arguments.get("kwargs", {}))
         groups = NativeGroups(self, NN[name], vars(self).get("_declared", ()))
-        stepper = Stepper(backend_for("auto"))
-        stepper.float32_scalars = True
+        stepper = Stepper(backend_for("auto"), float32_scalars=True)
         self._attach(Binding(stepper, groups, NN[name], parameters_by_key(self)))
 
 
 class SGD(_DropIn, nn.SGD):  # type: ignore[misc]
-    """`mindspore.nn.SGD` on polyopt's engines."""
+    """`mindspore.nn.SGD` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -50,7 +49,7 @@ class SGD(_DropIn, nn.SGD):  # type: ignore[misc]
 
 
 class Momentum(_DropIn, nn.Momentum):  # type: ignore[misc]
-    """`mindspore.nn.Momentum` on polyopt's engines."""
+    """`mindspore.nn.Momentum` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class Momentum(_DropIn, nn.Momentum):  # type: ignore[misc]
 
 
 class Adagrad(_DropIn, nn.Adagrad):  # type: ignore[misc]
-    """`mindspore.nn.Adagrad` on polyopt's engines."""
+    """`mindspore.nn.Adagrad` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -85,7 +84,7 @@ class Adagrad(_DropIn, nn.Adagrad):  # type: ignore[misc]
 
 
 class Adadelta(_DropIn, nn.Adadelta):  # type: ignore[misc]
-    """`mindspore.nn.Adadelta` on polyopt's engines."""
+    """`mindspore.nn.Adadelta` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -100,7 +99,7 @@ class Adadelta(_DropIn, nn.Adadelta):  # type: ignore[misc]
 
 
 class Adam(_DropIn, nn.Adam):  # type: ignore[misc]
-    """`mindspore.nn.Adam` on polyopt's engines."""
+    """`mindspore.nn.Adam` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -120,7 +119,7 @@ class Adam(_DropIn, nn.Adam):  # type: ignore[misc]
 
 
 class LazyAdam(_DropIn, nn.LazyAdam):  # type: ignore[misc]
-    """`mindspore.nn.LazyAdam` on polyopt's engines."""
+    """`mindspore.nn.LazyAdam` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -138,7 +137,7 @@ class LazyAdam(_DropIn, nn.LazyAdam):  # type: ignore[misc]
 
 
 class AdamWeightDecay(_DropIn, nn.AdamWeightDecay):  # type: ignore[misc]
-    """`mindspore.nn.AdamWeightDecay` on polyopt's engines."""
+    """`mindspore.nn.AdamWeightDecay` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -153,7 +152,7 @@ class AdamWeightDecay(_DropIn, nn.AdamWeightDecay):  # type: ignore[misc]
 
 
 class AdaMax(_DropIn, nn.AdaMax):  # type: ignore[misc]
-    """`mindspore.nn.AdaMax` on polyopt's engines."""
+    """`mindspore.nn.AdaMax` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -169,7 +168,7 @@ class AdaMax(_DropIn, nn.AdaMax):  # type: ignore[misc]
 
 
 class RMSProp(_DropIn, nn.RMSProp):  # type: ignore[misc]
-    """`mindspore.nn.RMSProp` on polyopt's engines."""
+    """`mindspore.nn.RMSProp` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -187,7 +186,7 @@ class RMSProp(_DropIn, nn.RMSProp):  # type: ignore[misc]
 
 
 class Lamb(_DropIn, nn.Lamb):  # type: ignore[misc]
-    """`mindspore.nn.Lamb` on polyopt's engines."""
+    """`mindspore.nn.Lamb` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -202,7 +201,7 @@ class Lamb(_DropIn, nn.Lamb):  # type: ignore[misc]
 
 
 class AdaFactor(_DropIn, nn.AdaFactor):  # type: ignore[misc]
-    """`mindspore.nn.AdaFactor` on polyopt's engines."""
+    """`mindspore.nn.AdaFactor` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -222,13 +221,13 @@ class AdaFactor(_DropIn, nn.AdaFactor):  # type: ignore[misc]
         self._build("AdaFactor", locals())
         if relative_step and self.is_group_lr:
             raise ValueError(
-                "A group has an 'lr', but relative_step=True computes the rate from the step. "
-                "Remove it, or pass relative_step=False and a learning_rate."
+                "A group has an 'lr', but relative_step=True computes the learning rate from the "
+                "step. Remove it, or pass relative_step=False and a learning_rate."
             )
 
 
 class FTRL(_DropIn, nn.FTRL):  # type: ignore[misc]
-    """`mindspore.nn.FTRL` on polyopt's engines."""
+    """`mindspore.nn.FTRL` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -246,7 +245,7 @@ class FTRL(_DropIn, nn.FTRL):  # type: ignore[misc]
 
 
 class ASGD(_DropIn, nn.ASGD):  # type: ignore[misc]
-    """`mindspore.nn.ASGD` on polyopt's engines."""
+    """`mindspore.nn.ASGD` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -261,7 +260,7 @@ class ASGD(_DropIn, nn.ASGD):  # type: ignore[misc]
 
 
 class Rprop(_DropIn, nn.Rprop):  # type: ignore[misc]
-    """`mindspore.nn.Rprop` on polyopt's engines."""
+    """`mindspore.nn.Rprop` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,
@@ -275,7 +274,7 @@ class Rprop(_DropIn, nn.Rprop):  # type: ignore[misc]
 
 
 class ProximalAdagrad(_DropIn, nn.ProximalAdagrad):  # type: ignore[misc]
-    """`mindspore.nn.ProximalAdagrad` on polyopt's engines."""
+    """`mindspore.nn.ProximalAdagrad` on polyopt's engines, with its arguments and checkpoint."""
 
     def __init__(
         self,

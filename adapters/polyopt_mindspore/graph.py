@@ -1,6 +1,6 @@
 """A step made only of MindSpore's operations, for its graph compiler and for its devices.
 
-All that changes from step to step is in parameters, so a step never visits the host.
+All that changes from step to step is in Parameters, so a step never visits the host.
 """
 
 import itertools
@@ -12,22 +12,20 @@ from mindspore import Tensor, nn, ops
 from polyopt.adapter import Array, Spec
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes, shapes
-from polyopt_mindspore.binding import new_parameter, serial_numbers
-from polyopt_mindspore.groups import Groups
 from polyopt_mindspore.namespace import dtype_name
-from polyopt_mindspore.plan import Gradient, Gradients, Plan
+from polyopt_mindspore.program import GradientSpec, GradientSpecs, StepProgram
+from polyopt_mindspore.state import new_parameter, serial_numbers
 
 # The kinds of gradients that were compiled for, under names that `getattr` can take in a graph.
-NAMED_GRADIENTS: dict[str, Gradients] = {}
+NAMED_GRADIENTS: dict[str, GradientSpecs] = {}
 
 
-def described(gradients: Sequence[Array]) -> Gradients:
+def gradient_specs(gradients: Sequence[Array]) -> GradientSpecs:
+    """Describe the gradients of a step outside the compiler. None of them is None."""
     return tuple(
-        Gradient(tuple(private.shape_of(grad)), dtype_name(private.dtype_of(grad)))
+        GradientSpec(tuple(private.shape_of(grad)), dtype_name(private.dtype_of(grad)))
         if isinstance(grad, Tensor)
-        else None
-        if grad is None
-        else Gradient((), dtype_name(grad.values.dtype), sparse=True)
+        else GradientSpec((), dtype_name(grad.values.dtype), sparse=True)
         for grad in gradients
     )
 
@@ -49,59 +47,77 @@ class _NameGradients(ops.PrimitiveWithInfer):  # type: ignore[misc]
         return {"shape": None, "dtype": None, "value": name}
 
 
-def _inferred(shape: Any, kind: Any) -> Gradient | None:
+def _inferred(shape: Any, kind: Any) -> GradientSpec | None:
     """`kind` reads like Tensor[Float32] or RowTensor[Float32]."""
     container, _, dtype = str(kind).lower().rstrip("]").partition("[")
     if container == "rowtensor":
-        return Gradient((), dtype, sparse=True)
-    return Gradient(tuple(shape), dtype) if container.endswith("tensor") else None
+        return GradientSpec((), dtype, sparse=True)
+    return GradientSpec(tuple(shape), dtype) if container.endswith("tensor") else None
 
 
 name_gradients = _NameGradients()
 
 
-class GraphStep(nn.Cell):  # type: ignore[misc]
-    """Follows a plan. Its numbers are parameters that no checkpoint holds."""
+class Refusal(nn.Cell):  # type: ignore[misc]
+    """Takes the place of a `GraphStep`, and raises an error while it is being compiled."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+
+        def fail() -> None:
+            raise error
+
+        self.fail = ops.constexpr(fail, reuse_result=False)
+
+    def construct(self, gradients: Sequence[Array]) -> Any:
+        return self.fail()
+
+
+class GraphStep(nn.Cell):  # type: ignore[misc]
+    """Runs a `StepProgram`. The program's numbers are Parameters that no checkpoint holds."""
+
+    def __init__(self, program: StepProgram) -> None:
         super().__init__(auto_prefix=False)
         numbers = tuple(
             new_parameter(Spec((), dtype), f"polyopt_number_{next(serial_numbers)}")
-            for _, dtype in plan.script.numbers
+            for _, dtype in program.script.numbers
         )
-        # Through `__dict__`, so that the cell does not take these parameters for its own.
+        # Through `__dict__`, so that the cell does not take these Parameters for its own.
         self.__dict__.update(
-            plan=plan,
+            program=program,
             numbers=numbers,
             evaluating=numbers[0],
-            has_eval_mode=plan.has_eval_mode,
-            update=plan.script.function(numbers),
+            has_eval_mode=program.has_eval_mode,
+            update=program.script.function(numbers),
             is_compiled=False,
-            _layout=(shapes(plan.tensors), dtypes(plan.tensors)),
             _values=[None] * len(numbers),
         )
         private.keep_from_autocast(self)
-        self.take(plan)
+        self.adopt(program)
 
-    def take(self, plan: Plan) -> bool:
-        """Adopt the numbers of a plan, if it has the same structure. Say whether it has."""
-        if not self.fits(plan):
+    def can_run(self, program: StepProgram) -> bool:
+        """Whether a program differs from this graph's own in nothing but its numbers."""
+        return bool(program.structure() == self.program.structure())
+
+    def adopt(self, program: StepProgram) -> bool:
+        """Take over a program's numbers if this graph can run it, and return whether it can."""
+        if not self.can_run(program):
             return False
-        for at, (value, _) in enumerate(plan.script.numbers):
+        for at, (value, _) in enumerate(program.script.numbers):
             if value != self._values[at]:
                 BACKEND.write(self.numbers[at], value)
                 self._values[at] = value
-        self.plan.max_grad_norm = plan.max_grad_norm
+        self.__dict__.update(_assumed=self._assumptions())
         return True
 
-    def fits(self, plan: Plan) -> bool:
-        return bool(plan.structure() == self.plan.structure())
+    def _assumptions(self) -> object:
+        binding, tensors = self.program.binding, self.program.tensors
+        frozen, max_norm = binding.groups.frozen(), binding.stepper.max_grad_norm
+        return shapes(tensors), dtypes(tensors), frozen, max_norm
 
-    def suits(self, groups: Groups) -> bool:
-        """Whether no tensor was cast, reshaped, frozen or thawed since the plan was made."""
-        tensors = self.plan.tensors
-        unchanged = (shapes(tensors), dtypes(tensors)) == self._layout
-        return bool(unchanged and groups.frozen() == self.plan.frozen)
+    def is_current(self) -> bool:
+        """Whether nothing was cast, reshaped, frozen, unfrozen or loaded since the last `adopt`."""
+        return self._assumptions() == self._assumed and not self.program.binding.numbers_moved()
 
     def construct(self, gradients: Any) -> Any:
         if self.has_eval_mode:  # noqa: SIM102  Other rules are spared a branch in the graph.

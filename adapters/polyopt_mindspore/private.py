@@ -1,6 +1,7 @@
 """Every name of MindSpore's that is not public, and the check of its version."""
 
 import ctypes
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,8 +25,8 @@ NORMS_WITH_STATISTICS = tuple(
     private_name("mindspore.nn.layer.normalization", name)
     for name in ("_BatchNorm", "_InstanceNorm")
 )
-# Cells in which an optimizer wraps a rate that is a parameter or a list.
-RATE_WRAPPERS = tuple(
+# Cells in which an optimizer wraps a learning rate that is a parameter or a list.
+LR_WRAPPERS = tuple(
     private_name("mindspore.nn.optim.optimizer", name)
     for name in ("_ConvertToCell", "_IteratorLearningRate")
 )
@@ -38,7 +39,7 @@ dtype_of: Callable[[Tensor], Any] = private_name(_CORE, "TensorPy._dtype").__get
 strides_of: Callable[[Tensor], Any] = private_name(_CORE, "TensorPy.stride")
 
 _NO_AUTOCAST: Any = private_name(f"{_CORE}.amp", "AmpLevel.AmpO0"), mindspore.float32, [], []
-_amp_context = private_name("mindspore.train.amp", "AmpDecorator")
+no_autocast = functools.partial(private_name("mindspore.train.amp", "AmpDecorator"), *_NO_AUTOCAST)
 _amp_strategy = private_name(f"{_CORE}.amp", "create_amp_strategy")
 _init_groups = private_name("mindspore.nn", "Optimizer._init_group_params")
 
@@ -46,10 +47,6 @@ _init_groups = private_name("mindspore.nn", "Optimizer._init_group_params")
 def can_split(device: str) -> bool:
     """Whether `SplitWithSize` is known to have a kernel. MindSpore lists Ascend alone for it."""
     return device == "Ascend" or (device == HOST and RELEASE >= (2, 10))
-
-
-def no_autocast() -> Any:
-    return _amp_context(*_NO_AUTOCAST)
 
 
 def keep_from_autocast(cell: nn.Cell) -> None:

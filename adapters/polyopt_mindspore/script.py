@@ -122,7 +122,10 @@ def gradient(grad: int | str) -> str:
 
 
 class Script:
-    """Its methods return expressions. Numbers stay out of the lines, so that they can change."""
+    """The lines of a step. Each method returns an expression for use in later lines.
+
+    Numbers stay out of the lines, so that they can change without compiling again.
+    """
 
     def __init__(self) -> None:
         self.numbers: list[tuple[float, str]] = []

@@ -43,26 +43,30 @@ from polyopt.adapter import (
     warn_unscheduled,
 )
 from polyopt.frameworks.mindspore import FRAMEWORK
-from polyopt.frameworks.mindspore.layers import key_of
 from polyopt.frameworks.mindspore.optimizers import NN, STEP
 from polyopt.frameworks.mindspore.schedulers import like_torch
+from polyopt.frameworks.mindspore.state_dict import fields_by_key
 from polyopt.schedules import Plateau, Schedule
 from polyopt_mindspore.backend import BACKEND
-from polyopt_mindspore.base import Base, parameters_by_key
-from polyopt_mindspore.binding import Binding
-from polyopt_mindspore.groups import RuleGroups
-from polyopt_mindspore.loading import Watch, read
+from polyopt_mindspore.groups import (
+    ExperimentalGroups,
+    Hyperparameter,
+    NativeGroups,
+    PlateauScheduler,
+    RuleGroups,
+)
+from polyopt_mindspore.loader import read_parameters
+from polyopt_mindspore.masters import give_up_masters
 from polyopt_mindspore.model import MODELS, model_tensors
-from polyopt_mindspore.native_groups import ExperimentalGroups, NativeGroups
-from polyopt_mindspore.optimizer import Optimizer
-from polyopt_mindspore.precision import give_up_masters
-from polyopt_mindspore.rates import PlateauScheduler, Scaled, ScheduledRate, Setting
+from polyopt_mindspore.optimizer import Base, Optimizer
+from polyopt_mindspore.schedules import Scaled, ScheduledRate
+from polyopt_mindspore.state import Binding, parameters_by_key
 
 _NATIVES = {pkgutil.resolve_name(each.path): each.dialect for each in FRAMEWORK.classes}
 
 
 def _schedule_position(
-    rates: Sequence[tuple[Setting, LearningRate]], position: int | None, step: int
+    rates: Sequence[tuple[Hyperparameter, LearningRate]], position: int | None, step: int
 ) -> int:
     """MindSpore's schedules count steps. A saved schedule may have counted epochs, or restarted."""
     fits = position is not None and all(
@@ -77,21 +81,21 @@ class _MindSporeRun(Run):
     def __init__(self, optimizer: Any, scheduler: Any = None, exporting: bool = False) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
         if isinstance(optimizer, Base):
-            binding, self._settle = optimizer._routes.binding, optimizer._routes.settle
+            binding, self._rebind = optimizer._step_cell.binding, optimizer._step_cell.rebind
             if exporting:
-                optimizer._routes.catch_up()
-            optimizer._routes.watch.follow(binding.groups.batches())
+                optimizer._step_cell.synchronize()
+            binding.follow(binding.groups.current())
         else:
             binding = self._native_binding(exporting)
-            self._settle = Watch(binding).settle
+            self._rebind = binding.rebind
         self._binding, groups = binding, binding.groups
         self.dialect = None if isinstance(optimizer, Optimizer) else binding.dialect
         self.is_ours = isinstance(optimizer, Base)
-        self._groups, self.stepper, self.batches = groups, binding.stepper, groups.batches()
-        self._parts = {slots[0]: part for part, slots in groups.parts.items()}
+        self._groups, self.stepper, self.batches = groups, binding.stepper, [*groups.current()]
+        self._parts = {group.parameters[0]: group for group in groups.resolved}
         if scheduler is not None and not hasattr(scheduler, "patience"):
             self.position = int(scheduler.last_epoch.asnumpy())
-        elif any(groups.lr_of(part).is_scheduled for part in groups.parts):
+        elif any(groups.lr_of(part).is_scheduled for part in groups.resolved):
             self.position = groups.position
 
     def _native_binding(self, exporting: bool) -> Binding:
@@ -100,7 +104,7 @@ class _MindSporeRun(Run):
         groups = (NativeGroups if dialect.name in NN else ExperimentalGroups)(optimizer, dialect)
         binding = Binding(Stepper(BACKEND), groups, dialect, parameters_by_key(optimizer))
         if exporting:
-            read(binding)
+            read_parameters(binding)
         for arguments in (
             [groups.given] if isinstance(groups, NativeGroups) else optimizer.param_groups
         ):
@@ -112,9 +116,9 @@ class _MindSporeRun(Run):
     def state_dict(self) -> Any:
         binding = self._binding
         keys = [
-            key_of(x.entry, slot.name)
-            for slot, each in binding.layouts.items()
-            for x in each.fields
+            key
+            for state, layout in binding.layouts.items()
+            for key in fields_by_key(state.name, layout)
         ]
         keys += [*binding.state_keys, *binding.parameters.keys() & {STEP.key, KEY}]
         return {key: self.read(binding.parameters[key]) for key in dict.fromkeys(keys)}
@@ -125,19 +129,19 @@ class _MindSporeRun(Run):
     def keep_no_masters(self) -> None:
         if self._binding.chose_masters:
             give_up_masters(self._binding)
-            self._settle()
+            self._rebind()
 
     def state_dtype(self, slot: ParamState) -> str | None:
         dtypes = (BACKEND.spec(each).dtype for each in slot.arrays.values())
         return None if slot.precision.is_compact else next(dtypes, None)
 
-    def _setting(self, batch: ParamGroup) -> Setting:
+    def _setting(self, batch: ParamGroup) -> Hyperparameter:
         return self._groups.lr_of(self._parts[batch.parameters[0]])
 
     def base_rate(self, batch: ParamGroup) -> float:
         if hasattr(self._scheduler, "base_lrs"):
             return intended(
-                self._scheduler.base_lrs[self._parts[batch.parameters[0]].group].asnumpy()
+                self._scheduler.base_lrs[self._parts[batch.parameters[0]].index].asnumpy()
             )
         setting = self._setting(batch)
         return setting.base(self._groups.position) if setting.is_scheduled else batch.rule.lr
@@ -148,7 +152,7 @@ class _MindSporeRun(Run):
             return own.plateaus.get(setting)
         if self._scheduler is not None:
             return like_torch(
-                self._scheduler, self._parts[batch.parameters[0]].group, self.base_rate(batch)
+                self._scheduler, self._parts[batch.parameters[0]].index, self.base_rate(batch)
             )
         return None if self.position is None else setting.schedule(self.position)
 
@@ -206,8 +210,8 @@ class _MindSporeRun(Run):
                 for name in (name for name, x in memory.items() if x is not None):
                     BACKEND.write(getattr(self._scheduler, name), memory[name])
             self._groups.position = start
-            self._settle()
-            check_schedule(rates, [batch.rule.lr for batch in self._groups.batches()], start)
+            self._rebind()
+            check_schedule(rates, [batch.rule.lr for batch in self._groups.current()], start)
 
         return finish
 
@@ -337,7 +341,7 @@ def resume(
             else Tensor(np.array(list(learning_rate), np.float32))
         )
         steps = max((state.step for state in checkpoint.state.values()), default=0)
-        now = Setting(schedule).now(checkpoint.schedule_position or steps)
+        now = Hyperparameter(schedule).now(checkpoint.schedule_position or steps)
     leader, ratios = rate_ratios([lr_of(group) for group in groups], now)
 
     def own_rate(ratio: float, current: float) -> Any:
@@ -378,14 +382,14 @@ def resume(
         threads=threads,
         max_grad_norm=restorer.max_grad_norm,
     )
-    resolved = optimizer._routes.groups
+    resolved = optimizer._step_cell.groups
     assert isinstance(resolved, RuleGroups)
     resolved.preprocessings = [group.preprocessing for group in groups]
     _restore(restorer, [_MindSporeRun(optimizer)])
     _fill_scaler(restorer)
-    settings = [(part.rate, plateaus[part.group]) for part in resolved.parts if plateaus]
+    settings = [(part.lr, plateaus[part.index]) for part in resolved.resolved if plateaus]
     optimizer.scheduler = PlateauScheduler(dict(settings)) if settings else None
     if isinstance(learning_rate, int | float):
-        for part in resolved.parts:
-            part.rate.assign(learning_rate * ratios[part.group])
+        for part in resolved.resolved:
+            part.lr.assign(learning_rate * ratios[part.index])
     return optimizer

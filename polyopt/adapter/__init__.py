@@ -37,7 +37,14 @@ from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
 from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.info import Layer, Role, Scaler
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_tied
-from polyopt.compiler.graph import MASTER, Graph, define, print_clipping, print_update
+from polyopt.compiler.graph import (
+    MASTER,
+    Graph,
+    define,
+    print_clipping,
+    print_function,
+    print_update,
+)
 from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.python import OPERATIONS
 from polyopt.compiler.step import Update
@@ -69,16 +76,7 @@ from polyopt.model.arrays import (
     working_dtype,
 )
 from polyopt.model.dialect import Dialect, Values, native_for
-from polyopt.model.entries import (
-    Count,
-    Derived,
-    FirstStepFlag,
-    Power,
-    Scalar,
-    Stacked,
-    Stored,
-    is_shared,
-)
+from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, Stacked, Stored, is_shared
 from polyopt.model.groups import NO_PREPROCESSING, Clipping, ParamGroup, Preprocessing
 from polyopt.model.layout import FRUGAL_NUMPY, NUMPY, first_state, without_lr
 from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
@@ -88,15 +86,7 @@ from polyopt.model.quantize import BLOCK, CODES, Bits, has_whole_rows
 from polyopt.model.state import COUNT, ParamState
 from polyopt.old_pickles import upgrade_torch_optimizer
 from polyopt.options import is_sequence
-from polyopt.rule import (
-    Array,
-    Namespace,
-    State,
-    options_of,
-    same_algorithm,
-    structure,
-    with_options,
-)
+from polyopt.rule import Array, options_of, same_algorithm, structure, with_options
 from polyopt.rules import BUILT_IN, has_coupled_decay
 from polyopt.runtime.amp import LossScale
 from polyopt.runtime.arrays import ArrayBackend
@@ -147,7 +137,6 @@ __all__ = [
     "Controls",
     "Count",
     "Deferred",
-    "Derived",
     "Dialect",
     "Engine",
     "Extras",
@@ -164,7 +153,6 @@ __all__ = [
     "ModelPart",
     "Models",
     "Named",
-    "Namespace",
     "NativeLayout",
     "NotFusableError",
     "NumpyArray",
@@ -185,7 +173,6 @@ __all__ = [
     "Sharding",
     "Spec",
     "Stacked",
-    "State",
     "StateDtype",
     "StepLock",
     "Stepper",
@@ -252,6 +239,7 @@ __all__ = [
     "own_keys",
     "pickle_run",
     "print_clipping",
+    "print_function",
     "print_update",
     "private_attribute",
     "private_name",

@@ -1,5 +1,7 @@
 """Small MindSpore runs, for the tests to compare."""
 
+from unittest import mock
+
 import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
@@ -90,6 +92,21 @@ def jitted(optimizer):
         return optimizer(gradients)
 
     return lambda gradients: step(*gradients)  # A tuple would be compiled in as a constant.
+
+
+def as_on_ascend():
+    """Inside this, an optimizer chooses how to step as it would on Ascend, and runs on the CPU."""
+    return mock.patch("polyopt_mindspore.optimizer.device", return_value="Ascend")
+
+
+def one_by_one(optimizer):
+    """Return a step that runs a graph's operations one by one, as any optimizer does on Ascend."""
+
+    def step(gradients):
+        with as_on_ascend():
+            return optimizer(gradients)
+
+    return step
 
 
 def assert_same(found, expected):

@@ -8,7 +8,7 @@ import mindspore
 import pytest
 from mindspore import Tensor, mint, nn, ops
 from mindspore.common.sparse_tensor import RowTensorInner
-from ms_runs import RULES, parameters, rates, tensors
+from ms_runs import RULES, one_by_one, parameters, rates, tensors
 
 import polyopt_mindspore
 import problems
@@ -86,7 +86,7 @@ each_rule = pytest.mark.parametrize(
 def test_a_step_on_a_device_stays_there(rule):
     params = parameters(problems.weights(SHAPES, "float16"))
     optimizer = Optimizer(params, rule, learning_rate=rates(0.03, 2), master_weights=True)
-    seen = watch(optimizer._routes.step_with_operations, GRADS)
+    seen = watch(one_by_one(optimizer), GRADS)
     assert_fit_for_ascend(optimizer, seen)
     assert not seen.names & HOST_ACCESS
 
@@ -97,12 +97,10 @@ def test_so_do_the_counters_and_schedules_of_drop_ins(name):
     params, schedule = parameters(problems.weights(SHAPES)), nn.CosineDecayLR(0.0, 0.1, 10)
     optimizer = getattr(polyopt_mindspore, name)(params, schedule, **arguments)
     sparse = RowTensorInner(Tensor([1, 1], mindspore.int32), ops.ones((2, 7)), SHAPES[0])
-    seen = watch(optimizer._routes.step_with_operations, GRADS)
+    seen = watch(one_by_one(optimizer), GRADS)
     assert_fit_for_ascend(optimizer, seen)
     assert not seen.names & HOST_ACCESS
-    assert_fit_for_ascend(
-        optimizer, watch(optimizer._routes.step_with_operations, (sparse, GRADS[1]))
-    )
+    assert_fit_for_ascend(optimizer, watch(one_by_one(optimizer), (sparse, GRADS[1])))
 
 
 @each_rule

@@ -12,6 +12,7 @@ from ms_runs import (
     assert_same,
     batches,
     jitted,
+    one_by_one,
     parameters,
     run,
     saved,
@@ -151,11 +152,11 @@ def test_a_training_cell_in_graph_mode(graph_mode):
     assert drift(found, expected, values(Net().trainable_params())) < 1e-5
 
 
-def test_uncompiled_operations_follow_the_stepper():
+def test_uncompiled_operations_follow_a_new_limit():
     params, norm = parameters(), norm_of(STEPS[0])
     optimizer, _ = build(params, polyopt.SGD(lr=1), "foreach")
     for limit in [None, 0.5, 2.0, None]:
-        optimizer._stepper.max_grad_norm = limit
+        optimizer.max_grad_norm = limit
         assert moved_by(optimizer, params, STEPS[0]) == pytest.approx(limit or norm, rel=1e-5)
         assert optimizer.grad_norm == (limit and pytest.approx(norm))
 
@@ -169,6 +170,6 @@ def test_a_checkpoint_has_the_same_keys():
 
 def test_a_step_on_a_device_stays_there():
     optimizer, _ = build(parameters(), ADAMW, loss_scale=2.0)
-    seen = watch(optimizer._routes.step_with_operations, tensors(STEPS[0]))
+    seen = watch(one_by_one(optimizer), tensors(STEPS[0]))
     assert_fit_for_ascend(optimizer, seen)
     assert not seen.names & HOST_ACCESS

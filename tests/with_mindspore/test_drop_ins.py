@@ -101,7 +101,7 @@ def test_its_state_passes_through_a_native_class_that_cannot_step_it(name, argum
 
 
 def test_adafactor_refuses_a_group_rate_that_it_would_not_use():
-    with pytest.raises(ValueError, match="relative_step=True computes the rate"):
+    with pytest.raises(ValueError, match="relative_step=True computes the learning rate"):
         polyopt_mindspore.AdaFactor([{"params": parameters(), "lr": 0.1}])
 
 

@@ -10,6 +10,7 @@ from ms_runs import (
     RULES,
     assert_same,
     jitted,
+    one_by_one,
     parameters,
     rates,
     run,
@@ -59,7 +60,7 @@ def test_every_rule_runs_in_graph_mode_and_on_the_other_routes(name, request):
     compiles = name in ("NAdam", "ScheduleFreeAdamW", "RowNormalized", "TwoStepsBehind")
     run(jitted(optimizer) if compiles else optimizer, GRADIENTS[:4])
     run(optimizer, GRADIENTS[4:6])
-    run(optimizer._routes.step_with_operations, GRADIENTS[6:8])
+    run(one_by_one(optimizer), GRADIENTS[6:8])
     request.getfixturevalue("graph_mode")
     run(optimizer, GRADIENTS[8:])
     assert gap(params, with_numpy(rule, WEIGHTS, GRADIENTS, schedule)) < 1e-5
@@ -192,7 +193,7 @@ def test_what_a_graph_cannot_do_is_refused(rule, engine, grads, error, message):
 def test_on_a_device_a_rule_that_needs_python_numbers_falls_back():
     optimizer = Optimizer(parameters(WEIGHTS), Branching(lr=0.1))
     with pytest.warns(polyopt.FallbackWarning, match="if step > 1"):
-        run(optimizer._routes.step_with_operations, GRADIENTS)
+        run(one_by_one(optimizer), GRADIENTS)
     assert gap(optimizer.parameters, with_numpy(Branching(lr=0.1), WEIGHTS, GRADIENTS)) < 1e-6
 
 

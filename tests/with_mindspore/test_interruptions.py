@@ -1,5 +1,6 @@
 """A step is all or nothing, whatever signals and other threads do."""
 
+import contextlib
 import signal
 import sys
 import threading
@@ -7,12 +8,12 @@ import threading
 import numpy as np
 import pytest
 from mindspore import Tensor, nn
-from ms_runs import assert_same, jitted, parameters, run, saved, tensors
+from ms_runs import as_on_ascend, assert_same, jitted, parameters, run, saved, tensors
 
 import polyopt
 import polyopt_mindspore
 import problems
-from polyopt_mindspore import Optimizer, export, routes
+from polyopt_mindspore import Optimizer, export
 
 SHAPES = [(5, 7), (3,)]
 GRADIENTS = problems.gradients(3, SHAPES)
@@ -23,9 +24,9 @@ MAKERS = {
 
 
 @pytest.fixture(params=["engines", "operations"])
-def route(request, monkeypatch):
-    if request.param == "operations":
-        monkeypatch.setattr(routes, "device", lambda: "Ascend")
+def route(request):
+    with as_on_ascend() if request.param == "operations" else contextlib.nullcontext():
+        yield
 
 
 def signalled_at(moment, action):
@@ -128,8 +129,8 @@ def test_state_reshaped_in_place_is_noticed(shape, compiled, route):
     assert_same(saved(optimizer), before)
 
 
-def test_fused_never_runs_as_operations(monkeypatch):
-    monkeypatch.setattr(routes, "device", lambda: "Ascend")
+def test_fused_never_runs_as_operations():
     optimizer = Optimizer(parameters(problems.weights(SHAPES)), polyopt.AdamW(), engine="fused")
-    run(optimizer, GRADIENTS)
-    assert not optimizer._routes._graphs
+    with as_on_ascend():
+        run(optimizer, GRADIENTS)
+    assert optimizer.engines == ("fused",)

@@ -11,6 +11,7 @@ from mindspore import nn
 from ms_runs import (
     RULES,
     jitted,
+    one_by_one,
     parameters,
     rates,
     run,
@@ -25,7 +26,7 @@ import polyopt
 import polyopt_mindspore
 import problems
 from polyopt.runtime import buckets
-from polyopt_mindspore import Optimizer, plan, private
+from polyopt_mindspore import Optimizer, private
 
 # Four with the same rows, which join as they are, and some that must be flattened.
 SHAPES = [(5, 7), (7, 7), (1, 7), (2, 7), (4, 3, 2), (9,), (), (3, 16)]
@@ -104,14 +105,15 @@ def operations(optimizer, folder):
     return collections.Counter(name for name in names if name not in BOOKKEEPING)
 
 
+def script_of(optimizer):
+    """Return the function that the optimizer's only graph runs."""
+    (graph,) = optimizer._step_cell._graphs.values()
+    return graph.update
+
+
 def operators_of(optimizer):
-    (graph,) = optimizer._routes._graphs.values()
-    held = [each.cell_contents for each in graph.update.__closure__]
+    held = [each.cell_contents for each in script_of(optimizer).__closure__]
     return {each.name for each in held if isinstance(each, mindspore.ops.Primitive)}
-
-
-def one_by_one(optimizer):
-    return optimizer._routes.step_with_operations
 
 
 def assert_follows_the_fused_engine(make, route=one_by_one):
@@ -151,14 +153,14 @@ def test_an_operator_with_a_bug_is_left_out(name, arguments):
 
 
 @pytest.mark.parametrize(("rule", "operator"), OPERATOR_RULES)
-def test_a_rule_takes_the_operator_with_its_mathematics(rule, operator):
+def test_a_rule_takes_the_operator_that_implements_its_update(rule, operator):
     ours = assert_follows_the_fused_engine(lambda: with_rule(rule, loss_scale=2.0))
     assert operators_of(ours) == {operator} - {None}
 
 
 def test_operators_that_only_other_devices_take(monkeypatch):
     """The CPU's RMSProp is right for tensors of a few elements. It has no Lamb to run."""
-    monkeypatch.setattr(plan, "device", lambda: "Ascend")
+    monkeypatch.setattr("polyopt_mindspore.program.device", lambda: "Ascend")
     ours = assert_follows_the_fused_engine(
         lambda: drop_in(polyopt_mindspore, *WITH_BUGS[1], [(3,), (1, 2)]), jitted
     )
@@ -167,7 +169,7 @@ def test_operators_that_only_other_devices_take(monkeypatch):
         lamb = drop_in(module, "Lamb", {})
         with pytest.raises(RuntimeError, match=r"Unsupported op \[Lamb\] on CPU"):
             run(jitted(lamb), gradients_for(lamb, 1))
-    monkeypatch.setattr(plan, "device", lambda: "GPU")
+    monkeypatch.setattr("polyopt_mindspore.program.device", lambda: "GPU")
     ours = assert_follows_the_fused_engine(
         lambda: drop_in(polyopt_mindspore, "Lamb", {"beta2": 0.9})
     )
@@ -207,7 +209,7 @@ def test_so_do_their_master_weights():
     gradients = [[each.astype("float16") for each in step] for step in gradients_for(fused, STEPS)]
     start = saved(fused)
     run(fused, gradients)
-    run(joined._routes.step_with_operations, gradients)
+    run(one_by_one(joined), gradients)
     keys = [key for key in start if "master" in key or "fp32" in key]
     assert len(keys) == len(SHAPES)
     assert (
@@ -238,11 +240,10 @@ def test_parameters_that_the_compiler_may_shard_are_not_joined():
     optimizer = with_rule(RULES["Lion"])
     mindspore.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
     try:
-        run(optimizer._routes.step_with_operations, gradients_for(optimizer, 1))
+        run(one_by_one(optimizer), gradients_for(optimizer, 1))
     finally:
         mindspore.reset_auto_parallel_context()
-    (graph,) = optimizer._routes._graphs.values()
-    assert "concat" not in graph.update.__code__.co_names
+    assert "concat" not in script_of(optimizer).__code__.co_names
 
 
 def test_two_optimizers_of_one_form_stay_apart_in_a_graph():

@@ -161,7 +161,7 @@ def test_a_drop_in_refuses_a_rate_that_its_checkpoint_cannot_hold():
     optimizer = polyopt_mindspore.SGD(
         [{"params": [a]}, {"params": [b]}, {"params": [c], "lr": 1.0}]
     )
-    with pytest.raises(ValueError, match="Group 1 shares its rate"):
+    with pytest.raises(ValueError, match="Group 1 shares its learning rate"):
         optimizer.set(group=1, lr=0.5)
     optimizer.set(group=2, lr=0.5)
     assert [value(each) for each in optimizer.get_lr()] == [np.float32(0.1)] * 2 + [0.5]

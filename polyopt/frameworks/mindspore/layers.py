@@ -9,7 +9,7 @@ from polyopt.frameworks.codec import own_entries
 from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.mindspore.optimizers import DIALECTS, STEP
 from polyopt.model.arrays import Spec
-from polyopt.model.entries import Entry, is_shared
+from polyopt.model.entries import is_shared
 from polyopt.model.layout import state_layout
 from polyopt.rule import Rule
 
@@ -36,10 +36,6 @@ SETTINGS = re.compile(rf"learning_rate(_group_\d+)?|Parameter\$\d+|crc_num|{KEY}
 ADDITIONS = re.compile(
     r"epoch_num|step_num|loss_scale|scale_sense|random_op|(current|last_overflow)_iterator_step"
 )
-
-
-def key_of(entry: Entry, name: str) -> str:
-    return entry.key if is_shared(entry) else entry.key + name
 
 
 def state_prefixes(rules: Iterable[Rule]) -> tuple[str, ...]:

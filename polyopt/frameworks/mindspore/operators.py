@@ -1,16 +1,17 @@
-"""MindSpore's optimizer operators, each with the rules whose mathematics it has on a device.
+"""MindSpore's optimizer operators, each with the rules whose update it implements on a device.
 
 The CPU kernels were run against the rules. What is said of other devices comes from MindSpore's
 documentation and source.
 """
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyopt import rules, scalar
-from polyopt.rule import Rule
+from polyopt.rule import Array, Namespace, Rule, State, options_of
 
 PARAM, GRAD, STEP = "param", "grad", "step"
 _MOMENTS = (PARAM, "first_moment", "second_moment")
@@ -32,6 +33,41 @@ class Operator(NamedTuple):
     inputs: tuple[Any, ...]
     values: Callable[[Any, Any], Mapping[str, Any]]  # of the rule and the step
     attributes: tuple[Any, ...] = ()
+
+    def value_names(self, known: Collection[str]) -> tuple[str, ...]:
+        """Name the inputs that come from `values`, given the names of the tensors at hand."""
+        nested = [each if isinstance(each, tuple) else (each,) for each in self.inputs]
+        names = [name for each in nested for name in each if isinstance(name, str)]
+        return tuple(dict.fromkeys(x for x in names if x not in known and x not in (GRAD, STEP)))
+
+    def as_rules(self, rule: Rule, names: tuple[str, ...]) -> tuple[Rule, Rule]:
+        """Return the arithmetic before a call as two rules, so that a graph can print it.
+
+        The first gives the operator's gradient as its new parameter. The second gives the values
+        `names` as its new state.
+        """
+        gradient, values = _rule_classes(type(rule), self.values, names)
+        return gradient(**options_of(rule)), values(**options_of(rule))
+
+
+@functools.cache
+def _rule_classes(cls: type[Rule], values: Any, names: tuple[str, ...]) -> tuple[Any, Any]:
+    class Gradient(cls):  # type: ignore[valid-type, misc]
+        def init(self, xp: Namespace, param: Array) -> State:
+            return {}
+
+        def update(self, xp: Namespace, param: Array, grad: Array, state: State, step: int) -> Any:
+            return _operator_gradient(self, param, grad), {}
+
+    class Values(cls):  # type: ignore[valid-type, misc]
+        def init(self, xp: Namespace, param: Array) -> State:
+            return dict.fromkeys(names, 0.0)
+
+        def update(self, xp: Namespace, param: Array, grad: Array, state: State, step: int) -> Any:
+            found = values(self, step)
+            return param, {name: found[name] for name in names}
+
+    return Gradient, Values
 
 
 class Setup(NamedTuple):
@@ -56,7 +92,7 @@ def _correction(beta: float, step: Any) -> Any:
 
 
 def _adam_values(rule: Any, step: Any) -> dict[str, Any]:
-    """Fold the bias corrections into the rate, epsilon and the decay."""
+    """Fold the bias corrections into the learning rate, epsilon and the decay."""
     values = _options(rule, step)
     if not rule.bias_correction:
         return values
@@ -133,7 +169,8 @@ def _rmsprop(rule: Any, setup: Setup) -> Operator | None:
 
 
 def _ftrl(rule: Any, setup: Setup) -> Operator | None:
-    # It divides by the rate, which only the class keeps above zero. And the bug "negative_l1".
+    # It divides by the learning rate, which only the class keeps above zero. On the CPU it has the
+    # bug "negative_l1".
     if not (setup.native and rule.lr) or (rule.l1 and setup.on_cpu):
         return None
     inputs = (PARAM, "square_sum", "linear_term", GRAD, "lr", "l1", "l2", "lr_power")
@@ -152,9 +189,9 @@ def _lamb(rule: Any, setup: Setup) -> Operator | None:
 
 
 def _adafactor_values(rule: Any, step: Any) -> dict[str, Any]:
-    rate = rule.lr / 10_000 * step if rule.warmup_init else rule.lr
+    lr = rule.lr / 10_000 * step if rule.warmup_init else rule.lr
     return _options(rule, step) | {
-        "lr": scalar.minimum(rate, 1 / scalar.sqrt(step)) if rule.relative_step else rate,
+        "lr": scalar.minimum(lr, 1 / scalar.sqrt(step)) if rule.relative_step else lr,
         "beta1": rule.beta1 or 0.0,
         "beta2": 1 - step**rule.beta2_decay,
         "eps1": rule.eps[0],
@@ -195,7 +232,7 @@ def operator_for(rule: Rule, setup: Setup) -> Operator | None:
     return None if operator and not setup.has_axes and operator.name in _NEED_AXES else operator
 
 
-def operator_gradient(rule: Any, param: Any, grad: Any) -> Any:
+def _operator_gradient(rule: Any, param: Any, grad: Any) -> Any:
     """Return the gradient that a rule's operator takes."""
     grad = -grad if getattr(rule, "maximize", False) else grad
     decoupled = getattr(rule, "decoupled_weight_decay", False)

@@ -1,17 +1,21 @@
-"""A MindSpore optimizer's state, both ways. Its keys are a prefix and the weight's own key."""
+"""The codec of a MindSpore optimizer's state, for its live Parameters and for files alike.
+
+The state dict is flat. A key is a prefix followed by the weight's own key, except for the numbers
+that all parameters share, such as `global_step` and Adam's beta powers.
+"""
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
+from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, native_layout, number
 from polyopt.frameworks.group_schedules import sampled
 from polyopt.frameworks.infer_groups import Evidence, stated_groups
 from polyopt.frameworks.load_options import Context
@@ -22,7 +26,6 @@ from polyopt.frameworks.mindspore.layers import (
     SETTINGS,
     SHARED,
     is_reserved,
-    key_of,
     owners_of,
     state_prefixes,
 )
@@ -36,52 +39,170 @@ from polyopt.frameworks.run import (
     refuse_names,
     stored_param,
 )
-from polyopt.model.arrays import FLOAT_SIZES, Spec, intended
+from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec, intended
 from polyopt.model.dialect import Dialect, NativeClass, could_write
-from polyopt.model.entries import Count, Scalar, is_shared
-from polyopt.model.precision import FULL_PRECISION
+from polyopt.model.entries import Count, Derived, FirstStepFlag, Scalar, is_shared
+from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState
 from polyopt.rule import Rule, with_options
 
-# These may stand among a parameter's scalars in our own entry. A step there is relative to
-# `global_step`, so that a compiled graph, which cannot rewrite the entry, leaves it true.
-AT_REST = "at rest"  # its step is absolute, because it did not take part in the last one
-OWN_RATE = "own rate"  # `set` parted its rate from a parameter that other groups share
-_RECORD_BYTES, _RECORD_BYTES_A_LABEL = 32768, 28
+# These may stand among a parameter's scalars in our metadata. A step count there is relative to
+# `global_step`, so that it stays true under a compiled graph, which cannot rewrite the metadata.
+SKIPPED = "at rest"  # The parameter missed the last step, so its step count is absolute.
+OWN_LR = "own rate"  # `set` gave its group a learning rate that no Parameter holds.
+_METADATA_BYTES, _METADATA_BYTES_PER_LABEL = 32768, 28
 
-
-def record_size(parameters: Iterable[tuple[str, Iterable[str]]]) -> int:
-    """Return the length of our entry, given each parameter's name and those of its scalars.
-
-    It must not depend on options or groups, or a checkpoint would not load.
-    """
-    labels = [each for name, scalars in parameters for each in (name, AT_REST, OWN_RATE, *scalars)]
-    return _RECORD_BYTES + sum(len(json.dumps(each)) + _RECORD_BYTES_A_LABEL for each in labels)
+Tree: TypeAlias = Mapping[str, Any]  # arrays by key
+Fields: TypeAlias = Mapping[str, Field]  # by key
 
 
 def layout_of(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
+    """Return how a parameter's state appears in the state dict."""
     layout = native_layout(rule, dialect, param, False, STEP, suffix=".")
-    # Ascend has no float64. Our own entry keeps the remaining digits of scalar state.
+    # Ascend has no float64. Our metadata keeps the remaining digits of scalar state.
     single = Spec((), "float32")
     found = [x._replace(spec=single) if isinstance(x.entry, Scalar) else x for x in layout.fields]
     return layout._replace(fields=found)
 
 
-def recorded_progress(record: Metadata | None, name: str, position: int) -> ParamState | None:
-    known = record.progress.get(name) if record else None
-    if known is None or AT_REST in known.scalars:
+def fields_by_key(name: str, layout: NativeLayout) -> dict[str, Field]:
+    """Return the fields of the parameter `name` under their keys in the state dict."""
+    return {
+        field.entry.key if is_shared(field.entry) else field.entry.key + name: field
+        for field in layout.fields
+    }
+
+
+def master_key(name: str) -> str:
+    """Return the key of a parameter's master weights."""
+    return MASTER_PREFIX + name
+
+
+def encode_numbers(
+    fields: Iterable[tuple[Field, ParamState]], rules: Mapping[ParamState, Rule]
+) -> list[float | None]:
+    """Return the number that fills each field: a count, a beta power, a flag or scalar state.
+
+    A shared field follows the parameter that has taken the most steps. Scalar state that has not
+    been initialized gives None.
+    """
+    latest = max(state.step for state in rules)
+    values: list[float | None] = []
+    for field, state in fields:
+        if state.scalars or not isinstance(field.entry, Scalar):
+            step = latest if is_shared(field.entry) else state.step
+            values.append(number(field, rules[state], step, state.scalars))
+        else:
+            values.append(None)
+    return values
+
+
+def fields_to_decode(name: str, layout: NativeLayout, use_shared: bool) -> dict[str, Field]:
+    """Return the fields from which `decode_state` reads a parameter's state, by key.
+
+    Shared numbers describe only one group and one step count. Leave them out for a parameter that
+    our metadata describes.
+    """
+    return {
+        key: field
+        for key, field in fields_by_key(name, layout).items()
+        if key != STEP.key and (use_shared or not is_shared(field.entry))
+    }
+
+
+def decode_state(
+    tree: Tree,
+    name: str,
+    rule: Rule,
+    layout: NativeLayout,
+    fields: Fields,
+    known: ParamState | None,
+) -> ParamState:
+    """Check a parameter's entries and return its state, which shares their memory.
+
+    `known` has the step count and the scalar state according to the metadata or to `global_step`.
+    """
+    saved = {field.entry.key: np.asarray(tree[key]) for key, field in fields.items() if key in tree}
+    return decode(name, rule, layout._replace(fields=list(fields.values())), saved, known)
+
+
+def check_saved_options(tree: Tree, fields: Fields, rule: Rule) -> None:
+    """Raise if an entry that holds an option, such as `momentum`, contradicts the rule."""
+    for key, field in fields.items():
+        entry = field.entry
+        if isinstance(entry, Derived) and np.float32(entry.value(rule, 0)) != tree[key]:
+            raise CheckpointError(
+                f"The loaded {entry.key!r} is {tree[key]}, but this optimizer has "
+                f"{entry.value(rule, 0)}. Build it like the saved run's."
+            )
+
+
+def has_started_momentum(tree: Tree, fields: Fields) -> bool:
+    """Whether SGD's flag says that the momentum buffer is in use, whatever the step count says."""
+    flags = (tree[key] for key, field in fields.items() if isinstance(field.entry, FirstStepFlag))
+    return any(flag.size and not flag.flat[0] for flag in flags)
+
+
+def metadata_size(layouts: Iterable[tuple[str, NativeLayout]]) -> int:
+    """Return the length of our metadata entry, given each parameter's name and layout.
+
+    It must not depend on options or groups, or a checkpoint would not load.
+    """
+    labels = [
+        label
+        for name, layout in layouts
+        for label in (name, SKIPPED, OWN_LR, *layout.state.scalars)
+    ]
+    return _METADATA_BYTES + sum(len(json.dumps(x)) + _METADATA_BYTES_PER_LABEL for x in labels)
+
+
+def encode_metadata(
+    rules: Mapping[ParamState, Rule],
+    position: int,
+    evaluating: bool,
+    size: int,
+    *,
+    skipped: Container[ParamState] = (),
+    own_lrs: Mapping[ParamState, float] = {},
+    precisions: Mapping[ParamState, tuple[Precision, int]] = {},
+) -> NumpyArray:
+    """Return our metadata entry as an array of at least `size` bytes.
+
+    Args:
+        rules: Each parameter's rule.
+        position: The value of `global_step`.
+        evaluating: Whether the model holds the weights for evaluation.
+        size: The length to which the text is padded.
+        skipped: The parameters that missed the last step.
+        own_lrs: The learning rates that no Parameter holds.
+        precisions: A precision and a random stream to record in place of a parameter's own.
+    """
+    described = []
+    for state, rule in rules.items():
+        step, scalars = state.step - position, state.scalars
+        if state in own_lrs:
+            scalars = scalars | {OWN_LR: own_lrs[state]}
+        if state in skipped:
+            step, scalars = state.step, scalars | {SKIPPED: 1}
+        precision, stream = precisions.get(state) or (state.precision, state.stream)
+        progress = ParamState(
+            transposed=state.transposed,
+            step=step,
+            scalars=scalars,
+            precision=precision,
+            stream=stream,
+        )
+        described.append((state.name, rule, progress))
+    text = write_metadata(described, evaluating).encode()
+    return np.frombuffer(text.ljust(size), np.uint8)
+
+
+def recorded_progress(metadata: Metadata | None, name: str, position: int) -> ParamState | None:
+    """Return what the metadata says of a parameter, with an absolute step count."""
+    known = metadata.progress.get(name) if metadata else None
+    if known is None or SKIPPED in known.scalars:
         return known
     return replace(known, step=max(known.step + position, 0))
-
-
-def own_fields(layout: NativeLayout, is_recorded: bool) -> NativeLayout:
-    """Shared numbers speak for one group and one step count. Our own entry says more."""
-    kept = [
-        x
-        for x in layout.fields
-        if x.entry.key != STEP.key and not (is_recorded and is_shared(x.entry))
-    ]
-    return layout._replace(fields=kept)
 
 
 def _state_keys(tree: Mapping[str, Any]) -> set[str]:
@@ -211,8 +332,8 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
     for group in groups:
         group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])
         for member in group.parameters if record and not hints.get("group") else ():
-            if (known := recorded_progress(record, member.label, 0)) and OWN_RATE in known.scalars:
-                group.rule = with_options(group.rule, {"lr": known.scalars[OWN_RATE]})
+            if (known := recorded_progress(record, member.label, 0)) and OWN_LR in known.scalars:
+                group.rule = with_options(group.rule, {"lr": known.scalars[OWN_LR]})
     if scheduled and base is not None and len(rates) == 1 and not report:
         table = sampled(np.ravel(rates[0]).tolist(), base, 0)
         parts.schedule = parts.schedule or (lambda base: table)
@@ -223,21 +344,22 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
     record, counted, used = metadata_in(tree), _counted(tree, outline.native), set(SHARED)
     for group, member in outline.pairs:
         name, recorded = member.label, recorded_progress(record, member.label, counted or 0)
-        layout = own_fields(layout_of(group.rule, group.dialect, member.param.spec), bool(recorded))
-        keys = {each.entry: key_of(each.entry, name) for each in layout.fields}
-        if lost := [x.key for x, key in keys.items() if isinstance(x, Scalar) and key not in tree]:
+        layout = layout_of(group.rule, group.dialect, member.param.spec)
+        fields = fields_to_decode(name, layout, use_shared=recorded is None)
+        absent = [field.entry for key, field in fields.items() if key not in tree]
+        if lost := [entry.key for entry in absent if isinstance(entry, Scalar)]:
             raise CheckpointError(
                 f"{outline.name} leaves {listing(lost)} out of its checkpoints, so no run can go "
                 "on from them exactly. Use polyopt_mindspore.export on the live optimizer."
             )
-        found = {x.key: np.asarray(tree[key]) for x, key in keys.items() if key in tree}
         guess = ParamState.saved(max(step or 0, 1) if counted is None else counted)
-        member.take(decode(name, group.rule, layout, found, recorded or member.pop() or guess))
+        known = recorded or member.pop() or guess
+        member.take(decode_state(tree, name, group.rule, layout, fields, known))
         member.precision = (
             record.progress[name].precision if record and recorded else FULL_PRECISION
         )
-        member.master = tree.get(MASTER_PREFIX + name)
-        used.update(keys.values())
+        member.master = tree.get(master_key(name))
+        used.update(fields)
     labels, rest = {each.label for each in outline.members}, _state_keys(tree) - used
     context.reject_unknown(
         "state", unknown := {x for x in rest if labels.intersection(owners_of(x, PREFIXES))}
@@ -264,7 +386,7 @@ def state_dicts(
     owners = {key: x for key in tree for x in owners_of(key, prefixes) if x in model}
     refuse_names([key for key in tree if is_reserved(key) or key in owners], "MindSpore")
     _, groups, arguments = recipe(outline)
-    rate, labels = arguments.get("learning_rate"), []
+    rate, layouts = arguments.get("learning_rate"), []
     # Loading it would overwrite a schedule, and with groups of their own rates it has other keys.
     if outline.native and rate and outline.position is None and all("lr" not in x for x in groups):
         tree["learning_rate"] = np.array(rate, np.float32)
@@ -272,20 +394,18 @@ def state_dicts(
     position = (
         max(outline.steps) if outline.native or outline.position is None else outline.position
     )
+    # The parameter that has taken the most steps comes last, and so decides the shared numbers.
     for group, member in sorted(outline.pairs, key=lambda x: x[1].step):
         layout = layout_of(group.rule, group.dialect, member.param.spec)
-        labels.append((member.name, layout.state.scalars))
+        layouts.append((member.name, layout))
         entries = encode(group.rule, layout.fields, member, member.native_dtype)
-        tree |= {key_of(x.entry, member.name): entries[x.entry.key] for x in layout.fields}
+        for key, field in fields_by_key(member.name, layout).items():
+            tree[key] = entries[field.entry.key]
         if member.master is not None:
-            tree[MASTER_PREFIX + member.name] = member.master
+            tree[master_key(member.name)] = member.master
     if outline.native is None or STEP.key in tree:
         tree[STEP.key] = np.array([position + _offset(outline.groups[0].dialect)], np.int32)
     if outline.native is None:
-        rows = [
-            (member.name, group.rule, replace(member, step=member.step - position))
-            for group, member in outline.pairs
-        ]
-        text = write_metadata(rows, outline.evaluating).encode()
-        tree[KEY] = np.frombuffer(text.ljust(record_size(labels)), np.uint8)
+        rules = {member: group.rule for group, member in outline.pairs}
+        tree[KEY] = encode_metadata(rules, position, outline.evaluating, metadata_size(layouts))
     return [model, tree]
