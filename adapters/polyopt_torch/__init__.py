@@ -2,7 +2,6 @@
 
 from polyopt_torch import private as private  # First, since it checks torch's version.
 from polyopt_torch import transformers
-from polyopt_torch.backward import step_in_backward
 from polyopt_torch.drop_ins import (
     ASGD,
     SGD,
@@ -19,6 +18,7 @@ from polyopt_torch.drop_ins import (
     Rprop,
     SparseAdam,
 )
+from polyopt_torch.hooks import step_in_backward
 from polyopt_torch.model import muon_groups
 from polyopt_torch.optimizer import Optimizer
 from polyopt_torch.recorder import record

@@ -32,12 +32,16 @@ from polyopt.adapter import (
     numpy_dtype,
     working_dtype,
 )
-from polyopt_torch import lists, private
+from polyopt_torch import private
 from polyopt_torch.namespace import XP, as_standard, beside, is_distributed
 
 _layout = attrgetter("shape", "dtype", "is_cpu")
 _TINY_MATRIX = 256  # elements
 _CAPTURING_DEVICES = ("cuda", "xpu", "npu")  # torch has a module for each that can record graphs.
+# The names of torch's `_foreach_` functions where they differ, and the keywords of their factors.
+_NAMES = {"negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div"}
+_NAMES |= {"add_scaled": "add", "add_product": "addcmul", "add_quotient": "addcdiv"}
+_FACTORS = {"add_scaled": "alpha", "add_product": "value", "add_quotient": "value"}
 
 
 @functools.cache
@@ -88,7 +92,47 @@ def _distinct(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [each if last[id(each)] == at else each.detach() for at, each in enumerate(tensors)]
 
 
+def _call(name: str, in_place: bool, x: Any, *others: Any, **factor: float) -> Sequence[Tensor]:
+    result = private.FOREACH[name + "_" if in_place else name](x, *others, **factor)
+    return x if in_place else result  # type: ignore[no-any-return]
+
+
+def _is_one_number(y: Any) -> bool:
+    """Whether a list repeats a 0-d tensor. Given the list, a GPU would take each tensor alone."""
+    single = type(y) is list and isinstance(y[0], Tensor) and not y[0].ndim
+    return single and all(each is y[0] for each in y)
+
+
+def _apply_foreach(op: str, in_place: bool, x: Any, *others: Any) -> Sequence[Tensor]:
+    """Apply one of the foreach engine's operations to lists of tensors."""
+    name = _NAMES.get(op, op)
+    if op in _FACTORS and type(others[-1]) is float:
+        return _call(name, in_place, x, *others[:-1], **{_FACTORS[op]: others[-1]})
+    if op == "multiply" and _is_one_number(others[0]):
+        return _call(name, in_place, x, others[0][0])
+    if type(x) is float and op == "subtract":
+        return _call("add", True, _call("neg", False, *others), x)
+    if type(x) is float and op == "divide":
+        return _call("mul", True, _call("reciprocal", False, *others), x)
+    if op == "sign":  # torch's sign of NaN is 0, which would hide a run that has diverged.
+        floor = _call("minimum", False, x, -1.0)
+        return _call("maximum", True, _call("sign", in_place, x), floor)
+    return _call(name, in_place, x, *others)
+
+
+def _give_memory(tensor: Tensor) -> None:
+    """Turn one of autograd's zeros without memory, as `sgn` leaves them, into ordinary zeros.
+
+    Such a gradient never passes the guards of a plan, so it comes here before any kernel reads it,
+    and an ordinary step need not look for one.
+    """
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.detach().clone()
+
+
 class TorchBackend(Backend):
+    """torch's tensors, as the engines see them."""
+
     xp = XP
     bits = Bits(compat)
     openmp_library = private.OPENMP_LIBRARY
@@ -128,6 +172,9 @@ class TorchBackend(Backend):
         if tensor.is_neg() or (axes and tensor.is_conj()):
             return View(shape, name, f"{device} (with a pending negation)")
         address = tensor.data_ptr()
+        if not address and private.is_zero_tensor(tensor):
+            _give_memory(tensor)
+            address = tensor.data_ptr()
         if not address and 0 not in shape:
             return View(shape, name, device + FREED)
         strides = (self.operand(tensor) if axes else tensor).stride()
@@ -140,6 +187,8 @@ class TorchBackend(Backend):
         return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
 
     def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+        for tensor in filter(private.is_zero_tensor, tensors):
+            _give_memory(tensor)
         check = private.TensorGuards(
             *_distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
         ).check
@@ -218,7 +267,7 @@ class TorchBackend(Backend):
         return torch.stack(norms).square().sum()
 
     def apply_to_lists(self, op: str, in_place: bool, *operands: Any) -> Sequence[Tensor]:
-        return lists.apply(op, in_place, *operands)
+        return _apply_foreach(op, in_place, *operands)
 
     def assign_all(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         private.foreach_copy_(list(targets), list(values))

@@ -1,63 +1,85 @@
-"""What `Optimizer` and the drop-ins share: stepping, and state dicts in torch's layout."""
+"""The step that `Optimizer` and the drop-ins share.
+
+A step takes over the edits to `param_groups` (groups.py) and to `state` (state.py), hands the
+gradients to the stepper, and publishes the new step counts. While nothing changes it runs no other
+code of the adapter than that and the backend's.
+"""
 
 import abc
-import copy
 import functools
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from typing_extensions import Self
 
-from polyopt import CheckpointError, Rule
+from polyopt import Rule
 from polyopt.adapter import (
-    KEY,
     Controls,
     Dialect,
     LossScale,
-    Metadata,
     ParamGroup,
     ParamState,
     Stepper,
     around_step,
     check_followed,
-    ignored_keys,
-    read_metadata,
+    skipping_zeros,
+    state_starts_from_lr,
+    traits,
+    with_options,
 )
 from polyopt.frameworks.torch.state_dict import MASTER
-from polyopt_torch import private
-from polyopt_torch.groups import GroupDict, Groups, in_turns, shared, slots_of, within_range
+from polyopt_torch import private, unsafe
+from polyopt_torch.backend import BACKEND
+from polyopt_torch.groups import (
+    GivenGroups,
+    GroupDict,
+    Groups,
+    in_turns,
+    interned,
+    is_meta,
+    lr_tensor_of,
+    within_range,
+)
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
 from polyopt_torch.pickles import Picklable
-from polyopt_torch.rates import device_rate, is_blank, ready_to_start
 from polyopt_torch.shards import Shards, Work
-from polyopt_torch.shown import Shown
-from polyopt_torch.state_dicts import (
-    SavedEntry,
-    check_no_strays,
-    check_outline,
-    from_bitsandbytes,
-    pack,
-)
-from polyopt_torch.state_sync import State, StateSync
+from polyopt_torch.state import Pair, StateDict, StateView, keys_for
 from polyopt_torch.watched_state import Lookup, WatchedState, release
-from polyopt_torch.work import check_complex, in_rounds
 
-_NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
+_WRAPPERS = (
+    "AcceleratedOptimizer",
+    "AcceleratedScheduler",
+    "LightningOptimizer",
+    private.FABRIC_WRAPPER,
+)
+# Those that `step_in_backward` has been used on. Other steps need not ask if they are inside it.
+BACKWARD_STEPPERS: weakref.WeakSet[Stepper] = weakref.WeakSet()
+
+
+def unwrapped(value: Any, attribute: str) -> Any:
+    """Return what lies inside the wrappers of Accelerate, Lightning and Fabric.
+
+    `attribute` is "optimizer" or "scheduler".
+    """
+    while any(cls.__name__ in _WRAPPERS for cls in type(value).__mro__):
+        value = getattr(value, attribute)
+    return value
 
 
 class Fused(Controls, Picklable):
-    """Subclasses say how a group's settings become a rule."""
+    """A torch optimizer on polyopt's engines. Subclasses say how a group becomes a rule."""
 
+    _dialect: ClassVar[Dialect | None] = None  # the class that a drop-in replaces
+    _given_groups: GivenGroups | None = None  # where `param_groups` are copies of the script's
     _counts_on_device = False  # in every group, capturable or not
-    _is_drop_in = False
 
     @abc.abstractmethod
-    def _any_rate(self, group: GroupDict) -> float:
-        """Return a rate that the group's rule takes, to stand for one that is not read."""
+    def _placeholder_lr(self, group: GroupDict) -> float:
+        """Return a learning rate that the group's rule takes, to stand for one that is not read."""
 
     @abc.abstractmethod
     def _settings(self, group: GroupDict) -> Mapping[str, Any]:
@@ -79,24 +101,33 @@ class Fused(Controls, Picklable):
     def _followed_keys(self, group: GroupDict) -> Collection[str]:
         """Return the keys of a group that are obeyed, of those that might be ignored."""
 
-    @abc.abstractmethod
-    def _merge_group(
-        self, number: int, saved: GroupDict, record: Metadata | None, name: str
-    ) -> GroupDict:
-        """Check a saved group, and return the live group that loading it gives.
+    def _set_precision(self, groups: list[GroupDict], param_states: list[list[ParamState]]) -> None:
+        """Give each parameter the precision that its group asks for. A drop-in's ask for none."""
 
-        `name` is that of its first parameter.
-        """
+    def _split(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        """Divide the groups whose parameters do not all follow their rule as it stands."""
+        return groups
+
+    def _check_gradients(self, grads: list[Any]) -> None:
+        """Raise for gradients that the native class refuses."""
+
+    def _in_turns(self, group: ParamGroup) -> list[ParamGroup]:
+        """Divide a group that lists a parameter twice. torch steps it twice."""
+        return in_turns(group)
 
     def _attach(
-        self, stepper: Stepper, slots: Iterable[ParamState] = (), terms: Iterable[Shown] = ()
+        self,
+        stepper: Stepper,
+        param_states: Iterable[ParamState] = (),
+        published: Iterable[Pair] = (),
     ) -> None:
+        """Start on these `ParamState`s, and have the next step read all groups and all state."""
         self._stepper, self._itself = stepper, weakref.ref(self)
-        self._sync = StateSync(stepper, terms)
-        self._groups = Groups(slots)
-        self._unchecked = True  # whether `state` must be read, even if it looks unchanged
+        self._view = StateView(stepper, published)
+        self._groups = Groups(param_states)
+        self._must_read_state = True  # even if it looks unchanged
         self._complex: set[ParamState] = set()
-        self._repeats = False  # whether a parameter is listed twice
+        self._has_repeats = False  # whether a parameter is listed twice
 
     def _unwrapped(self) -> Self:
         """Lightning's and Fabric's wrappers inherit our methods, and forward what those read."""
@@ -112,19 +143,19 @@ class Fused(Controls, Picklable):
         self._unwrapped()._parts.add(self.param_groups[-1]["params"])
 
     def _check_keys(self, group: GroupDict) -> None:
-        name = type(self).__name__ if self._is_drop_in else None
+        name = type(self).__name__ if self._dialect else None
         check_followed(group, self._followed_keys(group), name, "polyopt_torch.Optimizer")
 
     @property
-    def state(self) -> State:
+    def state(self) -> StateDict:
         """torch's `state`. Reading it waits to learn whether the GPU skipped the last step."""
         own = self if "state" in vars(self) else self._unwrapped()
         own._synchronize()
-        state: State = vars(own)["state"]
-        return Lookup(own._possible_keys) if private.is_unflattening_state_dict() else state
+        state: StateDict = vars(own)["state"]
+        return Lookup(own._possible_keys) if unsafe.is_unflattening_state_dict() else state
 
     @state.setter
-    def state(self, state: State) -> None:
+    def state(self, state: StateDict) -> None:
         own = self._unwrapped()
         own._synchronize()
         before = vars(own).get("state")
@@ -137,118 +168,114 @@ class Fused(Controls, Picklable):
 
         A new optimizer has none if the model has gradients, so torch is shown all it could have.
         """
-        batches = self._batches()
-        slots = {slot for batch in batches for slot in batch.parameters if slot.param is param}
-        keys = (each.keys() for each in self._shown(batches, slots))
-        unlikely = set() if self._stepper.master_weights else {MASTER}
-        return dict.fromkeys({*self.state.get(param, ()), *set().union(*keys) - unlikely})
+        groups = self._batches()
+        own = {each for group in groups for each in group.parameters if each.param is param}
+        keys = {key for pair in self._pairs(groups, own) for key in keys_for(*pair)}
+        if not self._stepper.master_weights:
+            keys.discard(MASTER)
+        return dict.fromkeys({*self.state.get(param, ()), *keys})
 
     def _synchronize(self) -> None:
+        """Learn whether the GPU skipped the last step, and if so take back its counts."""
         stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
         if stepper is not None and stepper.pending_skip is not None:
             with stepper.lock:
                 stepper.synchronize()
-                self._sync.take_back(vars(self)["state"])
-
-    def _readable(self, group: GroupDict) -> GroupDict:
-        """Return a group with a rate that a rule takes. The meta device has no values."""
-        blank = is_blank(group.get("lr"))
-        return group | {"lr": self._any_rate(group)} if blank else within_range(group)
+                self._view.rewrite_counts(vars(self)["state"])
 
     def _rule_of(self, group: GroupDict) -> Rule:
-        return self._rule_from(self._settings(self._readable(group)))
+        """Return a group's rule at its present learning rate. This may wait for the device."""
+        if is_meta(group.get("lr")):
+            group = group | {"lr": self._placeholder_lr(group)}
+        return self._rule_from(self._settings(within_range(group)))
 
-    def _reading(self, group: GroupDict, known: dict[Any, ParamGroup]) -> ParamGroup:
-        """Return how a group is stepped, as a batch without slots. This reads no device's rate."""
+    def _declared_rules(self) -> list[Rule]:
+        if self._given_groups:
+            self._given_groups.follow(self.param_groups)
+        return list(map(self._rule_of, self.param_groups))
+
+    def _parse_group(self, group: GroupDict, known: dict[Any, ParamGroup]) -> ParamGroup:
+        """Return how a group is stepped, without its parameters. This never waits for a device."""
         self._check_keys(group)
-        rate, lazy = device_rate(group), self._is_lazy(group)
-        counted = bool(group.get("capturable")) or self._counts_on_device
-        group = within_range(group) if rate is None else group | {"lr": self._any_rate(group)}
-        settings = self._settings(group)
+        lr_tensor, lazy = lr_tensor_of(group), self._is_lazy(group)
+        on_device = bool(group.get("capturable")) or self._counts_on_device
+        if lr_tensor is None:
+            settings = self._settings(within_range(group))
+        else:
+            settings = self._settings(group | {"lr": self._placeholder_lr(group)})
 
         def build() -> ParamGroup:
             rule = self._rule_from(settings)
-            return ParamGroup(rule, [], lazy=lazy, counts_on_device=counted, lr_tensor=rate)
+            return ParamGroup(rule, [], lazy=lazy, counts_on_device=on_device, lr_tensor=lr_tensor)
 
-        return shared((*settings.values(), lazy, counted, id(rate)), build, known)
+        return interned((*settings.values(), lazy, on_device, id(lr_tensor)), build, known)
 
-    def _declared_rules(self) -> list[Rule]:
-        return list(map(self._rule_of, self.param_groups))
+    def _pairs(
+        self, groups: Iterable[ParamGroup], only: Container[ParamState] | None = None
+    ) -> list[Pair]:
+        """Pair each parameter's state with its group, which now has its dialect.
 
-    def _shown(
-        self, batches: Iterable[ParamGroup], only: Container[ParamState] | None = None
-    ) -> Iterator[Shown]:
-        for batch in batches:
-            slots = [
-                slot for slot in dict.fromkeys(batch.parameters) if only is None or slot in only
-            ]
-            dialect = self._dialect_for(batch.rule, batch.lazy) if slots else None
-            yield from (Shown(slot, batch.rule, dialect, batch.uses_counters) for slot in slots)
-
-    def _shown_afresh(self, groups: list[GroupDict], slots: list[list[ParamState]]) -> list[Shown]:
-        """Return the terms that these groups give, and keep nothing of them."""
-        known: dict[Any, ParamGroup] = {}
-        self._set_precision(groups, slots)
-        batches = [
-            replace(self._reading(group, known), parameters=members)
-            for group, members in zip(groups, slots, strict=True)
-        ]
-        return list(self._shown(self._split(batches)))
-
-    def _set_precision(self, groups: list[GroupDict], slots: list[list[ParamState]]) -> None:
-        """Give the slots what their groups ask for. A drop-in's ask for nothing."""
-
-    def _follow_saved_run(self, saved: list[SavedEntry], records: list[Metadata]) -> None:
-        """Store half-precision weights as a loaded run did. A drop-in has only one way."""
-
-    def _split(self, batches: list[ParamGroup]) -> list[ParamGroup]:
-        """Divide the batches whose parameters do not all follow their rule as it stands."""
-        return batches
+        A step does without dialects, since they take long to find and change with the options.
+        """
+        pairs: list[Pair] = []
+        for group in groups:
+            chosen = [x for x in dict.fromkeys(group.parameters) if only is None or x in only]
+            if chosen:
+                settings = group.like(group.rule, [])
+                settings.dialect = self._dialect_for(group.rule, group.lazy)
+                pairs += [(settings, each) for each in chosen]
+        return pairs
 
     def _take_edits(self) -> list[ParamGroup]:
-        """Take over what was changed in `param_groups` and `state`. Return the batches to step."""
-        state, groups, sync = self.state, self._groups, self._sync
-        regrouped, reread = groups.follow(self.param_groups, self._reading)
+        """Take over what was changed in `param_groups` and `state`. Return the groups to step."""
+        self._synchronize()
+        param_groups, state = vars(self)["param_groups"], vars(self)["state"]
+        if self._given_groups:
+            self._given_groups.follow(param_groups)
+        regrouped, reread = self._groups.follow(param_groups, self._parse_group)
         if reread:
+            self._parts.needs_check = True
             try:
-                self._set_precision(self.param_groups, groups.slots)
+                self._set_precision(param_groups, self._groups.param_states)
             except ValueError:
-                groups.forget()
+                self._groups.forget()
                 raise
         if regrouped:
-            slots = groups.all_slots()
-            distributed = any(is_distributed(slot.param) for slot in slots)
-            self._sync.shards = Shards(self._stepper) if distributed else None
-            self._complex = {slot for slot in slots if slot.param.is_complex()}
-            self._parts.regroup(slot.param for slot in slots)
-            self._repeats = len(slots) < sum(map(len, groups.slots))
-        self._unchecked |= regrouped or (reread and sync.has_other_keys)
-        batches = self._split(groups.merged())
-        if self._unchecked or not sync.is_intact(state):
-            sync.adopt(state, list(self._shown(batches)))
-            self._unchecked = False
-        return batches
+            self._survey_parameters()
+        self._must_read_state |= regrouped or (reread and self._view.has_other_keys)
+        groups = self._split(self._groups.merged())
+        if self._must_read_state or not self._view.is_intact(state):
+            self._view.adopt(state, self._pairs(groups))
+            self._must_read_state = False
+        return groups
+
+    def _survey_parameters(self) -> None:
+        """Note the parameters that need special care, so that no step has to look for them."""
+        states = self._groups.all_states()
+        distributed = any(is_distributed(each.param) for each in states)
+        self._view.shards = Shards(self._stepper) if distributed else None
+        self._complex = {each for each in states if each.param.is_complex()}
+        self._parts.regroup(each.param for each in states)
+        self._has_repeats = len(states) < sum(map(len, self._groups.param_states))
 
     def _batches(self) -> list[ParamGroup]:
         with self._stepper.lock:
             self._unwrapped()._take_edits()
-            pairs = zip(self._groups.batches(), self.param_groups, strict=True)
-            return self._split(
-                [
-                    b if b.lr_tensor is None else replace(b, rule=self._rule_of(group))
-                    for b, group in pairs
-                ]
-            )
-
-    def _check_gradients(self, grads: list[Any]) -> None:
-        """Raise for gradients that the native class refuses."""
-
-    def _in_turns(self, batch: ParamGroup) -> list[ParamGroup]:
-        """Divide a batch that lists a parameter twice. torch steps it twice."""
-        return in_turns(batch)
+            groups = [
+                group if group.lr_tensor is None else replace(group, rule=self._rule_of(settings))
+                for group, settings in zip(self._groups.separate(), self.param_groups, strict=True)
+            ]
+            return self._split(groups)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. A closure is called first, with gradients enabled, for its result."""
+        """Take one step.
+
+        Args:
+            closure: Is called first, with gradients enabled. Its result is returned.
+        """
+        if self._dialect and self.defaults.get("differentiable"):
+            # Autograd can record only torch's own operations. The hooks have run already.
+            return private.unhooked_step(getattr(torch.optim, self._dialect.name))(self, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -256,86 +283,80 @@ class Fused(Controls, Picklable):
         self._step_all()
         return loss
 
-    # The step is compiled already. Dynamo would specialize on each step count and rate.
+    # The step is compiled already. Dynamo would specialize on each step count and learning rate.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_all(self) -> None:
-        with around_step(self._stepper, self._has_gradients):
-            self._unwrapped()._apply_gradients()
+        own = self._unwrapped()
+        if own._stepper in BACKWARD_STEPPERS:
+            with around_step(own._stepper, own._has_gradients):
+                own._apply_gradients()
+        else:
+            own._apply_gradients()
 
     def _has_gradients(self) -> bool:
         return any(x.grad is not None for group in self.param_groups for x in group["params"])
 
     def _apply_gradients(self, only: Container[int] | None = None) -> None:
-        """`only` has the ids of the parameters to step."""
-        with self._stepper.lock:
-            scaling = self._scaling()
-            batches, state, sync = self._take_edits(), self.state, self._sync
+        """Step the parameters that have gradients, or of those the ones whose ids are in `only`."""
+        stepper = self._stepper
+        with stepper.lock:
+            # GradScaler leaves this if we unscale. With no gradients at all, it is a plain 0.
+            found_inf = vars(self).get("found_inf")
+            scaling = self._loss_scale(found_inf) if isinstance(found_inf, torch.Tensor) else None
+            groups, state, view = self._take_edits(), vars(self)["state"], self._view
             if self._groups.overshot:
-                number = min(self._groups.overshot)
+                index = min(self._groups.overshot)
                 raise ValueError(
-                    f"The lr of group {number} must not be negative, but is "
-                    f"{self.param_groups[number]['lr']}. Check that its schedule is as long as "
+                    f"The lr of group {index} must not be negative, but is "
+                    f"{self.param_groups[index]['lr']}. Check that its schedule is as long as "
                     "the run. Nothing was updated."
                 )
-            self._parts.check(batches, self.max_grad_norm)
+            if self._parts.needs_check or stepper.max_grad_norm is not None:
+                self._parts.check(groups, stepper.max_grad_norm)
             try:
-                whole = self._work(batches, only)
-                any_bits = self._stepper.chooses_rounding
-                for work in in_rounds(whole, any_bits) if self._repeats else [whole]:
-                    self._step_work(work, scaling, whole)
+                whole = self._with_gradients(groups, only)
+                rounds = (
+                    _in_rounds(whole, stepper.chooses_rounding) if self._has_repeats else [whole]
+                )
+                for work in rounds:
+                    if scaling is None:
+                        (view.shards or stepper).step(work, None, whole)
+                    else:
+                        self._step_scaled(work, scaling, whole)
             finally:
-                sync.advance(state)
-                if sync.is_stale():
-                    stale = sync.stale(slot for batch in batches for slot in batch.parameters)
-                    sync.show(state, self._shown(batches, stale))
+                view.write_counts(state)
+                if view.is_stale():
+                    stale = view.stale(each for group in groups for each in group.parameters)
+                    view.publish(state, self._pairs(groups, stale))
 
-    def _work(self, batches: list[ParamGroup], only: Container[int] | None) -> Work:
-        if self._repeats:
-            batches = [turn for batch in batches for turn in self._in_turns(batch)]
+    def _with_gradients(self, groups: list[ParamGroup], only: Container[int] | None) -> Work:
+        if self._has_repeats:
+            groups = [turn for group in groups for turn in self._in_turns(group)]
         work = []
-        for batch in batches:
-            grads = [slot.param.grad for slot in batch.parameters]
-            if only is not None:
-                grads = [
-                    x if id(s.param) in only else None
-                    for s, x in zip(batch.parameters, grads, strict=True)
-                ]
+        for group in groups:
+            states = group.parameters
+            if only is None:
+                grads = [each.param.grad for each in states]
+            else:
+                grads = [each.param.grad if id(each.param) in only else None for each in states]
             self._check_gradients(grads)
             if self._complex:
-                for at, slot in enumerate(batch.parameters):
-                    if slot in self._complex and grads[at] is not None:
-                        check_complex(batch.rule, slot)
+                for at, param_state in enumerate(states):
+                    if param_state in self._complex and grads[at] is not None:
+                        _check_complex(group.rule, param_state)
                         grads[at] = grads[at].resolve_conj()
-            if batch.lr_tensor is not None:
-                batch = ready_to_start(batch, grads)
-            work.append((batch, grads))
+            if group.lr_tensor is not None:
+                group = _with_lr_for_new_state(group, grads)
+            work.append((group, grads))
         return work
 
-    def _step_work(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
-        stepper = self._sync.shards or self._stepper
-        try:
-            return stepper.step(work, scaling, whole)
-        except ValueError:
-            # The backward pass of sgn, for one, gives zeros that have no memory. The stepper's own
-            # checks refuse them before it writes, which spares every other step a search.
-            zeros = [
-                (grads, at)
-                for _, grads in work
-                for at, grad in enumerate(grads)
-                if grad is not None and private.is_zero_tensor(grad)
-            ]
-            if not zeros:
-                raise
-        for grads, at in zeros:
-            grads[at] = grads[at].clone()
-        return stepper.step(work, scaling, whole)
+    def _loss_scale(self, found_inf: torch.Tensor) -> LossScale:
+        """Return what GradScaler has left for this step."""
+        return LossScale(vars(self).get("grad_scale"), found_inf)
 
-    def _scaling(self) -> LossScale | None:
-        """Return what GradScaler has left for this step, if it was told that we take it."""
-        skip = vars(self).get("found_inf")  # With no gradients at all, it is a plain 0.
-        if not isinstance(skip, torch.Tensor):
-            return None
-        return LossScale(vars(self).get("grad_scale"), skip)
+    def _step_scaled(self, work: Work, scaling: LossScale, whole: Work) -> None:
+        """Unscale the gradients inside the step, and skip it on `found_inf`."""
+        (self._view.shards or self._stepper).step(work, scaling, whole)
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
@@ -348,86 +369,54 @@ class Fused(Controls, Picklable):
     def _switch(self, evaluating: bool) -> None:
         with self._stepper.lock:
             if evaluating != self._stepper.evaluating:
-                batches = [part for each in self._batches() for part in in_turns(each)[:1]]
-                (self._sync.shards or self._stepper).switch(batches, evaluating)
+                groups = [part for each in self._batches() for part in in_turns(each)[:1]]
+                (self._view.shards or self._stepper).switch(groups, evaluating)
 
-    def _saved(self) -> tuple[list[GroupDict], Mapping[Any, Any]]:
-        """Return the groups and the state as a state dict has them, and change nothing."""
-        return self.param_groups, self.state
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state in torch's layout. Its large tensors are the live ones."""
-        for hook in private.hooks(self, "state_dict_pre"):
-            hook(self)
-        with self._stepper.lock:
-            terms = self._sync.terms().values()
-            counted = {id(each.slot.param) for each in terms if "step" in each.counters()}
-            saved = pack(*self._saved(), counted)
-        for post_hook in private.hooks(self, "state_dict_post"):
-            saved = post_hook(self, saved) or saved
-        return saved
+def _check_complex(rule: Rule, param_state: ParamState) -> None:
+    """Raise if a rule would misread a complex parameter."""
+    if param_state.precision.is_compact:
+        raise RuntimeError(
+            f"Parameter {param_state.name!r} is complex, and compact state is real. Give it a "
+            "group with state_dtype='float32'."
+        )
+    if traits(rule, BACKEND.spec(param_state.param)).oriented:
+        raise RuntimeError(
+            f"{rule.name} does not support complex parameters such as {param_state.name!r}: it "
+            "would take their two parts for an axis. Give them a group with another rule."
+        )
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state or the native class's. If anything does not fit, nothing is changed."""
-        state_dict = dict(state_dict)
-        for hook in private.hooks(self, "load_state_dict_pre"):
-            state_dict = hook(self, state_dict) or state_dict
-        with self._stepper.lock:
-            self._unwrapped()._synchronize()
-            self._groups.forget()  # The stepper is about to see other groups, even if they fail.
-            self._unwrapped()._load(state_dict)
-        for post_hook in private.hooks(self, "load_state_dict_post"):
-            post_hook(self)
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        """Build new groups, slots and state, and then put them in the place of the old."""
-        check_outline(state_dict, self.param_groups)
-        state_dict, slots = from_bitsandbytes(state_dict), slots_of(self.param_groups)
-        owners: dict[Any, ParamState] = {}
-        groups, records, progress = [], [], {}
-        for number, saved in enumerate(copy.deepcopy(state_dict["param_groups"])):
-            record = read_metadata(saved.pop(KEY)) if KEY in saved else None
-            records += [record] if record else []
-            live = self.param_groups[number]
-            kept: GroupDict = {key: live[key] for key in _NOT_LOADED if key in live}
-            saved.pop("state_dtype", None)
-            # These arguments are this optimizer's, even where a wrapper has put them into groups.
-            followed = {"sparse", *self._followed_keys(live)}  # `_merge_group` checks the first.
-            for key in ("rounding", *ignored_keys(saved, followed, self._is_drop_in)):
-                saved.pop(key, None)
-            if (rate := saved.get("lr")) is not None:
-                # A rate that a file brought to the CPU goes back, or a graph would hold it fixed.
-                tensors = isinstance(rate, torch.Tensor) and isinstance(live["lr"], torch.Tensor)
-                kept["lr"] = rate.to(live["lr"].device) if tensors and rate.is_cpu else rate
-            saved |= {"lr": self._any_rate(live)} if is_blank(rate) else {}
-            owners.update(zip(saved["params"], slots[number], strict=True))
-            for position, slot in enumerate(slots[number] if record else ()):
-                progress[slot] = record and record.progress.get(str(position))
-            name = slots[number][0].name if slots[number] else ""
-            try:
-                groups.append(self._merge_group(number, within_range(saved), record, name) | kept)
-                self._rule_of(groups[-1])
-            except (TypeError, ValueError) as error:
-                raise CheckpointError(str(error)) from None
-        entries = {owners[key]: each for key, each in state_dict["state"].items() if key in owners}
-        others = {key: each for key, each in state_dict["state"].items() if key not in owners}
-        checked = [
-            SavedEntry(self._stepper, shown, entries.get(shown.slot, {}), progress.get(shown.slot))
-            for shown in self._shown_afresh(groups, slots)
-        ]
-        check_no_strays(others)
+def _with_lr_for_new_state(group: ParamGroup, grads: list[torch.Tensor | None]) -> ParamGroup:
+    """Read a tensor lr on the host, if new state starts from it as Rprop's step sizes do."""
+    shapes = {
+        tuple(param_state.param.shape)
+        for param_state, grad in zip(group.parameters, grads, strict=True)
+        if grad is not None and not param_state.started
+    }
+    if is_meta(group.lr_tensor) or not any(state_starts_from_lr(group.rule, x) for x in shapes):
+        return group
+    return replace(group, rule=with_options(group.rule, {"lr": group.lr_tensor.item()}))
 
-        state = WatchedState.of(others)
-        filled = [each.store(state) for each in checked]
-        before = dict(vars(self))
-        try:
-            self._attach(self._stepper, [shown.slot for shown in filled])
-            self._sync.show(state, filled)
-            self.__setstate__({"state": state, "param_groups": groups})
-        except BaseException:  # A subclass's own `__setstate__` may refuse.
-            vars(self).update(before)
-            raise
-        release([before["state"]])
-        self._stepper.invalidate_plan()
-        self._stepper.evaluating = any(record.evaluating for record in records)
-        self._follow_saved_run(checked, records)
+
+def _in_rounds(work: Work, any_rounding_bits: bool) -> list[Work]:
+    """Give a second listing of a parameter a step of its own, if sparse rows are updated.
+
+    A step reads all such rows before it writes any.
+    """
+    if not any(
+        grad is not None and grad.is_sparse and skipping_zeros(group, any_rounding_bits).lazy
+        for group, grads in work
+        for grad in grads
+    ):
+        return [work]
+    rounds: list[Work] = [[]]
+    seen: set[int] = set()
+    for group, grads in work:
+        params = {id(each.param) for each in group.parameters}
+        if seen & params:
+            rounds.append([(group, grads)])
+        else:
+            rounds[0].append((group, grads))
+        seen |= params
+    return rounds

@@ -3,11 +3,12 @@
 Each derives from its namesake, whose signature, defaults and checks it keeps.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from polyopt import CheckpointError, Rule
 from polyopt.adapter import (
@@ -24,14 +25,12 @@ from polyopt.adapter import (
     recorded_rule,
 )
 from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
-from polyopt_torch import private
+from polyopt.frameworks.torch.state_dict import check_native_group
+from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused
-from polyopt_torch.groups import GroupDict, in_turns, plain
-from polyopt_torch.native_muon import NativeMuon
-from polyopt_torch.optimizer import assign_settings
+from polyopt_torch.groups import GroupDict, assign_settings, in_turns, plain
 from polyopt_torch.shards import Work
-from polyopt_torch.state_dicts import check_native_group
+from polyopt_torch.state_dict import Saveable
 
 
 def group_arguments(dialect: Dialect, group: GroupDict) -> dict[str, Any]:
@@ -44,32 +43,34 @@ def group_arguments(dialect: Dialect, group: GroupDict) -> dict[str, Any]:
     }
 
 
-def split_by_precision(dialect: Dialect, batch: ParamGroup) -> list[ParamGroup]:
-    """Divide a batch whose class has another default for some types of parameter."""
+def split_by_precision(dialect: Dialect, group: ParamGroup) -> list[ParamGroup]:
+    """Divide a group whose class has another default for some types of parameter."""
     parts: dict[Rule, list[ParamState]] = {}
     rules = {
-        dtype: dialect.for_dtype(batch.rule, str(dtype).removeprefix("torch."))
-        for dtype in {slot.param.dtype for slot in batch.parameters}
+        dtype: dialect.for_dtype(group.rule, str(dtype).removeprefix("torch."))
+        for dtype in {state.param.dtype for state in group.parameters}
     }
-    if all(rule is batch.rule for rule in rules.values()):
-        return [batch]
-    for slot in batch.parameters:
-        parts.setdefault(rules[slot.param.dtype], []).append(slot)
-    return [replace(batch, rule=rule, parameters=slots) for rule, slots in parts.items()]
+    if all(rule is group.rule for rule in rules.values()):
+        return [group]
+    for state in group.parameters:
+        parts.setdefault(rules[state.param.dtype], []).append(state)
+    return [replace(group, rule=rule, parameters=states) for rule, states in parts.items()]
 
 
-class DropIn(Fused):
-    """Runs a native class's mathematics on polyopt's engines."""
+class DropIn(Saveable):
+    """Takes a native class's step on polyopt's engines. The arguments are that class's."""
 
     _dialect: ClassVar[Dialect]
-    _is_drop_in = True
 
-    def _finish_construction(self) -> None:
-        stepper = Stepper(BACKEND)
-        stepper.state_follows_param = True
-        stepper.float32_scalars = torch.get_default_dtype() != torch.float64
-        self._attach(stepper)
-        self._parts.check_wrappers(private.calling_optimizers(self), (), None)
+    def _finish_construction(self, state_follows_param: bool = True) -> None:
+        """`state_follows_param` says that the native class's state has the parameter's dtype."""
+        float32_scalars = torch.get_default_dtype() != torch.float64
+        self._attach(
+            Stepper(
+                BACKEND, state_follows_param=state_follows_param, float32_scalars=float32_scalars
+            )
+        )
+        self._parts.check_wrappers(unsafe.calling_optimizers(self), (), None)
         self._take_edits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -80,13 +81,6 @@ class DropIn(Fused):
     def _followed_keys(self, group: GroupDict) -> Collection[str]:
         return ("sparse",) if self._dialect.lazy else ()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. A closure is called first, with gradients enabled, for its result."""
-        if not self.defaults.get("differentiable"):
-            return super().step(closure)
-        # Autograd can record only torch's own operations. Our `step` has run the hooks already.
-        return private.unhooked_step(getattr(torch.optim, self._dialect.name))(self, closure)
-
     def _set_max_grad_norm(self, value: float | None) -> None:
         if value is not None and self.defaults.get("differentiable"):
             raise ValueError(
@@ -95,25 +89,21 @@ class DropIn(Fused):
             )
         super()._set_max_grad_norm(value)
 
-    def _scaling(self) -> LossScale | None:
+    def _loss_scale(self, found_inf: torch.Tensor) -> LossScale:
         """Only a GPU knows whether it skipped a step, so from now on it keeps the counts."""
-        scaling, backend = super()._scaling(), self._stepper.backend
-        if scaling and not self._counts_on_device and backend.view(scaling.skip).is_cuda:
+        if not self._counts_on_device and self._stepper.backend.view(found_inf).is_cuda:
             self._counts_on_device = True
             self._groups.forget()
-        return scaling
+        return super()._loss_scale(found_inf)
 
-    def _step_work(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
+    def _step_scaled(self, work: Work, scaling: LossScale, whole: Work) -> None:
         """With `fused=True` GradScaler leaves unscaling and skipping to us."""
-        if scaling is None:
-            super()._step_work(work, scaling, whole)
-            return
         # As in torch, state begins even in a step that is skipped. Nothing then waits to know.
-        for batch, given in work:
-            for slot, grad in zip(batch.parameters, given, strict=True):
-                if grad is not None and not slot.started:
-                    self._stepper.prepare_state(slot, batch.rule)
-        super()._step_work(work, scaling, whole)
+        for group, given in work:
+            for state, grad in zip(group.parameters, given, strict=True):
+                if grad is not None and not state.started:
+                    self._stepper.prepare_state(state, group.rule)
+        super()._step_scaled(work, scaling, whole)
         if scaling.scale is None:
             return
         # torch's kernels leave the gradients unscaled, and scripts log them.
@@ -125,7 +115,7 @@ class DropIn(Fused):
             for grads in (list(each.values()) for each in alike.values()):
                 private.foreach_div_(grads, divisor.to(grads[0].device))
 
-    def _any_rate(self, group: GroupDict) -> float:
+    def _placeholder_lr(self, group: GroupDict) -> float:
         return self._dialect.rule.lr
 
     def _settings(self, group: GroupDict) -> Mapping[str, Any]:
@@ -144,17 +134,17 @@ class DropIn(Fused):
         arguments = {
             at: changed_arguments(self._dialect, rule, names) for at, rule in changes.items()
         }
-        for number, values in arguments.items():
-            assign_settings(self.param_groups[number], values)
+        for index, values in arguments.items():
+            assign_settings(self.param_groups[index], values)
 
     def _merge_group(
-        self, number: int, saved: GroupDict, record: Metadata | None, name: str
+        self, index: int, saved: GroupDict, metadata: Metadata | None, name: str
     ) -> GroupDict:
-        dialect, live = self._dialect, self.param_groups[number]
-        check_native_group(saved, dialect, number)
+        dialect, live = self._dialect, self.param_groups[index]
+        check_native_group(saved, dialect, index)
         if saved.pop("sparse", None) == "lazy" and not dialect.lazy:
             raise CheckpointError(
-                f"Saved group {number} updated only the rows of its sparse gradients, which "
+                f"Saved group {index} updated only the rows of its sparse gradients, which "
                 f"{dialect.name} does not. Build the Optimizer of the saved run."
             )
         # How the saved run was executed says nothing about this one.
@@ -163,13 +153,13 @@ class DropIn(Fused):
         rule: Any = dialect.to_rule(group_arguments(dialect, group))
         if dialect.name == "AdamW" and rule.weight_decay and not rule.decoupled_weight_decay:
             raise CheckpointError(
-                f"Saved group {number} has coupled weight decay, which AdamW would decouple. "
+                f"Saved group {index} has coupled weight decay, which AdamW would decouple. "
                 "Build Adam, as in the saved run."
             )
         if dialect.name == "AdamW" and "decoupled_weight_decay" in group:
             group["decoupled_weight_decay"] = True  # torch 2.6 would keep what Adam had saved.
-        if record and record.rules:
-            recorded = recorded_rule(next(iter(record.rules.values())), rule, name)
+        if metadata and metadata.rules:
+            recorded = recorded_rule(next(iter(metadata.rules.values())), rule, name)
             native = {option.partition(".")[0] for option in dialect.arguments.values()}
             check_same_rule(recorded, rule, name, ignored=native & options_of(rule).keys())
         return group
@@ -187,15 +177,15 @@ def _drop_in(cls: D) -> D:
 class SGD(DropIn, torch.optim.SGD):
     """`torch.optim.SGD` on polyopt's engines."""
 
-    def _in_turns(self, batch: ParamGroup) -> list[ParamGroup]:
+    def _in_turns(self, group: ParamGroup) -> list[ParamGroup]:
         """At its first step torch starts a buffer for each listing, and keeps the last."""
-        last = {slot: at for at, slot in enumerate(batch.parameters)}
-        slots = [
-            slot if slot.arrays or last[slot] == at else ParamState(slot.param, slot.name)
-            for at, slot in enumerate(batch.parameters)
+        last = {state: at for at, state in enumerate(group.parameters)}
+        states = [
+            state if state.arrays or last[state] == at else ParamState(state.param, state.name)
+            for at, state in enumerate(group.parameters)
         ]
-        rule: Any = batch.rule
-        return in_turns(replace(batch, parameters=slots) if rule.momentum else batch)
+        rule: Any = group.rule
+        return in_turns(replace(group, parameters=states) if rule.momentum else group)
 
 
 @_drop_in
@@ -252,8 +242,48 @@ class ASGD(DropIn, torch.optim.ASGD):
 class Adafactor(DropIn, torch.optim.Adafactor):
     """`torch.optim.Adafactor` on polyopt's engines."""
 
-    def _split(self, batches: list[ParamGroup]) -> list[ParamGroup]:
-        return [part for batch in batches for part in split_by_precision(self._dialect, batch)]
+    def _split(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        return [part for group in groups for part in split_by_precision(self._dialect, group)]
+
+
+class MuonArguments(torch.optim.Optimizer):
+    """The constructor of `torch.optim.Muon`, for a torch before 2.9. The rule checks the values."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(params, defaults)
+        for param in (param for group in self.param_groups for param in group["params"]):
+            if param.ndim != 2:
+                raise ValueError(
+                    f"Muon takes matrices only, but a parameter has shape {tuple(param.shape)}. "
+                    "Give the others to AdamW."
+                )
+
+
+if TYPE_CHECKING:
+    NativeMuon = torch.optim.Muon
+else:
+    NativeMuon = getattr(torch.optim, "Muon", MuonArguments)
 
 
 @_drop_in

@@ -7,7 +7,7 @@ import torch
 
 from polyopt import Rule
 from polyopt.adapter import ModelPart, ParamGroup
-from polyopt_torch import private
+from polyopt_torch import private, unsafe
 
 _DEEPSPEED_CLIPPING = "Set gradient_clipping in DeepSpeed's configuration instead."
 ZERO_REDUNDANCY = ModelPart(
@@ -85,10 +85,12 @@ def _pipeline_of(params: Container[int]) -> ModelPart | None:
     def holds_ours(module: torch.nn.Module) -> bool:
         return any(id(each) in params for each in module.parameters())
 
-    if any(x.group_size > 1 and holds_ours(x.submod) for x in private.pipeline_stages()):
+    # A stage leaves no mark on its module.
+    stages = unsafe.instances_of(private.pipeline_stage_class())
+    if any(stage.group_size > 1 and holds_ours(stage.submod) for stage in stages):
         return PIPELINE
     library = sys.modules.get("deepspeed.runtime.pipe.module")
-    modules = private.instances_of(library.PipelineModule) if library else []
+    modules = unsafe.instances_of(library.PipelineModule if library else None)
     if any(each.num_stages > 1 and holds_ours(each) for each in modules):
         return DEEPSPEED_PIPELINE
     return None
@@ -102,6 +104,8 @@ class Parts:
         self._of_all: ModelPart | None = None
         self._by_param: dict[int, ModelPart] = {}
         self._has_seen_caller = self._has_sought_pipeline = False
+        # While this is false, `check` would find nothing in a step that does not clip.
+        self.needs_check = True
 
     def add(self, params: Iterable[torch.Tensor]) -> None:
         """Note the parameters of a new group, to notice if others take their place."""
@@ -113,7 +117,7 @@ class Parts:
         """Refuse already in the constructor, if ZeroRedundancyOptimizer is calling that."""
         names = {cls.__name__ for each in wrappers for cls in type(each).__mro__}
         if "ZeroRedundancyOptimizer" in names:
-            self._of_all = ZERO_REDUNDANCY
+            self._of_all, self.needs_check = ZERO_REDUNDANCY, True
             try:
                 ZERO_REDUNDANCY.check_clipping(max_grad_norm)
                 for rule in rules:
@@ -127,26 +131,33 @@ class Parts:
         lost = [each for key, each in before.items() if key not in now]
         gained = [each for key, each in now.items() if key not in before]
         flat = {key for key, part in self._by_param.items() if part is FLATTENED and key in now}
-        flat.update(map(id, gained) if _were_flattened(lost, gained) else ())
+        if _were_flattened(lost, gained):
+            flat.update(map(id, gained))
         marked = {key: part for key, each in now.items() if (part := _marked_part(each))}
         self._params, self._by_param = now, dict.fromkeys(flat, FLATTENED) | marked
         self._has_seen_caller = self._has_sought_pipeline = False
+        self.needs_check = True
 
-    def check(self, batches: Sequence[ParamGroup], max_grad_norm: float | None) -> None:
+    def check(self, groups: Sequence[ParamGroup], max_grad_norm: float | None) -> None:
         """Raise if a step would take a sum over this process's part for that over the whole."""
         if not self._has_seen_caller:
             self._has_seen_caller = True
-            if "deepspeed" in sys.modules and _FLATTENING_MODULES & private.calling_modules():
+            if "deepspeed" in sys.modules and _FLATTENING_MODULES & unsafe.calling_modules():
                 self._of_all = FLATTENED
-        sums = max_grad_norm is not None or any(each.rule.init_shared() for each in batches)
+        sums = max_grad_norm is not None or any(each.rule.init_shared() for each in groups)
         if sums and not self._has_sought_pipeline and has_other_ranks():
             self._has_sought_pipeline = True
             self._of_all = self._of_all or _pipeline_of(self._params)
-        for batch in batches if self._of_all or self._by_param else ():
-            names = {self._of_all: batch.parameters[0].name} if batch.parameters else {}
-            for slot in reversed(batch.parameters) if self._by_param else ():
-                names[self._by_param.get(id(slot.param))] = slot.name
+        is_divided = bool(self._of_all or self._by_param)
+        self.needs_check = sums or is_divided
+        if not is_divided:
+            return
+        for group in groups:
+            # Each way of dividing is checked once, in the name of its first parameter.
+            names = {self._of_all: group.parameters[0].name} if group.parameters else {}
+            for state in reversed(group.parameters) if self._by_param else ():
+                names[self._by_param.get(id(state.param))] = state.name
             for part, name in names.items():
                 if part:
                     part.check_clipping(max_grad_norm)
-                    part.check_rule(batch.rule, name)
+                    part.check_rule(group.rule, name)

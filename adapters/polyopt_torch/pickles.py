@@ -9,10 +9,16 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter import deep_copy_optimizer, pickle_run, unpickle_run, upgrade_torch_optimizer
+from polyopt.adapter import (
+    ParamGroup,
+    deep_copy_optimizer,
+    pickle_run,
+    unpickle_run,
+    upgrade_torch_optimizer,
+)
 from polyopt.frameworks.torch.optimizers import DIALECTS
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.shown import Shown
+from polyopt_torch.state import Pair
 from polyopt_torch.watched_state import WatchedState
 
 
@@ -22,12 +28,12 @@ class Picklable(torch.optim.Optimizer):
     def __getstate__(self: Any) -> dict[str, Any]:
         with self._stepper.lock:
             native = super().__getstate__()
-            states = self._groups.all_slots()
+            states = self._groups.all_states()
             run = pickle_run(self._stepper, states)
             # Options may have changed since `state` was given its keys, so record whose they are.
             keyed = {
-                state: (each.rule, each.dialect and each.dialect.name)
-                for state, each in self._sync.terms().items()
+                state: (group.rule, group.dialect and group.dialect.name)
+                for state, group in self._view.groups.items()
             }
             run["keyed_as"] = [keyed.get(state) for state in states]
         return native | {"polyopt": run}
@@ -42,11 +48,11 @@ class Picklable(torch.optim.Optimizer):
         if not isinstance(vars(self)["state"], WatchedState):
             vars(self)["state"] = WatchedState.of(vars(self)["state"])
         stepper, states = unpickle_run(run, BACKEND)
-        entries = []
+        entries: list[Pair] = []
         for state, keyed_as in zip(states, run["keyed_as"], strict=True):
             if keyed_as is not None:
                 rule, native_class = keyed_as
-                entries.append(Shown(state, rule, DIALECTS.get(native_class)))
+                entries.append((ParamGroup(rule, [], dialect=DIALECTS.get(native_class)), state))
         self._attach(shared_stepper or stepper, states, entries)
 
     def __copy__(self: Any) -> Any:

@@ -1,8 +1,6 @@
 """Every name of torch's that is not public, and the check of its version."""
 
-import gc
 import sys
-import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -38,6 +36,8 @@ _GLOBAL_PRE_HOOKS = private_name("torch.optim.optimizer", "_global_optimizer_pre
 
 # `clip_grad_norm_` looks this up at each call, under whatever name it was imported.
 SCALING_OF_CLIP_GRAD_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+UNFLATTEN_FUNCTION = "_unflatten_optim_state_dict"  # of torch.distributed.checkpoint
+get_frame = sys._getframe
 FABRIC_WRAPPER = "_FabricOptimizer"
 _FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 
@@ -71,13 +71,6 @@ def register_like_dict(cls: type, plain: Callable[[Any], Any]) -> None:
     )
 
 
-def is_unflattening_state_dict() -> bool:
-    """Whether the caller's caller is rebuilding a flattened distributed state dict."""
-    if torch.compiler.is_compiling():  # Dynamo cannot trace a look at the stack.
-        return False
-    return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
-
-
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return dict(private_attribute(torch, module, "_parameters"))
 
@@ -103,34 +96,7 @@ def inner_schedulers(scheduler: Any) -> Any:
     return getattr(scheduler, "_schedulers", ())
 
 
-def calling_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
-    """Return the wrappers that are building an optimizer. Nothing else tells it of them."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    owners: list[Any] = [x.f_locals.get("self") for x in frames if x.f_code.co_name == "__init__"]
-    return [
-        each
-        for each in owners
-        if issubclass(type(each), torch.optim.Optimizer)
-        and each is not optimizer
-        and "defaults" in vars(each)
-    ]
-
-
-def calling_modules() -> set[str]:
-    """Name the modules whose code is running on this thread."""
-    frames = traceback.walk_stack(sys._getframe())
-    return {frame.f_globals.get("__name__", "") for frame, _ in frames}
-
-
-def pipeline_stages() -> list[Any]:
-    """Return this process's stages of torch's pipelines. A stage leaves no mark on its module."""
+def pipeline_stage_class() -> Any:
+    """Return the base class of torch's pipeline stages, or None if they were never imported."""
     library = sys.modules.get("torch.distributed.pipelining.stage")
-    return instances_of(private_attribute(torch, library, "_PipelineStageBase")) if library else []
-
-
-def instances_of(cls: type) -> list[Any]:
-    """Each instance refers to its class, so the garbage collector can list them."""
-    classes = [cls]
-    for each in classes:
-        classes += each.__subclasses__()
-    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
+    return private_attribute(torch, library, "_PipelineStageBase") if library else None

@@ -13,9 +13,9 @@ from torch.optim.optimizer import (
 
 from polyopt.adapter import Run
 from polyopt.adapter.recorder import Recorder
+from polyopt_torch.base import unwrapped
 from polyopt_torch.model import MODELS
 from polyopt_torch.transfer import runs_of
-from polyopt_torch.wrappers import unwrapped
 
 
 class _Recorder(Recorder):

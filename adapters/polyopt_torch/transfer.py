@@ -56,13 +56,12 @@ from polyopt.frameworks.torch.schedulers import (
 from polyopt.schedules import Constant, OneCycle, Plateau, Schedule
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused
+from polyopt_torch.base import Fused, unwrapped
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
-from polyopt_torch.groups import GroupDict, plain, slots_of
+from polyopt_torch.groups import GroupDict, assign_settings, param_states_of, plain
 from polyopt_torch.model import MODELS, model_tensors, with_extra_state
-from polyopt_torch.optimizer import Optimizer, assign_settings
-from polyopt_torch.shown import Shown, up_to_date
-from polyopt_torch.wrappers import unwrapped
+from polyopt_torch.optimizer import Optimizer
+from polyopt_torch.state import can_train, up_to_date, write_entry
 
 _NO_SCHEDULER = Omission(
     "schedule", "The schedule's position.", "Give the scheduler to `export` as scheduler=."
@@ -101,7 +100,7 @@ class _TorchRun(Run):
             self.stepper.state_follows_param = "." not in dialect.name
             self.batches = [
                 part
-                for group, slots in zip(groups, slots_of(groups), strict=True)
+                for group, slots in zip(groups, param_states_of(groups), strict=True)
                 for part in split_by_precision(
                     dialect,
                     ParamGroup(
@@ -211,18 +210,17 @@ class _TorchRun(Run):
     def _publish(self) -> None:
         optimizer = self._optimizer
         if isinstance(optimizer, Fused):
-            optimizer._sync.replace(optimizer.state, optimizer._shown(self.batches))
+            optimizer._view.replace(optimizer.state, optimizer._pairs(self.batches))
             return
         for batch in self.batches:
             on_device = self._group(batch).get("fused") or self._group(batch).get("capturable")
             for slot in batch.parameters:
-                shown = Shown(slot, batch.rule, self.dialect)
-                if not shown.can_train:
+                if not can_train(slot):
                     continue
                 optimizer.state.pop(slot.param, None)
                 if not slot.started and isinstance(optimizer, torch.optim.Adagrad):
                     self.stepper.prepare_state(slot, batch.rule)  # It makes state only once.
-                entries = shown.entries()
+                entries = write_entry(replace(batch, dialect=self.dialect), slot)
                 if entries:
                     optimizer.state[slot.param] = {
                         key: value.to(slot.param.device) if on_device else value

@@ -9,7 +9,20 @@ __all__ = ["Adafactor"]
 
 
 class Adafactor(DropIn):
-    """`transformers.Adafactor` on polyopt's engines. See `polyopt.Adafactor` for the equations."""
+    """`transformers.Adafactor` on polyopt's engines. See `polyopt.Adafactor` for the equations.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate. It must be None with `relative_step`, and given without it.
+        eps: What is added to the squared gradient, and the least scale of a parameter.
+        clip_threshold: The largest root mean square of an update.
+        decay_rate: The power of the step count that sets the decay of the second moment.
+        beta1: The decay of an average of the updates. With None, none is kept.
+        weight_decay: Decoupled weight decay.
+        scale_parameter: Whether the learning rate is scaled by the parameter's root mean square.
+        relative_step: Whether the learning rate follows from the step count.
+        warmup_init: Whether that learning rate warms up.
+    """
 
     _dialect = DIALECTS["transformers.Adafactor"]
 
@@ -27,9 +40,11 @@ class Adafactor(DropIn):
         warmup_init: bool = False,
     ) -> None:
         if relative_step and lr is not None:
-            raise ValueError(f"relative_step=True sets the rate, so lr must be None, not {lr!r}.")
+            raise ValueError(
+                f"relative_step=True sets the learning rate, so lr must be None, not {lr!r}."
+            )
         if not relative_step and lr is None:
-            raise ValueError("relative_step=False needs a rate. Pass lr.")
+            raise ValueError("relative_step=False needs a learning rate. Pass lr.")
         defaults = {
             "lr": lr,
             "eps": eps,
@@ -42,5 +57,4 @@ class Adafactor(DropIn):
             "warmup_init": warmup_init,
         }
         super().__init__(params, defaults)
-        self._finish_construction()
-        self._stepper.state_follows_param = False
+        self._finish_construction(state_follows_param=False)

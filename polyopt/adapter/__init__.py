@@ -12,7 +12,7 @@ from polyopt.adapter.backward import (
 from polyopt.adapter.drop_in import changed_arguments, dialect_of, finished_by
 from polyopt.adapter.export import Extras, Run, as_list, export_run, outline_of
 from polyopt.adapter.first_values import FirstValues, first_constants, first_scalars
-from polyopt.adapter.groups import check_followed, ignored_keys, own_keys
+from polyopt.adapter.groups import check_followed, ignored_keys, own_keys, state_starts_from_lr
 from polyopt.adapter.learning_rates import (
     LearningRate,
     check_schedule,
@@ -45,7 +45,6 @@ from polyopt.compiler.graph import (
     print_function,
     print_update,
 )
-from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.python import OPERATIONS
 from polyopt.compiler.step import Update
 from polyopt.compiler.traits import traits
@@ -154,7 +153,6 @@ __all__ = [
     "Models",
     "Named",
     "NativeLayout",
-    "NotFusableError",
     "NumpyArray",
     "Omission",
     "Options",
@@ -256,6 +254,7 @@ __all__ = [
     "scaler_state",
     "sharding_of",
     "skipping_zeros",
+    "state_starts_from_lr",
     "stored_layout",
     "structure",
     "take_probe",

@@ -1,10 +1,15 @@
-"""Tell a group's options from the keys that scripts keep there for their own use."""
+"""Tell a group's options from a script's own keys, and find out how its rule uses them."""
 
 import difflib
+import functools
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-from polyopt.rule import Rule, check_names, options_of
+import numpy as np
+
+from polyopt.model.arrays import Shape
+from polyopt.model.layout import FRUGAL_NUMPY, first_state
+from polyopt.rule import Rule, check_names, options_of, with_options
 from polyopt.rules import BUILT_IN
 
 # The keys that a group may not have unless they are its own rule's options. Scripts keep keys of
@@ -81,3 +86,13 @@ def check_followed(
             f"A group has {key}={group[key]!r}, but that is an argument of the whole optimizer. "
             "Remove the key, and pass master_weights=True there."
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def state_starts_from_lr(rule: Rule, shape: Shape) -> bool:
+    """Whether a parameter's first state depends on the learning rate, as Rprop's step sizes do."""
+    param = np.broadcast_to(np.float32(1), shape)
+    rules = rule, with_options(rule, {"lr": rule.lr / 2})
+    with np.errstate(all="ignore"):
+        first, second = (repr(first_state(each, FRUGAL_NUMPY, param)) for each in rules)
+    return first != second

@@ -139,7 +139,7 @@ def fingerprint(optimizer):
     return (
         [(k, at, [(key, id(x), x.tolist()) for key, x in items]) for k, at, items in entries],
         [[(key, id(value)) for key, value in group.items()] for group in optimizer.param_groups],
-        [(s.step, s.scalars, *map(id, s.arrays.values())) for s in optimizer._groups.all_slots()],
+        [(s.step, s.scalars, *map(id, s.arrays.values())) for s in optimizer._groups.all_states()],
     )
 
 

@@ -99,10 +99,10 @@ def test_the_tensors_in_state_are_the_counters(build):
     optimizer = scheduled(build(parameters(), capturable=True), 2)
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
     for _ in range(2):  # A capture may follow the load at once, so it must make none of them.
-        for slot in optimizer._groups.all_slots():
-            entry = optimizer.state[slot.param]
+        for param_state in optimizer._groups.all_states():
+            entry = optimizer.state[param_state.param]
             assert {id(entry["step"]), id(entry["mu_product"])} == set(
-                map(id, slot.counters.values())
+                map(id, param_state.counters.values())
             )
         before = [entry["step"] for entry in optimizer.state.values()]
         scheduled(optimizer, 3, 2)

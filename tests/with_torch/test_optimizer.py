@@ -168,6 +168,24 @@ def test_a_zero_gradient_without_memory():
     assert_close_runs(ours, native, parameters())
 
 
+@pytest.mark.parametrize("engine", ["auto", "foreach", "eager"])
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_zeros_without_memory_step_like_other_zeros(engine, max_grad_norm, steps_before):
+    settings = {"engine": engine, "max_grad_norm": max_grad_norm}
+    ours, plain = (Optimizer(parameters(), polyopt.AdamW(lr=0.1), **settings) for _ in range(2))
+    for optimizer in (ours, plain):
+        train(optimizer, steps_before)
+    for _ in range(2):
+        ours.zero_grad()
+        for param, other in zip(parameters_of(ours), parameters_of(plain), strict=True):
+            param.sgn().backward(torch.ones_like(param))
+            other.grad = torch.zeros_like(other)
+        ours.step()
+        plain.step()
+    assert_same(parameters_of(ours), parameters_of(plain))
+
+
 def test_a_lazy_module_may_take_its_shape_after_the_optimizer_was_made():
     model = torch.nn.LazyLinear(2)
     optimizer = AdamW(model.parameters())

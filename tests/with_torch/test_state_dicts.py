@@ -66,12 +66,12 @@ def test_a_rate_changed_under_the_native_class_wins_over_our_stale_entry():
     assert found.rule == polyopt.Adam(lr=0.5, betas=(0.1, 0.2))
 
 
-def test_no_native_class_takes_the_state_of_other_mathematics():
+def test_no_native_class_takes_the_state_of_another_update():
     ours = train(Optimizer(parameters(), polyopt.Adam(eps_before_correction=True)), 2)
     assert ours.state_dict()["state"][0].keys() == {"step", "first_moment", "second_moment"}
     with pytest.raises(CheckpointError):
         loaded(polyopt_torch.Adam(parameters()), ours)
-    with pytest.raises(CheckpointError, match="no native class has the mathematics"):
+    with pytest.raises(CheckpointError, match="no native class implements the update"):
         loaded(ours, train(torch.optim.Adam(parameters()), 2))
 
 

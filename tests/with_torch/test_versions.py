@@ -13,7 +13,7 @@ from torch_runs import MATRICES, assert_same, native_class, parameters, paramete
 import polyopt
 import polyopt_torch
 from polyopt_torch import private
-from polyopt_torch.native_muon import MuonArguments
+from polyopt_torch.drop_ins import MuonArguments
 
 ADAPTER = Path(polyopt_torch.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")

@@ -79,3 +79,24 @@ def check_is_adam(
             "and AdamW are read. Go on with a new optimizer: --drop-optimizer moves the weights "
             "alone."
         )
+
+
+def as_adamw(state_dict: dict[str, Any], as_array: Callable[[Any], NumpyArray]) -> dict[str, Any]:
+    """Return a state dict of bitsandbytes' Adam or AdamW as torch's AdamW, and any other as is."""
+    state = {
+        key: dequantized(each, as_array) if isinstance(each, Mapping) else each
+        for key, each in state_dict["state"].items()
+    }
+    entries = [each for each in state.values() if isinstance(each, dict) and each]
+    if any("state1" in each for each in entries):
+        check_is_adam(state_dict["param_groups"], dict(enumerate(entries)))
+    if not entries or any(each.keys() != {"step", *MOMENTS} for each in entries):
+        return state_dict
+    for each in entries:
+        each.update({new: each.pop(old) for old, new in MOMENTS.items()})
+    usual = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": True}
+    groups = [
+        {key: x for key, x in group.items() if key not in MARKS} | usual
+        for group in state_dict["param_groups"]
+    ]
+    return {"state": state, "param_groups": groups}

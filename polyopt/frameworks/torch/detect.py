@@ -30,8 +30,8 @@ from polyopt.frameworks.torch.state_dict import (
     BOOKKEEPING,
     ENTRIES,
     layout_of,
+    metadata_of,
     plain_value,
-    record_of,
     saved_parts,
 )
 from polyopt.model.arrays import Shape, Spec
@@ -180,10 +180,10 @@ def _owners(
     @functools.cache
     def expected(number: int, spec: Spec) -> dict[str, Shape] | None:
         try:
-            found = layout_of(groups[number].rule, groups[number].dialect, spec).fields
+            found = layout_of(groups[number], spec).fields
         except ValueError:  # The rule does not take such a parameter.
             return None
-        record = record_of(saved[number]) if number < len(saved) else None
+        record = metadata_of(saved[number]) if number < len(saved) else None
         kept = (
             next(iter(x.precision for x in record.progress.values()), FULL_PRECISION)
             if record
@@ -259,7 +259,9 @@ def _optimizer(
     if not saved:
         raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
     check_is_adam(*saved_parts(tree))
-    ours = not context.stated and all((x := record_of(each)) and x.rules for each in saved.values())
+    ours = not context.stated and all(
+        (x := metadata_of(each)) and x.rules for each in saved.values()
+    )
     native = None if ours else _identify(tree, context)
     groups = {n: _group(n, each, native, context) for n, each in saved.items()}
     return OptimizerState("torch", native, list(groups.values()), None), groups

@@ -1,6 +1,10 @@
-"""A torch optimizer's state dict, both ways."""
+"""The codec of a torch optimizer's state dict.
 
-from collections.abc import Mapping, Sequence
+`read_param`, `write_param`, `read_group` and `write_group` translate one entry or group. They serve
+the adapter's live tensors as well as `read_state` and `state_dicts`, which handle whole files.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +12,7 @@ import numpy as np
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
-from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
+from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, native_layout, number
 from polyopt.frameworks.constructor import native_arguments
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.metadata import KEY, Metadata, read_metadata, write_metadata
@@ -23,8 +27,10 @@ from polyopt.frameworks.torch.optimizers import (
 )
 from polyopt.model.arrays import FLOAT_SIZES, Spec
 from polyopt.model.dialect import Dialect
+from polyopt.model.entries import Count, Scalar
+from polyopt.model.groups import ParamGroup
 from polyopt.model.precision import FULL_PRECISION
-from polyopt.model.state import ParamState
+from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Rule, options_of
 
 MASTER = "master_param"
@@ -38,8 +44,128 @@ ARGUMENTS = {name for dialect in DIALECTS.values() for name in dialect.arguments
 ENTRIES = {entry.key for dialect in DIALECTS.values() for entry in dialect.entries}
 
 
-def layout_of(rule: Rule, dialect: Dialect | None, param: Spec) -> NativeLayout:
-    return native_layout(rule, dialect, param, False, STEP)
+def layout_of(group: ParamGroup[Any], param: Spec) -> NativeLayout:
+    """Return the keys and shapes under which a group keeps such a parameter's state."""
+    return native_layout(group.rule, group.dialect, param, False, STEP)
+
+
+def keys_in_use(layout: NativeLayout) -> set[str]:
+    """Return the keys of an entry that the rule uses with its present options."""
+    return {MASTER, *(field.entry.key for field in layout.fields)}
+
+
+def counter_names(layout: NativeLayout) -> dict[str, str]:
+    """Return the keys of the step count and the scalar state, with their names in `counters`."""
+    entries = [field.entry for field in layout.fields]
+    counts = {each.key: COUNT for each in entries if isinstance(each, Count)}
+    return counts | {each.key: each.state for each in entries if isinstance(each, Scalar)}
+
+
+def _as_array(field: Field, value: Any) -> Any:
+    return value if isinstance(value, Deferred) else np.asarray(value)
+
+
+def read_param(
+    name: str,
+    rule: Rule,
+    layout: NativeLayout,
+    entry: Mapping[str, Any],
+    known: ParamState | None,
+    stand_in: Callable[[Field, Any], Any] | None = None,
+) -> ParamState | None:
+    """Check one parameter's entry and return its state, or None if it has not been stepped.
+
+    Args:
+        name: The parameter's, for messages.
+        rule: That of its group.
+        layout: What `layout_of` gives for it.
+        entry: Its entry in "state". Keys that are not in use are left alone.
+        known: A step count and scalar state that are recorded elsewhere.
+        stand_in: For live tensors, gives the NumPy array that is checked in a value's place. The
+            result then holds the entry's own tensors.
+    """
+    present = [field for field in layout.fields if entry.get(field.entry.key) is not None]
+    master = entry.get(MASTER)
+    stepped = bool(present) if layout.fields else known is not None or master is not None
+    if not stepped:
+        return None
+    as_array = stand_in or _as_array
+    arrays = {field.entry.key: as_array(field, entry[field.entry.key]) for field in present}
+    state = decode(name, rule, layout, arrays, known)
+    if stand_in:
+        state.arrays = {x.sources[0]: entry[x.entry.key] for x in present if x.sources}
+    state.master = master
+    return state
+
+
+def write_param(
+    rule: Rule,
+    layout: NativeLayout,
+    state: ParamState,
+    as_tensor: Callable[[Field, Any], Any] | None = None,
+) -> dict[str, Any]:
+    """Return the entry of a parameter that has been stepped.
+
+    Args:
+        rule: That of its group.
+        layout: What `layout_of` gives for it.
+        state: Its state.
+        as_tensor: For live tensors, gives the tensor for a field's state array or number. Counters
+            on the device appear as they are.
+    """
+    if as_tensor is None:
+        entry = encode(rule, layout.fields, state, state.native_dtype)
+    else:
+        entry, counters = {}, counter_names(layout) if state.counters else {}
+        for field in layout.fields:
+            key = field.entry.key
+            if field.sources:
+                entry[key] = as_tensor(field, state.arrays[field.sources[0]])
+            elif counters.get(key) in state.counters:
+                entry[key] = state.counters[counters[key]]
+            else:
+                value = number(field, rule, state.step, state.scalars)
+                entry[key] = int(value) if field.spec.dtype == "int" else as_tensor(field, value)
+    return entry if state.master is None else entry | {MASTER: state.master}
+
+
+def metadata_of(saved: Mapping[str, Any]) -> Metadata | None:
+    """Return our entry in a saved group. A native optimizer's has none."""
+    return read_metadata(saved[KEY]) if KEY in saved else None
+
+
+def read_group(saved: Mapping[str, Any]) -> tuple[Metadata | None, list[ParamState | None]]:
+    """Return our entry in a saved group, and the progress that it records for each parameter."""
+    metadata = metadata_of(saved)
+    progress = metadata.progress if metadata else {}
+    return metadata, [progress.get(str(position)) for position in range(len(saved["params"]))]
+
+
+def write_group(
+    group: ParamGroup[Any], settings: Mapping[str, Any], evaluating: bool
+) -> dict[str, Any]:
+    """Return a group's settings with our entry, which records its rule and its progress."""
+    labelled = [(str(at), group.rule, state) for at, state in enumerate(group.parameters)]
+    return {**settings, KEY: write_metadata(labelled, evaluating)}
+
+
+def check_native_group(saved: Mapping[str, Any], dialect: Dialect, index: int) -> None:
+    """Raise unless a saved group has the settings of `dialect`, and of no other class."""
+    needed = dialect.arguments.keys() - LATE_ARGUMENTS
+    missing = needed - saved.keys()
+    # Wrappers such as SAM keep keys of their own in a group, so only a whole set tells of a class.
+    foreign = {
+        name
+        for other in DIALECTS.values()
+        if missing or needed <= other.arguments.keys() <= {*saved, *LATE_ARGUMENTS}
+        for name in (other.arguments.keys() & saved.keys()) - dialect.arguments.keys()
+    }
+    if missing or foreign:
+        raise CheckpointError(
+            f"Saved group {index} is not one of {dialect.name}: it lacks "
+            f"{listing(sorted(missing))} and has {listing(sorted(foreign))} besides. Build the "
+            "optimizer of the saved run."
+        )
 
 
 def plain_value(value: Any) -> Any:
@@ -64,9 +190,8 @@ def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, An
         )
     indices = [index for group in groups for index in group["params"]]
     indexed = {type(index) for index in indices}
-    state = {
-        key: each for key, each in state.items() if type(key) in indexed
-    }  # Others are the user's.
+    # Keys of other types are the user's.
+    state = {key: each for key, each in state.items() if type(key) in indexed}
     strays = state.keys() - set(indices)
     if len(set(indices)) < len(indices):
         raise CheckpointError(
@@ -86,14 +211,10 @@ def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, An
     return [dict(group) for group in groups], entries
 
 
-def record_of(group: Mapping[str, Any]) -> Metadata | None:
-    return read_metadata(group[KEY]) if KEY in group else None
-
-
 def _check_settings(
     saved: Sequence[Mapping[str, Any]], outline: OptimizerState, context: Context
 ) -> None:
-    """A key too many or too few may be the sign of other mathematics."""
+    """A key too many or too few may be the sign of another update."""
     keys, native = set().union(*saved) - BOOKKEEPING, outline.native
     if native is None:  # Our entry names the rule, so other keys are the script's own.
         known = ARGUMENTS.union(*map(options_of, outline.rules))
@@ -127,10 +248,9 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
         if library:
             entries |= {at: library.entries(written, entries[at]) for at in written["params"]}
             outline.evaluating |= written.get("train_mode") is False
-        if record := record_of(written):
-            outline.evaluating |= record.evaluating
-            labels = {index: str(at) for at, index in enumerate(written["params"])}
-            progress |= {index: record.progress.get(x) for index, x in labels.items()}
+        metadata, recorded_states = read_group(written)
+        outline.evaluating |= bool(metadata and metadata.evaluating)
+        progress.update(zip(written["params"], recorded_states, strict=True))
     unknown, unused = tree.get("state", {}).keys() - entries.keys(), set[str]()
     unknown |= tree.keys() - {"state", "param_groups"}
     state: dict[Any, dict[str, Any]] = {}
@@ -147,29 +267,26 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
             continue  # Adagrad makes state even for whole numbers, which never step.
         if not found and member.param.role == "frozen":
             continue
-        layout = layout_of(group.rule, group.dialect, member.param.spec)
+        layout = layout_of(group, member.param.spec)
         if layout.fields and "state" not in tree:
             raise CheckpointError(
                 "The optimizer has 'param_groups' but no 'state'. Save optimizer.state_dict() "
                 "whole, or pass --drop-optimizer."
             )
-        own = {x.entry.key: found[x.entry.key] for x in layout.fields if x.entry.key in found}
-        own = {key: x if isinstance(x, Deferred) else np.asarray(x) for key, x in own.items()}
+        used = keys_in_use(layout)
         unknown |= (
             found.keys() - layout.keys - {MASTER, *(library.shared.values() if library else ())}
         )
-        unused |= found.keys() & layout.keys - own.keys()
-        if own or not layout.fields:
-            # Saved state shows that a step was taken, even within a schedule's first epoch.
-            guess = ParamState.saved(1 if step is None else max(step, int(bool(own))))
-            known = recorded or known or guess
-            member.take(decode(member.name, group.rule, layout, own, known))
-            member.master = found.get(MASTER)
-            state[member.label] = {k: x for k, x in found.items() if k in own or k == MASTER}
+        unused |= (found.keys() & layout.keys) - used
+        # Saved state shows that a step was taken, even within a schedule's first epoch.
+        guess = ParamState.saved(1 if step is None else max(step, 1 if layout.fields else 0))
+        if read := read_param(member.name, group.rule, layout, found, recorded or known or guess):
+            member.take(read)
+            state[member.label] = {key: value for key, value in found.items() if key in used}
     context.reject_unknown("state", unknown)
     if any(isinstance(x, Deferred) for each in state.values() for x in each.values()) and library:
         context.findings.notes.append(
-            f"The 8-bit state of {outline.native} is widened to float32. state_dtype='int8' keeps "
+            f"The 8-bit state of {outline.native} is upcast to float32. state_dtype='int8' keeps "
             "it as small."
         )
     if unused:
@@ -186,7 +303,8 @@ def state_dicts(
         return [model]
     groups, count, state = [], 0, dict[int, Any]()
     for group in outline.groups:
-        indices = list(range(count, count := count + len(group.parameters)))
+        indices = list(range(count, count + len(group.parameters)))
+        count += len(indices)
         settings = (
             IMPLEMENTATION_FLAGS | native_arguments(group)
             if group.dialect
@@ -195,16 +313,13 @@ def state_dicts(
         if outline.position is not None:
             settings["initial_lr"] = group.base_lr
         if outline.native is None:
-            rows = [(str(at), group.rule, member) for at, member in enumerate(group.parameters)]
-            settings |= {KEY: write_metadata(rows, outline.evaluating), "lr": group.rule.lr}
+            settings = write_group(group, settings, outline.evaluating) | {"lr": group.rule.lr}
             settings |= {"sparse": "lazy"} if group.lazy else {}
         groups.append(
             settings | {"params": indices, "param_names": [x.name for x in group.parameters]}
         )
         for index, member in zip(indices, group.parameters, strict=True):
             if member.started:
-                layout = layout_of(group.rule, group.dialect, member.param.spec)
-                entries = encode(group.rule, layout.fields, member, member.native_dtype)
-                entries |= {} if member.master is None else {MASTER: member.master}
-                state |= {index: entries} if entries else {}
+                entry = write_param(group.rule, layout_of(group, member.param.spec), member)
+                state |= {index: entry} if entry else {}
     return [model, {"state": state, "param_groups": groups}]

@@ -26,18 +26,21 @@ _KINDS = ("sum", "max", "min", "own")  # in the order in which they lie in a sta
 
 def sharding_of(
     rule: Rule, param: Spec, axis: int, peers: Peers
-) -> tuple[Sharding, dict[str, int | None]]:
+) -> tuple[Sharding, dict[str, int | None]] | None:
     """Return a parameter's sharding, and the axis along which to divide each state array, if any.
 
-    Raise `NotFusableError` if kernels cannot step its shards.
+    Return None if kernels cannot step its shards.
     """
     whole = param.shape
     traced = Spec((*whole[:axis], max(whole[axis], 2), *whole[axis + 1 :]), param.dtype)
-    axes = state_axes(rule, traced)
+    try:
+        axes = state_axes(rule, traced)
+    except NotFusableError:
+        return None
     shapes = {key: tuple(1 if at is None else whole[at] for at in axes[key]) for key in axes}
     expected = {key: spec.shape for key, spec in state_layout(rule, param).arrays.items()}
     if 0 in whole or shapes != expected or (traced != param and traits(rule, traced).reads_shape):
-        raise NotFusableError("it reads a shape whose sharded axis is too short to divide")
+        return None  # The rule reads a shape whose sharded axis is too short to divide.
     dividing = {key: each.index(axis) if axis in each else None for key, each in axes.items()}
     return Sharding(whole, traced.shape, axis, peers), dividing
 

@@ -1,10 +1,9 @@
-"""Step during the backward pass."""
+"""Step during the backward pass, from a hook on each parameter."""
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -12,14 +11,12 @@ from polyopt.adapter import (
     GradientBuckets,
     backward_step_error,
     check_backward_step,
-    check_not_clipped_late,
     refusing_scalers,
 )
-from polyopt_torch import private
+from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused
+from polyopt_torch.base import BACKWARD_STEPPERS, Fused, unwrapped
 from polyopt_torch.parts import has_other_ranks
-from polyopt_torch.wrappers import is_accumulating, unwrapped
 
 
 def _check(optimizer: Fused, params: list[torch.Tensor]) -> None:
@@ -39,39 +36,9 @@ def _version(param: torch.Tensor) -> object:
     return param.grad is not None and (id(param.grad), private.version_of(param.grad))
 
 
-@functools.cache
-def _without_data(cls: type[torch.Tensor]) -> type[torch.Tensor]:
-    """Return a class for the gradient that stays. A write through `.data` leaves no other trace."""
-
-    def refuse(grad: torch.Tensor, *value: object) -> NoReturn:
-        raise backward_step_error("the loop reaches for their `.data`, and would miss most")
-
-    members = {"data": property(refuse, refuse), "__torch_function__": private.no_torch_function}
-    return type(cls.__name__, (cls,), members)
-
-
-@functools.cache
-def _check_clipping_in(owner: Any, name: str, place: int) -> None:
-    """Give a function that clips, whose argument at `place` has the parameters, a check."""
-    clip = getattr(owner, name)
-
-    @functools.wraps(clip)
-    def checked(*arguments: Any, **keywords: Any) -> Any:
-        first, rest = arguments[:place], arguments[place:]
-        given = rest[0] if rest else keywords.pop("parameters")
-        params = [given] if isinstance(given, torch.Tensor) else list(given)
-        check_not_clipped_late(params, lambda param: param.grad is not None)
-        return clip(*first, params, *rest[1:], **keywords)
-
-    setattr(owner, name, checked)
-
-
-def _refuse_late_clipping() -> None:
-    """These pass over parameters without gradients, and have no hook."""
-    _check_clipping_in(*private.SCALING_OF_CLIP_GRAD_NORM, 0)
-    _check_clipping_in(torch.nn.utils, "clip_grads_with_norm_", 0)
-    if library := sys.modules.get("accelerate"):
-        _check_clipping_in(library.Accelerator, "clip_grad_norm_", 1)
+def _is_accumulating(optimizer: Any) -> bool:
+    """Whether this is Accelerate's wrapper, in a pass after which its `step` does nothing."""
+    return hasattr(optimizer, "gradient_state") and not optimizer.gradient_state.sync_gradients
 
 
 class _StepInBackward(contextlib.ContextDecorator):
@@ -85,7 +52,7 @@ class _StepInBackward(contextlib.ContextDecorator):
         optimizer = self._optimizer
         self._context: contextlib.AbstractContextManager[None] = (
             contextlib.nullcontext()
-            if is_accumulating(optimizer)
+            if _is_accumulating(optimizer)
             else _stepping(unwrapped(optimizer, "optimizer"))
         )
         self._context.__enter__()
@@ -97,11 +64,13 @@ class _StepInBackward(contextlib.ContextDecorator):
 
 @contextlib.contextmanager
 def _stepping(optimizer: Fused) -> Iterator[None]:
-    slots = {
-        x: None for batch in optimizer._batches() for x in batch.parameters if x.param.requires_grad
+    param_states = {
+        x: None for group in optimizer._batches() for x in group.parameters if x.param.requires_grad
     }
-    _check(optimizer, [slot.param for slot in slots])
-    _refuse_late_clipping()
+    _check(optimizer, [state.param for state in param_states])
+    unsafe.refuse_late_clipping()
+    BACKWARD_STEPPERS.add(optimizer._stepper)
+    # The gradients that wait for the end of the pass, each with its own class.
     guarded: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
 
     def unguard() -> None:
@@ -117,7 +86,7 @@ def _stepping(optimizer: Fused) -> Iterator[None]:
         for grad in (each.grad for each in buckets.waiting if each.grad is not None):
             cls: Any = type(grad)
             guarded.append((grad, cls))
-            grad.__class__ = _without_data(cls)
+            grad.__class__ = unsafe.without_data(cls)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def complete(name: str, param: torch.Tensor) -> None:
@@ -130,9 +99,9 @@ def _stepping(optimizer: Fused) -> Iterator[None]:
         stack.enter_context(refusing_scalers(torch.amp.GradScaler, torch.amp.GradScaler.is_enabled))
         stack.callback(unguard)
         stack.callback(optimizer.register_step_pre_hook(lambda *_: unguard()).remove)
-        for slot in slots:
-            hook = functools.partial(complete, slot.name)
-            stack.callback(slot.param.register_post_accumulate_grad_hook(hook).remove)
+        for state in param_states:
+            hook = functools.partial(complete, state.name)
+            stack.callback(state.param.register_post_accumulate_grad_hook(hook).remove)
         yield
         if not buckets.has_stepped:
             optimizer.step()  # It takes the rest, and lets schedulers and hooks know of the step.
@@ -145,6 +114,16 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> contextlib.AbstractCon
     The result is that of `backward()`, `step()` and `zero_grad()`. Gradients that were accumulated
     before are included. Global clipping, a loss scaler and DistributedDataParallel are refused.
     Inside Accelerate's `accumulate`, only the passes that its optimizer would step are stepped.
+
+    Args:
+        optimizer: `Optimizer` or a drop-in, possibly in the wrapper of a trainer.
+
+    Example:
+        >>> import polyopt_torch, torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = polyopt_torch.AdamW(model.parameters())
+        >>> with polyopt_torch.step_in_backward(optimizer):
+        ...     model(torch.ones(4)).backward()
     """
     inner = unwrapped(optimizer, "optimizer")
     if not isinstance(inner, Fused):

@@ -1,0 +1,98 @@
+"""The tricks that no interface of torch's supports. Suspect these first after an upgrade.
+
+They look at the call stack, search the garbage collector's objects, and wrap torch's functions.
+Each finds out something that would otherwise give a wrong result without an error.
+"""
+
+import functools
+import gc
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import torch
+
+from polyopt.adapter import backward_step_error, check_not_clipped_late
+from polyopt_torch import private
+
+# The call stack
+
+
+def is_unflattening_state_dict() -> bool:
+    """Whether the caller's caller is rebuilding a flattened distributed state dict."""
+    if torch.compiler.is_compiling():  # Dynamo cannot trace a look at the stack.
+        return False
+    return private.get_frame(2).f_code.co_name == private.UNFLATTEN_FUNCTION
+
+
+def calling_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Return the wrappers that are building an optimizer. Nothing else tells it of them."""
+    frames = (frame for frame, _ in traceback.walk_stack(private.get_frame()))
+    owners: list[Any] = [x.f_locals.get("self") for x in frames if x.f_code.co_name == "__init__"]
+    return [
+        each
+        for each in owners
+        if issubclass(type(each), torch.optim.Optimizer)
+        and each is not optimizer
+        and "defaults" in vars(each)
+    ]
+
+
+def calling_modules() -> set[str]:
+    """Name the modules whose code is running on this thread."""
+    frames = traceback.walk_stack(private.get_frame())
+    return {frame.f_globals.get("__name__", "") for frame, _ in frames}
+
+
+# The garbage collector
+
+
+def instances_of(cls: type | None) -> list[Any]:
+    """Return all objects of a class, or none for None. Each refers to its class. This is slow."""
+    if cls is None:
+        return []
+    classes = [cls]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
+
+
+# Wrappers around torch's functions
+
+
+@functools.cache
+def without_data(cls: type[torch.Tensor]) -> type[torch.Tensor]:
+    """Return a class whose `.data` raises. A write through that would leave no other trace."""
+
+    def refuse(grad: torch.Tensor, *value: object) -> NoReturn:
+        raise backward_step_error("the loop reaches for their `.data`, and would miss most")
+
+    attributes = {"data": property(refuse, refuse), "__torch_function__": private.no_torch_function}
+    return type(cls.__name__, (cls,), attributes)
+
+
+@functools.cache
+def _check_clipping_in(owner: Any, name: str, place: int) -> None:
+    """Give a function that clips, whose argument at `place` has the parameters, a check."""
+    clip = getattr(owner, name)
+
+    @functools.wraps(clip)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        first, rest = arguments[:place], arguments[place:]
+        given = rest[0] if rest else keywords.pop("parameters")
+        params = [given] if isinstance(given, torch.Tensor) else list(given)
+        check_not_clipped_late(params, lambda param: param.grad is not None)
+        return clip(*first, params, *rest[1:], **keywords)
+
+    setattr(owner, name, checked)
+
+
+def refuse_late_clipping() -> None:
+    """Make the functions that clip by norm raise once `step_in_backward` has freed the gradients.
+
+    They pass over parameters without gradients, and have no hook. The wrappers stay for good.
+    """
+    _check_clipping_in(*private.SCALING_OF_CLIP_GRAD_NORM, 0)
+    _check_clipping_in(torch.nn.utils, "clip_grads_with_norm_", 0)
+    if library := sys.modules.get("accelerate"):
+        _check_clipping_in(library.Accelerator, "clip_grad_norm_", 1)
