@@ -1,1 +1,1 @@
-"""Find where two runs part, and why."""
+"""Find where two runs diverge, and why. `runs.diff` is the entry point."""

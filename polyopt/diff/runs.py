@@ -18,69 +18,80 @@ from polyopt.checkpoint.samples import gap
 from polyopt.conversion.assembly import origin_of
 from polyopt.conversion.load import open_run
 from polyopt.diff.causes import SIDES, Cause, Causes
-from polyopt.diff.gradients import Gradients
-from polyopt.diff.pairs import TensorPair, link_tensors
-from polyopt.diff.replay import RecordedStep, rule_of, steps_of
+from polyopt.diff.gradients import GradientComparison
+from polyopt.diff.pairs import TensorPair, pair_tensors
+from polyopt.diff.replay import RecordedStep, rule_of, steps_of, tensor_steps
 from polyopt.diff.start import check_start
-from polyopt.diff.update_causes import differing, option_cause
-from polyopt.diff.updates import BASIS, Updates
+from polyopt.diff.update_causes import differing_options, option_cause
+from polyopt.diff.updates import EIGENBASIS, UpdateComparison
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.load_options import reading
+from polyopt.model.groups import SavedGroup
 from polyopt.rule import Rule
 
-Classes = Sequence[type[Rule]]
-_OF_RECORDS = (
+RuleClasses = Sequence[type[Rule]]
+_SCOPE_OF_RECORDS = (
     "Large tensors were compared by a sample and a norm. Not checked: buffers, such as running "
     "statistics."
 )
-_OF_CHECKPOINTS = (
+_SCOPE_OF_CHECKPOINTS = (
     "Not checked: the models' code, the losses and the data. Record both runs for that."
 )
+_SCHEDULE_STEPS = 10_000  # Two checkpoints' schedules are compared this far ahead.
 
 
-def _overflows(number: int, steps: Sequence[RecordedStep], causes: Causes) -> bool:
-    broken = [
-        [k for k, x in each.snapshot.gradient_norms.items() if not math.isfinite(x)]
-        for each in steps
+def _check_finite(number: int, steps: Sequence[RecordedStep], causes: Causes) -> bool:
+    """Return whether both runs' gradients are finite, and report it if not."""
+    overflowed = [
+        [name for name, x in step.snapshot.gradient_norms.items() if not math.isfinite(x)]
+        for step in steps
     ]
-    if all(broken):
-        causes.doubts[f"At step {number} both runs' gradients stop being finite."] = None
-    elif any(broken):
-        side = int(bool(broken[1]))
-        words = f"{SIDES[side]} steps on gradients that are not finite."
+    if all(overflowed):
+        causes.doubt(f"At step {number} both runs' gradients stop being finite.")
+    elif any(overflowed):
+        side = 1 if overflowed[1] else 0
+        message = f"{SIDES[side]} steps on gradients that are not finite."
         fix = "Look for an overflow in that run, or let a loss scaler skip the step."
-        causes.add(Cause("not_finite", number, "gradient", words, fix), broken[side])
-    return any(broken)
+        causes.add(Cause("not_finite", number, "gradient", message, fix), overflowed[side])
+    return not any(overflowed)
 
 
-def _follow(
-    records: Sequence[RunRecord], links: Sequence[TensorPair], classes: Classes, causes: Causes
+def _weight_gap(pairs: Sequence[TensorPair], steps: Sequence[RecordedStep]) -> float:
+    """Return the gap between all weights of A and of B after a step."""
+    aligned = []
+    for pair in pairs:
+        a, b = tensor_steps(pair, steps)
+        aligned.append(pair.align(a.after, b.after))
+    return gap(np.concatenate([a for a, _ in aligned]), np.concatenate([b for _, b in aligned]))
+
+
+def _compare_steps(
+    records: Sequence[RunRecord], pairs: Sequence[TensorPair], classes: RuleClasses, causes: Causes
 ) -> dict[str, list[float]]:
     """Return how far apart the gradients and the weights are at each step."""
-    gradients, updates, drifts = Gradients(links, causes), Updates(records, links, causes), []
-    both = zip(*(steps_of(each, classes) for each in records), strict=False)
+    gradients = GradientComparison(pairs, causes)
+    updates = UpdateComparison(records, pairs, causes)
+    weight_gaps = []
+    both = zip(*(steps_of(record, classes) for record in records), strict=False)
     for number, steps in enumerate(both, 1):
-        if _overflows(number, steps, causes):
+        if not _check_finite(number, steps, causes):
             break
-        gradients.take(number, steps)
-        updates.take(number, steps)
-        pairs = [
-            x.pick(*(y.changes[k].after for y, k in zip(steps, x.names, strict=True)))
-            for x in links
-        ]
-        drifts.append(gap(*map(np.concatenate, zip(*pairs, strict=True))))
-    if drifts:
+        gradients.add(number, steps)
+        updates.add(number, steps)
+        weight_gaps.append(_weight_gap(pairs, steps))
+    if weight_gaps:
         updates.finish()
         gradients.finish()
-        causes.demote(BASIS)
-    if not updates.moved:
-        causes.doubts["No weight moved in the steps that both records have."] = None
+        causes.demote(EIGENBASIS)
+    if not updates.weights_moved:
+        causes.doubt("No weight moved in the steps that both records have.")
     if records[0].count != records[1].count:
-        causes.notes[f"A has {records[0].count} steps, and B {records[1].count}."] = None
-    return {"gradients": [each.usual for each in gradients.steps], "weights": drifts}
+        causes.note(f"A has {records[0].count} steps, and B {records[1].count}.")
+    return {"gradients": [step.median for step in gradients.steps], "weights": weight_gaps}
 
 
-def _opened(path: Path, side: str, classes: Classes, causes: Causes) -> Checkpoint:
+def _open_checkpoint(path: Path, side: str, classes: RuleClasses, causes: Causes) -> Checkpoint:
+    """Open a checkpoint, or only its weights if the optimizer cannot be read."""
     try:
         run = open_run([path], {"rules": classes} if classes else {})
     except CheckpointError as refusal:
@@ -90,68 +101,79 @@ def _opened(path: Path, side: str, classes: Classes, causes: Causes) -> Checkpoi
             raise refusal from None
         if not (path.is_file() and "holds no optimizer state" in str(refusal)):
             advice = "Pass that to convert --to polyopt first."
-            causes.doubts[f"{side}'s optimizer was not read. {refusal} {advice}"] = None
+            causes.doubt(f"{side}'s optimizer was not read. {refusal} {advice}")
         return run
     if assumed := origin_of(run).findings.assumed_settings():
-        causes.notes[f"{side}'s files do not tell {listing(assumed)}, which is assumed."] = None
+        causes.note(f"{side}'s files do not tell {listing(assumed)}, which is assumed.")
     return run
 
 
-def _check_recipes(
-    runs: Sequence[Checkpoint], links: Sequence[TensorPair], classes: Classes, causes: Causes
+def _schedules_differ(runs: Sequence[Checkpoint], a: SavedGroup, b: SavedGroup) -> bool:
+    if not (a.schedule and b.schedule and a.schedule.unit == b.schedule.unit):
+        return False
+    ahead = np.arange(_SCHEDULE_STEPS)
+    lrs_a = a.base_lr * a.schedule.factors((runs[0].schedule_position or 0) + ahead)
+    lrs_b = b.base_lr * b.schedule.factors((runs[1].schedule_position or 0) + ahead)
+    return gap(lrs_a, lrs_b) > 1e-5
+
+
+def _group_differences(
+    runs: Sequence[Checkpoint],
+    groups: tuple[SavedGroup, SavedGroup],
+    rules: tuple[Rule, Rule],
+    causes: Causes,
+) -> dict[str, Any]:
+    """Return both values of each setting in which two parameter groups differ."""
+    a, b = groups
+    found = differing_options(rules, (a.preprocessing, b.preprocessing))
+    if not math.isclose(rules[0].lr, rules[1].lr, rel_tol=1e-5):
+        found["lr"] = rules[0].lr, rules[1].lr
+    if a.clipping and b.clipping:
+        if a.clipping.describe() != b.clipping.describe():
+            found["clipping"] = a.clipping.describe(), b.clipping.describe()
+    elif a.clipping or b.clipping:
+        causes.note("Only one checkpoint tells of clipping. The other's loop may clip.")
+    if "lr" not in found and _schedules_differ(runs, a, b):
+        found["schedule"] = a.schedule, b.schedule
+    return found
+
+
+def _groups_by_name(
+    run: Checkpoint, classes: RuleClasses
+) -> dict[str, tuple[SavedGroup, Rule | None]]:
+    found: dict[str, tuple[SavedGroup, Rule | None]] = {}
+    for group in run.groups:
+        found |= dict.fromkeys(group.parameters, (group, rule_of(group, classes)))
+    return found
+
+
+def _compare_settings(
+    runs: Sequence[Checkpoint], pairs: Sequence[TensorPair], classes: RuleClasses, causes: Causes
 ) -> None:
-    """With no gradients to replay, any option that can matter is a cause."""
+    """Compare two checkpoints. With no gradients to replay, any option that can matter counts."""
     if not all(run.groups for run in runs):
-        told = causes.doubts if any(run.groups for run in runs) else causes.notes
-        told["Only the weights were compared."] = None
+        report = causes.doubt if any(run.groups for run in runs) else causes.note
+        report("Only the weights were compared.")
         return
-    owners = [
-        {x: (y, z) for y in run.groups for z in [rule_of(y, classes)] for x in y.parameters}
-        for run in runs
-    ]
-    outline = origin_of(runs[1]).outline
-    for link in links:
-        (one, first), (other, second) = (
-            own.get(x, (None, None)) for own, x in zip(owners, link.names, strict=True)
-        )
-        if one and other and first and second:
-            found = differing((first, second), (one.preprocessing, other.preprocessing))
-            found |= (
-                {}
-                if math.isclose(first.lr, second.lr, rel_tol=1e-5)
-                else {"lr": (first.lr, second.lr)}
-            )
-            limits = tuple(x.clipping and x.clipping.describe() for x in (one, other))
-            found |= {"clipping": limits} if all(limits) and limits[0] != limits[1] else {}
-            if limits.count(None) == 1:
-                causes.notes[
-                    "Only one checkpoint tells of clipping. The other's loop may clip."
-                ] = None
-            if one.schedule and other.schedule:
-                ahead = [
-                    x.base_lr * x.schedule.factors((run.schedule_position or 0) + np.arange(10_000))
-                    for x, run in zip((one, other), runs, strict=True)
-                    if x.schedule
-                ]
-                if (
-                    "lr" not in found
-                    and one.schedule.unit == other.schedule.unit
-                    and gap(*ahead) > 1e-5
-                ):
-                    found["schedule"] = one.schedule, other.schedule
+    in_a, in_b = (_groups_by_name(run, classes) for run in runs)
+    optimizer = origin_of(runs[1]).outline
+    class_name = optimizer.name if optimizer else ""
+    for pair in pairs:
+        group_a, rule_a = in_a.get(pair.names[0], (None, None))
+        group_b, rule_b = in_b.get(pair.names[1], (None, None))
+        if group_a and group_b and rule_a and rule_b:
+            found = _group_differences(runs, (group_a, group_b), (rule_a, rule_b), causes)
             for option, values in found.items():
-                cause = option_cause(
-                    option, values, 1, second, outline.name if outline else "", runs[1].framework
-                )
-                causes.add(cause, link.names[:1], repr(values))
-        elif one and other:
-            causes.doubts["A rule is not built in, so its options were not compared."] = None
-        elif (one or other) and link.names[bool(other)] in runs[bool(other)].state:
-            words = f"Only {SIDES[bool(other)]} trains these tensors."
-            causes.add(
-                Cause("frozen", 1, "update", words, "Freeze the same layers in both."),
-                link.names[:1],
-            )
+                cause = option_cause(option, values, 1, rule_b, class_name, runs[1].framework)
+                causes.add(cause, pair.names[:1], repr(values))
+        elif group_a and group_b:
+            causes.doubt("A rule is not built in, so its options were not compared.")
+        elif group_a or group_b:
+            side = 1 if group_b else 0
+            if pair.names[side] in runs[side].state:
+                message = f"Only {SIDES[side]} trains these tensors."
+                cause = Cause("frozen", 1, "update", message, "Freeze the same layers in both.")
+                causes.add(cause, pair.names[:1])
 
 
 def diff(
@@ -160,45 +182,43 @@ def diff(
     rename: Rename | None = None,
     rules: Iterable[type[Rule]] = (),
 ) -> dict[str, Any]:
-    """Return the verdict, where the runs first differ, and all causes in order."""
-    paths, causes, findings, classes = (
-        [Path(first), Path(second)],
-        Causes(),
-        Findings(),
-        list(rules),
-    )
-    kinds, curves = list(map(run_record.is_record, paths)), dict[str, list[float]]()
+    """Return what `polyopt diff --json` prints: the verdict, and all causes in order."""
+    paths, classes = [Path(first), Path(second)], list(rules)
+    causes, findings = Causes(), Findings()
+    is_record = [run_record.is_record(path) for path in paths]
+    curves: dict[str, list[float]] = {}
     with reading(paths), np.errstate(all="ignore"):
-        if all(kinds):
-            records = list(map(run_record.read, paths))
-            runs = [each.start.run for each in records]
-            links = link_tensors(runs, (records[0].shapes, records[1].shapes), rename, findings)
-            check_start(runs, links, [each.start.weight_norms for each in records], causes)
-            curves = _follow(records, [each for each in links if each.fits], classes, causes)
-        elif any(kinds):
+        if all(is_record):
+            records = [run_record.read(path) for path in paths]
+            runs = [record.start.run for record in records]
+            pairs = pair_tensors(runs, (records[0].shapes, records[1].shapes), rename, findings)
+            check_start(runs, pairs, [record.start.weight_norms for record in records], causes)
+            curves = _compare_steps(records, [x for x in pairs if x.shapes_match], classes, causes)
+        elif any(is_record):
+            record_path, other_path = paths if is_record[0] else reversed(paths)
             raise CheckpointError(
-                f"{str(paths[kinds.index(True)])!r} is a record, and "
-                f"{str(paths[kinds.index(False)])!r} "
-                "is not. Name two records, or two checkpoints."
+                f"{str(record_path)!r} is a record, and {str(other_path)!r} is not. Name two "
+                "records, or two checkpoints."
             )
         else:
             runs = [
-                _opened(path, side, classes, causes)
+                _open_checkpoint(path, side, classes, causes)
                 for path, side in zip(paths, SIDES, strict=True)
             ]
-            links = link_tensors(runs, None, rename, findings)
-            check_start(runs, links, [], causes)
-            _check_recipes(runs, [each for each in links if each.fits], classes, causes)
+            pairs = pair_tensors(runs, None, rename, findings)
+            check_start(runs, pairs, [], causes)
+            _compare_settings(runs, [x for x in pairs if x.shapes_match], classes, causes)
     found = causes.in_order()
+    otherwise = "inconclusive" if causes.doubts else "equivalent"
     return {
-        "verdict": "different" if found else "inconclusive" if causes.doubts else "equivalent",
+        "verdict": "different" if found else otherwise,
         "step": found[0].step if found else None,
         "stage": found[0].stage if found else None,
         "tensors": found[0].tensors if found else [],
         "causes": list(map(asdict, found)),
         "runs": dict(zip(SIDES, map(str, paths), strict=True)),
         "steps": len(curves.get("weights", ())),
-        "scope": _OF_RECORDS if all(kinds) else _OF_CHECKPOINTS,
+        "scope": _SCOPE_OF_RECORDS if all(is_record) else _SCOPE_OF_CHECKPOINTS,
         "notes": [*causes.doubts, *causes.notes],
         "paired": findings.paired,
         "curves": curves,
@@ -208,22 +228,19 @@ def diff(
 def summary(result: Mapping[str, Any]) -> list[str]:
     """Return the verdict and the causes, as lines of text."""
     runs = "A is {A!r}, and B is {B!r}.".format_map(result["runs"])
-    if result["causes"]:
-        where = (
-            "the start"
-            if result["stage"] == "start"
-            else f"step {result['step']}, in the {result['stage']}"
-        )
-        lines = [f"Different from {where}. {runs}"]
+    if not result["causes"]:
+        length = f" over {result['steps']} steps" if result["steps"] else ""
+        return [f"{result['verdict'].capitalize()}{length}. {runs} {result['scope']}"]
+    if result["stage"] == "start":
+        lines = [f"Different from the start. {runs}"]
     else:
-        length = f" over {result['steps']} steps" * bool(result["steps"])
-        lines = [f"{result['verdict'].capitalize()}{length}. {runs} {result['scope']}"]
-    for number, each in enumerate(result["causes"], 1):
-        when = "start" if each["stage"] == "start" else f"step {each['step']}, {each['stage']}"
-        lines += [f"{number}. ({when}) {each['cause']}"]
-        lines += [f"   In {listing(each['tensors'])}."] * bool(each["tensors"]) + [
-            f"   {each['fix']}"
-        ]
+        lines = [f"Different from step {result['step']}, in the {result['stage']}. {runs}"]
+    for number, cause in enumerate(result["causes"], 1):
+        when = "start" if cause["stage"] == "start" else f"step {cause['step']}, {cause['stage']}"
+        lines.append(f"{number}. ({when}) {cause['cause']}")
+        if cause["tensors"]:
+            lines.append(f"   In {listing(cause['tensors'])}.")
+        lines.append(f"   {cause['fix']}")
     return lines
 
 
@@ -234,10 +251,20 @@ def assert_same_run(
     rename: Rename | None = None,
     rules: Iterable[type[Rule]] = (),
 ) -> None:
-    """Raise `AssertionError`, with the causes, unless two records or two checkpoints agree.
+    """Check that two records, or two checkpoints, agree. This is `polyopt diff` as an assertion.
 
-    It also raises where it cannot tell. `rename` maps the first run's names to the second's, and
-    `rules` supplies classes of your own.
+    Args:
+        first: A record's folder, or a checkpoint's file or folder.
+        second: Another of the same kind, from any framework.
+        rename: Maps the first run's tensor names to the second's, where they do not pair alone.
+        rules: Rule classes of your own that the runs use.
+
+    Raises:
+        AssertionError: The runs differ, or it cannot be told. The message lists the causes.
+        CheckpointError: A run cannot be read, or the two have no tensor in common.
+
+    Example:
+        >>> assert_same_run("records/torch", "records/paddle")  # doctest: +SKIP
     """
     result = diff(first, second, rename, rules)
     if result["verdict"] != "equivalent":

@@ -7,7 +7,7 @@ import numpy as np
 
 from polyopt.adapter.driver import NoKernelError
 from polyopt.conversion.inspection import class_for, recipe_of
-from polyopt.diff.replay import as_in_float32
+from polyopt.diff.replay import with_float32_defaults
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
 from polyopt.frameworks.causes import cause, related
@@ -177,7 +177,7 @@ def compare(
         return trajectories.drift(found[step].weights, expected[step].weights, start)
 
     def exactly(rule: Rule) -> list[AfterStep]:
-        build = from_rule(as_in_float32(rule))
+        build = from_rule(with_float32_defaults(rule))
         return run_trajectory("numpy", build, problem._replace(dtype="float64"))
 
     real, ran = zip(

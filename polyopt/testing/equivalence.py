@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyopt.diff.replay import as_in_float32
+from polyopt.diff.replay import with_float32_defaults
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import find_class
 from polyopt.frameworks.constructor import Constructor
@@ -81,7 +81,7 @@ def _check_rules(first: Rule, second: Rule, problem: Problem) -> None:
     """Raise for rules that differ, although the problem has not shown it."""
     if type(first) is not type(second) and not {type(first), type(second)} <= set(BUILT_IN):
         return
-    first, second = (as_in_float32(each) for each in (first, second))
+    first, second = (with_float32_defaults(each) for each in (first, second))
     if not (found := differences(first, second)):
         return
     if same_algorithm(type(first), type(second)):
