@@ -77,7 +77,7 @@ def _adam_attributes(rule: Adam) -> _Attributes:
     }
 
 
-class _Operator(NamedTuple):
+class _OnnxOperator(NamedTuple):
     rule: type[Rule]
     state: dict[str, str]  # the specification's letter for each state array, in input order
     defaults: dict[str, float | None]  # every attribute; None marks a required one
@@ -86,21 +86,21 @@ class _Operator(NamedTuple):
 
 
 _OPERATORS = {
-    "Adagrad": _Operator(
+    "Adagrad": _OnnxOperator(
         Adagrad,
         {"H": "square_sum"},
         {"decay_factor": 0, "epsilon": 1e-6, "norm_coefficient": 0},
         _adagrad_options,
         _adagrad_attributes,
     ),
-    "Momentum": _Operator(
+    "Momentum": _OnnxOperator(
         SGD,
         {"V": "gradient_trace"},
         dict.fromkeys(["alpha", "beta", "mode", "norm_coefficient"]),
         _momentum_options,
         _momentum_attributes,
     ),
-    "Adam": _Operator(
+    "Adam": _OnnxOperator(
         Adam,
         {"V": "first_moment", "H": "second_moment"},
         {
@@ -117,9 +117,20 @@ _OPERATORS = {
 
 
 def to_rule(node: "NodeProto", *, lr: float) -> Rule:
-    """Return the rule that `node` computes. `lr` stands for the node's input R.
+    """Return the rule that `node` computes.
 
     The rule's step t is the node's T = t for Adam, and T = t - 1 for Adagrad and Momentum.
+
+    Args:
+        node: An Adagrad, Momentum or Adam node.
+        lr: The learning rate, which the node takes as its input R.
+
+    Returns:
+        A `polyopt.Adagrad`, `polyopt.SGD` or `polyopt.Adam` with the node's options.
+
+    Example:
+        >>> to_rule(to_node(SGD(momentum=0.5)), lr=0.1).momentum
+        0.5
     """
     operator = _operator(node)
     attributes = _read_attributes(node, operator)
@@ -132,8 +143,22 @@ def to_rule(node: "NodeProto", *, lr: float) -> Rule:
 def to_node(rule: Rule, params: Sequence[str] = ("X",), *, name: str | None = None) -> "NodeProto":
     """Return a node that applies `rule` to the tensors named `params`.
 
-    For a tensor X the inputs are R, T, X, X_G and the state, X_V or X_H or both. Each output is
-    its input's name plus "_new". The rate is not stored, and the options are rounded to float32.
+    Args:
+        rule: An SGD, Adagrad or Adam. Its learning rate is not stored, and its other options are
+            rounded to float32.
+        params: The names of the tensors.
+        name: The node's name.
+
+    Returns:
+        The node. For a tensor X its inputs are R, T, X, X_G and the state, X_V or X_H or both.
+        Each output is its input's name plus "_new".
+
+    Raises:
+        ValueError: No operator of ONNX implements this rule with these options.
+
+    Example:
+        >>> list(to_node(SGD(momentum=0.5), ["W"]).input)
+        ['R', 'T', 'W', 'W_G', 'W_V']
     """
     try:
         from onnx.helper import make_node
@@ -165,10 +190,20 @@ def to_node(rule: Rule, params: Sequence[str] = ("X",), *, name: str | None = No
 
 
 def run_node(node: "NodeProto", inputs: Sequence[Array]) -> list[Array]:
-    """Return the outputs of `node` as new arrays of the inputs' framework.
+    """Compute a node's outputs, in any framework. The inputs are not changed.
 
-    `inputs` follows the node: R, T, every tensor, every gradient, then each kind of state for
-    every tensor. R and T may be Python numbers. The inputs are not changed.
+    Args:
+        node: An Adagrad, Momentum or Adam node.
+        inputs: In the node's order: R, T, every tensor, every gradient, then each kind of state
+            for every tensor. R and T may be Python numbers.
+
+    Returns:
+        The new tensors and then the new state, as new arrays of the inputs' framework.
+
+    Example:
+        >>> weight, grad, velocity = np.ones(2), np.ones(2), np.zeros(2)
+        >>> run_node(to_node(SGD(momentum=0.5)), [0.25, 0, weight, grad, velocity])
+        [array([0.75, 0.75]), array([1., 1.])]
     """
     operator = _operator(node)
     count = _tensor_count(node, operator)
@@ -199,7 +234,7 @@ def run_node(node: "NodeProto", inputs: Sequence[Array]) -> list[Array]:
     return [each for column in zip(*rows, strict=True) for each in column]
 
 
-def _operator(node: "NodeProto") -> _Operator:
+def _operator(node: "NodeProto") -> _OnnxOperator:
     if not hasattr(node, "op_type"):
         raise TypeError(f"node must be an onnx.NodeProto, not a {type(node).__name__}.")
     if node.domain != DOMAIN:
@@ -209,7 +244,7 @@ def _operator(node: "NodeProto") -> _Operator:
     return _OPERATORS[node.op_type]
 
 
-def _read_attributes(node: "NodeProto", operator: _Operator) -> _Attributes:
+def _read_attributes(node: "NodeProto", operator: _OnnxOperator) -> _Attributes:
     # The defaults are float32 in the schema, like every attribute that a node stores.
     found: _Attributes = {
         key: float(np.float32(value))
@@ -234,7 +269,7 @@ def _read_attributes(node: "NodeProto", operator: _Operator) -> _Attributes:
     return found
 
 
-def _tensor_count(node: "NodeProto", operator: _Operator) -> int:
+def _tensor_count(node: "NodeProto", operator: _OnnxOperator) -> int:
     kinds = ["X", "G", *operator.state]
     count, spare = divmod(len(node.input) - 2, len(kinds))
     if count < 1 or spare or len(node.output) != count * (len(kinds) - 1):
@@ -247,7 +282,7 @@ def _tensor_count(node: "NodeProto", operator: _Operator) -> int:
 
 
 def _unboxed(value: Array, dtype: Any = None) -> Array:
-    """NumPy's arithmetic turns 0-d arrays into scalars, and NumPy 1 widens them. Undo that."""
+    """NumPy's arithmetic turns 0-d arrays into scalars, and NumPy 1 upcasts them. Undo that."""
     return np.asarray(value, dtype) if isinstance(value, np.generic) else value
 
 

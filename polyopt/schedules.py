@@ -1,7 +1,8 @@
 """Learning-rate schedules as frozen values, which a checkpoint stores.
 
-Called with a position, the number of times that it has stepped, a schedule gives the factor of
-the base rate. So torch's `LambdaLR` and Paddle's `LambdaDecay` take one as it is.
+A schedule is called with a position, the number of times that it has been stepped, and returns a
+multiple of the base learning rate. So torch's `LambdaLR` and Paddle's `LambdaDecay` take one as it
+is. In the formulas, t is the position.
 """
 
 import functools
@@ -52,19 +53,31 @@ __all__ = [
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Schedule:
-    """`unit` is what a position counts, or None if that is not known. An inner one's is unused."""
+    """The base class of all schedules.
+
+    Args:
+        unit: What a position counts, or None if that is not known. It is ignored for a schedule
+            inside another.
+
+    Example:
+        >>> schedule = Warmup(length=10, then=Linear(length=100))
+        >>> schedule(5), schedule(10), schedule(60)
+        (0.5, 1.0, 0.5)
+    """
 
     unit: Literal["step", "epoch"] | None = "step"
 
     def __post_init__(self) -> None:
-        for name, hint in _hints(cast(Any, type(self))).items():
+        for name, annotation in _annotations(cast(Any, type(self))).items():
             value = getattr(self, name)
             try:
-                object.__setattr__(self, name, _conform(value, hint))
+                object.__setattr__(self, name, _conform(value, annotation))
             except UnfitError:
-                wanted = "made of schedules" if Schedule in (hint, *get_args(hint)) else None
+                wanted = (
+                    "made of schedules" if Schedule in (annotation, *get_args(annotation)) else None
+                )
                 raise ValueError(
-                    f"{type(self).__name__}: {name} must be {wanted or describe(hint)}, not "
+                    f"{type(self).__name__}: {name} must be {wanted or describe(annotation)}, not "
                     f"{value!r:.80}."
                 ) from None
 
@@ -72,7 +85,14 @@ class Schedule:
         return float(self.factors(np.array([float(position)]))[0])
 
     def factors(self, positions: NumpyArray) -> NumpyArray:
-        """Return the factor at each of many positions."""
+        """Evaluate the schedule at many positions at once.
+
+        Args:
+            positions: An array of positions.
+
+        Returns:
+            The multiples of the base learning rate, in an array of the same shape.
+        """
         with np.errstate(all="ignore"):
             return np.broadcast_to(self._at(np.asarray(positions, np.float64)), positions.shape)
 
@@ -80,29 +100,29 @@ class Schedule:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={value!r}" for name, value in changed(self).items())
-        return f"{type(self).__name__}({shown})"
+        options = ", ".join(f"{name}={value!r}" for name, value in changed(self).items())
+        return f"{type(self).__name__}({options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_record, (to_record(self),)
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        """`LambdaLR` saves this. As text, it loads with `weights_only`, and we know it again."""
+        """`LambdaLR` saves this. As text, it loads with `weights_only`, and can be recognized."""
         return {"polyopt": json.dumps(to_record(self))}
 
 
 @functools.cache
-def _hints(cls: type[Schedule]) -> dict[str, Any]:
+def _annotations(cls: type[Schedule]) -> dict[str, Any]:
     return get_type_hints(cls, include_extras=True)
 
 
-def _conform(value: Any, hint: Any) -> Any:
-    if hint == tuple[Schedule, ...] and isinstance(value, list | tuple):
+def _conform(value: Any, annotation: Any) -> Any:
+    if annotation == tuple[Schedule, ...] and isinstance(value, list | tuple):
         return tuple(_conform(each, Schedule) for each in value)
-    if hint is Schedule and (not isinstance(value, Schedule) or isinstance(value, Plateau)):
+    if annotation is Schedule and (not isinstance(value, Schedule) or isinstance(value, Plateau)):
         raise UnfitError
-    return replace(value, unit="step") if hint is Schedule else conform(value, hint)
+    return replace(value, unit="step") if annotation is Schedule else conform(value, annotation)
 
 
 def _half_cosine(progress: Any, start: Any, end: Any) -> Any:
@@ -111,6 +131,8 @@ def _half_cosine(progress: Any, start: Any, end: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Constant(Schedule):
+    """The same `factor` at every position."""
+
     factor: NonNegative = 1.0
 
     def _at(self, t: NumpyArray) -> Any:
@@ -119,7 +141,13 @@ class Constant(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Linear(Schedule):
-    """From `start` to `end`, where it stays after `length`."""
+    """A straight line, like torch's `LinearLR`.
+
+    Args:
+        length: The position at which it reaches `end`, where it then stays.
+        start: The factor at position 0.
+        end: The last factor.
+    """
 
     length: Positive
     start: NonNegative = 1.0
@@ -144,7 +172,13 @@ class Polynomial(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Cosine(Schedule):
-    """Half a wave from `start` to `end` in `length`. As in the frameworks, it then rises again."""
+    """Cosine annealing, like torch's `CosineAnnealingLR`.
+
+    Args:
+        length: The position at which it reaches `end`. As in the frameworks, it then rises again.
+        start: The factor at position 0.
+        end: The lowest factor.
+    """
 
     length: Positive
     start: NonNegative = 1.0
@@ -156,7 +190,14 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Restarts(Schedule):
-    """`cycles` half cosines to `end` in `length`. Each is `growth` times as long as the last."""
+    """Cosine annealing from 1 with warm restarts.
+
+    Args:
+        length: The first cycle lasts `length / cycles` positions.
+        cycles: How many cycles fit into `length` if they do not grow.
+        growth: Each cycle is this many times as long as the one before.
+        end: The factor at the end of each cycle.
+    """
 
     length: Positive
     cycles: Positive = 1.0
@@ -175,7 +216,7 @@ class Restarts(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Step(Schedule):
-    """Multiplied by `gamma` after `every` positions."""
+    """gamma ** (t // every), like torch's `StepLR`."""
 
     every: PositiveCount
     gamma: NonNegative = 0.1
@@ -186,7 +227,7 @@ class Step(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MultiStep(Schedule):
-    """Multiplied by `gamma` at each milestone."""
+    """Multiplied by `gamma` at each of the `milestones`, like torch's `MultiStepLR`."""
 
     milestones: tuple[Count, ...]
     gamma: NonNegative = 0.1
@@ -217,10 +258,16 @@ class InverseSqrt(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OneCycle(Schedule):
-    """From 1 up to `peak` in the share `rise` of `length`, and down to `end`.
+    """The 1cycle policy, like torch's `OneCycleLR`. It starts from 1.
 
-    With `three_phase` it first comes back to 1. `momentum` has the ends between which the rule's
-    momentum moves against the rate, if it does.
+    Args:
+        length: The total number of positions.
+        peak: The highest factor.
+        end: The last factor.
+        rise: The fraction of `length` after which it reaches `peak`.
+        curve: The shape of each phase.
+        three_phase: Whether it comes back to 1 before it falls to `end`.
+        momentum: The bounds between which momentum cycles inversely to the learning rate, or None.
     """
 
     length: PositiveCount
@@ -233,8 +280,12 @@ class OneCycle(Schedule):
 
     def _at(self, t: NumpyArray) -> Any:
         top = self.rise * self.length - 1
-        ends = np.array([0, top, *[2 * top] * self.three_phase, self.length - 1])
-        values = np.array([1, self.peak, *[1] * self.three_phase, self.end])
+        if self.three_phase:
+            ends = np.array([0, top, 2 * top, self.length - 1])
+            values = np.array([1, self.peak, 1, self.end])
+        else:
+            ends = np.array([0, top, self.length - 1])
+            values = np.array([1, self.peak, self.end])
         t = np.minimum(t, self.length - 1)
         phase = np.searchsorted(np.maximum.accumulate(ends[1:-1]), t)
         progress = (t - ends[phase]) / (ends[phase + 1] - ends[phase])
@@ -245,7 +296,16 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class WarmupStableDecay(Schedule):
-    """A line from `start` to 1, a level stretch, and a `curve` down to `end`, where it stays."""
+    """A linear warm-up to 1, a constant phase, and a decay.
+
+    Args:
+        warmup: The length of the warm-up.
+        stable: The length of the constant phase.
+        decay: The length of the decay.
+        start: The factor at position 0.
+        end: The factor after the decay, where it stays.
+        curve: The shape of the decay.
+    """
 
     warmup: Count
     stable: Count
@@ -264,9 +324,11 @@ class WarmupStableDecay(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plateau(Schedule):
-    """Multiplies the rate by `factor` once a metric has stood still for more than `patience`.
+    """Lowers the learning rate when a metric stops improving, like torch's `ReduceLROnPlateau`.
 
-    `best`, `bad` and `cooling` are its memory. The present rate is its base, so it always gives 1.
+    The options are torch's. `best`, `bad` and `cooling` are its state: the best metric, the epochs
+    since it improved, and the cooldown that is left. Its base is the present learning rate, so
+    calling it always gives 1.
     """
 
     mode: Literal["min", "max"] = "min"
@@ -285,23 +347,37 @@ class Plateau(Schedule):
         return 1.0
 
     def after(self, metric: float, rate: float) -> tuple["Plateau", float]:
-        """Return the schedule and the rate once another value of the metric is known."""
-        sign, best = 1 if self.mode == "min" else -1, self.best
+        """Take in another value of the metric.
+
+        Args:
+            metric: The new value.
+            rate: The present learning rate.
+
+        Returns:
+            The schedule with its new state, and the new learning rate.
+        """
+        sign = 1 if self.mode == "min" else -1
+        best = self.best
         margin = self.threshold * ((best or 0) if self.threshold_mode == "rel" else 1)
         better = math.isfinite(metric) and (best is None or sign * metric < sign * best - margin)
         bad = 0 if better or self.cooling else self.bad + 1
         seen = replace(self, best=metric if better else best, cooling=max(self.cooling - 1, 0))
         if bad <= self.patience:
             return replace(seen, bad=bad), rate
-        lower = max(rate * self.factor, self.min_lr)
-        return replace(
-            seen, bad=0, cooling=self.cooldown
-        ), lower if rate - lower > self.eps else rate
+        reduced = max(rate * self.factor, self.min_lr)
+        new_lr = reduced if rate - reduced > self.eps else rate
+        return replace(seen, bad=0, cooling=self.cooldown), new_lr
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Warmup(Schedule):
-    """A line from `start` to 1 in `length`, after which `then` begins."""
+    """A linear warm-up to 1, followed by another schedule.
+
+    Args:
+        length: The length of the warm-up.
+        start: The factor at position 0.
+        then: What follows, from its own position 0.
+    """
 
     length: PositiveCount
     start: NonNegative = 0.0
@@ -314,7 +390,12 @@ class Warmup(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Sequence(Schedule):
-    """The next part begins at each milestone, from its own position 0."""
+    """Schedules one after another, like torch's `SequentialLR`.
+
+    Args:
+        parts: The schedules. Each begins from its own position 0.
+        milestones: The positions at which the second and later parts begin.
+    """
 
     parts: tuple[Schedule, ...]
     milestones: tuple[Count, ...]
@@ -334,7 +415,7 @@ class Sequence(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Product(Schedule):
-    """All its parts at once."""
+    """The product of its `parts`, like torch's `ChainedScheduler`."""
 
     parts: tuple[Schedule, ...]
 
@@ -369,7 +450,20 @@ class Table(Schedule):
 
     @classmethod
     def sample(cls, function: Callable[[int], float], length: int, **options: Any) -> "Table":
-        """Return the table of any function, for the positions below `length`."""
+        """Turn any function into a schedule that a checkpoint can store.
+
+        Args:
+            function: Maps a position to a multiple of the base learning rate.
+            length: The positions below this are sampled.
+            **options: Other options of `Table`, such as `unit`.
+
+        Returns:
+            The table of the function's values.
+
+        Example:
+            >>> Table.sample(lambda t: 0.5**t, 3)
+            Table(values=(1.0, 0.5, 0.25))
+        """
         return cls(values=tuple(float(function(at)) for at in range(length)), **options)
 
     def _at(self, t: NumpyArray) -> Any:

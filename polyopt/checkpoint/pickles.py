@@ -3,9 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint, Fusion, Lora, Scaler, TensorInfo, Training
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Omission
+from polyopt.checkpoint.info import Fusion, Lora, Scaler, TensorInfo, Training
 from polyopt.checkpoint.probe import Call, Probe, Sample
 from polyopt.errors import CheckpointError
 from polyopt.model.groups import Clipping, ParamGroup, Preprocessing, SavedGroup

@@ -1,4 +1,4 @@
-"""From what users type to Python values."""
+"""The options that several commands share, and their parsers."""
 
 import ast
 import importlib
@@ -16,86 +16,103 @@ from polyopt.frameworks.load_options import LoadOptions
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
 
-_SOURCE = "What the files do not tell"
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+_SOURCE_PANEL = "What the files do not record"
+_LITERALS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
 
 
-def _hint(name: str, metavar: str | None, text: str) -> Any:
-    return Option(name, metavar=metavar, help=text, rich_help_panel=_SOURCE, show_default=False)
+def _source_option(name: str, metavar: str | None, text: str) -> Any:
+    return Option(
+        name, metavar=metavar, help=text, rich_help_panel=_SOURCE_PANEL, show_default=False
+    )
 
 
-Files = Annotated[
+FilesArgument = Annotated[
     list[Path], Argument(metavar="FILE...", help="The files, or the folder, of one run.")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Settings = Annotated[
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="An argument, under the class's own name for it."),
 ]
-Class = Annotated[
+OptimizerOption = Annotated[
     str | None,
-    _hint(
+    _source_option(
         "--optimizer",
         "CLASS",
-        "The class that wrote the state, as paddle.AdamW. Its defaults apply where --set is "
-        "silent.",
+        "The class that wrote the state, as paddle.AdamW. Its defaults apply to whatever "
+        "--set leaves out.",
     ),
 ]
-Groups = Annotated[
+GroupOption = Annotated[
     list[str] | None,
-    _hint(
+    _source_option(
         "--group",
         "PATTERN:NAME=VALUE,...",
         "Paddle and MindSpore: parameters with settings of their own.",
     ),
 ]
-Step = Annotated[int | None, _hint("--step", "N", "The number of steps taken.")]
-ScheduleText = Annotated[
+StepOption = Annotated[int | None, _source_option("--step", "N", "The number of steps taken.")]
+ScheduleOption = Annotated[
     str | None,
-    _hint(
-        "--schedule", "SCHEDULE", "Its function, as 'Warmup(length=100, then=Cosine(length=900))'."
+    _source_option(
+        "--schedule", "SCHEDULE", "The schedule, as 'Warmup(length=100, then=Cosine(length=900))'."
     ),
 ]
-StepsPerEpoch = Annotated[
+StepsPerEpochOption = Annotated[
     int | None,
-    _hint("--steps-per-epoch", "N", "For a schedule that counts epochs; 1 if it counts steps."),
+    _source_option(
+        "--steps-per-epoch", "N", "For a schedule that counts epochs; 1 if it counts steps."
+    ),
 ]
-Layers = Annotated[
+LayerOption = Annotated[
     list[str] | None,
-    _hint("--layer", "PATTERN=KIND", "linear, in-out, embedding, norm, conv1d, prelu or plain."),
+    _source_option(
+        "--layer", "PATTERN=KIND", "linear, in-out, embedding, norm, conv1d, prelu or plain."
+    ),
 ]
-Names = Annotated[
+NamesOption = Annotated[
     Path | None,
-    _hint(
+    _source_option(
         "--names",
         "FILE",
         "torch: the optimizer's parameters by index. Paddle: JSON from keys to generated names.",
     ),
 ]
-Order = Annotated[
-    Path | None, _hint("--order", "FILE", "torch: the names as named_parameters() lists them.")
+OrderOption = Annotated[
+    Path | None,
+    _source_option("--order", "FILE", "torch: the names as named_parameters() lists them."),
 ]
-Members = Annotated[
-    list[str] | None, _hint("--members", "N=PATTERN", "torch: who is in saved group N.")
-]
-Frozen = Annotated[
-    list[str] | None, _hint("--frozen", "PATTERN", "Tensors that the optimizer does not hold.")
-]
-ModelKey = Annotated[str | None, _hint("--model-key", "KEY", "Which of several models to take.")]
-OptimizerKey = Annotated[
-    str | None, _hint("--optimizer-key", "KEY", "Which of several optimizers to take.")
-]
-Ignore = Annotated[
+MembersOption = Annotated[
     list[str] | None,
-    _hint("--ignore", "PATTERN", "Unknown keys of the optimizer that leave its mathematics alone."),
+    _source_option("--members", "N=PATTERN", "torch: the parameters of saved group N."),
 ]
-DropOptimizer = Annotated[bool, _hint("--drop-optimizer", None, "Leave the optimizer behind.")]
-MixedSteps = Annotated[
-    bool, _hint("--mixed-steps", None, "Accept weights and state from different steps.")
-]
-Rules = Annotated[
+FrozenOption = Annotated[
     list[str] | None,
-    _hint("--rules", "MODULE", "A module or a .py file with rules of your own. It is imported."),
+    _source_option("--frozen", "PATTERN", "Tensors that the optimizer does not hold."),
+]
+ModelKeyOption = Annotated[
+    str | None, _source_option("--model-key", "KEY", "Which of several models to take.")
+]
+OptimizerKeyOption = Annotated[
+    str | None, _source_option("--optimizer-key", "KEY", "Which of several optimizers to take.")
+]
+IgnoreOption = Annotated[
+    list[str] | None,
+    _source_option(
+        "--ignore", "PATTERN", "Unknown keys of the optimizer that do not affect its update."
+    ),
+]
+DropOptimizerFlag = Annotated[
+    bool, _source_option("--drop-optimizer", None, "Move only the weights.")
+]
+MixedStepsFlag = Annotated[
+    bool, _source_option("--mixed-steps", None, "Accept weights and state from different steps.")
+]
+RulesOption = Annotated[
+    list[str] | None,
+    _source_option(
+        "--rules", "MODULE", "A module or a .py file with rules of your own. It is imported."
+    ),
 ]
 
 
@@ -128,7 +145,7 @@ def rule_classes(modules: Sequence[str] | None) -> list[type[Rule]]:
 
 def _value(text: str) -> Any:
     try:
-        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+        return _LITERALS[text.lower()] if text.lower() in _LITERALS else ast.literal_eval(text)
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return text
 
@@ -137,19 +154,16 @@ def pairs(items: Sequence[str] | None, option: str, separator: str = "=") -> dic
     found = {}
     for item in items or ():
         name, present, value = (part.strip() for part in item.partition(separator))
-        if not (name and present) or name in found:
-            problem = (
-                f"names {name!r} twice"
-                if present and name
-                else f"needs a {separator!r} in {item!r}"
-            )
-            raise CheckpointError(f"{option} {problem}. See --help.")
+        if not (name and present):
+            raise CheckpointError(f"{option} needs a {separator!r} in {item!r}. See --help.")
+        if name in found:
+            raise CheckpointError(f"{option} names {name!r} twice. See --help.")
         found[name] = value
     return found
 
 
 def settings(items: Sequence[str] | None, option: str = "--set") -> dict[str, Any]:
-    """Each item may hold several, as in `lr=1e-3,betas=(0.9,0.95)`."""
+    """Parse NAME=VALUE pairs. Each item may hold several, as in `lr=1e-3,betas=(0.9,0.95)`."""
     parts: list[str] = []
     for item in items or ():
         for at, piece in enumerate(item.split(",")):
@@ -160,8 +174,8 @@ def settings(items: Sequence[str] | None, option: str = "--set") -> dict[str, An
     return {name: _value(text) for name, text in pairs(parts, option).items()}
 
 
-def hints_from(given: dict[str, Any]) -> LoadOptions:
-    """Return the hints among a command's arguments."""
+def load_options(given: dict[str, Any]) -> LoadOptions:
+    """Return the options for `load` among a command's arguments."""
     members = pairs(given["members"], "--members")
     if not all(number.isdecimal() for number in members):
         raise CheckpointError("--members takes a group's number, counted from 0, as in 1='*.bias'.")
@@ -177,9 +191,9 @@ def hints_from(given: dict[str, Any]) -> LoadOptions:
         "frozen": ",".join(given["frozen"] or ()),
     }
     chosen = {name: (given | parsed).get(name) for name in LoadOptions.__annotations__}
-    hints: Any = {
+    options: Any = {
         name: value
         for name, value in chosen.items()
         if value or (name.startswith("step") and value == 0)
     }
-    return LoadOptions(**hints)  # type: ignore[typeddict-item]
+    return LoadOptions(**options)  # type: ignore[typeddict-item]

@@ -12,7 +12,7 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
-from polyopt.cli import arguments as given
+from polyopt.cli import arguments as arguments
 from polyopt.cli import plots, terminal
 from polyopt.conversion import inspection, write
 from polyopt.conversion.folder import check_output
@@ -30,11 +30,11 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_TARGET = "The target"
+_TARGET_PANEL = "The target"
 _REFUSED = 2
 
 
-def _answer(
+def _run_and_print(
     as_json: bool, show: Callable[[Mapping[str, Any]], None], work: Callable[[], Any]
 ) -> Any:
     try:
@@ -62,76 +62,78 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
 
 @app.command()
 def inspect(
-    files: given.Files,
-    as_json: given.Json = False,
-    optimizer: given.Class = None,
-    set_: given.Settings = None,
-    group: given.Groups = None,
-    step: given.Step = None,
-    schedule: given.ScheduleText = None,
-    steps_per_epoch: given.StepsPerEpoch = None,
-    layer: given.Layers = None,
-    names: given.Names = None,
-    order: given.Order = None,
-    members: given.Members = None,
-    frozen: given.Frozen = None,
-    ignore: given.Ignore = None,
-    model_key: given.ModelKey = None,
-    optimizer_key: given.OptimizerKey = None,
-    drop_optimizer: given.DropOptimizer = False,
-    mixed_steps: given.MixedSteps = False,
-    rules: given.Rules = None,
+    files: arguments.FilesArgument,
+    as_json: arguments.JsonFlag = False,
+    optimizer: arguments.OptimizerOption = None,
+    set_: arguments.SetOption = None,
+    group: arguments.GroupOption = None,
+    step: arguments.StepOption = None,
+    schedule: arguments.ScheduleOption = None,
+    steps_per_epoch: arguments.StepsPerEpochOption = None,
+    layer: arguments.LayerOption = None,
+    names: arguments.NamesOption = None,
+    order: arguments.OrderOption = None,
+    members: arguments.MembersOption = None,
+    frozen: arguments.FrozenOption = None,
+    ignore: arguments.IgnoreOption = None,
+    model_key: arguments.ModelKeyOption = None,
+    optimizer_key: arguments.OptimizerKeyOption = None,
+    drop_optimizer: arguments.DropOptimizerFlag = False,
+    mixed_steps: arguments.MixedStepsFlag = False,
+    rules: arguments.RulesOption = None,
 ) -> None:
     """Say what checkpoint files hold, and what a conversion would still need to know."""
     typed = dict(locals())
-    _answer(
+    _run_and_print(
         as_json,
         terminal.inspection,
-        lambda: inspection.describe_files(files, given.hints_from(typed)),
+        lambda: inspection.describe_files(files, arguments.load_options(typed)),
     )
 
 
-def _target(name: str, metavar: str | None, text: str) -> Any:
-    return Option(name, metavar=metavar, help=text, rich_help_panel=_TARGET, show_default=False)
+def _target_option(name: str, metavar: str | None, text: str) -> Any:
+    return Option(
+        name, metavar=metavar, help=text, rich_help_panel=_TARGET_PANEL, show_default=False
+    )
 
 
 @app.command()
 def convert(
-    files: given.Files,
+    files: arguments.FilesArgument,
     to: Annotated[
         str,
-        Option(metavar="TARGET", help=f"Whose files to write: {', '.join(write.TARGETS)}."),
+        Option(metavar="TARGET", help=f"The format to write: {', '.join(write.TARGETS)}."),
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
     force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False,
-    as_json: given.Json = False,
+    as_json: arguments.JsonFlag = False,
     template: Annotated[
         Path | None,
-        _target(
+        _target_option(
             "--template", "FILE", "The weights of a fresh target model, for its names and layouts."
         ),
     ] = None,
     rename: Annotated[
         list[str] | None,
-        _target("--rename", "OLD=NEW", "Rename a tensor or a layer. * carries text over."),
+        _target_option("--rename", "OLD=NEW", "Rename a tensor or a layer. * is a wildcard."),
     ] = None,
     skip: Annotated[
         list[str] | None,
-        _target("--skip", "PATTERN", "Untrained tensors that only one of the models has."),
+        _target_option("--skip", "PATTERN", "Untrained tensors that only one of the models has."),
     ] = None,
     target_layer: Annotated[
         list[str] | None,
-        _target("--target-layer", "PATTERN=KIND", "Like --layer, for the target model."),
+        _target_option("--target-layer", "PATTERN=KIND", "Like --layer, for the target model."),
     ] = None,
     target_optimizer: Annotated[
-        str | None, _target("--target-optimizer", "CLASS", "Insist on this native class.")
+        str | None, _target_option("--target-optimizer", "CLASS", "Require this native class.")
     ] = None,
     approximate: Annotated[
-        bool, _target("--approximate", None, "Accept that later updates differ.")
+        bool, _target_option("--approximate", None, "Accept that later updates differ.")
     ] = False,
     without: Annotated[
         list[str] | None,
-        _target(
+        _target_option(
             "--without",
             "WHAT",
             "Leave out the schedule, the clipping, or what a refusal names.",
@@ -139,30 +141,31 @@ def convert(
     ] = None,
     qkv_blocks: Annotated[
         int | None,
-        _target(
-            "--qkv-blocks", "N", "How often q, k and v take turns in a matrix that has all three."
+        _target_option(
+            "--qkv-blocks", "N", "The number of interleaved q, k, v blocks in a fused matrix."
         ),
     ] = None,
     layout: Annotated[
-        str | None, _target("--layout", "plain|unified", "paddlenlp: write one layout, not both.")
+        str | None,
+        _target_option("--layout", "plain|unified", "paddlenlp: write one layout, not both."),
     ] = None,
-    optimizer: given.Class = None,
-    set_: given.Settings = None,
-    group: given.Groups = None,
-    step: given.Step = None,
-    schedule: given.ScheduleText = None,
-    steps_per_epoch: given.StepsPerEpoch = None,
-    layer: given.Layers = None,
-    names: given.Names = None,
-    order: given.Order = None,
-    members: given.Members = None,
-    frozen: given.Frozen = None,
-    ignore: given.Ignore = None,
-    model_key: given.ModelKey = None,
-    optimizer_key: given.OptimizerKey = None,
-    drop_optimizer: given.DropOptimizer = False,
-    mixed_steps: given.MixedSteps = False,
-    rules: given.Rules = None,
+    optimizer: arguments.OptimizerOption = None,
+    set_: arguments.SetOption = None,
+    group: arguments.GroupOption = None,
+    step: arguments.StepOption = None,
+    schedule: arguments.ScheduleOption = None,
+    steps_per_epoch: arguments.StepsPerEpochOption = None,
+    layer: arguments.LayerOption = None,
+    names: arguments.NamesOption = None,
+    order: arguments.OrderOption = None,
+    members: arguments.MembersOption = None,
+    frozen: arguments.FrozenOption = None,
+    ignore: arguments.IgnoreOption = None,
+    model_key: arguments.ModelKeyOption = None,
+    optimizer_key: arguments.OptimizerKeyOption = None,
+    drop_optimizer: arguments.DropOptimizerFlag = False,
+    mixed_steps: arguments.MixedStepsFlag = False,
+    rules: arguments.RulesOption = None,
 ) -> None:
     """Write a run as a framework's files or a trainer's folder, and print code that resumes it."""
     typed = dict(locals())
@@ -171,13 +174,13 @@ def convert(
         check_output(output, files, force)
         with _progress() as progress:
             return write.convert(
-                open_run(files, given.hints_from(typed)),
+                open_run(files, arguments.load_options(typed)),
                 to,
                 output,
                 template=template,
-                rename=given.pairs(rename, "--rename"),
+                rename=arguments.pairs(rename, "--rename"),
                 skip=",".join(skip or ()),
-                target_layer=given.pairs(target_layer, "--target-layer"),
+                target_layer=arguments.pairs(target_layer, "--target-layer"),
                 target_optimizer=target_optimizer,
                 approximate=approximate,
                 without=without or (),
@@ -187,20 +190,20 @@ def convert(
                 layout=layout,
             )
 
-    _answer(as_json, terminal.conversion, work)
+    _run_and_print(as_json, terminal.conversion, work)
 
 
 @app.command()
 def verify(
     folder: Annotated[Path, Argument(metavar="DIR", help="A folder that convert wrote.")],
-    as_json: given.Json = False,
-    rules: given.Rules = None,
+    as_json: arguments.JsonFlag = False,
+    rules: arguments.RulesOption = None,
 ) -> None:
-    """Step the real source and target optimizers on the same gradients. Exit 1 if they part."""
-    result = _answer(
+    """Step the source and target optimizers on the same gradients. Exit 1 if they diverge."""
+    result = _run_and_print(
         as_json,
         terminal.verification,
-        lambda: verification.verify(folder, given.rule_classes(rules)),
+        lambda: verification.verify(folder, arguments.rule_classes(rules)),
     )
     raise typer.Exit(result["verdict"] != "equivalent")
 
@@ -215,16 +218,16 @@ def diff(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the gap between two records.")
     ] = None,
-    as_json: given.Json = False,
-    rules: given.Rules = None,
+    as_json: arguments.JsonFlag = False,
+    rules: arguments.RulesOption = None,
 ) -> None:
-    """Find where two runs part, and say why. Exit 1 unless they agree."""
+    """Find where two runs diverge, and say why. Exit 1 unless they agree."""
 
     def work() -> dict[str, Any]:
         if plot:
             plots.check_plot(plot)
         result = runs.diff(
-            first, second, given.pairs(rename, "--rename"), given.rule_classes(rules)
+            first, second, arguments.pairs(rename, "--rename"), arguments.rule_classes(rules)
         )
         if plot and result["steps"]:
             plots.draw_gaps(result, plot)
@@ -232,26 +235,26 @@ def diff(
             result["notes"].append("There are no steps to draw, so --plot wrote nothing.")
         return result
 
-    raise typer.Exit(_answer(as_json, terminal.difference, work)["verdict"] != "equivalent")
+    raise typer.Exit(_run_and_print(as_json, terminal.difference, work)["verdict"] != "equivalent")
 
 
 @app.command()
 def explain(
     optimizer: Annotated[str, Argument(metavar="CLASS", help="As mindspore.AdamWeightDecay.")],
     to: Annotated[
-        list[str] | None, Option(metavar="|".join(FRAMEWORKS), help="Where to look for the same.")
+        list[str] | None, Option(metavar="|".join(FRAMEWORKS), help="Where to find an equivalent.")
     ] = None,
-    set_: given.Settings = None,
-    as_json: given.Json = False,
+    set_: arguments.SetOption = None,
+    as_json: arguments.JsonFlag = False,
 ) -> None:
     """Say what a class computes, and what computes the same in another framework."""
 
     def work() -> dict[str, Any]:
-        if strangers := set(to or ()) - FRAMEWORKS.keys():
-            raise CheckpointError(f"--to takes {listing(FRAMEWORKS)}, not {listing(strangers)}.")
-        return inspection.explain(find_class(optimizer), given.settings(set_), to or ())
+        if unknown := set(to or ()) - FRAMEWORKS.keys():
+            raise CheckpointError(f"--to takes {listing(FRAMEWORKS)}, not {listing(unknown)}.")
+        return inspection.explain(find_class(optimizer), arguments.settings(set_), to or ())
 
-    _answer(as_json, terminal.explanation, work)
+    _run_and_print(as_json, terminal.explanation, work)
 
 
 @app.command()
@@ -272,25 +275,27 @@ def compare(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the drift in this picture.")
     ] = None,
-    as_json: given.Json = False,
+    as_json: arguments.JsonFlag = False,
 ) -> None:
-    """Run two real optimizers on the same gradients, and say why they part. Exit 1 if they do."""
+    """Run two optimizers on the same gradients, and say why they diverge. Exit 1 if they do."""
 
     def work() -> dict[str, Any]:
         natives = [find_class(first), find_class(second)]
         each = [
-            given.settings(set_first, "--set-first"),
-            given.settings(set_second, "--set-second"),
+            arguments.settings(set_first, "--set-first"),
+            arguments.settings(set_second, "--set-second"),
         ]
         if plot:
             plots.check_plot(plot)
         with Worker(natives[0].framework) as one, Worker(natives[1].framework) as other:
-            result = comparison.compare(natives, given.settings(set_), each, steps, [one, other])
+            result = comparison.compare(
+                natives, arguments.settings(set_), each, steps, [one, other]
+            )
         if plot:
-            plots.draw(result, plot)
+            plots.draw_drift(result, plot)
         return result
 
-    raise typer.Exit(_answer(as_json, terminal.comparison, work)["verdict"] != "equivalent")
+    raise typer.Exit(_run_and_print(as_json, terminal.comparison, work)["verdict"] != "equivalent")
 
 
 def main() -> None:

@@ -45,7 +45,7 @@ def _curves(result: Mapping[str, Any], path: Path) -> Iterator[Any]:
         figure.savefig(new, format=path.suffix[1:].lower())
 
 
-def draw(result: Mapping[str, Any], path: Path) -> None:
+def draw_drift(result: Mapping[str, Any], path: Path) -> None:
     first, second = (side["optimizer"] for side in result["sides"])
     with _curves(result, path) as axes:
         axes.axhline(result["floor"], color="0.5", linestyle=":", label="rounding floor")

@@ -19,6 +19,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def safe(value: object) -> str:
+    """Escape control characters, which a terminal would act on."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(value))
 
 
@@ -51,13 +52,13 @@ def table(headings: Sequence[str], rows: Sequence[Iterable[object]]) -> None:
 
 
 def _findings(result: Mapping[str, Any]) -> None:
-    for origin in ("read", "derived", "supplied", "assumed"):
+    for origin in ("derived", "supplied", "assumed"):
         values = [
             f"{x['name']}={x['value']!r}"
             for x in result.get("settings", ())
             if x["origin"] == origin
         ]
-        if values and origin != "read":
+        if values:
             say(f"{origin}: {', '.join(values[:_MOST_ROWS])}")
     for kind in _FINDINGS:
         for sentence in result.get(kind, ())[:_MOST_ROWS]:
@@ -84,11 +85,8 @@ def inspection(result: Mapping[str, Any]) -> None:
             say(f"\nThe optimizer's state fits {', '.join(result['candidates'])}.".strip())
         say(f"To convert: {result['needs']}", "yellow")
         return
-    schedule = (
-        ""
-        if result["schedule_position"] is None
-        else f", schedule at {result['schedule_position']}"
-    )
+    position = result["schedule_position"]
+    schedule = "" if position is None else f", schedule at {position}"
     say(f"{result['optimizer'] or 'No optimizer'}, step {result['step']}{schedule}", "bold")
     for number, group in enumerate(result["groups"][:_MOST_ROWS]):
         settings = group["rule"]["options"] | group["precision"]
@@ -201,7 +199,7 @@ def comparison(result: Mapping[str, Any]) -> None:
         f"apart. The rounding floor is {result['floor']:.1e}."
     )
     if result["verdict"] == "inconclusive":
-        say("The weights moved too little to tell. Raise the rate with --set lr=VALUE.")
+        say("The weights moved too little to tell. Raise the learning rate with --set lr=VALUE.")
     for side in result["sides"]:
         name = side["optimizer"]
         if not side["has_kernel"]:
@@ -212,9 +210,9 @@ def comparison(result: Mapping[str, Any]) -> None:
                 "yellow",
             )
             for sentence in result["bugs"][name]:
-                say(f"  Known of it: {sentence}")
+                say(f"  Known bug: {sentence}")
     if result["causes"]:
-        say("Causes, each with the drift that changing it alone makes:")
+        say("Causes, each with the drift that it alone produces:")
     for each in result["causes"]:
         say(f"  {each['effect']:.1e}  {each['cause']}")
     say(f"This matches {first} (measured drift {result['drift_with_constructor']:.1e}):")

@@ -1,4 +1,4 @@
-"""Run two native classes on the same gradients, and find why they part."""
+"""Run two native classes on the same gradients, and find why they diverge."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,20 +24,20 @@ from polyopt.testing.trajectories import (
 )
 from polyopt.testing.worker import Worker
 
-_FLOORS = 4  # How many rounding floors two right answers may be apart.
+_FLOORS = 4  # Two correct runs may be this many rounding floors apart.
 _LEAST_DRIFT = 1e-6  # Less than this is no difference, even where float32 happens to be exact.
-_BLURRED = 0.01  # A floor above this could hide a difference.
-_USUAL = {"lr": 1e-3, "momentum": 0.9}  # for arguments that have no default in either class
+_MAX_FLOOR = 0.01  # A floor above this could hide a difference.
+_FALLBACKS = {"lr": 1e-3, "momentum": 0.9}  # for arguments that have no default in either class
 
 
-class Side(NamedTuple):
+class _Configured(NamedTuple):
     """A class, the arguments that it was given, and the rule that it then follows."""
 
     native: NativeClass
     given: Values
     rule: Rule
 
-    def recipe(self, drop_in: bool = False) -> Constructor:
+    def constructor(self, drop_in: bool = False) -> Constructor:
         return Constructor(self.native.drop_in if drop_in else self.native.path, [{}], self.given)
 
 
@@ -58,13 +58,13 @@ def _translated(native: NativeClass, other: NativeClass, settings: Mapping[str, 
     return given
 
 
-def _sides(
+def _configure(
     natives: Sequence[NativeClass], both: Mapping[str, Any], each: Sequence[Mapping[str, Any]]
-) -> list[Side]:
+) -> list[_Configured]:
     names = {x for native in natives for pair in native.dialect.arguments.items() for x in pair}
-    if strangers := both.keys() - names - {name.partition(".")[0] for name in names}:
+    if unknown := both.keys() - names - {name.partition(".")[0] for name in names}:
         raise CheckpointError(
-            f"Neither class has an argument {listing(sorted(strangers))}. {natives[0]} has "
+            f"Neither class has an argument {listing(sorted(unknown))}. {natives[0]} has "
             f"{listing(natives[0].dialect.arguments, 12)}."
         )
     sides = []
@@ -72,10 +72,10 @@ def _sides(
         given = _translated(native, other, both) | native.known(own)
         borrowed = _translated(native, other, other.defaults | other.known(theirs))
         for name in native.dialect.arguments.keys() - native.defaults.keys() - given.keys():
-            given[name] = borrowed.get(name) or _USUAL[native.dialect.arguments[name]]
-        if (native.defaults | given).get("relative_step"):  # It then insists on having no rate.
+            given[name] = borrowed.get(name) or _FALLBACKS[native.dialect.arguments[name]]
+        if (native.defaults | given).get("relative_step"):  # It then takes no learning rate.
             given.pop(native.rate_argument, None)
-        sides.append(Side(native, given, native.rule(given)))
+        sides.append(_Configured(native, given, native.rule(given)))
     return sides
 
 
@@ -99,11 +99,14 @@ def _floor(
     )
 
 
-def _causes(sides: Sequence[Side], effect: Callable[[int, Rule], float]) -> list[dict[str, Any]]:
-    """An option is a cause if the other side's value moves either's float64 run."""
+def _causes(
+    sides: Sequence[_Configured], effect: Callable[[int, Rule], float]
+) -> list[dict[str, Any]]:
+    """Return the options for which the other class's value changes either float64 run."""
     first, second = sides
     found = differences(first.rule, second.rule)
-    found |= {"lr": (first.rule.lr, second.rule.lr)} if first.rule.lr != second.rule.lr else {}
+    if first.rule.lr != second.rule.lr:
+        found["lr"] = (first.rule.lr, second.rule.lr)
     causes = []
     for option, values in found.items():
         effects = []
@@ -124,30 +127,28 @@ def _causes(sides: Sequence[Side], effect: Callable[[int, Rule], float]) -> list
             names and side.given.keys().isdisjoint(names)
             for names, side in zip(arguments, sides, strict=True)
         )
-        labels = (
-            [str(side.native) for side in sides]
-            if first.native != second.native
-            else ["the first", "the second"]
-        )
+        labels = [str(first.native), str(second.native)]
+        if first.native == second.native:
+            labels = ["the first", "the second"]
         if not max(effects, default=0) <= _LEAST_DRIFT:
-            words = cause(option, dict(zip(labels, values, strict=True)), by_default)
+            message = cause(option, dict(zip(labels, values, strict=True)), by_default)
             causes.append(
-                {"option": option, "values": values, "cause": words, "effect": max(effects)}
+                {"option": option, "values": values, "cause": message, "effect": max(effects)}
             )
     return sorted(causes, key=lambda each: -each["effect"])
 
 
-def _run(worker: Worker, side: Side, problem: Problem) -> tuple[list[AfterStep], bool]:
+def _run(worker: Worker, side: _Configured, problem: Problem) -> tuple[list[AfterStep], bool]:
     """Return a class's trajectory, and whether its own kernel took it."""
     framework = side.native.framework
     try:
         return worker.call(
-            run_trajectory, framework, from_constructor(side.recipe()), problem
+            run_trajectory, framework, from_constructor(side.constructor()), problem
         ), True
     except NoKernelError:
         stand_in = from_rule(side.rule)
         if side.native.dialect.has_drop_in:
-            stand_in = from_constructor(side.recipe(drop_in=True))
+            stand_in = from_constructor(side.constructor(drop_in=True))
         return worker.call(run_trajectory, framework, stand_in, problem), False
     except (TypeError, ValueError, AssertionError) as error:
         raise CheckpointError(
@@ -162,13 +163,16 @@ def compare(
     steps: int,
     workers: Sequence[Worker],
 ) -> dict[str, Any]:
-    """`both` holds settings for the two classes, and `each` those for one alone."""
-    first, second = sides = _sides(natives, both, each)
-    fixed_rate = any(getattr(side.rule, "relative_step", False) for side in sides)
+    """Return what `polyopt compare --json` prints.
+
+    `both` holds settings for the two classes, and `each` those for one alone.
+    """
+    first, second = sides = _configure(natives, both, each)
+    fixed_lr = any(getattr(side.rule, "relative_step", False) for side in sides)
     problem = Problem(
         trajectories.shapes_for(first.rule, second.rule),
         steps,
-        schedule=None if fixed_rate else trajectories.lr_factor,
+        schedule=None if fixed_lr else trajectories.lr_factor,
         with_state=False,
     )
     start = problem.weights()
@@ -180,7 +184,7 @@ def compare(
         build = from_rule(with_float32_defaults(rule))
         return run_trajectory("numpy", build, problem._replace(dtype="float64"))
 
-    real, ran = zip(
+    real, has_kernel = zip(
         *(_run(worker, side, problem) for worker, side in zip(workers, sides, strict=True)),
         strict=True,
     )
@@ -189,37 +193,37 @@ def compare(
         _floor(side.rule, problem, exact, drift) for side, exact in zip(sides, ideal, strict=True)
     )
     limit, total = max(_FLOORS * floor, _LEAST_DRIFT), drift(real[1], real[0])
-    strays = [drift(trajectory, exact) for trajectory, exact in zip(real, ideal, strict=True)]
+    formula_drifts = [
+        drift(trajectory, exact) for trajectory, exact in zip(real, ideal, strict=True)
+    ]
     faulty = [
         str(side.native)
-        for side, stray in zip(sides, strays, strict=True)
-        if not stray <= max(limit, trajectories.TOLERANCE)
+        for side, formula_drift in zip(sides, formula_drifts, strict=True)
+        if not formula_drift <= max(limit, trajectories.TOLERANCE)
     ]
 
     causes = []
     if related(*natives):
         causes = _causes(sides, lambda at, rule: drift(exactly(rule), ideal[at]))
-    if not all(ran):
+    if not all(has_kernel):
         verdict = "no native kernel"
     elif not related(*natives):
         verdict = "unrelated algorithm"
     elif faulty and not total <= limit:
         verdict = "native bug"
-    elif floor > _BLURRED and not causes:
+    elif floor > _MAX_FLOOR and not causes:
         verdict = "inconclusive"
+    elif not causes and total <= max(limit, trajectories.TOLERANCE):
+        verdict = "equivalent"
     else:
-        verdict = (
-            "equivalent"
-            if not causes and total <= max(limit, trajectories.TOLERANCE)
-            else "different"
-        )
+        verdict = "different"
 
     framework, lazy = second.native.framework, first.native.dialect.lazy
-    able = second.native.dialect.from_rule(first.rule) is not None
-    native = second.native if able else class_for(first.rule, framework, lazy)
-    unusable = native == second.native and (str(native) in faulty or not ran[1])
+    can_match = second.native.dialect.from_rule(first.rule) is not None
+    native = second.native if can_match else class_for(first.rule, framework, lazy)
+    unusable = native == second.native and (str(native) in faulty or not has_kernel[1])
     remedy = recipe_of(first.rule, framework, lazy, None if unusable else native)
-    mended = workers[1].call(run_trajectory, framework, from_constructor(remedy), problem)
+    fixed = workers[1].call(run_trajectory, framework, from_constructor(remedy), problem)
     return {
         "verdict": verdict,
         "scope": "Arguments that were not set are each class's defaults. Not checked: any "
@@ -232,16 +236,16 @@ def compare(
                 "optimizer": str(side.native),
                 "arguments": side.native.defaults | side.given,
                 "has_kernel": kernel,
-                "drift_from_its_formula": stray,
+                "drift_from_its_formula": formula_drift,
             }
-            for side, kernel, stray in zip(sides, ran, strays, strict=True)
+            for side, kernel, formula_drift in zip(sides, has_kernel, formula_drifts, strict=True)
         ],
         "causes": causes,
         "bugs": {name: bugs_of(find_class(name)) for name in faulty},
         "constructor": FRAMEWORKS[framework].example_call(remedy),
-        "drift_with_constructor": drift(mended, real[0]),
+        "drift_with_constructor": drift(fixed, real[0]),
         "curves": {
             "as given": [drift(real[1], real[0], step) for step in range(steps)],
-            "with the constructor": [drift(mended, real[0], step) for step in range(steps)],
+            "with the constructor": [drift(fixed, real[0], step) for step in range(steps)],
         },
     }

@@ -19,53 +19,55 @@ from polyopt.testing import trajectories
 from polyopt.testing.trajectories import AfterStep, Build, Problem, distance, length, rounding
 from polyopt.testing.worker import Worker
 
-Subject: TypeAlias = Rule | str | tuple[str, Mapping[str, Any] | Rule | Callable[[list[Any]], Any]]
+OptimizerSpec: TypeAlias = (
+    Rule | str | tuple[str, Mapping[str, Any] | Rule | Callable[[list[Any]], Any]]
+)
 
 
 # A run in half precision from small weights may be this many roundings off at each step.
 _ROUNDINGS = 4
 _SMALL_WEIGHTS = 2**-10
-_BLURRED = 0.01  # A floor above this share of the distance moved could hide a difference.
+_MAX_FLOOR = 0.01  # A floor above this fraction of the distance moved could hide a difference.
 _PAST_WARM_UP = 50  # Some rules take the same first steps.
-_SAME = 1e-9  # Two float64 runs of the same mathematics are closer than this.
-_UNSURE = (
+_SAME = 1e-9  # Two float64 runs of the same update are closer than this.
+_EIGENVECTOR_ADVICE = (
     " In this type eigenvectors differ between libraries, so that shows no fault. Pass "
     "dtype='float64'."
 )
 
 
-class _Side(NamedTuple):
+class _Resolved(NamedTuple):
     framework: str
     build: Build
     rule: Rule | None  # if it is known
 
 
-def _resolve(subject: Subject) -> _Side:
-    match subject:
+def _resolve(spec: OptimizerSpec) -> _Resolved:
+    match spec:
         case Rule():
-            return _Side("numpy", trajectories.from_rule(subject), subject)
+            return _Resolved("numpy", trajectories.from_rule(spec), spec)
         case str():
-            return _resolve((subject, {}))
+            return _resolve((spec, {}))
         case (str(framework), Rule() as rule):
-            return _Side(framework, trajectories.from_rule(rule), rule)
+            return _Resolved(framework, trajectories.from_rule(rule), rule)
         case (str(name), Mapping() as arguments):
             native, known = find_class(name), None
             path = native.drop_in if name.startswith("polyopt_") else native.path
             with contextlib.suppress(CheckpointError):  # The class will say what is wrong.
                 known = native.rule(arguments)
             build = trajectories.from_constructor(Constructor(path, [{}], dict(arguments)))
-            return _Side(native.framework, build, known)
+            return _Resolved(native.framework, build, known)
         case (str(framework), factory) if callable(factory):
-            return _Side(framework, lambda driver, params: factory(params), None)
+            return _Resolved(framework, lambda driver, params: factory(params), None)
     raise TypeError(
         "Expected a rule, a class's name, (a class's name, its arguments), (a framework, a rule) "
-        f"or (a framework, a function of the parameters), not a {type(subject).__name__}. A live "
+        f"or (a framework, a function of the parameters), not a {type(spec).__name__}. A live "
         "optimizer will not do, since stepping it would change your model."
     )
 
 
-def _blur(run: Sequence[AfterStep], problem: Problem) -> float:
-    """Return the least share of the distance moved that rounding takes at any step."""
+def _relative_floor(run: Sequence[AfterStep], problem: Problem) -> float:
+    """Return the rounding floor as a fraction of the distance moved, at the best step."""
     start = problem.weights()
     pairs = [
         (
@@ -97,13 +99,13 @@ def _check_rules(first: Rule, second: Rule, problem: Problem) -> None:
     ]
     if difference := trajectories.first_difference(runs[1], runs[0], exact, _SAME):
         raise AssertionError(
-            f"The optimizers are different rules. In float64 they part {difference}."
+            f"The optimizers are different rules. In float64 they diverge {difference}."
         )
 
 
 def assert_equivalent(
-    first: Subject,
-    second: Subject,
+    first: OptimizerSpec,
+    second: OptimizerSpec,
     *,
     steps: int = 50,
     shapes: Sequence[Shape] | None = None,
@@ -113,29 +115,48 @@ def assert_equivalent(
 ) -> None:
     """Step two optimizers on the same gradients, each framework in a process of its own.
 
-    An optimizer is a rule (on NumPy), a class's name such as "paddle.AdamW", a pair of that name
-    and its arguments, or a pair of a framework's name and either a rule or a function that builds
-    the optimizer from a list of parameters. `schedule` gives each step's multiple of the rate.
-    Weights must agree within `tolerance` of the distance moved, rounding aside, and so must the
-    state that both keep. Rounding hides much in half precision, so such a pair must also agree in
-    float32, and from small weights. If a difference could still be hidden, this raises and says so.
+    Rounding hides much in half precision, so such a pair must also agree in float32, and from
+    small weights.
+
+    Args:
+        first: A rule (on NumPy), a class's name such as "paddle.AdamW", a pair of that name and
+            its arguments, or a pair of a framework's name and either a rule or a function that
+            builds the optimizer from a list of parameters.
+        second: The optimizer to compare it with, in any of the same forms.
+        steps: How many steps to take.
+        shapes: The parameters' shapes. By default, a few small ones that both optimizers accept.
+        dtype: The parameters' dtype.
+        schedule: Maps a step, counted from 0, to a multiple of the learning rate. None keeps the
+            learning rate constant.
+        tolerance: How far the weights may differ beyond rounding, as a fraction of the distance
+            moved. State that both optimizers keep may differ by this fraction of its norm.
+
+    Raises:
+        AssertionError: The optimizers diverge, or rounding could hide a difference.
+
+    Example:
+        >>> import polyopt
+        >>> adam = polyopt.Adam(lr=0.01, weight_decay=0.1, decoupled_weight_decay=True)
+        >>> assert_equivalent(adam, polyopt.AdamW(lr=0.01, weight_decay=0.1))
     """
     if steps < 1 or (shapes is not None and not shapes):
         raise ValueError("steps must be at least 1 and shapes not empty, or nothing is compared.")
     sides = [_resolve(first), _resolve(second)]
     rules = [side.rule for side in sides if side.rule]
-    problem = sharpest = Problem(shapes or trajectories.shapes_for(*rules), steps, dtype, schedule)
+    problem = most_precise = Problem(
+        shapes or trajectories.shapes_for(*rules), steps, dtype, schedule
+    )
     problems = {"": problem}
     if working_dtype(dtype) != dtype:
-        sharpest = problem._replace(dtype="float32")
+        most_precise = problem._replace(dtype="float32")
         problems[", from small weights"] = problem._replace(
             size=_SMALL_WEIGHTS, roundings=_ROUNDINGS
         )
-        problems[", in float32"] = sharpest
+        problems[", in float32"] = most_precise
     with contextlib.ExitStack() as stack:
         frameworks = {side.framework for side in sides} - {"numpy"}
         workers = {name: stack.enter_context(Worker(name)) for name in frameworks}
-        for words, each in problems.items():
+        for condition, each in problems.items():
             calls = [
                 functools.partial(
                     trajectories.run_trajectory, name, build, each, known=rule is not None
@@ -147,14 +168,23 @@ def assert_equivalent(
                 for side, call in zip(sides, calls, strict=True)
             )
             if difference := trajectories.first_difference(found, expected, each, tolerance):
-                unsure = _UNSURE * (dtype != "float64" and trajectories.decomposes(*rules))
-                raise AssertionError(f"The optimizers first differ {difference}{words}.{unsure}")
-    if (blur := _blur(expected, sharpest)) > max(_BLURRED, tolerance):
-        raise AssertionError(
-            "Neither optimizer moved the weights, so nothing was shown. Raise the rate."
-            if blur == math.inf
-            else f"The weights moved so little that rounding is {blur:.0%} of it, so this cannot "
-            "tell whether the optimizers agree. Raise the rate."
-        )
+                advice = (
+                    _EIGENVECTOR_ADVICE
+                    if dtype != "float64" and trajectories.decomposes(*rules)
+                    else ""
+                )
+                raise AssertionError(
+                    f"The optimizers first differ {difference}{condition}.{advice}"
+                )
+    floor = _relative_floor(expected, most_precise)
+    if floor > max(_MAX_FLOOR, tolerance):
+        if floor == math.inf:
+            reason = "Neither optimizer moved the weights, so nothing was shown."
+        else:
+            reason = (
+                f"The weights moved so little that rounding is {floor:.0%} of it, so this cannot "
+                "tell whether the optimizers agree."
+            )
+        raise AssertionError(f"{reason} Raise the learning rate.")
     if len(rules) == 2 and tolerance <= trajectories.TOLERANCE:
         _check_rules(rules[0], rules[1], problem)

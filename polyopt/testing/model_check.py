@@ -21,9 +21,11 @@ from polyopt.testing.worker import Worker, WorkerError
 from polyopt.trainers.model_builders import BUILDERS, made_up_batch
 
 
-def outputs(trainer: str, paths: Sequence[str], hints: Mapping[str, Any], batch: Any) -> list[Call]:
-    """The weights come through our own reader, so nothing that the files name is run."""
-    run = open_run(paths, {**hints, "drop_optimizer": True})
+def outputs(
+    trainer: str, paths: Sequence[str], options: Mapping[str, Any], batch: Any
+) -> list[Call]:
+    """Run the batch. The weights come through our own reader, so the files run no code."""
+    run = open_run(paths, {**options, "drop_optimizer": True})
     models: Models = importlib.import_module(f"polyopt_{run.framework}.model").MODELS
     model = BUILDERS[trainer](run.config or {})
     target = Target(models.framework.naming, models.tensors(model), ())
@@ -50,14 +52,15 @@ def check_model(
         return {"checked": False, "reason": None}
     if absent := [name for name in trainers if not importlib.util.find_spec(name)]:
         return {"checked": False, "reason": f"{absent[0]} is not installed."}
-    hints = {k: x for k, x in report["source"]["options"].items() if k in ("layer", "model_key")}
+    options = {k: x for k, x in report["source"]["options"].items() if k in ("layer", "model_key")}
     sides = zip(
-        workers, trainers, (report["source"]["files"], [str(folder)]), (hints, {}), strict=True
+        workers, trainers, (report["source"]["files"], [str(folder)]), (options, {}), strict=True
     )
     try:
         batch = made_up_batch(source.config)
         calls = [
-            worker.call(outputs, name, paths, told, batch) for worker, name, paths, told in sides
+            worker.call(outputs, name, paths, own_options, batch)
+            for worker, name, paths, own_options in sides
         ]
     except (*MALFORMED, ImportError, WorkerError) as error:
         return {"checked": False, "reason": f"A model could not be run ({error!r:.300})."}

@@ -31,8 +31,8 @@ from polyopt.runtime.stepper import Stepper
 FACTORS = (1.0, 0.6, -0.8, 1.5, 0.9, -0.3, 1.2, 0.7, -1.1, 0.8)
 
 
-class Cut(NamedTuple):
-    """How a file's tensor is made from tensors in the checkpoint's terms."""
+class Derivation(NamedTuple):
+    """How a file's tensor is made from the neutral checkpoint's tensors."""
 
     names: Sequence[str]
     part: Sequence[int]
@@ -49,7 +49,7 @@ class Cut(NamedTuple):
         return (part.T if self.transposed else part).reshape(self.shape)
 
 
-class Gradient(NamedTuple):
+class RandomGradient(NamedTuple):
     seed: int
     shape: Shape
     scale: float
@@ -59,12 +59,14 @@ class Gradient(NamedTuple):
         return np.asarray(values * np.float32(self.scale))
 
 
-def _moving(rule: Rule, base_lr: float) -> Rule:
-    """A schedule that has run down to zero would hide any fault."""
+def _with_nonzero_lr(rule: Rule, base_lr: float) -> Rule:
+    """Use the base learning rate where a schedule has reached zero, which would hide any fault."""
     return rule if rule.lr else with_options(rule, {"lr": base_lr})
 
 
-def _steps(bases: Sequence[NumpyArray], like: Sequence[NumpyArray]) -> Iterator[list[NumpyArray]]:
+def _gradients(
+    bases: Sequence[NumpyArray], like: Sequence[NumpyArray]
+) -> Iterator[list[NumpyArray]]:
     for factor in FACTORS:
         yield [
             np.asarray(x * np.float32(factor)).astype(y.dtype)
@@ -72,67 +74,67 @@ def _steps(bases: Sequence[NumpyArray], like: Sequence[NumpyArray]) -> Iterator[
         ]
 
 
-def _in_framework(
-    outline: OptimizerState, bases: Mapping[str, NumpyArray]
-) -> dict[str, NumpyArray]:
-    """Without `bases` it only loads."""
-    driver, members = driver_for(outline.framework), outline.members
-    params = {x.name: driver.parameter(x.param.generated or x.name, x.param.array) for x in members}
-    optimizer = driver.build(FRAMEWORKS[outline.framework].recipe(outline), params)
-    driver.load(optimizer, outline.tree)
+def _in_framework(saved: OptimizerState, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
+    """Load the state into the real optimizer, and step it unless `bases` is empty."""
+    driver, states = driver_for(saved.framework), saved.members
+    params = {x.name: driver.parameter(x.param.generated or x.name, x.param.array) for x in states}
+    optimizer = driver.build(FRAMEWORKS[saved.framework].recipe(saved), params)
+    driver.load(optimizer, saved.tree)
     if not bases:
         return {}
-    members = [each for each in members if each.name in bases]  # Whole numbers take no steps.
-    params = {each.name: params[each.name] for each in members}
-    if outline.evaluating:
+    states = [each for each in states if each.name in bases]  # Integers are not stepped.
+    params = {each.name: params[each.name] for each in states}
+    if saved.evaluating:
         optimizer.train()
-    for grads in _steps([bases[x.name] for x in members], [x.param.array for x in members]):
+    for grads in _gradients([bases[x.name] for x in states], [x.param.array for x in states]):
         driver.step(optimizer, list(params.values()), grads)
     return {key: driver.backend.read(param) for key, param in params.items()}
 
 
 def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
-    """The gradients and the results are named and laid out as in the files."""
+    """Step with NumPy. The gradients and the results are named and laid out as in the files."""
     names = [name for group in checkpoint.groups for name in group.parameters]
-    slots = {name: ParamState(np.array(checkpoint.weights[name]), name) for name in names}
+    states = {name: ParamState(np.array(checkpoint.weights[name]), name) for name in names}
     files = origin_of(checkpoint).weights
     stored = {x: files.get(x) or Weight([x], [x], checkpoint.weights[x]) for x in names}
 
     def transposed(name: str, array: NumpyArray, like: NumpyArray) -> NumpyArray:
         return (array.T if stored[name].transposed else array).reshape(like.shape)
 
-    own = [transposed(name, bases[stored[name].keys[0]], slots[name].param) for name in names]
+    first_grads = [
+        transposed(name, bases[stored[name].keys[0]], states[name].param) for name in names
+    ]
     stepper = Stepper(ArrayBackend(np.empty(0)))
     stepper.master_weights = any(each.master is not None for each in checkpoint.state.values())
-    batches, classes = [], (*origin_of(checkpoint).hints.get("rules", ()), *BUILT_IN)
+    groups, classes = [], (*origin_of(checkpoint).hints.get("rules", ()), *BUILT_IN)
     for group in checkpoint.groups:
-        rule = _moving(from_record(group.rule, classes), group.base_lr)
-        batches.append(ParamGroup(rule, [slots[name] for name in group.parameters]))
-        for slot in batches[-1].parameters:
-            install(stepper, slot, rule, checkpoint.state.get(slot.name))
+        rule = _with_nonzero_lr(from_record(group.rule, classes), group.base_lr)
+        groups.append(ParamGroup(rule, [states[name] for name in group.parameters]))
+        for state in groups[-1].parameters:
+            install(stepper, state, rule, checkpoint.state.get(state.name))
     stepper.evaluating = checkpoint.evaluating
-    stepper.switch(batches, evaluating=False)
-    for grads in _steps(own, [slot.param for slot in slots.values()]):
+    stepper.switch(groups, evaluating=False)
+    for grads in _gradients(first_grads, [state.param for state in states.values()]):
         given = dict(zip(names, grads, strict=True))
-        stepper.step([(each, [given[slot.name] for slot in each.parameters]) for each in batches])
-    return {x.keys[0]: transposed(name, slots[name].param, x.array) for name, x in stored.items()}
+        stepper.step([(each, [given[state.name] for state in each.parameters]) for each in groups])
+    return {x.keys[0]: transposed(name, states[name].param, x.array) for name, x in stored.items()}
 
 
-def _check_available(outline: OptimizerState) -> None:
-    """Another package's class runs if it is installed, and is built from its groups alone."""
-    if outline.native and outline.native.dialect.library:
-        whole = all(group.dialect is outline.native.dialect for group in outline.groups)
-        if outline.native.dialect.quantizes or not (
-            whole and importlib.util.find_spec(outline.native.path.partition(".")[0])
+def _check_available(saved: OptimizerState) -> None:
+    """Raise for another package's class, unless it is installed and its groups describe it."""
+    if saved.native and saved.native.dialect.library:
+        whole = all(group.dialect is saved.native.dialect for group in saved.groups)
+        if saved.native.dialect.quantizes or not (
+            whole and importlib.util.find_spec(saved.native.path.partition(".")[0])
         ):
             raise NoKernelError
 
 
-def replay(
+def resume_and_step(
     paths: Sequence[str],
-    hints: LoadOptions,
-    cuts: Mapping[str, Cut],
-    gradients: Mapping[str, Gradient],
+    options: LoadOptions,
+    derivations: Mapping[str, Derivation],
+    gradients: Mapping[str, RandomGradient],
     drop_in: bool,
     on_arrays: bool,
     result: Path,
@@ -141,31 +143,34 @@ def replay(
 
     With `on_arrays` the real optimizer only loads the state, and NumPy steps it.
     """
-    checkpoint = open_run(paths, hints)
+    checkpoint = open_run(paths, options)
     bases = {
-        key: cut.apply([gradients[name].make() for name in cut.names]) for key, cut in cuts.items()
+        key: derivation.apply([gradients[name].make() for name in derivation.names])
+        for key, derivation in derivations.items()
     }
-    outline = checkpoint.origin.outline if checkpoint.origin else None
+    saved = checkpoint.origin.outline if checkpoint.origin else None
     weights, ran, missing = dict[str, NumpyArray](), list[str](), None
-    for each in outline.optimizers if outline else ():
-        each.drop_in, recipe = drop_in, FRAMEWORKS[each.framework].recipe
+    for each in saved.optimizers if saved else ():
+        each.drop_in, constructor_of = drop_in, FRAMEWORKS[each.framework].recipe
         for group in each.groups:
             if schedule := update_schedule(group.schedule, checkpoint.training):
-                rate = group.base_lr * schedule(each.position or 0)
-                group.rule = with_options(group.rule, {"lr": rate})
-            group.rule, group.clipping = _moving(group.rule, group.base_lr), None
-        for member in each.members:  # Random rounding would hide a fault, so state is widened.
-            member.precision = FULL_PRECISION
+                lr = group.base_lr * schedule(each.position or 0)
+                group.rule = with_options(group.rule, {"lr": lr})
+            group.rule = _with_nonzero_lr(group.rule, group.base_lr)
+            group.clipping = None
+        for state in each.members:  # Random rounding would hide a fault, so state is upcast.
+            state.precision = FULL_PRECISION
         try:
             _check_available(each)
             weights |= _in_framework(each, {} if on_arrays else bases)
         except NoKernelError:
-            missing, each.drop_in = each.native.path if each.native else each.name, True
+            missing = each.native.path if each.native else each.name
+            each.drop_in = True
             if not (each.native and each.native.dialect.has_drop_in):
                 ran = []
                 break
             weights |= _in_framework(each, {} if on_arrays else bases)
-        ran.append(recipe(each).constructor)
+        ran.append(constructor_of(each).constructor)
     if on_arrays or not ran:
         weights, ran = _on_arrays(checkpoint, bases), ran or ["polyopt.Optimizer"]
     write("safetensors", result, weights)

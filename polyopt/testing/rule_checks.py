@@ -40,12 +40,11 @@ def _values(arrays: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _check_result(what: str, old: Any, new: Any) -> str | None:
+    """Say what is wrong with a value that an update returned, if anything is."""
     if type(old) is not _ARRAY:
-        return (
-            None
-            if type(new) in (int, float)
-            else f"{what} began as a Python number, and is one no more"
-        )
+        if type(new) in (int, float):
+            return None
+        return f"{what} began as a Python number, and is no longer one"
     if type(new) is not _ARRAY:
         kind = f"{type(new).__module__}.{type(new).__name__}"
         return f"{what} comes back as a {kind}. Compute with xp alone"
@@ -69,11 +68,8 @@ def _check_purity(rule: Rule, problem: Problem) -> None:
             before = _values(old | {"the gradient": grad})
             try:
                 if step > 1:
-                    rule.to_train(
-                        _STRICT,
-                        rule.to_eval(_STRICT, params[at], dict(states[at])),
-                        dict(states[at]),
-                    )
+                    evaluated = rule.to_eval(_STRICT, params[at], dict(states[at]))
+                    rule.to_train(_STRICT, evaluated, dict(states[at]))
                 shared = {key: states[at][key] for key in first_shared(rule)}
                 params[at], state = rule.update(_STRICT, params[at], grad, dict(states[at]), step)
                 states[at] = state | shared
@@ -92,7 +88,7 @@ def _check_purity(rule: Rule, problem: Problem) -> None:
                 raise AssertionError(f"{place}, {fault}.")
 
 
-def _agree(
+def _assert_agree(
     found: Sequence[AfterStep], expected: Sequence[AfterStep], problem: Problem, tolerance: float
 ) -> None:
     if difference := trajectories.first_difference(found, expected, problem, tolerance):
@@ -100,7 +96,7 @@ def _agree(
 
 
 def _check_evaluation(rule: Rule, problem: Problem, engine: Any, tolerance: float) -> None:
-    """Take the evaluation weights and the training weights back, after every step of a run."""
+    """Check after every step that `eval` and then `train` restores the weights."""
     params, start = problem.weights(), problem.weights()
     optimizer = Optimizer(params, rule, engine=engine, rounding="nearest")
     for step, grads in enumerate(problem.gradients(), 1):
@@ -125,30 +121,30 @@ def _uses(ops: Collection[str], rule: Rule, spec: Spec) -> bool:
     return False
 
 
-def _check_in(
+def _check_framework(
     worker: Worker,
     name: str,
     rule: Rule,
     problem: Problem,
     fused: list[AfterStep],
-    exactly: float,
+    fused_tolerance: float,
     tolerance: float,
     graph: bool,
 ) -> None:
-    def trajectory(engine: str = "auto", **how: Any) -> list[AfterStep]:
-        return worker.call(run_trajectory, name, from_rule(rule, engine=engine), problem, **how)
+    def trajectory(engine: str = "auto", **options: Any) -> list[AfterStep]:
+        return worker.call(run_trajectory, name, from_rule(rule, engine=engine), problem, **options)
 
     with _checking(rule, f"{name}'s fused engine against NumPy's"):
-        whole = trajectory("fused")
-        _agree(whole, fused, problem, exactly)
+        uninterrupted = trajectory("fused")
+        _assert_agree(uninterrupted, fused, problem, fused_tolerance)
     for engine in ("eager", "foreach"):
         with _checking(rule, f"{name}'s {engine} engine against the fused one"):
-            _agree(trajectory(engine), fused, problem, tolerance)
+            _assert_agree(trajectory(engine), fused, problem, tolerance)
     with _checking(rule, f"a run saved and resumed in {name} against an uninterrupted one"):
-        _agree(trajectory("fused", resume_at=problem.steps // 2), whole, problem, 0)
+        _assert_agree(trajectory("fused", resume_at=problem.steps // 2), uninterrupted, problem, 0)
     with _checking(rule, f"{name}'s graph mode against the fused engine"):
         if graph and (compiled := trajectory(graph=True)):
-            _agree(compiled, fused, problem, tolerance)
+            _assert_agree(compiled, fused, problem, tolerance)
 
 
 def check_rule(
@@ -162,13 +158,22 @@ def check_rule(
 ) -> None:
     """Raise `AssertionError`, naming the first step, tensor and state entry, if a rule is wrong.
 
-    It must be pure and keep to the array API, fuse, and give one answer on all engines, in every
-    installed framework (or those in `frameworks`), across a save and a load, across `eval` and
-    `train`, and in a compiled graph unless `graph` is false. The tolerance is a share of the
-    distance moved.
+    The rule must be pure, keep to the array API and fuse. It must give one result on all engines,
+    in each framework, across a save and a load, across `eval` and `train`, and in a compiled graph.
 
-    No graph takes shared state, or linear algebra but for products. A rule with `eigh` or `qr` is
-    compared in float64, and any `shapes` must give it distinct eigenvalues.
+    Args:
+        rule: An instance of the rule, with the options to check.
+        steps: How many steps to take, at least 2.
+        shapes: The parameters' shapes. A rule with `eigh` or `qr` is compared in float64, and
+            these must give it distinct eigenvalues.
+        frameworks: The names of the frameworks to check in. By default, all that are installed.
+        graph: Whether to check graph mode too. It is skipped for a rule with shared state, or with
+            linear algebra other than matrix products.
+        tolerance: How far two runs may differ, as a fraction of the distance moved.
+
+    Example:
+        >>> import polyopt
+        >>> check_rule(polyopt.Lion(lr=0.01), frameworks=[])
     """
     if not isinstance(rule, Rule) or steps < 2 or (shapes is not None and not shapes):
         raise TypeError(
@@ -186,7 +191,7 @@ def check_rule(
             raise AssertionError("the rule that is rebuilt from them is another.")
     with _checking(rule, "the fused engine against the eager one"):
         fused = run_trajectory("numpy", from_rule(rule, engine="fused"), problem)
-        _agree(
+        _assert_agree(
             fused,
             run_trajectory("numpy", from_rule(rule, engine="eager"), problem),
             problem,
@@ -204,9 +209,8 @@ def check_rule(
                 rule, spec, layout.arrays | dict.fromkeys(layout.scalars, Spec((), "float32"))
             )
     # Matrix products are each framework's own.
-    exactly = (
-        tolerance if decomposes or any(_uses(LINEAR_ALGEBRA, rule, spec) for spec in specs) else 0
-    )
+    inexact = decomposes or any(_uses(LINEAR_ALGEBRA, rule, spec) for spec in specs)
+    fused_tolerance = tolerance if inexact else 0
     for name in driver_names() if frameworks is None else frameworks:
         with Worker(name) as worker:
-            _check_in(worker, name, rule, problem, fused, exactly, tolerance, graph)
+            _check_framework(worker, name, rule, problem, fused, fused_tolerance, tolerance, graph)

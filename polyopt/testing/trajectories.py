@@ -18,7 +18,7 @@ from polyopt.model.layout import state_layout
 from polyopt.rule import Array, Rule
 
 SHAPES: tuple[Shape, ...] = ((12, 7), (8, 8), (19,), (4, 3, 2, 5))
-# The slices along each axis span it, or all but one direction, so eigenvectors are settled.
+# Each of these has full rank along every axis, or nearly, so its eigenvectors are well defined.
 FULL_RANK_SHAPES: tuple[Shape, ...] = ((6, 6), (5, 4), (3, 4, 5))
 TOLERANCE = 5e-5  # of the distance moved
 _SMALLEST_GRADIENT = 1e-9
@@ -27,20 +27,20 @@ Build = Callable[[Driver, list[Array]], Any]
 
 
 def lr_factor(step: int) -> float:
-    """A wave, for a step counted from 0. It starts at 1, since some state starts from the rate."""
+    """Return a wave, for a step counted from 0. It starts at 1, as some state starts from `lr`."""
     return 0.6 + 0.4 * math.cos(step / 5)
 
 
 class Problem(NamedTuple):
-    """Weights and recorded gradients. Each element keeps a size of gradient, from 1e-9 to 1."""
+    """Weights and recorded gradients. Each element's gradient has its own scale, from 1e-9 to 1."""
 
     shapes: Sequence[Shape] = SHAPES
     steps: int = 50
     dtype: str = "float32"
     schedule: Callable[[int], float] | None = lr_factor
     with_state: bool = True  # Reading it takes longer than the step.
-    size: float = 0.3  # of the first weights
-    roundings: int = 1  # how often a right step may round
+    size: float = 0.3  # the standard deviation of the first weights
+    roundings: int = 1  # how often a correct step may round
 
     def _typed(self, values: Any) -> NumpyArray:
         # Through float32, so that a float64 run is of the same problem.
@@ -94,13 +94,13 @@ def from_rule(rule: Rule, **options: Any) -> Build:
     return build
 
 
-def from_constructor(recipe: Constructor) -> Build:
-    """The recipe's one group gets all the parameters."""
+def from_constructor(constructor: Constructor) -> Build:
+    """Return a builder in which the constructor's one group gets all the parameters."""
 
     def build(driver: Driver, params: list[Array]) -> Any:
         named = {str(at): param for at, param in enumerate(params)}
-        group = recipe.groups[0] | {"params": list(named)}
-        return driver.build(recipe._replace(groups=[group]), named)
+        group = constructor.groups[0] | {"params": list(named)}
+        return driver.build(constructor._replace(groups=[group]), named)
 
     return build
 
@@ -123,34 +123,34 @@ def run_trajectory(
         params = [driver.parameter(f"tensor{at}", value) for at, value in enumerate(values)]
         optimizer = build(driver, params)
         stepper = driver.in_graph(optimizer) if graph else optimizer
-        return (
-            params,
-            optimizer,
-            stepper,
-            driver.rate_scaler(optimizer) if problem.schedule else abs,
-        )
+        scale_lr = driver.rate_scaler(optimizer) if problem.schedule else lambda factor: None
+        return params, optimizer, stepper, scale_lr
 
-    params, optimizer, stepper, scale = begin(problem.weights())
+    params, optimizer, stepper, scale_lr = begin(problem.weights())
     trajectory: list[AfterStep] = []
     if stepper is None:
         return trajectory
     for step, grads in enumerate(problem.gradients()):
         if step == resume_at:
             earlier = optimizer
-            params, optimizer, stepper, scale = begin(trajectory[-1].weights)
+            params, optimizer, stepper, scale_lr = begin(trajectory[-1].weights)
             with scratch_folder() as folder:
                 driver.reload(earlier, optimizer, folder)
-        scale(problem.schedule(step) if problem.schedule else 1.0)
+        scale_lr(problem.schedule(step) if problem.schedule else 1.0)
         driver.step(stepper, params, grads)
         states: list[dict[str, NumpyArray]] = [{} for _ in params]
         if problem.with_state:
-            with contextlib.suppress(*() if known else (CheckpointError,)):
+            try:
                 states = driver.states(optimizer, params)
+            except CheckpointError:
+                if known:
+                    raise
         trajectory.append(AfterStep([driver.backend.read(param) for param in params], states))
     return trajectory
 
 
 def length(*arrays: NumpyArray) -> float:
+    """Return the Euclidean norm of all the arrays together."""
     return math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays))
 
 
@@ -165,13 +165,15 @@ def distance(ones: Sequence[NumpyArray], others: Sequence[NumpyArray]) -> float:
 def drift(
     found: Sequence[NumpyArray], expected: Sequence[NumpyArray], start: Sequence[NumpyArray]
 ) -> float:
-    """Return the distance between two sets of weights, as a share of how far `expected` moved."""
+    """Return the distance between two sets of weights, relative to how far `expected` moved."""
     gap, moved = distance(found, expected), distance(expected, start)
-    return gap / moved if moved else math.inf if gap else 0.0
+    if not moved:
+        return math.inf if gap else 0.0
+    return gap / moved
 
 
 def rounding(weights: NumpyArray, steps: int) -> float:
-    """Return how far two right answers may part, if each step rounds by half a last digit."""
+    """Return how far two correct runs may diverge, if each step rounds by half a last digit."""
     info = ml_dtypes.finfo(weights.dtype)  # type: ignore[no-untyped-call, unused-ignore]
     digits = np.maximum(np.abs(weights, dtype=np.float64), float(info.tiny)) * float(info.eps)
     return steps / 2 * length(digits)
@@ -195,12 +197,12 @@ def first_difference(
             for what, value, wanted, origin in pairs:
                 gap, size = (distance([x.reshape(wanted.shape)], [wanted]) for x in (value, origin))
                 floor = max(rounding(x, step * problem.roundings) for x in (value, wanted))
-                allowed = tolerance and tolerance * size + floor
+                allowed = tolerance * size + floor if tolerance else 0
                 if not gap <= allowed < math.inf:  # NaN fails too.
-                    share = f"{gap / size:.1e}" if size else "more than all"
+                    fraction = f"{gap / size:.1e}" if size else "more than all"
                     measure = "the distance moved" if what == "the weights" else "its size"
                     return (
                         f"at step {step}, in tensor {at} of shape {start.shape}, {what}: off by "
-                        f"{share} of {measure}, where {tolerance:.0e} is allowed"
+                        f"{fraction} of {measure}, where {tolerance:.0e} is allowed"
                     )
     return None

@@ -1,4 +1,4 @@
-"""Step a conversion's source and target on the same gradients, and measure how far they part."""
+"""Step a conversion's source and target on the same gradients, and measure how far they diverge."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,37 +22,40 @@ from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
 from polyopt.testing import trajectories
 from polyopt.testing.model_check import check_model
-from polyopt.testing.resumed_run import FACTORS, Cut, Gradient, replay
+from polyopt.testing.resumed_run import FACTORS, Derivation, RandomGradient, resume_and_step
 from polyopt.testing.trajectories import TOLERANCE
 from polyopt.testing.worker import Worker
 
-_BLURRED = 0.05  # A floor above this could hide a wrong state.
-_USUAL_GRADIENT = 1e-2
+_MAX_FLOOR = 0.05  # A floor above this could hide a wrong state.
+_DEFAULT_GRADIENT_SCALE = 1e-2
 
 
-def _scale(state: ParamState | None) -> float:
-    """Gradients much larger than the run's own would drown the state under test."""
+def _gradient_scale(state: ParamState | None) -> float:
+    """Estimate the size of the run's gradients. Much larger ones would swamp the saved state."""
     arrays = state.arrays if state else {}
     squares = [key for key in arrays if any(word in key for word in ("square", "second", "spread"))]
     plain = [key for key in arrays if any(word in key for word in ("gradient", "first"))]
     size = 0.0
     if (keys := squares or plain) and arrays[keys[0]].size:
-        size = float(np.abs(np.asarray(arrays[keys[0]])).mean(dtype=np.float64)) ** (
-            0.5 if squares else 1
-        )
-    return size if 0 < size < math.inf else _USUAL_GRADIENT
+        mean = float(np.abs(np.asarray(arrays[keys[0]])).mean(dtype=np.float64))
+        size = mean**0.5 if squares else mean
+    return size if 0 < size < math.inf else _DEFAULT_GRADIENT_SCALE
 
 
-def _own_cuts(checkpoint: Loaded) -> dict[str, Cut]:
+def _source_derivations(checkpoint: Loaded) -> dict[str, Derivation]:
     """Return how the checkpoint's own files store each trained tensor."""
-    stored, cuts = origin_of(checkpoint).weights, {}
+    stored, derivations = origin_of(checkpoint).weights, {}
     for name in (name for group in checkpoint.groups for name in group.parameters):
         weight = stored.get(name) or Weight([name], [name], checkpoint.weights[name])
-        cuts[weight.keys[0]] = Cut([name], (0, 1), weight.transposed, weight.array.shape)
-    return cuts
+        derivations[weight.keys[0]] = Derivation(
+            [name], (0, 1), weight.transposed, weight.array.shape
+        )
+    return derivations
 
 
-def _row(key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray) -> dict[str, Any]:
+def _tensor_result(
+    key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray
+) -> dict[str, Any]:
     drift = trajectories.drift([found], [expected], [start])
     moved = trajectories.length(expected.astype(np.float64) - start.astype(np.float64))
     floor = trajectories.rounding(expected, len(FACTORS)) / moved if moved else 0.0
@@ -60,22 +63,22 @@ def _row(key: str, found: NumpyArray, expected: NumpyArray, start: NumpyArray) -
     return {"tensor": key, "drift": drift, "floor": floor, "moved": moved, "agrees": agrees}
 
 
-def _untrained_rows(
+def _untrained_results(
     report: Mapping[str, Any], source: Loaded, trained: Collection[str], target: Loaded
 ) -> Iterator[dict[str, Any]]:
     """Yield a row for each buffer or frozen weight that did not arrive as it was."""
     stored = {x.keys[0]: x.array for x in origin_of(target).weights.values()} or target.weights
-    for key, cut in _target_cuts(report, source).items():
-        if cut.names[0] not in trained:
-            expected = cut.apply([source.weights[name] for name in cut.names])
+    for key, derivation in _target_derivations(report, source).items():
+        if derivation.names[0] not in trained:
+            expected = derivation.apply([source.weights[name] for name in derivation.names])
             if not np.array_equal(stored[key], expected, equal_nan=True):
                 yield {"tensor": key, "drift": math.inf, "floor": 0, "moved": 0, "agrees": False}
 
 
-def _target_cuts(report: Mapping[str, Any], source: Loaded) -> dict[str, Cut]:
-    """polyopt's own file has no rows, since it stores each tensor as it is."""
+def _target_derivations(report: Mapping[str, Any], source: Loaded) -> dict[str, Derivation]:
+    """Return how each target tensor is made. polyopt's own format stores them as they are."""
     return {
-        row["destination"]: Cut(
+        row["destination"]: Derivation(
             row["neutral_names"],
             row["neutral_part"],
             row["neutral_transposed"],
@@ -84,7 +87,7 @@ def _target_cuts(report: Mapping[str, Any], source: Loaded) -> dict[str, Cut]:
         )
         for row in report["tensors"]
         if row["neutral_names"]
-    } or {name: Cut([name], (0, 1), False, x.shape) for name, x in source.weights.items()}
+    } or {name: Derivation([name], (0, 1), False, x.shape) for name, x in source.weights.items()}
 
 
 def _decomposes(source: Loaded, classes: Sequence[type[Rule]]) -> bool:
@@ -98,81 +101,105 @@ def _decomposes(source: Loaded, classes: Sequence[type[Rule]]) -> bool:
 def _measure(
     report: Mapping[str, Any], folder: Path, rules: Sequence[type[Rule]], scratch: Path
 ) -> dict[str, Any]:
-    own: Any = {"rules": rules} if rules else {}
-    paths, hints = report["source"]["files"], report["source"]["options"] | own
+    with_rules: Any = {"rules": rules} if rules else {}
+    paths = report["source"]["files"]
+    options = report["source"]["options"] | with_rules
     if not paths or report["verdict"] == "weights only":
         raise CheckpointError(
             f"{str(folder)!r} was not made from an optimizer's files, so there is nothing to step."
         )
-    if "members" in hints:
-        hints["members"] = {int(number): each for number, each in hints["members"].items()}
+    if "members" in options:
+        options["members"] = {int(number): each for number, each in options["members"].items()}
     try:
-        source = open_run(paths, hints)
+        source = open_run(paths, options)
     except CheckpointError as refusal:
-        advice = " `verify` takes no such options, so convert again." * (
-            "--rules" not in str(refusal)
-        )
+        advice = " `verify` takes no such options, so convert again."
+        if "--rules" in str(refusal):
+            advice = ""
         raise CheckpointError(f"{refusal}{advice}") from None
-    source_cuts = _own_cuts(source)
-    keys = {cut.names[0]: key for key, cut in source_cuts.items()}
+    in_source = _source_derivations(source)
+    keys = {derivation.names[0]: key for key, derivation in in_source.items()}
     gradients = {
-        name: Gradient(seed, source.weights[name].shape, _scale(source.state.get(name)))
+        name: RandomGradient(
+            seed, source.weights[name].shape, _gradient_scale(source.state.get(name))
+        )
         for seed, name in enumerate(keys)
     }
     target = report["target"]
-    cuts = {key: cut for key, cut in _target_cuts(report, source).items() if cut.names[0] in keys}
+    derivations = {
+        key: derivation
+        for key, derivation in _target_derivations(report, source).items()
+        if derivation.names[0] in keys
+    }
     drop_in = target.get("constructor", "").startswith("polyopt_")
     on_arrays = _decomposes(source, (*rules, *BUILT_IN))
     with Worker(source.framework) as first, Worker(target["framework"]) as second:
         first.send(
-            replay, paths, hints, source_cuts, gradients, False, on_arrays, scratch / "source"
+            resume_and_step,
+            paths,
+            options,
+            in_source,
+            gradients,
+            False,
+            on_arrays,
+            scratch / "source",
         )
         second.send(
-            replay, [str(folder)], own, cuts, gradients, drop_in, on_arrays, scratch / "target"
+            resume_and_step,
+            [str(folder)],
+            with_rules,
+            derivations,
+            gradients,
+            drop_in,
+            on_arrays,
+            scratch / "target",
         )
         sides = {"source": first.receive(), "target": second.receive()}
         model = check_model(report, source, folder, [first, second])
 
-    ends, found = (read(scratch / side).tree for side in sides)
+    source_weights, found = (read(scratch / side).tree for side in sides)
     expected = {
-        name: ends[key].T if source_cuts[key].transposed else ends[key]
+        name: source_weights[key].T if in_source[key].transposed else source_weights[key]
         for name, key in keys.items()
     }
     rows = [
-        _row(
+        _tensor_result(
             key,
             found[key],
-            *(cut.apply([each[name] for name in cut.names]) for each in (expected, source.weights)),
+            *(
+                derivation.apply([each[name] for name in derivation.names])
+                for each in (expected, source.weights)
+            ),
         )
-        for key, cut in cuts.items()
+        for key, derivation in derivations.items()
     ]
-    rows += _untrained_rows(report, source, keys, open_run([folder], own))
+    rows += _untrained_results(report, source, keys, open_run([folder], with_rules))
     moved = [row for row in rows if row["moved"]]
-    blurred = [row["tensor"] for row in moved if row["floor"] >= _BLURRED]
-    verdict = "equivalent" if len(blurred) < len(moved) else "inconclusive"
-    verdict = (
-        verdict
-        if all(row["agrees"] for row in rows) and not model.get("difference")
-        else "different"
-    )
+    barely_moved = [row["tensor"] for row in moved if row["floor"] >= _MAX_FLOOR]
+    if not all(row["agrees"] for row in rows) or model.get("difference"):
+        verdict = "different"
+    else:
+        verdict = "equivalent" if len(barely_moved) < len(moved) else "inconclusive"
     findings = origin_of(source).findings
     # These steps cannot show what the conversion left out, such as a schedule or pending gradients.
     for each in report.get("omissions", ()):
         findings.omit(each["kind"], each["what"], each["remedy"])
     findings.list_omissions_as_inexact()
-    verdict = "approximate" if verdict == "equivalent" and findings.omissions else verdict
-    unseen = f", nor the state of {listing(blurred)}, which moved too little" * bool(blurred)
+    if verdict == "equivalent" and findings.omissions:
+        verdict = "approximate"
+    unchecked = ""
+    if barely_moved:
+        unchecked += f", nor the state of {listing(barely_moved)}, which moved too little"
     if any(group.precision.is_random for group in source.groups):
-        unseen += ", nor stochastic rounding, since both sides stepped with widened state"
+        unchecked += ", nor stochastic rounding, since both sides stepped with upcast state"
     if on_arrays:
-        unseen += (
+        unchecked += (
             ", nor that the two frameworks stay together: their eigenvectors differ, so each "
-            "loaded "
-            "its state and NumPy stepped both"
+            "loaded its state and NumPy stepped both"
         )
     return {
         "verdict": verdict,
-        "scope": scope(findings, unseen, model=not model["checked"]),
+        "scope": scope(findings, unchecked, model=not model["checked"]),
         "model": model,
         "steps": len(FACTORS),
         "tolerance": TOLERANCE,
@@ -183,7 +210,7 @@ def _measure(
 
 
 def verify(folder: Path, rules: Sequence[type[Rule]] = ()) -> dict[str, Any]:
-    """Return each tensor's drift, as a share of the distance that the source moved it."""
+    """Return each tensor's drift, as a fraction of the distance that the source moved it."""
     file = folder / REPORT
     if not (report := read_report(file) if file.exists() else None):
         raise CheckpointError(
