@@ -9,13 +9,13 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from polyopt.adapter import HOST, Array, NumpyArray, Run
+from polyopt.adapter import HOST, Array, NumpyArray
 from polyopt.adapter.driver import Driver, NoKernelError
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.backend import device as start
 from polyopt_mindspore.groups import Hyperparameter
 from polyopt_mindspore.optimizer import Base, Optimizer
-from polyopt_mindspore.transfer import _MindSporeRun
+from polyopt_mindspore.transfer import TRANSFER
 
 _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU operator|not support")
 
@@ -32,7 +32,7 @@ class _Compiled:
 
 
 class MindSporeDriver(Driver):
-    backend = BACKEND
+    backend, transfer = BACKEND, TRANSFER
 
     def __init__(self, device: str = "cpu") -> None:
         super().__init__(device)
@@ -76,26 +76,23 @@ class MindSporeDriver(Driver):
     def in_graph(self, optimizer: Any) -> Any:
         return _Compiled(optimizer)
 
-    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
-        if isinstance(optimizer, Base):  # Ours keep all the digits of a rate that they are told.
+    def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        if isinstance(optimizer, Base):  # Ours keep all the digits of an lr that is set.
             held = dict.fromkeys(group.lr for group in optimizer._step_cell.groups.resolved)
         elif hasattr(optimizer, "param_groups"):
             held = dict.fromkeys(Hyperparameter(group["lr"]) for group in optimizer.param_groups)
         else:
             sources = optimizer.group_lr if optimizer.is_group_lr else [optimizer.learning_rate]
             held = dict.fromkeys(Hyperparameter(each) for each in sources if each is not None)
-        rates = {
+        lrs = {
             each: each.at(0) for each in held if each.source is not None and not each.is_scheduled
         }
 
         def scale(factor: float) -> None:
-            for setting, rate in rates.items():
-                setting.assign(rate * factor)
+            for setting, lr in lrs.items():
+                setting.assign(lr * factor)
 
         return scale
-
-    def run_of(self, optimizer: Any) -> Run:
-        return _MindSporeRun(optimizer, exporting=True)
 
     def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
         file = str(folder / "optimizer.ckpt")

@@ -2,19 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from mindspore import Tensor, get_rng_state, mint, nn, set_rng_state
 
-from polyopt import Rule
 from polyopt.adapter import (
     BATCH_COUNTER,
     STATISTICS,
     Layer,
-    Models,
+    LiveModel,
     Role,
     Weight,
-    divide_for_muon,
     merge_tied,
 )
 from polyopt.frameworks.mindspore import FRAMEWORK
@@ -52,29 +50,25 @@ def _tensors(cell: Any, prefix: str) -> Iterator[Weight]:
             yield from _tensors(child, f"{prefix}{name}.")
 
 
-def model_tensors(model: nn.Cell) -> list[Weight]:
-    """Return each of a model's tensors once."""
-    return merge_tied(_tensors(model, ""))
-
-
-class _Models(Models):
+class MindSporeModel(LiveModel):
     framework, backend = FRAMEWORK, BACKEND
+    follow_lr: ClassVar = {"lr": None}
 
-    def tensors(self, model: Any) -> list[Weight]:
-        return model_tensors(model)
+    def weights(self) -> list[Weight]:
+        return merge_tied(_tensors(self.module, ""))
 
-    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
-        return [(name, each) for name, each in model.cells_and_names() if name]
+    def layers(self) -> Iterable[tuple[str, Any]]:
+        return [(name, each) for name, each in self.module.cells_and_names() if name]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_hook(after)
 
     @contextlib.contextmanager
-    def evaluating(self, model: Any) -> Iterator[None]:
-        modes = [(each, each.training) for _, each in model.cells_and_names()]
+    def evaluating(self) -> Iterator[None]:
+        modes = [(each, each.training) for _, each in self.module.cells_and_names()]
         random = get_rng_state()
         try:
-            model.set_train(False)
+            self.module.set_train(False)
             yield
         finally:
             set_rng_state(random)
@@ -85,27 +79,10 @@ class _Models(Models):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor)
 
+    def conv1d_parameters(self) -> Iterable[Any]:
+        layers = (x for _, x in self.module.cells_and_names() if "Conv1d" in type(x).__name__)
+        return [each for layer in layers for each in layer.get_parameters()]
 
-MODELS = _Models()
 
-
-def muon_groups(
-    model: nn.Cell,
-    *,
-    muon: Rule | None = None,
-    adamw: Rule | None = None,
-    exclude: Iterable[str] = (),
-) -> list[dict[str, Any]]:
-    """Return groups for `Optimizer`: Muon for hidden matrices and convolutions, AdamW for the rest.
-
-    A stack of experts is seen as separate matrices, in a Muon group with the option `stacked`.
-
-    The rest is embeddings, heads, norms, biases and what the patterns in `exclude` match. A head is
-    known by its name, or as the last matrix unless that lies in a repeated block. A rule that is
-    not given is the optimizer's own if that is of its kind, and else `AdamW()` or
-    `Muon(adjust_lr_fn="match_rms_adamw")`. Either way it follows the optimizer's rate.
-    """
-    layers = (x for _, x in model.cells_and_names() if "Conv1d" in type(x).__name__)
-    kernels = [each for layer in layers for each in layer.get_parameters()]
-    groups = divide_for_muon(model_tensors(model), kernels, muon, adamw, exclude, {"lr": None})
-    return [group for _, group in groups]
+muon_groups = MindSporeModel.muon_groups
+"""Divide a model's parameters between Muon and AdamW. See `LiveModel.muon_groups`."""

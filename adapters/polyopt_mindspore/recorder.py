@@ -1,20 +1,14 @@
 """Record a MindSpore run. A compiled graph calls `construct` itself, and so sees none of this."""
 
-import contextlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mindspore import nn
-
-from polyopt.adapter import Run
 from polyopt.adapter.recorder import InterceptingRecorder
-from polyopt_mindspore.model import MODELS
-from polyopt_mindspore.transfer import runs_of
+from polyopt_mindspore.transfer import TRANSFER
 
 
 class _Recorder(InterceptingRecorder):
-    models = MODELS
+    transfer = TRANSFER
     step_methods = ("__call__",)
 
     def around_step(
@@ -22,24 +16,14 @@ class _Recorder(InterceptingRecorder):
     ) -> Any:
         grads = next(iter([*given, *more.values()]), ())
         found = dict(zip(map(id, optimizer.parameters), grads, strict=False))
-        self.before(optimizer, lambda param: found.get(id(param)))
+        self.before_step(optimizer, lambda param: found.get(id(param)))
         result = call(*given, **more)
-        self.after(optimizer)
+        self.after_step(optimizer)
         return result
 
-    def run_of(self, optimizer: Any) -> contextlib.AbstractContextManager[Sequence[Run]]:
-        return runs_of(optimizer, None, exporting=True)
-
-    def rates(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
-        return [(optimizer.parameters, None)]  # Asking for a rate may advance its schedule.
+    def group_lrs(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
+        return [(optimizer.parameters, None)]  # Asking for it may advance a schedule.
 
 
-def record(
-    model: nn.Cell, optimizer: Any, path: str | os.PathLike[str], *, steps: int = 20
-) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which the first `steps` steps are written to a folder.
-
-    `polyopt diff` compares two such records. The optimizer may be of any class, or a list of
-    several. The run itself is not changed.
-    """
-    return _Recorder(model, optimizer, path, steps)
+record = _Recorder.record
+"""Write a run's first steps to a folder, for `polyopt diff`. See `Recorder.record`."""

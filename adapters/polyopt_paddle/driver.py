@@ -8,16 +8,16 @@ import numpy as np
 import paddle
 
 from polyopt import Rule
-from polyopt.adapter import Array, Named, NumpyArray, Run
+from polyopt.adapter import Array, Named, NumpyArray
 from polyopt.adapter.driver import Driver, NoKernelError
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.optimizer import Optimizer
-from polyopt_paddle.transfer import _run_of
+from polyopt_paddle.transfer import TRANSFER
 
 
 class PaddleDriver(Driver):
-    backend = BACKEND
+    backend, transfer = BACKEND, TRANSFER
 
     def _tensor(self, array: NumpyArray) -> Any:
         bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
@@ -33,7 +33,7 @@ class PaddleDriver(Driver):
         return self._tensor(tree) if isinstance(tree, np.ndarray) else tree
 
     def parameter(self, name: str, array: NumpyArray) -> Array:
-        # Slots are numbered by a counter that outlives them. These must end in _0.
+        # Accumulators are numbered by a counter that outlives them. These must end in _0.
         paddle.utils.unique_name.switch()
         return private.PARAMETER.from_tensor(self._tensor(array), name=name)
 
@@ -60,12 +60,9 @@ class PaddleDriver(Driver):
     def own(self, params: Sequence[Array], rule: Rule, **options: Any) -> Any:
         return Optimizer([{"params": list(params), "transposed": False}], rule, **options)
 
-    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
-        rate = optimizer.get_lr()
-        return lambda factor: optimizer.set_lr(rate * factor)
-
-    def run_of(self, optimizer: Any) -> Run:
-        return _run_of(optimizer)
+    def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        lr = optimizer.get_lr()
+        return lambda factor: optimizer.set_lr(lr * factor)
 
     def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
         paddle.save(optimizer.state_dict(), str(folder / "optimizer.pdopt"))

@@ -4,13 +4,12 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import paddle
 from paddle import nn
 
-from polyopt import Rule
-from polyopt.adapter import STATISTICS, Layer, Models, Role, Weight, divide_for_muon, merge_tied
+from polyopt.adapter import STATISTICS, Layer, LiveModel, Role, Weight, merge_tied
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.layers import NAMING
 from polyopt_paddle import private
@@ -50,10 +49,12 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
         role: Role = "frozen" if tensor.stop_gradient else "parameter"
         role = "buffer" if key in buffers or (kind == "norm" and name in STATISTICS) else role
         linear = name == "weight" and len(spec.shape) == 2 and _is_linear(layer)
-        turned = linear and not (
+        transposed = linear and not (
             _is_torch_linear(layer) or getattr(layer, "transpose_weight", False)
         )
-        yield Weight.live(prefix + name, tensor, spec, role, "linear" if linear else kind, turned)
+        yield Weight.live(
+            prefix + name, tensor, spec, role, "linear" if linear else kind, transposed
+        )
     for name, child in private.sublayers(layer).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")
@@ -61,10 +62,10 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
 
 def model_tensors(model: Any) -> list[Weight]:
     """Return each of a model's tensors once."""
-    found = list(
-        _tensors(getattr(model, "network", model) if not isinstance(model, nn.Layer) else model, "")
-    )
-    # A Linear that shares an embedding's table must use it the embedding's way round.
+    if not isinstance(model, nn.Layer):
+        model = getattr(model, "network", model)  # A `paddle.Model` holds its layer there.
+    found = list(_tensors(model, ""))
+    # A Linear that shares an embedding's table does not see it transposed.
     tables = {id(each.tensor) for each in found if each.layer == "embedding"}
     return merge_tied(
         replace(each, layer="embedding", transposed=False) if id(each.tensor) in tables else each
@@ -72,22 +73,23 @@ def model_tensors(model: Any) -> list[Weight]:
     )
 
 
-class _Models(Models):
+class PaddleModel(LiveModel):
     framework, backend = FRAMEWORK, BACKEND
+    follow_lr: ClassVar = {"learning_rate": 1.0}
 
-    def tensors(self, model: Any) -> list[Weight]:
-        return model_tensors(model)
+    def weights(self) -> list[Weight]:
+        return model_tensors(self.module)
 
-    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
-        return [(name, each) for name, each in model.named_sublayers() if name]
+    def layers(self) -> Iterable[tuple[str, Any]]:
+        return [(name, each) for name, each in self.module.named_sublayers() if name]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_post_hook(after)
 
     @contextlib.contextmanager
-    def evaluating(self, model: Any) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         # Its eval() would also switch the mode of the whole process.
-        modes = [(each, each.training) for each in model.sublayers(include_self=True)]
+        modes = [(each, each.training) for each in self.module.sublayers(include_self=True)]
         random = paddle.get_rng_state()
         try:
             for layer, _ in modes:
@@ -101,29 +103,11 @@ class _Models(Models):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, paddle.Tensor) and BACKEND.is_plain(value)
 
+    def conv1d_parameters(self) -> Iterable[Any]:
+        kinds = nn.Conv1D, nn.Conv1DTranspose
+        layers = (x for x in self.module.sublayers(include_self=True) if isinstance(x, kinds))
+        return [each for layer in layers for each in layer.parameters()]
 
-MODELS = _Models()
 
-
-def muon_groups(
-    model: paddle.nn.Layer,
-    *,
-    muon: Rule | None = None,
-    adamw: Rule | None = None,
-    exclude: Iterable[str] = (),
-) -> list[dict[str, Any]]:
-    """Return groups for `Optimizer`: Muon for hidden matrices and convolutions, AdamW for the rest.
-
-    A stack of experts is seen as separate matrices, in a Muon group with the option `stacked`.
-
-    The rest is embeddings, heads, norms, biases and what the patterns in `exclude` match. A head is
-    known by its name, or as the last matrix unless that lies in a repeated block. A rule that is
-    not given is the optimizer's own if that is of its kind, and else `AdamW()` or
-    `Muon(adjust_lr_fn="match_rms_adamw")`. Either way it follows the optimizer's rate.
-    """
-    kinds = paddle.nn.Conv1D, paddle.nn.Conv1DTranspose
-    layers = (x for x in model.sublayers(include_self=True) if isinstance(x, kinds))
-    kernels = [each for layer in layers for each in layer.parameters()]
-    weights, following = model_tensors(model), {"learning_rate": 1.0}
-    groups = divide_for_muon(weights, kernels, muon, adamw, exclude, following, inputs_first=True)
-    return [group | {"transposed": [x.transposed for x in own]} for own, group in groups]
+muon_groups = PaddleModel.muon_groups
+"""Divide a model's parameters between Muon and AdamW. See `LiveModel.muon_groups`."""

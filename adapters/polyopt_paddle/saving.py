@@ -1,6 +1,7 @@
 """`state_dict` and `set_state_dict`."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LambdaDecay
 
-from polyopt import CheckpointError, Rule
+from polyopt import CheckpointError, MigrationWarning, Rule
 from polyopt.adapter import (
     KEY,
     TRANSPOSED,
@@ -22,7 +23,6 @@ from polyopt.adapter import (
     listing,
     recorded_rule,
     traits,
-    warn,
     warn_of_nearest_rounding,
 )
 from polyopt.frameworks.paddle.layers import NAME_TABLE
@@ -114,14 +114,22 @@ def load(accumulators: Accumulators, state_dict: Mapping[str, Any]) -> None:
         states[slot] = state
     _check_schedule(groups.scheduler, schedule)
     if bool(schedule) == (groups.scheduler is None):
-        warn("Only one of this optimizer and the saved run has a schedule, so none was loaded.")
+        warnings.warn(
+            "Only one of this optimizer and the saved run has a schedule, so none was loaded.",
+            MigrationWarning,
+            stacklevel=3,
+        )
     absent = [
         slot.name
         for slot, layout in layouts.items()
         if layout.fields and not (slot.name in saved.names or slot.param.stop_gradient)
     ]
     if absent and saved.names:
-        warn(f"The state dict has no state for {listing(absent)}, which will start afresh.")
+        warnings.warn(
+            f"The state dict has no state for {listing(absent)}, which will start afresh.",
+            MigrationWarning,
+            stacklevel=3,
+        )
 
     _follow_saved_run(stepper, states, None if is_own else record)
     groups.follow_precision()

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from polyopt.adapter import Array, Deferred, NumpyArray, Run
+from polyopt.adapter import Array, Deferred, NumpyArray
 from polyopt.adapter.driver import Driver
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.transfer import _TorchRun
+from polyopt_torch.transfer import TRANSFER
 
 
 class TorchDriver(Driver):
-    backend = BACKEND
+    backend, transfer = BACKEND, TRANSFER
 
     def _tensor(self, array: NumpyArray) -> torch.Tensor:
         tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
@@ -46,17 +46,14 @@ class TorchDriver(Driver):
             param.grad = tensor
         optimizer.step()
 
-    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
-        rates = [group["lr"] for group in optimizer.param_groups]
+    def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        lrs = [group["lr"] for group in optimizer.param_groups]
 
         def scale(factor: float) -> None:
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = None if rate is None else rate * factor
+            for group, lr in zip(optimizer.param_groups, lrs, strict=True):
+                group["lr"] = None if lr is None else lr * factor
 
         return scale
-
-    def run_of(self, optimizer: Any) -> Run:
-        return _TorchRun(optimizer, None)
 
     def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
         torch.save(optimizer.state_dict(), folder / "optimizer.pt")

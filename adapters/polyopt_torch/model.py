@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
-from polyopt import CheckpointError, Rule
-from polyopt.adapter import Layer, Models, Role, Weight, divide_for_muon, merge_tied
+from polyopt import CheckpointError
+from polyopt.adapter import Layer, LiveModel, Role, Weight, listing, merge_tied
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.param_names import NAMING
 from polyopt_torch import private
@@ -49,36 +48,22 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
             yield from _tensors(child, prefix if wrapped else f"{prefix}{name}.")
 
 
-def model_tensors(model: torch.nn.Module) -> list[Weight]:
-    """Return each of a model's tensors once."""
-    return merge_tied(_tensors(model))
-
-
-def with_extra_state(model: torch.nn.Module) -> list[str]:
-    """Name the modules that add something besides tensors to the state dict."""
-    return [
-        name or type(module).__name__
-        for name, module in model.named_modules()
-        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
-    ]
-
-
-class _Models(Models):
+class TorchModel(LiveModel):
     framework, backend = FRAMEWORK, BACKEND
 
-    def tensors(self, model: Any) -> list[Weight]:
-        return model_tensors(model)
+    def weights(self) -> list[Weight]:
+        return merge_tied(_tensors(self.module))
 
-    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
-        return [(name, each) for name, each in model.named_modules() if name]
+    def layers(self) -> Iterable[tuple[str, Any]]:
+        return [(name, each) for name, each in self.module.named_modules() if name]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_hook(after)
 
     @contextlib.contextmanager
-    def evaluating(self, model: Any) -> Iterator[None]:
-        modes = {each: each.training for each in model.modules()}
-        devices = {each.device for each in model.parameters() if is_on_cuda(each)}
+    def evaluating(self) -> Iterator[None]:
+        modes = {each: each.training for each in self.module.modules()}
+        devices = {each.device for each in self.module.parameters() if is_on_cuda(each)}
         fast = torch.backends.mha.get_fastpath_enabled()
         try:
             for module in modes:  # Its eval() may do more, such as merge an adapter's weights.
@@ -95,29 +80,19 @@ class _Models(Models):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and BACKEND.is_plain(value) and not value.is_nested
 
+    def conv1d_parameters(self) -> Iterable[Any]:
+        kinds = torch.nn.Conv1d, torch.nn.ConvTranspose1d
+        layers = (each for each in self.module.modules() if isinstance(each, kinds))
+        return [each for layer in layers for each in layer.parameters()]
 
-MODELS = _Models()
+    def unsaved_state(self) -> list[str]:
+        layers = [
+            name or type(module).__name__
+            for name, module in self.module.named_modules()
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+        ]
+        return [f"What get_extra_state() gives in {listing(layers)}."] if layers else []
 
 
-def muon_groups(
-    model: nn.Module,
-    *,
-    muon: Rule | None = None,
-    adamw: Rule | None = None,
-    exclude: Iterable[str] = (),
-) -> list[dict[str, Any]]:
-    """Return groups for `Optimizer`: Muon for hidden matrices and convolutions, AdamW for the rest.
-
-    A stack of experts is seen as separate matrices. Stacks, and layers that store (in, out), get
-    Muon groups of their own, with the options `stacked` and `inputs_first`.
-
-    The rest is embeddings, heads, norms, biases and what the patterns in `exclude` match. A head is
-    known by its name, or as the last matrix unless that lies in a repeated block. A rule that is
-    not given is the optimizer's own if that is of its kind, and else `AdamW()` or
-    `Muon(adjust_lr_fn="match_rms_adamw")`. Either way it follows the optimizer's rate.
-    """
-    layers = (x for x in model.modules() if isinstance(x, nn.Conv1d | nn.ConvTranspose1d))
-    kernels = [each for layer in layers for each in layer.parameters()]
-    return [
-        group for _, group in divide_for_muon(model_tensors(model), kernels, muon, adamw, exclude)
-    ]
+muon_groups = TorchModel.muon_groups
+"""Divide a model's parameters between Muon and AdamW. See `LiveModel.muon_groups`."""

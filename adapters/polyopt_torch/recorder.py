@@ -1,7 +1,6 @@
 """Record a torch run."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,23 +10,19 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from polyopt.adapter import Run
 from polyopt.adapter.recorder import Recorder
-from polyopt_torch.base import unwrapped
-from polyopt_torch.model import MODELS
-from polyopt_torch.transfer import runs_of
+from polyopt_torch.transfer import TRANSFER
 
 
 class _Recorder(Recorder):
-    models = MODELS
+    transfer = TRANSFER
 
     def attach(self, hooks: contextlib.ExitStack) -> None:
-        self.optimizers = [unwrapped(each, "optimizer") for each in self.optimizers]
         # Hooks on the optimizer itself would be lost when a trainer replaces its state.
         for handle in (
-            register_optimizer_step_pre_hook(self._stepping),
-            register_optimizer_step_post_hook(self._stepped_once),
-            self.model.register_forward_pre_hook(_Passes(self), with_kwargs=True),
+            register_optimizer_step_pre_hook(self._pre_step_hook),
+            register_optimizer_step_post_hook(self._post_step_hook),
+            self.model.module.register_forward_pre_hook(_ForwardHook(self), with_kwargs=True),
         ):
             hooks.callback(handle.remove)
 
@@ -35,14 +30,17 @@ class _Recorder(Recorder):
         if torch.compiler.is_compiling():
             return False
         if not self.optimizers:
-            held = {id(x) for tensors, _ in self.rates(optimizer) for x in tensors}
-            self.optimizers += [optimizer] * (not held.isdisjoint(map(id, self.model.parameters())))
+            held = {id(x) for tensors, _ in self.group_lrs(optimizer) for x in tensors}
+            if not held.isdisjoint(map(id, self.model.module.parameters())):
+                self.optimizers.append(optimizer)
         return any(optimizer is each for each in self.optimizers)
 
-    def _stepping(self, optimizer: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    def _pre_step_hook(self, optimizer: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         def take() -> None:
             scale = getattr(optimizer, "grad_scale", None)  # A fused step unscales by itself.
-            self.before(optimizer, lambda param: param.grad, 1 if scale is None else float(scale))
+            self.before_step(
+                optimizer, lambda param: param.grad, 1 if scale is None else float(scale)
+            )
 
         if not self._watches(optimizer):
             return None
@@ -59,19 +57,16 @@ class _Recorder(Recorder):
             return arguments, keywords | {"closure": with_gradients}
         return (optimizer, with_gradients, *arguments[2:]), keywords
 
-    def _stepped_once(self, optimizer: Any, *others: Any) -> None:
+    def _post_step_hook(self, optimizer: Any, *others: Any) -> None:
         if self._watches(optimizer):
-            self.after(optimizer)
+            self.after_step(optimizer)
 
-    def run_of(self, optimizer: Any) -> contextlib.AbstractContextManager[Sequence[Run]]:
-        return runs_of(optimizer, None)
-
-    def rates(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
+    def group_lrs(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
         groups = optimizer.param_groups
         return [(x["params"], None if x.get("lr") is None else float(x["lr"])) for x in groups]
 
 
-class _Passes:
+class _ForwardHook:
     """The model's hook. A copy or a pickle of the model gets one that does nothing."""
 
     def __init__(self, recorder: Recorder | None = None) -> None:
@@ -79,19 +74,11 @@ class _Passes:
 
     def __call__(self, model: Any, arguments: Any, keywords: Any) -> None:
         if not torch.compiler.is_compiling() and self._recorder:
-            self._recorder.passing(arguments, keywords)
+            self._recorder.before_forward(arguments, keywords)
 
     def __reduce__(self) -> Any:
-        return _Passes, ()
+        return _ForwardHook, ()
 
 
-def record(
-    model: torch.nn.Module, optimizer: Any, path: str | os.PathLike[str], *, steps: int = 20
-) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which the first `steps` steps are written to a folder.
-
-    `polyopt diff` compares two such records. The optimizer may be of any class, or a list of
-    several. With None it is the first that steps the model, as when a trainer builds
-    it. The run itself is not changed.
-    """
-    return _Recorder(model, optimizer, path, steps)
+record = _Recorder.record
+"""Write a run's first steps to a folder, for `polyopt diff`. See `Recorder.record`."""

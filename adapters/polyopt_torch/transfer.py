@@ -4,7 +4,7 @@ import contextlib
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,34 +14,18 @@ from typing_extensions import Unpack
 
 from polyopt import Checkpoint, CheckpointError
 from polyopt.adapter import (
-    MOMENTUM_LOST,
     Dialect,
-    Engine,
-    Extras,
-    LearningRate,
+    LiveOptimizer,
     NumpyArray,
-    Omission,
-    Options,
     ParamGroup,
     ParamState,
-    Restorer,
-    Rounding,
-    Run,
-    StateDtype,
+    RestorePoint,
+    ResumeOptions,
     Stepper,
-    as_list,
-    check_schedule,
+    Transfer,
     construct,
     dialect_of,
-    export_run,
-    listing,
     live_schedule,
-    lr_of,
-    scaler_in,
-    scaler_state,
-    take_probe,
-    warn,
-    warn_unscheduled,
 )
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.optimizers import DIALECTS
@@ -53,19 +37,15 @@ from polyopt.frameworks.torch.schedulers import (
     position_of,
     recognize,
 )
-from polyopt.schedules import Constant, OneCycle, Plateau, Schedule
+from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import Fused, unwrapped
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
 from polyopt_torch.groups import GroupDict, assign_settings, param_states_of, plain
-from polyopt_torch.model import MODELS, model_tensors, with_extra_state
+from polyopt_torch.model import TorchModel
 from polyopt_torch.optimizer import Optimizer
 from polyopt_torch.state import can_train, up_to_date, write_entry
-
-_NO_SCHEDULER = Omission(
-    "schedule", "The schedule's position.", "Give the scheduler to `export` as scheduler=."
-)
 
 
 def _natives() -> dict[type, Dialect]:
@@ -85,99 +65,82 @@ def _arrays(tree: Any, read: Callable[[Any], NumpyArray]) -> Any:
     return read(tree) if isinstance(tree, torch.Tensor) else tree
 
 
-class _TorchRun(Run):
+class _LiveOptimizer(LiveOptimizer[ParamGroup]):
     framework = FRAMEWORK
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
-        groups, self.is_ours = optimizer.param_groups, isinstance(optimizer, Fused)
+        param_groups = optimizer.param_groups
         if isinstance(optimizer, Fused):
-            self.stepper, self.batches = optimizer._stepper, optimizer._batches()
-            self.dialect = optimizer._dialect if isinstance(optimizer, DropIn) else None
+            stepper, groups = optimizer._stepper, optimizer._batches()
+            dialect = optimizer._dialect if isinstance(optimizer, DropIn) else None
         else:
-            dialect = self.dialect = dialect_of(optimizer, _natives())
-            self.stepper = Stepper(BACKEND)
-            self.stepper.state_follows_param = "." not in dialect.name
-            self.batches = [
-                part
-                for group, slots in zip(groups, param_states_of(groups), strict=True)
-                for part in split_by_precision(
-                    dialect,
-                    ParamGroup(
-                        dialect.to_rule(group_arguments(dialect, group)), slots, lazy=dialect.lazy
-                    ),
-                )
-            ]
-        self.batches = [batch for batch in self.batches if batch.parameters]
-        params = [param for group in groups for param in group["params"]]
+            dialect = dialect_of(optimizer, _natives())
+            stepper = Stepper(BACKEND, state_follows_param="." not in dialect.name)
+            groups = _native_groups(param_groups, dialect)
+        params = [param for group in param_groups for param in group["params"]]
         self._indices = {id(param): index for index, param in enumerate(params)}
-        self._group_of = {id(param): group for group in groups for param in group["params"]}
-        self.position = position_of(scheduler.state_dict()) if scheduler else None
-        self._reached = self.position or 0
+        self._dicts = {id(param): group for group in param_groups for param in group["params"]}
+        self.has_outside_scheduler = any("initial_lr" in group for group in param_groups)
+        position = position_of(scheduler.state_dict()) if scheduler else None
+        super().__init__(stepper, groups, dialect, position, not isinstance(optimizer, Fused))
 
-    def _group(self, batch: ParamGroup) -> GroupDict:
-        return self._group_of[id(batch.parameters[0].param)]
+    def _dict_of(self, group: ParamGroup) -> GroupDict:
+        """Return the group's entry in `param_groups`."""
+        return self._dicts[id(group.parameters[0].param)]
 
     def state_dict(self) -> Any:
         return _arrays(self._optimizer.state_dict(), self.read)
 
-    def label(self, slot: ParamState) -> int:
-        return self._indices[id(slot.param)]
+    def describe_group(self, group: ParamGroup) -> None:
+        own = self._dict_of(group)
+        if own["lr"] is not None:
+            group.base_lr = float(plain(own.get("initial_lr", own["lr"])))
 
-    def progress(self, slot: ParamState) -> ParamState | None:
-        return super().progress(up_to_date(slot))
+    def describe_param(self, state: ParamState) -> ParamState:
+        known = super().describe_param(up_to_date(state))
+        known.label = self._indices[id(state.param)]
+        return known
 
-    def base_rate(self, batch: ParamGroup) -> float:
-        group = self._group(batch)
-        return (
-            batch.rule.lr
-            if group["lr"] is None
-            else float(plain(group.get("initial_lr", group["lr"])))
-        )
-
-    def schedule(self, batch: ParamGroup) -> Schedule | None:
-        scheduler, group = self._scheduler, self._group(batch)
-        if scheduler is None or not _is_torchs(scheduler):
+    def find_schedule(self, group: ParamGroup) -> Schedule | None:
+        scheduler, own = self._scheduler, self._dict_of(group)
+        if scheduler is None or not _is_built_in(scheduler):
             return None
-        number = [id(each) for each in self._optimizer.param_groups].index(id(group))
-        base = self.base_rate(batch)
+        number = [id(each) for each in self._optimizer.param_groups].index(id(own))
         if type(scheduler) is LambdaLR and (
-            found := live_schedule(scheduler.lr_lambdas[number], base)
+            found := live_schedule(scheduler.lr_lambdas[number], group.base_lr)
         ):
             return replace(found, unit=None)
-        return recognize(scheduler.state_dict(), group, number, base)
+        return recognize(scheduler.state_dict(), own, number, group.base_lr)
 
-    def upcoming(self, count: int) -> list[list[float]]:
-        groups = self._optimizer.param_groups
-        copies = [
-            {k: x if k == "params" else copy.deepcopy(x) for k, x in each.items()}
-            for each in groups
-        ]
+    def upcoming_lrs(self, count: int) -> list[list[float]]:
+        copies = {
+            id(each): {k: x if k == "params" else copy.deepcopy(x) for k, x in each.items()}
+            for each in self._optimizer.param_groups
+        }
         stand_in = torch.optim.Optimizer([torch.empty(0)], dict(self._optimizer.defaults))
-        stand_in.param_groups = copies
+        stand_in.param_groups = list(copies.values())
         scheduler: Any = copy.deepcopy(self._scheduler, {id(self._optimizer): stand_in})
-        rates: list[dict[int, float]] = []
-        for _ in range(count):
-            _wind_forward(scheduler, 0, bool(rates))
-            rates.append({id(x): float(own["lr"]) for x, own in zip(groups, copies, strict=True)})
-        return [[each[id(self._group(batch))] for each in rates] for batch in self.batches]
+        watched = [copies[id(self._dict_of(group))] for group in self.groups]
+        lrs: list[list[float]] = [[] for _ in watched]
+        for at in range(count):
+            if at:
+                _advance(scheduler, 1)
+            for own, group in zip(lrs, watched, strict=True):
+                own.append(float(group["lr"]))
+        return lrs
 
-    def scheduled_options(self, batch: ParamGroup) -> Collection[str]:
-        return ("betas", "momentum") if "max_momentum" in self._group(batch) else ()
+    def scheduled_options(self, group: ParamGroup) -> Collection[str]:
+        return ("betas", "momentum") if "max_momentum" in self._dict_of(group) else ()
 
-    def plan(
-        self,
-        rates: Sequence[LearningRate | None],
-        position: int | None,
-        steps: Mapping[ParamState, int],
-    ) -> Callable[[], None]:
-        scheduler = self._scheduler
+    def prepare_restore(self, point: RestorePoint) -> Callable[[], None]:
+        scheduler, position, reached = self._scheduler, point.position, self.position or 0
         if scheduler is None:
-            if not all(rate and isinstance(rate.schedule, Constant) for rate in rates):
-                warn_unscheduled(position, "Pass scheduler=.")
-        elif position is not None and self._reached > position:
+            if not all(lr and isinstance(lr.schedule, Constant) for lr in point.lrs):
+                point.warn_of_lost_schedule("Pass scheduler=.")
+        elif position is not None and reached > position:
             raise CheckpointError(
-                f"The scheduler is at position {self._reached}, past the saved run's "
+                f"The scheduler is at position {reached}, past the saved run's "
                 f"{position}, and cannot be wound back. Pass a new one."
             )
         elif position is not None and position > getattr(scheduler, "total_steps", position):
@@ -186,145 +149,97 @@ class _TorchRun(Run):
             )
 
         def finish() -> None:
-            self._publish()
-            saved = next((rate.schedule for rate in rates if rate), None)
-            if isinstance(scheduler, ReduceLROnPlateau) and isinstance(saved, Plateau):
-                vars(scheduler).update(memory(saved))
-            elif isinstance(scheduler, ReduceLROnPlateau) and position is not None:
-                scheduler.last_epoch = position
-                warn("ReduceLROnPlateau goes on from the saved rate, but forgets its best metric.")
-            elif scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
-                _wind_forward(scheduler, self._reached, position or self._reached)
-                found = [plain(self._group(batch)["lr"]) or 0.0 for batch in self.batches]
-                check_schedule(rates, found, position)
-                return
-            for batch, rate in zip(self.batches, rates, strict=True):
-                group = self._group(batch)
-                if rate and group["lr"] is not None:
-                    assign_settings(group, {"lr": rate.current})
-                    if position is not None:
-                        group.setdefault("initial_lr", rate.base)
+            self._publish_state()
+            if scheduler is None:
+                self._set_lrs(point)
+            elif isinstance(scheduler, ReduceLROnPlateau):
+                if isinstance(point.schedule, Plateau):
+                    vars(scheduler).update(memory(point.schedule))
+                elif position is not None:
+                    scheduler.last_epoch = position
+                    point.warn_of_lost_metric("ReduceLROnPlateau")
+                self._set_lrs(point)
+            else:
+                _advance(scheduler, position - reached if position else 0)
+                point.check_lrs([plain(self._dict_of(x)["lr"]) or 0.0 for x in self.groups])
 
         return finish
 
-    def _publish(self) -> None:
+    def _set_lrs(self, point: RestorePoint) -> None:
+        for own, lr in zip(map(self._dict_of, self.groups), point.lrs, strict=True):
+            if lr and own["lr"] is not None:
+                assign_settings(own, {"lr": lr.current})
+                if point.position is not None:
+                    own.setdefault("initial_lr", lr.base)
+
+    def _publish_state(self) -> None:
+        """Put the restored state into `optimizer.state`."""
         optimizer = self._optimizer
         if isinstance(optimizer, Fused):
-            optimizer._view.replace(optimizer.state, optimizer._pairs(self.batches))
+            optimizer._view.replace(optimizer.state, optimizer._pairs(self.groups))
             return
-        for batch in self.batches:
-            on_device = self._group(batch).get("fused") or self._group(batch).get("capturable")
-            for slot in batch.parameters:
-                if not can_train(slot):
+        for group in self.groups:
+            own = self._dict_of(group)
+            on_device = own.get("fused") or own.get("capturable")
+            for state in group.parameters:
+                if not can_train(state):
                     continue
-                optimizer.state.pop(slot.param, None)
-                if not slot.started and isinstance(optimizer, torch.optim.Adagrad):
-                    self.stepper.prepare_state(slot, batch.rule)  # It makes state only once.
-                entries = write_entry(replace(batch, dialect=self.dialect), slot)
-                if entries:
-                    optimizer.state[slot.param] = {
-                        key: value.to(slot.param.device) if on_device else value
+                optimizer.state.pop(state.param, None)
+                if not state.started and isinstance(optimizer, torch.optim.Adagrad):
+                    self.stepper.prepare_state(state, group.rule)  # It makes state only once.
+                if entries := write_entry(replace(group, dialect=self.dialect), state):
+                    optimizer.state[state.param] = {
+                        key: value.to(state.param.device) if on_device else value
                         for key, value in entries.items()
                     }
 
 
-def _is_torchs(scheduler: Any) -> bool:
+def _native_groups(param_groups: list[GroupDict], dialect: Dialect) -> list[ParamGroup]:
+    groups = []
+    for own, states in zip(param_groups, param_states_of(param_groups), strict=True):
+        rule = dialect.to_rule(group_arguments(dialect, own))
+        groups += split_by_precision(dialect, ParamGroup(rule, states, lazy=dialect.lazy))
+    return groups
+
+
+def _is_built_in(scheduler: Any) -> bool:
     """A subclass may have the same attributes, and compute anything."""
     return type(scheduler).__module__ == MODULE and all(
-        map(_is_torchs, private.inner_schedulers(scheduler))
+        map(_is_built_in, private.inner_schedulers(scheduler))
     )
 
 
-@contextlib.contextmanager
-def runs_of(optimizer: Any, scheduler: Any) -> Iterator[list[_TorchRun]]:
-    """Yield each optimizer with its own scheduler, and keep other threads from stepping them."""
-    optimizers = [unwrapped(each, "optimizer") for each in as_list(optimizer)]
-    schedulers = {
-        id(unwrapped(x.optimizer, "optimizer")): x
-        for each in as_list(scheduler)
-        for x in [unwrapped(each, "scheduler")]
-    }
-    if not optimizers or len(schedulers.keys() & map(id, optimizers)) < len(as_list(scheduler)):
-        raise ValueError("The scheduler belongs to another optimizer. Pass this one's.")
-    with contextlib.ExitStack() as stack:
-        for each in (x for x in optimizers if isinstance(x, Fused)):
-            stack.enter_context(each._stepper.lock)
-        yield [_TorchRun(each, schedulers.get(id(each))) for each in optimizers]
-
-
-def _fill_scaler(restorer: Restorer) -> None:
-    if (scaler := restorer.scaler) and restorer.checkpoint.scaler:
-        scaler.load_state_dict(
-            scaler.state_dict() | scaler_state(restorer.checkpoint.scaler, SCALER_KEYS)
-        )
-
-
-def _wind_forward(scheduler: LRScheduler, reached: int, position: int) -> None:
-    """Step a scheduler to a position. Only stepping sets the inner state of every kind."""
-    if (
-        type(scheduler) in (LambdaLR, OneCycleLR) and position > reached
-    ):  # These have no such state.
-        scheduler.last_epoch = reached = scheduler.last_epoch + position - reached - 1
-        position = reached + 1
+def _advance(scheduler: LRScheduler, steps: int) -> None:
+    """Step a scheduler forward. Only stepping sets the inner state of every kind."""
+    if type(scheduler) in (LambdaLR, OneCycleLR) and steps > 0:  # These have no inner state.
+        scheduler.last_epoch += steps - 1
+        steps = 1
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        for _ in range(position - reached):
+        for _ in range(steps):
             scheduler.step()
 
 
-def export(
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
-    *,
-    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
-    transposed: Mapping[str, bool] | None = None,
-    scaler: Any = None,
-    average: torch.nn.Module | None = None,
-    sample: int | None = None,
-    probe: Any = None,
-) -> Checkpoint:
-    """Copy a run into a checkpoint. The optimizers may be polyopt's or torch's own.
+class _Transfer(Transfer):
+    live_model, scaler_keys = TorchModel, SCALER_KEYS
 
-    `transposed` names matrices that the model stores as (in, out), in layers of its own. `average`
-    is the model's averaged copy. With `sample`, a schedule whose function is not known is stored
-    as a table of its rates below that position.
+    def live_optimizer(
+        self, optimizer: Any, scheduler: Any = None, restoring: bool = False
+    ) -> LiveOptimizer:
+        return _LiveOptimizer(optimizer, scheduler)
 
-    `probe` is one batch: the model's arguments as a tuple, or its keywords as a dictionary. The
-    layers' outputs are stored, and `resume` and `restore` refuse a model that gives others.
-    """
-    saved = scaler and scaler_in(scaler.state_dict(), SCALER_KEYS)
-    outputs = None if probe is None else take_probe(MODELS, model, probe)
-    extras = Extras(
-        transposed, saved, None if average is None else model_tensors(average), sample, outputs
-    )
-    with runs_of(optimizer, scheduler) as runs:
-        dropped = runs[0].context.findings.dropped
-        if layers := with_extra_state(model):
-            dropped.append(f"What get_extra_state() gives in {listing(layers)}.")
-        checkpoint = export_run(model_tensors(model), runs, extras)
-    groups = [group for each in as_list(optimizer) for group in each.param_groups]
-    if scheduler is None and any("initial_lr" in group for group in groups):
-        checkpoint.omissions += (_NO_SCHEDULER,)
-    elif any("base_momentum" in group for group in groups) and not all(
-        isinstance(group.schedule, OneCycle) for group in checkpoint.groups
-    ):
-        checkpoint.omissions += (Omission("momentum_cycle", *MOMENTUM_LOST),)
-    return checkpoint
+    def unwrap(self, wrapped: Any, kind: str) -> Any:
+        return unwrapped(wrapped, kind)
+
+    def lock(self, optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+        return super().lock(optimizer) if isinstance(optimizer, Fused) else contextlib.nullcontext()
 
 
-def restore(
-    checkpoint: Checkpoint,
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
-    *,
-    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
-    **options: Unpack[Options],
-) -> None:
-    """Fill a model and its optimizers, polyopt's or torch's own, and wind new schedulers on."""
-    restorer = Restorer(MODELS, checkpoint, model, options)
-    with runs_of(optimizer, scheduler) as runs:
-        restorer.restore(*runs)
-    _fill_scaler(restorer)
+TRANSFER = _Transfer()
+export = TRANSFER.export
+"""Copy a run into a checkpoint. See `Transfer.export`."""
+restore = TRANSFER.restore
+"""Fill a model and its optimizers. See `Transfer.restore`."""
 
 
 def resume(
@@ -332,40 +247,31 @@ def resume(
     model: torch.nn.Module,
     *,
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
-    state_dtype: StateDtype | None = None,
-    rounding: Rounding | None = None,
-    engine: Engine = "auto",
-    threads: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ResumeOptions],
 ) -> Optimizer:
-    """Fill a model, and return an optimizer that goes on where the checkpoint's stopped.
+    """Fill a model, and build an optimizer that goes on where the checkpoint's stopped.
 
-    It clips as the saved run did. Its attribute `scheduler` is the checkpoint's schedule at the
-    saved position, or the one that the function `scheduler` builds for it.
-    `state_dtype` and `rounding` take the place of the saved ones.
+    Args:
+        checkpoint: What `export` or `polyopt.load` returned.
+        model: The model to fill.
+        scheduler: A function that builds a scheduler for the optimizer, in place of the saved one.
+        **options: See `ResumeOptions`.
+
+    Returns:
+        An optimizer that clips as the saved run did. Its attribute `scheduler` is the schedule at
+        the saved position, for your loop to step, or None.
     """
-    restorer = Restorer(MODELS, checkpoint, model, options)
-    precision = restorer.precision(state_dtype, rounding)
-    if scheduler is None and restorer.schedules:
-        bases = [lr_of(group).base for group in restorer.groups]
-        made = construction(restorer.schedules, bases, restorer.checkpoint.schedule_position or 0)
-        scheduler = lambda optimizer: construct(made, optimizer=optimizer)  # noqa: E731
-    groups = [
-        restorer.dictionary(group)
-        | {"params": [(each.target.keys[0], each.target.tensor) for each in group.parameters]}
-        | ({"lr": lr_of(group).base} if scheduler else {})
-        for group in restorer.groups
-    ]
-    optimizer = Optimizer(
-        groups,
-        restorer.groups[0].rule,
-        master_weights=restorer.master_weights,
-        **precision,
-        engine=engine,
-        threads=threads,
-        max_grad_norm=restorer.max_grad_norm,
-    )
+    saved = TRANSFER.fit(checkpoint, model, options)
+    param_groups, arguments = saved.optimizer_arguments(options)
+    if scheduler is None and saved.schedules:
+        base_lrs = [group.base_lr for group in saved.groups]
+        recipe = construction(saved.schedules, base_lrs, saved.position or 0)
+        scheduler = lambda optimizer: construct(recipe, optimizer=optimizer)  # noqa: E731
+    for own, group in zip(param_groups, saved.groups, strict=True):
+        own["params"] = [(each.target.keys[0], each.target.tensor) for each in group.parameters]
+        if scheduler:
+            own["lr"] = group.base_lr
+    optimizer = Optimizer(param_groups, saved.groups[0].rule, **arguments)
     optimizer.scheduler = scheduler and scheduler(optimizer)
-    restorer.restore(_TorchRun(optimizer, optimizer.scheduler))
-    _fill_scaler(restorer)
+    TRANSFER.fill(saved, [_LiveOptimizer(optimizer, optimizer.scheduler)])
     return optimizer

@@ -10,22 +10,13 @@ from polyopt.adapter.backward import (
     refusing_scalers,
 )
 from polyopt.adapter.drop_in import changed_arguments, dialect_of, finished_by
-from polyopt.adapter.export import Extras, Run, as_list, export_run, outline_of
 from polyopt.adapter.first_values import FirstValues, first_constants, first_scalars
 from polyopt.adapter.groups import check_followed, ignored_keys, own_keys, state_starts_from_lr
-from polyopt.adapter.learning_rates import (
-    LearningRate,
-    check_schedule,
-    one_rate,
-    rate_ratios,
-    warn,
-    warn_unscheduled,
-)
+from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr, lr_ratios
+from polyopt.adapter.live import LiveModel, LiveOptimizer
 from polyopt.adapter.model_parts import ModelPart
-from polyopt.adapter.muon import divide_for_muon
 from polyopt.adapter.private import private_attribute, private_name, require_version
-from polyopt.adapter.probe import Models, take_probe
-from polyopt.adapter.restore import Options, Restorer, lr_of
+from polyopt.adapter.saved_run import ResumeOptions
 from polyopt.adapter.state import (
     as_numpy,
     check_master,
@@ -33,8 +24,8 @@ from polyopt.adapter.state import (
     install,
     warn_of_nearest_rounding,
 )
+from polyopt.adapter.transfer import Transfer
 from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
-from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.info import Layer, Role, Scaler
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_tied
 from polyopt.compiler.graph import (
@@ -51,7 +42,7 @@ from polyopt.compiler.traits import traits
 from polyopt.errors import listing
 from polyopt.formats.arrays import Deferred, Named, hollow
 from polyopt.frameworks.codec import Field, NativeLayout, decode, number, own_entries
-from polyopt.frameworks.group_schedules import MOMENTUM_LOST, sampled
+from polyopt.frameworks.group_schedules import sampled
 from polyopt.frameworks.metadata import (
     KEY,
     TRANSPOSED,
@@ -61,7 +52,6 @@ from polyopt.frameworks.metadata import (
     recorded_rule,
     write_metadata,
 )
-from polyopt.frameworks.raw import scaler_in, scaler_state
 from polyopt.frameworks.run import StoredGroup
 from polyopt.frameworks.snippet import construct
 from polyopt.model.arrays import (
@@ -104,7 +94,6 @@ from polyopt.runtime.state import (
     trainable_spec,
 )
 from polyopt.runtime.stepper import Stepper
-from polyopt.runtime.unsafe import StepLock
 from polyopt.trainers.hugging_face.reader import live_schedule
 
 __all__ = [
@@ -119,7 +108,6 @@ __all__ = [
     "HOST",
     "KEY",
     "MASTER",
-    "MOMENTUM_LOST",
     "NO_PREPROCESSING",
     "NUMPY",
     "OPERATIONS",
@@ -138,7 +126,6 @@ __all__ = [
     "Deferred",
     "Dialect",
     "Engine",
-    "Extras",
     "Field",
     "FirstStepFlag",
     "FirstValues",
@@ -147,24 +134,23 @@ __all__ = [
     "HostRows",
     "Layer",
     "LearningRate",
+    "LiveModel",
+    "LiveOptimizer",
     "LossScale",
     "Metadata",
     "ModelPart",
-    "Models",
     "Named",
     "NativeLayout",
     "NumpyArray",
-    "Omission",
-    "Options",
     "ParamGroup",
     "ParamState",
     "Power",
     "Precision",
     "Preprocessing",
-    "Restorer",
+    "RestorePoint",
+    "ResumeOptions",
     "Role",
     "Rounding",
-    "Run",
     "Scalar",
     "Scaler",
     "Shape",
@@ -172,16 +158,15 @@ __all__ = [
     "Spec",
     "Stacked",
     "StateDtype",
-    "StepLock",
     "Stepper",
     "Stored",
     "StoredGroup",
+    "Transfer",
     "Update",
     "Values",
     "View",
     "Weight",
     "around_step",
-    "as_list",
     "as_numpy",
     "as_stored",
     "backward_step_error",
@@ -195,15 +180,13 @@ __all__ = [
     "check_not_freed",
     "check_rule_is_used",
     "check_same_rule",
-    "check_schedule",
+    "common_lr",
     "compact_specs",
     "construct",
     "decode",
     "deep_copy_optimizer",
     "define",
     "dialect_of",
-    "divide_for_muon",
-    "export_run",
     "fill_state",
     "finished_by",
     "first_constants",
@@ -223,16 +206,14 @@ __all__ = [
     "is_shared",
     "listing",
     "live_schedule",
-    "lr_of",
+    "lr_ratios",
     "make_counters",
     "merge_tied",
     "native_for",
     "normalize_axes",
     "number",
     "numpy_dtype",
-    "one_rate",
     "options_of",
-    "outline_of",
     "own_entries",
     "own_keys",
     "pickle_run",
@@ -241,7 +222,6 @@ __all__ = [
     "print_update",
     "private_attribute",
     "private_name",
-    "rate_ratios",
     "read_counters",
     "read_metadata",
     "recorded_rule",
@@ -250,22 +230,17 @@ __all__ = [
     "restrict",
     "same_algorithm",
     "sampled",
-    "scaler_in",
-    "scaler_state",
     "sharding_of",
     "skipping_zeros",
     "state_starts_from_lr",
     "stored_layout",
     "structure",
-    "take_probe",
     "to_stored",
     "trainable_spec",
     "traits",
     "unpickle_run",
     "upgrade_torch_optimizer",
-    "warn",
     "warn_of_nearest_rounding",
-    "warn_unscheduled",
     "with_options",
     "without_lr",
     "working_dtype",

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.adapter.export import Run, read_run
+from polyopt.adapter.live import LiveOptimizer
+from polyopt.adapter.transfer import Transfer
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.constructor import Constructor
@@ -27,9 +28,16 @@ class NoKernelError(RuntimeError):
 
 
 class Driver(abc.ABC):
-    """An adapter registers a subclass in the entry-point group `polyopt.drivers`."""
+    """Builds and steps optimizers for `verify`, `compare`, `check_rule` and the conformance suite.
+
+    An adapter registers a subclass in the entry-point group `polyopt.drivers`.
+
+    Args:
+        device: Where the parameters are made, in the framework's own spelling.
+    """
 
     backend: Backend
+    transfer: Transfer
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = device
@@ -47,16 +55,16 @@ class Driver(abc.ABC):
         """Take one step. Raise `NoKernelError` if the framework lacks the kernel."""
 
     @abc.abstractmethod
-    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
-        """Return a function that sets every rate to a multiple of what it is now."""
-
-    @abc.abstractmethod
-    def run_of(self, optimizer: Any) -> Run:
-        """Return the adapter's view of an optimizer, or raise `CheckpointError` if it has none."""
+    def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        """Return a function that sets every learning rate to a multiple of what it is now."""
 
     @abc.abstractmethod
     def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
         """Save one optimizer in the framework's own file, and load that into another."""
+
+    def live_optimizer(self, optimizer: Any) -> LiveOptimizer:
+        """Return the adapter's view of an optimizer, or raise `CheckpointError` if it has none."""
+        return self.transfer.live_optimizer(optimizer)
 
     def in_graph(self, optimizer: Any) -> Any:
         """Return what `step` takes in place of the optimizer to step in a graph, or None."""
@@ -73,8 +81,8 @@ class Driver(abc.ABC):
             Weight.live("", each, self.backend.spec(each), "parameter", "unknown")
             for each in params
         ]
-        members = read_run(self.run_of(optimizer), model).members
-        found = {id(x.param.tensor): x for x in members if x.step}
+        groups = self.live_optimizer(optimizer).read_state(model).groups
+        found = {id(x.param.tensor): x for group in groups for x in group.parameters if x.step}
         return [
             {key: np.array(x) for key, x in (state.arrays | state.scalars).items()} if state else {}
             for state in (found.get(id(param)) for param in params)
@@ -83,9 +91,11 @@ class Driver(abc.ABC):
     def construct(
         self, cls: Any, groups: list[dict[str, Any]], arguments: Mapping[str, Any]
     ) -> Any:
+        """Call an optimizer class with its groups and its other arguments."""
         return cls(groups, **arguments)
 
     def build(self, recipe: Constructor, params: Mapping[str, Array]) -> Any:
+        """Build the optimizer that a constructor describes, given the parameters by name."""
         groups = [
             each | {"params": [params[key] for key in each["params"]]} for each in recipe.groups
         ]
@@ -106,18 +116,18 @@ class ArrayDriver(Driver):
     def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
         self.load(fresh, {})
 
-    def run_of(self, optimizer: Any) -> Run:
+    def live_optimizer(self, optimizer: Any) -> LiveOptimizer:
         raise CheckpointError("polyopt.Optimizer has no model to export.")
 
     def step(self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]) -> None:
         optimizer.step(grads)
 
-    def rate_scaler(self, optimizer: Any) -> Callable[[float], None]:
-        rates = [group.rule.lr for group in optimizer.groups]
+    def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
+        lrs = [group.rule.lr for group in optimizer.groups]
 
         def scale(factor: float) -> None:
-            for number, rate in enumerate(rates):
-                optimizer.set(group=number, lr=rate * factor)
+            for number, lr in enumerate(lrs):
+                optimizer.set(group=number, lr=lr * factor)
 
         return scale
 
@@ -132,6 +142,7 @@ def driver_names() -> list[str]:
 
 
 def driver_for(framework: str, device: str = "cpu") -> Driver:
+    """Return the driver of an installed framework, or of "numpy"."""
     if framework == "numpy":
         return ArrayDriver()
     if framework not in driver_names():

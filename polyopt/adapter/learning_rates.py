@@ -1,73 +1,111 @@
-"""The rates of a saved run, and what a live optimizer and its schedule make of them."""
+"""The learning rates of a saved run, and how a live optimizer and its schedule take them over."""
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from polyopt.errors import CheckpointError, MigrationWarning
+from polyopt.model.groups import ParamGroup
+from polyopt.model.state import ParamState
 from polyopt.schedules import Schedule
 
 
 class LearningRate(NamedTuple):
-    """A learning rate before its schedule, and now."""
+    """A group's learning rate before its schedule, and now."""
 
     base: float
     current: float
     schedule: Schedule | None = None
 
+    @classmethod
+    def of(cls, group: ParamGroup[Any]) -> "LearningRate":
+        return cls(group.base_lr, group.rule.lr, group.schedule)
 
-def warn(message: str) -> None:
+
+@dataclass(frozen=True)
+class RestorePoint:
+    """Where a saved run stood, in the order of a live optimizer's groups."""
+
+    lrs: Sequence[LearningRate | None]  # None for a group that the saved run did not train
+    position: int | None  # of the schedule
+    steps: Mapping[ParamState, int]  # each live parameter's saved step count
+    rounds_to_nearest: bool  # The saved run had half-precision weights without master weights.
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """The first saved group's schedule."""
+        return next((lr.schedule for lr in self.lrs if lr), None)
+
+    def check_lrs(self, found: Iterable[float]) -> None:
+        """Warn if a schedule, moved to the saved position, gives other learning rates."""
+        for lr, now in zip(self.lrs, found, strict=True):
+            if lr is None or math.isclose(lr.current, now, rel_tol=1e-4, abs_tol=1e-6 * lr.base):
+                continue
+            mismatch = (
+                f"the schedule gives a learning rate of {now:.6g}, but the saved run had "
+                f"{lr.current:.6g}, from a base of {lr.base:.6g}."
+            )
+            if self.position is None:
+                _warn(
+                    f"The checkpoint has no position for a schedule, and {mismatch} If that run "
+                    "had a schedule, pass it to `export` as scheduler=."
+                )
+            else:
+                _warn(f"At position {self.position} {mismatch} Check the schedule.")
+            return
+
+    def warn_of_lost_schedule(self, remedy: str) -> None:
+        """Warn if the saved run had a schedule. Call it for an optimizer that has none."""
+        if self.position is not None:
+            _warn(
+                "The saved run had a schedule, but this learning rate will stay as it is now. "
+                f"{remedy}"
+            )
+
+    def warn_of_lost_metric(self, class_name: str) -> None:
+        """Warn if the saved run had a schedule. Call it when a plateau scheduler replaces it."""
+        if self.position is not None:
+            _warn(
+                f"{class_name} goes on from the saved learning rate, but forgets its best metric."
+            )
+
+
+def _warn(message: str) -> None:
     warnings.warn(message, MigrationWarning, stacklevel=4)
 
 
-def check_schedule(
-    saved: Iterable[LearningRate | None], found: Iterable[float], position: int | None
-) -> None:
-    """Warn if a schedule, moved to the saved position, does not give the saved rates."""
-    for rate, now in zip(saved, found, strict=True):
-        if rate and not math.isclose(rate.current, now, rel_tol=1e-4, abs_tol=1e-6 * rate.base):
-            gap = (
-                f"the schedule gives a rate of {now:.6g}, but the saved run had "
-                f"{rate.current:.6g}, from a base of {rate.base:.6g}."
-            )
-            warn(
-                f"The checkpoint has no position for a schedule, and {gap} If that run had a "
-                "schedule, pass it to `export` as scheduler=."
-                if position is None
-                else f"At position {position} {gap} Check the schedule."
-            )
-            return
-
-
-def warn_unscheduled(position: int | None, remedy: str) -> None:
-    if position is not None:
-        warn(f"The saved run had a schedule, but this rate will stay as it is now. {remedy}")
-
-
-def one_rate(rates: Iterable[float], what: str) -> float | None:
-    """Return the value of a setting that several saved rates must share."""
-    first = next(iter(rates := list(rates)), None)
-    for other in rates:
-        if first is not None and not math.isclose(first, other, rel_tol=1e-9):
+def common_lr(lrs: Iterable[float], holder: str) -> float | None:
+    """Return the one value of saved learning rates that `holder`, such as "a group", must take."""
+    first = None
+    for other in lrs:
+        if first is None:
+            first = other
+        elif not math.isclose(first, other, rel_tol=1e-9):
             raise CheckpointError(
-                f"The saved run has the rates {first:.6g} and {other:.6g} where {what} has only "
-                "one. Give the optimizer the saved run's groups, or let `resume` build it."
+                f"The saved run has the learning rates {first:.6g} and {other:.6g} where {holder} "
+                "has only one. Give the optimizer the saved run's groups, or let `resume` build it."
             )
     return first
 
 
-def rate_ratios(
-    rates: Sequence[LearningRate], scheduled: float | None
+def lr_ratios(
+    lrs: Sequence[LearningRate], scheduled: float | None
 ) -> tuple[LearningRate, list[float]]:
-    """Return the group rate that the optimizer's own stands for, and each one's ratio to it.
+    """Express the groups' learning rates as multiples of one, which becomes the optimizer's own.
 
-    `scheduled` is what the optimizer's schedule gives now, if it has one.
+    Args:
+        lrs: Each group's learning rate.
+        scheduled: What the optimizer's schedule gives now, if it has one.
+
+    Returns:
+        The learning rate that the optimizer's own stands for, and each group's ratio to it.
     """
-    usable = [rate for rate in rates if (rate.current if scheduled is None else rate.base)]
+    usable = [lr for lr in lrs if (lr.current if scheduled is None else lr.base)]
     if not usable:
-        return rates[0], [1.0] * len(rates)
+        return lrs[0], [1.0] * len(lrs)
     if scheduled is None:
-        return usable[0], [rate.current / usable[0].current for rate in rates]
-    leader = min(usable, key=lambda rate: abs(rate.current - scheduled))
-    return leader, [rate.base / leader.base for rate in rates]
+        return usable[0], [lr.current / usable[0].current for lr in lrs]
+    leader = min(usable, key=lambda lr: abs(lr.current - scheduled))
+    return leader, [lr.base / leader.base for lr in lrs]

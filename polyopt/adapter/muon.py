@@ -59,13 +59,13 @@ def divide_for_muon(
     muon: Rule | None,
     adamw: Rule | None,
     exclude: Iterable[str],
-    following: Mapping[str, Any] = {},
-    inputs_first: bool = False,
+    follow_lr: Mapping[str, Any],
+    inputs_first: bool,
 ) -> list[tuple[list[Weight], dict[str, Any]]]:
-    """Return each group that has any trained tensors, with those.
+    """Return the weights and the settings of each group that is not empty.
 
-    `convolutions` has the parameters of such layers. `following` is what makes a group with a rule
-    follow the optimizer's rate. `inputs_first` says that the framework stores (in, out).
+    `convolutions` has the parameters of 1-d convolutions. `follow_lr` makes a group with a rule
+    follow the optimizer's learning rate. `inputs_first` says that the framework stores (in, out).
     """
     patterns = exclude if isinstance(exclude, str) else ",".join(exclude)
     spellings = {each.keys[0]: each.keys for each in weights}
@@ -79,8 +79,8 @@ def divide_for_muon(
             return ()
         if not _is_stack(weight, kernels):
             return ("inputs_first",) if weight.layer == "in-out" else ()
-        swapped = _stacks_inputs_first(weight, by_name, inputs_first)
-        return ("stacked", "inputs_first") if swapped else ("stacked",)
+        is_in_out = _stacks_inputs_first(weight, by_name, inputs_first)
+        return ("stacked", "inputs_first") if is_in_out else ("stacked",)
 
     hidden: dict[tuple[str, ...], list[Weight]] = defaultdict(list)
     others = []
@@ -92,10 +92,10 @@ def divide_for_muon(
         else:
             others.append(each)
     for_muon, for_adamw = (
-        {"rule": given} if given else {"rule": usual, **following}
+        {"rule": given} if given else {"rule": usual, **follow_lr}
         for given, usual in ((muon, _MUON), (adamw, _ADAMW))
     )
     groups: list[tuple[list[Weight], dict[str, Any]]]
     groups = [(hidden[key], for_muon | dict.fromkeys(key, True)) for key in sorted(hidden)]
     groups.append((others, for_adamw))
-    return [(own, {"params": [x.tensor for x in own], **more}) for own, more in groups if own]
+    return [(own, settings) for own, settings in groups if own]

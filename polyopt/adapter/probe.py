@@ -1,65 +1,29 @@
 """Run a batch through a live model, and keep a sample of each layer's output."""
 
-import abc
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from polyopt.adapter.live import LiveModel
 from polyopt.adapter.probe_comparison import difference
 from polyopt.checkpoint.probe import Call, Probe, Sample, mapped
 from polyopt.checkpoint.samples import norm, sample
-from polyopt.checkpoint.weights import Weight, unwrapped
+from polyopt.checkpoint.weights import unwrapped
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.interface import Framework
 from polyopt.model.arrays import FLOAT_SIZES, dtype_name
-from polyopt.runtime.backend import Backend
 
-_MOST_CALLS = 4  # that are kept of one layer
+_MOST_CALLS = 4  # Only so many calls of one layer are kept.
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
 _SETTINGS = ["padding", "pad_mode", "padding_mode", "ceil_mode", "count_include_pad", "exclusive"]
 _SETTINGS += ["approximate", "negative_slope"]
 
 
-class Models(abc.ABC):
-    """One framework's models."""
-
-    framework: Framework
-    backend: Backend
-
-    @abc.abstractmethod
-    def tensors(self, model: Any) -> list[Weight]:
-        """Return each of a model's tensors once."""
-
-    @abc.abstractmethod
-    def layers(self, model: Any) -> Iterable[tuple[str, Any]]:
-        """Return the layers inside a model, at any depth, with their names."""
-
-    @abc.abstractmethod
-    def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
-        """Return handles with a `remove`. Both functions get the layer and its inputs."""
-
-    @abc.abstractmethod
-    def evaluating(self, model: Any) -> contextlib.AbstractContextManager[None]:
-        """Put every layer into evaluation mode. Afterwards restore the modes and the generator."""
-
-    @abc.abstractmethod
-    def is_tensor(self, value: Any) -> bool:
-        """Whether it is a dense tensor with values."""
-
-    def tensors_in(self, tree: Any) -> Iterator[Any]:
-        if isinstance(tree, Mapping | list | tuple):
-            for each in tree.values() if isinstance(tree, Mapping) else tree:
-                yield from self.tensors_in(each)
-        elif self.is_tensor(tree):
-            yield tree
-
-
-def _samples(models: Models, tree: Any) -> Iterator[Sample]:
-    for array in map(models.backend.borrow, models.tensors_in(tree)):
+def _samples(model: LiveModel, tree: Any) -> Iterator[Sample]:
+    for array in map(model.backend.borrow, model.tensors_in(tree)):
         if dtype_name(array.dtype) in FLOAT_SIZES:
             yield Sample(array.shape, sample(array), norm(array))
 
@@ -71,22 +35,22 @@ def _settings(layer: Any) -> dict[str, Any]:
     return found if epsilon is None else found | {"epsilon": epsilon}
 
 
-def _watched(models: Models, model: Any, run: Callable[[], Any]) -> tuple[Any, list[Call]]:
-    calls, counts, layers = list[Call](), Counter[str](), dict(models.layers(model))
-    names = unwrapped((f"{name}.x" for name in layers), models.framework.naming.wrappers)
+def _run_with_hooks(model: LiveModel, run: Callable[[], Any]) -> tuple[Any, list[Call]]:
+    calls, counts, layers = list[Call](), Counter[str](), dict(model.layers())
+    names = unwrapped((f"{name}.x" for name in layers), model.framework.naming.wrappers)
 
     def watch(name: str, layer: Any) -> Any:
         given: list[Sample | None] = []
 
         def before(layer: Any, inputs: Any) -> None:  # The layer may overwrite its input.
-            given.append(next(_samples(models, inputs), None))
+            given.append(next(_samples(model, inputs), None))
 
         def after(layer: Any, inputs: Any, output: Any) -> None:
             counts[name], first = counts[name] + 1, given.pop()
-            if counts[name] <= _MOST_CALLS and (out := next(_samples(models, output), None)):
+            if counts[name] <= _MOST_CALLS and (out := next(_samples(model, output), None)):
                 calls.append(Call(name, type(layer).__name__, _settings(layer), first, [out]))
 
-        return models.hook(layer, before, after)
+        return model.hook(layer, before, after)
 
     with contextlib.ExitStack() as stack:
         for name, layer in layers.items():
@@ -95,42 +59,40 @@ def _watched(models: Models, model: Any, run: Callable[[], Any]) -> tuple[Any, l
         return run(), [each for each in calls if each.layer]
 
 
-def _calls(models: Models, model: Any, probe: Probe) -> list[Call]:
-    weights = models.tensors(model)
+def _calls(model: LiveModel, probe: Probe) -> list[Call]:
+    weights = model.weights()
     types = {x.array.dtype for x in weights if x.may_train}
 
     def tensor(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
-        follows = len(types) == 1 and dtype_name(value.dtype) in FLOAT_SIZES
-        return models.backend.upload(np.array(value, *types if follows else ()), weights[0].tensor)
+        # Floating-point inputs get the type of the parameters, if those have only one.
+        is_cast = len(types) == 1 and dtype_name(value.dtype) in FLOAT_SIZES
+        array = np.array(value, next(iter(types)) if is_cast else None)
+        return model.backend.upload(array, weights[0].tensor)
 
     def run() -> Any:
-        return model(*mapped(probe.arguments, tensor), **mapped(probe.keywords, tensor))
+        return model.module(*mapped(probe.arguments, tensor), **mapped(probe.keywords, tensor))
 
     try:
-        output, calls = _watched(models, model, run)
+        output, calls = _run_with_hooks(model, run)
     except Exception:  # A compiled layer takes no hooks. Any other fault is raised again.
         output, calls = run(), []
-    return [*calls, Call("", type(model).__name__, {}, None, list(_samples(models, output)))]
+    return [*calls, Call("", type(model.module).__name__, {}, None, list(_samples(model, output)))]
 
 
-def run_probe(models: Models, model: Any, probe: Probe) -> list[Call]:
+def run_probe(model: LiveModel, probe: Probe) -> list[Call]:
     """Run a probe's batch. The model's modes and gradients stay as they are."""
-    with models.backend.stepping(), models.evaluating(model):
-        return _calls(models, model, probe)
+    with model.backend.stepping(), model.evaluating():
+        return _calls(model, probe)
 
 
-def _undone(models: Models, model: Any, probe: Probe) -> list[Call]:
+def _calls_without_side_effects(model: LiveModel, probe: Probe) -> list[Call]:
     """Undo what a pass writes even in evaluation mode, as an observer or `max_norm` does."""
-    backend = models.backend
-    own = [
-        (x.tensor, backend.read(x.tensor))
-        for x in models.tensors(model)
-        if models.is_tensor(x.tensor)
-    ]
+    backend = model.backend
+    own = [(x.tensor, backend.read(x.tensor)) for x in model.weights() if model.is_tensor(x.tensor)]
     try:
-        return _calls(models, model, probe)
+        return _calls(model, probe)
     finally:
         for tensor, array in own:
             now = backend.borrow(tensor)
@@ -138,12 +100,15 @@ def _undone(models: Models, model: Any, probe: Probe) -> list[Call]:
                 backend.write(tensor, array)
 
 
-def take_probe(models: Models, model: Any, inputs: Any) -> Probe:
-    """`inputs` is a tuple of the model's arguments, a dictionary of its keywords, or a tensor."""
+def take_probe(model: LiveModel, inputs: Any) -> Probe:
+    """Run a batch through a model, and return it with a sample of each layer's output.
+
+    `inputs` is a tuple of the model's arguments, a dictionary of its keywords, or a tensor.
+    """
 
     def stored(value: Any) -> Any:
-        if models.is_tensor(value):
-            return models.backend.read(value)
+        if model.is_tensor(value):
+            return model.backend.read(value)
         if value is None or isinstance(value, bool | int | float | str | np.ndarray):
             return value.copy() if isinstance(value, np.ndarray) else value
         raise CheckpointError(
@@ -154,8 +119,11 @@ def take_probe(models: Models, model: Any, inputs: Any) -> Probe:
     found = mapped(inputs, stored)
     listed = found if isinstance(found, list) else [found]
     probe = Probe([], found, []) if isinstance(found, dict) else Probe(listed, {}, [])
-    with models.backend.stepping(), models.evaluating(model):
-        probe.calls, again = _undone(models, model, probe), _undone(models, model, probe)
+    with model.backend.stepping(), model.evaluating():
+        probe.calls, again = (
+            _calls_without_side_effects(model, probe),
+            _calls_without_side_effects(model, probe),
+        )
     if not probe.calls[-1].outputs:
         raise CheckpointError(
             "probe= needs a model that returns floating-point tensors, alone or in a tuple or a "

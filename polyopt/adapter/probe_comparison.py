@@ -45,7 +45,7 @@ def _family(call: Call) -> str:
 
 
 def _gap(one: Sample | None, other: Sample | None) -> float:
-    """Another shape may only be another layout, or one that is broadcast, and tell nothing."""
+    """Return the relative error. Shapes that may only be other layouts count as no error."""
     if one is None or other is None:
         return 0.0
     first, second = ([n for n in each.shape if n != 1] for each in (one, other))
@@ -58,7 +58,7 @@ def _gap(one: Sample | None, other: Sample | None) -> float:
 
 def _output_gap(saved: Call, found: Call) -> float:
     """One library returns a loss or a cache where another does not, so shapes pair the outputs."""
-    shapes = [defaultdict(list), defaultdict(list)]  # type: ignore[var-annotated]
+    shapes: list[dict[tuple[int, ...], list[Sample]]] = [defaultdict(list), defaultdict(list)]
     for own, call in zip(shapes, (saved, found), strict=True):
         for each in call.outputs:
             own[tuple(n for n in each.shape if n != 1)].append(each)
@@ -107,7 +107,7 @@ def _inside(saved: Call, found: Call) -> str:
     """Return the likely cause for a layer that was given the same input."""
     family, calls = _family(saved), (saved, found)
     then, now = (", ".join(f"{k}={x}" for k, x in each.settings.items()) for each in calls)
-    settings = f": {then or 'nothing set'} then, {now or 'nothing set'} now" * (then != now)
+    settings = f": {then or 'nothing set'} then, {now or 'nothing set'} now" if then != now else ""
     if family in ("pool", "conv"):
         return f"its padding{settings}"
     if family == "norm":
@@ -143,14 +143,14 @@ def _between(earlier: Sequence[Pair], given: Sequence[Sample | None]) -> str:
 def difference(
     saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str]
 ) -> str | None:
-    """Say where two models part, if their outputs do. The layers only show where."""
+    """If two models' outputs differ, say at which layer they diverge, and why they might."""
     coarsest = max(last_digit(x.values) for calls in (saved, found) for x in calls[-1].outputs)
     tolerance = max(TOLERANCE, 8 * coarsest)
     if (total := _output_gap(saved[-1], found[-1])) <= tolerance:
         return None
     pairs = list(_pairs(saved[:-1], found[:-1], names))
     gaps = [_gap(one.outputs[0], other.outputs[0]) for one, other in pairs]
-    # The first to stand out from the rounding before it.
+    # Find the first layer whose error stands out from the rounding errors before it.
     limit = min(tolerance, max(total / 30, 10 * coarsest))
     at = next((at for at, each in enumerate(gaps) if each > limit), None)
     size = "has another shape" if total == math.inf else f"is off by {total:.1e}"

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.adapter.probe import Models, run_probe
+from polyopt.adapter.probe import run_probe
 from polyopt.adapter.probe_comparison import difference, layer_names
+from polyopt.adapter.transfer import Transfer
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Target, fit
@@ -26,14 +27,14 @@ def outputs(
 ) -> list[Call]:
     """Run the batch. The weights come through our own reader, so the files run no code."""
     run = open_run(paths, {**options, "drop_optimizer": True})
-    models: Models = importlib.import_module(f"polyopt_{run.framework}.model").MODELS
-    model = BUILDERS[trainer](run.config or {})
-    target = Target(models.framework.naming, models.tensors(model), ())
+    transfer: Transfer = importlib.import_module(f"polyopt_{run.framework}.transfer").TRANSFER
+    model = transfer.live_model(BUILDERS[trainer](run.config or {}))
+    target = Target(model.framework.naming, model.weights(), ())
     fitted, placed, _ = fit(run, source_of(run), target, Findings())
-    with models.backend.stepping():
+    with model.backend.stepping():
         for each in placed:
-            models.backend.write(each.target.tensor, np.asarray(each.values(fitted)))
-    return run_probe(models, model, Probe([], batch, []))
+            model.backend.write(each.target.tensor, np.asarray(each.values(fitted)))
+    return run_probe(model, Probe([], batch, []))
 
 
 def compare_outputs(report: Mapping[str, Any], calls: Sequence[list[Call]]) -> str | None:

@@ -123,7 +123,7 @@ def run_trajectory(
         params = [driver.parameter(f"tensor{at}", value) for at, value in enumerate(values)]
         optimizer = build(driver, params)
         stepper = driver.in_graph(optimizer) if graph else optimizer
-        scale_lr = driver.rate_scaler(optimizer) if problem.schedule else lambda factor: None
+        scale_lr = driver.lr_scaler(optimizer) if problem.schedule else lambda factor: None
         return params, optimizer, stepper, scale_lr
 
     params, optimizer, stepper, scale_lr = begin(problem.weights())

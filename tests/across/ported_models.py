@@ -78,37 +78,34 @@ def _mindspore(eps=1e-5, tanh=False, same=False, compiled=False):
 
 
 def _build(framework, options):
-    models = importlib.import_module(f"polyopt_{framework}.model").MODELS
-    return (
-        importlib.import_module(f"polyopt_{framework}"),
-        models,
-        *globals()[f"_{framework}"](**options),
-    )
+    adapter = importlib.import_module(f"polyopt_{framework}")
+    net, optimizer = globals()[f"_{framework}"](**options)
+    return adapter, adapter.transfer.TRANSFER.live_model(net), net, optimizer
 
 
-def _all_of(models, net):
-    modes = [net.training, *(each.training for _, each in models.layers(net))]
-    return modes, {x.keys[0]: models.backend.read(x.tensor) for x in models.tensors(net)}
+def _all_of(live, net):
+    modes = [net.training, *(each.training for _, each in live.layers())]
+    return modes, {x.keys[0]: live.backend.read(x.tensor) for x in live.weights()}
 
 
 def save(framework, file, **options):
-    adapter, models, net, optimizer = _build(framework, options)
+    adapter, live, net, optimizer = _build(framework, options)
     before, batch = (
-        _all_of(models, net),
-        models.backend.upload(BATCH, models.tensors(net)[0].tensor),
+        _all_of(live, net),
+        live.backend.upload(BATCH, live.weights()[0].tensor),
     )
     adapter.export(net, optimizer, probe=(batch,)).save(file)
-    np.testing.assert_equal(_all_of(models, net), before)
+    np.testing.assert_equal(_all_of(live, net), before)
 
 
 def refusal(framework, file, given=(), **options):
     """Return why `restore` refuses, or None. A refusal must leave the model as it was."""
-    adapter, models, net, optimizer = _build(framework, options)
-    before = _all_of(models, net)
+    adapter, live, net, optimizer = _build(framework, options)
+    before = _all_of(live, net)
     try:
         adapter.restore(polyopt.load(file), net, optimizer, **dict(given))
     except polyopt.CheckpointError as error:
-        np.testing.assert_equal(_all_of(models, net), before)
+        np.testing.assert_equal(_all_of(live, net), before)
         return str(error)
-    assert _all_of(models, net)[0] == before[0]
+    assert _all_of(live, net)[0] == before[0]
     return None

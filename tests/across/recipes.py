@@ -21,8 +21,8 @@ def _begin(framework):
 
 def _rates(framework, optimizer, params):
     """Return the present rates of a matrix and of a bias."""
-    batches = driver_for(framework).run_of(optimizer).batches
-    by_param = {id(slot.param): batch.rule.lr for batch in batches for slot in batch.slots}
+    groups = driver_for(framework).live_optimizer(optimizer).groups
+    by_param = {id(state.param): group.rule.lr for group in groups for state in group.parameters}
     return [by_param[id(params[at])] for at in (0, -1)]
 
 
