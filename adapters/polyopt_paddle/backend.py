@@ -67,9 +67,6 @@ class PaddleBackend(Backend):
     xp, bits = NAMESPACE, BITS
     openmp_library = _openmp_library()
 
-    def __reduce__(self) -> str:
-        return "BACKEND"
-
     def spec(self, tensor: Array) -> Spec:
         return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("paddle."))
 

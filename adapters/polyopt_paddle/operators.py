@@ -470,9 +470,6 @@ class OperatorChoice:
         self._known: dict[object, Step | None] = {}  # by its numbers too, which is quicker
         self._constants: dict[object, Constants] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checked": {}, "_known": {}, "_constants": {}}
-
     def __call__(
         self,
         update: Update,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
+from typing_extensions import Self
 
 from polyopt import Rule
 from polyopt.adapter import (
@@ -19,6 +20,7 @@ from polyopt.adapter import (
     Stepper,
     around_step,
     check_rule_is_used,
+    deep_copy_optimizer,
     group_rule,
     is_sequence,
     listing,
@@ -32,6 +34,7 @@ from polyopt_paddle.graph import ProgramStep
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.namespace import TENSORS
 from polyopt_paddle.operators import OperatorChoice
+from polyopt_paddle.pickles import pickled_state, restore_pickled
 from polyopt_paddle.rule_groups import RuleGroups
 from polyopt_paddle.shards import ShardingCheck, Slices
 
@@ -99,20 +102,33 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     _is_native = False  # whether a drop-in has left its work to the native class
     _has_hooks = False  # whether it has been given to `step_in_backward`
 
-    def _attach(self, groups: Groups) -> None:
-        """Finish the construction, once Paddle's own attributes are set."""
+    def _attach(self, groups: Groups, static: bool | None = None) -> None:
+        """Finish the construction, once Paddle's own attributes are set.
+
+        A copy passes `static`, since it keeps the mode in which its original was built.
+        """
         self._stepper, self._groups = groups.stepper, groups
-        self._static = not paddle.in_dynamic_mode()
+        self._static = not paddle.in_dynamic_mode() if static is None else static
         self._state, self._sharding = Accumulators(groups.stepper, groups), ShardingCheck()
         self._multi_precision_seen = bool(private.multi_precision(self))
         if not self._static:
             self.__dict__[private.accumulators.name] = AccumulatorsByKind(self._state)
             self.__dict__[private.master_weights.name] = MasterWeights(self._state)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickled_state(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_state" not in state:  # Earlier versions pickled fewer attributes.
-            self._attach(self._groups)
+        restore_pickled(self, state)
+
+    def __copy__(self) -> Self:
+        """A shallow copy shares the run, step counts included."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return deep_copy_optimizer(self, self._stepper, memo)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Notice what wrappers and scripts assign to Paddle's attributes."""
