@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Self
+
 from polyopt.checkpoint import file
 from polyopt.checkpoint.description import Description, checkpoint_fields, describe
 from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.info import Lora, Scaler, TensorInfo, Training
 from polyopt.checkpoint.output import replacing_file
+from polyopt.checkpoint.pickles import pickled_state, unpickled_attributes
 from polyopt.checkpoint.probe import Probe
 from polyopt.formats.refusals import RefusalError, blaming, needing_memory
 from polyopt.formats.schema import FieldError, validated
@@ -65,18 +68,22 @@ class Checkpoint:
     probe: Probe | None = field(default=None, kw_only=True)
     omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from polyopt.checkpoint.pickles import pickled_state  # That module imports this one.
+    def _contents(self) -> dict[str, Any]:
+        """A copy does not keep what a loaded checkpoint knows of how it was read."""
+        return {name: value for name, value in vars(self).items() if name != "origin"}
 
-        public = next(
-            cls for cls in type(self).__mro__ if not cls.__module__.startswith("polyopt.")
-        )
-        return object.__new__, (public,), pickled_state(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A user's subclass keeps its name, but ours are internal.
+        classes = (cls for cls in type(self).__mro__ if not cls.__module__.startswith("polyopt."))
+        return object.__new__, (next(classes),), pickled_state(self._contents())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from polyopt.checkpoint.pickles import unpickled_attributes
-
         vars(self).update(unpickled_attributes(state))
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(self._contents())
+        return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An existing file is replaced only once that is complete."""

@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.info import Fusion, Lora, Scaler, TensorInfo, Training
@@ -88,19 +87,18 @@ def _probe(record: Record) -> Probe:
     return Probe(record["arguments"], record["keywords"], list(map(_call, record["calls"])))
 
 
-def pickled_state(checkpoint: Checkpoint) -> Record:
-    """Return a checkpoint's attributes as plain data, without the record of how it was read."""
-    attributes = {name: value for name, value in vars(checkpoint).items() if name != "origin"}
+def pickled_state(attributes: Record) -> Record:
+    """Return a checkpoint's attributes as plain data."""
     return attributes | {
         "format": FORMAT_VERSION,
-        "tensors": {name: asdict(info) for name, info in checkpoint.tensors.items()},
-        "groups": [_plain_group(group) for group in checkpoint.groups],
-        "state": {name: _plain_state(state) for name, state in checkpoint.state.items()},
-        "scaler": checkpoint.scaler and asdict(checkpoint.scaler),
-        "training": asdict(checkpoint.training),
-        "lora": checkpoint.lora and asdict(checkpoint.lora),
-        "probe": checkpoint.probe and asdict(checkpoint.probe),
-        "omissions": [asdict(each) for each in checkpoint.omissions],
+        "tensors": {name: asdict(info) for name, info in attributes["tensors"].items()},
+        "groups": [_plain_group(group) for group in attributes["groups"]],
+        "state": {name: _plain_state(state) for name, state in attributes["state"].items()},
+        "scaler": attributes["scaler"] and asdict(attributes["scaler"]),
+        "training": asdict(attributes["training"]),
+        "lora": attributes["lora"] and asdict(attributes["lora"]),
+        "probe": attributes["probe"] and asdict(attributes["probe"]),
+        "omissions": [asdict(each) for each in attributes["omissions"]],
     }
 
 
