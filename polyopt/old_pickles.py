@@ -54,6 +54,7 @@ OLD_NAMES = {
     "polyopt.stepping.clipping": ["Clipping"],
     "polyopt.stepping.optimizer": ["Optimizer"],
     "polyopt.stepping.stepper": ["Stepper"],
+    "polyopt_torch.recording": ["_Passes"],
 }
 # The classes whose `__setstate__` calls an upgrade, by their old names.
 _PUBLIC = {"Checkpoint": "Checkpoint", "Loaded": "Checkpoint", "Optimizer": "Optimizer"}
@@ -72,6 +73,9 @@ class _StandIn:
 
     def __setstate__(self, state: State | tuple[None, State]) -> None:
         vars(self).update(state[1] if isinstance(state, tuple) else state)  # A tuple has slots.
+
+    def __call__(self, *arguments: Any) -> None:
+        """A model that was pickled inside `record` has a forward hook that does nothing."""
 
 
 class _Finder:

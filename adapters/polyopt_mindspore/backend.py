@@ -108,9 +108,6 @@ class MindSporeBackend(Backend):
         device()
         return NAMESPACE
 
-    def __reduce__(self) -> str:
-        return "BACKEND"
-
     def view(self, tensor: Array) -> View:
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
         if device() != HOST:  # There, tensors move to the device when an operation first uses them.
@@ -202,9 +199,6 @@ def _is_on_gpu(tensor: Array) -> bool:
 
 class GpuBackend(MindSporeBackend):
     """Tensors as the CUDA kernels need them: on the GPU, at known addresses."""
-
-    def __reduce__(self) -> str:
-        return "GPU_BACKEND"
 
     def view(self, tensor: Array) -> View:
         shape, dtype = self.spec(tensor)

@@ -137,9 +137,6 @@ class TorchBackend(Backend):
     bits = Bits(compat)
     openmp_library = private.OPENMP_LIBRARY
 
-    def __reduce__(self) -> str:
-        return "BACKEND"
-
     def operand(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

@@ -64,6 +64,13 @@ def test_every_class_is_where_stored_pickles_look_for_it(version):
     assert not private_names(fixture(version, "classes")["torch"])
 
 
+def test_a_model_that_was_pickled_during_a_record_runs():
+    model = torch.nn.Identity()
+    hook = pickle.loads(b"cpolyopt_torch.recording\n_Passes\n)R.")  # as a39e8e0 wrote it
+    model.register_forward_pre_hook(hook, with_kwargs=True)
+    assert model(3) == 3
+
+
 @each_clone
 @pytest.mark.parametrize("name", TORCH_RUNS)
 def test_a_copy_goes_on_like_the_original(name, clone):
