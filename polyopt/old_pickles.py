@@ -139,7 +139,7 @@ def _run(stepper: Any, slots: list[Any]) -> State:
         "engine": stepper.dispatcher.engine,
         "threads": stepper.dispatcher.threads,
         "max_grad_norm": old.get("max_grad_norm"),
-        "master_weights": stepper.master_weights,
+        "master_weights": old.get("master_weights", False),
         "precision": _precision(stepper),
         "chooses_rounding": old.get("chooses_rounding", False),
         "keeps_nearest": old.get("_keeps_nearest", False),
