@@ -168,7 +168,17 @@ class DropIn(Saveable):
 D = TypeVar("D", bound=type[DropIn])
 
 
+_ARGS = """
+
+    Args:
+        params: Parameters, named parameters or groups.
+        **kwargs: The native class's arguments, with its defaults. `foreach` and `fused` are
+            accepted and saved, but polyopt's engines take the step either way.
+    """
+
+
 def _drop_in(cls: D) -> D:
+    cls.__doc__ = f"{cls.__doc__}{_ARGS}"
     cls._dialect = DIALECTS[cls.__name__]
     return finished_by(DropIn._finish_construction)(cls)
 

@@ -45,7 +45,7 @@ def dialect_of(optimizer: Any, natives: Mapping[type, Dialect]) -> Dialect:
     cls = type(optimizer)
     if cls not in natives:  # A subclass may compute anything.
         raise CheckpointError(
-            f"The mathematics of {cls.__module__}.{cls.__qualname__} is not known. Pass a polyopt "
+            f"The update of {cls.__module__}.{cls.__qualname__} is not known. Pass a polyopt "
             f"optimizer, or one of {listing([each.name for each in natives.values()], 40)}."
         )
     return natives[cls]

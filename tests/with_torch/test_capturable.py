@@ -1,4 +1,4 @@
-"""Counts and rates that stay on the device. The CPU takes the same route, and has values."""
+"""Counts and learning rates on the device. The CPU takes the same route, and has values."""
 
 import copy
 
@@ -13,10 +13,10 @@ from torch_runs import (
     drop_in_class,
     give_gradients,
     native_class,
-    outline,
     parameters,
     parameters_of,
     shapes_for,
+    skeleton,
     through_a_file,
     train,
 )
@@ -36,22 +36,22 @@ pytestmark = pytest.mark.filterwarnings("error::polyopt.FallbackWarning")
 
 
 def scheduled(optimizer, stop, start=0):
-    """Train at rates that float32 holds exactly."""
+    """Train at learning rates that float32 holds exactly."""
 
     def step():
         for group in optimizer.param_groups:
-            rate = (1 + next(numbers) % 5) / 256
+            lr = (1 + next(numbers) % 5) / 256
             if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate)
+                group["lr"].fill_(lr)
             else:
-                group["lr"] = rate
+                group["lr"] = lr
         optimizer.step()
 
     numbers = iter(range(start, stop))
     return train(optimizer, stop, start, step=step, schedule=False)
 
 
-def with_tensor_rate(params):
+def with_tensor_lr(params):
     return [{"params": params, "lr": torch.tensor(0.5, device=params[0].device)}]
 
 
@@ -66,10 +66,10 @@ class Reads(TorchDispatchMode):
 @pytest.mark.parametrize("name", CAPTURABLE)
 def test_a_drop_in_follows_the_native_class(name):
     settings = SETTINGS[name][0]
-    ours = drop_in_class(name)(with_tensor_rate(parameters()), capturable=True, **settings)
+    ours = drop_in_class(name)(with_tensor_lr(parameters()), capturable=True, **settings)
     native = scheduled(native_class(name)(parameters(), **settings), 12)
     assert_close_runs(scheduled(ours, 12), native, parameters())
-    assert outline(ours.state_dict()["state"]) == outline(native.state_dict()["state"])
+    assert skeleton(ours.state_dict()["state"]) == skeleton(native.state_dict()["state"])
     with Reads() as reads:
         scheduled(ours, 14, 12)
     assert not reads.count
@@ -80,8 +80,8 @@ def test_no_step_reads_a_value_of_the_device(name):
     shapes = shapes_for(name)
     params = [torch.nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
     flags = {"capturable": True} if name in CAPTURABLE else {}
-    ours = drop_in_class(name)(with_tensor_rate(params), **SETTINGS[name][0], **flags)
-    general = Optimizer(with_tensor_rate(params), ours.rule, capturable=True)
+    ours = drop_in_class(name)(with_tensor_lr(params), **SETTINGS[name][0], **flags)
+    general = Optimizer(with_tensor_lr(params), ours.rule, capturable=True)
     for optimizer in (ours, general):
         for number in range(3):
             for param in params:
@@ -111,7 +111,7 @@ def test_the_tensors_in_state_are_the_counters(build):
 
 def replayed(build, model, steps):
     """Return an optimizer whose tensors moved on without it, as they do in a graph's replays."""
-    optimizer = scheduled(build(with_tensor_rate(list(model.parameters())), capturable=True), 1)
+    optimizer = scheduled(build(with_tensor_lr(list(model.parameters())), capturable=True), 1)
     ahead = scheduled(copy.deepcopy(optimizer), steps, 1)
     optimizer.param_groups[0]["lr"].copy_(ahead.param_groups[0]["lr"])
     for param, other in zip(parameters_of(optimizer), parameters_of(ahead), strict=True):
@@ -127,7 +127,7 @@ def test_counters_that_moved_unseen(build, way):
     model = torch.nn.ParameterList(parameters())
     optimizer, ahead = replayed(build, model, 7)
     twin = copy.deepcopy(model)
-    other = build(with_tensor_rate(list(twin)), capturable=True)
+    other = build(with_tensor_lr(list(twin)), capturable=True)
     if way == "state_dict":
         other.load_state_dict(through_a_file(optimizer.state_dict()))
     elif way == "export":

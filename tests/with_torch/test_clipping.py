@@ -15,8 +15,8 @@ from torch_runs import (
     copies,
     drift,
     give_gradients,
-    outline,
     parameters,
+    skeleton,
     state_columns,
 )
 
@@ -198,7 +198,7 @@ def test_copies_keep_the_setting_and_state_dicts_do_not_show_it():
     twin, saved = copy.deepcopy(ours), ours.state_dict()
     assert (twin.max_grad_norm, twin.grad_norm) == (MAX_NORM, ours.grad_norm)
     twin.max_grad_norm = None
-    assert outline(twin.state_dict()) == outline(saved)
+    assert skeleton(twin.state_dict()) == skeleton(saved)
     ours.load_state_dict(twin.state_dict())
     assert ours.max_grad_norm == MAX_NORM
 

@@ -219,7 +219,7 @@ def test_its_other_classes_are_not_taken_for_adamw(tmp_path, name):
 
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
-def test_a_group_that_goes_back_to_float32_is_widened(state_dtype):
+def test_a_group_that_goes_back_to_float32_is_upcast(state_dtype):
     model = network(torch.bfloat16)
     optimizer = compact(model, state_dtype=state_dtype)
     fit(model, optimizer, range(2))

@@ -1,4 +1,4 @@
-"""What a drop-in shares with its native class besides the mathematics, which conformance/ has."""
+"""What a drop-in shares with its native class besides the update, which conformance/ has."""
 
 import inspect
 import subprocess
@@ -16,11 +16,11 @@ from torch_runs import (
     copies,
     drop_in_class,
     native_class,
-    outline,
     parameters,
     parameters_of,
     require_arguments,
     shapes_for,
+    skeleton,
     through_a_file,
     train,
 )
@@ -64,8 +64,8 @@ def test_the_state_dict_is_the_native_one(name, settings, dtype):
         pick(name)(parameters(shapes_for(name), dtype), **settings)
         for pick in (drop_in_class, native_class)
     )
-    assert outline(ours.state_dict()) == outline(native.state_dict())
-    assert outline(train(ours, 2).state_dict()) == outline(train(native, 2).state_dict())
+    assert skeleton(ours.state_dict()) == skeleton(native.state_dict())
+    assert skeleton(train(ours, 2).state_dict()) == skeleton(train(native, 2).state_dict())
 
 
 @every_class

@@ -218,7 +218,7 @@ def test_a_drop_in_issues_about_as_few_operations_as_the_native_class(name, argu
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "NAdam", "RAdam", "Adagrad"])
-def test_counts_and_rates_that_differ_take_no_more_operations_for_more_tensors(name):
+def test_counts_and_lrs_that_differ_take_no_more_operations_for_more_tensors(name):
     def uneven(params):
         groups = [{"params": [each], "lr": 0.1 / (1 + at)} for at, each in enumerate(params)]
         optimizer = getattr(polyopt_torch, name)(groups)

@@ -16,11 +16,11 @@ from torch_runs import (
     drift,
     drop_in_class,
     native_class,
-    outline,
     parameters,
     parameters_of,
     rule_id,
     shapes_for,
+    skeleton,
     train,
 )
 from transformers.pytorch_utils import Conv1D
@@ -102,7 +102,7 @@ def test_restore_fills_an_optimizer_that_has_stepped(name, order, saved):
     )
     restore(saved(models[0], first), models[1], second)
     assert_same_runs(second, first)
-    assert outline(second.state_dict()) == outline(first.state_dict())
+    assert skeleton(second.state_dict()) == skeleton(first.state_dict())
     assert_close_runs(train(second, 14, 7), train(first, 14, 7), parameters(shapes_for(name)))
 
 

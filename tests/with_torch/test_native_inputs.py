@@ -12,10 +12,10 @@ from torch_runs import (
     copies,
     drop_in_class,
     native_class,
-    outline,
     parameters,
     parameters_of,
     shapes_for,
+    skeleton,
     through_a_file,
     train,
 )
@@ -50,11 +50,11 @@ def test_a_parameter_listed_twice_is_stepped_twice(name, settings):
         saved = through_a_file(first.state_dict())
         second = cls(parameters_of(first), **settings)
         second.load_state_dict(saved)
-        return train(second, 5, 3), outline(saved)
+        return train(second, 5, 3), skeleton(saved)
 
-    (ours, our_outline), (native, native_outline) = both(name, script)
+    (ours, our_skeleton), (native, native_skeleton) = both(name, script)
     assert_close_runs(ours, native, listed(), 1e-2 if name == "Muon" else 2e-5)
-    assert our_outline == native_outline
+    assert our_skeleton == native_skeleton
 
 
 def test_a_parameter_listed_twice_is_swapped_once_and_not_exported():
@@ -85,7 +85,7 @@ def test_a_users_keys_may_be_those_of_another_class(momentum, steps):
 
     ours, native = both("SGD", script)
     assert_close_runs(ours, native, parameters())
-    assert outline(ours.state_dict()) == outline(native.state_dict())
+    assert skeleton(ours.state_dict()) == skeleton(native.state_dict())
 
 
 @pytest.mark.parametrize("reload", [False, True])
@@ -173,7 +173,7 @@ def test_the_meta_device(name):
     ours = script(drop_in_class(name))
     assert all(each["step"] == 2 for each in ours["state"].values() if "step" in each)
     on_cpu = native_class(name)(parameters([*shapes_for(name), (1, 1)]), **SETTINGS[name][0])
-    assert outline(ours) == outline(train(on_cpu, 2, schedule=False).state_dict())
+    assert skeleton(ours) == skeleton(train(on_cpu, 2, schedule=False).state_dict())
 
 
 def test_fused_has_the_step_on_the_parameters_device():
@@ -202,8 +202,8 @@ def test_two_parameters_may_have_one_gradient(first_shared):
 def test_groups_that_are_alike_may_part_and_meet_again():
     def script(cls):
         optimizer = cls([{"params": [each]} for each in parameters()], lr=0.05)
-        rates = [(1, 1, 1, 1), (2, 2, 2, 2), (2, 3, 2, 3), (1, 3, 3, 3), (0, 0, 0, 0), (1, 2, 3, 4)]
-        for number, factors in enumerate(rates):
+        lrs = [(1, 1, 1, 1), (2, 2, 2, 2), (2, 3, 2, 3), (1, 3, 3, 3), (0, 0, 0, 0), (1, 2, 3, 4)]
+        for number, factors in enumerate(lrs):
             for group, factor in zip(optimizer.param_groups, factors, strict=True):
                 group["lr"] = 0.01 * factor
             optimizer.param_groups[number % 4]["weight_decay"] = 0.1 * (number // 2)

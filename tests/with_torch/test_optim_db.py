@@ -19,7 +19,7 @@ INFOS = {info.optim_cls.__name__: info for info in database.optim_db}
 every_class = pytest.mark.parametrize("name", sorted(INFOS.keys() - {"LBFGS"}))
 
 
-def widened(arguments):
+def upcast(arguments):
     """The native classes would do their scalar arithmetic in a tensor argument's float32."""
     return tree_map_only(torch.Tensor, torch.Tensor.double, arguments)
 
@@ -33,7 +33,7 @@ def test_configurations(name):
     assert len(configurations) >= 4
     for each in configurations:
         ours, native = (
-            train(cls(copies(start), **widened(each.kwargs)), 8, schedule=False)
+            train(cls(copies(start), **upcast(each.kwargs)), 8, schedule=False)
             for cls in (drop_in_class(name), info.optim_cls)
         )
         assert_close_runs(ours, native, start, 1e-6)

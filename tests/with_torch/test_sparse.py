@@ -177,8 +177,7 @@ def test_rows_updated_in_place_have_the_bits_of_rows_copied_out(dtype, master_we
             {"params": params[2:], "sparse": "lazy"},
         ]
         settings = {"master_weights": master_weights, "rounding": "nearest"}
-        optimizer = Optimizer(groups, polyopt.NAdam(lr=0.05), **settings)
-        monkeypatch.setattr(optimizer._stepper.dispatcher, "threads", threads)
+        optimizer = Optimizer(groups, polyopt.NAdam(lr=0.05), threads=threads, **settings)
         for step in range(7):
             give_rows(params, step)
             if step == 4:
@@ -242,7 +241,7 @@ def moved(param):
     param.data = param.data.clone()
 
 
-def widened(param):
+def upcast(param):
     param.data, param.grad = param.data.double(), param.grad.double()
 
 
@@ -259,7 +258,7 @@ def with_its_own_rows_as_gradient(param):
 
 
 @pytest.mark.parametrize(
-    "change", [transposed, moved, widened, with_strided_values, with_its_own_rows_as_gradient]
+    "change", [transposed, moved, upcast, with_strided_values, with_its_own_rows_as_gradient]
 )
 def test_a_table_may_change_between_steps(change):
     runs = []

@@ -16,12 +16,12 @@ from torch_runs import (
     copies,
     drop_in_class,
     native_class,
-    outline,
     parameters,
     parameters_of,
     require_arguments,
     rule_id,
     shapes_for,
+    skeleton,
     through_a_file,
     train,
 )
@@ -57,7 +57,7 @@ def test_the_native_class_and_the_rule_resume_from_each_other(name):
     assert_close_runs(third, train(first, 30, 10), start)
 
 
-def test_a_rate_changed_under_the_native_class_wins_over_our_stale_entry():
+def test_an_lr_changed_under_the_native_class_wins_over_our_stale_entry():
     native = loaded(
         torch.optim.Adam(parameters()), train(Optimizer(parameters(), polyopt.Adam()), 2)
     )
@@ -184,7 +184,7 @@ def test_what_does_not_fit_changes_nothing(build, damage, message):
     ours, untouched = (train(build(parameters()), 2) for _ in range(2))
     with pytest.raises(CheckpointError, match=message):
         ours.load_state_dict(saved)
-    assert outline(ours.state_dict()) == outline(untouched.state_dict())
+    assert skeleton(ours.state_dict()) == skeleton(untouched.state_dict())
     assert_same_runs(train(ours, 4, 2), train(untouched, 4, 2))
 
 

@@ -100,14 +100,14 @@ def test_a_schedule_that_ends_below_zero_can_be_saved_but_not_continued(build):
 
 
 @both_kinds
-def test_a_tensor_rate_is_filled_in_place(build):
+def test_a_tensor_lr_is_filled_in_place(build):
     def script(cls):
-        rate = torch.tensor(0.05)
-        optimizer = cls([{"params": parameters(), "lr": rate}])
+        lr = torch.tensor(0.05)
+        optimizer = cls([{"params": parameters(), "lr": lr}])
         follow_schedule(optimizer, SCHEDULERS["ExponentialLR"])
-        assert optimizer.param_groups[0]["lr"] is rate
+        assert optimizer.param_groups[0]["lr"] is lr
         optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
-        assert_same(optimizer.param_groups[0]["lr"], rate)
+        assert_same(optimizer.param_groups[0]["lr"], lr)
         return optimizer
 
     assert_like_native(build, script)

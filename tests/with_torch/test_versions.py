@@ -41,7 +41,7 @@ def used(node):
 def test_no_other_module_uses_a_private_name():
     others = [path for path in ADAPTER.glob("*.py") if path.name != "private.py"]
     ours = set(map(defined, nodes([*others, Path(polyopt.runtime.stepper.__file__)])))
-    ours |= {"_replace", "_make", "_asdict", "_copied_slots", "_copied_terms"}
+    ours |= {"_replace", "_make", "_asdict"}
     names = {name for node in nodes(others) for name in used(node) if PRIVATE.fullmatch(name)}
     assert "_stepper" in names
     assert not sorted(names - ours)

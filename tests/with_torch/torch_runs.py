@@ -76,7 +76,7 @@ def give_gradients(params, grads, step=0, sparse=False):
 
 
 def train(optimizer, stop, start=0, *, sparse=None, step=None, schedule=True):
-    """Take the recorded steps from `start` to `stop`, at a changing rate."""
+    """Take the recorded steps from `start` to `stop`, at a changing learning rate."""
     params = parameters_of(optimizer)
     if sparse is None:
         sparse = isinstance(optimizer, torch.optim.SparseAdam)
@@ -138,10 +138,10 @@ def assert_same_runs(found, expected):
     assert_same(state_columns(found), state_columns(expected))
 
 
-def outline(value):
+def skeleton(value):
     """Return a state dict with each tensor's shape and type in its place."""
     if isinstance(value, dict):
-        return {key: outline(each) for key, each in value.items()}
+        return {key: skeleton(each) for key, each in value.items()}
     if isinstance(value, list):
-        return [outline(each) for each in value]
+        return [skeleton(each) for each in value]
     return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else (type(value), value)

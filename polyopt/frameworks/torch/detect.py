@@ -101,7 +101,7 @@ def _identify(tree: Any, context: Context) -> NativeClass:
         problem = f"fits {listing(map(str, fitting))}" if fitting else "shows no class of torch's"
         raise CheckpointError(
             f"The optimizer's state, with the keys {listing(keys, 12)}, {problem}. Name the class "
-            "whose mathematics it follows, as in --optimizer "
+            "that implements the same update, as in --optimizer "
             f"{fitting[-1] if fitting else 'torch.AdamW'}."
         )
     origin: Any = "supplied" if context.stated else "derived"
@@ -123,20 +123,20 @@ def _group(
         if dialect and (arguments := dialect.from_rule(rule)):
             edited = arguments | {name: values[name] for name in arguments.keys() & values.keys()}
             rule = rule if edited == arguments else NativeClass("torch", dialect).rule(edited)
-        shown = options_of(rule)
-        rule = from_record(to_record(rule) | {"options": shown | supplied}, [type(rule)])
+        read = options_of(rule)
+        rule = from_record(to_record(rule) | {"options": read | supplied}, [type(rule)])
     else:
         dialect = native.dialect
-        shown = {name: values[name] for name in dialect.arguments if name in values}
-        rule = native.rule(shown | supplied)
+        read = {name: values[name] for name in dialect.arguments if name in values}
+        rule = native.rule(read | supplied)
         settings += [
             Setting(f"group {number}: {name}", value, "assumed")
             for name, value in native.defaults.items()
-            if name not in shown | supplied
+            if name not in read | supplied
         ]
     settings += [
         Setting(f"group {number}: {name}", value, "supplied" if name in supplied else "read")
-        for name, value in (shown | supplied).items()
+        for name, value in (read | supplied).items()
     ]
     base = values.get("initial_lr")
     base = float(base) if isinstance(base, int | float) and base >= 0 else rule.lr
@@ -152,10 +152,8 @@ def _owners(
     parts: Parts, groups: Mapping[int, StoredGroup], weights: Sequence[Weight], context: Context
 ) -> list[Weight]:
     """Return the tensor behind each index, for one optimizer after another."""
-    found_parts, hints = (
-        list(map(saved_parts, [parts.optimizer, *parts.more_optimizers])),
-        context.hints,
-    )
+    found_parts = list(map(saved_parts, [parts.optimizer, *parts.more_optimizers]))
+    hints = context.hints
     saved = [group for each, _ in found_parts for group in each]
     states = [[own[index] for index in x["params"]] for each, own in found_parts for x in each]
     entries = [index for group in saved for index in group["params"]]
@@ -183,12 +181,9 @@ def _owners(
             found = layout_of(groups[number], spec).fields
         except ValueError:  # The rule does not take such a parameter.
             return None
-        record = metadata_of(saved[number]) if number < len(saved) else None
-        kept = (
-            next(iter(x.precision for x in record.progress.values()), FULL_PRECISION)
-            if record
-            else FULL_PRECISION
-        )
+        metadata = metadata_of(saved[number]) if number < len(saved) else None
+        precisions = [each.precision for each in metadata.progress.values()] if metadata else []
+        kept = precisions[0] if precisions else FULL_PRECISION
         dtypes = compact_dtypes(groups[number].rule, spec, kept.state_dtype, "")
         return {
             x.entry.key: coded_shape(spec.shape)
@@ -259,20 +254,19 @@ def _optimizer(
     if not saved:
         raise CheckpointError("The optimizer has no parameters. Pass --drop-optimizer.")
     check_is_adam(*saved_parts(tree))
-    ours = not context.stated and all(
-        (x := metadata_of(each)) and x.rules for each in saved.values()
-    )
+    metadata = map(metadata_of, saved.values())
+    ours = not context.stated and all(each and each.rules for each in metadata)
     native = None if ours else _identify(tree, context)
     groups = {n: _group(n, each, native, context) for n, each in saved.items()}
     return OptimizerState("torch", native, list(groups.values()), None), groups
 
 
 def _drives(scheduler: Mapping[str, Any], tree: Any) -> bool:
-    """A scheduler has its optimizer's rates, and all but a plateau's leave the first ones there."""
+    """A scheduler has its optimizer's lrs, and all but a plateau's leave "initial_lr" there."""
     groups = saved_parts(tree)[0]
-    rates = [plain_value(group.get("lr")) for group in groups]
+    lrs = [plain_value(group.get("lr")) for group in groups]
     marked = "num_bad_epochs" in scheduler or all("initial_lr" in group for group in groups)
-    return marked and list(plain_value(scheduler.get("_last_lr", ()))) == rates
+    return marked and list(plain_value(scheduler.get("_last_lr", ()))) == lrs
 
 
 def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
@@ -302,14 +296,14 @@ def _recognize(
     A flattened state dict may have other groups than its scheduler, since equal ones merge and
     empty ones vanish. Then all of the scheduler's groups with this learning rate must agree.
     """
-    rates, numbers = plain_value(scheduler.get("_last_lr")), [number]
-    if isinstance(rates, tuple) and len(rates) != count:
-        numbers = [at for at, rate in enumerate(rates) if rate == plain_value(saved.get("lr"))]
+    lrs, numbers = plain_value(scheduler.get("_last_lr")), [number]
+    if isinstance(lrs, tuple) and len(lrs) != count:
+        numbers = [at for at, lr in enumerate(lrs) if lr == plain_value(saved.get("lr"))]
     found = [recognize(scheduler, saved, at, group.base_lr) for at in numbers]
     return found[0] if found and all(each == found[0] for each in found) else None
 
 
-def _schedule(outline: OptimizerState, tree: Any, parts: Parts, context: Context) -> None:
+def _schedule(optimizer: OptimizerState, tree: Any, parts: Parts, context: Context) -> None:
     findings, schedulers = context.findings, _own_schedulers(tree, parts, context)
     saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
     positions = set(map(position_of, schedulers)) - {None}
@@ -319,17 +313,17 @@ def _schedule(outline: OptimizerState, tree: Any, parts: Parts, context: Context
             "The schedule's position, since the files hold several.",
             "Pass the state of this optimizer's scheduler alone.",
         )
-    outline.position = positions.pop() if len(positions) == 1 else parts.position
+    optimizer.position = positions.pop() if len(positions) == 1 else parts.position
     if len(schedulers) == 1:
-        pairs = zip(saved, outline.groups, strict=True)
+        pairs = zip(saved, optimizer.groups, strict=True)
         count = len(saved_parts(tree)[0])
         found = [_recognize(schedulers[0], x, n, count, group) for (n, x), group in pairs]
-        adopt(outline.groups, found, outline.position)
-    if outline.schedules:
+        adopt(optimizer.groups, found, optimizer.position)
+    if optimizer.schedules:
         return
     if any("num_bad_epochs" in each for each in schedulers):
         findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' states them.")
-    elif outline.position is None and any("initial_lr" in group for _, group in saved):
+    elif optimizer.position is None and any("initial_lr" in group for _, group in saved):
         findings.omit(
             "schedule",
             "The run's schedule, since the files give no position for it.",
@@ -339,30 +333,30 @@ def _schedule(outline: OptimizerState, tree: Any, parts: Parts, context: Context
         findings.omit("momentum_cycle", *MOMENTUM_LOST)
 
 
-def _part_plain_tensors(outline: OptimizerState, tree: Any) -> None:
+def _split_off_plain_tensors(optimizer: OptimizerState, tree: Any) -> None:
     """Give the tensors that a LARS does not adapt a group of their own."""
-    if not (library := outline.native and LIBRARIES.get(outline.native.dialect.name)):
+    if not (library := optimizer.native and LIBRARIES.get(optimizer.native.dialect.name)):
         return
     saved = [group for group in saved_parts(tree)[0] if group["params"]]
-    for group, settings in zip(list(outline.groups), saved, strict=True):
+    for group, settings in zip(list(optimizer.groups), saved, strict=True):
         if plain := [x for x in group.parameters if library.plain(settings, x.param.array.ndim)]:
             rule = PLAIN_SGD.to_rule(options_of(group.rule) | {"weight_decay": 0.0})
-            outline.groups.append(replace(group, rule=rule, parameters=plain, dialect=PLAIN_SGD))
+            optimizer.groups.append(replace(group, rule=rule, parameters=plain, dialect=PLAIN_SGD))
             group.parameters = [each for each in group.parameters if each not in plain]
-    outline.groups = [group for group in outline.groups if group.parameters]
+    optimizer.groups = [group for group in optimizer.groups if group.parameters]
 
 
 def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
-    trees, outlines = [parts.optimizer, *parts.more_optimizers], []
+    trees, optimizers = [parts.optimizer, *parts.more_optimizers], []
     groups, saved = dict[int, StoredGroup](), list[dict[str, Any]]()
     for tree in trees:
-        outline, own = _optimizer(tree, len(saved), context)
-        outlines.append(outline)
+        optimizer, own = _optimizer(tree, len(saved), context)
+        optimizers.append(optimizer)
         groups, saved = groups | own, saved + saved_parts(tree)[0]
     owners = iter(_owners(parts, groups, weights, context))
     for number, group in groups.items():
         group.parameters = [stored_param(next(owners), index) for index in saved[number]["params"]]
-    for outline, tree in zip(outlines, trees, strict=True):
-        _schedule(outline, tree, parts, context)
-        _part_plain_tensors(outline, tree)
-    return OptimizerState.joined(outlines)
+    for optimizer, tree in zip(optimizers, trees, strict=True):
+        _schedule(optimizer, tree, parts, context)
+        _split_off_plain_tensors(optimizer, tree)
+    return OptimizerState.joined(optimizers)

@@ -30,9 +30,9 @@ class Library:
     only_with_decay: Settings = field(default_factory=dict)
     unsaved: Settings = field(default_factory=dict)  # the same, for arguments that leave no key
     idle: Collection[str] = ()
-    twin: str = ""  # a class with other mathematics that saves just the same keys
+    twin: str = ""  # a class with another update that saves just the same keys
     lost: str = ""  # what it does that the rule does not
-    shared: Mapping[str, str] = field(default_factory=dict)  # a group's key -> each member's
+    shared: Mapping[str, str] = field(default_factory=dict)  # a group's key -> each parameter's
     negated: str = ""  # an entry that has the opposite sign of the rule's state
     clips: bool = False  # by a group's "max_grad_norm"
     # Whether it treats a tensor with so many axes as SGD without decay does.
@@ -364,7 +364,7 @@ _ALL = (
     ),
 )
 LIBRARIES = {each.dialect.name: each for each in _ALL}
-# What LARS does to a tensor whose rate it does not adapt.
+# What LARS does to a tensor whose learning rate it does not adapt.
 PLAIN_SGD = Dialect(
     "SGD",
     rules.SGD,

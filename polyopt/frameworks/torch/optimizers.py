@@ -15,7 +15,7 @@ _ADAM = (*_COMMON, "betas", "eps", "decoupled_weight_decay")
 _MOMENTS = (Stored("exp_avg", "first_moment"), Stored("exp_avg_sq", "second_moment"))
 _ADAM_ENTRIES = (STEP, *_MOMENTS, Stored("max_exp_avg_sq", "max_second_moment"))
 
-# The rate that Hugging Face and MindSpore build into their relative step.
+# The learning rate that Hugging Face and MindSpore build into their relative step.
 RELATIVE_RATE = 1e-2
 RELATIVE_DEFAULTS: Values = {"eps": (1e-30, 1e-3), "clip_threshold": 1.0, "warmup_init": False}
 RELATIVE_DEFAULTS |= {"scale_parameter": True, "relative_step": True}
@@ -182,7 +182,7 @@ def own_dialect(rule: Rule, lazy: bool) -> Dialect | None:
     return sparse if lazy and sparse.from_rule(rule) else native_for(DIALECTS, rule)
 
 
-# Each key names the conformance test that fails once the framework mends the bug.
+# Each key names the conformance test that fails once the framework fixes the bug.
 BUGS = {
     "fused_strides": Bug(
         ("Adam",),

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 _MOST_WORK = 10**6
-Filled = tuple[int, ...]  # how many members each group has so far
-Dealt = frozenset[tuple[int, int, int]]  # group, member and tensor
+Filled = tuple[int, ...]  # how many parameters each group has so far
+Dealt = frozenset[tuple[int, int, int]]  # group, position and tensor
 # For each state that can be reached, up to two of the ways there.
 Ways = dict[Filled, set[Dealt]]
 
@@ -62,10 +62,8 @@ class _Walk:
             before, reached = reached, {}
             for done, (so_far, count) in before.items():
                 for row in (at for at, n in enumerate(done) if n < len(rows[at])):
-                    child, now = (
-                        rows[row][done[row]],
-                        (*done[:row], done[row] + 1, *done[row + 1 :]),
-                    )
+                    child = rows[row][done[row]]
+                    now = (*done[:row], done[row] + 1, *done[row + 1 :])
                     for filled, dealt in self.layer(child, so_far, count).items():
                         self._add(
                             reached.setdefault(now, ({}, count + len(child)))[0], filled, dealt
@@ -76,7 +74,7 @@ class _Walk:
 def only_order(
     names: Sequence[str], sizes: Sequence[int], fits: Callable[[int, int, int], bool]
 ) -> list[int] | None:
-    """Return each member's tensor, if every order that fits gives it the same."""
+    """Return each parameter's tensor, if every order that fits gives it the same."""
     paths = [(at, name.split(".", 32)) for at, name in enumerate(names)]
     try:
         ways = _Walk(sizes, len(names), fits).layer(paths, {(0,) * len(sizes): {frozenset()}}, 0)

@@ -30,7 +30,7 @@ _REMEDY = (
     "List the parameters by index with --names FILE, or narrow the choice with --frozen PATTERN "
     "and --members GROUP=PATTERN."
 )
-# Whether a group's member (group, position) can be the candidate of that number.
+# Whether the parameter at (group, position) can be the candidate of that number.
 Fits = Callable[[int, int, int], bool]
 # How many ways lead to a state, counted up to two; then the last choice, and what came before it.
 _Trail = tuple[int, tuple[int, "_Trail"] | None]
@@ -39,16 +39,16 @@ _NEVER_HELD = (*STATISTICS, BATCH_COUNTER)
 
 
 class AmbiguousError(CheckpointError):
-    """More evidence could settle it."""
+    """More evidence could decide it."""
 
 
 def _latest(group: int, size: int, candidates: int, fits: Fits) -> list[int]:
-    """Return the last candidate that each member can be, if all after it are to find one."""
+    """Return the last candidate that each position can be, if all after it are to find one."""
     latest, at = [candidates] * (size + 1), candidates - 1
-    for member in reversed(range(size)):
-        while at >= 0 and not fits(group, member, at):
+    for position in reversed(range(size)):
+        while at >= 0 and not fits(group, position, at):
             at -= 1
-        latest[member], at = at, at - 1
+        latest[position], at = at, at - 1
     return latest
 
 
@@ -81,18 +81,20 @@ def _align(sizes: Sequence[int], count: int, fits: Fits) -> list[int] | None:
         frozen = (
             f" It holds {sum(sizes)} of {count} tensors, and the files do not say which were "
             "frozen."
+            if spare > 0
+            else ""
         )
         raise AmbiguousError(
             "The optimizer's state is stored by index, and the indices fit the model's names in "
-            f"more than one way.{frozen * (spare > 0)} {_REMEDY}"
+            f"more than one way.{frozen} {_REMEDY}"
         )
-    members: list[list[int]] = [[] for _ in sizes]
+    positions: list[list[int]] = [[] for _ in sizes]
     for at in reversed(range(count)):
         assert last is not None
         group, (_, last) = last
         if group != _SKIPPED:
-            members[group].append(at)
-    return [at for each in members for at in reversed(each)]
+            positions[group].append(at)
+    return [at for each in positions for at in reversed(each)]
 
 
 def by_name(names: Sequence[Any], weights: Sequence[Weight], origin: str) -> list[Weight]:
@@ -126,9 +128,9 @@ def by_shape(
     context: Context,
     allowed: Callable[[int, Weight], bool] = lambda number, weight: True,
 ) -> list[Weight]:
-    """`saved` has the shapes of each group's members' state, and `expected` those of a parameter's.
+    """`saved` has the shapes of the state in each group, and `expected` those of a parameter's.
 
-    `stated` has the pattern of some groups' members.
+    `stated` has the patterns that `--members` gives for some groups.
     """
     if "order" in context.hints:
         weights, ordered = (
@@ -140,8 +142,8 @@ def by_shape(
     named = {n: set(select(each, spellings(weights), "--members")) for n, each in stated.items()}
     claimed = set().union(*named.values())
 
-    def fits(pool: Sequence[Weight], number: int, member: int, at: int) -> bool:
-        name, found = pool[at].names[0], saved[number][member]
+    def fits(pool: Sequence[Weight], number: int, position: int, at: int) -> bool:
+        name, found = pool[at].names[0], saved[number][position]
         if name not in named[number] if number in named else name in claimed:
             return False
         if not allowed(number, pool[at]):
@@ -173,10 +175,10 @@ def by_shape(
 def _unordered(
     sizes: Sequence[int], pool: Sequence[Weight], fits: Fits, context: Context
 ) -> list[int]:
-    members = [(n, m) for n, size in enumerate(sizes) for m in range(size)]
+    positions = [(n, m) for n, size in enumerate(sizes) for m in range(size)]
     chosen: dict[int, None] = {}
-    for number, member in members:
-        options = [at for at in range(len(pool)) if fits(number, member, at)]
+    for number, position in positions:
+        options = [at for at in range(len(pool)) if fits(number, position, at)]
         if len(options) != 1 or options[0] in chosen:
             break
         chosen[options[0]] = None

@@ -25,14 +25,14 @@ State = Mapping[str, Any]
 
 
 class _Group(dict[str, Any]):
-    """A parameter group's settings, its number and its base rate."""
+    """A parameter group's settings, its number and its base learning rate."""
 
     def __init__(self, settings: State, number: int, base: float) -> None:
         super().__init__(settings)
         self.number, self.base = number, base
 
-    def share(self, rate: Any) -> float:
-        return float(rate) / self.base if self.base else 0.0
+    def share(self, lr: Any) -> float:
+        return float(lr) / self.base if self.base else 0.0
 
 
 def _function(x: State, group: _Group) -> s.Schedule:
@@ -81,7 +81,7 @@ def _sequence(x: State, group: _Group) -> s.Schedule:
 
 
 def _chain(x: State, group: _Group) -> s.Schedule:
-    """Each link scales the rate that it finds, unless it sets the rate or has a floor."""
+    """Each link scales the learning rate that it finds, unless it sets one or has a floor."""
     parts = [_read(each, group) for each in x["_schedulers"]]
     setting = {"lr_lambdas", "T_0", "total_steps", "_schedulers"}
     if any(each.get("eta_min") or setting & each.keys() for each in x["_schedulers"]):
@@ -148,7 +148,7 @@ def recognize(state: State, settings: State, number: int, base: float) -> s.Sche
 
 
 def position_of(scheduler: State) -> int | None:
-    """A chain has no count of its own, and a plateau schedule's tells nothing of its rate."""
+    """A chain has no count of its own, and a plateau schedule's tells nothing of its lr."""
     if "last_epoch" not in scheduler:
         return next(map(position_of, scheduler.get("_schedulers", ())), None)
     epoch, counts = scheduler["last_epoch"], "num_bad_epochs" not in scheduler
@@ -181,7 +181,7 @@ def _simple(schedule: s.Schedule, base: float) -> Construction | None:
 
 
 def _rate(share: float, base: float) -> float:
-    """Undo the rounding of a division by the base, so that groups agree on an absolute rate."""
+    """Undo the rounding of a division by the base, so that groups agree on an absolute lr."""
     return float(f"{share * base:.14g}")
 
 
@@ -199,7 +199,7 @@ def _native(schedule: s.Schedule, base: float) -> Construction | None:
 def construction(
     found: Sequence[s.Schedule], bases: Sequence[float], position: int
 ) -> Construction:
-    """Return the scheduler for groups at their base rates: a class of its own, or a `LambdaLR`."""
+    """Return the scheduler for groups at their base lrs: a class of its own, or a `LambdaLR`."""
     first, pairs = found[0], list(zip(found, bases, strict=True))
     if isinstance(first, s.Plateau):
         same = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")

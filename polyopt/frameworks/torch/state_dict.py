@@ -169,12 +169,14 @@ def check_native_group(saved: Mapping[str, Any], dialect: Dialect, index: int) -
 
 
 def plain_value(value: Any) -> Any:
+    """Return a saved setting without arrays, and with tuples for lists."""
     if isinstance(value, list | tuple):
         return tuple(map(plain_value, value))
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
 
 
 def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, Any]]]:
+    """Check the form of a state dict, and return its groups and each parameter's entry."""
     groups, state = tree["param_groups"], tree.get("state", {})
     if not (
         isinstance(groups, list | tuple)
@@ -212,12 +214,12 @@ def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, An
 
 
 def _check_settings(
-    saved: Sequence[Mapping[str, Any]], outline: OptimizerState, context: Context
+    saved: Sequence[Mapping[str, Any]], optimizer: OptimizerState, context: Context
 ) -> None:
     """A key too many or too few may be the sign of another update."""
-    keys, native = set().union(*saved) - BOOKKEEPING, outline.native
+    keys, native = set().union(*saved) - BOOKKEEPING, optimizer.native
     if native is None:  # Our entry names the rule, so other keys are the script's own.
-        known = ARGUMENTS.union(*map(options_of, outline.rules))
+        known = ARGUMENTS.union(*map(options_of, optimizer.rules))
         if others := sorted(map(str, keys - known)):
             context.findings.dropped.append(f"The groups' own keys {listing(others)}.")
         return
@@ -227,8 +229,8 @@ def _check_settings(
     )
     if library and library.twin and not context.stated:
         raise CheckpointError(
-            f"The optimizer's state is that of {native} or of {library.twin}, whose mathematics "
-            f"differs. If it is the first, pass --optimizer {native}."
+            f"The optimizer's state is that of {native} or of {library.twin}, which implements "
+            f"another update. If it is the first, pass --optimizer {native}."
         )
     needed = native.dialect.arguments.keys() - LATE_ARGUMENTS - context.hints.get("set", {}).keys()
     if missing := sorted({name for group in saved for name in needed - group.keys()}):
@@ -238,36 +240,39 @@ def _check_settings(
         )
 
 
-def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Context) -> None:
+def read_state(tree: Any, optimizer: OptimizerState, step: int | None, context: Context) -> None:
+    """Give the parameters of `optimizer` the state that a file's state dict has for them."""
     saved, entries = saved_parts(tree)
     saved = [group for group in saved if group["params"]]
-    _check_settings(saved, outline, context)
+    _check_settings(saved, optimizer, context)
     progress: dict[Any, ParamState | None] = {}
-    library = LIBRARIES.get(outline.native.dialect.name) if outline.native else None
+    library = LIBRARIES.get(optimizer.native.dialect.name) if optimizer.native else None
     for written in saved:
         if library:
             entries |= {at: library.entries(written, entries[at]) for at in written["params"]}
-            outline.evaluating |= written.get("train_mode") is False
+            optimizer.evaluating |= written.get("train_mode") is False
         metadata, recorded_states = read_group(written)
-        outline.evaluating |= bool(metadata and metadata.evaluating)
+        optimizer.evaluating |= bool(metadata and metadata.evaluating)
         progress.update(zip(written["params"], recorded_states, strict=True))
     unknown, unused = tree.get("state", {}).keys() - entries.keys(), set[str]()
     unknown |= tree.keys() - {"state", "param_groups"}
     state: dict[Any, dict[str, Any]] = {}
-    for group, member in outline.pairs:
-        found, known = entries[member.label], member.pop()
-        recorded = progress.get(member.label)
-        member.precision = recorded.precision if recorded and not outline.native else FULL_PRECISION
-        if member.param.spec.dtype not in FLOAT_SIZES:
-            if member.param.array.dtype.kind == "c":
+    for group, param_state in optimizer.pairs:
+        found, known = entries[param_state.label], param_state.pop()
+        recorded = progress.get(param_state.label)
+        param_state.precision = (
+            recorded.precision if recorded and not optimizer.native else FULL_PRECISION
+        )
+        if param_state.param.spec.dtype not in FLOAT_SIZES:
+            if param_state.param.array.dtype.kind == "c":
                 raise CheckpointError(
-                    f"{member.name!r} is complex, and only real parameters are read from files. "
-                    "Use polyopt_torch.export on the live optimizer."
+                    f"{param_state.name!r} is complex, and only real parameters are read from "
+                    "files. Use polyopt_torch.export on the live optimizer."
                 )
             continue  # Adagrad makes state even for whole numbers, which never step.
-        if not found and member.param.role == "frozen":
+        if not found and param_state.param.role == "frozen":
             continue
-        layout = layout_of(group, member.param.spec)
+        layout = layout_of(group, param_state.param.spec)
         if layout.fields and "state" not in tree:
             raise CheckpointError(
                 "The optimizer has 'param_groups' but no 'state'. Save optimizer.state_dict() "
@@ -280,29 +285,32 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
         unused |= (found.keys() & layout.keys) - used
         # Saved state shows that a step was taken, even within a schedule's first epoch.
         guess = ParamState.saved(1 if step is None else max(step, 1 if layout.fields else 0))
-        if read := read_param(member.name, group.rule, layout, found, recorded or known or guess):
-            member.take(read)
-            state[member.label] = {key: value for key, value in found.items() if key in used}
+        if read := read_param(
+            param_state.name, group.rule, layout, found, recorded or known or guess
+        ):
+            param_state.take(read)
+            state[param_state.label] = {key: value for key, value in found.items() if key in used}
     context.reject_unknown("state", unknown)
     if any(isinstance(x, Deferred) for each in state.values() for x in each.values()) and library:
         context.findings.notes.append(
-            f"The 8-bit state of {outline.native} is upcast to float32. state_dtype='int8' keeps "
+            f"The 8-bit state of {optimizer.native} is upcast to float32. state_dtype='int8' keeps "
             "it as small."
         )
     if unused:
         context.findings.dropped.append(
             f"The state {listing(sorted(unused))}, which the present options do not use."
         )
-    outline.tree = tree if library else {"state": state, "param_groups": saved}
+    optimizer.tree = tree if library else {"state": state, "param_groups": saved}
 
 
 def state_dicts(
-    model: dict[str, Any], weights: Sequence[Weight], outline: OptimizerState | None
+    model: dict[str, Any], weights: Sequence[Weight], optimizer: OptimizerState | None
 ) -> list[Any]:
-    if outline is None:
+    """Return the state dicts to write: the model's, and the optimizer's if there is one."""
+    if optimizer is None:
         return [model]
     groups, count, state = [], 0, dict[int, Any]()
-    for group in outline.groups:
+    for group in optimizer.groups:
         indices = list(range(count, count + len(group.parameters)))
         count += len(indices)
         settings = (
@@ -310,16 +318,18 @@ def state_dicts(
             if group.dialect
             else options_of(group.rule)
         )
-        if outline.position is not None:
+        if optimizer.position is not None:
             settings["initial_lr"] = group.base_lr
-        if outline.native is None:
-            settings = write_group(group, settings, outline.evaluating) | {"lr": group.rule.lr}
+        if optimizer.native is None:
+            settings = write_group(group, settings, optimizer.evaluating) | {"lr": group.rule.lr}
             settings |= {"sparse": "lazy"} if group.lazy else {}
         groups.append(
             settings | {"params": indices, "param_names": [x.name for x in group.parameters]}
         )
-        for index, member in zip(indices, group.parameters, strict=True):
-            if member.started:
-                entry = write_param(group.rule, layout_of(group, member.param.spec), member)
+        for index, param_state in zip(indices, group.parameters, strict=True):
+            if param_state.started:
+                entry = write_param(
+                    group.rule, layout_of(group, param_state.param.spec), param_state
+                )
                 state |= {index: entry} if entry else {}
     return [model, {"state": state, "param_groups": groups}]
