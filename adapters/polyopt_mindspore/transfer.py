@@ -27,7 +27,7 @@ from polyopt.adapter import (
     Transfer,
     common_lr,
     dialect_of,
-    install,
+    install_state,
     intended,
     lr_ratios,
 )
@@ -140,7 +140,7 @@ class _LiveOptimizer(LiveOptimizer[LiveGroup]):
         return [list(map(group.lr.now, positions)) for group in self.groups]
 
     def store(self, group: LiveGroup, state: ParamState, saved: ParamState | None) -> None:
-        install(self.stepper, state, group.rule, saved, in_place=True)
+        install_state(self.stepper, state, group.rule, saved, in_place=True)
         if saved is None:
             self.stepper.prepare_state(state, group.rule)
             state.started = False

@@ -4,7 +4,6 @@ Each derives from its namesake, whose signature, defaults and checks it keeps. I
 leaves the work to that class, whose operators and variables Paddle's passes and savers know.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ import paddle
 from polyopt import Rule
 from polyopt.adapter import Array, Stepper, finished_by
 from polyopt.frameworks.paddle.optimizers import DIALECTS
-from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
+from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, with_first_counter
 from polyopt_paddle import private
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.native_groups import NativeGroups
@@ -33,7 +32,7 @@ def _prepare_waiting_state(waiting: dict[str, Any], params: Iterable[Array]) -> 
         value = waiting.pop(key)
         if isinstance(value, paddle.Tensor) and value.is_dist():
             value = paddle.distributed.unshard_dtensor(value)
-        waiting[re.sub(r"_\d+$", "_0", key)] = value
+        waiting[with_first_counter(key)] = value
 
 
 class DropIn(BaseOptimizer):

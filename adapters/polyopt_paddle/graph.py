@@ -33,7 +33,7 @@ from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.namespace import NAMESPACE
-from polyopt_paddle.state_dicts import to_numpy
+from polyopt_paddle.state import to_numpy
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:

@@ -30,10 +30,10 @@ from polyopt.adapter import (
     Stacked,
     Stored,
     Update,
+    entry_value,
     first_state,
     has_coupled_decay,
     native_for,
-    number,
     numpy_dtype,
     options_of,
     structure,
@@ -45,7 +45,7 @@ from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.namespace import NAMESPACE
-from polyopt_paddle.state_dicts import layout_of
+from polyopt_paddle.state import layout_of
 
 _HOST = paddle.CPUPlace()
 _ROWS_PER_THREAD = 1000  # for sparse gradients, which never come here
@@ -256,7 +256,7 @@ class _ExtraEntries:
         self.step, self.betas = update.step - 1, getattr(update.rule, "betas", None)
         self.tensors = {}
         for each in fields:
-            value = number(each, update.rule, self.step, dict(update.scalars))
+            value = entry_value(each, update.rule, self.step, dict(update.scalars))
             # The kernels read single powers on the host.
             place = _HOST if getattr(each.entry, "shape", None) == (1,) else param.place
             shape, dtype = each.spec

@@ -26,9 +26,8 @@ from polyopt.adapter import (
     listing,
     with_options,
 )
-from polyopt_paddle import flex, private, saving
-from polyopt_paddle.accumulator_views import AccumulatorsByKind, MasterWeights
-from polyopt_paddle.accumulators import Accumulators
+from polyopt_paddle import private
+from polyopt_paddle.accumulators import Accumulators, MasterWeights
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.graph import ProgramStep
 from polyopt_paddle.groups import Groups
@@ -37,6 +36,8 @@ from polyopt_paddle.operators import OperatorChoice
 from polyopt_paddle.pickles import pickled_state, restore_pickled
 from polyopt_paddle.rule_groups import RuleGroups
 from polyopt_paddle.shards import ShardingCheck, Slices
+from polyopt_paddle.state import ExposedState
+from polyopt_paddle.state_dict import load_state, save_sharded_state, save_state
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pairs = list[tuple[Array, Array]]
@@ -109,10 +110,10 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         """
         self._stepper, self._groups = groups.stepper, groups
         self._static = not paddle.in_dynamic_mode() if static is None else static
-        self._state, self._sharding = Accumulators(groups.stepper, groups), ShardingCheck()
+        self._state, self._sharding = ExposedState(groups), ShardingCheck()
         self._multi_precision_seen = bool(private.multi_precision(self))
         if not self._static:
-            self.__dict__[private.accumulators.name] = AccumulatorsByKind(self._state)
+            self.__dict__[private.accumulators.name] = Accumulators(self._state)
             self.__dict__[private.master_weights.name] = MasterWeights(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,11 +139,11 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         if name == private.STAGE_3_MARK:
             self._groups.slices = Slices(self._groups.params)
         view = vars(self).get(name)
-        if not isinstance(view, AccumulatorsByKind | MasterWeights):
+        if not isinstance(view, Accumulators | MasterWeights):
             super().__setattr__(name, value)
         elif value is not view:
             given = dict(value)
-            if not (given and isinstance(view, AccumulatorsByKind)):
+            if not (given and isinstance(view, Accumulators)):
                 view.clear()
             view.update(given)
 
@@ -166,7 +167,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(static=False)
         with self._stepper.lock:
             self._batches()
-            self._state.follow()
+            self._state.read_back()
         return self._stepper, self._groups
 
     def _batches(self) -> list[ParamGroup]:
@@ -192,8 +193,8 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._groups.follow_precision(stepping=True)
         if paddle.distributed.is_initialized():
             self._sharding.check(self._groups, groups)
-        if self._state.is_shown:
-            self._state.follow(stepping=True)
+        if self._state.is_exposed:
+            self._state.read_back(stepping=True)
         return groups
 
     def _declared_rules(self) -> list[Rule]:
@@ -205,7 +206,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                 "A static program's options are fixed. Pass them to the constructor, and change "
                 "the learning rate with a scheduler."
             )
-        self._state.follow()
+        self._state.read_back()
         self._groups.set_options(changes, names)
 
     def _set_max_grad_norm(self, value: float | None) -> None:
@@ -247,8 +248,8 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             try:
                 self._update(groups, list(map(gradients, self._groups.merged_params)))
             finally:
-                if self._state.has_held_copies:
-                    self._state.renew()
+                if self._state.is_exposed or self._state.held:
+                    self._state.rewrite_copies()
 
     def _has_gradients(self) -> bool:
         return any(grad is not None for grad in gradients(self._groups.params))
@@ -298,7 +299,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                 self._apply_pairs(params_grads)
             finally:
                 with self._stepper.lock:
-                    self._state.renew()
+                    self._state.rewrite_copies()
         return []
 
     def _apply_pairs(self, params_grads: Pairs) -> None:
@@ -338,23 +339,23 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
         with self._stepper.lock:
-            self._state.follow()
+            self._state.read_back()
             super().eval()
-            self._state.renew(switched=True)
+            self._state.rewrite_copies(switched=True)
 
     def train(self) -> None:
         """Put the training weights back after `eval`."""
         with self._stepper.lock:
-            self._state.follow()
+            self._state.read_back()
             super().train()
-            self._state.renew(switched=True)
+            self._state.rewrite_copies(switched=True)
 
     @_unless_native
     def state_dict(self) -> dict[str, Any]:
         """Return the state in Paddle's layout. The next step follows what is written into it."""
         with self._stepper.lock:
             self._current()
-            return saving.save(self._state, self._saves_metadata)
+            return save_state(self._state, self._saves_metadata)
 
     @_unless_native
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -366,21 +367,21 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         with self._stepper.lock:
             self._current()
             self._groups.follow_precision(stepping=True)
-            return flex.sharded_state_dict(
-                self._state, model_sharded_state_dict, self._saves_metadata
-            )
+            return save_sharded_state(self._state, model_sharded_state_dict, self._saves_metadata)
 
-    @_unless_native
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load saved state. If anything does not fit, raise and change nothing.
 
         Args:
             state_dict: One of ours or of the native class, with tensors or NumPy arrays.
         """
+        if self._is_native:  # A decorator's frame would take the blame for the warnings.
+            super().set_state_dict(state_dict)
+            return
         self._check_mode(static=False)
         with self._stepper.lock:
             self._batches()
-            saving.load(self._state, state_dict)
+            load_state(self._state, state_dict)
             self._sync_multi_precision()
 
     load_state_dict = set_state_dict

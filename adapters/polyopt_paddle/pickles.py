@@ -19,14 +19,14 @@ from polyopt.adapter import (
 )
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import private
-from polyopt_paddle.accumulator_views import AccumulatorsByKind, MasterWeights
-from polyopt_paddle.accumulators import Accumulators, _Fresh
+from polyopt_paddle.accumulators import Accumulators, MasterWeights
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.native_groups import NativeGroups
 from polyopt_paddle.operators import OperatorChoice
 from polyopt_paddle.rule_groups import RuleGroups
 from polyopt_paddle.shards import Slices
+from polyopt_paddle.state import ExposedState, _Fresh
 
 if TYPE_CHECKING:
     from polyopt_paddle.optimizer import BaseOptimizer
@@ -113,11 +113,11 @@ def _groups(
     return groups
 
 
-def _plain_unstepped(accumulators: Accumulators, positions: Positions) -> Record:
+def _plain_unstepped(exposed: ExposedState, positions: Positions) -> Record:
     """Return the state that was made, and perhaps written to, before a parameter's first step."""
     return {
-        "created": sorted(positions[each] for each in accumulators.created if each in positions),
-        "given_masters": dict(accumulators.given_masters),
+        "created": sorted(positions[each] for each in exposed._created if each in positions),
+        "given_masters": dict(exposed.given_masters),
         "first": [
             {
                 "position": positions[live],
@@ -125,36 +125,34 @@ def _plain_unstepped(accumulators: Accumulators, positions: Positions) -> Record
                 "constants": first._constants,
                 "checksums": first._checksums,
             }
-            for live, (state, first) in accumulators._fresh.items()
+            for live, (state, first) in exposed._fresh.items()
             if live in positions
         ],
     }
 
 
-def _restore_unstepped(
-    accumulators: Accumulators, record: Record, states: list[ParamState]
-) -> None:
-    accumulators.created = {states[at] for at in record["created"]}
-    accumulators.given_masters = record["given_masters"]
+def _restore_unstepped(exposed: ExposedState, record: Record, states: list[ParamState]) -> None:
+    exposed._created = {states[at] for at in record["created"]}
+    exposed.given_masters = record["given_masters"]
     for each in record["first"]:
         first = FirstValues.__new__(FirstValues)
         first._backend = BACKEND
         first._constants, first._checksums = each["constants"], each["checksums"]
-        accumulators._fresh[states[each["position"]]] = _Fresh(states[each["state"]], first)
-    accumulators.is_shown = bool(record["first"] or record["given_masters"])
+        exposed._fresh[states[each["position"]]] = _Fresh(states[each["state"]], first)
+    exposed.is_exposed = bool(record["first"] or record["given_masters"])
 
 
 def pickled_state(optimizer: "BaseOptimizer") -> Record:
     """Return an optimizer's attributes, with plain data in the place of ours."""
-    stepper, groups, accumulators = optimizer._stepper, optimizer._groups, optimizer._state
+    stepper, groups, exposed = optimizer._stepper, optimizer._groups, optimizer._state
     with stepper.lock:
-        accumulators.follow()  # A script may have written into a state dict.
+        exposed.read_back()  # A script may have written into a state dict.
         states = [*itertools.chain(*groups.states)]
-        states += [state for state, _ in accumulators._fresh.values()]
+        states += [state for state, _ in exposed._fresh.values()]
         positions = {state: at for at, state in enumerate(states)}
         run = pickle_run(stepper, states) | {
             "groups": _plain_groups(groups, positions),
-            "unstepped": _plain_unstepped(accumulators, positions),
+            "unstepped": _plain_unstepped(exposed, positions),
             "static": optimizer._static,
             "is_native": optimizer._is_native,
             "multi_precision": optimizer._multi_precision_seen,
@@ -163,7 +161,7 @@ def pickled_state(optimizer: "BaseOptimizer") -> Record:
     attributes = {
         name: value
         for name, value in vars(optimizer).items()
-        if name not in _INTERNAL and not isinstance(value, AccumulatorsByKind | MasterWeights)
+        if name not in _INTERNAL and not isinstance(value, Accumulators | MasterWeights)
     }
     return attributes | {"polyopt": run}
 

@@ -70,7 +70,7 @@ unsaved_buffers = Attribute("_non_persistable_buffer_names_set")
 # Optimizers
 param_groups, parameter_list = Attribute("_param_groups"), Attribute("_parameter_list")
 learning_rate, grad_clip = Attribute("_learning_rate"), Attribute("_grad_clip")
-defaults, key_prefix = Attribute("_default_dict"), Attribute("_name")
+defaults, optimizer_name = Attribute("_default_dict"), Attribute("_name")
 multi_precision, dtype = Attribute("_multi_precision"), Attribute("_dtype")
 use_multi_tensor = Attribute("_use_multi_tensor")
 lowprecision_moment = Attribute("_use_lowprecision_moment")

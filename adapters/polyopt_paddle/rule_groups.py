@@ -168,7 +168,7 @@ class RuleGroups(Groups):
         return self._rules[number]
 
     def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
-        return own_dialect(list(rules))
+        return own_dialect(list(dict.fromkeys(rules)))
 
     def _check_group(self, number: int, states: list[ParamState]) -> None:
         group = self.dictionaries[number]

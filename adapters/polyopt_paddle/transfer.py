@@ -34,13 +34,14 @@ from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
 from polyopt.schedules import Constant, Plateau, Schedule
-from polyopt_paddle import private, state_dicts
+from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups, Subgroup
 from polyopt_paddle.model import PaddleModel
 from polyopt_paddle.native_groups import NativeGroups
 from polyopt_paddle.optimizer import BaseOptimizer, Optimizer
 from polyopt_paddle.rates import GroupRates
+from polyopt_paddle.state import native_entries, to_numpy
 
 _NATIVES = {getattr(paddle.optimizer, name): dialect for name, dialect in DIALECTS.items()}
 # Each kind's class, and its attributes in the constructor's order.
@@ -77,7 +78,7 @@ def _arrays(tree: Mapping[str, Any], read: Callable[[Any], NumpyArray]) -> dict[
         elif isinstance(value, paddle.Tensor):
             arrays[key] = read(value)
         elif key not in (SCHEDULER, NAME_TABLE):
-            arrays[key] = state_dicts.to_numpy(value).copy()
+            arrays[key] = to_numpy(value).copy()
     return arrays
 
 
@@ -223,7 +224,7 @@ class _NativeOptimizer(_LiveOptimizer):
         self.stepper.prepare_state(state, group.rule)
         block = paddle.static.default_main_program().global_block()
         private.create_accumulators(optimizer)(block, [param])
-        for key, tensor in state_dicts.native_entries(state, group.rule, self.dialect).items():
+        for key, tensor in native_entries(state, group.rule, self.dialect).items():
             BACKEND.write(private.accumulator(optimizer, key, param), BACKEND.borrow(tensor))
         if state.master is not None:
             BACKEND.assign(private.master_weights(optimizer)[state.name], state.master)

@@ -21,7 +21,7 @@ from polyopt.adapter.state import (
     as_numpy,
     check_master,
     fill_state,
-    install,
+    install_state,
     warn_of_nearest_rounding,
 )
 from polyopt.adapter.transfer import Transfer
@@ -41,7 +41,7 @@ from polyopt.compiler.step import Update
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing
 from polyopt.formats.arrays import Deferred, Named, hollow
-from polyopt.frameworks.codec import Field, NativeLayout, decode, number, own_entries
+from polyopt.frameworks.codec import Field, NativeLayout, entry_value, own_entries
 from polyopt.frameworks.group_schedules import sampled
 from polyopt.frameworks.metadata import (
     KEY,
@@ -50,7 +50,6 @@ from polyopt.frameworks.metadata import (
     check_same_rule,
     read_metadata,
     recorded_rule,
-    write_metadata,
 )
 from polyopt.frameworks.run import StoredGroup
 from polyopt.frameworks.snippet import construct
@@ -183,10 +182,10 @@ __all__ = [
     "common_lr",
     "compact_specs",
     "construct",
-    "decode",
     "deep_copy_optimizer",
     "define",
     "dialect_of",
+    "entry_value",
     "fill_state",
     "finished_by",
     "first_constants",
@@ -198,7 +197,7 @@ __all__ = [
     "has_whole_rows",
     "hollow",
     "ignored_keys",
-    "install",
+    "install_state",
     "intended",
     "is_half",
     "is_lazy",
@@ -211,7 +210,6 @@ __all__ = [
     "merge_tied",
     "native_for",
     "normalize_axes",
-    "number",
     "numpy_dtype",
     "options_of",
     "own_entries",
@@ -244,5 +242,4 @@ __all__ = [
     "with_options",
     "without_lr",
     "working_dtype",
-    "write_metadata",
 ]

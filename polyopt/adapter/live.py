@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 
 from polyopt.adapter.learning_rates import RestorePoint
 from polyopt.adapter.muon import divide_for_muon
-from polyopt.adapter.state import install
+from polyopt.adapter.state import install_state
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.weights import Weight
@@ -220,7 +220,7 @@ class LiveOptimizer(abc.ABC, Generic[Group]):
 
     def store(self, group: Group, state: ParamState, saved: ParamState | None) -> None:
         """Copy saved state into a parameter's. None resets it."""
-        install(self.stepper, state, group.rule, saved)
+        install_state(self.stepper, state, group.rule, saved)
 
     # The rest is for subclasses to call.
 

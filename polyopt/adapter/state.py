@@ -1,4 +1,4 @@
-"""Move state between slots and NumPy arrays."""
+"""Move state between an optimizer's tensors and NumPy arrays."""
 
 import warnings
 from typing import Any
@@ -21,20 +21,20 @@ def as_numpy(backend: Backend, value: Any, tensor_type: type) -> NumpyArray:
     return backend.borrow(value) if isinstance(value, tensor_type) else np.asarray(value)
 
 
-def check_master(stepper: Stepper, slot: ParamState, master: NumpyArray | None) -> None:
-    """Raise unless saved master weights, if there are any, have a place in the slot."""
+def check_master(stepper: Stepper, state: ParamState, master: NumpyArray | None) -> None:
+    """Raise unless saved master weights, if there are any, fit the parameter and the optimizer."""
     if master is None:
         return
-    shape = stepper.backend.spec(slot.param).shape
-    takes = stepper.chooses_rounding and stepper.backend.is_half(slot.param)
+    shape = stepper.backend.spec(state.param).shape
+    takes = stepper.chooses_rounding and stepper.backend.is_half(state.param)
     if not (stepper.master_weights or takes):
         raise CheckpointError(
-            f"The saved state of parameter {slot.name!r} includes float32 master weights, but this "
-            "optimizer keeps none. Build it with master weights, as in the saved run."
+            f"The saved state of parameter {state.name!r} includes float32 master weights, but "
+            "this optimizer keeps none. Build it with master weights, as in the saved run."
         )
     if master.shape != shape:
         raise CheckpointError(
-            f"The master weights of parameter {slot.name!r} must have shape {shape}, but have "
+            f"The master weights of parameter {state.name!r} must have shape {shape}, but have "
             f"{master.shape}. Check that the model is that of the saved run."
         )
 
@@ -51,38 +51,42 @@ def warn_of_nearest_rounding() -> None:
     )
 
 
-def fill_state(backend: Backend, slot: ParamState, tensor: Array, values: Any) -> None:
-    """Write saved state, of any form, into a slot's tensor. Like forms keep their bits."""
+def fill_state(backend: Backend, state: ParamState, tensor: Array, values: Any) -> None:
+    """Write saved state, of any form, into a state tensor. Like forms keep their bits."""
     shape, dtype = backend.spec(tensor)
-    stored = to_stored(as_stored(values, dtype, slot.transposed))
+    stored = to_stored(as_stored(values, dtype, state.transposed))
     backend.write(tensor, np.asarray(stored).reshape(shape))
 
 
-def install(
-    stepper: Stepper, slot: ParamState, rule: Rule, state: ParamState | None, in_place: bool = False
+def install_state(
+    stepper: Stepper,
+    state: ParamState,
+    rule: Rule,
+    saved: ParamState | None,
+    in_place: bool = False,
 ) -> None:
-    """Copy checked state into a slot. `in_place` keeps the tensors that it has."""
+    """Copy checked state into a parameter's own. `in_place` keeps the tensors that it has."""
     backend = stepper.backend
     stepper.invalidate_plan()
     if not in_place:
-        slot.reset()
-    slot.step, slot.started = 0, False
-    if state is None:
+        state.reset()
+    state.step, state.started = 0, False
+    if saved is None:
         return
-    layout, param = stored_layout(backend, slot, rule), backend.spec(slot.param)
-    compact = compact_specs(backend, slot, rule)
+    layout, param = stored_layout(backend, state, rule), backend.spec(state.param)
+    compact = compact_specs(backend, state, rule)
     for key, spec in layout.arrays.items():
-        if key not in slot.arrays:
+        if key not in state.arrays:
             follows = stepper.state_follows_param and not stepper.master_weights
             plain = Spec(spec.shape, param.dtype if follows else spec.dtype)
-            slot.arrays[key] = backend.empty(compact.get(key, plain), slot.param)
+            state.arrays[key] = backend.empty(compact.get(key, plain), state.param)
         # State that the saved run did without has no effect on the weights.
-        fill_state(backend, slot, slot.arrays[key], state.arrays.get(key, hollow(spec)))
-    if state.master is not None:
-        if slot.master is None:
-            slot.master = backend.empty(Spec(param.shape, "float32"), slot.param)
-        backend.write(slot.master, state.master)
-    elif slot.master is not None:
-        backend.assign(slot.master, slot.param)
-    slot.scalars = {key: state.scalars[key] for key in layout.scalars}
-    slot.step, slot.started, slot.stream = state.step, True, state.stream or slot.stream
+        fill_state(backend, state, state.arrays[key], saved.arrays.get(key, hollow(spec)))
+    if saved.master is not None:
+        if state.master is None:
+            state.master = backend.empty(Spec(param.shape, "float32"), state.param)
+        backend.write(state.master, saved.master)
+    elif state.master is not None:
+        backend.assign(state.master, state.param)
+    state.scalars = {key: saved.scalars[key] for key in layout.scalars}
+    state.step, state.started, state.stream = saved.step, True, saved.stream or state.stream

@@ -89,6 +89,11 @@ class NativeLayout(NamedTuple):
     keys: frozenset[str]  # every key of the class, present for this parameter or not
     transposed: bool = False  # The rule sees the parameter so, and int8 state is laid out so.
 
+    @property
+    def present_keys(self) -> list[str]:
+        """The keys that this parameter has, in the native order."""
+        return [each.entry.key for each in self.fields]
+
 
 def native_layout(
     rule: Rule,
@@ -119,7 +124,7 @@ def _native_layout(
     return NativeLayout(layout, fields, keys, transposed)
 
 
-def number(each: Field, rule: Rule, step: int, scalars: Mapping[str, float]) -> float:
+def entry_value(each: Field, rule: Rule, step: int, scalars: Mapping[str, float]) -> float:
     """Return the value that fills a field which holds no state array."""
     entry = each.entry
     if isinstance(entry, Stored | Stacked):
@@ -150,7 +155,7 @@ def encode(
         elif parts:
             value = as_type(parts[0].reshape(shape), kept)
         else:
-            value = number(each, rule, state.step, state.scalars)
+            value = entry_value(each, rule, state.step, state.scalars)
             value = int(value) if each.spec.dtype == "int" else hollow(each.spec, value)
         entries[each.entry.key] = value
     return entries
@@ -175,7 +180,7 @@ def decode(
     agree but say less.
     """
     layout, expected, _, transposed = native
-    keys = [each.entry.key for each in expected]
+    keys = native.present_keys
     needed = [each.entry.key for each in expected if each.sources or isinstance(each.entry, Number)]
     if not set(needed) <= saved.keys() <= set(keys):
         raise CheckpointError(
@@ -217,7 +222,7 @@ def decode(
 
 
 def recover_step(
-    name: str, rule: Rule, numbers: Sequence[tuple[Entry, float, str]], hint: int | None
+    name: str, rule: Rule, numbers: Sequence[tuple[Entry, float, str]], recorded: int | None
 ) -> int:
     """Return the step that saved numbers show. Where they show none, it cannot matter."""
     for entry, value, _ in numbers:
@@ -229,15 +234,17 @@ def recover_step(
                     f"is {value}. The file is damaged; use an earlier one."
                 )
             # Counting in float32 stops at 2^24.
-            return hint if hint and value >= 2**24 and hint > value else int(value)
+            return recorded if recorded and value >= 2**24 and recorded > value else int(value)
         if isinstance(entry, FirstStepFlag) and value and getattr(rule, "momentum", 0):
             return 0
     powers = [each for each in numbers if isinstance(each[0], Power)]
-    return _step_from_powers(name, rule, powers, hint) if powers else 1 if hint is None else hint
+    if powers:
+        return _step_from_powers(name, rule, powers, recorded)
+    return 1 if recorded is None else recorded
 
 
 def _step_from_powers(
-    name: str, rule: Rule, powers: Sequence[tuple[Entry, float, str]], hint: int | None
+    name: str, rule: Rule, powers: Sequence[tuple[Entry, float, str]], recorded: int | None
 ) -> int:
     estimates, at_least = [], 1
     for entry, value, dtype in powers:
@@ -251,7 +258,7 @@ def _step_from_powers(
             steps = math.log(value, base) - entry.offset if 0 < value <= 1 else -1.0
             estimates.append((base, steps, entry.key, value))
     if not estimates:  # Every power has underflowed, so all later steps are alike.
-        return max(at_least, hint or 0)
+        return max(at_least, recorded or 0)
     step = round(min(estimates)[1])
     for base, steps, key, value in estimates:
         # Each multiplication may have added a rounding error to the logarithm.

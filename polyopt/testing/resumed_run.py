@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.adapter.driver import NoKernelError, driver_for
-from polyopt.adapter.state import install
+from polyopt.adapter.state import install_state
 from polyopt.checkpoint.history import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
 from polyopt.conversion.assembly import Loaded, origin_of
@@ -111,7 +111,7 @@ def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str,
         rule = _with_nonzero_lr(from_record(group.rule, classes), group.base_lr)
         groups.append(ParamGroup(rule, [states[name] for name in group.parameters]))
         for state in groups[-1].parameters:
-            install(stepper, state, rule, checkpoint.state.get(state.name))
+            install_state(stepper, state, rule, checkpoint.state.get(state.name))
     stepper.evaluating = checkpoint.evaluating
     stepper.switch(groups, evaluating=False)
     for grads in _gradients(first_grads, [state.param for state in states.values()]):

@@ -15,7 +15,7 @@ import numpy as np
 from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, native_layout, number
+from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, entry_value, native_layout
 from polyopt.frameworks.group_schedules import sampled
 from polyopt.frameworks.infer_groups import Evidence, stated_groups
 from polyopt.frameworks.load_options import Context
@@ -91,7 +91,7 @@ def encode_numbers(
     for field, state in fields:
         if state.scalars or not isinstance(field.entry, Scalar):
             step = latest if is_shared(field.entry) else state.step
-            values.append(number(field, rules[state], step, state.scalars))
+            values.append(entry_value(field, rules[state], step, state.scalars))
         else:
             values.append(None)
     return values

@@ -19,7 +19,7 @@ from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
-from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOT_KEY, SPLIT_TABLE
+from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SPLIT_TABLE, STATE_KEY
 from polyopt.frameworks.raw import Contents, Parts, tensors_of
 from polyopt.frameworks.search import Found, Search
 from polyopt.model.arrays import NumpyArray, Shape
@@ -124,7 +124,7 @@ def _is_optimizer(found: Found) -> bool:
     if isinstance(tree.get(SCHEDULER, tree.get(MASTERS)), Mapping) or KEY in tree:
         return True
     if tensors := tensors_of(tree):
-        known = [key for key in tensors if SLOT_KEY.fullmatch(key)]
+        known = [key for key in tensors if STATE_KEY.fullmatch(key)]
         return bool(known) and all(re.search(r"_\d+$", key) for key in tensors)
     # SGD saves nothing at all.
     return tree.keys() <= {NAME_TABLE} and "opt" in str(found).lower()
@@ -132,7 +132,7 @@ def _is_optimizer(found: Found) -> bool:
 
 def _shapes(tree: Any) -> list[Shape | None]:
     slots = [
-        (found, x) for key, x in tensors_of(tree).items() if (found := SLOT_KEY.fullmatch(key))
+        (found, x) for key, x in tensors_of(tree).items() if (found := STATE_KEY.fullmatch(key))
     ]
     shapes = {found[1]: x.shape for found, x in slots if x.size > 1 and found[2] != "y"}
     return list(shapes.values())

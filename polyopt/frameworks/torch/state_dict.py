@@ -12,7 +12,7 @@ import numpy as np
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
-from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, native_layout, number
+from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, entry_value, native_layout
 from polyopt.frameworks.constructor import native_arguments
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.metadata import KEY, Metadata, read_metadata, write_metadata
@@ -124,7 +124,7 @@ def write_param(
             elif counters.get(key) in state.counters:
                 entry[key] = state.counters[counters[key]]
             else:
-                value = number(field, rule, state.step, state.scalars)
+                value = entry_value(field, rule, state.step, state.scalars)
                 entry[key] = int(value) if field.spec.dtype == "int" else as_tensor(field, value)
     return entry if state.master is None else entry | {MASTER: state.master}
 

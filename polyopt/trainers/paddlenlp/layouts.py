@@ -18,7 +18,7 @@ from polyopt.formats.unpickling import Call, parse
 from polyopt.frameworks.files import read
 from polyopt.frameworks.paddle.files import as_bfloat16
 from polyopt.frameworks.paddle.layers import NAME_TABLE
-from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SLOTS, nested, split_keys
+from polyopt.frameworks.paddle.state_dict import KINDS, MASTERS, SCHEDULER, nested, split_keys
 from polyopt.frameworks.raw import tensors_of
 from polyopt.model.arrays import NumpyArray, Shape
 from polyopt.trainers.inputs import Inputs, unknown_layout
@@ -158,7 +158,7 @@ def plain(inputs: Inputs, degrees: Sequence[int], shapes: Mapping[str, Shape]) -
     )
     for (tp, pp, _), tree in optimizers.items():
         table, tensors = tables.get((tp, pp)) or tables.get((0, pp), {}), tensors_of(tree)
-        entries, strangers = split_keys(tensors.keys() - {SCHEDULER}, SLOTS, table, None)
+        entries, strangers = split_keys(tensors.keys() - {SCHEDULER}, KINDS, table, None)
         masters = tensors_of(nested(tree, MASTERS))
         if lost := strangers + [name for name in (*entries, *masters) if name not in table]:
             sign = (
