@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable
 
-# What code raises on data that has something else than it expects in some place.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-
 
 class CheckpointError(ValueError):
     """Saved state cannot be read, or does not fit its destination. Nothing was changed."""

@@ -100,13 +100,22 @@ def member(folder: Path, name: object) -> Path:
 
 
 def checked_shape(lengths: Any) -> Shape:
+    if not isinstance(lengths, tuple | list):
+        raise damaged("a tensor has no shape")
     check_limit(len(lengths), MAX_AXES, "axes in a tensor")
     if not all(type(length) is int and 0 <= length < 2**63 for length in lengths):
         raise damaged("a tensor has an impossible shape")
     return tuple(lengths)
 
 
+def check_addressable(dtype: np.dtype[Any], shape: Shape) -> None:
+    """NumPy refuses a vast shape even where one of its axes is empty."""
+    if math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:
+        raise damaged("a tensor has an impossible shape")
+
+
 def check_size(dtype: np.dtype[Any], shape: Shape, stored: int) -> None:
+    check_addressable(dtype, shape)
     declared = math.prod(shape) * dtype.itemsize
     if declared != stored:
         raise damaged(f"a tensor of shape {shape} needs {declared:,} bytes, but has {stored:,}")

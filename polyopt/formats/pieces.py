@@ -15,7 +15,9 @@ Piece = tuple[Shape, NumpyArray]  # Its offsets in the whole tensor, and its val
 
 def _check(name: str, shape: Shape, pieces: Sequence[Piece]) -> None:
     for offsets, array in pieces:
-        if any(at + n > length for at, n, length in zip(offsets, array.shape, shape, strict=True)):
+        axes = zip(offsets, array.shape, shape, strict=False)
+        has_all_axes = len(offsets) == array.ndim == len(shape)
+        if not has_all_axes or any(at + n > length for at, n, length in axes):
             raise damaged(f"a piece of {quoted(name)} does not fit its shape {shape}")
     if sum(array.size for _, array in pieces) != math.prod(shape):
         raise damaged(f"the pieces of {quoted(name)} do not add up to its shape {shape}")
@@ -46,8 +48,10 @@ def put_together(tensors: Mapping[str, tuple[Shape, Sequence[Piece]]]) -> dict[s
 
 def side_by_side(arrays: Sequence[NumpyArray], axis: int) -> tuple[Shape, list[Piece]]:
     """Return the shape and the pieces of a tensor that was cut along one axis."""
+    if any(each.ndim <= axis for each in arrays):
+        raise damaged(f"a tensor that was cut along axis {axis} has no such axis")
     starts = np.cumsum([0, *(each.shape[axis] for each in arrays)]).tolist()
     axes = range(arrays[0].ndim)
     shape = tuple(starts[-1] if at == axis else arrays[0].shape[at] for at in axes)
-    offsets = [tuple(start * (at == axis) for at in axes) for start in starts]
+    offsets = [tuple(start if at == axis else 0 for at in axes) for start in starts]
     return shape, list(zip(offsets, arrays, strict=False))

@@ -1,15 +1,13 @@
 """The limits on a file, and the one line that a refused file gets."""
 
 import errno
-import json
 import os
 import re
 import struct
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from polyopt.errors import MALFORMED, CheckpointError
+from polyopt.errors import CheckpointError
 from polyopt.formats.schema import FieldError
 
 MAX_HEADER_BYTES = 100_000_000
@@ -67,14 +65,6 @@ def check_limit(found: int, limit: int, what: str) -> None:
         )
 
 
-def unexpected(error: BaseException) -> str:
-    """Word an error that no check foresaw, to follow a file's name. The fault may be ours."""
-    return (
-        f"could not be processed ({type(error).__name__}: {quoted(error)}). If it is as it was "
-        "saved, this is a bug in polyopt: please report it. Otherwise copy or save it again."
-    )
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the system refused memory: for an array, a mapped file, a thread or a library."""
     if isinstance(error, OSError) and error.errno is not None:
@@ -101,7 +91,10 @@ def needing_memory(task: str) -> Iterator[None]:
 
 @contextmanager
 def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Turn what goes wrong in reading a file into a `CheckpointError` or a `MemoryError`."""
+    """Give a file's name to what the checks found in it, and raise that as a `CheckpointError`.
+
+    Any other exception, such as a `KeyError`, is a bug in polyopt, and passes unchanged.
+    """
     shown = repr(os.fspath(path))
     try:
         with needing_memory(f"reading {shown}"):
@@ -116,8 +109,8 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise CheckpointError(
             f"{shown} cannot be read ({error.strerror}). Check the path and its permissions."
         ) from None
-    except (UnicodeDecodeError, json.JSONDecodeError, struct.error, zipfile.BadZipFile) as error:
+    except (UnicodeError, struct.error) as error:  # Only the file's bytes are decoded here.
         detail = f"{type(error).__name__}: {quoted(error)}"
         raise CheckpointError(f"{shown} {damaged(detail)}") from error
-    except (*MALFORMED, RuntimeError) as error:
-        raise CheckpointError(f"{shown} {unexpected(error)}") from error
+    except RecursionError:
+        raise CheckpointError(f"{shown} {damaged('it is nested too deeply')}") from None

@@ -12,12 +12,14 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, overloa
 
 import msgspec
 from msgspec import Meta
-from typing_extensions import NotRequired, get_type_hints, is_typeddict
+from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict
 
 from polyopt import options
 
 T = TypeVar("T")
-_NOT_REQUIRED: Any = NotRequired
+_MARKS: Any = (NotRequired, Required)
+# What `msgspec.convert` raises for a bad value. It tries to index an array like a dictionary.
+_REFUSALS = (msgspec.ValidationError, IndexError, OverflowError, UnicodeEncodeError)
 
 # The ranges of `polyopt.options`, with the bounds that msgspec reads. A plain float may be NaN.
 NonNegative = Annotated[options.NonNegative, Meta(ge=0, le=sys.float_info.max)]
@@ -48,7 +50,7 @@ def validated(schema: Any, value: Any, place: str = "") -> Any:
     """
     try:
         return msgspec.convert(value, schema)
-    except (msgspec.ValidationError, OverflowError, UnicodeEncodeError):
+    except _REFUSALS:
         return _validated_by_parts(schema, value, place)
 
 
@@ -60,7 +62,7 @@ def _validated_by_parts(schema: Any, value: Any, place: str) -> Any:
     kinds = {_kind(each): each for each in _alternatives(schema)}
     if isinstance(value, Mapping) and "an object" in kinds:
         parts: Any = _validated_entries(kinds["an object"], value, place)
-    elif options.is_sequence(value) and "a list" in kinds:
+    elif isinstance(value, list | tuple) and "a list" in kinds:
         parts = _validated_items(kinds["a list"], value, place)
     elif kinds.keys() & {"an object", "a list"}:
         raise _unfit(place, " or ".join(kinds), value)
@@ -71,7 +73,7 @@ def _validated_by_parts(schema: Any, value: Any, place: str) -> Any:
             raise _unfit(place, options.describe(schema), value) from None
     try:
         return msgspec.convert(parts, schema)
-    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+    except _REFUSALS as error:
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", str(error)):
             raise FieldError(f"{_inside(place, missing[1])} is missing") from None
         raise FieldError(f"{place or 'it'} cannot be {reprlib.repr(value)} ({error})") from None
@@ -106,7 +108,7 @@ def _validated_items(schema: Any, value: Any, place: str) -> list[Any]:
 
 def _field_types(record: type) -> dict[str, Any]:
     return {
-        name: get_args(each)[0] if get_origin(each) is _NOT_REQUIRED else each
+        name: get_args(each)[0] if get_origin(each) in _MARKS else each
         for name, each in get_type_hints(record, include_extras=True).items()
     }
 

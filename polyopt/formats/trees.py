@@ -21,7 +21,7 @@ from polyopt.formats.refusals import (
     check_limit,
     damaged,
 )
-from polyopt.formats.unpickling import Call, Global, LongText, checked_key
+from polyopt.formats.unpickling import Call, Global, LongText, is_key
 from polyopt.model.arrays import NumpyArray
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -161,6 +161,8 @@ class TreeBuilder:
             case name, (dict() as items,) if name in _DICTIONARIES:
                 return self.build(items)
             case name, (list() as pairs,) if name in _DICTIONARIES:
+                if not all(isinstance(each, list | tuple) and len(each) == 2 for each in pairs):
+                    raise damaged("a dictionary is not made of pairs")
                 return self._dictionary(pairs)
             case name, (tuple() | list() as values,) if name in self.tuples:
                 return self.build(tuple(values))
@@ -185,9 +187,7 @@ class TreeBuilder:
         for key, value in pairs:
             name = self.build(key)
             if type(name) not in _ATOMS:
-                try:
-                    hash(checked_key(name))
-                except TypeError:
+                if not is_key(name):
                     name = Foreign(type(name).__name__)
                 if name in result:  # Two members of one enum have the same stand-in.
                     name = (name, len(result))
@@ -210,6 +210,7 @@ class TreeBuilder:
 
     def _numpy(self, builder: str, call: Call) -> Any:
         axes = None
+        shape: Any
         match builder, call.args, call.state:
             case "scalar", (kind, data), _:
                 shape, fortran = (), False
@@ -227,9 +228,12 @@ class TreeBuilder:
         if dtype.kind == "U":
             self.declare(len(self._buffer(data)))
             return str(self._buffer(data), "utf-32-le")
-        array = array_over(self._buffer(data), dtype, checked_shape(shape)[:: -1 if fortran else 1])
+        shape = checked_shape(shape)
+        array = array_over(self._buffer(data), dtype, shape[::-1] if fortran else shape)
         if builder == "scalar":
             return self.build(array.item())
-        return self.convert_array(
-            array.T if fortran else array.transpose(axes or range(array.ndim))
-        )
+        if axes is not None:
+            if sorted(checked_shape(axes)) != list(range(array.ndim)):
+                raise damaged("an array has an impossible order of axes")
+            array = array.transpose(axes)
+        return self.convert_array(array.T if fortran else array)

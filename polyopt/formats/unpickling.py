@@ -8,7 +8,7 @@ unpickler with a `find_class` would copy every tensor, and can be made to hash f
 import pickle
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ _DANGEROUS = re.compile(
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _LONG_TEXT = 4096
 _MAX_KEY_PARTS = 64
+_NEVER_MADE = "its pickle uses a value that it never made"
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,10 @@ def code_bearing(name: str) -> RefusalError:
     )
 
 
-def checked_key(key: Any) -> Any:
-    """Refuse keys whose hash would take long, overflow the stack, or collide on purpose."""
+def is_key(key: Any) -> bool:
+    """Whether it has a hash. Raise if that would take long, overflow the stack or collide."""
     if type(key) is str:
-        return key
+        return True
     parts = [key]
     for part in parts:
         if isinstance(part, tuple):
@@ -105,7 +106,7 @@ def checked_key(key: Any) -> Any:
             check_limit(part.bit_length(), 64, "bits in a dictionary key")
         elif isinstance(part, memoryview):
             check_limit(len(part), _LONG_TEXT, "bytes in a dictionary key")
-    return key
+    return all(isinstance(part, Hashable) for part in parts)
 
 
 class _Machine:
@@ -172,36 +173,53 @@ class _Machine:
         self.stack = []
 
     def since_mark(self) -> list[Any]:
+        if not self.marked:
+            raise damaged("its pickle ends a container that it never began")
         values, self.stack = self.stack, self.marked.pop()
         return values
 
     def last(self, count: int) -> list[Any]:
         if len(self.stack) < count:
-            raise damaged("its pickle uses a value that it never made")
+            raise damaged(_NEVER_MADE)
         values = self.stack[-count:]
         del self.stack[-count:]
         return values
 
+    def top(self) -> Any:
+        if not self.stack:
+            raise damaged(_NEVER_MADE)
+        return self.stack[-1]
+
     def remember(self, index: int) -> None:
-        self.memo[index] = self.stack[-1]
+        self.memo[index] = self.top()
+
+    def recall(self, index: int) -> None:
+        if index not in self.memo:
+            raise damaged(_NEVER_MADE)
+        self.stack.append(self.memo[index])
 
     def extend(self, values: list[Any]) -> None:
-        target = self.stack[-1]
+        target = self.top()
         if isinstance(target, Call):
             target.elements = target.elements or []
             target = target.elements
+        if not isinstance(target, list):
+            raise damaged("its pickle appends to something that is no list")
         target.extend(values)
 
     def update(self, values: list[Any]) -> None:
-        target = self.stack[-1]
+        target, keys = self.top(), values[::2]
         if isinstance(target, Call):
             target.items = target.items or {}
             target = target.items
-        target.update(zip(map(checked_key, values[::2]), values[1::2], strict=True))
+        if not isinstance(target, dict) or len(values) % 2 or not all(map(is_key, keys)):
+            raise damaged("its pickle sets an item that cannot be set")
+        target.update(zip(keys, values[1::2], strict=True))
 
     def named(self, module: Any, name: Any) -> None:
-        dotted = ".".join((_PYTHON_2_MODULES.get(checked_key(module), module), name))
-        self.push(self.admitted(dotted))
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise damaged("a class in its pickle has no name")
+        self.push(self.admitted(f"{_PYTHON_2_MODULES.get(module, module)}.{name}"))
 
     def admitted(self, name: str) -> Global:
         if name not in self.program.names:
@@ -224,13 +242,13 @@ class _Machine:
                 self.push(self.program.calls[-1])
 
     def build(self) -> None:
-        state = self.stack.pop()
-        if not isinstance(self.stack[-1], Call) or self.stack[-1].state is not None:
+        (state,), target = self.last(1), self.top()
+        if not isinstance(target, Call) or target.state is not None:
             raise damaged("its pickle sets a state that cannot be set")
-        self.stack[-1].state = state
+        target.state = state
 
     def refer(self) -> None:
-        match self.stack.pop():
+        match self.last(1)[0]:
             case ("module", Global() as layer, *_):  # torch's legacy files add a layer's source.
                 self.push(layer)
             case key:
@@ -269,7 +287,7 @@ _ACTIONS: Iterable[tuple[dict[bytes, str], Callable[..., object]]] = [
     ({pickle.EMPTY_LIST: "", pickle.EMPTY_SET: ""}, lambda m: m.push([])),
     ({pickle.EMPTY_DICT: ""}, lambda m: m.push({})),
     ({pickle.MARK: ""}, _Machine.mark),
-    ({pickle.POP: ""}, lambda m: m.stack.pop()),
+    ({pickle.POP: ""}, lambda m: m.last(1)),
     ({pickle.POP_MARK: ""}, _Machine.since_mark),
     ({pickle.TUPLE: "", pickle.FROZENSET: ""}, lambda m: m.push(tuple(m.since_mark()))),
     ({pickle.TUPLE1: ""}, lambda m: m.push(tuple(m.last(1)))),
@@ -281,7 +299,7 @@ _ACTIONS: Iterable[tuple[dict[bytes, str], Callable[..., object]]] = [
     ({pickle.SETITEMS: ""}, lambda m: m.update(m.since_mark())),
     ({pickle.BINPUT: "B", pickle.LONG_BINPUT: "<I"}, _Machine.remember),
     ({pickle.MEMOIZE: ""}, lambda m: m.remember(len(m.memo))),
-    ({pickle.BINGET: "B", pickle.LONG_BINGET: "<I"}, lambda m, index: m.push(m.memo[index])),
+    ({pickle.BINGET: "B", pickle.LONG_BINGET: "<I"}, _Machine.recall),
     ({pickle.GLOBAL: ""}, lambda m: m.named(m.line(), m.line())),
     ({pickle.STACK_GLOBAL: ""}, lambda m: m.named(*m.last(2))),
     ({pickle.REDUCE: "", pickle.NEWOBJ: ""}, lambda m: m.call(*m.last(2))),

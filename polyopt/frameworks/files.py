@@ -98,6 +98,8 @@ def _read_shards(path: Path, data: memoryview) -> Contents:
         shard = member(path.parent, name)
         with blaming(shard):
             shards[name] = _read_file(shard, map_file(shard))
+            if not isinstance(shards[name].tree, dict):
+                raise RefusalError("is no dictionary of tensors", "Copy or save it again")
     kinds = {contents.kind for contents in shards.values()}
     held = [(key, name) for name, contents in shards.items() for key in contents.tree]
     if strays := set(held) ^ set(places.items()):
@@ -131,6 +133,13 @@ def read(path: StrPath) -> Contents:
         data = map_file(file)
         is_index = file.name.endswith(".index.json") or _JSON.match(bytes(data[:64]))
         return (_read_shards if is_index else _read_file)(file, data)
+
+
+def read_dict(path: StrPath) -> dict[str, Any]:
+    """Like `read`, for a file that must hold a dictionary with names as its keys."""
+    tree = read(path).tree
+    with blaming(path):
+        return validated(dict[str, Any], tree)
 
 
 def read_json(path: Path) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.checkpoint.info import Training
-from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.run import StoredGroup
 from polyopt.schedules import (
     CLASSES,
@@ -23,6 +23,9 @@ from polyopt.schedules import (
 )
 from polyopt.schedules import Sequence as Succession
 
+# What reading a scheduler raises if it is not quite of the class that it resembles. Its schedule
+# then counts as unknown, which the user is told. No file is ever refused or blamed on these.
+UNRECOGNIZED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 PLATEAU_LOST = "The plateau schedule's best value and patience. A new one goes on from this rate."
 STATE_SCHEDULE = "State its function with --schedule."
 MOMENTUM_LOST = (
@@ -74,14 +77,17 @@ def parse(text: str) -> Schedule:
             return ast.literal_eval(node)
         if node.args:
             raise TypeError("Give every argument by its name")
+        if (kind := ast.unparse(node.func).rpartition(".")[2]) not in CLASSES:
+            raise ValueError(f"There is no kind {kind}")
         options = {str(each.arg): value(each.value) for each in node.keywords}
-        return CLASSES[ast.unparse(node.func).rpartition(".")[2]](**{"unit": None} | options)
+        return CLASSES[kind](**{"unit": None} | options)
 
     try:
         if isinstance(found := value(ast.parse(text.strip(), mode="eval").body), Schedule):
             return found
         raise TypeError("It is a plain value")
-    except (*MALFORMED, MemoryError, RecursionError, SyntaxError) as error:
+    # These are what `ast.literal_eval` raises on bad text, and a schedule on bad arguments.
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"--schedule must be like 'Warmup(length=100, then=Cosine(length=900))', and {text!r} "
             f"is not ({error!r}). The kinds are {listing(CLASSES, 20)}."

@@ -25,9 +25,9 @@ from typing import (
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.patterns import matches, select
 from polyopt.checkpoint.weights import Weight, spellings
-from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.errors import CheckpointError, listing
 from polyopt.formats.mapping import check_regular
-from polyopt.formats.refusals import blaming, needing_memory, unexpected
+from polyopt.formats.refusals import blaming, needing_memory
 from polyopt.formats.schema import FieldError, validated
 from polyopt.frameworks.group_schedules import parse
 from polyopt.frameworks.report_file import Report
@@ -214,14 +214,10 @@ class Context:
 
 @contextlib.contextmanager
 def reading(paths: Iterable[Any]) -> Iterator[None]:
-    """Files can be sound in their format, and still hold anything in any place."""
+    """Name the files in which a reader found a bad value. A bug of ours passes unchanged."""
     shown = listing(map(str, paths))
     try:
         with needing_memory(f"reading {shown}"):
             yield
-    except CheckpointError:
-        raise
     except FieldError as error:
         raise CheckpointError(f"In {shown}, {error}. Correct that, or save it again.") from None
-    except MALFORMED as error:
-        raise CheckpointError(f"{shown} {unexpected(error)}") from error

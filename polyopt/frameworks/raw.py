@@ -85,7 +85,11 @@ def scaler_in(tree: Any, keys: Mapping[str, str]) -> Scaler | None:
         name: tree[key].array if isinstance(tree[key], Named) else tree[key]
         for name, key in keys.items()
     }
-    return validated(Scaler, {name: np.asarray(x).item() for name, x in values.items()})
+    numbers = {
+        name: x.item() if isinstance(x, np.ndarray) and x.size == 1 else x
+        for name, x in values.items()
+    }
+    return validated(Scaler, numbers, "scaler")
 
 
 def scaler_state(scaler: Scaler, keys: Mapping[str, str]) -> dict[str, Any]:

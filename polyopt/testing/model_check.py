@@ -17,8 +17,7 @@ from polyopt.checkpoint.fit import Target, fit
 from polyopt.checkpoint.probe import Call, Probe
 from polyopt.conversion.assembly import source_of
 from polyopt.conversion.load import open_run
-from polyopt.errors import MALFORMED
-from polyopt.testing.worker import Worker, WorkerError
+from polyopt.testing.worker import Worker
 from polyopt.trainers.model_builders import BUILDERS, made_up_batch
 
 
@@ -63,6 +62,6 @@ def check_model(
             worker.call(outputs, name, paths, own_options, batch)
             for worker, name, paths, own_options in sides
         ]
-    except (*MALFORMED, ImportError, WorkerError) as error:
+    except Exception as error:  # The models are other libraries' code, and may raise anything.
         return {"checked": False, "reason": f"A model could not be run ({error!r:.300})."}
     return {"checked": True, "difference": compare_outputs(report, calls)}

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.checkpoint.history import ancestors
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
 from polyopt.conversion.assembly import Loaded, origin_of
 from polyopt.conversion.load import open_run
 from polyopt.conversion.report import scope
-from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.errors import CheckpointError, listing
 from polyopt.formats.temporaries import scratch_folder
 from polyopt.frameworks.files import read, read_report
+from polyopt.frameworks.load_options import LoadOptions
 from polyopt.frameworks.report_file import REPORT
 from polyopt.model.arrays import NumpyArray, Spec
 from polyopt.model.state import ParamState
@@ -90,6 +92,21 @@ def _target_derivations(report: Mapping[str, Any], source: Loaded) -> dict[str, 
     } or {name: Derivation([name], (0, 1), False, x.shape) for name, x in source.weights.items()}
 
 
+def _check_source(report: Mapping[str, Any], source: Loaded, folder: Path) -> None:
+    """Raise unless the source still has the tensors from which the report makes the target's."""
+    for key, made in _target_derivations(report, source).items():
+        index, count = made.part
+        names = {*made.names, *(ancestors(made.lineage) if made.lineage else ())}
+        fits = index < count and names == set(made.names) and source.weights.keys() >= names
+        if fits and not made.lineage:
+            fits = sum(source.weights[name].size for name in names) == math.prod(made.shape) * count
+        if not fits:
+            raise CheckpointError(
+                f"{str(folder / REPORT)!r} makes {key!r} of {listing(made.names)}, but the "
+                "source's files have no such tensors. One of them has changed: convert again."
+            )
+
+
 def _decomposes(source: Loaded, classes: Sequence[type[Rule]]) -> bool:
     return any(
         traits(from_record(group.rule, classes), Spec(shape, "float32")).decomposes
@@ -108,8 +125,13 @@ def _measure(
         raise CheckpointError(
             f"{str(folder)!r} was not made from an optimizer's files, so there is nothing to step."
         )
-    if "members" in options:
-        options["members"] = {int(number): each for number, each in options["members"].items()}
+    if unknown := options.keys() - LoadOptions.__annotations__.keys():
+        raise CheckpointError(
+            f"In {str(folder / REPORT)!r}, source.options has the unknown {listing(unknown)}. "
+            "Correct that, or convert the run again."
+        )
+    if isinstance(members := options.get("members"), dict):  # JSON has made its keys text.
+        options["members"] = {int(x) if x.isdecimal() else x: each for x, each in members.items()}
     try:
         source = open_run(paths, options)
     except CheckpointError as refusal:
@@ -117,6 +139,7 @@ def _measure(
         if "--rules" in str(refusal):
             advice = ""
         raise CheckpointError(f"{refusal}{advice}") from None
+    _check_source(report, source, folder)
     in_source = _source_derivations(source)
     keys = {derivation.names[0]: key for key, derivation in in_source.items()}
     gradients = {
@@ -218,12 +241,4 @@ def verify(folder: Path, rules: Sequence[type[Rule]] = ()) -> dict[str, Any]:
             "wrote."
         )
     with scratch_folder() as scratch:
-        try:
-            return _measure(report, folder, rules, scratch)
-        except CheckpointError:
-            raise
-        except (*MALFORMED, AssertionError) as error:
-            raise CheckpointError(
-                f"{str(file)!r} could not be verified ({error!r}). If it or a file has changed, "
-                "convert again. Otherwise this is a bug in polyopt: please report it."
-            ) from error
+        return _measure(report, folder, rules, scratch)

@@ -9,10 +9,9 @@ import numpy as np
 from polyopt import schedules as s
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.info import Training
-from polyopt.errors import MALFORMED
 from polyopt.formats.schema import validated
 from polyopt.frameworks.files import read_attributes
-from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held, warmed
+from polyopt.frameworks.group_schedules import STATE_SCHEDULE, UNRECOGNIZED, held, warmed
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import literal
 from polyopt.options import Count, Finite, NonNegative, PositiveCount
@@ -48,7 +47,7 @@ class NamedSchedule(NamedTuple):
     def schedule(self, base: float) -> s.Schedule | None:
         try:
             return self._schedule(base)
-        except MALFORMED:
+        except UNRECOGNIZED:
             return None
 
     def _schedule(self, base: float) -> s.Schedule:

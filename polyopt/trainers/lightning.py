@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from typing_extensions import NotRequired, TypedDict
+
 from polyopt.checkpoint.info import Training
 from polyopt.formats.refusals import quoted
-from polyopt.formats.schema import validated
+from polyopt.formats.schema import Count, validated
 from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "lightning"
@@ -15,6 +17,34 @@ _CALLBACKS = {
     "latest_update_epoch": "replaces the schedule",
     "internal_optimizer_metadata": "unfreezes layers",
 }
+
+
+class _Batches(TypedDict):
+    processed: Count
+
+
+class _Progress(TypedDict):
+    total: _Batches
+    current: _Batches
+    is_last_batch: NotRequired[bool]
+
+
+_FitLoop = TypedDict("_FitLoop", {"epoch_loop.batch_progress": NotRequired[_Progress | None]})
+
+
+class _Loops(TypedDict, total=False):
+    fit_loop: _FitLoop
+
+
+class _File(TypedDict, total=False):
+    """The entries that are read here."""
+
+    global_step: Count
+    epoch: Count
+    optimizer_states: list[Any]
+    loops: _Loops
+    averaging_state: dict[Any, Any]
+    callbacks: dict[Any, Any]
 
 
 def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: int) -> int | None:
@@ -32,9 +62,10 @@ def read(inputs: Inputs) -> RawRun | None:
     _, tree = inputs.only_tree()
     if _VERSION not in tree:
         return None
+    validated(_File, tree)
     own = {key: x for key, x in tree.items() if key not in (_VERSION, "loops", "averaging_state")}
     if "current_model_state" in own:  # `WeightAveraging` puts the average in the model's place.
-        own["average"], own["state_dict"] = own["state_dict"], own.pop("current_model_state")
+        own["average"], own["state_dict"] = own.get("state_dict"), own.pop("current_model_state")
     saved, loop = inputs.rearranged(own), tree.get("loops", {}).get("fit_loop", {})
     # `global_step` counts each optimizer's steps apart.
     step = tree.get("global_step", 0) // max(len(tree.get("optimizer_states", ())), 1)

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from polyopt import schedules as s
 from polyopt.checkpoint.info import Training
-from polyopt.errors import MALFORMED, CheckpointError, listing
+from polyopt.errors import CheckpointError, listing
+from polyopt.formats import schema
 from polyopt.formats.refusals import quoted
 from polyopt.formats.schema import validated
-from polyopt.frameworks.group_schedules import STATE_SCHEDULE, held
+from polyopt.frameworks.group_schedules import STATE_SCHEDULE, UNRECOGNIZED, held
 from polyopt.options import Limit, PositiveCount
 from polyopt.trainers.inputs import Inputs, RawRun
 from polyopt.trainers.settings import REQUIRED, Settings
@@ -42,6 +44,45 @@ _WRAPPER_KEYS = (
     *("dtype", "use_fsdp", "_scope_", "_delete_"),
 )
 _CLIPPING_KEYS = ("type", "max_norm", "norm_type", "error_if_nonfinite", "foreach", "_delete_")
+
+
+class _Meta(TypedDict, total=False):
+    iter: schema.Count | None
+    cfg: str | None
+
+
+class _RuntimeInfo(TypedDict, total=False):
+    max_iters: schema.Count | None
+    max_epochs: schema.Count | None
+
+
+class _MessageHub(TypedDict, total=False):
+    runtime_info: _RuntimeInfo
+    log_scalars: dict[Any, Any]
+
+
+class _Counted(TypedDict, total=False):
+    step: schema.NonNegative
+
+
+class _Optimizer(TypedDict, total=False):
+    state: dict[Any, _Counted]
+    param_groups: list[dict[Any, Any]]
+
+
+class _File(TypedDict, total=False):
+    """The entries that are read here."""
+
+    meta: _Meta | None
+    message_hub: _MessageHub
+    optimizer: _Optimizer
+    param_schedulers: list[Any] | dict[Any, Any] | None
+
+
+class _Scheduler(TypedDict):
+    param_name: str
+    by_epoch: bool
+    _global_step: int
 
 
 def _own(x: Mapping[str, Any], base: float) -> s.Schedule:
@@ -84,7 +125,7 @@ def _schedule(
             own = s.Sequence(parts=(s.Constant(), own), milestones=(begin,)) if begin else own
             parts.append(own if every == 1 else s.Rescaled(inner=own, every=every))  # type: ignore[arg-type]
             spans.append([begin * every, min(end * every, 10**7)])
-    except MALFORMED:
+    except UNRECOGNIZED:
         return None
     # One with a floor is no factor, unless the others stand at 1 meanwhile.
     for at, each in enumerate(states):
@@ -169,6 +210,8 @@ def _take_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: in
     if not isinstance(states, list):
         omit("schedule", "The param_schedulers, which are kept apart for each optimizer.")
         return
+    validated(list[dict[str, Any]], states, "param_schedulers")
+    validated(list[_Scheduler], states, "param_schedulers")
     if others := sorted({x["param_name"] for x in states} - {"lr"}):
         omit("trainer_settings", f"The param_schedulers of {listing(others)}.")
     if not (rates := [x for x in states if x["param_name"] == "lr"]):
@@ -201,12 +244,15 @@ def read(inputs: Inputs) -> RawRun | None:
     swapped = isinstance(averaged, dict) and "steps" in averaged
     if not (swapped or (isinstance(meta, dict) and "mmengine_version" in meta)):
         return None
+    validated(_File, tree)
     own = {
         k: x
         for k, x in tree.items()
         if k not in ("meta", "message_hub", "param_schedulers", "ema_state_dict")
     }
     if swapped and averaged:  # `EMAHook` exchanges the two, so that the average is what is tested.
+        validated(dict[str, Any], averaged, "ema_state_dict")
+        validated(dict[Any, Any], own.get("state_dict"), "state_dict")
         trained = {k.removeprefix("module."): x for k, x in averaged.items() if k != "steps"}
         own |= {"state_dict": trained, "average": own["state_dict"] | {"steps": averaged["steps"]}}
     if "param_groups" in (optimizer := dict(own.get("optimizer", {}))):

@@ -10,6 +10,7 @@ from polyopt.checkpoint.info import Fusion, Lora
 from polyopt.checkpoint.match import without_tensors
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import listing
+from polyopt.formats.schema import validated
 from polyopt.options import Fraction, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.settings import REQUIRED, Settings
@@ -19,7 +20,8 @@ Config = Mapping[str, Any]
 
 def identifier(config: Config) -> str | None:
     """Return the model's class, if its name is fit to stand in code."""
-    name = next(iter(config.get("architectures") or ()), None)
+    names = config.get("architectures")
+    name = names[0] if isinstance(names, list | tuple) and names else None
     return name if isinstance(name, str) and name.isascii() and name.isidentifier() else None
 
 
@@ -57,10 +59,13 @@ def by_key_head(config: Config) -> Fusion:
 
 def rope_of(config: Config) -> dict[str, Any]:
     """Return the rotary embedding's settings as transformers 5 has them."""
-    found = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
+    found = dict(validated(dict[str, Any], config.get(key) or {}, key))
     if kind := config.get("rope_scaling_type"):
-        found = {"rope_type": kind, "factor": config["rope_scaling_factor"]}
+        found = {"rope_type": kind, "factor": config.get("rope_scaling_factor")}
     found.setdefault("rope_type", found.pop("type", "default"))
+    if kind or found["rope_type"] == "linear":
+        validated(float, found.get("factor"), "the rotary embedding's factor")
     return {"rope_theta": config.get("rope_theta", 10000.0)} | found
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
+from typing_extensions import Required, TypedDict
 
 from polyopt import schedules as s
 from polyopt.checkpoint.info import Training
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight
+from polyopt.formats import schema
 from polyopt.formats.schema import validated
 from polyopt.frameworks.group_schedules import held
 from polyopt.options import Count, Fraction, Limit, NonNegative, Positive, PositiveCount
@@ -19,6 +22,25 @@ NAME = "timm"
 # The one value of each argument that is followed. Only cosine and poly read the second set.
 _PLAIN = {"lr_noise": None, "sched_on_updates": False}
 _ONE_CYCLE = {"lr_cycle_limit": 1, "lr_cycle_mul": 1, "lr_k_decay": 1}
+
+
+class _Group(TypedDict, total=False):
+    params: Required[list[Any]]
+    lr: Required[schema.NonNegative]
+    initial_lr: schema.NonNegative
+    lr_scale: schema.NonNegative
+    weight_decay: float
+
+
+class _Optimizer(TypedDict):
+    param_groups: Annotated[list[_Group], Meta(min_length=1)]
+
+
+class _File(TypedDict):
+    """The entries that are read here."""
+
+    epoch: schema.Count
+    optimizer: _Optimizer
 
 
 def _schedule(given: Settings, base: float) -> s.Schedule:
@@ -65,7 +87,7 @@ def _for_next_epoch(
     groups: list[dict[str, Any]], given: Settings, epoch: int, told: s.Schedule | None
 ) -> s.Schedule:
     """The file is saved before the scheduler steps, and a resumed run steps it at once."""
-    base, *others = {group["initial_lr"] for group in groups}
+    base, *others = {float(group["initial_lr"]) for group in groups}
     if not told and (others or not base):
         raise LookupError("sched")
     schedule = told or _schedule(given, base)
@@ -84,16 +106,18 @@ def _by_layer(groups: list[dict[str, Any]], keys: Iterable[str]) -> Callable[[in
     own = dict(zip(trained, scales, strict=True)) if len(trained) == len(scales) else {}
     return lambda number, weight: (
         own.get(weight.keys[0]) == groups[number]["lr_scale"]
-        and (weight.array.ndim > 1 or not groups[number]["weight_decay"])
+        and (weight.array.ndim > 1 or not groups[number].get("weight_decay"))
     )
 
 
 def read(inputs: Inputs) -> RawRun | None:
     file, tree = inputs.only_tree()
+    version = tree["version"] if isinstance(tree.get("version"), int | float | np.ndarray) else 0
     if not (
-        tree.keys() >= {"arch", "epoch", "optimizer", "state_dict"} and tree.get("version") == 2
+        tree.keys() >= {"arch", "epoch", "optimizer", "state_dict"} and np.array_equal(version, 2)
     ):
         return None
+    validated(_File, tree)
     given = Settings.of(file, getattr(tree.get("args"), "attributes", {}))
     groups, told = (
         [dict(x) for x in tree["optimizer"]["param_groups"]],

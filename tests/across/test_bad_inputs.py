@@ -217,10 +217,8 @@ def test_a_framework_that_the_system_kills_is_said_to_lack_memory():
 def test_a_bug_in_a_reader_is_not_blamed_on_the_file(monkeypatch):
     path = save(*trained())
     monkeypatch.setattr("zlib.crc32", lambda: 0)
-    with pytest.raises(polyopt.CheckpointError, match=r"TypeError.*a bug in polyopt") as caught:
+    with pytest.raises(TypeError, match="positional argument"):
         polyopt.load(path)
-    assert "damaged" not in str(caught.value)
-    assert isinstance(caught.value.__cause__, TypeError)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

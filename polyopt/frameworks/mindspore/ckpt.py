@@ -5,6 +5,7 @@ The protobuf library stays unloaded: MindSpore before 2.10 cannot be imported af
 
 import contextlib
 import itertools
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -193,12 +194,15 @@ def check_safetensors(arrays: dict[str, NumpyArray], metadata: dict[str, str]) -
             crc = zlib.crc32(name.encode(), crc)
             for block in _checksummed(arrays[name]):
                 crc = zlib.crc32(block, crc)
-        _check_crc(crc, int(metadata["crc_num"]))
+        stated = metadata["crc_num"]
+        _check_crc(crc, int(stated) if re.fullmatch(r"[0-9]{1,10}", stated) else -1)
 
 
 def _checksummed(array: NumpyArray) -> Iterator[Any]:
     # MindSpore sums `bytes(array)`, which for an integer scalar n is n zeros.
     if array.ndim == 0 and array.dtype.kind in "iu":
+        if array < 0:  # MindSpore could not have summed it.
+            raise damaged("its contents do not match their checksum")
         check_limit(int(array), 2**32, "in an integer scalar under MindSpore's checksum")
         return blocks(np.broadcast_to(np.uint8(0), int(array)))
     return blocks(array)

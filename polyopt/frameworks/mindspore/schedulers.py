@@ -6,8 +6,7 @@ from typing import Any
 
 from polyopt import schedules as s
 from polyopt.checkpoint.info import Scaler
-from polyopt.errors import MALFORMED
-from polyopt.frameworks.group_schedules import held, warmed
+from polyopt.frameworks.group_schedules import UNRECOGNIZED, held, warmed
 from polyopt.frameworks.raw import scaler_state
 from polyopt.frameworks.snippet import call
 from polyopt.frameworks.torch import schedulers as torch_schedulers
@@ -98,7 +97,7 @@ def recognize(cell: Any, base: float) -> s.Schedule | None:
         return {_OWN: _own, _FORMERS: _formers}[type(cell).__module__](
             cell, type(cell).__name__, base
         )
-    except MALFORMED:
+    except UNRECOGNIZED:
         return None
 
 

@@ -253,8 +253,10 @@ def _offset(dialect: Dialect | None) -> int:
 
 
 def _counted(tree: Mapping[str, Any], native: NativeClass | None) -> int | None:
-    counts = np.ravel(tree.get(STEP.key, [])) - _offset(native and native.dialect)
-    if counts.size != 1 or counts.dtype.kind not in "iu" or counts[0] < 0:
+    saved = np.ravel(tree.get(STEP.key, []))
+    if saved.size != 1 or saved.dtype.kind not in "iu":
+        return None
+    if (counts := saved - _offset(native and native.dialect))[0] < 0:
         return None
     # Earlier releases counted only under a schedule.
     stepped = (tree[key].size and np.ptp(tree[key]) for key in _state_keys(tree))

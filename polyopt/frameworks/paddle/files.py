@@ -7,12 +7,14 @@ from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
+from msgspec import Struct
 
 from polyopt.formats.arrays import Foreign, Named
 from polyopt.formats.blocks import Progress, Tensor, blocks, spelled
 from polyopt.formats.mapping import array_over, joined
 from polyopt.formats.pickling import Payload, Pickler
 from polyopt.formats.refusals import RESAVE, RefusalError, damaged, quoted
+from polyopt.formats.schema import validated
 from polyopt.formats.trees import TreeBuilder
 from polyopt.formats.unpickling import Call, Global, code_bearing, parse
 from polyopt.frameworks.load_options import Context
@@ -55,18 +57,26 @@ class _PaddleTree(TreeBuilder):
         return as_bfloat16(super().convert_array(array))
 
 
+class _SplitArray(Struct):
+    slices: list[str]
+    OriginShape: Any
+
+
 def _rejoined(tree: dict[Any, Any]) -> dict[Any, Any]:
     """Protocols 2 and 3 cut arrays of a gigabyte into parts."""
-    table = tree[SPLIT_TABLE]
+    table = validated(dict[str, _SplitArray], tree[SPLIT_TABLE], SPLIT_TABLE)
     result = {key: value for key, value in tree.items() if key != SPLIT_TABLE}
-    parts = {key: [result.pop(name) for name in entry["slices"]] for key, entry in table.items()}
+    parts = {key: [result.pop(name, None) for name in x.slices] for key, x in table.items()}
+    if not all(isinstance(array, np.ndarray) for arrays in parts.values() for array in arrays):
+        raise damaged("a part of a split array is missing")
     if any(len({array.dtype for array in arrays}) != 1 for arrays in parts.values()):
         raise damaged("the parts of a split array differ in type")
     data = joined({key: _all_blocks(arrays) for key, arrays in parts.items()})
     for key, entry in table.items():
-        result[key] = array_over(data[key], parts[key][0].dtype, entry["OriginShape"])
+        result[key] = array_over(data[key], parts[key][0].dtype, entry.OriginShape)
     # Splitting moved those entries to the end; the name table still has the model's order.
-    order = [key for key in result.get(NAME_TABLE, ()) if key in result]
+    names = result.get(NAME_TABLE)
+    order = [key for key in names if key in result] if isinstance(names, dict) else []
     return {key: result[key] for key in order} | result
 
 

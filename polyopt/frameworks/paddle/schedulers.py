@@ -10,8 +10,7 @@ from typing import Any
 
 from polyopt import schedules as s
 from polyopt.checkpoint.info import Scaler
-from polyopt.errors import MALFORMED
-from polyopt.frameworks.group_schedules import warmed
+from polyopt.frameworks.group_schedules import UNRECOGNIZED, warmed
 from polyopt.frameworks.raw import scaler_state
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Construction, call
@@ -93,7 +92,7 @@ def _read(x: Any) -> s.Schedule:
 def recognize(scheduler: Any) -> s.Schedule | None:
     try:
         found = _read(scheduler)
-    except MALFORMED:
+    except UNRECOGNIZED:
         return None
     return found if hasattr(scheduler, "lr_lambda") else replace(found, unit=None)
 

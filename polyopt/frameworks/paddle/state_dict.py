@@ -20,6 +20,7 @@ from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named, hollow
+from polyopt.formats.schema import FieldError
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
 from polyopt.frameworks.constructor import leading_group
 from polyopt.frameworks.group_schedules import PLATEAU_LOST
@@ -40,7 +41,7 @@ from polyopt.frameworks.paddle.optimizers import DIALECTS, STEP, own_dialect
 from polyopt.frameworks.paddle.schedulers import memory, remembering
 from polyopt.frameworks.raw import Parts, tensors_of
 from polyopt.frameworks.run import OptimizerState, refuse_names, stored_param
-from polyopt.model.arrays import NumpyArray, Shape, Spec
+from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape, Spec
 from polyopt.model.dialect import Dialect, NativeClass, could_write
 from polyopt.model.entries import Count, Power, Stacked
 from polyopt.model.state import ParamState
@@ -332,6 +333,8 @@ def _by_owner(
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
     """Like `split_keys`, for state that must belong to these parameters."""
     keys = list(map(str, _accumulator_keys(tree)))
+    if odd := sorted(filter(STATE_KEY.fullmatch, set(keys) - tensors_of(tree).keys())):
+        raise FieldError(f"the optimizer's {listing(odd)} must be a tensor")
     entries, unknown = split_keys(keys, kinds, owners, None)
     if entries and entries.keys().isdisjoint(owners):  # The optimizer may have had a name.
         head = next(iter(entries))
@@ -386,6 +389,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         # Our entry also lists a norm's statistics, which Paddle counts among the parameters.
         moved = {name for name, x in metadata.progress.items() if x.step} if metadata else held
         chosen = [x for x in weights if x.generated in (held if x.may_train else moved)]
+        chosen = [x for x in chosen if x.spec.dtype in FLOAT_SIZES]
     else:
         frozen = context.frozen(weights)
         chosen = [x for x in weights if x.may_train and x.names[0] not in frozen]

@@ -72,10 +72,12 @@ def _stored(data: memoryview, info: zipfile.ZipInfo) -> memoryview:
         raise RefusalError(
             "was compressed after torch saved it", "Load and save it again with torch"
         )
+    if not 0 <= info.header_offset <= len(data) - _LOCAL_HEADER.size:
+        raise damaged(f"its record {quoted(info.filename)} is not where its index says")
     signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(data, info.header_offset)
     start = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
     record = data[start : start + info.file_size]
-    if signature != ZIP_SIGNATURE or info.header_offset < 0 or len(record) != info.compress_size:
+    if signature != ZIP_SIGNATURE or len(record) != info.compress_size:
         raise damaged(f"its record {quoted(info.filename)} is not where its index says")
     # torch skips this check when it maps a file. It writes zero when told to compute none.
     if info.CRC and checksum(record) != info.CRC:
@@ -87,7 +89,7 @@ def open_zip(data: memoryview) -> Archive:
     try:
         with zipfile.ZipFile(_Window(data)) as archive:
             infos = archive.infolist()
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError):  # The second is for an unknown version.
         raise damaged("the index at the end of its zip archive is missing or wrong") from None
     check_limit(len(infos), MAX_TENSORS, "tensors")
     entries = {info.filename.partition("/")[2]: info for info in infos}
@@ -118,13 +120,19 @@ def open_legacy(data: memoryview) -> Archive:
         programs.append(parse(data, position))
         position = programs[-1].end
     *_, machine, contents, order = programs
+    if not (isinstance(machine.root, dict) and isinstance(order.root, list)):
+        raise damaged("its header is incomplete")
+    if "little_endian" not in machine.root:
+        raise damaged("its header does not give the byte order")
     if not machine.root["little_endian"]:
         raise _big_endian()
     storages = {storage.key: storage for storage in map(storage_of, contents.references)}
     records = {}
     for key in order.root:
-        if not isinstance(key, str):
-            raise damaged("a storage has no name")
+        if not isinstance(key, str) or key not in storages:
+            raise damaged("it lists a storage that no tensor has")
+        if position > len(data):
+            break
         (count,) = struct.unpack_from("<Q", data, position)
         start, position = position + 8, position + 8 + count * storages[key].dtype.itemsize
         records[key] = data[start:position]

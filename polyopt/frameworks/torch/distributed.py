@@ -7,6 +7,8 @@ archive inside a shard file.
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from polyopt.formats.mapping import (
     checked_shape,
     map_file,
@@ -25,14 +27,45 @@ from polyopt.formats.refusals import (
     damaged,
     quoted,
 )
+from polyopt.formats.schema import Count, validated
 from polyopt.formats.trees import TreeBuilder
-from polyopt.formats.unpickling import Call, parse
+from polyopt.formats.unpickling import Call, is_key, parse
 from polyopt.frameworks.torch.archive import ZIP_SIGNATURE, open_zip
 from polyopt.frameworks.torch.tensors import TorchTree
 from polyopt.model.arrays import Shape
 
 METADATA = ".metadata"
 _PACKAGE = "torch.distributed.checkpoint."
+
+
+class _Chunk(Struct):
+    offsets: Any
+    sizes: Any
+
+
+class _Entry(Struct):
+    """An entry without chunks is no tensor, and is stored whole."""
+
+    size: Any = None
+    chunks: list[_Chunk] | None = None
+
+
+class _Place(Struct):
+    relative_path: str
+    offset: Count
+    length: Count
+    transform_descriptors: Any = None
+
+
+class _Index(Struct):
+    fqn: str
+    offset: Any = None
+
+
+class _Metadata(Struct):
+    state_dict_metadata: dict[str, _Entry]
+    storage_data: dict[Any, _Place]
+    planner_data: dict[str, list[Any]] | None = None  # each entry's path in the saved dictionary
 
 
 class _MetadataTree(TreeBuilder):
@@ -45,12 +78,13 @@ class _MetadataTree(TreeBuilder):
             return super().convert_call(call)
         fields = self.build(call.state)
         if call.name.endswith(".MetadataIndex"):
-            return fields["fqn"], fields.get("offset")
+            index = validated(_Index, fields, "an index of storage_data")
+            return index.fqn, index.offset
         return fields or {}
 
 
 class _Shards:
-    def __init__(self, folder: Path, places: dict[Any, Any]) -> None:
+    def __init__(self, folder: Path, places: dict[Any, _Place]) -> None:
         self._folder = folder
         self._places = places
         self._files: dict[str, memoryview] = {}
@@ -60,15 +94,15 @@ class _Shards:
         if (name, offsets) not in self._places:
             raise damaged(f"it does not say where {quoted(name)} is stored")
         place = self._places[name, offsets]
-        if place.get("transform_descriptors"):
+        if place.transform_descriptors:
             raise RefusalError("has compressed or encrypted shards", "Save it without extensions")
-        shard = place["relative_path"]
+        shard = place.relative_path
         if shard not in self._files:
             path = member(self._folder, shard)
             with blaming(path):
                 self._files[shard] = map_file(path)
             self._bytes_mapped += len(self._files[shard])
-        start, length = checked_shape([place["offset"], place["length"]])
+        start, length = place.offset, place.length
         data = self._files[shard][start : start + length]
         with blaming(self._folder / shard):
             self._bytes_read += length
@@ -86,13 +120,13 @@ class _Shards:
         check_limit(nbytes, limit, "bytes of tensors for a folder of its size")
 
 
-def _pieces(name: str, entry: dict[str, Any], shards: _Shards) -> list[Piece]:
-    shape, pieces = checked_shape(entry["size"]), []
-    for chunk in entry["chunks"]:
-        offsets, sizes = checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"])
+def _pieces(name: str, entry: _Entry, shards: _Shards) -> list[Piece]:
+    shape, pieces = checked_shape(entry.size), []
+    for chunk in entry.chunks or ():
+        offsets, sizes = checked_shape(chunk.offsets), checked_shape(chunk.sizes)
         if all(sizes) or not all(shape):
             array = shards.load(name, offsets)
-            if array.shape != sizes:
+            if getattr(array, "shape", None) != sizes:
                 raise damaged(f"a piece of {quoted(name)} does not fit its shape {shape}")
             pieces.append((offsets, array))
     return pieces
@@ -108,7 +142,8 @@ def _nested(values: dict[str, Any], paths: dict[str, Any]) -> dict[Any, Any]:
         check_limit(len(path), MAX_NESTING, "levels of nesting")
         container: Any = root
         for depth, key in enumerate(path, 1):
-            if id(container) not in made or isinstance(container, list) != isinstance(key, int):
+            fits = is_key(key) and isinstance(container, list) == isinstance(key, int)
+            if id(container) not in made or not fits:
                 raise damaged(f"{quoted(name)} has no place among the other entries")
             if isinstance(container, list):
                 slots += max(0, checked_shape([key])[0] + 1 - len(container))
@@ -130,18 +165,21 @@ def _nested(values: dict[str, Any], paths: dict[str, Any]) -> dict[Any, Any]:
 def read(folder: Path) -> dict[Any, Any]:
     data = map_file(folder / METADATA)
     check_limit(len(data), MAX_HEADER_BYTES, "bytes of header")
-    metadata = _MetadataTree(len(data)).build(parse(data).root)
-    entries = metadata["state_dict_metadata"]
+    metadata = validated(_Metadata, _MetadataTree(len(data)).build(parse(data).root))
+    entries = metadata.state_dict_metadata
     check_limit(len(entries), MAX_TENSORS, "tensors")
-    shards = _Shards(folder, metadata["storage_data"])
+    shards = _Shards(folder, metadata.storage_data)
     values: dict[str, Any] = {}
     tensors, declared = {}, 0
     for name, entry in entries.items():
-        if "chunks" not in entry:
+        if entry.chunks is None:
             values[name] = shards.load(name, None)
             continue
-        values[name], tensors[name] = None, (entry["size"], _pieces(name, entry, shards))
+        values[name], tensors[name] = (
+            None,
+            (checked_shape(entry.size), _pieces(name, entry, shards)),
+        )
         declared += sum(array.nbytes for _, array in tensors[name][1])
         shards.check_declared(declared)
     values |= put_together(tensors)
-    return _nested(values, metadata.get("planner_data") or {})
+    return _nested(values, metadata.planner_data or {})

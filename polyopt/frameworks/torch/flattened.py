@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from polyopt.errors import CheckpointError
+from polyopt.formats.refusals import quoted
+from polyopt.formats.schema import FieldError, validated
 from polyopt.frameworks.metadata import KEY, read_metadata
 
 _STATE, _GROUPS = "state.", "param_groups."
@@ -42,7 +44,8 @@ def _stated_size(options: Mapping[str, Any]) -> int | None:
     """Return the number of a group's parameters, where one of its options lists them."""
     if KEY in options and (rules := read_metadata(options[KEY]).rules):
         return len(rules)
-    return len(options["param_names"]) if options.get("param_names") else None
+    names = validated(list[Any] | None, options.get("param_names"), "param_names")
+    return len(names) if names else None
 
 
 def _groups(by_parameter: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:
@@ -78,6 +81,8 @@ def _nested(tree: Mapping[Any, Any], by_parameter: Mapping[str, dict[str, Any]])
             entries = state.setdefault(".".join(parts[:end]), {})
             for part in parts[end:-1]:
                 entries = entries.setdefault(part, {})
+                if not isinstance(entries, dict):
+                    raise FieldError(f"{quoted(key)} lies inside an entry that is no dictionary")
             entries[parts[-1]] = value
         elif not (isinstance(key, str) and key.startswith(_GROUPS)):
             others[key] = value

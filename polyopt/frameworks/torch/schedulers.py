@@ -8,8 +8,8 @@ from typing import Any
 
 from polyopt import schedules as s
 from polyopt.checkpoint.info import Scaler
-from polyopt.errors import MALFORMED
-from polyopt.frameworks.group_schedules import held, warmed
+from polyopt.formats.schema import validated
+from polyopt.frameworks.group_schedules import UNRECOGNIZED, held, warmed
 from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.raw import scaler_state
 from polyopt.frameworks.snippet import Code, Construction, literal
@@ -142,7 +142,7 @@ def recognize(state: State, settings: State, number: int, base: float) -> s.Sche
     """Return one group's schedule, if the state dict has exactly the keys of a known class."""
     try:
         found = _read(state, _Group(settings, number, base))
-    except (*MALFORMED, RecursionError):
+    except (*UNRECOGNIZED, RecursionError):
         return None
     return found if "lr_lambdas" in state else replace(found, unit=None)
 
@@ -150,7 +150,8 @@ def recognize(state: State, settings: State, number: int, base: float) -> s.Sche
 def position_of(scheduler: State) -> int | None:
     """A chain has no count of its own, and a plateau schedule's tells nothing of its lr."""
     if "last_epoch" not in scheduler:
-        return next(map(position_of, scheduler.get("_schedulers", ())), None)
+        chain = validated(list[dict[Any, Any]], scheduler.get("_schedulers", []), "_schedulers")
+        return position_of(chain[0]) if chain else None
     epoch, counts = scheduler["last_epoch"], "num_bad_epochs" not in scheduler
     return int(epoch) if counts and isinstance(epoch, int | float) and 0 <= epoch < 2**62 else None
 

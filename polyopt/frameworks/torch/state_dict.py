@@ -12,6 +12,7 @@ import numpy as np
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
+from polyopt.formats.schema import validated
 from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, entry_value, native_layout
 from polyopt.frameworks.constructor import native_arguments
 from polyopt.frameworks.load_options import Context
@@ -210,7 +211,16 @@ def saved_parts(tree: Any) -> tuple[list[dict[str, Any]], dict[Any, dict[str, An
         index: dequantized({k: v for k, v in state.get(index, {}).items() if v is not None})
         for index in indices
     }
-    return [dict(group) for group in groups], entries
+    return [_settings(group, number) for number, group in enumerate(groups)], entries
+
+
+def _settings(group: Mapping[str, Any], number: int) -> dict[str, Any]:
+    """Copy a saved group. An argument that is an array becomes a list, which can be compared."""
+    validated(list[str] | None, group.get("param_names"), f"param_groups[{number}].param_names")
+    return {
+        key: x.tolist() if key in ARGUMENTS and isinstance(x, np.ndarray) and x.size != 1 else x
+        for key, x in group.items()
+    }
 
 
 def _check_settings(

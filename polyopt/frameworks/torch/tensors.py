@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.formats.arrays import PickledModel
-from polyopt.formats.mapping import checked_shape, read_only
+from polyopt.formats.mapping import check_addressable, checked_shape, read_only
 from polyopt.formats.refusals import RESAVE, RefusalError, damaged, quoted
 from polyopt.formats.trees import TreeBuilder
 from polyopt.formats.unpickling import Call, Global, Persistent
@@ -39,7 +39,12 @@ _REBUILD = "torch._utils._rebuild_"
 _DENSE = frozenset(_REBUILD + name for name in ("tensor", "tensor_v2", "tensor_v3"))
 # torch_npu's. Its seventh argument is the layout that the tensor will get back on the device.
 _ASCEND = re.compile(r"torch_npu\.[\w.]+\._rebuild_npu_tensor")
-_PARAMETERS = frozenset(_REBUILD + name for name in ("parameter", "parameter_with_state"))
+# These take a tensor as their first argument.
+_WRAPPERS = frozenset(
+    _REBUILD + name
+    for name in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+)
+_SPARSE = _REBUILD + "sparse_tensor"
 _SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 
 
@@ -93,10 +98,14 @@ def storage_of(reference: Any) -> Storage:
 
 def _view_of(call: Call, records: Mapping[str, memoryview]) -> View:
     """Check a tensor against its record. torch would map whatever follows a short one."""
+    if len(call.args) < 4:
+        raise damaged("a tensor is incomplete")
     reference, offset, shape, strides, *rest = call.args
     storage = storage_of(reference)
     dtype, flags = storage.dtype, rest[2:]
     if call.name.endswith("v3"):
+        if not (flags and isinstance(flags[0], Global | Call)):
+            raise damaged("a tensor has no type")
         kind, *flags = flags
         if kind.name not in TYPES:
             raise unread_tensor(kind.name)
@@ -108,6 +117,9 @@ def _view_of(call: Call, records: Mapping[str, memoryview]) -> View:
     stored = len(records[storage.key])
     (offset,) = checked_shape([offset])
     view = View(storage.key, dtype, offset, checked_shape(shape), checked_shape(strides))
+    check_addressable(dtype, view.shape)
+    if len(strides) != len(shape) or max(strides, default=0) * dtype.itemsize >= 2**63:
+        raise damaged("a tensor has impossible strides")
     last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     needed = (last + 1) * dtype.itemsize if all(shape) else 0
     if storage.length * storage.dtype.itemsize != stored or needed > stored:
@@ -125,7 +137,10 @@ def _mapped(view: View, records: Mapping[str, memoryview]) -> NumpyArray:
 
 def _densified(indices: Any, values: Any, shape: Shape) -> NumpyArray:
     """Expand a COO tensor. Rows that it never mentions take no memory."""
-    if indices.ndim != 2 or indices.dtype != np.int64 or (indices < 0).any():
+    is_table = indices.ndim == 2 and indices.dtype == np.int64 and len(indices) <= len(shape)
+    if not is_table or not all(
+        ((row >= 0) & (row < length)).all() for row, length in zip(indices, shape, strict=False)
+    ):
         raise damaged("a sparse tensor has impossible indices")
     if values.shape != (indices.shape[1], *shape[len(indices) :]):
         raise damaged("a sparse tensor's values do not fit its shape")
@@ -156,13 +171,15 @@ class TorchTree(TreeBuilder):
                 self.declare(math.prod(view.shape) * view.dtype.itemsize)
                 self._arrays[view] = _mapped(view, self._records)
             return self._arrays[view]
-        if call.name in _PARAMETERS or call.name == _REBUILD + "device_tensor_from_cpu_tensor":
-            return self.build(call.args[0])
-        if call.name == _SUBCLASS:
-            function, _, args, _ = call.args
-            return self.build(Call(function.name, args))
-        if call.name == _REBUILD + "sparse_tensor":
-            return self._sparse(*call.args)
+        match call.args:
+            case (tensor, *_) if call.name in _WRAPPERS:
+                return self.build(tensor)
+            case (Global(function), _, tuple() as args, _) if call.name == _SUBCLASS:
+                return self.build(Call(function, args))
+            case (Call() as layout, tuple() as parts) if call.name == _SPARSE:
+                return self._sparse(layout, parts)
+        if call.name in (*_WRAPPERS, _SUBCLASS, _SPARSE):
+            raise damaged("a tensor is incomplete")
         if call.name.startswith(_REBUILD):
             raise unread_tensor(call.name.removeprefix(_REBUILD))
         with contextlib.suppress(RefusalError):  # It is no concern of ours what else it holds.
@@ -170,13 +187,16 @@ class TorchTree(TreeBuilder):
                 return PickledModel({key: self.convert(x) for key, x in tensors.items()})
         return super().convert_call(call)
 
-    def _sparse(self, layout: Any, parts: Any) -> NumpyArray:
-        if self.build(layout.args) != ("torch.sparse_coo",):
+    def _sparse(self, layout: Call, parts: tuple[Any, ...]) -> NumpyArray:
+        if layout.args != ("torch.sparse_coo",):
             raise unread_tensor("a compressed sparse layout")
-        indices, values, lengths = map(self.build, parts[:3])
-        shape = checked_shape(lengths)
-        self.declare(math.prod(shape) * values.itemsize)
-        return _densified(indices, values, shape)
+        match [self.build(each) for each in parts[:3]]:
+            case [np.ndarray() as indices, np.ndarray() as values, lengths]:
+                shape = checked_shape(lengths)
+                check_addressable(values.dtype, shape)
+                self.declare(math.prod(shape) * values.itemsize)
+                return _densified(indices, values, shape)
+        raise damaged("a sparse tensor is incomplete")
 
 
 def _module_tensors(root: Call) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from polyopt.checkpoint.info import Lora
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
 from polyopt.formats.blocks import same_values
-from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.files import read_dict
 from polyopt.frameworks.load_options import Context
 from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.torch import FRAMEWORK
@@ -190,7 +190,7 @@ def _untouched(parts: Parts, folder: Path, description: Description) -> tuple[se
     for other in beside if folder.name.startswith("checkpoint-") else ():
         with contextlib.suppress(CheckpointError, UndescribedError, StopIteration):
             file = next(x for x in sorted(other.iterdir()) if _WEIGHTS.fullmatch(x.name))
-            then = _as_live(read_file(file).tree, description)
+            then = _as_live(read_dict(file), description)
             same = {
                 k
                 for k, x in then.items()
@@ -218,7 +218,7 @@ def _describe(
         dict[str, Any](config=saved.parts.config, keys=list(saved.parts.weights)),
     )
     if adapter and parts.lora:
-        named = (adapter.get("auto_mapping") or {}).get("base_model_class")
+        named = inputs.settings(ADAPTER_CONFIG).section("auto_mapping").raw("base_model_class")
         asked |= {
             "base": parts.lora.base,
             "task": adapter.get("task_type"),

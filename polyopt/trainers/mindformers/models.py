@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from polyopt.checkpoint.info import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
+from polyopt.formats.schema import FieldError
 from polyopt.model.arrays import Shape
 from polyopt.trainers.destination import planned
 from polyopt.trainers.model_config import Config, attention_rows, by_key_head, size
@@ -29,19 +30,23 @@ def layer_of(key: str, shape: Shape) -> Layer | None:
 
 def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
     """By default, q, k and v take turns by key head, and the gate and the other half by row."""
+
+    def columns(key: str, layer: str, sibling: str) -> int:
+        other = key.replace(layer, sibling)
+        if len(shapes[key]) != 2 or len(shapes.get(other, ())) != 2:
+            raise FieldError(f"{key!r} and {other!r} must both be matrices")
+        return shapes[other][1]
+
     found = {}
     for key, shape in shapes.items():
-        if (
-            key.endswith("mlp.linear_fc1.weight")
-            and shape[0] == 2 * shapes[key.replace("fc1", "fc2")][1]
-        ):
+        if key.endswith("mlp.linear_fc1.weight") and 2 * columns(key, "fc1", "fc2") == shape[0]:
             half = shape[0] // 2
             found[key] = Fusion(
                 (half, half), half if config.get("use_interleaved_weight_layout_mlp", True) else 1
             )
         elif key.endswith(".linear_qkv.weight"):
             queries, norm = (
-                shapes[key.replace("qkv", "proj")][1],
+                columns(key, "qkv", "proj"),
                 shapes.get(key.replace("linear_qkv", "q_layernorm")),
             )
             width = (

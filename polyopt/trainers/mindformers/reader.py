@@ -1,21 +1,26 @@
 """Read a folder of safetensors that MindFormers saved, and the YAML file of its run."""
 
 import ast
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from polyopt.checkpoint.info import Scaler, Training
 from polyopt.errors import CheckpointError
+from polyopt.formats import schema
 from polyopt.formats.mapping import checked_shape, map_file, member
-from polyopt.formats.pieces import put_together
-from polyopt.formats.refusals import blaming
+from polyopt.formats.pieces import Piece, put_together
+from polyopt.formats.refusals import RefusalError, blaming, damaged, quoted
+from polyopt.formats.schema import validated
 from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.files import read_dict
 from polyopt.frameworks.mindspore import FRAMEWORK
-from polyopt.frameworks.raw import AVERAGE_FILE, Contents
+from polyopt.frameworks.raw import AVERAGE_FILE, Contents, tensors_of
 from polyopt.options import NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG, Inputs, RawRun
 from polyopt.trainers.mindformers import models
@@ -34,33 +39,63 @@ _MODEL_KEYS: dict[str, Any] = {
 }
 
 
-def _sharded(folder: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """A chunk's offset is its number among the equal parts of its tensor, in C order."""
+class _Chunk(Struct):
+    global_offset: tuple[schema.Count]  # its number among the equal parts of its tensor, in C order
+
+
+class _Tensor(Struct):
+    global_shape: tuple[schema.Count, ...]
+    axis_fragmentations: tuple[schema.PositiveCount, ...] | None
+    chunk: list[_Chunk]
+
+
+class _Place(Struct):
+    file_name: str
+
+
+class _Metadata(Struct):
+    # Each key is the text of a tuple, with a tensor's name and its chunk's offset.
+    storage_data: dict[str, Annotated[list[_Place], Meta(min_length=1)]]
+    state_dict_metadata: dict[str, _Tensor]
+
+
+def _pieces(
+    key: str, entry: _Tensor, places: Mapping[str, str], files: Mapping[str, Any]
+) -> list[Piece]:
+    pieces, cuts = [], entry.axis_fragmentations or ()
+    for chunk in entry.chunk:
+        if (name := places.get(repr((key, chunk.global_offset)))) is None:
+            raise damaged(f"it does not say where {quoted(key)} is stored")
+        if (array := files[name].get(key)) is None:
+            continue
+        (number,) = chunk.global_offset
+        if entry.global_shape and (len(cuts) != array.ndim or number >= math.prod(cuts)):
+            raise damaged(f"a piece of {quoted(key)} does not fit its axis_fragmentations")
+        place = np.unravel_index(number, cuts) if entry.global_shape else ()
+        offsets = tuple(int(at) * n for at, n in zip(place, array.shape, strict=False))
+        pieces.append((offsets, array))
+    return pieces
+
+
+def _place_key(text: str) -> str:
+    """Return a key of `storage_data` as Python prints it."""
+    try:
+        return repr(ast.literal_eval(text[:4096]))
+    except (MemoryError, SyntaxError, TypeError, ValueError):
+        raise damaged(f"{quoted(text)} names no chunk") from None
+
+
+def _sharded(folder: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
     with blaming(folder / _METADATA):
-        places = {
-            ast.literal_eval(key[:4096]): x[0]["file_name"]
-            for key, x in metadata["storage_data"].items()
-        }
-        files = {name: read_file(member(folder, name)).tree for name in set(places.values())}
+        metadata = validated(_Metadata, saved)
+        places = {_place_key(key): x[0].file_name for key, x in metadata.storage_data.items()}
+        files = {x: tensors_of(read_dict(member(folder, x))) for x in set(places.values())}
         tensors = {}
-        for key, entry in metadata["state_dict_metadata"].items():
-            shape, cuts, pieces = (
-                checked_shape(entry["global_shape"]),
-                entry["axis_fragmentations"],
-                [],
-            )
-            for (number,) in (chunk["global_offset"] for chunk in entry["chunk"]):
-                if (array := files[places[key, (number,)]].get(key)) is not None:
-                    place = np.unravel_index(number, cuts) if shape else ()
-                    pieces.append(
-                        (
-                            tuple(int(at) * n for at, n in zip(place, array.shape, strict=True)),
-                            array,
-                        )
-                    )
+        for key, entry in metadata.state_dict_metadata.items():
+            pieces = _pieces(key, entry, places, files)
             # The metadata also lists the accumulated gradients, which are not saved.
             if pieces or not key.startswith("accu_grads."):
-                tensors[key] = shape, pieces
+                tensors[key] = checked_shape(entry.global_shape), pieces
         unlisted = {k: x for tree in files.values() for k, x in tree.items() if k not in tensors}
         return unlisted | put_together(tensors)
 
@@ -75,13 +110,15 @@ def _tree(inputs: Inputs) -> dict[str, Any]:
             f"{shards[0][0]!r} is one of {int(shards[0][3])} ranks' files, and {_METADATA}, which "
             "says how they fit together, is missing. Copy the whole folder again."
         )
-    return {key: x for each in shards for key, x in read_file(named[each[0]]).tree.items()}
+    return {key: x for each in shards for key, x in read_dict(named[each[0]]).items()}
 
 
 def _latest(inputs: Inputs) -> Inputs:
     path = inputs.named[_LATEST]
     with blaming(path):
-        folder = member(path.parent, f"iteration_{int(bytes(map_file(path)[:64])):08d}")
+        if not (text := bytes(map_file(path)[:64]).strip()).isdigit():
+            raise RefusalError("must hold the number of a step", "Name that step's folder")
+        folder = member(path.parent, f"iteration_{int(text):08d}")
     others = [each for each in inputs.paths if each not in (path, path.parent)]
     return Inputs([folder, *others], inputs.hints, FRAMEWORK)
 

@@ -6,7 +6,8 @@ import yaml
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
-from polyopt.errors import MALFORMED, CheckpointError
+from polyopt.errors import CheckpointError
+from polyopt.frameworks.group_schedules import UNRECOGNIZED
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Code, Construction, call, literal
@@ -61,7 +62,7 @@ def _lr_schedule(outline: OptimizerState, total: int | None) -> dict[str, Any] |
         given["decay_start_steps"] = found.warmup + found.options["num_stable_steps"]
     try:
         built = formers_schedule(_CLASSES[found.kind], given)
-    except MALFORMED:
+    except UNRECOGNIZED:
         return None
     last = max((total or found.total) - 1, 0)
     return (

@@ -1,21 +1,24 @@
 """The plain, unified and flex layouts, each read as whole tensors by their keys in the model."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.mapping import checked_shape, map_file, member
 from polyopt.formats.pieces import Piece, put_together, side_by_side
-from polyopt.formats.refusals import blaming
+from polyopt.formats.refusals import blaming, damaged, quoted
+from polyopt.formats.schema import Count, validated
 from polyopt.formats.trees import TreeBuilder
 from polyopt.formats.unpickling import Call, parse
-from polyopt.frameworks.files import read
+from polyopt.frameworks.files import read, read_dict
 from polyopt.frameworks.paddle.files import as_bfloat16
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.state_dict import KINDS, MASTERS, SCHEDULER, nested, split_keys
@@ -74,7 +77,7 @@ def _by_rank(
                 f"{next(iter(files.values())).name!r}, but there are only "
                 f"{listing(x.name for x in files.values())}. Copy the whole folder again."
             )
-    return {rank: read(files[rank]).tree for rank in sorted(files)}
+    return {rank: read_dict(files[rank]) for rank in sorted(files)}
 
 
 def _in_halves(shape: Shape, pieces: Sequence[Piece]) -> list[Piece]:
@@ -205,7 +208,7 @@ def unified(inputs: Inputs, degrees: Sequence[int], expects_masters: bool) -> Te
         ("master_weights", UNIFIED_MASTERS, f"/{MASTER}"),
     ):
         if "weight_map" in index and name in named:
-            trees = {(0, 0, 0): read(named[name]).tree}
+            trees = {(0, 0, 0): read_dict(named[name])}
         else:
             trees = (
                 _by_rank(inputs, re.compile(rf"{stem}(?:\.(\w+))?\.safetensors"), degrees)
@@ -222,6 +225,34 @@ def unified(inputs: Inputs, degrees: Sequence[int], expects_masters: bool) -> Te
     return Tensors(weights, _slots(state, weights) if index else None)
 
 
+class _FlexRecord(Struct, kw_only=True):
+    global_offset: tuple[Count, ...]
+    is_flattened: Any = False
+    flattened_range: list[Any] | None = None  # a slice's arguments
+
+    @property
+    def start(self) -> int:
+        """Where a flattened piece begins among the elements of its shard."""
+        if not self.is_flattened:
+            return 0
+        return validated(Count, next(iter(self.flattened_range or ()), None), "flattened_range")
+
+
+class _FlexIndex(_FlexRecord, kw_only=True):
+    tensor_key: str
+    replica_id: Any = None
+
+
+class _FlexPiece(_FlexRecord, kw_only=True):
+    local_shape: tuple[Count, ...]
+    global_shape: tuple[Count, ...] | None = None
+
+
+class _FlexFile(Struct):
+    storage_metadata: dict[Any, str]
+    state_dict_metadata: dict[str, Annotated[list[_FlexPiece], Meta(min_length=1)]]
+
+
 class _FlexMetadata(TreeBuilder):
     """Reads the records as dictionaries, and an index as its name, offsets and start."""
 
@@ -233,16 +264,29 @@ class _FlexMetadata(TreeBuilder):
         found = self.build(call.state)
         if not call.name.endswith(".LocalTensorIndex"):
             return found
-        return (
-            found["tensor_key"],
-            tuple(found["global_offset"]),
-            _start(found),
-            found.get("replica_id"),
-        )
+        index = validated(_FlexIndex, found, "an index of storage_metadata")
+        return index.tensor_key, index.global_offset, index.start, index.replica_id
 
 
-def _start(record: Mapping[str, Any]) -> int:
-    return int(record["flattened_range"][0]) if record.get("is_flattened") else 0
+def _flex_tensor(
+    key: str, records: Sequence[_FlexPiece], places: Mapping[Any, str], files: Mapping[str, Any]
+) -> tuple[Shape, list[Piece]]:
+    runs: dict[tuple[Shape, Shape], dict[int, NumpyArray]] = defaultdict(dict)
+    for each in records:
+        name = places.get((key, each.global_offset, each.start))
+        if name is None or key not in files[name]:
+            raise damaged(f"a piece of {quoted(key)} is missing")
+        runs[each.global_offset, each.local_shape][each.start] = files[name][key]
+    pieces, rank = [], len(records[0].local_shape)
+    for (offsets, lengths), run in runs.items():
+        fits = len(offsets) == len(lengths) == rank
+        if not fits or sum(each.size for each in run.values()) != math.prod(lengths):
+            raise damaged(f"a piece of {quoted(key)} does not fit its shape {lengths}")
+        parts = [run[start] for start in sorted(run)]
+        whole = np.concatenate(parts, axis=None) if len(parts) > 1 else parts[0]
+        pieces.append((offsets, whole.reshape(lengths)))
+    ends = np.max([np.add(offsets, x.shape) for offsets, x in pieces], axis=0)
+    return checked_shape(records[0].global_shape or tuple(map(int, ends))), pieces
 
 
 def _flex_part(folder: Path) -> dict[str, NumpyArray]:
@@ -255,31 +299,14 @@ def _flex_part(folder: Path) -> dict[str, NumpyArray]:
         )
     with blaming(indexes[0]):
         data = map_file(indexes[0])
-        metadata = _FlexMetadata(len(data)).build(parse(data).root)
-        places = {index[:3]: name for index, name in metadata["storage_metadata"].items()}
-        files = {name: tensors_of(read(member(folder, name)).tree) for name in set(places.values())}
-        tensors = {}
-        for key, records in metadata["state_dict_metadata"].items():
-            runs: dict[Any, dict[int, NumpyArray]] = defaultdict(dict)
-            for each in records:
-                offsets = checked_shape(each["global_offset"])
-                runs[offsets, checked_shape(each["local_shape"])][_start(each)] = files[
-                    places[key, offsets, _start(each)]
-                ][key]
-            pieces = [
-                (
-                    offsets,
-                    (np.concatenate([x[at] for at in sorted(x)]) if len(x) > 1 else x[0]).reshape(
-                        lengths
-                    ),
-                )
-                for (offsets, lengths), x in runs.items()
-            ]
-            ends = np.max([np.add(offsets, x.shape) for offsets, x in pieces], axis=0)
-            tensors[key] = (
-                checked_shape(records[0].get("global_shape") or tuple(map(int, ends))),
-                pieces,
-            )
+        metadata = validated(_FlexFile, _FlexMetadata(len(data)).build(parse(data).root))
+        stored = metadata.storage_metadata.items()
+        places = {index[:3]: name for index, name in stored if isinstance(index, tuple)}
+        files = {name: tensors_of(read_dict(member(folder, name))) for name in set(places.values())}
+        tensors = {
+            key: _flex_tensor(key, records, places, files)
+            for key, records in metadata.state_dict_metadata.items()
+        }
     return _whole(tensors, lambda name: re.sub(r"\.(\w+_0)$", "", name))
 
 

@@ -7,7 +7,7 @@ from polyopt.checkpoint.info import Lora
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import same_values
 from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.files import read as read_file
+from polyopt.frameworks.files import read_dict
 from polyopt.frameworks.group_schedules import STATE_SCHEDULE
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
@@ -142,9 +142,9 @@ def _take_recipe(saved: RawRun, inputs: Inputs, given: Settings) -> None:
     arguments.take_recipe(saved, NAME, given, state)
     if parts.optimizer is None:
         return
-    parts.schedulers = [read_file(named[SCHEDULER_FILE]).tree] if SCHEDULER_FILE in named else []
+    parts.schedulers = [read_dict(named[SCHEDULER_FILE])] if SCHEDULER_FILE in named else []
     if SCALER_FILE in named:
-        parts.scaler = scaler_in(read_file(named[SCALER_FILE]).tree, SCALER_KEYS)
+        parts.scaler = scaler_in(read_dict(named[SCALER_FILE]), SCALER_KEYS)
     if given.get("optim", str, "adamw") != "adamw" and not saved.context.stated:
         sign = f"the optimizer is {given.shown('optim')}, and only 'adamw' is known"
         raise unknown_layout(
@@ -205,6 +205,6 @@ def read(inputs: Inputs) -> RawRun | None:
     saved = RawRun(FRAMEWORK, _parts(tensors, config), inputs.context(FRAMEWORK))
     saved.parts.config, saved.parts.lora = config, _lora(lora) if lora else None
     if average := named.get(f"{AVERAGE_FILE}.pdparams"):
-        saved.parts.average = tensors_of(read_file(average).tree)
+        saved.parts.average = tensors_of(read_dict(average))
     _take_recipe(saved, inputs, given)
     return saved
