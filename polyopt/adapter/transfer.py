@@ -110,6 +110,16 @@ class Transfer(abc.ABC):
 
         Raises:
             CheckpointError: If a checkpoint cannot describe the optimizer.
+
+        Example:
+            ```python
+            import polyopt_torch
+            import torch
+
+            model = torch.nn.Linear(4, 2)
+            checkpoint = polyopt_torch.export(model, torch.optim.AdamW(model.parameters()))
+            optimizer = polyopt_torch.resume(checkpoint, torch.nn.Linear(4, 2))
+            ```
         """
         live = self.live_model(model)
         saved_scaler = self.read_scaler(scaler) if scaler else None

@@ -34,6 +34,16 @@ def test_a_run_goes_there_and_back(tmp_path, rule, target):
     assert float(drift) < 1e-5
 
 
+def test_a_live_run_is_exported_and_restored(tmp_path):
+    assert run(TESTS / "fourth/live_run.py", cwd=tmp_path).split() == ["Adam", "Adafactor"]
+
+
+def test_its_adapter_imports_only_the_kit_and_public_names():
+    source = (TESTS / "fourth/polyopt_tinyframe.py").read_text()
+    imported = set(re.findall(r"^\s*(?:from|import) (polyopt\b[\w.]*)", source, re.MULTILINE))
+    assert imported == {"polyopt", "polyopt.adapter", "polyopt.adapter.driver"}
+
+
 def test_the_commands_know_its_class(tmp_path):
     printed = run("-m", "polyopt", "explain", "tinyframe.Adam", "--to", "torch", cwd=tmp_path)
     assert "epsilon is added before the bias correction in tinyframe.Adam" in printed

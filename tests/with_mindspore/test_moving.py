@@ -125,7 +125,7 @@ def test_an_experimental_scheduler_moves_with_its_optimizer(tmp_path):
     assert_same(weights(second[0]), weights(model))
 
 
-def test_a_number_put_into_an_experimental_group_is_its_rate():
+def test_a_number_put_into_an_experimental_group_is_its_learning_rate():
     model, other = Net(), Net()
     first, second = (experimental.Adam(each.trainable_params()) for each in (model, other))
     first.param_groups[0]["lr"], second.param_groups[0]["lr"] = 0.25, 0.5
@@ -168,7 +168,7 @@ def test_a_run_that_does_not_fit_changes_nothing():
         export(model, type("Mine", (nn.Adam,), {})(model.trainable_params()))
 
 
-def test_restore_mends_an_optimizer_that_was_given_a_wrong_file(tmp_path):
+def test_restore_fixes_an_optimizer_that_was_given_a_wrong_file(tmp_path):
     model, other = Net(), Net(seed=1)
     source, target = (polyopt_mindspore.Adam(each.trainable_params()) for each in (model, other))
     run(source, EARLY)

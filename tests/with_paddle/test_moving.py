@@ -140,7 +140,9 @@ def test_rescale_grad_is_carried_and_a_native_run_is_flagged():
 def test_centralization_acts_on_each_output_of_a_linear_layer():
     layer = nn.Linear(3, 2, bias_attr=False)
     checkpoint = export(layer, Optimizer(layer.parameters(), polyopt.SGD(lr=1.0)))
-    checkpoint.groups[0] = replace(checkpoint.groups[0], treatment=Preprocessing(centralize=True))
+    checkpoint.groups[0] = replace(
+        checkpoint.groups[0], preprocessing=Preprocessing(centralize=True)
+    )
     start, grad = values(layer.parameters()), np.array([[1, 2], [2, 4], [6, 9]], np.float32)
     found = run(resume(checkpoint, layer), layer.parameters(), [[grad]])
     assert_identical(found, [start[0] - (grad - grad.mean(axis=0))])
