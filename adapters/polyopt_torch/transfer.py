@@ -265,8 +265,8 @@ def resume(
     param_groups, arguments = saved.optimizer_arguments(options)
     if scheduler is None and saved.schedules:
         base_lrs = [group.base_lr for group in saved.groups]
-        recipe = construction(saved.schedules, base_lrs, saved.position or 0)
-        scheduler = lambda optimizer: construct(recipe, optimizer=optimizer)  # noqa: E731
+        constructor = construction(saved.schedules, base_lrs, saved.position or 0)
+        scheduler = lambda optimizer: construct(constructor, optimizer=optimizer)  # noqa: E731
     for own, group in zip(param_groups, saved.groups, strict=True):
         own["params"] = [(each.target.keys[0], each.target.tensor) for each in group.parameters]
         if scheduler:

@@ -94,12 +94,15 @@ class Driver(abc.ABC):
         """Call an optimizer class with its groups and its other arguments."""
         return cls(groups, **arguments)
 
-    def build(self, recipe: Constructor, params: Mapping[str, Array]) -> Any:
+    def build(self, constructor: Constructor, params: Mapping[str, Array]) -> Any:
         """Build the optimizer that a constructor describes, given the parameters by name."""
         groups = [
-            each | {"params": [params[key] for key in each["params"]]} for each in recipe.groups
+            each | {"params": [params[key] for key in each["params"]]}
+            for each in constructor.groups
         ]
-        return self.construct(pkgutil.resolve_name(recipe.constructor), groups, recipe.arguments)
+        return self.construct(
+            pkgutil.resolve_name(constructor.constructor), groups, constructor.arguments
+        )
 
 
 class ArrayDriver(Driver):

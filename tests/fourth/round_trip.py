@@ -50,10 +50,10 @@ def main(rule):
     tinyframe.save(tiny, "later.tiny")
     tinyframe.save(scope["optimizer"].state_dict(), "state.tiny")
 
-    hints = {"set": {"lr": rule.lr}}
+    options = {"set": {"lr": rule.lr}}
     if isinstance(scope["optimizer"], tinyframe.Adam):
-        hints = {"optimizer": "tinyframe.Adam", "set": {"lr": rule.lr, "decays": rule.betas}}
-    back = polyopt.convert(polyopt.load("later.tiny", "state.tiny", **hints), "torch", "back")
+        options = {"optimizer": "tinyframe.Adam", "set": {"lr": rule.lr, "decays": rule.betas}}
+    back = polyopt.convert(polyopt.load("later.tiny", "state.tiny", **options), "torch", "back")
     exec(back["code"], scope := {"model": (model := network())})
     drift = problems.drift(train(model, scope["optimizer"], GRADIENTS[10:]), expected, START)
     print(report["target"]["optimizer"], verify(Path("there"))["verdict"], drift)

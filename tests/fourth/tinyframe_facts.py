@@ -36,8 +36,8 @@ def own_dialects(groups):
     return [native_for(DIALECTS, group.rule) for group in groups]
 
 
-def layout_of(group, member):
-    return native_layout(group.rule, group.dialect, member.param.spec, member.transposed, COUNT)
+def layout_of(group, state):
+    return native_layout(group.rule, group.dialect, state.param.spec, state.transposed, COUNT)
 
 
 def candidates(tree, others=False):
@@ -47,49 +47,49 @@ def candidates(tree, others=False):
 
 def describe(parts, weights, context):
     tree = parts.optimizer
-    members = [stored_param(x, x.keys[0]) for x in weights if f"{x.keys[0]}:t" in tree]
+    states = [stored_param(x, x.keys[0]) for x in weights if f"{x.keys[0]}:t" in tree]
     evidence = Evidence(
         lambda x: candidates(tree, x), lambda x: {}, None, None, metadata_in(tree), parts, None
     )
-    native, groups = stated_groups(members, evidence, context)
+    native, groups = stated_groups(states, evidence, context)
     for group, own in zip(groups, own_dialects(groups), strict=True):
         group.dialect = native.dialect if native else own
     return OptimizerState("tinyframe", native, groups, None)
 
 
-def read_state(tree, outline, step, context):
-    record, rest, outline.tree = metadata_in(tree), dict(tree), tree
-    for group, member in outline.pairs:
-        known = record and record.progress[member.label]
-        member.transposed = bool(known) and TRANSPOSED in known.scalars
-        layout = layout_of(group, member)
-        found = {x.entry.key: rest.pop(f"{member.label}:{x.entry.key}") for x in layout.fields}
-        member.take(decode(member.label, group.rule, layout, found, known))
+def read_state(tree, optimizer, step, context):
+    metadata, rest, optimizer.tree = metadata_in(tree), dict(tree), tree
+    for group, state in optimizer.pairs:
+        known = metadata and metadata.progress[state.label]
+        state.transposed = bool(known) and TRANSPOSED in known.scalars
+        layout = layout_of(group, state)
+        found = {x.entry.key: rest.pop(f"{state.label}:{x.entry.key}") for x in layout.fields}
+        state.take(decode(state.label, group.rule, layout, found, known))
     context.reject_unknown("state", rest.keys() - {KEY})
 
 
-def optimizer_tree(outline):
+def optimizer_tree(optimizer):
     tree = {
-        f"{member.name}:{key}": np.asarray(value)
-        for group, member in outline.pairs
-        for key, value in encode(group.rule, layout_of(group, member).fields, member).items()
+        f"{state.name}:{key}": np.asarray(value)
+        for group, state in optimizer.pairs
+        for key, value in encode(group.rule, layout_of(group, state).fields, state).items()
     }
-    if outline.native is None:
-        rows = [(member.name, group.rule, member) for group, member in outline.pairs]
-        tree[KEY] = np.frombuffer(write_metadata(rows, outline.evaluating).encode(), np.uint8)
+    if optimizer.native is None:
+        entries = [(state.name, group.rule, state) for group, state in optimizer.pairs]
+        tree[KEY] = np.frombuffer(write_metadata(entries, optimizer.evaluating).encode(), np.uint8)
     return tree
 
 
-def resume_code(outline, weights, state):
-    recipe = constructor_for(outline)
+def resume_code(optimizer, weights_file, state_file):
+    constructor = constructor_for(optimizer)
     return [
         "import tinyframe",
-        f"for key, values in tinyframe.load({literal(str(weights))}).items():",
+        f"for key, values in tinyframe.load({literal(str(weights_file))}).items():",
         "    model[key][...] = values",
         "params = model",
-        *groups_code(outline, recipe, state.parent),
-        f"optimizer = {call(recipe.constructor, recipe.arguments, 'groups')}",
-        f"optimizer.load_state_dict(tinyframe.load({literal(str(state))}))",
+        *groups_code(optimizer, constructor, state_file.parent),
+        f"optimizer = {call(constructor.constructor, constructor.arguments, 'groups')}",
+        f"optimizer.load_state_dict(tinyframe.load({literal(str(state_file))}))",
     ]
 
 
@@ -117,6 +117,6 @@ FRAMEWORK = Framework(
     candidates=candidates,
     describe=describe,
     read_state=read_state,
-    state_dicts=lambda model, weights, outline: [model, optimizer_tree(outline)],
+    state_dicts=lambda model, weights, optimizer: [model, optimizer_tree(optimizer)],
     resume_code=resume_code,
 )
