@@ -18,7 +18,7 @@ from polyopt.checkpoint.probe import Call, Probe
 from polyopt.conversion.assembly import source_of
 from polyopt.conversion.load import open_run
 from polyopt.testing.worker import Worker
-from polyopt.trainers.model_builders import BUILDERS, made_up_batch
+from polyopt.trainers.model_builders import BUILDERS, random_batch
 
 
 def outputs(
@@ -57,7 +57,7 @@ def check_model(
         workers, trainers, (report["source"]["files"], [str(folder)]), (options, {}), strict=True
     )
     try:
-        batch = made_up_batch(source.config)
+        batch = random_batch(source.config)
         calls = [
             worker.call(outputs, name, paths, own_options, batch)
             for worker, name, paths, own_options in sides

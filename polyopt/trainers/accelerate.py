@@ -7,15 +7,16 @@ from polyopt.trainers.hugging_face import reader as hugging_face
 from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "accelerate"
-_RANDOM = re.compile(r"random_states_\d+\.pkl")
-_OF_THE_DATA = re.compile(r"(sampler|dl_state_dict)(_\d+)?\.bin")
+_RANDOM_STATES = re.compile(r"random_states_\d+\.pkl")
+_DATA_LOADER_STATE = re.compile(r"(sampler|dl_state_dict)(_\d+)?\.bin")
 _REGISTERED = re.compile(r"custom_checkpoint_\d+\.pkl")
 
 
 def read(inputs: Inputs) -> RawRun | None:
-    if not (processes := sum(map(bool, map(_RANDOM.fullmatch, inputs.named)))):
+    processes = sum(1 for name in inputs.named if _RANDOM_STATES.fullmatch(name))
+    if not processes:
         return None
-    files = [x for x in inputs.checkpoint_files if not _OF_THE_DATA.fullmatch(x.name)]
+    files = [x for x in inputs.checkpoint_files if not _DATA_LOADER_STATE.fullmatch(x.name)]
     registered = [x for x in inputs.named.values() if _REGISTERED.fullmatch(x.name)]
     inputs.checkpoint_files = list(dict.fromkeys(files + registered))
     saved = hugging_face.read(inputs) or inputs.saved()

@@ -19,21 +19,26 @@ from polyopt.trainers.inputs import Inputs, RawRun
 from polyopt.trainers.settings import Settings
 
 # A trainer pickles its arguments, and reads them from JSON, which is what we write.
-PICKLED, WRITTEN, STATE = "training_args.bin", "training_args.json", "trainer_state.json"
-_SETTINGS = {"batch_size": "per_device_train_batch_size", "seed": "seed"}
-_SETTINGS |= {"accumulation": "gradient_accumulation_steps"}
+ARGUMENTS_PICKLE = "training_args.bin"
+ARGUMENTS_JSON = "training_args.json"
+TRAINER_STATE = "trainer_state.json"
+_SETTINGS = {
+    "batch_size": "per_device_train_batch_size",
+    "seed": "seed",
+    "accumulation": "gradient_accumulation_steps",
+}
 INTERVALS = {
     "log_every": "logging_steps",
     "evaluate_every": "eval_steps",
     "save_every": "save_steps",
 }
 _PRECISIONS = {"fp16": "float16", "bf16": "bfloat16"}
-_NOT_CARRIED = {
+_NOT_CONVERTED = {
     "label_smoothing_factor": "changes the loss",
     "neftune_noise_alpha": "changes the loss",
     "moe_router_bias_update_rate": "updates the experts' biases",
 }
-_ENDLESS = ("constant", "constant_with_warmup", "inverse_sqrt")
+_NEED_NO_TOTAL = ("constant", "constant_with_warmup", "inverse_sqrt")
 
 
 class NamedSchedule(NamedTuple):
@@ -45,6 +50,7 @@ class NamedSchedule(NamedTuple):
     options: Mapping[str, Any] = {}
 
     def schedule(self, base: float) -> s.Schedule | None:
+        """Return the schedule at this base learning rate, or None if polyopt has none like it."""
         try:
             return self._schedule(base)
         except UNRECOGNIZED:
@@ -53,19 +59,22 @@ class NamedSchedule(NamedTuple):
     def _schedule(self, base: float) -> s.Schedule:
         kind, warmup, total, given = self
         x = {key: value for key, value in given.items() if value is not None}
-        length, floor = max(total - warmup, 1), x.get("min_lr_rate", x.get("min_lr", 0) / base)
-        if not (total or kind in _ENDLESS or "num_stable_steps" in x):
+        length = max(total - warmup, 1)
+        floor = x.get("min_lr_rate", x.get("min_lr", 0) / base)
+        if not (total or kind in _NEED_NO_TOTAL or "num_stable_steps" in x):
             raise LookupError
-        waves = 2 * x.get("num_cycles", 0.5)
+        half_cycles = 2 * x.get("num_cycles", 0.5)
         match kind:
-            case "constant" | "constant_with_warmup":
-                return warmed(warmup * (kind != "constant"), s.Constant())
+            case "constant":
+                return s.Constant()
+            case "constant_with_warmup":
+                return warmed(warmup, s.Constant())
             case "linear":
                 return warmed(warmup, s.Linear(length=length))
             case "cosine" | "cosine_with_min_lr":
-                return warmed(warmup, s.Cosine(length=length / waves, end=floor))
+                return warmed(warmup, s.Cosine(length=length / half_cycles, end=floor))
             case "cosine_warmup_with_min_lr" if warmup != 1 or "warmup_lr_rate" not in x:
-                then = s.Cosine(length=length / waves, end=floor)
+                then = s.Cosine(length=length / half_cycles, end=floor)
                 if not warmup:
                     return s.Rescaled(inner=then, shift=1)
                 return warmed(warmup - 1, then, x.get("warmup_lr_rate", 1 / warmup))
@@ -77,23 +86,26 @@ class NamedSchedule(NamedTuple):
                 return warmed(warmup, s.Polynomial(length=length, power=x.get("power", 1), end=end))
             case "inverse_sqrt":
                 return warmed(warmup, s.InverseSqrt(timescale=x.get("timescale", warmup or 10_000)))
-            case "warmup_stable_decay" if waves == 1 and x.get("warmup_type", "linear") == "linear":
+            case "warmup_stable_decay" if (
+                half_cycles == 1 and x.get("warmup_type", "linear") == "linear"
+            ):
                 decay, end = x["num_decay_steps"], x.get("min_lr_ratio", 0)
-                stable, curve = (
-                    x.get("num_stable_steps", length - decay),
-                    x.get("decay_type", "cosine"),
-                )
+                stable = x.get("num_stable_steps", length - decay)
+                curve = x.get("decay_type", "cosine")
                 return s.WarmupStableDecay(
                     warmup=warmup, stable=stable, decay=decay, start=end, end=end, curve=curve
                 )
         raise LookupError
 
 
-def guess(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule | None:
+def closest_named_schedule(
+    schedule: s.Schedule, base: float, total: int | None
+) -> NamedSchedule | None:
+    """Return the closest named schedule, without checking that it gives the same values."""
     schedule = schedule.parts[0] if isinstance(schedule, s.Sequence) else schedule
-    warmup, then = (
-        (schedule.length, schedule.then) if isinstance(schedule, s.Warmup) else (0, schedule)
-    )
+    warmup, then = 0, schedule
+    if isinstance(schedule, s.Warmup):
+        warmup, then = schedule.length, schedule.then
     then = then.parts[0] if isinstance(then, s.Sequence) else then
     end = warmup + math.ceil(getattr(then, "length", 0))
     match then:
@@ -108,10 +120,10 @@ def guess(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule
             return NamedSchedule("polynomial", warmup, end, options)
         case s.Cosine():
             options = {"num_cycles": ((total or end) - warmup) / 2 / then.length}
-            options |= {"min_lr_rate": then.end} if then.end else {}
-            return NamedSchedule(
-                "cosine_with_min_lr" if then.end else "cosine", warmup, total or end, options
-            )
+            if not then.end:
+                return NamedSchedule("cosine", warmup, total or end, options)
+            options["min_lr_rate"] = then.end
+            return NamedSchedule("cosine_with_min_lr", warmup, total or end, options)
         case s.Restarts():
             return NamedSchedule("cosine_with_restarts", warmup, end, {"num_cycles": then.cycles})
         case s.InverseSqrt():
@@ -125,7 +137,7 @@ def guess(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule
     return None
 
 
-def same_rates(one: s.Schedule | None, other: s.Schedule, total: int) -> bool:
+def same_schedule(one: s.Schedule | None, other: s.Schedule, total: int) -> bool:
     """Whether two schedules agree for `total` steps, or for ever if that is 0."""
     positions = np.unique(np.linspace(0, total or 10**6, 10**6).astype(int))
     return one is not None and np.allclose(
@@ -133,14 +145,12 @@ def same_rates(one: s.Schedule | None, other: s.Schedule, total: int) -> bool:
     )
 
 
-def named(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule | None:
-    """Return the name and options that give these rates to the end of the run, if any do."""
-    found = guess(schedule, base, total)
-    return (
-        found
-        if found and same_rates(found.schedule(base), schedule, total or found.total)
-        else None
-    )
+def named_schedule(schedule: s.Schedule, base: float, total: int | None) -> NamedSchedule | None:
+    """Return the name and options that give this schedule to the end of the run, if any do."""
+    found = closest_named_schedule(schedule, base, total)
+    if found and same_schedule(found.schedule(base), schedule, total or found.total):
+        return found
+    return None
 
 
 def read_pickled(inputs: Inputs, name: str, otherwise: str) -> Settings:
@@ -149,8 +159,8 @@ def read_pickled(inputs: Inputs, name: str, otherwise: str) -> Settings:
     return Settings.of(path, read_attributes(path)) if path else inputs.settings(otherwise)
 
 
-def take_recipe(saved: RawRun, trainer: str, given: Settings, state: Settings) -> None:
-    """Note the clipping, the counters and the settings of the loop."""
+def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Settings) -> None:
+    """Add the clipping, the counters and the training loop's settings to `saved`."""
     parts, findings = saved.parts, saved.context.findings
     precision = next((dtype for key, dtype in _PRECISIONS.items() if given.get(key, bool)), None)
     found = {
@@ -159,7 +169,8 @@ def take_recipe(saved: RawRun, trainer: str, given: Settings, state: Settings) -
     found |= {"step": state.get("global_step", Count), "epoch": state.get("epoch", NonNegative)}
     for name, key in INTERVALS.items():
         every = (state if key in state else given).get(key, Finite, 0)
-        found |= {name: int(every)} if every >= 1 else {}
+        if every >= 1:
+            found[name] = int(every)
     total = state.get("max_steps", Count) or max(given.get("max_steps", int, 0), 0) or None
     parts.training = validated(
         Training, found | {"total_steps": total, "trainer": trainer, "precision": precision}
@@ -170,38 +181,38 @@ def take_recipe(saved: RawRun, trainer: str, given: Settings, state: Settings) -
     # Without any of a trainer's own files, a script's loop may have saved the folder.
     clips = limit > 0 and (given or state)
     parts.strict_step, parts.max_grad_norm = True, limit if clips else None
-    for key, effect in _NOT_CARRIED.items():
+    for key, effect in _NOT_CONVERTED.items():
         if given.get(key, Finite):
             findings.omit(
                 "trainer_settings",
                 f"The trainer's {given.shown(key)}, which {effect}.",
                 "Set it again where the run goes on.",
             )
-    usual = "The trainer clipped at its default of 1.0" if clips else "There was no clipping"
+    assumption = "The trainer clipped at its default of 1.0" if clips else "There was no clipping"
     findings.assumed.append(
         "The trainer built its optimizer and schedule from its arguments, and its loop was its own."
         if given
-        else f"{usual}. {PICKLED} would tell, and is not among the files."
+        else f"{assumption}. {ARGUMENTS_PICKLE} would tell, and is not among the files."
     )
 
 
-def take_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None:
-    """Follow the schedule that the arguments name, or list it as lost and say which they are."""
+def apply_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None:
+    """Add the schedule that the arguments name, or report it as omitted."""
     saved.parts.schedule = found.schedule
     if saved.parts.optimizer is None or found.schedule(1.0):
         return
     cause = (
         f"{given.shown('lr_scheduler_type')} and its options {dict(found.options)!r:.200}"
         if found.total
-        else f"{given.name('max_steps')}, which is not set. {STATE} would have it"
+        else f"{given.name('max_steps')}, which is not set. {TRAINER_STATE} would have it"
     )
     saved.context.findings.omit("schedule", f"The schedule of {cause}.", STATE_SCHEDULE)
 
 
-def arguments_of(
+def shared_arguments(
     checkpoint: Checkpoint, outline: OptimizerState, by_trainer: bool
 ) -> dict[str, Any]:
-    """Return the arguments that both trainers call alike. `by_trainer` adds the optimizer's."""
+    """Return the arguments that have one name in both trainers. `by_trainer` adds AdamW's."""
     training, group = checkpoint.training, outline.groups[0]
     found = {key: getattr(training, name) for name, key in _SETTINGS.items()}
     found |= {key: True for key, dtype in _PRECISIONS.items() if training.precision == dtype}
@@ -217,7 +228,8 @@ def arguments_of(
     return {key: value for key, value in found.items() if value is not None}
 
 
-def state_of(checkpoint: Checkpoint, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def trainer_state(checkpoint: Checkpoint, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the contents of trainer_state.json."""
     training = checkpoint.training
     counters = {"global_step": training.step, "epoch": training.epoch or 0}
     return counters | {"max_steps": arguments.get("max_steps", 0)}
@@ -226,6 +238,7 @@ def state_of(checkpoint: Checkpoint, arguments: Mapping[str, Any]) -> dict[str, 
 def trainer_code(
     module: str, arguments: Mapping[str, Any], folder: Any, more: str = ""
 ) -> list[str]:
+    """Return the lines that resume a Trainer. `more` is the text of its further arguments."""
     rows = [f"    {name}={literal(value)}," for name, value in arguments.items()]
     return [
         f"import {module}",

@@ -13,7 +13,8 @@ from polyopt.trainers.mindformers.writer import MindFormers
 from polyopt.trainers.paddlenlp import reader as paddlenlp
 from polyopt.trainers.paddlenlp.writer import PaddleNLP
 
-# Those that go by the names of files come first, and of these the ones with the rarest names.
+# The first reader that recognizes the files is used. Those that go by file names come first, and
+# of these the ones with the rarest names.
 READERS: list[Reader] = [
     each.read
     for each in (mindformers, paddlenlp, accelerate, hugging_face, lightning, timm, mmengine)

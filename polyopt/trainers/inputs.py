@@ -20,7 +20,7 @@ _COMPANIONS = (".json", ".yaml", ".yml", "training_args.bin", "trainer_state.bin
 
 
 class RawRun(NamedTuple):
-    """A run's files, read."""
+    """What a reader found in a run's files, before it is assembled into a checkpoint."""
 
     framework: Framework
     parts: Parts
@@ -28,15 +28,15 @@ class RawRun(NamedTuple):
 
 
 class Inputs:
-    """Files, and folders of them. `usual` settles whose they are where a format leaves it open."""
+    """The files and folders of one run. `default` is the framework if no file's format tells."""
 
-    def __init__(self, paths: Sequence[Path], hints: LoadOptions, usual: Framework) -> None:
-        self.paths, self.hints, self._usual = paths, hints, usual
+    def __init__(self, paths: Sequence[Path], hints: LoadOptions, default: Framework) -> None:
+        self.paths, self.hints, self._default = paths, hints, default
         self._stated = find_class(hints["optimizer"]) if "optimizer" in hints else None
 
     @cached_property
     def named(self) -> dict[str, Path]:
-        """What was named, or lies in a folder that was, by name."""
+        """The given paths and the contents of the given folders, by file name."""
         inside = {
             x.name: x for each in filter(Path.is_dir, self.paths) for x in sorted(each.iterdir())
         }
@@ -68,7 +68,7 @@ class Inputs:
         return {file: read(file) for file in self.checkpoint_files}
 
     def only_tree(self) -> tuple[Path, Any]:
-        """Return the dictionary that is the whole of a run, or an empty one."""
+        """Return the first file, and its dictionary if the run has no other file, or else {}."""
         (file, contents), *others = self.contents.items()
         return file, contents.tree if isinstance(contents.tree, dict) and not others else {}
 
@@ -91,7 +91,7 @@ class Inputs:
                 f"The files are of several frameworks ({listing(sorted(x.name for x in found))}). "
                 "Name those of one run."
             )
-        stated = FRAMEWORKS[self._stated.framework] if self._stated else self._usual
+        stated = FRAMEWORKS[self._stated.framework] if self._stated else self._default
         return found[0] if found else stated
 
     def saved(self, files: Mapping[Path, Contents] | None = None) -> RawRun:
@@ -106,7 +106,7 @@ class Inputs:
         return self.saved({file: contents._replace(tree=tree)})
 
 
-Reader = Callable[[Inputs], RawRun | None]  # None is for another trainer's files.
+Reader = Callable[[Inputs], RawRun | None]  # It returns None for another trainer's files.
 
 
 def unknown_layout(trainer: str, sign: str, remedy: str) -> CheckpointError:

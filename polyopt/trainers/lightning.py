@@ -53,9 +53,11 @@ def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: int) -> int | No
         return None
     total, current = progress["total"]["processed"], progress["current"]["processed"]
     at_end = progress.get("is_last_batch") and current
-    batches = current if at_end else (total - current) // epoch if epoch else 0
-    whole = batches and total and step * batches % total == 0
-    return step * batches // total if whole and step else None
+    in_earlier_epochs = (total - current) // epoch if epoch else 0
+    batches = current if at_end else in_earlier_epochs
+    if step and batches and total and step * batches % total == 0:
+        return int(step * batches // total)
+    return None
 
 
 def read(inputs: Inputs) -> RawRun | None:
@@ -65,9 +67,10 @@ def read(inputs: Inputs) -> RawRun | None:
     validated(_File, tree)
     own = {key: x for key, x in tree.items() if key not in (_VERSION, "loops", "averaging_state")}
     if "current_model_state" in own:  # `WeightAveraging` puts the average in the model's place.
-        own["average"], own["state_dict"] = own.get("state_dict"), own.pop("current_model_state")
+        own["average"] = own.get("state_dict")
+        own["state_dict"] = own.pop("current_model_state")
     saved, loop = inputs.rearranged(own), tree.get("loops", {}).get("fit_loop", {})
-    # `global_step` counts each optimizer's steps apart.
+    # `global_step` counts each optimizer's steps separately.
     step = tree.get("global_step", 0) // max(len(tree.get("optimizer_states", ())), 1)
     count = tree.get("averaging_state", {}).get("n_averaged", saved.parts.training.average_count)
     found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}

@@ -85,7 +85,8 @@ class _Scheduler(TypedDict):
     _global_step: int
 
 
-def _own(x: Mapping[str, Any], base: float) -> s.Schedule:
+def _one_schedule(x: Mapping[str, Any], base: float) -> s.Schedule:
+    """Recognize one scheduler by the keys of its state, which does not name its class."""
     match " ".join(sorted(x.keys() - _COMMON)):
         case "gamma step_size":
             return s.Step(every=x["step_size"], gamma=x["gamma"])
@@ -109,25 +110,23 @@ def _own(x: Mapping[str, Any], base: float) -> s.Schedule:
 def _schedule(
     states: Sequence[Mapping[str, Any]], epoch_length: int | None, base: float, mixed: bool
 ) -> s.Schedule | None:
-    """Each scheduler scales the rate from its `begin` to its `end`, in epochs or in iterations.
+    """Each scheduler scales the learning rate from `begin` to `end`, in epochs or iterations.
 
     With `mixed`, the result counts iterations whatever they count.
     """
     parts, spans = [], []
     try:
         for each in states:
-            begin, end, every = (
-                each["begin"],
-                each["end"],
-                epoch_length if mixed and each["by_epoch"] else 1,
-            )
-            own = held(_own(each, base), end - begin - 1)
+            begin = each["begin"]
+            end = each["end"]
+            every = epoch_length if mixed and each["by_epoch"] else 1
+            own = held(_one_schedule(each, base), end - begin - 1)
             own = s.Sequence(parts=(s.Constant(), own), milestones=(begin,)) if begin else own
             parts.append(own if every == 1 else s.Rescaled(inner=own, every=every))  # type: ignore[arg-type]
             spans.append([begin * every, min(end * every, 10**7)])
     except UNRECOGNIZED:
         return None
-    # One with a floor is no factor, unless the others stand at 1 meanwhile.
+    # A scheduler with a minimum is not a plain factor, unless the others are 1 meanwhile.
     for at, each in enumerate(states):
         others = s.Product(parts=(*parts[:at], *parts[at + 1 :]))
         floor = each.get("eta_min") or each.get("eta_min_ratio")
@@ -140,7 +139,7 @@ def _schedule(
 
 
 def _value(node: ast.expr) -> Any:
-    """Return the data that an expression spells, or else its text."""
+    """Return an expression's value if it is plain data, or else its text."""
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
         return {each.arg: _value(each.value) for each in node.keywords}
     if isinstance(node, ast.Dict):
@@ -152,7 +151,7 @@ def _value(node: ast.expr) -> Any:
         return ast.unparse(node)
 
 
-def _wrapper(file: Path, text: str) -> Settings:
+def _read_wrapper(file: Path, text: str) -> Settings:
     """Find `optim_wrapper = dict(...)` in the text of the configuration, which is never run."""
     try:
         if len(text) > _LONGEST_CONFIG:
@@ -169,12 +168,12 @@ def _wrapper(file: Path, text: str) -> Settings:
     return Settings.of(file, {"optim_wrapper": found[-1]} if found else {}).section("optim_wrapper")
 
 
-def _take_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> None:
-    """Without `shared`, it is one of several wrappers, each of which clips by a norm of its own."""
+def _apply_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> None:
+    """Add a wrapper's clipping. Unless `shared`, it is one of several, each with its own norm."""
     context, omit = saved.context, saved.context.findings.omit
     if inner := _inner_wrappers(wrapper):
         for each in inner:
-            _take_wrapper(saved, each, len(inner) == 1)
+            _apply_wrapper(saved, each, len(inner) == 1)
         return
     wrapper.check_keys(_WRAPPER_KEYS, context)
     if not wrapper.get("type", str, _WRAPPERS[0]).endswith(_WRAPPERS):
@@ -205,7 +204,7 @@ def _accumulation(wrapper: Settings, optimizer: Mapping[str, Any], iterations: i
     return max(iterations // steps, 1) if steps and "loss_scaler" not in optimizer else 1
 
 
-def _take_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: int | None) -> None:
+def _apply_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: int | None) -> None:
     parts, omit = saved.parts, saved.context.findings.omit
     if not isinstance(states, list):
         omit("schedule", "The param_schedulers, which are kept apart for each optimizer.")
@@ -214,25 +213,27 @@ def _take_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: in
     validated(list[_Scheduler], states, "param_schedulers")
     if others := sorted({x["param_name"] for x in states} - {"lr"}):
         omit("trainer_settings", f"The param_schedulers of {listing(others)}.")
-    if not (rates := [x for x in states if x["param_name"] == "lr"]):
+    if not (lr_schedulers := [x for x in states if x["param_name"] == "lr"]):
         return
     batches = parts.training.accumulation or 1
-    mixed = batches > 1 or len({each["by_epoch"] for each in rates}) > 1
+    mixed = batches > 1 or len({each["by_epoch"] for each in lr_schedulers}) > 1
 
     def schedule(base: float) -> s.Schedule | None:
-        found = _schedule(rates, epoch_length, base, mixed)
+        found = _schedule(lr_schedulers, epoch_length, base, mixed)
         if found and batches > 1:  # The schedulers step after every batch.
             return s.Rescaled(inner=found, times=batches, shift=iterations % batches, unit="step")
         return found
 
     parts.schedule = schedule
-    parts.position = parts.training.step if batches > 1 else max(x["_global_step"] for x in rates)
-    # `complete_recipe` takes this back once it has found the function.
-    options = [", ".join(sorted(each.keys() - _COMMON)) for each in rates]
+    parts.position = (
+        parts.training.step if batches > 1 else max(x["_global_step"] for x in lr_schedulers)
+    )
+    # This omission is withdrawn once the schedule has been recognized.
+    options = [", ".join(sorted(each.keys() - _COMMON)) for each in lr_schedulers]
     omit("schedule", f"The param_schedulers with the options {listing(options)}.", STATE_SCHEDULE)
 
 
-def _optimizers_own(group: Mapping[str, Any]) -> dict[str, Any]:
+def _native_group(group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a group without mmengine's keys. A momentum scheduler copies Adam's first beta."""
     copied = "momentum" if "betas" in group and "initial_momentum" in group else None
     return {key: x for key, x in group.items() if key not in (*_GROUP_KEYS, copied)}
@@ -257,19 +258,18 @@ def read(inputs: Inputs) -> RawRun | None:
         own |= {"state_dict": trained, "average": own["state_dict"] | {"steps": averaged["steps"]}}
     if "param_groups" in (optimizer := dict(own.get("optimizer", {}))):
         optimizer.pop("base_param_settings", None)
-        own |= {"loss_scaler": optimizer.pop("loss_scaler")} if "loss_scaler" in optimizer else {}
-        groups = list(map(_optimizers_own, optimizer["param_groups"]))
+        if "loss_scaler" in optimizer:
+            own["loss_scaler"] = optimizer.pop("loss_scaler")
+        groups = list(map(_native_group, optimizer["param_groups"]))
         own["optimizer"] = optimizer | {"param_groups": groups}
     saved, meta = inputs.rearranged(own), meta or {}
     parts, hub = saved.parts, tree.get("message_hub", {})
     parts.groups_in_order = True
-    moves = parts.optimizer is not None
-    wrapper = _wrapper(file, (meta.get("cfg") or "") if moves else "")
+    has_optimizer = parts.optimizer is not None
+    wrapper = _read_wrapper(file, (meta.get("cfg") or "") if has_optimizer else "")
     info, iterations = hub.get("runtime_info", {}), meta.get("iter") or 0
-    total, batches = (
-        info.get("max_iters"),
-        _accumulation(wrapper, tree.get("optimizer", {}), iterations),
-    )
+    total = info.get("max_iters")
+    batches = _accumulation(wrapper, tree.get("optimizer", {}), iterations)
     length = total // info["max_epochs"] if total and info.get("max_epochs") else None
     found = {
         "trainer": NAME,
@@ -281,10 +281,10 @@ def read(inputs: Inputs) -> RawRun | None:
         "average_count": parts.training.average_count,
     }
     parts.training = validated(Training, found)
-    if not moves:
+    if not has_optimizer:
         return saved
-    _take_wrapper(saved, wrapper)
-    _take_schedule(saved, tree.get("param_schedulers") or [], iterations, length)
+    _apply_wrapper(saved, wrapper)
+    _apply_schedule(saved, tree.get("param_schedulers") or [], iterations, length)
     omit = saved.context.findings.omit
     if iterations % batches and iterations != total:
         omit(

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from polyopt.trainers.hugging_face import reader as hugging_face
-from polyopt.trainers.model_config import Config, identifier
+from polyopt.trainers.model_config import Config, model_class_name
 from polyopt.trainers.paddlenlp import reader as paddlenlp
 
 
 def _configured(module: str, base: str, config: Config) -> tuple[Any, Any]:
     library = importlib.import_module(module)
-    cls = getattr(library, identifier(config) or "")
+    cls = getattr(library, model_class_name(config) or "")
     if "auto_map" in config or not issubclass(cls, getattr(library, base)):
         raise ValueError("it is not one of the library's own models")
     # An implementation can name a kernel to be fetched and run. Both sides compute in float32.
@@ -32,7 +32,9 @@ def _transformers(config: Config) -> Any:
 
 def _paddlenlp(config: Config) -> Any:
     cls, settings = _configured(f"{paddlenlp.NAME}.transformers", "PretrainedModel", config)
-    settings.update({k: x for k, x in config.items() if k.startswith("fuse_")})  # Llama's forgets.
+    settings.update(
+        {k: x for k, x in config.items() if k.startswith("fuse_")}
+    )  # Llama's drops them.
     return cls(settings)
 
 
@@ -43,17 +45,14 @@ BUILDERS: dict[str, Callable[[Config], Any]] = {
 }
 
 
-def made_up_batch(config: Config) -> dict[str, Any]:
-    """Return keywords for a model of text or of images. No word is padding."""
+def random_batch(config: Config) -> dict[str, Any]:
+    """Return keyword arguments for a text or image model. No token is padding."""
     random = np.random.default_rng(0)
     if "vocab_size" in config:
-        words = np.setdiff1d(
+        tokens = np.setdiff1d(
             range(1, min(config["vocab_size"], 1000)), config.get("pad_token_id") or 0
         )
-        return {
-            "input_ids": random.choice(
-                words, (2, min(16, config.get("max_position_embeddings", 16)))
-            )
-        }
+        length = min(16, config.get("max_position_embeddings", 16))
+        return {"input_ids": random.choice(tokens, (2, length))}
     shape = (2, config["num_channels"], config["image_size"], config["image_size"])
     return {"pixel_values": random.standard_normal(shape, np.float32)}

@@ -1,4 +1,4 @@
-"""What a model's config.json says, in Hugging Face's words or PaddleNLP's."""
+"""Read a model's config.json, in Hugging Face's form or PaddleNLP's."""
 
 import re
 from collections.abc import Mapping
@@ -18,8 +18,8 @@ from polyopt.trainers.settings import REQUIRED, Settings
 Config = Mapping[str, Any]
 
 
-def identifier(config: Config) -> str | None:
-    """Return the model's class, if its name is fit to stand in code."""
+def model_class_name(config: Config) -> str | None:
+    """Return the model's class, if its name is safe to put into generated code."""
     names = config.get("architectures")
     name = names[0] if isinstance(names, list | tuple) and names else None
     return name if isinstance(name, str) and name.isascii() and name.isidentifier() else None
@@ -53,7 +53,7 @@ def attention_rows(config: Config) -> tuple[int, int, int]:
 
 
 def by_key_head(config: Config) -> Fusion:
-    """Each key head's queries, key and value stand together."""
+    """Return the fused qkv layout that keeps each key head's queries, key and value together."""
     return Fusion(attention_rows(config), key_heads(config))
 
 
@@ -70,7 +70,7 @@ def rope_of(config: Config) -> dict[str, Any]:
 
 
 def is_tied(checkpoint: Checkpoint, config: Config) -> bool:
-    """Libraries leave the setting out where it has their own default, so the tensors tell."""
+    """Return whether the embeddings are tied. A config omits its default, so the tensors decide."""
     names = {
         name
         for name in checkpoint.tensors
@@ -82,10 +82,10 @@ def is_tied(checkpoint: Checkpoint, config: Config) -> bool:
     return ties or (not names and bool(config.get("tie_word_embeddings", True)))
 
 
-def without_idle_pooler(
+def without_unused_pooler(
     checkpoint: Checkpoint, model: list[Weight], findings: Findings
 ) -> Checkpoint:
-    """PaddleNLP's BERT has a pooler under every head, whether that uses it or not."""
+    """Drop an untrained pooler that the target lacks. PaddleNLP's BERT has one under every head."""
     trained = {name for group in checkpoint.groups for name in group.parameters}
     idle = [name for name in checkpoint.tensors if ".pooler." in name and name not in trained]
     if not idle or any(".pooler." in each.keys[0] for each in model):

@@ -27,7 +27,7 @@ def _as_numbers(value: Any) -> Any:
 
 
 class Settings:
-    """One section of a configuration. Where several files have a key, the first one's counts."""
+    """One section of a configuration. Where several files have a key, the first one's wins."""
 
     def __init__(self, *files: SettingsFile, prefix: str = "") -> None:
         self._files, self._prefix = files, prefix

@@ -19,7 +19,7 @@ from polyopt.trainers.inputs import Inputs, RawRun
 from polyopt.trainers.settings import Settings
 
 NAME = "timm"
-# The one value of each argument that is followed. Only cosine and poly read the second set.
+# Only these values are supported. Only the cosine and poly schedules read the second set.
 _PLAIN = {"lr_noise": None, "sched_on_updates": False}
 _ONE_CYCLE = {"lr_cycle_limit": 1, "lr_cycle_mul": 1, "lr_k_decay": 1}
 
@@ -44,16 +44,14 @@ class _File(TypedDict):
 
 
 def _schedule(given: Settings, base: float) -> s.Schedule:
-    """The defaults are those of `scheduler_kwargs`. A `LookupError` has the key at fault."""
+    """Build timm's schedule, with its defaults, or raise `LookupError` with the key at fault."""
     kind = given.get("sched", str)
     for key, value in (_PLAIN | (_ONE_CYCLE if kind in ("cosine", "poly") else {})).items():
         if key in given and given.raw(key) != value:
             raise LookupError(key)
     then: s.Schedule
-    epochs, rate = (
-        given.get("epochs", PositiveCount, 100),
-        given.get("decay_rate", NonNegative, 0.1),
-    )
+    epochs = given.get("epochs", PositiveCount, 100)
+    decay_rate = given.get("decay_rate", NonNegative, 0.1)
     end = given.get("min_lr", NonNegative, 0.0) / base
     match kind:
         case "constant":
@@ -61,17 +59,19 @@ def _schedule(given: Settings, base: float) -> s.Schedule:
         case "cosine":
             then = held(s.Cosine(length=epochs, end=end), epochs)
         case "poly":
-            then = s.Polynomial(length=epochs, power=rate, end=end)
+            then = s.Polynomial(length=epochs, power=decay_rate, end=end)
         case "step":
             every = given.get(
                 "decay_epochs", Positive, 90 if "decay_epochs" in given.listed else 30
             )
             if every % 1:
                 raise LookupError("decay_epochs")
-            then = s.Step(every=int(every), gamma=rate)
+            then = s.Step(every=int(every), gamma=decay_rate)
         case "multistep":
             milestones = given.get("decay_milestones", tuple[Count, ...], (30, 60))
-            then = s.MultiStep(milestones=tuple(max(x - 1, 0) for x in milestones), gamma=rate)
+            then = s.MultiStep(
+                milestones=tuple(max(x - 1, 0) for x in milestones), gamma=decay_rate
+            )
         case _:
             raise LookupError("sched")
     if not (warmup := given.get("warmup_epochs", Count, 5)):
@@ -84,13 +84,16 @@ def _schedule(given: Settings, base: float) -> s.Schedule:
 
 
 def _for_next_epoch(
-    groups: list[dict[str, Any]], given: Settings, epoch: int, told: s.Schedule | None
+    groups: list[dict[str, Any]], given: Settings, epoch: int, supplied: s.Schedule | None
 ) -> s.Schedule:
-    """The file is saved before the scheduler steps, and a resumed run steps it at once."""
+    """Advance the groups' learning rates by one epoch, and return the schedule.
+
+    timm saves the file before it steps the scheduler, and a resumed run steps it at once.
+    """
     base, *others = {float(group["initial_lr"]) for group in groups}
-    if not told and (others or not base):
+    if not supplied and (others or not base):
         raise LookupError("sched")
-    schedule = told or _schedule(given, base)
+    schedule = supplied or _schedule(given, base)
     bases = [group["initial_lr"] * group.get("lr_scale", 1) for group in groups]
     if not np.allclose([x["lr"] for x in groups], np.multiply(bases, schedule(epoch)), 1e-6, 0):
         raise LookupError("sched")
@@ -100,7 +103,7 @@ def _for_next_epoch(
 
 
 def _by_layer(groups: list[dict[str, Any]], keys: Iterable[str]) -> Callable[[int, Weight], bool]:
-    """With layer decay, each scale is for the next stretch of the model's parameters."""
+    """Return a test of group membership. Layer decay's scales rise in the parameters' order."""
     scales = sorted(group["lr_scale"] for group in groups for _ in group["params"])
     trained = [x for x in keys if x.rpartition(".")[2] not in (*STATISTICS, BATCH_COUNTER)]
     own = dict(zip(trained, scales, strict=True)) if len(trained) == len(scales) else {}
@@ -119,34 +122,33 @@ def read(inputs: Inputs) -> RawRun | None:
         return None
     validated(_File, tree)
     given = Settings.of(file, getattr(tree.get("args"), "attributes", {}))
-    groups, told = (
-        [dict(x) for x in tree["optimizer"]["param_groups"]],
-        inputs.hints.get("schedule"),
-    )
-    schedule, unfollowed = None, None
+    groups = [dict(x) for x in tree["optimizer"]["param_groups"]]
+    supplied = inputs.hints.get("schedule")
+    schedule, unsupported = None, None
     if all("initial_lr" in group for group in groups):  # Every scheduler leaves this key.
         try:
             schedule = _for_next_epoch(
-                groups, given, tree["epoch"], told if isinstance(told, s.Schedule) else None
+                groups, given, tree["epoch"], supplied if isinstance(supplied, s.Schedule) else None
             )
         except LookupError as error:
-            unfollowed = given.shown(error.args[0])
+            unsupported = given.shown(error.args[0])
     groups = [{key: x for key, x in group.items() if key != "lr_scale"} for group in groups]
     own = {key: x for key, x in tree.items() if key not in ("arch", "version", "args")}
     saved = inputs.rearranged(own | {"optimizer": tree["optimizer"] | {"param_groups": groups}})
     parts, findings = saved.parts, saved.context.findings
     found = {"trainer": NAME, "epoch": tree["epoch"]}
-    found |= {"average_decay": given.get("model_ema_decay", Fraction)} if parts.average else {}
+    if parts.average:
+        found["average_decay"] = given.get("model_ema_decay", Fraction)
     found |= {"accumulation": given.get("grad_accum_steps", PositiveCount)}
     parts.training = validated(Training, found)
     if all("lr_scale" in group for group in tree["optimizer"]["param_groups"]):
         parts.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
     if schedule:
         parts.schedule, parts.position = lambda base: schedule, tree["epoch"] + 1
-    elif unfollowed:
-        parts.position = tree["epoch"] if told else None
+    elif unsupported:
+        parts.position = tree["epoch"] if supplied else None
         remedy = "State its function of the epoch with --schedule."
-        findings.omit("schedule", f"The schedule of {unfollowed}.", remedy)
+        findings.omit("schedule", f"The schedule of {unsupported}.", remedy)
     if limit := given.get("clip_grad", Limit):
         if given.get("clip_mode", str, "norm") == "norm":
             parts.max_grad_norm = limit

@@ -57,7 +57,7 @@ def test_a_job_goes_there_and_back(elsewhere, tmp_path):
             again.state[name].arrays["first_moment"], state.arrays["first_moment"], atol=1e-8
         )
     assert f"max_grad_norm={RECIPE['max_grad_norm']}" in back["code"]
-    assert arguments.same_rates(again.groups[0].schedule, source.groups[0].schedule, 30)
+    assert arguments.same_schedule(again.groups[0].schedule, source.groups[0].schedule, 30)
 
 
 def test_its_adamw_corrects_the_bias(elsewhere, tmp_path):

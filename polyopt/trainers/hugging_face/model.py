@@ -20,11 +20,13 @@ from polyopt.model.arrays import Shape
 from polyopt.trainers.model_config import Config, attention_rows, by_key_head
 
 ADAPTER_CONFIG, ADAPTER_PREFIX = "adapter_config.json", "base_model.model."
-_PATIENCE = 120  # seconds
+_TIMEOUT_SECONDS = 120
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 
-class Described(NamedTuple):
+class ModelTensor(NamedTuple):
+    """One tensor of the model. It has several names if it is tied."""
+
     names: list[str]
     shape: Shape
     layer: Layer
@@ -32,23 +34,23 @@ class Described(NamedTuple):
     parameter: bool
 
 
-class Description(NamedTuple):
-    """`places` has the live name of saved keys and, for a piece, its offset, shape and strides."""
+class ModelInfo(NamedTuple):
+    """`places` maps a saved key to its live name, with a slice's offset, shape and strides."""
 
     config: dict[str, Any]
-    tensors: list[Described]
+    tensors: list[ModelTensor]
     places: dict[str, list[Any]]
 
 
-class UndescribedError(Exception):
+class ModelBuildError(Exception):
     """transformers could not build the model, for the reason given."""
 
 
-def description_of(answer: Mapping[str, Any]) -> Description:
+def description_of(answer: Mapping[str, Any]) -> ModelInfo:
     if "error" in answer:
-        raise UndescribedError(f"transformers cannot build the model ({answer['error']!r})")
-    tensors = [Described(**each | {"shape": tuple(each["shape"])}) for each in answer["tensors"]]
-    return Description(answer["config"], tensors, answer["places"])
+        raise ModelBuildError(f"transformers cannot build the model ({answer['error']!r})")
+    tensors = [ModelTensor(**each | {"shape": tuple(each["shape"])}) for each in answer["tensors"]]
+    return ModelInfo(answer["config"], tensors, answer["places"])
 
 
 def _module_path(inputs: Iterable[Path]) -> list[str]:
@@ -67,19 +69,19 @@ def _module_path(inputs: Iterable[Path]) -> list[str]:
 @contextlib.contextmanager
 def model_describer(
     inputs: Iterable[Path] = (),
-) -> Iterator[Callable[[Mapping[str, Any]], Description]]:
-    """Start the process, and yield what asks it once. `inputs` are the run's files and folders."""
+) -> Iterator[Callable[[Mapping[str, Any]], ModelInfo]]:
+    """Start the process, and yield a function to query it once. `inputs` are the run's paths."""
 
-    def describe(asked: Mapping[str, Any]) -> Description:
+    def describe(query: Mapping[str, Any]) -> ModelInfo:
         if process is None:
-            raise UndescribedError("transformers is not installed here")
+            raise ModelBuildError("transformers is not installed here")
         try:
-            printed, _ = process.communicate(json.dumps(asked).encode() + b"\n", _PATIENCE)
+            printed, _ = process.communicate(json.dumps(query).encode() + b"\n", _TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            raise UndescribedError(f"transformers took more than {_PATIENCE} s") from None
-        return description_of(
-            {"error": "it crashed"} if process.returncode else json.loads(printed.splitlines()[-1])
-        )
+            raise ModelBuildError(f"transformers took more than {_TIMEOUT_SECONDS} s") from None
+        if process.returncode:
+            return description_of({"error": "it crashed"})
+        return description_of(json.loads(printed.splitlines()[-1]))
 
     if importlib.util.find_spec("transformers") is None:
         process = None
@@ -98,7 +100,7 @@ def model_describer(
 
 
 def fusions(config: Config, keys: Iterable[str]) -> dict[str, Fusion]:
-    """Return how the models whose names leave it open put q, k and v into one matrix."""
+    """Return the fused qkv layouts of the models whose tensor names do not show them."""
     kind = config.get("model_type")
     if kind not in ("phi3", "gpt_neox"):
         return {}
@@ -108,9 +110,9 @@ def fusions(config: Config, keys: Iterable[str]) -> dict[str, Fusion]:
     }
 
 
-def with_adapters(tensors: Iterable[Described], rank: int) -> Iterator[Described]:
+def with_adapters(tensors: Iterable[ModelTensor], rank: int) -> Iterator[ModelTensor]:
     """Yield the tensors with those that LoRA could add, in the order in which peft lists them."""
-    waiting: list[Described] = []
+    waiting: list[ModelTensor] = []
     for each in tensors:
         layer = each.names[0].rpartition(".")[0]
         if waiting and not waiting[0].names[0].startswith(f"{layer}.lora_"):
@@ -118,10 +120,10 @@ def with_adapters(tensors: Iterable[Described], rank: int) -> Iterator[Described
             waiting = []
         yield each
         if each.layer in ("linear", "in-out"):
-            rows, columns = each.shape[:: -1 if each.layer == "in-out" else 1]
+            rows, columns = each.shape[::-1] if each.layer == "in-out" else each.shape
             shapes = {"A": (rank, columns), "B": (rows, rank)}
             waiting = [
-                Described([f"{layer}.lora_{part}.weight"], shape, "linear", each.decays, True)
+                ModelTensor([f"{layer}.lora_{part}.weight"], shape, "linear", each.decays, True)
                 for part, shape in shapes.items()
             ]
     yield from waiting

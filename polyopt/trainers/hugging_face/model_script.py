@@ -82,7 +82,7 @@ def _tensors(model: Any) -> list[dict[str, Any]]:
 def _places(model: Any, keys: list[str]) -> dict[str, Any]:
     """Return the live name of each saved tensor, and where it lies in that if it is a piece.
 
-    Saving cuts up some tensors. With copying switched off, each piece is a view that tells.
+    Saving splits some tensors. With copying switched off, each piece is a view with an offset.
     """
     import torch
 
@@ -123,7 +123,7 @@ def _places(model: Any, keys: list[str]) -> dict[str, Any]:
 
 
 def answer_to(question: str) -> str:
-    """Both are a line of JSON."""
+    """Answer a line of JSON with another."""
     try:
         asked = json.loads(question, object_hook=_without_implementations)
         model = _model(settings := _settings(asked))
@@ -136,7 +136,7 @@ def answer_to(question: str) -> str:
 if __name__ == "__main__":
     sys.path[:] = sys.argv[1:]
     gc.disable()  # Collecting takes a quarter of the time of these imports.
-    with contextlib.suppress(Exception):  # The answer will meet the same error, and tell it.
+    with contextlib.suppress(Exception):  # The answer will meet the same error, and report it.
         import transformers.trainer  # noqa: F401  # It takes seconds, which the caller spends reading.
     print("\n" + answer_to(sys.stdin.readline()), flush=True)
     os._exit(0)  # Unloading torch takes most of a second.

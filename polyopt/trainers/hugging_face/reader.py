@@ -28,9 +28,9 @@ from polyopt.trainers.arguments import NamedSchedule
 from polyopt.trainers.hugging_face.model import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
-    Described,
-    Description,
-    UndescribedError,
+    ModelBuildError,
+    ModelInfo,
+    ModelTensor,
     fusions,
     model_describer,
     with_adapters,
@@ -80,7 +80,8 @@ _SCHEDULE_OPTIONS: dict[str, Any] = {
 
 def live_schedule(function: Any, base: float) -> Schedule | None:
     """Return the schedule of a live function, if transformers made it."""
-    inner, given = getattr(function, "func", function), getattr(function, "keywords", {})
+    inner = getattr(function, "func", function)
+    given = getattr(function, "keywords", {})
     if getattr(inner, "__module__", "") != "transformers.optimization":
         return None
     steps = given.get("num_warmup_steps", 0), given.get("num_training_steps", 0)
@@ -105,19 +106,21 @@ def _schedule_options(given: Settings, context: Context) -> dict[str, Any]:
 def _named_schedule(given: Settings, total: int, context: Context) -> NamedSchedule:
     kind = given.get("lr_scheduler_type", str, "linear")
     warmup = given.get("warmup_steps", NonNegative, 0)
-    share = warmup or given.get("warmup_ratio", Fraction, 0)
-    steps = int(warmup) if warmup >= 1 else math.ceil(total * share)
+    ratio = warmup or given.get("warmup_ratio", Fraction, 0)
+    steps = int(warmup) if warmup >= 1 else math.ceil(total * ratio)
     takes_options = kind in (*_FUNCTIONS.values(), "cosine_with_min_lr")
     options = _schedule_options(given, context) if takes_options else {}
     return NamedSchedule(kind, steps, total, options)
 
 
 def _lora(adapter: Settings) -> Lora:
-    odd = [key for key in _OTHER_ADAPTERS if adapter.raw(key)]
-    odd += ["peft_type"] if adapter.raw("peft_type") != "LORA" else []
-    odd += ["bias"] if adapter.get("bias", str, "none") != "none" else []
-    if odd:
-        sign = f"the adapter has {adapter.shown(odd[0])}, and only plain LoRA is read"
+    unsupported = [key for key in _OTHER_ADAPTERS if adapter.raw(key)]
+    if adapter.raw("peft_type") != "LORA":
+        unsupported.append("peft_type")
+    if adapter.get("bias", str, "none") != "none":
+        unsupported.append("bias")
+    if unsupported:
+        sign = f"the adapter has {adapter.shown(unsupported[0])}, and only plain LoRA is read"
         raise unknown_layout("peft", sign, "Name its checkpoint files alone, with --order FILE")
     return lora_in(adapter, "use_rslora")
 
@@ -130,7 +133,7 @@ def _assembled(shape: Shape, pieces: Sequence[tuple[NumpyArray, Sequence[Any]]])
     return whole.reshape(shape)
 
 
-def _as_live(saved: Mapping[str, Any], description: Description) -> dict[str, Any]:
+def _as_live(saved: Mapping[str, Any], description: ModelInfo) -> dict[str, Any]:
     """Return the tensors as the live model has them, which is how the optimizer saw them."""
     shapes = {name: each.shape for each in description.tensors for name in each.names}
     live, pieces = {}, defaultdict(list)
@@ -142,13 +145,13 @@ def _as_live(saved: Mapping[str, Any], description: Description) -> dict[str, An
             live[key if place else name] = array
     for name, own in pieces.items():
         if sum(array.size for array, _ in own) != math.prod(shapes[name]):
-            raise UndescribedError(f"the files lack some of the pieces of {name!r}")
+            raise ModelBuildError(f"the files lack some of the pieces of {name!r}")
         live[name] = Deferred(shapes[name], own[0][0].dtype, partial(_assembled, shapes[name], own))
     return live
 
 
-def _follow(
-    parts: Parts, live: Mapping[str, Any], tensors: Sequence[Described], prefix: str = ""
+def _apply_model(
+    parts: Parts, live: Mapping[str, Any], tensors: Sequence[ModelTensor], prefix: str = ""
 ) -> None:
     """Put the weights into the model's order, with its ties and layers."""
     ordered, undecayed = dict[str, Any](), set[str]()
@@ -156,26 +159,28 @@ def _follow(
         keys = [prefix + name for name in each.names]
         if not (present := [key for key in keys if key in live]):
             if each.parameter and not prefix:
-                raise UndescribedError(
+                raise ModelBuildError(
                     f"the model of {CONFIG} has {keys[0]!r}, and the files do not"
                 )
             continue
-        one = len({id(live[key]) for key in present}) == 1
-        ordered |= dict.fromkeys(keys, live[present[0]]) if one else {x: live[x] for x in present}
-        parts.layers |= dict.fromkeys(present, each.layer) if each.layer != "unstated" else {}
+        if len({id(live[key]) for key in present}) == 1:  # The names are tied.
+            ordered |= dict.fromkeys(keys, live[present[0]])
+        else:
+            ordered |= {key: live[key] for key in present}
+        if each.layer != "unstated":
+            parts.layers |= dict.fromkeys(present, each.layer)
         parts.names |= zip(keys, each.names, strict=True)
-        undecayed |= set() if each.decays else set(keys)
+        if not each.decays:
+            undecayed.update(keys)
     if prefix and (others := live.keys() - ordered.keys()):
-        raise UndescribedError(f"the base model has no place for {listing(sorted(others))}")
-    parts.weights, parts.ordered = (
-        ordered | {k: x for k, x in live.items() if k not in ordered},
-        True,
-    )
+        raise ModelBuildError(f"the base model has no place for {listing(sorted(others))}")
+    parts.weights = ordered | {k: x for k, x in live.items() if k not in ordered}
+    parts.ordered = True
     parts.undecayed = lambda weight: weight.keys[0] in undecayed
 
 
-def _is_as_made(array: Any) -> bool:
-    """Training leaves few float32 tensors level, or within what half precision can hold."""
+def _looks_untrained(array: Any) -> bool:
+    """Training rarely leaves a float32 tensor constant, or exactly representable in float16."""
     if not isinstance(array, np.ndarray) or array.dtype != np.float32 or array.size < 4:
         return False
     return bool(
@@ -183,12 +188,12 @@ def _is_as_made(array: Any) -> bool:
     )
 
 
-def _untouched(parts: Parts, folder: Path, description: Description) -> tuple[set[str], str]:
+def _find_frozen(parts: Parts, folder: Path, description: ModelInfo) -> tuple[set[str], str]:
     """Find frozen tensors, which the folder does not name, by what they hold."""
     weights = parts.weights
     beside = [x for x in sorted(folder.parent.glob("checkpoint-*")) if x != folder and x.is_dir()]
     for other in beside if folder.name.startswith("checkpoint-") else ():
-        with contextlib.suppress(CheckpointError, UndescribedError, StopIteration):
+        with contextlib.suppress(CheckpointError, ModelBuildError, StopIteration):
             file = next(x for x in sorted(other.iterdir()) if _WEIGHTS.fullmatch(x.name))
             then = _as_live(read_dict(file), description)
             same = {
@@ -200,37 +205,39 @@ def _untouched(parts: Parts, folder: Path, description: Description) -> tuple[se
                 return same, f"it is the same in {other.name}"
     blocks = defaultdict(list)
     for key in weights:
-        blocks[
-            found[0] if (found := re.match(r".*?\.\d+\.", key)) else key.rpartition(".")[0]
-        ].append(key)
+        numbered = re.match(r".*?\.\d+\.", key)
+        blocks[numbered[0] if numbered else key.rpartition(".")[0]].append(key)
     vectors = {
         name: [k for k in keys if weights[k].ndim == 1] or keys for name, keys in blocks.items()
     }
-    still = [name for name, keys in vectors.items() if all(_is_as_made(weights[k]) for k in keys)]
-    return {key for name in still for key in blocks[name]}, "its block's vectors show no training"
+    untrained = [
+        name for name, keys in vectors.items() if all(_looks_untrained(weights[k]) for k in keys)
+    ]
+    return {
+        key for name in untrained for key in blocks[name]
+    }, "its block's vectors show no training"
 
 
-def _describe(
+def _describe_model(
     saved: RawRun, inputs: Inputs, describe: Any, adapter: Mapping[str, Any] | None
 ) -> None:
-    parts, asked = (
-        saved.parts,
-        dict[str, Any](config=saved.parts.config, keys=list(saved.parts.weights)),
-    )
+    """Complete `saved` with the order, ties and layers of the model that transformers builds."""
+    parts = saved.parts
+    query: dict[str, Any] = {"config": parts.config, "keys": list(parts.weights)}
     if adapter and parts.lora:
         named = inputs.settings(ADAPTER_CONFIG).section("auto_mapping").raw("base_model_class")
-        asked |= {
+        query |= {
             "base": parts.lora.base,
             "task": adapter.get("task_type"),
             "class": named,
             "keys": [],
         }
         if not (parts.config or parts.lora.base):
-            raise UndescribedError(f"the adapter names no base model, whose {CONFIG} is needed")
-    description: Description = describe(asked)
+            raise ModelBuildError(f"the adapter names no base model, whose {CONFIG} is needed")
+    description: ModelInfo = describe(query)
     parts.config = description.config
     if parts.lora:
-        _follow(
+        _apply_model(
             parts,
             parts.weights,
             list(with_adapters(description.tensors, parts.lora.rank)),
@@ -245,8 +252,8 @@ def _describe(
                 "label2id": None,
             }
     else:
-        _follow(parts, _as_live(parts.weights, description), description.tensors)
-        parts.untouched = partial(_untouched, parts, inputs.named[CONFIG].parent, description)
+        _apply_model(parts, _as_live(parts.weights, description), description.tensors)
+        parts.untouched = partial(_find_frozen, parts, inputs.named[CONFIG].parent, description)
     parts.fusions = fusions(description.config, parts.weights)
     saved.context.findings.assumed.append(
         f"The model is the one that the installed transformers builds from {CONFIG}."
@@ -255,7 +262,7 @@ def _describe(
 
 def read(inputs: Inputs) -> RawRun | None:
     names = inputs.named.keys()
-    if not names & {CONFIG, ADAPTER_CONFIG, arguments.STATE, arguments.PICKLED}:
+    if not names & {CONFIG, ADAPTER_CONFIG, arguments.TRAINER_STATE, arguments.ARGUMENTS_PICKLE}:
         return None
     shards = [name for name in names if re.fullmatch(r"global_step\d+|rank\d+-of-\d+-.*", name)]
     if shards and not inputs.hints.get("drop_optimizer"):
@@ -266,26 +273,24 @@ def read(inputs: Inputs) -> RawRun | None:
     with model_describer(inputs.paths) if wanted else contextlib.nullcontext() as describe:
         saved = inputs.saved()
         parts, findings = saved.parts, saved.context.findings
-        parts.config, parts.lora = (
-            inputs.json(CONFIG),
-            _lora(inputs.settings(ADAPTER_CONFIG)) if adapter else None,
-        )
+        parts.config = inputs.json(CONFIG)
+        parts.lora = _lora(inputs.settings(ADAPTER_CONFIG)) if adapter else None
         if saved.framework is not FRAMEWORK:
             return saved
         try:
             if describe and parts.weights:
-                _describe(saved, inputs, describe, adapter)
-        except UndescribedError as reason:
+                _describe_model(saved, inputs, describe, adapter)
+        except ModelBuildError as reason:
             parts.names, parts.layers = {}, {}
             saved.context.remark = f"The model's order is not known, because {reason}."
             findings.notes.append(saved.context.remark)
-    if names & {arguments.STATE, arguments.PICKLED}:
-        given = arguments.read_pickled(inputs, arguments.PICKLED, arguments.WRITTEN)
-        arguments.take_recipe(saved, NAME, given, inputs.settings(arguments.STATE))
+    if names & {arguments.TRAINER_STATE, arguments.ARGUMENTS_PICKLE}:
+        given = arguments.read_pickled(inputs, arguments.ARGUMENTS_PICKLE, arguments.ARGUMENTS_JSON)
+        arguments.apply_arguments(saved, NAME, given, inputs.settings(arguments.TRAINER_STATE))
         # The arguments that `convert` writes name no schedule where its code builds one.
         if "lr_scheduler_type" in given or (given and not saved.context.report):
             found = _named_schedule(given, parts.training.total_steps or 0, saved.context)
-            arguments.take_schedule(saved, given, found)
+            arguments.apply_schedule(saved, given, found)
         if given:
             parts.position = None if parts.schedulers else parts.training.step
     return saved

@@ -26,20 +26,30 @@ from polyopt.trainers.destination import (
 from polyopt.trainers.hugging_face.model import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
-    UndescribedError,
+    ModelBuildError,
     fusions,
     model_describer,
     with_adapters,
 )
 from polyopt.trainers.inputs import CONFIG
-from polyopt.trainers.model_config import Config, identifier, is_tied, rope_of, without_idle_pooler
+from polyopt.trainers.model_config import (
+    Config,
+    is_tied,
+    model_class_name,
+    rope_of,
+    without_unused_pooler,
+)
 
-_OF_PADDLE = re.compile(
+_PADDLE_ONLY_KEYS = re.compile(
     r"paddle\w*_version|fuse(_\w+)?|rope_\w+|\w*_parallel_\w+|long_sequence_\w+|dtype|torch_dtype"
 )
-_TASKS = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
-_TASKS |= {"ForTokenClassification": "TOKEN_CLS", "ForQuestionAnswering": "QUESTION_ANS"}
-_USUAL_SCALER = {
+_TASKS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+}
+_SCALER_DEFAULTS = {
     "growth_factor": 2.0,
     "backoff_factor": 0.5,
     "growth_interval": 2000,
@@ -49,7 +59,7 @@ _USUAL_SCALER = {
 _CALLBACKS: dict[str, Any] = {
     x: {"args": {}, "attributes": {}} for x in ("TrainerControl", "EarlyStoppingCallback")
 }
-# The Trainer's rule, for a model that transformers does not describe.
+# What the Trainer exempts from weight decay, for a model that transformers cannot build.
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
 
@@ -65,8 +75,8 @@ def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
             "The model uses ALiBi, a long-sequence strategy or a pooler of PaddleNLP's own, which "
             "transformers' lacks. Convert --to torch, with a --template."
         )
-    found = {key: value for key, value in config.items() if not _OF_PADDLE.fullmatch(key)}
-    if name := identifier(config):
+    found = {key: value for key, value in config.items() if not _PADDLE_ONLY_KEYS.fullmatch(key)}
+    if name := model_class_name(config):
         found["architectures"] = [name.replace("Pretraining", "PreTraining")]
     if any(key.startswith("rope_") for key in config):
         rope = rope_of(config)
@@ -89,7 +99,7 @@ class Transformers(TrainerDestination):
         config = _config(config_of(checkpoint, template, "transformers"), checkpoint)
         try:
             self._model = self._described(config, checkpoint)
-        except UndescribedError as reason:
+        except ModelBuildError as reason:
             if template is None or not template.ordered:
                 raise CheckpointError(
                     f"The Trainer knows parameters by their order, which is not known: {reason}. "
@@ -101,18 +111,20 @@ class Transformers(TrainerDestination):
                 for x in self._model
                 if x.layer != "norm" and not _UNDECAYED.search(x.keys[0].lower())
             }
-        return without_idle_pooler(checkpoint, self._model, self.findings), self._model
+        return without_unused_pooler(checkpoint, self._model, self.findings), self._model
 
     def _described(self, config: Config, checkpoint: Checkpoint) -> list[Weight]:
         if not config.get("architectures"):
-            raise UndescribedError(f"no {CONFIG} names the model's class")
+            raise ModelBuildError(f"no {CONFIG} names the model's class")
         with model_describer() as describe:
             self._config, tensors, _ = describe({"config": config})
-        lora, fused = checkpoint.lora, fusions(config, [each.names[0] for each in tensors])
+        lora = checkpoint.lora
+        fused = fusions(config, [each.names[0] for each in tensors])
         tensors = list(with_adapters(tensors, lora.rank)) if lora else tensors
+        prefix = ADAPTER_PREFIX if lora else ""
         model = [
             planned(
-                [ADAPTER_PREFIX * bool(lora) + name for name in each.names],
+                [prefix + name for name in each.names],
                 each.shape,
                 each.layer,
                 names=each.names,
@@ -127,15 +139,15 @@ class Transformers(TrainerDestination):
     def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
         first, total = outline.groups[0], checkpoint.training.total_steps
         assert first.schedule
-        found = self._named = arguments.named(first.schedule, first.base_lr, total)
+        found = self._named = arguments.named_schedule(first.schedule, first.base_lr, total)
         rule: Any = first.rule
-        obstacle = (
-            "it has no name for the schedule"
-            if not found or (total and found.total != total)
-            else "the optimizer is not its own AdamW"
-            if outline.native != self.native or rule.amsgrad or rule.maximize
-            else self.regrouped(outline, self._model, self._decayed.__contains__)
-        )
+        obstacle: str | None
+        if not found or (total and found.total != total):
+            obstacle = "it has no name for the schedule"
+        elif outline.native != self.native or rule.amsgrad or rule.maximize:
+            obstacle = "the optimizer is not its own AdamW"
+        else:
+            obstacle = self.regrouped(outline, self._model, self._decayed.__contains__)
         if obstacle:
             self._named = None
             self.findings.notes.append(
@@ -145,16 +157,19 @@ class Transformers(TrainerDestination):
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
         assert result.outline
-        found = arguments.arguments_of(result.checkpoint, result.outline, bool(self._named))
+        found = arguments.shared_arguments(result.checkpoint, result.outline, bool(self._named))
         if self._named:
             kind, warmup, total, options = self._named
             found |= {"optim": "adamw_torch", "lr_scheduler_type": kind, "warmup_steps": warmup}
-            found |= {"lr_scheduler_kwargs": dict(options)} if options else {}
-            found |= {"max_steps": total} if total else {}
+            if options:
+                found["lr_scheduler_kwargs"] = dict(options)
+            if total:
+                found["max_steps"] = total
         return found
 
     def _adapter(self, result: Result) -> dict[str, Any]:
-        lora, names = result.checkpoint.lora, [each.names[0] for each in result.weights]
+        lora = result.checkpoint.lora
+        names = [each.names[0] for each in result.weights]
         assert lora
         head = self._config["architectures"][0]
         whole = {name.rpartition(".")[0]: None for name in names if ".lora_" not in name}
@@ -178,18 +193,17 @@ class Transformers(TrainerDestination):
         dtype = max(weights.values(), key=lambda each: each.size).dtype.name
         name = "adapter_model.safetensors" if lora else "model.safetensors"
         files = {name: File("safetensors", weights, {"format": "pt"})}
-        files |= (
-            {CONFIG: File(JSON, self._config | ({} if lora else {"dtype": dtype}))}
-            if self._config
-            else {}
-        )
-        files |= {ADAPTER_CONFIG: File(JSON, self._adapter(result))} if lora else {}
+        if self._config:
+            files[CONFIG] = File(JSON, self._config | ({} if lora else {"dtype": dtype}))
+        if lora:
+            files[ADAPTER_CONFIG] = File(JSON, self._adapter(result))
         if outline is None:
             return files
         given, kind = self.trainer_arguments(result), self.framework.name
         state = self.framework.state_dicts({}, [], outline)[1]
-        for group in state["param_groups"] if lora else ():  # The live names have the adapter's.
-            del group["param_names"]
+        if lora:  # In the live model, the names also contain the adapter's name.
+            for group in state["param_groups"]:
+                del group["param_names"]
         scheduler = {
             "base_lrs": [group.base_lr for group in outline.groups],
             "last_epoch": outline.position,
@@ -197,21 +211,21 @@ class Transformers(TrainerDestination):
             "_last_lr": [group.rule.lr for group in outline.groups],
             "lr_lambdas": [{} if self._named else vars(x.schedule) for x in outline.groups],
         }
-        progress = arguments.state_of(checkpoint, given) | {"stateful_callbacks": _CALLBACKS}
+        progress = arguments.trainer_state(checkpoint, given) | {"stateful_callbacks": _CALLBACKS}
         # A resumed Trainer takes these from the state, whatever its arguments say.
         every = {key: getattr(checkpoint.training, x) for x, key in arguments.INTERVALS.items()}
         progress |= {key: x for key, x in every.items() if x}
         files |= {
             "optimizer.pt": File(kind, state),
             "scheduler.pt": File(kind, scheduler),
-            arguments.STATE: File(
+            arguments.TRAINER_STATE: File(
                 JSON, progress | {"train_batch_size": checkpoint.training.batch_size}
             ),
-            arguments.WRITTEN: File(JSON, given),
+            arguments.ARGUMENTS_JSON: File(JSON, given),
         }
         if checkpoint.scaler and checkpoint.training.precision == "float16":
             files["scaler.pt"] = File(
-                kind, _USUAL_SCALER | scaler_state(checkpoint.scaler, SCALER_KEYS)
+                kind, _SCALER_DEFAULTS | scaler_state(checkpoint.scaler, SCALER_KEYS)
             )
         elif checkpoint.scaler:
             self.findings.dropped.append("The loss scaler, which the Trainer has only in float16.")
@@ -223,7 +237,7 @@ class Transformers(TrainerDestination):
         if result.checkpoint.lora:
             lines += ["import peft", "# Load the base model as `model`, then:"]
             lines += [f"model = peft.PeftModel.from_pretrained(model, {folder}, is_trainable=True)"]
-        elif name := identifier(self._config):
+        elif name := model_class_name(self._config):
             lines += [f"model = transformers.{name}.from_pretrained({folder})"]
         if outline is None:
             return lines
@@ -236,7 +250,10 @@ class Transformers(TrainerDestination):
             lines += [
                 "import torch",
                 "params = dict(model.named_parameters(remove_duplicate=False))",
-                *[_SAVED_NAMES] * bool(result.checkpoint.lora),
+            ]
+            if result.checkpoint.lora:
+                lines.append(_SAVED_NAMES)
+            lines += [
                 *optimizer_code(outline, self.request.folder),
                 "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, "
                 f"{literal(outline.schedules)})",

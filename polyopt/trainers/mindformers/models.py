@@ -29,7 +29,7 @@ def layer_of(key: str, shape: Shape) -> Layer | None:
 
 
 def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
-    """By default, q, k and v take turns by key head, and the gate and the other half by row."""
+    """Find fused layouts. By default qkv is interleaved by key head, and gate and up by row."""
 
     def columns(key: str, layer: str, sibling: str) -> int:
         other = key.replace(layer, sibling)
@@ -45,16 +45,10 @@ def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
                 (half, half), half if config.get("use_interleaved_weight_layout_mlp", True) else 1
             )
         elif key.endswith(".linear_qkv.weight"):
-            queries, norm = (
-                columns(key, "qkv", "proj"),
-                shapes.get(key.replace("linear_qkv", "q_layernorm")),
-            )
-            width = (
-                norm[0]
-                if norm
-                else config.get("head_dim")
-                or queries // (config.get("num_attention_heads") or 2**62)
-            )
+            queries = columns(key, "qkv", "proj")
+            norm = shapes.get(key.replace("linear_qkv", "q_layernorm"))
+            heads = config.get("num_attention_heads") or 2**62  # Unknown heads give a width of 0.
+            width = norm[0] if norm else config.get("head_dim") or queries // heads
             keys = (shape[0] - queries) // 2
             if config.get("use_contiguous_weight_layout_attention"):
                 found[key] = Fusion((queries, keys, keys))
@@ -64,20 +58,19 @@ def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
 
 
 def structure(config: Config, names: Collection[str], tied: bool) -> list[Weight]:
-    """`names` are the run's, which show whether its attention has biases and norms."""
-    width, inner, rows = (
-        size(config, "hidden_size"),
-        size(config, "intermediate_size"),
-        attention_rows(config),
-    )
-    words = size(config, "vocab_size"), width
+    """List the tensors. The run's `names` show whether its attention has biases and norms."""
+    width = size(config, "hidden_size")
+    inner = size(config, "intermediate_size")
+    rows = attention_rows(config)
+    embedding_shape = size(config, "vocab_size"), width
     biased = any(name.endswith(("k_proj.bias", "qkv_proj.bias", "qkv.bias")) for name in names)
     normed = any(name.endswith(("k_norm.weight", "k_layernorm.weight")) for name in names)
-    model = [planned(["embedding.word_embeddings.weight"], words, "embedding")]
+    model = [planned(["embedding.word_embeddings.weight"], embedding_shape, "embedding")]
     for block in (
         f"decoder.layers.{at}" for at in range(min(size(config, "num_hidden_layers"), len(names)))
     ):
-        attention, head = f"{block}.self_attention", (rows[1] // by_key_head(config).blocks,)
+        attention = f"{block}.self_attention"
+        head = (rows[1] // by_key_head(config).blocks,)
         model += [
             planned([f"{block}.input_layernorm.weight"], (width,), "plain"),
             planned([f"{attention}.linear_proj.weight"], (width, rows[0]), "linear"),
@@ -87,8 +80,12 @@ def structure(config: Config, names: Collection[str], tied: bool) -> list[Weight
                 "linear",
                 fusion=by_key_head(config),
             ),
-            *[planned([f"{attention}.linear_qkv.bias"], (sum(rows),), "plain")] * biased,
-            *(planned([f"{attention}.{x}_layernorm.weight"], head, "plain") for x in "qk" * normed),
+        ]
+        if biased:
+            model.append(planned([f"{attention}.linear_qkv.bias"], (sum(rows),), "plain"))
+        if normed:
+            model += [planned([f"{attention}.{x}_layernorm.weight"], head, "plain") for x in "qk"]
+        model += [
             planned([f"{block}.pre_mlp_layernorm.weight"], (width,), "plain"),
             planned(
                 [f"{block}.mlp.linear_fc1.weight"],
@@ -99,4 +96,6 @@ def structure(config: Config, names: Collection[str], tied: bool) -> list[Weight
             planned([f"{block}.mlp.linear_fc2.weight"], (width, inner), "linear"),
         ]
     model += [planned(["decoder.final_layernorm.weight"], (width,), "plain")]
-    return model + [planned(["output_layer.weight"], words, "linear")] * (not tied)
+    if not tied:
+        model.append(planned(["output_layer.weight"], embedding_shape, "linear"))
+    return model

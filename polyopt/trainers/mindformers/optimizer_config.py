@@ -63,10 +63,10 @@ _WRAPPER_KEYS = (
     *("use_skip_data_by_global_norm", "global_norm_spike_threshold"),
 )
 _COMPILED_PARALLEL = (1, 2, "SEMI_AUTO_PARALLEL", "AUTO_PARALLEL")
-_STATE_IT = "or state the function with --schedule"
+_SUPPLY_SCHEDULE = "or state the function with --schedule"
 
 
-def _take_optimizer(saved: RawRun, settings: Settings) -> None:
+def _apply_optimizer(saved: RawRun, settings: Settings) -> None:
     parts, context, given = saved.parts, saved.context, settings.section("optimizer")
     kind = given.get("type", str, "AdamW")
     if kind not in ("AdamW", "AdamWeightDecay") and not context.stated:
@@ -91,27 +91,28 @@ def _take_optimizer(saved: RawRun, settings: Settings) -> None:
     }
 
 
-def _base_rate(settings: Settings, section: Settings, context: Context) -> float:
+def _base_lr(settings: Settings, section: Settings, context: Context) -> float:
     supplied = context.hints.get("set", {}).get("learning_rate")
-    rate: float = section.get("learning_rate", Positive, REQUIRED if supplied is None else None)
+    lr: float = section.get("learning_rate", Positive, REQUIRED if supplied is None else None)
     if isinstance(supplied, int | float) and supplied > 0:
         return supplied
     if not settings.get("lr_scale", bool):
-        return rate
+        return lr
     if settings.get("use_parallel", bool):
         raise CheckpointError(
             f"{settings.shown('lr_scale')} multiplies the learning rate by the number of devices "
-            "and their batch size, which the files do not hold. Give the scaled base rate: --set "
-            "learning_rate=VALUE."
+            "and their batch size, which the files do not hold. Give the scaled base learning "
+            "rate: --set learning_rate=VALUE."
         )
     batch = settings.section("runner_config").get("batch_size", PositiveCount, 1)
-    return float(rate * batch / settings.get("lr_scale_factor", Positive, 256))
+    return float(lr * batch / settings.get("lr_scale_factor", Positive, 256))
 
 
 def _total_steps(settings: Settings, epoch_length: int) -> int:
     """In sink mode, the run is cut to a whole number of rounds of `sink_size` steps."""
     runner = settings.section("runner_config")
-    epochs, size = runner.get("epochs", Positive, 1), runner.get("sink_size", _CountOrUnset, 1)
+    epochs = runner.get("epochs", Positive, 1)
+    size = runner.get("sink_size", _CountOrUnset, 1)
     if runner.get("sink_mode", bool, True) and size > 0:
         return int(int(epoch_length / size * epochs) * size)
     return int(epochs * epoch_length)
@@ -126,7 +127,11 @@ def _schedule(
     if name is None:
         raise LookupError(f"{section.shown('type')} is no class that polyopt knows. Correct it")
     section.check_keys({"type", "learning_rate", *_SCHEDULE_KEYS}, context)
-    given = {key: section.get(key, hint) for key, hint in _SCHEDULE_KEYS.items() if key in section}
+    given = {
+        key: section.get(key, annotation)
+        for key, annotation in _SCHEDULE_KEYS.items()
+        if key in section
+    }
     length = context.hints.get("steps_per_epoch")
     needs_length = "depends on the dataset's size. Give the steps in an epoch: --steps-per-epoch N"
     # A ratio takes precedence over the steps that the Trainer computes from the epochs.
@@ -146,7 +151,7 @@ def _schedule(
         ) from None
 
 
-def _take_schedule(saved: RawRun, settings: Settings) -> None:
+def _apply_schedule(saved: RawRun, settings: Settings) -> None:
     parts, context = saved.parts, saved.context
     section, optimizer = settings.section("lr_schedule"), settings.section("optimizer")
     if not section and settings.get("run_mode", str) in ("train", "finetune"):
@@ -155,25 +160,27 @@ def _take_schedule(saved: RawRun, settings: Settings) -> None:
         section = optimizer.section("learning_rate")
     if not section:
         if "learning_rate" in optimizer:
-            parts.arguments["learning_rate"] = _base_rate(settings, optimizer, context)
+            parts.arguments["learning_rate"] = _base_lr(settings, optimizer, context)
         return
-    base = parts.arguments["learning_rate"] = _base_rate(settings, section, context)
+    base = parts.arguments["learning_rate"] = _base_lr(settings, section, context)
     try:
         schedule, total = _schedule(settings, section, base, context)
     except LookupError as reason:
-        if told := context.told_schedule():
-            parts.schedule = lambda base: told
+        if supplied := context.told_schedule():
+            parts.schedule = lambda base: supplied
         elif "learning_rate" in context.hints.get("set", {}):
-            context.findings.omit("schedule", "The schedule's function.", f"{reason}, {_STATE_IT}.")
+            context.findings.omit(
+                "schedule", "The schedule's function.", f"{reason}, {_SUPPLY_SCHEDULE}."
+            )
         else:  # The checkpoint holds no learning rate with which the run could go on.
-            raise CheckpointError(f"{reason}, {_STATE_IT}.") from None
+            raise CheckpointError(f"{reason}, {_SUPPLY_SCHEDULE}.") from None
     else:
         parts.schedule = lambda base: schedule
         parts.training = replace(parts.training, total_steps=total or None)
 
 
 def _uses_pipeline_wrapper(settings: Settings) -> bool:
-    """The Trainer puts it in the place of any other for pipelines and for accumulation."""
+    """The Trainer uses the pipeline wrapper for accumulation too, whatever the file names."""
     mode = settings.section("parallel").get("parallel_mode", int | str, 1)
     stages = settings.section("parallel_config").get("pipeline_stage", PositiveCount, 1)
     batches = settings.section("runner_config").get("gradient_accumulation_steps", PositiveCount, 1)
@@ -181,13 +188,13 @@ def _uses_pipeline_wrapper(settings: Settings) -> bool:
     return bool(compiled and max(stages, batches) > 1)
 
 
-def _take_wrapper(saved: RawRun, settings: Settings) -> None:
-    parts, context, wrapper = saved.parts, saved.context, settings.section("runner_wrapper")
+def _apply_wrapper(saved: RawRun, settings: Settings) -> None:
+    parts = saved.parts
+    context = saved.context
+    wrapper = settings.section("runner_wrapper")
     wrapper.check_keys(_WRAPPER_KEYS, context)
-    kind, pipeline = (
-        wrapper.get("type", str, "MFTrainOneStepCell"),
-        _uses_pipeline_wrapper(settings),
-    )
+    kind = wrapper.get("type", str, "MFTrainOneStepCell")
+    pipeline = _uses_pipeline_wrapper(settings)
     if kind not in _WRAPPERS and not pipeline:
         what = f"What {wrapper.shown('type')} does to the gradients."
         context.findings.omit("trainer_settings", what)
@@ -196,7 +203,8 @@ def _take_wrapper(saved: RawRun, settings: Settings) -> None:
         parts.max_grad_norm = wrapper.get("max_grad_norm", Positive, 1.0)
     if isinstance(wrapper.raw("scale_sense"), dict) and parts.scaler:
         cell = wrapper.section("scale_sense")
-        factor, window = cell.get("scale_factor", Positive), cell.get("scale_window", Count)
+        factor = cell.get("scale_factor", Positive)
+        window = cell.get("scale_window", Count)
         parts.scaler = replace(
             parts.scaler, growth=factor, backoff=factor and 1 / factor, interval=window
         )
@@ -213,15 +221,15 @@ def _list_other_updates(saved: RawRun, settings: Settings) -> None:
             omit("trainer_settings", f"{what}, which updates the experts' biases.")
 
 
-def take_recipe(saved: RawRun, settings: Settings | None) -> None:
-    """Follow each setting that bears on the update, or refuse it by name."""
-    _take_optimizer(saved, settings or Settings.of("", {}))
+def apply_settings(saved: RawRun, settings: Settings | None) -> None:
+    """Apply each setting that affects the update, or refuse it by name."""
+    _apply_optimizer(saved, settings or Settings.of("", {}))
     if settings is None:
         saved.context.findings.assumed.append(
             f"The optimizer was {saved.parts.native} and nothing was clipped. The run's YAML file "
             "would tell: name it beside the folder."
         )
         return
-    _take_schedule(saved, settings)
-    _take_wrapper(saved, settings)
+    _apply_schedule(saved, settings)
+    _apply_wrapper(saved, settings)
     _list_other_updates(saved, settings)

@@ -24,11 +24,13 @@ from polyopt.frameworks.raw import AVERAGE_FILE, Contents, tensors_of
 from polyopt.options import NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG, Inputs, RawRun
 from polyopt.trainers.mindformers import models
-from polyopt.trainers.mindformers.optimizer_config import NAME, take_recipe
+from polyopt.trainers.mindformers.optimizer_config import NAME, apply_settings
 from polyopt.trainers.mindformers.yaml_file import SUFFIXES, read_settings
 from polyopt.trainers.settings import Settings
 
-COMMON, _METADATA, _LATEST = "common.json", "metadata.json", "latest_checkpointed_iteration.txt"
+COMMON = "common.json"
+_METADATA = "metadata.json"
+_LATEST = "latest_checkpointed_iteration.txt"
 _SHARD = re.compile(r"(?:.*-)?(model|opt)-(\d{7})-(\d{7})\.safetensors")
 _RANDOM_STATE = re.compile(r".*(dropout|drop)\w*\.(seed|offset)")
 _MODEL_KEYS: dict[str, Any] = {
@@ -124,7 +126,7 @@ def _latest(inputs: Inputs) -> Inputs:
 
 
 def _layout_settings(inputs: Inputs, settings: Settings | None) -> dict[str, Any]:
-    """Return what tells how layers share a matrix. The YAML file overrides config.json."""
+    """Return the settings that decide fused layouts. The YAML file overrides config.json."""
     sources = [inputs.settings(CONFIG)]
     if settings:
         sources.append(settings.section("model").section("model_config"))
@@ -156,7 +158,8 @@ def read(inputs: Inputs) -> RawRun | None:
         files[average] = read_file(average)
     settings = read_settings([x for name, x in inputs.named.items() if name.endswith(SUFFIXES)])
     saved, common = inputs.saved(files), inputs.settings(COMMON)
-    parts, shapes = saved.parts, {key: x.shape for key, x in saved.parts.weights.items()}
+    parts = saved.parts
+    shapes = {key: x.shape for key, x in saved.parts.weights.items()}
     parts.config = inputs.json(CONFIG)
     parts.layers = {k: layer for k, shape in shapes.items() if (layer := models.layer_of(k, shape))}
     parts.fusions = models.fusions(shapes, _layout_settings(inputs, settings))
@@ -166,5 +169,5 @@ def read(inputs: Inputs) -> RawRun | None:
     if (scale := common.get("loss_scale", Positive, 1)) != 1:
         parts.scaler = Scaler(scale)
     if parts.optimizer is not None and not inputs.hints.get("drop_optimizer"):
-        take_recipe(saved, settings)
+        apply_settings(saved, settings)
     return saved

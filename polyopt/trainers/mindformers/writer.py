@@ -33,29 +33,27 @@ _CLASSES = {
     "constant": "ConstantWarmUpLR",
     "constant_with_warmup": "ConstantWarmUpLR",
     "linear": "LinearWithWarmUpLR",
-}
-_CLASSES |= {
     "cosine": "CosineWithWarmUpLR",
     "cosine_with_min_lr": "CosineWithWarmUpLR",
     "polynomial": "PolynomialWithWarmUpLR",
-}
-_CLASSES |= {
     "cosine_with_restarts": "CosineWithRestartsAndWarmUpLR",
     "warmup_stable_decay": "WarmUpStableDecayLR",
 }
 
 
 def _lr_schedule(outline: OptimizerState, total: int | None) -> dict[str, Any] | None:
-    """Return the class and the arguments that give the run's rates, if any do."""
+    """Return the class and the arguments that give the run's schedule, if any do."""
     base, schedule = outline.groups[0].base_lr, outline.groups[0].schedule
     assert schedule
-    found = arguments.guess(schedule, base, total)
+    found = arguments.closest_named_schedule(schedule, base, total)
     if not (found and found.kind in _CLASSES):
         return None
     given = {key: x for key, x in found.options.items() if key in ("num_cycles", "power", "lr_end")}
     given |= {"learning_rate": base, "warmup_steps": found.warmup}
-    given |= {"warmup_lr_init": schedule(0) * base} if found.warmup and schedule(0) else {}
-    given |= {"total_steps": found.total} if found.total else {}
+    if found.warmup and schedule(0):
+        given["warmup_lr_init"] = schedule(0) * base
+    if found.total:
+        given["total_steps"] = found.total
     for key in found.options.keys() & {"min_lr_rate", "min_lr_ratio"}:
         given["lr_end"] = found.options[key] * base
     if "num_stable_steps" in found.options:
@@ -65,11 +63,9 @@ def _lr_schedule(outline: OptimizerState, total: int | None) -> dict[str, Any] |
     except UNRECOGNIZED:
         return None
     last = max((total or found.total) - 1, 0)
-    return (
-        {"type": _CLASSES[found.kind], **given}
-        if arguments.same_rates(built, schedule, last)
-        else None
-    )
+    if not arguments.same_schedule(built, schedule, last):
+        return None
+    return {"type": _CLASSES[found.kind], **given}
 
 
 class MindFormers(TrainerDestination):
@@ -96,7 +92,7 @@ class MindFormers(TrainerDestination):
         return super().model(checkpoint, template)
 
     def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
-        order = [member.param for member in outline.members]
+        order = [entry.param for entry in outline.members]
         if obstacle := self.regrouped(outline, order, lambda each: not models.undecayed(each)):
             raise self.refuse(obstacle)
         outline.groups = [group for group in outline.groups if group.parameters]
@@ -129,7 +125,8 @@ class MindFormers(TrainerDestination):
         checkpoint, _, outline = result
         weights, *state = self.framework.state_dicts(result.values(), result.weights, outline)
         files = {_MODEL: File("safetensors", weights, {"format": "ms"})}
-        files |= {CONFIG: File(JSON, checkpoint.config)} if checkpoint.config else {}
+        if checkpoint.config:
+            files[CONFIG] = File(JSON, checkpoint.config)
         if outline is None:
             return files
         training, step = checkpoint.training, max(outline.steps)
@@ -163,7 +160,7 @@ class MindFormers(TrainerDestination):
         if outline:
             first: Any = outline.groups[0]
             given = dict(self._schedule or {})
-            made = (
+            scheduler = (
                 Construction(f"mindformers.core.lr.{given.pop('type')}", given)
                 if given
                 else Construction(
@@ -176,18 +173,19 @@ class MindFormers(TrainerDestination):
                 "betas": first.rule.betas,
                 "eps": first.rule.eps,
             }
-            frozen, files = [each.keys[0] for each in result.frozen()], [_MODEL, _STATE]
+            frozen = [each.keys[0] for each in result.frozen()]
+            files = [_MODEL, _STATE]
             lines += [
-                f"import {made.path.rpartition('.')[0]}",
+                f"import {scheduler.path.rpartition('.')[0]}",
                 "import mindformers.core.optim",
                 f"# For MindFormers' Trainer, copy {_SETTINGS} into your YAML file. Or else:",
-                *(
-                    [
-                        f"for name in {literal(frozen)}:",
-                        "    model.parameters_dict()[name].requires_grad = False",
-                    ]
-                    * bool(frozen)
-                ),
+            ]
+            if frozen:
+                lines += [
+                    f"for name in {literal(frozen)}:",
+                    "    model.parameters_dict()[name].requires_grad = False",
+                ]
+            lines += [
                 "params = model.trainable_params()",
                 "groups = [",
                 "    {'params': [x for x in params if x.ndim != 1], "
@@ -195,7 +193,7 @@ class MindFormers(TrainerDestination):
                 "    {'params': [x for x in params if x.ndim == 1], 'weight_decay': 0.0},",
                 "]",
                 "groups = [*(x for x in groups if x['params']), {'order_params': params}]",
-                f"scheduler = {literal(made)}",
+                f"scheduler = {literal(scheduler)}",
                 f"optimizer = {call('mindformers.core.optim.AdamW', options, 'groups')}",
             ]
             if outline.max_grad_norm:
@@ -203,7 +201,7 @@ class MindFormers(TrainerDestination):
                     f"# Clip the gradients by their global norm to {outline.max_grad_norm!r}, as "
                     "its Trainer does."
                 ]
-        optimizer = ", optimizer" * bool(outline)
+        optimizer = ", optimizer" if outline else ""
         if self._is_gpt:
             return [*lines, f"loader.load_checkpoint({literal(str(folder))}, model{optimizer})"]
         loads = [

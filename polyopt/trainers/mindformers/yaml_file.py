@@ -22,7 +22,8 @@ def _load(path: Path) -> SettingsFile:
         try:
             values = yaml.safe_load(bytes(data))
         except (yaml.YAMLError, ValueError) as error:  # The second is for an impossible date.
-            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+            mark = getattr(error, "problem_mark", None)
+            problem = getattr(error, "problem", error)
             where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
             raise RefusalError(
                 f"is not valid YAML{where} ({quoted(problem)})", "Correct it, and save it as UTF-8"

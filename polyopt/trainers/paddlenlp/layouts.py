@@ -28,25 +28,23 @@ from polyopt.trainers.inputs import Inputs, unknown_layout
 from polyopt.trainers.paddlenlp.models import GATE_UP
 
 TITLE = "PaddleNLP"
-MASTER = "master"  # among a tensor's slots
+MASTER = "master"  # the key of the master weights in a tensor's state
 UNIFIED_WEIGHTS = ("model.safetensors.index.json", "peft_model.safetensors.index.json")
-UNIFIED_STATE, UNIFIED_MASTERS = (
-    "optimizer.safetensors.index.json",
-    "master_weights.safetensors.index.json",
-)
+UNIFIED_STATE = "optimizer.safetensors.index.json"
+UNIFIED_MASTERS = "master_weights.safetensors.index.json"
 PLAIN_WEIGHTS = re.compile(r"(?:lora_)?model_state(?:\.(\w+))?\.pdparams(?:\.index\.json)?")
 FLEX = "model_state", "optimizer_state", "master_weight"
 _RANKS = re.compile(r"(?:tp(\d+))?_?(?:pp(\d+))?_?(?:shard(\d+))?")
 _SAVE_UNIFIED = "Have PaddleNLP save it again with unified_checkpoint=True"
 
-Slots = dict[str, dict[str, NumpyArray]]  # by a tensor's key, then by slot
-Ranked = dict[str, dict[int, NumpyArray]]  # by name, then by tensor-parallel rank
+States = dict[str, dict[str, NumpyArray]]  # by a tensor's key, then by the accumulator's name
+ByRank = dict[str, dict[int, NumpyArray]]  # by name, then by tensor-parallel rank
 
 
 @dataclass
 class Tensors:
     weights: dict[str, NumpyArray]
-    slots: Slots | None  # None without an optimizer
+    states: States | None  # None without an optimizer
     generated: dict[str, str] = field(default_factory=dict)
 
 
@@ -81,7 +79,7 @@ def _by_rank(
 
 
 def _in_halves(shape: Shape, pieces: Sequence[Piece]) -> list[Piece]:
-    """Each rank has its share of the gate and then of the other half."""
+    """Split fused pieces. Each rank holds its share of the gate projection, then of the up one."""
     return [
         ((*offsets[:-1], (at * shape[-1] + offsets[-1]) // 2), half)
         for offsets, array in pieces
@@ -103,12 +101,13 @@ def _whole(
 
 
 def _merged(
-    ranked: Ranked, shapes: Mapping[str, Shape], key_of: Callable[[str], str] = str
+    by_rank: ByRank, shapes: Mapping[str, Shape], key_of: Callable[[str], str] = str
 ) -> dict[str, NumpyArray]:
     """Join each tensor's shards along the axis in which they fall short of the whole."""
     tensors = {}
-    for name, shards in ranked.items():
-        arrays, whole = [shards[rank] for rank in sorted(shards)], shapes.get(key_of(name))
+    for name, shards in by_rank.items():
+        arrays = [shards[rank] for rank in sorted(shards)]
+        whole = shapes.get(key_of(name))
         first = arrays[0]
         if first.shape == whole or first.shape == (1,) or (whole is None and len(arrays) == 1):
             tensors[name] = first.shape, [((0,) * first.ndim, first)]
@@ -131,26 +130,30 @@ def _merged(
     return _whole(tensors, key_of)
 
 
-def _slots(ranked: Ranked, weights: Mapping[str, NumpyArray]) -> Slots:
-    """Sort state whose names are a key, a slash and a slot."""
-    shapes, slots = {key: x.shape for key, x in weights.items()}, Slots()
-    for name, array in _merged(ranked, shapes, lambda name: name.rpartition("/")[0]).items():
-        key, _, slot = name.rpartition("/")
-        slots.setdefault(key, {})[slot.removesuffix("_0")] = as_bfloat16(array)
-    return slots
+def _states(by_rank: ByRank, weights: Mapping[str, NumpyArray]) -> States:
+    """Join state that is named like `key/moment1_0`, and group it by key."""
+    shapes, states = {key: x.shape for key, x in weights.items()}, States()
+    for name, array in _merged(by_rank, shapes, lambda name: name.rpartition("/")[0]).items():
+        key, _, accumulator = name.rpartition("/")
+        states.setdefault(key, {})[accumulator.removesuffix("_0")] = as_bfloat16(array)
+    return states
 
 
 def plain(inputs: Inputs, degrees: Sequence[int], shapes: Mapping[str, Shape]) -> Tensors:
-    """`shapes` has those of the whole model, which tensor-parallel shards need."""
+    """Read .pdparams and .pdopt files. Tensor-parallel shards need the whole model's `shapes`."""
     models = _by_rank(inputs, PLAIN_WEIGHTS, (*degrees[:2], 1))
-    ranked, state, tables = defaultdict[str, Any](dict), defaultdict[str, Any](dict), {}
+    by_rank = defaultdict[str, Any](dict)
+    state = defaultdict[str, Any](dict)
+    tables = {}
     for (tp, pp, _), tree in models.items():
-        tables[tp, pp] = {name: key for key, name in [*nested(tree, NAME_TABLE).items()][::-1]}
+        tables[tp, pp] = {
+            name: key for key, name in reversed(list(nested(tree, NAME_TABLE).items()))
+        }
         for key, array in tensors_of(tree).items():
-            ranked[key][tp] = array
-    weights = _merged(ranked, shapes if any(tp for tp, _, _ in models) else {})
+            by_rank[key][tp] = array
+    weights = _merged(by_rank, shapes if any(tp for tp, _, _ in models) else {})
     generated = {
-        key: f"{name}{f'@{pp}' * bool(pp)}"
+        key: f"{name}@{pp}" if pp else f"{name}"
         for (_, pp, _), x in models.items()
         for key, name in nested(x, NAME_TABLE).items()
     }
@@ -160,36 +163,38 @@ def plain(inputs: Inputs, degrees: Sequence[int], shapes: Mapping[str, Shape]) -
         else _by_rank(inputs, re.compile(r"optimizer(?:\.(\w+))?\.pdopt"), degrees)
     )
     for (tp, pp, _), tree in optimizers.items():
-        table, tensors = tables.get((tp, pp)) or tables.get((0, pp), {}), tensors_of(tree)
-        entries, strangers = split_keys(tensors.keys() - {SCHEDULER}, KINDS, table, None)
+        table = tables.get((tp, pp)) or tables.get((0, pp), {})
+        tensors = tensors_of(tree)
+        entries, unknown = split_keys(tensors.keys() - {SCHEDULER}, KINDS, table, None)
         masters = tensors_of(nested(tree, MASTERS))
-        if lost := strangers + [name for name in (*entries, *masters) if name not in table]:
+        if lost := unknown + [name for name in (*entries, *masters) if name not in table]:
             sign = (
                 f"the optimizer has {listing(sorted(lost), 3)}, and the file of weights names no "
                 "such tensor"
             )
             raise unknown_layout(TITLE, sign, _SAVE_UNIFIED)
         for name, keys in entries.items():
-            for slot, key in keys.items():
-                state[f"{table[name]}/{slot}"][tp] = tensors[key]
+            for accumulator, key in keys.items():
+                state[f"{table[name]}/{accumulator}"][tp] = tensors[key]
         for name, array in masters.items():
             state[f"{table[name]}/{MASTER}"][tp] = array
-    return Tensors(weights, _slots(state, weights) if optimizers else None, generated)
+    return Tensors(weights, _states(state, weights) if optimizers else None, generated)
 
 
-def _turned_back(weights: dict[str, NumpyArray], state: Ranked) -> dict[str, NumpyArray]:
-    """PaddleFormers saves a Linear's weight as torch would, and its moments as they are."""
+def _undo_transposition(weights: dict[str, NumpyArray], state: ByRank) -> dict[str, NumpyArray]:
+    """Undo PaddleFormers' transposition of a Linear's weight. It leaves the moments as they are."""
 
-    def is_turned(key: str, array: NumpyArray) -> bool:
+    def is_transposed(key: str, array: NumpyArray) -> bool:
         moment = next(iter(state.get(f"{key}/moment1_0", {}).values()), None)
         if array.ndim == 2 and moment is not None and array.shape[0] != array.shape[1]:
             return bool(moment.shape == array.shape[::-1])
         return array.ndim == 2 and (key.endswith("_proj.weight") or ".lora_" in key)
 
-    return {key: x.T if is_turned(key, x) else x for key, x in weights.items()}
+    return {key: x.T if is_transposed(key, x) else x for key, x in weights.items()}
 
 
 def unified(inputs: Inputs, degrees: Sequence[int], expects_masters: bool) -> Tensors:
+    """Read the safetensors files of `unified_checkpoint=True`."""
     named, state = inputs.named, defaultdict[str, Any](dict)
     index = {} if inputs.hints.get("drop_optimizer") else inputs.json(UNIFIED_STATE) or {}
     if index.get("ckpt_quant_stage", "O0") != "O0":
@@ -203,26 +208,24 @@ def unified(inputs: Inputs, degrees: Sequence[int], expects_masters: bool) -> Te
             f"{UNIFIED_STATE} promises master weights, and {UNIFIED_MASTERS} is missing. Copy the "
             "whole folder again."
         )
-    for stem, name, slot in (
+    for stem, name, accumulator in (
         ("optimizer", UNIFIED_STATE, ""),
         ("master_weights", UNIFIED_MASTERS, f"/{MASTER}"),
     ):
         if "weight_map" in index and name in named:
             trees = {(0, 0, 0): read_dict(named[name])}
+        elif index:
+            trees = _by_rank(inputs, re.compile(rf"{stem}(?:\.(\w+))?\.safetensors"), degrees)
         else:
-            trees = (
-                _by_rank(inputs, re.compile(rf"{stem}(?:\.(\w+))?\.safetensors"), degrees)
-                if index
-                else {}
-            )
+            trees = {}
         for (tp, _, _), tree in trees.items():
             for key, array in tree.items():
-                state[key + slot][tp] = array
+                state[key + accumulator][tp] = array
     contents = read(next(named[x] for x in (*UNIFIED_WEIGHTS, UNIFIED_MASTERS) if x in named))
     weights = {key: as_bfloat16(x) for key, x in contents.tree.items()}
     if contents.metadata.get("format") == "pt":
-        weights = _turned_back(weights, state)
-    return Tensors(weights, _slots(state, weights) if index else None)
+        weights = _undo_transposition(weights, state)
+    return Tensors(weights, _states(state, weights) if index else None)
 
 
 class _FlexRecord(Struct, kw_only=True):
@@ -311,11 +314,14 @@ def _flex_part(folder: Path) -> dict[str, NumpyArray]:
 
 
 def flex(inputs: Inputs) -> Tensors:
-    weights, slots = _flex_part(inputs.named[FLEX[0]]), Slots()
+    """Read the three folders of a flex checkpoint."""
+    weights, states = _flex_part(inputs.named[FLEX[0]]), States()
     if FLEX[1] not in inputs.named or inputs.hints.get("drop_optimizer"):
         return Tensors(weights, None)
     for folder in filter(None, map(inputs.named.get, FLEX[1:])):
         for name, array in _flex_part(folder).items():
-            key, _, slot = name.rpartition(".")
-            slots.setdefault(key, {})[MASTER if slot == "w_0" else slot.removesuffix("_0")] = array
-    return Tensors(weights, slots)
+            key, _, accumulator = name.rpartition(".")
+            states.setdefault(key, {})[
+                MASTER if accumulator == "w_0" else accumulator.removesuffix("_0")
+            ] = array
+    return Tensors(weights, states)

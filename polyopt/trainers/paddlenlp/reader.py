@@ -23,18 +23,16 @@ from polyopt.trainers.paddlenlp.layouts import MASTER, TITLE, Tensors
 from polyopt.trainers.settings import Settings
 
 NAME = "paddlenlp"
-LORA_CONFIG, SCHEDULER_FILE, SCALER_FILE = (
-    "lora_config.json",
-    "scheduler.pdparams",
-    "scaler.pdparams",
-)
+LORA_CONFIG = "lora_config.json"
+SCHEDULER_FILE = "scheduler.pdparams"
+SCALER_FILE = "scaler.pdparams"
 LORA_KEYS = {
     "rank": "r",
     "alpha": "lora_alpha",
     "dropout": "lora_dropout",
     "rank_stabilized": "rslora",
+    "base": "base_model_name_or_path",
 }
-LORA_KEYS |= {"base": "base_model_name_or_path"}
 _OTHER_LORAS = ("pissa", "loraga", "use_mora", "lora_use_mixer", "do_qat", "enable_lora_list")
 _DEGREES = (
     "tensor_parallel_degree tensor_model_parallel_size",
@@ -60,25 +58,28 @@ _SCHEDULES = {
 
 
 def _lora(config: Settings) -> Lora:
-    odd = [key for key in _OTHER_LORAS if config.raw(key)]
-    if odd := odd + ["lora_plus_scale"] * (config.get("lora_plus_scale", Finite, 1) != 1):
-        sign = f"the adapter uses {listing(odd)}, and only plain LoRA is read"
+    unsupported = [key for key in _OTHER_LORAS if config.raw(key)]
+    if config.get("lora_plus_scale", Finite, 1) != 1:
+        unsupported.append("lora_plus_scale")
+    if unsupported:
+        sign = f"the adapter uses {listing(unsupported)}, and only plain LoRA is read"
         raise unknown_layout(TITLE, sign, "Name its checkpoint files alone, with --optimizer")
     return lora_in(config, LORA_KEYS["rank_stabilized"])
 
 
 def _tie(tensors: Tensors) -> None:
     """Some layouts save a tied tensor under each of its names, and its state under one."""
-    weights, slots = tensors.weights, tensors.slots or {}
-    words = models.word_table({key: x.shape for key, x in weights.items()})
+    weights, states = tensors.weights, tensors.states or {}
+    embedding = models.word_embedding_key({key: x.shape for key, x in weights.items()})
     for key in weights:
         first = key.replace("decoder.bias", "decoder_bias")
-        first = words or key if key.endswith(("lm_head.weight", "decoder.weight")) else first
-        apart = key in slots and first in slots
+        if key.endswith(("lm_head.weight", "decoder.weight")):
+            first = embedding or key
+        untied = key in states and first in states
         if (
             first != key
             and first in weights
-            and not apart
+            and not untied
             and same_values(weights[first], weights[key])
         ):
             tensors.generated |= dict.fromkeys((first, key), tensors.generated.get(first, first))
@@ -87,59 +88,61 @@ def _tie(tensors: Tensors) -> None:
 def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
     _tie(tensors)
     shapes = {key: x.shape for key, x in tensors.weights.items()}
-    generated, words = {key: key for key in shapes} | tensors.generated, models.word_table(shapes)
+    generated = {key: key for key in shapes} | tensors.generated
+    embedding = models.word_embedding_key(shapes)
     # A tensor's first name tells its layer, and the layouts do not all keep the model's order.
     order = sorted(
         shapes, key=lambda key: key.endswith(("lm_head.weight", "decoder.weight", "decoder.bias"))
     )
     parts = Parts({key: tensors.weights[key] for key in order}, generated=generated)
     for key in order:
-        if layer := models.layer_of(key, shapes[key], shapes.get(words or "")):
+        if layer := models.layer_of(key, shapes[key], shapes.get(embedding or "")):
             parts.layers[key] = layer
         if fusion := models.fusion_of(key, shapes[key], config):
             parts.fusions[key] = fusion
         parts.names[key] = f"{key}.weight" if models.ADAPTER.fullmatch(key) else key
-    if tensors.slots is None:
+    if tensors.states is None:
         return parts
-    if strays := sorted(tensors.slots.keys() - shapes.keys()):
+    if orphans := sorted(tensors.states.keys() - shapes.keys()):
         raise CheckpointError(
-            f"The optimizer has state for {listing(strays)}, which the weights lack. Copy the "
+            f"The optimizer has state for {listing(orphans)}, which the weights lack. Copy the "
             "whole folder of one step again."
         )
     parts.optimizer, masters = {}, {}
-    for key, slots in tensors.slots.items():
-        master = slots.pop(MASTER, None)
+    for key, states in tensors.states.items():
+        master = states.pop(MASTER, None)
         # Float32 weights are saved among the masters too.
-        if slots and master is not None and master.dtype != tensors.weights[key].dtype:
+        if states and master is not None and master.dtype != tensors.weights[key].dtype:
             masters[generated[key]] = master
-        parts.optimizer |= keyed(generated[key], slots, generated[key] in masters)
-    parts.optimizer |= {MASTERS: masters} if masters else {}
+        parts.optimizer |= keyed(generated[key], states, generated[key] in masters)
+    if masters:
+        parts.optimizer[MASTERS] = masters
     return parts
 
 
-def _take_schedule(saved: RawRun, given: Settings) -> None:
-    total, kind = (
-        saved.parts.training.total_steps or 0,
-        given.get("lr_scheduler_type", str, "linear"),
-    )
+def _apply_schedule(saved: RawRun, given: Settings) -> None:
+    total = saved.parts.training.total_steps or 0
+    kind = given.get("lr_scheduler_type", str, "linear")
     warmup = given.get("warmup_steps", Count) or int(given.get("warmup_ratio", Fraction, 0) * total)
     length = max(given.get("decay_steps", int, 0), 0) or total
     options = {key: given.get(key, NonNegative) for key in _SCHEDULES.get(kind, ())}
     # The Trainer never reads min_learning_rate, so a script with it builds its own scheduler.
     keys = ["min_learning_rate"] if given.get("min_learning_rate", NonNegative) else []
-    keys += ["freeze_training"] if given.get("freeze_training", bool) else []
-    keys += [] if kind in _SCHEDULES else ["lr_scheduler_type"]
+    if given.get("freeze_training", bool):
+        keys.append("freeze_training")
+    if kind not in _SCHEDULES:
+        keys.append("lr_scheduler_type")
     if keys:
         what = f"The schedule of {given.shown(keys[0])}."
         saved.context.findings.omit("schedule", what, STATE_SCHEDULE)
     else:
-        arguments.take_schedule(saved, given, NamedSchedule(kind, warmup, length, options))
+        arguments.apply_schedule(saved, given, NamedSchedule(kind, warmup, length, options))
 
 
-def _take_recipe(saved: RawRun, inputs: Inputs, given: Settings) -> None:
+def _apply_arguments(saved: RawRun, inputs: Inputs, given: Settings) -> None:
     parts, named = saved.parts, inputs.named
-    state = arguments.read_pickled(inputs, "trainer_state.bin", arguments.STATE)
-    arguments.take_recipe(saved, NAME, given, state)
+    state = arguments.read_pickled(inputs, "trainer_state.bin", arguments.TRAINER_STATE)
+    arguments.apply_arguments(saved, NAME, given, state)
     if parts.optimizer is None:
         return
     parts.schedulers = [read_dict(named[SCHEDULER_FILE])] if SCHEDULER_FILE in named else []
@@ -152,7 +155,7 @@ def _take_recipe(saved: RawRun, inputs: Inputs, given: Settings) -> None:
         )
     if given and not parts.schedulers:
         raise CheckpointError(
-            f"The folder lacks {SCHEDULER_FILE}, which has the present rate. Copy it again."
+            f"The folder lacks {SCHEDULER_FILE}, which has the learning rate. Copy it again."
         )
     if given:
         native = parts.native = saved.context.stated or CLASSES["paddle.AdamW"]
@@ -164,7 +167,7 @@ def _take_recipe(saved: RawRun, inputs: Inputs, given: Settings) -> None:
         }
     # The arguments that `convert` writes name no schedule where its code builds one.
     if "lr_scheduler_type" in given or (given and not saved.context.report):
-        _take_schedule(saved, given)
+        _apply_schedule(saved, given)
 
 
 def read(inputs: Inputs) -> RawRun | None:
@@ -178,7 +181,7 @@ def read(inputs: Inputs) -> RawRun | None:
     } & named.keys()
     is_plain = any(map(layouts.PLAIN_WEIGHTS.fullmatch, named))
     is_flex = layouts.FLEX[0] in named and named[layouts.FLEX[0]].is_dir()
-    described = named.keys() & {CONFIG, arguments.PICKLED}
+    described = named.keys() & {CONFIG, arguments.ARGUMENTS_PICKLE}
     config = inputs.json(CONFIG) if index or is_plain or is_flex else None
     by_paddle = any(key.startswith("paddle") for key in config or ())
     if not (
@@ -188,7 +191,7 @@ def read(inputs: Inputs) -> RawRun | None:
         or layouts.UNIFIED_MASTERS in named
     ):
         return None
-    given = arguments.read_pickled(inputs, arguments.PICKLED, arguments.WRITTEN)
+    given = arguments.read_pickled(inputs, arguments.ARGUMENTS_PICKLE, arguments.ARGUMENTS_JSON)
     lora = inputs.settings(LORA_CONFIG)
     degrees = [max(given.get(key, int) or 1 for key in each.split()) for each in _DEGREES]
     if is_flex:
@@ -206,5 +209,5 @@ def read(inputs: Inputs) -> RawRun | None:
     saved.parts.config, saved.parts.lora = config, _lora(lora) if lora else None
     if average := named.get(f"{AVERAGE_FILE}.pdparams"):
         saved.parts.average = tensors_of(read_dict(average))
-    _take_recipe(saved, inputs, given)
+    _apply_arguments(saved, inputs, given)
     return saved

@@ -21,7 +21,7 @@ from polyopt.model.arrays import Spec
 from polyopt.trainers import arguments
 from polyopt.trainers.destination import JSON, File, Result, Template, TrainerDestination, config_of
 from polyopt.trainers.inputs import CONFIG
-from polyopt.trainers.model_config import Config, identifier, is_tied, rope_of
+from polyopt.trainers.model_config import Config, is_tied, model_class_name, rope_of
 from polyopt.trainers.paddlenlp import layouts, models
 from polyopt.trainers.paddlenlp.reader import LORA_CONFIG, LORA_KEYS, SCALER_FILE, SCHEDULER_FILE
 
@@ -32,19 +32,30 @@ _SCHEDULES = {
     "constant": (),
     "constant_with_warmup": (),
 }
-_OF_OTHERS = re.compile(
+_FOREIGN_KEYS = re.compile(
     r"\w+_version|rope_\w+|torch_dtype|layer_types|head_dim|_name_or_path|\w*_parallel_\w+"
 )
-_USUAL_SCALER = {"incr_ratio": 2.0, "decr_ratio": 0.5, "incr_every_n_steps": 2000, "incr_count": 0}
-_USUAL_SCALER |= {"decr_every_n_nan_or_inf": 1, "decr_count": 0, "use_dynamic_loss_scaling": True}
+_SCALER_DEFAULTS = {
+    "incr_ratio": 2.0,
+    "decr_ratio": 0.5,
+    "incr_every_n_steps": 2000,
+    "incr_count": 0,
+}
+_SCALER_DEFAULTS |= {
+    "decr_every_n_nan_or_inf": 1,
+    "decr_count": 0,
+    "use_dynamic_loss_scaling": True,
+}
 _HALVES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the configuration in PaddleNLP's words, or refuse what its model would ignore."""
-    found = {key: value for key, value in config.items() if not _OF_OTHERS.fullmatch(key)}
+    """Return the configuration in PaddleNLP's form, or refuse what its model would ignore."""
+    found = {key: value for key, value in config.items() if not _FOREIGN_KEYS.fullmatch(key)}
     found |= {"tie_word_embeddings": is_tied(checkpoint, config), "paddlenlp_version": None}
-    found["architectures"] = [(identifier(config) or "").replace("PreTraining", "Pretraining")]
+    found["architectures"] = [
+        (model_class_name(config) or "").replace("PreTraining", "Pretraining")
+    ]
     family, rope = config.get("model_type"), rope_of(config)
     ignored = {
         "is_decoder": False,
@@ -53,13 +64,15 @@ def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     }
     if family != "bert":
         found["rope_theta"], kind = rope["rope_theta"], rope["rope_type"]
-        ignored |= {"hidden_act": "silu", "attention_dropout": 0} if family == "llama" else {}
+        if family == "llama":
+            ignored |= {"hidden_act": "silu", "attention_dropout": 0}
         if family == "llama" and kind == "llama3":
             found["rope_scaling"] = rope
         elif family == "llama" and kind == "linear":
             found |= {"rope_scaling_type": kind, "rope_scaling_factor": rope["factor"]}
         else:
-            config, ignored = {**config, "rope_type": kind}, ignored | {"rope_type": "default"}
+            config = {**config, "rope_type": kind}
+            ignored = ignored | {"rope_type": "default"}
     for key, value in ignored.items():
         if config.get(key, value) != value:
             raise CheckpointError(
@@ -93,7 +106,7 @@ class PaddleNLP(TrainerDestination):
     layouts = ("plain", "unified")
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        """It trains half-precision weights only beside float32 masters."""
+        """Add master weights, without which PaddleNLP does not train in half precision."""
         checkpoint, state = super().prepare(checkpoint), {}
         for name, each in checkpoint.state.items():
             if each.master is None and checkpoint.weights[name].dtype.name in _HALVES:
@@ -108,7 +121,8 @@ class PaddleNLP(TrainerDestination):
     def model(
         self, checkpoint: Checkpoint, template: Template | None
     ) -> tuple[Checkpoint, list[Weight]]:
-        given, model = config_of(checkpoint, template, "PaddleNLP"), template and template.weights
+        given = config_of(checkpoint, template, "PaddleNLP")
+        model = template and template.weights
         self._config = dict(given) if template and template.config else {}
         if model is None:
             known = given.get("model_type") in models.FAMILIES
@@ -117,9 +131,8 @@ class PaddleNLP(TrainerDestination):
         if model is None:
             raise CheckpointError(
                 f"PaddleNLP's layers are known here for {listing(models.FAMILIES)} with their "
-                "usual "
-                f"heads, and this is {identifier(given)!r}. Save a fresh PaddleNLP model with "
-                "save_pretrained, and pass its folder as --template."
+                f"usual heads, and this is {model_class_name(given)!r}. Save a fresh PaddleNLP "
+                "model with save_pretrained, and pass its folder as --template."
             )
         if checkpoint.lora and not any(models.ADAPTER.fullmatch(each.keys[0]) for each in model):
             model = models.with_adapters(model, checkpoint.lora.rank)
@@ -127,10 +140,10 @@ class PaddleNLP(TrainerDestination):
         lacks_pooler = not (
             checkpoint.lora or any("pooler." in name for name in checkpoint.tensors)
         )
-        self._idle = [each for each in model if lacks_pooler and "pooler." in each.keys[0]]
-        if self._idle:
+        self._unused = [each for each in model if lacks_pooler and "pooler." in each.keys[0]]
+        if self._unused:
             self.findings.synthesized.append("The pooler, which this head does not use, is zero.")
-        self._model = [each for each in model if each not in self._idle]
+        self._model = [each for each in model if each not in self._unused]
         return checkpoint, self._model
 
     def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
@@ -141,25 +154,30 @@ class PaddleNLP(TrainerDestination):
         outline.groups = [group for group in outline.groups if group.parameters]
         first = outline.groups[0]
         assert first.schedule
-        found = arguments.named(first.schedule, first.base_lr, checkpoint.training.total_steps)
+        found = arguments.named_schedule(
+            first.schedule, first.base_lr, checkpoint.training.total_steps
+        )
         self._named = found if found and found.kind in _SCHEDULES else None
 
     def _layouts(self, result: Result) -> list[str]:
         """Plain state is keyed by generated names, which a guess could hand to another tensor."""
         halves = any(each.spec.dtype in _HALVES for each in result.weights)
         certain = all(each.generated not in (None, *each.keys) for each in result.weights)
-        wanted, safe = self.request.layout, not result.outline or (certain and not halves)
+        wanted = self.request.layout
+        safe = not result.outline or (certain and not halves)
         safe &= not result.checkpoint.lora or certain
         if wanted == "plain" and not safe:
             raise CheckpointError(
                 "The plain layout keys state by the names that Paddle generates, and those of this "
                 "run are not known for certain. Leave --layout out."
             )
-        return [wanted] if wanted else ["unified", *["plain"] * safe]
+        if wanted:
+            return [wanted]
+        return ["unified", "plain"] if safe else ["unified"]
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
         assert result.outline
-        found = arguments.arguments_of(result.checkpoint, result.outline, True)
+        found = arguments.shared_arguments(result.checkpoint, result.outline, True)
         if self._named:
             kind, warmup, total, options = self._named
             found |= {"lr_scheduler_type": kind, "warmup_steps": warmup, **options}
@@ -183,13 +201,12 @@ class PaddleNLP(TrainerDestination):
 
     def _unified_state(self, outline: OptimizerState, values: dict[str, Any]) -> dict[str, File]:
         state, masters = dict[str, Any](), {}
-        for group, member in outline.pairs:
-            fields = layout_of(group.rule, group.dialect, member.param.spec, False).fields
+        for group, entry in outline.pairs:
+            fields = layout_of(group.rule, group.dialect, entry.param.spec, False).fields
             state |= {
-                f"{member.name}/{slot}_0": x
-                for slot, x in encode(group.rule, fields, member).items()
+                f"{entry.name}/{key}_0": x for key, x in encode(group.rule, fields, entry).items()
             }
-            masters[member.name] = values[member.name] if member.master is None else member.master
+            masters[entry.name] = values[entry.name] if entry.master is None else entry.master
         files = _indexed(layouts.UNIFIED_STATE, state, master_weights=outline.has_masters)
         return files | (_indexed(layouts.UNIFIED_MASTERS, masters) if outline.has_masters else {})
 
@@ -197,28 +214,35 @@ class PaddleNLP(TrainerDestination):
         checkpoint, _, outline = result
         values, kind, lora = result.values(), self.framework.name, checkpoint.lora
         dtype = max(values.values(), key=lambda each: each.size).dtype.name
-        values |= {each.keys[0]: hollow(Spec(each.array.shape, dtype)) for each in self._idle}
+        values |= {each.keys[0]: hollow(Spec(each.array.shape, dtype)) for each in self._unused}
         files = {CONFIG: File(JSON, self._config | {"dtype": dtype})} if self._config else {}
-        files |= {LORA_CONFIG: File(JSON, self._lora(result, dtype))} if lora else {}
+        if lora:
+            files[LORA_CONFIG] = File(JSON, self._lora(result, dtype))
         if "unified" in self._layouts(result):
-            files |= _indexed(
-                layouts.UNIFIED_WEIGHTS[bool(lora)], values, **{"type": "lora"} if lora else {}
-            )
-            files |= self._unified_state(outline, values) if outline else {}
+            if lora:
+                files |= _indexed(layouts.UNIFIED_WEIGHTS[1], values, type="lora")
+            else:
+                files |= _indexed(layouts.UNIFIED_WEIGHTS[0], values)
+            if outline:
+                files |= self._unified_state(outline, values)
         if "plain" in self._layouts(result):
-            trees = self.framework.state_dicts(values, result.weights + self._idle, outline)
-            names = "lora_" * bool(lora) + "model_state.pdparams", "optimizer.pdopt"
+            trees = self.framework.state_dicts(values, result.weights + self._unused, outline)
+            names = (
+                "lora_model_state.pdparams" if lora else "model_state.pdparams",
+                "optimizer.pdopt",
+            )
             files |= {name: File(kind, tree) for name, tree in zip(names, trees, strict=False)}
         if outline is None:
             return files
         given = self.trainer_arguments(result)
         position = {"last_epoch": outline.position, "last_lr": outline.groups[0].rule.lr}
-        files[SCHEDULER_FILE], files[arguments.WRITTEN] = File(kind, position), File(JSON, given)
-        files[arguments.STATE] = File(JSON, arguments.state_of(checkpoint, given))
+        files[SCHEDULER_FILE] = File(kind, position)
+        files[arguments.ARGUMENTS_JSON] = File(JSON, given)
+        files[arguments.TRAINER_STATE] = File(JSON, arguments.trainer_state(checkpoint, given))
         if scaler := checkpoint.scaler:
             scale = {"scale": np.array([scaler.scale], np.float32)}
             files[SCALER_FILE] = File(
-                kind, _USUAL_SCALER | scaler_state(scaler, SCALER_KEYS) | scale
+                kind, _SCALER_DEFAULTS | scaler_state(scaler, SCALER_KEYS) | scale
             )
         return files
 
@@ -234,7 +258,7 @@ class PaddleNLP(TrainerDestination):
                 f"paddlenlp.peft.LoRAConfig.from_pretrained({folder}))",
                 "model.mark_only_lora_as_trainable()",
             ]
-        elif name := identifier(self._config):
+        elif name := model_class_name(self._config):
             # LlamaConfig does not take these from its file.
             fused = dict.fromkeys(
                 filter(self._config.get, ("fuse_attention_qkv", "fuse_attention_ffn")), True
@@ -251,11 +275,11 @@ class PaddleNLP(TrainerDestination):
             ]
         if not self._named:
             first = outline.groups[0]
-            made = Construction(
+            scheduler = Construction(
                 "paddle.optimizer.lr.LambdaDecay",
                 {"learning_rate": first.base_lr, "lr_lambda": first.schedule},
             )
-            lines += ["import paddle", f"scheduler = {literal(made)}"]
+            lines += ["import paddle", f"scheduler = {literal(scheduler)}"]
             more = ", optimizers=(None, scheduler)"
         return lines + arguments.trainer_code(
             "paddlenlp.trainer", self.trainer_arguments(result), self.request.folder, more
