@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
+QUICK = "--quick", "--case-offset=0"  # The same cases must catch each fault at every commit.
 
 
 class Fault(NamedTuple):
@@ -97,7 +98,7 @@ def is_caught(fault):
         assert fault.right in source, fault
         (copy / fault.file).write_text(source.replace(fault.right, fault.wrong, 1), "utf-8")
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-x", "--quick", *fault.tests.split()],
+            [sys.executable, "-m", "pytest", "-q", "-x", *QUICK, *fault.tests.split()],
             cwd=copy,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (copy, copy / "adapters")))},
             capture_output=True,
