@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sides import DIRECTIONS, FRAMEWORKS, MATRICES, MULTIPLYING, SETUPS, distance
+from sides import DIRECTIONS, FRAMEWORKS, MATRICES, SETUPS, distance
 
 import polyopt
 from polyopt.frameworks.catalogue import CLASSES
@@ -96,9 +96,8 @@ def test_a_native_run_goes_on_elsewhere(inside, templates, tmp_path, native, tar
     hints = {} if native.framework == "torch" else {"optimizer": str(native), "set": arguments}
     setup = {"native": (name, arguments, *chosen)}
     gap = check_there_and_back(inside, templates, tmp_path, native.framework, target, setup, hints)
-    if name in MULTIPLYING and 5e-5 <= gap < 5e-3:
-        pytest.xfail("torch iterates in bfloat16, which magnifies each framework's last digit")
-    assert gap < 5e-5
+    # torch's Muon iterates in bfloat16, which magnifies each framework's last digit.
+    assert gap < (5e-3 if str(native) == "torch.Muon" else 5e-5)
 
 
 def test_radam_converts_before_its_rectification_begins(inside, templates, tmp_path):

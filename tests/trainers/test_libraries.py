@@ -97,15 +97,30 @@ def test_other_mathematics_is_refused(name, options, message):
         library_runs.drift(f"pytorch_optimizer.{name}", options, "run.pt")
 
 
-def test_no_other_class_of_pytorch_optimizer_passes_for_one_of_these():
+# These need a closure, a model, second derivatives, float32, or arguments or packages of their own.
+CANNOT_STEP = {
+    *("LBFGS", "AliG", "AdaLOMO", "AdamMini", "LOMO", "AdaHessian", "SophiaH", "FAdam"),
+    *("AdaGO", "AdaMuon", "DistributedMuon", "Muon", "MuonClip", "NorMuon", "SpectralSphere"),
+    *("BSAM", "Ranger21", "DeMo"),
+}
+RECOGNIZED = {
+    **{name: f"torch.{name}" for name in ("Adam", "AdamW", "NAdam", "RMSprop")},
+    **{x: f"pytorch_optimizer.{x}" for x in ("AdEMAMix", "AdaMax", "Adan", "LARS", "Lion")},
+}
+
+
+def test_every_class_of_pytorch_optimizer_is_resumed_exactly_or_refused():
     import pytorch_optimizer
 
-    wrong = {}
-    for name, cls in pytorch_optimizer.optimizer.OPTIMIZERS.items():
+    names = {cls.__name__ for cls in pytorch_optimizer.optimizer.OPTIMIZERS.values()}
+    recognized, refused = {}, []
+    for name in sorted(names - CANNOT_STEP):
+        path = f"pytorch_optimizer.{name}"
         try:
-            path = f"pytorch_optimizer.{cls.__name__}"
-            drift, taken_for = library_runs.drift(path, {}, "run.pt", least=1e-3)
-        except Exception:  # It is refused, or needs more than parameters and a rate.
-            continue
-        wrong |= {name: (taken_for, drift)} if drift > 1e-6 else {}
-    assert not wrong
+            drift, recognized[name] = library_runs.drift(path, {}, "run.pt", least=1e-3)
+        except polyopt.CheckpointError:
+            refused.append(name)
+        else:
+            assert drift <= 1e-6, (name, recognized[name])
+    assert recognized == RECOGNIZED
+    assert len(refused) >= 100
