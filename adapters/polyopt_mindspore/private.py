@@ -25,7 +25,7 @@ NORMS_WITH_STATISTICS = tuple(
     private_name("mindspore.nn.layer.normalization", name)
     for name in ("_BatchNorm", "_InstanceNorm")
 )
-# Cells in which an optimizer wraps a learning rate that is a parameter or a list.
+# Cells in which an optimizer wraps a learning rate that is a Parameter or a list.
 LR_WRAPPERS = tuple(
     private_name("mindspore.nn.optim.optimizer", name)
     for name in ("_ConvertToCell", "_IteratorLearningRate")

@@ -70,14 +70,14 @@ def rates(peak, steps):
     return [peak * problems.rate_factor(step) for step in range(steps)]
 
 
-def as_float32(rate):
-    """Return the number that stands for a rate once MindSpore has stored it."""
-    return float(str(np.float32(rate)))
+def as_float32(lr):
+    """Return the number that stands for a learning rate once MindSpore has stored it."""
+    return float(str(np.float32(lr)))
 
 
 def with_numpy(rule, weights, gradients, schedule=None):
-    rate_at = (lambda step: as_float32(schedule[step])) if schedule else None
-    return problems.numpy_run(rule, weights, gradients, rate_at)
+    lr_at = (lambda step: as_float32(schedule[step])) if schedule else None
+    return problems.numpy_run(rule, weights, gradients, lr_at)
 
 
 def through_file(source, folder, name="run.ckpt"):
@@ -94,9 +94,13 @@ def jitted(optimizer):
     return lambda gradients: step(*gradients)  # A tuple would be compiled in as a constant.
 
 
+def _ascend():
+    return "Ascend"
+
+
 def as_on_ascend():
     """Inside this, an optimizer chooses how to step as it would on Ascend, and runs on the CPU."""
-    return mock.patch("polyopt_mindspore.optimizer.device", return_value="Ascend")
+    return mock.patch("polyopt_mindspore.optimizer.device", _ascend)
 
 
 def one_by_one(optimizer):

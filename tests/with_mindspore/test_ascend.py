@@ -1,4 +1,4 @@
-"""What can be known without an Ascend device about the routes that one would take."""
+"""What can be known without an Ascend device about how a step would run there."""
 
 import re
 import sys

@@ -17,36 +17,35 @@ from ms_runs import (
     run,
     saved,
     tensors,
-    value,
     values,
 )
 from test_ascend import HOST_ACCESS, assert_fit_for_ascend, watch
 
 import polyopt
 from clipped_runs import MAX_NORM, by_hand, in_two_groups, norm_of, under_numpy, uneven_gradients
-from polyopt_mindspore import Optimizer
+from polyopt_mindspore import Optimizer, export
 from problems import SHAPES, drift, weights
 
-every_route = pytest.mark.parametrize("route", ["fused", "eager", "foreach", "graph"])
+every_mode = pytest.mark.parametrize("mode", ["fused", "eager", "foreach", "graph"])
 STEPS = uneven_gradients()
 SGD, ADAMW = polyopt.SGD(lr=0.05, momentum=0.9), polyopt.AdamW(lr=0.05, betas=(0.875, 0.96875))
 
 
-def build(groups, rule, route="fused", max_grad_norm=MAX_NORM, **arguments):
+def build(groups, rule, mode="fused", max_grad_norm=MAX_NORM, **arguments):
     """Return an optimizer, and what steps it."""
-    engine = "auto" if route == "graph" else route
+    engine = "auto" if mode == "graph" else mode
     optimizer = Optimizer(groups, rule, max_grad_norm=max_grad_norm, engine=engine, **arguments)
-    return optimizer, jitted(optimizer) if route == "graph" else optimizer
+    return optimizer, jitted(optimizer) if mode == "graph" else optimizer
 
 
-@every_route
+@every_mode
 @pytest.mark.parametrize(
     "rule", [ADAMW, polyopt.Adamax(lr=0.05), polyopt.Lamb(lr=0.05)], ids=lambda rule: rule.name
 )
-def test_one_norm_of_the_unscaled_gradients_spans_the_groups(rule, route):
+def test_one_norm_of_the_unscaled_gradients_spans_the_groups(rule, mode):
     """In a graph, these rules take an operator, are joined, and go alone."""
     params = parameters()
-    optimizer, step = build(in_two_groups(params), rule, route, loss_scale=128.0)
+    optimizer, step = build(in_two_groups(params), rule, mode, loss_scale=128.0)
     assert optimizer.grad_norm is None
     for grads in STEPS:
         given = tensors([128 * each for each in grads])
@@ -55,16 +54,18 @@ def test_one_norm_of_the_unscaled_gradients_spans_the_groups(rule, route):
         assert_same(values(given), [128 * each for each in grads])
     expected, state = by_hand(rule, STEPS)
     assert drift(values(params), expected, weights()) < 1e-5
-    slots = [slot for batch in optimizer._batches() for slot in batch.slots]
-    for slot, entry in zip(slots, state, strict=True):
-        assert all(drift([value(slot.arrays[key])], [entry[key]]) < 1e-5 for key in entry)
+    model = nn.Cell(auto_prefix=False)
+    model.weights = mindspore.ParameterTuple(params)
+    found = export(model, optimizer).state
+    for param, entry in zip(params, state, strict=True):
+        assert all(drift([found[param.name].arrays[key]], [entry[key]]) < 1e-5 for key in entry)
 
 
-@every_route
-def test_it_is_mindspores_own_clipping(route):
+@every_mode
+def test_it_is_mindspores_own_clipping(mode):
     params, natives = parameters(), parameters()
     native = nn.Momentum(natives, 0.05, 0.9)
-    run(build(params, SGD, route)[1], STEPS)
+    run(build(params, SGD, mode)[1], STEPS)
     run(lambda grads: native(ops.clip_by_global_norm(grads, MAX_NORM)), STEPS)
     assert drift(values(params), values(natives), weights()) < 1e-5
 
@@ -80,38 +81,38 @@ def test_the_bits_are_those_under_numpy():
     assert optimizer.grad_norm == norm
 
 
-@every_route
-def test_master_weights_and_a_frozen_parameter(route):
+@every_mode
+def test_master_weights_and_a_frozen_parameter(mode):
     start, steps = weights(dtype="float16"), uneven_gradients(dtype="float16")
     params = parameters(start)
-    optimizer, step = build(in_two_groups(params), SGD, route, master_weights=True)
+    optimizer, step = build(in_two_groups(params), SGD, mode, master_weights=True)
     params[1].requires_grad = False
     run(step, steps)
-    masters = [value(slot.master) for batch in optimizer._batches() for slot in batch.slots]
+    masters = [saved(optimizer)[f"master_param.{param.name}"] for param in params]
     expected, _ = by_hand(SGD, [[grads[0], None, *grads[2:]] for grads in steps], start)
     assert drift(masters, expected, start) < 1e-5
 
 
-@every_route
+@every_mode
 @pytest.mark.parametrize("sparse", ["dense", "lazy"])
-def test_a_repeated_row_is_summed_before_it_is_squared(sparse, route):
+def test_a_repeated_row_is_summed_before_it_is_squared(sparse, mode):
     params, rule, rows = parameters(), polyopt.SGD(lr=0.05), np.array([5, 1, 5], np.int32)
-    optimizer, _ = build([{"params": params, "sparse": sparse}], rule, route)
+    optimizer, _ = build([{"params": params, "sparse": sparse}], rule, mode)
 
     def step(first, *others):
         return optimizer((RowTensorInner(Tensor(rows), first, SHAPES[0]), *others))
 
     (first, *others), dense = STEPS[0], np.zeros(SHAPES[0], np.float32)
-    (mindspore.jit(step) if route == "graph" else step)(*tensors([first[:3], *others]))
+    (mindspore.jit(step) if mode == "graph" else step)(*tensors([first[:3], *others]))
     np.add.at(dense, rows, first[:3])
     assert optimizer.grad_norm == pytest.approx(norm_of([dense, *others]), rel=1e-6)
     assert drift(values(params)[:1], by_hand(rule, [[dense, *others]])[0][:1], weights()[:1]) < 1e-5
 
 
-@every_route
-def test_a_nan_reaches_every_parameter(route):
+@every_mode
+def test_a_nan_reaches_every_parameter(mode):
     params = parameters()
-    optimizer, step = build(params, SGD, route)
+    optimizer, step = build(params, SGD, mode)
     run(step, [[np.full(SHAPES[0], np.nan, np.float32), *STEPS[0][1:]]])
     assert math.isnan(optimizer.grad_norm)
     assert all(np.isnan(each).all() for each in values(params))
@@ -169,7 +170,7 @@ def test_a_checkpoint_has_the_same_keys():
 
 
 def test_a_step_on_a_device_stays_there():
-    optimizer, _ = build(parameters(), ADAMW, loss_scale=2.0)
+    optimizer, _ = build(parameters(), ADAMW, "auto", loss_scale=2.0)
     seen = watch(one_by_one(optimizer), tensors(STEPS[0]))
     assert_fit_for_ascend(optimizer, seen)
     assert not seen.names & HOST_ACCESS

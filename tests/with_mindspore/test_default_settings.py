@@ -390,13 +390,11 @@ def test_a_drop_in_refuses_a_rule_and_a_group_may_repeat_the_optimizers_argument
 
 def test_sequences_that_are_no_lists():
     def results(sequence):
-        rates = [0.1, 0.2, 0.3]
+        lrs = [0.1, 0.2, 0.3]
         for make in (
-            lambda x: polyopt_mindspore.Adam(x, sequence(rates)),
-            lambda x: polyopt_mindspore.Adam(
-                sequence([{"params": list(x), "lr": sequence(rates)}])
-            ),
-            lambda x: Optimizer(x, polyopt.Adam(), learning_rate=sequence(rates)),
+            lambda x: polyopt_mindspore.Adam(x, sequence(lrs)),
+            lambda x: polyopt_mindspore.Adam(sequence([{"params": list(x), "lr": sequence(lrs)}])),
+            lambda x: Optimizer(x, polyopt.Adam(), learning_rate=sequence(lrs)),
             lambda x: Optimizer([{"params": x, "betas": sequence([0.5, 0.6])}], polyopt.Adam()),
         ):
             params = parameters(WEIGHTS)

@@ -1,4 +1,4 @@
-"""What a drop-in shares with its native class besides the mathematics, which conformance/ has."""
+"""What a drop-in shares with its native class besides the update, which conformance/ has."""
 
 import inspect
 import re
@@ -100,7 +100,7 @@ def test_its_state_passes_through_a_native_class_that_cannot_step_it(name, argum
     assert_same(saved(again), saved(ours))
 
 
-def test_adafactor_refuses_a_group_rate_that_it_would_not_use():
+def test_adafactor_refuses_a_group_lr_that_it_would_not_use():
     with pytest.raises(ValueError, match="relative_step=True computes the learning rate"):
         polyopt_mindspore.AdaFactor([{"params": parameters(), "lr": 0.1}])
 

@@ -78,10 +78,10 @@ def moved_to(optimizer, position):
 @pytest.mark.parametrize(("taken", "position"), [(0, 100), (3, 0), (3, 50)])
 @pytest.mark.parametrize("rule", [polyopt.Adam(), polyopt.NAdam(), polyopt.ScheduleFreeAdamW()])
 def test_moving_global_step_moves_the_schedule_and_not_the_step_counts(rule, taken, position):
-    rates = [0.01 + 0.001 * step for step in range(110)]
+    lrs = [0.01 + 0.001 * step for step in range(110)]
     moved, expected = (
         polyopt_mindspore.Optimizer(parameters(), rule, learning_rate=each)
-        for each in (rates, rates[:taken] + rates[position:])
+        for each in (lrs, lrs[:taken] + lrs[position:])
     )
     run(moved, GRADS[:taken])
     run(expected, GRADS[:taken])

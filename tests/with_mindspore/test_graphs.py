@@ -51,8 +51,8 @@ def gap(params, expected):
     "name", [*(x.name for x in problems.IN_GRAPHS), "RowNormalized", "TwoStepsBehind"]
 )
 @pytest.mark.slow(keep=7)
-def test_every_rule_runs_in_graph_mode_and_on_the_other_routes(name, request):
-    """One run takes all routes in turn, so each must find the state that the last one left."""
+def test_every_rule_runs_in_graph_mode_and_outside_graphs(name, request):
+    """One run steps in all ways in turn, so each must find the state that the last one left."""
     rule, schedule = RULES.get(name, TwoStepsBehind(lr=0.03)), rates(0.03, 12)
     params = parameters(WEIGHTS)
     optimizer = Optimizer(params, rule, learning_rate=schedule)
@@ -66,7 +66,7 @@ def test_every_rule_runs_in_graph_mode_and_on_the_other_routes(name, request):
     assert gap(params, with_numpy(rule, WEIGHTS, GRADIENTS, schedule)) < 1e-5
 
 
-def test_groups_and_schedules_of_rate_and_decay(graph_mode):
+def test_groups_and_schedules_of_lr_and_decay(graph_mode):
     def make(module, params):
         groups = [
             {"params": params[:1], "weight_decay": nn.ExponentialDecayLR(0.5, 0.5, 2), "lr": 0.02},
@@ -95,11 +95,11 @@ def test_set_reaches_a_compiled_graph_or_is_refused():
     assert gap(graph.parameters, values(host.parameters)) < 1e-5
 
 
-def test_the_momentum_parameter_reaches_both_routes():
+def test_the_momentum_parameter_reaches_kernels_and_graphs():
     results = []
-    for module, route in ((nn, None), (polyopt_mindspore, None), (polyopt_mindspore, jitted)):
+    for module, mode in ((nn, None), (polyopt_mindspore, None), (polyopt_mindspore, jitted)):
         optimizer = module.Momentum(parameters(WEIGHTS), 0.1, 0.9)
-        step = route(optimizer) if route else optimizer
+        step = mode(optimizer) if mode else optimizer
         run(step, GRADIENTS[:6])
         ops.assign(optimizer.momentum, Tensor(0.5))
         run(step, GRADIENTS[6:])

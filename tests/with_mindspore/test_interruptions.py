@@ -24,7 +24,7 @@ MAKERS = {
 
 
 @pytest.fixture(params=["engines", "operations"])
-def route(request):
+def mode(request):
     with as_on_ascend() if request.param == "operations" else contextlib.nullcontext():
         yield
 
@@ -51,7 +51,7 @@ def signalled_at(moment, action):
 
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-def test_ctrl_c_leaves_all_old_or_all_new(make, route):
+def test_ctrl_c_leaves_all_old_or_all_new(make, mode):
     optimizer, twin = (make(parameters(problems.weights(SHAPES))) for _ in range(2))
     grads = tensors(GRADIENTS[0])
     for each in (optimizer, twin):
@@ -81,7 +81,7 @@ def counts_in(model, optimizer):
     return weights | {state.step for state in checkpoint.state.values()}
 
 
-def test_a_signal_handler_saves_a_whole_step(route):
+def test_a_signal_handler_saves_a_whole_step(mode):
     (model, optimizer, grads), seen = counting_run(), []
     optimizer(grads)
     calls = signalled_at(0, lambda: optimizer(grads))
@@ -118,7 +118,7 @@ def test_so_does_another_thread():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("shape", [(7, 5), (2, 7)])
-def test_state_reshaped_in_place_is_noticed(shape, compiled, route):
+def test_state_reshaped_in_place_is_noticed(shape, compiled, mode):
     optimizer = polyopt_mindspore.Adam(parameters(problems.weights(SHAPES)))
     run(optimizer, GRADIENTS[:2])
     moment = optimizer.moment2[0]

@@ -73,7 +73,7 @@ def test_every_rule_resumes_exactly(rule, load, tmp_path):
         (polyopt.Adagrad(lr=0.1), lambda params: experimental.Adagrad(params, 0.1)),
     ],
 )
-def test_optimizer_and_the_class_with_its_mathematics_load_each_other(rule, native, tmp_path):
+def test_optimizer_and_the_class_with_the_same_update_load_each_other(rule, native, tmp_path):
     expected, makers = with_numpy(rule, WEIGHTS, GRADIENTS), [native, lambda p: Optimizer(p, rule)]
     for at, (source, target) in enumerate([makers, makers[::-1]]):
         file = through_file(trained(source(parameters())), tmp_path, f"{at}.ckpt")
@@ -145,7 +145,7 @@ def test_load_state_dict_checks_before_it_writes(change, message):
 
 
 @pytest.mark.parametrize("source", ["state_dict", "parameters_dict"])
-def test_live_dictionaries_load_with_their_list_of_rates_and_momentum(source):
+def test_live_dictionaries_load_with_their_list_of_lrs_and_momentum(source):
     first = trained(polyopt_mindspore.SGD(parameters(), rates(0.1, 12), momentum=0.9))
     second = polyopt_mindspore.SGD(parameters(), rates(0.5, 12))
     second.load_state_dict(getattr(first, source)())
@@ -172,7 +172,7 @@ def test_empty_parameters_are_not_missed_in_a_file(load, tmp_path):
 
 
 @each_loader
-def test_eval_mode_and_a_rate_set_for_one_group_are_saved(load, tmp_path):
+def test_eval_mode_and_an_lr_set_for_one_group_are_saved(load, tmp_path):
     first, second = (
         Optimizer([{"params": params[:2]}, {"params": params[2:]}], RULES["ScheduleFreeAdamW"])
         for params in (parameters(), parameters())

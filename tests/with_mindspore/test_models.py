@@ -31,12 +31,12 @@ from polyopt_mindspore import Optimizer
 
 WEIGHTS, GRADIENTS = problems.weights(), problems.gradients(12)
 ADAMW = polyopt.AdamW(lr=0.01, weight_decay=0.1)
-each_route = pytest.mark.parametrize("route", ["fused", "eager", "jit"])
+each_mode = pytest.mark.parametrize("mode", ["fused", "eager", "jit"])
 
 
-def stepping(route, params, rule, **options):
-    optimizer = Optimizer(params, rule, engine="auto" if route == "jit" else route, **options)
-    return optimizer, jitted(optimizer) if route == "jit" else optimizer
+def stepping(mode, params, rule, **options):
+    optimizer = Optimizer(params, rule, engine="auto" if mode == "jit" else mode, **options)
+    return optimizer, jitted(optimizer) if mode == "jit" else optimizer
 
 
 def rounded(arrays, dtype):
@@ -54,14 +54,14 @@ def masters(optimizer):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "route"),
+    ("dtype", "mode"),
     # MindSpore cannot assign to a bfloat16 parameter on the CPU, so no graph there can step one.
     [*itertools.product(["float16", "bfloat16"], ["fused", "eager"]), ("float16", "jit")],
 )
-def test_master_weights_survive_a_file_without_rounding(dtype, route, tmp_path):
+def test_master_weights_survive_a_file_without_rounding(dtype, mode, tmp_path):
     rule, start = polyopt.AdamW(lr=1e-4), rounded(WEIGHTS, dtype)  # Steps are below the precision.
     (first, step), (second, next_step) = (
-        stepping(route, cast(parameters(each), dtype), rule, master_weights=True)
+        stepping(mode, cast(parameters(each), dtype), rule, master_weights=True)
         for each in (WEIGHTS, problems.weights(seed=3))
     )
     gradients = [rounded(grads, dtype) for grads in GRADIENTS]
@@ -113,11 +113,11 @@ def test_state_follows_a_model_that_is_cast_and_cast_back(dtype, tmp_path):
     assert problems.drift(values(optimizer.parameters), expected, start) < limit
 
 
-@each_route
+@each_mode
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_weights_loaded_after_the_optimizer_was_made_are_the_ones_trained(dtype, route):
+def test_weights_loaded_after_the_optimizer_was_made_are_the_ones_trained(dtype, mode):
     rule, params = RULES["ScheduleFreeAdamW"], parameters(problems.weights(dtype=dtype, seed=3))
-    optimizer, step = stepping(route, params, rule, master_weights=True)
+    optimizer, step = stepping(mode, params, rule, master_weights=True)
     start = rounded(WEIGHTS, dtype)
     for param, array in zip(params, start, strict=True):
         param.set_data(Tensor(array))
@@ -172,7 +172,7 @@ class Stepping(nn.Cell):
         return self.optimizer(self.grads)
 
 
-@each_route
+@each_mode
 @pytest.mark.parametrize(
     "autocast",
     [
@@ -181,12 +181,12 @@ class Stepping(nn.Cell):
     ],
     ids=["auto", "to_float"],
 )
-def test_autocast_does_not_change_a_step(autocast, route, request):
-    if route == "jit":
+def test_autocast_does_not_change_a_step(autocast, mode, request):
+    if mode == "jit":
         request.getfixturevalue("graph_mode")
     results = []
     for wrap in (autocast, lambda cell: cell):
-        optimizer, _ = stepping(route, parameters(WEIGHTS[:2]), RULES["Muon"])
+        optimizer, _ = stepping(mode, parameters(WEIGHTS[:2]), RULES["Muon"])
         wrap(Stepping(optimizer))()
         results.append(saved(optimizer))
     assert_same(*results)

@@ -31,7 +31,7 @@ from polyopt_mindspore import Optimizer, private
 # Four with the same rows, which join as they are, and some that must be flattened.
 SHAPES = [(5, 7), (7, 7), (1, 7), (2, 7), (4, 3, 2), (9,), (), (3, 16)]
 STEPS = 8
-RATES = rates(0.03, STEPS)
+LRS = rates(0.03, STEPS)
 BOOKKEEPING = {"Load", "UpdateState", "Depend", "MakeTuple", "TupleGetItem", "Return", "Reshape"}
 
 DROP_INS = [
@@ -80,12 +80,12 @@ OPERATOR_RULES = [
 
 def drop_in(module, name, arguments, shapes=SHAPES):
     params = parameters(problems.weights(shapes))
-    return getattr(module, name)(params, **{"learning_rate": RATES} | arguments)
+    return getattr(module, name)(params, **{"learning_rate": LRS} | arguments)
 
 
 def with_rule(rule, shapes=SHAPES, dtype="float32", **options):
     params = parameters(problems.weights(shapes, dtype))
-    return Optimizer(params, rule, learning_rate=RATES, **options)
+    return Optimizer(params, rule, learning_rate=LRS, **options)
 
 
 def gradients_for(optimizer, steps):
@@ -116,11 +116,11 @@ def operators_of(optimizer):
     return {each.name for each in held if isinstance(each, mindspore.ops.Primitive)}
 
 
-def assert_follows_the_fused_engine(make, route=one_by_one):
+def assert_follows_the_fused_engine(make, mode=one_by_one):
     fused, other = make(), make()
     start, gradients = saved(fused), gradients_for(fused, STEPS)
     run(fused, gradients)
-    run(route(other), gradients)
+    run(mode(other), gradients)
     expected, found, kinds = saved(fused), saved(other), collections.defaultdict(list)
     for key in expected.keys() - {"polyopt"}:
         kinds[re.sub(r"w\d+$", "", key)].append(key)
@@ -134,9 +134,9 @@ def assert_follows_the_fused_engine(make, route=one_by_one):
 @pytest.mark.parametrize(("name", "arguments", "operator"), DROP_INS)
 @pytest.mark.slow(keep=5)
 def test_a_drop_in_has_no_more_operations_than_its_class(name, arguments, operator, tmp_path):
-    route = jitted if name == "AdaFactor" else one_by_one  # Its operator needs a graph.
+    mode = jitted if name == "AdaFactor" else one_by_one  # Its operator needs a graph.
     ours = assert_follows_the_fused_engine(
-        lambda: drop_in(polyopt_mindspore, name, arguments), route
+        lambda: drop_in(polyopt_mindspore, name, arguments), mode
     )
     assert operators_of(ours) == {operator} - {None}
     ours, native = (

@@ -1,6 +1,7 @@
-"""`Optimizer` in PyNative mode: rules, groups, rates, and odd tensors."""
+"""`Optimizer` in PyNative mode: rules, groups, learning rates, and odd tensors."""
 
 import dataclasses
+import sys
 
 import mindspore
 import numpy as np
@@ -23,6 +24,7 @@ from ms_runs import (
 
 import onnx_cases
 import polyopt
+import polyopt_mindspore
 import problems
 from polyopt.model.layout import NUMPY
 from polyopt.model.namespace import SUBSET
@@ -88,7 +90,7 @@ def test_a_schedule_cell_counts_steps_as_it_does_natively():
         optimizer.set(lr=0.1)
 
 
-def test_the_rate_parameter_and_set_both_change_the_rate():
+def test_the_lr_parameter_and_set_both_change_the_lr():
     params = parameters()
     optimizer = Optimizer(params, ADAMW)
     run(optimizer, GRADIENTS[:4])
@@ -250,3 +252,19 @@ def test_decompositions_take_stacks(shape):
     q, r = map(value, xp.linalg.qr(Tensor(x)))
     for found in (q @ r, vectors * values[..., None, :] @ vectors.swapaxes(-1, -2)):
         np.testing.assert_allclose(found, x, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "make", [polyopt_mindspore.Adam, lambda params: Optimizer(params, polyopt.AdamW())]
+)
+def test_a_steady_step_runs_in_few_modules(make):
+    optimizer, grads, modules = make(parameters()), tensors(problems.gradients(1)[0]), set()
+    optimizer(grads)
+    optimizer(grads)
+    sys.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
+    try:
+        optimizer(grads)
+    finally:
+        sys.setprofile(None)
+    ours = {name for name in modules if name.startswith(("polyopt_mindspore", "polyopt.adapter"))}
+    assert 0 < len(ours) <= 4, ours

@@ -156,7 +156,7 @@ def test_a_schedule_of_decay_and_set_on_a_drop_in():
         ours.set(amsgrad=True)
 
 
-def test_a_drop_in_refuses_a_rate_that_its_checkpoint_cannot_hold():
+def test_a_drop_in_refuses_an_lr_that_its_checkpoint_cannot_hold():
     a, b, c, _ = parameters()
     optimizer = polyopt_mindspore.SGD(
         [{"params": [a]}, {"params": [b]}, {"params": [c], "lr": 1.0}]
@@ -167,9 +167,9 @@ def test_a_drop_in_refuses_a_rate_that_its_checkpoint_cannot_hold():
     assert [value(each) for each in optimizer.get_lr()] == [np.float32(0.1)] * 2 + [0.5]
 
 
-@pytest.mark.parametrize("route", [lambda each: each, jitted], ids=["fused", "jit"])
+@pytest.mark.parametrize("mode", [lambda each: each, jitted], ids=["fused", "jit"])
 @pytest.mark.parametrize("name", ["SGD", "AdamWeightDecay", "Optimizer"])
-def test_centralization(name, route):
+def test_centralization(name, mode):
     shapes = [(5, 16), (3, 32, 2), (4, 7), (16,)]  # Only a second axis of 16n qualifies.
     start, gradients = problems.weights(shapes), problems.gradients(10, shapes, smallest=0.1)
     params, arguments = parameters(start), {"learning_rate": 0.05, "weight_decay": 0.5}
@@ -179,7 +179,7 @@ def test_centralization(name, route):
         optimizer = polyopt_mindspore.Optimizer(groups, polyopt.SGD(lr=0.05, weight_decay=0.5))
     else:
         optimizer = getattr(polyopt_mindspore, name)(groups, **arguments)
-    run(route(optimizer), gradients)
+    run(mode(optimizer), gradients)
     expected = transcribe(name, arguments, start, gradients, centralize=True)
     assert problems.drift(values(params), [expected[each.name] for each in params], start) < 1e-5
 

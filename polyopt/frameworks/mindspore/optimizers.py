@@ -307,7 +307,7 @@ def own_dialect(rules: Sequence[Rule]) -> Dialect | None:
     return native_for(NN | EXPERIMENTAL if uniform else EXPERIMENTAL, *rules)
 
 
-# Each key names the conformance test that fails once the framework mends the bug.
+# Each key names the conformance test that fails once the framework fixes the bug.
 BUGS = {
     "nesterov": Bug(("Momentum",), "`use_nesterov=True` gives plain momentum.", WARNS),
     "two_epsilons": Bug(
