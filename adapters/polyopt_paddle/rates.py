@@ -1,4 +1,4 @@
-"""A scheduler for groups whose rates do not stay in proportion."""
+"""A scheduler for groups whose learning rates do not stay in proportion."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from polyopt.adapter import LearningRate
 
 
 class GroupRates(LRScheduler):
-    """It gives the largest of the groups' rates, and sets each group's multiplier of that."""
+    """It gives the largest of the groups' learning rates, and sets their multipliers of that."""
 
     def __init__(self, rates: Sequence[LearningRate]) -> None:
         self.rates, self._groups = list(rates), list[dict[str, Any]]()
-        super().__init__(max(rate.base for rate in rates))
+        super().__init__(max(lr.base for lr in rates))
 
     def drive(self, groups: list[dict[str, Any]]) -> None:
         self._groups = groups
@@ -23,8 +23,8 @@ class GroupRates(LRScheduler):
         now = [
             x.base * x.schedule(self.last_epoch) if x.schedule else x.current for x in self.rates
         ]
-        for group, rate in zip(self._groups, now, strict=False):
-            group["learning_rate"] = rate / max(now) if max(now) else 1.0
+        for group, lr in zip(self._groups, now, strict=False):
+            group["learning_rate"] = lr / max(now) if max(now) else 1.0
         return max(now)
 
     def set_state_dict(self, state_dict: Any) -> None:

@@ -135,9 +135,9 @@ class RuleGroups(Groups):
     def keep_only(self, params: list[Array]) -> None:
         """Leave in each group those of these tensors that have the name of one of its own."""
         given = {param.name: param for param in params}
-        if strangers := given.keys() - {x.name for x in self.params}:
+        if unknown := given.keys() - {x.name for x in self.params}:
             raise ValueError(
-                f"The optimizer has groups, and was handed {listing(sorted(strangers))}, which is "
+                f"The optimizer has groups, and was handed {listing(sorted(unknown))}, which is "
                 "in none of them. Turn off the sharding's tensor fusion, or build the optimizer "
                 "over a plain list of parameters."
             )

@@ -104,7 +104,7 @@ class _LiveOptimizer(LiveOptimizer[Subgroup]):
             if isinstance(scheduler, GroupRates):
                 group.base_lr = scheduler.rates[group.number].base
             else:
-                group.base_lr = float(group.lr_multiplier * schedulers.base_rate(scheduler))
+                group.base_lr = float(group.lr_multiplier * schedulers.base_lr(scheduler))
         clips = self._settings.clips()
         if group.clipping and clips:
             raise CheckpointError(

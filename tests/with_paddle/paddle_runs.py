@@ -51,8 +51,8 @@ def give(params, grads):
             param.grad = tensor(grad).astype(param.dtype)
 
 
-def wave(rate=0.01):
-    return paddle.optimizer.lr.LambdaDecay(rate, rate_factor)
+def wave(lr=0.01):
+    return paddle.optimizer.lr.LambdaDecay(lr, rate_factor)
 
 
 def advance(optimizer):

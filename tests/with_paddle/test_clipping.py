@@ -123,8 +123,8 @@ def test_a_sparse_gradient_counts_as_the_dense_one(rule, route):
 
 
 def test_a_matrix_that_the_rule_sees_transposed():
-    rule, turned = polyopt.Adafactor(), [each.T.copy() for each in START[:2]]
-    params, steps = parameters(turned), [grads[:2] for grads in STEPS]
+    rule, transposed = polyopt.Adafactor(), [each.T.copy() for each in START[:2]]
+    params, steps = parameters(transposed), [grads[:2] for grads in STEPS]
     optimizer = build(in_two_groups(params, transposed=True), rule)
     found = run(optimizer, params, [[each.T.copy() for each in grads] for grads in steps])
     expected, norm = under_numpy(rule, steps, START[:2])

@@ -1,4 +1,4 @@
-"""How arguments, groups and saved state reach the drop-ins. conformance/ has the mathematics."""
+"""How arguments, groups and saved state reach the drop-ins. conformance/ checks the updates."""
 
 import inspect
 
@@ -41,8 +41,8 @@ every_class = pytest.mark.parametrize("name", DIALECTS)
 
 def build(module, name, params, /, **options):
     setting = paddle_setting(name, {})
-    rate = setting.arguments["learning_rate"]
-    common = {"learning_rate": wave(rate) if setting.scheduled else rate, "parameters": params}
+    lr = setting.arguments["learning_rate"]
+    common = {"learning_rate": wave(lr) if setting.scheduled else lr, "parameters": params}
     return getattr(module, name)(**setting.arguments | common | resolved(options))
 
 
@@ -180,7 +180,7 @@ def test_a_tensor_option_is_read_at_each_step():
     assert_follows(*results)
 
 
-def test_lr_ratio_multiplies_the_rate(monkeypatch):
+def test_lr_ratio_multiplies_the_lr(monkeypatch):
     params, others = parameters(), parameters()
     with monkeypatch.context() as patch:  # The inherited constructor refuses it in a CPU build.
         patch.setattr(paddle.base.core, "is_compiled_with_xpu", lambda: True)

@@ -76,15 +76,15 @@ def test_a_refused_group_leaves_what_was_set():
     assert optimizer.rule == polyopt.Adam(eps=0.25)
 
 
-def test_a_groups_constant_rate_can_be_edited_and_set_in_turn():
+def test_a_groups_constant_lr_can_be_edited_and_set_in_turn():
     optimizer = Optimizer([{"params": parameters(), "lr": 0.5}], polyopt.SGD())
     (group,) = optimizer._param_groups
-    group["lr"] = rate = 0.25
-    assert optimizer.rule.lr == rate
+    group["lr"] = lr = 0.25
+    assert optimizer.rule.lr == lr
     optimizer.set(lr=0.125)
     assert (optimizer.rule.lr, group["lr"]) == (0.125, 0.125)
-    group["lr"] = rate
-    assert optimizer.rule.lr == rate
+    group["lr"] = lr
+    assert optimizer.rule.lr == lr
 
 
 @pytest.mark.parametrize(

@@ -237,10 +237,10 @@ def test_a_state_dict_stays_live_over_later_steps(case, taken):
     held = second[1].state_dict()
     steps(*second, range(1 + taken, 7))
     steps(*first, range(1, 4))
-    shown, saved = tensors_of(held), through_file(first[1].state_dict())
+    exposed, saved = tensors_of(held), through_file(first[1].state_dict())
     twin = built(HELD[case])
     steps(*twin, range(1, 7))
-    assert_identical(shown, tensors_of(twin[1].state_dict()))
+    assert_identical(exposed, tensors_of(twin[1].state_dict()))
 
     for key in held:
         held[key].set_value(saved[key])

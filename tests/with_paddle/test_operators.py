@@ -103,7 +103,7 @@ def test_no_more_operations_than_the_native_class(name, options):
 
 @every_class
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
-def test_no_more_operations_at_a_constant_rate(name, arrange):
+def test_no_more_operations_at_a_constant_lr(name, arrange):
     options = {"learning_rate": 0.01}
     ours, native = (cost(m, name, arrange, options) for m in (polyopt_paddle, paddle.optimizer))
     assert 0 < ours[0] <= native[0]
@@ -114,7 +114,7 @@ def test_use_multi_tensor_is_one_operation(name):
     sides = both(name, use_multi_tensor=True)
     assert_alike(sides, GRADS[:10])
     found = next_operations(*sides[0], GRADS[0])
-    assert (found[f"merged_{name.lower()}"], found.total()) == (1, 2)  # The other makes the rate.
+    assert (found[f"merged_{name.lower()}"], found.total()) == (1, 2)  # The other makes the lr.
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "NAdam", "RAdam"])
@@ -143,12 +143,12 @@ def test_nadam_leaves_the_operator_before_its_schedule_freezes():
     sides = both("NAdam")
     assert_alike(sides, GRADS[:2])
     for optimizer, _ in sides:
-        for slot in optimizer._groups.states[0]:
-            slot.step = 2135
+        for state in optimizer._groups.states[0]:
+            state.step = 2135
     assert_alike(sides, GRADS[2:4])
     for optimizer, _ in sides:
-        for slot in optimizer._groups.states[0]:
-            slot.step = 3000
+        for state in optimizer._groups.states[0]:
+            state.step = 3000
     assert_alike(sides, GRADS[4:10])
     assert not calls_operator("NAdam", *sides[0])
 

@@ -35,8 +35,8 @@ every_engine = pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])
 
 
 def under_numpy(rule, start, steps, scheduled=False):
-    rate_at = (lambda step: rule.lr * rate_factor(step)) if scheduled else None
-    return numpy_run(rule, start, steps, rate_at, engine="fused")
+    lr_at = (lambda step: rule.lr * rate_factor(step)) if scheduled else None
+    return numpy_run(rule, start, steps, lr_at, engine="fused")
 
 
 def as_stored(params):
@@ -102,7 +102,7 @@ def test_parameter_attributes_act_as_on_the_native_class(name):
     assert_follows(run(optimizer, ours, GRADS[:20]), run(native, theirs, GRADS[:20]))
 
 
-def test_each_group_has_its_own_rule_and_rate():
+def test_each_group_has_its_own_rule_and_lr():
     params, default = parameters(), polyopt.Adam(lr=0.01, weight_decay=0.1)
     groups = [
         {"params": params[0]},
@@ -159,7 +159,7 @@ def test_a_refused_group_is_not_added():
     )
 
 
-def test_the_rate_cannot_be_set_against_a_scheduler():
+def test_the_lr_cannot_be_set_against_a_scheduler():
     optimizer = Optimizer(parameters(), polyopt.Adam(), learning_rate=wave())
     with pytest.raises(ValueError, match="scheduler"):
         optimizer.set(lr=0.1, eps=0.5)
@@ -182,10 +182,10 @@ def test_an_oriented_rule_sees_linear_weights_as_out_by_in(rule, engine, told_by
     else:
         optimizer = Optimizer([{"params": params, "transposed": flags}], rule, engine=engine)
 
-    def turned(arrays):
+    def transposed(arrays):
         return [each.T if flag else each for each, flag in zip(arrays, flags, strict=True)]
 
-    expected = turned(under_numpy(rule, turned(start), map(turned, steps)))
+    expected = transposed(under_numpy(rule, transposed(start), map(transposed, steps)))
     assert_follows(run(optimizer, params, steps), expected, start, 1e-4)
     assert drift(under_numpy(rule, start, steps), expected, start) > 0.02
 

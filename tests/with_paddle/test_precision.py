@@ -83,7 +83,7 @@ def test_master_weights_follow_a_float64_transcription_across_a_reload(name, hal
     masters = values(resumed.state_dict()["master_weights"].values())
     assert_identical(found, [master.astype(half) for master in masters])
     expected = transcribed(name, start, steps, [0.01] * 40)
-    limit = 1e-3 if name == "Adadelta" else 2e-5  # At this rate Adadelta barely moves.
+    limit = 1e-3 if name == "Adadelta" else 2e-5  # At this lr Adadelta barely moves.
     assert_follows(masters, expected, [each.astype(np.float64) for each in start], limit)
 
 
@@ -100,12 +100,12 @@ def test_half_precision_state_has_the_native_layout_and_loads_there(name, master
         native = with_masters(paddle.optimizer, name, params, masters)
         native._create_accumulators(block, params)
     found, expected = layout(optimizer.state_dict()), layout(native.state_dict())
-    widened = {key for key in expected if found[key] != expected[key]}
+    upcast = {key for key in expected if found[key] != expected[key]}
     # Half precision would lose the step count, or what the master weights are there to keep.
     if name == "Adamax" and not masters:
-        assert widened == {f"p{at}_beta1_pow_acc_0" for at in range(4)}
+        assert upcast == {f"p{at}_beta1_pow_acc_0" for at in range(4)}
     elif name in ("ASGD", "Rprop") and masters:
-        assert {found[key][1] for key in widened} == {np.dtype("float32")}
+        assert {found[key][1] for key in upcast} == {np.dtype("float32")}
     else:
         assert found == expected
         with new_process():

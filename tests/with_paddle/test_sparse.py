@@ -40,9 +40,9 @@ def look_up(layer, optimizer):
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_sparse_gradient_acts_as_the_dense_one_does_on_the_native_class(name):
     sparse, dense = embedding(), embedding(sparse=False)
-    rate = 1.0 if name == "Adadelta" else 0.1
-    found = look_up(sparse, getattr(polyopt_paddle, name)(rate, parameters=sparse.parameters()))
-    expected = look_up(dense, getattr(paddle.optimizer, name)(rate, parameters=dense.parameters()))
+    lr = 1.0 if name == "Adadelta" else 0.1
+    found = look_up(sparse, getattr(polyopt_paddle, name)(lr, parameters=sparse.parameters()))
+    expected = look_up(dense, getattr(paddle.optimizer, name)(lr, parameters=dense.parameters()))
     assert_follows(found, expected, [TABLE], 2e-5)
 
 

@@ -118,7 +118,7 @@ DAMAGE = {
     "all missing": (lambda s: {k: v for k, v in s.items() if "p3_" not in k}, "'p3' must have"),
     "surplus": (changed("p3_velocity_0", paddle.ones([1])), "p3_velocity_0"),
     "twice": (changed("p3_moment1_1", paddle.ones([4, 3, 2, 5])), "p3_moment1_1"),
-    "stranger": (changed("q_moment1_0", paddle.ones([1])), "'q'.*no way"),
+    "unknown parameter": (changed("q_moment1_0", paddle.ones([1])), "'q'.*no way"),
     "powers": (changed("p3_beta1_pow_acc_0", paddle.full([1], 0.77)), "does not fit"),
     "no schedule": (without("LR_Scheduler"), "no 'LR_Scheduler'"),
     "half a schedule": (changed("LR_Scheduler", {"last_epoch": 3}), "does not fit StepDecay"),

@@ -102,28 +102,28 @@ def test_every_rule(rule, dtype, limit):
     start, steps = weights(shapes, dtype), gradients(12, shapes, dtype, smallest=1e-4)
     flags = [len(shape) == 2 for shape in shapes]
 
-    def turned(arrays):
+    def transposed(arrays):
         return [
             each.T.copy() if flag else each.copy() for each, flag in zip(arrays, flags, strict=True)
         ]
 
-    rate = 1.0 if rule.name == "Adadelta" else 0.05
+    lr = 1.0 if rule.name == "Adadelta" else 0.05
     with static_mode():
         params = [paddle.create_parameter(list(shape), dtype) for shape in shapes]
         fed = [static.data(f"g{at}", list(shape), dtype) for at, shape in enumerate(shapes)]
         groups = [{"params": params, "transposed": True}]
-        optimizer = Optimizer(groups, rule, learning_rate=wave(rate))
+        optimizer = Optimizer(groups, rule, learning_rate=wave(lr))
         optimizer.minimize(sum((p * g).sum() for p, g in zip(params, fed, strict=True)))
         assert ("f64" in str(static.default_main_program())) == (dtype == "float64")
-        executor, arrays = start_up(params, start), turned(start)
+        executor, arrays = start_up(params, start), transposed(start)
         reference = polyopt.Optimizer(arrays, rule)
         for grads in steps:
             executor.run(feed={f"g{at}": grad for at, grad in enumerate(grads)})
             reference.set(lr=optimizer.get_lr())
-            reference.step(turned(grads))
+            reference.step(transposed(grads))
             advance(optimizer)
         found = read(params)
-    assert drift(found, turned(arrays), start) < limit
+    assert drift(found, transposed(arrays), start) < limit
 
 
 def test_groups_clipping_and_parameter_attributes():

@@ -1,8 +1,10 @@
 """A step is all or nothing, reading state never writes, and groups cost little."""
 
+import copy
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -24,7 +26,6 @@ from paddle_runs import (
 import polyopt
 import polyopt_paddle
 from polyopt_paddle import Optimizer, backend, private
-from polyopt_paddle import groups as groups_module
 
 
 def at_call(number, action, work):
@@ -116,9 +117,9 @@ def test_saving_changes_nothing():
     model.to(dtype="float16")  # Master weights are now due, and so is the bias's state.
 
     def live():
-        slots = optimizer._groups.states[0]
-        tensors = [(id(each), each.name) for slot in slots for each in slot.arrays.values()]
-        progress = [(slot.step, slot.started, id(slot.master)) for slot in slots]
+        states = optimizer._groups.states[0]
+        tensors = [(id(each), each.name) for state in states for each in state.arrays.values()]
+        progress = [(state.step, state.started, id(state.master)) for state in states]
         return tensors, progress, optimizer._stepper.allocations
 
     before = live()
@@ -162,28 +163,28 @@ EDITS = {
     "an attribute": lambda opt, params: setattr(opt, "regularization", L2Decay(0.5)),
     "a coefficient": lambda opt, params: setattr(params[0].regularizer, "_coeff", 0.5),
     "a multiplier": lambda opt, params: params[2].optimize_attr.update(learning_rate=3.0),
-    "a member": lambda opt, params: opt._param_groups[1]["params"].pop(),
-    "the rate": lambda opt, params: opt.set_lr(0.05),
-    "a group's rate": lambda opt, params: opt.set(group=1, lr=0.05),
+    "a parameter": lambda opt, params: opt._param_groups[1]["params"].pop(),
+    "the lr": lambda opt, params: opt.set_lr(0.05),
+    "a group's lr": lambda opt, params: opt.set(group=1, lr=0.05),
     "an option": lambda opt, params: opt.set(group=1, eps=0.5),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_groups_that_share_a_batch_follow_an_edit(edit, monkeypatch):
-    def edited(change):
+def test_groups_that_step_together_follow_an_edit(edit):
+    def edited(change, read_afresh=False):
         params = parameters()
         groups = [{"params": params[:2]}, {"params": params[2:]}]
         optimizer = polyopt_paddle.RMSProp(0.01, parameters=groups)
         params[0].regularizer = L2Decay(0.1)
         run(optimizer, params, GRADS[:3])
         change(optimizer, params)
+        if read_afresh:  # A copy has never read its groups.
+            optimizer, params = copy.deepcopy((optimizer, params))
         return run(optimizer, params, GRADS[3:6])
 
     found, unedited = edited(edit), edited(lambda *_: None)
-
-    monkeypatch.setattr(groups_module._Snapshot, "matches", lambda *_: False)
-    assert_identical(found, edited(edit))
+    assert_identical(found, edited(edit, read_afresh=True))
     assert not same(found, unedited)
 
 
@@ -202,3 +203,22 @@ def test_many_groups_and_changing_gradients_cost_fewer_calls_than_natively(group
     (ours, found), (native, expected) = cost(polyopt_paddle), cost(paddle.optimizer)
     assert_follows(found, expected, [np.ones(3)] * 100, 1e-4)
     assert ours < native
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda x: polyopt_paddle.AdamW(parameters=x), lambda x: Optimizer(x, polyopt.AdamW())],
+    ids=["drop-in", "Optimizer"],
+)
+def test_a_steady_step_runs_in_few_modules_of_the_adapter(build):
+    params, files = parameters(), set()
+    optimizer = build(params)
+    run(optimizer, params, GRADS[:2])
+    give(params, GRADS[2])
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        optimizer.step()
+    finally:
+        sys.setprofile(None)
+    ours = {file for file in files if file.parent.name in ("polyopt_paddle", "adapter")}
+    assert 1 <= len(ours) <= 4, ours

@@ -141,10 +141,10 @@ def _is_optimizer(found: Found) -> bool:
 
 
 def _shapes(tree: Any) -> list[Shape | None]:
-    slots = [
+    accumulators = [
         (found, x) for key, x in tensors_of(tree).items() if (found := STATE_KEY.fullmatch(key))
     ]
-    shapes = {found[1]: x.shape for found, x in slots if x.size > 1 and found[2] != "y"}
+    shapes = {found[1]: x.shape for found, x in accumulators if x.size > 1 and found[2] != "y"}
     return list(shapes.values())
 
 

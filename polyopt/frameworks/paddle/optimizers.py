@@ -1,4 +1,4 @@
-"""The classes of `paddle.optimizer`. A key is the slot name in `<parameter>_<slot>_<n>`.
+"""The classes of `paddle.optimizer`. A key is the kind in `<owner>_<kind>_<counter>`.
 
 "weight_decay" stands for the L2 coefficient that reaches a parameter, however it was given.
 """
@@ -16,8 +16,8 @@ from polyopt.rule import Rule
 
 STEP = Count("step", shape=(1,), dtype="int64")
 
-_RATE = {"learning_rate": "lr"}
-_COMMON = _RATE | same("weight_decay")
+_LR = {"learning_rate": "lr"}
+_COMMON = _LR | same("weight_decay")
 _BETAS = {"beta1": "betas.0", "beta2": "betas.1", "epsilon": "eps"}
 _MOMENTS = (Stored("moment1", "first_moment"), Stored("moment2", "second_moment"))
 # These hold the power that the next step will use.
@@ -31,15 +31,15 @@ _ADAM_ENTRIES = (
     *_NEXT_POWERS,
 )
 _EACH_ELEMENT: dict[str, Any] = {"shape": "param", "dtype": None}
-_USUAL_RATE: Values = {"learning_rate": 0.001}
-_USUAL = _USUAL_RATE | {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "amsgrad": False}
+_USUAL_LR: Values = {"learning_rate": 0.001}
+_USUAL = _USUAL_LR | {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "amsgrad": False}
 # These keep float32 state for half-precision parameters, even without master weights.
 FLOAT32_STATE = ("Adam", "AdamW", "Adamax", "Lamb", "NAdam", "RAdam")
 
 
 def _rprop_obstacle(rule: Any, param: Spec) -> str | None:
     low, high = rule.step_sizes
-    return None if low <= rule.lr <= high else "its rate must lie among its step sizes"
+    return None if low <= rule.lr <= high else "its learning rate must lie among its step sizes"
 
 
 def _radam_rho(rule: Any, step: int) -> float:
@@ -49,7 +49,7 @@ def _radam_rho(rule: Any, step: int) -> float:
 
 
 DIALECTS = index(
-    Dialect("SGD", rules.SGD, _COMMON, (), defaults=_USUAL_RATE),
+    Dialect("SGD", rules.SGD, _COMMON, (), defaults=_USUAL_LR),
     Dialect(
         "Momentum",
         rules.SGD,
@@ -57,7 +57,7 @@ DIALECTS = index(
         (Stored("velocity", "gradient_trace", placeholder="param"),),
         fixed={"keep_buffer": True},
         mishandled={"rescale_grad": 1.0},
-        defaults=_USUAL_RATE | {"momentum": 0.9, "use_nesterov": False},
+        defaults=_USUAL_LR | {"momentum": 0.9, "use_nesterov": False},
     ),
     Dialect(
         "Adagrad",
@@ -74,7 +74,7 @@ DIALECTS = index(
             Stored("_avg_squared_grad", "square_average"),
             Stored("_avg_squared_update", "delta_average"),
         ),
-        defaults=_USUAL_RATE | {"epsilon": 1e-6, "rho": 0.95},
+        defaults=_USUAL_LR | {"epsilon": 1e-6, "rho": 0.95},
     ),
     Dialect(
         "Adam", rules.Adam, _COMMON | _BETAS | same("amsgrad"), _ADAM_ENTRIES, half_state="float32"
@@ -109,7 +109,7 @@ DIALECTS = index(
     Dialect(
         "Lamb",
         rules.Lamb,
-        _RATE | _BETAS | {"lamb_weight_decay": "weight_decay"} | same("always_adapt"),
+        _LR | _BETAS | {"lamb_weight_decay": "weight_decay"} | same("always_adapt"),
         (*_MOMENTS, *_NEXT_POWERS),
         defaults=_USUAL | {"epsilon": 1e-6, "lamb_weight_decay": 0.01, "always_adapt": False},
     ),
@@ -145,15 +145,15 @@ DIALECTS = index(
             Stacked("y", "gradient_"),
             Count("m", shape=(1,), dtype="int64"),
         ),
-        defaults=_USUAL_RATE | {"batch_num": 1},
+        defaults=_USUAL_LR | {"batch_num": 1},
     ),
     Dialect(
         "Rprop",
         rules.Rprop,
-        _RATE | {"learning_rate_range": "step_sizes", "etas": "etas"},
+        _LR | {"learning_rate_range": "step_sizes", "etas": "etas"},
         (Stored("prevs", "last_gradient"), Stored("learning_rates", "step_length")),
         accepts=lambda rule: rule.step_sizes[0] > 0,
-        defaults=_USUAL_RATE | {"learning_rate_range": (1e-5, 50), "etas": (0.5, 1.2)},
+        defaults=_USUAL_LR | {"learning_rate_range": (1e-5, 50), "etas": (0.5, 1.2)},
         per_group=(),
         obstacle=_rprop_obstacle,
     ),
@@ -169,7 +169,7 @@ def own_dialect(rules: Sequence[Rule]) -> Dialect | None:
     return native_for(DIALECTS, *rules)
 
 
-# Each key names the conformance test that fails once the framework mends the bug.
+# Each key names the conformance test that fails once the framework fixes the bug.
 BUGS = {
     "rescale_grad": Bug(("Momentum",), "It ignores `rescale_grad`.", WARNS),
     "tensor_betas": Bug(

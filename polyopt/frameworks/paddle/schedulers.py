@@ -1,6 +1,6 @@
 """The classes of `paddle.optimizer.lr` as schedules, and back. Also Paddle's loss scaler.
 
-Their state dicts hold a position and a rate, so only a live scheduler tells its function.
+Their state dicts hold a position and a learning rate, so only a live scheduler tells its function.
 """
 
 import math
@@ -22,7 +22,7 @@ _PLATEAU = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldo
 _MEMORY = {"best": "best", "bad": "num_bad_epochs", "cooling": "cooldown_counter"}
 
 
-def base_rate(scheduler: Any) -> float:
+def base_lr(scheduler: Any) -> float:
     warms_up = hasattr(scheduler, "start_lr") and hasattr(scheduler, "end_lr")
     return float(scheduler.end_lr if warms_up else scheduler.base_lr)
 
@@ -39,7 +39,7 @@ def remembering(plateau: s.Plateau, saved: Mapping[str, Any]) -> s.Plateau:
 
 
 def _read(x: Any) -> s.Schedule:
-    base = base_rate(x)
+    base = base_lr(x)
     match type(x).__name__ if type(x).__module__ == MODULE else None:
         case "StepDecay":
             return s.Step(every=x.step_size, gamma=x.gamma)
@@ -69,17 +69,17 @@ def _read(x: Any) -> s.Schedule:
                 x.warmup_steps, s.Constant(factor=x.learning_rate / base), x.start_lr / base
             )
         case "LinearWarmup":
-            then = _scaled(_read(x.learning_rate), base_rate(x.learning_rate) / base)
+            then = _scaled(_read(x.learning_rate), base_lr(x.learning_rate) / base)
             return warmed(x.warmup_steps, then, x.start_lr / base)
         case "OneCycleLR":
-            ends, rates = vars(x)["_step_config"], vars(x)["_lr_config"]
+            ends, lrs = vars(x)["_step_config"], vars(x)["_lr_config"]
             return s.OneCycle(
                 length=x.total_steps,
-                peak=rates[1] / base,
-                end=rates[-1] / base,
+                peak=lrs[1] / base,
+                end=lrs[-1] / base,
                 rise=(ends[1] + 1) / x.total_steps,
                 curve="cosine" if "cos" in x.anneal_func.__name__ else "linear",
-                three_phase=len(rates) == 4,
+                three_phase=len(lrs) == 4,
             )
         case "ReduceOnPlateau":
             plateau = s.Plateau(**{name: getattr(x, name) for name in _PLATEAU}, eps=x.epsilon)
@@ -104,24 +104,24 @@ def _class(name: str, **arguments: Any) -> Construction:
 def construction(schedule: s.Schedule, base: float) -> Construction:
     """Return a class of its own that `step(position)` can set, or else a `LambdaDecay`."""
     length = int(whole) if (whole := getattr(schedule, "length", 0.5)) % 1 == 0 else None
-    rate = {"learning_rate": base}
+    lr = {"learning_rate": base}
     match schedule:
         case s.Step(every=every, gamma=gamma) if gamma < 1:
-            return _class("StepDecay", **rate, step_size=every, gamma=gamma)
+            return _class("StepDecay", **lr, step_size=every, gamma=gamma)
         case s.MultiStep(milestones=at, gamma=gamma) if gamma < 1 and list(at) == sorted({*at}):
-            return _class("MultiStepDecay", **rate, milestones=list(at), gamma=gamma)
+            return _class("MultiStepDecay", **lr, milestones=list(at), gamma=gamma)
         case s.Exponential(gamma=gamma) if 0 < gamma < 1:
-            return _class("ExponentialDecay", **rate, gamma=gamma)
+            return _class("ExponentialDecay", **lr, gamma=gamma)
         case s.Cosine(start=1, end=end) if length:
-            return _class("CosineAnnealingDecay", **rate, T_max=length, eta_min=end * base)
+            return _class("CosineAnnealingDecay", **lr, T_max=length, eta_min=end * base)
         case s.Restarts(cycles=1, growth=1 | 2 as growth, end=end) if length:
             options = {"T_0": length, "T_mult": growth, "eta_min": end * base}
-            return _class("CosineAnnealingWarmRestarts", **rate, **options)
+            return _class("CosineAnnealingWarmRestarts", **lr, **options)
         case s.Linear(start=1, end=end) | s.Polynomial(start=1, end=end) if length and (
             power := getattr(schedule, "power", 1.0)
         ):
             options = {"decay_steps": length, "end_lr": end * base, "power": power}
-            return _class("PolynomialDecay", **rate, **options)
+            return _class("PolynomialDecay", **lr, **options)
         case s.Warmup(start=start, then=then) if start * base < base:
             inner = base if then == s.Constant() else construction(then, base)
             options = {"warmup_steps": schedule.length, "start_lr": start * base, "end_lr": base}
@@ -129,8 +129,8 @@ def construction(schedule: s.Schedule, base: float) -> Construction:
                 return _class("LinearWarmup", learning_rate=inner, **options)
         case s.Plateau():
             same = {name: getattr(schedule, name) for name in _PLATEAU}
-            return _class("ReduceOnPlateau", **rate, **same, epsilon=schedule.eps)
-    return _class("LambdaDecay", **rate, lr_lambda=schedule)
+            return _class("ReduceOnPlateau", **lr, **same, epsilon=schedule.eps)
+    return _class("LambdaDecay", **lr, lr_lambda=schedule)
 
 
 def memory(plateau: s.Plateau) -> dict[str, Any]:
@@ -138,11 +138,14 @@ def memory(plateau: s.Plateau) -> dict[str, Any]:
     return {key: getattr(plateau, name) for name, key in _MEMORY.items()}
 
 
-def obstacle(outline: OptimizerState) -> str | None:
-    found = {replace(each, unit=None) for each in outline.schedules or ()}
-    floors = {x.base_lr for x in outline.groups if getattr(x.schedule, "min_lr", 0)}
+def obstacle(optimizer: OptimizerState) -> str | None:
+    found = {replace(each, unit=None) for each in optimizer.schedules or ()}
+    floors = {x.base_lr for x in optimizer.groups if getattr(x.schedule, "min_lr", 0)}
     if len(found) > 1 or len(floors) > 1:
-        return "the groups' rates do not stay in proportion, and Paddle has one schedule for all"
+        return (
+            "the groups' learning rates do not stay in proportion, and Paddle has one schedule "
+            "for all"
+        )
     return None
 
 

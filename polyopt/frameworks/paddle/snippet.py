@@ -24,18 +24,18 @@ from polyopt.rule import with_options
 from polyopt.schedules import Plateau
 
 
-def recipe(outline: OptimizerState) -> Constructor:
-    """A group's rate is a multiple of the optimizer's."""
-    constructor, groups, arguments = constructor_for(outline)
-    for group, settings in zip(outline.groups, groups, strict=True):
+def recipe(optimizer: OptimizerState) -> Constructor:
+    """A group's learning rate is a multiple of the optimizer's."""
+    constructor, groups, arguments = constructor_for(optimizer)
+    for group, settings in zip(optimizer.groups, groups, strict=True):
         if settings.pop("lr", None) is not None or "rule" in settings:
-            settings["learning_rate"] = multiplier(outline, group)
-        if outline.native is None:
-            flags = [member.transposed for member in group.parameters]
+            settings["learning_rate"] = multiplier(optimizer, group)
+        if optimizer.native is None:
+            flags = [state.transposed for state in group.parameters]
             settings["transposed"] = flags if len(set(flags)) > 1 else flags[0]
-    if outline.native is None:
-        arguments["learning_rate"] = leading_group(outline).rule.lr
-    elif outline.has_masters:
+    if optimizer.native is None:
+        arguments["learning_rate"] = leading_group(optimizer).rule.lr
+    elif optimizer.has_masters:
         arguments["multi_precision"] = True
     return Constructor(constructor, groups, arguments)
 
@@ -44,23 +44,27 @@ def example(recipe: Constructor) -> str:
     return example_call(recipe, "parameters=", model=Code("model"))
 
 
-def clips(native: NativeClass, outline: OptimizerState) -> bool:
+def clips(native: NativeClass, optimizer: OptimizerState) -> bool:
     """Paddle clips each group alone. AdamW can exempt tensors from decay within one group."""
     rules = {
-        with_options(x, {"weight_decay": 0.0}) for x in outline.rules if hasattr(x, "weight_decay")
+        with_options(x, {"weight_decay": 0.0})
+        for x in optimizer.rules
+        if hasattr(x, "weight_decay")
     }
-    decays = {getattr(rule, "weight_decay", 0) for rule in outline.rules} - {0}
+    decays = {getattr(rule, "weight_decay", 0) for rule in optimizer.rules} - {0}
     in_one = native.dialect.name == "AdamW" and len(rules) == 1 and len(decays) < 2
-    return len(outline.groups) == 1 or (in_one and len({x.base_lr for x in outline.groups}) == 1)
+    return len(optimizer.groups) == 1 or (
+        in_one and len({x.base_lr for x in optimizer.groups}) == 1
+    )
 
 
-def _clipped(outline: OptimizerState, arguments: dict[str, Any]) -> list[str]:
+def _clipped(optimizer: OptimizerState, arguments: dict[str, Any]) -> list[str]:
     """Change the arguments of a native class for one group, and return the lines that they need."""
     arguments["grad_clip"] = Construction(
-        "paddle.nn.ClipGradByGlobalNorm", {"clip_norm": outline.max_grad_norm}
+        "paddle.nn.ClipGradByGlobalNorm", {"clip_norm": optimizer.max_grad_norm}
     )
     arguments["parameters"] = Code("[param for group in groups for param in group['params']]")
-    decays = [getattr(rule, "weight_decay", 0) for rule in outline.rules]
+    decays = [getattr(rule, "weight_decay", 0) for rule in optimizer.rules]
     if len(set(decays)) == 1:
         return []
     arguments["weight_decay"] = max(decays)
@@ -69,20 +73,20 @@ def _clipped(outline: OptimizerState, arguments: dict[str, Any]) -> list[str]:
     return [f"decayed = {{param.name for at in {chosen} for param in groups[at]['params']}}"]
 
 
-def schedule_code(outline: OptimizerState) -> list[str]:
+def schedule_code(optimizer: OptimizerState) -> list[str]:
     """Return lines that build a known schedule at its position."""
-    leader = leading_group(outline)
+    leader = leading_group(optimizer)
     assert leader.schedule
     lines = [
-        schedule_usage(outline),
+        schedule_usage(optimizer),
         f"scheduler = {literal(construction(leader.schedule, leader.base_lr))}",
     ]
     if isinstance(leader.schedule, Plateau):
         return lines + [f"scheduler.{k} = {literal(x)}" for k, x in memory(leader.schedule).items()]
-    return [*lines, f"scheduler.step({outline.position})"]
+    return [*lines, f"scheduler.step({optimizer.position})"]
 
 
-def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> list[str]:
+def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) -> list[str]:
     lines = [
         "import paddle",
         f"weights = paddle.load({literal(str(weights))}, keep_name_table=True)",
@@ -95,28 +99,28 @@ def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> l
         "assert all('.cell' in f'.{key}' for key in missing), missing  # An RNN lists its weights "
         "twice.",
     ]
-    if outline is None:
+    if optimizer is None:
         return lines
-    made = recipe(outline)
+    made = recipe(optimizer)
     arguments = {"parameters": Code("groups")} | made.arguments
     lines += [
-        *groups_code(outline, made, state.parent),
+        *groups_code(optimizer, made, state.parent),
         f"state = paddle.load({literal(str(state))})",
     ]
-    if outline.native and outline.max_grad_norm:
-        lines += _clipped(outline, arguments)
-    if outline.schedules:
-        lines += [*schedule_code(outline), f"state[{SCHEDULER!r}] = scheduler.state_dict()"]
+    if optimizer.native and optimizer.max_grad_norm:
+        lines += _clipped(optimizer, arguments)
+    if optimizer.schedules:
+        lines += [*schedule_code(optimizer), f"state[{SCHEDULER!r}] = scheduler.state_dict()"]
         arguments["learning_rate"] = Code("scheduler")
-    elif outline.position is not None:
+    elif optimizer.position is not None:
         lines += [
-            schedule_comment(outline),
+            schedule_comment(optimizer),
             "scheduler = None  # Build it here.",
             f"del state[{SCHEDULER!r}]",
             "if scheduler:",
-            f"    for _ in range({outline.position}):",
+            f"    for _ in range({optimizer.position}):",
             "        scheduler.step()",
-            schedule_check(outline, "scheduler()"),
+            schedule_check(optimizer, "scheduler()"),
             f"    state[{SCHEDULER!r}] = scheduler.state_dict()",
         ]
         arguments["learning_rate"] = Code(f"scheduler or {literal(arguments['learning_rate'])}")

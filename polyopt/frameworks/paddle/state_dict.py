@@ -404,9 +404,9 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
 
     def arguments(native: NativeClass) -> dict[str, Any]:
         first, tensors = next(iter(entries.values()), {}), tensors_of(tree)
-        shown: dict[str, Any] = {"amsgrad": "moment2_max" in first}
-        shown |= {"batch_num": len(tensors[first["y"]])} if "y" in first else {}
-        return {name: value for name, value in shown.items() if name in native.dialect.arguments}
+        inferred: dict[str, Any] = {"amsgrad": "moment2_max" in first}
+        inferred |= {"batch_num": len(tensors[first["y"]])} if "y" in first else {}
+        return {name: value for name, value in inferred.items() if name in native.dialect.arguments}
 
     position, lr = _schedule(parts, context)
     evidence = Evidence(
