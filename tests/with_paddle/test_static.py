@@ -272,3 +272,15 @@ def test_what_a_program_cannot_do_is_refused():
 def test_compact_state_is_refused():
     with static_mode(), pytest.raises(ValueError, match="need dynamic mode"):
         polyopt_paddle.Optimizer(None, polyopt.AdamW(), state_dtype="int8")
+
+
+def test_float64_gradients_are_clipped_in_float64():
+    """Paddle rounds a Python number that is added to a tensor to float32, here the 1e-6."""
+    max_norm, grad = 2.0**-12, 2.0**-10
+    with static_mode():
+        param = paddle.create_parameter([1], "float64")
+        optimizer = Optimizer([param], polyopt.SGD(lr=1.0), max_grad_norm=max_norm)
+        optimizer.minimize((param * grad).sum())
+        start_up([param], [np.zeros(1)]).run()
+        (found,) = read([param])
+    np.testing.assert_allclose(found, -grad * max_norm / (grad + 1e-6), rtol=1e-14)
