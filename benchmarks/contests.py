@@ -114,7 +114,7 @@ class Framework:
         return routed
 
     def group_stepper(self, cls: Any, **arguments: Any) -> Step:
-        """A weight and its bias are a group, at a rate of its own."""
+        """A weight and its bias are a group, at a learning rate of its own."""
         groups = [
             {"params": self.params[at : at + 2], self.rate_key: 1e-3 * 0.999**at}
             for at in range(0, len(self.params), 2)

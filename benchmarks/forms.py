@@ -27,11 +27,11 @@ class Form(NamedTuple):
         weights = self.weights if self.weights == "float32" else f"{self.weights}, {self.rounding}"
         return f"{weights} | {self.state}{', nearest' * (self is NEAREST)}"
 
-    def optimizer(self, params: list, rate: float = 1e-3, seed: int = 0) -> torch.optim.Optimizer:
+    def optimizer(self, params: list, lr: float = 1e-3, seed: int = 0) -> torch.optim.Optimizer:
         if self is NEAREST:
-            return torch.optim.AdamW(params, rate)
+            return torch.optim.AdamW(params, lr)
         settings = {"state_dtype": self.state, "rounding": self.rounding, "seed": seed}
-        return polyopt_torch.Optimizer(params, polyopt.AdamW(lr=rate), **settings)
+        return polyopt_torch.Optimizer(params, polyopt.AdamW(lr=lr), **settings)
 
 
 BASELINE = Form("float32", "float32")

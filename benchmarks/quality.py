@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 64, 4, 4, 64, 16
-RATE, TOLERANCE = 1e-3, 0.01
+LR, TOLERANCE = 1e-3, 0.01
 
 
 class Model(nn.Module):
@@ -57,7 +57,7 @@ def held_out_loss(form: Form, seed: int, steps: int) -> float:
     trained, held = texts()
     torch.manual_seed(seed)
     model = Model().to(form.dtype)
-    optimizer = form.optimizer(list(model.parameters()), RATE, seed)
+    optimizer = form.optimizer(list(model.parameters()), LR, seed)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for starts in torch.randint(len(trained) - CONTEXT, (steps, BATCH)):
         loss_on(model, trained, starts).backward()

@@ -92,7 +92,7 @@ def support(results):
 
 
 def _with_defaults(native):
-    """Arguments without a default are a rate, or a momentum."""
+    """Arguments without a default are a learning rate, or a momentum."""
     lacking = native.dialect.arguments.keys() - native.defaults.keys()
     return native.rule({name: 0.9 if name == "momentum" else 1.0 for name in lacking})
 
@@ -147,7 +147,7 @@ def same_name(results):
         for other in others
     ]
     return {
-        "namesakes": table(["Class", "Compared with", "Mathematics", "Defaults"], rows),
+        "namesakes": table(["Class", "Compared with", "Update", "Defaults"], rows),
         "bugs": "\n\n".join(_bugs(results, framework) for framework in FRAMEWORKS),
     }
 

@@ -35,19 +35,19 @@ def original() -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.Adagrad(model.parameters(), lr=0.01)
 
 
-def port(mended: int) -> tuple[paddle.nn.Layer, paddle.optimizer.Optimizer]:
-    """Return the port, with so many of its mistakes mended."""
+def port(fixed: int) -> tuple[paddle.nn.Layer, paddle.optimizer.Optimizer]:
+    """Return the port, with this many of its mistakes fixed."""
     nn = paddle.nn
-    pool = nn.AvgPool2D(3, 2, padding=1, **{"exclusive": False} if mended >= 2 else {})
+    pool = nn.AvgPool2D(3, 2, padding=1, **{"exclusive": False} if fixed >= 2 else {})
     model = nn.Sequential(
         *(nn.Conv2D(1, 4, 3, padding=1), nn.ReLU(), pool, nn.Flatten()),
         *(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)),
     )
     for param, source in zip(model.parameters(), original()[0].parameters(), strict=True):
         value = source.detach().numpy()
-        turn = value.ndim == 2 if mended >= 1 else list(value.shape) != param.shape
-        param.set_value(value.T.copy() if turn else value)
-    options = {"epsilon": 1e-10} if mended >= 3 else {}
+        transpose = value.ndim == 2 if fixed >= 1 else list(value.shape) != param.shape
+        param.set_value(value.T.copy() if transpose else value)
+    options = {"epsilon": 1e-10} if fixed >= 3 else {}
     return model, paddle.optimizer.Adagrad(0.01, parameters=model.parameters(), **options)
 
 
@@ -60,8 +60,8 @@ def record_original(folder: Path) -> None:
             optimizer.step()
 
 
-def record_port(folder: Path, mended: int) -> None:
-    model, optimizer = port(mended)
+def record_port(folder: Path, fixed: int) -> None:
+    model, optimizer = port(fixed)
     with polyopt_paddle.record(model, optimizer, folder, steps=STEPS):
         for x, y in zip(IMAGES, LABELS, strict=True):
             optimizer.clear_grad()
@@ -70,10 +70,10 @@ def record_port(folder: Path, mended: int) -> None:
             optimizer.step()
 
 
-def probe(mended: int) -> None:
+def probe(fixed: int) -> None:
     checkpoint = polyopt_torch.export(*original(), probe=(torch.tensor(IMAGES[0]),))
     try:
-        polyopt_paddle.resume(checkpoint, port(mended)[0])
+        polyopt_paddle.resume(checkpoint, port(fixed)[0])
     except polyopt.CheckpointError as refusal:
         print(f"\nThe probe says: {refusal}")
 
@@ -81,14 +81,12 @@ def probe(mended: int) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         record_original(Path(folder, "torch"))
-        for mended in range(4):
-            record_port(Path(folder, "paddle"), mended)
-            print(
-                f"\n$ polyopt diff torch paddle   # with {mended} of 3 mistakes mended", flush=True
-            )
+        for fixed in range(4):
+            record_port(Path(folder, "paddle"), fixed)
+            print(f"\n$ polyopt diff torch paddle   # with {fixed} of 3 mistakes fixed", flush=True)
             subprocess.run([sys.executable, "-m", "polyopt", "diff", "torch", "paddle"], cwd=folder)
-            if mended == 1:
-                probe(mended)
+            if fixed == 1:
+                probe(fixed)
 
 
 if __name__ == "__main__":

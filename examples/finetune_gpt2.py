@@ -4,7 +4,7 @@
     python examples/finetune_gpt2.py --rule Adafactor --lr 1e-3 --text book.txt
 
 The model (350 MB) is downloaded on first use. Without --text it learns from Python's own help
-pages. Run it again with --resume and more --steps to go on from the last checkpoint.
+pages. Run it again with --resume and more --steps to continue from the last checkpoint.
 
 The Trainer picks the best device present. At the end, the optimizer's step is timed beside that
 of torch's own class, or of torch's AdamW for a rule that torch lacks.

@@ -102,7 +102,7 @@ def convert(source: Path, target: str, output: Path) -> None:
     subprocess.run([sys.executable, "-m", *command], check=True)
 
 
-def recipe(folder: Path) -> dict[str, object]:
+def trainer_arguments(folder: Path) -> dict[str, object]:
     """Return the trainer's arguments, as `convert` printed them."""
     return json.loads((folder / "report.json").read_text())["target"]["arguments"]
 
@@ -118,7 +118,9 @@ def under_paddlenlp(folder: Path) -> None:
 
     moved, output = folder / "moved", str(folder / "middle")
     model = BertForSequenceClassification.from_pretrained(str(moved))
-    arguments = TrainingArguments(output, logging_dir=output, device="cpu", **recipe(moved) | QUIET)
+    arguments = TrainingArguments(
+        output, logging_dir=output, device="cpu", **trainer_arguments(moved) | QUIET
+    )
     trainer = InOrder(model=model, args=arguments, train_dataset=passages(folder))
     (folder / "losses.json").write_text(json.dumps(train(trainer, TrainerCallback, 20, moved)))
 
@@ -128,7 +130,7 @@ def back_home(folder: Path, cls: type) -> dict[int, float]:
 
     back = folder / "back"
     model = hf.BertForSequenceClassification.from_pretrained(back)
-    arguments = hf.TrainingArguments(str(folder / "last"), **recipe(back) | IN_ORDER)
+    arguments = hf.TrainingArguments(str(folder / "last"), **trainer_arguments(back) | IN_ORDER)
     trainer = cls(model, arguments, train_dataset=passages(folder))
     return train(trainer, hf.TrainerCallback, STEPS, back)
 

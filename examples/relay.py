@@ -22,12 +22,12 @@ import polyopt
 
 STEPS = 300
 LEGS = {"torch": range(100), "paddle": range(100, 200), "mindspore": range(200, 300)}
-RATE, WARM_UP, BATCH, HELD_OUT = 3e-3, 20, 64, 360
+LR, WARM_UP, BATCH, HELD_OUT = 3e-3, 20, 64, 360
 TOLERANCE = 1e-4
 
 
 def schedule(step: int) -> float:
-    """Return the share of RATE to use: a warm-up, then half a cosine."""
+    """Return the multiple of LR to use: a warm-up, then half a cosine."""
     return min(1, (step + 1) / WARM_UP) * (1 + math.cos(math.pi * step / STEPS)) / 2
 
 
@@ -78,7 +78,7 @@ def run_torch(leg: Leg) -> None:
             {"params": [p for p in model.parameters() if p.ndim > 1]},
             {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
         ]
-        rule = polyopt.AdamW(lr=RATE, weight_decay=0.1)
+        rule = polyopt.AdamW(lr=LR, weight_decay=0.1)
         optimizer = polyopt_torch.Optimizer(groups, rule, engine="fused")
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
         losses = []
@@ -116,7 +116,7 @@ def run_paddle(leg: Leg) -> None:
             nn.Tanh(),
             nn.Linear(48, 10),
         )
-        scheduler = paddle.optimizer.lr.LambdaDecay(RATE, schedule)
+        scheduler = paddle.optimizer.lr.LambdaDecay(LR, schedule)
         optimizer = polyopt_paddle.resume(
             checkpoint, model, learning_rate=scheduler, engine="fused"
         )
@@ -150,8 +150,8 @@ def run_mindspore(leg: Leg) -> None:
             nn.Tanh(),
             nn.Dense(48, 10),
         )
-        rates = [RATE * schedule(step) for step in range(STEPS)]
-        optimizer = polyopt_mindspore.resume(checkpoint, model, learning_rate=rates, engine="fused")
+        lrs = [LR * schedule(step) for step in range(STEPS)]
+        optimizer = polyopt_mindspore.resume(checkpoint, model, learning_rate=lrs, engine="fused")
         train = nn.TrainOneStepCell(nn.WithLossCell(model, nn.CrossEntropyLoss()), optimizer)
         losses = [
             float(train(Tensor(images), Tensor(labels.astype(np.int32))).asnumpy())
