@@ -42,7 +42,7 @@ class Problem:
         return self.but(shapes=self.shapes[2:3], steps=min(steps, self.steps))
 
     def factor(self, step):
-        """The rate of a step, counted from 0, as a share of the optimizer's own."""
+        """The rate of a step, counted from 0, as a fraction of the optimizer's own."""
         return problems.rate_factor(step) if self.scheduled else 1.0
 
     def weights(self, dtype="float64"):

@@ -22,7 +22,7 @@ both_engines = pytest.mark.parametrize("engine", ["fused", "eager"])
 
 @every_rule
 @both_engines
-def test_a_rate_of_zero_moves_nothing(rule, engine):
+def test_a_lr_of_zero_moves_nothing(rule, engine):
     problem = Problem(((6, 6), (37, 3)), steps=10)
     params = problem.weights("float32")
     optimizer = polyopt.Optimizer(params, rule, engine=engine)
@@ -36,7 +36,7 @@ def test_a_rate_of_zero_moves_nothing(rule, engine):
 
 
 @every_rule
-def test_rate_and_step_leave_the_program_alone(rule):
+def test_lr_and_step_leave_the_program_alone(rule):
     param = Spec((5, 9), "float32")
     layout = state_layout(rule, param)
     programs = set()

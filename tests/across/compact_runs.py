@@ -25,7 +25,7 @@ RULE = polyopt.AdamW(lr=RATE)
 
 
 def opened(path):
-    """Paddle's files do not hold a constant rate."""
+    """Paddle's files do not hold a constant learning rate."""
     unsaved = any(path.glob("*.pdopt")) if path.is_dir() else False
     return polyopt.load(path, **{"set": {"learning_rate": RATE}} if unsaved else {})
 

@@ -309,7 +309,7 @@ def side_of(framework):
 
 
 def distance(found, expected):
-    """Return how far apart two models are, as a share of the way that `expected` has come."""
+    """Return how far apart two models are, as a fraction of the way that `expected` has come."""
     return drift(*([each[name] for name in START] for each in (found, expected, START)))
 
 

@@ -137,7 +137,7 @@ def test_verify_says_when_a_class_has_no_kernel(inside, templates, tmp_path):
     assert "mindspore.nn.Lamb cannot step on this machine" in polyopt("verify", tmp_path / "out")
 
 
-def test_other_mathematics_needs_asking_for(run, templates, tmp_path):
+def test_a_different_update_needs_asking_for(run, templates, tmp_path):
     command = (
         "convert",
         run,

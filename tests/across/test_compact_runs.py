@@ -8,8 +8,8 @@ from compact_runs import GRADIENTS, RATE, RULE, SHAPES, START, opened, train
 from sides import FRAMEWORKS
 
 import polyopt
+from command_line import verify
 from polyopt.model.arrays import numpy_dtype
-from polyopt.testing.verification import verify
 from problems import drift, rate_factor
 
 FIRST, SECOND, WHOLE = range(4), range(4, 8), range(8)
@@ -136,7 +136,7 @@ def test_resume_makes_an_ordinary_run_compact_and_says_so(halfway):
 
 
 @pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
-def test_a_native_class_gets_widened_state_and_the_report_says_so(
+def test_a_native_class_gets_upcast_state_and_the_report_says_so(
     workers, halfway, tmp_path, state_dtype
 ):
     run = opened(halfway("paddle", "float32", state_dtype) / "files")

@@ -54,14 +54,14 @@ def test_the_causes_of_each_pair(workers, first, second):
     assert result["drift_with_constructor"] < 2e-5
 
 
-def test_a_difference_that_needs_momentum_and_a_changing_rate(workers):
+def test_a_difference_that_needs_momentum_and_a_changing_lr(workers):
     result = compared(
         workers, "torch.RMSprop", "paddle.RMSProp", lr=0.01, momentum=0.9, rho=0.9, eps=1e-6
     )
     assert {each["option"] for each in result["causes"]} == {"lr_in_momentum", "eps_inside_root"}
 
 
-def test_a_native_bug_is_told_from_a_formula(workers):
+def test_a_native_bug_is_distinguished_from_a_formula(workers):
     result = compared(workers, "paddle.Momentum", "mindspore.Momentum", use_nesterov=True)
     assert (result["verdict"], result["causes"]) == ("native bug", [])
     assert "esterov" in " ".join(result["bugs"]["mindspore.Momentum"])

@@ -89,7 +89,7 @@ def check_there_and_back(inside, templates, folder, source, target, setup, hints
     ids=str,
 )
 @pytest.mark.slow(keep=5)
-def test_a_native_run_goes_on_elsewhere(inside, templates, tmp_path, native, target):
+def test_a_native_run_continues_elsewhere(inside, templates, tmp_path, native, target):
     arguments, name = ARGUMENTS.get(str(native), {}), native.dialect.name
     # These depend on a kernel's axes, and MindSpore's Conv1d has another.
     chosen = MATRICES if native.dialect.rule in (polyopt.Adafactor, polyopt.Muon) else ()
@@ -112,9 +112,9 @@ def test_radam_converts_before_its_rectification_begins(inside, templates, tmp_p
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)
 @pytest.mark.parametrize("name", SETUPS)
 @pytest.mark.slow(keep=11)
-def test_a_run_of_any_rule_goes_on_elsewhere(inside, templates, tmp_path, name, source, target):
+def test_a_run_of_any_rule_continues_elsewhere(inside, templates, tmp_path, name, source, target):
     rules, hints = SETUPS[name], {}
-    if source == "paddle":  # Its files hold no constant rate.
+    if source == "paddle":  # Its files hold no constant learning rate.
         hints["set"] = {"learning_rate": rules[...].lr}
     if source != "torch" and MATRICES[0] in rules:
         hints["group"] = {",".join(MATRICES): {"lr": rules[MATRICES[0]].lr}}
@@ -136,8 +136,11 @@ def test_the_files_come_back_as_the_framework_wrote_them(
     check_there_and_back(
         inside, templates, tmp_path, source, target, {"native": (name, arguments)}, hints
     )
-    for file in SAVED[source, repr({"native": (name, arguments)})][1].iterdir():
+    files = list(SAVED[source, repr({"native": (name, arguments)})][1].iterdir())
+    assert files
+    for file in files:
         first, back = (leaves(read(each).tree) for each in (file, tmp_path / "back" / file.name))
+        assert first
         assert first.keys() == back.keys()
         for key, array in first.items():
             assert (back[key].dtype, back[key].shape) == (array.dtype, array.shape), key

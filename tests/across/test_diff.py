@@ -7,7 +7,7 @@ import pytest
 from ported_runs import STEPS, run, start
 
 import polyopt
-from polyopt.diff.runs import diff
+from command_line import diff
 from polyopt.testing import assert_same_run
 
 DECAY = {"weight_decay": 0.1}

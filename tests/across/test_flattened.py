@@ -76,7 +76,7 @@ def saved(form, weights, state, **more):
 
 @pytest.mark.parametrize("form", ["torchtitan", "one file", "two files"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_run_goes_on_as_it_would_have(name, form):
+def test_the_run_continues_unchanged(name, form):
     model, optimizer, weights, state = flattened(OPTIMIZERS[name])
     files, start = saved(form, weights, state), train(model, optimizer, [])
     command("convert", *files, "--to", "torch", "-o", "out")

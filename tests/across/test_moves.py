@@ -62,7 +62,7 @@ NAMESAKES = [
     [pair for classes in NAMESAKES for pair in itertools.permutations(classes.items(), 2)],
     ids=lambda side: f"{side[0]}.{side[1][0]}",
 )
-def test_one_native_optimizer_goes_on_from_another(inside, tmp_path, source, target):
+def test_one_native_optimizer_continues_from_another(inside, tmp_path, source, target):
     file = tmp_path / "run.safetensors"
     expected, _ = inside(source[0], "train", WHOLE, native=source[1])
     inside(source[0], "train", FIRST, native=source[1], target=file)
@@ -77,14 +77,14 @@ def test_one_native_optimizer_goes_on_from_another(inside, tmp_path, source, tar
         ("mindspore", ("AdamWeightDecay", {"learning_rate": 0.01, "weight_decay": 0.1})),
     ],
 )
-def test_torch_goes_on_with_another_frameworks_mathematics(inside, tmp_path, source, native):
+def test_torch_continues_with_another_frameworks_update(inside, tmp_path, source, native):
     file = tmp_path / "run.safetensors"
     expected, _ = inside(source, "train", WHOLE, native=native)
     inside(source, "train", FIRST, native=native, target=file)
     assert distance(inside("torch", "train", SECOND, source=file)[0], expected) < 1e-5
 
 
-def test_a_namesake_with_other_mathematics_is_refused(inside, tmp_path):
+def test_a_namesake_with_a_different_update_is_refused(inside, tmp_path):
     file = tmp_path / "run.safetensors"
     inside("torch", "train", FIRST, native=("AdamW", {"weight_decay": 0.0}), target=file)
     with pytest.raises(polyopt.CheckpointError, match="bias_correction=True"):

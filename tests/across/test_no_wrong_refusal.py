@@ -90,7 +90,7 @@ def test_a_momentum_file_without_a_count():
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool])
 @pytest.mark.slow(keep=4)
-def test_a_frozen_parameter_of_whole_numbers(cls, dtype):
+def test_a_frozen_parameter_of_integers(cls, dtype):
     model = network()
     model[0].index = torch.nn.Parameter(torch.ones(5, dtype=dtype), requires_grad=False)
     run = trained(cls, model)

@@ -74,7 +74,7 @@ def test_paddles_sgd_needs_no_file(tmp_path):
     assert (group.parameters, group.rule["options"]["lr"]) == (("bias",), 0.3)
 
 
-def test_a_schedule_at_zero_needs_its_base_rate(tmp_path):
+def test_a_schedule_at_zero_needs_its_base_lr(tmp_path):
     schedule = {"LR_Scheduler": {"last_epoch": 0, "last_lr": 0.0}}
     paddle_run(tmp_path, {"bias": values(3)}, {"bias": "linear_0.b_0"}, schedule)
     with pytest.raises(CheckpointError, match="--set learning_rate"):

@@ -49,18 +49,18 @@ def test_every_pair_of_rules_is_told_apart(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_equal_mathematics_still_passes(dtype):
+def test_equal_updates_still_pass(dtype):
     assert_equivalent(polyopt.Adam(), polyopt.AdamW(weight_decay=0), dtype=dtype, steps=10)
     assert_equivalent(polyopt.SGD(lr=0.1), polyopt.SAG(lr=0.1), dtype=dtype, steps=10)
 
 
-def test_a_native_class_passes_in_bfloat16_unless_its_mathematics_changes_there():
+def test_a_native_class_passes_in_bfloat16_unless_its_update_changes_there():
     assert_equivalent("torch.AdamW", polyopt.AdamW(), dtype="bfloat16")
     with pytest.raises(AssertionError, match="first differ"):
         assert_equivalent("torch.Adafactor", polyopt.Adafactor(), dtype="bfloat16")
 
 
-def test_a_rate_that_rounding_would_hide_is_refused():
+def test_a_lr_that_rounding_would_hide_is_refused():
     with pytest.raises(AssertionError, match="cannot tell"):
         assert_equivalent(polyopt.SGD(lr=1e-6), polyopt.SGD(lr=1.001e-6))
 

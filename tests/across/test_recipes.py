@@ -211,7 +211,7 @@ def test_an_unknown_function_is_sampled_on_request(workers, tmp_path, source, ma
     assert_goes_on(workers["mindspore"].call(recipes.go_on, "mindspore", file), expected)
 
 
-def test_a_subclass_or_an_edited_rate_is_not_taken_for_the_class(workers, tmp_path):
+def test_a_subclass_or_an_edited_lr_is_not_taken_for_the_class(workers, tmp_path):
     def make(lrs, optimizer):
         scheduler = lrs.StepLR(optimizer, 7)
         optimizer.param_groups[0]["lr"] /= 3
@@ -284,7 +284,7 @@ def test_epochs_become_steps_in_mindspore(workers, templates, tmp_path, name, ex
 
 @pytest.mark.parametrize("target", FRAMEWORKS)
 @pytest.mark.slow(keep=3)
-def test_clipping_by_one_norm_goes_on(workers, templates, tmp_path, target):
+def test_clipping_by_one_norm_continues(workers, templates, tmp_path, target):
     expected, file = workers["torch"].call(recipes.clipped, tmp_path), tmp_path / "run.safetensors"
     assert_goes_on(workers[target].call(recipes.go_on, target, file), expected)
     report = converted(file, target, tmp_path, templates)

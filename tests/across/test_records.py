@@ -13,11 +13,10 @@ import torch
 
 import polyopt
 import polyopt_torch
-from command_line import invoke
+from command_line import diff, invoke
 from polyopt import CheckpointError
 from polyopt.checkpoint import run_record as records
 from polyopt.checkpoint.samples import MOST_ELEMENTS, sample
-from polyopt.diff.runs import diff
 from polyopt.testing import assert_same_run
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -105,7 +104,7 @@ def test_damage_is_refused(harm, message):
     small("a")
     harm(Path("a/step-000002.safetensors"))
     with pytest.raises(CheckpointError, match=message):
-        diff(FIXTURE, "a")
+        assert_same_run(FIXTURE, "a")
 
 
 def test_only_an_earlier_record_is_replaced():
@@ -135,7 +134,7 @@ def sgd(model):
 def test_records_that_share_nothing():
     trained(torch.nn.Conv1d(1, 4, 2), "other", sgd, torch.ones(2, 1, 5))
     with pytest.raises(CheckpointError, match="share no tensors"):
-        diff(FIXTURE, "other")
+        assert_same_run(FIXTURE, "other")
 
 
 def test_no_step_is_a_warning_and_no_movement_is_no_proof():
@@ -236,7 +235,7 @@ def test_checkpoints_in_any_format():
     assert kinds("paddle", "other.safetensors") == ["state", "eps"]
     assert diff("paddle", "other.safetensors")["tensors"] == ["0.bias"]
     with pytest.raises(CheckpointError, match="two records, or two checkpoints"):
-        diff("record", "run.pt")
+        assert_same_run("record", "run.pt")
 
 
 def test_files_of_weights_alone():

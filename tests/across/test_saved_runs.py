@@ -34,7 +34,7 @@ SCHEDULERS = {
 
 
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)
-def test_groups_and_the_schedule_go_on(inside, workers, templates, tmp_path, source, target):
+def test_groups_and_the_schedule_continue(inside, workers, templates, tmp_path, source, target):
     expected = workers[source].call(getattr(scheduled_runs, f"in_{source}"), tmp_path)
     checkpoint = polyopt.load(tmp_path, **HINTS[source])
     report = polyopt.convert(checkpoint, target, tmp_path / "out", template=templates[target])
@@ -90,7 +90,7 @@ def test_with_a_template_the_native_loaders_are_enough(inside, templates, tmp_pa
     assert distance(inside(target, "train", range(3, 6), code=code)[0], expected) < 5e-5
 
 
-def test_mindspore_does_not_say_who_had_a_groups_rate(workers, tmp_path):
+def test_mindspore_does_not_say_which_parameters_had_a_groups_lr(workers, tmp_path):
     workers["mindspore"].call(scheduled_runs.in_mindspore, tmp_path)
     with pytest.raises(CheckpointError, match=r"learning_rate_group_1.*--group"):
         polyopt.load(tmp_path, optimizer="mindspore.Adadelta")
@@ -162,6 +162,7 @@ def test_master_weights_arrive_unrounded(workers, tmp_path, source, target):
         polyopt.load(tmp_path / "second", **stated),
         polyopt.load(tmp_path / "whole", **hints[source]),
     )
+    assert expected.state
     for name, state in expected.state.items():
         assert (state.master != expected.weights[name].astype(np.float32)).all()
         np.testing.assert_array_equal(found.state[name].master, state.master)

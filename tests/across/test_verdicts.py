@@ -45,7 +45,7 @@ def test_common_keys_identify_no_class(kept):
         polyopt.load(home_made(*kept))
 
 
-def test_a_key_too_many_or_too_few_stops_until_it_is_settled():
+def test_a_key_too_many_or_too_few_stops_until_it_is_resolved():
     file = home_made("lr", "betas", "eps", "weight_decay", correct_bias=True, mode="fast")
     hints = {"optimizer": "torch.AdamW"}
     with pytest.raises(CheckpointError, match=r"'correct_bias', 'mode'.*--ignore"):
@@ -153,7 +153,7 @@ def test_rounding_is_announced_before_anything_is_written():
     torch.testing.assert_close(half.state_dict(), before, rtol=0, atol=0)
 
 
-def test_widening_is_listed_alike_by_resume_and_convert():
+def test_upcasting_is_listed_alike_by_resume_and_convert():
     checkpoint = polyopt_torch.export(*trained(model=network().bfloat16()))
     torch.save(network().state_dict(), "fresh.pt")
     with pytest.warns(MigrationWarning) as caught:
@@ -286,7 +286,7 @@ def test_the_code_asks_for_a_schedule_whose_function_is_not_known():
     assert "scheduler=" in polyopt.convert(checkpoint, "polyopt", "out")["code"]
 
 
-def test_the_users_own_scheduler_goes_on_with_the_momentum():
+def test_the_users_own_scheduler_continues_with_the_momentum():
     def cyclic(optimizer):
         return lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 4)
 
@@ -314,7 +314,7 @@ def test_leaving_out_the_schedule_is_equivalent_only_if_there_is_none():
 
 
 @pytest.mark.parametrize("between", ["polyopt", "torch"])
-def test_an_assumed_setting_is_told_to_resume_and_to_the_next_conversion(between):
+def test_an_assumed_setting_is_reported_to_resume_and_to_the_next_conversion(between):
     write("paddle", "a.pdparams", {"bias": ONES, NAME_TABLE: {"bias": "b"}})
     write("paddle", "a.pdopt", {"b_velocity_0": ONES})
     first = polyopt.load(".", optimizer="paddle.Momentum", set={"momentum": np.float32(0.5)})

@@ -9,10 +9,8 @@ import pytest
 from sides import FRAMEWORKS, SETUPS, distance, on_matrices
 
 import polyopt
-from command_line import invoke
-from polyopt.diff.runs import diff
+from command_line import diff, invoke, verify
 from polyopt.testing import trajectories
-from polyopt.testing.verification import verify
 from problems import GloballyNormalized, RowNormalized, Whitened
 
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -104,7 +102,7 @@ def test_muon_groups_divide_a_model_alike(workers, framework):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS[1:])
-def test_both_muon_groups_follow_the_optimizers_rate(workers, framework):
+def test_both_muon_groups_follow_the_optimizers_lr(workers, framework):
     rules, _ = workers[framework].call(
         with_muon_groups, framework, polyopt.Muon(), {"learning_rate": 0.25}
     )

@@ -132,7 +132,7 @@ CHANGES = [
 ]
 
 
-def test_its_yaml_files_give_the_rates_that_its_trainer_builds(elsewhere, tmp_path):
+def test_its_yaml_files_give_the_lrs_that_its_trainer_builds(elsewhere, tmp_path):
     (tmp_path / "base.yaml").write_text(BASE)
     files = elsewhere("mindformers", "shipped_configurations", tmp_path)
     assert len(files) > 5

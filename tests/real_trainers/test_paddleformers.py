@@ -35,7 +35,7 @@ def test_a_folder_gives_the_live_run(saved, name):
     assert found.groups[0].clipping.limits == (RECIPE["max_grad_norm"],)
 
 
-def test_it_goes_on_to_transformers(saved, tmp_path):
+def test_it_continues_to_transformers(saved, tmp_path):
     import torch
     import transformers
 
@@ -43,6 +43,7 @@ def test_it_goes_on_to_transformers(saved, tmp_path):
     flex = polyopt.load(root / "flex/checkpoint-10", root / "unified/checkpoint-10/config.json")
     polyopt.convert(flex, "transformers", tmp_path / "out")
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+    assert live["flex"]
     for key, (weight, _) in live["flex"].items():
         expected = torch.tensor(weight)
         assert torch.equal(model.get_parameter(key), expected.T if "_proj" in key else expected)

@@ -66,7 +66,7 @@ def test_there_and_back(moved, name, unified, record_property):
 
 
 @pytest.mark.parametrize("lost", ["schedule", "clipping"])
-def test_the_tolerance_shows_a_lost_recipe(moved, elsewhere, tmp_path, lost):
+def test_the_tolerance_shows_lost_settings(moved, elsewhere, tmp_path, lost):
     root, whole, _ = moved
     polyopt.convert(
         polyopt.load(root / "llama/run/checkpoint-10"),

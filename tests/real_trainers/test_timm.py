@@ -26,7 +26,7 @@ CASES += [
 ]
 
 
-def test_its_optimizers_go_on(elsewhere, tmp_path):
+def test_its_optimizers_continue(elsewhere, tmp_path):
     found = elsewhere("timm", "drifts", tmp_path, cases=CASES)
     for (name, options, _), (drift, taken_for) in zip(CASES, found, strict=True):
         # Our clipping adds 1e-6 to the norm, as torch's does, and this Lamb's does not.
@@ -46,7 +46,7 @@ def test_its_optimizers_go_on(elsewhere, tmp_path):
     ],
     ids=str,
 )
-def test_a_job_goes_on_with_its_recipe(elsewhere, tmp_path, settings):
+def test_a_job_continues_with_its_settings(elsewhere, tmp_path, settings):
     assert elsewhere("timm", "job", tmp_path, settings=settings) < 1e-8
 
 

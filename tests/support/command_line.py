@@ -20,3 +20,20 @@ def polyopt(*arguments, status=0):
         assert result.stderr.count("\n") == 1
         return result.stderr
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+
+def _result(*arguments):
+    result = invoke(*arguments, "--json")
+    found = json.loads(result.stdout)
+    assert result.exit_code == (0 if found["verdict"] == "equivalent" else 1), result.output
+    return found
+
+
+def verify(folder):
+    """Return the result of `polyopt verify`, which must not refuse."""
+    return _result("verify", folder)
+
+
+def diff(first, second):
+    """Return the result of `polyopt diff`, which must not refuse."""
+    return _result("diff", first, second)

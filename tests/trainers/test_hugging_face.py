@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 import hf_jobs
 import polyopt
 import polyopt_torch
+from command_line import verify
 from polyopt import CheckpointError
-from polyopt.testing.verification import verify
 from polyopt.trainers.arguments import NamedSchedule
 from trainer_jobs import JOBS, RECIPE, examples
 
@@ -45,7 +45,7 @@ def test_a_job_goes_through_every_trainers_folder_and_back(llama):
 
 def test_verify_follows_joined_layers(llama):
     polyopt.convert(polyopt.load(llama[0]), "mindformers", "out")
-    assert verify(Path("out"))["verdict"] == "equivalent"
+    assert verify("out")["verdict"] == "equivalent"
 
 
 def test_lora_comes_back_without_its_base():

@@ -1,13 +1,12 @@
 """State that other packages' optimizers saved, against the real classes."""
 
-from pathlib import Path
 
 import pytest
 import torch
 
 import library_runs
 import polyopt
-from polyopt.testing.verification import verify
+from command_line import verify
 
 DECAY = {"weight_decay": 0.1}
 CASES = [
@@ -22,7 +21,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("path", "options"), CASES, ids=str)
-def test_the_run_goes_on(path, options):
+def test_the_run_continues(path, options):
     drift, taken_for = library_runs.drift(path, options, "run.pt")
     assert taken_for == path
     # Each package has its own small number beside the norm that it clips by.
@@ -53,7 +52,7 @@ def test_a_number_under_the_root_is_left_out_only_on_request(name, options):
     assert polyopt.convert(checkpoint, "torch", "out", approximate=True)["verdict"] == "approximate"
 
 
-def test_a_class_that_others_resemble_goes_on_once_it_is_named():
+def test_a_class_that_others_resemble_continues_once_it_is_named():
     path = "pytorch_optimizer.RAdam"
     assert library_runs.drift(path, DECAY, "run.pt", optimizer=path)[0] < 1e-9
 
@@ -61,7 +60,7 @@ def test_a_class_that_others_resemble_goes_on_once_it_is_named():
 def test_verify_steps_the_real_class():
     library_runs.drift("pytorch_optimizer.Adan", DECAY, "run.pt")
     polyopt.convert(polyopt.load("run.pt"), "torch", "out")
-    found = verify(Path("out"))
+    found = verify("out")
     assert (found["verdict"], found["source"]["ran"]) == ("equivalent", "pytorch_optimizer.Adan")
 
 
@@ -92,7 +91,7 @@ def test_weights_that_were_saved_for_evaluation_are_known_as_such():
         ),
     ],
 )
-def test_other_mathematics_is_refused(name, options, message):
+def test_a_different_update_is_refused(name, options, message):
     with pytest.raises(polyopt.CheckpointError, match=message):
         library_runs.drift(f"pytorch_optimizer.{name}", options, "run.pt")
 

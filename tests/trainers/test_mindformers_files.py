@@ -203,7 +203,7 @@ def test_a_level_schedule_needs_no_length(schedule):
     assert rates(load(changed(lr_schedule=given)), 0, 10**6) == [1e-6, 1e-6]
 
 
-def test_lr_scale_multiplies_the_base_rate_and_not_the_floor():
+def test_lr_scale_multiplies_the_base_lr_and_not_the_floor():
     cosine = {"type": "cosine", "learning_rate": 0.004, "lr_end": 1e-4, "total_steps": 30}
     scaled = {"lr_scale": True, "runner_config": {"batch_size": 64}, "lr_schedule": cosine}
     assert rates(load(changed(**scaled)), 0, 30) == [0.001, 1e-4]

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 
 import polyopt
 import polyopt_torch
+from command_line import verify
 from polyopt import CheckpointError, MigrationWarning
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Target, fit
@@ -19,7 +19,6 @@ from polyopt.checkpoint.info import Fusion
 from polyopt.conversion.assembly import source_of
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.rules import BUILT_IN
-from polyopt.testing.verification import verify
 from polyopt.trainers.destination import planned
 
 WIDTH, KEYS, INNER = 8, 4, 12
@@ -255,7 +254,7 @@ def test_the_way_back_undoes_renames_pairings_and_joins():
         loaded, "torch", "there", template="fresh.pt", rename=rename, qkv_blocks=2
     )
     assert "h.*.ln_2 -> layers.*.post_attention_layernorm (their order)" in report["paired"]
-    assert verify(Path("there"))["verdict"] == "equivalent"
+    assert verify("there")["verdict"] == "equivalent"
     polyopt.convert(polyopt.load("there"), "torch", "back")
     torch.testing.assert_close(
         torch.load("back/model.pt"), dict(source.state_dict()), rtol=0, atol=0

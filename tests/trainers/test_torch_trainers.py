@@ -22,7 +22,7 @@ from torch.optim import lr_scheduler
 
 import polyopt
 import polyopt_torch
-from polyopt.testing.verification import verify
+from command_line import verify
 
 BATCHES, EPOCHS = 3, 6
 DATA = torch.randn(BATCHES, 4, 5, generator=torch.Generator().manual_seed(0))
@@ -250,7 +250,7 @@ def run_mmengine(wrapper, schedulers=BY_ITERATION, config=None):
         ([WARMUP, {"type": "MultiStepLR", "milestones": [3, 5]}], None),
     ],
 )
-def test_under_accumulation_an_update_has_the_rate_of_its_last_iteration(schedulers, config):
+def test_under_accumulation_an_update_has_the_lr_of_its_last_iteration(schedulers, config):
     model = run_mmengine(ADAMW | {"accumulative_counts": 2}, schedulers, config)
     report = polyopt.convert(polyopt.load("epoch_2.pth"), "torch", "out")
     assert (report["verdict"], report["carried"]["training"]["total_steps"]) == ("equivalent", 9)
@@ -263,7 +263,7 @@ def test_under_accumulation_an_update_has_the_rate_of_its_last_iteration(schedul
                 optimizer.zero_grad()
                 optimizer.scheduler.step()
         assert_same(other, model)
-    assert verify(Path("out"))["verdict"] == "equivalent"
+    assert verify("out")["verdict"] == "equivalent"
     with pytest.raises(polyopt.CheckpointError, match=r"1 of the 2 batches.*pending_gradients"):
         polyopt.convert(polyopt.load("epoch_3.pth"), "torch", "inside")
 
@@ -301,6 +301,6 @@ def test_mmengines_other_settings_are_refused_by_name(wrapper, schedulers, confi
         polyopt.convert(polyopt.load("epoch_2.pth"), "torch", "out")
 
 
-def test_only_the_wrapper_in_use_tells_mmengines_clipping():
+def test_only_the_wrapper_in_use_gives_mmengines_clipping():
     run_mmengine(ADAMW, config={"optim_wrapper": ADAMW, "unused": {"clip_grad": {"max_norm": 1}}})
     assert polyopt.load("epoch_2.pth").groups[0].clipping is None

@@ -11,9 +11,8 @@ import transformers
 import hf_jobs
 import polyopt
 import polyopt_torch
-from polyopt.diff.runs import diff
+from command_line import diff, verify
 from polyopt.testing import assert_same_run
-from polyopt.testing.verification import verify
 from trainer_jobs import examples
 
 
@@ -61,14 +60,14 @@ def test_lightning_which_takes_its_gradients_inside_the_step():
 def test_verify_runs_both_models():
     hf_jobs.train(hf_jobs.fresh("llama"), "run", examples("Causal"), until=10)
     polyopt.convert(polyopt.load("run/checkpoint-10"), "transformers", "out")
-    found = verify(Path("out"))
+    found = verify("out")
     assert (found["verdict"], found["model"]) == (
         "equivalent",
         {"checked": True, "difference": None},
     )
     config = Path("out/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 1e-3}))
-    found = verify(Path("out"))
+    found = verify("out")
     assert found["verdict"] == "different"
     assert "'model.layers.0.input_layernorm'" in found["model"]["difference"]
     assert "epsilon=1e-05 then, epsilon=0.001 now" in found["model"]["difference"]
