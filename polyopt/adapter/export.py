@@ -17,7 +17,7 @@ from polyopt.checkpoint.weights import Weight
 from polyopt.conversion.assembly import Origin, assemble, detach
 from polyopt.errors import CheckpointError, MigrationWarning, listing
 from polyopt.frameworks.group_schedules import adopt, sampled
-from polyopt.frameworks.raw import AVERAGE_COUNTS, Parts, averages
+from polyopt.frameworks.raw import AVERAGE_COUNTS, averages
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.groups import Clipping
 
@@ -79,15 +79,15 @@ def copy_to_checkpoint(
     average: Sequence[Weight] | None,
 ) -> Checkpoint:
     """Read the weights and their averages, and join them with the optimizer of `origin`."""
-    read, parts = model.backend.read, Parts(scaler=scaler)
+    read, training = model.backend.read, Training()
     if average is not None:
         for weight, copy in pair_with_average(weights, average).items():
             weight.average = read(copy.tensor)
         if count := average_count(average):
-            parts.training = Training(average_count=int(read(count.tensor)))
+            training = Training(average_count=int(read(count.tensor)))
     for weight in weights:
         weight.array = read(weight.tensor)
-    checkpoint = assemble(model.framework.naming, weights, origin, parts)
+    checkpoint = assemble(model.framework.naming, weights, origin, scaler=scaler, training=training)
     return detach(checkpoint, partial(np.asarray, order="C"))
 
 

@@ -28,7 +28,6 @@ from polyopt.checkpoint.samples import norm, sample
 from polyopt.checkpoint.weights import Weight
 from polyopt.conversion.assembly import Origin, assemble
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.arrays import NumpyArray, working_dtype
 from polyopt.model.groups import SavedGroup
@@ -175,7 +174,7 @@ class Recorder(abc.ABC):
             known.append(replace(stored, position=None))
             classes |= {x.param.names[0]: stored.name for g in stored.groups for x in g.parameters}
         origin = Origin([], {}, Findings(), OptimizerState.joined(known) if known else None)
-        found = assemble(self.model.framework.naming, weights, origin, Parts())
+        found = assemble(self.model.framework.naming, weights, origin)
         found.groups += unknown
         idle = {each.names[0] for each in weights if not each.may_train}
         return without_tensors(found, idle), classes

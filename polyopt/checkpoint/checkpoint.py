@@ -67,9 +67,10 @@ class Checkpoint:
     lora: Lora | None = field(default=None, kw_only=True)
     probe: Probe | None = field(default=None, kw_only=True)
     omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
+    # A `conversion.assembly.Origin`, which says how it was read. No copy, pickle or file has it.
+    origin: Any = field(default=None, kw_only=True, compare=False)
 
     def _contents(self) -> dict[str, Any]:
-        """A copy does not keep what a loaded checkpoint knows of how it was read."""
         return {name: value for name, value in vars(self).items() if name != "origin"}
 
     def __reduce__(self) -> tuple[Any, ...]:

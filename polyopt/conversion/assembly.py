@@ -10,7 +10,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Earlier, Source
-from polyopt.checkpoint.info import Role, TensorInfo
+from polyopt.checkpoint.info import Role, Scaler, TensorInfo, Training
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing
@@ -18,7 +18,6 @@ from polyopt.formats.arrays import hollow
 from polyopt.frameworks.catalogue import naming_of
 from polyopt.frameworks.group_schedules import infer_units
 from polyopt.frameworks.load_options import LoadOptions
-from polyopt.frameworks.raw import Parts
 from polyopt.frameworks.run import OptimizerState, StoredGroup, StoredParam, notices_orientation
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec
 from polyopt.model.dialect import NativeClass
@@ -39,19 +38,12 @@ class Origin:
     earlier: Earlier = field(default_factory=Earlier)
 
 
-@dataclass(repr=False)
-class Loaded(Checkpoint):
-    """A checkpoint that knows how it was read."""
-
-    origin: Origin | None = field(default=None, compare=False)
-
-
 def origin_of(checkpoint: Checkpoint) -> Origin:
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(
             f"Expected a checkpoint, as from polyopt.load(path), not a {type(checkpoint).__name__}."
         )
-    origin = getattr(checkpoint, "origin", None) or Origin([], {}, Findings())
+    origin: Origin = checkpoint.origin or Origin([], {}, Findings())
     for each in checkpoint.omissions:  # A saved or pickled checkpoint has no other findings.
         origin.findings.omit(each.kind, each.what, each.remedy)
     return origin
@@ -73,11 +65,11 @@ def _layout(
         padded &= not traits(group.rule, weight.spec).oriented
         oriented = len(shape) == 2 and notices_orientation(member, group.rule)
         if (oriented or member.transposed) and member.transposed != weight.transposed:
-            weight.transposed, weight.layer = (
-                member.transposed,
-                "linear" if member.transposed else "in-out",
-            )
-    return lambda x: x.reshape(*shape[:2], shape[3]) if padded else x.T if weight.transposed else x
+            weight.transposed = member.transposed
+            weight.layer = "linear" if member.transposed else "in-out"
+    if padded:
+        return lambda array: array.reshape(*shape[:2], shape[3])
+    return lambda array: array.T if weight.transposed else array
 
 
 def _saved_groups(group: StoredGroup, native: NativeClass | None) -> Iterator[SavedGroup]:
@@ -99,39 +91,62 @@ def _saved_groups(group: StoredGroup, native: NativeClass | None) -> Iterator[Sa
         )
 
 
-def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: Parts) -> Loaded:
-    """The checkpoint shares the arrays that it is made of. `parts` has what surrounds the run."""
+def _role(weight: Weight, is_held: bool, has_groups: bool) -> Role:
+    """A file does not say what a tensor is for, but the optimizer that holds it shows that."""
+    if weight.role:
+        return weight.role
+    if (is_held and weight.spec.dtype in FLOAT_SIZES) or (weight.may_train and not has_groups):
+        return "parameter"
+    return "frozen" if is_held or weight.may_train else "buffer"
+
+
+def assemble(
+    naming: Naming,
+    weights: Sequence[Weight],
+    origin: Origin,
+    *,
+    scaler: Scaler | None = None,
+    training: Training | None = None,
+) -> Checkpoint:
+    """Return the checkpoint of a model and of `origin`'s optimizer. It shares their arrays."""
     outline = origin.outline or OptimizerState(naming.framework, None, [], None)
     places = {member.param: (group, member) for group, member in outline.pairs}
     natives = {id(group): each.native for each in outline.optimizers for group in each.groups}
     groups = [each for group in outline.groups for each in _saved_groups(group, natives[id(group)])]
-    checkpoint = Loaded(
-        naming.framework, {}, {}, groups, {}, outline.position, outline.evaluating, origin
+    training = training or Training()
+    if outline.members and outline.counts_steps and training.step is None:
+        training = replace(training, step=max(outline.steps))
+    checkpoint = Checkpoint(
+        framework=naming.framework,
+        weights={},
+        tensors={},
+        groups=groups,
+        state={},
+        schedule_position=outline.position,
+        evaluating=outline.evaluating,
+        scaler=scaler,
+        training=training,
+        omissions=tuple(origin.findings.omissions),
+        origin=origin,
     )
-    checkpoint.scaler, checkpoint.config, checkpoint.lora = parts.scaler, parts.config, parts.lora
-    checkpoint.training, checkpoint.omissions = parts.training, tuple(origin.findings.omissions)
-    if outline.members and outline.counts_steps and parts.training.step is None:
-        checkpoint.training = replace(parts.training, step=max(outline.steps))
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.
     irregular = naming.in_out or any(each.layer == "in-out" for each in weights)
     unheld = []
     for weight in weights:
         name, (group, member) = weight.names[0], places.get(weight, (None, None))
-        change, trains = _layout(weight, group, member), member and weight.spec.dtype in FLOAT_SIZES
-        role: Role = "frozen" if member or weight.may_train else "buffer"
-        role = "parameter" if trains or (weight.may_train and not groups) else role
-        unheld += [name] if role == "frozen" and not (weight.role or member) else []
+        change = _layout(weight, group, member)
+        role = _role(weight, member is not None, bool(groups))
+        if role == "frozen" and not (weight.role or member):
+            unheld.append(name)
         layer = "unknown" if irregular and weight.layer == "unstated" else weight.layer
-        checkpoint.tensors[name] = TensorInfo(
-            weight.role or role, layer, tuple(weight.names[1:]), weight.fusion
-        )
-        checkpoint.average |= {} if weight.average is None else {name: change(weight.average)}
+        checkpoint.tensors[name] = TensorInfo(role, layer, tuple(weight.names[1:]), weight.fusion)
         checkpoint.weights[name], origin.weights[name] = change(weight.array), weight
+        if weight.average is not None:
+            checkpoint.average[name] = change(weight.average)
         if group and member and member.step:
             state = checkpoint.state[name] = member.laid_out(weight.array.shape, change)
-            if (
-                group.dialect and natives[id(group)] is None
-            ):  # It may lack state that nothing reads.
+            # Under a native class's keys, our own optimizer leaves out state that nothing reads.
+            if group.dialect and natives[id(group)] is None:
                 spec = Spec(checkpoint.weights[name].shape, weight.spec.dtype)
                 for key, each in state_layout(without_lr(group.rule), spec).arrays.items():
                     state.arrays.setdefault(key, hollow(each))
@@ -143,7 +158,7 @@ def assemble(naming: Naming, weights: Sequence[Weight], origin: Origin, parts: P
     return checkpoint
 
 
-def detach(checkpoint: Loaded, own: Callable[[Any], NumpyArray]) -> Loaded:
+def detach(checkpoint: Checkpoint, own: Callable[[Any], NumpyArray]) -> Checkpoint:
     """Give a checkpoint its `own` arrays, and have it let go of the files or live tensors."""
     origin = origin_of(checkpoint)
     origin.outline = origin.outline and replace(

@@ -11,6 +11,7 @@ from typing import Any
 from polyopt.checkpoint import file
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.weights import Weight
+from polyopt.conversion.assembly import origin_of
 from polyopt.conversion.load import model_of, open_run, read_files
 from polyopt.conversion.target import choose
 from polyopt.conversion.training import carried
@@ -25,7 +26,7 @@ from polyopt.frameworks.run import OptimizerState, stored_param
 from polyopt.frameworks.snippet import literal
 from polyopt.model.arrays import Spec
 from polyopt.model.dialect import NativeClass, mishandled
-from polyopt.model.entries import Stacked, Stored
+from polyopt.model.entries import Entry, Stacked
 from polyopt.model.groups import ParamGroup
 from polyopt.rule import Rule, differences
 
@@ -70,8 +71,8 @@ def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
             "needs": str(refusal),
             **_summary([_tensor(each.keys[0], each.array, each.layer) for each in weights]),
         }
-    origin = checkpoint.origin
-    assert origin is not None
+    origin = origin_of(checkpoint)
+    optimizer_name = "polyopt" if checkpoint.groups else None
     stored = {name: (each.keys[0], each.array) for name, each in origin.weights.items()}
     tensors = [
         _tensor(
@@ -84,11 +85,7 @@ def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
     ]
     return {
         "framework": checkpoint.framework,
-        "optimizer": origin.outline.name
-        if origin.outline
-        else "polyopt"
-        if checkpoint.groups
-        else None,
+        "optimizer": origin.outline.name if origin.outline else optimizer_name,
         "needs": None,
         "step": max((state.step for state in checkpoint.state.values()), default=0),
         "schedule_position": checkpoint.schedule_position,
@@ -129,15 +126,14 @@ def recipe_of(rule: Rule, framework: str, lazy: bool, native: NativeClass | None
     return FRAMEWORKS[framework].recipe(outline)
 
 
+def _meaning(entry: Entry) -> str:
+    if isinstance(entry, Stacked):
+        return "past gradients"
+    return getattr(entry, "state", "from the step count")
+
+
 def _state_keys(native: NativeClass) -> dict[str, str]:
-    return {
-        entry.key: entry.state
-        if isinstance(entry, Stored)
-        else "past gradients"
-        if isinstance(entry, Stacked)
-        else getattr(entry, "state", "from the step count")
-        for entry in native.dialect.entries
-    }
+    return {entry.key: _meaning(entry) for entry in native.dialect.entries}
 
 
 def explain(

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint, read_checkpoint
-from polyopt.checkpoint.findings import Findings, Setting
+from polyopt.checkpoint.findings import Findings, Setting, SettingOrigin
 from polyopt.checkpoint.fit import Earlier
 from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.layers import read_weights
@@ -20,7 +20,7 @@ from polyopt.checkpoint.weights import (
     Weight,
     state_layers,
 )
-from polyopt.conversion.assembly import Loaded, Origin, assemble, detach
+from polyopt.conversion.assembly import Origin, assemble, detach
 from polyopt.conversion.report import inherit
 from polyopt.conversion.training import complete_recipe, with_told_recipe
 from polyopt.errors import CheckpointError, listing
@@ -32,7 +32,7 @@ from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import Context, LoadOptions, StrPath, prepared, reading
 from polyopt.frameworks.raw import Parts, different_steps
 from polyopt.frameworks.report_file import REPORT, Report
-from polyopt.frameworks.run import OptimizerState
+from polyopt.frameworks.run import OptimizerState, StoredParam
 from polyopt.model.dialect import mishandled
 from polyopt.model.entries import Count, Power
 from polyopt.trainers.catalogue import READERS
@@ -55,11 +55,9 @@ def model_of(saved: RawRun, option: str = "--layer") -> list[Weight]:
             "another run's: convert again, or name the files without the report."
         )
     keys = [(row["destination"], *row.get("aliases", ())) for row in rows]
-    known = parts.names | {
-        k: x
-        for each, row in zip(keys, rows, strict=True)
-        for k, x in zip(each, row.get("names", ()), strict=False)
-    }
+    known = dict(parts.names)
+    for row_keys, row in zip(keys, rows, strict=True):
+        known |= zip(row_keys, row.get("names", ()), strict=False)
     if isinstance(names := context.hints.get("names"), Mapping):
         parts.generated |= names
     for first, *others in keys:  # Some formats cannot share an array.
@@ -89,10 +87,8 @@ def _without_loose(
     weights: list[Weight], outline: OptimizerState | None, saved: RawRun
 ) -> list[Weight]:
     """A tensor that a script saved among the weights is none, unless it is trained or named."""
-    held, frozen = (
-        {x.param for x in outline.members} if outline else (),
-        saved.context.frozen(weights),
-    )
+    held = {each.param for each in outline.members} if outline else set()
+    frozen = saved.context.frozen(weights)
     loose = {
         each
         for each in weights
@@ -116,31 +112,53 @@ def _check_trainer_step(parts: Parts, taken: int) -> None:
         raise different_steps(f"the Trainer is at step {total} and the optimizer at {taken}")
 
 
-def _check(
-    outline: OptimizerState, weights: Sequence[Weight], parts: Parts, context: Context
-) -> None:
-    hints, findings = context.hints, context.findings
-    if not outline.members:
-        raise CheckpointError(
-            "The optimizer's state belongs to none of the weights. Pass the files of one run."
-        )
-    step, entries = (
-        max(outline.steps),
-        [x for g in outline.groups if g.dialect for x in g.dialect.entries],
-    )
+def _note_step(outline: OptimizerState, parts: Parts, context: Context) -> None:
+    """Check the step count against what else tells it, and say how it was found."""
+    hints, step = context.hints, max(outline.steps)
     if hints.get("step", step) != step:
         raise CheckpointError(
             f"--step is {hints['step']}, but the state shows {step} steps. Leave it out."
         )
-    origin: Any = "supplied" if "step" in hints else "assumed"
-    origin = "derived" if any(isinstance(each, Power) for each in entries) else origin
-    if any(isinstance(x, Count) for x in entries) or not all(x.dialect for x in outline.groups):
-        origin = "read"
-    if parts.strict_step and origin in ("read", "derived") and not hints.get("mixed_steps"):
+    dialects = [group.dialect for group in outline.groups]
+    entries = [entry for dialect in dialects if dialect for entry in dialect.entries]
+    how: SettingOrigin
+    if None in dialects or any(isinstance(each, Count) for each in entries):
+        how = "read"
+    elif any(isinstance(each, Power) for each in entries):
+        how = "derived"
+    else:
+        how = "supplied" if "step" in hints else "assumed"
+    if parts.trainer.strict_step and how in ("read", "derived") and not hints.get("mixed_steps"):
         _check_trainer_step(parts, step)
-    findings.settings.append(
-        Setting("step", step, origin if outline.optimizers[0].native else "read")
+    context.findings.settings.append(
+        Setting("step", step, how if outline.optimizers[0].native else "read")
     )
+
+
+def _check_master(member: StoredParam, mixed_steps: bool) -> None:
+    master, weight = member.master, member.param.array
+    if not isinstance(master, np.ndarray):
+        return
+    if master.shape != weight.shape or master.dtype != np.float32:
+        raise CheckpointError(
+            f"The master weights of {member.name!r} must be float32 of shape {weight.shape}, "
+            f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
+        )
+    # Some kernels truncate where others round, so a last digit may differ.
+    close = np.isclose(master, weight.astype(np.float32), rtol=2**-7, atol=2**-24, equal_nan=True)
+    if not (close.all() or mixed_steps):
+        raise different_steps(f"{member.name!r} is not its master copy, rounded")
+
+
+def _check(
+    outline: OptimizerState, weights: Sequence[Weight], parts: Parts, context: Context
+) -> None:
+    findings = context.findings
+    if not outline.members:
+        raise CheckpointError(
+            "The optimizer's state belongs to none of the weights. Pass the files of one run."
+        )
+    _note_step(outline, parts, context)
     frozen = context.frozen(weights)
     if held := [each.name for each in outline.members if each.param.names[0] in frozen]:
         raise CheckpointError(
@@ -150,26 +168,12 @@ def _check(
         for name in mishandled(each.native.dialect, each.rules) if each.native else ():
             findings.notes.append(
                 f"{each.native} mishandles this value of {name} on CPU. The result does what was "
-                "asked "
-                "for, so it may take another course than a run on CPU did."
+                "asked for, so it may take another course than a run on CPU did."
             )
     if outline.position is not None:
         findings.settings.append(Setting("schedule position", outline.position, "read"))
     for member in outline.members:
-        master, weight = member.master, member.param.array
-        if master is None or not isinstance(master, np.ndarray):
-            continue
-        if master.shape != weight.shape or master.dtype != np.float32:
-            raise CheckpointError(
-                f"The master weights of {member.name!r} must be float32 of shape {weight.shape}, "
-                f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
-            )
-        # Some kernels truncate where others round, so a last digit may differ.
-        close = np.isclose(
-            master, weight.astype(np.float32), rtol=2**-7, atol=2**-24, equal_nan=True
-        )
-        if not (close.all() or hints.get("mixed_steps")):
-            raise different_steps(f"{member.name!r} is not its master copy, rounded")
+        _check_master(member, context.hints.get("mixed_steps", False))
 
 
 def _earlier(report: Report, weights: Sequence[Weight]) -> Earlier:
@@ -186,13 +190,13 @@ def _earlier(report: Report, weights: Sequence[Weight]) -> Earlier:
     )
 
 
-def _outline(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
+def _read_optimizer(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
     framework, parts, context = saved
     if context.hints.get("drop_optimizer"):
         context.findings.dropped.append("The optimizer, as asked.")
         return None
     if parts.optimizer is None and context.stated and not context.stated.dialect.entries:
-        parts.optimizer = {}
+        parts.optimizers = [{}]
         context.findings.assumed.append(
             f"The run had no schedule: {context.stated} then saves no file."
         )
@@ -205,8 +209,7 @@ def _outline(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerS
     reported = context.report and context.report["target"]["step"]
     guesses = context.hints.get("step"), parts.training.step, reported, outline.position
     step = next((each for each in guesses if each is not None), None)
-    trees = [parts.optimizer, *parts.more_optimizers]
-    for tree, each in zip(trees, outline.optimizers, strict=True):
+    for tree, each in zip(parts.optimizers, outline.optimizers, strict=True):
         framework.read_state(tree, each, step, context)
         outline.evaluating |= each.evaluating
     if outline.members:
@@ -215,44 +218,73 @@ def _outline(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerS
     return outline
 
 
-def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Loaded:
+def _open_own_file(path: Path, file: Path, hints: LoadOptions) -> Checkpoint:
+    """`path` is what the user named: the file, or its folder."""
+    if idle := hints.keys() - {"rules", "schedule", "steps_per_epoch"}:
+        raise CheckpointError(
+            f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
+        )
+    findings = Findings()
+    if (path / REPORT).exists() and (report := read_report(path / REPORT)):
+        inherit(findings, report)
+    checkpoint = read_checkpoint(file)
+    checkpoint.origin = Origin([path], hints, findings)
+    return with_told_recipe(checkpoint, hints)
+
+
+def _open_native_files(paths: list[Path], hints: LoadOptions, shown: str) -> Checkpoint:
+    saved = read_files(paths, hints)
+    framework, parts, context = saved
+    if not parts.weights:
+        raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
+    weights = model_of(saved)
+    try:
+        outline = _read_optimizer(saved, weights, shown)
+    except CheckpointError as refusal:
+        raise CheckpointError(f"{refusal} {context.remark}".strip()) from None
+    origin = Origin(paths, hints, context.findings, outline)
+    if context.report:
+        origin.earlier = _earlier(context.report, weights)
+        inherit(origin.findings, context.report)
+    weights = _without_loose(weights, outline, saved)
+    checkpoint = assemble(
+        framework.naming, weights, origin, scaler=parts.scaler, training=parts.training
+    )
+    checkpoint.config, checkpoint.lora = parts.config, parts.lora
+    return checkpoint
+
+
+def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Checkpoint:
     """Like `load`, but large arrays stay in their files, which must not change meanwhile."""
     hints, files = prepared(given), [Path(each).absolute() for each in paths]
     if len(files) == 1 and (own := file.find(files[0])):
-        if idle := hints.keys() - {"rules", "schedule", "steps_per_epoch"}:
-            raise CheckpointError(
-                f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
-            )
-        findings, beside = Findings(), files[0] / REPORT
-        with reading([beside]):
-            if beside.exists() and (earlier := read_report(beside)):
-                inherit(findings, earlier)
-        loaded = Loaded(**vars(read_checkpoint(own)), origin=Origin(files, hints, findings))
-        return with_told_recipe(loaded, hints)
-    shown = listing(map(str, paths))
+        return _open_own_file(files[0], own, hints)
     with reading(paths):
-        saved = read_files(files, hints)
-        framework, parts, context = saved
-        if not parts.weights:
-            raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
-        weights = model_of(saved)
-        try:
-            origin = Origin(files, hints, context.findings, _outline(saved, weights, shown))
-        except CheckpointError as refusal:
-            raise CheckpointError(f"{refusal} {context.remark}".strip()) from None
-        if context.report:
-            origin.earlier = _earlier(context.report, weights)
-            inherit(origin.findings, context.report)
-        return assemble(
-            framework.naming, _without_loose(weights, origin.outline, saved), origin, parts
-        )
+        return _open_native_files(files, hints, listing(map(str, paths)))
 
 
-def load(path: StrPath, *more: StrPath, **hints: Unpack[LoadOptions]) -> Checkpoint:
+def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Checkpoint:
     """Read a run into memory, from polyopt's file or from a framework's own files or folder.
 
-    Nothing in the files is run or imported. The keywords tell what a framework's files leave open;
-    each is the option of `polyopt convert` with the same name, and errors ask for it by that name.
+    Nothing in the files is run or imported, and no framework is needed.
+
+    Args:
+        path: A file, or a folder of them, such as a trainer's checkpoint.
+        *more: Other files of the same run, such as the optimizer's and the scheduler's.
+        **options: What a framework's files leave open, such as `optimizer="paddle.AdamW"` and
+            `set={"learning_rate": 1e-3}`. Each is the option of `polyopt convert` with the same
+            name, and errors ask for it by that name.
+
+    Returns:
+        The run, in arrays of its own. The files may change afterwards.
+
+    Raises:
+        CheckpointError: A file is damaged, the files do not fit together, or an option is needed.
+
+    Example:
+        >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
+        >>> polyopt.load("run.pt")
+        <Checkpoint from 'torch': 2 tensors, ['AdamW'], step 3>
     """
     with needing_memory(f"loading {str(path)!r}"):
-        return detach(open_run([path, *more], hints), np.array)
+        return detach(open_run([path, *more], options), np.array)

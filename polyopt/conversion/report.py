@@ -42,25 +42,27 @@ def scope(
     """Say what a verdict rests on, and what it does not cover."""
     names, others = findings.assumed_settings(), len(findings.assumed)
     assumed = [f"the settings {listing(names)}"] if names else []
-    unknown = ", ".join(f"the {each}" for each in _UNKNOWN if each not in carried)
-    assumed += [f"{others} {'more ' * bool(names)}below"] if others else []
-    return (
-        f"Assumed: {' and '.join(assumed)}. " * bool(assumed)
-        + "Some of the run was dropped. " * bool(findings.dropped)
-        + f"Carried: the {' and the '.join(carried)}. " * bool(carried)
-        + f"Not checked: {unknown and f'{unknown} and '}the {'model' if model else 'loss'}{more}."
-    )
+    if others:
+        assumed.append(f"{others} more below" if names else f"{others} below")
+    sentences = [f"Assumed: {' and '.join(assumed)}."] if assumed else []
+    if findings.dropped:
+        sentences.append("Some of the run was dropped.")
+    if carried:
+        sentences.append(f"Carried: the {' and the '.join(carried)}.")
+    unchecked = "the model" if model else "the loss"
+    if unknown := [f"the {each}" for each in _UNKNOWN if each not in carried]:
+        unchecked = f"{', '.join(unknown)} and {unchecked}"
+    return " ".join([*sentences, f"Not checked: {unchecked}{more}."])
 
 
 def inherit(findings: Findings, report: Report) -> None:
     """Add what the conversion that wrote the files had to assume, or could only approximate."""
-    settled = {each.name for each in findings.settings} | {
-        "step"
-    }  # A count that is needed is read.
+    # A step count that matters is read from the state, so it is never inherited.
+    known = {"step", *(each.name for each in findings.settings)}
     findings.settings += [
         Setting(**each)
         for each in report["settings"]
-        if each["origin"] == "assumed" and each["name"] not in settled
+        if each["origin"] == "assumed" and each["name"] not in known
     ]
     if report["verdict"] == "approximate":
         findings.assumed.append("The approximate conversion that wrote these files is good enough.")
@@ -122,12 +124,13 @@ def target_of(framework: str, outline: OptimizerState | None) -> ReportedTarget:
 def report_of(
     checkpoint: Checkpoint,
     origin: Origin,
-    target: ReportedTarget,
-    rows: list[ReportedTensor],
     findings: Findings,
-    code: str,
-    files: Iterable[str],
+    *,
+    target: ReportedTarget,
+    tensors: list[ReportedTensor],
     changes: Sequence[Change],
+    files: Iterable[str],
+    code: str,
 ) -> WrittenReport:
     """`checkpoint` is the run as it was written."""
     known = {
@@ -170,6 +173,6 @@ def report_of(
         "unchecked": _UNCHECKED + [x for name, x in _UNKNOWN.items() if name not in kept],
         "carried": carried(checkpoint),
         "changes": cast(Any, changes),
-        "tensors": rows,
+        "tensors": tensors,
         "code": code,
     }

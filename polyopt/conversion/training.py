@@ -1,7 +1,7 @@
 """Complete a run with its schedule, clipping and counters, from whatever tells them."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Setting
@@ -13,8 +13,6 @@ from polyopt.frameworks.report_file import Carried, Report
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.groups import by_global_norm, global_norm
 from polyopt.schedules import Plateau, Rescaled, Schedule
-
-C = TypeVar("C", bound=Checkpoint)
 
 
 def carried(checkpoint: Checkpoint) -> Carried:
@@ -31,7 +29,7 @@ def _take_reported(outline: OptimizerState, parts: Parts, report: Report) -> Non
     if "carried" not in report:
         return
     kept, target = report["carried"], report["target"]
-    parts.max_grad_norm = parts.max_grad_norm or kept["max_grad_norm"]
+    parts.trainer.max_grad_norm = parts.trainer.max_grad_norm or kept["max_grad_norm"]
     parts.config = parts.config or kept["config"]
     parts.lora = parts.lora or kept["lora"]
     if max(outline.steps) == target["step"]:  # Training has not gone on in this folder.
@@ -54,14 +52,14 @@ def _mismatch(
 
 def _take_schedule(outline: OptimizerState, parts: Parts, context: Context) -> None:
     groups, position, told = outline.groups, outline.position, context.told_schedule()
-    if told and not (isinstance(told, Plateau) and parts.schedule):
+    if told and not (isinstance(told, Plateau) and parts.trainer.schedule):
         placed = position is not None or isinstance(told, Plateau)
         if not (placed and adopt(groups, [told] * len(groups), position)):
             raise _mismatch(told, position, groups[0].base_lr, groups[0].rule.lr)
         return
     reported = dict(zip(context.reported_members, context.reported_schedules, strict=True))
     for found in (
-        [parts.schedule and parts.schedule(group.base_lr) for group in groups],
+        [parts.trainer.schedule and parts.trainer.schedule(group.base_lr) for group in groups],
         [
             next((x for k, x in reported.items() if group.parameters[0].name in k), None)
             for group in groups
@@ -70,7 +68,7 @@ def _take_schedule(outline: OptimizerState, parts: Parts, context: Context) -> N
         placed = position is not None or isinstance(found[0], Plateau)
         if placed and not outline.schedules:
             adopt(groups, found, position)
-    if parts.schedule and position is not None and not outline.schedules:
+    if parts.trainer.schedule and position is not None and not outline.schedules:
         context.findings.notes.append(
             "The trainer's settings do not give the rate that the run had, so its schedule is not "
             "known. --schedule states it."
@@ -87,7 +85,7 @@ def complete_recipe(outline: OptimizerState, parts: Parts, context: Context) -> 
         context.findings.retract("schedule")
     if outline.schedules and all(getattr(x, "momentum", None) for x in outline.schedules):
         context.findings.retract("momentum_cycle")
-    steps, times = max(outline.steps), parts.schedule_repeats
+    steps, times = max(outline.steps), parts.trainer.schedule_repeats
     if (
         times > 1
         and outline.schedules
@@ -97,8 +95,8 @@ def complete_recipe(outline: OptimizerState, parts: Parts, context: Context) -> 
         outline.position = steps
         for group, schedule in zip(outline.groups, outline.schedules, strict=True):
             group.schedule = Rescaled(inner=schedule, times=times)
-    for group in outline.groups if parts.max_grad_norm else ():
-        limits = [*(group.clipping.limits if group.clipping else ()), parts.max_grad_norm]
+    for group in outline.groups if parts.trainer.max_grad_norm else ():
+        limits = [*(group.clipping.limits if group.clipping else ()), parts.trainer.max_grad_norm]
         group.clipping = by_global_norm(min(filter(None, limits)))
     given: Any = {name: context.hints.get(name) for name in ("step", "steps_per_epoch")}
     parts.training = replace(parts.training, **{k: x for k, x in given.items() if x is not None})
@@ -108,7 +106,7 @@ def complete_recipe(outline: OptimizerState, parts: Parts, context: Context) -> 
     )
 
 
-def with_told_recipe(checkpoint: C, hints: LoadOptions) -> C:
+def with_told_recipe(checkpoint: Checkpoint, hints: LoadOptions) -> Checkpoint:
     """Apply to our own file what the user tells of a schedule whose function it lacks."""
     position, told = checkpoint.schedule_position, hints.get("schedule")
     if isinstance(told, Schedule):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ from polyopt.checkpoint.history import Change
 from polyopt.checkpoint.output import sync
 from polyopt.conversion.assembly import origin_of, source_of
 from polyopt.conversion.folder import check_output, replacing, write_together
+from polyopt.conversion.framework_files import FrameworkDestination, average_file
 from polyopt.conversion.load import model_of, read_files
 from polyopt.conversion.report import report_of, target_of, tensor_rows
 from polyopt.conversion.target import narrowed, outline_for
@@ -36,7 +37,7 @@ from polyopt.frameworks.group_schedules import (
 )
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import StrPath, check_count, checked_types, reading
-from polyopt.frameworks.report_file import REPORT, ReportedTarget
+from polyopt.frameworks.report_file import REPORT, ReportedTarget, ReportedTensor
 from polyopt.frameworks.snippet import resuming_code, script
 from polyopt.model.groups import NO_PREPROCESSING, PREPROCESSING_FIELDS, global_norm
 from polyopt.rule import Rule
@@ -47,7 +48,9 @@ from polyopt.trainers.destination import JSON, TEXT, Destination, File, Request,
 TARGETS = (*FRAMEWORKS, *WRITERS, "polyopt")
 
 
-class _Arguments(TypedDict):
+class _Options(TypedDict, total=False):
+    """The arguments of `convert` that were given, once their types are checked."""
+
     template: StrPath
     rename: Rename
     skip: str
@@ -58,6 +61,19 @@ class _Arguments(TypedDict):
     qkv_blocks: int
     steps_per_epoch: int
     layout: str
+
+
+class _Output(NamedTuple):
+    """A conversion that is ready to be written. `checkpoint` is the run as the files hold it."""
+
+    checkpoint: Checkpoint
+    writers: dict[str, Callable[..., None]]  # by file name; each takes a path and `progress`
+    total_bytes: int
+    # The rest is for the report.
+    target: ReportedTarget
+    tensors: list[ReportedTensor]
+    changes: list[Change]
+    code: str
 
 
 def _without(checkpoint: Checkpoint, without: Collection[str], findings: Findings) -> Checkpoint:
@@ -115,47 +131,120 @@ def _write(file: File, path: Path, progress: Progress) -> None:
         write(file.kind, path, file.tree, file.metadata, progress)
 
 
-def _moved(
-    checkpoint: Checkpoint, destination: Destination, given: Mapping[str, Any]
+def _fitted(
+    checkpoint: Checkpoint, destination: Destination, options: _Options
 ) -> tuple[Result, list[Change]]:
-    """Return the run in the destination's terms. `given` has the arguments of `convert`."""
-    origin, source, framework = origin_of(checkpoint), source_of(checkpoint), destination.framework
-    findings, layers = destination.findings, given.get("target_layer", {})
-    checkpoint = destination.prepare(_without(at_updates(checkpoint), given["without"], findings))
+    """Return the run as the destination's model and optimizer hold it, and what that changed."""
+    origin, source = origin_of(checkpoint), source_of(checkpoint)
+    framework, findings = destination.framework, destination.findings
+    checkpoint = _without(at_updates(checkpoint), options.get("without", ()), findings)
+    checkpoint = destination.prepare(checkpoint)
     if checkpoint.probe:
         findings.dropped.append("The probe, which only polyopt's own file can hold.")
     cycles = framework.cycles_momentum and not destination.title
     if cycles and checkpoint.schedule_position is not None:
         findings.retract("momentum_cycle")  # The code has a line for the user's own scheduler.
     list_lost_momentum(checkpoint, findings, cycles)
-    template = (
-        _template(Path(given["template"]), framework, layers) if given.get("template") else None
-    )
+
+    layers, path = options.get("target_layer", {}), options.get("template")
+    template = _template(Path(path), framework, layers) if path else None
     with reading(["config.json"]):
         checkpoint, model = destination.model(checkpoint, template)
-    wanted = Target(
-        framework.naming,
-        model,
-        (*given["rules"], *origin.hints.get("rules", ()), *BUILT_IN),
-        *(given.get("rename"), given.get("skip"), layers, destination.request.approximate),
-        given.get("qkv_blocks"),
-        ordered=not template or template.ordered or model is not template.weights,
-        keeps_types=not template or model is not template.weights,
+    if template and model is not template.weights:
+        template = None  # It only gave a trainer its configuration.
+    target = Target(
+        naming=framework.naming,
+        model=model,
+        classes=(*options.get("rules", ()), *origin.hints.get("rules", ()), *BUILT_IN),
+        rename=options.get("rename"),
+        skip=options.get("skip"),
+        layers=layers,
+        approximate=destination.request.approximate,
+        qkv_blocks=options.get("qkv_blocks"),
+        ordered=template is None or template.ordered,
+        keeps_types=template is None,
     )
-    fitted, placed, changes = fit(checkpoint, source, wanted, findings)
+    fitted, placed, changes = fit(checkpoint, source, target, findings)
     if origin.earlier.half_state and origin.earlier.framework == framework.name:
         fitted = narrowed(fitted)
-    if (named := given.get("target_optimizer")) and (destination.title or not fitted.groups):
+
+    named = options.get("target_optimizer")
+    if named and (destination.title or not fitted.groups):
         raise CheckpointError(
             "There is no optimizer to choose with --target-optimizer. Leave it out."
         )
     demanded = find_class(named) if named else None
     if demanded and demanded.dialect.library:
         raise CheckpointError(f"{demanded} is read, and not written. Leave --target-optimizer out.")
-    outline = outline_for(fitted, placed, wanted, demanded, destination) if fitted.groups else None
-    if outline and not outline.schedules:
+    if not fitted.groups:
+        return Result(fitted, placed, None), changes
+    outline = outline_for(fitted, placed, target, demanded, destination)
+    if not outline.schedules:
         fitted = replace(fitted, groups=[replace(x, schedule=None) for x in fitted.groups])
     return Result(fitted, placed, outline), changes
+
+
+def _native_files(
+    checkpoint: Checkpoint, to: str, destination: Destination, options: _Options
+) -> _Output:
+    """Prepare a framework's own files, or a trainer's folder."""
+    framework = destination.framework
+    result, changes = _fitted(checkpoint, destination, options)
+    files = destination.files(result) | average_file(framework, result, destination.findings)
+    target = target_of(framework.name, result.outline)
+    if destination.title:
+        target["trainer"] = to
+    if result.outline and (arguments := destination.trainer_arguments(result)):
+        target["arguments"] = arguments
+    # A trainer is given a constant schedule where the run has none, and that was not carried.
+    is_scheduled = "schedule" not in options.get("without", ()) and all(
+        group.schedule for group in checkpoint.groups
+    )
+    return _Output(
+        checkpoint=result.checkpoint if is_scheduled else without_schedule(result.checkpoint),
+        writers={name: partial(_write, each) for name, each in files.items()},
+        total_bytes=sum(_size(each.tree, set()) for each in files.values()),
+        target=target,
+        tensors=tensor_rows(result.placed, origin_of(checkpoint)),
+        changes=changes,
+        code=script(destination.code(result)),
+    )
+
+
+def _own_file(checkpoint: Checkpoint, request: Request, options: _Options) -> _Output:
+    """Prepare polyopt's own file, which holds the checkpoint as it is."""
+    of_the_target = ("template", "rename", "skip", "target_layer", "target_optimizer", "qkv_blocks")
+    held = set(options.get("without", ())) - {each.kind for each in request.findings.omissions}
+    if held or any(map(options.get, of_the_target)):
+        raise CheckpointError(
+            "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
+            "--without or --target option. Give those to `resume`."
+        )
+    classes = *options.get("rules", ()), *origin_of(checkpoint).hints.get("rules", ())
+    length = request.steps_per_epoch
+    checkpoint = with_told_recipe(
+        copy.copy(checkpoint), {"steps_per_epoch": length} if length else {}
+    )
+    checkpoint.omissions = ()  # `convert` writes nothing unless the user has accepted them.
+    step = max((state.step for state in checkpoint.state.values()), default=0)
+    used = {group.rule["name"] for group in checkpoint.groups}
+    lacks_schedule = checkpoint.schedule_position is not None and not all(
+        group.schedule for group in checkpoint.groups
+    )
+    description, arrays = describe(checkpoint)
+    return _Output(
+        checkpoint=checkpoint,
+        writers={file.FILE_NAME: partial(file.write, description=description, arrays=arrays)},
+        total_bytes=_size(arrays, set()),
+        target={"framework": "polyopt", "optimizer": "polyopt", "step": step},
+        tensors=[],
+        changes=[],
+        code=resuming_code(
+            request.folder / file.FILE_NAME,
+            [cls for cls in dict.fromkeys(classes) if cls.name in used],
+            lacks_schedule,
+        ),
+    )
 
 
 def convert(
@@ -177,88 +266,94 @@ def convert(
     steps_per_epoch: int | None = None,
     layout: str | None = None,
 ) -> dict[str, Any]:
-    """Write a checkpoint into a new folder as `to`'s own files, and return the report.
+    """Write a checkpoint into a new folder as another framework's or a trainer's own files.
 
-    Each keyword is the option of `polyopt convert` with the same name. `rules` supplies classes of
-    your own, and `progress` is told the bytes just written and the total.
+    The folder appears whole, or not at all. Each keyword but `progress` is the option of
+    `polyopt convert` with the same name.
+
+    Args:
+        checkpoint: The run, as from `polyopt.load` or an adapter's `export`.
+        to: A framework, a trainer, or "polyopt" for polyopt's own file.
+        output: The folder to write.
+        template: A file or folder with the fresh weights of the target model, which give its
+            names, shapes and types. Without it, the model is taken to have the same names.
+        rename: Patterns from the checkpoint's names to the target's, or a function of a name.
+        skip: Patterns of untrained tensors to leave out, with commas between them.
+        target_layer: The kind of layer, by pattern, where the target's files cannot tell it.
+        target_optimizer: The class to write the state for, as "paddle.AdamW".
+        approximate: Accept a result whose later updates differ from the saved run's.
+        without: The kinds of omission to accept, as "schedule" or "clipping".
+        force: Replace the result of an earlier conversion in `output`.
+        rules: The classes of your own rules that the run used.
+        progress: A function that is told the bytes just written, and the total.
+        qkv_blocks: In how many blocks q, k and v take turns, where one matrix holds all three.
+        steps_per_epoch: The length of an epoch, for a target whose schedule counts steps.
+        layout: Which of a trainer's layouts to write.
+
+    Returns:
+        The report, as the folder's report.json has it. Its "code" resumes the run.
+
+    Raises:
+        CheckpointError: The target cannot go on with the run. Nothing was written.
+
+    Example:
+        >>> report = polyopt.convert(polyopt.load("run.pt"), "paddle", "for_paddle")
+        >>> report["verdict"], report["files"]
+        ('equivalent', ['model.pdparams', 'optimizer.pdopt'])
     """
     if to not in TARGETS:
         raise CheckpointError(f"The target must be one of {listing(TARGETS)}, not {to!r}.")
-    given = locals()
-    checked = checked_types({name: given[name] for name in _Arguments.__annotations__}, _Arguments)
+    given = {
+        "template": template,
+        "rename": rename,
+        "skip": skip,
+        "target_layer": target_layer,
+        "target_optimizer": target_optimizer,
+        "without": without,
+        "rules": rules,
+        "qkv_blocks": qkv_blocks,
+        "steps_per_epoch": steps_per_epoch,
+        "layout": layout,
+    }
+    options: _Options = checked_types(given, _Options)
     check_count("--qkv-blocks", qkv_blocks)
     check_count("--steps-per-epoch", steps_per_epoch)
     if not set(without) <= set(OMITTABLE):
         raise CheckpointError(f"--without takes {listing(OMITTABLE, 9)}, not {listing(without)}.")
     origin, folder = origin_of(checkpoint), Path(output)
-    findings = copy.deepcopy(origin.findings)
     check_output(folder, [*origin.paths, *([Path(template)] if template else [])], force)
-
-    framework, cls = WRITERS.get(to) or (FRAMEWORKS.get(to), Destination)
+    framework, cls = WRITERS.get(to) or (FRAMEWORKS.get(to), FrameworkDestination)
     if layout is not None and layout not in cls.layouts:
         raise CheckpointError(
             f"--layout takes {listing(cls.layouts)} for {to}, not {layout!r}. Leave it out."
         )
 
-    writers: dict[str, Callable[..., None]]
-    changes: list[Change] = []
+    findings = copy.deepcopy(origin.findings)
+    request = Request(folder, findings, approximate, steps_per_epoch, layout)
     if framework is None:
-        held = set(without) - {each.kind for each in findings.omissions}
-        if template or rename or skip or target_layer or target_optimizer or held or qkv_blocks:
-            raise CheckpointError(
-                "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
-                "--without or --target option. Give those to `resume`."
-            )
-        checkpoint = with_told_recipe(
-            copy.copy(checkpoint), {"steps_per_epoch": steps_per_epoch} if steps_per_epoch else {}
-        )
-        checkpoint.omissions = ()  # They are accepted below, or nothing is written.
-        step = max((state.step for state in checkpoint.state.values()), default=0)
-        target: ReportedTarget = {"framework": to, "optimizer": "polyopt", "step": step}
-        rows = []
-        own = *rules, *origin.hints.get("rules", ())
-        used = {group.rule["name"] for group in checkpoint.groups}
-        code = resuming_code(
-            folder / file.FILE_NAME,
-            [x for x in dict.fromkeys(own) if x.name in used],
-            checkpoint.schedule_position is not None
-            and not all(group.schedule for group in checkpoint.groups),
-        )
-        description, arrays = describe(checkpoint)
-        writers = {file.FILE_NAME: partial(file.write, description=description, arrays=arrays)}
-        total = _size(arrays, set())
+        ready = _own_file(checkpoint, request, options)
     else:
-        destination = cls(
-            framework, Request(folder, findings, approximate, steps_per_epoch, layout)
-        )
-        result, changes = _moved(checkpoint, destination, checked)
-        files = destination.files(result) | destination.average_file(result)
-        target = target_of(framework.name, result.outline)
-        if cls.title:
-            target["trainer"] = to
-        if result.outline and (arguments := destination.trainer_arguments(result)):
-            target["arguments"] = arguments
-        # A trainer is given a level schedule where the run has none, and that was not carried.
-        scheduled = "schedule" not in without and all(x.schedule for x in checkpoint.groups)
-        checkpoint = result.checkpoint if scheduled else without_schedule(result.checkpoint)
-        rows = tensor_rows(result.placed, origin)
-        code = script(destination.code(result))
-        writers = {name: partial(_write, each) for name, each in files.items()}
-        total = sum(_size(each.tree, set()) for each in files.values())
-
-    if checkpoint.groups:
+        ready = _native_files(checkpoint, to, cls(framework, request), options)
+    if ready.checkpoint.groups:
         findings.check_omissions(without, approximate)
-    text = to_json(
-        report_of(checkpoint, origin, target, rows, findings, code, writers, changes), indent=1
+    report = report_of(
+        ready.checkpoint,
+        origin,
+        findings,
+        target=ready.target,
+        tensors=ready.tensors,
+        changes=ready.changes,
+        files=ready.writers,
+        code=ready.code,
     )
+    text = to_json(report, indent=1)
 
     def advance(count: int) -> None:
         if progress:
-            progress(count, total)
+            progress(count, ready.total_bytes)
 
     with needing_memory(f"writing {str(folder)!r}"), replacing(folder, force) as new:
-        write_together(new, writers, advance)
+        write_together(new, ready.writers, advance)
         (new / REPORT).write_text(text)
         sync(new / REPORT)
-    report: dict[str, Any] = json.loads(text)
-    return report
+    return dict(json.loads(text))

@@ -138,7 +138,7 @@ def _from_class(
     lazy = bool(supplied.pop(evidence.lazy, False)) or native.dialect.lazy
     scale = supplied.pop(evidence.loss_scale, 1.0)
     read, rate = dict(evidence.arguments(native)), native.rate_argument
-    read |= parts.arguments if native == parts.native else {}
+    read |= parts.trainer.arguments if native == parts.trainer.native else {}
     read |= {} if evidence.rate is None else {rate: evidence.rate}
     shared = native.defaults | read | native.known(supplied)
     findings.settings += [
@@ -146,8 +146,8 @@ def _from_class(
         for name, x in shared.items()
     ]
     exempt = [x for x in members if shared.get("weight_decay") and evidence.undecayed(native, x)]
-    if parts.undecayed and shared.get("weight_decay"):
-        exempt = [each for each in members if parts.undecayed(each.param)]
+    if parts.trainer.undecayed and shared.get("weight_decay"):
+        exempt = [each for each in members if parts.trainer.undecayed(each.param)]
         overrides = {x: {"weight_decay": 0.0} for x in exempt if not overrides} | overrides
     elif exempt and not overrides:
         overrides = {member: {"weight_decay": 0.0} for member in exempt}
@@ -155,7 +155,7 @@ def _from_class(
             f"The run had no groups, so {native} kept decay from "
             f"{listing(each.name for each in exempt)}. Otherwise pass --group."
         )
-    elif not (overrides or parts.undecayed):
+    elif not (overrides or parts.trainer.undecayed):
         findings.assumed.append("All parameters have the same settings. --group gives others.")
 
     def rule_with(member: StoredParam, own: dict[str, Any]) -> Rule:
@@ -197,10 +197,12 @@ def _with_told_schedule(evidence: Evidence, supplied: dict[str, Any], context: C
     """A known function gives the base rate from the present one, or the reverse."""
     schedule, position = context.told_schedule(), evidence.position
     base: Any = supplied.get("lr", supplied.get("learning_rate"))
-    base = evidence.parts.arguments.get("learning_rate") if base is None else base
+    base = evidence.parts.trainer.arguments.get("learning_rate") if base is None else base
     if position is None or (base is None and schedule is None):
         return evidence
-    schedule = schedule or (evidence.parts.schedule and evidence.parts.schedule(base))
+    schedule = schedule or (
+        evidence.parts.trainer.schedule and evidence.parts.trainer.schedule(base)
+    )
     factor = schedule(position) if schedule else None
     if evidence.rate is None:
         found = None if base is None or factor is None else conform(base, NonNegative) * factor
@@ -217,7 +219,7 @@ def stated_groups(
     hints, findings, supplied = context.hints, context.findings, dict(context.hints.get("set", {}))
     if context.report and not ({"optimizer", "set", "group"} & hints.keys()):
         return _from_report(members, evidence, context)
-    context.stated = context.stated or (None if evidence.record else evidence.parts.native)
+    context.stated = context.stated or (None if evidence.record else evidence.parts.trainer.native)
     findings.settings += [
         Setting(f"{pattern}: {name}", value, "supplied")
         for pattern, values in hints.get("group", {}).items()
@@ -229,7 +231,7 @@ def stated_groups(
             return context.stated, _stated(members, evidence, supplied, context)
         # Under a schedule the file has the present rate, and the constructor's is the base.
         given = supplied.pop("lr", supplied.pop("learning_rate", None))
-        known = evidence.parts.arguments.get("learning_rate") or context.told_schedule()
+        known = evidence.parts.trainer.arguments.get("learning_rate") or context.told_schedule()
         base, now = evidence.base if given is None else conform(given, NonNegative), evidence.rate
         if not base:
             raise CheckpointError(

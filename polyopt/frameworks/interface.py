@@ -34,12 +34,11 @@ class Framework:
 
     # Its files
     file_names: tuple[str, str]  # of the model and the optimizer, as `convert` writes them
-    suffixes: tuple[str, ...]  # of those that are read from a folder
     read: Callable[[Path, memoryview], Contents | None]  # None is for another format.
     write: Callable[[IO[bytes], Any, Progress | None], None]
     find_parts: Callable[[Mapping[Path, Contents], Context], Parts]
-    other_kinds: tuple[str, ...] = ()  # formats that `read` reports besides the framework's name
-    folder_index: str | None = None  # the file that makes a folder one checkpoint
+    other_suffixes: tuple[str, ...] = ()  # that are read from a folder, besides those of the two
+    folder_index: str | None = None  # the file that makes a folder one "distributed" checkpoint
     owns_safetensors: Callable[[Any, dict[str, str]], bool] = lambda arrays, metadata: False
 
     # Its state dicts
@@ -57,9 +56,8 @@ class Framework:
     cycles_momentum: bool = False
     # Says why one of its schedulers cannot give these groups their rates.
     schedule_obstacle: Callable[[OptimizerState], str | None] = lambda outline: None
-    clips: Callable[[NativeClass, OptimizerState], bool] = lambda native, outline: (
-        False
-    )  # by one norm
+    # Says whether a class can clip all these groups by one norm.
+    clips: Callable[[NativeClass, OptimizerState], bool] = lambda native, outline: False
     scaler_code: Callable[[Scaler], list[str]] = lambda scaler: []
 
     # Its code
@@ -72,6 +70,15 @@ class Framework:
     @property
     def name(self) -> str:
         return self.naming.framework
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return (*(Path(name).suffix for name in self.file_names), *self.other_suffixes)
+
+    @property
+    def kinds(self) -> set[str]:
+        """The formats that its `read` reports."""
+        return {self.name, "distributed"} if self.folder_index else {self.name}
 
     @cached_property
     def classes(self) -> list[NativeClass]:

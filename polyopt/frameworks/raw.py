@@ -30,36 +30,53 @@ class Contents(NamedTuple):
 
 
 @dataclass
-class Parts:
-    """The pieces of one run."""
+class TrainerFacts:
+    """What a trainer's files and habits tell of its optimizer, where the state dict does not."""
 
-    weights: dict[str, Any] = field(default_factory=dict)
-    loose: set[str] = field(default_factory=set)  # These are weights only if they are trained.
-    generated: dict[str, str] = field(default_factory=dict)  # the framework's own names, by key
-    ordered: bool = True  # whether the weights are in the model's order
-    optimizer: Any = None
-    schedulers: list[Any] = field(default_factory=list)  # those that are saved apart from it
-    more_optimizers: list[Any] = field(default_factory=list)  # for other parameters of the model
-    average: dict[str, Any] = field(default_factory=dict)  # by the weights' keys
-    scaler: Scaler | None = None
-    training: Training = field(default_factory=Training)
-    # What a trainer's own files say:
-    native: NativeClass | None = None
+    native: NativeClass | None = None  # the class that it builds
     arguments: dict[str, Any] = field(default_factory=dict)  # of that class
+    max_grad_norm: float | None = None
+    strict_step: bool = False  # `training.step` counts this optimizer's steps, and nothing else.
+
+    # Which parameters are in which group
     undecayed: Callable[[Weight], bool] | None = None
     belongs: Callable[[int, Weight], bool] | None = None  # whether it can be in that group
     groups_in_order: bool = False  # Groups of one parameter each follow the model.
-    schedule: Callable[[float], Schedule | None] | None = None  # given a group's base rate
+    untouched: Callable[[], tuple[set[str], str]] | None = None  # keys that never trained, and why
+
+    # The schedule
+    schedule: Callable[[float], Schedule | None] | None = None  # given a group's base learning rate
     position: int | None = None
-    strict_step: bool = False  # `training.step` counts this optimizer's steps, and nothing else
     schedule_repeats: int = 1  # how often a scheduler may have stepped for each step
-    names: dict[str, str] = field(default_factory=dict)  # the checkpoint's, by key
+
+
+@dataclass
+class Parts:
+    """What the files of one run hold, sorted by purpose but not yet interpreted."""
+
+    # The model. Each dictionary is by the files' own keys.
+    weights: dict[str, Any] = field(default_factory=dict)
+    average: dict[str, Any] = field(default_factory=dict)
+    loose: set[str] = field(default_factory=set)  # These are weights only if they are trained.
+    ordered: bool = True  # whether the weights are in the model's order
+    generated: dict[str, str] = field(default_factory=dict)  # the framework's own names
+    names: dict[str, str] = field(default_factory=dict)  # the checkpoint's names
     layers: dict[str, Layer] = field(default_factory=dict)
     fusions: dict[str, Fusion] = field(default_factory=dict)
-    untouched: Callable[[], tuple[set[str], str]] | None = None  # keys that never trained, and why
-    max_grad_norm: float | None = None
     config: dict[str, Any] | None = None
     lora: Lora | None = None
+
+    # Its training. Several optimizers' state dicts are each for other parameters of the model.
+    optimizers: list[Any] = field(default_factory=list)
+    schedulers: list[Any] = field(default_factory=list)  # those that are saved apart
+    scaler: Scaler | None = None
+    training: Training = field(default_factory=Training)
+    trainer: TrainerFacts = field(default_factory=TrainerFacts)
+
+    @property
+    def optimizer(self) -> Any:
+        """The first optimizer's state dict, or None."""
+        return self.optimizers[0] if self.optimizers else None
 
 
 def tensors_of(tree: Mapping[Any, Any]) -> dict[str, Any]:

@@ -285,7 +285,7 @@ class Search:
         self, parts: Parts, optimizers: list[Found], model: Found | None
     ) -> list[Found]:
         first, top = optimizers[0], self._trees[optimizers[0].file]
-        parts.optimizer, *parts.more_optimizers = (each.value for each in optimizers)
+        parts.optimizers = [each.value for each in optimizers]
         parts.schedulers = [each.value for each in self._schedulers]
         counted, keys = counters_in(top if first.key else None)
         parts.training = replace(parts.training, step=counted.step, epoch=counted.epoch)

@@ -9,9 +9,10 @@ import numpy as np
 
 from polyopt.adapter.driver import NoKernelError, driver_for
 from polyopt.adapter.state import install_state
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.history import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
-from polyopt.conversion.assembly import Loaded, origin_of
+from polyopt.conversion.assembly import origin_of
 from polyopt.conversion.load import open_run
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import write
@@ -91,7 +92,7 @@ def _in_framework(saved: OptimizerState, bases: Mapping[str, NumpyArray]) -> dic
     return {key: driver.backend.read(param) for key, param in params.items()}
 
 
-def _on_arrays(checkpoint: Loaded, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
+def _on_arrays(checkpoint: Checkpoint, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
     """Step with NumPy. The gradients and the results are named and laid out as in the files."""
     names = [name for group in checkpoint.groups for name in group.parameters]
     states = {name: ParamState(np.array(checkpoint.weights[name]), name) for name in names}

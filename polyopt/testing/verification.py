@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.history import ancestors
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
-from polyopt.conversion.assembly import Loaded, origin_of
+from polyopt.conversion.assembly import origin_of
 from polyopt.conversion.load import open_run
 from polyopt.conversion.report import scope
 from polyopt.errors import CheckpointError, listing
@@ -44,7 +45,7 @@ def _gradient_scale(state: ParamState | None) -> float:
     return size if 0 < size < math.inf else _DEFAULT_GRADIENT_SCALE
 
 
-def _source_derivations(checkpoint: Loaded) -> dict[str, Derivation]:
+def _source_derivations(checkpoint: Checkpoint) -> dict[str, Derivation]:
     """Return how the checkpoint's own files store each trained tensor."""
     stored, derivations = origin_of(checkpoint).weights, {}
     for name in (name for group in checkpoint.groups for name in group.parameters):
@@ -66,7 +67,7 @@ def _tensor_result(
 
 
 def _untrained_results(
-    report: Mapping[str, Any], source: Loaded, trained: Collection[str], target: Loaded
+    report: Mapping[str, Any], source: Checkpoint, trained: Collection[str], target: Checkpoint
 ) -> Iterator[dict[str, Any]]:
     """Yield a row for each buffer or frozen weight that did not arrive as it was."""
     stored = {x.keys[0]: x.array for x in origin_of(target).weights.values()} or target.weights
@@ -77,7 +78,7 @@ def _untrained_results(
                 yield {"tensor": key, "drift": math.inf, "floor": 0, "moved": 0, "agrees": False}
 
 
-def _target_derivations(report: Mapping[str, Any], source: Loaded) -> dict[str, Derivation]:
+def _target_derivations(report: Mapping[str, Any], source: Checkpoint) -> dict[str, Derivation]:
     """Return how each target tensor is made. polyopt's own format stores them as they are."""
     return {
         row["destination"]: Derivation(
@@ -92,7 +93,7 @@ def _target_derivations(report: Mapping[str, Any], source: Loaded) -> dict[str, 
     } or {name: Derivation([name], (0, 1), False, x.shape) for name, x in source.weights.items()}
 
 
-def _check_source(report: Mapping[str, Any], source: Loaded, folder: Path) -> None:
+def _check_source(report: Mapping[str, Any], source: Checkpoint, folder: Path) -> None:
     """Raise unless the source still has the tensors from which the report makes the target's."""
     for key, made in _target_derivations(report, source).items():
         index, count = made.part
@@ -107,7 +108,7 @@ def _check_source(report: Mapping[str, Any], source: Loaded, folder: Path) -> No
             )
 
 
-def _decomposes(source: Loaded, classes: Sequence[type[Rule]]) -> bool:
+def _decomposes(source: Checkpoint, classes: Sequence[type[Rule]]) -> bool:
     return any(
         traits(from_record(group.rule, classes), Spec(shape, "float32")).decomposes
         for group in source.groups

@@ -21,5 +21,5 @@ def read(inputs: Inputs) -> RawRun | None:
     inputs.checkpoint_files = list(dict.fromkeys(files + registered))
     saved = hugging_face.read(inputs) or inputs.saved()
     saved.parts.training = replace(saved.parts.training, trainer=NAME)
-    saved.parts.schedule_repeats = processes
+    saved.parts.trainer.schedule_repeats = processes
     return saved

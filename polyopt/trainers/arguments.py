@@ -180,7 +180,7 @@ def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Setting
     limit = given.get("max_grad_norm", float, 0 if "max_grad_norm" in given.listed else 1.0)
     # Without any of a trainer's own files, a script's loop may have saved the folder.
     clips = limit > 0 and (given or state)
-    parts.strict_step, parts.max_grad_norm = True, limit if clips else None
+    parts.trainer.strict_step, parts.trainer.max_grad_norm = True, limit if clips else None
     for key, effect in _NOT_CONVERTED.items():
         if given.get(key, Finite):
             findings.omit(
@@ -198,7 +198,7 @@ def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Setting
 
 def apply_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None:
     """Add the schedule that the arguments name, or report it as omitted."""
-    saved.parts.schedule = found.schedule
+    saved.parts.trainer.schedule = found.schedule
     if saved.parts.optimizer is None or found.schedule(1.0):
         return
     cause = (

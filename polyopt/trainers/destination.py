@@ -1,6 +1,7 @@
-"""What `convert` writes: a framework's own files, or in a subclass a trainer's folder."""
+"""What `convert` asks of a target, and what the writers of all trainers' folders share."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow
 from polyopt.frameworks.group_schedules import in_steps
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.raw import AVERAGE_FILE
 from polyopt.frameworks.run import OptimizerState, StoredGroup
-from polyopt.frameworks.snippet import literal
 from polyopt.model.arrays import Shape, Spec
 from polyopt.model.dialect import NativeClass
 from polyopt.rule import differences, with_options
@@ -74,7 +73,7 @@ class Result(NamedTuple):
         ]
 
 
-class Destination:
+class Destination(ABC):
     """The steps of one conversion that depend on its target, in the order in which they run."""
 
     title = ""  # of a trainer
@@ -85,10 +84,9 @@ class Destination:
     def __init__(self, framework: Framework, request: Request) -> None:
         self.framework, self.request, self.findings = framework, request, request.findings
 
+    @abstractmethod
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
-        if self.framework.counts_steps:
-            return in_steps(checkpoint, self.request.steps_per_epoch, self.findings)
-        return checkpoint
+        """Return the run with the schedule and the counters that the target can follow."""
 
     def model(
         self, checkpoint: Checkpoint, template: Template | None
@@ -96,36 +94,20 @@ class Destination:
         """Return the target model's tensors if they are known, and the run that is meant for it."""
         return checkpoint, template and template.weights
 
-    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
+    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Change the groups into those that the target builds."""
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
         """Return the `TrainingArguments` that go on with the run, if the target has such."""
         return {}
 
+    @abstractmethod
     def files(self, result: Result) -> dict[str, File]:
-        framework = self.framework
-        trees = framework.state_dicts(result.values(), result.weights, result.outline)
-        names = framework.file_names
-        return {name: File(framework.name, x) for name, x in zip(names, trees, strict=False)}
+        """Return the files to write, by name."""
 
-    def average_file(self, result: Result) -> dict[str, File]:
-        if not result.checkpoint.average:
-            return {}
-        framework = self.framework
-        (tree,) = framework.state_dicts(result.values(Placed.average), result.weights, None)
-        name = AVERAGE_FILE + Path(framework.file_names[0]).suffix
-        self.findings.notes.append(f"{name} has the averaged weights, as a model of their own.")
-        return {name: File(framework.name, tree)}
-
+    @abstractmethod
     def code(self, result: Result) -> list[str]:
-        paths = (self.request.folder / name for name in self.framework.file_names)
-        lines, checkpoint = self.framework.resume_code(result.outline, *paths), result.checkpoint
-        lines += self.framework.scaler_code(checkpoint.scaler) if checkpoint.scaler else []
-        counters = {name: getattr(checkpoint.training, name) for name in ("step", "epoch")}
-        return lines + [
-            f"{k} = {literal(x)}" for k, x in counters.items() if x is not None and result.outline
-        ]
+        """Return the lines that resume the run from those files."""
 
 
 class TrainerDestination(Destination):

@@ -85,7 +85,7 @@ class Inputs:
 
     def framework_of(self, files: Iterable[Contents]) -> Framework:
         kinds = {each.kind for each in files}
-        found = [x for x in FRAMEWORKS.values() if kinds & {x.name, *x.other_kinds}]
+        found = [x for x in FRAMEWORKS.values() if kinds & x.kinds]
         if len(found) > 1:
             raise CheckpointError(
                 f"The files are of several frameworks ({listing(sorted(x.name for x in found))}). "

@@ -183,7 +183,7 @@ def _apply_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> Non
     by_norm = clipping.get("type", str, "norm") == "norm"
     if shared and by_norm and clipping.raw("norm_type") in (None, 2):
         clipping.check_keys(_CLIPPING_KEYS, context)
-        saved.parts.max_grad_norm = clipping.get("max_norm", Limit, REQUIRED)
+        saved.parts.trainer.max_grad_norm = clipping.get("max_norm", Limit, REQUIRED)
     else:
         what = f"The clipping of {wrapper.shown('clip_grad')}"
         omit("clipping", f"{what}, which is not by one Euclidean norm of all gradients.")
@@ -224,8 +224,8 @@ def _apply_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: i
             return s.Rescaled(inner=found, times=batches, shift=iterations % batches, unit="step")
         return found
 
-    parts.schedule = schedule
-    parts.position = (
+    parts.trainer.schedule = schedule
+    parts.trainer.position = (
         parts.training.step if batches > 1 else max(x["_global_step"] for x in lr_schedulers)
     )
     # This omission is withdrawn once the schedule has been recognized.
@@ -264,7 +264,7 @@ def read(inputs: Inputs) -> RawRun | None:
         own["optimizer"] = optimizer | {"param_groups": groups}
     saved, meta = inputs.rearranged(own), meta or {}
     parts, hub = saved.parts, tree.get("message_hub", {})
-    parts.groups_in_order = True
+    parts.trainer.groups_in_order = True
     has_optimizer = parts.optimizer is not None
     wrapper = _read_wrapper(file, (meta.get("cfg") or "") if has_optimizer else "")
     info, iterations = hub.get("runtime_info", {}), meta.get("iter") or 0

@@ -142,16 +142,16 @@ def read(inputs: Inputs) -> RawRun | None:
     found |= {"accumulation": given.get("grad_accum_steps", PositiveCount)}
     parts.training = validated(Training, found)
     if all("lr_scale" in group for group in tree["optimizer"]["param_groups"]):
-        parts.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
+        parts.trainer.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
     if schedule:
-        parts.schedule, parts.position = lambda base: schedule, tree["epoch"] + 1
+        parts.trainer.schedule, parts.trainer.position = lambda base: schedule, tree["epoch"] + 1
     elif unsupported:
-        parts.position = tree["epoch"] if supplied else None
+        parts.trainer.position = tree["epoch"] if supplied else None
         remedy = "State its function of the epoch with --schedule."
         findings.omit("schedule", f"The schedule of {unsupported}.", remedy)
     if limit := given.get("clip_grad", Limit):
         if given.get("clip_mode", str, "norm") == "norm":
-            parts.max_grad_norm = limit
+            parts.trainer.max_grad_norm = limit
         else:
             findings.omit("clipping", f"The clipping of {given.shown('clip_mode')}.")
     return saved

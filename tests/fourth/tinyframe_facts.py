@@ -110,7 +110,6 @@ FRAMEWORK = Framework(
     dialects=DIALECTS,
     own_dialects=own_dialects,
     file_names=("model.tiny", "optimizer.tiny"),
-    suffixes=(".tiny",),
     read=read,
     write=lambda file, tree, progress: file.write(tinyframe.dumps(tree)),
     find_parts=find_parts,

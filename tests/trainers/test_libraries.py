@@ -1,6 +1,5 @@
 """State that other packages' optimizers saved, against the real classes."""
 
-
 import pytest
 import torch
 

@@ -23,7 +23,6 @@ FRAMEWORK = Framework(
     schedule_obstacle=snippet.schedule_obstacle,
     scaler_code=schedulers.scaler_code,
     file_names=("model.ckpt", "optimizer.ckpt"),
-    suffixes=(".ckpt",),
     owns_safetensors=files.owns_safetensors,
     hints=("group",),
     environment={"GLOG_v": "3"},

@@ -149,7 +149,8 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
     added: dict[str, Any] = {}
     for tree in sorted(trees, key=lambda tree: bool(holders) and tree is holders[0]):
         holds = bool(holders) and tree is holders[0]
-        parts.optimizer = {} if holds else parts.optimizer
+        if holds:
+            parts.optimizers = [{}]
         for key, array in tree.items():
             if holds and (key in owner_of or key in SHARED or SETTINGS.fullmatch(key)):
                 parts.optimizer[key] = array

@@ -272,7 +272,7 @@ def _is_undecayed(native: NativeClass, member: StoredParam) -> bool:
 def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
     tree, hints, report = parts.optimizer, context.hints, context.report
     record, keys = metadata_in(tree), _state_keys(tree)
-    counted = _counted(tree, context.stated or parts.native)
+    counted = _counted(tree, context.stated or parts.trainer.native)
     held = record.rules if record else {x for key in keys for x in owners_of(key, PREFIXES)}
     frozen = context.frozen(weights)
     chosen = [x for x in weights if x.keys[0] in held and x.names[0] not in frozen]
@@ -294,7 +294,9 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         return {name: value for name, value in shown.items() if name in native.dialect.arguments}
 
     # The fused AdamW reads its schedule at `global_step`, which is one behind.
-    position = max((counted or 0) + _offset((x := context.stated or parts.native) and x.dialect), 0)
+    position = max(
+        (counted or 0) + _offset((x := context.stated or parts.trainer.native) and x.dialect), 0
+    )
     rates = [tree[key] for key in sorted(key for key in tree if key.startswith("learning_rate"))]
     rate = _rate(rates[0], position) if rates else None
     base = intended(np.max(rates[0])) if rate is not None and np.ndim(rates[0]) else None
@@ -317,7 +319,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         if (
             scheduled
             and rate is None
-            and not ("learning_rate" in hints.get("set", {}) or parts.schedule)
+            and not ("learning_rate" in hints.get("set", {}) or parts.trainer.schedule)
         ):
             raise CheckpointError(
                 "The run followed a schedule object, which leaves no rate in the file. Give the "
@@ -338,7 +340,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
                 group.rule = with_options(group.rule, {"lr": known.scalars[OWN_LR]})
     if scheduled and base is not None and len(rates) == 1 and not report:
         table = sampled(np.ravel(rates[0]).tolist(), base, 0)
-        parts.schedule = parts.schedule or (lambda base: table)
+        parts.trainer.schedule = parts.trainer.schedule or (lambda base: table)
     return OptimizerState("mindspore", native, groups, position if scheduled else None)
 
 

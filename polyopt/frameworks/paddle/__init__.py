@@ -24,6 +24,5 @@ FRAMEWORK = Framework(
     scaler_code=schedulers.scaler_code,
     owns_safetensors=files.owns_safetensors,
     file_names=("model.pdparams", "optimizer.pdopt"),
-    suffixes=(".pdparams", ".pdopt"),
     hints=("group", "names", "model_key", "optimizer_key"),
 )

@@ -372,7 +372,7 @@ def _schedule(parts: Parts, context: Context) -> tuple[int | None, float | None]
         position = None
         plateau = next(filter(None, [context.told_schedule(), *context.reported_schedules]), None)
         if isinstance(plateau, Plateau):
-            parts.schedule = lambda base: remembering(plateau, saved)
+            parts.trainer.schedule = lambda base: remembering(plateau, saved)
         else:
             context.findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' keeps them.")
     counts = type(position) is int and position >= 0

@@ -25,8 +25,7 @@ FRAMEWORK = Framework(
     clips=lambda native, saved: True,
     scaler_code=scaler_code,
     file_names=("model.pt", "optimizer.pt"),
-    suffixes=(".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"),
-    other_kinds=("distributed",),
+    other_suffixes=(".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"),
     folder_index=files.METADATA,
     hints=("names", "order", "members", "model_key", "optimizer_key"),
 )

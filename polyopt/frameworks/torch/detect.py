@@ -152,7 +152,7 @@ def _owners(
     parts: Parts, groups: Mapping[int, StoredGroup], weights: Sequence[Weight], context: Context
 ) -> list[Weight]:
     """Return the tensor behind each index, for one optimizer after another."""
-    found_parts = list(map(saved_parts, [parts.optimizer, *parts.more_optimizers]))
+    found_parts = list(map(saved_parts, parts.optimizers))
     hints = context.hints
     saved = [group for each, _ in found_parts for group in each]
     states = [[own[index] for index in x["params"]] for each, own in found_parts for x in each]
@@ -202,7 +202,7 @@ def _owners(
         )
 
     found = [list(map(shapes, each)) for each in states]
-    if parts.groups_in_order and len(saved) == len(entries) == len(groups):
+    if parts.trainer.groups_in_order and len(saved) == len(entries) == len(groups):
         found = [[each for (each,) in found]]
     context.findings.assumed.append("Each group lists its parameters in the model's order.")
     match = functools.partial(
@@ -230,16 +230,16 @@ def _with_evidence(
     context: Context,
 ) -> list[Weight]:
     """A trainer decays its first group and not its second, and frozen tensors may show."""
-    assumed, undecayed = context.findings.assumed, parts.undecayed
-    if parts.belongs:
+    assumed, undecayed = context.findings.assumed, parts.trainer.undecayed
+    if parts.trainer.belongs:
         assumed.append("The groups are the trainer's own: one for each layer and decay.")
-        return match(weights, allowed=parts.belongs)
+        return match(weights, allowed=parts.trainer.belongs)
     if undecayed and groups == 2:
         match = functools.partial(match, allowed=lambda number, x: undecayed(x) == bool(number))
         assumed.append("The groups are the trainer's own: with decay, and without.")
         with contextlib.suppress(AmbiguousError):
             return match(weights)
-    keys, sign = parts.untouched() if parts.untouched else (set(), "")
+    keys, sign = parts.trainer.untouched() if parts.trainer.untouched else (set(), "")
     if not keys:
         return []
     assumed.append(f"{listing(sorted(keys))} was frozen, since {sign}. --frozen says otherwise.")
@@ -271,10 +271,10 @@ def _drives(scheduler: Mapping[str, Any], tree: Any) -> bool:
 
 def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
     """Return the optimizer's own, where the files may hold those of other optimizers too."""
-    if not (parts.more_optimizers or "optimizer_key" in context.hints):
+    if not (len(parts.optimizers) > 1 or "optimizer_key" in context.hints):
         return parts.schedulers
     own = [x for x in parts.schedulers if _drives(x, tree)]
-    rivals = [x for x in (parts.optimizer, *parts.more_optimizers) if own and _drives(own[0], x)]
+    rivals = [x for x in parts.optimizers if own and _drives(own[0], x)]
     if len(rivals) < 2:
         return own
     one_each = len(own) == len(rivals)
@@ -313,7 +313,7 @@ def _schedule(optimizer: OptimizerState, tree: Any, parts: Parts, context: Conte
             "The schedule's position, since the files hold several.",
             "Pass the state of this optimizer's scheduler alone.",
         )
-    optimizer.position = positions.pop() if len(positions) == 1 else parts.position
+    optimizer.position = positions.pop() if len(positions) == 1 else parts.trainer.position
     if len(schedulers) == 1:
         pairs = zip(saved, optimizer.groups, strict=True)
         count = len(saved_parts(tree)[0])
@@ -347,7 +347,7 @@ def _split_off_plain_tensors(optimizer: OptimizerState, tree: Any) -> None:
 
 
 def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
-    trees, optimizers = [parts.optimizer, *parts.more_optimizers], []
+    trees, optimizers = parts.optimizers, []
     groups, saved = dict[int, StoredGroup](), list[dict[str, Any]]()
     for tree in trees:
         optimizer, own = _optimizer(tree, len(saved), context)

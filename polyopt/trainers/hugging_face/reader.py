@@ -176,7 +176,7 @@ def _apply_model(
         raise ModelBuildError(f"the base model has no place for {listing(sorted(others))}")
     parts.weights = ordered | {k: x for k, x in live.items() if k not in ordered}
     parts.ordered = True
-    parts.undecayed = lambda weight: weight.keys[0] in undecayed
+    parts.trainer.undecayed = lambda weight: weight.keys[0] in undecayed
 
 
 def _looks_untrained(array: Any) -> bool:
@@ -253,7 +253,9 @@ def _describe_model(
             }
     else:
         _apply_model(parts, _as_live(parts.weights, description), description.tensors)
-        parts.untouched = partial(_find_frozen, parts, inputs.named[CONFIG].parent, description)
+        parts.trainer.untouched = partial(
+            _find_frozen, parts, inputs.named[CONFIG].parent, description
+        )
     parts.fusions = fusions(description.config, parts.weights)
     saved.context.findings.assumed.append(
         f"The model is the one that the installed transformers builds from {CONFIG}."
@@ -292,5 +294,5 @@ def read(inputs: Inputs) -> RawRun | None:
             found = _named_schedule(given, parts.training.total_steps or 0, saved.context)
             arguments.apply_schedule(saved, given, found)
         if given:
-            parts.position = None if parts.schedulers else parts.training.step
+            parts.trainer.position = None if parts.schedulers else parts.training.step
     return saved

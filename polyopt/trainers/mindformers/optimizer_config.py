@@ -80,11 +80,11 @@ def _apply_optimizer(saved: RawRun, settings: Settings) -> None:
     own = (
         (_FUSED if fused else ADAMW) if kind == "AdamW" else find_class("mindspore.AdamWeightDecay")
     )
-    parts.native, parts.undecayed = context.stated or own, models.undecayed
-    dialect = parts.native.dialect
+    parts.trainer.native, parts.trainer.undecayed = context.stated or own, models.undecayed
+    dialect = parts.trainer.native.dialect
     unused = [key for key in ("amsgrad", "maximize") if not given.get(key, bool)]
     given.check_keys({"type", *dialect.arguments, *dialect.immaterial, *unused}, context)
-    parts.arguments = {
+    parts.trainer.arguments = {
         key: given.get(key, _OPTIMIZER_KEYS.get(key, NonNegative | bool))
         for key in dialect.arguments
         if key in given and key != "learning_rate"
@@ -160,14 +160,14 @@ def _apply_schedule(saved: RawRun, settings: Settings) -> None:
         section = optimizer.section("learning_rate")
     if not section:
         if "learning_rate" in optimizer:
-            parts.arguments["learning_rate"] = _base_lr(settings, optimizer, context)
+            parts.trainer.arguments["learning_rate"] = _base_lr(settings, optimizer, context)
         return
-    base = parts.arguments["learning_rate"] = _base_lr(settings, section, context)
+    base = parts.trainer.arguments["learning_rate"] = _base_lr(settings, section, context)
     try:
         schedule, total = _schedule(settings, section, base, context)
     except LookupError as reason:
         if supplied := context.told_schedule():
-            parts.schedule = lambda base: supplied
+            parts.trainer.schedule = lambda base: supplied
         elif "learning_rate" in context.hints.get("set", {}):
             context.findings.omit(
                 "schedule", "The schedule's function.", f"{reason}, {_SUPPLY_SCHEDULE}."
@@ -175,7 +175,7 @@ def _apply_schedule(saved: RawRun, settings: Settings) -> None:
         else:  # The checkpoint holds no learning rate with which the run could go on.
             raise CheckpointError(f"{reason}, {_SUPPLY_SCHEDULE}.") from None
     else:
-        parts.schedule = lambda base: schedule
+        parts.trainer.schedule = lambda base: schedule
         parts.training = replace(parts.training, total_steps=total or None)
 
 
@@ -200,7 +200,7 @@ def _apply_wrapper(saved: RawRun, settings: Settings) -> None:
         context.findings.omit("trainer_settings", what)
     # The template clips, but it applies only where the whole section is absent.
     if wrapper.get("use_clip_grad", bool, not wrapper or pipeline or kind in _PIPELINE_WRAPPERS):
-        parts.max_grad_norm = wrapper.get("max_grad_norm", Positive, 1.0)
+        parts.trainer.max_grad_norm = wrapper.get("max_grad_norm", Positive, 1.0)
     if isinstance(wrapper.raw("scale_sense"), dict) and parts.scaler:
         cell = wrapper.section("scale_sense")
         factor = cell.get("scale_factor", Positive)
@@ -226,8 +226,8 @@ def apply_settings(saved: RawRun, settings: Settings | None) -> None:
     _apply_optimizer(saved, settings or Settings.of("", {}))
     if settings is None:
         saved.context.findings.assumed.append(
-            f"The optimizer was {saved.parts.native} and nothing was clipped. The run's YAML file "
-            "would tell: name it beside the folder."
+            f"The optimizer was {saved.parts.trainer.native} and nothing was clipped. "
+            "The run's YAML file would tell: name it beside the folder."
         )
         return
     _apply_schedule(saved, settings)

@@ -108,13 +108,13 @@ def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
             f"The optimizer has state for {listing(orphans)}, which the weights lack. Copy the "
             "whole folder of one step again."
         )
-    parts.optimizer, masters = {}, {}
+    parts.optimizers, masters = [{}], {}
     for key, states in tensors.states.items():
         master = states.pop(MASTER, None)
         # Float32 weights are saved among the masters too.
         if states and master is not None and master.dtype != tensors.weights[key].dtype:
             masters[generated[key]] = master
-        parts.optimizer |= keyed(generated[key], states, generated[key] in masters)
+        parts.optimizers[0] |= keyed(generated[key], states, generated[key] in masters)
     if masters:
         parts.optimizer[MASTERS] = masters
     return parts
@@ -158,9 +158,9 @@ def _apply_arguments(saved: RawRun, inputs: Inputs, given: Settings) -> None:
             f"The folder lacks {SCHEDULER_FILE}, which has the learning rate. Copy it again."
         )
     if given:
-        native = parts.native = saved.context.stated or CLASSES["paddle.AdamW"]
-        parts.undecayed = models.undecayed
-        parts.arguments = {
+        native = parts.trainer.native = saved.context.stated or CLASSES["paddle.AdamW"]
+        parts.trainer.undecayed = models.undecayed
+        parts.trainer.arguments = {
             name: given.get(*how)
             for name, how in _ARGUMENTS.items()
             if name in native.dialect.arguments

@@ -1,0 +1,47 @@
+"""The target that is a framework's own files, without a trainer."""
+
+from pathlib import Path
+
+from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.findings import Findings
+from polyopt.checkpoint.orientation import Placed
+from polyopt.frameworks.group_schedules import in_steps
+from polyopt.frameworks.interface import Framework
+from polyopt.frameworks.raw import AVERAGE_FILE
+from polyopt.frameworks.snippet import literal
+from polyopt.trainers.destination import Destination, File, Result
+
+
+class FrameworkDestination(Destination):
+    """A file for the model and one for the optimizer, as the framework's state dicts."""
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        if self.framework.counts_steps:
+            return in_steps(checkpoint, self.request.steps_per_epoch, self.findings)
+        return checkpoint
+
+    def files(self, result: Result) -> dict[str, File]:
+        framework = self.framework
+        trees = framework.state_dicts(result.values(), result.weights, result.outline)
+        names = framework.file_names
+        return {name: File(framework.name, x) for name, x in zip(names, trees, strict=False)}
+
+    def code(self, result: Result) -> list[str]:
+        paths = (self.request.folder / name for name in self.framework.file_names)
+        lines, checkpoint = self.framework.resume_code(result.outline, *paths), result.checkpoint
+        if checkpoint.scaler:
+            lines += self.framework.scaler_code(checkpoint.scaler)
+        counters = {"step": checkpoint.training.step, "epoch": checkpoint.training.epoch}
+        if result.outline:
+            lines += [f"{name} = {literal(x)}" for name, x in counters.items() if x is not None]
+        return lines
+
+
+def average_file(framework: Framework, result: Result, findings: Findings) -> dict[str, File]:
+    """Return the file of the averaged weights, if there are any. A trainer's folder gets it too."""
+    if not result.checkpoint.average:
+        return {}
+    (tree,) = framework.state_dicts(result.values(Placed.average), result.weights, None)
+    name = AVERAGE_FILE + Path(framework.file_names[0]).suffix
+    findings.notes.append(f"{name} has the averaged weights, as a model of their own.")
+    return {name: File(framework.name, tree)}
