@@ -14,8 +14,7 @@ from pathlib import Path
 from conformance.cases import CASES, TRANSCRIPTION
 from conformance.drop_in_cases import SETTINGS
 from conformance.targets import DTYPES, ENGINES
-from polyopt.frameworks.catalogue import CLASSES, FRAMEWORKS
-from polyopt.frameworks.causes import cause, family, related
+from polyopt.frameworks.catalogue import CLASSES, FRAMEWORKS, cause, family, related
 from polyopt.frameworks.mindspore.optimizers import NO_KERNEL
 from polyopt.rule import differences
 from polyopt.rules import BUILT_IN

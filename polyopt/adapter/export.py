@@ -14,7 +14,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Scaler, Training
 from polyopt.checkpoint.weights import Weight
-from polyopt.conversion.assembly import Origin, assemble, detach
+from polyopt.conversion.assembly import Provenance, assemble, detach
 from polyopt.errors import CheckpointError, MigrationWarning, listing
 from polyopt.frameworks.group_schedules import adopt, sampled
 from polyopt.frameworks.raw import AVERAGE_COUNTS, averages
@@ -74,7 +74,7 @@ def _add_schedules(live: LiveOptimizer, stored: OptimizerState, sample: int | No
 def copy_to_checkpoint(
     model: LiveModel,
     weights: Sequence[Weight],
-    origin: Origin,
+    origin: Provenance,
     scaler: Scaler | None,
     average: Sequence[Weight] | None,
 ) -> Checkpoint:

@@ -17,7 +17,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.run import OptimizerState, StoredGroup, StoredParam, stored_param
 from polyopt.model.arrays import NumpyArray
 from polyopt.model.dialect import Dialect, NativeClass
@@ -225,9 +225,9 @@ class LiveOptimizer(abc.ABC, Generic[Group]):
     # The rest is for subclasses to call.
 
     @cached_property
-    def context(self) -> Context:
+    def context(self) -> ReadContext:
         """How the state dict is read. The class is certain, so unknown keys are only listed."""
-        return Context({"ignore": "*"}, Findings())
+        return ReadContext({"ignore": "*"}, Findings())
 
     @property
     def cycles_momentum(self) -> bool:

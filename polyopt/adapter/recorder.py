@@ -26,7 +26,7 @@ from polyopt.checkpoint.match import without_tensors
 from polyopt.checkpoint.run_record import Pass, RunRecord, Snapshot
 from polyopt.checkpoint.samples import norm, sample
 from polyopt.checkpoint.weights import Weight
-from polyopt.conversion.assembly import Origin, assemble
+from polyopt.conversion.assembly import Provenance, assemble
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.run import OptimizerState
 from polyopt.model.arrays import NumpyArray, working_dtype
@@ -173,7 +173,7 @@ class Recorder(abc.ABC):
                 continue
             known.append(replace(stored, position=None))
             classes |= {x.param.names[0]: stored.name for g in stored.groups for x in g.parameters}
-        origin = Origin([], {}, Findings(), OptimizerState.joined(known) if known else None)
+        origin = Provenance([], {}, Findings(), OptimizerState.joined(known) if known else None)
         found = assemble(self.model.framework.naming, weights, origin)
         found.groups += unknown
         idle = {each.names[0] for each in weights if not each.may_train}

@@ -8,10 +8,10 @@ from polyopt.adapter.export import average_count, pair_with_average
 from polyopt.adapter.live import LiveModel
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import OMITTABLE, Findings
-from polyopt.checkpoint.fit import Rename, Target, fit
+from polyopt.checkpoint.fit import Rename, TargetModel, fit
 from polyopt.checkpoint.orientation import Placed
 from polyopt.checkpoint.weights import Weight, state_layouts
-from polyopt.conversion.assembly import Origin, origin_of, source_of
+from polyopt.conversion.assembly import Provenance, provenance_of, source_of
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.group_schedules import (
     at_updates,
@@ -98,7 +98,7 @@ class SavedRun:
         options: Mapping[str, Any],
         builds_schedule: bool = False,
     ) -> None:
-        origin, source = origin_of(checkpoint), source_of(checkpoint)
+        origin, source = provenance_of(checkpoint), source_of(checkpoint)
         given: RestoreOptions = checked_types(options, RestoreOptions)
         self.model, self.weights = model, model.weights()
         check_count("steps_per_epoch=", given.get("steps_per_epoch"))
@@ -109,8 +109,8 @@ class SavedRun:
 
         in_framework_steps = builds_schedule and model.framework.counts_steps
         checkpoint = self._fit_schedule(checkpoint, given, in_framework_steps)
-        classes = (*given.get("rules", ()), *origin.hints.get("rules", ()), *BUILT_IN)
-        target = Target(
+        classes = (*given.get("rules", ()), *origin.options.get("rules", ()), *BUILT_IN)
+        target = TargetModel(
             model.framework.naming,
             # Beside LoRA adapters, the base model is the user's to load.
             [each for each in self.weights if each.role == "parameter" or not checkpoint.lora],
@@ -250,7 +250,7 @@ def _checked_without(options: RestoreOptions) -> set[str]:
     return without
 
 
-def _findings_of_load(origin: Origin) -> Findings:
+def _findings_of_load(origin: Provenance) -> Findings:
     """Return what the user has not been told yet: `export` warns, but `load` does not."""
     found = origin.findings if origin.paths else Findings()
     notes = list(found.notes)

@@ -16,7 +16,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings, Omission
 from polyopt.checkpoint.info import Scaler
 from polyopt.checkpoint.weights import state_layouts
-from polyopt.conversion.assembly import Origin
+from polyopt.conversion.assembly import Provenance
 from polyopt.frameworks.group_schedules import MOMENTUM_LOST
 from polyopt.frameworks.load_options import check_count
 from polyopt.frameworks.raw import scaler_in, scaler_state
@@ -131,7 +131,7 @@ class Transfer(abc.ABC):
             check_count("sample=", sample)
             stored = read_optimizers(optimizers, weights, sample, findings)
             warn_of_findings(findings, stacklevel=2)
-            origin = Origin([], {}, findings, stored)
+            origin = Provenance([], {}, findings, stored)
             checkpoint = copy_to_checkpoint(live, weights, origin, saved_scaler, averaged)
         checkpoint.probe = outputs
         holds_cycle = all(isinstance(group.schedule, OneCycle) for group in checkpoint.groups)

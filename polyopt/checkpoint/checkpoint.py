@@ -11,9 +11,9 @@ from polyopt.checkpoint import file
 from polyopt.checkpoint.description import Description, checkpoint_fields, describe
 from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.info import Lora, Scaler, TensorInfo, Training
-from polyopt.checkpoint.output import replacing_file
 from polyopt.checkpoint.pickles import pickled_state, unpickled_attributes
 from polyopt.checkpoint.probe import Probe
+from polyopt.formats.output import replacing_file
 from polyopt.formats.refusals import RefusalError, blaming, needing_memory
 from polyopt.formats.schema import FieldError, validated
 from polyopt.model.arrays import NumpyArray
@@ -67,11 +67,11 @@ class Checkpoint:
     lora: Lora | None = field(default=None, kw_only=True)
     probe: Probe | None = field(default=None, kw_only=True)
     omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
-    # A `conversion.assembly.Origin`, which says how it was read. No copy, pickle or file has it.
-    origin: Any = field(default=None, kw_only=True, compare=False)
+    # How it was read, as a `conversion.assembly.Provenance`. No copy, pickle or file has that.
+    provenance: Any = field(default=None, kw_only=True, compare=False)
 
     def _contents(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "origin"}
+        return {name: value for name, value in vars(self).items() if name != "provenance"}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A user's subclass keeps its name, but ours are internal.

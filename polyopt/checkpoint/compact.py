@@ -16,9 +16,9 @@ class Coded(Deferred):
     If it is `turned`, the blocks hold its transpose.
     """
 
-    def __init__(self, blocks: Any, shape: Shape, turned: bool = False) -> None:
-        super().__init__(shape, np.float32, functools.partial(_values, blocks, shape, turned))
-        self.blocks, self.transposed = blocks, turned
+    def __init__(self, blocks: Any, shape: Shape, transposed: bool = False) -> None:
+        super().__init__(shape, np.float32, functools.partial(_values, blocks, shape, transposed))
+        self.blocks, self.transposed = blocks, transposed
 
     @property
     def T(self) -> Deferred:
@@ -35,16 +35,16 @@ class Coded(Deferred):
         return Coded(self.blocks.reshape(coded_shape(plain.shape)), plain.shape)
 
 
-def _values(blocks: Any, shape: Shape, turned: bool) -> Any:
-    values = widened(np.asarray(blocks), shape[::-1] if turned else shape)
-    return values.T if turned else values
+def _values(blocks: Any, shape: Shape, transposed: bool) -> Any:
+    values = widened(np.asarray(blocks), shape[::-1] if transposed else shape)
+    return values.T if transposed else values
 
 
-def from_stored(array: Any, shape: Shape, turned: bool = False) -> Any:
+def from_stored(array: Any, shape: Shape, transposed: bool = False) -> Any:
     """Return a tensor of a state dict or a file as state of this shape, if it has its blocks."""
     in_blocks = dtype_name(array.dtype) in CODES
-    fits = in_blocks and array.shape == coded_shape(shape[::-1] if turned else shape)
-    return Coded(array, shape, turned) if fits else array
+    fits = in_blocks and array.shape == coded_shape(shape[::-1] if transposed else shape)
+    return Coded(array, shape, transposed) if fits else array
 
 
 def to_stored(array: Any) -> Any:
@@ -55,13 +55,13 @@ def stored_dtype(array: Any) -> str:
     return dtype_name(to_stored(array).dtype)
 
 
-def as_stored(array: Any, dtype: str, turned: bool) -> Any:
+def as_stored(array: Any, dtype: str, transposed: bool) -> Any:
     """Give state another form once it is needed, unless it has that form."""
     if dtype not in CODES:
         plain = Deferred(array.shape, array.dtype, array.__array__)
         return as_type(plain if isinstance(array, Coded) else array, dtype)
-    if isinstance(array, Coded) and (stored_dtype(array), array.transposed) == (dtype, turned):
+    if isinstance(array, Coded) and (stored_dtype(array), array.transposed) == (dtype, transposed):
         return array
-    seen = array.T if turned else array
+    seen = array.T if transposed else array
     blocks = Deferred(coded_shape(seen.shape), dtype, lambda: coded(np.asarray(seen), dtype))
-    return Coded(blocks, array.shape, turned)
+    return Coded(blocks, array.shape, transposed)

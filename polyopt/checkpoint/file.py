@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from polyopt.formats import safetensors_file
 from polyopt.formats.blocks import Progress
-from polyopt.formats.mapping import checksum, map_file
+from polyopt.formats.mapped_files import checksum, map_file
 from polyopt.formats.refusals import (
     RefusalError,
     blaming,

@@ -6,19 +6,25 @@ from typing import Any, NamedTuple
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fusions import fusing_steps
-from polyopt.checkpoint.history import Change, History, lineages
-from polyopt.checkpoint.layers import read_weights
 from polyopt.checkpoint.match import pair, renamed, without_tensors
 from polyopt.checkpoint.orientation import Placed, orient
 from polyopt.checkpoint.pair import paired_names
 from polyopt.checkpoint.patterns import renamer, select
-from polyopt.checkpoint.reshape import Reshaping, attention_reshapings, reshaped
+from polyopt.checkpoint.reshape import (
+    Change,
+    History,
+    Reshaping,
+    attention_reshapings,
+    lineages,
+    reshaped,
+)
 from polyopt.checkpoint.weights import (
     BATCH_COUNTER,
     LINEAR,
     UNSURE,
     Naming,
     Weight,
+    read_weights,
     spellings,
     state_layers,
     unwrapped,
@@ -32,7 +38,7 @@ from polyopt.rule import Rule, from_record
 Rename = Mapping[str, str] | Callable[[str], str]
 
 
-class Target(NamedTuple):
+class TargetModel(NamedTuple):
     """Without a `model`, it has the checkpoint's names and its framework's own layers."""
 
     naming: Naming
@@ -47,7 +53,7 @@ class Target(NamedTuple):
     keeps_types: bool = False  # The model's tensors take the types of the checkpoint's.
 
 
-class Earlier(NamedTuple):
+class EarlierConversion(NamedTuple):
     """What the conversion that wrote the files changed, so that the way back can undo it."""
 
     framework: str = ""
@@ -57,12 +63,12 @@ class Earlier(NamedTuple):
     changes: Sequence[Change] = ()
 
 
-class Source(NamedTuple):
+class SourceModel(NamedTuple):
     """`keys` has the files' own spelling of each name."""
 
     naming: Naming
     keys: Mapping[str, str]
-    earlier: Earlier
+    earlier: EarlierConversion
 
 
 def _check_state(checkpoint: Checkpoint, classes: Collection[type[Rule]]) -> None:
@@ -86,7 +92,7 @@ def _check_state(checkpoint: Checkpoint, classes: Collection[type[Rule]]) -> Non
 
 
 def _inferred(
-    checkpoint: Checkpoint, source: Source, target: Target, findings: Findings
+    checkpoint: Checkpoint, source: SourceModel, target: TargetModel, findings: Findings
 ) -> list[Weight]:
     """Return the tensors of a target model that is built of its framework's own layers."""
     naming, crosses = target.naming, target.naming.framework != checkpoint.framework
@@ -142,7 +148,9 @@ def _inferred(
     return [x for x in weights if naming.counts_batches or not x.names[0].endswith(BATCH_COUNTER)]
 
 
-def _projections(checkpoint: Checkpoint, source: Source, target: Target) -> Collection[str]:
+def _projections(
+    checkpoint: Checkpoint, source: SourceModel, target: TargetModel
+) -> Collection[str]:
     """Return the names among which the target's attention layers have theirs."""
     if target.model is not None:
         return {name for each in target.model for name in each.names}
@@ -156,7 +164,7 @@ def _projections(checkpoint: Checkpoint, source: Source, target: Target) -> Coll
 
 
 def _skipping(
-    checkpoint: Checkpoint, keys: Mapping[str, str], target: Target, findings: Findings
+    checkpoint: Checkpoint, keys: Mapping[str, str], target: TargetModel, findings: Findings
 ) -> tuple[Checkpoint, set[Weight]]:
     """Return the checkpoint without what --skip names, and the template's tensors that it names."""
     if not target.skip:
@@ -179,7 +187,7 @@ def _skipping(
     return without_tensors(checkpoint, chosen), set(kept)
 
 
-def _rename(checkpoint: Checkpoint, source: Source, target: Target) -> dict[str, str]:
+def _rename(checkpoint: Checkpoint, source: SourceModel, target: TargetModel) -> dict[str, str]:
     """Return each name's new one. The model's tensors take the spelling that then matches."""
     names = [x for name, info in checkpoint.tensors.items() for x in (name, *info.aliases)]
     rename, model = target.rename or {}, target.model or []
@@ -227,7 +235,7 @@ def _check_types(checkpoint: Checkpoint, placed: Sequence[Placed], findings: Fin
         )
 
 
-def _go_back(history: History, source: Source, target: Target) -> None:
+def _go_back(history: History, source: SourceModel, target: TargetModel) -> None:
     """Undo an earlier conversion's changes on the way back, unless the user knows better."""
     earlier = source.earlier
     if target.rename or target.naming.framework != earlier.framework or not earlier.changes:
@@ -241,8 +249,8 @@ def _go_back(history: History, source: Source, target: Target) -> None:
 
 def aligned(
     checkpoint: Checkpoint,
-    source: Source,
-    target: Target,
+    source: SourceModel,
+    target: TargetModel,
     remedy: str,
     findings: Findings,
     skipped: Collection[Weight] = (),
@@ -264,7 +272,7 @@ def aligned(
 
 
 def fit(
-    checkpoint: Checkpoint, source: Source, target: Target, findings: Findings
+    checkpoint: Checkpoint, source: SourceModel, target: TargetModel, findings: Findings
 ) -> tuple[Checkpoint, list[Placed], list[Change]]:
     """Return the checkpoint in the target's names and shapes, its tensors, and the changes."""
     _check_state(checkpoint, target.classes)

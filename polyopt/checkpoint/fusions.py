@@ -7,10 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Fusion
-from polyopt.checkpoint.pair import Tensor, layers_of, tensors_in, tensors_of_model, unmatched
+from polyopt.checkpoint.pair import (
+    GATE_UP,
+    QKV,
+    Tensor,
+    layers_of,
+    tensors_in,
+    tensors_of_model,
+    unmatched,
+    words_of,
+)
 from polyopt.checkpoint.reshape import Reshaping
 from polyopt.checkpoint.weights import Weight
-from polyopt.checkpoint.words import GATE_UP, QKV, words_of
 from polyopt.errors import CheckpointError
 
 Layers = Mapping[str, Mapping[str, Tensor]]
@@ -65,9 +73,9 @@ def _unknown_order(name: str) -> CheckpointError:
 
 class _Fuser:
     def __init__(
-        self, checkpoint: Checkpoint, model: Sequence[Weight], blocks: int | None, told: Findings
+        self, checkpoint: Checkpoint, model: Sequence[Weight], blocks: int | None, stated: Findings
     ) -> None:
-        self._blocks, self._findings = blocks, told
+        self._blocks, self._findings = blocks, stated
         self._sides = tensors_in(checkpoint), tensors_of_model(model)
         self._ours = {name: x.fusion for name, x in checkpoint.tensors.items() if x.fusion}
         self._theirs = {x.names[0]: x.fusion for x in model if x.fusion}
@@ -164,8 +172,12 @@ def _rows(part: Tensor, whole: Tensor) -> int:
 
 
 def fusing_steps(
-    checkpoint: Checkpoint, model: Sequence[Weight], join: bool, blocks: int | None, told: Findings
+    checkpoint: Checkpoint,
+    model: Sequence[Weight],
+    join: bool,
+    blocks: int | None,
+    stated: Findings,
 ) -> list[Reshaping]:
     """Return the splits, or else the joins, that the target calls for."""
-    fuser = _Fuser(checkpoint, model, blocks, told)
+    fuser = _Fuser(checkpoint, model, blocks, stated)
     return [x for parts in (QKV, GATE_UP) for x in (fuser.joins if join else fuser.splits)(parts)]

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.history import Lineage
 from polyopt.checkpoint.info import Layer
-from polyopt.checkpoint.reshape import same_kernel
+from polyopt.checkpoint.reshape import Lineage, same_kernel
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import as_type
@@ -50,9 +49,9 @@ class Placed:
         return fitted.state[self.name].laid_out(fitted.weights[self.name].shape, self.stored)
 
 
-def _order(layer: Layer, turned: bool = False) -> str | None:
+def _order(layer: Layer, transposed: bool = False) -> str | None:
     if layer in LINEAR:
-        return _IN_OUT if turned or layer == "in-out" else _OUT_IN
+        return _IN_OUT if transposed or layer == "in-out" else _OUT_IN
     return None if layer in UNSURE else _AS_IT_IS
 
 

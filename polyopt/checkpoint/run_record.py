@@ -12,12 +12,11 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.description import Description, checkpoint_fields, describe
-from polyopt.checkpoint.output import copy_access, most_private
 from polyopt.checkpoint.samples import sampled_shape
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.output import copy_access, folder_beside, most_private, remove_abandoned
 from polyopt.formats.refusals import RefusalError, blaming, damaged
 from polyopt.formats.schema import Count, FieldError, PositiveCount, validated
-from polyopt.formats.temporaries import folder_beside, remove_abandoned
 from polyopt.model.arrays import NumpyArray, Shape
 
 FORMAT_VERSION = 1

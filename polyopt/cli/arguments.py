@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from polyopt.errors import CheckpointError
-from polyopt.formats.mapping import check_regular
+from polyopt.formats.mapped_files import check_regular
 from polyopt.formats.refusals import blaming, is_out_of_memory
 from polyopt.frameworks.load_options import LoadOptions
 from polyopt.rule import Rule

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from polyopt.checkpoint.output import check_replaceable, replacing_file
 from polyopt.errors import CheckpointError
+from polyopt.formats.output import check_replaceable, replacing_file
 from polyopt.formats.refusals import is_out_of_memory
 
 

@@ -38,7 +38,7 @@ from polyopt.compiler.stand_in import STAND_IN, recording
 from polyopt.compiler.step import Update, clipping_factor, gradient_norm
 from polyopt.compiler.tape import Tape
 from polyopt.compiler.trace import trace
-from polyopt.formats.temporaries import scratch_folder
+from polyopt.formats.output import scratch_folder
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.model.layout import state_layout

@@ -9,7 +9,7 @@ from typing import Any
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fit import Earlier, Source
+from polyopt.checkpoint.fit import EarlierConversion, SourceModel
 from polyopt.checkpoint.info import Role, Scaler, TensorInfo, Training
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.compiler.traits import traits
@@ -27,46 +27,46 @@ from polyopt.rule import Rule, to_record
 
 
 @dataclass
-class Origin:
+class Provenance:
     """How a checkpoint was read, for the report and for `verify`."""
 
     paths: list[Path]
-    hints: LoadOptions
+    options: LoadOptions
     findings: Findings
-    outline: OptimizerState | None = None
+    optimizer: OptimizerState | None = None
     weights: dict[str, Weight] = field(default_factory=dict)
-    earlier: Earlier = field(default_factory=Earlier)
+    earlier: EarlierConversion = field(default_factory=EarlierConversion)
 
 
-def origin_of(checkpoint: Checkpoint) -> Origin:
+def provenance_of(checkpoint: Checkpoint) -> Provenance:
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(
             f"Expected a checkpoint, as from polyopt.load(path), not a {type(checkpoint).__name__}."
         )
-    origin: Origin = checkpoint.origin or Origin([], {}, Findings())
+    provenance: Provenance = checkpoint.provenance or Provenance([], {}, Findings())
     for each in checkpoint.omissions:  # A saved or pickled checkpoint has no other findings.
-        origin.findings.omit(each.kind, each.what, each.remedy)
-    return origin
+        provenance.findings.omit(each.kind, each.what, each.remedy)
+    return provenance
 
 
-def source_of(checkpoint: Checkpoint) -> Source:
-    origin = origin_of(checkpoint)
-    keys = {name: weight.keys[0] for name, weight in origin.weights.items()}
-    return Source(naming_of(checkpoint.framework), keys, origin.earlier)
+def source_of(checkpoint: Checkpoint) -> SourceModel:
+    provenance = provenance_of(checkpoint)
+    keys = {name: weight.keys[0] for name, weight in provenance.weights.items()}
+    return SourceModel(naming_of(checkpoint.framework), keys, provenance.earlier)
 
 
 def _layout(
-    weight: Weight, group: StoredGroup | None, member: StoredParam | None
+    weight: Weight, group: StoredGroup | None, param_state: StoredParam | None
 ) -> Callable[[Any], Any]:
     """Return what gives a stored array the checkpoint's layout: that in which the rule saw it."""
     shape = weight.array.shape
     padded = weight.layer == "conv1d" and len(shape) == 4 and shape[2] == 1
-    if group and member and (padded or member.transposed or weight.transposed):
+    if group and param_state and (padded or param_state.transposed or weight.transposed):
         padded &= not traits(group.rule, weight.spec).oriented
-        oriented = len(shape) == 2 and notices_orientation(member, group.rule)
-        if (oriented or member.transposed) and member.transposed != weight.transposed:
-            weight.transposed = member.transposed
-            weight.layer = "linear" if member.transposed else "in-out"
+        oriented = len(shape) == 2 and notices_orientation(param_state, group.rule)
+        if (oriented or param_state.transposed) and param_state.transposed != weight.transposed:
+            weight.transposed = param_state.transposed
+            weight.layer = "linear" if param_state.transposed else "in-out"
     if padded:
         return lambda array: array.reshape(*shape[:2], shape[3])
     return lambda array: array.T if weight.transposed else array
@@ -74,10 +74,10 @@ def _layout(
 
 def _saved_groups(group: StoredGroup, native: NativeClass | None) -> Iterator[SavedGroup]:
     names, rules = defaultdict(list), dict[str, Rule]()
-    for member in (x for x in group.parameters if x.param.spec.dtype in FLOAT_SIZES):
-        if (dtype := member.param.spec.dtype) not in rules:
+    for param_state in (x for x in group.parameters if x.param.spec.dtype in FLOAT_SIZES):
+        if (dtype := param_state.param.spec.dtype) not in rules:
             rules[dtype] = native.dialect.for_dtype(group.rule, dtype) if native else group.rule
-        names[rules[dtype], member.precision].append(member.param.names[0])
+        names[rules[dtype], param_state.precision].append(param_state.param.names[0])
     for (rule, precision), each in names.items():
         yield ParamGroup(
             to_record(rule),
@@ -103,55 +103,57 @@ def _role(weight: Weight, is_held: bool, has_groups: bool) -> Role:
 def assemble(
     naming: Naming,
     weights: Sequence[Weight],
-    origin: Origin,
+    provenance: Provenance,
     *,
     scaler: Scaler | None = None,
     training: Training | None = None,
 ) -> Checkpoint:
-    """Return the checkpoint of a model and of `origin`'s optimizer. It shares their arrays."""
-    outline = origin.outline or OptimizerState(naming.framework, None, [], None)
-    places = {member.param: (group, member) for group, member in outline.pairs}
-    natives = {id(group): each.native for each in outline.optimizers for group in each.groups}
-    groups = [each for group in outline.groups for each in _saved_groups(group, natives[id(group)])]
+    """Return the checkpoint of a model and of `provenance`'s optimizer. It shares their arrays."""
+    optimizer = provenance.optimizer or OptimizerState(naming.framework, None, [], None)
+    places = {param_state.param: (group, param_state) for group, param_state in optimizer.pairs}
+    natives = {id(group): each.native for each in optimizer.optimizers for group in each.groups}
+    groups = [
+        each for group in optimizer.groups for each in _saved_groups(group, natives[id(group)])
+    ]
     training = training or Training()
-    if outline.members and outline.counts_steps and training.step is None:
-        training = replace(training, step=max(outline.steps))
+    if optimizer.param_states and optimizer.counts_steps and training.step is None:
+        training = replace(training, step=max(optimizer.steps))
     checkpoint = Checkpoint(
         framework=naming.framework,
         weights={},
         tensors={},
         groups=groups,
         state={},
-        schedule_position=outline.position,
-        evaluating=outline.evaluating,
+        schedule_position=optimizer.position,
+        evaluating=optimizer.evaluating,
         scaler=scaler,
         training=training,
-        omissions=tuple(origin.findings.omissions),
-        origin=origin,
+        omissions=tuple(provenance.findings.omissions),
+        provenance=provenance,
     )
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.
     irregular = naming.in_out or any(each.layer == "in-out" for each in weights)
     unheld = []
     for weight in weights:
-        name, (group, member) = weight.names[0], places.get(weight, (None, None))
-        change = _layout(weight, group, member)
-        role = _role(weight, member is not None, bool(groups))
-        if role == "frozen" and not (weight.role or member):
+        name, (group, param_state) = weight.names[0], places.get(weight, (None, None))
+        change = _layout(weight, group, param_state)
+        role = _role(weight, param_state is not None, bool(groups))
+        if role == "frozen" and not (weight.role or param_state):
             unheld.append(name)
         layer = "unknown" if irregular and weight.layer == "unstated" else weight.layer
         checkpoint.tensors[name] = TensorInfo(role, layer, tuple(weight.names[1:]), weight.fusion)
-        checkpoint.weights[name], origin.weights[name] = change(weight.array), weight
+        checkpoint.weights[name], provenance.weights[name] = change(weight.array), weight
         if weight.average is not None:
             checkpoint.average[name] = change(weight.average)
-        if group and member and member.step:
-            state = checkpoint.state[name] = member.laid_out(weight.array.shape, change)
+        if group and param_state and param_state.step:
+            state = checkpoint.state[name] = param_state.laid_out(weight.array.shape, change)
             # Under a native class's keys, our own optimizer leaves out state that nothing reads.
             if group.dialect and natives[id(group)] is None:
                 spec = Spec(checkpoint.weights[name].shape, weight.spec.dtype)
                 for key, each in state_layout(without_lr(group.rule), spec).arrays.items():
                     state.arrays.setdefault(key, hollow(each))
     if unheld:
-        origin.findings.assumed.append(
+        provenance.findings.assumed.append(
             f"The optimizer does not hold {listing(unheld)}: frozen, unused or buffers."
         )
     infer_units(checkpoint)
@@ -160,14 +162,14 @@ def assemble(
 
 def detach(checkpoint: Checkpoint, own: Callable[[Any], NumpyArray]) -> Checkpoint:
     """Give a checkpoint its `own` arrays, and have it let go of the files or live tensors."""
-    origin = origin_of(checkpoint)
-    origin.outline = origin.outline and replace(
-        origin.outline,
+    provenance = provenance_of(checkpoint)
+    provenance.optimizer = provenance.optimizer and replace(
+        provenance.optimizer,
         groups=[],
         tree={},
-        parts=[replace(x, groups=[], tree={}) for x in origin.outline.parts],
+        parts=[replace(x, groups=[], tree={}) for x in provenance.optimizer.parts],
     )
-    for weight in origin.weights.values():
+    for weight in provenance.weights.values():
         weight.array, weight.tensor, weight.average = hollow(weight.spec), None, None
     for arrays in (
         checkpoint.weights,

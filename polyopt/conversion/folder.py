@@ -12,11 +12,19 @@ from typing import Any
 from msgspec import Struct
 
 from polyopt.checkpoint.file import FILE_NAME
-from polyopt.checkpoint.output import copy_access, most_private, real_path, sync
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import Progress
+from polyopt.formats.output import (
+    NEW,
+    OLD,
+    copy_access,
+    folder_beside,
+    most_private,
+    real_path,
+    remove_abandoned,
+    sync,
+)
 from polyopt.formats.schema import FieldError, validated
-from polyopt.formats.temporaries import NEW, OLD, folder_beside, remove_abandoned
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import read_json
 from polyopt.frameworks.report_file import REPORT

@@ -22,17 +22,17 @@ class FrameworkDestination(Destination):
 
     def files(self, result: Result) -> dict[str, File]:
         framework = self.framework
-        trees = framework.state_dicts(result.values(), result.weights, result.outline)
+        trees = framework.state_dicts(result.values(), result.weights, result.optimizer)
         names = framework.file_names
         return {name: File(framework.name, x) for name, x in zip(names, trees, strict=False)}
 
     def code(self, result: Result) -> list[str]:
         paths = (self.request.folder / name for name in self.framework.file_names)
-        lines, checkpoint = self.framework.resume_code(result.outline, *paths), result.checkpoint
+        lines, checkpoint = self.framework.resume_code(result.optimizer, *paths), result.checkpoint
         if checkpoint.scaler:
             lines += self.framework.scaler_code(checkpoint.scaler)
         counters = {"step": checkpoint.training.step, "epoch": checkpoint.training.epoch}
-        if result.outline:
+        if result.optimizer:
             lines += [f"{name} = {literal(x)}" for name, x in counters.items() if x is not None]
         return lines
 

@@ -11,15 +11,14 @@ from typing import Any
 from polyopt.checkpoint import file
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.weights import Weight
-from polyopt.conversion.assembly import origin_of
+from polyopt.conversion.assembly import provenance_of
 from polyopt.conversion.load import model_of, open_run, read_files
 from polyopt.conversion.target import choose
 from polyopt.conversion.training import carried
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import hollow
 from polyopt.formats.schema import to_json
-from polyopt.frameworks.catalogue import FRAMEWORKS
-from polyopt.frameworks.causes import cause, namesakes, related
+from polyopt.frameworks.catalogue import FRAMEWORKS, cause, namesakes, related
 from polyopt.frameworks.constructor import Constructor
 from polyopt.frameworks.load_options import LoadOptions, prepared, reading
 from polyopt.frameworks.run import OptimizerState, stored_param
@@ -51,16 +50,16 @@ def _tensor(name: str, array: Any, layer: str, **more: Any) -> dict[str, Any]:
     }
 
 
-def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
+def describe_files(paths: Sequence[Path], options: LoadOptions) -> dict[str, Any]:
     """Say what the files hold. What would stop a conversion is reported as `needs`, not raised."""
     try:
-        checkpoint = open_run(paths, hints)
+        checkpoint = open_run(paths, options)
     except CheckpointError as refusal:
         if len(paths) == 1 and file.find(paths[0]):
             raise
         with reading(paths):
-            saved = read_files(paths, prepared(hints))
-            weights, state = model_of(saved), saved.parts.optimizer
+            saved = read_files(paths, prepared(options))
+            weights, state = model_of(saved), saved.contents.optimizer
             fitting = [] if state is None else saved.framework.candidates(state)
         if not weights and state is None:
             raise
@@ -71,9 +70,9 @@ def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
             "needs": str(refusal),
             **_summary([_tensor(each.keys[0], each.array, each.layer) for each in weights]),
         }
-    origin = origin_of(checkpoint)
+    provenance = provenance_of(checkpoint)
     optimizer_name = "polyopt" if checkpoint.groups else None
-    stored = {name: (each.keys[0], each.array) for name, each in origin.weights.items()}
+    stored = {name: (each.keys[0], each.array) for name, each in provenance.weights.items()}
     tensors = [
         _tensor(
             *stored.get(name, (name, checkpoint.weights[name])),
@@ -85,7 +84,7 @@ def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
     ]
     return {
         "framework": checkpoint.framework,
-        "optimizer": origin.outline.name if origin.outline else optimizer_name,
+        "optimizer": provenance.optimizer.name if provenance.optimizer else optimizer_name,
         "needs": None,
         "step": max((state.step for state in checkpoint.state.values()), default=0),
         "schedule_position": checkpoint.schedule_position,
@@ -101,29 +100,31 @@ def describe_files(paths: Sequence[Path], hints: LoadOptions) -> dict[str, Any]:
         ],
         **json.loads(to_json(carried(checkpoint))),
         "average": list(checkpoint.average),
-        **origin.findings.as_json(),
+        **provenance.findings.as_json(),
         **_summary(tensors),
     }
 
 
-def _outline_of(rule: Rule, framework: str, lazy: bool) -> OptimizerState:
-    member = stored_param(Weight([""], [""], hollow(Spec((2, 2), "float32"))))
+def _optimizer_of(rule: Rule, framework: str, lazy: bool) -> OptimizerState:
+    param_state = stored_param(Weight([""], [""], hollow(Spec((2, 2), "float32"))))
     return OptimizerState(
-        framework, None, [ParamGroup(rule, [member], base_lr=rule.lr, lazy=lazy)], None
+        framework, None, [ParamGroup(rule, [param_state], base_lr=rule.lr, lazy=lazy)], None
     )
 
 
 def class_for(rule: Rule, framework: str, lazy: bool) -> NativeClass | None:
     """Return the framework's class that follows a rule, if there is one."""
-    return choose(_outline_of(rule, framework, lazy), Findings())
+    return choose(_optimizer_of(rule, framework, lazy), Findings())
 
 
-def recipe_of(rule: Rule, framework: str, lazy: bool, native: NativeClass | None) -> Constructor:
+def constructor_of(
+    rule: Rule, framework: str, lazy: bool, native: NativeClass | None
+) -> Constructor:
     """Return the call of a class, or without one of our `Optimizer`, for one group."""
-    outline = _outline_of(rule, framework, lazy)
-    outline.native, outline.groups[0].dialect = native, native.dialect if native else None
-    outline.drop_in = bool(native and mishandled(native.dialect, [rule]))
-    return FRAMEWORKS[framework].recipe(outline)
+    optimizer = _optimizer_of(rule, framework, lazy)
+    optimizer.native, optimizer.groups[0].dialect = native, native.dialect if native else None
+    optimizer.drop_in = bool(native and mishandled(native.dialect, [rule]))
+    return FRAMEWORKS[framework].constructor(optimizer)
 
 
 def _meaning(entry: Entry) -> str:
@@ -140,18 +141,18 @@ def explain(
     native: NativeClass, given: Mapping[str, Any], targets: Sequence[str]
 ) -> dict[str, Any]:
     """Say what a class computes, and what computes the same elsewhere."""
-    rate = native.rate_argument
+    lr = native.rate_argument
     # The rate changes no formula, so it need not be asked for.
     defaults = {
         name: 0.9 if name == "momentum" else 0.001
-        for name in (rate, "momentum")
+        for name in (lr, "momentum")
         if name in native.dialect.arguments
     }
     arguments = defaults | native.defaults | native.known(given)
     rule, elsewhere = native.rule(arguments), []
     for framework in targets or [each for each in FRAMEWORKS if each != native.framework]:
         same = class_for(rule, framework, native.dialect.lazy)
-        recipe = recipe_of(rule, framework, native.dialect.lazy, same)
+        constructor = constructor_of(rule, framework, native.dialect.lazy, same)
         others = {}
         for other in namesakes(native):
             if other.framework == framework and other != same:
@@ -173,7 +174,7 @@ def explain(
             {
                 "framework": framework,
                 "native": same and str(same),
-                "constructor": FRAMEWORKS[framework].example_call(recipe),
+                "constructor": FRAMEWORKS[framework].example_call(constructor),
                 "state": same and _state_keys(same),
                 "namesakes": others,
             }

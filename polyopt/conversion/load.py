@@ -10,27 +10,27 @@ from typing_extensions import Unpack
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from polyopt.checkpoint.findings import Findings, Setting, SettingOrigin
-from polyopt.checkpoint.fit import Earlier
+from polyopt.checkpoint.fit import EarlierConversion
 from polyopt.checkpoint.info import Layer
-from polyopt.checkpoint.layers import read_weights
 from polyopt.checkpoint.weights import (
     BATCH_COUNTER,
     STATABLE_LAYERS,
     STATISTICS,
     Weight,
+    read_weights,
     state_layers,
 )
-from polyopt.conversion.assembly import Origin, assemble, detach
+from polyopt.conversion.assembly import Provenance, assemble, detach
 from polyopt.conversion.report import inherit
-from polyopt.conversion.training import complete_recipe, with_told_recipe
+from polyopt.conversion.training import add_training_settings, with_stated_schedule
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import needing_memory
 from polyopt.frameworks.catalogue import CLASSES, USUAL
 from polyopt.frameworks.files import read_report
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.load_options import Context, LoadOptions, StrPath, prepared, reading
-from polyopt.frameworks.raw import Parts, different_steps
+from polyopt.frameworks.load_options import LoadOptions, ReadContext, StrPath, prepared, reading
+from polyopt.frameworks.raw import RunContents, different_steps
 from polyopt.frameworks.report_file import REPORT, Report
 from polyopt.frameworks.run import OptimizerState, StoredParam
 from polyopt.model.dialect import mishandled
@@ -39,62 +39,64 @@ from polyopt.trainers.catalogue import READERS
 from polyopt.trainers.inputs import Inputs, RawRun
 
 
-def read_files(paths: Sequence[Path], hints: LoadOptions, usual: Framework = USUAL) -> RawRun:
+def read_files(paths: Sequence[Path], options: LoadOptions, usual: Framework = USUAL) -> RawRun:
     """Read the files, and folders of them. `usual` settles what safetensors leaves open."""
-    inputs = Inputs(paths, hints, usual)
+    inputs = Inputs(paths, options, usual)
     return next(filter(None, (read(inputs) for read in READERS)), None) or inputs.saved()
 
 
 def model_of(saved: RawRun, option: str = "--layer") -> list[Weight]:
     """Return the model's tensors, with all that the files and the user tell of them."""
-    (_, parts, context), naming = saved, saved.framework.naming
+    (_, contents, context), naming = saved, saved.framework.naming
     rows = context.report["tensors"] if context.report else []
-    if absent := sorted({row["destination"] for row in rows} - parts.weights.keys()):
+    if absent := sorted({row["destination"] for row in rows} - contents.weights.keys()):
         raise CheckpointError(
             f"{REPORT} lists {listing(absent)}, which the files lack. One of them is cut short, or "
             "another run's: convert again, or name the files without the report."
         )
     keys = [(row["destination"], *row.get("aliases", ())) for row in rows]
-    known = dict(parts.names)
+    known = dict(contents.names)
     for row_keys, row in zip(keys, rows, strict=True):
         known |= zip(row_keys, row.get("names", ()), strict=False)
-    if isinstance(names := context.hints.get("names"), Mapping):
-        parts.generated |= names
+    if isinstance(names := context.options.get("names"), Mapping):
+        contents.generated |= names
     for first, *others in keys:  # Some formats cannot share an array.
         tied = [
             key
             for key in others
-            if same_values(parts.weights.get(key, parts.weights[first]), parts.weights[first])
+            if same_values(
+                contents.weights.get(key, contents.weights[first]), contents.weights[first]
+            )
         ]
-        parts.weights |= dict.fromkeys(tied, parts.weights[first])
-    weights = read_weights(naming, parts.weights, parts.generated, known)
+        contents.weights |= dict.fromkeys(tied, contents.weights[first])
+    weights = read_weights(naming, contents.weights, contents.generated, known)
     by_key = {key: each for each in weights for key in each.keys}
     for key, weight in by_key.items():
-        weight.fusion = weight.fusion or parts.fusions.get(key)
-        weight.average = parts.average.get(key, weight.average)
-        if key in parts.layers and key == weight.keys[0]:
-            weight.set_layer(naming, parts.layers[key], "the trainer's model")
+        weight.fusion = weight.fusion or contents.fusions.get(key)
+        weight.average = contents.average.get(key, weight.average)
+        if key in contents.layers and key == weight.keys[0]:
+            weight.set_layer(naming, contents.layers[key], "the trainer's model")
     for row in rows:
         weight = by_key[row["destination"]]
         weight.fusion = row.get("fusion") or weight.fusion
         if row["layer"] in STATABLE_LAYERS:
             weight.set_layer(naming, cast(Layer, row["layer"]), REPORT)
-    state_layers(naming, weights, context.hints.get("layer", {}), option)
+    state_layers(naming, weights, context.options.get("layer", {}), option)
     return weights
 
 
 def _without_loose(
-    weights: list[Weight], outline: OptimizerState | None, saved: RawRun
+    weights: list[Weight], optimizer: OptimizerState | None, saved: RawRun
 ) -> list[Weight]:
     """A tensor that a script saved among the weights is none, unless it is trained or named."""
-    held = {each.param for each in outline.members} if outline else set()
+    held = {each.param for each in optimizer.param_states} if optimizer else set()
     frozen = saved.context.frozen(weights)
     loose = {
         each
         for each in weights
-        if each.keys[0] in saved.parts.loose
+        if each.keys[0] in saved.contents.loose
         and not (each in held or each.names[0] in (*frozen, *STATISTICS, BATCH_COUNTER))
-        and (outline or each.array.size == 1 or each.array.dtype == np.uint8)
+        and (optimizer or each.array.size == 1 or each.array.dtype == np.uint8)
     }
     if loose:
         saved.context.findings.dropped.append(
@@ -104,22 +106,25 @@ def _without_loose(
     return [each for each in weights if each not in loose]
 
 
-def _check_trainer_step(parts: Parts, taken: int) -> None:
+def _check_trainer_step(contents: RunContents, taken: int) -> None:
     """Raise unless the optimizer has taken the trainer's steps, less any that a scaler skipped."""
-    total, skips = parts.training.step, parts.scaler or parts.training.precision == "float16"
+    total, skips = (
+        contents.training.step,
+        contents.scaler or contents.training.precision == "float16",
+    )
     # float32 stops counting at 2^24.
     if total is not None and (total < taken or (taken < min(total, 2**24) and not skips)):
         raise different_steps(f"the Trainer is at step {total} and the optimizer at {taken}")
 
 
-def _note_step(outline: OptimizerState, parts: Parts, context: Context) -> None:
+def _note_step(optimizer: OptimizerState, contents: RunContents, context: ReadContext) -> None:
     """Check the step count against what else tells it, and say how it was found."""
-    hints, step = context.hints, max(outline.steps)
-    if hints.get("step", step) != step:
+    options, step = context.options, max(optimizer.steps)
+    if options.get("step", step) != step:
         raise CheckpointError(
-            f"--step is {hints['step']}, but the state shows {step} steps. Leave it out."
+            f"--step is {options['step']}, but the state shows {step} steps. Leave it out."
         )
-    dialects = [group.dialect for group in outline.groups]
+    dialects = [group.dialect for group in optimizer.groups]
     entries = [entry for dialect in dialects if dialect for entry in dialect.entries]
     how: SettingOrigin
     if None in dialects or any(isinstance(each, Count) for each in entries):
@@ -127,60 +132,67 @@ def _note_step(outline: OptimizerState, parts: Parts, context: Context) -> None:
     elif any(isinstance(each, Power) for each in entries):
         how = "derived"
     else:
-        how = "supplied" if "step" in hints else "assumed"
-    if parts.trainer.strict_step and how in ("read", "derived") and not hints.get("mixed_steps"):
-        _check_trainer_step(parts, step)
+        how = "supplied" if "step" in options else "assumed"
+    if (
+        contents.trainer.strict_step
+        and how in ("read", "derived")
+        and not options.get("mixed_steps")
+    ):
+        _check_trainer_step(contents, step)
     context.findings.settings.append(
-        Setting("step", step, how if outline.optimizers[0].native else "read")
+        Setting("step", step, how if optimizer.optimizers[0].native else "read")
     )
 
 
-def _check_master(member: StoredParam, mixed_steps: bool) -> None:
-    master, weight = member.master, member.param.array
+def _check_master(param_state: StoredParam, mixed_steps: bool) -> None:
+    master, weight = param_state.master, param_state.param.array
     if not isinstance(master, np.ndarray):
         return
     if master.shape != weight.shape or master.dtype != np.float32:
         raise CheckpointError(
-            f"The master weights of {member.name!r} must be float32 of shape {weight.shape}, "
+            f"The master weights of {param_state.name!r} must be float32 of shape {weight.shape}, "
             f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
         )
     # Some kernels truncate where others round, so a last digit may differ.
     close = np.isclose(master, weight.astype(np.float32), rtol=2**-7, atol=2**-24, equal_nan=True)
     if not (close.all() or mixed_steps):
-        raise different_steps(f"{member.name!r} is not its master copy, rounded")
+        raise different_steps(f"{param_state.name!r} is not its master copy, rounded")
 
 
 def _check(
-    outline: OptimizerState, weights: Sequence[Weight], parts: Parts, context: Context
+    optimizer: OptimizerState,
+    weights: Sequence[Weight],
+    contents: RunContents,
+    context: ReadContext,
 ) -> None:
     findings = context.findings
-    if not outline.members:
+    if not optimizer.param_states:
         raise CheckpointError(
             "The optimizer's state belongs to none of the weights. Pass the files of one run."
         )
-    _note_step(outline, parts, context)
+    _note_step(optimizer, contents, context)
     frozen = context.frozen(weights)
-    if held := [each.name for each in outline.members if each.param.names[0] in frozen]:
+    if held := [each.name for each in optimizer.param_states if each.param.names[0] in frozen]:
         raise CheckpointError(
             f"--frozen matches {listing(held)}, which the optimizer holds. Narrow the pattern."
         )
-    for each in outline.optimizers:
+    for each in optimizer.optimizers:
         for name in mishandled(each.native.dialect, each.rules) if each.native else ():
             findings.notes.append(
                 f"{each.native} mishandles this value of {name} on CPU. The result does what was "
                 "asked for, so it may take another course than a run on CPU did."
             )
-    if outline.position is not None:
-        findings.settings.append(Setting("schedule position", outline.position, "read"))
-    for member in outline.members:
-        _check_master(member, context.hints.get("mixed_steps", False))
+    if optimizer.position is not None:
+        findings.settings.append(Setting("schedule position", optimizer.position, "read"))
+    for param_state in optimizer.param_states:
+        _check_master(param_state, context.options.get("mixed_steps", False))
 
 
-def _earlier(report: Report, weights: Sequence[Weight]) -> Earlier:
+def _earlier(report: Report, weights: Sequence[Weight]) -> EarlierConversion:
     rows = report["tensors"]
     in_out = {row["destination"] for row in rows if row.get("source_layer") == "in-out"}
     native = CLASSES.get(report["source"]["optimizer"] or "")
-    return Earlier(
+    return EarlierConversion(
         report["source"]["framework"],
         {name for row in rows for name in row["neutral_names"] if "_proj_" in name},
         {each.names[0] for each in weights if each.keys[0] in in_out}
@@ -191,36 +203,36 @@ def _earlier(report: Report, weights: Sequence[Weight]) -> Earlier:
 
 
 def _read_optimizer(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
-    framework, parts, context = saved
-    if context.hints.get("drop_optimizer"):
+    framework, contents, context = saved
+    if context.options.get("drop_optimizer"):
         context.findings.dropped.append("The optimizer, as asked.")
         return None
-    if parts.optimizer is None and context.stated and not context.stated.dialect.entries:
-        parts.optimizers = [{}]
+    if contents.optimizer is None and context.stated and not context.stated.dialect.entries:
+        contents.optimizers = [{}]
         context.findings.assumed.append(
             f"The run had no schedule: {context.stated} then saves no file."
         )
-    if parts.optimizer is None:
+    if contents.optimizer is None:
         raise CheckpointError(
             f"{shown} holds no optimizer state. Pass the optimizer's file too, or --drop-optimizer "
             "to go without."
         )
-    outline = framework.describe(parts, weights, context)
+    optimizer = framework.describe(contents, weights, context)
     reported = context.report and context.report["target"]["step"]
-    guesses = context.hints.get("step"), parts.training.step, reported, outline.position
+    guesses = context.options.get("step"), contents.training.step, reported, optimizer.position
     step = next((each for each in guesses if each is not None), None)
-    for tree, each in zip(parts.optimizers, outline.optimizers, strict=True):
+    for tree, each in zip(contents.optimizers, optimizer.optimizers, strict=True):
         framework.read_state(tree, each, step, context)
-        outline.evaluating |= each.evaluating
-    if outline.members:
-        complete_recipe(outline, parts, context)
-    _check(outline, weights, parts, context)
-    return outline
+        optimizer.evaluating |= each.evaluating
+    if optimizer.param_states:
+        add_training_settings(optimizer, contents, context)
+    _check(optimizer, weights, contents, context)
+    return optimizer
 
 
-def _open_own_file(path: Path, file: Path, hints: LoadOptions) -> Checkpoint:
+def _open_own_file(path: Path, file: Path, options: LoadOptions) -> Checkpoint:
     """`path` is what the user named: the file, or its folder."""
-    if idle := hints.keys() - {"rules", "schedule", "steps_per_epoch"}:
+    if idle := options.keys() - {"rules", "schedule", "steps_per_epoch"}:
         raise CheckpointError(
             f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
         )
@@ -228,39 +240,39 @@ def _open_own_file(path: Path, file: Path, hints: LoadOptions) -> Checkpoint:
     if (path / REPORT).exists() and (report := read_report(path / REPORT)):
         inherit(findings, report)
     checkpoint = read_checkpoint(file)
-    checkpoint.origin = Origin([path], hints, findings)
-    return with_told_recipe(checkpoint, hints)
+    checkpoint.provenance = Provenance([path], options, findings)
+    return with_stated_schedule(checkpoint, options)
 
 
-def _open_native_files(paths: list[Path], hints: LoadOptions, shown: str) -> Checkpoint:
-    saved = read_files(paths, hints)
-    framework, parts, context = saved
-    if not parts.weights:
+def _open_native_files(paths: list[Path], options: LoadOptions, shown: str) -> Checkpoint:
+    saved = read_files(paths, options)
+    framework, contents, context = saved
+    if not contents.weights:
         raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
     weights = model_of(saved)
     try:
-        outline = _read_optimizer(saved, weights, shown)
+        optimizer = _read_optimizer(saved, weights, shown)
     except CheckpointError as refusal:
         raise CheckpointError(f"{refusal} {context.remark}".strip()) from None
-    origin = Origin(paths, hints, context.findings, outline)
+    provenance = Provenance(paths, options, context.findings, optimizer)
     if context.report:
-        origin.earlier = _earlier(context.report, weights)
-        inherit(origin.findings, context.report)
-    weights = _without_loose(weights, outline, saved)
+        provenance.earlier = _earlier(context.report, weights)
+        inherit(provenance.findings, context.report)
+    weights = _without_loose(weights, optimizer, saved)
     checkpoint = assemble(
-        framework.naming, weights, origin, scaler=parts.scaler, training=parts.training
+        framework.naming, weights, provenance, scaler=contents.scaler, training=contents.training
     )
-    checkpoint.config, checkpoint.lora = parts.config, parts.lora
+    checkpoint.config, checkpoint.lora = contents.config, contents.lora
     return checkpoint
 
 
 def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Checkpoint:
     """Like `load`, but large arrays stay in their files, which must not change meanwhile."""
-    hints, files = prepared(given), [Path(each).absolute() for each in paths]
+    options, files = prepared(given), [Path(each).absolute() for each in paths]
     if len(files) == 1 and (own := file.find(files[0])):
-        return _open_own_file(files[0], own, hints)
+        return _open_own_file(files[0], own, options)
     with reading(paths):
-        return _open_native_files(files, hints, listing(map(str, paths)))
+        return _open_native_files(files, options, listing(map(str, paths)))
 
 
 def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Checkpoint:

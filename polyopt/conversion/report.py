@@ -7,9 +7,9 @@ from polyopt import schedules
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.description import RuleRecord
 from polyopt.checkpoint.findings import Findings, Setting
-from polyopt.checkpoint.history import Change, ancestors
 from polyopt.checkpoint.orientation import Placed
-from polyopt.conversion.assembly import Origin
+from polyopt.checkpoint.reshape import Change, ancestors
+from polyopt.conversion.assembly import Provenance
 from polyopt.conversion.training import carried
 from polyopt.errors import listing
 from polyopt.frameworks.catalogue import FRAMEWORKS
@@ -68,12 +68,12 @@ def inherit(findings: Findings, report: Report) -> None:
         findings.assumed.append("The approximate conversion that wrote these files is good enough.")
 
 
-def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[ReportedTensor]:
+def tensor_rows(placed: Sequence[Placed], provenance: Provenance) -> list[ReportedTensor]:
     rows: list[ReportedTensor] = []
     for each in placed:
         names = ancestors(each.lineage) if each.lineage else ()
         cut: Any = each.lineage if isinstance(each.lineage, Mapping) else None
-        sources = [origin.weights[name] for name in names if name in origin.weights]
+        sources = [provenance.weights[name] for name in names if name in provenance.weights]
         evidence = [*(source.evidence for source in sources[:1]), each.evidence]
         rows.append(
             WrittenTensor(
@@ -98,16 +98,16 @@ def tensor_rows(placed: Sequence[Placed], origin: Origin) -> list[ReportedTensor
     return rows
 
 
-def target_of(framework: str, outline: OptimizerState | None) -> ReportedTarget:
-    if outline is None:
+def target_of(framework: str, optimizer: OptimizerState | None) -> ReportedTarget:
+    if optimizer is None:
         return {"framework": framework, "optimizer": None, "step": None}
     return {
         "framework": framework,
-        "optimizer": outline.name,
-        "constructor": FRAMEWORKS[framework].recipe(outline).constructor,
-        "step": max(outline.steps),
-        "schedule_position": outline.position,
-        "rate": leading_group(outline).rule.lr,
+        "optimizer": optimizer.name,
+        "constructor": FRAMEWORKS[framework].constructor(optimizer).constructor,
+        "step": max(optimizer.steps),
+        "schedule_position": optimizer.position,
+        "rate": leading_group(optimizer).rule.lr,
         "groups": [
             {
                 "parameters": [x.name for x in group.parameters],
@@ -116,14 +116,14 @@ def target_of(framework: str, outline: OptimizerState | None) -> ReportedTarget:
                 "lazy": group.lazy,
                 "schedule": schedules.to_record(group.schedule),
             }
-            for group in outline.groups
+            for group in optimizer.groups
         ],
     }
 
 
 def report_of(
     checkpoint: Checkpoint,
-    origin: Origin,
+    provenance: Provenance,
     findings: Findings,
     *,
     target: ReportedTarget,
@@ -150,10 +150,16 @@ def report_of(
         "files": list(files),
         "source": {
             "framework": checkpoint.framework,
-            "optimizer": origin.outline.name if origin.outline else None,
-            "files": [str(each) for each in origin.paths],
-            "options": {name: value for name, value in origin.hints.items() if name != "rules"}
-            | ({"schedule": repr(origin.hints["schedule"])} if "schedule" in origin.hints else {}),
+            "optimizer": provenance.optimizer.name if provenance.optimizer else None,
+            "files": [str(each) for each in provenance.paths],
+            "options": {
+                name: value for name, value in provenance.options.items() if name != "rules"
+            }
+            | (
+                {"schedule": repr(provenance.options["schedule"])}
+                if "schedule" in provenance.options
+                else {}
+            ),
         },
         "target": target,
         "settings": [

@@ -10,7 +10,7 @@ import numpy as np
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.compact import as_stored, stored_dtype
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fit import Target
+from polyopt.checkpoint.fit import TargetModel
 from polyopt.checkpoint.orientation import Placed
 from polyopt.compiler.compaction import compact_dtypes
 from polyopt.errors import CheckpointError, listing
@@ -51,62 +51,62 @@ def narrowed(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, state=states)
 
 
-def _obstacle(native: NativeClass, outline: OptimizerState) -> str | None:
+def _obstacle(native: NativeClass, optimizer: OptimizerState) -> str | None:
     """Say why a class cannot go on with the run, although it has the mathematics of each group."""
-    rules, dialect = outline.rules, native.dialect
+    rules, dialect = optimizer.rules, native.dialect
     varying = {name for rule in rules for name in differences(rule, rules[0])}
     varying |= {"lr"} if len({rule.lr for rule in rules}) > 1 else set()
     free = {"lr", *varying} if dialect.per_group is None else set(dialect.per_group)
     if varying - free:
         return f"its groups cannot differ in {listing(sorted(varying - free))}"
-    if any(group.lazy != dialect.lazy for group in outline.groups):
+    if any(group.lazy != dialect.lazy for group in optimizer.groups):
         return "it treats sparse gradients otherwise"
-    if outline.position is not None and "lr" not in free:
+    if optimizer.position is not None and "lr" not in free:
         return "it cannot follow a schedule as the saved run did"
-    if dialect.one_count and len(outline.steps) > 1:
+    if dialect.one_count and len(optimizer.steps) > 1:
         return "it keeps one step count for all parameters"
-    for group, member in outline.pairs:
-        spec, arrays = member.param.spec, list(member.arrays.values())
+    for group, param_state in optimizer.pairs:
+        spec, arrays = param_state.param.spec, list(param_state.arrays.values())
         if found := dialect.obstacle(group.rule, spec):
             return found
-        if _is_half(member.param.array) and dialect.half_state != "float32":
+        if _is_half(param_state.param.array) and dialect.half_state != "float32":
             # Compact state has been rounded all along.
-            arrays = [] if member.precision.is_random else arrays
-            narrow = dialect.half_state and member.master is None
-            if not narrow or any(each.dtype != member.param.array.dtype for each in arrays):
+            arrays = [] if param_state.precision.is_random else arrays
+            narrow = dialect.half_state and param_state.master is None
+            if not narrow or any(each.dtype != param_state.param.array.dtype for each in arrays):
                 return "it does not keep float32 state for half-precision weights"
             if dialect.for_dtype(group.rule, spec.dtype) != group.rule:
                 return "it has other defaults for half-precision weights"
     return None
 
 
-def _unclipped(native: NativeClass, outline: OptimizerState) -> str | None:
-    clips = not outline.max_grad_norm or FRAMEWORKS[outline.framework].clips(native, outline)
+def _unclipped(native: NativeClass, optimizer: OptimizerState) -> str | None:
+    clips = not optimizer.max_grad_norm or FRAMEWORKS[optimizer.framework].clips(native, optimizer)
     return None if clips else "it cannot clip all its groups by one norm"
 
 
-def _unrounded(outline: OptimizerState) -> str | None:
+def _unrounded(optimizer: OptimizerState) -> str | None:
     """Say what of the run's precision no native class has."""
-    if any(each.precision.is_compact for each in outline.members):
+    if any(each.precision.is_compact for each in optimizer.param_states):
         return "it does not keep compact state"
-    return "it does not round stochastically" if _stochastic_weights(outline) else None
+    return "it does not round stochastically" if _stochastic_weights(optimizer) else None
 
 
-def _stochastic_weights(outline: OptimizerState) -> list[str]:
-    halves = [x for x in outline.members if _is_half(x.param.array)]
+def _stochastic_weights(optimizer: OptimizerState) -> list[str]:
+    halves = [x for x in optimizer.param_states if _is_half(x.param.array)]
     bare = [x for x in halves if x.master is None]
     return [each.name for each in bare if each.precision.rounding == "stochastic"]
 
 
 def choose(
-    outline: OptimizerState, findings: Findings, preferred: NativeClass | None = None
+    optimizer: OptimizerState, findings: Findings, preferred: NativeClass | None = None
 ) -> NativeClass | None:
-    framework, rules, reasons = FRAMEWORKS[outline.framework], outline.rules, []
+    framework, rules, reasons = FRAMEWORKS[optimizer.framework], optimizer.rules, []
     fitting = [
         x for x in framework.classes if all(x.dialect.from_rule(r) is not None for r in rules)
     ]
     # The class with our own optimizer's layout comes first, unless its kernel has a fault.
-    own = framework.own_dialects(outline.groups)[0]
+    own = framework.own_dialects(optimizer.groups)[0]
     fitting.sort(
         key=lambda each: (
             bool(mishandled(each.dialect, rules)),
@@ -115,12 +115,14 @@ def choose(
         )
     )
     for native in fitting:
-        obstacle = _unrounded(outline) or _obstacle(native, outline) or _unclipped(native, outline)
+        obstacle = (
+            _unrounded(optimizer) or _obstacle(native, optimizer) or _unclipped(native, optimizer)
+        )
         if (obstacle := obstacle or native.dialect.avoided) is None:
             return native
         reasons.append(f"{native} has the mathematics, but {obstacle}.")
-    because = reasons[0] if reasons else f"No class of {outline.framework} has this mathematics."
-    findings.notes.append(f"{because} The state is for {outline.name}.")
+    because = reasons[0] if reasons else f"No class of {optimizer.framework} has this mathematics."
+    findings.notes.append(f"{because} The state is for {optimizer.name}.")
     return None
 
 
@@ -135,27 +137,29 @@ def _nearest_rule(native: NativeClass, rule: Rule) -> Rule:
 
 
 def _demand(
-    outline: OptimizerState,
+    optimizer: OptimizerState,
     native: NativeClass,
     approximate: bool,
     findings: Findings,
     by_trainer: bool,
 ) -> None:
-    remedy = f"Convert --to {outline.framework}" if by_trainer else "Leave --target-optimizer out"
-    if native.framework != outline.framework:
+    remedy = f"Convert --to {optimizer.framework}" if by_trainer else "Leave --target-optimizer out"
+    if native.framework != optimizer.framework:
         raise CheckpointError(
-            f"--target-optimizer must be a class of {outline.framework}, not {native}."
+            f"--target-optimizer must be a class of {optimizer.framework}, not {native}."
         )
     changes: dict[str, Any] = {}
     inexact = []
-    for group in outline.groups:
+    for group in optimizer.groups:
         nearest = _nearest_rule(native, group.rule)
         changes |= differences(group.rule, nearest)
         group.rule = nearest
     if changes:
-        told = ", ".join(f"{name} is {now!r} for {then!r}" for name, (then, now) in changes.items())
-        inexact.append(f"{native} computes something else than the saved run did: {told}.")
-    if keys := _stochastic_weights(outline):
+        stated = ", ".join(
+            f"{name} is {now!r} for {then!r}" for name, (then, now) in changes.items()
+        )
+        inexact.append(f"{native} computes something else than the saved run did: {stated}.")
+    if keys := _stochastic_weights(optimizer):
         inexact.append(
             f"The saved run rounded {listing(keys)} stochastically. {native} rounds to nearest, "
             "which loses small steps."
@@ -163,7 +167,9 @@ def _demand(
     findings.inexact += inexact
     if inexact and not approximate:
         raise CheckpointError(f"{inexact[0]} {remedy}, or accept that with --approximate.")
-    if obstacle := _obstacle(native, outline) or (not by_trainer and _unclipped(native, outline)):
+    if obstacle := _obstacle(native, optimizer) or (
+        not by_trainer and _unclipped(native, optimizer)
+    ):
         raise CheckpointError(f"{native} cannot go on with this run: {obstacle}. {remedy}.")
 
 
@@ -177,7 +183,7 @@ def _first_state(rule: Rule, each: Placed, checkpoint: Checkpoint) -> ParamState
 
 
 def complete_state(
-    outline: OptimizerState, findings: Findings, rounded: Container[StoredParam]
+    optimizer: OptimizerState, findings: Findings, rounded: Container[StoredParam]
 ) -> None:
     """Give members the state that their optimizer keeps and no other, and list the changes.
 
@@ -185,30 +191,34 @@ def complete_state(
     """
     made, lost, anew = set[str](), set[str](), []
     retyped: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for group, member in outline.pairs:
-        if not member.started:
+    for group, param_state in optimizer.pairs:
+        if not param_state.started:
             continue
-        arrays = member.arrays
-        specs = state_layout(group.rule, member.param.spec, member.transposed).arrays
+        arrays = param_state.arrays
+        specs = state_layout(group.rule, param_state.param.spec, param_state.transposed).arrays
         lost |= arrays.keys() - specs.keys()
         made |= specs.keys() - arrays.keys()
         kept = {key: arrays[key] if key in arrays else hollow(spec) for key, spec in specs.items()}
-        seen = Spec(member.param.spec.shape[:: -1 if member.transposed else 1], "float32")
-        dtypes = {key: member.native_dtype or spec.dtype for key, spec in specs.items()}
-        if member.precision.is_compact:
-            dtypes |= compact_dtypes(group.rule, seen, member.precision.state_dtype, member.name)
-            kept = {key: as_stored(x, dtypes[key], member.transposed) for key, x in kept.items()}
-            member.native_dtype = AS_IT_IS
-        member.arrays = kept
-        goes_on = member in rounded and member.precision.is_random
-        if goes_on and member.step and not member.stream:
-            anew.append(member.name)
+        seen = Spec(param_state.param.spec.shape[:: -1 if param_state.transposed else 1], "float32")
+        dtypes = {key: param_state.native_dtype or spec.dtype for key, spec in specs.items()}
+        if param_state.precision.is_compact:
+            dtypes |= compact_dtypes(
+                group.rule, seen, param_state.precision.state_dtype, param_state.name
+            )
+            kept = {
+                key: as_stored(x, dtypes[key], param_state.transposed) for key, x in kept.items()
+            }
+            param_state.native_dtype = AS_IT_IS
+        param_state.arrays = kept
+        goes_on = param_state in rounded and param_state.precision.is_random
+        if goes_on and param_state.step and not param_state.stream:
+            anew.append(param_state.name)
             continue
         for key in specs.keys() & arrays.keys():
             old, new = (
                 x.replace("uint8", "int8") for x in (stored_dtype(arrays[key]), dtypes[key])
             )
-            retyped[old, new][member.name] = None
+            retyped[old, new][param_state.name] = None
     if anew:
         findings.notes.append(f"{listing(anew)} was split or joined, and draws other random bits.")
     if made:
@@ -217,7 +227,7 @@ def complete_state(
         )
     if lost:
         findings.dropped.append(
-            f"The state {listing(sorted(lost))}, which {outline.name} does not keep."
+            f"The state {listing(sorted(lost))}, which {optimizer.name} does not keep."
         )
     for (old, new), keys in retyped.items():
         how, then = ("widened", "less") if old == "int8" or holds(new, old) else ("rounded", "more")
@@ -228,32 +238,32 @@ def complete_state(
             )
 
 
-def _list_surprises(outline: OptimizerState, findings: Findings) -> None:
-    native, notes = outline.native, findings.notes
-    if native and (faults := mishandled(native.dialect, outline.rules)):
-        outline.drop_in = True
+def _list_surprises(optimizer: OptimizerState, findings: Findings) -> None:
+    native, notes = optimizer.native, findings.notes
+    if native and (faults := mishandled(native.dialect, optimizer.rules)):
+        optimizer.drop_in = True
         notes.append(
             f"{native} mishandles this value of {listing(faults)} on CPU, so the code uses "
             "polyopt's drop-in."
         )
-    progress = [x.rule.lr / x.base_lr for x in outline.groups if x.base_lr]
+    progress = [x.rule.lr / x.base_lr for x in optimizer.groups if x.base_lr]
     uneven = progress and not np.allclose(progress, progress[0], rtol=1e-5, atol=0)
-    if uneven and outline.position is not None and not outline.schedules:
+    if uneven and optimizer.position is not None and not optimizer.schedules:
         notes.append(
             "The schedule did not keep the groups' rates in proportion. The code starts from the "
             "present rates, and one schedule for all would keep their present ratios."
         )
-    halves = any(_is_half(each.param.array) for each in outline.members)
+    halves = any(_is_half(each.param.array) for each in optimizer.param_states)
     if halves and native and native.dialect.half_state == "float32" and native.dialect.has_drop_in:
         notes.append(
             f"{native} has no half-precision kernel on CPU. There, use {native.drop_in} instead."
         )
 
 
-def outline_for(
+def optimizer_for(
     checkpoint: Checkpoint,
     placed: Sequence[Placed],
-    target: Target,
+    target: TargetModel,
     demanded: NativeClass | None,
     destination: Destination,
 ) -> OptimizerState:
@@ -279,17 +289,19 @@ def outline_for(
         placed if target.ordered else sorted(placed, key=lambda x: saved_order.get(x.name or "", 0))
     ):
         if each.name is not None and (group := group_of.get(each.name)):
-            member = stored_param(each.target)
-            member.take(each.state(checkpoint))
-            member.precision = group.precision
-            member.transposed = each.stored_transposed and notices_orientation(member, group.rule)
-            group.parameters.append(member)
-            places[member] = each
+            param_state = stored_param(each.target)
+            param_state.take(each.state(checkpoint))
+            param_state.precision = group.precision
+            param_state.transposed = each.stored_transposed and notices_orientation(
+                param_state, group.rule
+            )
+            group.parameters.append(param_state)
+            places[param_state] = each
     groups = [each for each in groups if each.parameters]
-    outline = OptimizerState(
+    optimizer = OptimizerState(
         framework.name, None, groups, checkpoint.schedule_position, checkpoint.evaluating
     )
-    if not destination.title and (obstacle := framework.schedule_obstacle(outline)):
+    if not destination.title and (obstacle := framework.schedule_obstacle(optimizer)):
         findings.omit(
             "schedule",
             f"The schedule's function, since {obstacle}.",
@@ -299,26 +311,26 @@ def outline_for(
             group.schedule = None
     demanded = destination.native if destination.insists else demanded
     if demanded:
-        _demand(outline, demanded, target.approximate, findings, destination.insists)
-    native = outline.native = demanded or choose(outline, findings, destination.native)
-    _list_surprises(outline, findings)
+        _demand(optimizer, demanded, target.approximate, findings, destination.insists)
+    native = optimizer.native = demanded or choose(optimizer, findings, destination.native)
+    _list_surprises(optimizer, findings)
     for group, own in zip(groups, framework.own_dialects(groups), strict=True):
         group.dialect = native.dialect if native else own
         if native:
             group.rule = native.dialect.to_rule(native.dialect.from_rule(group.rule) or {})
-    destination.arrange(outline, checkpoint)
-    started, rounded = [], {x for x in outline.members if x.precision.is_random}
-    for group, member in outline.pairs:
+    destination.arrange(optimizer, checkpoint)
+    started, rounded = [], {x for x in optimizer.param_states if x.precision.is_random}
+    for group, param_state in optimizer.pairs:
         if native:
-            member.precision = FULL_PRECISION
+            param_state.precision = FULL_PRECISION
         if native and native.dialect.half_state == "weight":
-            member.native_dtype = member.param.spec.dtype
-        if not (member.started or framework.starts_lazily):
-            member.take(_first_state(group.rule, places[member], checkpoint))
-            started += [member.name] if member.arrays or member.scalars else []
+            param_state.native_dtype = param_state.param.spec.dtype
+        if not (param_state.started or framework.starts_lazily):
+            param_state.take(_first_state(group.rule, places[param_state], checkpoint))
+            started += [param_state.name] if param_state.arrays or param_state.scalars else []
     if started:
         findings.synthesized.append(
             f"{listing(started)} had no state yet, and gets the first values."
         )
-    complete_state(outline, findings, rounded)
-    return outline
+    complete_state(optimizer, findings, rounded)
+    return optimizer

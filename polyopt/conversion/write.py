@@ -12,19 +12,19 @@ from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.description import describe
 from polyopt.checkpoint.findings import OMITTABLE, Findings
-from polyopt.checkpoint.fit import Rename, Target, fit
-from polyopt.checkpoint.history import Change
-from polyopt.checkpoint.output import sync
-from polyopt.conversion.assembly import origin_of, source_of
+from polyopt.checkpoint.fit import Rename, TargetModel, fit
+from polyopt.checkpoint.reshape import Change
+from polyopt.conversion.assembly import provenance_of, source_of
 from polyopt.conversion.folder import check_output, replacing, write_together
 from polyopt.conversion.framework_files import FrameworkDestination, average_file
 from polyopt.conversion.load import model_of, read_files
 from polyopt.conversion.report import report_of, target_of, tensor_rows
-from polyopt.conversion.target import narrowed, outline_for
-from polyopt.conversion.training import with_told_recipe
+from polyopt.conversion.target import narrowed, optimizer_for
+from polyopt.conversion.training import with_stated_schedule
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named
 from polyopt.formats.blocks import Progress
+from polyopt.formats.output import sync
 from polyopt.formats.refusals import needing_memory
 from polyopt.formats.schema import to_json
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
@@ -105,13 +105,15 @@ def _without(checkpoint: Checkpoint, without: Collection[str], findings: Finding
 def _template(path: Path, framework: Framework, layers: Mapping[str, str]) -> Template:
     with reading([path]):
         saved = read_files([path], {"drop_optimizer": True, "layer": layers}, framework)
-        if saved.framework is not framework or not saved.parts.weights:
+        if saved.framework is not framework or not saved.contents.weights:
             raise CheckpointError(
                 f"--template must hold the weights of the {framework.name} model, but "
-                f"{str(path)!r} has {len(saved.parts.weights)} of {saved.framework.name}. Save a "
-                "fresh target model, and pass that."
+                f"{str(path)!r} has {len(saved.contents.weights)} of {saved.framework.name}. "
+                "Save a fresh target model, and pass that."
             )
-        return Template(model_of(saved, "--target-layer"), saved.parts.config, saved.parts.ordered)
+        return Template(
+            model_of(saved, "--target-layer"), saved.contents.config, saved.contents.ordered
+        )
 
 
 def _size(tree: Any, seen: set[int]) -> int:
@@ -135,7 +137,7 @@ def _fitted(
     checkpoint: Checkpoint, destination: Destination, options: _Options
 ) -> tuple[Result, list[Change]]:
     """Return the run as the destination's model and optimizer hold it, and what that changed."""
-    origin, source = origin_of(checkpoint), source_of(checkpoint)
+    provenance, source = provenance_of(checkpoint), source_of(checkpoint)
     framework, findings = destination.framework, destination.findings
     checkpoint = _without(at_updates(checkpoint), options.get("without", ()), findings)
     checkpoint = destination.prepare(checkpoint)
@@ -152,10 +154,10 @@ def _fitted(
         checkpoint, model = destination.model(checkpoint, template)
     if template and model is not template.weights:
         template = None  # It only gave a trainer its configuration.
-    target = Target(
+    target = TargetModel(
         naming=framework.naming,
         model=model,
-        classes=(*options.get("rules", ()), *origin.hints.get("rules", ()), *BUILT_IN),
+        classes=(*options.get("rules", ()), *provenance.options.get("rules", ()), *BUILT_IN),
         rename=options.get("rename"),
         skip=options.get("skip"),
         layers=layers,
@@ -165,7 +167,7 @@ def _fitted(
         keeps_types=template is None,
     )
     fitted, placed, changes = fit(checkpoint, source, target, findings)
-    if origin.earlier.half_state and origin.earlier.framework == framework.name:
+    if provenance.earlier.half_state and provenance.earlier.framework == framework.name:
         fitted = narrowed(fitted)
 
     named = options.get("target_optimizer")
@@ -178,10 +180,10 @@ def _fitted(
         raise CheckpointError(f"{demanded} is read, and not written. Leave --target-optimizer out.")
     if not fitted.groups:
         return Result(fitted, placed, None), changes
-    outline = outline_for(fitted, placed, target, demanded, destination)
-    if not outline.schedules:
+    optimizer = optimizer_for(fitted, placed, target, demanded, destination)
+    if not optimizer.schedules:
         fitted = replace(fitted, groups=[replace(x, schedule=None) for x in fitted.groups])
-    return Result(fitted, placed, outline), changes
+    return Result(fitted, placed, optimizer), changes
 
 
 def _native_files(
@@ -191,10 +193,10 @@ def _native_files(
     framework = destination.framework
     result, changes = _fitted(checkpoint, destination, options)
     files = destination.files(result) | average_file(framework, result, destination.findings)
-    target = target_of(framework.name, result.outline)
+    target = target_of(framework.name, result.optimizer)
     if destination.title:
         target["trainer"] = to
-    if result.outline and (arguments := destination.trainer_arguments(result)):
+    if result.optimizer and (arguments := destination.trainer_arguments(result)):
         target["arguments"] = arguments
     # A trainer is given a constant schedule where the run has none, and that was not carried.
     is_scheduled = "schedule" not in options.get("without", ()) and all(
@@ -205,7 +207,7 @@ def _native_files(
         writers={name: partial(_write, each) for name, each in files.items()},
         total_bytes=sum(_size(each.tree, set()) for each in files.values()),
         target=target,
-        tensors=tensor_rows(result.placed, origin_of(checkpoint)),
+        tensors=tensor_rows(result.placed, provenance_of(checkpoint)),
         changes=changes,
         code=script(destination.code(result)),
     )
@@ -220,9 +222,9 @@ def _own_file(checkpoint: Checkpoint, request: Request, options: _Options) -> _O
             "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
             "--without or --target option. Give those to `resume`."
         )
-    classes = *options.get("rules", ()), *origin_of(checkpoint).hints.get("rules", ())
+    classes = *options.get("rules", ()), *provenance_of(checkpoint).options.get("rules", ())
     length = request.steps_per_epoch
-    checkpoint = with_told_recipe(
+    checkpoint = with_stated_schedule(
         copy.copy(checkpoint), {"steps_per_epoch": length} if length else {}
     )
     checkpoint.omissions = ()  # `convert` writes nothing unless the user has accepted them.
@@ -320,15 +322,15 @@ def convert(
     check_count("--steps-per-epoch", steps_per_epoch)
     if not set(without) <= set(OMITTABLE):
         raise CheckpointError(f"--without takes {listing(OMITTABLE, 9)}, not {listing(without)}.")
-    origin, folder = origin_of(checkpoint), Path(output)
-    check_output(folder, [*origin.paths, *([Path(template)] if template else [])], force)
+    provenance, folder = provenance_of(checkpoint), Path(output)
+    check_output(folder, [*provenance.paths, *([Path(template)] if template else [])], force)
     framework, cls = WRITERS.get(to) or (FRAMEWORKS.get(to), FrameworkDestination)
     if layout is not None and layout not in cls.layouts:
         raise CheckpointError(
             f"--layout takes {listing(cls.layouts)} for {to}, not {layout!r}. Leave it out."
         )
 
-    findings = copy.deepcopy(origin.findings)
+    findings = copy.deepcopy(provenance.findings)
     request = Request(folder, findings, approximate, steps_per_epoch, layout)
     if framework is None:
         ready = _own_file(checkpoint, request, options)
@@ -338,7 +340,7 @@ def convert(
         findings.check_omissions(without, approximate)
     report = report_of(
         ready.checkpoint,
-        origin,
+        provenance,
         findings,
         target=ready.target,
         tensors=ready.tensors,

@@ -9,8 +9,8 @@ import numpy as np
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fit import Rename, Target, aligned
-from polyopt.checkpoint.history import Lineage, ancestors, lineages, made_from
+from polyopt.checkpoint.fit import Rename, TargetModel, aligned
+from polyopt.checkpoint.reshape import Lineage, ancestors, lineages, made_from
 from polyopt.checkpoint.samples import grid, sampled_shape
 from polyopt.checkpoint.weights import BATCH_COUNTER, UNSURE, Weight
 from polyopt.conversion.assembly import source_of
@@ -134,7 +134,7 @@ def pair_tensors(
         for name, x in second.tensors.items()
     ]
     bare = Checkpoint(first.framework, empty[0], dict(first.tensors), [], {}, None, False)
-    target = Target(naming_of(second.framework), model, (), rename)
+    target = TargetModel(naming_of(second.framework), model, (), rename)
     history = aligned(bare, source_of(first), target, "--rename OLD=NEW", findings)
     origins, mapped = lineages(history.changes, first.tensors), history.checkpoint
     owners = {alias: name for name, x in mapped.tensors.items() for alias in (name, *x.aliases)}

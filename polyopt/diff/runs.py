@@ -15,7 +15,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Rename
 from polyopt.checkpoint.run_record import RunRecord
 from polyopt.checkpoint.samples import gap
-from polyopt.conversion.assembly import origin_of
+from polyopt.conversion.assembly import provenance_of
 from polyopt.conversion.load import open_run
 from polyopt.diff.causes import SIDES, Cause, Causes
 from polyopt.diff.gradients import GradientComparison
@@ -103,7 +103,7 @@ def _open_checkpoint(path: Path, side: str, classes: RuleClasses, causes: Causes
             advice = "Pass that to convert --to polyopt first."
             causes.doubt(f"{side}'s optimizer was not read. {refusal} {advice}")
         return run
-    if assumed := origin_of(run).findings.assumed_settings():
+    if assumed := provenance_of(run).findings.assumed_settings():
         causes.note(f"{side}'s files do not tell {listing(assumed)}, which is assumed.")
     return run
 
@@ -156,7 +156,7 @@ def _compare_settings(
         report("Only the weights were compared.")
         return
     in_a, in_b = (_groups_by_name(run, classes) for run in runs)
-    optimizer = origin_of(runs[1]).outline
+    optimizer = provenance_of(runs[1]).optimizer
     class_name = optimizer.name if optimizer else ""
     for pair in pairs:
         group_a, rule_a = in_a.get(pair.names[0], (None, None))

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyopt.diff.causes import SIDES, Cause
-from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.causes import cause
+from polyopt.frameworks.catalogue import CLASSES, cause
 from polyopt.model.arrays import NumpyArray
 from polyopt.model.groups import Preprocessing
 from polyopt.rule import Rule, differences, with_options

@@ -7,7 +7,7 @@ import numpy as np
 
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import Deferred
-from polyopt.formats.mapping import MAPS
+from polyopt.formats.mapped_files import MAPS
 from polyopt.model.arrays import NumpyArray, dtype_name
 
 Tensor: TypeAlias = NumpyArray | Deferred

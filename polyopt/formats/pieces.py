@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from polyopt.formats.blocks import blocks
-from polyopt.formats.mapping import array_over, joined
+from polyopt.formats.mapped_files import array_over, joined
 from polyopt.formats.refusals import damaged, quoted
 from polyopt.model.arrays import NumpyArray, Shape
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 import safetensors
 
 from polyopt.formats.blocks import Progress, blocks, flat_tensors, spelled
-from polyopt.formats.mapping import array_over
+from polyopt.formats.mapped_files import array_over
 from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,

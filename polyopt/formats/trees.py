@@ -10,7 +10,8 @@ import numpy as np
 
 from polyopt.formats.arrays import Foreign
 from polyopt.formats.blocks import BLOCK_BYTES
-from polyopt.formats.mapping import array_over, checked_shape, read_only
+from polyopt.formats.mapped_files import array_over, checked_shape, read_only
+from polyopt.formats.pickle_parser import Call, Global, LongText, is_key
 from polyopt.formats.refusals import (
     MAX_NESTING,
     MAX_TENSORS,
@@ -21,7 +22,6 @@ from polyopt.formats.refusals import (
     check_limit,
     damaged,
 )
-from polyopt.formats.unpickling import Call, Global, LongText, is_key
 from polyopt.model.arrays import NumpyArray
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})

@@ -15,14 +15,14 @@ class Constructor(NamedTuple):
     arguments: dict[str, Any]
 
 
-def leading_group(outline: OptimizerState) -> StoredGroup:
+def leading_group(optimizer: OptimizerState) -> StoredGroup:
     """Return the group whose rate is the optimizer's own, where others are multiples of it."""
-    return max(outline.groups, key=lambda group: (group.rule.lr > 0, group.base_lr > 0))
+    return max(optimizer.groups, key=lambda group: (group.rule.lr > 0, group.base_lr > 0))
 
 
-def multiplier(outline: OptimizerState, group: StoredGroup) -> float:
+def multiplier(optimizer: OptimizerState, group: StoredGroup) -> float:
     """While a schedule stands at 0, only the base rates show the ratio."""
-    leader = leading_group(outline)
+    leader = leading_group(optimizer)
     if leader.rule.lr:
         return group.rule.lr / leader.rule.lr
     return group.base_lr / leader.base_lr if leader.base_lr else 1.0
@@ -36,40 +36,42 @@ def native_arguments(group: StoredGroup) -> dict[str, Any]:
     return arguments
 
 
-def _own(outline: OptimizerState) -> Constructor:
-    leader, groups = leading_group(outline), []
-    precision = shared_arguments([precision_of(group) for group in outline.groups])
-    if not outline.has_masters and any(is_half(x.param.spec.dtype) for x in outline.members):
+def _own(optimizer: OptimizerState) -> Constructor:
+    leader, groups = leading_group(optimizer), []
+    precision = shared_arguments([precision_of(group) for group in optimizer.groups])
+    if not optimizer.has_masters and any(
+        is_half(x.param.spec.dtype) for x in optimizer.param_states
+    ):
         precision.setdefault("rounding", "nearest")
-    for group in outline.groups:
+    for group in optimizer.groups:
         settings: dict[str, Any] = {"params": [each.name for each in group.parameters]}
-        share = multiplier(outline, group)
+        share = multiplier(optimizer, group)
         settings |= {} if group.rule == leader.rule and share == 1 else {"rule": group.rule}
         settings |= {"sparse": "lazy"} if group.lazy else {}
         groups.append(settings | own_settings(precision_of(group), precision))
-    masters = {"master_weights": True} if outline.has_masters else {}
-    clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
+    masters = {"master_weights": True} if optimizer.has_masters else {}
+    clipping = {"max_grad_norm": optimizer.max_grad_norm} if optimizer.max_grad_norm else {}
     return Constructor(
-        outline.name, groups, {"rule": leader.rule, **masters, **clipping, **precision}
+        optimizer.name, groups, {"rule": leader.rule, **masters, **clipping, **precision}
     )
 
 
-def constructor_for(outline: OptimizerState) -> Constructor:
+def constructor_for(optimizer: OptimizerState) -> Constructor:
     """Return the call at the present rates, in the words that most frameworks use."""
-    native = outline.native
+    native = optimizer.native
     if native is None:
-        return _own(outline)
-    shared, groups = native_arguments(leading_group(outline)), []
-    for group in outline.groups:
+        return _own(optimizer)
+    shared, groups = native_arguments(leading_group(optimizer)), []
+    for group in optimizer.groups:
         own = {name: x for name, x in native_arguments(group).items() if x != shared[name]}
         own.pop("learning_rate", None)
-        if shared.get("learning_rate") is not None and multiplier(outline, group) != 1:
+        if shared.get("learning_rate") is not None and multiplier(optimizer, group) != 1:
             own["lr"] = group.rule.lr
-        groups.append({"params": [member.name for member in group.parameters], **own})
+        groups.append({"params": [param_state.name for param_state in group.parameters], **own})
     defaults = native.defaults
     arguments = {
         name: value
         for name, value in shared.items()
         if name == native.rate_argument or name not in defaults or value != defaults[name]
     }
-    return Constructor(native.drop_in if outline.drop_in else native.path, groups, arguments)
+    return Constructor(native.drop_in if optimizer.drop_in else native.path, groups, arguments)

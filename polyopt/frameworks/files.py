@@ -9,7 +9,8 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats import safetensors_file
 from polyopt.formats.arrays import Foreign
 from polyopt.formats.blocks import Progress
-from polyopt.formats.mapping import check_regular, map_file, member
+from polyopt.formats.mapped_files import check_regular, map_file, shard_path
+from polyopt.formats.pickle_parser import parse
 from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -23,10 +24,9 @@ from polyopt.formats.refusals import (
 )
 from polyopt.formats.schema import parse_json, validated
 from polyopt.formats.trees import attributes_of
-from polyopt.formats.unpickling import parse
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.load_options import StrPath
-from polyopt.frameworks.raw import Contents
+from polyopt.frameworks.raw import FileContents
 from polyopt.frameworks.report_file import Report, checked_report, is_report
 
 # A length, whose low bytes can look like any signature, and then JSON.
@@ -65,12 +65,12 @@ def _refuse_strangers(head: bytes) -> None:
             raise RefusalError(cause, remedy)
 
 
-def _read_file(path: Path, data: memoryview) -> Contents:
+def _read_file(path: Path, data: memoryview) -> FileContents:
     head = bytes(data[:512])
     if _SAFETENSORS.match(head):
         arrays, metadata = safetensors_file.read(path, data)
         owners = [name for name, x in FRAMEWORKS.items() if x.owns_safetensors(arrays, metadata)]
-        return Contents(next(iter(owners), "safetensors"), arrays, metadata)
+        return FileContents(next(iter(owners), "safetensors"), arrays, metadata)
     _refuse_strangers(head)
     for framework in FRAMEWORKS.values():
         if contents := framework.read(path, data):
@@ -81,7 +81,7 @@ def _read_file(path: Path, data: memoryview) -> Contents:
     )
 
 
-def _read_shards(path: Path, data: memoryview) -> Contents:
+def _read_shards(path: Path, data: memoryview) -> FileContents:
     """Follow a Hugging Face index, which maps each tensor's name to a file."""
     check_limit(len(data), MAX_HEADER_BYTES, "bytes of header")
     _refuse_strangers(bytes(data[:512]))
@@ -95,7 +95,7 @@ def _read_shards(path: Path, data: memoryview) -> Contents:
     check_limit(len(places), MAX_TENSORS, "tensors")
     shards = {}
     for name in dict.fromkeys(places.values()):
-        shard = member(path.parent, name)
+        shard = shard_path(path.parent, name)
         with blaming(shard):
             shards[name] = _read_file(shard, map_file(shard))
             if not isinstance(shards[name].tree, dict):
@@ -111,14 +111,14 @@ def _read_shards(path: Path, data: memoryview) -> Contents:
     ordered = [shards[name] for name in sorted(shards)]
     tree = {key: value for contents in ordered for key, value in contents.tree.items()}
     metadata = {key: value for contents in ordered for key, value in contents.metadata.items()}
-    return Contents(kinds.pop(), tree, metadata)
+    return FileContents(kinds.pop(), tree, metadata)
 
 
 def _index_of(folder: Path) -> Path | None:
     return next((folder / name for name in _INDEXES if (folder / name).exists()), None)
 
 
-def read(path: StrPath) -> Contents:
+def read(path: StrPath) -> FileContents:
     """Read a file, an index of shards or a distributed folder. Nothing in it is run or imported.
 
     Arrays are read-only and mostly mapped, so the files must not change while they are in use.

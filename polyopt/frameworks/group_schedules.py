@@ -44,12 +44,12 @@ def held(schedule: Schedule, after: int, factor: float | None = None) -> Schedul
     return Succession(parts=(schedule, last), milestones=(after,))
 
 
-def sampled(rates: Sequence[float], base: float, first: int) -> Schedule:
-    return Table(values=tuple(each / base if base else 1.0 for each in rates), first=first)
+def sampled(lrs: Sequence[float], base: float, first: int) -> Schedule:
+    return Table(values=tuple(each / base if base else 1.0 for each in lrs), first=first)
 
 
-def gives_rate(schedule: Schedule, position: int, base: float, rate: float) -> bool:
-    return math.isclose(base * schedule(position), rate, rel_tol=1e-5, abs_tol=1e-7 * base)
+def gives_lr(schedule: Schedule, position: int, base: float, lr: float) -> bool:
+    return math.isclose(base * schedule(position), lr, rel_tol=1e-5, abs_tol=1e-7 * base)
 
 
 def adopt(
@@ -59,9 +59,7 @@ def adopt(
     pairs = list(zip(groups, found, strict=True))
     for group, schedule in pairs:
         group.base_lr = group.rule.lr if isinstance(schedule, Plateau) else group.base_lr
-    fit = all(
-        x and gives_rate(x, position or 0, group.base_lr, group.rule.lr) for group, x in pairs
-    )
+    fit = all(x and gives_lr(x, position or 0, group.base_lr, group.rule.lr) for group, x in pairs)
     for group, schedule in pairs if fit else ():
         group.schedule = schedule
     return fit
@@ -221,8 +219,8 @@ def at_updates(checkpoint: Checkpoint) -> Checkpoint:
     groups = list(checkpoint.groups)
     for at, group in enumerate(groups):
         if schedule := update_schedule(group.schedule, checkpoint.training):
-            rate = group.base_lr * schedule(checkpoint.schedule_position or 0)
-            rule = group.rule | {"options": group.rule["options"] | {"lr": rate}}
+            lr = group.base_lr * schedule(checkpoint.schedule_position or 0)
+            rule = group.rule | {"options": group.rule["options"] | {"lr": lr}}
             groups[at] = replace(group, schedule=schedule, rule=rule)
     return replace(checkpoint, groups=groups)
 

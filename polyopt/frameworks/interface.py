@@ -10,8 +10,8 @@ from polyopt.checkpoint.info import Scaler
 from polyopt.checkpoint.weights import Naming, Weight
 from polyopt.formats.blocks import Progress
 from polyopt.frameworks.constructor import Constructor, constructor_for
-from polyopt.frameworks.load_options import Context
-from polyopt.frameworks.raw import Contents, Parts
+from polyopt.frameworks.load_options import ReadContext
+from polyopt.frameworks.raw import FileContents, RunContents
 from polyopt.frameworks.run import OptimizerState, StoredGroup
 from polyopt.frameworks.snippet import example_call
 from polyopt.model.dialect import Bug, Dialect, NativeClass
@@ -34,20 +34,24 @@ class Framework:
 
     # Its files
     file_names: tuple[str, str]  # of the model and the optimizer, as `convert` writes them
-    read: Callable[[Path, memoryview], Contents | None]  # None is for another format.
+    read: Callable[[Path, memoryview], FileContents | None]  # None is for another format.
     write: Callable[[IO[bytes], Any, Progress | None], None]
-    find_parts: Callable[[Mapping[Path, Contents], Context], Parts]
+    find_run: Callable[[Mapping[Path, FileContents], ReadContext], RunContents]
     other_suffixes: tuple[str, ...] = ()  # that are read from a folder, besides those of the two
     folder_index: str | None = None  # the file that makes a folder one "distributed" checkpoint
     owns_safetensors: Callable[[Any, dict[str, str]], bool] = lambda arrays, metadata: False
 
     # Its state dicts
-    hints: Collection[str] = ("group", "model_key", "optimizer_key")  # of those that only some take
+    load_options: Collection[str] = (
+        "group",
+        "model_key",
+        "optimizer_key",
+    )  # of those that only some take
     candidates: Callable[[Any], list[NativeClass]]  # the classes that could have written one
     # Gives the groups of a run in files. A live optimizer tells its own.
-    describe: Callable[[Parts, Sequence[Weight], Context], OptimizerState]
+    describe: Callable[[RunContents, Sequence[Weight], ReadContext], OptimizerState]
     # Gives the members their state, from files or live. The number is a guess at the step.
-    read_state: Callable[[Any, OptimizerState, int | None, Context], None]
+    read_state: Callable[[Any, OptimizerState, int | None, ReadContext], None]
     # Given the model's tensors by key, gives the tree of each file.
     state_dicts: Callable[[dict[str, Any], Sequence[Weight], OptimizerState | None], list[Any]]
 
@@ -55,13 +59,13 @@ class Framework:
     counts_steps: bool = False  # A schedule is a function of the step, which no loop advances.
     cycles_momentum: bool = False
     # Says why one of its schedulers cannot give these groups their rates.
-    schedule_obstacle: Callable[[OptimizerState], str | None] = lambda outline: None
+    schedule_obstacle: Callable[[OptimizerState], str | None] = lambda optimizer: None
     # Says whether a class can clip all these groups by one norm.
-    clips: Callable[[NativeClass, OptimizerState], bool] = lambda native, outline: False
+    clips: Callable[[NativeClass, OptimizerState], bool] = lambda native, optimizer: False
     scaler_code: Callable[[Scaler], list[str]] = lambda scaler: []
 
     # Its code
-    recipe: Callable[[OptimizerState], Constructor] = constructor_for
+    constructor: Callable[[OptimizerState], Constructor] = constructor_for
     # Given the path of each file, gives lines that need `model` and leave `optimizer`.
     resume_code: Callable[[OptimizerState | None, Path, Path], list[str]]
     example_call: Callable[[Constructor], str] = example_call

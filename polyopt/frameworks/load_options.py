@@ -26,7 +26,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.patterns import matches, select
 from polyopt.checkpoint.weights import Weight, spellings
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.mapping import check_regular
+from polyopt.formats.mapped_files import check_regular
 from polyopt.formats.refusals import blaming, needing_memory
 from polyopt.formats.schema import FieldError, validated
 from polyopt.frameworks.group_schedules import parse
@@ -144,14 +144,14 @@ def check_count(option: str, value: int | None) -> None:
         raise CheckpointError(f"{option} takes a positive whole number, not {value!r}.")
 
 
-def check_apply(hints: LoadOptions, framework: str, meaningful: Collection[str]) -> None:
+def check_apply(load_options: LoadOptions, framework: str, meaningful: Collection[str]) -> None:
     """Raise for a hint that would be passed over."""
-    idle, where = hints.keys() & _PARTICULAR - set(meaningful), f"for files of {framework}"
-    if not idle and hints.get("drop_optimizer"):
-        idle, where = hints.keys() - _OF_THE_MODEL, "beside --drop-optimizer"
-    if not idle and "names" in hints:
-        idle, where = hints.keys() & {"order", "members"}, "beside --names"
-        if isinstance(hints["names"], Mapping) == ("order" in meaningful):
+    idle, where = load_options.keys() & _PARTICULAR - set(meaningful), f"for files of {framework}"
+    if not idle and load_options.get("drop_optimizer"):
+        idle, where = load_options.keys() - _OF_THE_MODEL, "beside --drop-optimizer"
+    if not idle and "names" in load_options:
+        idle, where = load_options.keys() & {"order", "members"}, "beside --names"
+        if isinstance(load_options["names"], Mapping) == ("order" in meaningful):
             raise CheckpointError(
                 "--names takes a list where state is stored by index, and otherwise a JSON object "
                 "from the model's keys to the generated names."
@@ -162,10 +162,10 @@ def check_apply(hints: LoadOptions, framework: str, meaningful: Collection[str])
 
 
 @dataclass
-class Context:
+class ReadContext:
     """What a reader is told besides a state dict, and where it tells the user in return."""
 
-    hints: LoadOptions
+    options: LoadOptions
     findings: Findings
     stated: NativeClass | None = None  # the class that the hints name
     report: Report | None = None  # of the conversion that wrote the files
@@ -173,7 +173,7 @@ class Context:
 
     @property
     def classes(self) -> tuple[type[Rule], ...]:
-        return (*self.hints.get("rules", ()), *BUILT_IN)
+        return (*self.options.get("rules", ()), *BUILT_IN)
 
     @cached_property
     def listed(self) -> set[str]:
@@ -187,18 +187,18 @@ class Context:
         return [from_record(group.get("schedule")) for group in groups]
 
     @cached_property
-    def reported_members(self) -> list[frozenset[str]]:
+    def reported_parameters(self) -> list[frozenset[str]]:
         groups = self.report["target"].get("groups", ()) if self.report else ()
         return [frozenset(group["parameters"]) for group in groups]
 
     def frozen(self, weights: Iterable[Weight]) -> set[str]:
         """Return the tensors that --frozen names."""
-        pattern = self.hints.get("frozen")
+        pattern = self.options.get("frozen")
         return set(select(pattern, spellings(weights), "--frozen") if pattern else ())
 
     def reject_unknown(self, what: str, keys: Iterable[Any], otherwise: str = "") -> None:
         """List unknown keys as dropped, or raise unless the user has vouched for them."""
-        given, keys = self.hints.get("ignore", ()), sorted(set(map(str, keys)))
+        given, keys = self.options.get("ignore", ()), sorted(set(map(str, keys)))
         patterns = given if isinstance(given, str) else ",".join(given)
         if pending_skip := [key for key in keys if not matches(patterns, key)]:
             raise CheckpointError(
@@ -209,7 +209,7 @@ class Context:
         self.findings.dropped += [f"The unknown {what} {listing(keys, 9)}."] if keys else []
 
     def told_schedule(self) -> Schedule | None:
-        return cast(Schedule | None, self.hints.get("schedule"))
+        return cast(Schedule | None, self.options.get("schedule"))
 
 
 @contextlib.contextmanager

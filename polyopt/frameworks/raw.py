@@ -21,7 +21,7 @@ SCORE = re.compile(r"((best|last|train|val|valid|test)_)*(loss|acc|accuracy|scor
 AVERAGE_COUNTS = ("n_averaged", "num_updates", "optimization_step", "steps")
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     """What a file holds. `kind` names its format."""
 
     kind: str
@@ -51,7 +51,7 @@ class TrainerFacts:
 
 
 @dataclass
-class Parts:
+class RunContents:
     """What the files of one run hold, sorted by purpose but not yet interpreted."""
 
     # The model. Each dictionary is by the files' own keys.

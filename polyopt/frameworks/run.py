@@ -97,12 +97,12 @@ class OptimizerState:
         )
 
     @property
-    def members(self) -> list[StoredParam]:
-        return [member for group in self.groups for member in group.parameters]
+    def param_states(self) -> list[StoredParam]:
+        return [param_state for group in self.groups for param_state in group.parameters]
 
     @property
     def pairs(self) -> list[tuple[StoredGroup, StoredParam]]:
-        return [(group, member) for group in self.groups for member in group.parameters]
+        return [(group, param_state) for group in self.groups for param_state in group.parameters]
 
     @property
     def rules(self) -> list[Rule]:
@@ -110,11 +110,11 @@ class OptimizerState:
 
     @property
     def steps(self) -> set[int]:
-        return {member.step for member in self.members}
+        return {param_state.step for param_state in self.param_states}
 
     @property
     def has_masters(self) -> bool:
-        return any(each.master is not None for each in self.members)
+        return any(each.master is not None for each in self.param_states)
 
     @property
     def name(self) -> str:

@@ -17,13 +17,13 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named, PickledModel
 from polyopt.formats.refusals import RESAVE
 from polyopt.formats.schema import validated
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.raw import (
     AVERAGE_COUNTS,
     COUNTERS,
     SCORE,
-    Contents,
-    Parts,
+    FileContents,
+    RunContents,
     averages,
     counters_in,
     different_steps,
@@ -190,14 +190,14 @@ class Search:
 
     def __init__(
         self,
-        files: Mapping[Path, Contents],
-        context: Context,
+        files: Mapping[Path, FileContents],
+        context: ReadContext,
         is_optimizer: Callable[[Found], bool],
         shapes_of: Callable[[Any], list[Shape | None]],
         scaler_keys: Mapping[str, str] | None = None,
         name_table: str | None = None,
     ) -> None:
-        self._files, self._context, self._hints = files, context, context.hints
+        self._files, self._context, self._options = files, context, context.options
         self._shapes_of, self._name_table = shapes_of, name_table
         self._trees = {file: each.tree for file, each in files.items()}
 
@@ -227,7 +227,7 @@ class Search:
                 self._models.append(each)
 
     def _model(self, optimizers: Sequence[Found]) -> Found | None:
-        models, wanted = self._models, self._hints.get("model_key")
+        models, wanted = self._models, self._options.get("model_key")
         if several := len(models) > 1 and wanted is None:
             needed = [shape for each in optimizers for shape in self._shapes_of(each.value)]
             models = _trainable(models, needed)
@@ -259,54 +259,58 @@ class Search:
         alone = all(x is model or _AVERAGE.search(str(x)) for x in self._models)
         return alone and len(needed) <= len(held) and Counter(filter(None, needed)) <= Counter(held)
 
-    def _take_weights(self, parts: Parts, model: Found) -> list[Found]:
-        parts.weights, table = tensors_of(model.value), model.value.get(self._name_table)
+    def _take_weights(self, contents: RunContents, model: Found) -> list[Found]:
+        contents.weights, table = tensors_of(model.value), model.value.get(self._name_table)
         generated = dict(table) if isinstance(table, Mapping) else {}
         generated |= {key: x.name for key, x in model.value.items() if isinstance(x, Named)}
-        parts.generated = {key: name for key, name in generated.items() if isinstance(name, str)}
-        parts.ordered = self._files[model.file].kind not in ("safetensors", "distributed")
+        contents.generated = {key: name for key, name in generated.items() if isinstance(name, str)}
+        contents.ordered = self._files[model.file].kind not in ("safetensors", "distributed")
         if not model.key:
-            parts.loose = _loose(model, parts.ordered, self._name_table) - self._context.listed
+            contents.loose = (
+                _loose(model, contents.ordered, self._name_table) - self._context.listed
+            )
         copies = [
-            (each, averages(each.value, parts.weights))
+            (each, averages(each.value, contents.weights))
             for each in self._models
             if each is not model and _AVERAGE.search(str(each))
         ]
-        copies += [(x, _shadows(x.value, parts.weights)) for x in self._shadows if parts.ordered]
+        copies += [
+            (x, _shadows(x.value, contents.weights)) for x in self._shadows if contents.ordered
+        ]
         if len(copies := [each for each in copies if each[1]]) != 1:
             return [model]
-        ((copy, parts.average),) = copies
+        ((copy, contents.average),) = copies
         counts = [copy.value[key] for key in AVERAGE_COUNTS if copy.value.get(key) is not None]
         said = {"average_decay": copy.value.get("decay") if copy in self._shadows else None}
-        parts.training = validated(Training, said | {"average_count": next(iter(counts), None)})
+        contents.training = validated(Training, said | {"average_count": next(iter(counts), None)})
         return [model, copy]
 
     def _take_state(
-        self, parts: Parts, optimizers: list[Found], model: Found | None
+        self, contents: RunContents, optimizers: list[Found], model: Found | None
     ) -> list[Found]:
         first, top = optimizers[0], self._trees[optimizers[0].file]
-        parts.optimizers = [each.value for each in optimizers]
-        parts.schedulers = [each.value for each in self._schedulers]
+        contents.optimizers = [each.value for each in optimizers]
+        contents.schedulers = [each.value for each in self._schedulers]
         counted, keys = counters_in(top if first.key else None)
-        parts.training = replace(parts.training, step=counted.step, epoch=counted.epoch)
-        if model and not self._hints.get("mixed_steps"):
+        contents.training = replace(contents.training, step=counted.step, epoch=counted.epoch)
+        if model and not self._options.get("mixed_steps"):
             _check_same_step(model, first, self._trees)
         scalers = self._scalers if len(self._scalers) == 1 else []
-        parts.scaler = scalers[0][1] if scalers else None
+        contents.scaler = scalers[0][1] if scalers else None
         counters = [Found(first.file, key, top[key]) for key in keys]
         return [*optimizers, *self._schedulers, *counters, *(each for each, _ in scalers)]
 
-    def parts(self, joins_optimizers: bool = False) -> Parts:
-        wanted, parts = self._hints.get("optimizer_key"), Parts()
+    def contents(self, joins_optimizers: bool = False) -> RunContents:
+        wanted, contents = self._options.get("optimizer_key"), RunContents()
         likely = [each for each in self._optimizers if wanted in (None, str(each))]
         model = self._model(likely if len(likely) == 1 else [])
-        taken = self._take_weights(parts, model) if model else []
-        if self._hints.get("drop_optimizer"):
+        taken = self._take_weights(contents, model) if model else []
+        if self._options.get("drop_optimizer"):
             likely = []
         elif not (joins_optimizers and wanted is None and self._sharing(model)):
             chosen = _choose(self._optimizers, wanted, "optimizers", "--optimizer-key")
             likely = [chosen] if chosen else []
-        taken += self._take_state(parts, likely, model) if likely else []
+        taken += self._take_state(contents, likely, model) if likely else []
         rest = [x for root in self._roots for x in _left_over(root, taken, model)]
         rest = [each for each in rest if each.key.rpartition(".")[2] != self._name_table]
         for inner in filter(lambda each: _WRAPPED.fullmatch(each.key), likely):
@@ -318,4 +322,4 @@ class Search:
                 self._context.findings.dropped.append(
                     f"Other {what} the files: {listing(names, 9)}."
                 )
-        return parts
+        return contents

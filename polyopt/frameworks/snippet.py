@@ -64,23 +64,23 @@ def call(function: str, keywords: dict[str, Any], *first: str) -> str:
     return f"{function}({', '.join([*first, *(f'{k}={literal(v)}' for k, v in keywords.items())])})"
 
 
-def schedule_comment(outline: OptimizerState) -> str:
-    base = leading_group(outline).base_lr
+def schedule_comment(optimizer: OptimizerState) -> str:
+    base = leading_group(optimizer).base_lr
     return (
-        f"# The run had a schedule with the base rate {base:.6g}, at position {outline.position}."
+        f"# The run had a schedule with the base rate {base:.6g}, at position {optimizer.position}."
     )
 
 
-def schedule_usage(outline: OptimizerState) -> str:
-    schedule = outline.groups[0].schedule
+def schedule_usage(optimizer: OptimizerState) -> str:
+    schedule = optimizer.groups[0].schedule
     if schedule and schedule.unit and not isinstance(schedule, Plateau):
         return f"# The run's schedule. Step it after each {schedule.unit}."
     return "# The run's schedule."
 
 
-def schedule_check(outline: OptimizerState, found: str) -> str:
+def schedule_check(optimizer: OptimizerState, found: str) -> str:
     """Another function, base rate or position would leave the first steps looking right."""
-    leader = leading_group(outline)
+    leader = leading_group(optimizer)
     slack = 1e-4 * leader.rule.lr + 1e-6 * leader.base_lr
     return (
         f"    assert abs({found} - {leader.rule.lr!r}) <= {slack:.1e}, "
@@ -89,37 +89,37 @@ def schedule_check(outline: OptimizerState, found: str) -> str:
 
 
 def wind_forward(
-    outline: OptimizerState, assign: str, built: Construction | None = None
+    optimizer: OptimizerState, assign: str, built: Construction | None = None
 ) -> list[str]:
     """Return lines for a scheduler that reads, and writes, the rates of `param_groups`."""
-    leader = outline.groups.index(leading_group(outline))
+    leader = optimizer.groups.index(leading_group(optimizer))
 
-    def set_rates(rates: list[float]) -> list[str]:
-        return [f"for group, rate in zip(optimizer.param_groups, {literal(rates)}):", assign]
+    def set_lrs(lrs: list[float]) -> list[str]:
+        return [f"for group, rate in zip(optimizer.param_groups, {literal(lrs)}):", assign]
 
     if built:
         return [
-            schedule_usage(outline),
-            *set_rates([group.base_lr for group in outline.groups]),
+            schedule_usage(optimizer),
+            *set_lrs([group.base_lr for group in optimizer.groups]),
             f"scheduler = {literal(built)}",
-            f"for _ in range({outline.position or 0}):",
+            f"for _ in range({optimizer.position or 0}):",
             "    scheduler.step()",
-        ][: None if outline.position else -2]
+        ][: None if optimizer.position else -2]
     return [
-        schedule_comment(outline),
-        *set_rates([group.base_lr for group in outline.groups]),
+        schedule_comment(optimizer),
+        *set_lrs([group.base_lr for group in optimizer.groups]),
         "scheduler = None  # Build it here, for this optimizer.",
         "if scheduler:",
-        f"    for _ in range({outline.position}):",
+        f"    for _ in range({optimizer.position}):",
         "        scheduler.step()",
-        schedule_check(outline, f"float(optimizer.param_groups[{leader}]['lr'])"),
-        *set_rates([group.rule.lr for group in outline.groups]),
+        schedule_check(optimizer, f"float(optimizer.param_groups[{leader}]['lr'])"),
+        *set_lrs([group.rule.lr for group in optimizer.groups]),
     ]
 
 
-def _ties(outline: OptimizerState) -> list[str]:
+def _ties(optimizer: OptimizerState) -> list[str]:
     """In a model that lacks a tie, one of the tensors would load, and never be trained."""
-    ties = [each.param.keys for each in outline.members if len(each.param.names) > 1]
+    ties = [each.param.keys for each in optimizer.param_states if len(each.param.names) > 1]
     if not ties:
         return []
     return [
@@ -138,12 +138,12 @@ def _imports(classes: Iterable[type[Rule]]) -> list[str]:
     ]
 
 
-def groups_code(outline: OptimizerState, recipe: Constructor, folder: Path) -> list[str]:
+def groups_code(optimizer: OptimizerState, constructor: Constructor, folder: Path) -> list[str]:
     """Return lines that need `params`, the model's tensors by key, and leave `groups`."""
-    lines = [f"import {recipe.constructor.partition('.')[0]}", *_ties(outline)]
-    lines += ["import polyopt"] if "rule" in recipe.arguments else []
-    lines += _imports(type(group.rule) for group in outline.groups)
-    sources = [literal(group["params"]) for group in recipe.groups]
+    lines = [f"import {constructor.constructor.partition('.')[0]}", *_ties(optimizer)]
+    lines += ["import polyopt"] if "rule" in constructor.arguments else []
+    lines += _imports(type(group.rule) for group in optimizer.groups)
+    sources = [literal(group["params"]) for group in constructor.groups]
     if sum(map(len, sources)) > _LONGEST_NAMES:
         lines += [
             "import json",
@@ -153,7 +153,7 @@ def groups_code(outline: OptimizerState, recipe: Constructor, folder: Path) -> l
         sources = [f"saved[{at}]['parameters']" for at in range(len(sources))]
     rows = [
         f"    {literal(group | {'params': Code(f'[params[name] for name in {source}]')})},"
-        for group, source in zip(recipe.groups, sources, strict=True)
+        for group, source in zip(constructor.groups, sources, strict=True)
     ]
     return [*lines, "groups = [", *rows, "]"]
 
@@ -172,12 +172,12 @@ def script(lines: Sequence[str]) -> str:
     )
 
 
-def example_call(recipe: Constructor, keyword: str = "", **more: Any) -> str:
+def example_call(constructor: Constructor, keyword: str = "", **more: Any) -> str:
     """Return the call for one group, `params`. `more` is for our own `Optimizer`."""
-    lazy, keywords = "sparse" in recipe.groups[0], recipe.arguments
+    lazy, keywords = "sparse" in constructor.groups[0], constructor.arguments
     params = "[{'params': params, 'sparse': 'lazy'}]" if lazy else "params"
     keywords = {"rule": keywords["rule"], **more} if "rule" in keywords else keywords
-    return call(recipe.constructor, keywords, keyword + params)
+    return call(constructor.constructor, keywords, keyword + params)
 
 
 _LACKS_SCHEDULE = (

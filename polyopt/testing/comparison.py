@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.adapter.driver import NoKernelError
-from polyopt.conversion.inspection import class_for, recipe_of
+from polyopt.conversion.inspection import class_for, constructor_of
 from polyopt.diff.replay import with_float32_defaults
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, find_class
-from polyopt.frameworks.causes import cause, related
+from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, cause, find_class, related
 from polyopt.frameworks.constructor import Constructor
 from polyopt.model.dialect import NativeClass, Values
 from polyopt.rule import Rule, differences, options_of, with_options
@@ -222,7 +221,7 @@ def compare(
     can_match = second.native.dialect.from_rule(first.rule) is not None
     native = second.native if can_match else class_for(first.rule, framework, lazy)
     unusable = native == second.native and (str(native) in faulty or not has_kernel[1])
-    remedy = recipe_of(first.rule, framework, lazy, None if unusable else native)
+    remedy = constructor_of(first.rule, framework, lazy, None if unusable else native)
     fixed = workers[1].call(run_trajectory, framework, from_constructor(remedy), problem)
     return {
         "verdict": verdict,

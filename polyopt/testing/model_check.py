@@ -13,7 +13,7 @@ from polyopt.adapter.probe_comparison import difference, layer_names
 from polyopt.adapter.transfer import Transfer
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fit import Target, fit
+from polyopt.checkpoint.fit import TargetModel, fit
 from polyopt.checkpoint.probe import Call, Probe
 from polyopt.conversion.assembly import source_of
 from polyopt.conversion.load import open_run
@@ -28,7 +28,7 @@ def outputs(
     run = open_run(paths, {**options, "drop_optimizer": True})
     transfer: Transfer = importlib.import_module(f"polyopt_{run.framework}.transfer").TRANSFER
     model = transfer.live_model(BUILDERS[trainer](run.config or {}))
-    target = Target(model.framework.naming, model.weights(), ())
+    target = TargetModel(model.framework.naming, model.weights(), ())
     fitted, placed, _ = fit(run, source_of(run), target, Findings())
     with model.backend.stepping():
         for each in placed:

@@ -10,9 +10,9 @@ import numpy as np
 from polyopt.adapter.driver import NoKernelError, driver_for
 from polyopt.adapter.state import install_state
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.history import Lineage, made_from
+from polyopt.checkpoint.reshape import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
-from polyopt.conversion.assembly import origin_of
+from polyopt.conversion.assembly import provenance_of
 from polyopt.conversion.load import open_run
 from polyopt.frameworks.catalogue import FRAMEWORKS
 from polyopt.frameworks.files import write
@@ -77,9 +77,9 @@ def _gradients(
 
 def _in_framework(saved: OptimizerState, bases: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
     """Load the state into the real optimizer, and step it unless `bases` is empty."""
-    driver, states = driver_for(saved.framework), saved.members
+    driver, states = driver_for(saved.framework), saved.param_states
     params = {x.name: driver.parameter(x.param.generated or x.name, x.param.array) for x in states}
-    optimizer = driver.build(FRAMEWORKS[saved.framework].recipe(saved), params)
+    optimizer = driver.build(FRAMEWORKS[saved.framework].constructor(saved), params)
     driver.load(optimizer, saved.tree)
     if not bases:
         return {}
@@ -96,7 +96,7 @@ def _on_arrays(checkpoint: Checkpoint, bases: Mapping[str, NumpyArray]) -> dict[
     """Step with NumPy. The gradients and the results are named and laid out as in the files."""
     names = [name for group in checkpoint.groups for name in group.parameters]
     states = {name: ParamState(np.array(checkpoint.weights[name]), name) for name in names}
-    files = origin_of(checkpoint).weights
+    files = provenance_of(checkpoint).weights
     stored = {x: files.get(x) or Weight([x], [x], checkpoint.weights[x]) for x in names}
 
     def transposed(name: str, array: NumpyArray, like: NumpyArray) -> NumpyArray:
@@ -107,7 +107,7 @@ def _on_arrays(checkpoint: Checkpoint, bases: Mapping[str, NumpyArray]) -> dict[
     ]
     stepper = Stepper(ArrayBackend(np.empty(0)))
     stepper.master_weights = any(each.master is not None for each in checkpoint.state.values())
-    groups, classes = [], (*origin_of(checkpoint).hints.get("rules", ()), *BUILT_IN)
+    groups, classes = [], (*provenance_of(checkpoint).options.get("rules", ()), *BUILT_IN)
     for group in checkpoint.groups:
         rule = _with_nonzero_lr(from_record(group.rule, classes), group.base_lr)
         groups.append(ParamGroup(rule, [states[name] for name in group.parameters]))
@@ -149,17 +149,17 @@ def resume_and_step(
         key: derivation.apply([gradients[name].make() for name in derivation.names])
         for key, derivation in derivations.items()
     }
-    saved = checkpoint.origin.outline if checkpoint.origin else None
+    saved = checkpoint.provenance.optimizer if checkpoint.provenance else None
     weights, ran, missing = dict[str, NumpyArray](), list[str](), None
     for each in saved.optimizers if saved else ():
-        each.drop_in, constructor_of = drop_in, FRAMEWORKS[each.framework].recipe
+        each.drop_in, constructor_of = drop_in, FRAMEWORKS[each.framework].constructor
         for group in each.groups:
             if schedule := update_schedule(group.schedule, checkpoint.training):
                 lr = group.base_lr * schedule(each.position or 0)
                 group.rule = with_options(group.rule, {"lr": lr})
             group.rule = _with_nonzero_lr(group.rule, group.base_lr)
             group.clipping = None
-        for state in each.members:  # Random rounding would hide a fault, so state is upcast.
+        for state in each.param_states:  # Random rounding would hide a fault, so state is upcast.
             state.precision = FULL_PRECISION
         try:
             _check_available(each)

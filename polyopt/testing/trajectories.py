@@ -11,7 +11,7 @@ import numpy as np
 from polyopt.adapter.driver import Driver, driver_for
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError
-from polyopt.formats.temporaries import scratch_folder
+from polyopt.formats.output import scratch_folder
 from polyopt.frameworks.constructor import Constructor
 from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype
 from polyopt.model.layout import state_layout

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.history import ancestors
+from polyopt.checkpoint.reshape import ancestors
 from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.traits import traits
-from polyopt.conversion.assembly import origin_of
+from polyopt.conversion.assembly import provenance_of
 from polyopt.conversion.load import open_run
 from polyopt.conversion.report import scope
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.temporaries import scratch_folder
+from polyopt.formats.output import scratch_folder
 from polyopt.frameworks.files import read, read_report
 from polyopt.frameworks.load_options import LoadOptions
 from polyopt.frameworks.report_file import REPORT
@@ -47,7 +47,7 @@ def _gradient_scale(state: ParamState | None) -> float:
 
 def _source_derivations(checkpoint: Checkpoint) -> dict[str, Derivation]:
     """Return how the checkpoint's own files store each trained tensor."""
-    stored, derivations = origin_of(checkpoint).weights, {}
+    stored, derivations = provenance_of(checkpoint).weights, {}
     for name in (name for group in checkpoint.groups for name in group.parameters):
         weight = stored.get(name) or Weight([name], [name], checkpoint.weights[name])
         derivations[weight.keys[0]] = Derivation(
@@ -70,7 +70,7 @@ def _untrained_results(
     report: Mapping[str, Any], source: Checkpoint, trained: Collection[str], target: Checkpoint
 ) -> Iterator[dict[str, Any]]:
     """Yield a row for each buffer or frozen weight that did not arrive as it was."""
-    stored = {x.keys[0]: x.array for x in origin_of(target).weights.values()} or target.weights
+    stored = {x.keys[0]: x.array for x in provenance_of(target).weights.values()} or target.weights
     for key, derivation in _target_derivations(report, source).items():
         if derivation.names[0] not in trained:
             expected = derivation.apply([source.weights[name] for name in derivation.names])
@@ -204,7 +204,7 @@ def _measure(
         verdict = "different"
     else:
         verdict = "equivalent" if len(barely_moved) < len(moved) else "inconclusive"
-    findings = origin_of(source).findings
+    findings = provenance_of(source).findings
     # These steps cannot show what the conversion left out, such as a schedule or pending gradients.
     for each in report.get("omissions", ()):
         findings.omit(each["kind"], each["what"], each["remedy"])

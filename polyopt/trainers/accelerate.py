@@ -20,6 +20,6 @@ def read(inputs: Inputs) -> RawRun | None:
     registered = [x for x in inputs.named.values() if _REGISTERED.fullmatch(x.name)]
     inputs.checkpoint_files = list(dict.fromkeys(files + registered))
     saved = hugging_face.read(inputs) or inputs.saved()
-    saved.parts.training = replace(saved.parts.training, trainer=NAME)
-    saved.parts.trainer.schedule_repeats = processes
+    saved.contents.training = replace(saved.contents.training, trainer=NAME)
+    saved.contents.trainer.schedule_repeats = processes
     return saved

@@ -161,7 +161,7 @@ def read_pickled(inputs: Inputs, name: str, otherwise: str) -> Settings:
 
 def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Settings) -> None:
     """Add the clipping, the counters and the training loop's settings to `saved`."""
-    parts, findings = saved.parts, saved.context.findings
+    contents, findings = saved.contents, saved.context.findings
     precision = next((dtype for key, dtype in _PRECISIONS.items() if given.get(key, bool)), None)
     found = {
         x: given.get(key, int if x == "seed" else PositiveCount) for x, key in _SETTINGS.items()
@@ -172,15 +172,15 @@ def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Setting
         if every >= 1:
             found[name] = int(every)
     total = state.get("max_steps", Count) or max(given.get("max_steps", int, 0), 0) or None
-    parts.training = validated(
+    contents.training = validated(
         Training, found | {"total_steps": total, "trainer": trainer, "precision": precision}
     )
-    if parts.optimizer is None:
+    if contents.optimizer is None:
         return
     limit = given.get("max_grad_norm", float, 0 if "max_grad_norm" in given.listed else 1.0)
     # Without any of a trainer's own files, a script's loop may have saved the folder.
     clips = limit > 0 and (given or state)
-    parts.trainer.strict_step, parts.trainer.max_grad_norm = True, limit if clips else None
+    contents.trainer.strict_step, contents.trainer.max_grad_norm = True, limit if clips else None
     for key, effect in _NOT_CONVERTED.items():
         if given.get(key, Finite):
             findings.omit(
@@ -198,8 +198,8 @@ def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Setting
 
 def apply_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None:
     """Add the schedule that the arguments name, or report it as omitted."""
-    saved.parts.trainer.schedule = found.schedule
-    if saved.parts.optimizer is None or found.schedule(1.0):
+    saved.contents.trainer.schedule = found.schedule
+    if saved.contents.optimizer is None or found.schedule(1.0):
         return
     cause = (
         f"{given.shown('lr_scheduler_type')} and its options {dict(found.options)!r:.200}"

@@ -53,7 +53,7 @@ class Result(NamedTuple):
 
     checkpoint: Checkpoint
     placed: Sequence[Placed]
-    outline: OptimizerState | None
+    optimizer: OptimizerState | None
 
     @property
     def weights(self) -> list[Weight]:
@@ -64,7 +64,9 @@ class Result(NamedTuple):
         return {key: array for weight, array in found for key in weight.keys}
 
     def frozen(self) -> list[Weight]:
-        trained = {each.param for each in self.outline.members} if self.outline else self.weights
+        trained = (
+            {each.param for each in self.optimizer.param_states} if self.optimizer else self.weights
+        )
         roles = self.checkpoint.tensors
         return [
             x.target
@@ -94,7 +96,7 @@ class Destination(ABC):
         """Return the target model's tensors if they are known, and the run that is meant for it."""
         return checkpoint, template and template.weights
 
-    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:  # noqa: B027
+    def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Change the groups into those that the target builds."""
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
@@ -157,25 +159,27 @@ class TrainerDestination(Destination):
         return in_steps(checkpoint, self.request.steps_per_epoch, self.findings, shifts)
 
     def regrouped(
-        self, outline: OptimizerState, order: Sequence[Weight], decays: Callable[[Weight], bool]
+        self, optimizer: OptimizerState, order: Sequence[Weight], decays: Callable[[Weight], bool]
     ) -> str | None:
         """Make a group with decay and one without, as the trainer does, or say what forbids it."""
-        first = outline.groups[0]
-        for group in outline.groups:
+        first = optimizer.groups[0]
+        for group in optimizer.groups:
             changes = differences(first.rule, group.rule).keys() - {
                 "weight_decay",
                 "decoupled_weight_decay",
             }
             if changes or (group.base_lr, group.schedule) != (first.base_lr, first.schedule):
                 return f"its groups differ in {listing(sorted(changes) or ['lr'])}"
-        found = {x.param: (x, getattr(group.rule, "weight_decay", 0)) for group, x in outline.pairs}
+        found = {
+            x.param: (x, getattr(group.rule, "weight_decay", 0)) for group, x in optimizer.pairs
+        }
         decay = max(each for _, each in found.values())
         if odd := [x.keys[0] for x, (_, own) in found.items() if own != decay * decays(x)]:
             sentence = f"{self.title} gives {listing(odd)} another weight decay than the run did"
             if not self.request.approximate:
                 return sentence
             self.findings.inexact.append(f"{sentence}.")
-        outline.groups = [
+        optimizer.groups = [
             StoredGroup(
                 with_options(first.rule, {"weight_decay": decay * wanted}),
                 [found[x][0] for x in order if x in found and decays(x) == wanted],
@@ -212,12 +216,18 @@ def with_masters_as_weights(checkpoint: Checkpoint, findings: Findings) -> Check
 
 
 def planned(
-    keys: Iterable[str], shape: Shape, layer: Layer, turned: bool = False, **more: Any
+    keys: Iterable[str], shape: Shape, layer: Layer, transposed: bool = False, **more: Any
 ) -> Weight:
     """Return a tensor of a model that is known from its configuration."""
     own = list(keys)
     return Weight(
-        own, more.pop("names", own), hollow(Spec(shape, "float32")), layer, turned, CONFIG, **more
+        own,
+        more.pop("names", own),
+        hollow(Spec(shape, "float32")),
+        layer,
+        transposed,
+        CONFIG,
+        **more,
     )
 
 

@@ -10,8 +10,8 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
 from polyopt.frameworks.files import expand, read, read_json, read_report
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.load_options import Context, LoadOptions, check_apply
-from polyopt.frameworks.raw import Contents, Parts
+from polyopt.frameworks.load_options import LoadOptions, ReadContext, check_apply
+from polyopt.frameworks.raw import FileContents, RunContents
 from polyopt.frameworks.report_file import REPORT
 from polyopt.trainers.settings import Settings
 
@@ -23,15 +23,15 @@ class RawRun(NamedTuple):
     """What a reader found in a run's files, before it is assembled into a checkpoint."""
 
     framework: Framework
-    parts: Parts
-    context: Context
+    contents: RunContents
+    context: ReadContext
 
 
 class Inputs:
     """The files and folders of one run. `default` is the framework if no file's format tells."""
 
     def __init__(self, paths: Sequence[Path], hints: LoadOptions, default: Framework) -> None:
-        self.paths, self.hints, self._default = paths, hints, default
+        self.paths, self.options, self._default = paths, hints, default
         self._stated = find_class(hints["optimizer"]) if "optimizer" in hints else None
 
     @cached_property
@@ -64,7 +64,7 @@ class Inputs:
         return [file for path in named for file in expand(path)]
 
     @cached_property
-    def contents(self) -> dict[Path, Contents]:
+    def contents(self) -> dict[Path, FileContents]:
         return {file: read(file) for file in self.checkpoint_files}
 
     def only_tree(self) -> tuple[Path, Any]:
@@ -72,18 +72,18 @@ class Inputs:
         (file, contents), *others = self.contents.items()
         return file, contents.tree if isinstance(contents.tree, dict) and not others else {}
 
-    def context(self, framework: Framework) -> Context:
+    def context(self, framework: Framework) -> ReadContext:
         if self._stated and self._stated.framework != framework.name:
             raise CheckpointError(
                 f"The files are {framework.name}'s, but --optimizer names {self._stated}. It is "
                 "the class that wrote them."
             )
-        check_apply(self.hints, framework.name, framework.hints)
+        check_apply(self.options, framework.name, framework.load_options)
         report = read_report(self.named[REPORT]) if REPORT in self.named else None
         ours = report and report["target"]["framework"] == framework.name
-        return Context(self.hints, Findings(), self._stated, report if ours else None)
+        return ReadContext(self.options, Findings(), self._stated, report if ours else None)
 
-    def framework_of(self, files: Iterable[Contents]) -> Framework:
+    def framework_of(self, files: Iterable[FileContents]) -> Framework:
         kinds = {each.kind for each in files}
         found = [x for x in FRAMEWORKS.values() if kinds & x.kinds]
         if len(found) > 1:
@@ -94,11 +94,11 @@ class Inputs:
         stated = FRAMEWORKS[self._stated.framework] if self._stated else self._default
         return found[0] if found else stated
 
-    def saved(self, files: Mapping[Path, Contents] | None = None) -> RawRun:
+    def saved(self, files: Mapping[Path, FileContents] | None = None) -> RawRun:
         """Find the run in the files, or in what a trainer's reader has made of them."""
         files = self.contents if files is None else files
         context = self.context(framework := self.framework_of(files.values()))
-        return RawRun(framework, framework.find_parts(files, context), context)
+        return RawRun(framework, framework.find_run(files, context), context)
 
     def rearranged(self, tree: Mapping[str, Any]) -> RawRun:
         """Like `saved`, with another tree in the place of `only_tree`."""

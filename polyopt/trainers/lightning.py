@@ -72,10 +72,10 @@ def read(inputs: Inputs) -> RawRun | None:
     saved, loop = inputs.rearranged(own), tree.get("loops", {}).get("fit_loop", {})
     # `global_step` counts each optimizer's steps separately.
     step = tree.get("global_step", 0) // max(len(tree.get("optimizer_states", ())), 1)
-    count = tree.get("averaging_state", {}).get("n_averaged", saved.parts.training.average_count)
+    count = tree.get("averaging_state", {}).get("n_averaged", saved.contents.training.average_count)
     found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}
     found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch", 0))
-    saved.parts.training = validated(Training, found)
+    saved.contents.training = validated(Training, found)
     for name, state in tree.get("callbacks", {}).items():
         for key in _CALLBACKS.keys() & (state if isinstance(state, Mapping) else ()):
             what = f"The callback {quoted(name)}, which {_CALLBACKS[key]}."

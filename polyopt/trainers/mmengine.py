@@ -183,7 +183,7 @@ def _apply_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> Non
     by_norm = clipping.get("type", str, "norm") == "norm"
     if shared and by_norm and clipping.raw("norm_type") in (None, 2):
         clipping.check_keys(_CLIPPING_KEYS, context)
-        saved.parts.trainer.max_grad_norm = clipping.get("max_norm", Limit, REQUIRED)
+        saved.contents.trainer.max_grad_norm = clipping.get("max_norm", Limit, REQUIRED)
     else:
         what = f"The clipping of {wrapper.shown('clip_grad')}"
         omit("clipping", f"{what}, which is not by one Euclidean norm of all gradients.")
@@ -205,7 +205,7 @@ def _accumulation(wrapper: Settings, optimizer: Mapping[str, Any], iterations: i
 
 
 def _apply_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: int | None) -> None:
-    parts, omit = saved.parts, saved.context.findings.omit
+    contents, omit = saved.contents, saved.context.findings.omit
     if not isinstance(states, list):
         omit("schedule", "The param_schedulers, which are kept apart for each optimizer.")
         return
@@ -215,7 +215,7 @@ def _apply_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: i
         omit("trainer_settings", f"The param_schedulers of {listing(others)}.")
     if not (lr_schedulers := [x for x in states if x["param_name"] == "lr"]):
         return
-    batches = parts.training.accumulation or 1
+    batches = contents.training.accumulation or 1
     mixed = batches > 1 or len({each["by_epoch"] for each in lr_schedulers}) > 1
 
     def schedule(base: float) -> s.Schedule | None:
@@ -224,9 +224,9 @@ def _apply_schedule(saved: RawRun, states: Any, iterations: int, epoch_length: i
             return s.Rescaled(inner=found, times=batches, shift=iterations % batches, unit="step")
         return found
 
-    parts.trainer.schedule = schedule
-    parts.trainer.position = (
-        parts.training.step if batches > 1 else max(x["_global_step"] for x in lr_schedulers)
+    contents.trainer.schedule = schedule
+    contents.trainer.position = (
+        contents.training.step if batches > 1 else max(x["_global_step"] for x in lr_schedulers)
     )
     # This omission is withdrawn once the schedule has been recognized.
     options = [", ".join(sorted(each.keys() - _COMMON)) for each in lr_schedulers]
@@ -263,9 +263,9 @@ def read(inputs: Inputs) -> RawRun | None:
         groups = list(map(_native_group, optimizer["param_groups"]))
         own["optimizer"] = optimizer | {"param_groups": groups}
     saved, meta = inputs.rearranged(own), meta or {}
-    parts, hub = saved.parts, tree.get("message_hub", {})
-    parts.trainer.groups_in_order = True
-    has_optimizer = parts.optimizer is not None
+    contents, hub = saved.contents, tree.get("message_hub", {})
+    contents.trainer.groups_in_order = True
+    has_optimizer = contents.optimizer is not None
     wrapper = _read_wrapper(file, (meta.get("cfg") or "") if has_optimizer else "")
     info, iterations = hub.get("runtime_info", {}), meta.get("iter") or 0
     total = info.get("max_iters")
@@ -278,9 +278,9 @@ def read(inputs: Inputs) -> RawRun | None:
         "total_steps": total and math.ceil(total / batches),
         "steps_per_epoch": length // batches if length and length % batches == 0 else None,
         "accumulation": batches if batches > 1 else None,
-        "average_count": parts.training.average_count,
+        "average_count": contents.training.average_count,
     }
-    parts.training = validated(Training, found)
+    contents.training = validated(Training, found)
     if not has_optimizer:
         return saved
     _apply_wrapper(saved, wrapper)

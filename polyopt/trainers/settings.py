@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.options import UnfitError, conform, describe
 
 REQUIRED: Any = object()  # the default of a key that must be there
@@ -91,7 +91,7 @@ class Settings:
         files = files or [SettingsFile(self._file_with(key).name, {})]
         return Settings(*files, prefix=f"{self._prefix}{key}.")
 
-    def check_keys(self, known: Collection[str], context: Context) -> None:
+    def check_keys(self, known: Collection[str], context: ReadContext) -> None:
         """Raise for any other key, unless --ignore names it."""
         unknown = self.listed - set(known)
         for each in self._files:

@@ -123,7 +123,7 @@ def read(inputs: Inputs) -> RawRun | None:
     validated(_File, tree)
     given = Settings.of(file, getattr(tree.get("args"), "attributes", {}))
     groups = [dict(x) for x in tree["optimizer"]["param_groups"]]
-    supplied = inputs.hints.get("schedule")
+    supplied = inputs.options.get("schedule")
     schedule, unsupported = None, None
     if all("initial_lr" in group for group in groups):  # Every scheduler leaves this key.
         try:
@@ -135,23 +135,26 @@ def read(inputs: Inputs) -> RawRun | None:
     groups = [{key: x for key, x in group.items() if key != "lr_scale"} for group in groups]
     own = {key: x for key, x in tree.items() if key not in ("arch", "version", "args")}
     saved = inputs.rearranged(own | {"optimizer": tree["optimizer"] | {"param_groups": groups}})
-    parts, findings = saved.parts, saved.context.findings
+    contents, findings = saved.contents, saved.context.findings
     found = {"trainer": NAME, "epoch": tree["epoch"]}
-    if parts.average:
+    if contents.average:
         found["average_decay"] = given.get("model_ema_decay", Fraction)
     found |= {"accumulation": given.get("grad_accum_steps", PositiveCount)}
-    parts.training = validated(Training, found)
+    contents.training = validated(Training, found)
     if all("lr_scale" in group for group in tree["optimizer"]["param_groups"]):
-        parts.trainer.belongs = _by_layer(tree["optimizer"]["param_groups"], parts.weights)
+        contents.trainer.belongs = _by_layer(tree["optimizer"]["param_groups"], contents.weights)
     if schedule:
-        parts.trainer.schedule, parts.trainer.position = lambda base: schedule, tree["epoch"] + 1
+        contents.trainer.schedule, contents.trainer.position = (
+            lambda base: schedule,
+            tree["epoch"] + 1,
+        )
     elif unsupported:
-        parts.trainer.position = tree["epoch"] if supplied else None
+        contents.trainer.position = tree["epoch"] if supplied else None
         remedy = "State its function of the epoch with --schedule."
         findings.omit("schedule", f"The schedule of {unsupported}.", remedy)
     if limit := given.get("clip_grad", Limit):
         if given.get("clip_mode", str, "norm") == "norm":
-            parts.trainer.max_grad_norm = limit
+            contents.trainer.max_grad_norm = limit
         else:
             findings.omit("clipping", f"The clipping of {given.shown('clip_mode')}.")
     return saved

@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 from command_line import invoke
-from polyopt.frameworks.catalogue import CLASSES
-from polyopt.frameworks.causes import namesakes
+from polyopt.frameworks.catalogue import CLASSES, namesakes
 from polyopt.testing.comparison import compare
 
 PAIRS = [

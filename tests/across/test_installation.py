@@ -36,7 +36,7 @@ def test_an_installed_copy_runs_the_relay(tmp_path, source):
     run(sys.executable, "-m", "pip", "install", *options, source(tmp_path))
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     for package in ("polyopt", "polyopt_torch", "polyopt_paddle", "polyopt_mindspore"):
-        where = f"import importlib.util; print(importlib.util.find_spec({package!r}).origin)"
+        where = f"import importlib.util; print(importlib.util.find_spec({package!r}).provenance)"
         assert run(sys.executable, "-c", where, **away).startswith(str(site))
         assert (site / package / "py.typed").exists()
 

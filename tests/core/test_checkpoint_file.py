@@ -101,7 +101,7 @@ def flat(value):
     if isinstance(value, Coded):
         return flat([value.blocks, np.asarray(value)])
     if dataclasses.is_dataclass(value):
-        names = [each.name for each in dataclasses.fields(value) if each.name != "origin"]
+        names = [each.name for each in dataclasses.fields(value) if each.name != "provenance"]
         return flat({name: getattr(value, name) for name in names})
     if isinstance(value, dict):
         return {key: flat(each) for key, each in value.items()}

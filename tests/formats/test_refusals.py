@@ -16,7 +16,7 @@ import pytest
 from format_samples import Calls, values
 
 from polyopt.errors import CheckpointError
-from polyopt.formats import unpickling
+from polyopt.formats import pickle_parser
 from polyopt.frameworks.files import read, write
 
 
@@ -186,7 +186,7 @@ def test_pickles_past_the_limits(tmp_path, wrap, words):
 
 
 def test_the_limit_on_instructions(tmp_path, monkeypatch):
-    monkeypatch.setattr(unpickling, "MAX_INSTRUCTIONS", 100)
+    monkeypatch.setattr(pickle_parser, "MAX_INSTRUCTIONS", 100)
     (tmp_path / "file").write_bytes(pickle.dumps(list(range(100))))
     assert "100 pickle instructions" in refusal(tmp_path / "file")
 

@@ -10,7 +10,7 @@ from polyopt.frameworks.constructor import constructor_for
 from polyopt.frameworks.infer_groups import Evidence, stated_groups
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.metadata import KEY, TRANSPOSED, metadata_in, write_metadata
-from polyopt.frameworks.raw import Contents
+from polyopt.frameworks.raw import FileContents
 from polyopt.frameworks.run import OptimizerState, stored_param
 from polyopt.frameworks.search import Search
 from polyopt.frameworks.snippet import call, groups_code, literal
@@ -95,13 +95,13 @@ def resume_code(optimizer, weights_file, state_file):
 
 def read(path, data):
     known = bytes(data).startswith(tinyframe.SIGNATURE)
-    return Contents("tinyframe", tinyframe.loads(bytes(data)), {}) if known else None
+    return FileContents("tinyframe", tinyframe.loads(bytes(data)), {}) if known else None
 
 
-def find_parts(files, context):
+def find_run(files, context):
     return Search(
         files, context, lambda x: any(":" in key for key in x.value), lambda tree: []
-    ).parts()
+    ).contents()
 
 
 FRAMEWORK = Framework(
@@ -112,7 +112,7 @@ FRAMEWORK = Framework(
     file_names=("model.tiny", "optimizer.tiny"),
     read=read,
     write=lambda file, tree, progress: file.write(tinyframe.dumps(tree)),
-    find_parts=find_parts,
+    find_run=find_run,
     candidates=candidates,
     describe=describe,
     read_state=read_state,

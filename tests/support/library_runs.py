@@ -43,4 +43,4 @@ def drift(path, options, file, least=1e-7, without=(), **hints):
     triples = zip(other.parameters(), model.parameters(), start.parameters(), strict=True)
     return max(
         ((x - y).norm() / (y - z).norm()).item() for x, y, z in triples
-    ), checkpoint.origin.outline.name
+    ), checkpoint.provenance.optimizer.name

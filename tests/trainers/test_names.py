@@ -14,7 +14,7 @@ import polyopt_torch
 from command_line import verify
 from polyopt import CheckpointError, MigrationWarning
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.fit import Target, fit
+from polyopt.checkpoint.fit import TargetModel, fit
 from polyopt.checkpoint.info import Fusion
 from polyopt.conversion.assembly import source_of
 from polyopt.frameworks.torch import FRAMEWORK
@@ -222,7 +222,7 @@ def test_one_fused_order_becomes_another():
         planned([name], x.shape, info.layer, fusion=info.fusion)
         for (name, x), info in zip(by_head.weights.items(), by_head.tensors.values(), strict=True)
     ]
-    target = Target(FRAMEWORK.naming, model, BUILT_IN)
+    target = TargetModel(FRAMEWORK.naming, model, BUILT_IN)
     fitted = fit(whole, source_of(whole), target, Findings())[0]
     np.testing.assert_array_equal(fitted.weights[key.format(1)], by_head.weights[key.format(1)])
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from polyopt.errors import CheckpointError
 from polyopt.formats.blocks import Progress, Tensor, blocks, flat_tensors, spelled
-from polyopt.formats.mapping import array_over, check_size, checked_shape, joined
+from polyopt.formats.mapped_files import array_over, check_size, checked_shape, joined
 from polyopt.formats.refusals import (
     MAX_AXES,
     MAX_TENSORS,

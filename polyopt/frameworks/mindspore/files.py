@@ -14,7 +14,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import RefusalError
 from polyopt.formats.schema import validated
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import KEY, metadata_in
 from polyopt.frameworks.mindspore import ckpt
 from polyopt.frameworks.mindspore.layers import (
@@ -29,20 +29,27 @@ from polyopt.frameworks.mindspore.layers import (
     owners_of,
     state_prefixes,
 )
-from polyopt.frameworks.raw import AVERAGE_FILE, COUNTERS, SCORE, Contents, Parts, different_steps
+from polyopt.frameworks.raw import (
+    AVERAGE_FILE,
+    COUNTERS,
+    SCORE,
+    FileContents,
+    RunContents,
+    different_steps,
+)
 from polyopt.model.arrays import NumpyArray
 from polyopt.rule import from_record
 
 write = ckpt.write
 
 
-def read(path: Path, data: memoryview) -> Contents | None:
+def read(path: Path, data: memoryview) -> FileContents | None:
     if re.match(rb"[\xd8-\xda]\x5e\x3a\x7f", data[:4]):
         raise RefusalError(
             "is encrypted by MindSpore",
             "Load it there with its dec_key, and save it without enc_key",
         )
-    return Contents("mindspore", ckpt.read(data), {}) if ckpt.recognizes(data) else None
+    return FileContents("mindspore", ckpt.read(data), {}) if ckpt.recognizes(data) else None
 
 
 def owns_safetensors(arrays: dict[str, NumpyArray], metadata: dict[str, str]) -> bool:
@@ -78,7 +85,7 @@ def _unknown_state(
     return [key for keys in found.values() if all(keys) for key in keys]
 
 
-def _appended(contents: Contents) -> set[str]:
+def _appended(contents: FileContents) -> set[str]:
     """A network's own tensors come before its layers', and a script's `append_dict` after."""
     keys = list(contents.tree)
     last = max((at for at, key in enumerate(keys) if "." in key), default=len(keys))
@@ -86,18 +93,20 @@ def _appended(contents: Contents) -> set[str]:
     return {*trailing, *COUNTERS, *filter(SCORE.fullmatch, keys)}
 
 
-def _take_copies(tree: Mapping[str, Any], parts: Parts, context: Context) -> dict[str, Any]:
+def _take_copies(
+    tree: Mapping[str, Any], contents: RunContents, context: ReadContext
+) -> dict[str, Any]:
     """Return a tree without the copies of its weights that training cells keep."""
     kept, accumulated = {}, []
     for key, array in tree.items():
         prefix, _, owner = key.partition(".")
-        own = key in context.listed or matches(context.hints.get("frozen", ""), key)
+        own = key in context.listed or matches(context.options.get("frozen", ""), key)
         if own or (owner not in tree and not _has_state(tree, owner)):
             kept[key] = array
         elif f"{prefix}." == ACCUMULATED_PREFIX:
             accumulated += [key] if np.any(array) else []
         elif f"{prefix}." == AVERAGE_PREFIX:
-            parts.average[owner] = array
+            contents.average[owner] = array
         else:
             kept[MASTER_PREFIX + owner if f"{prefix}." == MAIN_PREFIX else key] = array
     if accumulated:
@@ -113,7 +122,7 @@ def _has_state(tree: Mapping[str, Any], owner: str) -> bool:
     return any(prefix + owner in tree for prefix in PREFIXES)
 
 
-def _take_counters(added: dict[str, Any], parts: Parts) -> None:
+def _take_counters(added: dict[str, Any], contents: RunContents) -> None:
     """Read what `ModelCheckpoint` and the cells that scale the loss add to a file."""
 
     def take(*keys: str) -> Any:
@@ -122,20 +131,23 @@ def _take_counters(added: dict[str, Any], parts: Parts) -> None:
         ]
         return next(iter(found), None)
 
-    parts.training = validated(Training, {"epoch": take("epoch_num")})
+    contents.training = validated(Training, {"epoch": take("epoch_num")})
     now, last = take("current_iterator_step"), take("last_overflow_iterator_step")
     if (scale := take("scale_sense", "loss_scale")) not in (None, 1):
         good = None if None in (now, last) else max(now - last - 1, 0)
-        parts.scaler = validated(Scaler, {"scale": scale, "good": good})
+        contents.scaler = validated(Scaler, {"scale": scale, "good": good})
 
 
-def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
+def find_run(files: Mapping[Path, FileContents], context: ReadContext) -> RunContents:
     """An optimizer's file repeats the weights, which shows whether two files belong together."""
-    parts, averaged = Parts(), [x for x in files if x.stem == AVERAGE_FILE and len(files) > 1]
-    parts.average = {key: x for file in averaged for key, x in files[file].tree.items()}
+    contents, averaged = (
+        RunContents(),
+        [x for x in files if x.stem == AVERAGE_FILE and len(files) > 1],
+    )
+    contents.average = {key: x for file in averaged for key, x in files[file].tree.items()}
     files = {file: each for file, each in files.items() if file not in averaged}
-    trees = [_take_copies(_unwrapped(each.tree), parts, context) for each in files.values()]
-    keys, hints = {key for tree in trees for key in tree}, context.hints
+    trees = [_take_copies(_unwrapped(each.tree), contents, context) for each in files.values()]
+    keys, hints = {key for tree in trees for key in tree}, context.options
     others = [tree for tree in trees if tree.keys() != context.listed]
     records = [x for tree in others if (x := metadata_in(tree)) is not None]
     written = {id(each): each for record in records for each in record.rules.values()}.values()
@@ -150,39 +162,41 @@ def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
     for tree in sorted(trees, key=lambda tree: bool(holders) and tree is holders[0]):
         holds = bool(holders) and tree is holders[0]
         if holds:
-            parts.optimizers = [{}]
+            contents.optimizers = [{}]
         for key, array in tree.items():
             if holds and (key in owner_of or key in SHARED or SETTINGS.fullmatch(key)):
-                parts.optimizer[key] = array
+                contents.optimizer[key] = array
             elif isinstance(array, str) or (
                 is_reserved(key) and key not in SHARED and key not in context.listed
             ):
                 first = added.setdefault(key, array)
                 if key in COUNTERS and np.any(first != array) and not hints.get("mixed_steps"):
                     raise different_steps(f"{key} is {first} in one and {array} in the other")
-            elif (first := parts.weights.setdefault(key, array)) is not array and not (
+            elif (first := contents.weights.setdefault(key, array)) is not array and not (
                 hints.get("mixed_steps") or same_values(first, array)
             ):
                 raise different_steps(f"the files disagree about {key!r}")
-    _take_counters(added, parts)
+    _take_counters(added, contents)
     if added:
         context.findings.dropped.append(f"Other entries of the files: {listing(added, 9)}.")
-    own = parts.weights.keys() - apart
+    own = contents.weights.keys() - apart
     appended = {key for each in files.values() for key in _appended(each)}
-    parts.loose = {
+    contents.loose = {
         key
-        for key, x in parts.weights.items()
+        for key, x in contents.weights.items()
         if "." not in key and x.size == 1 and (key in appended or (key in own and not x.ndim))
     } - context.listed
     if holders and not hints.get("drop_optimizer"):
         trained = {
-            owner_of[key] for key in parts.optimizer if key in owner_of
-        } & parts.weights.keys()
+            owner_of[key] for key in contents.optimizer if key in owner_of
+        } & contents.weights.keys()
         frozen = hints.get("frozen", "")
-        unknown = [x for x in _unknown_state(parts.weights, trained, own) if not matches(frozen, x)]
+        unknown = [
+            x for x in _unknown_state(contents.weights, trained, own) if not matches(frozen, x)
+        ]
         context.reject_unknown(
             "state", unknown, " If it is part of the model, name it with --frozen."
         )
         for key in unknown:
-            del parts.weights[key]
-    return parts
+            del contents.weights[key]
+    return contents

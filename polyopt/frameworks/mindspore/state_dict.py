@@ -18,7 +18,7 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, entry_value, native_layout
 from polyopt.frameworks.group_schedules import sampled
 from polyopt.frameworks.infer_groups import Evidence, stated_groups
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import KEY, Metadata, metadata_in, write_metadata
 from polyopt.frameworks.mindspore.layers import (
     MASTER_PREFIX,
@@ -31,7 +31,7 @@ from polyopt.frameworks.mindspore.layers import (
 )
 from polyopt.frameworks.mindspore.optimizers import DIALECTS, FORMERS, NN, STEP, own_dialect
 from polyopt.frameworks.mindspore.snippet import recipe
-from polyopt.frameworks.raw import Parts
+from polyopt.frameworks.raw import RunContents
 from polyopt.frameworks.run import (
     OptimizerState,
     StoredGroup,
@@ -269,10 +269,12 @@ def _is_undecayed(native: NativeClass, member: StoredParam) -> bool:
     return filters and ("beta" in member.name or "gamma" in member.name)
 
 
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
-    tree, hints, report = parts.optimizer, context.hints, context.report
+def describe(
+    contents: RunContents, weights: Sequence[Weight], context: ReadContext
+) -> OptimizerState:
+    tree, hints, report = contents.optimizer, context.options, context.report
     record, keys = metadata_in(tree), _state_keys(tree)
-    counted = _counted(tree, context.stated or parts.trainer.native)
+    counted = _counted(tree, context.stated or contents.trainer.native)
     held = record.rules if record else {x for key in keys for x in owners_of(key, PREFIXES)}
     frozen = context.frozen(weights)
     chosen = [x for x in weights if x.keys[0] in held and x.names[0] not in frozen]
@@ -295,7 +297,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
 
     # The fused AdamW reads its schedule at `global_step`, which is one behind.
     position = max(
-        (counted or 0) + _offset((x := context.stated or parts.trainer.native) and x.dialect), 0
+        (counted or 0) + _offset((x := context.stated or contents.trainer.native) and x.dialect), 0
     )
     rates = [tree[key] for key in sorted(key for key in tree if key.startswith("learning_rate"))]
     rate = _rate(rates[0], position) if rates else None
@@ -305,7 +307,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         context.findings.settings.append(Setting("next rates", upcoming, "read"))
     evidence = Evidence(
         *(functools.partial(candidates, tree), arguments, rate, base, record),
-        parts=parts,
+        contents=contents,
         position=position if counted is not None and (base is not None or not rates) else None,
         lazy="use_lazy",
         loss_scale="loss_scale",
@@ -319,7 +321,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         if (
             scheduled
             and rate is None
-            and not ("learning_rate" in hints.get("set", {}) or parts.trainer.schedule)
+            and not ("learning_rate" in hints.get("set", {}) or contents.trainer.schedule)
         ):
             raise CheckpointError(
                 "The run followed a schedule object, which leaves no rate in the file. Give the "
@@ -340,11 +342,11 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
                 group.rule = with_options(group.rule, {"lr": known.scalars[OWN_LR]})
     if scheduled and base is not None and len(rates) == 1 and not report:
         table = sampled(np.ravel(rates[0]).tolist(), base, 0)
-        parts.trainer.schedule = parts.trainer.schedule or (lambda base: table)
+        contents.trainer.schedule = contents.trainer.schedule or (lambda base: table)
     return OptimizerState("mindspore", native, groups, position if scheduled else None)
 
 
-def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Context) -> None:
+def read_state(tree: Any, outline: OptimizerState, step: int | None, context: ReadContext) -> None:
     record, counted, used = metadata_in(tree), _counted(tree, outline.native), set(SHARED)
     for group, member in outline.pairs:
         name, recorded = member.label, recorded_progress(record, member.label, counted or 0)
@@ -364,7 +366,7 @@ def read_state(tree: Any, outline: OptimizerState, step: int | None, context: Co
         )
         member.master = tree.get(master_key(name))
         used.update(fields)
-    labels, rest = {each.label for each in outline.members}, _state_keys(tree) - used
+    labels, rest = {each.label for each in outline.param_states}, _state_keys(tree) - used
     context.reject_unknown(
         "state", unknown := {x for x in rest if labels.intersection(owners_of(x, PREFIXES))}
     )
@@ -385,7 +387,7 @@ def state_dicts(
     if outline is None:
         return [model]
     # Without its weights, MindSpore's loader may take a moment for the weight of that name.
-    tree = {each.name: model[each.name] for each in outline.members}
+    tree = {each.name: model[each.name] for each in outline.param_states}
     prefixes = state_prefixes(() if outline.native else outline.rules)
     owners = {key: x for key in tree for x in owners_of(key, prefixes) if x in model}
     refuse_names([key for key in tree if is_reserved(key) or key in owners], "MindSpore")

@@ -11,18 +11,18 @@ from msgspec import Struct
 
 from polyopt.formats.arrays import Foreign, Named
 from polyopt.formats.blocks import Progress, Tensor, blocks, spelled
-from polyopt.formats.mapping import array_over, joined
-from polyopt.formats.pickling import Payload, Pickler
+from polyopt.formats.mapped_files import array_over, joined
+from polyopt.formats.pickle_parser import Call, Global, code_bearing, parse
+from polyopt.formats.pickle_writer import Payload, Pickler
 from polyopt.formats.refusals import RESAVE, RefusalError, damaged, quoted
 from polyopt.formats.schema import validated
 from polyopt.formats.trees import TreeBuilder
-from polyopt.formats.unpickling import Call, Global, code_bearing, parse
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import KEY
 from polyopt.frameworks.paddle.layers import NAME_TABLE
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SPLIT_TABLE, STATE_KEY
-from polyopt.frameworks.raw import Contents, Parts, tensors_of
+from polyopt.frameworks.raw import FileContents, RunContents, tensors_of
 from polyopt.frameworks.search import Found, Search
 from polyopt.model.arrays import NumpyArray, Shape
 
@@ -84,7 +84,7 @@ def _all_blocks(arrays: list[NumpyArray]) -> Iterator[memoryview]:
     return (block for array in arrays for block in blocks(array))
 
 
-def read(path: Path, data: memoryview) -> Contents | None:
+def read(path: Path, data: memoryview) -> FileContents | None:
     if not re.match(rb"\x80[\x02-\x05]", data[:2]):
         return None
     program = parse(data, spared=frozenset({_EVAL}))
@@ -99,7 +99,7 @@ def read(path: Path, data: memoryview) -> Contents | None:
         raise RefusalError(f"is a pickled {quoted(name)}, not a checkpoint", RESAVE)
     if isinstance(tree, dict) and SPLIT_TABLE in tree:
         tree = _rejoined(tree)
-    return Contents("paddle", tree, {})
+    return FileContents("paddle", tree, {})
 
 
 def as_bfloat16(array: NumpyArray) -> NumpyArray:
@@ -148,5 +148,5 @@ def _shapes(tree: Any) -> list[Shape | None]:
     return list(shapes.values())
 
 
-def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
-    return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS, NAME_TABLE).parts()
+def find_run(files: Mapping[Path, FileContents], context: ReadContext) -> RunContents:
+    return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS, NAME_TABLE).contents()

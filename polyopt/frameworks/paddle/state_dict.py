@@ -25,7 +25,7 @@ from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
 from polyopt.frameworks.constructor import leading_group
 from polyopt.frameworks.group_schedules import PLATEAU_LOST
 from polyopt.frameworks.infer_groups import Evidence, stated_groups
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import (
     KEY,
     TRANSPOSED,
@@ -39,7 +39,7 @@ from polyopt.frameworks.metadata import (
 from polyopt.frameworks.paddle.layers import BUFFER, NAME_TABLE, match_names
 from polyopt.frameworks.paddle.optimizers import DIALECTS, STEP, own_dialect
 from polyopt.frameworks.paddle.schedulers import memory, remembering
-from polyopt.frameworks.raw import Parts, tensors_of
+from polyopt.frameworks.raw import RunContents, tensors_of
 from polyopt.frameworks.run import OptimizerState, refuse_names, stored_param
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape, Spec
 from polyopt.model.dialect import Dialect, NativeClass, could_write
@@ -363,24 +363,26 @@ def candidates(tree: Mapping[Any, Any], others: bool = False) -> list[NativeClas
     ]
 
 
-def _schedule(parts: Parts, context: Context) -> tuple[int | None, float | None]:
+def _schedule(contents: RunContents, context: ReadContext) -> tuple[int | None, float | None]:
     """Return the position and the learning rate, and give a plateau schedule its memory."""
-    saved = dict(nested(parts.optimizer, SCHEDULER) or next(iter(parts.schedulers), {}))
+    saved = dict(nested(contents.optimizer, SCHEDULER) or next(iter(contents.schedulers), {}))
     saved |= {key: x.item() for key, x in tensors_of(saved).items() if x.size == 1}
     position, lr = saved.get("last_epoch"), saved.get("last_lr")
     if "num_bad_epochs" in saved:
         position = None
         plateau = next(filter(None, [context.told_schedule(), *context.reported_schedules]), None)
         if isinstance(plateau, Plateau):
-            parts.trainer.schedule = lambda base: remembering(plateau, saved)
+            contents.trainer.schedule = lambda base: remembering(plateau, saved)
         else:
             context.findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' keeps them.")
     counts = type(position) is int and position >= 0
     return position if counts else None, lr if type(lr) in (int, float) else None
 
 
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
-    tree, metadata = parts.optimizer, metadata_in(tensors_of(parts.optimizer))
+def describe(
+    contents: RunContents, weights: Sequence[Weight], context: ReadContext
+) -> OptimizerState:
+    tree, metadata = contents.optimizer, metadata_in(tensors_of(contents.optimizer))
     owners = {each.generated: None for each in weights if each.generated is not None}
     stated = context.stated.dialect.entries if context.stated else ()
     kinds = [entry.key for entry in stated] or KINDS
@@ -396,7 +398,7 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         chosen = [
             x
             for x in chosen
-            if not BUFFER.fullmatch(x.generated or "") and x.keys[0] not in parts.loose
+            if not BUFFER.fullmatch(x.generated or "") and x.keys[0] not in contents.loose
         ]
         context.findings.assumed.append(
             "Every parameter is trained: the state does not tell. --frozen names others."
@@ -408,14 +410,14 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
         inferred |= {"batch_num": len(tensors[first["y"]])} if "y" in first else {}
         return {name: value for name, value in inferred.items() if name in native.dialect.arguments}
 
-    position, lr = _schedule(parts, context)
+    position, lr = _schedule(contents, context)
     evidence = Evidence(
         functools.partial(candidates, tree),
         arguments,
         lr,
         base=None if position is None else lr,
         record=metadata,
-        parts=parts,
+        contents=contents,
         position=position,
         multiplies=True,
         lazy="lazy_mode",
@@ -428,7 +430,9 @@ def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> Optim
     return OptimizerState("paddle", native, groups, position)
 
 
-def read_state(tree: Any, optimizer: OptimizerState, step: int | None, context: Context) -> None:
+def read_state(
+    tree: Any, optimizer: OptimizerState, step: int | None, context: ReadContext
+) -> None:
     tensors, masters = tensors_of(tree), tensors_of(nested(tree, MASTERS))
     metadata, layouts = metadata_in(tensors), {}
     for group, state in optimizer.pairs:

@@ -12,7 +12,7 @@ FRAMEWORK = Framework(
     bugs=optimizers.BUGS,
     read=files.read,
     write=files.write,
-    find_parts=files.find_parts,
+    find_run=files.find_run,
     candidates=detect.candidates,
     describe=detect.describe,
     read_state=state_dict.read_state,
@@ -27,5 +27,5 @@ FRAMEWORK = Framework(
     file_names=("model.pt", "optimizer.pt"),
     other_suffixes=(".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar"),
     folder_index=files.METADATA,
-    hints=("names", "order", "members", "model_key", "optimizer_key"),
+    load_options=("names", "order", "members", "model_key", "optimizer_key"),
 )

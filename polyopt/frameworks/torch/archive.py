@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from typing import IO, Any, NamedTuple
 
 from polyopt.formats.blocks import Progress, Tensor, blocks, spelled
-from polyopt.formats.mapping import checksum
-from polyopt.formats.pickling import Pickler
+from polyopt.formats.mapped_files import checksum
+from polyopt.formats.pickle_parser import Call, Program, parse
+from polyopt.formats.pickle_writer import Pickler
 from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -21,7 +22,6 @@ from polyopt.formats.refusals import (
     damaged,
     quoted,
 )
-from polyopt.formats.unpickling import Call, Program, parse
 from polyopt.frameworks.torch.tensors import TYPE_NAMES, TorchTree, View, storage_of
 
 ZIP_SIGNATURE = b"PK\x03\x04"

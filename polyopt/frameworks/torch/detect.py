@@ -11,9 +11,9 @@ from polyopt.checkpoint.weights import Weight
 from polyopt.compiler.compaction import compact_dtypes
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.group_schedules import MOMENTUM_LOST, PLATEAU_LOST, adopt
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import KEY, read_metadata
-from polyopt.frameworks.raw import Parts, tensors_of
+from polyopt.frameworks.raw import RunContents, tensors_of
 from polyopt.frameworks.run import OptimizerState, StoredGroup, stored_param
 from polyopt.frameworks.torch.bitsandbytes import check_is_adam, unread_class
 from polyopt.frameworks.torch.libraries import LIBRARIES, PLAIN_SGD, Library
@@ -93,7 +93,7 @@ def candidates(tree: Any) -> list[NativeClass]:
     return fitting if marks - _COMMONPLACE else []
 
 
-def _identify(tree: Any, context: Context) -> NativeClass:
+def _identify(tree: Any, context: ReadContext) -> NativeClass:
     fitting = [context.stated] if context.stated else candidates(tree)
     if len(fitting) != 1:
         groups, entries = saved_parts(tree)
@@ -110,9 +110,9 @@ def _identify(tree: Any, context: Context) -> NativeClass:
 
 
 def _group(
-    number: int, saved: Mapping[str, Any], native: NativeClass | None, context: Context
+    number: int, saved: Mapping[str, Any], native: NativeClass | None, context: ReadContext
 ) -> StoredGroup:
-    supplied, settings = dict(context.hints.get("set", {})), context.findings.settings
+    supplied, settings = dict(context.options.get("set", {})), context.findings.settings
     values = {k: plain_value(v) for k, v in saved.items() if k not in ("params", "param_names")}
     if native is None:
         written = next(iter(read_metadata(saved[KEY]).rules.values()))
@@ -149,11 +149,14 @@ def _group(
 
 
 def _owners(
-    parts: Parts, groups: Mapping[int, StoredGroup], weights: Sequence[Weight], context: Context
+    contents: RunContents,
+    groups: Mapping[int, StoredGroup],
+    weights: Sequence[Weight],
+    context: ReadContext,
 ) -> list[Weight]:
     """Return the tensor behind each index, for one optimizer after another."""
-    found_parts = list(map(saved_parts, parts.optimizers))
-    hints = context.hints
+    found_parts = list(map(saved_parts, contents.optimizers))
+    hints = context.options
     saved = [group for each, _ in found_parts for group in each]
     states = [[own[index] for index in x["params"]] for each, own in found_parts for x in each]
     entries = [index for group in saved for index in group["params"]]
@@ -202,14 +205,14 @@ def _owners(
         )
 
     found = [list(map(shapes, each)) for each in states]
-    if parts.trainer.groups_in_order and len(saved) == len(entries) == len(groups):
+    if contents.trainer.groups_in_order and len(saved) == len(entries) == len(groups):
         found = [[each for (each,) in found]]
     context.findings.assumed.append("Each group lists its parameters in the model's order.")
     match = functools.partial(
         by_shape,
         found,
         expected,
-        ordered=parts.ordered,
+        ordered=contents.ordered,
         stated=hints.get("members", {}),
         context=context,
     )
@@ -217,29 +220,29 @@ def _owners(
         return match(weights)
     except AmbiguousError:
         with contextlib.suppress(CheckpointError):
-            if owners := _with_evidence(match, parts, len(saved), weights, context):
+            if owners := _with_evidence(match, contents, len(saved), weights, context):
                 return owners
         raise
 
 
 def _with_evidence(
     match: Callable[..., list[Weight]],
-    parts: Parts,
+    contents: RunContents,
     groups: int,
     weights: Sequence[Weight],
-    context: Context,
+    context: ReadContext,
 ) -> list[Weight]:
     """A trainer decays its first group and not its second, and frozen tensors may show."""
-    assumed, undecayed = context.findings.assumed, parts.trainer.undecayed
-    if parts.trainer.belongs:
+    assumed, undecayed = context.findings.assumed, contents.trainer.undecayed
+    if contents.trainer.belongs:
         assumed.append("The groups are the trainer's own: one for each layer and decay.")
-        return match(weights, allowed=parts.trainer.belongs)
+        return match(weights, allowed=contents.trainer.belongs)
     if undecayed and groups == 2:
         match = functools.partial(match, allowed=lambda number, x: undecayed(x) == bool(number))
         assumed.append("The groups are the trainer's own: with decay, and without.")
         with contextlib.suppress(AmbiguousError):
             return match(weights)
-    keys, sign = parts.trainer.untouched() if parts.trainer.untouched else (set(), "")
+    keys, sign = contents.trainer.untouched() if contents.trainer.untouched else (set(), "")
     if not keys:
         return []
     assumed.append(f"{listing(sorted(keys))} was frozen, since {sign}. --frozen says otherwise.")
@@ -247,7 +250,7 @@ def _with_evidence(
 
 
 def _optimizer(
-    tree: Any, first: int, context: Context
+    tree: Any, first: int, context: ReadContext
 ) -> tuple[OptimizerState, dict[int, StoredGroup]]:
     """`first` is the number of its first group among those of all optimizers."""
     saved = {n: each for n, each in enumerate(saved_parts(tree)[0], first) if each["params"]}
@@ -269,12 +272,12 @@ def _drives(scheduler: Mapping[str, Any], tree: Any) -> bool:
     return marked and list(plain_value(scheduler.get("_last_lr", ()))) == lrs
 
 
-def _own_schedulers(tree: Any, parts: Parts, context: Context) -> list[Any]:
+def _own_schedulers(tree: Any, contents: RunContents, context: ReadContext) -> list[Any]:
     """Return the optimizer's own, where the files may hold those of other optimizers too."""
-    if not (len(parts.optimizers) > 1 or "optimizer_key" in context.hints):
-        return parts.schedulers
-    own = [x for x in parts.schedulers if _drives(x, tree)]
-    rivals = [x for x in parts.optimizers if own and _drives(own[0], x)]
+    if not (len(contents.optimizers) > 1 or "optimizer_key" in context.options):
+        return contents.schedulers
+    own = [x for x in contents.schedulers if _drives(x, tree)]
+    rivals = [x for x in contents.optimizers if own and _drives(own[0], x)]
     if len(rivals) < 2:
         return own
     one_each = len(own) == len(rivals)
@@ -303,8 +306,10 @@ def _recognize(
     return found[0] if found and all(each == found[0] for each in found) else None
 
 
-def _schedule(optimizer: OptimizerState, tree: Any, parts: Parts, context: Context) -> None:
-    findings, schedulers = context.findings, _own_schedulers(tree, parts, context)
+def _schedule(
+    optimizer: OptimizerState, tree: Any, contents: RunContents, context: ReadContext
+) -> None:
+    findings, schedulers = context.findings, _own_schedulers(tree, contents, context)
     saved = [(n, each) for n, each in enumerate(saved_parts(tree)[0]) if each["params"]]
     positions = set(map(position_of, schedulers)) - {None}
     if len(positions) > 1:
@@ -313,7 +318,7 @@ def _schedule(optimizer: OptimizerState, tree: Any, parts: Parts, context: Conte
             "The schedule's position, since the files hold several.",
             "Pass the state of this optimizer's scheduler alone.",
         )
-    optimizer.position = positions.pop() if len(positions) == 1 else parts.trainer.position
+    optimizer.position = positions.pop() if len(positions) == 1 else contents.trainer.position
     if len(schedulers) == 1:
         pairs = zip(saved, optimizer.groups, strict=True)
         count = len(saved_parts(tree)[0])
@@ -346,17 +351,19 @@ def _split_off_plain_tensors(optimizer: OptimizerState, tree: Any) -> None:
     optimizer.groups = [group for group in optimizer.groups if group.parameters]
 
 
-def describe(parts: Parts, weights: Sequence[Weight], context: Context) -> OptimizerState:
-    trees, optimizers = parts.optimizers, []
+def describe(
+    contents: RunContents, weights: Sequence[Weight], context: ReadContext
+) -> OptimizerState:
+    trees, optimizers = contents.optimizers, []
     groups, saved = dict[int, StoredGroup](), list[dict[str, Any]]()
     for tree in trees:
         optimizer, own = _optimizer(tree, len(saved), context)
         optimizers.append(optimizer)
         groups, saved = groups | own, saved + saved_parts(tree)[0]
-    owners = iter(_owners(parts, groups, weights, context))
+    owners = iter(_owners(contents, groups, weights, context))
     for number, group in groups.items():
         group.parameters = [stored_param(next(owners), index) for index in saved[number]["params"]]
     for optimizer, tree in zip(optimizers, trees, strict=True):
-        _schedule(optimizer, tree, parts, context)
+        _schedule(optimizer, tree, contents, context)
         _split_off_plain_tensors(optimizer, tree)
     return OptimizerState.joined(optimizers)

@@ -9,11 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from polyopt.formats.mapping import (
-    checked_shape,
-    map_file,
-    member,
-)
+from polyopt.formats.mapped_files import checked_shape, map_file, shard_path
+from polyopt.formats.pickle_parser import Call, is_key, parse
 from polyopt.formats.pieces import Piece, put_together
 from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
@@ -29,7 +26,6 @@ from polyopt.formats.refusals import (
 )
 from polyopt.formats.schema import Count, validated
 from polyopt.formats.trees import TreeBuilder
-from polyopt.formats.unpickling import Call, is_key, parse
 from polyopt.frameworks.torch.archive import ZIP_SIGNATURE, open_zip
 from polyopt.frameworks.torch.tensors import TorchTree
 from polyopt.model.arrays import Shape
@@ -98,7 +94,7 @@ class _Shards:
             raise RefusalError("has compressed or encrypted shards", "Save it without extensions")
         shard = place.relative_path
         if shard not in self._files:
-            path = member(self._folder, shard)
+            path = shard_path(self._folder, shard)
             with blaming(path):
                 self._files[shard] = map_file(path)
             self._bytes_mapped += len(self._files[shard])

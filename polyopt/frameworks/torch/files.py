@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from polyopt.frameworks.load_options import Context
-from polyopt.frameworks.raw import Contents, Parts, tensors_of
+from polyopt.frameworks.load_options import ReadContext
+from polyopt.frameworks.raw import FileContents, RunContents, tensors_of
 from polyopt.frameworks.search import Found, Search
 from polyopt.frameworks.torch import distributed
 from polyopt.frameworks.torch.archive import (
@@ -26,14 +26,14 @@ from polyopt.model.quantize import CODES
 METADATA, write = distributed.METADATA, write_zip
 
 
-def read(path: Path, data: memoryview) -> Contents | None:
+def read(path: Path, data: memoryview) -> FileContents | None:
     if path.name == METADATA:
-        return Contents("distributed", distributed.read(path.parent), {})
+        return FileContents("distributed", distributed.read(path.parent), {})
     if data[:4] != ZIP_SIGNATURE and not is_legacy(data):
         return None
     archive = open_legacy(data) if is_legacy(data) else open_zip(data)
     refuse_whole_model(archive.program.root)
-    return Contents("torch", archive.tree(), {})
+    return FileContents("torch", archive.tree(), {})
 
 
 def _is_optimizer(found: Found) -> bool:
@@ -49,6 +49,8 @@ def _shapes(tree: Any) -> list[Shape | None]:
     return [max(each, key=math.prod, default=None) for each in shapes]
 
 
-def find_parts(files: Mapping[Path, Contents], context: Context) -> Parts:
+def find_run(files: Mapping[Path, FileContents], context: ReadContext) -> RunContents:
     files = {path: each._replace(tree=unflattened(each.tree)) for path, each in files.items()}
-    return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS).parts(joins_optimizers=True)
+    return Search(files, context, _is_optimizer, _shapes, SCALER_KEYS).contents(
+        joins_optimizers=True
+    )

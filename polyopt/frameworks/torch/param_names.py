@@ -15,7 +15,7 @@ from polyopt.checkpoint.weights import (
     unwrapped,
 )
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.torch.ordering import only_order
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
 
@@ -125,16 +125,16 @@ def by_shape(
     weights: Sequence[Weight],
     ordered: bool,
     stated: Mapping[int, str],
-    context: Context,
+    context: ReadContext,
     allowed: Callable[[int, Weight], bool] = lambda number, weight: True,
 ) -> list[Weight]:
     """`saved` has the shapes of the state in each group, and `expected` those of a parameter's.
 
     `stated` has the patterns that `--members` gives for some groups.
     """
-    if "order" in context.hints:
+    if "order" in context.options:
         weights, ordered = (
-            by_name(cast(list[str], context.hints["order"]), weights, "--order"),
+            by_name(cast(list[str], context.options["order"]), weights, "--order"),
             True,
         )
     frozen, sizes = context.frozen(weights), list(map(len, saved))
@@ -173,7 +173,7 @@ def by_shape(
 
 
 def _unordered(
-    sizes: Sequence[int], pool: Sequence[Weight], fits: Fits, context: Context
+    sizes: Sequence[int], pool: Sequence[Weight], fits: Fits, context: ReadContext
 ) -> list[int]:
     positions = [(n, m) for n, size in enumerate(sizes) for m in range(size)]
     chosen: dict[int, None] = {}

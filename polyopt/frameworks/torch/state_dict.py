@@ -15,7 +15,7 @@ from polyopt.formats.arrays import Deferred
 from polyopt.formats.schema import validated
 from polyopt.frameworks.codec import Field, NativeLayout, decode, encode, entry_value, native_layout
 from polyopt.frameworks.constructor import native_arguments
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import KEY, Metadata, read_metadata, write_metadata
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.torch.bitsandbytes import dequantized
@@ -224,7 +224,7 @@ def _settings(group: Mapping[str, Any], number: int) -> dict[str, Any]:
 
 
 def _check_settings(
-    saved: Sequence[Mapping[str, Any]], optimizer: OptimizerState, context: Context
+    saved: Sequence[Mapping[str, Any]], optimizer: OptimizerState, context: ReadContext
 ) -> None:
     """A key too many or too few may be the sign of another update."""
     keys, native = set().union(*saved) - BOOKKEEPING, optimizer.native
@@ -242,7 +242,9 @@ def _check_settings(
             f"The optimizer's state is that of {native} or of {library.twin}, which implements "
             f"another update. If it is the first, pass --optimizer {native}."
         )
-    needed = native.dialect.arguments.keys() - LATE_ARGUMENTS - context.hints.get("set", {}).keys()
+    needed = (
+        native.dialect.arguments.keys() - LATE_ARGUMENTS - context.options.get("set", {}).keys()
+    )
     if missing := sorted({name for group in saved for name in needed - group.keys()}):
         raise CheckpointError(
             f"{native} saves {listing(missing)} in each group, but this optimizer did not. State "
@@ -250,7 +252,9 @@ def _check_settings(
         )
 
 
-def read_state(tree: Any, optimizer: OptimizerState, step: int | None, context: Context) -> None:
+def read_state(
+    tree: Any, optimizer: OptimizerState, step: int | None, context: ReadContext
+) -> None:
     """Give the parameters of `optimizer` the state that a file's state dict has for them."""
     saved, entries = saved_parts(tree)
     saved = [group for group in saved if group["params"]]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.formats.arrays import PickledModel
-from polyopt.formats.mapping import check_addressable, checked_shape, read_only
+from polyopt.formats.mapped_files import check_addressable, checked_shape, read_only
+from polyopt.formats.pickle_parser import Call, Global, Persistent
 from polyopt.formats.refusals import RESAVE, RefusalError, damaged, quoted
 from polyopt.formats.trees import TreeBuilder
-from polyopt.formats.unpickling import Call, Global, Persistent
 from polyopt.model.arrays import NumpyArray, Shape, dtype_name, numpy_dtype
 
 _STORAGE_CLASSES = {

@@ -17,8 +17,8 @@ from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
 from polyopt.formats.blocks import same_values
 from polyopt.frameworks.files import read_dict
-from polyopt.frameworks.load_options import Context
-from polyopt.frameworks.raw import Parts
+from polyopt.frameworks.load_options import ReadContext
+from polyopt.frameworks.raw import RunContents
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.model.arrays import NumpyArray, Shape
 from polyopt.options import Count, Fraction, NonNegative, Positive, PositiveCount
@@ -90,7 +90,7 @@ def live_schedule(function: Any, base: float) -> Schedule | None:
     )
 
 
-def _schedule_options(given: Settings, context: Context) -> dict[str, Any]:
+def _schedule_options(given: Settings, context: ReadContext) -> dict[str, Any]:
     key = "lr_scheduler_kwargs"
     if isinstance(text := given.raw(key), str):  # The command line gives them as JSON.
         try:
@@ -103,7 +103,7 @@ def _schedule_options(given: Settings, context: Context) -> dict[str, Any]:
     return {name: options.get(name, x) for name, x in _SCHEDULE_OPTIONS.items() if name in options}
 
 
-def _named_schedule(given: Settings, total: int, context: Context) -> NamedSchedule:
+def _named_schedule(given: Settings, total: int, context: ReadContext) -> NamedSchedule:
     kind = given.get("lr_scheduler_type", str, "linear")
     warmup = given.get("warmup_steps", NonNegative, 0)
     ratio = warmup or given.get("warmup_ratio", Fraction, 0)
@@ -151,7 +151,7 @@ def _as_live(saved: Mapping[str, Any], description: ModelInfo) -> dict[str, Any]
 
 
 def _apply_model(
-    parts: Parts, live: Mapping[str, Any], tensors: Sequence[ModelTensor], prefix: str = ""
+    contents: RunContents, live: Mapping[str, Any], tensors: Sequence[ModelTensor], prefix: str = ""
 ) -> None:
     """Put the weights into the model's order, with its ties and layers."""
     ordered, undecayed = dict[str, Any](), set[str]()
@@ -168,15 +168,15 @@ def _apply_model(
         else:
             ordered |= {key: live[key] for key in present}
         if each.layer != "unstated":
-            parts.layers |= dict.fromkeys(present, each.layer)
-        parts.names |= zip(keys, each.names, strict=True)
+            contents.layers |= dict.fromkeys(present, each.layer)
+        contents.names |= zip(keys, each.names, strict=True)
         if not each.decays:
             undecayed.update(keys)
     if prefix and (others := live.keys() - ordered.keys()):
         raise ModelBuildError(f"the base model has no place for {listing(sorted(others))}")
-    parts.weights = ordered | {k: x for k, x in live.items() if k not in ordered}
-    parts.ordered = True
-    parts.trainer.undecayed = lambda weight: weight.keys[0] in undecayed
+    contents.weights = ordered | {k: x for k, x in live.items() if k not in ordered}
+    contents.ordered = True
+    contents.trainer.undecayed = lambda weight: weight.keys[0] in undecayed
 
 
 def _looks_untrained(array: Any) -> bool:
@@ -188,9 +188,11 @@ def _looks_untrained(array: Any) -> bool:
     )
 
 
-def _find_frozen(parts: Parts, folder: Path, description: ModelInfo) -> tuple[set[str], str]:
+def _find_frozen(
+    contents: RunContents, folder: Path, description: ModelInfo
+) -> tuple[set[str], str]:
     """Find frozen tensors, which the folder does not name, by what they hold."""
-    weights = parts.weights
+    weights = contents.weights
     beside = [x for x in sorted(folder.parent.glob("checkpoint-*")) if x != folder and x.is_dir()]
     for other in beside if folder.name.startswith("checkpoint-") else ():
         with contextlib.suppress(CheckpointError, ModelBuildError, StopIteration):
@@ -222,41 +224,43 @@ def _describe_model(
     saved: RawRun, inputs: Inputs, describe: Any, adapter: Mapping[str, Any] | None
 ) -> None:
     """Complete `saved` with the order, ties and layers of the model that transformers builds."""
-    parts = saved.parts
-    query: dict[str, Any] = {"config": parts.config, "keys": list(parts.weights)}
-    if adapter and parts.lora:
+    contents = saved.contents
+    query: dict[str, Any] = {"config": contents.config, "keys": list(contents.weights)}
+    if adapter and contents.lora:
         named = inputs.settings(ADAPTER_CONFIG).section("auto_mapping").raw("base_model_class")
         query |= {
-            "base": parts.lora.base,
+            "base": contents.lora.base,
             "task": adapter.get("task_type"),
             "class": named,
             "keys": [],
         }
-        if not (parts.config or parts.lora.base):
+        if not (contents.config or contents.lora.base):
             raise ModelBuildError(f"the adapter names no base model, whose {CONFIG} is needed")
     description: ModelInfo = describe(query)
-    parts.config = description.config
-    if parts.lora:
+    contents.config = description.config
+    if contents.lora:
         _apply_model(
-            parts,
-            parts.weights,
-            list(with_adapters(description.tensors, parts.lora.rank)),
+            contents,
+            contents.weights,
+            list(with_adapters(description.tensors, contents.lora.rank)),
             ADAPTER_PREFIX,
         )
         heads = [
-            x for k, x in parts.weights.items() if k.endswith(("classifier.weight", "score.weight"))
+            x
+            for k, x in contents.weights.items()
+            if k.endswith(("classifier.weight", "score.weight"))
         ]
-        if heads and len(parts.config.get("id2label") or "01") != len(heads[0]):
-            parts.config |= {
+        if heads and len(contents.config.get("id2label") or "01") != len(heads[0]):
+            contents.config |= {
                 "id2label": {str(at): f"LABEL_{at}" for at in range(len(heads[0]))},
                 "label2id": None,
             }
     else:
-        _apply_model(parts, _as_live(parts.weights, description), description.tensors)
-        parts.trainer.untouched = partial(
-            _find_frozen, parts, inputs.named[CONFIG].parent, description
+        _apply_model(contents, _as_live(contents.weights, description), description.tensors)
+        contents.trainer.untouched = partial(
+            _find_frozen, contents, inputs.named[CONFIG].parent, description
         )
-    parts.fusions = fusions(description.config, parts.weights)
+    contents.fusions = fusions(description.config, contents.weights)
     saved.context.findings.assumed.append(
         f"The model is the one that the installed transformers builds from {CONFIG}."
     )
@@ -267,23 +271,23 @@ def read(inputs: Inputs) -> RawRun | None:
     if not names & {CONFIG, ADAPTER_CONFIG, arguments.TRAINER_STATE, arguments.ARGUMENTS_PICKLE}:
         return None
     shards = [name for name in names if re.fullmatch(r"global_step\d+|rank\d+-of-\d+-.*", name)]
-    if shards and not inputs.hints.get("drop_optimizer"):
+    if shards and not inputs.options.get("drop_optimizer"):
         sign = f"{shards[0]!r} holds the optimizer in the shards of DeepSpeed or XLA"
         raise unknown_layout("the Trainer", sign, "Pass --drop-optimizer to move the weights")
     adapter = inputs.json(ADAPTER_CONFIG)
-    wanted = names & {CONFIG, ADAPTER_CONFIG} and not {"order", "names"} & inputs.hints.keys()
+    wanted = names & {CONFIG, ADAPTER_CONFIG} and not {"order", "names"} & inputs.options.keys()
     with model_describer(inputs.paths) if wanted else contextlib.nullcontext() as describe:
         saved = inputs.saved()
-        parts, findings = saved.parts, saved.context.findings
-        parts.config = inputs.json(CONFIG)
-        parts.lora = _lora(inputs.settings(ADAPTER_CONFIG)) if adapter else None
+        contents, findings = saved.contents, saved.context.findings
+        contents.config = inputs.json(CONFIG)
+        contents.lora = _lora(inputs.settings(ADAPTER_CONFIG)) if adapter else None
         if saved.framework is not FRAMEWORK:
             return saved
         try:
-            if describe and parts.weights:
+            if describe and contents.weights:
                 _describe_model(saved, inputs, describe, adapter)
         except ModelBuildError as reason:
-            parts.names, parts.layers = {}, {}
+            contents.names, contents.layers = {}, {}
             saved.context.remark = f"The model's order is not known, because {reason}."
             findings.notes.append(saved.context.remark)
     if names & {arguments.TRAINER_STATE, arguments.ARGUMENTS_PICKLE}:
@@ -291,8 +295,8 @@ def read(inputs: Inputs) -> RawRun | None:
         arguments.apply_arguments(saved, NAME, given, inputs.settings(arguments.TRAINER_STATE))
         # The arguments that `convert` writes name no schedule where its code builds one.
         if "lr_scheduler_type" in given or (given and not saved.context.report):
-            found = _named_schedule(given, parts.training.total_steps or 0, saved.context)
+            found = _named_schedule(given, contents.training.total_steps or 0, saved.context)
             arguments.apply_schedule(saved, given, found)
         if given:
-            parts.trainer.position = None if parts.schedulers else parts.training.step
+            contents.trainer.position = None if contents.schedulers else contents.training.step
     return saved

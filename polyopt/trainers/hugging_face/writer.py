@@ -156,8 +156,8 @@ class Transformers(TrainerDestination):
             )
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
-        assert result.outline
-        found = arguments.shared_arguments(result.checkpoint, result.outline, bool(self._named))
+        assert result.optimizer
+        found = arguments.shared_arguments(result.checkpoint, result.optimizer, bool(self._named))
         if self._named:
             kind, warmup, total, options = self._named
             found |= {"optim": "adamw_torch", "lr_scheduler_type": kind, "warmup_steps": warmup}
@@ -232,7 +232,7 @@ class Transformers(TrainerDestination):
         return files
 
     def code(self, result: Result) -> list[str]:
-        outline, folder = result.outline, literal(str(self.request.folder))
+        outline, folder = result.optimizer, literal(str(self.request.folder))
         lines, more = ["import transformers"], ""
         if result.checkpoint.lora:
             lines += ["import peft", "# Load the base model as `model`, then:"]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import LIBRARY_CLASSES, find_class
 from polyopt.frameworks.group_schedules import UNRECOGNIZED
-from polyopt.frameworks.load_options import Context
+from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.options import Beta, Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from polyopt.schedules import Schedule
@@ -67,7 +67,7 @@ _SUPPLY_SCHEDULE = "or state the function with --schedule"
 
 
 def _apply_optimizer(saved: RawRun, settings: Settings) -> None:
-    parts, context, given = saved.parts, saved.context, settings.section("optimizer")
+    contents, context, given = saved.contents, saved.context, settings.section("optimizer")
     kind = given.get("type", str, "AdamW")
     if kind not in ("AdamW", "AdamWeightDecay") and not context.stated:
         remedy = "Name the class with --optimizer, or pass --drop-optimizer to move the weights"
@@ -76,23 +76,23 @@ def _apply_optimizer(saved: RawRun, settings: Settings) -> None:
         if settings.raw(key):
             sign = f"{settings.name(key)} gives its groups schedules of their own"
             raise unknown_layout(TITLE, sign, "Leave the YAML file out, and pass --group")
-    fused = any(key.startswith("exp_avg.") for key in parts.optimizer)
+    fused = any(key.startswith("exp_avg.") for key in contents.optimizer)
     own = (
         (_FUSED if fused else ADAMW) if kind == "AdamW" else find_class("mindspore.AdamWeightDecay")
     )
-    parts.trainer.native, parts.trainer.undecayed = context.stated or own, models.undecayed
-    dialect = parts.trainer.native.dialect
+    contents.trainer.native, contents.trainer.undecayed = context.stated or own, models.undecayed
+    dialect = contents.trainer.native.dialect
     unused = [key for key in ("amsgrad", "maximize") if not given.get(key, bool)]
     given.check_keys({"type", *dialect.arguments, *dialect.immaterial, *unused}, context)
-    parts.trainer.arguments = {
+    contents.trainer.arguments = {
         key: given.get(key, _OPTIMIZER_KEYS.get(key, NonNegative | bool))
         for key in dialect.arguments
         if key in given and key != "learning_rate"
     }
 
 
-def _base_lr(settings: Settings, section: Settings, context: Context) -> float:
-    supplied = context.hints.get("set", {}).get("learning_rate")
+def _base_lr(settings: Settings, section: Settings, context: ReadContext) -> float:
+    supplied = context.options.get("set", {}).get("learning_rate")
     lr: float = section.get("learning_rate", Positive, REQUIRED if supplied is None else None)
     if isinstance(supplied, int | float) and supplied > 0:
         return supplied
@@ -119,7 +119,7 @@ def _total_steps(settings: Settings, epoch_length: int) -> int:
 
 
 def _schedule(
-    settings: Settings, section: Settings, base: float, context: Context
+    settings: Settings, section: Settings, base: float, context: ReadContext
 ) -> tuple[Schedule, int | None]:
     """Return the schedule and the run's length, or raise `LookupError` with the key at fault."""
     kind = section.get("type", str, REQUIRED)
@@ -132,7 +132,7 @@ def _schedule(
         for key, annotation in _SCHEDULE_KEYS.items()
         if key in section
     }
-    length = context.hints.get("steps_per_epoch")
+    length = context.options.get("steps_per_epoch")
     needs_length = "depends on the dataset's size. Give the steps in an epoch: --steps-per-epoch N"
     # A ratio takes precedence over the steps that the Trainer computes from the epochs.
     if given.get("warmup_epochs") and not given.get("warmup_ratio"):
@@ -152,7 +152,7 @@ def _schedule(
 
 
 def _apply_schedule(saved: RawRun, settings: Settings) -> None:
-    parts, context = saved.parts, saved.context
+    contents, context = saved.contents, saved.context
     section, optimizer = settings.section("lr_schedule"), settings.section("optimizer")
     if not section and settings.get("run_mode", str) in ("train", "finetune"):
         section = Settings.of(f"{TITLE}' default lr_schedule", _TEMPLATE_SCHEDULE)
@@ -160,23 +160,23 @@ def _apply_schedule(saved: RawRun, settings: Settings) -> None:
         section = optimizer.section("learning_rate")
     if not section:
         if "learning_rate" in optimizer:
-            parts.trainer.arguments["learning_rate"] = _base_lr(settings, optimizer, context)
+            contents.trainer.arguments["learning_rate"] = _base_lr(settings, optimizer, context)
         return
-    base = parts.trainer.arguments["learning_rate"] = _base_lr(settings, section, context)
+    base = contents.trainer.arguments["learning_rate"] = _base_lr(settings, section, context)
     try:
         schedule, total = _schedule(settings, section, base, context)
     except LookupError as reason:
         if supplied := context.told_schedule():
-            parts.trainer.schedule = lambda base: supplied
-        elif "learning_rate" in context.hints.get("set", {}):
+            contents.trainer.schedule = lambda base: supplied
+        elif "learning_rate" in context.options.get("set", {}):
             context.findings.omit(
                 "schedule", "The schedule's function.", f"{reason}, {_SUPPLY_SCHEDULE}."
             )
         else:  # The checkpoint holds no learning rate with which the run could go on.
             raise CheckpointError(f"{reason}, {_SUPPLY_SCHEDULE}.") from None
     else:
-        parts.trainer.schedule = lambda base: schedule
-        parts.training = replace(parts.training, total_steps=total or None)
+        contents.trainer.schedule = lambda base: schedule
+        contents.training = replace(contents.training, total_steps=total or None)
 
 
 def _uses_pipeline_wrapper(settings: Settings) -> bool:
@@ -189,7 +189,7 @@ def _uses_pipeline_wrapper(settings: Settings) -> bool:
 
 
 def _apply_wrapper(saved: RawRun, settings: Settings) -> None:
-    parts = saved.parts
+    contents = saved.contents
     context = saved.context
     wrapper = settings.section("runner_wrapper")
     wrapper.check_keys(_WRAPPER_KEYS, context)
@@ -200,13 +200,13 @@ def _apply_wrapper(saved: RawRun, settings: Settings) -> None:
         context.findings.omit("trainer_settings", what)
     # The template clips, but it applies only where the whole section is absent.
     if wrapper.get("use_clip_grad", bool, not wrapper or pipeline or kind in _PIPELINE_WRAPPERS):
-        parts.trainer.max_grad_norm = wrapper.get("max_grad_norm", Positive, 1.0)
-    if isinstance(wrapper.raw("scale_sense"), dict) and parts.scaler:
+        contents.trainer.max_grad_norm = wrapper.get("max_grad_norm", Positive, 1.0)
+    if isinstance(wrapper.raw("scale_sense"), dict) and contents.scaler:
         cell = wrapper.section("scale_sense")
         factor = cell.get("scale_factor", Positive)
         window = cell.get("scale_window", Count)
-        parts.scaler = replace(
-            parts.scaler, growth=factor, backoff=factor and 1 / factor, interval=window
+        contents.scaler = replace(
+            contents.scaler, growth=factor, backoff=factor and 1 / factor, interval=window
         )
 
 
@@ -226,7 +226,7 @@ def apply_settings(saved: RawRun, settings: Settings | None) -> None:
     _apply_optimizer(saved, settings or Settings.of("", {}))
     if settings is None:
         saved.context.findings.assumed.append(
-            f"The optimizer was {saved.parts.trainer.native} and nothing was clipped. "
+            f"The optimizer was {saved.contents.trainer.native} and nothing was clipped. "
             "The run's YAML file would tell: name it beside the folder."
         )
         return

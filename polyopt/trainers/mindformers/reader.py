@@ -13,14 +13,14 @@ from msgspec import Meta, Struct
 from polyopt.checkpoint.info import Scaler, Training
 from polyopt.errors import CheckpointError
 from polyopt.formats import schema
-from polyopt.formats.mapping import checked_shape, map_file, member
+from polyopt.formats.mapped_files import checked_shape, map_file, shard_path
 from polyopt.formats.pieces import Piece, put_together
 from polyopt.formats.refusals import RefusalError, blaming, damaged, quoted
 from polyopt.formats.schema import validated
 from polyopt.frameworks.files import read as read_file
 from polyopt.frameworks.files import read_dict
 from polyopt.frameworks.mindspore import FRAMEWORK
-from polyopt.frameworks.raw import AVERAGE_FILE, Contents, tensors_of
+from polyopt.frameworks.raw import AVERAGE_FILE, FileContents, tensors_of
 from polyopt.options import NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG, Inputs, RawRun
 from polyopt.trainers.mindformers import models
@@ -91,7 +91,7 @@ def _sharded(folder: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
     with blaming(folder / _METADATA):
         metadata = validated(_Metadata, saved)
         places = {_place_key(key): x[0].file_name for key, x in metadata.storage_data.items()}
-        files = {x: tensors_of(read_dict(member(folder, x))) for x in set(places.values())}
+        files = {x: tensors_of(read_dict(shard_path(folder, x))) for x in set(places.values())}
         tensors = {}
         for key, entry in metadata.state_dict_metadata.items():
             pieces = _pieces(key, entry, places, files)
@@ -120,9 +120,9 @@ def _latest(inputs: Inputs) -> Inputs:
     with blaming(path):
         if not (text := bytes(map_file(path)[:64]).strip()).isdigit():
             raise RefusalError("must hold the number of a step", "Name that step's folder")
-        folder = member(path.parent, f"iteration_{int(text):08d}")
+        folder = shard_path(path.parent, f"iteration_{int(text):08d}")
     others = [each for each in inputs.paths if each not in (path, path.parent)]
-    return Inputs([folder, *others], inputs.hints, FRAMEWORK)
+    return Inputs([folder, *others], inputs.options, FRAMEWORK)
 
 
 def _layout_settings(inputs: Inputs, settings: Settings | None) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def read(inputs: Inputs) -> RawRun | None:
     ):
         return None
     files = (
-        {inputs.paths[0]: Contents(FRAMEWORK.name, _tree(inputs), {})}
+        {inputs.paths[0]: FileContents(FRAMEWORK.name, _tree(inputs), {})}
         if in_folder
         else inputs.contents
     )
@@ -158,16 +158,18 @@ def read(inputs: Inputs) -> RawRun | None:
         files[average] = read_file(average)
     settings = read_settings([x for name, x in inputs.named.items() if name.endswith(SUFFIXES)])
     saved, common = inputs.saved(files), inputs.settings(COMMON)
-    parts = saved.parts
-    shapes = {key: x.shape for key, x in saved.parts.weights.items()}
-    parts.config = inputs.json(CONFIG)
-    parts.layers = {k: layer for k, shape in shapes.items() if (layer := models.layer_of(k, shape))}
-    parts.fusions = models.fusions(shapes, _layout_settings(inputs, settings))
-    parts.training = Training(
-        NAME, epoch=common.get("epoch_num", NonNegative, parts.training.epoch)
+    contents = saved.contents
+    shapes = {key: x.shape for key, x in saved.contents.weights.items()}
+    contents.config = inputs.json(CONFIG)
+    contents.layers = {
+        k: layer for k, shape in shapes.items() if (layer := models.layer_of(k, shape))
+    }
+    contents.fusions = models.fusions(shapes, _layout_settings(inputs, settings))
+    contents.training = Training(
+        NAME, epoch=common.get("epoch_num", NonNegative, contents.training.epoch)
     )
     if (scale := common.get("loss_scale", Positive, 1)) != 1:
-        parts.scaler = Scaler(scale)
-    if parts.optimizer is not None and not inputs.hints.get("drop_optimizer"):
+        contents.scaler = Scaler(scale)
+    if contents.optimizer is not None and not inputs.options.get("drop_optimizer"):
         apply_settings(saved, settings)
     return saved

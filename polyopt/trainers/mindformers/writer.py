@@ -92,7 +92,7 @@ class MindFormers(TrainerDestination):
         return super().model(checkpoint, template)
 
     def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
-        order = [entry.param for entry in outline.members]
+        order = [entry.param for entry in outline.param_states]
         if obstacle := self.regrouped(outline, order, lambda each: not models.undecayed(each)):
             raise self.refuse(obstacle)
         outline.groups = [group for group in outline.groups if group.parameters]
@@ -155,7 +155,7 @@ class MindFormers(TrainerDestination):
         }
 
     def code(self, result: Result) -> list[str]:
-        outline, folder = result.outline, self.request.folder
+        outline, folder = result.optimizer, self.request.folder
         lines, files = ["import mindformers.checkpoint.checkpoint as loader"], [_MODEL]
         if outline:
             first: Any = outline.groups[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.mapping import map_file
+from polyopt.formats.mapped_files import map_file
 from polyopt.formats.refusals import RefusalError, blaming, check_limit, quoted
 from polyopt.trainers.settings import Settings, SettingsFile
 

@@ -12,12 +12,12 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.mapping import checked_shape, map_file, member
+from polyopt.formats.mapped_files import checked_shape, map_file, shard_path
+from polyopt.formats.pickle_parser import Call, parse
 from polyopt.formats.pieces import Piece, put_together, side_by_side
 from polyopt.formats.refusals import blaming, damaged, quoted
 from polyopt.formats.schema import Count, validated
 from polyopt.formats.trees import TreeBuilder
-from polyopt.formats.unpickling import Call, parse
 from polyopt.frameworks.files import read, read_dict
 from polyopt.frameworks.paddle.files import as_bfloat16
 from polyopt.frameworks.paddle.layers import NAME_TABLE
@@ -159,7 +159,7 @@ def plain(inputs: Inputs, degrees: Sequence[int], shapes: Mapping[str, Shape]) -
     }
     optimizers = (
         {}
-        if inputs.hints.get("drop_optimizer")
+        if inputs.options.get("drop_optimizer")
         else _by_rank(inputs, re.compile(r"optimizer(?:\.(\w+))?\.pdopt"), degrees)
     )
     for (tp, pp, _), tree in optimizers.items():
@@ -196,7 +196,7 @@ def _undo_transposition(weights: dict[str, NumpyArray], state: ByRank) -> dict[s
 def unified(inputs: Inputs, degrees: Sequence[int], expects_masters: bool) -> Tensors:
     """Read the safetensors files of `unified_checkpoint=True`."""
     named, state = inputs.named, defaultdict[str, Any](dict)
-    index = {} if inputs.hints.get("drop_optimizer") else inputs.json(UNIFIED_STATE) or {}
+    index = {} if inputs.options.get("drop_optimizer") else inputs.json(UNIFIED_STATE) or {}
     if index.get("ckpt_quant_stage", "O0") != "O0":
         raise unknown_layout(
             TITLE,
@@ -305,7 +305,9 @@ def _flex_part(folder: Path) -> dict[str, NumpyArray]:
         metadata = validated(_FlexFile, _FlexMetadata(len(data)).build(parse(data).root))
         stored = metadata.storage_metadata.items()
         places = {index[:3]: name for index, name in stored if isinstance(index, tuple)}
-        files = {name: tensors_of(read_dict(member(folder, name))) for name in set(places.values())}
+        files = {
+            name: tensors_of(read_dict(shard_path(folder, name))) for name in set(places.values())
+        }
         tensors = {
             key: _flex_tensor(key, records, places, files)
             for key, records in metadata.state_dict_metadata.items()
@@ -316,7 +318,7 @@ def _flex_part(folder: Path) -> dict[str, NumpyArray]:
 def flex(inputs: Inputs) -> Tensors:
     """Read the three folders of a flex checkpoint."""
     weights, states = _flex_part(inputs.named[FLEX[0]]), States()
-    if FLEX[1] not in inputs.named or inputs.hints.get("drop_optimizer"):
+    if FLEX[1] not in inputs.named or inputs.options.get("drop_optimizer"):
         return Tensors(weights, None)
     for folder in filter(None, map(inputs.named.get, FLEX[1:])):
         for name, array in _flex_part(folder).items():

@@ -12,7 +12,7 @@ from polyopt.frameworks.group_schedules import STATE_SCHEDULE
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, keyed
-from polyopt.frameworks.raw import AVERAGE_FILE, Parts, scaler_in, tensors_of
+from polyopt.frameworks.raw import AVERAGE_FILE, RunContents, scaler_in, tensors_of
 from polyopt.options import Beta, Count, Finite, Fraction, NonNegative
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
@@ -85,7 +85,7 @@ def _tie(tensors: Tensors) -> None:
             tensors.generated |= dict.fromkeys((first, key), tensors.generated.get(first, first))
 
 
-def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
+def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> RunContents:
     _tie(tensors)
     shapes = {key: x.shape for key, x in tensors.weights.items()}
     generated = {key: key for key in shapes} | tensors.generated
@@ -94,34 +94,34 @@ def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> Parts:
     order = sorted(
         shapes, key=lambda key: key.endswith(("lm_head.weight", "decoder.weight", "decoder.bias"))
     )
-    parts = Parts({key: tensors.weights[key] for key in order}, generated=generated)
+    contents = RunContents({key: tensors.weights[key] for key in order}, generated=generated)
     for key in order:
         if layer := models.layer_of(key, shapes[key], shapes.get(embedding or "")):
-            parts.layers[key] = layer
+            contents.layers[key] = layer
         if fusion := models.fusion_of(key, shapes[key], config):
-            parts.fusions[key] = fusion
-        parts.names[key] = f"{key}.weight" if models.ADAPTER.fullmatch(key) else key
+            contents.fusions[key] = fusion
+        contents.names[key] = f"{key}.weight" if models.ADAPTER.fullmatch(key) else key
     if tensors.states is None:
-        return parts
+        return contents
     if orphans := sorted(tensors.states.keys() - shapes.keys()):
         raise CheckpointError(
             f"The optimizer has state for {listing(orphans)}, which the weights lack. Copy the "
             "whole folder of one step again."
         )
-    parts.optimizers, masters = [{}], {}
+    contents.optimizers, masters = [{}], {}
     for key, states in tensors.states.items():
         master = states.pop(MASTER, None)
         # Float32 weights are saved among the masters too.
         if states and master is not None and master.dtype != tensors.weights[key].dtype:
             masters[generated[key]] = master
-        parts.optimizers[0] |= keyed(generated[key], states, generated[key] in masters)
+        contents.optimizers[0] |= keyed(generated[key], states, generated[key] in masters)
     if masters:
-        parts.optimizer[MASTERS] = masters
-    return parts
+        contents.optimizer[MASTERS] = masters
+    return contents
 
 
 def _apply_schedule(saved: RawRun, given: Settings) -> None:
-    total = saved.parts.training.total_steps or 0
+    total = saved.contents.training.total_steps or 0
     kind = given.get("lr_scheduler_type", str, "linear")
     warmup = given.get("warmup_steps", Count) or int(given.get("warmup_ratio", Fraction, 0) * total)
     length = max(given.get("decay_steps", int, 0), 0) or total
@@ -140,27 +140,27 @@ def _apply_schedule(saved: RawRun, given: Settings) -> None:
 
 
 def _apply_arguments(saved: RawRun, inputs: Inputs, given: Settings) -> None:
-    parts, named = saved.parts, inputs.named
+    contents, named = saved.contents, inputs.named
     state = arguments.read_pickled(inputs, "trainer_state.bin", arguments.TRAINER_STATE)
     arguments.apply_arguments(saved, NAME, given, state)
-    if parts.optimizer is None:
+    if contents.optimizer is None:
         return
-    parts.schedulers = [read_dict(named[SCHEDULER_FILE])] if SCHEDULER_FILE in named else []
+    contents.schedulers = [read_dict(named[SCHEDULER_FILE])] if SCHEDULER_FILE in named else []
     if SCALER_FILE in named:
-        parts.scaler = scaler_in(read_dict(named[SCALER_FILE]), SCALER_KEYS)
+        contents.scaler = scaler_in(read_dict(named[SCALER_FILE]), SCALER_KEYS)
     if given.get("optim", str, "adamw") != "adamw" and not saved.context.stated:
         sign = f"the optimizer is {given.shown('optim')}, and only 'adamw' is known"
         raise unknown_layout(
             TITLE, sign, "Name the class with --optimizer, or pass --drop-optimizer"
         )
-    if given and not parts.schedulers:
+    if given and not contents.schedulers:
         raise CheckpointError(
             f"The folder lacks {SCHEDULER_FILE}, which has the learning rate. Copy it again."
         )
     if given:
-        native = parts.trainer.native = saved.context.stated or CLASSES["paddle.AdamW"]
-        parts.trainer.undecayed = models.undecayed
-        parts.trainer.arguments = {
+        native = contents.trainer.native = saved.context.stated or CLASSES["paddle.AdamW"]
+        contents.trainer.undecayed = models.undecayed
+        contents.trainer.arguments = {
             name: given.get(*how)
             for name, how in _ARGUMENTS.items()
             if name in native.dialect.arguments
@@ -206,8 +206,8 @@ def read(inputs: Inputs) -> RawRun | None:
         shapes = {key: each.array.shape for each in known or () for key in each.keys}
         tensors = layouts.plain(inputs, degrees, shapes)
     saved = RawRun(FRAMEWORK, _parts(tensors, config), inputs.context(FRAMEWORK))
-    saved.parts.config, saved.parts.lora = config, _lora(lora) if lora else None
+    saved.contents.config, saved.contents.lora = config, _lora(lora) if lora else None
     if average := named.get(f"{AVERAGE_FILE}.pdparams"):
-        saved.parts.average = tensors_of(read_dict(average))
+        saved.contents.average = tensors_of(read_dict(average))
     _apply_arguments(saved, inputs, given)
     return saved

@@ -164,7 +164,7 @@ class PaddleNLP(TrainerDestination):
         halves = any(each.spec.dtype in _HALVES for each in result.weights)
         certain = all(each.generated not in (None, *each.keys) for each in result.weights)
         wanted = self.request.layout
-        safe = not result.outline or (certain and not halves)
+        safe = not result.optimizer or (certain and not halves)
         safe &= not result.checkpoint.lora or certain
         if wanted == "plain" and not safe:
             raise CheckpointError(
@@ -176,14 +176,16 @@ class PaddleNLP(TrainerDestination):
         return ["unified", "plain"] if safe else ["unified"]
 
     def trainer_arguments(self, result: Result) -> dict[str, Any]:
-        assert result.outline
-        found = arguments.shared_arguments(result.checkpoint, result.outline, True)
+        assert result.optimizer
+        found = arguments.shared_arguments(result.checkpoint, result.optimizer, True)
         if self._named:
             kind, warmup, total, options = self._named
             found |= {"lr_scheduler_type": kind, "warmup_steps": warmup, **options}
             if total and found.setdefault("max_steps", total) != total:
                 found["decay_steps"] = total
-        for dtype in {each.param.spec.dtype for each in result.outline.members} & _HALVES.keys():
+        for dtype in {
+            each.param.spec.dtype for each in result.optimizer.param_states
+        } & _HALVES.keys():
             found |= {_HALVES[dtype]: True, "fp16_opt_level": "O2"}
         return found | ({} if "plain" in self._layouts(result) else {"unified_checkpoint": True})
 
@@ -247,7 +249,7 @@ class PaddleNLP(TrainerDestination):
         return files
 
     def code(self, result: Result) -> list[str]:
-        outline, folder = result.outline, literal(str(self.request.folder))
+        outline, folder = result.optimizer, literal(str(self.request.folder))
         lines, more = list[str](), ""
         if result.checkpoint.lora:
             lines += [

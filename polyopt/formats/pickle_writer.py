@@ -10,7 +10,7 @@ import numpy as np
 
 from polyopt.formats.arrays import Deferred
 from polyopt.formats.blocks import Tensor
-from polyopt.formats.unpickling import Call, Global, Persistent
+from polyopt.formats.pickle_parser import Call, Global, Persistent
 
 
 @dataclass

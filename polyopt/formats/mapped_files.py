@@ -87,7 +87,7 @@ def map_file(path: Path) -> memoryview:
         return _map(file)
 
 
-def member(folder: Path, name: object) -> Path:
+def shard_path(folder: Path, name: object) -> Path:
     """Return the path of a shard. It may be a link, as in Hugging Face's cache."""
     if not isinstance(name, str) or PurePath(name).anchor or ".." in PurePath(name).parts:
         raise RefusalError(
