@@ -70,15 +70,15 @@ FAULTS = [
         "tests/across/test_moves.py",
     ),
     Fault(
-        "polyopt/frameworks/run.py",
-        "{TRANSPOSED: 1.0} if member.transposed else {}",
-        "{}",
+        "polyopt/frameworks/metadata.py",
+        "state.scalars | {TRANSPOSED: 1.0} if state.transposed else state.scalars",
+        "state.scalars",
         "tests/across/test_conversions.py tests/across/test_one_road.py",
     ),
     Fault(
         "polyopt/frameworks/snippet.py",
-        "for _ in range({outline.position or 0}):",
-        "for _ in range({outline.position or 0} - 1):",
+        '[f"for _ in range({optimizer.position}):"',
+        '[f"for _ in range({optimizer.position} - 1):"',
         "tests/across/test_recipes.py",
     ),
     Fault(

@@ -1,1 +1,1 @@
-"""A training run in no framework's terms, and its file."""
+"""A framework-neutral training run, its file, and fitting it to a model's names and layouts."""

@@ -23,7 +23,7 @@ from polyopt.model.state import ParamState
 
 @dataclass(repr=False)
 class Checkpoint:
-    """A training run in no framework's terms: NumPy arrays, with torch's names and layouts.
+    """A framework-neutral training run: NumPy arrays, with torch's names and layouts.
 
     An adapter's `export` or `polyopt.load` makes one. An adapter's `resume` or `restore` takes
     it, and so does `polyopt.convert`.

@@ -13,7 +13,7 @@ from polyopt.model.quantize import CODES, coded, coded_shape, widened
 class Coded(Deferred):
     """int8 state. `np.asarray` gives its float32 values, and `blocks` is what is stored.
 
-    If it is `turned`, the blocks hold its transpose.
+    If it is `transposed`, the blocks hold its transpose.
     """
 
     def __init__(self, blocks: Any, shape: Shape, transposed: bool = False) -> None:
@@ -22,11 +22,9 @@ class Coded(Deferred):
 
     @property
     def T(self) -> Deferred:
-        return (
-            Coded(self.blocks, self.shape[::-1], not self.transposed)
-            if self.ndim == 2
-            else super().T
-        )
+        if self.ndim != 2:
+            return super().T
+        return Coded(self.blocks, self.shape[::-1], not self.transposed)
 
     def reshape(self, *shape: Any) -> Deferred:
         plain = super().reshape(*shape)

@@ -129,7 +129,8 @@ def _inferred(
         if weight.layer in LINEAR and was_in_out != (weight.transposed or weight.layer == "in-out"):
             shape = shape[::-1] if len(shape) == 2 else shape
         elif weight.layer == "conv1d" and len(shape) in (3, 4):
-            shape = (*shape[:2], *[1] * naming.flat_conv1d, shape[-1])
+            extra_axis = (1,) if naming.flat_conv1d else ()
+            shape = (*shape[:2], *extra_axis, shape[-1])
         weight.array = hollow(Spec(shape, weight.spec.dtype))
         spelling = naming.spellings.get(weight.layer, {})
         leaves = [(each, each.rpartition(".")[2]) for each in weight.names]
@@ -210,13 +211,11 @@ def _rename(checkpoint: Checkpoint, source: SourceModel, target: TargetModel) ->
 
 def _check_types(checkpoint: Checkpoint, placed: Sequence[Placed], findings: Findings) -> None:
     """Raise unless the model's types hold the saved values exactly."""
-    widened = []
+    upcast = []
     for each in placed:
         name, (_, wanted) = each.target.keys[0], each.target.spec
-        saved, state = (
-            checkpoint.weights[each.name or ""].dtype,
-            checkpoint.state.get(each.name or ""),
-        )
+        saved = checkpoint.weights[each.name or ""].dtype
+        state = checkpoint.state.get(each.name or "")
         if not holds(wanted, dtype_name(saved)):
             raise CheckpointError(
                 f"{name!r} is {saved} in the checkpoint, and would lose digits as the model's "
@@ -227,11 +226,12 @@ def _check_types(checkpoint: Checkpoint, placed: Sequence[Placed], findings: Fin
                 f"{name!r} has float32 master weights, but is not half precision in the model. "
                 f"Build the model in {saved}, as the saved run did."
             )
-        widened += [(name, saved, wanted)] if dtype_name(saved) != wanted else []
-    if widened:
+        if dtype_name(saved) != wanted:
+            upcast.append((name, saved, wanted))
+    if upcast:
         findings.notes.append(
-            f"{listing(each[0] for each in widened)} is widened to the model's type, the first "
-            f"from {widened[0][1]} to {widened[0][2]}."
+            f"{listing(each[0] for each in upcast)} is upcast to the model's type, the first "
+            f"from {upcast[0][1]} to {upcast[0][2]}."
         )
 
 

@@ -23,9 +23,8 @@ class Placed:
     target: Weight
     name: str | None
     transposed: bool = False
-    stored_transposed: bool = (
-        False  # transposed, but the rule still sees it as the checkpoint holds it
-    )
+    # It is transposed, but the rule still sees it as the checkpoint holds it.
+    stored_transposed: bool = False
     evidence: str = ""
     lineage: Lineage | None = None
 
@@ -63,26 +62,25 @@ def _by_shape(saved: Shape, each: Placed, ours: str | None, theirs: str | None) 
     # A live model's layers are certain, so a matrix that contradicts them is another layer's.
     foretold = target.role and {ours, theirs} <= {_IN_OUT, _OUT_IN} and len(set(shape)) == 2
     if not (fits or each.transposed) or (foretold and each.transposed != (ours != theirs)):
+        expected = shape[::-1] if target.transposed else shape
         raise CheckpointError(
-            f"{target.keys[0]!r} must have shape {shape[:: -1 if target.transposed else 1]} in the "
-            f"checkpoint's layout, but has {saved} there. Use the model of the saved run, or "
-            "rename the tensors."
+            f"{target.keys[0]!r} must have shape {expected} in the checkpoint's layout, but has "
+            f"{saved} there. Use the model of the saved run, or rename the tensors."
         )
 
 
 def orient(
     checkpoint: Checkpoint, placed: Sequence[Placed], source: Naming, target: Naming
 ) -> None:
-    """Shapes settle a non-square matrix. They also show whether conventions settle a square one."""
+    """Shapes decide for a non-square matrix, and show whether conventions can for a square one."""
     usual, squares = _IN_OUT if target.in_out else _OUT_IN, []
     irregular = any(each.target.layer == "in-out" for each in placed)
     for each in placed:
-        saved, layer = (
-            checkpoint.weights[each.name or ""],
-            checkpoint.tensors[each.name or ""].layer,
-        )
+        saved = checkpoint.weights[each.name or ""]
+        layer = checkpoint.tensors[each.name or ""].layer
         ours, theirs = _order(layer), _order(each.target.layer, each.target.transposed)
-        if saved.size > 1 and saved.shape == each.target.array.shape == saved.shape[:1] * 2:
+        is_square = saved.ndim == 2 and saved.shape[0] == saved.shape[1] > 1
+        if is_square and saved.shape == each.target.array.shape:
             squares.append((each, layer, ours, theirs))
             continue
         _by_shape(saved.shape, each, ours, theirs)
@@ -91,7 +89,7 @@ def orient(
             irregular |= each.transposed != ((ours or _OUT_IN) != (theirs or usual))
 
     alike = not (source.in_out or target.in_out)
-    none_turned, unclear = not any(each.transposed for each in placed), []
+    none_transposed, unclear = not any(each.transposed for each in placed), []
     for each, layer, ours, theirs in squares:
         layers = layer, each.target.layer
         each.evidence = each.target.evidence or "the kind of layer"
@@ -108,7 +106,7 @@ def orient(
             each.transposed, each.evidence = ours == _OUT_IN, "the same framework"
         elif layers == ("unknown", "unknown"):
             each.evidence = "neither model has it in a Linear"
-        elif alike and none_turned and (layer != "in-out" or irregular):
+        elif alike and none_transposed and (layer != "in-out" or irregular):
             each.evidence = "no other matrix is transposed"
         elif theirs and layer == "unstated" and not irregular:
             each.transposed = theirs != _OUT_IN

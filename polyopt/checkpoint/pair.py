@@ -98,20 +98,24 @@ class Tensor(NamedTuple):
     optional: bool = False
 
 
+def _as_out_in(shape: Shape, is_in_out: bool) -> Shape:
+    return shape[::-1] if is_in_out else shape
+
+
 def tensors_in(checkpoint: Checkpoint) -> list[Tensor]:
-    return [
-        Tensor((name, *x.aliases), checkpoint.weights[name].shape[:: 1 - 2 * transposed], x.layer)
-        for name, x in checkpoint.tensors.items()
-        for transposed in [x.layer == "in-out"]
-    ]
+    tensors = []
+    for name, info in checkpoint.tensors.items():
+        shape = _as_out_in(checkpoint.weights[name].shape, info.layer == "in-out")
+        tensors.append(Tensor((name, *info.aliases), shape, info.layer))
+    return tensors
 
 
 def tensors_of_model(model: Iterable[Weight]) -> list[Tensor]:
-    return [
-        Tensor(x.names, x.array.shape[:: 1 - 2 * transposed], x.layer, x.optional)
-        for x in model
-        for transposed in [x.transposed or x.layer == "in-out"]
-    ]
+    tensors = []
+    for weight in model:
+        shape = _as_out_in(weight.array.shape, weight.transposed or weight.layer == "in-out")
+        tensors.append(Tensor(weight.names, shape, weight.layer, weight.optional))
+    return tensors
 
 
 def layers_of(tensors: Iterable[Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -274,7 +278,7 @@ class _Search:
 def _is_ordered(tensors: Sequence[Tensor]) -> bool:
     """safetensors sorts names, within each type. Order that sorting could explain tells nothing."""
     names = [each.names[0] for each in tensors]
-    return sum(one > other for one, other in itertools.pairwise(names)) > 0
+    return any(one > other for one, other in itertools.pairwise(names))
 
 
 def unmatched(

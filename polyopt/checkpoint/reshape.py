@@ -1,4 +1,7 @@
-"""Split, join, reshape or transpose a checkpoint's tensors, together with their state."""
+"""Split, join, reshape or transpose a checkpoint's tensors, together with their state.
+
+A `History` keeps those changes and the renames, so that a conversion back can undo them.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -266,7 +269,7 @@ class History:
         findings: Findings,
     ) -> None:
         self.checkpoint, self.changes = checkpoint, list[Change]()
-        self._terms = classes, approximate, findings
+        self._classes, self._approximate, self._findings = classes, approximate, findings
 
     def rename(self, names: Mapping[str, Sequence[str]]) -> None:
         before, self.checkpoint = self.checkpoint, retitled(self.checkpoint, names)
@@ -278,15 +281,18 @@ class History:
             self.changes.append({"names": changed})
 
     def cut(self, cuts: Sequence[Reshaping]) -> None:
-        """Rows are cut, so a matrix that is held as (in, out) is turned first."""
+        """Rows are cut, so a matrix that is held as (in, out) is transposed first."""
         tensors = self.checkpoint.tensors
         transposed = [name for x in cuts for name in x.sources if tensors[name].layer == "in-out"]
         for step in ([Reshaping((name,), (name,), transpose=True) for name in transposed], cuts):
-            self.checkpoint = reshaped(self.checkpoint, step, *self._terms)
-            self.changes += [{"cuts": [each.as_json() for each in step]}] if step else []
+            self.checkpoint = reshaped(
+                self.checkpoint, step, self._classes, self._approximate, self._findings
+            )
+            if step:
+                self.changes.append({"cuts": [each.as_json() for each in step]})
 
     def undo(self, changes: Sequence[Change]) -> None:
-        """Take back what an earlier conversion did. Orientation is settled later, as ever."""
+        """Take back what an earlier conversion did. Orientation is decided later, as ever."""
         for change in reversed(changes):
             self.rename({name: old for old, new in change.get("names", ()) for name in new})
             cuts = [Reshaping.from_json(each).undone() for each in change.get("cuts", ())]

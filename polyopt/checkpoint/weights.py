@@ -1,4 +1,4 @@
-"""A model's tensors, live or in a file, and how each framework's layers name and store them."""
+"""A model's tensors, how each framework's layers name and store them, and what a file tells."""
 
 import re
 from collections import Counter, defaultdict

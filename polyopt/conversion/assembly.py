@@ -1,4 +1,4 @@
-"""From a model's tensors and its optimizer's outline, live or in files, to a checkpoint."""
+"""From a model's tensors and its optimizer, live or in files, to a checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

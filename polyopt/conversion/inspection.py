@@ -142,7 +142,7 @@ def explain(
 ) -> dict[str, Any]:
     """Say what a class computes, and what computes the same elsewhere."""
     lr = native.rate_argument
-    # The rate changes no formula, so it need not be asked for.
+    # The learning rate changes no formula, so it need not be asked for.
     defaults = {
         name: 0.9 if name == "momentum" else 0.001
         for name in (lr, "momentum")

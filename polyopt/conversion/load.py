@@ -40,7 +40,7 @@ from polyopt.trainers.inputs import Inputs, RawRun
 
 
 def read_files(paths: Sequence[Path], options: LoadOptions, usual: Framework = USUAL) -> RawRun:
-    """Read the files, and folders of them. `usual` settles what safetensors leaves open."""
+    """Read the files, and folders of them. They are `usual`'s if their format does not tell."""
     inputs = Inputs(paths, options, usual)
     return next(filter(None, (read(inputs) for read in READERS)), None) or inputs.saved()
 

@@ -52,7 +52,7 @@ def narrowed(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _obstacle(native: NativeClass, optimizer: OptimizerState) -> str | None:
-    """Say why a class cannot go on with the run, although it has the mathematics of each group."""
+    """Say why a class cannot go on with the run, although it implements each group's update."""
     rules, dialect = optimizer.rules, native.dialect
     varying = {name for rule in rules for name in differences(rule, rules[0])}
     varying |= {"lr"} if len({rule.lr for rule in rules}) > 1 else set()
@@ -120,9 +120,9 @@ def choose(
         )
         if (obstacle := obstacle or native.dialect.avoided) is None:
             return native
-        reasons.append(f"{native} has the mathematics, but {obstacle}.")
-    because = reasons[0] if reasons else f"No class of {optimizer.framework} has this mathematics."
-    findings.notes.append(f"{because} The state is for {optimizer.name}.")
+        reasons.append(f"{native} implements the same update, but {obstacle}.")
+    reasons.append(f"No class of {optimizer.framework} implements this update.")
+    findings.notes.append(f"{reasons[0]} The state is for {optimizer.name}.")
     return None
 
 
@@ -185,7 +185,7 @@ def _first_state(rule: Rule, each: Placed, checkpoint: Checkpoint) -> ParamState
 def complete_state(
     optimizer: OptimizerState, findings: Findings, rounded: Container[StoredParam]
 ) -> None:
-    """Give members the state that their optimizer keeps and no other, and list the changes.
+    """Give parameters the state that their optimizer keeps and no other, and list the changes.
 
     `rounded` has those that the saved run rounded stochastically.
     """
@@ -199,7 +199,7 @@ def complete_state(
         lost |= arrays.keys() - specs.keys()
         made |= specs.keys() - arrays.keys()
         kept = {key: arrays[key] if key in arrays else hollow(spec) for key, spec in specs.items()}
-        seen = Spec(param_state.param.spec.shape[:: -1 if param_state.transposed else 1], "float32")
+        seen = param_state.seen(Spec(param_state.param.spec.shape, "float32"))
         dtypes = {key: param_state.native_dtype or spec.dtype for key, spec in specs.items()}
         if param_state.precision.is_compact:
             dtypes |= compact_dtypes(
@@ -230,7 +230,7 @@ def complete_state(
             f"The state {listing(sorted(lost))}, which {optimizer.name} does not keep."
         )
     for (old, new), keys in retyped.items():
-        how, then = ("widened", "less") if old == "int8" or holds(new, old) else ("rounded", "more")
+        how, then = ("upcast", "less") if old == "int8" or holds(new, old) else ("rounded", "more")
         if old != new:
             findings.notes.append(
                 f"The {old} state of {listing(keys)} is {how} to {new}, so later steps round "
@@ -250,8 +250,8 @@ def _list_surprises(optimizer: OptimizerState, findings: Findings) -> None:
     uneven = progress and not np.allclose(progress, progress[0], rtol=1e-5, atol=0)
     if uneven and optimizer.position is not None and not optimizer.schedules:
         notes.append(
-            "The schedule did not keep the groups' rates in proportion. The code starts from the "
-            "present rates, and one schedule for all would keep their present ratios."
+            "The schedule did not keep the groups' learning rates in proportion. The code starts "
+            "from the present ones, and one schedule for all would keep their present ratios."
         )
     halves = any(_is_half(each.param.array) for each in optimizer.param_states)
     if halves and native and native.dialect.half_state == "float32" and native.dialect.has_drop_in:
@@ -267,7 +267,7 @@ def optimizer_for(
     demanded: NativeClass | None,
     destination: Destination,
 ) -> OptimizerState:
-    """Return the target's optimizer, with each group's members in the target model's order."""
+    """Return the target's optimizer, with each group's parameters in the model's order."""
     framework, group_of, groups = FRAMEWORKS[target.naming.framework], dict[str, StoredGroup](), []
     findings = destination.findings
     for saved in checkpoint.groups:

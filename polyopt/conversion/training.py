@@ -43,8 +43,8 @@ def _mismatch(schedule: Schedule, position: int | None, base: float, lr: float) 
     if position is None:
         return CheckpointError("The files hold no position for --schedule. Leave it out.")
     return CheckpointError(
-        f"--schedule gives a rate of {base * schedule(position):.6g} at position {position}, from "
-        f"a base of {base:.6g}, but the run had {lr:.6g}. Check its arguments."
+        f"--schedule gives a learning rate of {base * schedule(position):.6g} at position "
+        f"{position}, from a base of {base:.6g}, but the run had {lr:.6g}. Check its arguments."
     )
 
 
@@ -71,8 +71,8 @@ def _take_schedule(optimizer: OptimizerState, contents: RunContents, context: Re
             adopt(groups, found, position)
     if contents.trainer.schedule and position is not None and not optimizer.schedules:
         context.findings.notes.append(
-            "The trainer's settings do not give the rate that the run had, so its schedule is not "
-            "known. --schedule states it."
+            "The trainer's settings do not give the learning rate that the run had, so its "
+            "schedule is not known. --schedule states it."
         )
 
 
@@ -108,12 +108,8 @@ def add_training_settings(
     contents.training = replace(
         contents.training, **{k: x for k, x in given.items() if x is not None}
     )
-    settings = context.findings.settings
-    settings += (
-        [Setting("max_grad_norm", optimizer.max_grad_norm, "read")]
-        if optimizer.max_grad_norm
-        else []
-    )
+    if optimizer.max_grad_norm:
+        context.findings.settings.append(Setting("max_grad_norm", optimizer.max_grad_norm, "read"))
 
 
 def with_stated_schedule(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:

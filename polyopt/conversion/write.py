@@ -97,7 +97,7 @@ def _without(checkpoint: Checkpoint, without: Collection[str], findings: Finding
         checkpoint = replace(checkpoint, groups=[replace(x, clipping=None) for x in groups])
     if "schedule" in without:
         if has_schedule(checkpoint):
-            findings.omit("schedule", "The schedule, as asked. The rate stays as it is now.")
+            findings.omit("schedule", "The schedule, as asked. The learning rate stays as it is.")
         checkpoint = without_schedule(checkpoint)
     return checkpoint
 

@@ -1,5 +1,6 @@
-"""Private temporary folders, and the removal of those that a killed process left.
+"""Output that appears whole, and that nobody can read who could not read what it replaces.
 
+It is written in a private temporary folder, which the next run removes if this one is killed.
 A folder's process holds a lock on a file inside it. The system releases that lock however the
 process ends, so a folder whose lock is free is abandoned.
 """

@@ -22,7 +22,7 @@ class Payload:
 
 
 class Pickler:
-    """Pickles plain values and `unpickling`'s nodes; `express` turns a tensor into such nodes."""
+    """Pickles plain values and the parser's nodes. `express` turns a tensor into such nodes."""
 
     def __init__(self, file: IO[bytes], express: Callable[[Tensor], Call]) -> None:
         self._write = file.write

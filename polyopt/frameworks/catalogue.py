@@ -1,4 +1,4 @@
-"""The frameworks, and their classes by the names that users type: `paddle.AdamW`."""
+"""The frameworks, their classes by the names that users type, and how namesakes differ."""
 
 import difflib
 import re
@@ -86,7 +86,8 @@ def cause(option: str, sides: dict[str, Any], by_default: bool = False) -> str:
     if option in _MEANINGS:
         having, lacking = (first, second) if one else (second, first)
         return f"{_MEANINGS[option]} in {having}, but not in {lacking}"
-    what = f"the {'default ' * by_default}{_NAMES.get(option, option)}"
+    name = _NAMES.get(option, option)
+    what = f"the default {name}" if by_default else f"the {name}"
     return f"{what} differs: {one!r} in {first}, {other!r} in {second}"
 
 

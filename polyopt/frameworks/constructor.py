@@ -1,4 +1,4 @@
-"""The call that builds an outline's optimizer, as data: to be printed, or made."""
+"""The call that builds a stored optimizer, as data: to be printed, or made."""
 
 from typing import Any, NamedTuple
 
@@ -16,12 +16,12 @@ class Constructor(NamedTuple):
 
 
 def leading_group(optimizer: OptimizerState) -> StoredGroup:
-    """Return the group whose rate is the optimizer's own, where others are multiples of it."""
+    """Return the group whose learning rate is the optimizer's, where others are multiples."""
     return max(optimizer.groups, key=lambda group: (group.rule.lr > 0, group.base_lr > 0))
 
 
 def multiplier(optimizer: OptimizerState, group: StoredGroup) -> float:
-    """While a schedule stands at 0, only the base rates show the ratio."""
+    """While a schedule stands at 0, only the base learning rates show the ratio."""
     leader = leading_group(optimizer)
     if leader.rule.lr:
         return group.rule.lr / leader.rule.lr
@@ -31,7 +31,7 @@ def multiplier(optimizer: OptimizerState, group: StoredGroup) -> float:
 def native_arguments(group: StoredGroup) -> dict[str, Any]:
     assert group.dialect is not None
     arguments = group.dialect.from_rule(group.rule) or {}
-    if arguments.get("relative_step"):  # These classes then insist on having no rate.
+    if arguments.get("relative_step"):  # These classes then insist on having no `lr`.
         arguments |= dict.fromkeys({"lr", "learning_rate"} & arguments.keys())
     return arguments
 
@@ -57,7 +57,7 @@ def _own(optimizer: OptimizerState) -> Constructor:
 
 
 def constructor_for(optimizer: OptimizerState) -> Constructor:
-    """Return the call at the present rates, in the words that most frameworks use."""
+    """Return the call at the present learning rates, in the words that most frameworks use."""
     native = optimizer.native
     if native is None:
         return _own(optimizer)

@@ -33,7 +33,7 @@ from polyopt.frameworks.report_file import Report, checked_report, is_report
 _SAFETENSORS = re.compile(rb"(?s).{4}\0\0\0\0\{")
 _JSON = re.compile(rb'\{\s*["}][^\0]*\Z')
 _DOWNLOAD = "Download the file itself"
-_STRANGERS = [
+_OTHER_FORMATS = [
     (rb"\Z", "is empty", "Copy or save it again"),
     (rb"version https://git-lfs", "is a Git LFS pointer, not the file", "Run: git lfs pull"),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", "is a web page", _DOWNLOAD),
@@ -59,8 +59,8 @@ _BYSTANDERS = re.compile(
 _LARGEST_JSON = 2**28
 
 
-def _refuse_strangers(head: bytes) -> None:
-    for pattern, cause, remedy in _STRANGERS:
+def _refuse_other_formats(head: bytes) -> None:
+    for pattern, cause, remedy in _OTHER_FORMATS:
         if re.match(pattern, head):
             raise RefusalError(cause, remedy)
 
@@ -71,7 +71,7 @@ def _read_file(path: Path, data: memoryview) -> FileContents:
         arrays, metadata = safetensors_file.read(path, data)
         owners = [name for name, x in FRAMEWORKS.items() if x.owns_safetensors(arrays, metadata)]
         return FileContents(next(iter(owners), "safetensors"), arrays, metadata)
-    _refuse_strangers(head)
+    _refuse_other_formats(head)
     for framework in FRAMEWORKS.values():
         if contents := framework.read(path, data):
             return contents
@@ -84,7 +84,7 @@ def _read_file(path: Path, data: memoryview) -> FileContents:
 def _read_shards(path: Path, data: memoryview) -> FileContents:
     """Follow a Hugging Face index, which maps each tensor's name to a file."""
     check_limit(len(data), MAX_HEADER_BYTES, "bytes of header")
-    _refuse_strangers(bytes(data[:512]))
+    _refuse_other_formats(bytes(data[:512]))
     index = parse_json(bytes(data))
     if not isinstance(index, dict) or not (places := index.get("weight_map")):
         raise RefusalError(
@@ -102,8 +102,8 @@ def _read_shards(path: Path, data: memoryview) -> FileContents:
                 raise RefusalError("is no dictionary of tensors", "Copy or save it again")
     kinds = {contents.kind for contents in shards.values()}
     held = [(key, name) for name, contents in shards.items() for key in contents.tree]
-    if strays := set(held) ^ set(places.items()):
-        key, name = min(strays, key=str)
+    if disputed := set(held) ^ set(places.items()):
+        key, name = min(disputed, key=str)
         raise damaged(f"it and its shard {quoted(name)} disagree about {quoted(key)}")
     if len(kinds) > 1:
         raise damaged("its shards have different formats")

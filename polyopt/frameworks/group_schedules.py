@@ -26,7 +26,9 @@ from polyopt.schedules import Sequence as Succession
 # What reading a scheduler raises if it is not quite of the class that it resembles. Its schedule
 # then counts as unknown, which the user is told. No file is ever refused or blamed on these.
 UNRECOGNIZED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-PLATEAU_LOST = "The plateau schedule's best value and patience. A new one goes on from this rate."
+PLATEAU_LOST = (
+    "The plateau schedule's best value and patience. A new one goes on from this learning rate."
+)
 STATE_SCHEDULE = "State its function with --schedule."
 MOMENTUM_LOST = (
     "The schedule's cycle of the momentum, which stays as it is now.",
@@ -55,7 +57,7 @@ def gives_lr(schedule: Schedule, position: int, base: float, lr: float) -> bool:
 def adopt(
     groups: Sequence[StoredGroup], found: Sequence[Schedule | None], position: int | None
 ) -> bool:
-    """Give each group its schedule, if all of them give the rates that the run has."""
+    """Give each group its schedule, if all of them give the learning rates that the run has."""
     pairs = list(zip(groups, found, strict=True))
     for group, schedule in pairs:
         group.base_lr = group.rule.lr if isinstance(schedule, Plateau) else group.base_lr

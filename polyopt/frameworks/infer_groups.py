@@ -25,8 +25,8 @@ class Evidence(NamedTuple):
     candidates: Callable[[bool], list[NativeClass]]  # given whether it may have other keys too
     arguments: Callable[[NativeClass], Mapping[str, Any]]
     lr: float | None  # the present one, before any group's multiplier
-    base: float | None  # a guess at the base rate, if there is a schedule
-    record: Metadata | None
+    base: float | None  # a guess at the base learning rate, if there is a schedule
+    metadata: Metadata | None
     contents: RunContents
     position: int | None
     multiplies: bool = False  # A group's "learning_rate" multiplies the optimizer's.
@@ -38,7 +38,7 @@ class Evidence(NamedTuple):
 def _overrides(
     param_states: Sequence[StoredParam], options: LoadOptions
 ) -> dict[StoredParam, dict[str, Any]]:
-    """Return what --group says of each member. The first pattern that matches it counts."""
+    """Return what --group says of each parameter. The first pattern that matches it counts."""
     by_name = {param_state.param.names[0]: param_state for param_state in param_states}
     names = spellings(param_state.param for param_state in param_states)
     found: dict[StoredParam, dict[str, Any]] = {}
@@ -49,7 +49,7 @@ def _overrides(
 
 
 def _lr(evidence: Evidence, shared: Any, own: dict[str, Any]) -> Any:
-    """Take a group's rate out of its settings."""
+    """Take a group's learning rate out of its settings."""
     if "learning_rate" in own and evidence.multiplies:
         return conform(own.pop("learning_rate"), NonNegative) * conform(shared, NonNegative)
     return own.pop("lr", own.pop("learning_rate", shared))
@@ -61,7 +61,7 @@ def _grouped(
     rule_with: Callable[[StoredParam, dict[str, Any]], Rule],
     kind: Callable[[StoredParam], object],
 ) -> list[StoredGroup]:
-    """Build a rule once for each kind of member and its settings, and group equal rules."""
+    """Build a rule once for each kind of parameter and its settings, and group equal rules."""
     built: dict[object, Rule] = {}
     alike = defaultdict(list)
     for param_state in param_states:
@@ -80,7 +80,7 @@ def _from_report(
     by_key = {key: each for each in param_states for key in each.param.keys}
     native = next((x for x in evidence.candidates(True) if str(x) == target["optimizer"]), None)
     absent = [key for saved in target["groups"] for key in saved["parameters"] if key not in by_key]
-    if absent or not (native or evidence.record):
+    if absent or not (native or evidence.metadata):
         raise CheckpointError(
             f"report.json lists state of {target['optimizer']} that the files lack "
             f"({listing(absent)}). One of them is cut short, or another run's: convert again, or "
@@ -103,13 +103,13 @@ def _from_report(
     return native, groups
 
 
-def _from_record(
+def _from_metadata(
     param_states: Sequence[StoredParam],
     evidence: Evidence,
     supplied: dict[str, Any],
     context: ReadContext,
 ) -> list[StoredGroup]:
-    assert evidence.record is not None
+    assert evidence.metadata is not None
     findings, overrides = context.findings, _overrides(param_states, context.options)
     given = supplied.pop("lr", supplied.pop("learning_rate", None))
     shared = evidence.lr if given is None else given
@@ -120,7 +120,7 @@ def _from_record(
     findings.settings.append(
         Setting("learning_rate", shared, "read" if given is None else "supplied")
     )
-    classes, recorded = context.classes, evidence.record.rules
+    classes, recorded = context.classes, evidence.metadata.rules
 
     def rule_with(param_state: StoredParam, own: dict[str, Any]) -> Rule:
         written, lr = recorded[param_state.label], _lr(evidence, shared, own)
@@ -194,8 +194,8 @@ def _stated(
         origin: Any = "supplied" if "optimizer" in context.options else "derived"
         context.findings.settings.append(Setting("optimizer", str(native), origin))
         return _from_class(param_states, evidence, supplied, context)
-    if evidence.record:
-        return _from_record(param_states, evidence, supplied, context)
+    if evidence.metadata:
+        return _from_metadata(param_states, evidence, supplied, context)
     raise CheckpointError(
         f"These files do not say which class wrote them. Their state fits {listing(fitting, 9)}. "
         f"Name it with --optimizer {fitting[0] if len(fitting) == 1 else 'CLASS'}, and give with "
@@ -207,7 +207,7 @@ def _stated(
 def _with_told_schedule(
     evidence: Evidence, supplied: dict[str, Any], context: ReadContext
 ) -> Evidence:
-    """A known function gives the base rate from the present one, or the reverse."""
+    """A known function gives the base learning rate from the present one, or the reverse."""
     schedule, position = context.told_schedule(), evidence.position
     base: Any = supplied.get("lr", supplied.get("learning_rate"))
     base = evidence.contents.trainer.arguments.get("learning_rate") if base is None else base
@@ -237,7 +237,7 @@ def stated_groups(
     if context.report and not ({"optimizer", "set", "group"} & options.keys()):
         return _from_report(param_states, evidence, context)
     context.stated = context.stated or (
-        None if evidence.record else evidence.contents.trainer.native
+        None if evidence.metadata else evidence.contents.trainer.native
     )
     findings.settings += [
         Setting(f"{pattern}: {name}", value, "supplied")
@@ -248,22 +248,23 @@ def stated_groups(
         evidence = _with_told_schedule(evidence, supplied, context)
         if evidence.base is None or evidence.lr is None:
             return context.stated, _stated(param_states, evidence, supplied, context)
-        # Under a schedule the file has the present rate, and the constructor's is the base.
+        # Under a schedule the file has the present learning rate, and the constructor the base.
         given = supplied.pop("lr", supplied.pop("learning_rate", None))
         known = evidence.contents.trainer.arguments.get("learning_rate") or context.told_schedule()
         base, now = evidence.base if given is None else conform(given, NonNegative), evidence.lr
         if not base:
             raise CheckpointError(
-                "The schedule stands at a rate of 0, and the files do not hold its base rate. Give "
-                "it: --set learning_rate=VALUE."
+                "The schedule stands at a learning rate of 0, and the files do not hold its base. "
+                "Give it: --set learning_rate=VALUE."
             )
         origin: Any = "supplied" if given is not None else "derived" if known else "assumed"
         findings.settings.append(Setting("base rate", base, origin))
         if origin == "assumed":
             findings.assumed.append(
-                "The base rate is the largest in the files. --set learning_rate gives another."
+                "The base learning rate is the largest in the files. --set learning_rate gives "
+                "another."
             )
-        # A present rate of zero would lose the ratios between groups.
+        # A present learning rate of zero would lose the ratios between groups.
         groups = _stated(param_states, evidence._replace(lr=now or base), supplied, context)
     except UnfitError:
         raise CheckpointError(

@@ -50,7 +50,7 @@ class Framework:
     candidates: Callable[[Any], list[NativeClass]]  # the classes that could have written one
     # Gives the groups of a run in files. A live optimizer tells its own.
     describe: Callable[[RunContents, Sequence[Weight], ReadContext], OptimizerState]
-    # Gives the members their state, from files or live. The number is a guess at the step.
+    # Gives the parameters their state, from files or live. The number is a guess at the step.
     read_state: Callable[[Any, OptimizerState, int | None, ReadContext], None]
     # Given the model's tensors by key, gives the tree of each file.
     state_dicts: Callable[[dict[str, Any], Sequence[Weight], OptimizerState | None], list[Any]]
@@ -58,7 +58,7 @@ class Framework:
     # Its schedules, clipping and loss scaler
     counts_steps: bool = False  # A schedule is a function of the step, which no loop advances.
     cycles_momentum: bool = False
-    # Says why one of its schedulers cannot give these groups their rates.
+    # Says why one of its schedulers cannot give these groups their learning rates.
     schedule_obstacle: Callable[[OptimizerState], str | None] = lambda optimizer: None
     # Says whether a class can clip all these groups by one norm.
     clips: Callable[[NativeClass, OptimizerState], bool] = lambda native, optimizer: False

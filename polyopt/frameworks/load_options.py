@@ -51,7 +51,7 @@ class LoadOptions(TypedDict, total=False):
     layer: Mapping[str, str]  # pattern -> the kind of layer
     names: Sequence[str] | Mapping[str, str] | StrPath  # by index, or key -> generated name
     order: Sequence[str] | StrPath  # the model's parameter names, as named_parameters() lists them
-    ignore: str | Sequence[str]  # patterns of unknown keys that do not change the mathematics
+    ignore: str | Sequence[str]  # patterns of unknown keys that do not change the update
     members: Mapping[int, str]  # the number of a saved group -> the pattern of its names
     frozen: str  # the pattern of tensors that the optimizer does not hold
     model_key: str  # where a dictionary has the weights, as "ema" or "nets.generator"
@@ -167,7 +167,7 @@ class ReadContext:
 
     options: LoadOptions
     findings: Findings
-    stated: NativeClass | None = None  # the class that the hints name
+    stated: NativeClass | None = None  # the class that the options name
     report: Report | None = None  # of the conversion that wrote the files
     remark: str = ""  # what a reader could not find out, which may be why the files do not fit
 
@@ -200,13 +200,14 @@ class ReadContext:
         """List unknown keys as dropped, or raise unless the user has vouched for them."""
         given, keys = self.options.get("ignore", ()), sorted(set(map(str, keys)))
         patterns = given if isinstance(given, str) else ",".join(given)
-        if pending_skip := [key for key in keys if not matches(patterns, key)]:
+        if refused := [key for key in keys if not matches(patterns, key)]:
             raise CheckpointError(
-                f"The optimizer has the unknown {what} {listing(pending_skip)}, so its mathematics "
-                f"is not known. If that changes nothing, pass --ignore {pending_skip[0]!r}, with * "
+                f"The optimizer has the unknown {what} {listing(refused)}, so its update "
+                f"is not known. If that changes nothing, pass --ignore {refused[0]!r}, with * "
                 f"for any text.{otherwise}"
             )
-        self.findings.dropped += [f"The unknown {what} {listing(keys, 9)}."] if keys else []
+        if keys:
+            self.findings.dropped.append(f"The unknown {what} {listing(keys, 9)}.")
 
     def told_schedule(self) -> Schedule | None:
         return cast(Schedule | None, self.options.get("schedule"))

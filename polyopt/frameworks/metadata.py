@@ -128,7 +128,7 @@ def recorded_rule(saved: Mapping[str, Any], live: Rule, name: str) -> Rule:
 
 
 def check_same_rule(saved: Rule, live: Rule, name: str, ignored: Iterable[str] = ()) -> None:
-    """Raise unless a parameter would go on with the mathematics of the saved run."""
+    """Raise unless a parameter would go on with the update of the saved run."""
     for option, (then, now) in differences(saved, live).items():
         if option not in ignored:
             raise CheckpointError(

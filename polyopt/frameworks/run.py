@@ -1,4 +1,4 @@
-"""An optimizer in the terms of one framework's state dict: as read, or to be written."""
+"""An optimizer as one framework's state dict holds it: as read, or to be written."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -45,9 +45,7 @@ class OptimizerState:
     evaluating: bool = False
     drop_in: bool = False  # polyopt's class of that name should stand in for the native one
     tree: dict[Any, Any] = field(default_factory=dict)
-    parts: list["OptimizerState"] = field(
-        default_factory=list
-    )  # where the run had several optimizers
+    parts: list["OptimizerState"] = field(default_factory=list)  # if the run had several
 
     @classmethod
     def joined(cls, parts: Sequence["OptimizerState"]) -> "OptimizerState":

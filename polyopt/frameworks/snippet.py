@@ -52,7 +52,9 @@ def literal(value: Any) -> str:
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
         inner = ", ".join(map(literal, value))
-        return f"[{inner}]" if isinstance(value, list) else f"({inner}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{inner}]"
+        return f"({inner},)" if len(value) == 1 else f"({inner})"
     return (
         f"float('{value}')"
         if isinstance(value, float) and not math.isfinite(value)
@@ -67,7 +69,8 @@ def call(function: str, keywords: dict[str, Any], *first: str) -> str:
 def schedule_comment(optimizer: OptimizerState) -> str:
     base = leading_group(optimizer).base_lr
     return (
-        f"# The run had a schedule with the base rate {base:.6g}, at position {optimizer.position}."
+        f"# The run had a schedule with the base learning rate {base:.6g}, at position "
+        f"{optimizer.position}."
     )
 
 
@@ -79,7 +82,7 @@ def schedule_usage(optimizer: OptimizerState) -> str:
 
 
 def schedule_check(optimizer: OptimizerState, found: str) -> str:
-    """Another function, base rate or position would leave the first steps looking right."""
+    """With another function, base or position, the first steps would still look right."""
     leader = leading_group(optimizer)
     slack = 1e-4 * leader.rule.lr + 1e-6 * leader.base_lr
     return (
@@ -91,20 +94,21 @@ def schedule_check(optimizer: OptimizerState, found: str) -> str:
 def wind_forward(
     optimizer: OptimizerState, assign: str, built: Construction | None = None
 ) -> list[str]:
-    """Return lines for a scheduler that reads, and writes, the rates of `param_groups`."""
+    """Return lines for a scheduler that reads and writes the learning rates of `param_groups`."""
     leader = optimizer.groups.index(leading_group(optimizer))
 
     def set_lrs(lrs: list[float]) -> list[str]:
         return [f"for group, rate in zip(optimizer.param_groups, {literal(lrs)}):", assign]
 
     if built:
-        return [
+        lines = [
             schedule_usage(optimizer),
             *set_lrs([group.base_lr for group in optimizer.groups]),
             f"scheduler = {literal(built)}",
-            f"for _ in range({optimizer.position or 0}):",
-            "    scheduler.step()",
-        ][: None if optimizer.position else -2]
+        ]
+        if optimizer.position:
+            lines += [f"for _ in range({optimizer.position}):", "    scheduler.step()"]
+        return lines
     return [
         schedule_comment(optimizer),
         *set_lrs([group.base_lr for group in optimizer.groups]),

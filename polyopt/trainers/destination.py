@@ -49,7 +49,7 @@ class Template(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A run in the target's terms."""
+    """A run as the target's model and optimizer hold it."""
 
     checkpoint: Checkpoint
     placed: Sequence[Placed]
@@ -128,15 +128,15 @@ class TrainerDestination(Destination):
             raise CheckpointError(
                 f"{self.title} needs the schedule as a function of the step, and the files do not "
                 "give one. State it, as in --schedule 'Warmup(length=100, "
-                "then=Linear(length=900))',"
-                " or keep the present rate with --without schedule."
+                "then=Linear(length=900))', or keep the present learning rate with --without "
+                "schedule."
             )
         level = all(math.isclose(x.base_lr, x.rule["options"]["lr"], rel_tol=1e-6) for x in groups)
         if None in found and not level:
             raise CheckpointError(
                 f"{self.title} needs the schedule. The run had one, but the files give no position "
-                "for it. Pass the scheduler's file too, or keep the present rate with --without "
-                "schedule."
+                "for it. Pass the scheduler's file too, or keep the present learning rate with "
+                "--without schedule."
             )
         training = checkpoint.training
         crosses = (training.trainer == "transformers") != self.may_sum

@@ -144,9 +144,7 @@ def test_a_native_class_gets_upcast_state_and_the_report_says_so(
     report = polyopt.convert(
         run, "torch", tmp_path / "out", template=template, target_optimizer="torch.AdamW"
     )
-    assert any(
-        f"{state_dtype} state of" in x and "widened to float32" in x for x in report["notes"]
-    )
+    assert any(f"{state_dtype} state of" in x and "upcast to float32" in x for x in report["notes"])
     back = polyopt.load(tmp_path / "out")
     for name, state in run.state.items():
         for key, array in state.arrays.items():

@@ -140,7 +140,7 @@ def test_the_way_back_restores_gpt2s_layout(tmp_path, target):
 def test_the_way_back_restores_half_precision_state(tmp_path, target):
     model = torch_run(tmp_path / "run.pt", nn.Linear(4, 6).bfloat16())
     report = polyopt.convert(polyopt.load(tmp_path / "run.pt"), target, tmp_path / "there")
-    assert "widened to float32" in report["notes"][-1]
+    assert "upcast to float32" in report["notes"][-1]
     report = polyopt.convert(polyopt.load(tmp_path / "there"), "torch", tmp_path / "back")
     assert report["target"]["optimizer"] == "torch.SGD"
     found = torch.load(tmp_path / "back/optimizer.pt")["state"][0]["momentum_buffer"]

@@ -237,7 +237,9 @@ def test_a_schedule_that_paddles_files_lack_is_stated(workers, templates, tmp_pa
     code = polyopt.convert(stated, "torch", tmp_path / "out", template=templates["torch"])["code"]
     assert_goes_on(workers["torch"].call(recipes.go_on, "torch", code=code), expected)
     assert polyopt.load(tmp_path / "out").groups[0].schedule == stated.groups[0].schedule
-    with pytest.raises(CheckpointError, match=r"--schedule gives a rate of 0\.012 at position 12"):
+    with pytest.raises(
+        CheckpointError, match=r"--schedule gives a learning rate of 0\.012 at position 12"
+    ):
         polyopt.load(*files, **cls, schedule="Linear(length=30)", set={"learning_rate": RATE})
 
     expected = workers["paddle"].call(recipes.in_paddle, tmp_path, PADDLE["plateau"])

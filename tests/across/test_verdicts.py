@@ -160,7 +160,7 @@ def test_upcasting_is_listed_alike_by_resume_and_convert():
         polyopt_torch.resume(checkpoint, network())
     notes = polyopt.convert(checkpoint, "torch", "out", template="fresh.pt")["notes"]
     assert [str(each.message) for each in caught] == notes
-    assert ["widened to the model's type" in notes[0], "widened to float32" in notes[1]] == [1, 1]
+    assert ["upcast to the model's type" in notes[0], "upcast to float32" in notes[1]] == [1, 1]
 
 
 def test_master_weights_need_a_half_precision_model():

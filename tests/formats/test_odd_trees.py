@@ -12,6 +12,7 @@ import polyopt
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import Foreign
 from polyopt.frameworks import files
+from polyopt.frameworks.raw import FileContents
 
 ABSENT = object()
 ODD_VALUES = [ABSENT, None, "text", -1, 0, 0.5, float("nan"), [], [1], {}, {0: None}, {"a": "b"}]
@@ -151,7 +152,7 @@ def load_trees(monkeypatch):
 
 
 def as_torch(tree):
-    return {"run.pt": files.Contents("torch", tree, {})}
+    return {"run.pt": FileContents("torch", tree, {})}
 
 
 @pytest.mark.parametrize("make", [script, flattened, lightning, timm, mmengine])

@@ -416,7 +416,7 @@ def describe(
         arguments,
         lr,
         base=None if position is None else lr,
-        record=metadata,
+        metadata=metadata,
         contents=contents,
         position=position,
         multiplies=True,
