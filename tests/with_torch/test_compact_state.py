@@ -194,7 +194,7 @@ def test_the_8_bit_adamw_of_bitsandbytes_is_read(tmp_path, nested):
     np.testing.assert_allclose(run.state["0.weight"].arrays["second_moment"], expected, rtol=1e-6)
     with pytest.warns(polyopt.MigrationWarning) as caught:
         ours = polyopt_torch.resume(run, resumed)
-    assert any("widened" in str(each.message) for each in caught)
+    assert any("upcast" in str(each.message) for each in caught)
     direct = compact(loaded, state_dtype="float32")
     direct.load_state_dict(torch.load(tmp_path / "run.pt")["optimizer"])
     # Its next step starts from the same values, and rounds only afterwards.
