@@ -153,7 +153,7 @@ def verification(result: Mapping[str, Any]) -> None:
                 "yellow",
             )
     if (model := result["model"])["checked"]:
-        say(model["difference"] or "The two models give the same output for a made-up batch.")
+        say(model["difference"] or "The two models give the same output for a random batch.")
     elif model["reason"]:
         say(f"The models were not compared. {model['reason']}", "yellow")
     _findings(result)

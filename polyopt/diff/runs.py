@@ -260,7 +260,7 @@ def assert_same_run(
         rules: Rule classes of your own that the runs use.
 
     Raises:
-        AssertionError: The runs differ, or it cannot be told. The message lists the causes.
+        AssertionError: The runs differ, or the result is inconclusive. It lists the causes.
         CheckpointError: A run cannot be read, or the two have no tensor in common.
 
     Example:

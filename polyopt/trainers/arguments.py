@@ -210,13 +210,13 @@ def apply_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None
 
 
 def shared_arguments(
-    checkpoint: Checkpoint, outline: OptimizerState, by_trainer: bool
+    checkpoint: Checkpoint, optimizer: OptimizerState, by_trainer: bool
 ) -> dict[str, Any]:
     """Return the arguments that have one name in both trainers. `by_trainer` adds AdamW's."""
-    training, group = checkpoint.training, outline.groups[0]
+    training, group = checkpoint.training, optimizer.groups[0]
     found = {key: getattr(training, name) for name, key in _SETTINGS.items()}
     found |= {key: True for key, dtype in _PRECISIONS.items() if training.precision == dtype}
-    found |= {"max_steps": training.total_steps, "max_grad_norm": outline.max_grad_norm or 0.0}
+    found |= {"max_steps": training.total_steps, "max_grad_norm": optimizer.max_grad_norm or 0.0}
     if by_trainer:
         rule: Any = group.rule
         found |= {"learning_rate": group.base_lr, "weight_decay": rule.weight_decay}

@@ -30,9 +30,9 @@ class RawRun(NamedTuple):
 class Inputs:
     """The files and folders of one run. `default` is the framework if no file's format tells."""
 
-    def __init__(self, paths: Sequence[Path], hints: LoadOptions, default: Framework) -> None:
-        self.paths, self.options, self._default = paths, hints, default
-        self._stated = find_class(hints["optimizer"]) if "optimizer" in hints else None
+    def __init__(self, paths: Sequence[Path], options: LoadOptions, default: Framework) -> None:
+        self.paths, self.options, self._default = paths, options, default
+        self._stated = find_class(options["optimizer"]) if "optimizer" in options else None
 
     @cached_property
     def named(self) -> dict[str, Path]:

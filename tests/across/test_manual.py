@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import doctest
+import importlib
 import io
 import re
 import runpy
@@ -36,6 +38,15 @@ def test_the_readme_and_the_first_run(workers, framework):
     first, last = map(float, re.search(r"from (\S+) to (\S+) in", printed).groups())
     assert last < first / 4
     assert printed.endswith("its loss was 0 away.\n")
+
+
+@pytest.mark.parametrize(
+    "module", ["schedules", "onnx", "testing.equivalence", "testing.rule_checks"]
+)
+def test_the_examples_in_docstrings_run(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"polyopt.{module}"))
+    assert attempted
+    assert not failed
 
 
 def test_the_readme_counts_the_rules():

@@ -193,8 +193,10 @@ def _find_frozen(
 ) -> tuple[set[str], str]:
     """Find frozen tensors, which the folder does not name, by what they hold."""
     weights = contents.weights
-    beside = [x for x in sorted(folder.parent.glob("checkpoint-*")) if x != folder and x.is_dir()]
-    for other in beside if folder.name.startswith("checkpoint-") else ():
+    beside = []
+    if folder.name.startswith("checkpoint-"):
+        beside = sorted(x for x in folder.parent.glob("checkpoint-*") if x != folder and x.is_dir())
+    for other in beside:
         with contextlib.suppress(CheckpointError, ModelBuildError, StopIteration):
             file = next(x for x in sorted(other.iterdir()) if _WEIGHTS.fullmatch(x.name))
             then = _as_live(read_dict(file), description)

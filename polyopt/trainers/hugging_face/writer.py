@@ -136,18 +136,18 @@ class Transformers(TrainerDestination):
         self._decayed = {x for x, each in zip(model, tensors, strict=True) if each.decays}
         return model
 
-    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
-        first, total = outline.groups[0], checkpoint.training.total_steps
+    def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
+        first, total = optimizer.groups[0], checkpoint.training.total_steps
         assert first.schedule
         found = self._named = arguments.named_schedule(first.schedule, first.base_lr, total)
         rule: Any = first.rule
         obstacle: str | None
         if not found or (total and found.total != total):
             obstacle = "it has no name for the schedule"
-        elif outline.native != self.native or rule.amsgrad or rule.maximize:
+        elif optimizer.native != self.native or rule.amsgrad or rule.maximize:
             obstacle = "the optimizer is not its own AdamW"
         else:
-            obstacle = self.regrouped(outline, self._model, self._decayed.__contains__)
+            obstacle = self.regrouped(optimizer, self._model, self._decayed.__contains__)
         if obstacle:
             self._named = None
             self.findings.notes.append(
@@ -186,7 +186,7 @@ class Transformers(TrainerDestination):
         }
 
     def files(self, result: Result) -> dict[str, File]:
-        checkpoint, _, outline = result
+        checkpoint, _, optimizer = result
         values, lora = result.values(), checkpoint.lora
         # transformers ties a model again as it loads one of the names.
         weights = {each.keys[0]: values[each.keys[0]] for each in result.weights}
@@ -197,19 +197,19 @@ class Transformers(TrainerDestination):
             files[CONFIG] = File(JSON, self._config | ({} if lora else {"dtype": dtype}))
         if lora:
             files[ADAPTER_CONFIG] = File(JSON, self._adapter(result))
-        if outline is None:
+        if optimizer is None:
             return files
         given, kind = self.trainer_arguments(result), self.framework.name
-        state = self.framework.state_dicts({}, [], outline)[1]
+        state = self.framework.state_dicts({}, [], optimizer)[1]
         if lora:  # In the live model, the names also contain the adapter's name.
             for group in state["param_groups"]:
                 del group["param_names"]
         scheduler = {
-            "base_lrs": [group.base_lr for group in outline.groups],
-            "last_epoch": outline.position,
-            "_step_count": (outline.position or 0) + 1,
-            "_last_lr": [group.rule.lr for group in outline.groups],
-            "lr_lambdas": [{} if self._named else vars(x.schedule) for x in outline.groups],
+            "base_lrs": [group.base_lr for group in optimizer.groups],
+            "last_epoch": optimizer.position,
+            "_step_count": (optimizer.position or 0) + 1,
+            "_last_lr": [group.rule.lr for group in optimizer.groups],
+            "lr_lambdas": [{} if self._named else vars(x.schedule) for x in optimizer.groups],
         }
         progress = arguments.trainer_state(checkpoint, given) | {"stateful_callbacks": _CALLBACKS}
         # A resumed Trainer takes these from the state, whatever its arguments say.
@@ -232,14 +232,14 @@ class Transformers(TrainerDestination):
         return files
 
     def code(self, result: Result) -> list[str]:
-        outline, folder = result.optimizer, literal(str(self.request.folder))
+        optimizer, folder = result.optimizer, literal(str(self.request.folder))
         lines, more = ["import transformers"], ""
         if result.checkpoint.lora:
             lines += ["import peft", "# Load the base model as `model`, then:"]
             lines += [f"model = peft.PeftModel.from_pretrained(model, {folder}, is_trainable=True)"]
         elif name := model_class_name(self._config):
             lines += [f"model = transformers.{name}.from_pretrained({folder})"]
-        if outline is None:
+        if optimizer is None:
             return lines
         if frozen := [each.keys[0] for each in result.frozen()]:
             lines += [
@@ -254,9 +254,9 @@ class Transformers(TrainerDestination):
             if result.checkpoint.lora:
                 lines.append(_SAVED_NAMES)
             lines += [
-                *optimizer_code(outline, self.request.folder),
+                *optimizer_code(optimizer, self.request.folder),
                 "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, "
-                f"{literal(outline.schedules)})",
+                f"{literal(optimizer.schedules)})",
             ]
             more = ", optimizers=(optimizer, scheduler)"
         return lines + arguments.trainer_code(

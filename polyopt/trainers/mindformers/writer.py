@@ -41,9 +41,9 @@ _CLASSES = {
 }
 
 
-def _lr_schedule(outline: OptimizerState, total: int | None) -> dict[str, Any] | None:
+def _lr_schedule(optimizer: OptimizerState, total: int | None) -> dict[str, Any] | None:
     """Return the class and the arguments that give the run's schedule, if any do."""
-    base, schedule = outline.groups[0].base_lr, outline.groups[0].schedule
+    base, schedule = optimizer.groups[0].base_lr, optimizer.groups[0].schedule
     assert schedule
     found = arguments.closest_named_schedule(schedule, base, total)
     if not (found and found.kind in _CLASSES):
@@ -91,21 +91,21 @@ class MindFormers(TrainerDestination):
             )
         return super().model(checkpoint, template)
 
-    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
-        order = [entry.param for entry in outline.param_states]
-        if obstacle := self.regrouped(outline, order, lambda each: not models.undecayed(each)):
+    def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
+        order = [entry.param for entry in optimizer.param_states]
+        if obstacle := self.regrouped(optimizer, order, lambda each: not models.undecayed(each)):
             raise self.refuse(obstacle)
-        outline.groups = [group for group in outline.groups if group.parameters]
-        self._schedule = _lr_schedule(outline, checkpoint.training.total_steps)
+        optimizer.groups = [group for group in optimizer.groups if group.parameters]
+        self._schedule = _lr_schedule(optimizer, checkpoint.training.total_steps)
         if self._schedule is None:
             self.findings.notes.append(
                 f"MindFormers has no class for the schedule, so {_SETTINGS} lacks it. Hand its "
                 "Trainer the optimizer that the code builds."
             )
 
-    def _settings(self, result: Result, outline: OptimizerState) -> dict[str, Any]:
-        rule: Any = outline.groups[0].rule
-        clipping = {"max_grad_norm": outline.max_grad_norm} if outline.max_grad_norm else {}
+    def _settings(self, result: Result, optimizer: OptimizerState) -> dict[str, Any]:
+        rule: Any = optimizer.groups[0].rule
+        clipping = {"max_grad_norm": optimizer.max_grad_norm} if optimizer.max_grad_norm else {}
         return {
             "load_checkpoint": str(self.request.folder),
             "load_ckpt_format": "safetensors",
@@ -122,14 +122,14 @@ class MindFormers(TrainerDestination):
         }
 
     def files(self, result: Result) -> dict[str, File]:
-        checkpoint, _, outline = result
-        weights, *state = self.framework.state_dicts(result.values(), result.weights, outline)
+        checkpoint, _, optimizer = result
+        weights, *state = self.framework.state_dicts(result.values(), result.weights, optimizer)
         files = {_MODEL: File("safetensors", weights, {"format": "ms"})}
         if checkpoint.config:
             files[CONFIG] = File(JSON, checkpoint.config)
-        if outline is None:
+        if optimizer is None:
             return files
-        training, step = checkpoint.training, max(outline.steps)
+        training, step = checkpoint.training, max(optimizer.steps)
         batch = training.batch_size and training.batch_size * (training.accumulation or 1)
         common: dict[str, Any] = {
             "epoch_num": int(training.epoch or 0) + 1,
@@ -151,14 +151,16 @@ class MindFormers(TrainerDestination):
                 {"format": "ms"},
             ),
             COMMON: File(JSON, common),
-            _SETTINGS: File(TEXT, yaml.safe_dump(self._settings(result, outline), sort_keys=False)),
+            _SETTINGS: File(
+                TEXT, yaml.safe_dump(self._settings(result, optimizer), sort_keys=False)
+            ),
         }
 
     def code(self, result: Result) -> list[str]:
-        outline, folder = result.optimizer, self.request.folder
+        optimizer, folder = result.optimizer, self.request.folder
         lines, files = ["import mindformers.checkpoint.checkpoint as loader"], [_MODEL]
-        if outline:
-            first: Any = outline.groups[0]
+        if optimizer:
+            first: Any = optimizer.groups[0]
             given = dict(self._schedule or {})
             scheduler = (
                 Construction(f"mindformers.core.lr.{given.pop('type')}", given)
@@ -196,14 +198,14 @@ class MindFormers(TrainerDestination):
                 f"scheduler = {literal(scheduler)}",
                 f"optimizer = {call('mindformers.core.optim.AdamW', options, 'groups')}",
             ]
-            if outline.max_grad_norm:
+            if optimizer.max_grad_norm:
                 lines += [
-                    f"# Clip the gradients by their global norm to {outline.max_grad_norm!r}, as "
+                    f"# Clip the gradients by their global norm to {optimizer.max_grad_norm!r}, as "
                     "its Trainer does."
                 ]
-        optimizer = ", optimizer" if outline else ""
+        more = ", optimizer" if optimizer else ""
         if self._is_gpt:
-            return [*lines, f"loader.load_checkpoint({literal(str(folder))}, model{optimizer})"]
+            return [*lines, f"loader.load_checkpoint({literal(str(folder))}, model{more})"]
         loads = [
             f"mindspore.load_checkpoint({literal(str(folder / x))}, format='safetensors')"
             for x in files
@@ -211,5 +213,5 @@ class MindFormers(TrainerDestination):
         return [
             *lines,
             "import mindspore",
-            f"loader.load_parameters(model, {' | '.join(loads)}{optimizer})",
+            f"loader.load_parameters(model, {' | '.join(loads)}{more})",
         ]

@@ -146,13 +146,13 @@ class PaddleNLP(TrainerDestination):
         self._model = [each for each in model if each not in self._unused]
         return checkpoint, self._model
 
-    def arrange(self, outline: OptimizerState, checkpoint: Checkpoint) -> None:
-        rule: Any = outline.groups[0].rule
-        obstacle = self.regrouped(outline, self._model, lambda each: not models.undecayed(each))
+    def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
+        rule: Any = optimizer.groups[0].rule
+        obstacle = self.regrouped(optimizer, self._model, lambda each: not models.undecayed(each))
         if obstacle or rule.amsgrad:
             raise self.refuse(obstacle or "it has no amsgrad")
-        outline.groups = [group for group in outline.groups if group.parameters]
-        first = outline.groups[0]
+        optimizer.groups = [group for group in optimizer.groups if group.parameters]
+        first = optimizer.groups[0]
         assert first.schedule
         found = arguments.named_schedule(
             first.schedule, first.base_lr, checkpoint.training.total_steps
@@ -201,19 +201,19 @@ class PaddleNLP(TrainerDestination):
             "tensor_parallel_degree": 1,
         }
 
-    def _unified_state(self, outline: OptimizerState, values: dict[str, Any]) -> dict[str, File]:
+    def _unified_state(self, optimizer: OptimizerState, values: dict[str, Any]) -> dict[str, File]:
         state, masters = dict[str, Any](), {}
-        for group, entry in outline.pairs:
+        for group, entry in optimizer.pairs:
             fields = layout_of(group.rule, group.dialect, entry.param.spec, False).fields
             state |= {
                 f"{entry.name}/{key}_0": x for key, x in encode(group.rule, fields, entry).items()
             }
             masters[entry.name] = values[entry.name] if entry.master is None else entry.master
-        files = _indexed(layouts.UNIFIED_STATE, state, master_weights=outline.has_masters)
-        return files | (_indexed(layouts.UNIFIED_MASTERS, masters) if outline.has_masters else {})
+        files = _indexed(layouts.UNIFIED_STATE, state, master_weights=optimizer.has_masters)
+        return files | (_indexed(layouts.UNIFIED_MASTERS, masters) if optimizer.has_masters else {})
 
     def files(self, result: Result) -> dict[str, File]:
-        checkpoint, _, outline = result
+        checkpoint, _, optimizer = result
         values, kind, lora = result.values(), self.framework.name, checkpoint.lora
         dtype = max(values.values(), key=lambda each: each.size).dtype.name
         values |= {each.keys[0]: hollow(Spec(each.array.shape, dtype)) for each in self._unused}
@@ -225,19 +225,19 @@ class PaddleNLP(TrainerDestination):
                 files |= _indexed(layouts.UNIFIED_WEIGHTS[1], values, type="lora")
             else:
                 files |= _indexed(layouts.UNIFIED_WEIGHTS[0], values)
-            if outline:
-                files |= self._unified_state(outline, values)
+            if optimizer:
+                files |= self._unified_state(optimizer, values)
         if "plain" in self._layouts(result):
-            trees = self.framework.state_dicts(values, result.weights + self._unused, outline)
+            trees = self.framework.state_dicts(values, result.weights + self._unused, optimizer)
             names = (
                 "lora_model_state.pdparams" if lora else "model_state.pdparams",
                 "optimizer.pdopt",
             )
             files |= {name: File(kind, tree) for name, tree in zip(names, trees, strict=False)}
-        if outline is None:
+        if optimizer is None:
             return files
         given = self.trainer_arguments(result)
-        position = {"last_epoch": outline.position, "last_lr": outline.groups[0].rule.lr}
+        position = {"last_epoch": optimizer.position, "last_lr": optimizer.groups[0].rule.lr}
         files[SCHEDULER_FILE] = File(kind, position)
         files[arguments.ARGUMENTS_JSON] = File(JSON, given)
         files[arguments.TRAINER_STATE] = File(JSON, arguments.trainer_state(checkpoint, given))
@@ -249,7 +249,7 @@ class PaddleNLP(TrainerDestination):
         return files
 
     def code(self, result: Result) -> list[str]:
-        outline, folder = result.optimizer, literal(str(self.request.folder))
+        optimizer, folder = result.optimizer, literal(str(self.request.folder))
         lines, more = list[str](), ""
         if result.checkpoint.lora:
             lines += [
@@ -267,7 +267,7 @@ class PaddleNLP(TrainerDestination):
             )
             loading = call(f"paddlenlp.transformers.{name}.from_pretrained", fused, folder)
             lines += ["import paddlenlp.transformers", f"model = {loading}"]
-        if outline is None:
+        if optimizer is None:
             return lines
         if frozen := [each.keys[0] for each in result.frozen()]:
             lines += [
@@ -276,7 +276,7 @@ class PaddleNLP(TrainerDestination):
                 "    params[name].stop_gradient = True",
             ]
         if not self._named:
-            first = outline.groups[0]
+            first = optimizer.groups[0]
             scheduler = Construction(
                 "paddle.optimizer.lr.LambdaDecay",
                 {"learning_rate": first.base_lr, "lr_lambda": first.schedule},
