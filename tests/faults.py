@@ -52,7 +52,7 @@ FAULTS = [
         "tests/core/test_graphs.py",
     ),
     Fault(
-        "polyopt/runtime/executors/foreach/plans.py",
+        "polyopt/runtime/executors/foreach/lists.py",
         "own + scale[0] != 1",
         "False",
         "tests/with_torch/test_foreach.py",

@@ -79,13 +79,14 @@ from polyopt.rules import BUILT_IN, has_coupled_decay
 from polyopt.runtime.amp import LossScale
 from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
-from polyopt.runtime.batch import check_compaction, skipping_zeros
 from polyopt.runtime.buckets import capacity
 from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
-from polyopt.runtime.dispatch import Engine
 from polyopt.runtime.executors.shards import sharding_of
 from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
+from polyopt.runtime.select import Engine
+from polyopt.runtime.sparse import skipping_zeros
 from polyopt.runtime.state import (
+    check_compaction,
     compact_specs,
     make_counters,
     read_counters,

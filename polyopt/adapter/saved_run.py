@@ -25,7 +25,7 @@ from polyopt.model.groups import PREPROCESSING_FIELDS, ParamGroup, Preprocessing
 from polyopt.model.precision import Rounding, StateDtype, own_settings, shared_arguments
 from polyopt.rule import Rule, from_record
 from polyopt.rules import BUILT_IN
-from polyopt.runtime.dispatch import Engine
+from polyopt.runtime.select import Engine
 from polyopt.schedules import Schedule
 
 

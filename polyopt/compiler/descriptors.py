@@ -1,4 +1,4 @@
-"""The record that tells a kernel about one tensor, on any processor."""
+"""The descriptor that tells a kernel about one tensor, on any processor."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from polyopt.compiler.loops import Kernel
 
 
 class DescriptorLayout(NamedTuple):
-    """Where each list starts in a tensor's record, a row of int64."""
+    """Where each list starts in a tensor's descriptor, a row of int64."""
 
     extents: int  # for each axis, its length
     tile_sizes: int  # ... a tile's length

@@ -48,13 +48,13 @@ class _Joiner:
 
     def _term(self, node: int) -> tuple[str, tuple[int, ...], int | None]:
         factor, base = scaled(self._program, self._uses, node)
-        op, arguments, *_ = self._program.records[base]
+        op, arguments, *_ = self._program.operations[base]
         if op in _JOINED and self._uses[base] == 1 and self._full.issuperset(arguments):
             return _JOINED[op], arguments, factor
         return "add_scaled", (base,), factor
 
     def call(self, node: int) -> ListCall:
-        op, arguments, *_ = self._program.records[node]
+        op, arguments, *_ = self._program.operations[node]
         if op not in ("add", "subtract") or not self._full.issuperset(arguments):
             swap = op in _COMMUTATIVE and arguments[0] not in self._full
             return ListCall(op, node, arguments[::-1] if swap else arguments)
@@ -76,26 +76,27 @@ def _path(calls: dict[int, ListCall], node: int) -> Iterator[int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def print_lists(program: Program, arrays: int) -> ListProgram | None:
-    """Return None if an operation has no list form. Inputs from number `arrays` on are 0-d."""
-    records, full = program.records, set[int]()
+def print_lists(program: Program) -> ListProgram | None:
+    """Return None if an operation has no list form."""
+    operations, full = program.operations, set[int]()
     for node in program.needed():
-        op, arguments, _, _, detail = records[node]
-        if detail[0] < arrays if op == "input" else op == "broadcast" or full & set(arguments):
+        op, arguments, _, _, detail = operations[node]
+        is_array = op == "input" and detail[0].is_array
+        if is_array or op == "broadcast" or full & set(arguments):
             full.add(node)
     changes = [(old, new) for old, new in program.changes if old in full]
-    if any(records[node].op not in _UNARY | _BINARY | {"input"} for node in full):
+    if any(operations[node].op not in _UNARY | _BINARY | {"input"} for node in full):
         return None
 
     joiner, calls = _Joiner(program, full), {}
-    last_use = {new: len(records) for _, new in changes}
+    last_use = {new: len(operations) for _, new in changes}
     for node in sorted(full, reverse=True):
-        if node in last_use and records[node].op != "input":
+        if node in last_use and operations[node].op != "input":
             calls[node] = joiner.call(node)
             last_use = dict.fromkeys(calls[node].operands, node) | last_use
     # An input may be overwritten only on the way to its own result.
     leads_to = {old: set(_path(calls, new)) for old, new in changes}
-    home = {node: node for node in full if records[node].op == "input"}
+    home = {node: node for node in full if operations[node].op == "input"}
     ordered, alive, most = [], set(), 0
     for node, call in sorted(calls.items()):
         first, dying = call.operands[0], {n for n in call.operands if last_use[n] == node}
@@ -112,9 +113,11 @@ def print_lists(program: Program, arrays: int) -> ListProgram | None:
     # A copy's source must outlast the earlier copies.
     if any(home.get(new) in dict(copies) for _, new in copies):
         return None
-    singles = sorted(n for n in last_use if n not in full and records[n].op != "number")
+    singles = sorted(n for n in last_use if n not in full and operations[n].op != "number")
     shared = [new for _, new in copies] + [call.operands[0] for call in ordered]
     if len(changes) < len(program.changes):  # Counters are computed for all tensors at once.
         shared = program.needed()
-    uniform = sorted({records[node].detail for node in shared if records[node].op == "number"})
+    uniform = sorted(
+        {operations[node].detail for node in shared if operations[node].op == "number"}
+    )
     return ListProgram(tuple(ordered), copies, most, tuple(singles), tuple(uniform))

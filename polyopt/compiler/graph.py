@@ -20,7 +20,6 @@ import atexit
 import contextlib
 import functools
 import itertools
-import math
 import os
 import sys
 import traceback
@@ -30,18 +29,30 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyopt import compiler, scalar
-from polyopt.compiler.inline import inline
-from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError, Program
+from polyopt.compiler.inline import symbolic_step
+from polyopt.compiler.ir import (
+    FACTOR,
+    GRAD,
+    HALF,
+    LINEAR_ALGEBRA,
+    PARAM,
+    PRODUCTS,
+    STEP_COUNT,
+    NotFusableError,
+    Operand,
+    Program,
+)
+from polyopt.compiler.lower import Access, Storage, signature
 from polyopt.compiler.prologue import NeedsNumbersError
 from polyopt.compiler.python import OPERATIONS, cast, expression
 from polyopt.compiler.stand_in import STAND_IN, recording
 from polyopt.compiler.step import Update, clipping_factor, gradient_norm
 from polyopt.compiler.tape import Tape
-from polyopt.compiler.trace import trace
 from polyopt.formats.output import scratch_folder
-from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.arrays import Shape, Spec, working_dtype
 from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.model.layout import state_layout
+from polyopt.model.quantize import NUMPY_BITS
 from polyopt.rule import Array, Namespace, Rule
 
 __all__ = ["MASTER", "OPERATIONS", "Graph", "define", "print_clipping", "print_update"]
@@ -104,29 +115,47 @@ def _define(source: str, names: tuple[tuple[str, Any], ...]) -> types.ModuleType
     return module
 
 
-class _Place(NamedTuple):
-    """A tensor that the functions receive, and what it is to the rule."""
+class _Expression(NamedTuple):
+    """The source of a value. `Access` prints loads and stores by treating these as arrays."""
 
-    name: str
-    stored: Spec
-    seen: Spec
-    transposed: bool = False
+    text: str
+    shape: Shape
+    dtype: str
 
-    def load(self) -> str:
-        x = cast(self.name, self.stored.dtype, self.seen.dtype)
-        if self.transposed:
-            return f"permute_dims({x}, (1, 0))"
-        if math.prod(self.stored.shape) > math.prod(self.seen.shape):  # filled with one number
-            return f"reduce_max({x}, {tuple(range(len(self.stored.shape)))}, False)"
-        return x if self.stored.shape == self.seen.shape else f"reshape({x}, {self.seen.shape})"
 
-    def store(self, x: str) -> str:
-        if self.transposed:
-            x = f"permute_dims({x}, (1, 0))"
-        elif self.stored.shape != self.seen.shape:
-            filled = math.prod(self.stored.shape) > math.prod(self.seen.shape)
-            x = f"{'broadcast_to' if filled else 'reshape'}({x}, {self.stored.shape})"
-        return cast(x, self.seen.dtype, self.stored.dtype)
+class _Printer:
+    """The few functions of an array namespace that `Access` needs for that."""
+
+    float32, float64 = "float32", "float64"
+
+    def astype(self, x: _Expression, dtype: str) -> _Expression:
+        return x._replace(text=cast(x.text, x.dtype, dtype), dtype=dtype)
+
+    def matrix_transpose(self, x: _Expression) -> _Expression:
+        return x._replace(text=f"permute_dims({x.text}, (1, 0))", shape=x.shape[::-1])
+
+    def reshape(self, x: _Expression, shape: Shape) -> _Expression:
+        return x._replace(text=f"reshape({x.text}, {shape})", shape=shape)
+
+    def broadcast_to(self, x: _Expression, shape: Shape) -> _Expression:
+        return x._replace(text=f"broadcast_to({x.text}, {shape})", shape=shape)
+
+    def max(self, x: _Expression) -> _Expression:
+        axes = tuple(range(len(x.shape)))
+        return x._replace(text=f"reduce_max({x.text}, {axes}, False)", shape=())
+
+
+_ACCESS = Access(_Printer(), NUMPY_BITS)  # A graph rounds to nearest, so it uses no bits.
+
+
+def _load(storage: Storage, name: str) -> str:
+    loaded: _Expression = _ACCESS.load(storage, _Expression(name, *storage.stored))
+    return loaded.text
+
+
+def _store(storage: Storage, name: str) -> str:
+    value = _ACCESS.store(storage, _Expression(name, *storage.seen))
+    return cast(value.text, value.dtype, storage.stored.dtype)
 
 
 def print_update(
@@ -151,44 +180,44 @@ def print_update(
     if rule.init_shared():
         raise _unprintable(rule, "its parameters share state")
     dtype = working_dtype(param.dtype)
-    names = {key: f"state[{at}]" for at, key in enumerate(state)}
-    returned = {name: name for name in ("param", *names.values())}
+    state_names = {key: f"state[{at}]" for at, key in enumerate(state)}
+    returned = {name: name for name in ("param", *state_names.values())}
     if 0 in param.shape:
         return Graph(_source([], [], [], returned.values()), (), dtype)
-    seen, single = Spec(param.shape[::-1] if transposed else param.shape, dtype), Spec((), dtype)
-    layout = state_layout(rule, seen)
-    update = Update(rule, 1, dict.fromkeys(layout.scalars, 0.0), preprocessing)
-    rounded = param.dtype if MASTER in state else None
+
+    storages = signature(
+        rule,
+        param,
+        grad_dtype or param.dtype,
+        state,
+        master=state.get(MASTER),
+        transposed=transposed,
+    )
+    scalars = state_layout(rule, storages[PARAM].seen).scalars
+    update = Update(rule, 1, dict.fromkeys(scalars, 0.0), preprocessing)
     try:
-        symbols: dict[str, Any] = {"changing": changing, "nonzero": nonzero, "clipped": clipped}
-        traced = trace(update, seen, dtype, layout.arrays, rounded, **symbols, default_dtype=dtype)
+        program, numbers, extents = symbolic_step(
+            update, storages, clipped=clipped, changing=changing, nonzero=nonzero
+        )
     except (NotFusableError, NeedsNumbersError) as reason:
-        raise _refusal(reason) from None
-    if traced.program.uses(LINEAR_ALGEBRA - PRODUCTS):
+        raise untraceable(reason) from None
+    if program.uses(LINEAR_ALGEBRA - PRODUCTS):
         raise _unprintable(rule, "it uses eye, eigh, qr, argsort or take")
 
-    def place(name: str, stored: Spec, wanted: Spec = seen) -> _Place:
-        turned = transposed and wanted.shape == seen.shape and len(seen.shape) == 2
-        return _Place(name, stored, wanted, turned)
+    # The prologue takes what all parameters have in common.
+    options = [*(Operand("option", name) for name in changing), FACTOR]
+    common = {STEP_COUNT: "step"} | {x: f"changing[{at}]" for at, x in enumerate(options)}
+    single = Spec((), dtype)
+    storages |= dict.fromkeys(common, Storage(single, single))
+    storages |= {Operand("scalar", key): Storage(state[key], single) for key in scalars}
+    names = common | {PARAM: state_names.get(MASTER, "param"), GRAD: "grad", HALF: "param"}
+    names |= {x: state_names[x.key] for x in storages if x.role in ("state", "scalar")}
 
-    own = place("param", param)
-    inputs = ["step", *(f"changing[{at}]" for at in range(len(changing)))]  # of the prologue
-    shared = [f"changing[{len(changing)}]"] * clipped + inputs
-    scalars = [_Place(names[key], state[key], single) for key in layout.scalars]
-    places = [
-        place(names[MASTER], state[MASTER]) if rounded else own,
-        place("grad", Spec(param.shape, grad_dtype or param.dtype)),
-        *(place(names[key], state[key], spec) for key, spec in layout.arrays.items()),
-        *([own] if rounded else []),
-        *(_Place(name, single, single) for name in shared),
-        *scalars,
-    ]
-    stored = [dtype] * (len(inputs) + len(scalars))
-    program, numbers = inline(traced, stored, dtype, counts=False, complements=True)
     for old, new in program.changes:
-        target = places[program.records[old].detail[0]]
-        returned[target.name] = target.store(f"v{new}")
-    lines = _lines(program, places, shared, traced.extents, dtype)
+        operand = program.operand(old)
+        returned[names[operand]] = _store(storages[operand], f"v{new}")
+    loads = {x: _load(storage, names[x]) for x, storage in storages.items()}
+    lines = _lines(program, loads, common, extents, dtype)
     return Graph(_source(*lines, returned.values()), numbers, dtype)
 
 
@@ -201,7 +230,7 @@ def print_function(function: Callable[..., Sequence[Array]], count: int, dtype: 
     values = [tape.record("input", (), dtype, (), (at, dtype)) for at in range(count)]
     with recording(tape):
         results = [tape.operand(each, dtype).node for each in function(STAND_IN, *values)]
-    program = Program(tuple(tape.records), (), 0)
+    program = Program(tuple(tape.operations), (), 0)
     lines = [
         f"v{node} = {f'values[{node}]' if node < count else expression(program, node, (), dtype)}"
         for node in program.needed(results)
@@ -224,21 +253,25 @@ def print_clipping(loss_scales: Sequence[float], dtype: str) -> Graph:
 
 
 def _lines(
-    program: Program, places: list[_Place], shared: list[str], extents: Sequence[int], dtype: str
+    program: Program,
+    loads: Mapping[Operand, str],
+    common: Collection[Operand],
+    extents: Sequence[int],
+    dtype: str,
 ) -> tuple[list[str], list[int], list[str]]:
     """Return the prologue's lines, the nodes that it hands over, and the other lines."""
     early: dict[int, str] = {}
     late: dict[int, str] = {}
     results = [new for _, new in program.changes]
     for node in program.needed(results):
-        op, arguments, _, labels, detail = program.records[node]
+        op, arguments, _, labels, detail = program.operations[node]
         if op == "input":
-            value, is_early = places[detail[0]].load(), places[detail[0]].name in shared
+            value, is_early = loads[detail[0]], detail[0] in common
         else:
             value = expression(program, node, extents, dtype)
             is_early = not labels and all(each in early for each in arguments)
         (early if is_early else late)[node] = f"v{node} = {value}"
-    used = {*results, *(each for node in late for each in program.records[node].arguments)}
+    used = {*results, *(each for node in late for each in program.operations[node].arguments)}
     return list(early.values()), sorted(used & early.keys()), list(late.values())
 
 
@@ -262,7 +295,7 @@ def _unprintable(rule: Rule, because: str) -> TypeError:
     )
 
 
-def _refusal(reason: Exception) -> TypeError:
+def untraceable(reason: Exception) -> TypeError:
     """Return the error that names the rule's line."""
     ours = (str(Path(compiler.__file__).parent), scalar.__file__)
     frames = traceback.extract_tb(reason.__traceback__)

@@ -1,21 +1,23 @@
 """Turn a prologue into nodes of its program, so that the scalar arithmetic runs on the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from polyopt.compiler.ir import COMPARISONS, Program, renumbered
+from polyopt.compiler.ir import COMPARISONS, HALF, PARAM, STEP_COUNT, Operand, Program, renumbered
+from polyopt.compiler.lower import Signature
 from polyopt.compiler.prologue import Prologue
 from polyopt.compiler.stand_in import STAND_IN
+from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Tape, Traced
-from polyopt.compiler.trace import Trace
+from polyopt.compiler.trace import Trace, trace
 from polyopt.model.arrays import working_dtype
 
 _LOGIC = ("and", "or", "not")
 
 
 class Inlined(NamedTuple):
-    """A program whose numbers are constants. The prologue's inputs are its last arrays, all 0-d."""
+    """A program whose numbers are constants. The prologue's inputs are 0-d operands."""
 
     program: Program
     numbers: tuple[float, ...]
@@ -73,35 +75,84 @@ class _Scalars:
 
 
 def inline(
-    traced: Trace, stored: Sequence[str], dtype: str, *, counts: bool, complements: bool = False
+    traced: Trace,
+    stored: Mapping[Operand, str],
+    dtype: str,
+    *,
+    counts: bool,
+    complements: bool = False,
 ) -> Inlined:
-    """Compute the prologue in `dtype`, from inputs that are stored with these types.
+    """Compute the prologue in `dtype`, from operands that are stored with these types.
 
-    With `counts`, the first input holds the steps taken so far, and the program advances it.
-    Otherwise it holds this step. `complements` needs the operation "expm1", which kernels lack.
+    They are the prologue's inputs, in order. With `counts`, `STEP_COUNT` holds the steps taken so
+    far, and the program advances it. Otherwise it holds this step. `complements` needs the
+    operation "expm1", which kernels lack.
     """
     program, prologue, tape = traced.program, traced.prologue, Tape(STAND_IN, (), dtype)
     nodes: dict[int, int] = {}
-    for node, record in enumerate(program.records):  # These keep their places.
-        if record.op == "input":
-            nodes[node] = tape.record(*record).node
+    for node, operation in enumerate(program.operations):  # These keep their places.
+        if operation.op == "input":
+            nodes[node] = tape.record(*operation).node
     arrays = [
-        tape.record("input", (), working_dtype(each), (), (number, each))
-        for number, each in enumerate(stored, program.array_count)
+        tape.record("input", (), working_dtype(each), (), (operand, each))
+        for operand, each in stored.items()
     ]
     inputs = [tape.operand(each, dtype) for each in arrays]
     if counts:
         inputs[0] = inputs[0] + 1
     values = _Scalars(tape, complements).values(prologue, inputs)
 
-    for node, record in enumerate(program.records):
-        if record.op == "number":
-            nodes[node] = tape.operand(values[prologue.numbers[record.detail]], record.dtype).node
-        elif record.op != "input":
-            nodes[node] = tape.record(*renumbered(record, nodes)).node
+    for node, operation in enumerate(program.operations):
+        if operation.op == "number":
+            nodes[node] = tape.operand(
+                values[prologue.numbers[operation.detail]], operation.dtype
+            ).node
+        elif operation.op != "input":
+            nodes[node] = tape.record(*renumbered(operation, nodes)).node
     results = [(nodes[old], nodes[new]) for old, new in program.results]
-    kept = list(zip(arrays[::-1], [values[each] for each in prologue.scalars[::-1]], strict=False))
-    for old, new in [*[(arrays[0], inputs[0])] * counts, *kept[::-1]]:
-        results.append((old.node, tape.operand(new, old.dtype).node))
-    inlined = Program(tuple(tape.records), tuple(results), program.rank)
+    kept = [(arrays[0], inputs[0])] if counts else []
+    scalars = [x for x, operand in zip(arrays, stored, strict=True) if operand.role == "scalar"]
+    kept += zip(scalars, [values[node] for node in prologue.scalars], strict=True)
+    results += [(old.node, tape.operand(new, old.dtype).node) for old, new in kept]
+    inlined = Program(tuple(tape.operations), tuple(results), program.rank)
     return Inlined(inlined, tuple(map(float, tape.numbers)))
+
+
+class SymbolicStep(NamedTuple):
+    """A step that needs no number from Python, for a graph or a just-in-time compiler."""
+
+    program: Program
+    numbers: tuple[float, ...]  # all that follows from the options that do not change
+    extents: tuple[int, ...]
+
+
+def symbolic_step(
+    update: Update,
+    storages: Signature,
+    *,
+    clipped: bool,
+    changing: Sequence[str] = ("lr",),
+    nonzero: Collection[str] = (),
+) -> SymbolicStep:
+    """Trace a step whose count, scalar state and `changing` options are operands.
+
+    The program takes and gives values as the rule sees them, so `Access` must load and store them.
+    """
+    param = storages[PARAM].seen
+    traced = trace(
+        update,
+        param,
+        param.dtype,
+        {x.key: each.seen for x, each in storages.items() if x.role == "state"},
+        storages[HALF].stored.dtype if HALF in storages else None,
+        clipped=clipped,
+        totals={x.key: each.seen.dtype for x, each in storages.items() if x.role == "total"},
+        changing=changing,
+        nonzero=nonzero,
+        default_dtype=param.dtype,
+    )
+    options = [Operand("option", name) for name in changing]
+    scalars = [Operand("scalar", key) for key in update.scalars]
+    stored = dict.fromkeys([STEP_COUNT, *options, *scalars], param.dtype)
+    inlined = inline(traced, stored, param.dtype, counts=False, complements=True)
+    return SymbolicStep(*inlined, traced.extents)

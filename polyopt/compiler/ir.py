@@ -7,17 +7,42 @@ column statistics of a square matrix are told apart.
 
 import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from polyopt.model.arrays import Shape
 
 UNIT = -1  # the label of an axis of length 1
 Labels: TypeAlias = tuple[int, ...]
 
-# An update's arrays are numbered: the parameter, its gradient, the state in order, the
-# half-precision parameter if the first is its master copy, and the clipping factor if there is one.
-# `inlining` and `storing` add theirs after these.
-PARAM, GRAD, FIRST_STATE = 0, 1, 2
+
+class Operand(NamedTuple):
+    """The name of an array that a step reads or writes. `key` tells those of one role apart."""
+
+    role: Literal[
+        "param",  # the weights that the rule updates, which are the master weights if there are any
+        "grad",
+        "state",
+        "half",  # the half-precision parameter beside master weights
+        "factor",  # by which clipping multiplies the gradient
+        "count",  # This and the next two are operands where the device does the scalar arithmetic.
+        "option",
+        "scalar",
+        "total",  # a sum over the parameter, which a stage leaves for all parameters to share
+        "link",  # a value that one stage of a program hands to the next
+        "index",  # each element's place in its stream of random bits
+        "scale",  # those of the blocks of int8 state
+    ]
+    key: str = ""
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it is the parameter, its gradient or its state, and not one of their helpers."""
+        return self.role in ("param", "grad", "state", "half")
+
+
+PARAM, GRAD, HALF, FACTOR = Operand("param"), Operand("grad"), Operand("half"), Operand("factor")
+STEP_COUNT, LR, INDEX = Operand("count"), Operand("option", "lr"), Operand("index")
+PARAM_NODE = 0  # Every program begins with the input `PARAM`, whose axes its loops follow.
 
 COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 REDUCTIONS = frozenset({"sum", "mean", "max", "min"})
@@ -33,10 +58,10 @@ class NotFusableError(Exception):
     """An update is valid but cannot run as a kernel. The message completes 'because ...'."""
 
 
-class Node(NamedTuple):
+class Operation(NamedTuple):
     """One node. Its arguments are earlier nodes.
 
-    The detail of an "input" is its array's number and stored type, of a "number" its place among
+    The detail of an "input" is its `Operand` and its stored type, of a "number" its place among
     the prologue's, of a reduction its axes, of "permute" the new order, of "take" its axis, and of
     "argsort" its axis and whether it descends.
     """
@@ -51,13 +76,23 @@ class Node(NamedTuple):
 class Program(NamedTuple):
     """The structure of an update. It holds no option's value, so it is the key of its kernel."""
 
-    records: tuple[Node, ...]
+    operations: tuple[Operation, ...]
     results: tuple[tuple[int, int], ...]  # the node of an input, and the node that replaces it
     rank: int
 
     @property
-    def array_count(self) -> int:
-        return 1 + max(int(each.detail[0]) for each in self.records if each.op == "input")
+    def param_labels(self) -> Labels:
+        return self.operations[PARAM_NODE].labels
+
+    def operand(self, node: int) -> Operand:
+        """Return the name of an input."""
+        operand: Operand = self.operations[node].detail[0]
+        return operand
+
+    def inputs(self) -> dict[Operand, int]:
+        """Return the node of each input that is read or written."""
+        needed = (node for node in self.needed() if self.operations[node].op == "input")
+        return {self.operand(node): node for node in needed}
 
     @property
     def changes(self) -> list[tuple[int, int]]:
@@ -69,14 +104,14 @@ class Program(NamedTuple):
         return self.uses(LINEAR_ALGEBRA)
 
     def uses(self, ops: Container[str]) -> bool:
-        return any(self.records[node].op in ops for node in self.needed())
+        return any(self.operations[node].op in ops for node in self.needed())
 
     def needed(self, nodes: Iterable[int] | None = None) -> list[int]:
         """Return, in order, these nodes or else the changed ones, and all that they depend on."""
         found = set(itertools.chain(*self.changes) if nodes is None else nodes)
-        for node in reversed(range(len(self.records))):
+        for node in reversed(range(len(self.operations))):
             if node in found:
-                found.update(self.records[node].arguments)
+                found.update(self.operations[node].arguments)
         return sorted(found)
 
 
@@ -84,17 +119,17 @@ def shape_of(labels: Labels, extents: Sequence[int]) -> Shape:
     return tuple([1 if label == UNIT else extents[label] for label in labels])
 
 
-def renumbered(record: Node, nodes: Mapping[int, int] | Sequence[int]) -> Node:
-    """Return a record for another program, in which its arguments are `nodes[argument]`."""
-    return record._replace(arguments=tuple([nodes[each] for each in record.arguments]))
+def renumbered(operation: Operation, nodes: Mapping[int, int] | Sequence[int]) -> Operation:
+    """Return a operation for another program, in which its arguments are `nodes[argument]`."""
+    return operation._replace(arguments=tuple([nodes[each] for each in operation.arguments]))
 
 
 def parameter_axes(program: Program) -> dict[int, int]:
     """Map each label to the parameter axis that broadcasting tied it to."""
-    records = program.records
-    lined_up = [each for each in records if each.op not in REARRANGING]
-    meetings = [(each, records[argument]) for each in lined_up for argument in each.arguments]
-    meetings += [(records[old], records[new]) for old, new in program.results]
+    operations = program.operations
+    lined_up = [each for each in operations if each.op not in REARRANGING]
+    meetings = [(each, operations[argument]) for each in lined_up for argument in each.arguments]
+    meetings += [(operations[old], operations[new]) for old, new in program.results]
     pairs = {
         pair[::order]
         for one, other in meetings

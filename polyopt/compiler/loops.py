@@ -13,12 +13,13 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 from polyopt.compiler.ir import (
-    PARAM,
+    PARAM_NODE,
     REDUCTIONS,
     UNIT,
     VIEWS,
     Labels,
     NotFusableError,
+    Operand,
     Program,
     parameter_axes,
     renumbered,
@@ -84,22 +85,22 @@ class Kernel(NamedTuple):
 
 
 class LoopNest(NamedTuple):
-    """A kernel, and how an update's arrays map onto it."""
+    """A kernel, and how a step's operands map onto it."""
 
     kernel: Kernel
     merged: tuple[Axes, ...]  # for each of the kernel's axes, the parameter's axes that form it
-    arrays: dict[int, int]  # buffer -> the number of the update's array
-    written: frozenset[int]  # numbers of arrays
+    arrays: dict[int, Operand]  # by buffer
+    written: frozenset[Operand]
 
 
 def _without_views(program: Program) -> Program:
     """Loops go by labels, so to them a view is its source."""
     sources: list[int] = []
-    for node, record in enumerate(program.records):
-        sources.append(sources[record.arguments[0]] if record.op in VIEWS else node)
-    records = tuple([renumbered(each, sources) for each in program.records])
+    for node, operation in enumerate(program.operations):
+        sources.append(sources[operation.arguments[0]] if operation.op in VIEWS else node)
+    operations = tuple([renumbered(each, sources) for each in program.operations])
     return Program(
-        records, tuple((old, sources[new]) for old, new in program.results), program.rank
+        operations, tuple((old, sources[new]) for old, new in program.results), program.rank
     )
 
 
@@ -108,15 +109,17 @@ class _Splitter:
         if program.has_linear_algebra:
             raise NotFusableError("it multiplies matrices")
         axis_of, program = parameter_axes(program), _without_views(program)
-        self.records, self.results = program.records, program.changes
+        self.operations, self.results = program.operations, program.changes
         self.buffers: list[Buffer] = []
         self.buffer_of: dict[tuple[str, int], int] = {}
-        self.arrays: dict[int, int] = {}
-        self.live = program.needed([PARAM, *itertools.chain(*self.results)])
+        self.arrays: dict[int, Operand] = {}
+        self.live = program.needed([PARAM_NODE, *itertools.chain(*self.results)])
 
         spans = {node: self._span(node, axis_of) for node in self.live}
         # Neighbouring axes that no value tells apart become one loop.
-        runs = itertools.groupby(spans[PARAM], lambda axis: [axis in s for s in spans.values()])
+        runs = itertools.groupby(
+            spans[PARAM_NODE], lambda axis: [axis in s for s in spans.values()]
+        )
         self.merged = tuple(tuple(run) for _, run in runs)
         self.axes = {
             node: tuple(index for index, run in enumerate(self.merged) if run[0] in span)
@@ -124,7 +127,7 @@ class _Splitter:
         }
 
     def _span(self, node: int, axis_of: dict[int, int]) -> Labels:
-        op, _, _, labels, _ = self.records[node]
+        op, _, _, labels, _ = self.operations[node]
         if any(label != UNIT and label not in axis_of for label in labels):
             raise NotFusableError("one of its arrays has an axis that the parameter lacks")
         span = tuple(axis_of[label] for label in labels if label != UNIT)
@@ -134,11 +137,11 @@ class _Splitter:
 
     def _is_handed_over(self, node: int, to_axes: Axes) -> bool:
         """Whether `node` reaches a sweep over `to_axes` through a temporary."""
-        return self.axes[node] != to_axes and self.records[node].op not in ("input", *NUMBERS)
+        return self.axes[node] != to_axes and self.operations[node].op not in ("input", *NUMBERS)
 
     def _buffer(self, role: Literal["array", "temporary", "partial"], node: int) -> int:
         if (role, node) not in self.buffer_of:
-            op, arguments, dtype, _, detail = self.records[node]
+            op, arguments, dtype, _, detail = self.operations[node]
             axes = self.axes[node]
             buffer = Buffer(role, dtype, axes)
             if role == "array":
@@ -155,7 +158,7 @@ class _Splitter:
         level: dict[int, int] = {}
         early: dict[tuple[int, Axes], dict[int, int]] = defaultdict(dict)
         for node in self.live:
-            op, arguments, *_ = self.records[node]
+            op, arguments, *_ = self.operations[node]
             level[node] = 0
             for argument in arguments:
                 if op in REDUCTIONS:
@@ -181,7 +184,7 @@ class _Splitter:
         writes = list(writes)
         needed = {node for _, node in writes}
         for node in reversed(self.live):
-            op, arguments, *_ = self.records[node]
+            op, arguments, *_ = self.operations[node]
             if node in needed and op not in REDUCTIONS and not self._is_handed_over(node, axes):
                 needed.update(arguments)
 
@@ -189,7 +192,7 @@ class _Splitter:
         # Equal instructions share a value, so a rule may spell out a subexpression twice.
         position: dict[Instruction, int] = {}
         for node in sorted(needed):
-            op, arguments, dtype, _, detail = self.records[node]
+            op, arguments, dtype, _, detail = self.operations[node]
             if op in NUMBERS:
                 instruction = Instruction(op, dtype, source=detail)
             elif op == "input":
@@ -210,5 +213,5 @@ def loop_nest(program: Program) -> LoopNest:
     splitter = _Splitter(program)
     sweeps = splitter.split()
     kernel = Kernel(len(splitter.merged), tuple(splitter.buffers), tuple(sweeps))
-    written = frozenset(program.records[old].detail[0] for old, _ in splitter.results)
+    written = frozenset(program.operand(old) for old, _ in splitter.results)
     return LoopNest(kernel, splitter.merged, splitter.arrays, written)

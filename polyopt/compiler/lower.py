@@ -1,30 +1,209 @@
-"""Put the loads and stores of compact state and stochastic rounding around a program."""
+"""The one load and store layer, between the tensors that hold operands and the rule's values.
+
+`signature` says how each operand is stored. `Access` loads and stores accordingly: it upcasts,
+transposes, decodes int8 state and rounds stochastically. The eager and foreach engines, graphs and
+`polyopt.functional` use it on whole arrays. `with_rounding` traces it into a kernel's program.
+"""
 
 import functools
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyopt.compiler.ir import PARAM, Labels, Program, renumbered
+from polyopt.compiler.ir import GRAD, HALF, INDEX, PARAM, Labels, Operand, Program, renumbered
 from polyopt.compiler.stand_in import STAND_IN
 from polyopt.compiler.tape import Tape, Traced
+from polyopt.model.arrays import Shape, Spec, is_half, working_dtype
+from polyopt.model.layout import state_layout
+from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.quantize import (
+    BLOCK,
+    BLOCK_BYTES,
     CODES,
+    NUMPY_BITS,
     Bits,
     decode,
     encode,
     noise_for,
+    pack,
     random_bits,
     round_stochastically,
     step_bits,
+    unpack,
+    wrapped,
 )
+from polyopt.rule import Array, Namespace, Rule
 
 
-class Rounded(NamedTuple):
-    """An array of an update that is rounded stochastically, and the type of its tensor."""
+class Storage(NamedTuple):
+    """How one operand is stored, and how the rule sees it."""
 
-    number: int
-    dtype: str
+    stored: Spec
+    seen: Spec
+    transposed: bool = False
+    noise: int | None = None  # If it is rounded stochastically, this half of the bits does that.
+
+    @property
+    def is_coded(self) -> bool:
+        return self.stored.dtype in CODES
+
+    def for_one_element(self) -> "Storage":
+        """Return what a kernel needs to know. Its strides take care of shapes."""
+        return Storage(Spec((), self.stored.dtype), Spec((), self.seen.dtype), noise=self.noise)
+
+
+Signature: TypeAlias = dict[Operand, Storage]
+
+
+def signature(
+    rule: Rule,
+    param: Spec,
+    grad_dtype: str,
+    state: Mapping[str, Spec],
+    *,
+    master: Spec | None = None,
+    transposed: bool = False,
+    precision: Precision = FULL_PRECISION,
+    whole: Shape | None = None,
+) -> Signature:
+    """Return the storage of a step's arrays, given the shapes and types of their tensors.
+
+    With `master`, the rule updates the master weights, and the parameter is the operand `HALF`.
+    If the parameter is a shard, the rule sees the shape `whole`.
+    """
+    weights = master or param
+    shape = whole or (param.shape[::-1] if transposed else param.shape)
+    seen = Spec(shape, working_dtype(weights.dtype))
+    transposed = transposed and len(param.shape) == 2
+    stochastic = precision.rounding == "stochastic" and is_half(weights.dtype)
+    storages = {
+        PARAM: Storage(weights, seen, transposed, 0 if stochastic else None),
+        GRAD: Storage(Spec(param.shape, grad_dtype), seen, transposed),
+    }
+    for position, (key, wanted) in enumerate(state_layout(rule, seen).arrays.items()):
+        stored = state[key]
+        coded = stored.dtype in CODES  # Codes are laid out as the rule sees their values.
+        compact = precision.is_compact and (coded or stored == (param.shape, "bfloat16"))
+        like_param = wanted.shape == seen.shape and not coded
+        noise = position % 2 if compact else None
+        storages[Operand("state", key)] = Storage(stored, wanted, transposed and like_param, noise)
+    if master:
+        storages[HALF] = Storage(param, seen, transposed)
+    return storages
+
+
+class Access:
+    """Loads and stores whole arrays with a library's own operations.
+
+    With `stacked`, each array has a first axis that its storage does not know of.
+    """
+
+    def __init__(self, xp: Namespace, bits: Bits, stacked: bool = False) -> None:
+        self._xp, self._bits, self._lead = xp, bits, int(stacked)
+
+    def load(self, storage: Storage, x: Array) -> Array:
+        """Return the value that the rule sees."""
+        stored, seen = storage.stored, storage.seen
+        if storage.is_coded:
+            return self._cast(self._decode(storage, x), "float32", seen.dtype)
+        x = self._cast(x, stored.dtype, seen.dtype)
+        return self._arrange(x, stored.shape, seen.shape, storage.transposed)
+
+    def store(self, storage: Storage, x: Array, random: Array = None) -> Array:
+        """Return what to write, which converts any floats to the stored type exactly or to nearest.
+
+        With `random`, an operand that has noise is rounded stochastically.
+        """
+        stored, seen = storage.stored, storage.seen
+        if random is not None and storage.noise is not None:
+            x = self._cast(x, seen.dtype, "float32")
+            noise = noise_for(self._bits, random, storage.noise)
+            if storage.is_coded:
+                return self._encode(storage, x, noise)
+            x = self._round(storage, x, noise)
+        return self._arrange(x, seen.shape, stored.shape, storage.transposed)
+
+    def random_bits(self, streams: Sequence[int], shape: Shape, step: Array, like: Array) -> Array:
+        """Return one step's bits for arrays of a shape, each of which has its own stream.
+
+        `step` is a number, or an array with one for each. The bits are those that a kernel draws.
+        """
+        xp, bits = self._xp, self._bits
+        if isinstance(step, int | float):
+            key = int(step_bits(NUMPY_BITS, np.array([step], np.int32))[0])
+        else:
+            key = step_bits(bits, bits.convert(xp.reshape(step, (-1, 1)), "int32"))
+        length = -(-math.prod(shape) // BLOCK) * BLOCK
+        places = xp.reshape(bits.count(length, like), (1, -1))
+        # A copy from the host would wait for the device, and could not be captured in a graph.
+        index = bits.concat([places + wrapped(each) for each in streams])
+        return random_bits(bits, xp.reshape(index, (len(streams), -1)), key)
+
+    def _cast(self, x: Array, source: str, target: str) -> Array:
+        return x if source == target else self._xp.astype(x, getattr(self._xp, target))
+
+    def _reshape(self, x: Array, shape: Shape) -> Array:
+        return self._xp.reshape(x, (*x.shape[: self._lead], *shape))
+
+    def _arrange(self, x: Array, source: Shape, target: Shape, transposed: bool) -> Array:
+        if transposed:
+            return self._xp.matrix_transpose(x)
+        # Some native classes keep one number in a tensor of their parameter's shape.
+        if math.prod(source) > math.prod(target):
+            return self._xp.max(x)
+        if math.prod(source) < math.prod(target):
+            return self._xp.broadcast_to(x, target)
+        return x if source == target else self._reshape(x, target)
+
+    def _decode(self, storage: Storage, blocks: Array) -> Array:
+        xp, lead, shape = self._xp, tuple(blocks.shape[: self._lead]), storage.seen.shape
+        values = unpack(self._bits, xp.reshape(blocks, (-1, BLOCK_BYTES)), storage.stored.dtype)
+        values, size = xp.reshape(values, (*lead, -1)), math.prod(shape)
+        return self._reshape(self._bits.cut(values, 0, size) if size % BLOCK else values, shape)
+
+    def _encode(self, storage: Storage, x: Array, noise: Array) -> Array:
+        xp, bits, size = self._xp, self._bits, math.prod(storage.seen.shape)
+        flat = xp.reshape(x, (noise.shape[0], size))
+        if padding := noise.shape[1] - size:
+            flat = bits.concat([flat, xp.zeros_like(bits.cut(flat, 0, padding))])
+        flat, noise = xp.reshape(flat, (-1, BLOCK)), xp.reshape(noise, (-1, BLOCK))
+        blocks = pack(bits, flat, noise, storage.stored.dtype)
+        return xp.reshape(blocks, (*x.shape[: self._lead], *storage.stored.shape))
+
+    def _round(self, storage: Storage, x: Array, noise: Array) -> Array:
+        xp, bits, size = self._xp, self._bits, math.prod(storage.seen.shape)
+        flat = xp.reshape(x, (noise.shape[0], size))
+        noise = bits.cut(noise, 0, size) if size % BLOCK else noise
+        rounded = round_stochastically(bits, flat, noise, storage.stored.dtype)
+        return xp.reshape(rounded, tuple(x.shape))
+
+
+class _ElementAccess(Access):
+    """The same for one element of a kernel, where a code comes as a pair with its block's scale."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(STAND_IN, _TracedBits(tape))
+        self._tape = tape
+
+    def element_bits(self, index: Traced, step: Traced) -> Traced:
+        """Return the random bits of the element at an index of its stream."""
+        key = step_bits(self._bits, self._bits.convert(step, "int32"))
+        bits: Traced = random_bits(self._bits, index, key)
+        return bits
+
+    def _cast(self, x: Traced, source: str, target: str) -> Traced:
+        return self._tape.operand(x, target)
+
+    def _decode(self, storage: Storage, blocks: tuple[Traced, Traced]) -> Array:
+        return decode(self._bits, *blocks, storage.stored.dtype)
+
+    def _encode(self, storage: Storage, x: Traced, noise: Traced) -> Array:
+        return encode(self._bits, x, noise, storage.stored.dtype)
+
+    def _round(self, storage: Storage, x: Traced, noise: Traced) -> Array:
+        return round_stochastically(self._bits, x, noise, storage.stored.dtype)
 
 
 class _ConstantTape(Tape):
@@ -70,54 +249,57 @@ class _TracedBits(Bits):
 
 @functools.lru_cache(maxsize=1024)
 def with_rounding(
-    program: Program, rounded: tuple[Rounded, ...], step: int, counted: bool, stochastic: bool
+    program: Program,
+    rounded: tuple[tuple[Operand, Storage], ...],
+    step: int,
+    counted: bool,
+    stochastic: bool,
 ) -> Program:
-    """Return the program that kernels run. Its further arrays are the index, then the scales.
+    """Return the program that kernels run, which also has the operand `INDEX` and any scales.
 
-    `step` is the place of the step among the numbers or, if the device has `counted` it, its node.
-    Unless it is `stochastic`, the program may change only weights, which round to nearest.
+    Args:
+        program: It sees the `rounded` operands in the type in which the rule computes.
+        rounded: The operands that have noise, each with its storage for one element.
+        step: The place of the step among the numbers or, if the device has `counted` it, its node.
+        counted: Whether the device keeps the count.
+        stochastic: If false, the program may change only weights, which round to nearest.
     """
     tape = _ConstantTape(STAND_IN, (), "float32")
-    bits, full, dtypes = _TracedBits(tape), program.records[PARAM].labels, dict(rounded)
-    values: dict[int, Traced] = {}
-    for node, record in enumerate(program.records):  # These keep their places.
-        if record.op == "input":
-            number, stored = record.detail[0], dtypes.get(record.detail[0])
-            if stored:
-                loaded = "int32" if stored in CODES else "float32"
-                record = record._replace(dtype=loaded, detail=(number, stored))
-            values[node] = tape.record(*record)
-    inputs, first = dict(values), program.array_count
-    index = tape.record("input", (), "int32", full, (first, "index"))
-    scales: dict[int, Traced] = {}
-    for node, array in inputs.items():
-        number = program.records[node].detail[0]
-        if dtypes.get(number) in CODES:
-            detail = first + 1 + len(scales), "scale"
-            scales[node] = tape.record("input", (), "float32", full, detail)
-            values[node] = decode(bits, array, scales[node], dtypes[number])
-        if number in dtypes:
-            values[node] = tape.operand(values[node], program.records[node].dtype)
+    access, storages, full = _ElementAccess(tape), dict(rounded), program.param_labels
+    inputs: dict[int, Traced] = {}
+    for node, operation in enumerate(program.operations):  # The inputs keep their places.
+        if operation.op == "input":
+            if storage := storages.get(operand := program.operand(node)):
+                dtype = "int32" if storage.is_coded else "float32"
+                operation = operation._replace(dtype=dtype, detail=(operand, storage.stored.dtype))
+            inputs[node] = tape.record(*operation)
+    index = tape.record("input", (), "int32", full, (INDEX, "index"))
 
+    values, scales = dict(inputs), {}
+    for node, array in inputs.items():
+        storage = storages.get(operand := program.operand(node))
+        if storage and storage.is_coded:
+            detail = Operand("scale", operand.key), "scale"
+            scales[node] = tape.record("input", (), "float32", full, detail)
+            values[node] = access.load(storage, (array, scales[node]))
+        elif storage:
+            values[node] = access.load(storage, array)
     nodes = {node: value.node for node, value in values.items()}
-    for node, record in enumerate(program.records):
-        if record.op != "input":
-            values[node] = tape.record(*renumbered(record, nodes))
+    for node, operation in enumerate(program.operations):
+        if operation.op != "input":
+            values[node] = tape.record(*renumbered(operation, nodes))
             nodes[node] = values[node].node
 
     count = values[step] if counted else tape.record("number", (), "float64", (), step)
     # Spread over the parameter, its hash needs no sweep of its own.
-    count = tape.record("broadcast", (count.node,), count.dtype, full)
-    random = random_bits(bits, index, step_bits(bits, bits.convert(count, "int32")))
+    random = access.element_bits(index, tape.record("broadcast", (count.node,), count.dtype, full))
     results = []
     for old, new in program.changes:
-        number, value = program.records[old].detail[0], values[new]
-        if number in dtypes and stochastic:
-            noise, value = noise_for(bits, random, number), tape.operand(value, "float32")
-            if old in scales:
-                value, scale = encode(bits, value, noise, dtypes[number])
-                results.append((scales[old].node, scale.node))
-            else:
-                value = round_stochastically(bits, value, noise, dtypes[number])
+        storage, value = storages.get(program.operand(old)), values[new]
+        if storage and stochastic and storage.is_coded:
+            value, scale = access.store(storage, value, random)
+            results.append((scales[old].node, scale.node))
+        elif storage and stochastic:
+            value = access.store(storage, value, random)
         results.append((inputs[old].node, value.node))
-    return Program(tuple(tape.records), tuple(results), program.rank)
+    return Program(tuple(tape.operations), tuple(results), program.rank)

@@ -4,9 +4,9 @@ import functools
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from polyopt.compiler.ir import LINEAR_ALGEBRA, UNIT, VIEWS, Node, Program, parameter_axes
+from polyopt.compiler.ir import LINEAR_ALGEBRA, UNIT, VIEWS, Operation, Program, parameter_axes
 from polyopt.compiler.stages import Link, cut
-from polyopt.compiler.tape import INDEX
+from polyopt.compiler.tape import INDICES
 
 _UNFUSED = LINEAR_ALGEBRA | {"reshape", "remainder", "floor_divide"}
 _FEWEST_FUSED = 3  # operations. For fewer, copying to a kernel and back would cost more.
@@ -15,23 +15,23 @@ _FEWEST_FUSED = 3  # operations. For fewer, copying to a kernel and back would c
 def use_counts(program: Program) -> Counter[int]:
     """Count how often each node is an argument or a result."""
     uses = Counter(new for _, new in program.changes)
-    uses.update(each for node in program.needed() for each in program.records[node].arguments)
+    uses.update(each for node in program.needed() for each in program.operations[node].arguments)
     return uses
 
 
 def scaled(program: Program, uses: Counter[int], node: int) -> tuple[int | None, int]:
     """Return a number's node and the node that it multiplies, if that is all that `node` is for."""
-    op, arguments, *_ = program.records[node]
+    op, arguments, *_ = program.operations[node]
     if op == "multiply" and uses[node] == 1:
         for factor, other in (arguments, arguments[::-1]):
-            if program.records[factor].op == "number" != program.records[other].op:
+            if program.operations[factor].op == "number" != program.operations[other].op:
                 return factor, other
     return None, node
 
 
 def is_narrow(program: Program, node: int) -> bool:
     """Whether a float32 node is known to hold only values that bfloat16 has."""
-    op, arguments, _, _, detail = program.records[node]
+    op, arguments, _, _, detail = program.operations[node]
     if op in VIEWS or op == "reshape":
         return is_narrow(program, arguments[0])
     return op == "round_bfloat16" or (op == "input" and detail[1] == "bfloat16")
@@ -43,19 +43,23 @@ def join_products(program: Program) -> Program:
 
     Its arguments are x, y, z, and its detail the nodes of a and b, or None for 1.
     """
-    records, uses = list(program.records), use_counts(program)
-    for node, record in enumerate(program.records):
-        for term, rest in (record.arguments, record.arguments[::-1]) if record.op == "add" else ():
+    operations, uses = list(program.operations), use_counts(program)
+    for node, operation in enumerate(program.operations):
+        for term, rest in (
+            (operation.arguments, operation.arguments[::-1]) if operation.op == "add" else ()
+        ):
             (a, product), (b, z) = scaled(program, uses, term), scaled(program, uses, rest)
-            operands = (*records[product].arguments, z)
-            matrices = all(len(records[each].labels) == 2 for each in (*operands, node))
-            spans = UNIT not in records[product].labels
-            if records[product].op == "matmul" and uses[product] == 1 and matrices and spans:
+            operands = (*operations[product].arguments, z)
+            matrices = all(len(operations[each].labels) == 2 for each in (*operands, node))
+            spans = UNIT not in operations[product].labels
+            if operations[product].op == "matmul" and uses[product] == 1 and matrices and spans:
                 factors = [each for each in (a, b) if each is not None]
                 arguments = (*operands, *factors)
-                records[node] = Node("addmm", arguments, record.dtype, record.labels, (a, b))
+                operations[node] = Operation(
+                    "addmm", arguments, operation.dtype, operation.labels, (a, b)
+                )
                 break
-    return program._replace(records=tuple(records))
+    return program._replace(operations=tuple(operations))
 
 
 class Stages(NamedTuple):
@@ -73,29 +77,29 @@ class Stages(NamedTuple):
 
 def _outside(program: Program, framework: set[int]) -> Program:
     """To a kernel the framework's axes mean nothing, so its nodes must tie no labels."""
-    records = enumerate(program.records)
+    operations = enumerate(program.operations)
     return program._replace(
-        records=tuple(x._replace(op="reshape") if n in framework else x for n, x in records)
+        operations=tuple(x._replace(op="reshape") if n in framework else x for n, x in operations)
     )
 
 
 def _with_parameter_labels(program: Program) -> Program:
     """A part of the program may lack the results that tied some label to the parameter's."""
     axis_of = parameter_axes(program)
-    records = [
+    operations = [
         each._replace(labels=tuple([axis_of.get(label, label) for label in each.labels]))
-        for each in program.records
+        for each in program.operations
     ]
-    return program._replace(records=tuple(records))
+    return program._replace(operations=tuple(operations))
 
 
 def _with_foreign_axes(program: Program, framework: set[int]) -> set[int]:
     """Add every node that has or reads an axis which is not the parameter's."""
-    records, live = program.records, program.needed()
+    operations, live = program.operations, program.needed()
     while True:
         known = {UNIT, *parameter_axes(_outside(program, framework))}
-        foreign = {node for node in live if not known.issuperset(records[node].labels)}
-        more = {node for node in live if foreign.intersection([node, *records[node].arguments])}
+        foreign = {node for node in live if not known.issuperset(operations[node].labels)}
+        more = {node for node in live if foreign.intersection([node, *operations[node].arguments])}
         if more <= framework:
             return framework
         framework = framework | more
@@ -105,21 +109,21 @@ def _turns(program: Program, framework: set[int]) -> dict[int, int]:
     """Count how often the framework must hand over to a kernel before each node is known."""
     turn: dict[int, int] = {}
     for node in program.needed():
-        arguments, fused = program.records[node].arguments, node not in framework
+        arguments, fused = program.operations[node].arguments, node not in framework
         turn[node] = max((turn[x] + (fused and x in framework) for x in arguments), default=0)
     return turn
 
 
 def _framework_nodes(program: Program) -> set[int]:
     """Return the nodes that no kernel can compute, and those between that are not worth one."""
-    records, live = program.records, program.needed()
+    operations, live = program.operations, program.needed()
     found = set()
     for node in live:
-        op, arguments, *_ = records[node]
-        types = {records[each].dtype for each in (node, *arguments)}
+        op, arguments, *_ = operations[node]
+        types = {operations[each].dtype for each in (node, *arguments)}
         # A product rounds its own result, and the copy that follows can transpose it.
         finishes = (op in VIEWS or op == "round_bfloat16") and arguments[0] in found
-        if op in _UNFUSED or types & {"bfloat16", INDEX} or finishes:
+        if op in _UNFUSED or types & {"bfloat16", INDICES} or finishes:
             found.add(node)
     while True:
         found = _with_foreign_axes(program, found)
@@ -129,7 +133,7 @@ def _framework_nodes(program: Program) -> set[int]:
         few = [
             nodes
             for at, nodes in between.items()
-            if at and sum(records[node].op not in VIEWS for node in nodes) < _FEWEST_FUSED
+            if at and sum(operations[node].op not in VIEWS for node in nodes) < _FEWEST_FUSED
         ]
         if not few:
             return found
@@ -140,25 +144,25 @@ def _framework_nodes(program: Program) -> set[int]:
 def split_at_products(program: Program, narrow: bool) -> Stages:
     """Return the parts of a program. With `narrow`, they pass rounded values as bfloat16."""
     program = join_products(program)
-    records, live, framework = program.records, program.needed(), _framework_nodes(program)
+    operations, live, framework = program.operations, program.needed(), _framework_nodes(program)
     outer, turn = _outside(program, framework), _turns(program, framework)
     own = [(old, new) for old, new in program.changes if old in framework]
     others = [(old, new) for old, new in program.results if old not in framework]
-    entering = {each for node in framework for each in records[node].arguments} - framework
-    used = [each for node in live if node not in framework for each in records[node].arguments]
+    entering = {each for node in framework for each in operations[node].arguments} - framework
+    used = [each for node in live if node not in framework for each in operations[node].arguments]
     leaving = framework.intersection([*used, *(new for _, new in others)])
 
     def source(node: int) -> int:  # A kernel writes an array once, whatever its views.
-        return source(records[node].arguments[0]) if records[node].op in VIEWS else node
+        return source(operations[node].arguments[0]) if operations[node].op in VIEWS else node
 
     def stored(node: int) -> str:
         if narrow and is_narrow(program, node):
             return "bfloat16"
-        return "float64" if records[node].dtype == "float64" else "float32"
+        return "float64" if operations[node].dtype == "float64" else "float32"
 
-    operands = sorted({source(n) for n in entering if records[source(n)].op != "number"})
+    operands = sorted({source(n) for n in entering if operations[source(n)].op != "number"})
     nodes = [*operands, *sorted(leaving, key=lambda node: (turn[node], node))]
-    links = [Link(node, at, stored(node)) for at, node in enumerate(nodes, program.array_count)]
+    links = [Link(node, number, stored(node)) for number, node in enumerate(nodes)]
     given, made = links[: len(operands)], links[len(operands) :]
     turns = range(1 + max(turn[node] for node in framework))
     fused = _with_parameter_labels(outer)

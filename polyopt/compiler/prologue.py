@@ -67,6 +67,17 @@ def _compile(nodes: tuple[ScalarNode, ...], *results: tuple[int, ...]) -> Any:
     return scope["prologue"]
 
 
+class Branch(NamedTuple):
+    """The way that a trace took at a conditional."""
+
+    condition: Callable[[Sequence[float]], Any]  # a prologue whose one number is the condition
+    outcome: bool
+
+    def is_taken(self, inputs: Sequence[float]) -> bool:
+        (value,), _ = self.condition(inputs)
+        return bool(value) == self.outcome
+
+
 def is_number(value: Any) -> bool:
     """Whether this is a Python number or a symbol for one."""
     return issubclass(type(value), int | float | Symbol)
@@ -81,6 +92,18 @@ class Recorder:
         self.inputs = 0
         # With numbers the rule might do otherwise, or its program would be a shorter one.
         self.prefers_numbers = False
+        self.known_inputs: Sequence[float] | None = None  # They decide conditionals.
+        self.branches: list[Branch] = []
+        self.selects = False
+
+    def decide(self, condition: "Symbol") -> bool | None:
+        """Return which branch of a conditional to trace, or None for both."""
+        if self.known_inputs is None:
+            self.selects = True
+            return None
+        branch = Branch(self.finish([condition], []).function(), True)
+        self.branches.append(branch._replace(outcome=branch.is_taken(self.known_inputs)))
+        return self.branches[-1].outcome
 
     def _add(self, op: str, *arguments: int) -> "Symbol":
         self.nodes.append((op, arguments))
@@ -141,6 +164,9 @@ class Symbol:
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
         return _FUNCTIONS  # for polyopt.scalar
+
+    def __outcome__(self) -> bool | None:
+        return self.recorder.decide(self)  # for polyopt.scalar.cond
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -26,10 +26,10 @@ def cast(expression: str, source: str, target: str) -> str:
 
 def expression(program: Program, node: int, extents: Sequence[int], dtype: str) -> str:
     """Return the value of a node other than an input. Node n is `vn`, and numbers are `dtype`."""
-    op, arguments, own, labels, detail = program.records[node]
+    op, arguments, own, labels, detail = program.operations[node]
     if op == "number":
         return cast(f"numbers[{detail}]", dtype, own)
-    names, first = [f"v{each}" for each in arguments], program.records[arguments[0]]
+    names, first = [f"v{each}" for each in arguments], program.operations[arguments[0]]
     x, shape = names[0], shape_of(labels, extents)
     if op in REDUCTIONS:
         return f"reduce_{op}({x}, {detail}, {len(labels) == len(first.labels)})"

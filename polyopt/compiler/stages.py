@@ -8,8 +8,9 @@ from polyopt.compiler.ir import (
     REDUCTIONS,
     UNIT,
     Labels,
-    Node,
     NotFusableError,
+    Operand,
+    Operation,
     Program,
     parameter_axes,
     renumbered,
@@ -21,8 +22,12 @@ class Link(NamedTuple):
     """The array that holds a node's value, with its long axes in the parameter's order."""
 
     node: int
-    number: int
+    number: int  # among the program's links
     dtype: str
+
+    @property
+    def operand(self) -> Operand:
+        return Operand("link", str(self.number))
 
 
 def _ordered(labels: Labels, axis_of: Mapping[int, int]) -> Labels:
@@ -44,45 +49,47 @@ def cut(
     It also has `results`, which are among the program's own.
     """
     axis_of, links = parameter_axes(axes_from or program), {each.node: each for each in read}
-    records: list[Node] = []
+    operations: list[Operation] = []
 
-    def add(record: Node) -> int:
-        records.append(record)
-        return len(records) - 1
+    def add(operation: Operation) -> int:
+        operations.append(operation)
+        return len(operations) - 1
 
     def array(link: Link) -> int:
-        labels = _ordered(program.records[link.node].labels, axis_of)
-        return add(Node("input", (), working_dtype(link.dtype), labels, (link.number, link.dtype)))
+        labels = _ordered(program.operations[link.node].labels, axis_of)
+        return add(
+            Operation("input", (), working_dtype(link.dtype), labels, (link.operand, link.dtype))
+        )
 
-    def turned(node: int, like: Node) -> int:
-        dtype, labels = records[node].dtype, records[node].labels
+    def arranged(node: int, like: Operation) -> int:
+        dtype, labels = operations[node].dtype, operations[node].labels
         long, wanted = (tuple(n for n in each if n != UNIT) for each in (labels, like.labels))
         if long != wanted:
-            node = add(Node("view", (node,), dtype, long))
-            node = add(Node("permute", (node,), dtype, wanted, tuple(map(long.index, wanted))))
-        if records[node].labels != like.labels:
-            node = add(Node("view", (node,), dtype, like.labels))
+            node = add(Operation("view", (node,), dtype, long))
+            node = add(Operation("permute", (node,), dtype, wanted, tuple(map(long.index, wanted))))
+        if operations[node].labels != like.labels:
+            node = add(Operation("view", (node,), dtype, like.labels))
         if dtype != like.dtype:
-            node = add(Node("convert", (node,), like.dtype, like.labels))
+            node = add(Operation("convert", (node,), like.dtype, like.labels))
         return node
 
     nodes: list[int] = []
-    for node, record in enumerate(program.records):
+    for node, operation in enumerate(program.operations):
         if node in links:
-            nodes.append(turned(array(links[node]), record))
+            nodes.append(arranged(array(links[node]), operation))
             continue
-        record = renumbered(record, nodes)
-        if record.op == "addmm":
-            record = record._replace(
-                detail=tuple(n if n is None else nodes[n] for n in record.detail)
+        operation = renumbered(operation, nodes)
+        if operation.op == "addmm":
+            operation = operation._replace(
+                detail=tuple(n if n is None else nodes[n] for n in operation.detail)
             )
-        nodes.append(add(record))
+        nodes.append(add(operation))
     pairs = []
     for link in write:
         target = array(link)
-        pairs.append((target, turned(nodes[link.node], records[target])))
+        pairs.append((target, arranged(nodes[link.node], operations[target])))
     pairs += [(nodes[old], nodes[new]) for old, new in results]
-    return Program(tuple(records), tuple(pairs), program.rank)
+    return Program(tuple(operations), tuple(pairs), program.rank)
 
 
 class Total(NamedTuple):
@@ -106,19 +113,17 @@ def split_at_reductions(program: Program, axis: int) -> tuple[Stage, ...]:
 
     A shared mean is left as a sum, since only the whole knows by what to divide.
     """
-    axis_of, records = parameter_axes(program), list(program.records)
+    axis_of, operations = parameter_axes(program), list(program.operations)
     level: dict[int, int] = {}
     totals: list[Total] = []
     for node in program.needed():
-        op, arguments, _, _, detail = record = records[node]
+        op, arguments, _, _, detail = operation = operations[node]
         level[node] = max((level[each] for each in arguments), default=0) + (op in REDUCTIONS)
         if op in REDUCTIONS:
-            shared = axis in [axis_of.get(records[arguments[0]].labels[at]) for at in detail]
-            totals.append(
-                Total(Link(node, program.array_count + len(totals), "float64"), op, shared)
-            )
-            records[node] = record._replace(op="sum" if shared and op == "mean" else op)
-    program, last = program._replace(records=tuple(records)), max(level.values(), default=0)
+            shared = axis in [axis_of.get(operations[arguments[0]].labels[at]) for at in detail]
+            totals.append(Total(Link(node, len(totals), "float64"), op, shared))
+            operations[node] = operation._replace(op="sum" if shared and op == "mean" else op)
+    program, last = program._replace(operations=tuple(operations)), max(level.values(), default=0)
     stages = []
     for number in range(last + 1):
         read = [each.link for each in totals if level[each.link.node] <= number]

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 
 from polyopt.compiler.ir import UNIT, NotFusableError
-from polyopt.compiler.tape import INDEX, Reads, Tape, Traced
+from polyopt.compiler.tape import INDICES, Reads, Tape, Traced
 from polyopt.model.arrays import Shape, numpy_dtype
 from polyopt.model.namespace import QR, Axis, Composites, Eigh, normalize_axes, restrict
 
@@ -138,10 +138,10 @@ class _StandIn(Composites):
         self, x: Traced, /, *, axis: int = -1, descending: Any = False, stable: Any = True
     ) -> Traced:
         detail = *normalize_axes(axis, x.ndim), descending
-        return x.tape.reshaped("argsort", (x.node,), INDEX, x.shape, detail)
+        return x.tape.reshaped("argsort", (x.node,), INDICES, x.shape, detail)
 
     def take(self, x: Traced, indices: Traced, /, *, axis: int | None = None) -> Traced:
-        if type(indices) is not Traced or indices.dtype != INDEX:
+        if type(indices) is not Traced or indices.dtype != INDICES:
             raise NotFusableError("it takes by other indices than argsort gave")
         if indices.ndim != 1 or (axis is None and x.ndim != 1):
             raise ValueError("take needs indices with one axis, and an axis= unless x has one too")

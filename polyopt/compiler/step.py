@@ -1,10 +1,15 @@
-"""One call of a rule, as every engine makes it."""
+"""One step of one parameter, as a pure function of named operands.
+
+Every engine and every graph runs this function: on a framework's arrays, or on the stand-ins from
+which the compiler makes a program. `lower` loads the operands for it, and stores its results.
+"""
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from polyopt.compiler.ir import FACTOR, GRAD, HALF, PARAM, Operand
 from polyopt.errors import listing
 from polyopt.model.arrays import Spec
 from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
@@ -12,16 +17,11 @@ from polyopt.model.layout import first_shared
 from polyopt.model.state import Scalars
 from polyopt.rule import Array, Namespace, Rule, State
 
-Method: TypeAlias = Literal["update", "to_eval", "to_train"]
-
-
-def current_weights(xp: Namespace, master: Array, rounded_master: Array, param: Array) -> Array:
-    """Return the master weights, except where someone else has written to the parameter since."""
-    return xp.where(rounded_master == param, master, param)
+Method: TypeAlias = Literal["update", "shared_terms", "to_eval", "to_train"]
 
 
 class Update(NamedTuple):
-    """All that an update depends on besides its arrays."""
+    """One call of a rule's method, and all that it depends on besides its arrays."""
 
     rule: Rule
     step: int
@@ -66,9 +66,10 @@ class Update(NamedTuple):
             )
         return float(value)
 
-    def check_result(self, what: str, expected: Spec, found: Spec | None) -> None:
+    def check_result(self, operand: Operand, expected: Spec, found: Spec | None) -> None:
         """Raise unless a returned array is like the one that it replaces."""
         if found != expected:
+            what = f"state {operand.key!r}" if operand.role == "state" else "the parameter"
             returned = f"{found.dtype} of shape {found.shape}" if found else "no array"
             raise ValueError(
                 f"{self.rule.name}.{self.method} must return {what} as {expected.dtype} of shape "
@@ -76,13 +77,63 @@ class Update(NamedTuple):
             )
 
 
+def step(
+    xp: Namespace,
+    update: Update,
+    values: Mapping[Operand, Array],
+    to_half: Callable[[Array], Array],
+) -> tuple[dict[Operand, Array], Scalars]:
+    """Unscale and clip a gradient, and apply a rule to a parameter or to its master weights.
+
+    Args:
+        xp: The namespace of the values.
+        update: The rule, the step count and the scalar state that is known as numbers.
+        values: The operands, in the type and the orientation in which the rule computes.
+        to_half: Rounds master weights to the nearest values that their parameter can hold.
+
+    Returns:
+        The new value of each operand that may change, and the new scalar state.
+    """
+    param, grad, factor = values[PARAM], values[GRAD], values.get(FACTOR)
+    if HALF in values:
+        # Where someone has written to the parameter since the last step, that value counts.
+        param = xp.where(to_half(param) == values[HALF], param, values[HALF])
+    own = [operand for operand in values if operand.role in ("state", "scalar")]
+    state = {operand.key: values[operand] for operand in own}
+    if update.method == "shared_terms":
+        grad = update.preprocessing.apply(xp, param, grad, factor)
+        terms = update.rule.shared_terms(xp, param, grad, state | update.scalars, update.step)
+        return _totals(xp, update.rule, terms, values), update.scalars
+    param, state, scalars = update.apply(xp, param, grad, state, factor)
+    results = {PARAM: param} | {operand: state[operand.key] for operand in own}
+    if HALF in values:
+        results[HALF] = param
+    return results, scalars
+
+
+def _totals(
+    xp: Namespace, rule: Rule, terms: Mapping[str, Array], values: Mapping[Operand, Array]
+) -> dict[Operand, Array]:
+    """Sum each of a rule's shared terms over the parameter."""
+    totals = [operand for operand in values if operand.role == "total"]
+    names = tuple(operand.key for operand in totals)
+    if tuple(terms) != names:
+        raise ValueError(f"{rule.name}.shared_terms must always return {names}, not {(*terms,)}.")
+    return {each: xp.sum(xp.astype(terms[each.key], values[each].dtype)) for each in totals}
+
+
 def gradient_norm(xp: Namespace, squares: Iterable[tuple[Array, float]]) -> Array:
     """Return the norm of all unscaled gradients.
 
     `squares` has 0-d sums of their squared elements, each with the loss scale of its gradients.
     """
+    return xp.sqrt(unscaled_sum(squares))
+
+
+def unscaled_sum(squares: Iterable[tuple[Array, float]]) -> Array:
+    """Add sums of squared gradients, each given with the loss scale of those gradients."""
     terms = (total if scale == 1 else total / scale**2 for total, scale in squares)
-    return xp.sqrt(functools.reduce(operator.add, terms))
+    return functools.reduce(operator.add, terms)
 
 
 def clipping_factor(xp: Namespace, norm: Array, max_norm: float) -> Array:

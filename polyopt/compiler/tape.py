@@ -7,12 +7,20 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from polyopt.compiler.ir import COMPARISONS, UNIT, VIEWS, Labels, Node, NotFusableError, shape_of
+from polyopt.compiler.ir import (
+    COMPARISONS,
+    UNIT,
+    VIEWS,
+    Labels,
+    NotFusableError,
+    Operation,
+    shape_of,
+)
 from polyopt.compiler.prologue import Recorder, Symbol, is_number
 from polyopt.model.arrays import Shape
 
 _PROMOTION = ("bool", "int32", "bfloat16", "float32", "float64")
-INDEX = "int64"  # of what argsort gives, whatever the library's own type is
+INDICES = "int64"  # of what argsort gives, whatever the library's own type is
 _LOGIC = frozenset({"and", "or", "not"})
 # The standard leaves the result's dtype open, and libraries disagree.
 _NO_FLOAT_ARRAY = "it does arithmetic on booleans or numbers alone; convert one with xp.astype"
@@ -35,7 +43,7 @@ class Tape:
 
     def __init__(self, xp: Any, shape: Shape, dtype: str, default_dtype: str = "float64") -> None:
         self.xp, self.dtype, self.default_dtype = xp, dtype, default_dtype
-        self.records: list[Node] = []
+        self.operations: list[Operation] = []
         self.prologue = Recorder()
         self.numbers: list[Any] = []
         self.extents = list(shape)
@@ -57,11 +65,11 @@ class Tape:
     def record(
         self, op: str, arguments: tuple[int, ...], dtype: str, labels: Labels, detail: Any = None
     ) -> "Traced":
-        types = [self.records[each].dtype for each in arguments] + [dtype] * (op != "convert")
+        types = [self.operations[each].dtype for each in arguments] + [dtype] * (op != "convert")
         if "bfloat16" in types:
             self.obstruct("it computes in bfloat16")
-        self.records.append(Node(op, arguments, dtype, labels, detail))
-        return Traced(self, len(self.records) - 1, dtype, labels)
+        self.operations.append(Operation(op, arguments, dtype, labels, detail))
+        return Traced(self, len(self.operations) - 1, dtype, labels)
 
     def reshaped(
         self, op: str, arguments: tuple[int, ...], dtype: str, shape: Shape, detail: Any = None
@@ -75,9 +83,9 @@ class Tape:
         if type(value) is Traced:
             if value.dtype == dtype:
                 return value
-            op, arguments, *_ = self.records[value.node]
+            op, arguments, *_ = self.operations[value.node]
             narrowed = (op, value.dtype) == ("convert", "bfloat16")
-            if narrowed and dtype == self.records[arguments[0]].dtype == "float32":
+            if narrowed and dtype == self.operations[arguments[0]].dtype == "float32":
                 return self.record("round_bfloat16", arguments, dtype, value.labels)
             return self.record("convert", (value.node,), dtype, value.labels)
         if not is_number(value):
@@ -92,7 +100,7 @@ class Tape:
 
     def elementwise(self, op: str, *values: Any, condition: "Traced | None" = None) -> "Traced":
         dtypes = [value.dtype for value in values if type(value) is Traced]
-        if INDEX in dtypes:
+        if INDICES in dtypes:
             raise NotFusableError("it does arithmetic on indices; convert them with xp.astype")
         dtype = "bool" if op in _LOGIC else max(dtypes, key=_PROMOTION.index, default="bool")
         if dtype == "bool" and op not in _LOGIC:
@@ -176,10 +184,10 @@ class Traced:
         return self.tape.record("permute", (self.node,), self.dtype, labels, order)
 
     def refuse_if_input(self) -> None:
-        record = self.tape.records[self.node]
-        while record.op in VIEWS:
-            record = self.tape.records[record.arguments[0]]
-        if record.op == "input":
+        operation = self.tape.operations[self.node]
+        while operation.op in VIEWS:
+            operation = self.tape.operations[operation.arguments[0]]
+        if operation.op == "input":
             raise TypeError(
                 "A rule must not change the parameter, the gradient or the state in place. "
                 "Write `x = x + y` for `x += y`, and return the new arrays."

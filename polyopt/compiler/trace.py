@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from polyopt.compiler.ir import FIRST_STATE, GRAD, PARAM, UNIT, Program
-from polyopt.compiler.prologue import Prologue, Recorder, Symbol
+from polyopt.compiler.ir import FACTOR, GRAD, HALF, PARAM, UNIT, Operand, Program
+from polyopt.compiler.prologue import Branch, Prologue, Recorder, Symbol
 from polyopt.compiler.stand_in import STAND_IN, recording
-from polyopt.compiler.step import Update, current_weights
+from polyopt.compiler.step import Update, step
 from polyopt.compiler.tape import Reads, Tape, Traced
-from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.arrays import Shape, Spec, working_dtype
 from polyopt.model.state import Scalars
 from polyopt.rule import Rule, options_of
 
@@ -25,6 +25,8 @@ class Trace:
     reads: Reads
     obstacle: str | None
     prefers_numbers: bool
+    branches: tuple[Branch, ...] = ()  # the way that it took at each `polyopt.scalar.cond`
+    selects: bool = False  # It took both ways at some `cond`, and selects one's results.
 
     @cached_property
     def has_linear_algebra(self) -> bool:
@@ -34,11 +36,19 @@ class Trace:
     def _prologue(self) -> Any:
         return self.prologue.function()
 
+    def holds_for(self, update: Update) -> bool:
+        """Whether an update would take the same branches."""
+        inputs = _inputs(update)
+        return all(branch.is_taken(inputs) for branch in self.branches)
+
     def evaluate(self, update: Update) -> tuple[tuple[float, ...], Scalars]:
         """Return the program's numbers and the new scalar state, where at most "lr" is a symbol."""
-        scalars = update.scalars
-        numbers, values = self._prologue((update.step, update.rule.lr, *scalars.values()))
-        return numbers, scalars and dict(zip(scalars, values, strict=True))
+        numbers, values = self._prologue(_inputs(update))
+        return numbers, update.scalars and dict(zip(update.scalars, values, strict=True))
+
+
+def _inputs(update: Update) -> tuple[float, ...]:
+    return update.step, update.rule.lr, *update.scalars.values()
 
 
 def trace(
@@ -46,66 +56,78 @@ def trace(
     param: Spec,
     grad_dtype: str,
     state: Mapping[str, Spec],
-    rounded_dtype: str | None = None,
+    half_dtype: str | None = None,
     *,
     clipped: bool = False,
+    totals: Mapping[str, str] = {},
     with_step: bool = False,
     changing: Sequence[str] | None = None,
+    one_way: bool = False,
     nonzero: Collection[str] = (),
     default_dtype: str = "float64",
 ) -> Trace:
-    """Trace `update` for arrays stored with these shapes and types.
+    """Trace a step for arrays that are stored with these shapes and types.
 
-    With `clipped`, the last array is the factor for the gradient, 0-d and of the working type.
-    With `with_step`, the last number is the step.
-    With `changing`, the step, the options that it names and the scalar state are symbols:
-    "betas.0" is the first of a tuple. An `if` on one raises `NeedsNumbersError`, unless `nonzero`
-    vouches that the branch for values other than zero will do.
+    Args:
+        update: What to call.
+        param: The weights that the rule updates.
+        grad_dtype: The type of their gradient.
+        state: The rule's state arrays.
+        half_dtype: That of the parameter, if `param` is its master weights.
+        clipped: Whether the step has the operand `FACTOR`.
+        totals: For the method "shared_terms", the type of the sum of each term.
+        with_step: Whether to add the step to the program's numbers, as the last.
+        changing: If given, the step, the scalar state and these options are symbols. "betas.0" is
+            the first of a tuple. An `if` on a symbol raises `NeedsNumbersError`.
+        one_way: Whether a `cond` takes only the branch that `update` would, and not both. Then
+            "lr" must be the one option that changes.
+        nonzero: Options for which an `if` may take the branch for values other than zero.
+        default_dtype: That of arrays that the rule makes without one.
     """
     tape = Tape(STAND_IN, param.shape, working_dtype(param.dtype), default_dtype)
     full = tuple([UNIT if size == 1 else axis for axis, size in enumerate(param.shape)])
-    inputs = []
-    for number, spec in enumerate([param, Spec(param.shape, grad_dtype), *state.values()]):
-        labels = full if spec.shape == param.shape else ()
-        if spec.shape not in (param.shape, ()):
-            labels = tape.fresh_labels(spec.shape)
-        detail = (number, spec.dtype)
-        inputs.append(tape.record("input", (), working_dtype(spec.dtype), labels, detail))
 
-    arrays = dict(zip(state, inputs[FIRST_STATE:], strict=True))
-    scalars: dict[str, Any] = dict(update.scalars)
+    def array(operand: Operand, shape: Shape, dtype: str) -> Traced:
+        labels = full if shape == param.shape else ()
+        if shape not in (param.shape, ()):
+            labels = tape.fresh_labels(shape)
+        return tape.record("input", (), working_dtype(dtype), labels, (operand, dtype))
+
+    specs = {PARAM: param, GRAD: Spec(param.shape, grad_dtype)}
+    specs |= {Operand("state", key): spec for key, spec in state.items()}
+    specs |= {Operand("total", key): Spec((), dtype) for key, dtype in totals.items()}
+    if half_dtype is not None:
+        specs[HALF] = Spec(param.shape, half_dtype)
+    if clipped:
+        specs[FACTOR] = Spec((), tape.dtype)
+    inputs = {operand: array(operand, *spec) for operand, spec in specs.items()}
+
     call = update._replace(scalars={})
+    scalars: dict[Operand, Any] = {Operand("scalar", k): x for k, x in update.scalars.items()}
     if changing is not None:
-        step: Any = tape.prologue.input()
-        call = call._replace(
-            step=step, rule=_with_symbols(call.rule, tape.prologue, changing, nonzero)
-        )
-        scalars = {key: tape.prologue.input() for key in scalars}
-    grad = tape.operand(inputs[GRAD], inputs[PARAM].dtype)
-    with recording(tape):
-        weights = inputs[PARAM]
-        if rounded_dtype is not None:
-            half = tape.record("input", (), "float32", full, (len(inputs), rounded_dtype))
-            rounded = tape.record(f"round_{rounded_dtype}", (weights.node,), "float32", full)
-            weights = current_weights(STAND_IN, weights, rounded, half)
-        factor = None
-        if clipped:
-            number = len(inputs) + (rounded_dtype is not None)
-            factor = tape.record("input", (), tape.dtype, (), (number, tape.dtype))
-        new_param, new, _ = call.apply(STAND_IN, weights, grad, arrays | scalars, factor)
+        prologue = tape.prologue
+        prologue.known_inputs = _inputs(update) if one_way else None
+        count: Any = prologue.input()
+        call = call._replace(step=count, rule=_with_symbols(call.rule, prologue, changing, nonzero))
+        scalars = {operand: prologue.input() for operand in scalars}
 
-    kept = [new[k] if type(new[k]) is Symbol else update.scalar(k, new[k]) for k in scalars]
-    results = [_result(update, "the parameter", inputs[PARAM], new_param)]
-    results += [_result(update, f"state {key!r}", arrays[key], new[key]) for key in arrays]
-    if rounded_dtype is not None:
-        results.append((half.node, new_param.node))
+    def to_half(x: Traced) -> Traced:
+        return tape.record(f"round_{half_dtype}", (x.node,), "float32", full)
+
+    values = inputs | scalars | {GRAD: tape.operand(inputs[GRAD], inputs[PARAM].dtype)}
+    with recording(tape):
+        new = scalars | step(STAND_IN, call, values, to_half)[0]
+    kept = [new[x] if type(new[x]) is Symbol else update.scalar(x.key, new[x]) for x in scalars]
+    results = [_result(update, x, old, new[x]) for x, old in inputs.items() if x in new]
     return Trace(
-        Program(tuple(tape.records), tuple(results), len(full)),
-        tape.prologue.finish(tape.numbers + [call.step] * with_step, kept),
+        Program(tuple(tape.operations), tuple(results), len(full)),
+        tape.prologue.finish([*tape.numbers, call.step] if with_step else tape.numbers, kept),
         tuple(tape.extents),
         tape.reads,
         tape.obstacle,
         tape.prologue.prefers_numbers,
+        tuple(tape.prologue.branches),
+        tape.prologue.selects,
     )
 
 
@@ -130,10 +152,10 @@ def _with_symbols(
     return copy
 
 
-def _result(update: Update, what: str, old: Traced, new: Any) -> tuple[int, int]:
+def _result(update: Update, operand: Operand, old: Traced, new: Any) -> tuple[int, int]:
     tape = old.tape
     if type(new) is not Traced or new.labels != old.labels or new.dtype != old.dtype:
         found = Spec(tape.shape_of(new.labels), new.dtype) if type(new) is Traced else None
-        update.check_result(what, Spec(tape.shape_of(old.labels), old.dtype), found)
+        update.check_result(operand, Spec(tape.shape_of(old.labels), old.dtype), found)
         tape.broadcast(old.labels, new.labels)
     return old.node, new.node

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from polyopt.compiler.ir import FIRST_STATE, REDUCTIONS, NotFusableError, parameter_axes
+from polyopt.compiler.ir import REDUCTIONS, NotFusableError, parameter_axes
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Reads
@@ -58,7 +59,7 @@ def operations(rule: Rule, param: Spec) -> object:
     """Return a value that is equal for the shapes that a rule treats alike."""
     try:
         keys = list(state_layout(rule, param).arrays)
-        return keys, [[x.op for x in each.program.records] for each in _traces(rule, param)]
+        return keys, [[x.op for x in each.program.operations] for each in _traces(rule, param)]
     except (NotFusableError, ValueError) as error:
         return type(error)
 
@@ -71,7 +72,9 @@ def _traits(rule: Rule, param: Spec) -> Traits:
     except NotFusableError:
         return Traits(elementwise=False, oriented=True)
     oriented = any(each.reads >= Reads.AXES for each in traces)
-    reduces = any(record.op in REDUCTIONS for each in traces for record in each.program.records)
+    reduces = any(
+        operation.op in REDUCTIONS for each in traces for operation in each.program.operations
+    )
     foreign_state = any(spec.shape != param.shape for spec in layout.arrays.values())
     reads_shape = any(each.reads == Reads.SHAPE for each in traces)
     decomposes = any(each.program.uses({"eigh", "qr"}) for each in traces)
@@ -94,10 +97,29 @@ def _state_axes(rule: Rule, param: Spec) -> dict[str, tuple[int | None, ...]]:
         if each.obstacle:
             raise NotFusableError(each.obstacle)
         loop_nest(each.program)
-    axis_of, records = parameter_axes(each.program), each.program.records[FIRST_STATE:]
+    axis_of, operations = parameter_axes(each.program), each.program.operations
     specs = state_layout(rule, param).arrays
-    axes = {key: tuple(map(axis_of.get, r.labels)) for key, r in zip(specs, records, strict=False)}
+    state = [x for x in operations if x.op == "input" and x.detail[0].role == "state"]
+    axes = {x.detail[0].key: tuple(map(axis_of.get, x.labels)) for x in state}
     for key, spec in specs.items():
         if spec.shape != tuple(1 if at is None else param.shape[at] for at in axes[key]):
             raise NotFusableError("one of its arrays has an axis that the parameter lacks")
     return axes
+
+
+def has_elementwise_terms(rule: Rule, param: Spec, names: Sequence[str]) -> bool:
+    """Whether the shards of a parameter can each sum their own part of a rule's shared terms."""
+    layout = state_layout(rule, param)
+    if any(spec.shape != param.shape for spec in layout.arrays.values()):
+        return False
+    scalars, totals = dict.fromkeys(layout.scalars, 0.5), dict.fromkeys(names, param.dtype)
+    for step in (1, 2, late_step(without_lr(rule), param)):
+        update = Update(without_lr(rule), step, scalars, method="shared_terms")
+        try:
+            traced = trace(update, param, param.dtype, layout.arrays, totals=totals)
+        except NotFusableError:
+            return False
+        reductions = sum(each.op in REDUCTIONS for each in traced.program.operations)
+        if traced.reads >= Reads.AXES or reductions > len(names):
+            return False
+    return True

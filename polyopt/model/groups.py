@@ -1,7 +1,7 @@
 """A parameter group, and what a framework does to its gradients before the rule sees them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias
 
@@ -100,7 +100,6 @@ class ParamGroup(Generic[Parameters, R]):
     # For a step that must not wait for the host, as under `capturable=True`.
     counts_on_device: bool = False
     lr_tensor: Array = None  # It has one element, which takes the place of the rule's `lr`.
-    factor_for: Callable[[Array], Array] | None = None
 
     @property
     def uses_counters(self) -> bool:
@@ -121,8 +120,10 @@ class ParamGroup(Generic[Parameters, R]):
             self.clipping,
             self.counts_on_device,
             self.lr_tensor,
-            self.factor_for,
         )
 
 
 SavedGroup: TypeAlias = ParamGroup[tuple[str, ...], dict[str, Any]]  # a checkpoint's
+
+
+Work = Sequence[tuple[ParamGroup, Sequence[Array]]]  # groups, each with its gradients

@@ -100,9 +100,9 @@ def random_bits(bits: Bits, index: Array, key: Array) -> Array:
     return _scrambled(bits, index + key)
 
 
-def noise_for(bits: Bits, random: Array, number: int) -> Array:
-    """Return 16 of the bits. An update's arrays take the two halves in turn, by their number."""
-    return bits.mask(random if number % 2 else bits.shift(random, -16), 0xFFFF)
+def noise_for(bits: Bits, random: Array, half: int) -> Array:
+    """Return the high 16 bits for half 0, and the low ones for half 1."""
+    return bits.mask(random if half else bits.shift(random, -16), 0xFFFF)
 
 
 def round_stochastically(bits: Bits, x: Array, noise: Array, dtype: str) -> Array:

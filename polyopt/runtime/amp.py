@@ -6,8 +6,10 @@ waiting for it never leaves the GPU idle. If the step was skipped, the counts go
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
+from polyopt.model.groups import ParamGroup, Work
 from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend, cuda_index
@@ -42,14 +44,24 @@ def guard_of(backend: Backend, scaling: LossScale) -> Guard | None:
 class PendingSkip:
     """A step that is about to be queued, and the progress to go back to if it is skipped."""
 
-    def __init__(self, backend: Backend, guard: Guard, slots: Iterable[ParamState]) -> None:
+    def __init__(self, backend: Backend, guard: Guard, states: Iterable[ParamState]) -> None:
         from polyopt.runtime.executors.cuda import device  # CuPy loads with the first kernel.
 
-        self._before = [(slot, slot.step, slot.scalars) for slot in slots]
+        self._before = [(state, state.step, state.scalars) for state in states]
         with device.using(guard.gpu):
             self._skip = device.Readback(guard.skip, guard, backend.cuda_stream(guard.gpu))
 
     def synchronize(self) -> None:
         if self._skip.wait():
-            for slot, step, scalars in self._before:
-                slot.step, slot.scalars = step, scalars
+            for state, step, scalars in self._before:
+                state.step, state.scalars = step, scalars
+
+
+def with_loss_scale(work: Work, scale: float) -> Work:
+    """Return the work for gradients that are `scale` times too large."""
+
+    def scaled(group: ParamGroup) -> ParamGroup:
+        loss_scale = scale * group.preprocessing.loss_scale
+        return replace(group, preprocessing=replace(group.preprocessing, loss_scale=loss_scale))
+
+    return [(scaled(group), grads) for group, grads in work]

@@ -1,7 +1,6 @@
 """The backends of NumPy, CuPy and other libraries of plain arrays."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import math
@@ -18,6 +17,7 @@ from polyopt.model.namespace import restrict
 from polyopt.model.quantize import Bits
 from polyopt.rule import Array
 from polyopt.runtime.backend import HOST, Backend, View
+from polyopt.runtime.unsafe import numpy_addresses
 
 # An older NumPy cannot ask another library to bring an array off its device.
 _TO_HOST: dict[str, Any] = (
@@ -50,13 +50,7 @@ class ArrayBackend(Backend):
         return View(tuple(tensor.shape), str(tensor.dtype).rpartition(".")[2], device)
 
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
-        # NumPy's C interface fixes the pointer just after the object's header. Asking for
-        # `ctypes.data` instead would take most of a step on small tensors.
-        read, header = ctypes.c_size_t.from_address, object.__basicsize__
-        return [
-            read(id(each) + header).value if issubclass(type(each), np.ndarray) else 0
-            for each in tensors
-        ]
+        return numpy_addresses(tensors)
 
     def layouts(self, tensors: Sequence[Array]) -> object:
         return [

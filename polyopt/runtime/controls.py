@@ -1,12 +1,13 @@
 """Groups, and the methods that every optimizer has."""
 
 import abc
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from polyopt.model.groups import ParamGroup
 from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
-from polyopt.runtime.clipping import checked_max_norm
+from polyopt.runtime.norm import checked_max_norm
 from polyopt.runtime.stepper import Stepper
 
 
@@ -17,12 +18,13 @@ class Group(NamedTuple):
     rule: Rule
 
 
-_DEFAULTS: list[Rule] = []
+# By identity, since a rule that a script wrote may equal one of these.
+_DEFAULTS: weakref.WeakValueDictionary[int, Rule] = weakref.WeakValueDictionary()
 
 
 def as_default(rule: Rule) -> Rule:
-    """Make a group's rule take the optimizer's rate, and all its options if it is of one kind."""
-    _DEFAULTS.append(rule)
+    """Make a group's rule take the optimizer's `lr`, and all its options if it is of one kind."""
+    _DEFAULTS[id(rule)] = rule
     return rule
 
 
@@ -31,7 +33,7 @@ def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] 
     rule = group.get("rule", default)
     if not isinstance(rule, Rule):
         raise TypeError(f"Expected a rule such as polyopt.AdamW(lr=1e-3), but got {rule!r}.")
-    if any(rule is each for each in _DEFAULTS):
+    if id(rule) in _DEFAULTS:
         alike = same_algorithm(type(rule), type(default))
         rule = default if alike else with_options(rule, {"lr": default.lr})
     skipped = {"params", "rule", "sparse", "state_dtype", *reserved}
@@ -42,7 +44,7 @@ def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] 
 def check_rule_is_used(default: Rule, groups: Iterable[Mapping[str, Any]]) -> None:
     """Raise if `muon_groups` has left the optimizer's rule without a parameter."""
     rules = [group.get("rule", default) for group in groups]
-    chosen = [rule for rule in rules if any(rule is each for each in _DEFAULTS)]
+    chosen = [rule for rule in rules if id(rule) in _DEFAULTS]
     if chosen and not any(same_algorithm(type(each), type(default)) for each in rules):
         names = " and ".join(dict.fromkeys(each.name for each in rules))
         raise ValueError(
@@ -68,11 +70,11 @@ class Controls(abc.ABC):
 
     @abc.abstractmethod
     def _batches(self) -> list[ParamGroup]:
-        """Return the slots with the rules that their next step will use."""
+        """Return the parameters with the rules that their next step will use."""
 
     @abc.abstractmethod
     def _declared_rules(self) -> list[Rule]:
-        """Return the rule of each group as the user declared it, at its present rate."""
+        """Return the rule of each group as the user declared it, at its present learning rate."""
 
     @abc.abstractmethod
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
@@ -82,8 +84,8 @@ class Controls(abc.ABC):
     def groups(self) -> list[Group]:
         """The parameters with their rules, after decay filters and per-parameter settings."""
         return [
-            Group([slot.param for slot in batch.parameters], batch.rule)
-            for batch in self._batches()
+            Group([state.param for state in group.parameters], group.rule)
+            for group in self._batches()
         ]
 
     @property
@@ -112,7 +114,7 @@ class Controls(abc.ABC):
     @property
     def rule(self) -> Rule:
         """The one rule that all parameters follow, usable in any other framework."""
-        first, *others = [batch.rule for batch in self._batches() if batch.parameters]
+        first, *others = [group.rule for group in self._batches() if group.parameters]
         for other in others:
             found = differences(first, other) or (
                 first.lr != other.lr and {"lr": (first.lr, other.lr)}
@@ -127,7 +129,10 @@ class Controls(abc.ABC):
 
     def set(self, *, group: int | None = None, **options: Any) -> None:
         """Change rule options between steps, in every group or in the one numbered `group`."""
-        for name, value in options.items():  # A norm or a rate is often a tensor of one element.
+        for (
+            name,
+            value,
+        ) in options.items():  # A norm or a learning rate is often a tensor of one element.
             if hasattr(value, "item") and tuple(value.shape) in ((), (1,)):
                 options[name] = value.item()
         with self._stepper.lock:

@@ -3,26 +3,27 @@
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from polyopt.compiler.ir import NotFusableError
 from polyopt.model.arrays import NumpyArray
-from polyopt.model.groups import ParamGroup
+from polyopt.model.groups import ParamGroup, Work
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.fused import NEEDS_CUPY
 from polyopt.runtime.state import start
 
-Step = Callable[[str, list[ParamGroup], list[Array]], None]  # on the engine of that name
+Step = Callable[[Any, Work], None]  # on the engine of that name
 _SHAPES = [(37, 131), (3, 5)]  # several tiles, whole packs and a remainder
 _TOLERANCE = 1e-4  # Every element moves by about 1.
 verdicts: dict[tuple[type, str], str | None] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Probe(Rule):
+class _Trial(Rule):
     reduces: bool = False
 
     def init(self, xp: Namespace, param: Array) -> State:
@@ -43,16 +44,16 @@ def _outcome(backend: Backend, like: Array, step: Step, engine: str) -> NumpyArr
     def tensors() -> list[Array]:
         return [backend.upload(1 + random.random(shape, np.float32), like) for shape in _SHAPES]
 
-    rules = _Probe(), _Probe(reduces=True)
-    batches: list[ParamGroup] = [
+    rules = _Trial(), _Trial(reduces=True)
+    groups: list[ParamGroup] = [
         ParamGroup(rule, [ParamState(each, "scratch") for each in tensors()]) for rule in rules
     ]
-    grads = tensors() + tensors()
-    for batch in batches:
-        for slot in batch.parameters:
-            start(backend, slot, batch.rule)
-    step(engine, batches, grads)
-    arrays = [x for each in batches for s in each.parameters for x in (s.param, *s.arrays.values())]
+    work = [(group, tensors()) for group in groups]
+    for group in groups:
+        for state in group.parameters:
+            start(backend, state, group.rule)
+    step(engine, work)
+    arrays = [x for each in groups for s in each.parameters for x in (s.param, *s.arrays.values())]
     return np.concatenate([backend.read(each).ravel() for each in arrays])
 
 

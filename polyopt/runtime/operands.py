@@ -1,196 +1,249 @@
-"""One parameter's tensors, checked and numbered as a program has them."""
+"""The named tensors of one parameter's step, checked, and the cases that one trace can serve."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple
 
-from polyopt.compiler.ir import FIRST_STATE, PARAM
-from polyopt.compiler.lower import Rounded
+from polyopt.compiler.ir import GRAD, HALF, INDEX, LR, PARAM, STEP_COUNT, Operand
+from polyopt.compiler.lower import Signature, Storage, signature
 from polyopt.compiler.traits import state_axes
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec, working_dtype
-from polyopt.model.layout import state_layout
-from polyopt.model.quantize import BLOCK, CODES, coded_shape
+from polyopt.model.partition import Sharding
+from polyopt.model.quantize import BLOCK, coded_shape
 from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Array, Rule
-from polyopt.runtime.backend import Backend, View
+from polyopt.runtime.backend import Backend, View, cuda_index
 from polyopt.runtime.memory import overlaps_itself, walk
 
+EXACT = 2  # the level of likeness at which parameters have one shape
 
-class Member(NamedTuple):
-    """The views are oriented as the rule sees them, and the tensors as they are stored.
 
-    After the rule's arrays may come the clipping factor, and then the counters. Those are the
-    prologue's inputs: the count, the rate and scalar state. Where arrays are `rounded`, kernels
-    take the index and the scales last. Those have views and no tensors.
+class Operands(NamedTuple):
+    """All that one parameter's step reads and writes, by name.
+
+    The views are oriented as the rule sees them, and the tensors as they are stored. A gradient is
+    new at every step, so it has a view and no tensor. Neither has what only kernels see.
     """
 
-    position: int
-    views: list[View]
-    state: dict[str, Spec]
-    rounded_dtype: str | None
-    slot: Any = None
-    tensors: Sequence[Array] = ()  # with None for the gradient
-    factor: Array = None
-    rounded: tuple[Rounded, ...] = ()
-
-    @property
-    def array_count(self) -> int:
-        return 2 + len(self.state) + (self.rounded_dtype is not None)
-
-    @property
-    def counters(self) -> list[View]:
-        return self.views[self.array_count + (self.factor is not None) : len(self.tensors)]
+    position: int  # among the parameters that were checked together
+    state: ParamState
+    views: dict[Operand, View]
+    tensors: Mapping[Operand, Array] = {}
+    storages: Signature = {}  # noqa: RUF012
+    # Those that are rounded stochastically, as `with_rounding` takes them.
+    rounded: tuple[tuple[Operand, Storage], ...] = ()
+    sharding: Sharding | None = None
 
     @property
     def spec(self) -> Spec:
         """The weights that the rule sees, which for a shard are those of the whole."""
         view = self.views[PARAM]
-        return Spec(self.slot.sharding.shape if self.slot.sharding else view.shape, view.dtype)
+        return Spec(self.sharding.shape if self.sharding else view.shape, view.dtype)
 
     @property
-    def stored_shape(self) -> Shape:
-        return self.views[PARAM].shape[:: -1 if self.slot.transposed else 1]
+    def arrays(self) -> dict[Operand, View]:
+        """The views of the parameter, its gradient and its state."""
+        return {operand: view for operand, view in self.views.items() if operand.is_array}
+
+    @property
+    def counters(self) -> dict[Operand, View]:
+        """The inputs of the prologue, if the device computes that."""
+        roles = "count", "option", "scalar"
+        return {operand: view for operand, view in self.views.items() if operand.role in roles}
+
+    def with_views(self, views: Mapping[Operand, View]) -> "Operands":
+        """Add the operands through which the stages of a program meet."""
+        return self._replace(views={**self.views, **views})
 
 
 def _long_axes(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+def _describe(operand: Operand, state: ParamState) -> str:
+    if operand.role in ("state", "scalar"):
+        return f"state {operand.key!r}"
+    names = {GRAD: "gradient", HALF: "value", STEP_COUNT: "step count", LR: "learning rate"}
+    return names.get(operand, "value" if state.master is None else "master copy")
+
+
 def check_like_parameter(
-    slot: ParamState, what: str, found: View, shape: Shape, device: str
+    state: ParamState, what: str | Operand, found: View, shape: Shape, device: str
 ) -> None:
     """Raise unless a gradient or a state tensor can be used with its parameter."""
-    problem = None
     if found.shape != shape:
         problem = f"must have shape {shape}, but has {found.shape}. Check that it belongs there"
     elif found.device != device:
         problem = f"must be on {device} with it, but is on {found.device}. Move it there"
     elif found.dtype not in FLOAT_SIZES:
         problem = f"must be one of {', '.join(FLOAT_SIZES)}, but is {found.dtype}. Cast it"
-    if problem:
-        raise ValueError(f"The {what} of parameter {slot.name!r} {problem}. Nothing was updated.")
+    else:
+        return
+    what = what if isinstance(what, str) else _describe(what, state)
+    raise ValueError(f"The {what} of parameter {state.name!r} {problem}. Nothing was updated.")
 
 
-def rounded_arrays(backend: Backend, slot: ParamState, keys: Iterable[str]) -> tuple[Rounded, ...]:
-    """Return those of an update's arrays that are rounded stochastically. `keys` is its state."""
-    precision, (shape, dtype) = slot.precision, backend.spec(slot.param)
-    found = []
-    if precision.rounding == "stochastic" and slot.master is None and FLOAT_SIZES[dtype] == 2:
-        found.append(Rounded(PARAM, dtype))
-    for number, key in enumerate(keys if precision.is_compact else (), FIRST_STATE):
-        kept = backend.spec(slot.arrays[key])
-        if kept.dtype in CODES or kept == (shape, "bfloat16"):
-            found.append(Rounded(number, kept.dtype))
-    return tuple(found)
-
-
-def _counted(like: View, dtype: str, address: int) -> View:
+def _by_index(like: View, dtype: str, address: int) -> View:
     """Return a view that advances by one with each element, in the order of the indices."""
     strides = tuple(math.prod(like.shape[axis + 1 :]) for axis in range(len(like.shape)))
     return View(like.shape, dtype, like.device, address, strides)
 
 
-def _codes(backend: Backend, slot: ParamState, key: str, weights: View) -> View:
-    view = backend.view(slot.arrays[key])
-    expected = coded_shape(weights.shape), weights.device
-    if (view.shape, view.device) != expected or (view.addressable and walk(view)):
+def _check_codes(state: ParamState, key: str, codes: View, weights: View) -> None:
+    shape = coded_shape(weights.shape)
+    if (codes.shape, codes.device) != (shape, weights.device) or (
+        codes.addressable and walk(codes)
+    ):
         raise ValueError(
-            f"The int8 state {key!r} of parameter {slot.name!r} must be contiguous, of shape "
-            f"{expected[0]} and on {expected[1]}, but has {view.shape} on {view.device}. Check "
+            f"The int8 state {key!r} of parameter {state.name!r} must be contiguous, of shape "
+            f"{shape} and on {weights.device}, but has {codes.shape} on {codes.device}. Check "
             "that it belongs there. Nothing was updated."
         )
-    return _counted(weights, view.dtype, view.address)
 
 
-def make_member(
+def bind(
     backend: Backend,
     rule: Rule,
     position: int,
-    slot: ParamState,
+    state: ParamState,
     grad: Array,
-    rate: Array = None,
-    factor: Array = None,
-) -> Member:
-    """With `rate`, a 0-d tensor, the member has counters. With `factor` it is clipped."""
-    param = backend.view(slot.param)
+    helpers: Mapping[Operand, Array],
+) -> Operands:
+    """Check and name the tensors of a parameter's step.
+
+    `helpers` has the 0-d tensors that are not the parameter's own: the clipping factor, any totals,
+    and the learning rate if the device keeps the counts.
+    """
+    param = backend.view(state.param)
     if overlaps_itself(param):
         raise ValueError(
-            f"Parameter {slot.name!r} is broadcast or a view of overlapping windows, so several "
+            f"Parameter {state.name!r} is broadcast or a view of overlapping windows, so several "
             "of its elements share memory and cannot be updated. Give the optimizer a copy."
         )
-    views: list[View] = []
-    tensors: list[Array] = []
+    # Each shard sums its own part of the shared terms, so that stage need not know of the others.
+    sharding = None if any(operand.role == "total" for operand in helpers) else state.sharding
+    master = None if state.master is None else backend.view(state.master)
+    arrays = {key: backend.view(tensor) for key, tensor in state.arrays.items()}
+    views = {PARAM: master or param, GRAD: backend.view(grad)}
+    for operand, view in views.items():
+        check_like_parameter(state, operand, view, param.shape, param.device)
+    storages = signature(
+        rule,
+        param.spec,
+        views[GRAD].dtype,
+        {key: view.spec for key, view in arrays.items()},
+        master=master and master.spec,
+        transposed=state.transposed,
+        precision=state.precision,
+        whole=sharding and sharding.shape,
+    )
+    tensors = {PARAM: state.param if master is None else state.master}
+    weights = views[PARAM].transposed() if state.transposed else views[PARAM]
+    for operand, storage in storages.items():
+        if operand == HALF:
+            views[HALF], tensors[HALF] = param, state.param
+        elif operand.role == "state":
+            view, tensors[operand] = arrays[operand.key], state.arrays[operand.key]
+            if storage.is_coded and state.precision.is_compact:
+                _check_codes(state, operand.key, view, weights)
+                view = _by_index(weights, view.dtype, view.address)
+            else:
+                shape = param.shape if storage.transposed else storage.seen.shape
+                if sharding:
+                    axes = state_axes(rule, Spec(sharding.shape, weights.dtype))[operand.key]
+                    shape = tuple(1 if axis is None else param.shape[axis] for axis in axes)
+                _check_fits(state, operand, view, shape, param, exactly=storage.transposed)
+            views[operand] = view
+        if storage.transposed:
+            views[operand] = views[operand].transposed()
 
-    def add(what: str, tensor: Array, shape: Shape | None = None) -> View:
-        view = param if tensor is slot.param else backend.view(tensor)
-        if shape is None:
-            check_like_parameter(slot, what, view, param.shape, param.device)
-            view = view.transposed() if slot.transposed else view
-        else:
-            fits = _long_axes(view.shape) == _long_axes(shape)
-            check_like_parameter(slot, what, view, view.shape if fits else shape, param.device)
-        views.append(view)
-        tensors.append(None if what == "gradient" else tensor)
-        return view
+    singles = dict(helpers)
+    if LR in helpers:  # These are in the order of the prologue's inputs.
+        singles |= {STEP_COUNT: state.counters[COUNT]}
+        singles[LR] = singles.pop(LR)
+        singles |= {Operand("scalar", key): state.counters[key] for key in state.scalars}
+    for operand, tensor in singles.items():
+        view = views[operand] = backend.view(tensor)
+        if operand.role in ("count", "scalar"):
+            _check_fits(state, operand, view, (), param)
+        tensors[operand] = tensor
+        storages[operand] = Storage(view.spec, Spec((), working_dtype(view.dtype)))
 
-    weights = add("master copy", slot.param if slot.master is None else slot.master)
-    add("gradient", grad)
-    whole, state = Spec(slot.sharding.shape, weights.dtype) if slot.sharding else weights.spec, {}
-    for key, (shape, _) in state_layout(rule, whole).arrays.items():
-        if slot.precision.is_compact and backend.spec(slot.arrays[key]).dtype in CODES:
-            views.append(_codes(backend, slot, key, weights))
-            tensors.append(slot.arrays[key])
-            state[key] = Spec(shape, views[-1].dtype)
-            continue
-        local = shape
-        if slot.sharding:
-            local = tuple(
-                1 if at is None else param.shape[at] for at in state_axes(rule, whole)[key]
-            )
-        turned = slot.transposed and shape == whole.shape
-        state[key] = Spec(
-            shape, add(f"state {key!r}", slot.arrays[key], None if turned else local).dtype
-        )
-    if slot.master is not None:
-        add("value", slot.param)
-    if factor is not None:
-        views.append(backend.view(factor))
-        tensors.append(factor)
-    if rate is not None:
-        add("step count", slot.counters[COUNT], ())
-        add("rate", rate, ())
-        for key in slot.scalars:
-            add(f"state {key!r}", slot.counters[key], ())
-    rounded = rounded_arrays(backend, slot, state) if slot.precision.is_random else ()
-    for at, key in enumerate(state if rounded else (), FIRST_STATE):
-        if at in dict(rounded):  # The rule sees it in the type in which it computes.
-            state[key] = state[key]._replace(dtype=working_dtype(weights.dtype))
+    rounded = [
+        (x, each.for_one_element()) for x, each in storages.items() if each.noise is not None
+    ]
     if rounded:  # Only the index's low 32 bits count, and no address may be 0.
-        views.append(_counted(weights, "index", 2**32 + slot.stream))
-        views += [
-            View(weights.shape, "scale", weights.device, views[number].address + BLOCK)
-            for number, dtype in rounded
-            if dtype in CODES
-        ]
-    half = None if slot.master is None else param.dtype
-    return Member(position, views, state, half, slot, tensors, factor, rounded)
+        views[INDEX] = _by_index(weights, "index", 2**32 + state.stream)
+    for operand, storage in rounded:
+        if storage.is_coded:
+            address = views[operand].address + BLOCK
+            views[Operand("scale", operand.key)] = View(
+                weights.shape, "scale", weights.device, address
+            )
+    return Operands(position, state, views, tensors, storages, tuple(rounded), sharding)
 
 
-def likeness(member: Member, level: int) -> object:
-    """Return what members must share for one trace to serve both.
+def _check_fits(
+    state: ParamState,
+    operand: Operand,
+    view: View,
+    shape: Shape,
+    param: View,
+    exactly: bool = False,
+) -> None:
+    """Native classes add and drop axes of length 1, so those count only where they must."""
+    fits = not exactly and _long_axes(view.shape) == _long_axes(shape)
+    check_like_parameter(state, operand, view, view.shape if fits else shape, param.device)
+
+
+def likeness(param: Operands, level: int) -> object:
+    """Return what parameters must share for one trace to serve both.
 
     Level 0 is enough for a trace that ignores axes, 1 for one that reads no length, 2 for any.
     """
-    param, sharding = member.spec.shape, member.slot.sharding
-    shapes = [param, *(spec.shape for spec in member.state.values())]
-    if level == 2:
-        return tuple(shapes)
+    shape, sharding = param.spec.shape, param.sharding
+    state = {x.key: each.seen.shape for x, each in param.storages.items() if x.role == "state"}
+    if level == EXACT:
+        return shape, *state.values()
     if level == 1:
-        return tuple(tuple(size == 1 for size in shape) for shape in shapes)
-    state = tuple(
-        (key, each.shape == param, each.shape == ()) for key, each in member.state.items()
-    )
-    dtypes, size = tuple(view.dtype for view in member.views), min(math.prod(param), 2)
+        return tuple(tuple(size == 1 for size in each) for each in (shape, *state.values()))
+    kinds = tuple((key, each == shape, each == ()) for key, each in state.items())
+    dtypes = tuple((*operand, view.dtype) for operand, view in param.views.items())
     split = sharding and (sharding.axis, id(sharding.peers))
-    stores = member.rounded_dtype, member.rounded, member.factor is not None
-    return member.views[PARAM].device, dtypes, size, state, split, stores
+    rounded = tuple(operand.key for operand, _ in param.rounded)
+    return param.views[PARAM].device, dtypes, min(math.prod(shape), 2), kinds, split, rounded
+
+
+class Case:
+    """Parameters of one group that are alike at some level of detail."""
+
+    def __init__(self, params: list[Operands], level: int = -1, key: str = "") -> None:
+        self.params, self.level = params, level
+        self.key = sys.intern(key)  # equal for cases that one trace can serve
+        self.positions = [param.position for param in params]
+        self.states = [param.state for param in params]
+        self.device = params[0].views[PARAM].device
+        self.gpu = cuda_index(self.device)
+
+    @cached_property
+    def finer(self) -> list["Case"]:
+        alike = defaultdict(list)
+        for param in self.params:
+            alike[likeness(param, self.level + 1)].append(param)
+        return [Case(each, self.level + 1, f"{self.key}{key}") for key, each in alike.items()]
+
+    @cached_property
+    def _finer_of(self) -> dict[int, "Case"]:
+        return {position: case for case in self.finer for position in case.positions}
+
+    def divide(self, chosen: list[int]) -> Iterable[tuple["Case", list[int]]]:
+        """Sort some of the positions into the finer cases."""
+        if chosen is self.positions:
+            return [(case, case.positions) for case in self.finer]
+        parts = defaultdict(list)
+        for position in chosen:
+            parts[self._finer_of[position]].append(position)
+        return parts.items()

@@ -14,10 +14,10 @@ from polyopt.model.state import ParamState
 from polyopt.old_pickles import upgrade_optimizer
 from polyopt.rule import Array, Rule, State
 from polyopt.runtime.arrays import plain_backend
-from polyopt.runtime.batch import check_compaction
 from polyopt.runtime.controls import Controls, group_rule, is_lazy
-from polyopt.runtime.dispatch import Engine
 from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
+from polyopt.runtime.select import Engine
+from polyopt.runtime.state import check_compaction
 from polyopt.runtime.stepper import Stepper
 
 

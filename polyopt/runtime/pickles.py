@@ -60,7 +60,7 @@ def pickle_run(stepper: Stepper, states: Iterable[ParamState]) -> Record:
         "float32_scalars": stepper.float32_scalars,
         "evaluating": stepper.evaluating,
         "engines": stepper.engines,
-        "grad_norm": stepper._clipping.norm,
+        "grad_norm": stepper.last_norm.value,
         "parameters": [_plain_state(state) for state in states],
     }
 
@@ -86,7 +86,7 @@ def unpickle_run(run: Record, backend: Backend) -> tuple[Stepper, list[ParamStat
     stepper._keeps_nearest = run["keeps_nearest"]
     stepper.evaluating = run["evaluating"]
     stepper.engines = run["engines"]
-    stepper._clipping.norm = run["grad_norm"]
+    stepper.last_norm.value = run["grad_norm"]
     return stepper, [_state(record) for record in run["parameters"]]
 
 

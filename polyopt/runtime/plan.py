@@ -1,171 +1,248 @@
-"""The checked tensors of a step, kept for the next while nothing about them changes."""
+"""The one cache of a stepper: all that a step works out, kept for the next while it holds."""
 
 import itertools
 import operator
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from polyopt.compiler.ir import GRAD, PARAM
-from polyopt.model.arrays import Spec
+from polyopt.compiler.ir import FACTOR, GRAD, LR, PARAM, Operand
+from polyopt.compiler.step import Method, Update
+from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import state_layout
-from polyopt.model.state import ParamState
-from polyopt.rule import Array, structure
-from polyopt.runtime.backend import Backend, View, cuda_index
+from polyopt.model.state import ParamState, Scalars
+from polyopt.rule import Array, Rule, structure
+from polyopt.runtime.backend import Backend, View
+from polyopt.runtime.executors.foreach.scratch import Scratch
 from polyopt.runtime.memory import GradientOverlap, any_overlap
-from polyopt.runtime.operands import Member, likeness, make_member
+from polyopt.runtime.operands import Case, Operands, bind
+from polyopt.runtime.routes import Route, Router, Task
+from polyopt.runtime.totals import Cell, shared_totals
+
+Prepare = Callable[[ParamState, ParamGroup], None]  # It gives a parameter the state that it lacks.
 
 _NOWHERE = View((), "float32", "nowhere")
 
 
-class EntangledError(ValueError):
-    """Tensors of one step share memory. Those of different batches may, if they go in turn."""
-
-
-class Case:
-    """Members of one batch that are alike at some level of detail."""
-
-    def __init__(self, members: list[Member], level: int = -1, key: str = "") -> None:
-        self.members, self.level = members, level
-        self.key = sys.intern(key)  # equal for cases that one trace can serve
-        self.positions = [member.position for member in members]
-        self.slots = [member.slot for member in members]
-        self.device = members[0].views[PARAM].device
-        self.gpu = cuda_index(self.device)
-
-    @cached_property
-    def finer(self) -> list["Case"]:
-        alike = defaultdict(list)
-        for member in self.members:
-            alike[likeness(member, self.level + 1)].append(member)
-        return [Case(each, self.level + 1, f"{self.key}{key}") for key, each in alike.items()]
-
-    @cached_property
-    def _finer_of(self) -> dict[int, "Case"]:
-        return {position: case for case in self.finer for position in case.positions}
-
-    def divide(self, chosen: list[int]) -> Iterable[tuple["Case", list[int]]]:
-        """Sort some of the positions into the finer cases."""
-        if chosen is self.positions:
-            return [(case, case.positions) for case in self.finer]
-        parts = defaultdict(list)
-        for position in chosen:
-            parts[self._finer_of[position]].append(position)
-        return parts.items()
-
-
 class Gradients(NamedTuple):
-    """For each slot its gradient or None, whether it has one, and its address or 0."""
+    """For each parameter its gradient or None, whether it has one, and its address or 0."""
 
     tensors: Sequence[Array]
     present: list[bool]
     addresses: list[int]
+    conflict: str | None = None  # why these tensors cannot be stepped together
 
 
 def presence(grads: Iterable[Array]) -> list[bool]:
     return list(map(operator.is_not, grads, itertools.repeat(None)))
 
 
-def _outline(batches: Sequence[ParamGroup]) -> list[tuple[list[ParamState], bool, object]]:
-    return [
-        (b.parameters, b.counts_on_device or b.lr_tensor is not None, b.factor_for) for b in batches
-    ]
+class Stage(NamedTuple):
+    """What some groups' tensors are checked for. A stage has one entry in the plan."""
+
+    name: Hashable
+    clipped: bool = False
+    sums: bool = False  # whether it sums the terms of shared state, and does not update
+
+
+class Plan:
+    """Checked tensors with the executors that were built for them, traces and scratch memory.
+
+    The key of an entry is its stage, its parameters, what state their rules need, and `revision`.
+    Kernels write through raw pointers, so `check` also compares addresses and layouts at each step.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.router, self.scratch = backend, Router(), Scratch()
+        self.revision = 0  # It grows whenever a parameter is given other tensors.
+        self.rebuilds = 0  # how often tensors were found to have changed
+        self.in_turn = False  # whether groups share memory, and so cannot share a kernel's call
+        self.counts_on_host: set[type[Rule]] = set()  # rules that cannot do with counters
+        self.norm: Any = None  # what measures the gradients
+        self._checked: dict[Stage, CheckedTensors] = {}
+        self._cells: dict[tuple[str, str, str], Array] = {}
+
+    def invalidate(self) -> None:
+        """Let go of all tensors. Traces stay, and so do the cells that a graph may hold."""
+        self.revision += 1
+        self._checked, self.norm, self.in_turn = {}, None, False
+        self.scratch.forget_state()
+
+    def cell(self, purpose: str, like: Array, dtype: str) -> Array:
+        """Return a 0-d tensor on the device of `like`, which is the same at every step."""
+        key = purpose, self.backend.view(like).device, dtype
+        if key not in self._cells:
+            self._cells[key] = self.backend.empty(Spec((), dtype), like)
+        return self._cells[key]
+
+    def factor_for(self, param: Array) -> Array:
+        """Return the cell in which a parameter's update finds the clipping factor."""
+        dtype = working_dtype(self.backend.spec(param).dtype)
+        return self.cell("factor", self.backend.local([param])[0], dtype)
+
+    def check(
+        self,
+        stage: Stage,
+        groups: Sequence[ParamGroup],
+        grads: Sequence[Array],
+        present: list[bool],
+        prepare: Prepare,
+    ) -> tuple["CheckedTensors", Gradients]:
+        """Return the checked tensors of some groups, which are the last step's if those hold."""
+        checked = self._entry(stage, groups)
+        found = checked.locate(grads, present) if checked else None
+        if checked is None or found is None:
+            intact = checked if checked and checked.is_unmoved() else None
+            checked = self._rebuild(stage, groups, grads, prepare, intact)
+            found = checked.locate(grads, present)
+            assert found
+        return checked, found
+
+    def check_without_gradients(
+        self, stage: Stage, groups: Sequence[ParamGroup], places: list[int], prepare: Prepare
+    ) -> "CheckedTensors":
+        """Like `check`, for the parameters at some positions, each in the place of its gradient."""
+        checked = self._entry(stage, groups)
+        intact = checked if checked and checked.is_unmoved() else None
+        if intact and all(map(intact.operands.__contains__, places)):
+            return intact
+        states = [state for group in groups for state in group.parameters]
+        stand_ins: list[Array] = [None] * len(states)
+        for at in places:
+            stand_ins[at] = states[at].param
+        return self._rebuild(stage, groups, stand_ins, prepare, intact)
+
+    def _entry(self, stage: Stage, groups: Sequence[ParamGroup]) -> "CheckedTensors | None":
+        checked = self._checked.get(stage)
+        if checked and checked.revision == self.revision and checked.fits(groups):
+            return checked
+        return None
+
+    def _rebuild(
+        self,
+        stage: Stage,
+        groups: Sequence[ParamGroup],
+        grads: Sequence[Array],
+        prepare: Prepare,
+        intact: "CheckedTensors | None",
+    ) -> "CheckedTensors":
+        pairs = [(state, group) for group in groups for state in group.parameters]
+        for at, (state, group) in itertools.compress(enumerate(pairs), presence(grads)):
+            if not intact or at not in intact.operands:
+                prepare(state, group)
+        self.rebuilds += 1
+        checked = self._checked[stage] = CheckedTensors(self, stage, groups, grads, intact)
+        return checked
 
 
 class _Watch(NamedTuple):
-    """Some members' tensors, where they lay, and a test of their gradients' layouts and theirs."""
+    """Some parameters' tensors, where they lay, and a test of all their layouts."""
 
     kept: list[Array]
     addresses: list[int]
     alike: Callable[[Sequence[Array]], bool]
 
 
-class CheckedTensors:
-    """Kernels write through raw pointers, so `fits` and `locate` come before each use.
+def _membership(groups: Sequence[ParamGroup]) -> list[tuple[list[ParamState], bool]]:
+    return [(x.parameters, x.counts_on_device or x.lr_tensor is not None) for x in groups]
 
-    A slot becomes a member with its first gradient, and stays one through steps without any.
-    Positions count the slots of all batches.
+
+class CheckedTensors:
+    """The operands of some groups' parameters. Positions count the parameters of all the groups.
+
+    A parameter gets operands with its first gradient, and keeps them through steps without any.
     """
 
     def __init__(
         self,
-        backend: Backend,
-        batches: Sequence[ParamGroup],
+        plan: Plan,
+        stage: Stage,
+        groups: Sequence[ParamGroup],
         grads: Sequence[Array],
         earlier: "CheckedTensors | None" = None,
     ) -> None:
-        """`earlier` is intact, but lacks a member, or the layout of a gradient."""
-        self._backend = backend
-        self._outline = [(list(slots), *rest) for slots, *rest in _outline(batches)]
-        self.slots = [slot for batch in batches for slot in batch.parameters]
-        self.params = [slot.param for slot in self.slots]
-        if len(set(self.slots)) < len(self.slots):
-            raise EntangledError("A parameter is listed twice in one group. List it once.")
-        self.rates: dict[tuple[int, str], Array] = dict(earlier.rates) if earlier else {}
-        self.members: dict[int, Member] = {}
-        self._watches: dict[int, _Watch] = {}
-        self.cases: list[list[Case]] = []
-        positions = itertools.count()
-        for number, batch in enumerate(batches):
-            own = [at for _, at in zip(batch.parameters, positions, strict=False)]
-            for at in own:
-                self._admit(number, batch, at, grads[at], earlier)
-            members = [self.members[at] for at in own if at in self.members]
-            self.cases.append(Case(members).finer if members else [])
-        self.plans: dict[Any, Any] = {}  # whatever the engines have made for these tensors
-        self.routes: dict[Case, Any] = {}  # those that last while only the rates change
-        self._rules = [batch.rule for batch in batches]
+        """`earlier` is intact, but lacks a parameter, or the layout of a gradient."""
+        self._backend, self._router, self.revision = plan.backend, plan.router, plan.revision
+        self._membership = [(list(states), counted) for states, counted in _membership(groups)]
+        self._rules = [group.rule for group in groups]
         self._structures = list(map(structure, self._rules))
+        self._routes: dict[Case, tuple[Route, object]] = {}  # each with what it was traced for
+        self.executors: dict[object, Any] = {}
+        self.states = [state for group in groups for state in group.parameters]
+        self.params = [state.param for state in self.states]
+        # By the number of a group and a device, the cell that holds the learning rate there.
+        self.lr_cells: dict[tuple[int, str], Array] = dict(earlier.lr_cells) if earlier else {}
+        self.totals: dict[int, dict[str, Cell]] = dict(earlier.totals) if earlier else {}
+        self.operands: dict[int, Operands] = {}
+        self._watches: dict[int, _Watch] = {}
+
+        owners = [number for number, group in enumerate(groups) for _ in group.parameters]
+        new = []
+        for at, grad in enumerate(grads):
+            if earlier and at in earlier.operands and (grad is None or earlier._takes(at, grad)):
+                self.operands[at], self._watches[at] = earlier.operands[at], earlier._watches[at]
+            elif grad is not None:
+                new.append(at)
+        if stage.sums:
+            summing = {at: (groups[owners[at]].rule, self.states[at]) for at in new}
+            self.totals |= shared_totals(self._backend, summing)
+        for at in new:
+            self._bind(plan, stage, owners[at], groups[owners[at]], at, grads[at])
+
+        by_group: list[list[Operands]] = [[] for _ in groups]
+        for at in sorted(self.operands):
+            by_group[owners[at]].append(self.operands[at])
+        self._cases = [Case(each).finer if each else [] for each in by_group]
         self._watch(grads)
 
-    def _admit(
-        self, number: int, batch: ParamGroup, at: int, grad: Array, earlier: "CheckedTensors | None"
+    def _bind(
+        self, plan: Plan, stage: Stage, number: int, group: ParamGroup, at: int, grad: Array
     ) -> None:
-        backend, slot, rate = self._backend, self.slots[at], None
-        if earlier and at in earlier.members and (grad is None or earlier._takes(at, grad)):
-            self.members[at], self._watches[at] = earlier.members[at], earlier._watches[at]
-        elif grad is not None:
-            if batch.uses_counters:
-                key = number, backend.view(slot.param).device
-                if key not in self.rates:
-                    spec = Spec((), backend.widest_float(slot.param))
-                    self.rates[key] = backend.empty(spec, slot.param)
-                rate = self.rates[key]
-            factor = batch.factor_for(slot.param) if batch.factor_for else None
-            member = self.members[at] = make_member(
-                backend, batch.rule, at, slot, grad, rate, factor
-            )
-            kept = [x for x in member.tensors if not (x is None or x is rate or x is factor)]
-            self._watches[at] = _Watch(kept, backend.addresses(kept), backend.watch([grad, *kept]))
+        backend, state = self._backend, self.states[at]
+        helpers = {Operand("total", key): x.tensor for key, x in self.totals.get(at, {}).items()}
+        if stage.clipped:
+            helpers[FACTOR] = plan.factor_for(state.param)
+        if group.uses_counters:
+            key = number, backend.view(state.param).device
+            if key not in self.lr_cells:
+                spec = Spec((), backend.widest_float(state.param))
+                self.lr_cells[key] = backend.empty(spec, state.param)
+            helpers[LR] = self.lr_cells[key]
+        operands = self.operands[at] = bind(backend, group.rule, at, state, grad, helpers)
+        kept = [tensor for operand, tensor in operands.tensors.items() if operand not in helpers]
+        self._watches[at] = _Watch(kept, backend.addresses(kept), backend.watch([grad, *kept]))
 
     def _watch(self, grads: Sequence[Array]) -> None:
-        backend, members = self._backend, self.members.values()
+        backend = self._backend
         self._kept = [each for watch in self._watches.values() for each in watch.kept]
         self._addresses = [each for watch in self._watches.values() for each in watch.addresses]
         self._kept_alike = backend.watch(self._kept)
         self._expected = self._latest = presence(grads)
         self._watch_together(list(itertools.compress(grads, self._expected)))
-        seen: list[View] = [_NOWHERE] * len(self.slots)
-        written: list[list[View]] = [[] for _ in self.slots]
-        for at, member in self.members.items():
-            seen[at] = member.views[GRAD]
-            written[at] = [member.views[PARAM], *member.views[GRAD + 1 : member.array_count]]
-        self._overlap = GradientOverlap(seen, written)
-        # Where strides are not known, equal addresses still give tied weights away.
-        hidden = [m for m in members if not m.views[PARAM].addressable and 0 not in m.spec.shape]
-        starts = list(filter(None, backend.addresses([each.slot.param for each in hidden])))
+
+        read: list[View] = [_NOWHERE] * len(self.states)
+        written: list[list[View]] = [[] for _ in self.states]
+        hidden = []  # Where strides are not known, equal addresses still give tied weights away.
+        for at, param in self.operands.items():
+            arrays = param.arrays
+            read[at], written[at] = arrays.pop(GRAD), list(arrays.values())
+            if not arrays[PARAM].addressable and 0 not in param.spec.shape:
+                hidden.append(param.state.param)
+        self._overlap = GradientOverlap(read, written)
+        starts = list(filter(None, backend.addresses(hidden)))
         known = [view for view in itertools.chain(*written) if view.addressable]
         self.overlapping = len(set(starts)) < len(starts) or any_overlap(known)
-        if self.overlapping and len(self.cases) > 1:
-            raise EntangledError("Two parameters, or their state, share memory.")
+        self.conflict = None  # why the groups cannot be stepped together
+        if len(set(self.states)) < len(self.states):
+            self.conflict = "A parameter is listed twice in one group. List it once."
+        elif self.overlapping and len(self._cases) > 1:
+            self.conflict = "Two parameters, or their state, share memory."
 
     def _watch_together(self, given: Sequence[Array]) -> None:
-        watches = [
-            self._watches[at] for at in itertools.compress(itertools.count(), self._expected)
-        ]
+        positions = itertools.compress(itertools.count(), self._expected)
+        watches = [self._watches[at] for at in positions]
         kept = [each for watch in watches for each in watch.kept]
         addresses = [each for watch in watches for each in watch.addresses]
         self._together = _Watch(kept, addresses, self._backend.watch([*given, *kept]))
@@ -173,30 +250,30 @@ class CheckedTensors:
     def _takes(self, at: int, grad: Array) -> bool:
         return self._watches[at].alike([grad, *self._watches[at].kept])
 
-    def is_intact(self, batches: Sequence[ParamGroup]) -> bool:
-        """Whether it `fits`, and the tensors of all members, stepped or not, lie as they did."""
-        return self.fits(batches) and self._is_unmoved()
-
-    def _is_unmoved(self) -> bool:
+    def is_unmoved(self) -> bool:
+        """Whether the tensors of all parameters, stepped or not, lie as they did."""
         kept = self._kept
         return self._kept_alike(kept) and self._backend.addresses(kept) == self._addresses
 
-    def fits(self, batches: Sequence[ParamGroup]) -> bool:
-        """Whether these are the same slots, and their rules need no other state."""
-        if _outline(batches) != self._outline:
+    def fits(self, groups: Sequence[ParamGroup]) -> bool:
+        """Whether these are the same parameters, and their rules need no other state."""
+        if _membership(groups) != self._membership:
             return False
-        rules = [batch.rule for batch in batches]
+        rules = [group.rule for group in groups]
+        if all(map(operator.is_, rules, self._rules)):
+            return True
         structures = list(map(structure, rules))
         if structures != self._structures:
-            for cases, old, new in zip(self.cases, self._rules, rules, strict=True):
-                specs = {member.spec for case in cases for member in case.members}
+            for cases, old, new in zip(self._cases, self._rules, rules, strict=True):
+                specs = {param.spec for case in cases for param in case.params}
                 if any(state_layout(old, spec) != state_layout(new, spec) for spec in specs):
                     return False
-            self._rules, self._structures, self.routes = rules, structures, {}
+            self._structures, self._routes = structures, {}
+        self._rules = rules
         return True
 
     def _are_as_before(self, given: Sequence[Array], present: list[bool]) -> bool:
-        """Check the members that have a gradient. No kernel touches the others."""
+        """Check the parameters that have a gradient. No kernel touches the others."""
         addresses = self._backend.addresses
         if present == self._expected:
             kept, before, alike = self._together
@@ -216,7 +293,7 @@ class CheckedTensors:
         return True
 
     def locate(self, grads: Sequence[Array], present: list[bool]) -> Gradients | None:
-        """Return None if a gradient is its slot's first, or a tensor's layout or place is new."""
+        """Return None if a gradient is its parameter's first, or a layout or an address is new."""
         backend, everyone = self._backend, all(present)
         given = grads if everyone else list(itertools.compress(grads, present))
         if not self._are_as_before(given, present):
@@ -225,14 +302,15 @@ class CheckedTensors:
         if not everyone:
             following = iter(addresses).__next__
             addresses = [following() if each else 0 for each in present]
-        if (at := self._overlap.find(addresses)) is not None:
-            if not self._is_unmoved():  # The memory may be what a resting member has left.
+        conflict = self.conflict
+        if not conflict and (at := self._overlap.find(addresses)) is not None:
+            if not self.is_unmoved():  # The memory may be what a resting parameter has left.
                 return None
-            raise EntangledError(
-                f"The gradient of parameter {self.slots[at].name!r} shares memory with a parameter "
-                "or state that the step overwrites. Pass a copy. Nothing was updated."
+            conflict = (
+                f"The gradient of parameter {self.states[at].name!r} shares memory with a "
+                "parameter or state that the step overwrites. Pass a copy. Nothing was updated."
             )
-        return Gradients(grads, present, addresses)
+        return Gradients(grads, present, addresses, conflict)
 
     def is_overwritten(self, grads: Gradients) -> bool:
         """Whether a gradient is the very tensor that its own update writes."""
@@ -242,24 +320,45 @@ class CheckedTensors:
     def _written_addresses(self) -> frozenset[int]:
         return frozenset(self._addresses) - {0}
 
-    def by_progress(self, present: list[bool]) -> Callable[[Case], Any]:
-        """Return what sorts a case's members that have a gradient by count and scalar state."""
-        slots = self.slots
-        if all(present):
-            steps, scalars = [slot.step for slot in slots], [slot.scalars for slot in slots]
-            if steps.count(steps[0]) == scalars.count(scalars[0]) == len(slots):
-                return lambda case: [((steps[0], scalars[0]), case.positions)]
+    def tasks(
+        self, groups: Sequence[ParamGroup], present: list[bool], method: Method = "update"
+    ) -> list[Task]:
+        """Sort the parameters that have a gradient by their update and its route."""
+        by_progress, advance = self._by_progress(present), method in ("update", "shared_terms")
+        tasks: list[Task] = []
+        for group, cases in zip(groups, self._cases, strict=True):
+            rule, preprocessing = group.rule, group.preprocessing
+            for case in cases:
+                for step, scalars, chosen in by_progress(case):
+                    update = Update(rule, step + advance, scalars, preprocessing, method)
+                    last, purpose = self._routes.get(case), (preprocessing, method, len(scalars))
+                    if last and last[1] == purpose:
+                        tasks.append(Task(update, case, chosen, last[0]))
+                        continue
+                    # The eager engine traces too, so a broken contract raises before any write.
+                    tasks += self._router.tasks(update, case, chosen)
+                    if tasks[-1].case is case and tasks[-1].route.lasts:
+                        self._routes[case] = tasks[-1].route, purpose
+        return tasks
 
-        def sort(case: Case) -> Any:
+    def _by_progress(
+        self, present: list[bool]
+    ) -> Callable[[Case], list[tuple[int, Scalars, list[int]]]]:
+        """Return what sorts a case's parameters that have a gradient by count and scalar state."""
+        states = self.states
+        if states and all(present):
+            steps, scalars = [each.step for each in states], [each.scalars for each in states]
+            if steps.count(steps[0]) == scalars.count(scalars[0]) == len(states):
+                return lambda case: [(steps[0], scalars[0], case.positions)]
+
+        def sort(case: Case) -> list[tuple[int, Scalars, list[int]]]:
             alike = defaultdict(list)
             for position in case.positions:
                 if present[position]:
-                    slot = slots[position]
-                    alike[slot.step, tuple(slot.scalars.items())].append(position)
-            whole = len(case.positions)
-            return [
-                ((step, dict(scalars)), case.positions if len(x) == whole else x)
-                for (step, scalars), x in alike.items()
-            ]
+                    state = states[position]
+                    key = (state.step, *state.scalars.items()) if state.scalars else state.step
+                    alike[key].append(position)
+            found = [case.positions if len(x) == len(case.positions) else x for x in alike.values()]
+            return [(states[x[0]].step, states[x[0]].scalars, x) for x in found]
 
         return sort

@@ -15,7 +15,7 @@ Grouped = Sequence[tuple[Mapping[str, Any], Sequence[ParamState]]]
 
 
 class Precisions(abc.ABC):
-    """The part of a stepper that gives each slot its precision.
+    """The part of a stepper that gives each parameter its precision.
 
     An optimizer that was given no `rounding` chooses one for all its parameters. That is stochastic
     rounding once it trains half-precision weights without masters, unless a saved run says
@@ -31,7 +31,7 @@ class Precisions(abc.ABC):
 
     @abc.abstractmethod
     def invalidate_plan(self) -> None:
-        """Have the next step look at every slot anew."""
+        """Have the next step look at every parameter anew."""
 
     def ask_precision(self, state_dtype: StateDtype, rounding: Rounding | None, seed: int) -> None:
         """Take the arguments of an `Optimizer`."""
@@ -43,33 +43,33 @@ class Precisions(abc.ABC):
         groups: Iterable[tuple[Mapping[str, Any], Sequence[ParamState]]],
         trains: Callable[[Array], bool] = lambda param: True,
     ) -> None:
-        """Give each slot its group's precision and, unless it has some, its random bits.
+        """Give each parameter its group's precision and, unless it has some, its random bits.
 
         Those follow from its place among the trained parameters, on which frameworks agree.
         """
         groups = list(groups)
         self._grouped = groups, trains
         if self._may_round():
-            slots = (x for group, xs in groups if group.get("rounding") != "nearest" for x in xs)
-            if any(trains(slot.param) and self.backend.is_half(slot.param) for slot in slots):
+            states = (x for group, xs in groups if group.get("rounding") != "nearest" for x in xs)
+            if any(trains(state.param) and self.backend.is_half(state.param) for state in states):
                 self.precision = replace(self.precision, rounding="stochastic")
         pairs = [(self.precision.of_group(group), xs) for group, xs in groups]
         if not any(own.is_random or any(x.precision.is_random for x in xs) for own, xs in pairs):
             return
         places = {True: itertools.count(), False: itertools.count(-1, -1)}
-        precisions = {slot: own for own, xs in pairs for slot in xs}
-        taken = {slot.stream for slot in precisions}
-        for slot, precision in precisions.items():
-            free = map(precision.stream, places[bool(trains(slot.param))])
-            stream = slot.stream or next(each for each in free if each not in taken)
-            if (precision, stream) != (slot.precision, slot.stream):
-                slot.precision, slot.stream = precision, stream
+        precisions = {state: own for own, xs in pairs for state in xs}
+        taken = {state.stream for state in precisions}
+        for state, precision in precisions.items():
+            free = map(precision.stream, places[bool(trains(state.param))])
+            stream = state.stream or next(each for each in free if each not in taken)
+            if (precision, stream) != (state.precision, state.stream):
+                state.precision, state.stream = precision, stream
                 self.invalidate_plan()
 
-    def follow_cast(self, slot: ParamState) -> None:
+    def follow_cast(self, state: ParamState) -> None:
         """Choose again if a parameter was cast to half precision, or thawed, in the meantime."""
-        undecided = self._may_round() and self.backend.is_half(slot.param)
-        if self._grouped and (undecided or slot.precision.rounding != self.precision.rounding):
+        undecided = self._may_round() and self.backend.is_half(state.param)
+        if self._grouped and (undecided or state.precision.rounding != self.precision.rounding):
             self.set_precision(*self._grouped)
 
     def follow_saved_run(self, rounding: Rounding, master_weights: bool) -> None:

@@ -1,12 +1,16 @@
 """Gradients that hold some rows of a table only."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
 
 from polyopt.compiler.traits import traits
 from polyopt.model.arrays import Spec
+from polyopt.model.groups import ParamGroup, Preprocessing
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
@@ -16,60 +20,102 @@ from polyopt.runtime.state import check_divisible
 _WORTH_POOLING = 2**14  # elements
 
 
-def _rows(backend: Backend, slot: ParamState, grad: Array) -> tuple[Array, Array]:
+def _rows(backend: Backend, state: ParamState, grad: Array) -> tuple[Array, Array]:
     rows, values = backend.rows(grad)
-    param, found = backend.view(slot.param), backend.view(values)
+    param, found = backend.view(state.param), backend.view(values)
     # torch can also pick single elements, which leaves fewer axes.
     shape = (*found.shape[:1], *param.shape[len(param.shape) - len(found.shape) + 1 :])
-    check_like_parameter(slot, "sparse gradient's rows", found, shape, param.device)
+    check_like_parameter(state, "sparse gradient's rows", found, shape, param.device)
     return rows, values
 
 
-def densify(backend: Backend, slot: ParamState, grad: Array) -> Array:
-    """Return the same gradient with zeros in the rows that it leaves out."""
-    rows, values = _rows(backend, slot, grad)
-    dense = backend.empty(Spec(backend.spec(slot.param).shape, backend.spec(values).dtype), values)
-    backend.assign(dense, backend.xp.zeros((), dtype=backend.xp.float32))
-    backend.put_rows(dense, rows, values)
+def _sparse_places(backend: Backend, grads: Sequence[Array]) -> list[int]:
+    places = [at for at, grad in enumerate(grads) if grad is not None]
+    return list(itertools.compress(places, backend.sparse([grads[at] for at in places])))
+
+
+def densify(backend: Backend, group: ParamGroup, grads: Sequence[Array]) -> list[Array]:
+    """Return a group's gradients, with zeros in the rows that sparse ones leave out."""
+    dense = list(grads)
+    for at in _sparse_places(backend, grads):
+        state = group.parameters[at]
+        rows, values = _rows(backend, state, grads[at])
+        spec = Spec(backend.spec(state.param).shape, backend.spec(values).dtype)
+        dense[at] = backend.empty(spec, values)
+        backend.assign(dense[at], backend.xp.zeros((), dtype=backend.xp.float32))
+        backend.put_rows(dense[at], rows, values)
     return dense
 
 
-def excerpt(
-    backend: Backend, rule: Rule, slot: ParamState, grad: Array
+class Excerpts(NamedTuple):
+    """Copies of the rows that a lazy group's sparse gradients name, as a group of its own."""
+
+    group: ParamGroup
+    grads: list[Array]
+    others: list[Array]  # the gradients of the whole group, with None for the sparse ones
+    put_back: Callable[[], None]
+
+
+def take_excerpts(
+    backend: Backend,
+    group: ParamGroup,
+    grads: Sequence[Array],
+    prepare: Callable[[ParamState, ParamGroup], None],
+) -> Excerpts | None:
+    """Return None if no gradient is sparse. `prepare` gives a parameter its state."""
+    others, taken = list(grads), []
+    for at in _sparse_places(backend, grads):
+        prepare(group.parameters[at], group)
+        taken.append(_excerpt(backend, group.rule, group.parameters[at], grads[at]))
+        others[at] = None
+    if not taken:
+        return None
+    parts, rows, hand_back = _pool(backend, [x[0] for x in taken], [x[1] for x in taken])
+
+    def put_back() -> None:
+        hand_back()
+        for _, _, put_rows in taken:
+            put_rows()
+
+    return Excerpts(group.like(group.rule, parts), rows, others, put_back)
+
+
+def _excerpt(
+    backend: Backend, rule: Rule, state: ParamState, grad: Array
 ) -> tuple[ParamState, Array, Callable[[], None]]:
-    """Return a slot of just the rows seen, their gradient, and a function that puts them back."""
-    if not traits(rule, backend.spec(slot.param)).elementwise:
+    """Return the state of just the rows seen, their gradient, and what puts them back."""
+    if not traits(rule, backend.spec(state.param)).elementwise:
         raise ValueError(
             f"'sparse': 'lazy' needs an elementwise rule, but {rule.name} relates the rows of "
-            f"parameter {slot.name!r} to each other. Remove the setting from its group."
+            f"parameter {state.name!r} to each other. Remove the setting from its group."
         )
-    rows, values = _rows(backend, slot, grad)
-    if isinstance(rows, tuple) and slot.precision.state_dtype == "int8":
+    rows, values = _rows(backend, state, grad)
+    if isinstance(rows, tuple) and state.precision.state_dtype == "int8":
         raise ValueError(
-            f"The sparse gradient of parameter {slot.name!r} has single elements, and int8 state "
+            f"The sparse gradient of parameter {state.name!r} has single elements, and int8 state "
             "is updated lazily by whole rows. Give its group state_dtype='bfloat16'."
         )
-    check_divisible(backend, slot, "a lazy update takes some of its rows")
+    check_divisible(backend, state, "a lazy update takes some of its rows")
     part = replace(
-        slot,
+        state,
         is_part=True,
-        param=backend.take_rows(slot.param, rows),
-        arrays={key: backend.take_rows(array, rows) for key, array in slot.arrays.items()},
-        master=None if slot.master is None else backend.take_rows(slot.master, rows),
+        param=backend.take_rows(state.param, rows),
+        arrays={key: backend.take_rows(array, rows) for key, array in state.arrays.items()},
+        master=None if state.master is None else backend.take_rows(state.master, rows),
     )
 
     def put_back() -> None:
-        backend.put_rows(slot.param, rows, part.param)
-        if slot.master is not None:
-            backend.put_rows(slot.master, rows, part.master)
-        for key, array in slot.arrays.items():
+        backend.put_rows(state.param, rows, part.param)
+        if state.master is not None:
+            backend.put_rows(state.master, rows, part.master)
+        for key, array in state.arrays.items():
             backend.put_rows(array, rows, part.arrays[key])
-        slot.step, slot.scalars = part.step, part.scalars
+        state.step, state.scalars = part.step, part.scalars
 
     return part, values, put_back
 
 
-def pool(
+def _pool(
     backend: Backend, parts: list[ParamState], grads: list[Array]
 ) -> tuple[list[ParamState], list[Array], Callable[[], None]]:
     """Join small excerpts that are alike: checking each would cost more than updating it.
@@ -86,20 +132,20 @@ def pool(
         pooled = math.prod(shape) < _WORTH_POOLING and not part.precision.is_random
         alike[key if pooled else part].append((part, tensors))
 
-    slots, values, followers = [], [], []
-    for members in alike.values():
-        group, columns = [part for part, _ in members], zip(*(t for _, t in members), strict=True)
+    states, values, followers = [], [], []
+    for entries in alike.values():
+        group, columns = [part for part, _ in entries], zip(*(t for _, t in entries), strict=True)
         joined = list(filter(None, map(backend.join_rows, columns))) if len(group) > 1 else []
         if not joined:
-            slots += group
-            values += [tensors[0] for _, tensors in members]
+            states += group
+            values += [tensors[0] for _, tensors in entries]
             continue
         whole = replace(group[0])
         rows = zip(*((tensor, *views) for tensor, views in joined[1:]), strict=True)
-        for slot, (param, *rest) in zip((whole, *group), rows, strict=True):
-            slot.param, slot.arrays = param, dict(zip(slot.arrays, rest, strict=False))
-            slot.master = None if slot.master is None else rest[-1]
-        slots.append(whole)
+        for state, (param, *rest) in zip((whole, *group), rows, strict=True):
+            state.param, state.arrays = param, dict(zip(state.arrays, rest, strict=False))
+            state.master = None if state.master is None else rest[-1]
+        states.append(whole)
         values.append(joined[0][0])
         followers += [(part, whole) for part in group]
 
@@ -107,4 +153,17 @@ def pool(
         for part, whole in followers:
             part.step, part.scalars = whole.step, whole.scalars
 
-    return slots, values, hand_back
+    return states, values, hand_back
+
+
+def skipping_zeros(group: ParamGroup, any_rounding_bits: bool = False) -> ParamGroup:
+    """Return the group as lazy, if the rows that a sparse gradient lacks would not change.
+
+    With `any_rounding_bits`, the weights need not be rounded as a dense step would round them.
+    """
+    untouched = group.preprocessing == Preprocessing(loss_scale=group.preprocessing.loss_scale)
+    lazy = untouched and group.rule._ignores_zeros()
+    # Rows that are taken out draw other random bits, and may not be whole blocks.
+    obstacle = "precision.is_compact" if any_rounding_bits else "precision.is_random"
+    lazy = lazy and not any(map(attrgetter(obstacle), group.parameters))
+    return replace(group, lazy=True) if lazy else group

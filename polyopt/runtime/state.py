@@ -1,4 +1,4 @@
-"""A parameter together with its optimizer state."""
+"""Allocate, start and convert the state of a live parameter, in its framework's tensors."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,16 @@ import numpy as np
 
 from polyopt.compiler.compaction import compact_dtypes
 from polyopt.errors import listing
-from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape, Spec, numpy_dtype, working_dtype
+from polyopt.model.arrays import (
+    FLOAT_SIZES,
+    NumpyArray,
+    Shape,
+    Spec,
+    is_half,
+    numpy_dtype,
+    working_dtype,
+)
+from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import FRUGAL_NUMPY, StateLayout, first_state, state_layout
 from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape, has_whole_rows, widened
 from polyopt.model.state import COUNT, ParamState
@@ -14,75 +23,75 @@ from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import FREED, HOST, Backend
 
 
-def trainable_spec(backend: Backend, slot: ParamState) -> Spec:
-    stored = backend.spec(slot.param)
+def trainable_spec(backend: Backend, state: ParamState) -> Spec:
+    stored = backend.spec(state.param)
     if stored.dtype not in FLOAT_SIZES:
         raise TypeError(
-            f"Parameter {slot.name!r} must be one of {', '.join(FLOAT_SIZES)}, but is "
+            f"Parameter {state.name!r} must be one of {', '.join(FLOAT_SIZES)}, but is "
             f"{stored.dtype}. Cast it, or leave it out of the optimizer."
         )
     return stored
 
 
-def stored_layout(backend: Backend, slot: ParamState, rule: Rule) -> StateLayout:
-    """Return the state that `rule` keeps for a slot, with the shapes in which it is stored."""
-    return state_layout(rule, trainable_spec(backend, slot), slot.transposed)
+def stored_layout(backend: Backend, state: ParamState, rule: Rule) -> StateLayout:
+    """Return the state that `rule` keeps for a parameter, with the shapes in which it is stored."""
+    return state_layout(rule, trainable_spec(backend, state), state.transposed)
 
 
-def compact_specs(backend: Backend, slot: ParamState, rule: Rule) -> dict[str, Spec]:
-    """Return the tensors that are to hold a slot's compact state. Raise if the rule cannot be."""
-    if not slot.precision.is_compact:
+def compact_specs(backend: Backend, state: ParamState, rule: Rule) -> dict[str, Spec]:
+    """Return the tensors for a parameter's compact state. Raise if the rule cannot bear it."""
+    if not state.precision.is_compact:
         return {}
-    stored = trainable_spec(backend, slot)
-    seen = slot.seen(stored)
-    dtypes = compact_dtypes(rule, seen, slot.precision.state_dtype, slot.name)
+    stored = trainable_spec(backend, state)
+    seen = state.seen(stored)
+    dtypes = compact_dtypes(rule, seen, state.precision.state_dtype, state.name)
     return {
         key: Spec(coded_shape(seen.shape) if dtype in CODES else stored.shape, dtype)
         for key, dtype in dtypes.items()
     }
 
 
-def check_divisible(backend: Backend, slot: ParamState, because: str) -> None:
-    """Raise unless a slot's state can be divided along the parameter's first axis."""
-    shape = backend.spec(slot.param).shape
-    in_blocks = any(backend.spec(each).dtype in CODES for each in slot.arrays.values())
-    if in_blocks and (slot.transposed or not has_whole_rows(shape)):
+def check_divisible(backend: Backend, state: ParamState, because: str) -> None:
+    """Raise unless a parameter's state can be divided along the parameter's first axis."""
+    shape = backend.spec(state.param).shape
+    in_blocks = any(backend.spec(each).dtype in CODES for each in state.arrays.values())
+    if in_blocks and (state.transposed or not has_whole_rows(shape)):
         raise ValueError(
-            f"With int8 state, each row of parameter {slot.name!r} must have a multiple of {BLOCK} "
-            f"elements, since {because}. Its shape is {shape}. Give its group "
+            f"With int8 state, each row of parameter {state.name!r} must have a multiple of "
+            f"{BLOCK} elements, since {because}. Its shape is {shape}. Give its group "
             "state_dtype='bfloat16'. Nothing was updated."
         )
 
 
-def read_state(backend: Backend, slot: ParamState, tensor: Array) -> NumpyArray:
-    """Return the values of a state tensor, for reading at once. Codes are widened."""
+def read_state(backend: Backend, state: ParamState, tensor: Array) -> NumpyArray:
+    """Return the values of a state tensor, for reading at once. Codes are upcast."""
     array = backend.borrow(tensor)
     if array.dtype.name not in CODES:
         return array
-    values = widened(array, slot.seen(backend.spec(slot.param)).shape)
-    return values.T if slot.transposed else values
+    values = widened(array, state.seen(backend.spec(state.param)).shape)
+    return values.T if state.transposed else values
 
 
-def write_state(backend: Backend, slot: ParamState, tensor: Array, values: NumpyArray) -> None:
+def write_state(backend: Backend, state: ParamState, tensor: Array, values: NumpyArray) -> None:
     """Fill a state tensor with values that are laid out as `read_state` gives them."""
     shape, dtype = backend.spec(tensor)
     if dtype in CODES:
-        values = coded(values.T if slot.transposed else values, dtype)
+        values = coded(values.T if state.transposed else values, dtype)
     backend.write(tensor, values.reshape(shape))
 
 
 def start(
-    backend: Backend, slot: ParamState, rule: Rule, state_follows_param: bool = False
+    backend: Backend, state: ParamState, rule: Rule, state_follows_param: bool = False
 ) -> None:
-    """Give a slot the rule's first state, in the arrays that it has or in new ones."""
-    layout = stored_layout(backend, slot, rule)
-    source = backend.view(slot.param if slot.master is None else slot.master)
+    """Give a parameter the rule's first state, in the arrays that it has or in new ones."""
+    layout = stored_layout(backend, state, rule)
+    source = backend.view(state.param if state.master is None else state.master)
     dtype = working_dtype(source.dtype)
-    compact = compact_specs(backend, slot, rule)
+    compact = compact_specs(backend, state, rule)
     for key, spec in layout.arrays.items():
-        if key not in slot.arrays:
+        if key not in state.arrays:
             wanted = Spec(spec.shape, source.dtype) if state_follows_param else spec
-            slot.arrays[key] = backend.empty(compact.get(key, wanted), slot.param)
+            state.arrays[key] = backend.empty(compact.get(key, wanted), state.param)
 
     # On the host NumPy runs `init`, so that its result is the same in every framework.
     on_host = source.device == HOST
@@ -91,16 +100,16 @@ def start(
     elif on_host:
         xp, param = FRUGAL_NUMPY, source.numpy().astype(numpy_dtype(dtype), copy=False)
     else:
-        xp, param = backend.xp, slot.param if slot.master is None else slot.master
+        xp, param = backend.xp, state.param if state.master is None else state.master
         param = backend.for_rule(xp.astype(backend.operand(param), getattr(xp, dtype)))
-    if slot.transposed:
+    if state.transposed:
         param = xp.matrix_transpose(param)
     with np.errstate(all="ignore"):
         arrays, scalars = first_state(rule, xp, param)
     for key, value in arrays.items():
-        if slot.transposed and tuple(value.shape) == tuple(param.shape):
+        if state.transposed and tuple(value.shape) == tuple(param.shape):
             value = xp.matrix_transpose(value)
-        target = slot.arrays[key]
+        target = state.arrays[key]
         if backend.spec(target).dtype in CODES:  # Such state does not follow from the weights.
             ones = np.broadcast_to(np.ones((), dtype), tuple(param.shape))
             first = first_state(rule, FRUGAL_NUMPY, ones)[0][key]
@@ -109,63 +118,65 @@ def start(
             continue
         value = xp.reshape(value, backend.spec(target).shape)
         (backend.write if on_host else backend.assign)(target, value)
-    slot.step, slot.started, slot.scalars = 0, True, scalars
-    slot.counters = {}
+    state.step, state.started, state.scalars = 0, True, scalars
+    state.counters = {}
 
 
-def check_state_keys(slot: ParamState, rule: Rule, layout: StateLayout) -> None:
-    """Raise if an option was changed to a value that needs state which the slot lacks."""
-    missing = (layout.arrays.keys() - slot.arrays.keys()) | (
-        set(layout.scalars) - dict(slot.scalars).keys()
+def check_state_keys(state: ParamState, rule: Rule, layout: StateLayout) -> None:
+    """Raise if an option was changed to a value that needs state which the parameter lacks."""
+    missing = (layout.arrays.keys() - state.arrays.keys()) | (
+        set(layout.scalars) - dict(state.scalars).keys()
     )
     if missing:
         raise ValueError(
             f"With its present options {rule.name} needs the state {listing(sorted(missing))}, "
-            f"which parameter {slot.name!r} has not kept so far. Restore the earlier options, or "
+            f"which parameter {state.name!r} has not kept so far. Restore the earlier options, or "
             "build a new optimizer."
         )
 
 
-def fill(backend: Backend, counter: Array, value: float) -> None:
+def _fill(backend: Backend, counter: Array, value: float) -> None:
     """Write a number without a copy from the host, which would wait."""
     device = getattr(counter, "device", None)
     backend.assign(counter, backend.xp.full((), value, dtype=counter.dtype, device=device))
 
 
-def make_counters(backend: Backend, slot: ParamState, float32_scalars: bool) -> bool:
-    """Give a slot the counters that it lacks. Return whether there were any."""
-    wide = "float32" if float32_scalars else backend.widest_float(slot.param)
+def make_counters(backend: Backend, state: ParamState, float32_scalars: bool) -> bool:
+    """Give a parameter the counters that it lacks. Return whether there were any."""
+    wide = "float32" if float32_scalars else backend.widest_float(state.param)
     missing = [
-        each for each in ((COUNT, slot.step), *slot.scalars.items()) if each[0] not in slot.counters
+        each
+        for each in ((COUNT, state.step), *state.scalars.items())
+        if each[0] not in state.counters
     ]
     for key, value in missing:
-        counter = backend.empty(Spec((), "float32" if key == COUNT else wide), slot.param)
-        fill(backend, counter, value)
-        slot.counters = slot.counters | {key: counter}
+        counter = backend.empty(Spec((), "float32" if key == COUNT else wide), state.param)
+        _fill(backend, counter, value)
+        state.counters = state.counters | {key: counter}
     return bool(missing)
 
 
-def read_counters(backend: Backend, slots: Iterable[ParamState]) -> None:
-    for slot in slots:
-        values = {key: float(backend.borrow(each).item()) for key, each in slot.counters.items()}
-        slot.step = int(values.get(COUNT, slot.step))
-        slot.scalars = {key: values.get(key, value) for key, value in slot.scalars.items()}
+def read_counters(backend: Backend, states: Iterable[ParamState]) -> None:
+    for state in states:
+        values = {key: float(backend.borrow(each).item()) for key, each in state.counters.items()}
+        state.step = int(values.get(COUNT, state.step))
+        state.scalars = {key: values.get(key, value) for key, value in state.scalars.items()}
 
 
-def write_counters(backend: Backend, slots: Iterable[ParamState]) -> None:
-    for slot in slots:
-        for key, value in ((COUNT, slot.step), *slot.scalars.items()):
-            if key in slot.counters:
-                fill(backend, slot.counters[key], value)
+def write_counters(backend: Backend, states: Iterable[ParamState]) -> None:
+    for state in states:
+        for key, value in ((COUNT, state.step), *state.scalars.items()):
+            if key in state.counters:
+                _fill(backend, state.counters[key], value)
 
 
 def follow_parameter(
-    backend: Backend, slot: ParamState, rule: Rule, state_follows_param: bool
+    backend: Backend, state: ParamState, rule: Rule, state_follows_param: bool
 ) -> int:
-    """Return how many of the slot's tensors were replaced or dropped."""
-    layout, compact = stored_layout(backend, slot, rule), compact_specs(backend, slot, rule)
+    """Return how many of the parameter's tensors were replaced or dropped."""
+    layout, compact = stored_layout(backend, state, rule), compact_specs(backend, state, rule)
     changes = 0
-    param = backend.view(slot.param)
+    param = backend.view(state.param)
 
     def brought(tensor: Array, dtype: str, shape: Shape | None = None) -> Array:
         nonlocal changes
@@ -174,32 +185,71 @@ def follow_parameter(
             return tensor
         if view.device.endswith(FREED) or param.device.endswith(FREED):
             raise ValueError(
-                f"The storage of parameter {slot.name!r}, or of its state, has been freed. "
+                f"The storage of parameter {state.name!r}, or of its state, has been freed. "
                 "Bring it back before stepping. Nothing was updated."
             )
-        moved = backend.empty(Spec(shape or view.shape, dtype), slot.param)
+        moved = backend.empty(Spec(shape or view.shape, dtype), state.param)
         if view.dtype == dtype:
             backend.write(moved, backend.borrow(tensor))
         else:
-            write_state(backend, slot, moved, read_state(backend, slot, tensor))
+            write_state(backend, state, moved, read_state(backend, state, tensor))
         changes += 1
         return moved
 
-    if backend.is_plain(slot.param):  # A distributed tensor's counts lie beside its shard.
-        slot.counters = {key: brought(x, backend.spec(x).dtype) for key, x in slot.counters.items()}
-    for key in layout.arrays.keys() & slot.arrays.keys():
-        dtype, wanted = backend.spec(slot.arrays[key]).dtype, layout.arrays[key].dtype
+    if backend.is_plain(state.param):  # A distributed tensor's counts lie beside its shard.
+        state.counters = {
+            key: brought(x, backend.spec(x).dtype) for key, x in state.counters.items()
+        }
+    for key in layout.arrays.keys() & state.arrays.keys():
+        dtype, wanted = backend.spec(state.arrays[key]).dtype, layout.arrays[key].dtype
         spec = compact.get(key, layout.arrays[key])
         # bfloat16 that is not the parameter's own type is left from an earlier `state_dtype`.
         stale = dtype != param.dtype if state_follows_param else dtype == "bfloat16"
         if key in compact or dtype in CODES:
-            slot.arrays[key] = brought(slot.arrays[key], spec.dtype, spec.shape)
+            state.arrays[key] = brought(state.arrays[key], spec.dtype, spec.shape)
         else:
             fits = working_dtype(dtype) == wanted and not stale
-            slot.arrays[key] = brought(slot.arrays[key], dtype if fits else wanted)
-    if slot.master is not None and working_dtype(param.dtype) == param.dtype:
-        slot.master = None
+            state.arrays[key] = brought(state.arrays[key], dtype if fits else wanted)
+    if state.master is not None and working_dtype(param.dtype) == param.dtype:
+        state.master = None
         changes += 1
-    elif slot.master is not None:
-        slot.master = brought(slot.master, "float32")
+    elif state.master is not None:
+        state.master = brought(state.master, "float32")
+    return changes
+
+
+def check_compaction(backend: Backend, groups: Iterable[ParamGroup]) -> None:
+    """Raise now, and not at the first step, if a rule cannot bear its `state_dtype`."""
+    for group in groups:
+        for state in group.parameters:
+            if state.precision.is_compact and backend.spec(state.param).dtype in FLOAT_SIZES:
+                compact_specs(backend, state, group.rule)
+
+
+def write_learning_rate(backend: Backend, cell: Array, group: ParamGroup) -> None:
+    """Put a group's learning rate where its kernels read it."""
+    lr = group.lr_tensor
+    if lr is None:
+        _fill(backend, cell, group.rule.lr)
+    else:
+        backend.assign(cell, backend.xp.reshape(lr, ()) if lr.ndim else lr)
+
+
+def ensure_state(
+    backend: Backend, state: ParamState, rule: Rule, master_weights: bool, state_follows_param: bool
+) -> int:
+    """See that a parameter has the state that a rule needs. Return 0 if it kept all its tensors."""
+    layout = stored_layout(backend, state, rule)
+    changes = 0 if state.is_part else follow_parameter(backend, state, rule, state_follows_param)
+    spec = backend.spec(state.param)
+    if master_weights and is_half(spec.dtype) and (state.master is None or not state.started):
+        if state.master is None:
+            state.master = backend.empty(Spec(spec.shape, "float32"), state.param)
+            changes += 1
+        backend.assign(state.master, state.param)
+    stateless = not (state.arrays or state.scalars)
+    if not state.started or (stateless and any(layout)):
+        start(backend, state, rule, state_follows_param)
+        changes += 1
+    check_state_keys(state, rule, layout)
     return changes

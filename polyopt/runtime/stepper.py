@@ -1,62 +1,88 @@
-"""Check a step, keep its counts and master weights, and have the engines take it."""
+"""Take a step: check everything, build the jobs, and only then run them and advance the counts."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from polyopt.compiler.step import Method
-from polyopt.model.arrays import Spec, is_half
-from polyopt.model.groups import ParamGroup
+from polyopt.model.groups import ParamGroup, Work
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
-from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of
+from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of, with_loss_scale
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.batch import Work, scaled, skipping_zeros
-from polyopt.runtime.clipping import GlobalNorm, checked_max_norm
-from polyopt.runtime.dispatch import Dispatcher, Engine, Job
-from polyopt.runtime.executors.fused import refuse_capture
-from polyopt.runtime.executors.rows import RowStepper
-from polyopt.runtime.plan import CheckedTensors, EntangledError, presence
+from polyopt.runtime.executors.fused import Launch, refuse_capture
+from polyopt.runtime.executors.rows import row_jobs
+from polyopt.runtime.jobs import Job, JobBuilder
+from polyopt.runtime.norm import GlobalNorm, checked_max_norm
+from polyopt.runtime.plan import CheckedTensors, Gradients, Plan, Stage, presence
 from polyopt.runtime.precision import Precisions
-from polyopt.runtime.routes import NeedsHostError
-from polyopt.runtime.sharing import Sharing, sharing_slots
-from polyopt.runtime.sparse import densify, excerpt, pool
+from polyopt.runtime.routes import Task
+from polyopt.runtime.select import Engine, EngineChoice
+from polyopt.runtime.shared_sums import (
+    by_algorithm,
+    check_can_share,
+    newest_shared,
+    next_shared,
+    share,
+)
+from polyopt.runtime.sparse import densify, skipping_zeros, take_excerpts
 from polyopt.runtime.state import (
-    check_state_keys,
-    follow_parameter,
+    ensure_state,
     make_counters,
     read_counters,
-    start,
-    stored_layout,
     write_counters,
+    write_learning_rate,
 )
 from polyopt.runtime.unsafe import StepLock
 
 
 @dataclasses.dataclass
 class _Draft:
-    """A step that is checked, and not yet written."""
+    """A step, or a part of one, that is checked and not yet written."""
 
-    method: Method
-    guard: Guard | None
     jobs: list[Job] = dataclasses.field(default_factory=list)
-    kept: list[CheckedTensors] = dataclasses.field(default_factory=list)  # for the next step
     read: list[object] = dataclasses.field(default_factory=list)  # Kernels hold only addresses.
     written: list[Array] = dataclasses.field(default_factory=list)
     afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    conflict: str | None = None  # why its groups cannot be stepped together
+
+    def add(self, later: "_Draft") -> None:
+        self.jobs += later.jobs
+        self.read += later.read
+        self.written += later.written
+        self.afterwards += later.afterwards
+
+
+@dataclasses.dataclass
+class _Request:
+    """What is asked of one step, and how to take back what drafting it has changed."""
+
+    method: Method
+    guard: Guard | None
+    clipped: bool
     undo: list[tuple[ParamState, ParamState]] = dataclasses.field(default_factory=list)
-    # Where slots stood before an earlier batch of this step was taken to have moved them.
+    # Where parameters stood before an earlier group of this step was taken to have moved them.
     rewind: list[tuple[ParamState, int, Scalars]] = dataclasses.field(default_factory=list)
 
 
 class Stepper(Precisions):
-    """Steps batches of slots. Everything is checked before anything is written."""
+    """Steps groups of parameters. Everything is checked before anything is written.
+
+    Args:
+        backend: The framework's tensors.
+        engine: "auto", "fused", "foreach" or "eager".
+        threads: The most threads for the fused engine, or None for the framework's number.
+        max_grad_norm: The limit on the norm of all gradients together, or None.
+        precision: That of groups which do not state their own.
+        master_weights: Whether half-precision parameters get float32 copies.
+        state_follows_param: Whether their state has half precision too, as in some native classes.
+        float32_scalars: Whether to round scalar state as native checkpoints do, which makes
+            resuming from those exact.
+    """
 
     def __init__(
         self,
@@ -70,80 +96,48 @@ class Stepper(Precisions):
         state_follows_param: bool = False,
         float32_scalars: bool = False,
     ):
-        self.backend = backend
-        self.dispatcher = self.engine_choice = Dispatcher(backend, engine, threads)
-        self.lock = StepLock()  # held by whatever changes or reads the slots
-        self.evaluating = False
-        self.precision = precision
+        self.backend, self.precision, self.master_weights = backend, precision, master_weights
+        self.state_follows_param, self.float32_scalars = state_follows_param, float32_scalars
+        self.engine_choice = EngineChoice(backend, engine, threads, partial(_try_engine, backend))
         self.max_grad_norm = checked_max_norm(max_grad_norm)
-        self._clipping = GlobalNorm(self.dispatcher)
-        # Some native classes keep half-precision state for half-precision parameters.
-        self.state_follows_param = state_follows_param
-        # Native checkpoints hold scalar state in float32. Keeping it so makes resuming exact.
-        self.float32_scalars = float32_scalars
-        self.master_weights = master_weights
-        self.allocations = 0  # grows whenever a slot is given new arrays
+        self.lock = StepLock()  # It is held by whatever changes or reads the state.
+        self.evaluating = False
         self.engines: tuple[str, ...] = ()  # those that took the last step
-        self._checked: list[CheckedTensors] = []
-        self._rows = RowStepper(self.dispatcher)
-        self._sharing: Sharing | None = None
-        self._in_turn = False  # whether batches share memory, and so cannot share a kernel's call
-        self._on_host: set[type[Rule]] = set()  # rules that cannot do with counters
+        self.last_norm = GlobalNorm()
         self.pending_skip: PendingSkip | None = None
+        self._plan = Plan(backend)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self.synchronize()
-        # The first two hold pointers, and the groups are read again.
-        return vars(self) | {"_checked": [], "_sharing": None, "_grouped": None}
+    @property
+    def allocations(self) -> int:
+        """A number that grows whenever a parameter is given other tensors."""
+        return self._plan.revision
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "exclusive" not in state:  # Version 0.1.0 pickled fewer attributes.
-            old = state["dispatcher"]
-            fresh = vars(Stepper(state["backend"], old.engine, old.threads))
-            state = fresh | {
-                key: state[key] for key in fresh.keys() & state.keys() - {"dispatcher"}
-            }
-        unclipped = {"max_grad_norm": None, "_clipping": GlobalNorm(state["dispatcher"])}
-        vars(self).update(unclipped | {"precision": FULL_PRECISION, "_sharing": None} | state)
+    @allocations.setter
+    def allocations(self, revision: int) -> None:
+        self._plan.revision = revision
 
     @property
     def grad_norm(self) -> float | None:
         """The norm that the last step measured, if it clipped. This may wait for the device."""
         with self.lock:
-            norm = None if self.max_grad_norm is None else self._clipping.norm
+            norm = None if self.max_grad_norm is None else self.last_norm.value
             if norm is None or type(norm) is float:
                 return norm
             return float(self.backend.borrow(norm).item())
 
     def invalidate_plan(self) -> None:
-        """Call this after replacing a slot's tensors, as opposed to writing into them."""
-        self._checked, self._rows, self._in_turn = [], RowStepper(self.dispatcher), False
-        self.dispatcher.scratch.forget_state()
-        self._sharing = None
-        self.allocations += 1
+        """Call this after replacing a parameter's tensors, as opposed to writing into them."""
+        self._plan.invalidate()
 
-    def prepare_state(self, slot: ParamState, rule: Rule) -> None:
-        """See that a slot has the state that `rule` needs."""
-        if slot.sharding:  # Its whole has been seen to, and the rule may go by that shape.
+    def prepare_state(self, state: ParamState, rule: Rule) -> None:
+        """See that a parameter has the state that `rule` needs."""
+        if state.sharding:  # Its whole has been seen to, and the rule may go by that shape.
             return
-        backend = self.backend
-        layout = stored_layout(backend, slot, rule)
-        if not slot.is_part:
-            self.follow_cast(slot)
-            self.allocations += follow_parameter(backend, slot, rule, self.state_follows_param)
-        spec = backend.spec(slot.param)
-        if self.master_weights and is_half(spec.dtype):
-            if slot.master is None:
-                slot.master = backend.empty(Spec(spec.shape, "float32"), slot.param)
-                backend.assign(slot.master, slot.param)
-                self.allocations += 1
-            elif not slot.started:
-                backend.assign(slot.master, slot.param)
-        stateless = not (slot.arrays or slot.scalars)
-        if not slot.started or (stateless and any(layout)):
-            start(backend, slot, rule, self.state_follows_param)
-            self.allocations += 1
-        check_state_keys(slot, rule, layout)
+        if not state.is_part:
+            self.follow_cast(state)
+        self._plan.revision += ensure_state(
+            self.backend, state, rule, self.master_weights, self.state_follows_param
+        )
 
     def step(
         self,
@@ -151,7 +145,7 @@ class Stepper(Precisions):
         scaling: LossScale | None = None,
         whole: Work | None = None,
     ) -> None:
-        """Update each batch from its gradients. A gradient of None skips its slot.
+        """Update each group from its gradients. A gradient of None skips its parameter.
 
         After a step with `scaling`, call `synchronize` before reading a count or scalar state.
         If `work` is a part of a step, or holds shards, clipping goes by the norm of `whole`.
@@ -161,10 +155,7 @@ class Stepper(Precisions):
             self.synchronize()
             work = list(work)
             if self.max_grad_norm is None:
-                self._clipping.norm = None
-            else:
-                factor_for = self._clipping.factor_for
-                work = [(replace(batch, factor_for=factor_for), given) for batch, given in work]
+                self.last_norm.value = None
             if scaling is None:
                 self._run(work, "update", whole=whole)
             else:
@@ -182,68 +173,63 @@ class Stepper(Precisions):
                     self.pending_skip.synchronize()
                     self.pending_skip = None
 
-    def read_counters(self, slots: Iterable[ParamState]) -> None:
+    def read_counters(self, states: Iterable[ParamState]) -> None:
         """Bring counts and scalar state up to date where the device keeps them. This waits."""
-        read_counters(self.backend, [slot for slot in slots if slot.counters])
+        read_counters(self.backend, [state for state in states if state.counters])
 
-    def _step_scaled(self, work: Work, scaling: LossScale, whole: Work | None) -> None:
-        backend = self.backend
-        pairs = [
-            pair for batch, given in work for pair in zip(batch.parameters, given, strict=True)
-        ]
-        # Kernels can leave their own work undone, but not new state or the copying of rows.
-        started = all(slot.started for slot, grad in pairs if grad is not None)
-        dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
-        guard = guard_of(backend, scaling) if started and dense else None
-        if (guard and self._run(work, "update", guard, whole)) or backend.read(scaling.skip).item():
-            return
-        scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
-        work, whole = (
-            [(scaled(b, scale), given) for b, given in each] for each in (work, whole or work)
-        )
-        self._run(work, "update", whole=whole)
-
-    def switch(self, batches: Iterable[ParamGroup], evaluating: bool) -> None:
+    def switch(self, groups: Iterable[ParamGroup], evaluating: bool) -> None:
         """Put the weights for evaluation, or for training, into the parameters."""
         with self.lock:
             if evaluating == self.evaluating:
                 return
             self.synchronize()
-            method: Method = "to_eval" if evaluating else "to_train"
             work = []
-            for rule, slots in ((each.rule, each.parameters) for each in batches):
-                if has_two_sets_of_weights(rule):
-                    self.read_counters(slots)
-                    work.append(
-                        (ParamGroup(rule, slots), [s.param if s.step else None for s in slots])
-                    )
-            self._run(work, method)
+            for group in groups:
+                if has_two_sets_of_weights(group.rule):
+                    self.read_counters(group.parameters)
+                    stand_ins = [x.param if x.step else None for x in group.parameters]
+                    work.append((ParamGroup(group.rule, group.parameters), stand_ins))
+            self._run(work, "to_eval" if evaluating else "to_train")
             self.evaluating = evaluating
+
+    def _step_scaled(self, work: Work, scaling: LossScale, whole: Work | None) -> None:
+        """Leave unscaling and skipping to the kernels if they can do it, and else wait for both."""
+        backend = self.backend
+        pairs = [
+            pair for group, given in work for pair in zip(group.parameters, given, strict=True)
+        ]
+        # Kernels can leave their own work undone, but not new state or the copying of rows.
+        started = all(state.started for state, grad in pairs if grad is not None)
+        dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
+        shared = any(group.rule.init_shared() for group, _ in work)
+        guard = guard_of(backend, scaling) if started and dense and not shared else None
+        if (guard and self._run(work, "update", guard, whole)) or backend.read(scaling.skip).item():
+            return
+        scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
+        self._run(
+            with_loss_scale(work, scale), "update", whole=with_loss_scale(whole or work, scale)
+        )
 
     def _run(
         self, work: Work, method: Method, guard: Guard | None = None, whole: Work | None = None
     ) -> bool:
-        """Return False, with nothing stepped, if some job cannot heed the guard."""
-        sharing = method == "update" and [x for x in work if x[0].rule.init_shared()]
-        if sharing and guard:
-            return False
-        with self.backend.stepping():
-            if sharing:
-                draft = self._draft_in_phases(work, sharing, whole or work)
-            else:
-                draft = self._draft(work, method, guard, whole or work)
+        """Return False, with nothing stepped, if a job could not skip on `found_inf`."""
+        backend = self.backend
+        request = _Request(method, guard, method == "update" and self.max_grad_norm is not None)
+        with backend.stepping():
+            draft = self._draft_or_undo(request, work, whole or work)
             jobs = draft.jobs
             if guard:
                 if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
                     return False
-                stepped = (slot for job in jobs for each in job.progress for slot in each.slots)
-                if hosted := [slot for slot in stepped if not slot.counters]:
-                    self.pending_skip = PendingSkip(self.backend, guard, hosted)
+                stepped = (x for job in jobs for each in job.progress for x in each.states)
+                if hosted := [state for state in stepped if not state.counters]:
+                    self.pending_skip = PendingSkip(backend, guard, hosted)
             for job in jobs:
                 self._advance(job, job.run())
-            if self.backend.is_capturing():
-                self.dispatcher.scratch.keep_for_graph(jobs)
-            self.backend.mark_written(draft.written)
+            if backend.is_capturing():
+                self._plan.scratch.keep_for_graph(jobs)
+            backend.mark_written(draft.written)
             for finish in draft.afterwards:
                 finish()
         if method == "update":
@@ -251,191 +237,212 @@ class Stepper(Precisions):
         return True
 
     def _advance(self, job: Job, found: Scalars | None = None) -> None:
-        for slots, step, scalars in job.progress:
+        for states, step, scalars in job.progress:
             scalars = found or scalars
             if scalars and self.float32_scalars:
                 scalars = {key: float(np.float32(value)) for key, value in scalars.items()}
-            for slot in slots:
-                slot.step = step
-                slot.scalars = scalars
+            for state in states:
+                state.step = step
+                state.scalars = scalars
 
-    def _draft_in_phases(self, work: Work, sharing: Work, whole: Work) -> _Draft:
-        """Draft a step whose numbers follow from sums over the `sharing` part of the work."""
-        if self._sharing is None:
-            inner = Stepper(self.backend, self.dispatcher.engine, self.dispatcher.threads)
-            self._sharing = Sharing(self.backend, inner.step)
-        phases, pairs = self._sharing, sharing_slots(sharing)
-        before, undo = [slot.scalars for _, slot in pairs], list[Any]()
-        try:
-            if not phases.is_current(pairs, self.allocations):
-                for batch, slot in pairs:
-                    self._prepare_undoably(slot, batch, undo)
-                phases.make_twins(pairs, self.allocations)
-            if self.max_grad_norm is not None:
-                self._clipping.job(whole, self.max_grad_norm, None).run()
-            phases.advance(sharing)
-            return self._draft(work, "update", None, None)
-        except BaseException:
-            self._undo(undo)
-            for (_, slot), scalars in zip(pairs, before, strict=True):
-                slot.scalars = scalars
-            raise
+    def _draft_or_undo(self, request: _Request, work: Work, whole: Work) -> _Draft:
+        """Check and allocate all that a step needs, or raise and leave the state as it was.
 
-    def _undo(self, undo: list[tuple[ParamState, ParamState]]) -> None:
-        for slot, before in reversed(undo):
-            for field in dataclasses.fields(ParamState):
-                setattr(slot, field.name, getattr(before, field.name))
-        self.invalidate_plan()
-
-    def _draft(self, work: Work, method: Method, guard: Guard | None, whole: Work | None) -> _Draft:
-        """Check and allocate all that a step needs, or raise and leave the slots as they were.
-
-        Without `whole`, the norm has been measured.
+        The stages are the gradient norm, the sums for shared state, and the update. The update's
+        numbers follow from those sums, so with shared state the first two run here.
         """
-        draft, in_turn = _Draft(method, guard), self._in_turn
+        sharing = [x for x in work if x[0].rule.init_shared()] if request.method == "update" else []
+        before = [(state, state.scalars) for group, _ in sharing for state in group.parameters]
         try:
-            try:
-                for part in [[each] for each in work] if in_turn else [work]:
-                    done = len(draft.jobs)
-                    self._add(draft, part)
-                    for job in draft.jobs[done:] if in_turn else ():
-                        slots = (slot for each in job.progress for slot in each.slots)
-                        draft.rewind += [(slot, slot.step, slot.scalars) for slot in slots]
-                        self._advance(job)
-                if method == "update" and self.max_grad_norm is not None and whole is not None:
-                    draft.jobs.insert(0, self._clipping.job(whole, self.max_grad_norm, guard))
-            finally:
-                for slot, step, scalars in reversed(draft.rewind):
-                    slot.step, slot.scalars = step, scalars
-        except BaseException as error:
-            self._undo(draft.undo)
-            if isinstance(error, NeedsHostError):
-                self._on_host.add(error.cls)
-            elif isinstance(error, EntangledError) and len(work) > 1 and not in_turn:
-                in_turn = True
-            else:
-                raise
-            self._in_turn = in_turn
-        else:
-            self._checked = draft.kept
-            return draft
-        return self._draft(work, method, guard, whole)
+            if sharing:
+                self._advance_shared_state(request, sharing, whole)
+            draft = self._draft(request, work)
+            if request.clipped and not sharing:
+                draft.jobs.insert(0, self._norm_job(whole, request.guard))
+        except BaseException:
+            for state, earlier in reversed(request.undo):
+                for field in dataclasses.fields(ParamState):
+                    setattr(state, field.name, getattr(earlier, field.name))
+            for state, scalars in before:
+                state.scalars = scalars
+            self.invalidate_plan()
+            raise
+        return draft
 
-    def _add(self, draft: _Draft, work: Work) -> None:
-        """Add batches that may share one call of each kernel."""
-        batches = [batch for batch, _ in work]
+    def _launch(self, guard: Guard | None) -> Launch:
+        return Launch(self.backend, self.engine_choice.threads or self.backend.threads(), guard)
+
+    def _norm_job(self, whole: Work, guard: Guard | None) -> Job:
+        assert self.max_grad_norm is not None
+        # Its kernels measure the gradients as they are, whatever the guard says.
+        launch = self._launch(None)
+        return self.last_norm.job(
+            self.engine_choice, self._plan, launch, whole, self.max_grad_norm, guard
+        )
+
+    def _advance_shared_state(self, request: _Request, work: Work, whole: Work) -> None:
+        """Give the new shared state to the parameters that have a gradient."""
+        for group, _ in work:
+            check_can_share(group)
+        if request.clipped:
+            self._norm_job(whole, None).run()
+        for number, part in enumerate(by_algorithm(work)):
+            groups = [group for group, _ in part]
+            grads = [grad for group, given in part for grad in densify(self.backend, group, given)]
+            if not any(present := presence(grads)):
+                continue
+            stage, shared = Stage(number, request.clipped, sums=True), newest_shared(part)
+            prepare = partial(self._prepare, request)
+            checked, found = self._plan.check(stage, groups, grads, present, prepare)
+            positions = itertools.compress(itertools.count(), present)
+            totals = {checked.states[at]: checked.totals[at] for at in positions}
+            share(totals, shared)
+            builder = JobBuilder(self.engine_choice, self._plan, self._launch(None), checked, found)
+            for job in builder.build(checked.tasks(groups, present, "shared_terms")):
+                job.run()
+            share(totals, next_shared(self.backend, groups, shared, totals))
+
+    def _draft(self, request: _Request, work: Work) -> _Draft:
+        """Groups share each kernel's call, unless they share memory. Then they go in turn."""
+        plan = self._plan
+        if not plan.in_turn:
+            draft = self._draft_together(request, work, turn=None)
+            if draft.conflict is None:
+                return draft
+            if len(work) == 1:
+                raise ValueError(draft.conflict)
+            plan.in_turn = True
+        draft = _Draft()
+        try:
+            for turn, each in enumerate(work):
+                part = self._draft_together(request, [each], turn)
+                if part.conflict:
+                    raise ValueError(part.conflict)
+                draft.add(part)
+                for job in part.jobs:  # A later turn may step the same parameters again.
+                    states = (state for each in job.progress for state in each.states)
+                    request.rewind += [(state, state.step, state.scalars) for state in states]
+                    self._advance(job)
+        finally:
+            for state, step, scalars in reversed(request.rewind):
+                state.step, state.scalars = step, scalars
+        return draft
+
+    def _draft_together(self, request: _Request, work: Work, turn: int | None) -> _Draft:
+        backend, plan, draft = self.backend, self._plan, _Draft()
+        groups = [group for group, _ in work]
         grads = list(itertools.chain.from_iterable([given for _, given in work]))
         present = presence(grads)
-        sparse = self.backend.sparse(list(itertools.compress(grads, present)))
-        if any(sparse) or self._on_host or self.dispatcher.engine == "eager":
-            batches = [
-                self._hosted(draft, skipping_zeros(each, self.chooses_rounding), given)
-                for each, given in work
-            ]
-            remaining = iter(self._add_rows(draft, batches, grads, sparse))
-            parts = [
-                (each, list(itertools.islice(remaining, len(each.parameters)))) for each in batches
-            ]
-            grads = [grad for part in parts for grad in self._dense(draft, *part)]
+        sparse = backend.sparse(list(itertools.compress(grads, present)))
+        if any(sparse):
+            work = [(skipping_zeros(x, self.chooses_rounding), given) for x, given in work]
+        if any(sparse) or plan.counts_on_host or self.engine_choice.engine == "eager":
+            groups = [self._with_host_counts(request, draft, *each) for each in work]
+        if any(sparse):
+            grads = self._add_sparse(request, draft, groups, grads, sparse, turn)
             present = presence(grads)
-        known = self._checked[len(draft.kept) :][:1]
-        checked = self._add_jobs(draft, batches, grads, present, *known)
-        draft.kept.append(checked)
+        stage, prepare = Stage(turn, request.clipped), partial(self._prepare, request)
+        checked, found = plan.check(stage, groups, grads, present, prepare)
+        draft.conflict = draft.conflict or found.conflict
+        if draft.conflict:
+            return draft
+        tasks = checked.tasks(groups, present, request.method)
+        if checked.lr_cells and (rules := self.engine_choice.need_host(tasks, checked.overlapping)):
+            plan.counts_on_host |= rules
+            return self._draft_together(request, work, turn)
+        self._add_jobs(request, draft, groups, checked, found, tasks)
         draft.written += itertools.compress(checked.params, present)
+        return draft
 
     def _add_jobs(
         self,
+        request: _Request,
         draft: _Draft,
-        batches: list[ParamGroup],
-        grads: list[Array],
-        present: list[bool],
-        checked: CheckedTensors | None = None,
-    ) -> CheckedTensors:
-        found = checked.locate(grads, present) if checked and checked.fits(batches) else None
-        if not (checked and found):
-            checked = checked if checked and checked.is_intact(batches) else None
-            pairs = [(batch, slot) for batch in batches for slot in batch.parameters]
-            for at, (batch, slot) in itertools.compress(enumerate(pairs), present):
-                if not checked or at not in checked.members:
-                    self._prepare_undoably(slot, batch, draft.undo)
-            checked = CheckedTensors(self.backend, batches, grads, checked)
-            found = checked.locate(grads, present)
-            assert found
-        if any(present):
-            how = draft.method, draft.guard, self.state_follows_param
-            draft.jobs += self.dispatcher.jobs(checked, batches, found, *how)
-            draft.read.append(found)
-        return checked
+        groups: Sequence[ParamGroup],
+        checked: CheckedTensors,
+        grads: Gradients,
+        tasks: Sequence[Task],
+    ) -> None:
+        if not tasks:
+            return
+        for (number, _), cell in checked.lr_cells.items():
+            write = partial(write_learning_rate, self.backend, cell, groups[number])
+            draft.jobs.append(Job(write, guarded=True))
+        launch, narrow = self._launch(request.guard), self.state_follows_param
+        builder = JobBuilder(self.engine_choice, self._plan, launch, checked, grads, narrow)
+        draft.jobs += builder.build(tasks)
+        draft.read.append(grads)
 
-    def _hosted(self, draft: _Draft, batch: ParamGroup, given: Sequence[Array]) -> ParamGroup:
-        """Return a batch without counters if it cannot use them. The host then waits for them."""
-        if not batch.uses_counters:
-            return batch
-        backend, rule = self.backend, batch.rule
-        rows = batch.lazy and any(backend.sparse([grad for grad in given if grad is not None]))
-        if not (rows or type(rule) in self._on_host or self.dispatcher.engine == "eager"):
-            return batch
+    def _with_host_counts(
+        self, request: _Request, draft: _Draft, group: ParamGroup, given: Sequence[Array]
+    ) -> ParamGroup:
+        """Return a group without counters if it cannot use them. The host then waits for them."""
+        if not group.uses_counters:
+            return group
+        backend, rule, states = self.backend, group.rule, group.parameters
+        rows = group.lazy and any(backend.sparse([grad for grad in given if grad is not None]))
+        eager = self.engine_choice.engine == "eager"
+        if not (rows or eager or type(rule) in self._plan.counts_on_host):
+            return group
         if backend.is_capturing():
             raise refuse_capture(rule.name)
-        if not any(slot is each[0] for each in draft.rewind for slot in batch.parameters):
-            self.read_counters(batch.parameters)
-        draft.afterwards.append(partial(write_counters, backend, batch.parameters))
-        if batch.lr_tensor is not None:
-            rule = with_options(rule, {"lr": float(backend.borrow(batch.lr_tensor).item())})
-        return replace(batch, rule=rule, counts_on_device=False, lr_tensor=None)
+        if {state for state, _, _ in request.rewind}.isdisjoint(states):
+            self.read_counters(states)
+        draft.afterwards.append(partial(write_counters, backend, states))
+        if group.lr_tensor is not None:
+            rule = with_options(rule, {"lr": float(backend.borrow(group.lr_tensor).item())})
+        return dataclasses.replace(group, rule=rule, counts_on_device=False, lr_tensor=None)
 
-    def _add_rows(
-        self, draft: _Draft, batches: list[ParamGroup], grads: list[Array], sparse: list[bool]
+    def _add_sparse(
+        self,
+        request: _Request,
+        draft: _Draft,
+        groups: list[ParamGroup],
+        grads: list[Array],
+        sparse: list[bool],
+        turn: int | None,
     ) -> list[Array]:
-        """Add the jobs that update rows in place, and return the gradients that are left."""
-        flags, lazy = iter(sparse), [batch.lazy for batch in batches for _ in batch.parameters]
-        chosen = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
-        if self._rows.allocations != self.allocations:  # A dense step may have replaced state.
-            self._rows = RowStepper(self.dispatcher)
-        prepare_state = partial(self._prepare_undoably, undo=draft.undo)
-        jobs = self._rows.jobs(batches, grads, chosen, prepare_state)
-        self._rows.allocations = self.allocations
-        if not jobs:
-            return grads
-        draft.jobs += jobs
-        draft.written += [
-            slot.param for job in jobs for each in job.progress for slot in each.slots
-        ]
-        return [None if taken else grad for grad, taken in zip(grads, chosen, strict=True)]
+        """Add the jobs of gradients that stay rows, and return the others as dense tensors."""
+        backend, plan, prepare = self.backend, self._plan, partial(self._prepare, request)
+        flags, lazy = iter(sparse), [group.lazy for group in groups for _ in group.parameters]
+        as_rows = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
+        if any(as_rows) and self.engine_choice.engine in ("auto", "fused"):
+            stage, launch = Stage(("rows", turn), request.clipped), self._launch(None)
+            jobs, draft.conflict = row_jobs(plan, stage, launch, groups, grads, as_rows, prepare)
+            if jobs or draft.conflict:
+                draft.jobs += jobs
+                stepped = (x for job in jobs for each in job.progress for x in each.states)
+                draft.written += [state.param for state in stepped]
+                grads = [None if taken else x for x, taken in zip(grads, as_rows, strict=True)]
+        remaining, dense = iter(grads), list[Array]()
+        for group in groups:
+            given = list(itertools.islice(remaining, len(group.parameters)))
+            if group.lazy and (excerpts := take_excerpts(backend, group, given, prepare)):
+                # Excerpts are new at every step, so the plan keeps nothing of them.
+                given, parts, rows = excerpts.others, [excerpts.group], excerpts.grads
+                checked = CheckedTensors(plan, Stage(None, request.clipped), parts, rows)
+                found = checked.locate(rows, presence(rows))
+                assert found
+                tasks = checked.tasks(parts, found.present, request.method)
+                self._add_jobs(request, draft, parts, checked, found, tasks)
+                draft.afterwards.insert(0, excerpts.put_back)
+            dense += densify(backend, group, given)
+        return dense
 
-    def _dense(self, draft: _Draft, batch: ParamGroup, given: Sequence[Array]) -> list[Array]:
-        """Return a batch's gradients as dense tensors, and add the jobs of those that stay rows.
-
-        Excerpts are new at every step, so they come apart from the slots whose checks can be kept.
-        """
-        grads, places = list(given), [at for at, grad in enumerate(given) if grad is not None]
-        excerpts: tuple[list[ParamState], list[Array]] = [], []
-        put_backs = []
-        for at in itertools.compress(places, self.backend.sparse([grads[at] for at in places])):
-            slot = batch.parameters[at]
-            if batch.lazy:
-                self._prepare_undoably(slot, batch, draft.undo)
-                part, values, put_back = excerpt(self.backend, batch.rule, slot, grads[at])
-                excerpts[0].append(part)
-                excerpts[1].append(values)
-                put_backs.append(put_back)
-                grads[at] = None
-            else:
-                grads[at] = densify(self.backend, slot, grads[at])
-        if put_backs:
-            parts, rows, hand_back = pool(self.backend, *excerpts)
-            draft.afterwards[:0] = [hand_back, *put_backs]
-            self._add_jobs(draft, [replace(batch, parameters=parts)], rows, presence(rows))
-        return grads
-
-    def _prepare_undoably(self, slot: ParamState, batch: ParamGroup, undo: list[Any]) -> None:
-        if batch.uses_counters and not slot.counters and self.backend.is_capturing():
+    def _prepare(self, request: _Request, state: ParamState, group: ParamGroup) -> None:
+        """Give a parameter the state that it lacks, in a way that can be undone."""
+        if group.uses_counters and not state.counters and self.backend.is_capturing():
             raise RuntimeError(
-                f"Parameter {slot.name!r} has no state on its device yet, and a CUDA graph would "
+                f"Parameter {state.name!r} has no state on its device yet, and a CUDA graph would "
                 "start it again at every replay. Take one step before capturing. Nothing was "
                 "updated."
             )
-        undo.append((slot, dataclasses.replace(slot, arrays=dict(slot.arrays))))
-        self.prepare_state(slot, batch.rule)
-        if batch.uses_counters:
-            self.allocations += make_counters(self.backend, slot, self.float32_scalars)
+        request.undo.append((state, state.copy()))
+        self.prepare_state(state, group.rule)
+        if group.uses_counters:
+            self._plan.revision += make_counters(self.backend, state, self.float32_scalars)
+
+
+def _try_engine(backend: Backend, engine: Engine, work: Work) -> None:
+    """Step scratch tensors, for the check of a device."""
+    Stepper(backend, engine).step(work)

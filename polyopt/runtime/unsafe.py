@@ -1,13 +1,19 @@
-"""Keep other threads and signal handlers away from an optimizer while it changes or is read."""
+"""The tricks that reach below Python's documented interfaces, each for a promise that we make.
+
+The lock keeps other threads and signal handlers away from an optimizer while it changes, so that a
+step is all or nothing. NumPy's addresses are read from its objects, so that a small step is quick.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal`'s wrappers cost more than a small step.
 import ctypes
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
+
+import numpy as np
 
 _SIGNALS = sorted(_signal.valid_signals())
 _SIGACTION = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
@@ -63,6 +69,16 @@ class _HeldSignals:
                 with ExitStack() as calls:  # Each handler runs, even if an earlier one raises.
                     for number, frame in reversed(self._arrived.items()):
                         calls.callback(self._handlers[number], number, frame)
+
+
+def numpy_addresses(arrays: Sequence[Any]) -> list[int]:
+    """Return the address of each NumPy array's data, and 0 for anything else.
+
+    NumPy's C interface fixes the pointer just after the object's header. Asking for `ctypes.data`
+    instead would take most of a step on small tensors.
+    """
+    read, header = ctypes.c_size_t.from_address, object.__basicsize__
+    return [read(id(x) + header).value if issubclass(type(x), np.ndarray) else 0 for x in arrays]
 
 
 class StepLock:

@@ -7,7 +7,7 @@ import pytest
 from sides import FRAMEWORKS
 
 import polyopt
-from polyopt.runtime.executors.cpu.plan import TILE
+from polyopt.runtime.executors.cpu.launcher import TILE
 from problems import RowNormalized, gradients, rate_factor, weights
 
 SHAPES = [(517, 389), (256, 256), (3 * TILE + 5,), (9, 7, 33, 31), (3,)]

@@ -14,8 +14,8 @@ from pickled_runs import fixture
 from polyopt.rules import BUILT_IN
 from polyopt.runtime import buckets
 from polyopt.runtime.executors.cpu import jit
-from polyopt.runtime.executors.cpu.plan import TILE
-from polyopt.runtime.squares import Squares
+from polyopt.runtime.executors.cpu.launcher import TILE
+from polyopt.runtime.norm import Squares
 from problems import SHAPES, RowNormalized, drift, gradients, weights
 
 every_engine = pytest.mark.parametrize("engine", ["fused", "foreach", "eager"])

@@ -10,7 +10,7 @@ from fused_runs import Factored, arrays, each_rule, snapshot
 
 import polyopt
 from polyopt.runtime import buckets
-from polyopt.runtime.executors.cpu import plan
+from polyopt.runtime.executors.cpu import launcher
 from problems import drift
 
 SHAPES = [(5, 3), (4, 4), (5, 3), (7,)] * 3
@@ -25,8 +25,8 @@ def calls(monkeypatch):
     def counting(function, name):
         return lambda *arguments: (found.append(name), function(*arguments))[1]
 
-    monkeypatch.setattr(plan, "launch", counting(plan.launch, "call"))
-    monkeypatch.setattr(plan, "Tables", counting(plan.Tables, "plan"))
+    monkeypatch.setattr(launcher, "launch", counting(launcher.launch, "call"))
+    monkeypatch.setattr(launcher, "Tables", counting(launcher.Tables, "plan"))
     return found
 
 

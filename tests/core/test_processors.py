@@ -58,7 +58,7 @@ def use_processor(monkeypatch):
         monkeypatch.setattr(jit, "runtime", lambda: older)
         for compiler in (jit.compile_kernel, jit.compile_transfer):
             monkeypatch.setattr(
-                f"polyopt.runtime.executors.cpu.plan.{compiler.__name__}", compiler.__wrapped__
+                f"polyopt.runtime.executors.cpu.launcher.{compiler.__name__}", compiler.__wrapped__
             )
 
     return use

@@ -4,6 +4,7 @@ import numpy as np
 from emulator import OnGpu
 
 import polyopt
+from polyopt.compiler.ir import GRAD, HALF, PARAM, Operand
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
@@ -13,7 +14,7 @@ from polyopt.model.layout import state_layout
 from polyopt.model.state import ParamState
 from polyopt.rule import with_options
 from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.operands import Member
+from polyopt.runtime.operands import Operands
 from polyopt.runtime.stepper import Stepper
 from problems import STEADY, drift, gradients, rate_factor, weights
 
@@ -44,55 +45,61 @@ class Run:
         self.rule, self.params, self.gpu = rule, params, gpu
         self.stepper = Stepper(OnGpu(gpu) if gpu else ArrayBackend(params[0]), engine)
         vars(self.stepper).update(settings)
-        self.slots = [ParamState(param, str(at)) for at, param in enumerate(params)]
-        self.stepper.set_precision([({}, self.slots)])
+        self.states = [ParamState(param, str(at)) for at, param in enumerate(params)]
+        self.stepper.set_precision([({}, self.states)])
         self._given = []
 
-    def step(self, grads, scaling=None, factor=1.0, **batch):
+    def step(self, grads, scaling=None, factor=1.0, **group):
         self._given.append(grads)  # A framework would not reuse their memory ahead of the stream.
         rule = with_options(self.rule, {"lr": factor * self.rule.lr})
-        self.stepper.step([(ParamGroup(rule, self.slots, **batch), grads)], scaling)
+        self.stepper.step([(ParamGroup(rule, self.states, **group), grads)], scaling)
 
     def arrays(self):
         if self.gpu:
             self.gpu.synchronize()
-        masters = [slot.master for slot in self.slots if slot.master is not None]
-        state = [array for slot in self.slots for array in slot.arrays.values()]
+        masters = [state.master for state in self.states if state.master is not None]
+        state = [array for state in self.states for array in state.arrays.values()]
         return [each.copy() for each in (*self.params, *masters, *state)]
 
     def progress(self):
         self.stepper.synchronize()
-        self.stepper.read_counters(self.slots)
-        return [(slot.step, slot.scalars) for slot in self.slots]
+        self.stepper.read_counters(self.states)
+        return [(state.step, state.scalars) for state in self.states]
 
 
-def members_of(backend, rule, params, grads, shape=None, master=False):
-    """Return a schedule, its numbers, the members and their state, without a stepper.
+def kernel_inputs(backend, rule, params, grads, shape=None, master=False):
+    """Return the loops, their numbers, the operands and their state, without a stepper.
 
     The rule is traced for `shape`. With `master`, the gradients stand in for the half weights.
     """
     spec, grad_dtype = Spec(shape or params[0].shape, params[0].dtype.name), grads[0].dtype.name
-    layout, rounded = state_layout(rule, spec), grad_dtype if master else None
+    layout, half = state_layout(rule, spec), grad_dtype if master else None
     update = Update(rule, 100, dict.fromkeys(layout.scalars, 0.5))
-    traced = trace(update, spec, grad_dtype, layout.arrays, rounded)
-    members, states = [], []
+    traced = trace(update, spec, grad_dtype, layout.arrays, half)
+    operands, states = [], []
     for at, (param, grad) in enumerate(zip(params, grads, strict=True)):
         states.append({key: np.zeros(*each) for key, each in layout.arrays.items()})
-        arrays = [param, grad, *states[-1].values(), *[grad] * master]
-        members.append(Member(at, list(map(backend.view, arrays)), layout.arrays, rounded))
-    return loop_nest(traced.program), list(traced.evaluate(update)[0]), members, states
+        others = {HALF: grad} if master else {}
+        operands.append(operands_of(backend, at, param, grad, states[-1], others))
+    return loop_nest(traced.program), list(traced.evaluate(update)[0]), operands, states
+
+
+def operands_of(backend, position, param, grad, state, others):
+    arrays = {PARAM: param, GRAD: grad} | {Operand("state", k): x for k, x in state.items()}
+    views = {operand: backend.view(x) for operand, x in (arrays | others).items()}
+    return Operands(position, ParamState(param), views)
 
 
 def plan_of(gpu, rule, params, grads, shape=None):
     """Return a plan on the emulated GPU or else on the CPU, its numbers and its state."""
-    from polyopt.runtime.executors.cpu import plan as cpu
-    from polyopt.runtime.executors.cuda import plan as cuda
+    from polyopt.runtime.executors.cpu import launcher as cpu
+    from polyopt.runtime.executors.cuda import launcher as cuda
 
     backend = OnGpu(gpu) if gpu else ArrayBackend(params[0])
-    sweeps, numbers, members, states = members_of(backend, rule, params, grads, shape)
+    sweeps, numbers, operands, states = kernel_inputs(backend, rule, params, grads, shape)
     if gpu:
-        return cuda.Plan(sweeps, members, False, backend, params[0], 0), numbers, states
-    return cpu.Plan(sweeps, members, False), numbers, states
+        return cuda.CudaLauncher(sweeps, operands, False, backend, params[0], 0), numbers, states
+    return cpu.CpuLauncher(sweeps, operands, False), numbers, states
 
 
 def unchanged(array):

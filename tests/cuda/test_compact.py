@@ -45,11 +45,11 @@ def test_rules_with_sums_round_alike(gpu, rule, state_dtype):
 
 
 def test_a_device_that_counts_the_steps_draws_the_same_bits(gpu):
-    def outcome(gpu, **batch):
+    def outcome(gpu, **group):
         kind, precision = numpy_dtype("bfloat16"), Precision("int8", "stochastic")
         run = Run(polyopt.Lion(lr=0.01), weights(SHAPES, kind), gpu, precision=precision)
         for grads in gradients(3, SHAPES, kind):
-            run.step(grads, **batch)
+            run.step(grads, **group)
         return run.arrays()
 
     assert_same_bits(outcome(gpu, counts_on_device=True), outcome(None))

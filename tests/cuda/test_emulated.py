@@ -278,6 +278,6 @@ def test_the_evaluation_weights_are_the_same(gpu):
         run = Run(polyopt.ScheduleFreeAdamW(), weights(MATRICES), place)
         for grads in gradients(3, MATRICES):
             run.step(grads)
-        run.stepper.switch([ParamGroup(run.rule, run.slots)], evaluating=True)
+        run.stepper.switch([ParamGroup(run.rule, run.states)], evaluating=True)
         results.append(run.arrays())
     assert_same_bits(*results)

@@ -30,7 +30,8 @@ def on_gpu(gpu, params, rule=None):
         Optimizer(params, rule, engine="fused") if rule else polyopt_torch.AdamW(params, fused=True)
     )
     optimizer._stepper.engine_choice.engine = "fused"
-    optimizer._stepper.backend = optimizer._stepper.dispatcher.backend = Backend()
+    stepper = optimizer._stepper
+    stepper.backend = stepper.engine_choice.backend = stepper._plan.backend = Backend()
     return optimizer
 
 
@@ -83,7 +84,7 @@ def test_a_load_after_a_skipped_step_keeps_its_own_count(gpu):
         entry["step"] = torch.tensor(40.0)
     optimizer.load_state_dict(saved)
     assert optimizer.state[params[0]]["step"] == 40
-    assert [slot.step for slot in optimizer._batches()[0].slots] == [40, 40]
+    assert [state.step for state in optimizer._batches()[0].states] == [40, 40]
 
 
 def test_on_the_cpu_the_scaler_does_its_own_work():

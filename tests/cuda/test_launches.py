@@ -115,7 +115,7 @@ def test_a_scaled_step_waits_only_for_the_verdict_on_the_one_before(gpu):
 def test_a_skipped_first_step_starts_no_state(gpu):
     run = Run(polyopt.AdamW(), weights(SHAPES), gpu)
     run.step(gradients(1, SHAPES)[0], scaling(8.0, skip=True))
-    assert not any(slot.started or slot.arrays for slot in run.slots)
+    assert not any(state.started or state.arrays for state in run.states)
 
 
 @pytest.mark.parametrize("reason", ["matrix product", "eager", "second GPU"])
@@ -141,7 +141,7 @@ def test_a_copy_knows_of_a_skipped_step(gpu):
     run.step(grads)
     run.step(grads, scaling(skip=True))
     copy.copy(run.stepper)
-    assert [slot.step for slot in run.slots] == [1] * len(SHAPES)
+    assert [state.step for state in run.states] == [1] * len(SHAPES)
     gpu.synchronize()
 
 

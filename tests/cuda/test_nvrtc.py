@@ -3,12 +3,12 @@
 import re
 
 import pytest
-from cuda_runs import DTYPES, RULES, EveryOperation, members_of
+from cuda_runs import DTYPES, RULES, EveryOperation, kernel_inputs, operands_of
 from emulator import allocate
 
 import polyopt
 from polyopt.compiler.cuda.kernel import UPLOAD, print_kernel
-from polyopt.compiler.ir import NotFusableError
+from polyopt.compiler.ir import FACTOR, NotFusableError
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
@@ -16,8 +16,7 @@ from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.layout import state_layout
 from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.executors.cuda.tiles import make_tables
-from polyopt.runtime.operands import Member
-from polyopt.runtime.squares import squaring
+from polyopt.runtime.norm import SQUARES, squaring
 from problems import RowNormalized
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
@@ -30,8 +29,8 @@ INEXACT = r"\b(?:fma|mad)\.\S*f\d\d|\b(?:add|sub|mul)\.f\d\d|\S*\.(?:approx|full
 def source_of(rule, dtype, master=False, shape=(64, 128), order=None, strided=False):
     param = allocate(shape, order, "float32" if master else dtype)
     grad = allocate(shape, order, dtype)
-    plan, _, members, _ = members_of(ArrayBackend(param), rule, [param], [grad], master=master)
-    tables = make_tables(plan, members, False)
+    plan, _, operands, _ = kernel_inputs(ArrayBackend(param), rule, [param], [grad], master=master)
+    tables = make_tables(plan, operands, False)
     return print_kernel(plan.kernel, tables.grad, tables.nests, strided)
 
 
@@ -73,16 +72,18 @@ def test_every_rule_compiles_to_exact_arithmetic_and_wide_accesses(dtype, archit
 def test_clipping_compiles_to_exact_arithmetic(dtype):
     param, grad = allocate((64, 128), None, dtype), allocate((64, 128), None, dtype)
     backend, spec = ArrayBackend(param), Spec(param.shape, dtype)
-    plans = [(squaring(dtype), [allocate((), None, "float64")])]
+    kernels = [(squaring(dtype), {}, {SQUARES: allocate((), None, "float64")})]
     for rule in (polyopt.AdamW(), polyopt.Adafactor()):
-        state = state_layout(rule, spec).arrays
-        program = trace(Update(rule, 9), spec, dtype, state, clipped=True).program
-        others = [*state.values(), Spec((), working_dtype(dtype))]
-        plans.append((loop_nest(program), [allocate(x.shape, None, x.dtype) for x in others]))
+        specs = state_layout(rule, spec).arrays
+        program = trace(Update(rule, 9), spec, dtype, specs, clipped=True).program
+        state = {key: allocate(x.shape, None, x.dtype) for key, x in specs.items()}
+        kernels.append(
+            (loop_nest(program), state, {FACTOR: allocate((), None, working_dtype(dtype))})
+        )
     sources = []
-    for plan, arrays in plans:
-        member = Member(0, list(map(backend.view, [param, grad, *arrays])), {}, None)
-        tables = make_tables(plan, [member], plan.kernel.rank == 1)
+    for plan, state, others in kernels:
+        operands = operands_of(backend, 0, param, grad, state, others)
+        tables = make_tables(plan, [operands], plan.kernel.rank == 1)
         sources.append(print_kernel(plan.kernel, tables.grad, tables.nests, False))
     ptx = ptx_of(joined(sources))
     assert not re.findall(INEXACT, ptx)

@@ -187,7 +187,7 @@ def test_rows_updated_in_place_have_the_bits_of_rows_copied_out(dtype, master_we
         return optimizer
 
     with monkeypatch.context() as patch:
-        patch.delattr("polyopt.runtime.stepper.excerpt")
+        patch.delattr("polyopt.runtime.sparse._excerpt")
         in_place = run(threads=3)
     monkeypatch.setattr(TorchBackend, "host_rows", lambda self, grads: None)
     assert_same_runs(in_place, run(threads=1))

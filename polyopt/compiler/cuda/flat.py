@@ -13,8 +13,8 @@ class FlatPrinter(SweepPrinter):
         say, layout = self.say, self.layout
         self.length = pack_length(kernel) if self.sweep.axes else 1
         if kernel.rank:
-            say(f"const int64 extent0 = record[{layout.extents}];")
-            say(f"const int64 tiles0 = record[{layout.tile_counts}];")
+            say(f"const int64 extent0 = descriptor[{layout.extents}];")
+            say(f"const int64 tiles0 = descriptor[{layout.tile_counts}];")
         self.print_constants()
         for at in self.loaded:
             if not self.is_packed(at):
@@ -35,7 +35,7 @@ class FlatPrinter(SweepPrinter):
             say(f"if (lane == 0) pointer<double>(base{at})[tile.number] = total{at}.at[0];")
 
     def _print_run(self) -> None:
-        say, length, size = self.say, self.length, f"record[{self.layout.tile_sizes}]"
+        say, length, size = self.say, self.length, f"descriptor[{self.layout.tile_sizes}]"
         say(f"const int64 start = tile.number * {size}, stop = smaller(start + {size}, extent0);")
         start = f"int64 index = start + lane * {length}"
         # All lanes must meet to find a block's maximum, even those beyond the end.

@@ -54,13 +54,14 @@ def _print_sweep(kernel: Kernel, number: int, grad: int | None, nests: Nests) ->
         _HEAD.format(f"sweep{number}") + " {",
         f"  const Tile tile = find_tile(arguments, {number});",
         "  if (tile.member < 0) return;",
-        f"  const int64* record = pointer<int64>(arguments.records) + tile.member * {width};",
+        "  const int64* descriptors = pointer<int64>(arguments.descriptors);",
+        f"  const int64* descriptor = descriptors + tile.member * {width};",
         "  const int lane = threadIdx.x % LANES;",
     ]
     if not nests:
         return [*lines, *FlatPrinter(kernel, number, grad).lines, "}"]
     layout = nested_layout(kernel, nests)
-    lines.append(f"  switch (record[{layout.nests + number}]) {{")
+    lines.append(f"  switch (descriptor[{layout.nests + number}]) {{")
     for at, nest in enumerate(nests[number]):
         body = NestedPrinter(kernel, number, grad, nest, layout).lines
         lines += [f"  case {at}: {{", *body, "    return;", "  }"]

@@ -2,7 +2,7 @@
 
 The loops follow the parameter's memory. A warp's lanes form a grid with a side along each loop,
 such as 3 by 3 by 3, so that short axes keep them busy. Lanes beyond the grid share the work of
-combining slabs. The grid and the tile come from the tensor's record.
+combining slabs. The grid and the tile come from the tensor's descriptor.
 """
 
 from typing import NamedTuple
@@ -87,13 +87,13 @@ class NestedPrinter(SweepPrinter):
     def _print_setup(self, layout: NestedLayout, grids: int) -> None:
         say = self.say
         for loop in range(len(self.loops.axes)):
-            say(f"const int64 extent{loop} = record[{layout.extents + loop}];")
+            say(f"const int64 extent{loop} = descriptor[{layout.extents + loop}];")
         for at in self.combined:
-            say(f"const int64 slabs{at} = record[{layout.slabs + at}];")
+            say(f"const int64 slabs{at} = descriptor[{layout.slabs + at}];")
         say("Side spare = {lane, LANES, 1};")
         say("unsigned rest = tile.number;")
         for loop in reversed(self.own):
-            side, size, tiles = (f"record[{grids + 3 * loop + at}]" for at in range(3))
+            side, size, tiles = (f"descriptor[{grids + 3 * loop + at}]" for at in range(3))
             say(f"const Side side{loop} = take_side(spare, {side});")
             say(f"const unsigned tiles{loop} = {tiles};")
             position = "rest" if loop == self.own[0] else f"take_position(rest, tiles{loop})"

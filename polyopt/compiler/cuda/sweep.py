@@ -103,13 +103,13 @@ class SweepPrinter(abc.ABC):
     def print_constants(self) -> None:
         say, layout = self.say, self.layout
         for at in sorted({*self.loaded, *self.combined, *self.writes}):
-            base = f"record[{layout.addresses + at}]"
+            base = f"descriptor[{layout.addresses + at}]"
             if at == self.grad:
                 base = "tile.grad"
             # Only arrays as large as the parameter can be strided.
             buffer = self.buffers[at]
             strided = buffer.role == "array" and len(buffer.axes) == self.kernel.rank
-            walk = f"record[{layout.walks + at}]" if strided else 0
+            walk = f"descriptor[{layout.walks + at}]" if strided else 0
             say(f"const int64 base{at} = {base}, walk{at} = {walk};")
         for number, each in enumerate(self.sweep.instructions):
             if each.op == "load" and each.source == self.grad:

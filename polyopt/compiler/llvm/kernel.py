@@ -1,6 +1,6 @@
 """Print each sweep as a function that processes one tile of one tensor.
 
-A function takes the tensor's record, the tile's number and the update's numbers. It walks the
+A function takes the tensor's descriptor, the tile's number and the update's numbers. It walks the
 tile in the order of the indices, whatever the strides, so equal arrays give equal sums. An array
 that is not contiguous passes through a buffer on the stack, a segment at a time.
 
@@ -48,7 +48,7 @@ def _interleaves(kernel: Kernel) -> bool:
 
 class _SweepPrinter:
     def __init__(self, name: str, kernel: Kernel, sweep: Sweep) -> None:
-        self.function = f = Function(f"@{name}(ptr %record, i64 %tile, ptr %numbers)")
+        self.function = f = Function(f"@{name}(ptr %descriptor, i64 %tile, ptr %numbers)")
         self.vectors = Vectors(f, _interleaves(kernel))
         self.buffers, self.sweep = kernel.buffers, sweep
         self.inner = sweep.axes[-1] if sweep.axes else None
@@ -59,11 +59,13 @@ class _SweepPrinter:
 
         layout = DescriptorLayout.of(kernel)
         self.extents = {
-            axis: f.field("%record", layout.extents + axis) for axis in range(kernel.rank)
+            axis: f.field("%descriptor", layout.extents + axis) for axis in range(kernel.rank)
         }
-        self.counts = {axis: f.field("%record", layout.tile_counts + axis) for axis in self.extents}
-        self.sizes = {axis: f.field("%record", layout.tile_sizes + axis) for axis in sweep.axes}
-        self.bases = {at: f.field("%record", layout.addresses + at, "ptr") for at in used}
+        self.counts = {
+            axis: f.field("%descriptor", layout.tile_counts + axis) for axis in self.extents
+        }
+        self.sizes = {axis: f.field("%descriptor", layout.tile_sizes + axis) for axis in sweep.axes}
+        self.bases = {at: f.field("%descriptor", layout.addresses + at, "ptr") for at in used}
         full = [
             at
             for at in used
@@ -71,7 +73,7 @@ class _SweepPrinter:
         ]
         self.stages = {
             at: (
-                f.field("%record", layout.walks + at, "ptr"),
+                f.field("%descriptor", layout.walks + at, "ptr"),
                 f.let(f"alloca [{SEGMENT + LANES} x {STORED[self.buffers[at].dtype]}], align 64"),
             )
             for at in full

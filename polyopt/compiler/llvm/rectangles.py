@@ -1,8 +1,8 @@
 """Step a transposed matrix that has int8 state, a rectangle at a time.
 
 Blocks run along its rows, whose elements then lie far apart. Each rectangle is turned into stages,
-and the ordinary sweep takes its rows as if each were a tensor. The record of such a matrix has the
-length of a row, negated, for the size of a tile.
+and the ordinary sweep takes its rows as if each were a tensor. The descriptor of such a matrix has
+the length of a row, negated, for the size of a tile.
 """
 
 from polyopt.compiler.descriptors import DescriptorLayout
@@ -22,17 +22,17 @@ def takes_rectangles(kernel: Kernel) -> bool:
 
 class _Printer:
     def __init__(self, name: str, sweep: str, kernel: Kernel) -> None:
-        self.function = f = Function(f"@{name}(ptr %record, i64 %tile, ptr %numbers)")
+        self.function = f = Function(f"@{name}(ptr %descriptor, i64 %tile, ptr %numbers)")
         self._buffers, self._layout = kernel.buffers, DescriptorLayout.of(kernel)
-        self._own = f.let(f"alloca [{self._layout.width} x i64]")  # the record of one row
+        self._own = f.let(f"alloca [{self._layout.width} x i64]")  # the descriptor of one row
         self._stages = {
             at: f.let(f"alloca [{ROWS * _PITCH} x {STORED[each.dtype]}], align 64")
             for at, each in enumerate(kernel.buffers)
             if each.axes and each.dtype not in ("index", *IN_BLOCKS)
         }
-        size = f.field("%record", self._layout.tile_sizes)
+        size = f.field("%descriptor", self._layout.tile_sizes)
         with f.when(f.integer("icmp sgt", size, 0)):
-            f.do(f"call void @{sweep}(ptr %record, i64 %tile, ptr %numbers)")
+            f.do(f"call void @{sweep}(ptr %descriptor, i64 %tile, ptr %numbers)")
         with f.when(f.integer("icmp slt", size, 0)):
             self._locate(f.integer("sub", 0, size))
             for at in self._stages:
@@ -48,19 +48,19 @@ class _Printer:
         across = f.integer("udiv", f.integer("add", length, COLUMNS - 1), COLUMNS)
         self._top = f.integer("mul", f.integer("udiv", "%tile", across), ROWS)
         self._left = f.integer("mul", f.integer("urem", "%tile", across), COLUMNS)
-        height = f.integer("udiv", f.field("%record", self._layout.extents), length)
+        height = f.integer("udiv", f.field("%descriptor", self._layout.extents), length)
         self._rows = f.smaller(f.integer("sub", height, self._top), ROWS)
         self._columns = f.smaller(f.integer("sub", length, self._left), COLUMNS)
 
     def _walk(self, at: int) -> tuple[str, str]:
         """Return an array's walk, and whether it has one."""
-        walk = self.function.field("%record", self._layout.walks + at, "ptr")
+        walk = self.function.field("%descriptor", self._layout.walks + at, "ptr")
         return walk, self.function.let(f"icmp ne ptr {walk}, null")
 
     def _copy(self, at: int, outward: bool) -> None:
         f, element = self.function, STORED[self._buffers[at].dtype]
         walk, strided = self._walk(at)
-        base = f.field("%record", self._layout.addresses + at, "ptr")
+        base = f.field("%descriptor", self._layout.addresses + at, "ptr")
         with f.when(strided), f.loop(0, self._columns) as column:
             stride = f.field(walk, 3)
             offset = f.integer("mul", f.integer("add", self._left, column.index), stride)
@@ -97,7 +97,7 @@ class _Printer:
         start = f.integer("mul", f.integer("add", self._top, row), self._length)
         start = f.integer("add", start, self._left)
         for at, (_, dtype, axes, *_) in enumerate(self._buffers):
-            place = f.field("%record", layout.addresses + at, "ptr")
+            place = f.field("%descriptor", layout.addresses + at, "ptr")
             if dtype in IN_BLOCKS:
                 place = f.element(
                     place, f.integer("mul", f.integer("udiv", start, BLOCK), BLOCK_BYTES), "i8"

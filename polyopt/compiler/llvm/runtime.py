@@ -1,8 +1,8 @@
 """Print the code that all kernels share: the task loop and the strided copy.
 
 A job is five int64: the next task, the number of finished tasks, the number of tasks, their
-address, and the column in which a record has the address of its numbers, or 0 to sit the step
-out. A task is four: a sweep's function, the start and end of its (record, tile) pairs, and how
+address, and the column in which a descriptor has the address of its numbers, or 0 to sit the step
+out. A task is four: a sweep's function, the start and end of its (descriptor, tile) pairs, and how
 many tasks must have finished before it begins.
 Tasks are taken in order, so any number of threads may join at any time, and one is enough.
 """
@@ -57,10 +57,10 @@ def _worker(name: str, triple: str, to_the_end: bool) -> Function:
         _await_finished(f, f.field(task, 3), triple)
         with f.loop(f.field(task, 1), f.field(task, 2), 16) as loop:
             pair = f.let(f"inttoptr i64 {loop.index} to ptr")
-            record, tile = f.field(pair, 0, "ptr"), f.field(pair, 1)
-            numbers = f.field(record, column, "ptr")
+            descriptor, tile = f.field(pair, 0, "ptr"), f.field(pair, 1)
+            numbers = f.field(descriptor, column, "ptr")
             with f.when(f.let(f"icmp ne ptr {numbers}, null")):
-                f.do(f"call void {sweep}(ptr {record}, i64 {tile}, ptr {numbers})")
+                f.do(f"call void {sweep}(ptr {descriptor}, i64 {tile}, ptr {numbers})")
         f.let(f"atomicrmw add ptr {f.element('%job', _FINISHED)}, i64 1 release")
     if to_the_end:
         _await_finished(f, count, triple)

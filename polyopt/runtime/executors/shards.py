@@ -15,11 +15,13 @@ from polyopt.compiler.traits import state_axes, traits
 from polyopt.model.arrays import Spec
 from polyopt.model.layout import state_layout
 from polyopt.model.partition import Peers, Sharding
-from polyopt.rule import Array, Rule
+from polyopt.rule import Rule
 from polyopt.runtime.backend import Backend, View
-from polyopt.runtime.executors.fused import Kernels, Launch, Numbers
-from polyopt.runtime.operands import Member
+from polyopt.runtime.executors.fused import Kernels, Launch
+from polyopt.runtime.operands import Operands
 from polyopt.runtime.plan import Gradients
+from polyopt.runtime.routes import Numbers
+from polyopt.runtime.totals import Totals
 
 _KINDS = ("sum", "max", "min", "own")  # in the order in which they lie in a stage's buffer
 
@@ -45,8 +47,13 @@ def sharding_of(
     return Sharding(whole, traced.shape, axis, peers), dividing
 
 
+def _sharding(param: Operands) -> Sharding:
+    assert param.sharding
+    return param.sharding
+
+
 class _Cell(NamedTuple):
-    """Where one member's total lies: its stage, its kind, and its place among those."""
+    """Where one parameter's total lies: its stage, its kind, and its place among those."""
 
     stage: int
     kind: str
@@ -54,75 +61,73 @@ class _Cell(NamedTuple):
     size: int
 
 
-class ShardPlan:
-    """For programs, each with its members, all of whose shards have the same peers and device."""
+class ShardExecutor:
+    """For programs, each with its parameters, whose shards all have the same peers and device."""
 
-    def __init__(self, backend: Backend, parts: Sequence[tuple[Program, list[Member]]]) -> None:
+    def __init__(self, backend: Backend, parts: Sequence[tuple[Program, list[Operands]]]) -> None:
         first = parts[0][1][0]
         self._backend, self._like = backend, first.tensors[PARAM]
-        self._peers = first.slot.sharding.peers
+        self._peers = _sharding(first).peers
         self._sizes: dict[int, dict[str, int]] = defaultdict(lambda: dict.fromkeys(_KINDS, 0))
         self._divisors: dict[int, list[Any]] = defaultdict(list)
-        staged = [split_at_reductions(p, members[0].slot.sharding.axis) for p, members in parts]
+        staged = [split_at_reductions(p, _sharding(params[0]).axis) for p, params in parts]
         cells = {
-            member.position: sorted(
-                (total.link.number, self._reserve(at, total, program, member))
+            param.position: {
+                total.link.operand: self._reserve(at, total, program, param)
                 for at, stage in enumerate(stages)
                 for total in stage.totals
-            )
-            for (program, members), stages in zip(parts, staged, strict=True)
-            for member in members
+            }
+            for (program, params), stages in zip(parts, staged, strict=True)
+            for param in params
         }
-        self._buffers = {at: self._empty(sum(each.values())) for at, each in self._sizes.items()}
+        self._totals = {
+            at: Totals(backend, sum(each.values()), self._like) for at, each in self._sizes.items()
+        }
         self._means = {
             at: backend.upload(np.concatenate(each), self._like)
             for at, each in self._divisors.items()
         }
-        views = {at: backend.view(buffer) for at, buffer in self._buffers.items()}
         # Shapes that take the same kernel share its launch.
-        alike: dict[Any, list[tuple[int, Member]]] = defaultdict(list)
-        schedules = {}
-        for part, ((_, members), stages) in enumerate(zip(parts, staged, strict=True)):
+        alike: dict[Any, list[tuple[int, Operands]]] = defaultdict(list)
+        loop_nests = {}
+        for part, ((_, params), stages) in enumerate(zip(parts, staged, strict=True)):
             for at, stage in enumerate(stages):
-                plan = loop_nest(stage.program)
-                key = at, plan.kernel, plan.merged, *plan.arrays.items()
-                schedules[key] = plan
-                for member in members:
-                    own = [
-                        self._view(views[cell.stage], cell) for _, cell in cells[member.position]
-                    ]
-                    alike[key].append((part, member._replace(views=[*member.views, *own])))
+                loops = loop_nest(stage.program)
+                key = at, loops.kernel, loops.merged, *loops.arrays.items()
+                loop_nests[key] = loops
+                for param in params:
+                    own = {x: self._view(cell) for x, cell in cells[param.position].items()}
+                    alike[key].append((part, param.with_views(own)))
         self._stages: dict[int, list[tuple[Kernels, Any]]] = defaultdict(list)
         for key, pairs in alike.items():
-            rows, members = np.array([part for part, _ in pairs]), [each for _, each in pairs]
-            self._stages[key[0]].append((Kernels(backend, schedules[key], members), rows))
+            rows, params = np.array([part for part, _ in pairs]), [each for _, each in pairs]
+            self._stages[key[0]].append((Kernels(backend, loop_nests[key], params), rows))
 
-    def _empty(self, size: int) -> Array:
-        return self._backend.empty(Spec((size,), "float64"), self._like)
-
-    def _reserve(self, stage: int, total: Total, program: Program, member: Member) -> _Cell:
-        record, axis_of = program.records[total.link.node], parameter_axes(program)
+    def _reserve(self, stage: int, total: Total, program: Program, param: Operands) -> _Cell:
+        operation, axis_of = program.operations[total.link.node], parameter_axes(program)
 
         def count(labels: Sequence[int], shape: Sequence[int]) -> int:
             return math.prod(shape[axis_of[label]] for label in labels if label != UNIT)
 
-        size = count(record.labels, member.views[PARAM].shape)
+        size = count(operation.labels, param.views[PARAM].shape)
         kind = total.op.replace("mean", "sum") if total.shared else "own"
         if kind == "sum":
-            reduced = [program.records[record.arguments[0]].labels[at] for at in record.detail]
-            divisor = count(reduced, member.slot.sharding.whole) if total.op == "mean" else 1
+            reduced = [
+                program.operations[operation.arguments[0]].labels[at] for at in operation.detail
+            ]
+            divisor = count(reduced, _sharding(param).whole) if total.op == "mean" else 1
             self._divisors[stage].append(np.full(size, divisor, np.float64))
         self._sizes[stage][kind] += size
         return _Cell(stage, kind, self._sizes[stage][kind] - size, size)
 
-    def _view(self, buffer: View, cell: _Cell) -> View:
+    def _view(self, cell: _Cell) -> View:
         sizes = self._sizes[cell.stage]
         start = cell.start + sum(sizes[kind] for kind in _KINDS[: _KINDS.index(cell.kind)])
-        return View((cell.size,), "float64", buffer.device, buffer.address + 8 * start, (8,))
+        return self._totals[cell.stage].view(start, (cell.size,))
 
     def _combine(self, stage: int) -> None:
         """Extremes travel in the sum too: each shard adds its own to a row of zeros."""
-        xp, buffer, peers = self._backend.xp, self._buffers[stage], self._peers
+        xp, buffer, peers = self._backend.xp, self._totals[stage].buffer, self._peers
         sums, maxima, shared, _ = itertools.accumulate(self._sizes[stage].values())
         if not shared:
             return
@@ -152,7 +157,7 @@ class ShardPlan:
             for stage, launches in calls.items():
                 for each in launches:
                     each()
-                if stage in self._buffers:
+                if stage in self._totals:
                     self._combine(stage)
 
         return run

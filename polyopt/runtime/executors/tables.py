@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from polyopt.compiler.descriptors import DescriptorLayout
-from polyopt.compiler.ir import GRAD, NotFusableError
+from polyopt.compiler.ir import GRAD, PARAM, NotFusableError
 from polyopt.compiler.loops import Buffer, Kernel, LoopNest, Sweep
 from polyopt.model.arrays import NumpyArray
 from polyopt.model.quantize import BLOCK, IN_BLOCKS
 from polyopt.runtime.memory import any_overlap, memory_order, walk
-from polyopt.runtime.operands import Member
+from polyopt.runtime.operands import Operands
 
 
 class Tiling(NamedTuple):
@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """How to visit a strided array, and the cell of the records that must point to that."""
+    """How to visit a strided array, and the cell of the descriptors that must point to that."""
 
     cell: tuple[int, int]
     dtype: str
@@ -55,48 +55,46 @@ def starts(lengths: NumpyArray) -> NumpyArray:
 
 
 class Tables:
-    """Each member's record, but for the addresses of walks and scratch memory.
+    """Each parameter's descriptor, but for the addresses of walks and scratch memory.
 
-    With `flatten`, the kernel ignores axes, and members may differ in rank.
+    With `flatten`, the kernel ignores axes, and parameters may differ in rank.
     """
 
     def __init__(
-        self, schedule: LoopNest, members: Sequence[Member], flatten: bool, tiling: Tiling
+        self, loops: LoopNest, params: Sequence[Operands], flatten: bool, tiling: Tiling
     ) -> None:
-        kernel = self._kernel = schedule.kernel
-        written = [member.views[number] for member in members for number in schedule.written]
+        kernel = self._kernel = loops.kernel
+        written = [param.views[operand] for param in params for operand in loops.written]
         if any_overlap([view for view in written if view.dtype != "scale"]):
             raise NotFusableError("two parameters, or their state, share memory")
         self.layout = layout = DescriptorLayout.of(kernel)
-        self.records = np.zeros((len(members), layout.width), np.int64)
-        self._extents = extents = self.records[:, layout.extents : layout.tile_sizes]
-        for row, member in zip(extents, members, strict=True):
-            shape = member.views[0].shape
-            merged = [range(len(shape))] * kernel.rank if flatten else schedule.merged
+        self.descriptors = np.zeros((len(params), layout.width), np.int64)
+        self._extents = extents = self.descriptors[:, layout.extents : layout.tile_sizes]
+        for row, param in zip(extents, params, strict=True):
+            shape = param.views[PARAM].shape
+            merged = [range(len(shape))] * kernel.rank if flatten else loops.merged
             row[:] = [math.prod(shape[axis] for axis in axes) for axes in merged]
         if kernel.has_blocks and kernel.rank > 1 and (extents[:, -1] % BLOCK).any():
             raise NotFusableError(f"its rows of int8 state are not whole blocks of {BLOCK}")
         self._sizes = tiling.sizes(kernel, extents)
         self._counts = -(-extents // self._sizes)
         tiles = np.hstack([self._sizes, self._counts])
-        self.records[:, layout.tile_sizes : layout.addresses] = tiles
-        self.grad = next((at for at, number in schedule.arrays.items() if number == GRAD), None)
+        self.descriptors[:, layout.tile_sizes : layout.addresses] = tiles
+        self.grad = next((at for at, operand in loops.arrays.items() if operand == GRAD), None)
         self.walks: list[Walk] = []
-        self._bind_arrays(schedule, members, tiling.in_memory_order)
+        self._bind_arrays(loops, params, tiling.in_memory_order)
 
-    def _bind_arrays(
-        self, schedule: LoopNest, members: Sequence[Member], in_any_order: bool
-    ) -> None:
+    def _bind_arrays(self, loops: LoopNest, params: Sequence[Operands], in_any_order: bool) -> None:
         kernel, layout = self._kernel, self.layout
         in_any_order |= kernel.rank <= 1 and all(each.role != "partial" for each in kernel.buffers)
         in_any_order &= not kernel.has_blocks
-        for row, (lengths, member) in enumerate(zip(self._extents.tolist(), members, strict=True)):
-            order = memory_order(member.views[0]) if in_any_order else None
-            for at, number in schedule.arrays.items():
-                view, axes = member.views[number], kernel.buffers[at].axes
+        for row, (lengths, param) in enumerate(zip(self._extents.tolist(), params, strict=True)):
+            order = memory_order(param.views[PARAM]) if in_any_order else None
+            for at, operand in loops.arrays.items():
+                view, axes = param.views[operand], kernel.buffers[at].axes
                 if math.prod(view.shape) != math.prod(lengths[axis] for axis in axes):
                     raise NotFusableError("its state does not line up with the parameter's axes")
-                self.records[row, layout.addresses + at] = view.address
+                self.descriptors[row, layout.addresses + at] = view.address
                 smaller = len(axes) < kernel.rank
                 if view.dtype in IN_BLOCKS:
                     continue
@@ -106,23 +104,23 @@ class Tables:
                     self.walks.append(Walk((row, layout.walks + at), view.dtype, route))
 
     def scratch(self) -> Iterator[tuple[int, Buffer, NumpyArray]]:
-        """Yield each scratch buffer, its column in the records, and each member's length of it."""
+        """Yield each scratch buffer, its column in the descriptors, and its lengths."""
         for at, buffer in enumerate(self._kernel.buffers):
             if buffer.role != "array":
                 lengths = self._extents[:, list(buffer.axes)].prod(axis=1) * self.slab_counts(at)
                 yield self.layout.addresses + at, buffer, lengths
 
     def slab_counts(self, at: int) -> NumpyArray:
-        """Return how many slabs each member has in a buffer."""
+        """Return how many slabs each parameter has in a buffer."""
         counts: NumpyArray = self._counts[:, list(self._kernel.buffers[at].reduced)].prod(axis=1)
         return counts
 
     def tile_counts(self, sweep: Sweep) -> NumpyArray:
-        """Return how many tiles each member has in a sweep."""
+        """Return how many tiles each parameter has in a sweep."""
         counts: NumpyArray = self._counts[:, list(sweep.axes)].prod(axis=1)
         return counts
 
     def tile_elements(self, sweep: Sweep) -> NumpyArray:
-        """Return how many elements a whole tile of each member has in a sweep."""
+        """Return how many elements a whole tile of each parameter has in a sweep."""
         elements: NumpyArray = self._sizes[:, list(sweep.axes)].prod(axis=1)
         return elements

@@ -1,41 +1,42 @@
 """Run an elementwise kernel on rows that lie anywhere in memory, each as a tensor of one tile."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 
 from polyopt.compiler.descriptors import DescriptorLayout
+from polyopt.compiler.ir import Operand
 from polyopt.compiler.loops import LoopNest
 from polyopt.model.arrays import NumpyArray
 from polyopt.runtime.executors.cpu.jit import compile_kernel
-from polyopt.runtime.executors.cpu.plan import TILE, TILE_OVERHEAD, WORK_A_THREAD
+from polyopt.runtime.executors.cpu.launcher import TILE, TILE_OVERHEAD, WORK_A_THREAD
 from polyopt.runtime.executors.cpu.threads import launch
 
 
 def prepare_rows(
-    schedule: LoopNest,
+    loops: LoopNest,
     lengths: NumpyArray,
-    addresses: NumpyArray,
+    addresses: Mapping[Operand, NumpyArray],
     numbers: NumpyArray,
     threads: int,
     openmp_library: str | None = None,
 ) -> Callable[[], None]:
-    """Row i has the update's arrays at `addresses[i]` and its numbers at the address `numbers[i]`.
+    """Row i has an operand at `addresses[operand][i]` and its numbers at the address `numbers[i]`.
 
     One thread takes the rows in order.
     """
-    (function,) = compile_kernel(schedule.kernel)
-    layout, count = DescriptorLayout.of(schedule.kernel), len(lengths)
-    records = np.zeros((count, layout.width), np.int64)
-    records[:, layout.extents] = records[:, layout.tile_sizes] = lengths
-    records[:, layout.tile_counts] = 1
-    records[:, layout.numbers] = numbers
-    for buffer, number in schedule.arrays.items():
-        records[:, layout.addresses + buffer] = addresses[:, number]
+    (function,) = compile_kernel(loops.kernel)
+    layout, count = DescriptorLayout.of(loops.kernel), len(lengths)
+    descriptors = np.zeros((count, layout.width), np.int64)
+    descriptors[:, layout.extents] = descriptors[:, layout.tile_sizes] = lengths
+    descriptors[:, layout.tile_counts] = 1
+    descriptors[:, layout.numbers] = numbers
+    for buffer, operand in loops.arrays.items():
+        descriptors[:, layout.addresses + buffer] = addresses[operand]
     pairs = np.zeros((count, 2), np.int64)
-    pairs[:, 0] = records.ctypes.data + 8 * layout.width * np.arange(count)
+    pairs[:, 0] = descriptors.ctypes.data + 8 * layout.width * np.arange(count)
 
     work = int(lengths.sum()) + TILE_OVERHEAD * count
     shares = min(count, 1 + work // TILE)
@@ -45,7 +46,7 @@ def prepare_rows(
     tasks[:, 0], tasks[:, 1], tasks[:, 2] = function, edges[:-1], edges[1:]
     job = (ctypes.c_int64 * 5)(0, 0, shares, tasks.ctypes.data, layout.numbers)
     threads = min(threads, 1 + work // WORK_A_THREAD)
-    return partial(_run, job, threads, openmp_library, records, pairs, tasks)
+    return partial(_run, job, threads, openmp_library, descriptors, pairs, tasks)
 
 
 def _run(job: object, threads: int, openmp_library: str | None, *owners: NumpyArray) -> None:

@@ -124,7 +124,7 @@ def new_event() -> Any:
     return cuda.Event(disable_timing=True)
 
 
-def record(event: Any, stream: int) -> None:
+def descriptor(event: Any, stream: int) -> None:
     runtime.eventRecord(event.ptr, stream)
 
 
@@ -144,7 +144,7 @@ def hold_until(event: Any, memory: object) -> None:
 def hold(memory: object, stream: int) -> Any:
     """Keep memory until the work now queued on a stream is done. Return the event of that."""
     event = new_event()
-    record(event, stream)
+    descriptor(event, stream)
     hold_until(event, memory)
     return event
 

@@ -13,13 +13,13 @@ import numpy as np
 from polyopt.compiler.cuda.kernel import Nests, nested_layout
 from polyopt.compiler.cuda.nested import Loops, Nest
 from polyopt.compiler.cuda.sweep import LANES, pack_length
-from polyopt.compiler.ir import NotFusableError
+from polyopt.compiler.ir import PARAM, NotFusableError
 from polyopt.compiler.loops import Axes, Kernel, LoopNest, Sweep
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape
 from polyopt.runtime.backend import View
 from polyopt.runtime.executors.tables import Tables, Tiling
 from polyopt.runtime.memory import memory_order
-from polyopt.runtime.operands import Member
+from polyopt.runtime.operands import Operands
 
 TILE = 4096  # elements
 _SHORT_TILE = 1024
@@ -40,10 +40,10 @@ class _Grid(NamedTuple):
         return {loop: side * (length if loop == packed else 1) for loop, side in self.sides.items()}
 
 
-def _loops_of(schedule: LoopNest, view: View) -> tuple[Loops, Shape]:
+def _loops_of(loops: LoopNest, view: View) -> tuple[Loops, Shape]:
     """Return a parameter's loops, and their lengths."""
-    kernel = schedule.kernel
-    axis_of = {part: axis for axis, parts in enumerate(schedule.merged) for part in parts}
+    kernel = loops.kernel
+    axis_of = {part: axis for axis, parts in enumerate(loops.merged) for part in parts}
     small = [each for each in kernel.buffers if each.role == "array"]
     indexed = {axis for each in small if len(each.axes) < kernel.rank for axis in each.axes}
     long = [part for part, size in enumerate(view.shape) if size != 1]
@@ -163,37 +163,39 @@ class FlatTables(Tables):
 
     nests: Nests = ()
 
-    def __init__(self, schedule: LoopNest, members: Sequence[Member], flatten: bool) -> None:
+    def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
         # With a sum, the tile must not depend on the other tensors.
-        sums = any(each.role == "partial" for each in schedule.kernel.buffers)
-        few = sum(math.prod(member.views[0].shape) for member in members) < _FEW_ELEMENTS
+        sums = any(each.role == "partial" for each in loops.kernel.buffers)
+        few = sum(math.prod(param.views[PARAM].shape) for param in params) < _FEW_ELEMENTS
         tile = _SHORT_TILE if few and not sums else TILE
-        super().__init__(schedule, members, flatten, Tiling(tile, in_memory_order=True))
+        super().__init__(loops, params, flatten, Tiling(tile, in_memory_order=True))
 
 
 class NestedTables(Tables):
     """The tables of a kernel with several axes, in which each sweep has tiles of its own."""
 
-    def __init__(self, schedule: LoopNest, members: Sequence[Member], flatten: bool) -> None:
-        super().__init__(schedule, members, flatten, Tiling(TILE, in_memory_order=True))
-        kernel = schedule.kernel
-        loops = [_loops_of(schedule, member.views[0]) for member in members]
-        covers = [_cover(kernel, *each) for each in loops]
+    def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
+        super().__init__(loops, params, flatten, Tiling(TILE, in_memory_order=True))
+        kernel = loops.kernel
+        orders = [_loops_of(loops, param.views[PARAM]) for param in params]
+        covers = [_cover(kernel, *each) for each in orders]
         by_sweep = zip(*(cover.nests for cover in covers), strict=True)
         self.nests: Nests = tuple(tuple(sorted(set(each))) for each in by_sweep)
         self._nested = layout = nested_layout(kernel, self.nests)
-        self._grids = np.ones((len(members), len(kernel.sweeps), layout.depth, 3), np.int64)
-        self.records = np.pad(self.records, [(0, 0), (0, layout.width - layout.extents)])
-        for row, ((_, extents), cover) in enumerate(zip(loops, covers, strict=True)):
-            record = self.records[row]
-            record[layout.extents : layout.extents + len(extents)] = extents
-            record[layout.slabs : layout.nests] = cover.slabs
-            record[layout.nests : layout.first_grid] = [*map(tuple.index, self.nests, cover.nests)]
+        self._grids = np.ones((len(params), len(kernel.sweeps), layout.depth, 3), np.int64)
+        self.descriptors = np.pad(self.descriptors, [(0, 0), (0, layout.width - layout.extents)])
+        for row, ((_, extents), cover) in enumerate(zip(orders, covers, strict=True)):
+            descriptor = self.descriptors[row]
+            descriptor[layout.extents : layout.extents + len(extents)] = extents
+            descriptor[layout.slabs : layout.nests] = cover.slabs
+            descriptor[layout.nests : layout.first_grid] = [
+                *map(tuple.index, self.nests, cover.nests)
+            ]
             self._grids[row, :, : len(extents)] = cover.grids
-        self.records[:, layout.first_grid :] = self._grids.reshape(len(members), -1)
+        self.descriptors[:, layout.first_grid :] = self._grids.reshape(len(params), -1)
 
     def slab_counts(self, at: int) -> NumpyArray:
-        return self.records[:, self._nested.slabs + at]
+        return self.descriptors[:, self._nested.slabs + at]
 
     def tile_counts(self, sweep: Sweep) -> NumpyArray:
         counts: NumpyArray = self._grids[:, self._kernel.sweeps.index(sweep), :, 2].prod(axis=1)
@@ -201,8 +203,8 @@ class NestedTables(Tables):
 
 
 def make_tables(
-    schedule: LoopNest, members: Sequence[Member], flatten: bool
+    loops: LoopNest, params: Sequence[Operands], flatten: bool
 ) -> FlatTables | NestedTables:
-    if schedule.kernel.rank > 1 and schedule.kernel.has_blocks:
+    if loops.kernel.rank > 1 and loops.kernel.has_blocks:
         raise NotFusableError("it has int8 state, and treats one axis otherwise than another")
-    return (NestedTables if schedule.kernel.rank > 1 else FlatTables)(schedule, members, flatten)
+    return (NestedTables if loops.kernel.rank > 1 else FlatTables)(loops, params, flatten)

@@ -1,65 +1,58 @@
-"""Choose the plan for a program and its members."""
+"""Choose how the foreach engine runs a program: on lists, on joined buffers or on stacks."""
 
 from collections.abc import Sequence
 
 from polyopt.compiler.foreach import ListProgram, print_lists
 from polyopt.compiler.ir import PARAM, Program
 from polyopt.runtime.backend import Backend
-from polyopt.runtime.executors.foreach.plans import (
-    JoinedPlan,
-    ListPlan,
-    Plan,
-    StackedPlan,
-    is_elementwise,
-)
-from polyopt.runtime.executors.foreach.rounded import RoundedPlan
+from polyopt.runtime.executors.foreach.base import Executor, is_elementwise
+from polyopt.runtime.executors.foreach.joined import JoinedExecutor
+from polyopt.runtime.executors.foreach.lists import ListExecutor
 from polyopt.runtime.executors.foreach.scratch import Scratch
-from polyopt.runtime.operands import Member
+from polyopt.runtime.executors.foreach.stacks import StackedExecutor
+from polyopt.runtime.operands import Operands
 
 
-def make_plan(
+def make_executor(
     backend: Backend,
     program: Program,
     extents: Sequence[int] | None,
-    members: Sequence[Member],
+    params: Sequence[Operands],
     scratch: Scratch,
     *,
     complete: bool,
     narrow: bool,
     stochastic: bool,
-) -> Plan:
-    """Return the plan for members that `needs_shapes` has sorted, which then have `extents`.
+) -> Executor:
+    """Return the executor for parameters, which have `extents` if `needs_shapes` said so.
 
-    `complete` says that no member like them sits this step out. With `narrow`, lists
-    of bfloat16 are computed in that type. `stochastic` is as for `with_rounding`.
+    `complete` says that no parameter like them sits this step out. With `narrow`, lists of bfloat16
+    are computed in that type. `stochastic` is as for `with_rounding`.
     """
-    if extents is not None and members[0].rounded and 0 not in members[0].spec.shape:
-        return RoundedPlan(backend, program, members, extents, scratch, stochastic)
     if extents is not None:
-        return StackedPlan(backend, program, members, extents)
-    printed = as_lists(backend, program, members[0], narrow)
-    if printed:
-        return ListPlan(backend, program, members, printed)
-    return JoinedPlan(backend, program, members, scratch, complete)
+        return StackedExecutor(backend, program, params, extents, scratch, stochastic)
+    if printed := as_lists(backend, program, params[0], narrow):
+        return ListExecutor(backend, program, params, printed)
+    return JoinedExecutor(backend, program, params, scratch, complete)
 
 
 def as_lists(
-    backend: Backend, program: Program, member: Member, narrow: bool
+    backend: Backend, program: Program, param: Operands, narrow: bool
 ) -> ListProgram | None:
     """Return the list operations that compute a program from the tensors as they are stored."""
-    (dtype, *others) = {view.dtype for view in member.views[: member.array_count]}
+    (dtype, *others) = {view.dtype for view in param.arrays.values()}
     exact = dtype in ("float32", "float64") or (narrow and dtype == "bfloat16")
     if others or not exact or type(backend).apply_to_lists is Backend.apply_to_lists:
         return None
-    return print_lists(program, member.array_count)
+    return print_lists(program)
 
 
 def needs_shapes(
-    backend: Backend, program: Program, member: Member, scratch: Scratch, narrow: bool
+    backend: Backend, program: Program, param: Operands, scratch: Scratch, narrow: bool
 ) -> bool:
     """Whether a program must be traced for each shape, and run on stacks."""
-    if member.rounded or not is_elementwise(program, member.array_count):
+    if param.rounded or not is_elementwise(program):
         return True
-    if as_lists(backend, program, member, narrow):
+    if as_lists(backend, program, param, narrow):
         return False
-    return bool(member.counters) or not scratch.has_views(backend, member.tensors[PARAM])
+    return bool(param.counters) or not scratch.has_views(backend, param.tensors[PARAM])

@@ -7,7 +7,16 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, REDUCTIONS, VIEWS, Node, Program, shape_of
+from polyopt.compiler.ir import (
+    LINEAR_ALGEBRA,
+    PRODUCTS,
+    REDUCTIONS,
+    VIEWS,
+    Operand,
+    Operation,
+    Program,
+    shape_of,
+)
 from polyopt.compiler.products import is_narrow, use_counts
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
 from polyopt.rule import Array
@@ -52,7 +61,7 @@ def _steps(program: Program, *turns: tuple[int, ...]) -> list[_Steps]:
     turn_of: dict[int, int] = {}
     for at, wanted in enumerate(turns):
         turn_of |= {node: at for node in program.needed(wanted) if node not in turn_of}
-    last_use = {each: node for node in turn_of for each in program.records[node].arguments}
+    last_use = {each: node for node in turn_of for each in program.operations[node].arguments}
     dying: dict[int, list[int]] = {node: [] for node in turn_of}
     for node in last_use.keys() - set().union(*turns):
         dying[last_use[node]].append(node)
@@ -64,7 +73,7 @@ def peak_bytes(program: Program, extents: Sequence[int] | None) -> int:
     alive: dict[int, int] = {}
     peak = 0
     for node, dying in _steps(program, tuple(new for _, new in program.changes))[0]:
-        op, _, dtype, labels, _ = program.records[node]
+        op, _, dtype, labels, _ = program.operations[node]
         size = math.prod(shape_of(labels, extents)) if extents else op != "number"
         alive[node] = size * FLOAT_SIZES.get(dtype, 1)
         peak = max(peak, sum(alive.values()) + alive[node])  # An operation may need a copy.
@@ -75,7 +84,7 @@ def peak_bytes(program: Program, extents: Sequence[int] | None) -> int:
 
 def is_borrowed(program: Program, node: int) -> bool:
     """Whether a node's value may lie in an input's memory."""
-    op, arguments, *_ = program.records[node]
+    op, arguments, *_ = program.operations[node]
     return op == "input" or (op in _SHARING and is_borrowed(program, arguments[0]))
 
 
@@ -94,57 +103,57 @@ class Evaluator:
         stacked: bool = False,
     ) -> None:
         self._backend, self._xp, self._program = backend, backend.xp, program
-        self._records, self._extents, self._lead = program.records, extents, int(stacked)
+        self._operations, self._extents, self._lead = program.operations, extents, int(stacked)
         self._device = getattr(like, "device", None)
         # Products of bfloat16 values whose results are rounded at once. They can stay narrow.
         self._narrow: set[int] = set()
-        multiplies = any(each.op in PRODUCTS for each in self._records)
+        multiplies = any(each.op in PRODUCTS for each in self._operations)
         self._keeps_narrow = multiplies and backend.multiplies_bfloat16(like)
         if self._keeps_narrow:
             uses = use_counts(program)
-            rounded = [r.arguments[0] for r in self._records if r.op == "round_bfloat16"]
+            rounded = [r.arguments[0] for r in self._operations if r.op == "round_bfloat16"]
             self._narrow = {n for n in rounded if uses[n] == 1 and self._has_narrow_operands(n)}
 
     def _has_narrow_operands(self, node: int) -> bool:
-        op, arguments, *_ = self._records[node]
+        op, arguments, *_ = self._operations[node]
         return op in PRODUCTS and all(is_narrow(self._program, each) for each in arguments[:3])
 
     def __call__(
-        self, wanted: tuple[int, ...], load: Callable[[int], Array], numbers: Sequence[float]
+        self, wanted: tuple[int, ...], load: Callable[[Operand], Array], numbers: Sequence[float]
     ) -> list[tuple[Array, str]]:
         """Return each wanted node's value, and the type in which it is held.
 
-        `load` is given an array's number, and returns it in its stored type.
+        `load` is given an operand, and returns it in its stored type.
         """
         return next(self.in_turns([wanted], load, numbers))
 
     def in_turns(
         self,
         turns: Sequence[tuple[int, ...]],
-        load: Callable[[int], Array],
+        load: Callable[[Operand], Array],
         numbers: Sequence[float],
     ) -> Iterator[list[tuple[Array, str]]]:
         """Yield the values of each list of nodes. An array is loaded when first needed."""
         held: dict[int, tuple[Any, str]] = {}
         for wanted, steps in zip(turns, _steps(self._program, *turns), strict=True):
             for node, dying in steps:
-                record = self._records[node]
-                if record.op == "input":
-                    number, stored = record.detail
-                    dtype = stored if self._keeps_narrow else record.dtype
-                    held[node] = cast(self._backend, load(number), stored, dtype), dtype
-                elif record.op == "number":
-                    held[node] = numbers[record.detail], record.dtype
-                elif record.op in _BY_LIBRARY:
-                    held[node] = self._by_library(record, held), record.dtype
+                operation = self._operations[node]
+                if operation.op == "input":
+                    operand, stored = operation.detail
+                    dtype = stored if self._keeps_narrow else operation.dtype
+                    held[node] = cast(self._backend, load(operand), stored, dtype), dtype
+                elif operation.op == "number":
+                    held[node] = numbers[operation.detail], operation.dtype
+                elif operation.op in _BY_LIBRARY:
+                    held[node] = self._by_library(operation, held), operation.dtype
                 else:
-                    held[node] = self._compute(node, record, held)
+                    held[node] = self._compute(node, operation, held)
                 for each in dying:
                     del held[each]
             yield [(self._array(*held[node]), held[node][1]) for node in wanted]
 
-    def _by_library(self, record: Node, held: dict[int, Any]) -> Any:
-        op, arguments, dtype, labels, detail = record
+    def _by_library(self, operation: Operation, held: dict[int, Any]) -> Any:
+        op, arguments, dtype, labels, detail = operation
         xp, lead = self._xp, self._lead
         if op == "part":
             return held[arguments[0]][0][detail]
@@ -153,7 +162,7 @@ class Evaluator:
             eye = xp.eye(shape[0], dtype=getattr(xp, dtype), device=self._device)
             return xp.reshape(eye, (1,) * lead + shape)
         x, kept = held[arguments[0]]
-        x = cast(self._backend, x, kept, self._records[arguments[0]].dtype)
+        x = cast(self._backend, x, kept, self._operations[arguments[0]].dtype)
         if op == "take" and lead:  # Each layer has its own indices, unless all share one.
             layers = list(map(self._backend.unstack, (x, held[arguments[1]][0])))
             pairs = itertools.islice(
@@ -182,8 +191,8 @@ class Evaluator:
             return x
         return self._reshaped(x, (1,) * (rank + 1 - len(x.shape)) + tuple(x.shape[1:]))
 
-    def _compute(self, node: int, record: Node, held: dict[int, Any]) -> tuple[Array, str]:
-        op, arguments, dtype, labels, detail = record
+    def _compute(self, node: int, operation: Operation, held: dict[int, Any]) -> tuple[Array, str]:
+        op, arguments, dtype, labels, detail = operation
         xp, lead, (x, kept) = self._xp, self._lead, held[arguments[0]]
         if op in _SHARING:
             x = self._array(x, kept)
@@ -206,16 +215,16 @@ class Evaluator:
             value, kept = held[each]
             if type(value) is float:
                 return self._array(value, kept) if kept == "bool" else value
-            wanted = "bfloat16" if node in self._narrow else self._records[each].dtype
+            wanted = "bfloat16" if node in self._narrow else self._operations[each].dtype
             if wanted != kept:  # Later uses will most likely want it so too.
                 held[each] = cast(self._backend, value, kept, wanted), wanted
             return held[each][0]
 
         values = list(map(operand, arguments))
         if all(type(each) is float for each in values[op == "where" :]):
-            values[-1] = self._array(values[-1], self._records[arguments[-1]].dtype)
+            values[-1] = self._array(values[-1], self._operations[arguments[-1]].dtype)
         if op in REDUCTIONS:
-            keepdims = len(labels) == len(self._records[arguments[0]].labels)
+            keepdims = len(labels) == len(self._operations[arguments[0]].labels)
             axes = tuple(lead + each for each in detail)
             return getattr(xp, op)(values[0], axis=axes, keepdims=keepdims), dtype
         values = [self._lined_up(each, len(labels)) for each in values]

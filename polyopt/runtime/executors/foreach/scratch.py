@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from polyopt.compiler.ir import Operand
 from polyopt.model.arrays import Shape, Spec
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
@@ -19,7 +20,7 @@ class Joined(NamedTuple):
 
 
 class Scratch:
-    """One optimizer's buffers: for each device and type, one for each array of a program."""
+    """One optimizer's buffers: for each device and type, one for each operand of a program."""
 
     def __init__(self) -> None:
         self._buffers: dict[object, Array] = {}
@@ -29,11 +30,8 @@ class Scratch:
         self._state: dict[int, tuple[Joined, list[int]]] = {}  # by the id of each tensor
         self._captured: list[object] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
     def keep_for_graph(self, jobs: object) -> None:
-        """Keep the memory of a captured step, whose graph may outlive its plans and buffers."""
+        """Keep the memory of a captured step, whose graph may outlive its executors and buffers."""
         self._captured.append((jobs, dict(self._buffers)))
 
     def has_views(self, backend: Backend, like: Array) -> bool:
@@ -45,14 +43,14 @@ class Scratch:
     def joined(
         self,
         backend: Backend,
-        number: int,
+        operand: Operand,
         dtype: str,
         shapes: tuple[Shape, ...],
         device: str,
         like: Array,
     ) -> Joined | None:
         """Return room for tensors of these shapes, or None if the framework has no views."""
-        key = device, dtype, number
+        key = device, dtype, operand
         if self._view_count > _MOST_VIEWS:
             self._views, self._view_count = {}, 0
         if not self.has_views(backend, like):

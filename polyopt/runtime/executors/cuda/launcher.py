@@ -24,7 +24,7 @@ from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.cuda import device
 from polyopt.runtime.executors.cuda.tiles import make_tables
 from polyopt.runtime.executors.tables import Tables, starts
-from polyopt.runtime.operands import Member
+from polyopt.runtime.operands import Operands
 
 _HEAD = struct.Struct(f"{HEAD_WORDS}q")  # as `Arguments` in the source
 _ROOM = 8 * (ARGUMENT_WORDS - HEAD_WORDS)  # bytes
@@ -44,9 +44,9 @@ class _Block:
     def __init__(
         self, tables: Tables, firsts: NumpyArray, spill: int, backend: Backend, like: Array
     ) -> None:
-        records, scratch = tables.records.copy(), list(tables.scratch())
+        descriptors, scratch = tables.descriptors.copy(), list(tables.scratch())
         routes = [np.array(walk.route, np.int64) for walk in tables.walks]
-        pieces = [records.reshape(-1), firsts.reshape(-1), *routes]
+        pieces = [descriptors.reshape(-1), firsts.reshape(-1), *routes]
         # Lengths are in words of 8 bytes. Each scratch buffer starts a sector.
         lengths = np.array([*map(len, pieces), spill], np.int64)
         used = -(-int(lengths.sum()) // _SECTOR_WORDS) * _SECTOR_WORDS
@@ -57,49 +57,49 @@ class _Block:
         (base,) = backend.addresses([self.memory])
         _check_placement([base], 8)
 
-        self.records, self.firsts, *walks, self.spill = (base + 8 * starts(lengths)).tolist()
+        self.descriptors, self.firsts, *walks, self.spill = (base + 8 * starts(lengths)).tolist()
         for walk, address in zip(tables.walks, walks, strict=True):
-            records[walk.cell] = address
+            descriptors[walk.cell] = address
         for (column, _, _), need in zip(scratch, needs, strict=True):
-            records[:, column] = base + 8 * (used + starts(need))
+            descriptors[:, column] = base + 8 * (used + starts(need))
             used += int(need.sum())
         self.unsent = np.concatenate(pieces).tobytes()  # the tables, until a step uploads them
         self.spilled = b""  # the words that the last step uploaded
         self.in_graph = False  # If so, a replay may overwrite those at any time.
 
 
-class Plan:
-    """`like` is a tensor on the members' GPU, whose number is `index`."""
+class CudaLauncher:
+    """`like` is a tensor on the parameters' GPU, whose number is `index`."""
 
     def __init__(
         self,
-        schedule: LoopNest,
-        members: Sequence[Member],
+        loops: LoopNest,
+        params: Sequence[Operands],
         flatten: bool,
         backend: Backend,
         like: Array,
         index: int,
     ) -> None:
-        kernel, self._backend, self._index = schedule.kernel, backend, index
-        for view in (member.views[at] for member in members for at in schedule.arrays.values()):
+        kernel, self._backend, self._index = loops.kernel, backend, index
+        for view in (param.views[at] for param in params for at in loops.arrays.values()):
             if 0 not in view.shape:
                 _check_placement([view.address], ELEMENT_SIZES[view.dtype], view.strides)
-        self._members, self._numbers = len(members), number_count(kernel)
+        self._params, self._numbers = len(params), number_count(kernel)
         if 8 * self._numbers > _ROOM:
             raise NotFusableError("it uses more numbers than a CUDA launch can pass")
         self._pack_numbers = struct.Struct(f"{self._numbers}d").pack
-        self._pack_grads = struct.Struct(f"{len(members)}q").pack
-        self._grad_size = FLOAT_SIZES[members[0].views[GRAD].dtype]
-        self._filled = np.array([0 not in member.views[GRAD].shape for member in members])
+        self._pack_grads = struct.Struct(f"{len(params)}q").pack
+        self._grad_size = FLOAT_SIZES[params[0].views[GRAD].dtype]
+        self._filled = np.array([0 not in param.views[GRAD].shape for param in params])
 
-        tables = make_tables(schedule, members, flatten)
+        tables = make_tables(loops, params, flatten)
         firsts = np.array([np.cumsum([0, *tables.tile_counts(each)]) for each in kernel.sweeps])
         functions = device.load_kernel(kernel, tables.grad, tables.nests, bool(tables.walks), index)
         device.load_upload(index)  # If that fails too, it must be before anything is written.
         blocks = [-(-int(tiles[-1]) * LANES // BLOCK) for tiles in firsts]
         self._launches = [each for each in zip(functions, blocks, strict=True) if each[1]]
 
-        spill = len(members) * (2 + self._numbers)
+        spill = len(params) * (2 + self._numbers)
         self._new_block = partial(_Block, tables, firsts.astype(np.int64), spill, backend, like)
         self._block: _Block | None = None  # that of ordinary steps
         self._stream: int | None = None  # of the last ordinary step
@@ -131,13 +131,13 @@ class Plan:
         return self._block
 
     def _own_numbers(self, numbers: Sequence[Sequence[float]], rows: NumpyArray) -> bytes:
-        """Return the word at which each member's numbers begin, and then those numbers."""
-        members, count = self._members, self._numbers
+        """Return the word at which each parameter's numbers begin, and then those numbers."""
+        params, count = self._params, self._numbers
         places = np.asarray(rows, np.int64)
-        if len(numbers) > members:  # There is room for one list a member.
+        if len(numbers) > params:  # There is room for one list a parameter.
             used, places = np.unique(places, return_inverse=True)
             numbers = [numbers[row] for row in used.tolist()]
-        places = np.where(rows < 0, -1, 2 * members + count * places)
+        places = np.where(rows < 0, -1, 2 * params + count * places)
         return places.tobytes() + b"".join([self._pack_numbers(*each[:count]) for each in numbers])
 
     def prepare(
@@ -149,7 +149,7 @@ class Plan:
     ) -> Callable[[], None]:
         """Check a step with the gradients at these addresses, and return what queues it.
 
-        Member `i` uses `numbers[rows[i]]`, or sits the step out if that row is -1. Without
+        Parameter `i` uses `numbers[rows[i]]`, or sits the step out if that row is -1. Without
         `rows`, all use the first list. Whoever captures the call must keep it for as long as the
         graph may be replayed: it holds the memory that the graph uses.
         """
@@ -167,13 +167,13 @@ class Plan:
         carried, spilled = (words, b"") if len(shared) + len(words) <= _ROOM else (b"", words)
         scale, skip = (guard.scale, guard.skip) if guard else (0, 0)
         spill = block.spill if spilled else 0
-        head = _HEAD.pack(self._members, block.records, block.firsts, scale, skip, spill, count)
+        head = _HEAD.pack(self._params, block.descriptors, block.firsts, scale, skip, spill, count)
         queue = self._capture if capturing else self._run
         return partial(queue, block, head + shared + carried, spilled, stream, guard)
 
     def _queue(self, block: _Block, argument: bytes, spilled: bytes, stream: int) -> None:
         if block.unsent:
-            device.upload(block.records, block.unsent, self._index, stream)
+            device.upload(block.descriptors, block.unsent, self._index, stream)
             block.unsent = b""
         if spilled and (block.in_graph or spilled != block.spilled):
             block.spilled = b""
@@ -199,7 +199,7 @@ class Plan:
             try:
                 self._queue(block, argument, spilled, stream)
             finally:
-                device.record(self._last_use, stream)
+                device.descriptor(self._last_use, stream)
                 if guard:
                     device.hold(guard, stream)
             device.release_finished()

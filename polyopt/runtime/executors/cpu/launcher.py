@@ -20,7 +20,7 @@ from polyopt.runtime.executors.cpu.jit import compile_kernel, compile_transfer
 from polyopt.runtime.executors.cpu.threads import launch
 from polyopt.runtime.executors.tables import Tables, Tiling, starts
 from polyopt.runtime.memory import walk
-from polyopt.runtime.operands import Member
+from polyopt.runtime.operands import Operands
 
 TILE = 32768  # elements
 _TILING = Tiling(TILE, longest_row=4096, longest_column=TILE, fewest_reduced=64)
@@ -31,52 +31,55 @@ _Job = ctypes.c_int64 * 5
 _IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def _row_length(member: Member) -> int:
+def _row_length(param: Operands) -> int:
     """Return that of a matrix which can go by rectangles, or else 0."""
-    shape = member.views[PARAM].shape
-    floats = [x for x in member.views if x.shape == shape and x.dtype in FLOAT_SIZES]
+    shape = param.views[PARAM].shape
+    floats = [x for x in param.views.values() if x.shape == shape and x.dtype in FLOAT_SIZES]
     strided = [x for x in floats if walk(x)]
-    turned = all(x.strides[0] == FLOAT_SIZES[x.dtype] for x in strided) and 1 not in shape
-    return shape[1] if len(shape) == 2 and strided and turned and not shape[1] % BLOCK else 0
+    transposed = all(x.strides[0] == FLOAT_SIZES[x.dtype] for x in strided) and 1 not in shape
+    return shape[1] if len(shape) == 2 and strided and transposed and not shape[1] % BLOCK else 0
 
 
 class _HostTables(Tables):
-    def __init__(self, schedule: LoopNest, members: Sequence[Member], flatten: bool) -> None:
-        super().__init__(schedule, members, flatten, _TILING)
-        for at, member in enumerate(members if takes_rectangles(schedule.kernel) else ()):
-            if length := _row_length(member):
-                self.records[at, self.layout.tile_sizes], self._sizes[at] = -length, ROWS * COLUMNS
-                self._counts[at] = -(-member.views[PARAM].shape[0] // ROWS) * -(-length // COLUMNS)
+    def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
+        super().__init__(loops, params, flatten, _TILING)
+        for at, param in enumerate(params if takes_rectangles(loops.kernel) else ()):
+            if length := _row_length(param):
+                self.descriptors[at, self.layout.tile_sizes], self._sizes[at] = (
+                    -length,
+                    ROWS * COLUMNS,
+                )
+                self._counts[at] = -(-param.views[PARAM].shape[0] // ROWS) * -(-length // COLUMNS)
 
 
-class Plan:
-    """With `flatten`, the kernel ignores axes, and members may differ in rank."""
+class CpuLauncher:
+    """With `flatten`, the kernel ignores axes, and parameters may differ in rank."""
 
-    def __init__(self, schedule: LoopNest, members: Sequence[Member], flatten: bool) -> None:
-        tables = _HostTables(schedule, members, flatten)
-        self._records, self._numbers_column = tables.records, tables.layout.numbers
+    def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
+        tables = _HostTables(loops, params, flatten)
+        self._descriptors, self._numbers_column = tables.descriptors, tables.layout.numbers
         self._grads: list[int] = []
         self._grad_column = None if tables.grad is None else tables.layout.addresses + tables.grad
         self._walks: list[NumpyArray] = []
         for cell, dtype, route in tables.walks:
             self._walks.append(np.array([compile_transfer(dtype), *route], np.int64))
-            self._records[cell] = self._walks[-1].ctypes.data
+            self._descriptors[cell] = self._walks[-1].ctypes.data
         self._allocate_scratch(tables)
-        self._make_tasks(schedule.kernel, tables)
+        self._make_tasks(loops.kernel, tables)
 
     def _allocate_scratch(self, tables: Tables) -> None:
         self._partials: list[tuple[NumpyArray, float]] = []
         self._scratch: list[NumpyArray] = []
         for column, buffer, lengths in tables.scratch():
             memory = np.empty(lengths.sum(), buffer.dtype)
-            self._records[:, column] = memory.ctypes.data + memory.itemsize * starts(lengths)
+            self._descriptors[:, column] = memory.ctypes.data + memory.itemsize * starts(lengths)
             self._scratch.append(memory)
             if buffer.role == "partial":
                 self._partials.append((memory, _IDENTITY[buffer.reduction]))
 
     def _make_tasks(self, kernel: Kernel, tables: Tables) -> None:
-        rows = np.arange(len(self._records))
-        records = self._records.ctypes.data + self._records.strides[0] * rows
+        rows = np.arange(len(self._descriptors))
+        descriptors = self._descriptors.ctypes.data + self._descriptors.strides[0] * rows
         sweeps = [
             (function, tables.tile_counts(sweep), tables.tile_elements(sweep) + TILE_OVERHEAD)
             for function, sweep in zip(compile_kernel(kernel), kernel.sweeps, strict=True)
@@ -91,7 +94,7 @@ class Plan:
             for function, numbers, costs in sweeps:
                 number = numbers[wave]
                 within = np.arange(number.sum()) - np.repeat(starts(number), number)
-                pairs = np.column_stack([np.repeat(records[wave], number), within])
+                pairs = np.column_stack([np.repeat(descriptors[wave], number), within])
                 # Small tensors share a task, so that threads seldom meet at the counter.
                 cost = np.repeat(costs[wave], number)
                 firsts = np.unique(starts(cost) // TILE, return_index=True)[1]
@@ -124,8 +127,8 @@ class Plan:
     ) -> None:
         """`values` owns the memory at `places`."""
         if self._grad_column is not None and grads != self._grads:
-            self._records[:, self._grad_column] = self._grads = grads
-        self._records[:, self._numbers_column] = places
+            self._descriptors[:, self._grad_column] = self._grads = grads
+        self._descriptors[:, self._numbers_column] = places
         for memory, identity in self._partials:
             memory.fill(identity)
         job = _Job(0, 0, len(self._tasks), self._tasks_address, self._numbers_column)

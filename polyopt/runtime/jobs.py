@@ -1,0 +1,278 @@
+"""Turn tasks into jobs: work that is checked and allocated, and only has to be run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from polyopt.compiler.ir import FACTOR, NotFusableError, Program
+from polyopt.model.state import ParamState, Scalars
+from polyopt.rule import Array
+from polyopt.runtime.backend import HOST
+from polyopt.runtime.executors.eager import run_eagerly
+from polyopt.runtime.executors.foreach.choice import as_lists, make_executor, needs_shapes
+from polyopt.runtime.executors.fused import Launch, fuse, refuse_capture
+from polyopt.runtime.executors.products import ProductExecutor
+from polyopt.runtime.executors.shards import ShardExecutor
+from polyopt.runtime.operands import EXACT, Operands
+from polyopt.runtime.plan import CheckedTensors, Gradients, Plan
+from polyopt.runtime.routes import Numbers, Route, Task
+from polyopt.runtime.select import SHARED_MEMORY, EngineChoice
+
+
+class Progress(NamedTuple):
+    """Where some parameters stand after a job."""
+
+    states: Sequence[ParamState]
+    step: int
+    scalars: Scalars
+
+
+class Job(NamedTuple):
+    """`run` writes, and returns the scalar state if only running can tell it."""
+
+    run: Callable[[], Scalars | None]
+    progress: Sequence[Progress] = ()
+    engine: str | None = None
+    guarded: bool = False  # whether it skips its work on a loss scaler's `found_inf`
+
+
+class _Merged(NamedTuple):
+    """What tasks must share for one call of each operation to serve them."""
+
+    program: Program
+    extents: tuple[int, ...] | None
+    numbers: Numbers
+    device: str
+
+
+class JobBuilder:
+    """Builds the jobs of one step, for tensors that were checked together.
+
+    With `narrow`, list operations on bfloat16 tensors compute in that type.
+    """
+
+    def __init__(
+        self,
+        choice: EngineChoice,
+        plan: Plan,
+        launch: Launch,
+        checked: CheckedTensors,
+        grads: Gradients,
+        narrow: bool = False,
+    ) -> None:
+        self._choice, self._plan, self._launch, self._backend = choice, plan, launch, launch.backend
+        self._checked, self._grads, self._narrow = checked, grads, narrow
+        # These executors are for one set of parameters. Those that a step does not use are dropped.
+        self._earlier: dict[object, Any] = checked.executors.get(None, {})
+        self._used: dict[object, Any] = {}
+
+    def build(self, tasks: Sequence[Task]) -> list[Job]:
+        """Return the jobs. Nothing is written until they run, in order."""
+        by_route: dict[Route, list[Task]] = defaultdict(list)
+        sharded: list[Task] = []
+        for task in tasks:
+            (sharded if task.case.params[0].sharding else by_route[task.route]).append(task)
+        jobs: list[Job] = []
+        unfused: list[tuple[Task, str]] = []
+        for alike, kernels in self._with_kernels(by_route):
+            obstacle = kernels if isinstance(kernels, str) else None
+            engine = self._choice.choose(alike[0], self._checked.overlapping, obstacle)
+            if isinstance(kernels, Job):
+                jobs.append(kernels)
+            else:
+                unfused += [(task, engine) for task in alike]
+        if sharded or unfused:
+            self._refuse_capture([*sharded, *(task for task, _ in unfused)])
+            jobs += [*self._shard_jobs(sharded), *self._unfused_jobs(unfused)]
+        self._checked.executors[None] = self._used
+        return jobs
+
+    def _with_kernels(
+        self, by_route: dict[Route, list[Task]]
+    ) -> Iterator[tuple[list[Task], Job | str | None]]:
+        """Yield the tasks that share a launch, each time with its job or what prevents that."""
+        by_kernel: dict[int, list[Task]] = defaultdict(list)
+        products: list[Task] = []
+        for route, alike in by_route.items():
+            if route.is_empty or not self._choice.fuses(alike[0].case):
+                yield alike, None
+            elif route.kernel is not None:
+                by_kernel[route.kernel] += alike
+            elif route.has_linear_algebra:
+                products += alike
+            else:
+                yield alike, str(route.loops)
+        for alike in by_kernel.values():
+            yield alike, self._kernel_job(alike)
+        if products:
+            self._refuse_capture(products)
+            for merged, alike in self._merge(products, by_shape=True).items():
+                yield alike, self._product_job(merged, alike)
+
+    def _refuse_capture(self, tasks: Sequence[Task]) -> None:
+        hosted = [task for task in tasks if task.route.constants is None]
+        if hosted and self._backend.is_capturing():
+            raise refuse_capture(hosted[0].update.rule.name)
+
+    def _operands(self, tasks: Sequence[Task]) -> list[Operands]:
+        return [self._checked.operands[at] for task in tasks for at in task.chosen]
+
+    def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[Progress]]:
+        """Run the prologue of each task."""
+        numbers, progress, state_at = [], [], self._checked.states.__getitem__
+        for update, case, chosen, route in tasks:
+            own, scalars = route.evaluate(update)
+            numbers.append(own)
+            states = case.states if chosen is case.positions else list(map(state_at, chosen))
+            progress.append(Progress(states, update.step, scalars))
+        return numbers, progress
+
+    def _executor(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self._used:
+            self._used[key] = self._earlier.get(key) or make()
+        return self._used[key]
+
+    def _merge(self, tasks: Sequence[Task], by_shape: bool) -> dict[_Merged, list[Task]]:
+        """Join the tasks, of any group or count, that one call of each operation can serve."""
+        alike = defaultdict(list)
+        uniform: dict[Route, Sequence[int] | None] = {}
+        for task in tasks:
+            update, case, chosen, _ = task
+            parts = [task]
+            if by_shape and case.level < EXACT:
+                parts = self._plan.router.tasks(update, case, chosen, EXACT)
+            for each in parts:
+                route, traced = each.route, each.route.traced
+                assert route.program
+                assert traced
+                if not by_shape and route not in uniform:
+                    printed = as_lists(self._backend, route.program, case.params[0], self._narrow)
+                    uniform[route] = printed.uniform if printed else None
+                numbers = route.evaluate(update)[0]
+                if (places := uniform.get(route)) is not None:
+                    numbers = tuple([numbers[at] for at in places])
+                extents = traced.extents if by_shape else None
+                alike[route, extents, numbers, case.device].append(each)
+        merged: dict[_Merged, list[Task]] = defaultdict(list)
+        for (route, extents, numbers, device), same in alike.items():
+            assert route.lowered  # It is slow to hash, so routes came first.
+            merged[_Merged(route.lowered, extents, numbers, device)] += same
+        return merged
+
+    def _kernel_job(self, tasks: list[Task]) -> Job | str:
+        numbers, progress = self._evaluate(tasks)
+        run = fuse(self._launch, self._checked, self._grads, tasks, numbers)
+        if isinstance(run, str):
+            return run
+        guard = self._launch.guard
+        return Job(run, progress, "fused", guard is not None and guard.gpu == tasks[0].case.gpu)
+
+    def _product_job(self, merged: _Merged, tasks: list[Task]) -> Job | str:
+        if self._checked.overlapping:
+            return SHARED_MEMORY
+        if merged.device != HOST and tasks[0].case.gpu is None:
+            return f"there is no fused engine for {merged.device}"
+        params, (program, extents, numbers, _) = self._operands(tasks), merged
+        # A rule may take another branch every so many steps, so each branch keeps its executor.
+        executors = self._executor((ProductExecutor, *(each.position for each in params)), dict)
+        try:
+            if (executor := executors.get(program)) is None:
+                scratch = self._plan.scratch
+                executor = ProductExecutor(self._backend, program, extents or (), params, scratch)
+                executors[program] = executor
+            run = executor.prepare(self._launch, self._grads, numbers)
+        except NotFusableError as obstacle:
+            return str(obstacle)
+        return Job(run, self._evaluate(tasks)[1], "fused")
+
+    def _shard_jobs(self, tasks: list[Task]) -> Iterator[Job]:
+        """Every rank must make the same collectives, so there is nothing to fall back on."""
+        by_peers = defaultdict(list)
+        for task in tasks:
+            sharding = task.case.params[0].sharding
+            by_peers[sharding and sharding.peers, task.case.device].append(task)
+        for alike in by_peers.values():
+            numbers, progress = self._evaluate(alike)
+            key = tuple((task.route.lowered, *task.chosen) for task in alike)
+            try:
+                for task in alike:
+                    if isinstance(task.route.loops, str):
+                        raise NotFusableError(task.route.loops)
+                parts: Any = [(task.route.lowered, self._operands([task])) for task in alike]
+                executor = self._executor(key, partial(ShardExecutor, self._backend, parts))
+                run = executor.prepare(self._launch, self._grads, numbers)
+            except NotFusableError as obstacle:
+                raise RuntimeError(
+                    f"{alike[0].update.rule.name} cannot be fused on shards because {obstacle}. "
+                    "Use engine='eager'. Nothing was updated."
+                ) from None
+            yield Job(run, progress, "fused")
+
+    def _unfused_jobs(self, tasks: list[tuple[Task, str]]) -> Iterator[Job]:
+        by_shape: dict[bool, list[Task]] = {False: [], True: []}
+        for task, engine in tasks:
+            route, first = task.route, task.case.params[0]
+            if route.is_empty and route.constants is None:  # Only its count advances.
+                yield Job(lambda: None, self._evaluate([task])[1], guarded=True)
+            elif engine == "eager":
+                yield from self._eager_jobs(task)
+            elif job := self._native_job(task):
+                yield job
+            else:
+                assert route.program
+                scratch = self._plan.scratch
+                shaped = needs_shapes(self._backend, route.program, first, scratch, self._narrow)
+                by_shape[shaped or route.is_empty].append(task)
+        for shaped, listed in by_shape.items():
+            for merged, alike in self._merge(listed, shaped).items():
+                yield self._foreach_job(merged, alike)
+
+    def _foreach_job(self, merged: _Merged, tasks: list[Task]) -> Job:
+        params, program = self._operands(tasks), tasks[0].route.program
+        assert program
+        positions = [each.position for each in params]
+        make = partial(
+            make_executor,
+            self._backend,
+            program,
+            merged.extents,
+            params,
+            self._plan.scratch,
+            complete=all(task.chosen is task.case.positions for task in tasks),
+            narrow=self._narrow,
+            stochastic=tasks[0].update.method == "update",
+        )
+        executor = self._executor((merged.program, *positions), make)
+        numbers, progress = self._evaluate(tasks)
+        overwritten = self._checked.is_overwritten(self._grads)
+        grads = [self._grads.tensors[at] for at in positions]
+        run = partial(executor.run, grads, _by_parameter(tasks, numbers), overwritten)
+        return Job(run, progress, "foreach")
+
+    def _native_job(self, task: Task) -> Job | None:
+        operator, first = self._choice.operator, task.case.params[0]
+        summing = task.update.method == "shared_terms"
+        if operator is None or summing or task.route.constants is not None or first.rounded:
+            return None
+        progress = self._evaluate([task])[1]
+        grads: list[Array] = [self._grads.tensors[at] for at in task.chosen]
+        run = operator(task.update, list(progress[0].states), grads, first.tensors.get(FACTOR))
+        return None if run is None else Job(run, progress, "native")
+
+    def _eager_jobs(self, task: Task) -> Iterator[Job]:
+        (progress,) = self._evaluate([task])[1]
+        for at in task.chosen:
+            param, grad = self._checked.operands[at], self._grads.tensors[at]
+            run = partial(run_eagerly, self._backend, task.update, param, grad)
+            yield Job(run, [progress._replace(states=[param.state])], "eager")
+
+
+def _by_parameter(tasks: Sequence[Task], numbers: Sequence[Numbers]) -> list[Any]:
+    """Return each number of a program, as a list if it is not the same for all parameters."""
+    return [
+        column[0]
+        if column.count(column[0]) == len(column)
+        else [value for value, task in zip(column, tasks, strict=True) for _ in task.chosen]
+        for column in zip(*numbers, strict=True)
+    ]

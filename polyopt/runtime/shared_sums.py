@@ -1,0 +1,85 @@
+"""Bring shared state up to date ahead of an update, from sums over all parameters.
+
+A stage that runs the rule's `shared_terms` leaves each parameter's sums in cells. Any engine can
+run it, and it writes nothing of the user's.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from polyopt.model.groups import ParamGroup, Work
+from polyopt.model.partition import Peers
+from polyopt.model.shared_state import advanced, exact_sum, latest
+from polyopt.model.state import ParamState
+from polyopt.rule import Array
+from polyopt.runtime.backend import Backend
+from polyopt.runtime.totals import Cell
+
+
+def check_can_share(group: ParamGroup) -> None:
+    if group.uses_counters or group.lazy:
+        because = "sparse='lazy'" if group.lazy else "capturable=True and a learning rate on a GPU"
+        raise ValueError(
+            f"{group.rule.name} needs sums over all elements of all parameters, on the host, "
+            f"at every step. That rules out {because}. Nothing was updated."
+        )
+
+
+def by_algorithm(work: Work) -> list[Work]:
+    """Sort groups by the state that they share. A parameter that is listed twice counts once."""
+    parts = defaultdict(list)
+    seen: set[ParamState] = set()
+    for group, grads in work:
+        first: dict[ParamState, Array] = {}
+        for state, grad in zip(group.parameters, grads, strict=True):
+            if state not in seen and first.get(state) is None:
+                first[state] = grad
+        seen.update(state for state, grad in first.items() if grad is not None)
+        cls, once = type(group.rule), group.like(group.rule, list(first))
+        parts[cls.shared_terms, cls.update_shared].append((once, list(first.values())))
+    return list(parts.values())
+
+
+def newest_shared(work: Work) -> dict[str, float]:
+    """Return the shared state of the parameters that stepped last."""
+    copies = {id(x.scalars): x.scalars for group, _ in work for x in group.parameters}
+    return latest(work[0][0].rule, copies.values())
+
+
+def share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:
+    """Give parameters their copies of the shared state."""
+    updated = {}  # Parameters that had one dictionary go on with one.
+    for state in states:
+        if id(state.scalars) not in updated:
+            updated[id(state.scalars)] = state.scalars, {**state.scalars, **shared}
+        _, state.scalars = updated[id(state.scalars)]
+
+
+def next_shared(
+    backend: Backend,
+    groups: Sequence[ParamGroup],
+    shared: dict[str, float],
+    totals: Mapping[ParamState, Mapping[str, Cell]],
+) -> dict[str, float]:
+    """Add up the cells over the parameters and the processes, and return the new shared state."""
+    buffers = {id(cell.buffer): cell.buffer for cells in totals.values() for cell in cells.values()}
+    values = {key: backend.borrow(each).reshape(-1).tolist() for key, each in buffers.items()}
+    terms: dict[tuple[Peers, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for state, cells in totals.items():
+        for name, cell in cells.items():
+            terms[state.peers][name].append(values[id(cell.buffer)][cell.place])
+    sums, like = defaultdict(list), next(iter(totals)).param
+    for all_peers, own in terms.items():
+        found = list(map(exact_sum, own.values()))
+        for peers in all_peers:
+            message = backend.upload(np.array(found, backend.widest_float(like)), like)
+            peers.add_up(message)
+            found = backend.borrow(message).tolist()
+        for name, value in zip(own, found, strict=True):
+            sums[name].append(value)
+    dtypes = {state.param.dtype: state.param for state in totals}
+    narrow = all(backend.spec(param).dtype != "float64" for param in dtypes.values())
+    rules = list(dict.fromkeys(group.rule for group in groups))
+    return advanced(rules, shared, {name: exact_sum(x) for name, x in sums.items()}, narrow)
