@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
+from polyopt import scalar
 from polyopt.options import Beta, NonNegative, Positive, Range
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.rules._shared import adam_moments, zero_moments
@@ -78,28 +79,35 @@ class Prodigy(Rule):
         self, shared: dict[str, float], sums: dict[str, float], step: int
     ) -> dict[str, float]:
         d = shared["d"]
-        if not sums["size"]:
-            return shared | {"previous_d": d}
-        numerator = self._beta3() * shared["numerator"] + sums["progress"]
-        estimate = self.d_coef * numerator / sums["size"]
-        largest = max(shared["largest_d"], estimate)
-        grown = min(largest, self.growth_rate * (max(d, estimate) if d <= self.d0 else d))
-        estimates = {"d": grown, "previous_d": d, "largest_d": largest}
-        return estimates | {"numerator": numerator, "count": shared["count"] + 1}
+
+        def grown() -> dict[str, float]:
+            numerator = self._beta3() * shared["numerator"] + sums["progress"]
+            estimate = self.d_coef * numerator / sums["size"]
+            largest = scalar.maximum(shared["largest_d"], estimate)
+            limit = self.growth_rate * scalar.where(d <= self.d0, scalar.maximum(d, estimate), d)
+            estimates = {"d": scalar.minimum(largest, limit), "largest_d": largest}
+            return estimates | {"numerator": numerator, "count": shared["count"] + 1}
+
+        unchanged = {key: value for key, value in shared.items() if key != "previous_d"}
+        return scalar.cond(sums["size"] != 0, grown, lambda: unchanged) | {"previous_d": d}
 
     def update(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
         # Weights may have been loaded between `init` and the first step.
-        start, d = param if step == 1 else state["start"], state["previous_d"]
-        if not self.lr:
-            return param, state | {"start": start}
-        grad, rate, total = self._weighted(param, grad, state, d, max(state["count"], 1))
+        state = state | {"start": scalar.cond(step == 1, lambda: param, lambda: state["start"])}
+        return scalar.cond(
+            self.lr != 0, lambda: self._step(xp, param, grad, state), lambda: (param, state)
+        )
+
+    def _step(self, xp: Namespace, param: Array, grad: Array, state: State) -> tuple[Array, State]:
+        d, t = state["previous_d"], scalar.maximum(state["count"], 1)
+        grad, rate, total = self._weighted(param, grad, state, d, t)
         moments = adam_moments(state, d * grad, self.betas)
         move = moments["first_moment"] / (xp.sqrt(moments["second_moment"]) + state["d"] * self.eps)
         if self.weight_decay and self.decoupled_weight_decay:
             move = move + self.weight_decay * param
-        return param - rate * move, moments | {"gradient_sum": total, "start": start}
+        return param - rate * move, state | moments | {"gradient_sum": total}
 
     def _inert_options(self) -> tuple[str, ...]:
         return () if self.weight_decay else ("decoupled_weight_decay",)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from polyopt import scalar
 from polyopt.options import Beta, Count, NonNegative, Positive, PositiveCount
 from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.rules._shared import descent_gradient, gram, moving_average, transformed
@@ -52,6 +53,13 @@ class Shampoo(Rule):
                 state[f"diagonal_{axis}"] = xp.full(shape, self.eps, dtype=param.dtype)
         return state
 
+    def _root(self, xp: Namespace, total: Array, power: float, last: Array, step: int) -> Array:
+        def anew() -> Array:
+            values, vectors = xp.linalg.eigh(total)
+            return (vectors * xp.maximum(values, self.eps) ** power) @ xp.matrix_transpose(vectors)
+
+        return scalar.cond((step - 1) % self.precondition_frequency == 0, anew, lambda: last)
+
     def update(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
@@ -59,14 +67,9 @@ class Shampoo(Rule):
         state, roots, power = dict(state), {}, -0.5 / max(param.ndim, 1)
         for axis, size in enumerate(param.shape or (1,)):
             if self._is_full(size):
-                total = state[f"statistics_{axis}"] = state[f"statistics_{axis}"] + gram(
-                    xp, grad, axis
-                )
-                if (step - 1) % self.precondition_frequency == 0:
-                    values, vectors = xp.linalg.eigh(total)
-                    scaled = vectors * xp.maximum(values, self.eps) ** power
-                    state[f"root_{axis}"] = scaled @ xp.matrix_transpose(vectors)
-                roots[axis] = state[f"root_{axis}"]
+                total = state[f"statistics_{axis}"] + gram(xp, grad, axis)
+                roots[axis] = self._root(xp, total, power, state[f"root_{axis}"], step)
+                state |= {f"statistics_{axis}": total, f"root_{axis}": roots[axis]}
             else:
                 others = tuple(each for each in range(param.ndim) if each != axis)
                 squares = xp.sum(grad * grad, axis=others, keepdims=True) if others else grad * grad

@@ -24,7 +24,7 @@ class SOAP(Rule):
     have vectors without `precondition_1d`.
 
     Where eigenvalues are equal or nearly so, as for any matrix that is far from square, the basis
-    is a library's choice. Runs in two libraries then part at once, though both are right.
+    is a library's choice. Runs in two libraries then diverge at once, though both are right.
 
     Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", arXiv:2409.11321. The first
     step, the place of the decay and the defaults are those of the authors' code.
@@ -53,37 +53,58 @@ class SOAP(Rule):
     def update(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
-        (beta1, beta2), axes, t = self.betas, self._axes(param), step - 1
-        beta = beta2 if self.shampoo_beta is None else self.shampoo_beta
-        statistics = {
-            x: moving_average(state[f"statistics_{x}"], gram(xp, grad, x), beta) for x in axes
+        beta = self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
+        state = state | {
+            f"statistics_{x}": moving_average(state[f"statistics_{x}"], gram(xp, grad, x), beta)
+            for x in self._axes(param)
         }
-        state = state | {f"statistics_{axis}": each for axis, each in statistics.items()}
-        if t == 0:
-            for axis in axes:
-                values, vectors = xp.linalg.eigh(statistics[axis])
-                vectors = xp.take(vectors, xp.argsort(values, descending=True), axis=1)
-                state[f"basis_{axis}"] = _with_one_sign(xp, vectors)
-            return param, state
+        return scalar.cond(
+            step == 1,
+            lambda: (param, state | self._first_bases(xp, param, state)),
+            lambda: self._step(xp, param, grad, state, step - 1),
+        )
 
-        bases = {axis: state[f"basis_{axis}"] for axis in axes}
+    def _first_bases(self, xp: Namespace, param: Array, state: State) -> State:
+        bases = {}
+        for axis in self._axes(param):
+            values, vectors = xp.linalg.eigh(state[f"statistics_{axis}"])
+            vectors = xp.take(vectors, xp.argsort(values, descending=True), axis=1)
+            bases[f"basis_{axis}"] = _with_one_sign(xp, vectors)
+        return bases
+
+    def _step(
+        self, xp: Namespace, param: Array, grad: Array, state: State, t: int
+    ) -> tuple[Array, State]:
+        beta1, beta2 = self.betas
+        bases = {axis: state[f"basis_{axis}"] for axis in self._axes(param)}
         back = {axis: xp.matrix_transpose(each) for axis, each in bases.items()}
-        first, second = adam_moments(state, transformed(xp, grad, bases), self.betas).values()
-        rate = self.lr * scalar.sqrt(1 - beta2**t) / (1 - beta1**t)
-        param = param - rate * transformed(xp, first / (xp.sqrt(second) + self.eps), back)
+        moments = adam_moments(state, transformed(xp, grad, bases), self.betas)
+        first, second = moments.values()
+        step_size = self.lr * scalar.sqrt(1 - beta2**t) / (1 - beta1**t)
+        param = param - step_size * transformed(xp, first / (xp.sqrt(second) + self.eps), back)
         if self.weight_decay:
             param = param * (1 - self.lr * self.weight_decay)
-        if axes and t % self.precondition_frequency == 0:
-            for axis in axes:
-                power = statistics[axis] @ bases[axis]
-                order = xp.argsort(xp.sum(bases[axis] * power, axis=0), descending=True)
-                second = xp.take(second, order, axis=axis)
-                bases[axis] = _with_one_sign(xp, xp.linalg.qr(xp.take(power, order, axis=1)).Q)
-                state[f"basis_{axis}"] = bases[axis]
-            first = transformed(xp, transformed(xp, first, back), bases)
-        return param, state | {"first_moment": first, "second_moment": second}
+        state = state | moments
+        if not bases:
+            return param, state
+        is_due = t % self.precondition_frequency == 0
+        return param, scalar.cond(is_due, lambda: _renewed(xp, state, back), lambda: state)
+
+
+def _renewed(xp: Namespace, state: State, back: dict[int, Array]) -> State:
+    """Return the state with new bases, and with the moments carried over to them."""
+    second, bases = state["second_moment"], {}
+    for axis in back:
+        basis = state[f"basis_{axis}"]
+        power = state[f"statistics_{axis}"] @ basis
+        order = xp.argsort(xp.sum(basis * power, axis=0), descending=True)
+        second = xp.take(second, order, axis=axis)
+        bases[axis] = _with_one_sign(xp, xp.linalg.qr(xp.take(power, order, axis=1)).Q)
+    first = transformed(xp, transformed(xp, state["first_moment"], back), bases)
+    moments = {"first_moment": first, "second_moment": second}
+    return state | moments | {f"basis_{axis}": each for axis, each in bases.items()}
 
 
 def _with_one_sign(xp: Namespace, basis: Array) -> Array:
-    """A vector's sign changes no step. Settling it makes the state alike in all libraries."""
+    """A vector's sign changes no step. Fixing it makes the state alike in all libraries."""
     return xp.where(xp.sum(basis, axis=0, keepdims=True) < 0, -basis, basis)
