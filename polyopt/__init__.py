@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from polyopt import old_pickles, onnx, scalar, schedules
+from polyopt import functional, old_pickles, onnx, scalar, schedules
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.errors import CheckpointError, FallbackWarning, MigrationWarning
 from polyopt.rule import Rule
@@ -94,6 +94,7 @@ __all__ = [
     "Shampoo",
     "convert",
     "create",
+    "functional",
     "load",
     "onnx",
     "scalar",

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
-from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype
+from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype, working_dtype
 from polyopt.model.layout import NUMPY
 from polyopt.model.namespace import restrict
 from polyopt.model.quantize import Bits
@@ -31,10 +32,7 @@ class ArrayBackend(Backend):
     def __init__(self, example: Array) -> None:
         self._library = array_api_compat.array_namespace(example)
         self.xp = NUMPY if isinstance(example, np.ndarray) else restrict(self._library)
-        self.bits, self._example = Bits(self._library), example
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._example,)
+        self.bits = Bits(self._library)
 
     def for_rule(self, tensor: Array) -> Array:
         """A framework's tensors may be stepped as plain arrays too."""
@@ -131,6 +129,36 @@ class CupyBackend(ArrayBackend):
         return int(self._library.cuda.get_current_stream(index).ptr)
 
 
+class LazyBackend(ArrayBackend):
+    """JAX, or another library whose arrays may have no values yet. Only pure steps use it."""
+
+    def __init__(self, example: Array) -> None:
+        super().__init__(example)
+        self.xp = self._library  # Rules see only stand-ins, and programs need more than they may.
+
+    def for_rule(self, tensor: Array) -> Array:
+        return tensor
+
+    def view(self, tensor: Array) -> View:
+        return View(tuple(tensor.shape), str(tensor.dtype).rpartition(".")[2], "any")
+
+    def upload(self, array: NumpyArray, like: Array) -> Array:
+        return self._library.asarray(array)
+
+    def widest_float(self, like: Array) -> str:
+        return working_dtype(self.spec(like).dtype)  # JAX has float64 only on request.
+
+    def cond(
+        self,
+        condition: Array,
+        if_true: Callable[[], list[Array]],
+        if_false: Callable[[], list[Array]],
+    ) -> list[Array]:
+        if not array_api_compat.is_jax_array(condition):
+            return super().cond(condition, if_true, if_false)
+        return list(sys.modules["jax"].lax.cond(condition, if_true, if_false))
+
+
 def plain_backend(array: Array) -> Backend:
     return (CupyBackend if array_api_compat.is_cupy_array(array) else ArrayBackend)(array)
 
@@ -147,4 +175,4 @@ def backend_for(array: Array) -> Backend:
         if adapter.name in libraries:
             backend: Backend = adapter.load()
             return backend
-    return plain_backend(array)
+    return LazyBackend(array) if array_api_compat.is_lazy_array(array) else plain_backend(array)

@@ -225,6 +225,15 @@ class Backend(abc.ABC):
         """Return `beta * z + alpha * (x @ y)`, for matrices or stacks of them."""
         return (z if beta == 1 else beta * z) + (x @ y if alpha == 1 else alpha * (x @ y))
 
+    def cond(
+        self,
+        condition: Array,
+        if_true: Callable[[], list[Array]],
+        if_false: Callable[[], list[Array]],
+    ) -> list[Array]:
+        """Return the arrays of one branch. A library without conditionals runs both."""
+        return [self.xp.where(condition, *pair) for pair in zip(if_true(), if_false(), strict=True)]
+
     def sparse(self, grads: Sequence[Array]) -> list[bool]:
         """Say of each gradient whether it holds some rows only."""
         return [False] * len(grads)

@@ -89,9 +89,6 @@ class StepLock:
         self._locks: dict[int, Any] = defaultdict(threading.RLock)
         self._entries: dict[int, list[tuple[Any, _HeldSignals | None]]] = {}  # by thread
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
     def __enter__(self) -> None:
         thread, signals = threading.get_ident(), None
         entries = self._entries.setdefault(thread, [])

@@ -59,6 +59,7 @@ def test_the_root_holds_only_what_users_import():
     names = {path.stem for path in ROOT.glob("*.py")} - {"__init__", "__main__"}
     assert names == {
         "errors",
+        "functional",
         "onnx",
         "options",
         "rule",

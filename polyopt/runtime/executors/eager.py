@@ -1,9 +1,11 @@
 """Run a step on the framework's own operations, one parameter at a time."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from polyopt.compiler.ir import GRAD, HALF, PARAM
-from polyopt.compiler.lower import Access
+from polyopt.compiler.ir import GRAD, HALF, PARAM, Operand
+from polyopt.compiler.lower import Access, Signature
 from polyopt.compiler.step import Update, step
 from polyopt.model.arrays import Spec
 from polyopt.model.state import Scalars
@@ -15,10 +17,15 @@ from polyopt.runtime.operands import Operands
 _SCALARS_WIDEN = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
-def run_eagerly(backend: Backend, update: Update, param: Operands, grad: Array) -> Scalars:
-    """Update one parameter in place, and return its new scalar state."""
-    access, storages = Access(backend.xp, backend.bits), param.storages
-    tensors = {**param.tensors, GRAD: grad}
+def step_arrays(
+    backend: Backend,
+    update: Update,
+    storages: Signature,
+    tensors: Mapping[Operand, Array],
+    stream: int,
+) -> tuple[dict[Operand, Array], Scalars]:
+    """Load, step and store, without writing. Return what changes, and the new scalar state."""
+    access = Access(backend.xp, backend.bits)
     values = {
         operand: backend.for_rule(access.load(storages[operand], backend.operand(tensor)))
         for operand, tensor in tensors.items()
@@ -32,12 +39,13 @@ def run_eagerly(backend: Backend, update: Update, param: Operands, grad: Array) 
 
     results, scalars = step(backend.xp, update, values, to_half)
     random, shape = None, storages[PARAM].seen.shape
-    if param.rounded and update.method == "update" and 0 not in shape:
-        random = access.random_bits([param.state.stream], shape, update.step, values[PARAM])
+    rounds = any(storage.noise is not None for storage in storages.values())
+    if rounds and update.method == "update" and 0 not in shape:
+        random = access.random_bits([stream], shape, update.step, values[PARAM])
     overwritten = backend.addresses([tensors[operand] for operand in results])
-    writes = []
+    stored = {}
     for operand, new in results.items():
-        if new is values[operand] or operand == HALF:
+        if new is values[operand]:
             continue  # What the rule hands back as it was must not be coded again.
         storage = storages[operand]
         if _SCALARS_WIDEN and isinstance(new, np.floating):
@@ -49,9 +57,14 @@ def run_eagerly(backend: Backend, update: Update, param: Operands, grad: Array) 
             new = new * 1.0
         if random is not None and storage.noise is not None:
             new = backend.gathered(new)
-        writes.append((tensors[operand], access.store(storage, new, random)))
-    for target, value in writes:
-        backend.assign(target, value)
-    if HALF in results:
-        backend.assign(tensors[HALF], tensors[PARAM])
+        stored[operand] = access.store(storage, new, random)
+    return stored, scalars
+
+
+def run_eagerly(backend: Backend, update: Update, param: Operands, grad: Array) -> Scalars:
+    """Update one parameter in place, and return its new scalar state."""
+    tensors = {**param.tensors, GRAD: grad}
+    stored, scalars = step_arrays(backend, update, param.storages, tensors, param.state.stream)
+    for operand, value in stored.items():
+        backend.assign(tensors[operand], value)
     return scalars

@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from polyopt.compiler.ir import (
@@ -88,6 +89,23 @@ def is_borrowed(program: Program, node: int) -> bool:
     return op == "input" or (op in _SHARING and is_borrowed(program, arguments[0]))
 
 
+@functools.lru_cache(maxsize=1024)
+def _conditionals(program: Program) -> dict[int, list[int]]:
+    """Find the `where` nodes that choose between costly branches, each with its companions."""
+    operations, by_condition = program.operations, defaultdict(list)
+    for node in program.needed():
+        op, arguments, *_ = operations[node]
+        if op == "where" and not operations[arguments[0]].labels:
+            by_condition[arguments[0]].append(node)
+    found: dict[int, list[int]] = {}
+    for nodes in by_condition.values():
+        sides = [[operations[node].arguments[side] for node in nodes] for side in (1, 2)]
+        one, other = (set(program.needed(side)) for side in sides)
+        if any(operations[node].op in LINEAR_ALGEBRA for node in one ^ other):
+            found |= dict.fromkeys(nodes, nodes)
+    return found
+
+
 class Evaluator:
     """Without `extents` all arrays have one shape, and the program is elementwise.
 
@@ -137,20 +155,68 @@ class Evaluator:
         held: dict[int, tuple[Any, str]] = {}
         for wanted, steps in zip(turns, _steps(self._program, *turns), strict=True):
             for node, dying in steps:
-                operation = self._operations[node]
-                if operation.op == "input":
-                    operand, stored = operation.detail
-                    dtype = stored if self._keeps_narrow else operation.dtype
-                    held[node] = cast(self._backend, load(operand), stored, dtype), dtype
-                elif operation.op == "number":
-                    held[node] = numbers[operation.detail], operation.dtype
-                elif operation.op in _BY_LIBRARY:
-                    held[node] = self._by_library(operation, held), operation.dtype
-                else:
-                    held[node] = self._compute(node, operation, held)
+                held[node] = self._value(node, held, load, numbers)
                 for each in dying:
                     del held[each]
             yield [(self._array(*held[node]), held[node][1]) for node in wanted]
+
+    def lazily(
+        self,
+        wanted: tuple[int, ...],
+        load: Callable[[Operand], Array],
+        numbers: Sequence[float],
+        known: Mapping[int, tuple[Any, str]] = {},
+    ) -> list[Array]:
+        """Return the wanted nodes' values, and leave the choice of costly branches to the backend.
+
+        Such a branch is what only one side of a `where` needs, if that has linear algebra.
+        """
+        held, conditionals = dict(known), _conditionals(self._program)
+        needed = set(wanted)
+        for node in reversed(range(len(self._operations))):
+            if node in needed and node not in held:
+                arguments = self._operations[node].arguments
+                needed.update(arguments[:1] if node in conditionals else arguments)
+        for node in sorted(needed):
+            if node in held:
+                continue
+            if node not in conditionals:
+                held[node] = self._value(node, held, load, numbers)
+                continue
+            together = [each for each in conditionals[node] if each in needed]
+            choices = zip(*(self._operations[each].arguments for each in together), strict=True)
+            (condition, *_), if_true, if_false = choices
+            values = self._backend.cond(
+                self._array(*held[condition]),
+                functools.partial(self.lazily, if_true, load, numbers, held),
+                functools.partial(self.lazily, if_false, load, numbers, held),
+            )
+            held |= {
+                x: (y, self._operations[x].dtype) for x, y in zip(together, values, strict=True)
+            }
+        return [self._spread(node, *held[node]) for node in wanted]
+
+    def _spread(self, node: int, value: Any, dtype: str) -> Array:
+        shape = shape_of(self._operations[node].labels, self._extents or ())
+        return self._xp.broadcast_to(self._array(value, dtype), shape)
+
+    def _value(
+        self,
+        node: int,
+        held: dict[int, tuple[Any, str]],
+        load: Callable[[Operand], Array],
+        numbers: Sequence[float],
+    ) -> tuple[Any, str]:
+        operation = self._operations[node]
+        if operation.op == "input":
+            operand, stored = operation.detail
+            dtype = stored if self._keeps_narrow else operation.dtype
+            return cast(self._backend, load(operand), stored, dtype), dtype
+        if operation.op == "number":
+            return numbers[operation.detail], operation.dtype
+        if operation.op in _BY_LIBRARY:
+            return self._by_library(operation, held), operation.dtype
+        return self._compute(node, operation, held)
 
     def _by_library(self, operation: Operation, held: dict[int, Any]) -> Any:
         op, arguments, dtype, labels, detail = operation
