@@ -105,6 +105,7 @@ class Groups(abc.ABC):
         self.states: list[list[ParamState]] = []  # for each declared group
         self.own_lrs: dict[int, float] = {}  # of groups that ignore the optimizer's learning rate
         self.slices: Slices | None = None  # under sharding stage 3
+        self._scopes: Clips = []  # a checkpoint's clipping, which may span several groups
         self.version = 0  # It grows whenever the groups are read again.
         # The plain list that sharding has put in the place of the groups, and those groups.
         self._hidden: tuple[list[Array], list[dict[str, Any]]] | None = None
@@ -190,7 +191,7 @@ class Groups(abc.ABC):
     def clips(self) -> Clips:
         """Return each `grad_clip` with its parameters. Even a "global" norm is one group's."""
         default = private.grad_clip(self.optimizer)
-        return [
+        return self._scopes + [
             (clip, states)
             for group, states in zip(self.dictionaries, self.states, strict=True)
             if (clip := group.get("grad_clip", default)) is not None

@@ -115,18 +115,13 @@ class RuleGroups(Groups):
         self._seen: dict[int, dict[str, Any]] = {}  # each group's settings, as last read
         # The matrices that are stored as (in, out), where only the random bits would notice.
         self._linear: set[ParamState] = set()
-        # What `pin` has taken from a checkpoint.
-        self._preprocessings: dict[int, Preprocessing] = {}
-        self._scopes: Clips = []
+        self._preprocessings: dict[int, Preprocessing] = {}  # a checkpoint's, from `pin`
 
     def pin(self, preprocessings: list[Preprocessing], clips: Clips) -> None:
         """Use a checkpoint's settings, into which the parameters' attributes were resolved."""
         self._preprocessings, self._scopes = dict(enumerate(preprocessings)), clips
         self._checked_ids, self._snapshot = [], None
         self.refresh()
-
-    def clips(self) -> Clips:
-        return self._scopes + super().clips()
 
     def hidden_clips(self) -> list[Any]:
         own = [group.get("grad_clip") for group in self.dictionaries]
