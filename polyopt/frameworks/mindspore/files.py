@@ -1,4 +1,4 @@
-"""Recognize MindSpore's files, and part their weights from their state."""
+"""Recognize MindSpore's files, and separate their weights from their state."""
 
 import re
 from collections import defaultdict
@@ -147,7 +147,7 @@ def find_run(files: Mapping[Path, FileContents], context: ReadContext) -> RunCon
     contents.average = {key: x for file in averaged for key, x in files[file].tree.items()}
     files = {file: each for file, each in files.items() if file not in averaged}
     trees = [_take_copies(_unwrapped(each.tree), contents, context) for each in files.values()]
-    keys, hints = {key for tree in trees for key in tree}, context.options
+    keys, options = {key for tree in trees for key in tree}, context.options
     others = [tree for tree in trees if tree.keys() != context.listed]
     records = [x for tree in others if (x := metadata_in(tree)) is not None]
     written = {id(each): each for record in records for each in record.rules.values()}.values()
@@ -170,10 +170,10 @@ def find_run(files: Mapping[Path, FileContents], context: ReadContext) -> RunCon
                 is_reserved(key) and key not in SHARED and key not in context.listed
             ):
                 first = added.setdefault(key, array)
-                if key in COUNTERS and np.any(first != array) and not hints.get("mixed_steps"):
+                if key in COUNTERS and np.any(first != array) and not options.get("mixed_steps"):
                     raise different_steps(f"{key} is {first} in one and {array} in the other")
             elif (first := contents.weights.setdefault(key, array)) is not array and not (
-                hints.get("mixed_steps") or same_values(first, array)
+                options.get("mixed_steps") or same_values(first, array)
             ):
                 raise different_steps(f"the files disagree about {key!r}")
     _take_counters(added, contents)
@@ -186,11 +186,11 @@ def find_run(files: Mapping[Path, FileContents], context: ReadContext) -> RunCon
         for key, x in contents.weights.items()
         if "." not in key and x.size == 1 and (key in appended or (key in own and not x.ndim))
     } - context.listed
-    if holders and not hints.get("drop_optimizer"):
+    if holders and not options.get("drop_optimizer"):
         trained = {
             owner_of[key] for key in contents.optimizer if key in owner_of
         } & contents.weights.keys()
-        frozen = hints.get("frozen", "")
+        frozen = options.get("frozen", "")
         unknown = [
             x for x in _unknown_state(contents.weights, trained, own) if not matches(frozen, x)
         ]

@@ -19,69 +19,71 @@ from polyopt.rule import with_options
 from polyopt.schedules import Plateau
 
 
-def recipe(outline: OptimizerState) -> Constructor:
-    made = constructor_for(outline)
-    if outline.native is None:
-        made.arguments["learning_rate"] = leading_group(outline).rule.lr
-        for group, settings in zip(outline.groups, made.groups, strict=True):
+def recipe(optimizer: OptimizerState) -> Constructor:
+    made = constructor_for(optimizer)
+    if optimizer.native is None:
+        made.arguments["learning_rate"] = leading_group(optimizer).rule.lr
+        for group, settings in zip(optimizer.groups, made.groups, strict=True):
             if "rule" in settings:
-                settings["lr"] = None if multiplier(outline, group) == 1 else group.rule.lr
+                settings["lr"] = None if multiplier(optimizer, group) == 1 else group.rule.lr
     return made
 
 
-def _buildable(outline: OptimizerState) -> OptimizerState:
-    """Some of the torch-like classes refuse a rate of 0, which `wind_forward` sets."""
-    if outline.position is None or not (outline.native and outline.native.rate_argument == "lr"):
-        return outline
+def _buildable(optimizer: OptimizerState) -> OptimizerState:
+    """Some of the torch-like classes refuse a learning rate of 0, which `wind_forward` sets."""
+    if optimizer.position is None or not (
+        optimizer.native and optimizer.native.rate_argument == "lr"
+    ):
+        return optimizer
     groups = [
         replace(group, rule=with_options(group.rule, {"lr": group.base_lr}))
-        for group in outline.groups
+        for group in optimizer.groups
     ]
-    return replace(outline, groups=groups)
+    return replace(optimizer, groups=groups)
 
 
-def schedule_obstacle(outline: OptimizerState) -> str | None:
-    if any(isinstance(group.schedule, Plateau) for group in outline.groups):
+def schedule_obstacle(optimizer: OptimizerState) -> str | None:
+    if any(isinstance(group.schedule, Plateau) for group in optimizer.groups):
         return "MindSpore's optimizers take no plateau schedule"
     return None
 
 
-def _scheduled(outline: OptimizerState, recipe: Constructor) -> tuple[list[str], Constructor]:
+def _scheduled(optimizer: OptimizerState, recipe: Constructor) -> tuple[list[str], Constructor]:
     """Give each group that differs from the leading one a schedule cell of its own."""
 
     def cell(group: StoredGroup) -> Construction:
         arguments = {"rate": group.base_lr, "schedule": group.schedule}
         return Construction("polyopt_mindspore.ScheduledRate", arguments)
 
-    leading = cell(leading_group(outline))
+    leading = cell(leading_group(optimizer))
     groups = [
         settings | {"lr": cell(group)} if cell(group) != leading else settings
-        for group, settings in zip(outline.groups, recipe.groups, strict=True)
+        for group, settings in zip(optimizer.groups, recipe.groups, strict=True)
     ]
     lines = ["import polyopt_mindspore", f"scheduler = {literal(leading)}"]
     arguments = recipe.arguments | {"learning_rate": Code("scheduler")}
     return lines, Constructor(recipe.constructor, groups, arguments)
 
 
-def _optimizer(outline: OptimizerState, recipe: Constructor) -> list[str]:
+def _optimizer(optimizer: OptimizerState, recipe: Constructor) -> list[str]:
     lines, arguments = [], dict(recipe.arguments)
-    takes_schedule = arguments.get("learning_rate") is not None and not outline.schedules
-    if outline.position is not None and takes_schedule:
+    takes_schedule = arguments.get("learning_rate") is not None and not optimizer.schedules
+    if optimizer.position is not None and takes_schedule:
         shares = {
-            at: multiplier(outline, x)
-            for at, x in enumerate(outline.groups)
+            at: multiplier(optimizer, x)
+            for at, x in enumerate(optimizer.groups)
             if recipe.groups[at].get("lr") is not None
         }
         forms = "a list of rates" if shares else "a list of rates or a schedule cell"
-        index = max(outline.steps) if outline.native else outline.position
+        index = max(optimizer.steps) if optimizer.native else optimizer.position
         lines += [
-            schedule_comment(outline),
+            schedule_comment(optimizer),
             f"# MindSpore takes a new rate at every step, and the next is number {index}.",
             f"scheduler = None  # Put it here, whole: {forms}.",
             "if scheduler is not None:",
             f"    rate = scheduler(mindspore.Tensor({index})) if callable(scheduler) else "
             f"scheduler[{index}]",
-            schedule_check(outline, "float(rate)"),
+            schedule_check(optimizer, "float(rate)"),
         ]
         lines += [
             f"    groups[{at}]['lr'] = [{share!r} * rate for rate in scheduler]"
@@ -96,16 +98,16 @@ def _optimizer(outline: OptimizerState, recipe: Constructor) -> list[str]:
             "groups.append({'order_params': order})",
         ]
     lines += [f"optimizer = {call(recipe.constructor, arguments, 'groups')}"]
-    if outline.position is not None and "lr" in arguments:
+    if optimizer.position is not None and "lr" in arguments:
         assign, built = "    group['lr'].set_data(mindspore.Tensor(rate))", None
-        if outline.schedules:
-            given = {"optimizer": Code("optimizer"), "lr_lambda": outline.schedules}
+        if optimizer.schedules:
+            given = {"optimizer": Code("optimizer"), "lr_lambda": optimizer.schedules}
             built = Construction("mindspore.experimental.optim.lr_scheduler.LambdaLR", given)
-        lines += wind_forward(outline, assign, built)
+        lines += wind_forward(optimizer, assign, built)
     return lines
 
 
-def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> list[str]:
+def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) -> list[str]:
     lines = [
         "import mindspore",
         f"weights = mindspore.load_checkpoint({literal(str(weights))}, crc_check=True)",
@@ -113,18 +115,18 @@ def resume_code(outline: OptimizerState | None, weights: Path, state: Path) -> l
         "assert not missing, missing",
         "params = model.parameters_dict()",
     ]
-    if outline is None:
+    if optimizer is None:
         return lines
-    made = recipe(_buildable(outline))
+    made = recipe(_buildable(optimizer))
     if "lr" in made.arguments:
         lines.append(f"import {made.constructor.rpartition('.')[0]}")
-    if outline.schedules and made.arguments.get("learning_rate") is not None:
-        more, made = _scheduled(outline, made)
+    if optimizer.schedules and made.arguments.get("learning_rate") is not None:
+        more, made = _scheduled(optimizer, made)
         lines += more
     return [
         *lines,
-        *groups_code(outline, made, state.parent),
-        *_optimizer(outline, made),
+        *groups_code(optimizer, made, state.parent),
+        *_optimizer(optimizer, made),
         f"state = mindspore.load_checkpoint({literal(str(state))}, crc_check=True)",
         "missing, unused = mindspore.load_param_into_net(optimizer, state, strict_load=True)",
         "missing = [key for key in missing if not key.startswith(('learning_rate', 'Parameter$'))]",
