@@ -150,24 +150,24 @@ def _structure_getter(cls: type[Rule]) -> Callable[[Rule], Hashable]:
 
 
 def structure(rule: Rule) -> Hashable:
-    """Return a key for all of a rule but its rate."""
+    """Return a key for all of a rule but its learning rate."""
     return _structure_getter(type(rule))(rule)
 
 
 def with_options(rule: R, changes: Mapping[str, Any]) -> R:
-    """Like `dataclasses.replace`, but quick enough for a rate that changes every step."""
+    """Like `dataclasses.replace`, but quick enough for an `lr` that changes every step."""
     cls = type(rule)
-    # Anything that a rule holds besides its options may have been derived from the old rate.
+    # Anything that a rule holds besides its options may have been derived from the old `lr`.
     plain = len(vars(rule)) == len(_hints(cls)) and not hasattr(cls, "__post_init__")
     if changes.keys() != {"lr"} or not plain or hasattr(cls, "__slots__"):
         return cls(**options_of(rule) | dict(changes))
-    rate = changes["lr"]
-    if type(rate) is float and rate == rule.lr:
+    lr = changes["lr"]
+    if type(lr) is float and lr == rule.lr:
         return rule
-    if not (type(rate) is float and 0 <= rate < math.inf and _hints(cls)["lr"] is NonNegative):
-        rate = _checked(cls, "lr", rate)
+    if not (type(lr) is float and 0 <= lr < math.inf and _hints(cls)["lr"] is NonNegative):
+        lr = _checked(cls, "lr", lr)
     copy = object.__new__(cls)
-    copy.__dict__.update(rule.__dict__, lr=rate)
+    copy.__dict__.update(rule.__dict__, lr=lr)
     return copy
 
 

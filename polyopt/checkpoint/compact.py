@@ -7,7 +7,7 @@ import numpy as np
 
 from polyopt.formats.arrays import Deferred, as_type
 from polyopt.model.arrays import Shape, dtype_name
-from polyopt.model.quantize import CODES, coded, coded_shape, widened
+from polyopt.model.quantize import CODES, coded, coded_shape, decoded
 
 
 class Coded(Deferred):
@@ -34,7 +34,7 @@ class Coded(Deferred):
 
 
 def _values(blocks: Any, shape: Shape, transposed: bool) -> Any:
-    values = widened(np.asarray(blocks), shape[::-1] if transposed else shape)
+    values = decoded(np.asarray(blocks), shape[::-1] if transposed else shape)
     return values.T if transposed else values
 
 

@@ -4,7 +4,7 @@
     update = graph.function(operations)
     new_param, *new_state = update(param, grad, step, changing, numbers, state)
 
-`step` (counting from 1), the members of the tuple `changing` and `numbers[i]` are 0-d tensors of
+`step` (counting from 1), the items of the tuple `changing` and `numbers[i]` are 0-d tensors of
 `graph.dtype`, which is float64 only for a float64 parameter. `state` is a tuple in the order of
 the specs. Results have the shapes and types of the inputs. Nothing is written in place, but a
 result may be one of the inputs, so assign them only after the call.

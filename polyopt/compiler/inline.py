@@ -49,7 +49,7 @@ class _Scalars:
             return tape.elementwise(op, *choices, condition=tape.operand(condition, "bool"))
         if op in _LOGIC:
             return tape.elementwise(op, *values)
-        # Python does arithmetic on booleans, as in `(step > 5) * rate`.
+        # Python does arithmetic on booleans, as in `(step > 5) * lr`.
         x, *others = [tape.operand(v, tape.dtype) if type(v) is Traced else v for v in values]
         if op in COMPARISONS or not others:
             return tape.elementwise(op, x, *others)

@@ -60,13 +60,13 @@ def first_state(rule: Rule, xp: Namespace, param: Array) -> tuple[State, dict[st
 
 
 def without_lr(rule: Rule) -> Rule:
-    """Return `rule` at a fixed rate: a key for whatever does not follow the schedule."""
-    return with_options(rule, {"lr": _stand_in_rate(type(rule))})
+    """Return `rule` at a fixed `lr`: a key for whatever does not follow the schedule."""
+    return with_options(rule, {"lr": _stand_in_lr(type(rule))})
 
 
 @functools.cache
-def _stand_in_rate(cls: type[Rule]) -> float:
-    # A rule may limit its rate, but its own default is within those limits.
+def _stand_in_lr(cls: type[Rule]) -> float:
+    # A rule may limit its learning rate, but its own default is within those limits.
     default = next(field.default for field in dataclasses.fields(cls) if field.name == "lr")
     return default if isinstance(default, float) and default else 0.5
 

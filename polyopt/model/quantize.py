@@ -164,7 +164,7 @@ def coded_shape(shape: Shape) -> Shape:
 
 
 def decode(bits: Bits, codes: Array, scale: Array, dtype: str) -> Array:
-    """Return the float32 values of codes that were widened to int32."""
+    """Return the float32 values of codes that were converted to int32."""
     code = CODES[dtype]
     size = bits.mask(codes, 127) if code.signed else codes
     root = bits.convert(size, "float32") * (code.root_of_two / 2**code.width)
@@ -212,7 +212,7 @@ def pack(bits: Bits, x: Array, noise: Array, dtype: str) -> Array:
     return bits.concat([bits.convert(codes, dtype), bits.view(scales, dtype)])
 
 
-def widened(coded: NumpyArray, shape: Shape) -> NumpyArray:
+def decoded(coded: NumpyArray, shape: Shape) -> NumpyArray:
     """Return the float32 array that some blocks hold."""
     blocks = np.ascontiguousarray(coded).reshape(-1, BLOCK_BYTES)
     values = np.empty((len(blocks), BLOCK), np.float32)

@@ -55,22 +55,22 @@ class AdaBelief(Rule):
         surprise = grad - average
         spread = moving_average(state["gradient_spread"], surprise * surprise, beta2) + self.eps
 
-        rate = self.lr / (1 - beta1**step)
+        step_size = self.lr / (1 - beta1**step)
         root_correction = scalar.sqrt(1 - beta2**step)
         if self.rectify:
             limit = 2 / (1 - beta2) - 1
             length = limit - 2 * step * beta2**step / (1 - beta2**step)
             ready = length >= _SHORTEST
             factor = scalar.sqrt(_steadiness(length) / _steadiness(limit))
-            rate = rate * scalar.where(ready, factor * root_correction, 1.0)
+            step_size = step_size * scalar.where(ready, factor * root_correction, 1.0)
             # The early steps divide by 0 * sqrt(s) + 1, so one kernel serves both phases.
             root = scalar.where(ready, 1.0, 0.0) * xp.sqrt(spread)
             divisor = root + scalar.where(ready, self.eps, 1.0)
         else:
-            rate = rate * root_correction
+            step_size = step_size * root_correction
             divisor = xp.sqrt(spread) + self.eps * root_correction
         new_state = {"gradient_average": average, "gradient_spread": spread}
-        return param - rate * (average / divisor), new_state
+        return param - step_size * (average / divisor), new_state
 
     def _inert_options(self) -> Iterator[str]:
         if not self.weight_decay:

@@ -131,7 +131,7 @@ class Adafactor(Rule):
         return grad * scale, {"row_squares": rows, "column_squares": columns}
 
     def _inert_options(self) -> Iterator[str]:
-        # The divisor belongs to one step, like the rate.
+        # The divisor belongs to one step, like the learning rate.
         yield from ("keep_rms", "global_norm")
         if not self.weight_decay or not (self.scale_parameter or self.relative_step):
             yield "scale_weight_decay"

@@ -40,8 +40,8 @@ class Adagrad(Rule):
         grad = descent_gradient(param, grad, self.maximize, self.weight_decay)
         total = state["square_sum"] + grad * grad
         root = xp.sqrt(total + self.eps) if self.eps_inside_root else xp.sqrt(total) + self.eps
-        rate = self.lr / (1 + (step - 1) * self.lr_decay)
-        return param - rate * (grad / root), {"square_sum": total}
+        step_size = self.lr / (1 + (step - 1) * self.lr_decay)
+        return param - step_size * (grad / root), {"square_sum": total}
 
     def _inert_options(self) -> Iterator[str]:
         if not self.eps:
@@ -56,14 +56,14 @@ class ProximalAdagrad(Rule):
     """Adagrad with a proximal step for L1 and L2 penalties.
 
         g = grad + weight_decay * p
-        s = s + g^2,   rate = lr / sqrt(s),   q = p - rate * g
-        p = sign(q) * max(|q| - rate * l1, 0) / (1 + rate * l2)
+        s = s + g^2,   step_size = lr / sqrt(s),   q = p - step_size * g
+        p = sign(q) * max(|q| - step_size * l1, 0) / (1 + step_size * l2)
 
     s starts at `initial_accumulator_value`. `l1` and `l2` weigh the penalties |p| and p^2 / 2.
 
     Duchi and Singer, "Efficient Learning using Forward-Backward Splitting", 2009 (proximal step).
     Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic
-    Optimization", JMLR 12, 2011 (a rate for each element).
+    Optimization", JMLR 12, 2011 (a learning rate for each element).
     """
 
     lr: NonNegative = 1e-3
@@ -80,11 +80,11 @@ class ProximalAdagrad(Rule):
     ) -> tuple[Array, State]:
         grad = descent_gradient(param, grad, False, self.weight_decay)
         total = state["square_sum"] + grad * grad
-        rate = self.lr / xp.sqrt(total)
-        param = param - rate * grad
+        step_size = self.lr / xp.sqrt(total)
+        param = param - step_size * grad
         if self.l1:
-            param = xp.sign(param) * xp.maximum(xp.abs(param) - rate * self.l1, 0.0)
-        return (param / (1 + rate * self.l2) if self.l2 else param), {"square_sum": total}
+            param = xp.sign(param) * xp.maximum(xp.abs(param) - step_size * self.l1, 0.0)
+        return (param / (1 + step_size * self.l2) if self.l2 else param), {"square_sum": total}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,10 +96,10 @@ class FTRL(Rule):
         z = z + g - p * (s'^k - s^k) / lr
         p = (sign(z) * l1 - z) / (s'^k / lr + 2 * l2)  where |z| > l1,  else 0
 
-    The rate divides. At a rate of 0, where many schedules begin, nothing changes.
+    The learning rate divides. At a learning rate of 0, where many schedules begin, nothing changes.
 
-    s starts at `initial_accumulator_value`, and `lr_power=0` gives a fixed rate. The paper has
-    k = 1/2, starts s at 0 and adds a constant beta to its root. Its lambda2 is 2 * l2.
+    s starts at `initial_accumulator_value`, and `lr_power=0` gives a fixed learning rate. The paper
+    has k = 1/2, starts s at 0 and adds a constant beta to its root. Its lambda2 is 2 * l2.
 
     McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
     """

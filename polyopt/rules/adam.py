@@ -23,7 +23,7 @@ class Adam(Rule):
     - `eps_before_correction`: the divisor is (sqrt(v) + eps) / sqrt(c2).
     - `nesterov`: beta1 * m + (1 - beta1) * g takes the place of m in the last line. This is not
       `NAdam`, which schedules beta1.
-    - `post_decay`: the result is multiplied by 1 - post_decay, whatever the rate.
+    - `post_decay`: the result is multiplied by 1 - post_decay, whatever the learning rate.
     - `cautious`: in the last line, m is zero where it lacks the sign of g. The rest is divided by
       its share of the tensor, or by 0.001 if that is more. This is the authors' code and timm's;
       the paper divides by (count + 1) / size.
@@ -65,12 +65,12 @@ class Adam(Rule):
             first = caution(xp, first, grad)
 
         # The corrections fold into two scalars, which leaves one division an element.
-        rate, eps = self.lr, self.eps
+        step_size, eps = self.lr, self.eps
         if self.bias_correction:
             root_correction = scalar.sqrt(1 - beta2**step)
-            rate = rate * root_correction / (1 - beta1**step)
+            step_size = step_size * root_correction / (1 - beta1**step)
             eps = eps if self.eps_before_correction else eps * root_correction
-        param = param - rate * (first / (xp.sqrt(second) + eps))
+        param = param - step_size * (first / (xp.sqrt(second) + eps))
         return (param * (1 - self.post_decay) if self.post_decay else param), new_state
 
     def _inert_options(self) -> Iterator[str]:
@@ -84,8 +84,8 @@ class Adam(Rule):
 class AdamW(Adam):
     """`Adam` with decoupled weight decay: p = p * (1 - lr * weight_decay) comes first.
 
-    The paper multiplies its decay by the schedule's factor alone, not by the rate: its lambda is
-    `weight_decay` times the base rate. The default of 0.01 is torch's.
+    The paper multiplies its decay by the schedule's factor alone, not by the learning rate: its
+    lambda is `weight_decay` times the base learning rate. The default of 0.01 is torch's.
 
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization", arXiv:1711.05101.
     """

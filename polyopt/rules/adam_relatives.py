@@ -90,9 +90,9 @@ class NAdam(Rule):
         now, then = (beta1 * (1 - 0.96 ** (t * self.momentum_decay) / 2) for t in (step, step + 1))
         product = state["momentum_product"] * now
         root_correction = scalar.sqrt(1 - beta2**step)
-        rate = self.lr * root_correction
-        ahead = rate * then / (1 - product * then) * moments["first_moment"]
-        ahead = ahead + rate * (1 - now) / (1 - product) * grad
+        step_size = self.lr * root_correction
+        ahead = step_size * then / (1 - product * then) * moments["first_moment"]
+        ahead = ahead + step_size * (1 - now) / (1 - product) * grad
         param = param - ahead / (xp.sqrt(moments["second_moment"]) + self.eps * root_correction)
         return param, moments | {"momentum_product": product}
 

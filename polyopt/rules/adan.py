@@ -50,8 +50,10 @@ class Adan(Rule):
         moment = moving_average(state["lookahead_moment"], lookahead * lookahead, beta3)
 
         root_correction = scalar.sqrt(1 - beta3**step)
-        rate = self.lr * root_correction
-        mixture = (rate / (1 - beta1**step)) * average + (rate * beta2 / (1 - beta2**step)) * trend
+        step_size = self.lr * root_correction
+        mixture = (step_size / (1 - beta1**step)) * average + (
+            step_size * beta2 / (1 - beta2**step)
+        ) * trend
         move = mixture / (xp.sqrt(moment) + self.eps * root_correction)
         if not self.weight_decay:
             param = param - move

@@ -58,8 +58,8 @@ class AdEMAMix(Rule):
         second = moving_average(state["second_moment"], grad * grad, beta2)
 
         root_correction = scalar.sqrt(1 - beta2**step)
-        rate = self.lr * root_correction
-        mixture = (rate / (1 - beta1**step)) * fast + (rate * alpha) * slow
+        step_size = self.lr * root_correction
+        mixture = (step_size / (1 - beta1**step)) * fast + (step_size * alpha) * slow
         if self.weight_decay:
             param = param * (1 - self.lr * self.weight_decay)
         param = param - mixture / (xp.sqrt(second) + self.eps * root_correction)

@@ -17,8 +17,9 @@ class ASGD(Rule):
         a = a + mu * (p - a)
         eta = lr / (1 + lambd * lr * t)^alpha,   mu = 1 / max(1, t - t0)
 
-    So a change of rate takes effect one step late. `lambd` shrinks the weights and, with the power
-    `alpha`, lowers the rate. Averaging begins after step `t0`: until then a is a copy of p.
+    So a change of learning rate takes effect one step late. `lambd` shrinks the weights and, with
+    the power `alpha`, lowers the learning rate. Averaging begins after step `t0`: until then a is a
+    copy of p.
 
     Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992 (averaging).
     The formulas for eta and mu are torch's, which follow Bottou's program sgd-2.0.
@@ -38,8 +39,8 @@ class ASGD(Rule):
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
         grad = descent_gradient(param, grad, self.maximize, self.weight_decay)
-        rate, weight = state["next_rate"], state["next_weight"]
-        param = param * (1 - self.lambd * rate) - rate * grad
+        step_size, weight = state["next_rate"], state["next_weight"]
+        param = param * (1 - self.lambd * step_size) - step_size * grad
         # Starting from zero makes the average an exact copy until averaging begins.
         average = scalar.where(weight == 1, 0.0, 1.0) * state["param_average"]
         return param, {

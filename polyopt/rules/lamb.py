@@ -39,12 +39,12 @@ class Lamb(Rule):
         root_correction = scalar.sqrt(1 - beta2**step)
         root = xp.sqrt(moments["second_moment"]) + self.eps * root_correction
         direction = root_correction / (1 - beta1**step) * (moments["first_moment"] / root)
-        rate = self.lr
+        step_size = self.lr
         if self.weight_decay:
             direction = direction + self.weight_decay * param
         if self.weight_decay or self.always_adapt:
-            rate = rate * trust_ratio(xp, norm(xp, param), norm(xp, direction))
-        return param - rate * direction, moments
+            step_size = step_size * trust_ratio(xp, norm(xp, param), norm(xp, direction))
+        return param - step_size * direction, moments
 
     def _inert_options(self) -> tuple[str, ...]:
         return ("always_adapt",) if self.weight_decay else ()

@@ -19,8 +19,9 @@ class LARS(Rule):
     `trust_coefficient`, the paper's eta, is the norm of u as a share of the parameter's, at most.
     The paper has neither `eps` nor `nesterov`.
 
-    The paper multiplies by the rate before the buffer. Here it comes after, as in `SGD`: the two
-    agree at a constant rate, and this way a rate of zero stops the parameter.
+    The paper multiplies by the learning rate before the buffer. Here it comes after, as in `SGD`:
+    the two agree at a constant learning rate, and this way a learning rate of zero stops the
+    parameter.
 
     Every parameter is scaled, as in the paper. Some packages exempt biases and gains; for that,
     put them in a group whose rule is `SGD`.

@@ -17,7 +17,7 @@ class MARS(Rule):
         m and v are Adam's moments of c, and the step is AdamW's
 
     Unless `optimize_1d` is set, a parameter with fewer than two axes takes AdamW's step on g, with
-    `betas_1d` and the rate times `lr_1d_factor`.
+    `betas_1d` and the learning rate times `lr_1d_factor`.
 
     This is the paper's approximate MARS-AdamW, which needs no second backward pass. The defaults
     are those of the authors' code. That code takes the first previous g as zero, treats
@@ -47,19 +47,19 @@ class MARS(Rule):
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
         if self._corrects(param):
-            (beta1, beta2), rate, kept = self.betas, self.lr, {"previous_gradient": grad}
+            (beta1, beta2), step_size, kept = self.betas, self.lr, {"previous_gradient": grad}
             weight = scalar.where(step > 1, self.gamma * beta1 / (1 - beta1), 0.0)
             grad = grad + weight * (grad - state["previous_gradient"])
             grad = grad * (1 / xp.maximum(norm(xp, grad), 1.0))
         else:
-            (beta1, beta2), rate, kept = self.betas_1d, self.lr * self.lr_1d_factor, {}
+            (beta1, beta2), step_size, kept = self.betas_1d, self.lr * self.lr_1d_factor, {}
         moments = adam_moments(state, grad, (beta1, beta2))
         root_correction = scalar.sqrt(1 - beta2**step)
         root = xp.sqrt(moments["second_moment"]) + self.eps * root_correction
         if self.weight_decay:
-            param = param * (1 - rate * self.weight_decay)
-        rate = rate * root_correction / (1 - beta1**step)
-        return param - rate * (moments["first_moment"] / root), moments | kept
+            param = param * (1 - step_size * self.weight_decay)
+        step_size = step_size * root_correction / (1 - beta1**step)
+        return param - step_size * (moments["first_moment"] / root), moments | kept
 
     def _inert_options(self) -> tuple[str, ...]:
         return ("betas_1d", "lr_1d_factor") if self.optimize_1d else ()

@@ -12,19 +12,19 @@ from polyopt.rules._shared import adam_moments, zero_moments
 
 @dataclass(frozen=True, kw_only=True)
 class Prodigy(Rule):
-    """Adam whose rate is d, a growing estimate of the distance to the solution. Leave `lr` at 1.
+    """Adam scaled by d, a growing estimate of the distance to the solution. Leave `lr` at 1.
 
-        rate = d * lr,   m and v are Adam's moments of d * g
-        s = beta3 * s + (d / d0) * rate * g
-        r = beta3 * r + (d / d0) * rate * sum(g * (first p - p))
+        step_size = d * lr,   m and v are Adam's moments of d * g
+        s = beta3 * s + (d / d0) * step_size * g
+        r = beta3 * r + (d / d0) * step_size * sum(g * (first p - p))
         new d = max(d, d_coef * r / sum(|s|))
-        p = p * (1 - rate * weight_decay) - rate * m / (sqrt(v) + new d * eps)
+        p = p * (1 - step_size * weight_decay) - step_size * m / (sqrt(v) + new d * eps)
 
     The sums are over all parameters, in every group, and d starts at `d0`. beta3 defaults to
-    sqrt(beta2). At a rate of zero nothing changes, and t does not count that step.
+    sqrt(beta2). At a learning rate of zero nothing changes, and t does not count that step.
 
-    - `bias_correction`: the rate is multiplied by sqrt(1 - beta2^t) / (1 - beta1^t).
-    - `safeguard_warmup`: s takes d for the rate, so that a warm-up does not inflate d.
+    - `bias_correction`: the step size is multiplied by sqrt(1 - beta2^t) / (1 - beta1^t).
+    - `safeguard_warmup`: s takes d for the step size, so that a warm-up does not inflate d.
     - `growth_rate`: after its first rise, d grows by at most this factor a step.
     - `decoupled_weight_decay=False`: the decay is added to g instead.
 
@@ -57,21 +57,21 @@ class Prodigy(Rule):
     def _weighted(
         self, param: Array, grad: Array, state: State, d: float, t: float
     ) -> tuple[Array, float, Array]:
-        """Return the gradient, the rate and the new s."""
+        """Return the gradient, the step_size and the new s."""
         beta1, beta2 = self.betas
         if self.weight_decay and not self.decoupled_weight_decay:
             grad = grad + self.weight_decay * param
-        rate = d * self.lr
+        step_size = d * self.lr
         if self.bias_correction:
-            rate = rate * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
-        weight = d / self.d0 * (d if self.safeguard_warmup else rate)
-        return grad, rate, self._beta3() * state["gradient_sum"] + weight * grad
+            step_size = step_size * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+        weight = d / self.d0 * (d if self.safeguard_warmup else step_size)
+        return grad, step_size, self._beta3() * state["gradient_sum"] + weight * grad
 
     def shared_terms(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> dict[str, Array]:
-        grad, rate, total = self._weighted(param, grad, state, state["d"], state["count"] + 1)
-        weight = state["d"] / self.d0 * rate * (step > 1)
+        grad, step_size, total = self._weighted(param, grad, state, state["d"], state["count"] + 1)
+        weight = state["d"] / self.d0 * step_size * (step > 1)
         progress = weight * (grad * (state["start"] - param))
         return {"progress": progress, "size": xp.abs(total) * (1.0 * (self.lr > 0))}
 
@@ -102,12 +102,12 @@ class Prodigy(Rule):
 
     def _step(self, xp: Namespace, param: Array, grad: Array, state: State) -> tuple[Array, State]:
         d, t = state["previous_d"], scalar.maximum(state["count"], 1)
-        grad, rate, total = self._weighted(param, grad, state, d, t)
+        grad, step_size, total = self._weighted(param, grad, state, d, t)
         moments = adam_moments(state, d * grad, self.betas)
         move = moments["first_moment"] / (xp.sqrt(moments["second_moment"]) + state["d"] * self.eps)
         if self.weight_decay and self.decoupled_weight_decay:
             move = move + self.weight_decay * param
-        return param - rate * move, state | moments | {"gradient_sum": total}
+        return param - step_size * move, state | moments | {"gradient_sum": total}
 
     def _inert_options(self) -> tuple[str, ...]:
         return () if self.weight_decay else ("decoupled_weight_decay",)

@@ -20,7 +20,7 @@ class RMSprop(Rule):
 
     - `eps_inside_root`: the divisor is sqrt(s - c^2 + eps).
     - `lr_in_momentum`: lr multiplies g as it enters b, and p = p - b. The two differ once the
-      rate changes.
+      learning rate changes.
 
     The defaults are torch's. The lecture has alpha=0.9.
 

@@ -50,10 +50,10 @@ class Rprop(Rule):
     ) -> tuple[Array, State]:
         grad = descent_gradient(param, grad, self.maximize, self.weight_decay)
         agreement, size = grad * state["last_gradient"], state["step_length"]
-        turned = agreement < 0
+        reversed_sign = agreement < 0
         size = xp.where(
-            agreement > 0, size * self.etas[1], xp.where(turned, size * self.etas[0], size)
+            agreement > 0, size * self.etas[1], xp.where(reversed_sign, size * self.etas[0], size)
         )
         size = xp.minimum(xp.maximum(size, self.step_sizes[0]), self.step_sizes[1])
-        grad = xp.where(turned, 0.0, grad)
+        grad = xp.where(reversed_sign, 0.0, grad)
         return param - size * xp.sign(grad), {"last_gradient": grad, "step_length": size}

@@ -20,9 +20,9 @@ def _averaged(
     rule: Any, param: Array, move: Array, state: State, step: int, blend: float
 ) -> tuple[Array, State]:
     """Return y, and z with the average's weights, after z has gone back by `move`."""
-    rate = _rate(rule, step)
-    largest = scalar.maximum(state["largest_rate"], rate)
-    weight = scalar.where(rate > 0, step**rule.r * largest**rule.weight_lr_power, 0.0)
+    step_size = _rate(rule, step)
+    largest = scalar.maximum(state["largest_rate"], step_size)
+    weight = scalar.where(step_size > 0, step**rule.r * largest**rule.weight_lr_power, 0.0)
     total = state["weight_sum"] + weight
     share = weight / scalar.where(total > 0, total, 1.0)
     # Weights may have been loaded between `init` and the first step.
@@ -35,10 +35,10 @@ def _averaged(
 class ScheduleFreeAdamW(Rule):
     """AdamW in which averaging the iterates takes the place of a decaying learning rate.
 
-        rate = lr * min(1, t / warmup_steps)
+        step_size = lr * min(1, t / warmup_steps)
         v = beta2 * v + (1 - beta2) * g^2
-        z = z - rate * (g / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * y)
-        w = t^r * (largest rate so far)^weight_lr_power,   c = w / (sum of every w so far)
+        z = z - step_size * (g / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * y)
+        w = t^r * (largest step_size so far)^weight_lr_power,   c = w / (sum of every w so far)
         x = (1 - c) * x + c * z
         y = beta1 * x + (1 - beta1) * z
 
@@ -49,11 +49,12 @@ class ScheduleFreeAdamW(Rule):
     `r` and `weight_lr_power` weight the average towards later steps and higher rates. The paper
     advises a warm-up, which is off by default.
 
-    The paper weights by the present rate. The largest so far comes from the authors' package, and
-    is the same unless the rate falls. At a rate of zero the paper holds: w = 0 and nothing moves.
+    The paper weights by the present learning rate. The largest so far comes from the authors'
+    package, and is the same unless the learning rate falls. At a learning rate of zero the paper
+    holds: w = 0 and nothing moves.
 
     The bias correction is that of the package's version 1.4. The paper puts sqrt(1 - beta2^t) in
-    the rate instead, so there it also lowers the early steps' decay and w.
+    the learning rate instead, so there it also lowers the early steps' decay and w.
 
     Defazio et al., "The Road Less Scheduled", arXiv:2405.15682.
     """
@@ -77,12 +78,14 @@ class ScheduleFreeAdamW(Rule):
     def update(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
-        (beta1, beta2), rate = self.betas, _rate(self, step)
+        (beta1, beta2), step_size = self.betas, _rate(self, step)
         second = moving_average(state["second_moment"], grad * grad, beta2)
         root_correction = scalar.sqrt(1 - beta2**step)
-        move = (rate * root_correction) * (grad / (xp.sqrt(second) + self.eps * root_correction))
+        move = (step_size * root_correction) * (
+            grad / (xp.sqrt(second) + self.eps * root_correction)
+        )
         if self.weight_decay:
-            move = move + (rate * self.weight_decay) * param
+            move = move + (step_size * self.weight_decay) * param
         param, state = _averaged(self, param, move, state, step, beta1)
         return param, state | {"second_moment": second}
 
@@ -95,7 +98,7 @@ class ScheduleFreeAdamW(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleFreeSGD(Rule):
-    """`ScheduleFreeAdamW` with a plain gradient step: z = z - rate * (g + weight_decay * y).
+    """`ScheduleFreeAdamW` with a plain gradient step: z = z - step_size * (g + weight_decay * y).
 
     `momentum` stands for beta1. Call the optimizer's `eval()` for the weights to evaluate, and
     `train()` to go back. The defaults are those of the authors' package.

@@ -19,8 +19,8 @@ class SGD(Rule):
 
     With `momentum=0` there is no buffer and b = g, unless `keep_buffer` is set.
 
-    This is torch's form. The paper has no dampening, and multiplies by the rate before the buffer:
-    the two differ once the rate changes.
+    This is torch's form. The paper has no dampening, and multiplies by the learning rate before the
+    buffer: the two differ once the learning rate changes.
 
     Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
     """

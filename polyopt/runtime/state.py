@@ -17,7 +17,7 @@ from polyopt.model.arrays import (
 )
 from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import FRUGAL_NUMPY, StateLayout, first_state, state_layout
-from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape, has_whole_rows, widened
+from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape, decoded, has_whole_rows
 from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import FREED, HOST, Backend
@@ -68,7 +68,7 @@ def read_state(backend: Backend, state: ParamState, tensor: Array) -> NumpyArray
     array = backend.borrow(tensor)
     if array.dtype.name not in CODES:
         return array
-    values = widened(array, state.seen(backend.spec(state.param)).shape)
+    values = decoded(array, state.seen(backend.spec(state.param)).shape)
     return values.T if state.transposed else values
 
 

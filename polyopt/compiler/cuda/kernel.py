@@ -53,9 +53,9 @@ def _print_sweep(kernel: Kernel, number: int, grad: int | None, nests: Nests) ->
     lines = [
         _HEAD.format(f"sweep{number}") + " {",
         f"  const Tile tile = find_tile(arguments, {number});",
-        "  if (tile.member < 0) return;",
+        "  if (tile.tensor < 0) return;",
         "  const int64* descriptors = pointer<int64>(arguments.descriptors);",
-        f"  const int64* descriptor = descriptors + tile.member * {width};",
+        f"  const int64* descriptor = descriptors + tile.tensor * {width};",
         "  const int lane = threadIdx.x % LANES;",
     ]
     if not nests:

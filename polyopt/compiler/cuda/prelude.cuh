@@ -320,7 +320,7 @@ template <class Op> RARE double combine(int64 slabs, int64 index, int64 stop, in
 // A step's words are the address of each gradient, then, if tensors differ in their numbers, the
 // word at which each one's begin (-1: it sits the step out), and those numbers.
 struct Arguments {
-  int64 members;  // how many tensors there are
+  int64 tensors;  // how many tensors there are
   int64 records;  // the address of their records
   int64 starts;   // ... of each sweep's first tile in each tensor, and then its number of tiles
   int64 scale;    // ... of a float by which to divide the gradients, or 0
@@ -331,18 +331,18 @@ struct Arguments {
 };
 
 struct Tile {
-  int64 member, number, grad;
+  int64 tensor, number, grad;
   const int64* numbers;  // float64, as bits
 };
 
-// Give each warp a tile. A negative member means that it has nothing to do.
+// Give each warp a tile. A negative `tensor` means that it has nothing to do.
 INLINE Tile find_tile(const Arguments& arguments, int sweep) {
-  const int64 members = arguments.members;
-  const int64* starts = pointer<int64>(arguments.starts) + sweep * (members + 1);
+  const int64 tensors = arguments.tensors;
+  const int64* starts = pointer<int64>(arguments.starts) + sweep * (tensors + 1);
   const int64 warp = (int64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
-  if (warp >= starts[members]) return {-1};
+  if (warp >= starts[tensors]) return {-1};
   if (arguments.skip && *pointer<float>(arguments.skip) != 0) return {-1};
-  int64 low = 0, high = members;
+  int64 low = 0, high = tensors;
   while (high - low > 1) {
     const int64 middle = (low + high) / 2;
     if (starts[middle] <= warp) low = middle; else high = middle;
@@ -350,7 +350,7 @@ INLINE Tile find_tile(const Arguments& arguments, int sweep) {
   const bool differ = arguments.shared < 0;
   const int64* words = arguments.words + (differ ? 0 : arguments.shared);
   if (arguments.spilled) words = pointer<int64>(arguments.spilled);
-  const int64 first = differ ? words[members + low] : 0;
+  const int64 first = differ ? words[tensors + low] : 0;
   if (first < 0) return {-1};
   return {low, warp - starts[low], words[low], differ ? words + first : arguments.words};
 }
