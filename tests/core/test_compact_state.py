@@ -8,7 +8,7 @@ import pytest
 from fused_runs import SCALARS_KEEP_TYPE, Factored, arrays, run
 
 import polyopt
-from polyopt.model.quantize import CODES, widened
+from polyopt.model.quantize import CODES, decoded
 from polyopt.rules import BUILT_IN
 from polyopt.runtime import buckets
 from problems import RowNormalized, drift, gradients, rate_factor, weights
@@ -200,7 +200,7 @@ def test_a_second_moment_decays_though_each_change_is_far_below_its_last_digit(s
     for _ in range(1000):
         optimizer.step([np.zeros_like(param)])
     kept = optimizer.state[0]["second_moment"]
-    values = widened(kept, param.shape) if kept.dtype.name in CODES else kept.astype(np.float32)
+    values = decoded(kept, param.shape) if kept.dtype.name in CODES else kept.astype(np.float32)
     assert values.mean() == pytest.approx(1e-3 * 0.999**1000, rel=0.01)
 
 

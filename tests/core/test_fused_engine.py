@@ -228,12 +228,12 @@ def test_a_parameter_may_be_its_own_gradient(rule, engine):
 
 
 @pytest.mark.parametrize("rule", [polyopt.AdamW(), polyopt.SGD(momentum=0.9, dampening=0.1)])
-def test_a_new_rate_or_step_compiles_nothing(rule):
+def test_a_new_lr_or_step_compiles_nothing(rule):
     optimizer, grads = polyopt.Optimizer(arrays([(5, 3)]), rule, engine="fused"), arrays([(5, 3)])
     optimizer.step(grads)
     before = jit.compile_kernel.cache_info()
-    for rate in (0.5, 2, 1, 0, 1e-3):
-        optimizer.set(lr=rate)
+    for lr in (0.5, 2, 1, 0, 1e-3):
+        optimizer.set(lr=lr)
         optimizer.step(grads)
     assert jit.compile_kernel.cache_info() == before
 
@@ -254,8 +254,8 @@ def test_a_run_traces_once_for_each_distinct_case(read, cases):
     shapes = [(2, 3), (4, 3), (5,)] * 10
     params = [np.zeros(shape) for shape in shapes]
     optimizer = polyopt.Optimizer(params, Counted(), engine="fused")
-    for rate in (1.0, 0.5, 2.0):
-        optimizer.set(lr=rate)
+    for lr in (1.0, 0.5, 2.0):
+        optimizer.set(lr=lr)
         optimizer.step([np.ones(shape) for shape in shapes])
     assert len(calls) == cases
     assert all((param == -8 * read(param)).all() for param in params)

@@ -56,9 +56,9 @@ def run_printed(rule, param, grads, transposed=False):
     update, numbers = graph.function(NUMPY_OPERATIONS), np.array(graph.numbers, graph.dtype)
     param, values = turn(param), [turn(value) for value in state.values()]
     for at, grad in enumerate(grads):
-        step, rate = np.array([at + 1, rule.lr * rate_factor(at) if at else rule.lr], graph.dtype)
+        step, lr = np.array([at + 1, rule.lr * rate_factor(at) if at else rule.lr], graph.dtype)
         with np.errstate(all="ignore"):
-            param, *values = update(param, turn(grad), step, (rate,), numbers, values)
+            param, *values = update(param, turn(grad), step, (lr,), numbers, values)
     assert [spec(np.asarray(value)) for value in values] == list(specs.values())
     return turn(param), dict(zip(state, map(turn, values), strict=True))
 

@@ -43,7 +43,7 @@ def experts(rule, engine, steps=12):
 
 @pytest.mark.parametrize("engine", ["fused", "foreach"])
 @pytest.mark.parametrize("rule", [polyopt.AdamW(), polyopt.NAdam()], ids=lambda rule: rule.name)
-def test_each_tensor_keeps_its_own_rate_and_count(rule, engine):
+def test_each_tensor_keeps_its_own_lr_and_count(rule, engine):
     for found, expected in zip(experts(rule, engine), experts(rule, "eager"), strict=True):
         assert found[1].steps == expected[1].steps
         assert repr(found[1].state) == repr(expected[1].state)

@@ -24,7 +24,7 @@ class TestRunNode:
     def test_strict(self):
         check_all(array_api_strict.asarray, np.from_dlpack)
 
-    def test_rate_and_count_may_be_numbers(self):
+    def test_lr_and_count_may_be_numbers(self):
         param, trace = run_node(make_node("Momentum", MOMENTUM), [0.5, 3, *np.ones((3, 2))])
         assert (param.tolist(), trace.tolist()) == ([0.25] * 2, [1.5] * 2)
 

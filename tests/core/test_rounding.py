@@ -11,13 +11,13 @@ from polyopt.model.quantize import (
     BLOCK,
     NUMPY_BITS,
     coded,
+    decoded,
     noise_for,
     pack,
     random_bits,
     round_stochastically,
     step_bits,
     unpack,
-    widened,
 )
 
 EVERY_NOISE = np.arange(2**16, dtype=np.int32)
@@ -89,7 +89,7 @@ def test_codes_are_unbiased_far_below_the_largest_value(dtype, depth):
 @pytest.mark.parametrize("size", [1e-36, 1e-9, 1.0, 1e36])
 def test_a_value_that_has_a_code_keeps_it(dtype, size):
     values = np.random.default_rng(0).random((7, 61)).astype(np.float32) * np.float32(size)
-    once = widened(coded(values, dtype), values.shape)
+    once = decoded(coded(values, dtype), values.shape)
     assert np.linalg.norm((once - values) / size) < 0.02 * np.linalg.norm(values / size)
     np.testing.assert_array_equal(
         once.astype(ml_dtypes.bfloat16).astype(np.float32)[once > 1e-37], once[once > 1e-37]
@@ -111,9 +111,9 @@ def test_a_small_second_moment_never_becomes_zero_and_a_zero_stays_one():
 @pytest.mark.parametrize("odd", [np.inf, np.nan])
 def test_a_value_that_is_not_finite_changes_no_other_code(dtype, odd):
     values = np.linspace(1e-3, 2e-3, BLOCK, dtype=np.float32)
-    expected = widened(coded(values, dtype), values.shape)
+    expected = decoded(coded(values, dtype), values.shape)
     values[5] = expected[5] = odd
-    np.testing.assert_array_equal(widened(coded(values, dtype), values.shape), expected)
+    np.testing.assert_array_equal(decoded(coded(values, dtype), values.shape), expected)
 
 
 def moves(state_dtype, odd):

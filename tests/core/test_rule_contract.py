@@ -95,7 +95,7 @@ def test_options_without_the_decorator_are_refused():
         Undecorated()
 
 
-def test_a_new_rate_drops_what_was_cached_from_the_old():
+def test_a_new_lr_drops_what_was_cached_from_the_old():
     class Cached(polyopt.Rule):
         @functools.cached_property
         def doubled(self):

@@ -82,7 +82,7 @@ def test_a_step_that_is_refused_changes_nothing(fault):
     assert optimizer.state == ([{}] * 4 if fault == "lazy" else state)
 
 
-def test_prodigy_finds_the_rate():
+def test_prodigy_finds_the_lr():
     for distance in (1e-2, 1e2):
         param, target = np.zeros(50, np.float32), distance * weights([(50,)])[0]
         optimizer = polyopt.Optimizer([param], polyopt.Prodigy())
@@ -91,12 +91,12 @@ def test_prodigy_finds_the_rate():
         assert drift([param], [target]) < 1e-3
 
 
-def test_prodigys_bias_correction_does_not_count_a_step_at_a_rate_of_zero():
+def test_prodigys_bias_correction_does_not_count_a_step_at_a_lr_of_zero():
     found = []
-    for rates in ([1.0] * 5, [0.0] + [1.0] * 5):
+    for lrs in ([1.0] * 5, [0.0] + [1.0] * 5):
         params = weights()
         optimizer = polyopt.Optimizer(params, polyopt.Prodigy(d0=0.01, bias_correction=True))
-        for lr, grads in zip(rates, gradients(6)[-len(rates) :], strict=True):
+        for lr, grads in zip(lrs, gradients(6)[-len(lrs) :], strict=True):
             optimizer.set(lr=lr)
             optimizer.step(grads)
         found.append(params)

@@ -278,9 +278,9 @@ def graphs(side):
     def train(make, is_replayed):
         params = [side.tensor(each).requires_grad_() for each in weights(SHAPES)]
         optimizer, graph = make(params), None
-        rate = optimizer.param_groups[0]["lr"] = torch.tensor(0.05, device=side.device)
+        lr = optimizer.param_groups[0]["lr"] = torch.tensor(0.05, device=side.device)
         for step, grads in enumerate(steps):
-            rate.fill_(0.05 * rate_factor(step))
+            lr.fill_(0.05 * rate_factor(step))
             given = list(map(side.tensor, grads))
             if step and is_replayed(step) and graph is None:
                 graph = torch.cuda.CUDAGraph()

@@ -32,7 +32,7 @@ class Counted(Run):
         self.gpu.queue(self.gpu.stream, write)
 
     def count(self, grads=None):
-        self.step(grads or self.grads, counts_on_device=True, rate=self.rate)
+        self.step(grads or self.grads, counts_on_device=True, lr_tensor=self.rate)
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ def addresses(arrays):
 
 
 @pytest.mark.parametrize("count", [5, 700])
-def test_each_member_uses_its_own_numbers_or_sits_out(gpu, count):
+def test_each_parameter_uses_its_own_numbers_or_sits_out(gpu, count):
     shapes = [(3, 2)] * count
     params, (grads,) = weights(shapes), gradients(1, shapes)
     plan, numbers, _ = plan_of(gpu, polyopt.SGD(lr=0.5), params, grads)
-    rates = [0.5, 0.25, 2.0]
-    lists = [[rate * each / 0.5 for each in numbers] for rate in rates]
+    lrs = [0.5, 0.25, 2.0]
+    lists = [[lr * each / 0.5 for each in numbers] for lr in lrs]
     expected = [each.copy() for each in params]
     for rows in (np.arange(count) % 4 - 1, None, np.arange(count) % 2 * 3 - 1):
         given = list(grads)
@@ -29,7 +29,7 @@ def test_each_member_uses_its_own_numbers_or_sits_out(gpu, count):
             if row < 0:
                 given[at] = None
             else:
-                expected[at] -= np.float32(rates[row]) * grads[at]
+                expected[at] -= np.float32(lrs[row]) * grads[at]
         gpu.log.clear()
         plan.prepare(addresses(given), lists, rows, None)()
         assert gpu.log.count("launch") == 1
