@@ -188,10 +188,10 @@ class Loader:
                 f"that have no place here: {listing(foreign)}. Build the optimizer of the saved "
                 "run, or pass strict=False."
             )
-        self._load(list(values.values()))
+        self._write_checked(list(values.values()))
         return private.IncompatibleKeys(missing, unexpected)
 
-    def _load(self, values: Sequence[tuple[Parameter, NumpyArray]]) -> None:
+    def _write_checked(self, values: Sequence[tuple[Parameter, NumpyArray]]) -> None:
         binding, states = self._binding, self._binding.groups.states
         given = {id(parameter) for parameter, _ in values}
         loaded = {key for key, each in binding.parameters.items() if id(each) in given}
