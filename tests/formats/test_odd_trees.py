@@ -11,6 +11,8 @@ import pytest
 import polyopt
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import Foreign
+from polyopt.formats.pickle_parser import Call
+from polyopt.formats.pickle_writer import Pickler
 from polyopt.frameworks import files
 from polyopt.frameworks.raw import FileContents
 
@@ -204,6 +206,73 @@ def test_converted_files_and_their_report(load_trees, monkeypatch, tmp_path, to,
 
     found = escapes(attempts())
     assert not found, found
+
+
+JSON_VALUES = [ABSENT, None, "text", -1, 0, 7, [], [7], [0, 0, 0], {}]
+WHOLE = np.arange(8, dtype=np.float32).reshape(4, 2)
+
+
+def check_shards(folder, write_index, index):
+    """The folder gives `WHOLE` under its own index, and no traceback under an odd one."""
+
+    def load(tree):
+        write_index(tree)
+        return polyopt.load(folder, drop_optimizer=True)
+
+    assert load(index).weights["table"].tolist() == WHOLE.tolist()
+    versions = odd_versions(index, JSON_VALUES)
+    found = escapes((case, lambda tree=tree: load(tree)) for case, tree in versions)
+    assert not found, found
+
+
+def test_the_metadata_of_mindformers_shards(tmp_path):
+    names = [f"model-{rank:07d}-0000002.safetensors" for rank in range(2)]
+    for name, half in zip(names, np.split(WHOLE, 2), strict=True):
+        files.write("safetensors", tmp_path / name, {"table": half}, {"format": "ms"})
+    chunks = [{"global_offset": [rank], "local_shape": [2, 2]} for rank in range(2)]
+    index = {
+        "state_dict_metadata": {
+            "table": {"global_shape": [4, 2], "axis_fragmentations": [2, 1], "chunk": chunks}
+        },
+        "storage_data": {str(("table", (at,))): [{"file_name": x}] for at, x in enumerate(names)},
+    }
+    check_shards(
+        tmp_path, lambda tree: (tmp_path / "metadata.json").write_text(json.dumps(tree)), index
+    )
+
+
+def test_the_metadata_of_a_flex_checkpoint(tmp_path):
+    """One rank has the first two rows, and two others a flattened range each of the rest."""
+    (folder := tmp_path / "model_state").mkdir()
+    arrays = [WHOLE[:2], WHOLE[2], WHOLE[3]]
+    pieces = [{"global_offset": (0, 0), "is_flattened": False, "flattened_range": None}]
+    for start in (0, 2):
+        span = Call("builtins.slice", (start, start + 2, None))
+        pieces.append({"global_offset": (2, 0), "is_flattened": True, "flattened_range": span})
+    for rank, array in enumerate(arrays):
+        files.write("paddle", folder / f"{rank}_0.distcp", {"table": array})
+    index = {
+        "records": [each | {"local_shape": (2, 2), "global_shape": (4, 2)} for each in pieces],
+        "places": [each | {"tensor_key": "table"} for each in pieces],
+    }
+
+    def record(name, state):
+        return Call(f"paddle.distributed.metadata.{name}", (), state)
+
+    def write_index(tree):
+        tree = tree if isinstance(tree, dict) else {}
+        records, places = (tree[key] if isinstance(tree.get(key), list) else [] for key in index)
+        state = {
+            "state_dict_metadata": {"table": [record("LocalTensorMetadata", x) for x in records]},
+            "storage_metadata": {
+                record("LocalTensorIndex", x): f"{rank}_0.distcp" for rank, x in enumerate(places)
+            },
+        }
+        (folder / "0.metadata").unlink(missing_ok=True)
+        with (folder / "0.metadata").open("wb") as file:
+            Pickler(file, None).dump(record("Metadata", state), protocol=4)
+
+    check_shards(tmp_path, write_index, index)
 
 
 @pytest.mark.parametrize("error", [KeyError, TypeError, ValueError, AttributeError])

@@ -333,8 +333,6 @@ def _by_owner(
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
     """Like `split_keys`, for state that must belong to these parameters."""
     keys = list(map(str, _accumulator_keys(tree)))
-    if odd := sorted(filter(STATE_KEY.fullmatch, set(keys) - tensors_of(tree).keys())):
-        raise FieldError(f"the optimizer's {listing(odd)} must be a tensor")
     entries, unknown = split_keys(keys, kinds, owners, None)
     if entries and entries.keys().isdisjoint(owners):  # The optimizer may have had a name.
         head = next(iter(entries))
@@ -349,6 +347,9 @@ def _by_owner(
             f"names are {listing(owners, 3)}. Pass files that one process saved, or map the "
             "model's keys to the optimizer's names in a JSON object with --names FILE."
         )
+    claimed = {key for each in entries.values() for key in each.values()}
+    if odd := sorted(claimed - tensors_of(tree).keys()):
+        raise FieldError(f"the optimizer's {listing(odd)} must be a tensor")
     return entries, unknown
 
 
