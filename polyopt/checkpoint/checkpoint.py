@@ -45,9 +45,14 @@ class Checkpoint:
         omissions: What later updates depend on, and the checkpoint does not hold.
 
     Example:
-        >>> checkpoint = polyopt.load("run.pt")
-        >>> checkpoint.groups[0].rule["name"], checkpoint.state["0.weight"].step
-        ('AdamW', 3)
+        >>> import polyopt_torch, torch
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(3)).sum().backward()
+        >>> optimizer.step()
+        >>> checkpoint = polyopt_torch.export(model, optimizer)
+        >>> checkpoint.groups[0].rule["options"]["lr"], checkpoint.state["weight"].step
+        (0.001, 1)
         >>> checkpoint.save("run.safetensors")
     """
 

@@ -294,9 +294,14 @@ def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Check
         CheckpointError: A file is damaged, the files do not fit together, or an option is needed.
 
     Example:
+        >>> import polyopt, torch
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(3)).sum().backward()
+        >>> optimizer.step()
         >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
         >>> polyopt.load("run.pt")
-        <Checkpoint from 'torch': 2 tensors, ['AdamW'], step 3>
+        <Checkpoint from 'torch': 2 tensors, ['AdamW'], step 1>
     """
     with needing_memory(f"loading {str(path)!r}"):
         return detach(open_run([path, *more], options), np.array)

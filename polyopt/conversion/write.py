@@ -299,6 +299,12 @@ def convert(
         CheckpointError: The target cannot go on with the run. Nothing was written.
 
     Example:
+        >>> import polyopt, torch
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(3)).sum().backward()
+        >>> optimizer.step()
+        >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
         >>> report = polyopt.convert(polyopt.load("run.pt"), "paddle", "for_paddle")
         >>> report["verdict"], report["files"]
         ('equivalent', ['model.pdparams', 'optimizer.pdopt'])
