@@ -321,7 +321,7 @@ template <class Op> RARE double combine(int64 slabs, int64 index, int64 stop, in
 // word at which each one's begin (-1: it sits the step out), and those numbers.
 struct Arguments {
   int64 tensors;  // how many tensors there are
-  int64 records;  // the address of their records
+  int64 descriptors;  // the address of their descriptors
   int64 starts;   // ... of each sweep's first tile in each tensor, and then its number of tiles
   int64 scale;    // ... of a float by which to divide the gradients, or 0
   int64 skip;     // ... of a float that cancels the step unless it is zero, or 0
