@@ -74,7 +74,8 @@ class Fused(Controls, Picklable):
     """A torch optimizer on polyopt's engines. Subclasses say how a group becomes a rule."""
 
     _dialect: ClassVar[Dialect | None] = None  # the class that a drop-in replaces
-    _given_groups: GivenGroups | None = None  # where `param_groups` are copies of the script's
+    # Where `param_groups` are copies of the script's. A default would hide it from wrappers.
+    _given_groups: GivenGroups | None
     _counts_on_device = False  # in every group, capturable or not
 
     @abc.abstractmethod

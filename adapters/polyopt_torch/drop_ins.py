@@ -61,6 +61,7 @@ class DropIn(Saveable):
     """Takes a native class's step on polyopt's engines. The arguments are that class's."""
 
     _dialect: ClassVar[Dialect]
+    _given_groups = None
 
     def _finish_construction(self, state_follows_param: bool = True) -> None:
         """`state_follows_param` says that the native class's state has the parameter's dtype."""
