@@ -9,6 +9,7 @@ import polyopt
 import polyopt_torch
 from polyopt.frameworks.files import write
 from polyopt.trainers import arguments
+from problems import saved_state
 from trainer_jobs import RECIPE
 
 
@@ -88,9 +89,7 @@ def test_the_shards_of_four_ranks(elsewhere, tmp_path):
         polyopt.load(tmp_path / "moved"),
     )
     np.testing.assert_equal(found.weights, expected.weights)
-    np.testing.assert_equal(
-        *({k: vars(x) for k, x in each.state.items()} for each in (found, expected))
-    )
+    np.testing.assert_equal(saved_state(found), saved_state(expected))
     (cut / "model-0000002-0000004.safetensors").unlink()
     with pytest.raises(polyopt.CheckpointError, match="lacks its shard 'model-0000002"):
         polyopt.load(cut)

@@ -11,6 +11,7 @@ import hf_jobs
 import polyopt
 from polyopt.testing import model_check
 from polyopt.trainers.paddlenlp import models
+from problems import saved_state
 from trainer_jobs import JOBS, examples
 
 TOLERANCE = 1e-5
@@ -128,9 +129,7 @@ def test_tensor_parallel_shards(elsewhere, tmp_path, config):
     elsewhere("paddlenlp", "cut_for_ranks", tmp_path, folder=str(whole), output=str(cut))
     found, expected = polyopt.load(cut), polyopt.load(whole)
     np.testing.assert_equal(found.weights, expected.weights)
-    np.testing.assert_equal(
-        *({k: vars(x) for k, x in each.state.items()} for each in (found, expected))
-    )
+    np.testing.assert_equal(saved_state(found), saved_state(expected))
     (cut / "optimizer.tp01.pdopt").unlink()
     with pytest.raises(polyopt.CheckpointError, match="Copy the whole folder"):
         polyopt.load(cut)

@@ -135,3 +135,9 @@ class GloballyNormalized(polyopt.Rule):
 
     def update(self, xp, param, grad, state, step):
         return param - self.lr / polyopt.scalar.sqrt(state["squares"]) * grad, {}
+
+
+def saved_state(checkpoint):
+    """Return a checkpoint's optimizer state as dictionaries, which `assert_equal` can compare."""
+    keys = "step", "arrays", "scalars", "master", "stream"
+    return {name: {k: getattr(x, k) for k in keys} for name, x in checkpoint.state.items()}

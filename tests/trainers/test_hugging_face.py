@@ -17,6 +17,7 @@ import polyopt_torch
 from command_line import verify
 from polyopt import CheckpointError
 from polyopt.trainers.arguments import NamedSchedule
+from problems import saved_state
 from trainer_jobs import JOBS, RECIPE, examples
 
 TOLERANCE = 1e-5
@@ -93,9 +94,7 @@ def one_step(model, dataset, **arguments):
 
 def assert_same(found, expected):
     np.testing.assert_equal(found.weights, expected.weights)
-    np.testing.assert_equal(
-        *({k: vars(x) for k, x in each.state.items()} for each in (found, expected))
-    )
+    np.testing.assert_equal(saved_state(found), saved_state(expected))
     assert [set(each.parameters) for each in found.groups] == [
         set(x.parameters) for x in expected.groups
     ]

@@ -20,6 +20,7 @@ from polyopt.conversion.assembly import source_of
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.rules import BUILT_IN
 from polyopt.trainers.destination import planned
+from problems import saved_state
 
 WIDTH, KEYS, INNER = 8, 4, 12
 
@@ -194,9 +195,7 @@ def test_grouped_heads_are_joined_and_split_with_their_state(name, count):
     again = llama()
     back = polyopt_torch.export(again, polyopt_torch.resume(joined, again, qkv_blocks=count))
     np.testing.assert_equal(back.weights, checkpoint.weights)
-    np.testing.assert_equal(
-        *({k: vars(x) for k, x in each.state.items()} for each in (back, checkpoint))
-    )
+    np.testing.assert_equal(saved_state(back), saved_state(checkpoint))
 
 
 def test_one_fused_order_becomes_another():
@@ -259,12 +258,7 @@ def test_the_way_back_undoes_renames_pairings_and_joins():
     torch.testing.assert_close(
         torch.load("back/model.pt"), dict(source.state_dict()), rtol=0, atol=0
     )
-    np.testing.assert_equal(
-        *(
-            {k: vars(x) for k, x in each.state.items()}
-            for each in (polyopt.load("back"), checkpoint)
-        )
-    )
+    np.testing.assert_equal(saved_state(polyopt.load("back")), saved_state(checkpoint))
 
 
 def test_a_template_in_safetensors_keeps_the_optimizers_order():
