@@ -206,5 +206,5 @@ class Shards:
             wanted[dim] = dtensor.Replicate() if axis is None else dtensor.Shard(axis)
             if list(array.placements) != wanted:
                 state.arrays[key] = array.redistribute(placements=wanted)
-                stepper.allocations += 1
+                stepper.invalidate_plan()
         return sharding

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from polyopt.compiler.ir import FACTOR, NotFusableError, Program
+from polyopt.compiler.step import Method
+from polyopt.model.groups import ParamGroup
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array
 from polyopt.runtime.backend import HOST
@@ -15,9 +18,10 @@ from polyopt.runtime.executors.fused import Launch, fuse, refuse_capture
 from polyopt.runtime.executors.products import ProductExecutor
 from polyopt.runtime.executors.shards import ShardExecutor
 from polyopt.runtime.operands import EXACT, Operands
-from polyopt.runtime.plan import CheckedTensors, Gradients, Plan
+from polyopt.runtime.plan import CheckedTensors, Gradients, Plan, Prepare
 from polyopt.runtime.routes import Numbers, Route, Task
 from polyopt.runtime.select import SHARED_MEMORY, EngineChoice
+from polyopt.runtime.state import write_learning_rate
 
 
 class Progress(NamedTuple):
@@ -46,29 +50,68 @@ class _Merged(NamedTuple):
     device: str
 
 
-class JobBuilder:
-    """Builds the jobs of one step, for tensors that were checked together.
+class StepContext(NamedTuple):
+    """What all the jobs of one step have in common."""
 
-    With `narrow`, list operations on bfloat16 tensors compute in that type.
-    """
+    plan: Plan
+    choice: EngineChoice
+    launch: Launch
+    method: Method
+    clipped: bool
+    narrow: bool  # whether list operations on bfloat16 tensors compute in that type
+    prepare: Prepare
 
-    def __init__(
+
+@dataclass
+class Draft:
+    """A step, or a part of one, that is checked and not yet written."""
+
+    jobs: list[Job] = field(default_factory=list)
+    read: list[object] = field(default_factory=list)  # Kernels hold only their addresses.
+    written: list[Array] = field(default_factory=list)
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    conflict: str | None = None  # why its groups cannot be stepped together
+
+    def add_tasks(
         self,
-        choice: EngineChoice,
-        plan: Plan,
-        launch: Launch,
+        context: StepContext,
+        groups: Sequence[ParamGroup],
         checked: CheckedTensors,
         grads: Gradients,
-        narrow: bool = False,
+        tasks: Sequence[Task],
     ) -> None:
-        self._choice, self._plan, self._launch, self._backend = choice, plan, launch, launch.backend
-        self._checked, self._grads, self._narrow = checked, grads, narrow
+        """Add the jobs of some groups' tasks. Nothing is written until they run, in order."""
+        if not tasks:
+            return
+        for (number, _), cell in checked.lr_cells.items():
+            write = partial(write_learning_rate, context.plan.backend, cell, groups[number])
+            self.jobs.append(Job(write, guarded=True))
+        self.jobs += _JobBuilder(context, checked, grads).build(tasks)
+        self.read.append(grads)
+
+    def add(self, later: "Draft") -> None:
+        self.jobs += later.jobs
+        self.read += later.read
+        self.written += later.written
+        self.afterwards += later.afterwards
+
+
+class _JobBuilder:
+    """Builds the jobs of one step, for tensors that were checked together."""
+
+    def __init__(self, context: StepContext, checked: CheckedTensors, grads: Gradients) -> None:
+        self._choice, self._plan, self._launch = context.choice, context.plan, context.launch
+        self._backend, self._narrow = context.plan.backend, context.narrow
+        self._checked, self._grads = checked, grads
         # These executors are for one set of parameters. Those that a step does not use are dropped.
         self._earlier: dict[object, Any] = checked.executors.get(None, {})
         self._used: dict[object, Any] = {}
 
     def build(self, tasks: Sequence[Task]) -> list[Job]:
-        """Return the jobs. Nothing is written until they run, in order."""
+        """The engines are chosen anew, unless one kernel took the same cases by the same routes."""
+        key = [(task.case, task.route) for task in tasks]
+        if key == self._checked.fused_as_one and isinstance(job := self._kernel_job(tasks), Job):
+            return [job]
         by_route: dict[Route, list[Task]] = defaultdict(list)
         sharded: list[Task] = []
         for task in tasks:
@@ -85,6 +128,8 @@ class JobBuilder:
         if sharded or unfused:
             self._refuse_capture([*sharded, *(task for task, _ in unfused)])
             jobs += [*self._shard_jobs(sharded), *self._unfused_jobs(unfused)]
+        elif len(jobs) == 1 and tasks[0].route.kernel is not None:
+            self._checked.fused_as_one = key
         self._checked.executors[None] = self._used
         return jobs
 
@@ -160,7 +205,7 @@ class JobBuilder:
             merged[_Merged(route.lowered, extents, numbers, device)] += same
         return merged
 
-    def _kernel_job(self, tasks: list[Task]) -> Job | str:
+    def _kernel_job(self, tasks: Sequence[Task]) -> Job | str:
         numbers, progress = self._evaluate(tasks)
         run = fuse(self._launch, self._checked, self._grads, tasks, numbers)
         if isinstance(run, str):

@@ -28,7 +28,7 @@ from polyopt.runtime.amp import Guard
 from polyopt.runtime.backend import HOST, Backend, View
 from polyopt.runtime.executors.foreach.evaluation import cast
 from polyopt.runtime.executors.fused import Kernels, Launch
-from polyopt.runtime.jobs import Job
+from polyopt.runtime.jobs import Job, StepContext
 from polyopt.runtime.operands import Operands
 from polyopt.runtime.plan import Gradients, Plan
 from polyopt.runtime.select import EngineChoice
@@ -139,17 +139,11 @@ class GlobalNorm:
     def __init__(self) -> None:
         self.value: Array = None  # a float, or a 0-d tensor
 
-    def job(
-        self,
-        choice: EngineChoice,
-        plan: Plan,
-        launch: Launch,
-        work: Work,
-        max_norm: float,
-        guard: Guard | None,
-    ) -> Job:
+    def job(self, context: StepContext, work: Work, max_norm: float | None) -> Job:
         """Return the job that writes the factors. A parameter that is listed twice counts once."""
-        backend = plan.backend
+        assert max_norm is not None
+        plan, backend, guard = context.plan, context.plan.backend, context.launch.guard
+        launch = context.launch._replace(guard=None)  # It measures the gradients as they are.
         found: dict[ParamState, Array] = {}
         scales: dict[ParamState, float] = {}
         for group, given in work:
@@ -166,7 +160,7 @@ class GlobalNorm:
         key, measures = (plan.rebuilds, states, scales, sparse), plan.norm
         if measures is None or key != measures.key or not measures.alike(grads):
             traits = list(zip(sparse, scales.values(), map(backend.peers, whole), strict=True))
-            measures = plan.norm = _measures(choice, plan, key, states, grads, traits)
+            measures = plan.norm = _measures(context.choice, plan, key, states, grads, traits)
         sums: _Sums = []
         for kind, places in measures.places.items():
             chosen = list(map(grads.__getitem__, places))

@@ -170,6 +170,7 @@ class CheckedTensors:
         self._structures = list(map(structure, self._rules))
         self._routes: dict[Case, tuple[Route, object]] = {}  # each with what it was traced for
         self.executors: dict[object, Any] = {}
+        self.fused_as_one: list[tuple[Case, Route]] = []  # tasks that a single kernel has taken
         self.states = [state for group in groups for state in group.parameters]
         self.params = [state.param for state in self.states]
         # By the number of a group and a device, the cell that holds the learning rate there.

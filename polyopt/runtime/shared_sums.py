@@ -4,6 +4,7 @@ A stage that runs the rule's `shared_terms` leaves each parameter's sums in cell
 run it, and it writes nothing of the user's.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,19 +16,43 @@ from polyopt.model.shared_state import advanced, exact_sum, latest
 from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
+from polyopt.runtime.jobs import Draft, StepContext
+from polyopt.runtime.plan import Stage, presence
+from polyopt.runtime.sparse import densify
 from polyopt.runtime.totals import Cell
 
 
-def check_can_share(group: ParamGroup) -> None:
-    if group.uses_counters or group.lazy:
-        because = "sparse='lazy'" if group.lazy else "capturable=True and a learning rate on a GPU"
-        raise ValueError(
-            f"{group.rule.name} needs sums over all elements of all parameters, on the host, "
-            f"at every step. That rules out {because}. Nothing was updated."
-        )
+def check_can_share(work: Work) -> None:
+    for group, _ in work:
+        if group.uses_counters or group.lazy:
+            because = "sparse='lazy'" if group.lazy else "capturable=True and an lr on a GPU"
+            raise ValueError(
+                f"{group.rule.name} needs sums over all elements of all parameters, on the host, "
+                f"at every step. That rules out {because}. Nothing was updated."
+            )
 
 
-def by_algorithm(work: Work) -> list[Work]:
+def advance_shared_state(context: StepContext, work: Work) -> None:
+    """Give the new shared state to the parameters that have a gradient."""
+    context, backend = context._replace(method="shared_terms"), context.plan.backend
+    for number, part in enumerate(_by_algorithm(work)):
+        groups = [group for group, _ in part]
+        grads = [grad for group, given in part for grad in densify(backend, group, given)]
+        if not any(present := presence(grads)):
+            continue
+        stage, shared = Stage(number, context.clipped, sums=True), _newest_shared(part)
+        checked, found = context.plan.check(stage, groups, grads, present, context.prepare)
+        positions = itertools.compress(itertools.count(), present)
+        totals = {checked.states[at]: checked.totals[at] for at in positions}
+        _share(totals, shared)
+        draft, tasks = Draft(), checked.tasks(groups, present, context.method)
+        draft.add_tasks(context, groups, checked, found, tasks)
+        for job in draft.jobs:
+            job.run()
+        _share(totals, _next_shared(backend, groups, shared, totals))
+
+
+def _by_algorithm(work: Work) -> list[Work]:
     """Sort groups by the state that they share. A parameter that is listed twice counts once."""
     parts = defaultdict(list)
     seen: set[ParamState] = set()
@@ -42,13 +67,13 @@ def by_algorithm(work: Work) -> list[Work]:
     return list(parts.values())
 
 
-def newest_shared(work: Work) -> dict[str, float]:
+def _newest_shared(work: Work) -> dict[str, float]:
     """Return the shared state of the parameters that stepped last."""
     copies = {id(x.scalars): x.scalars for group, _ in work for x in group.parameters}
     return latest(work[0][0].rule, copies.values())
 
 
-def share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:
+def _share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:
     """Give parameters their copies of the shared state."""
     updated = {}  # Parameters that had one dictionary go on with one.
     for state in states:
@@ -57,7 +82,7 @@ def share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:
         _, state.scalars = updated[id(state.scalars)]
 
 
-def next_shared(
+def _next_shared(
     backend: Backend,
     groups: Sequence[ParamGroup],
     shared: dict[str, float],

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import NamedTuple
 
 from polyopt.compiler.traits import traits
 from polyopt.model.arrays import Spec
@@ -14,10 +13,44 @@ from polyopt.model.groups import ParamGroup, Preprocessing
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
+from polyopt.runtime.executors.rows import row_jobs
+from polyopt.runtime.jobs import Draft, StepContext
 from polyopt.runtime.operands import check_like_parameter
+from polyopt.runtime.plan import CheckedTensors, Stage, presence
 from polyopt.runtime.state import check_divisible
 
 _WORTH_POOLING = 2**14  # elements
+
+
+def add_sparse_jobs(
+    context: StepContext,
+    draft: Draft,
+    groups: list[ParamGroup],
+    grads: list[Array],
+    sparse: list[bool],
+    turn: int | None,
+) -> list[Array]:
+    """Add the jobs of the gradients that stay rows, and return the others as dense tensors.
+
+    `sparse` has a flag for each gradient that is not None. Rows are updated where they lie if a
+    kernel can do that, and are otherwise copied out and back.
+    """
+    flags, lazy = iter(sparse), [group.lazy for group in groups for _ in group.parameters]
+    as_rows = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
+    if any(as_rows) and context.choice.engine in ("auto", "fused"):
+        jobs, draft.conflict = row_jobs(context, turn, groups, grads, as_rows)
+        if jobs or draft.conflict:
+            draft.jobs += jobs
+            stepped = (state for job in jobs for each in job.progress for state in each.states)
+            draft.written += [state.param for state in stepped]
+            grads = [None if taken else x for x, taken in zip(grads, as_rows, strict=True)]
+    remaining, dense = iter(grads), list[Array]()
+    for group in groups:
+        given = list(itertools.islice(remaining, len(group.parameters)))
+        if group.lazy:
+            given = _add_excerpts(context, draft, group, given)
+        dense += densify(context.plan.backend, group, given)
+    return dense
 
 
 def _rows(backend: Backend, state: ParamState, grad: Array) -> tuple[Array, Array]:
@@ -47,37 +80,25 @@ def densify(backend: Backend, group: ParamGroup, grads: Sequence[Array]) -> list
     return dense
 
 
-class Excerpts(NamedTuple):
-    """Copies of the rows that a lazy group's sparse gradients name, as a group of its own."""
-
-    group: ParamGroup
-    grads: list[Array]
-    others: list[Array]  # the gradients of the whole group, with None for the sparse ones
-    put_back: Callable[[], None]
-
-
-def take_excerpts(
-    backend: Backend,
-    group: ParamGroup,
-    grads: Sequence[Array],
-    prepare: Callable[[ParamState, ParamGroup], None],
-) -> Excerpts | None:
-    """Return None if no gradient is sparse. `prepare` gives a parameter its state."""
-    others, taken = list(grads), []
+def _add_excerpts(
+    context: StepContext, draft: Draft, group: ParamGroup, grads: Sequence[Array]
+) -> list[Array]:
+    """Step copies of the rows that sparse gradients name. Return the dense gradients."""
+    backend, others, taken = context.plan.backend, list(grads), []
     for at in _sparse_places(backend, grads):
-        prepare(group.parameters[at], group)
+        context.prepare(group.parameters[at], group)
         taken.append(_excerpt(backend, group.rule, group.parameters[at], grads[at]))
         others[at] = None
-    if not taken:
-        return None
-    parts, rows, hand_back = _pool(backend, [x[0] for x in taken], [x[1] for x in taken])
-
-    def put_back() -> None:
-        hand_back()
-        for _, _, put_rows in taken:
-            put_rows()
-
-    return Excerpts(group.like(group.rule, parts), rows, others, put_back)
+    if taken:
+        states, rows, hand_back = _pool(backend, [x[0] for x in taken], [x[1] for x in taken])
+        # Excerpts are new at every step, so the plan keeps nothing of them.
+        groups = [group.like(group.rule, states)]
+        checked = CheckedTensors(context.plan, Stage(None, context.clipped), groups, rows)
+        found = checked.locate(rows, presence(rows))
+        assert found
+        draft.add_tasks(context, groups, checked, found, checked.tasks(groups, found.present))
+        draft.afterwards[:0] = [hand_back, *(put_back for _, _, put_back in taken)]
+    return others
 
 
 def _excerpt(

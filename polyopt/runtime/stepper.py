@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import partial
 
 import numpy as np
@@ -15,58 +15,22 @@ from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
 from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of, with_loss_scale
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.fused import Launch, refuse_capture
-from polyopt.runtime.executors.rows import row_jobs
-from polyopt.runtime.jobs import Job, JobBuilder
+from polyopt.runtime.jobs import Draft, Job, StepContext
 from polyopt.runtime.norm import GlobalNorm, checked_max_norm
-from polyopt.runtime.plan import CheckedTensors, Gradients, Plan, Stage, presence
+from polyopt.runtime.plan import Plan, Stage, presence
 from polyopt.runtime.precision import Precisions
-from polyopt.runtime.routes import Task
 from polyopt.runtime.select import Engine, EngineChoice
-from polyopt.runtime.shared_sums import (
-    by_algorithm,
-    check_can_share,
-    newest_shared,
-    next_shared,
-    share,
-)
-from polyopt.runtime.sparse import densify, skipping_zeros, take_excerpts
+from polyopt.runtime.shared_sums import advance_shared_state, check_can_share
+from polyopt.runtime.sparse import add_sparse_jobs, skipping_zeros
 from polyopt.runtime.state import (
     ensure_state,
     make_counters,
     read_counters,
     write_counters,
-    write_learning_rate,
 )
 from polyopt.runtime.unsafe import StepLock
 
-
-@dataclasses.dataclass
-class _Draft:
-    """A step, or a part of one, that is checked and not yet written."""
-
-    jobs: list[Job] = dataclasses.field(default_factory=list)
-    read: list[object] = dataclasses.field(default_factory=list)  # Kernels hold only addresses.
-    written: list[Array] = dataclasses.field(default_factory=list)
-    afterwards: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    conflict: str | None = None  # why its groups cannot be stepped together
-
-    def add(self, later: "_Draft") -> None:
-        self.jobs += later.jobs
-        self.read += later.read
-        self.written += later.written
-        self.afterwards += later.afterwards
-
-
-@dataclasses.dataclass
-class _Request:
-    """What is asked of one step, and how to take back what drafting it has changed."""
-
-    method: Method
-    guard: Guard | None
-    clipped: bool
-    undo: list[tuple[ParamState, ParamState]] = dataclasses.field(default_factory=list)
-    # Where parameters stood before an earlier group of this step was taken to have moved them.
-    rewind: list[tuple[ParamState, int, Scalars]] = dataclasses.field(default_factory=list)
+_Undo = list[tuple[ParamState, ParamState]]  # states that a draft has changed, each with its copy
 
 
 class Stepper(Precisions):
@@ -82,6 +46,11 @@ class Stepper(Precisions):
         state_follows_param: Whether their state has half precision too, as in some native classes.
         float32_scalars: Whether to round scalar state as native checkpoints do, which makes
             resuming from those exact.
+
+    Attributes:
+        lock: It is held by whatever changes or reads the state.
+        evaluating: Whether the parameters hold the weights for evaluation. Loading sets it.
+        engines: The names of those that took the last step. An adapter's graph sets it too.
     """
 
     def __init__(
@@ -100,9 +69,9 @@ class Stepper(Precisions):
         self.state_follows_param, self.float32_scalars = state_follows_param, float32_scalars
         self.engine_choice = EngineChoice(backend, engine, threads, partial(_try_engine, backend))
         self.max_grad_norm = checked_max_norm(max_grad_norm)
-        self.lock = StepLock()  # It is held by whatever changes or reads the state.
+        self.lock = StepLock()
         self.evaluating = False
-        self.engines: tuple[str, ...] = ()  # those that took the last step
+        self.engines: tuple[str, ...] = ()
         self.last_norm = GlobalNorm()
         self.pending_skip: PendingSkip | None = None
         self._plan = Plan(backend)
@@ -111,10 +80,6 @@ class Stepper(Precisions):
     def allocations(self) -> int:
         """A number that grows whenever a parameter is given other tensors."""
         return self._plan.revision
-
-    @allocations.setter
-    def allocations(self, revision: int) -> None:
-        self._plan.revision = revision
 
     @property
     def grad_norm(self) -> float | None:
@@ -201,7 +166,7 @@ class Stepper(Precisions):
         # Kernels can leave their own work undone, but not new state or the copying of rows.
         started = all(state.started for state, grad in pairs if grad is not None)
         dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
-        shared = any(group.rule.init_shared() for group, _ in work)
+        shared = _with_shared_state(work)
         guard = guard_of(backend, scaling) if started and dense and not shared else None
         if (guard and self._run(work, "update", guard, whole)) or backend.read(scaling.skip).item():
             return
@@ -214,10 +179,18 @@ class Stepper(Precisions):
         self, work: Work, method: Method, guard: Guard | None = None, whole: Work | None = None
     ) -> bool:
         """Return False, with nothing stepped, if a job could not skip on `found_inf`."""
-        backend = self.backend
-        request = _Request(method, guard, method == "update" and self.max_grad_norm is not None)
+        backend, choice, undo = self.backend, self.engine_choice, _Undo()
+        context = StepContext(
+            self._plan,
+            choice,
+            Launch(backend, choice.threads or backend.threads(), guard),
+            method,
+            clipped=method == "update" and self.max_grad_norm is not None,
+            narrow=self.state_follows_param,
+            prepare=partial(self._prepare, undo),
+        )
         with backend.stepping():
-            draft = self._draft_or_undo(request, work, whole or work)
+            draft = self._draft_or_undo(context, undo, work, whole or work)
             jobs = draft.jobs
             if guard:
                 if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
@@ -245,22 +218,25 @@ class Stepper(Precisions):
                 state.step = step
                 state.scalars = scalars
 
-    def _draft_or_undo(self, request: _Request, work: Work, whole: Work) -> _Draft:
+    def _draft_or_undo(self, context: StepContext, undo: _Undo, work: Work, whole: Work) -> Draft:
         """Check and allocate all that a step needs, or raise and leave the state as it was.
 
         The stages are the gradient norm, the sums for shared state, and the update. The update's
         numbers follow from those sums, so with shared state the first two run here.
         """
-        sharing = [x for x in work if x[0].rule.init_shared()] if request.method == "update" else []
+        sharing = _with_shared_state(work) if context.method == "update" else []
         before = [(state, state.scalars) for group, _ in sharing for state in group.parameters]
         try:
             if sharing:
-                self._advance_shared_state(request, sharing, whole)
-            draft = self._draft(request, work)
-            if request.clipped and not sharing:
-                draft.jobs.insert(0, self._norm_job(whole, request.guard))
+                check_can_share(sharing)
+                if context.clipped:
+                    self.last_norm.job(context, whole, self.max_grad_norm).run()
+                advance_shared_state(context, sharing)
+            draft = self._draft(context, work)
+            if context.clipped and not sharing:
+                draft.jobs.insert(0, self.last_norm.job(context, whole, self.max_grad_norm))
         except BaseException:
-            for state, earlier in reversed(request.undo):
+            for state, earlier in reversed(undo):
                 for field in dataclasses.fields(ParamState):
                     setattr(state, field.name, getattr(earlier, field.name))
             for state, scalars in before:
@@ -269,112 +245,67 @@ class Stepper(Precisions):
             raise
         return draft
 
-    def _launch(self, guard: Guard | None) -> Launch:
-        return Launch(self.backend, self.engine_choice.threads or self.backend.threads(), guard)
-
-    def _norm_job(self, whole: Work, guard: Guard | None) -> Job:
-        assert self.max_grad_norm is not None
-        # Its kernels measure the gradients as they are, whatever the guard says.
-        launch = self._launch(None)
-        return self.last_norm.job(
-            self.engine_choice, self._plan, launch, whole, self.max_grad_norm, guard
-        )
-
-    def _advance_shared_state(self, request: _Request, work: Work, whole: Work) -> None:
-        """Give the new shared state to the parameters that have a gradient."""
-        for group, _ in work:
-            check_can_share(group)
-        if request.clipped:
-            self._norm_job(whole, None).run()
-        for number, part in enumerate(by_algorithm(work)):
-            groups = [group for group, _ in part]
-            grads = [grad for group, given in part for grad in densify(self.backend, group, given)]
-            if not any(present := presence(grads)):
-                continue
-            stage, shared = Stage(number, request.clipped, sums=True), newest_shared(part)
-            prepare = partial(self._prepare, request)
-            checked, found = self._plan.check(stage, groups, grads, present, prepare)
-            positions = itertools.compress(itertools.count(), present)
-            totals = {checked.states[at]: checked.totals[at] for at in positions}
-            share(totals, shared)
-            builder = JobBuilder(self.engine_choice, self._plan, self._launch(None), checked, found)
-            for job in builder.build(checked.tasks(groups, present, "shared_terms")):
-                job.run()
-            share(totals, next_shared(self.backend, groups, shared, totals))
-
-    def _draft(self, request: _Request, work: Work) -> _Draft:
+    def _draft(self, context: StepContext, work: Work) -> Draft:
         """Groups share each kernel's call, unless they share memory. Then they go in turn."""
-        plan = self._plan
-        if not plan.in_turn:
-            draft = self._draft_together(request, work, turn=None)
+        if not self._plan.in_turn:
+            draft = self._draft_together(context, work)
             if draft.conflict is None:
                 return draft
             if len(work) == 1:
                 raise ValueError(draft.conflict)
-            plan.in_turn = True
-        draft = _Draft()
+            self._plan.in_turn = True
+        draft = Draft()
+        # A later turn may step the same parameters again, so their counts advance for now.
+        ahead: dict[ParamState, tuple[int, Scalars]] = {}
         try:
             for turn, each in enumerate(work):
-                part = self._draft_together(request, [each], turn)
+                part = self._draft_together(context, [each], turn, ahead.keys())
                 if part.conflict:
                     raise ValueError(part.conflict)
                 draft.add(part)
-                for job in part.jobs:  # A later turn may step the same parameters again.
-                    states = (state for each in job.progress for state in each.states)
-                    request.rewind += [(state, state.step, state.scalars) for state in states]
+                for job in part.jobs:
+                    for state in (state for each in job.progress for state in each.states):
+                        ahead.setdefault(state, (state.step, state.scalars))
                     self._advance(job)
         finally:
-            for state, step, scalars in reversed(request.rewind):
+            for state, (step, scalars) in ahead.items():
                 state.step, state.scalars = step, scalars
         return draft
 
-    def _draft_together(self, request: _Request, work: Work, turn: int | None) -> _Draft:
-        backend, plan, draft = self.backend, self._plan, _Draft()
+    def _draft_together(
+        self,
+        context: StepContext,
+        work: Work,
+        turn: int | None = None,
+        ahead: Set[ParamState] = frozenset(),
+    ) -> Draft:
+        plan, choice, draft = self._plan, self.engine_choice, Draft()
         groups = [group for group, _ in work]
         grads = list(itertools.chain.from_iterable([given for _, given in work]))
         present = presence(grads)
-        sparse = backend.sparse(list(itertools.compress(grads, present)))
+        sparse = self.backend.sparse(list(itertools.compress(grads, present)))
         if any(sparse):
             work = [(skipping_zeros(x, self.chooses_rounding), given) for x, given in work]
-        if any(sparse) or plan.counts_on_host or self.engine_choice.engine == "eager":
-            groups = [self._with_host_counts(request, draft, *each) for each in work]
+        if any(sparse) or plan.counts_on_host or choice.engine == "eager":
+            groups = [self._with_host_counts(draft, group, given, ahead) for group, given in work]
         if any(sparse):
-            grads = self._add_sparse(request, draft, groups, grads, sparse, turn)
+            grads = add_sparse_jobs(context, draft, groups, grads, sparse, turn)
             present = presence(grads)
-        stage, prepare = Stage(turn, request.clipped), partial(self._prepare, request)
-        checked, found = plan.check(stage, groups, grads, present, prepare)
+        stage = Stage(turn, context.clipped)
+        checked, found = plan.check(stage, groups, grads, present, context.prepare)
         draft.conflict = draft.conflict or found.conflict
         if draft.conflict:
             return draft
-        tasks = checked.tasks(groups, present, request.method)
-        if checked.lr_cells and (rules := self.engine_choice.need_host(tasks, checked.overlapping)):
-            plan.counts_on_host |= rules
-            return self._draft_together(request, work, turn)
-        self._add_jobs(request, draft, groups, checked, found, tasks)
+        tasks = checked.tasks(groups, present, context.method)
+        if checked.lr_cells and (rules := choice.need_host(tasks, checked.overlapping)):
+            plan.counts_on_host |= rules  # Only their traces could show this, so it is known now.
+            return self._draft_together(context, work, turn, ahead)
+        draft.add_tasks(context, groups, checked, found, tasks)
         draft.written += itertools.compress(checked.params, present)
         return draft
 
-    def _add_jobs(
-        self,
-        request: _Request,
-        draft: _Draft,
-        groups: Sequence[ParamGroup],
-        checked: CheckedTensors,
-        grads: Gradients,
-        tasks: Sequence[Task],
-    ) -> None:
-        if not tasks:
-            return
-        for (number, _), cell in checked.lr_cells.items():
-            write = partial(write_learning_rate, self.backend, cell, groups[number])
-            draft.jobs.append(Job(write, guarded=True))
-        launch, narrow = self._launch(request.guard), self.state_follows_param
-        builder = JobBuilder(self.engine_choice, self._plan, launch, checked, grads, narrow)
-        draft.jobs += builder.build(tasks)
-        draft.read.append(grads)
-
     def _with_host_counts(
-        self, request: _Request, draft: _Draft, group: ParamGroup, given: Sequence[Array]
+        self, draft: Draft, group: ParamGroup, given: Sequence[Array], ahead: Set[ParamState]
     ) -> ParamGroup:
         """Return a group without counters if it cannot use them. The host then waits for them."""
         if not group.uses_counters:
@@ -386,50 +317,14 @@ class Stepper(Precisions):
             return group
         if backend.is_capturing():
             raise refuse_capture(rule.name)
-        if {state for state, _, _ in request.rewind}.isdisjoint(states):
+        if ahead.isdisjoint(states):
             self.read_counters(states)
         draft.afterwards.append(partial(write_counters, backend, states))
         if group.lr_tensor is not None:
             rule = with_options(rule, {"lr": float(backend.borrow(group.lr_tensor).item())})
         return dataclasses.replace(group, rule=rule, counts_on_device=False, lr_tensor=None)
 
-    def _add_sparse(
-        self,
-        request: _Request,
-        draft: _Draft,
-        groups: list[ParamGroup],
-        grads: list[Array],
-        sparse: list[bool],
-        turn: int | None,
-    ) -> list[Array]:
-        """Add the jobs of gradients that stay rows, and return the others as dense tensors."""
-        backend, plan, prepare = self.backend, self._plan, partial(self._prepare, request)
-        flags, lazy = iter(sparse), [group.lazy for group in groups for _ in group.parameters]
-        as_rows = [x is not None and next(flags) and y for x, y in zip(grads, lazy, strict=True)]
-        if any(as_rows) and self.engine_choice.engine in ("auto", "fused"):
-            stage, launch = Stage(("rows", turn), request.clipped), self._launch(None)
-            jobs, draft.conflict = row_jobs(plan, stage, launch, groups, grads, as_rows, prepare)
-            if jobs or draft.conflict:
-                draft.jobs += jobs
-                stepped = (x for job in jobs for each in job.progress for x in each.states)
-                draft.written += [state.param for state in stepped]
-                grads = [None if taken else x for x, taken in zip(grads, as_rows, strict=True)]
-        remaining, dense = iter(grads), list[Array]()
-        for group in groups:
-            given = list(itertools.islice(remaining, len(group.parameters)))
-            if group.lazy and (excerpts := take_excerpts(backend, group, given, prepare)):
-                # Excerpts are new at every step, so the plan keeps nothing of them.
-                given, parts, rows = excerpts.others, [excerpts.group], excerpts.grads
-                checked = CheckedTensors(plan, Stage(None, request.clipped), parts, rows)
-                found = checked.locate(rows, presence(rows))
-                assert found
-                tasks = checked.tasks(parts, found.present, request.method)
-                self._add_jobs(request, draft, parts, checked, found, tasks)
-                draft.afterwards.insert(0, excerpts.put_back)
-            dense += densify(backend, group, given)
-        return dense
-
-    def _prepare(self, request: _Request, state: ParamState, group: ParamGroup) -> None:
+    def _prepare(self, undo: _Undo, state: ParamState, group: ParamGroup) -> None:
         """Give a parameter the state that it lacks, in a way that can be undone."""
         if group.uses_counters and not state.counters and self.backend.is_capturing():
             raise RuntimeError(
@@ -437,10 +332,15 @@ class Stepper(Precisions):
                 "start it again at every replay. Take one step before capturing. Nothing was "
                 "updated."
             )
-        request.undo.append((state, state.copy()))
+        undo.append((state, state.copy()))
         self.prepare_state(state, group.rule)
         if group.uses_counters:
             self._plan.revision += make_counters(self.backend, state, self.float32_scalars)
+
+
+def _with_shared_state(work: Work) -> Work:
+    defining = (x for x in work if type(x[0].rule).init_shared is not Rule.init_shared)
+    return [(group, grads) for group, grads in defining if group.rule.init_shared()]
 
 
 def _try_engine(backend: Backend, engine: Engine, work: Work) -> None:

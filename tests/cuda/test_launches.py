@@ -1,6 +1,5 @@
 """What a step asks of the GPU, and when: launches, copies, waits, streams and refusals."""
 
-import copy
 import gc
 import sys
 import weakref
@@ -11,6 +10,7 @@ from cuda_runs import Run, assert_same_bits, train
 
 import polyopt
 from polyopt.runtime.amp import LossScale
+from polyopt.runtime.pickles import pickle_run
 from problems import RowNormalized, gradients, weights
 
 SHAPES = [(12, 7), (9, 8), (19,), (0,)]
@@ -108,7 +108,7 @@ def test_a_scaled_step_waits_only_for_the_verdict_on_the_one_before(gpu):
     gpu.queue(gpu.stream, lambda: gpu.log.append("the next backward pass"))
     run.step(grads, scaling(8.0, skip=True))
     assert gpu.log[2:] == ["wait for an event", "read back", "launch"]
-    assert run.progress() == [(1, ())] * len(SHAPES)
+    assert run.progress() == [(1, {})] * len(SHAPES)
     assert_same_bits(run.arrays(), before)
 
 
@@ -136,12 +136,12 @@ def test_where_a_kernel_cannot_skip_the_host_does(gpu, reason):
     assert_same_bits(run.arrays(), expected.arrays())
 
 
-def test_a_copy_knows_of_a_skipped_step(gpu):
+def test_a_pickle_knows_of_a_skipped_step(gpu):
     run, (grads,) = Run(polyopt.AdamW(), weights(SHAPES), gpu), gradients(1, SHAPES)
     run.step(grads)
     run.step(grads, scaling(skip=True))
-    copy.copy(run.stepper)
-    assert [state.step for state in run.states] == [1] * len(SHAPES)
+    pickled = pickle_run(run.stepper, run.states)
+    assert [state["step"] for state in pickled["parameters"]] == [1] * len(SHAPES)
     gpu.synchronize()
 
 

@@ -24,9 +24,9 @@ from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.runtime.backend import HOST, Backend, HostRows, View
 from polyopt.runtime.executors.fused import Launch
 from polyopt.runtime.executors.tables import starts
-from polyopt.runtime.jobs import Job, Progress
+from polyopt.runtime.jobs import Job, Progress, StepContext
 from polyopt.runtime.memory import Bounds, walk
-from polyopt.runtime.plan import CheckedTensors, Plan, Prepare, Stage
+from polyopt.runtime.plan import CheckedTensors, Stage
 from polyopt.runtime.routes import Task
 
 
@@ -169,23 +169,22 @@ def _merged(rows: _Rows, lengths: NumpyArray, dtype: str) -> tuple[_Rows, object
 
 
 def row_jobs(
-    plan: Plan,
-    stage: Stage,
-    launch: Launch,
+    context: StepContext,
+    turn: int | None,
     groups: Sequence[ParamGroup],
     grads: Sequence[Array],
     chosen: list[bool],
-    prepare: Prepare,
 ) -> tuple[list[Job], str | None]:
     """Return the jobs of all the chosen gradients, or none if one of them does not fit.
 
     The second result says why the groups cannot be stepped together, if that is so.
     """
-    backend, places = plan.backend, list(itertools.compress(itertools.count(), chosen))
+    backend, places = context.plan.backend, list(itertools.compress(itertools.count(), chosen))
     found = backend.host_rows(list(itertools.compress(grads, chosen)))
     if found is None:
         return [], None
-    checked = plan.check_without_gradients(stage, groups, places, prepare)
+    stage = Stage(("rows", turn), context.clipped)
+    checked = context.plan.check_without_gradients(stage, groups, places, context.prepare)
     if checked.conflict:
         return [], checked.conflict
     if _Tables not in checked.executors:
@@ -202,7 +201,7 @@ def row_jobs(
         by_kernel[task.route.kernel].append(task)
     try:
         return [
-            _job(launch, checked, alike, repeating or rows, repeating is not None, found)
+            _job(context.launch, checked, alike, repeating or rows, repeating is not None, found)
             for alike in by_kernel.values()
         ], None
     except NotFusableError:  # The kernel does not compile for this processor.

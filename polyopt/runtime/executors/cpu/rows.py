@@ -11,8 +11,7 @@ from polyopt.compiler.ir import Operand
 from polyopt.compiler.loops import LoopNest
 from polyopt.model.arrays import NumpyArray
 from polyopt.runtime.executors.cpu.jit import compile_kernel
-from polyopt.runtime.executors.cpu.launcher import TILE, TILE_OVERHEAD, WORK_A_THREAD
-from polyopt.runtime.executors.cpu.threads import launch
+from polyopt.runtime.executors.cpu.launcher import TILE, TILE_OVERHEAD, WORK_A_THREAD, launch
 
 
 def prepare_rows(
