@@ -14,7 +14,7 @@ plugins:
         python:
           paths: [., adapters]
           options:
-            docstring_style: null
+            docstring_style: google
             filters: ["!^_"]
             heading_level: 2
             members_order: source
@@ -36,3 +36,4 @@ nav:
       - checkpoint-format.md
       - onnx.md
       - architecture.md
+      - adapters.md
