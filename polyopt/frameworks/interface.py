@@ -42,11 +42,8 @@ class Framework:
     owns_safetensors: Callable[[Any, dict[str, str]], bool] = lambda arrays, metadata: False
 
     # Its state dicts
-    load_options: Collection[str] = (
-        "group",
-        "model_key",
-        "optimizer_key",
-    )  # of those that only some take
+    # The options of `load` that it takes, of those that only some frameworks do.
+    load_options: Collection[str] = ("group", "model_key", "optimizer_key")
     candidates: Callable[[Any], list[NativeClass]]  # the classes that could have written one
     # Gives the groups of a run in files. A live optimizer tells its own.
     describe: Callable[[RunContents, Sequence[Weight], ReadContext], OptimizerState]

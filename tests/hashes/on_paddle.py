@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import numpy as np
 import paddle
@@ -231,7 +232,11 @@ def static(name, extra=None, **options):
             if name.startswith("ScheduleFree"):
                 optimizer.eval()
             state = main.state_dict("all", scope)
-            yield {key: np.array(state[key]) for key in sorted(state)}
+            # Paddle numbers parameters across the whole process, so their names vary.
+            numbers = {param.name: f"{at}" for at, param in enumerate(params)}
+            pattern = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
+            keys = {re.sub(pattern, lambda found: numbers[found[0]], key): key for key in state}
+            yield {name: np.array(state[keys[name]]) for name in sorted(keys)}
     finally:
         paddle.disable_static()
 

@@ -146,10 +146,11 @@ def describe(
         _check_group_lrs(tree, groups, position)
     else:
         target = report["target"]
-        scheduled = target["schedule_position"] is not None
-        if scheduled and native:
+        saved_position = target["schedule_position"]
+        scheduled = saved_position is not None
+        if saved_position is not None and native:
             # A native class counts steps, which the schedule of the saved run may not have.
-            position += target["schedule_position"] - (target["step"] or 0)
+            position += saved_position - (target["step"] or 0)
     for group in groups:
         group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])
         if options.get("group"):

@@ -1,7 +1,15 @@
 """Paddle's classes, state dicts, names and files."""
 
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.paddle import files, layers, optimizers, schedulers, snippet, state_dict
+from polyopt.frameworks.paddle import (
+    detect,
+    files,
+    layers,
+    optimizers,
+    schedulers,
+    snippet,
+    state_dict,
+)
 
 FRAMEWORK = Framework(
     title="Paddle",
@@ -11,8 +19,8 @@ FRAMEWORK = Framework(
     read=files.read,
     write=files.write,
     find_run=files.find_run,
-    candidates=state_dict.candidates,
-    describe=state_dict.describe,
+    candidates=detect.candidates,
+    describe=detect.describe,
     read_state=state_dict.read_state,
     state_dicts=state_dict.state_dicts,
     resume_code=snippet.resume_code,

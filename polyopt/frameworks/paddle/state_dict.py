@@ -6,7 +6,6 @@ optimizer has.
 """
 
 import contextlib
-import functools
 import json
 import math
 import re
@@ -23,8 +22,6 @@ from polyopt.formats.arrays import Named, hollow
 from polyopt.formats.schema import FieldError
 from polyopt.frameworks.codec import NativeLayout, decode, encode, native_layout
 from polyopt.frameworks.constructor import leading_group
-from polyopt.frameworks.group_schedules import PLATEAU_LOST
-from polyopt.frameworks.infer_groups import Evidence, stated_groups
 from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import (
     KEY,
@@ -36,13 +33,13 @@ from polyopt.frameworks.metadata import (
     recorded_rule,
     write_metadata,
 )
-from polyopt.frameworks.paddle.layers import BUFFER, NAME_TABLE, match_names
-from polyopt.frameworks.paddle.optimizers import DIALECTS, STEP, own_dialect
-from polyopt.frameworks.paddle.schedulers import memory, remembering
-from polyopt.frameworks.raw import RunContents, tensors_of
-from polyopt.frameworks.run import OptimizerState, refuse_names, stored_param
-from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape, Spec
-from polyopt.model.dialect import Dialect, NativeClass, could_write
+from polyopt.frameworks.paddle.layers import NAME_TABLE, match_names
+from polyopt.frameworks.paddle.optimizers import DIALECTS, STEP
+from polyopt.frameworks.paddle.schedulers import memory
+from polyopt.frameworks.raw import tensors_of
+from polyopt.frameworks.run import OptimizerState, refuse_names
+from polyopt.model.arrays import NumpyArray, Shape, Spec
+from polyopt.model.dialect import Dialect
 from polyopt.model.entries import Count, Power, Stacked
 from polyopt.model.state import ParamState
 from polyopt.rule import Rule
@@ -328,7 +325,7 @@ class SavedState:
 # A state dict in a file, from which the class and the groups are inferred
 
 
-def _by_owner(
+def entries_by_owner(
     tree: Mapping[Any, Any], kinds: Collection[str], owners: Collection[str]
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
     """Like `split_keys`, for state that must belong to these parameters."""
@@ -353,84 +350,6 @@ def _by_owner(
     return entries, unknown
 
 
-def candidates(tree: Mapping[Any, Any], others: bool = False) -> list[NativeClass]:
-    """Return the classes that could have written this state dict, beside `others` keys or not."""
-    keys = tensors_of(tree).keys() - {KEY}
-    kinds = {found[2] if (found := STATE_KEY.fullmatch(key)) else key for key in keys}
-    return [
-        NativeClass("paddle", dialect)
-        for dialect in DIALECTS.values()
-        if (not kinds and others) or could_write(dialect, kinds, others)
-    ]
-
-
-def _schedule(contents: RunContents, context: ReadContext) -> tuple[int | None, float | None]:
-    """Return the position and the learning rate, and give a plateau schedule its memory."""
-    saved = dict(nested(contents.optimizer, SCHEDULER) or next(iter(contents.schedulers), {}))
-    saved |= {key: x.item() for key, x in tensors_of(saved).items() if x.size == 1}
-    position, lr = saved.get("last_epoch"), saved.get("last_lr")
-    if "num_bad_epochs" in saved:
-        position = None
-        plateau = next(filter(None, [context.told_schedule(), *context.reported_schedules]), None)
-        if isinstance(plateau, Plateau):
-            contents.trainer.schedule = lambda base: remembering(plateau, saved)
-        else:
-            context.findings.omit("schedule", PLATEAU_LOST, "--schedule 'Plateau(...)' keeps them.")
-    counts = type(position) is int and position >= 0
-    return position if counts else None, lr if type(lr) in (int, float) else None
-
-
-def describe(
-    contents: RunContents, weights: Sequence[Weight], context: ReadContext
-) -> OptimizerState:
-    tree, metadata = contents.optimizer, metadata_in(tensors_of(contents.optimizer))
-    owners = {each.generated: None for each in weights if each.generated is not None}
-    stated = context.stated.dialect.entries if context.stated else ()
-    kinds = [entry.key for entry in stated] or KINDS
-    entries = {} if metadata and not stated else _by_owner(tree, kinds, owners)[0]
-    if held := metadata.rules if metadata else {*entries, *nested(tree, MASTERS)}:
-        # Our entry also lists a norm's statistics, which Paddle counts among the parameters.
-        moved = {name for name, x in metadata.progress.items() if x.step} if metadata else held
-        chosen = [x for x in weights if x.generated in (held if x.may_train else moved)]
-        chosen = [x for x in chosen if x.spec.dtype in FLOAT_SIZES]
-    else:
-        frozen = context.frozen(weights)
-        chosen = [x for x in weights if x.may_train and x.names[0] not in frozen]
-        chosen = [
-            x
-            for x in chosen
-            if not BUFFER.fullmatch(x.generated or "") and x.keys[0] not in contents.loose
-        ]
-        context.findings.assumed.append(
-            "Every parameter is trained: the state does not tell. --frozen names others."
-        )
-
-    def arguments(native: NativeClass) -> dict[str, Any]:
-        first, tensors = next(iter(entries.values()), {}), tensors_of(tree)
-        inferred: dict[str, Any] = {"amsgrad": "moment2_max" in first}
-        inferred |= {"batch_num": len(tensors[first["y"]])} if "y" in first else {}
-        return {name: value for name, value in inferred.items() if name in native.dialect.arguments}
-
-    position, lr = _schedule(contents, context)
-    evidence = Evidence(
-        functools.partial(candidates, tree),
-        arguments,
-        lr,
-        base=None if position is None else lr,
-        metadata=metadata,
-        contents=contents,
-        position=position,
-        multiplies=True,
-        lazy="lazy_mode",
-    )
-    native, groups = stated_groups(
-        [stored_param(x, x.generated) for x in chosen], evidence, context
-    )
-    for group in groups:
-        group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])
-    return OptimizerState("paddle", native, groups, position)
-
-
 def read_state(
     tree: Any, optimizer: OptimizerState, step: int | None, context: ReadContext
 ) -> None:
@@ -443,7 +362,7 @@ def read_state(
             state.precision = recorded.precision
         layouts[state] = layout_of(group.rule, group.dialect, state.param.spec, state.transposed)
     kinds = {kind for layout in layouts.values() for kind in layout.present_keys}
-    entries, unknown = _by_owner(tree, kinds, {each.label: None for each in layouts})
+    entries, unknown = entries_by_owner(tree, kinds, {each.label: None for each in layouts})
     optimizer.evaluating = bool(metadata and metadata.evaluating)
     optimizer.tree = {KEY: tensors[KEY]} if metadata and not optimizer.native else {}
     for group, state in optimizer.pairs:
