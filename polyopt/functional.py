@@ -16,10 +16,11 @@ import copy
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from array_api_compat import is_jax_array
 
 from polyopt.compiler.compaction import compact_dtypes
 from polyopt.compiler.ir import FACTOR, GRAD, HALF, PARAM, Operand
@@ -36,10 +37,11 @@ from polyopt.model.layout import (
     state_layout,
     without_lr,
 )
+from polyopt.model.namespace import SUBSET, restrict
 from polyopt.model.precision import Precision, Rounding, StateDtype
 from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape
 from polyopt.model.shared_state import advanced, exact_sum, term_names
-from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
+from polyopt.rule import Array, Namespace, Rule, has_two_sets_of_weights, with_options
 from polyopt.runtime.arrays import LazyBackend, backend_for
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.eager import step_arrays
@@ -68,7 +70,12 @@ class State(NamedTuple):
 
 
 def init(
-    rule: Rule, params: Tree, *, state_dtype: StateDtype = "float32", master_weights: bool = False
+    rule: Rule,
+    params: Tree,
+    *,
+    learning_rate: Any = None,
+    state_dtype: StateDtype = "float32",
+    master_weights: bool = False,
 ) -> Tree:
     """Return the state before the first step.
 
@@ -76,15 +83,17 @@ def init(
         rule: The algorithm, such as `polyopt.AdamW()`.
         params: Arrays, in any nesting of dictionaries, lists and tuples. A rule takes a matrix for
             (out, in), as torch stores it.
+        learning_rate: The first step's, if it is not the rule's `lr`. Some state starts from it,
+            as in `Rprop` and `ASGD`.
         state_dtype: "float32", or "bfloat16" or "int8" for compact state.
         master_weights: Whether to keep float32 copies of half-precision parameters.
 
     Returns:
         The nesting of `params`, with a `State` in the place of each array.
     """
-    precision = Precision(state_dtype)
+    precision, lr = Precision(state_dtype), rule.lr if learning_rate is None else learning_rate
     states = {
-        path: _first_state(rule, _name(path), param, precision, master_weights)
+        path: _first_state(rule, lr, _name(path), param, precision, master_weights)
         for path, param in _leaves(params)
     }
     return _filled(params, states)
@@ -97,7 +106,7 @@ def update(
     state: Tree,
     *,
     learning_rate: Any = None,
-    max_grad_norm: float | None = None,
+    max_grad_norm: Any = None,
     loss_scale: float = 1.0,
     rounding: Rounding = "stochastic",
     seed: int = 0,
@@ -111,6 +120,7 @@ def update(
         state: What `init` or the last `update` returned.
         learning_rate: A number or a 0-d array that takes the place of the rule's `lr`.
         max_grad_norm: Clips all gradients by one norm, as `torch.nn.utils.clip_grad_norm_` does.
+            With JAX it may be a 0-d array.
         loss_scale: The factor by which the gradients are too large.
         rounding: "stochastic" or "nearest", for half-precision parameters without master weights.
         seed: Chooses the random bits of stochastic rounding and compact state.
@@ -118,7 +128,9 @@ def update(
     Returns:
         The new parameters and the new state.
     """
-    max_grad_norm, precision = checked_max_norm(max_grad_norm), Precision("float32", rounding, seed)
+    precision = Precision("float32", rounding, seed)
+    if not is_jax_array(max_grad_norm):
+        max_grad_norm = checked_max_norm(max_grad_norm)
     if not 0 < loss_scale < float("inf"):
         raise ValueError(f"loss_scale must be a positive number, not {loss_scale!r}.")
     parameters = _parameters(rule, params, grads, state, precision)
@@ -131,7 +143,7 @@ def update(
         if rule.init_shared():
             shared = _next_shared(call, stepping)
             for each in parameters.values():
-                each.state = each.state._replace(values=each.state.values | shared)
+                each.take({Operand("scalar", key): value for key, value in shared.items()})
         for each in stepping:
             each.take(each.run(call, "update"))
             each.state = each.state._replace(step=each.state.step + 1)
@@ -222,8 +234,7 @@ class _Parameter:
         if self.is_lazy:
             found = step_lazily(backend, update, call.lr, storages, arrays | singles, self.stream)
         else:
-            rule = with_options(call.rule, {"lr": float(call.lr)})
-            update = update._replace(rule=rule, step=int(count))
+            update = update._replace(rule=_with_lr(call.rule, call.lr, False), step=int(count))
             with backend.stepping():
                 found = step_arrays(backend, update, storages, arrays | singles, self.stream)
         results, scalars = found
@@ -235,10 +246,13 @@ class _Parameter:
 
     def take(self, results: Mapping[Operand, Any]) -> None:
         values = {x.key: value for x, value in results.items() if x.role in ("state", "scalar")}
+        if self.is_lazy:  # Shared state may have been computed in another parameter's type.
+            old, xp = self.state.values, self.backend.xp
+            values = {key: xp.asarray(x, dtype=old[key].dtype) for key, x in values.items()}
         self.state = self.state._replace(values=self.state.values | values)
         if self.state.master is None:
             self.param = results.get(PARAM, self.param)
-        else:
+        elif PARAM in results:
             self.param, self.state = results[HALF], self.state._replace(master=results[PARAM])
 
 
@@ -268,16 +282,40 @@ def _trainable_spec(backend: Backend, name: str, param: Array) -> Spec:
     return spec
 
 
+def _with_lr(rule: Rule, lr: Any, is_lazy: bool) -> Rule:
+    if not is_lazy or isinstance(lr, int | float):
+        return with_options(rule, {"lr": float(lr)})
+    rule = copy.copy(rule)
+    object.__setattr__(rule, "lr", lr)  # An array would not pass the checks of options.
+    return rule
+
+
+@functools.cache
+def _without_devices(xp: Namespace) -> Namespace:
+    """Return a namespace that leaves the place of new arrays to the compiler.
+
+    An array that is made on a named device is committed to it, so `jax.jit` would compile the
+    second step anew. A sharded parameter's `device` does not even fit state of another shape.
+    """
+
+    def unplaced(create: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda *arguments, device=None, **options: create(*arguments, **options)
+
+    names = SUBSET & {"asarray", "eye", "full", "ones", "zeros"}
+    return restrict(xp, **{name: unplaced(getattr(xp, name)) for name in names})
+
+
 def _first_state(
-    rule: Rule, name: str, param: Array, precision: Precision, master_weights: bool
+    rule: Rule, lr: Any, name: str, param: Array, precision: Precision, master_weights: bool
 ) -> State:
     backend = backend_for(param)
     xp, spec = backend.xp, _trainable_spec(backend, name, param)
-    dtype = getattr(xp, working_dtype(spec.dtype))
+    dtype, is_lazy = getattr(xp, working_dtype(spec.dtype)), isinstance(backend, LazyBackend)
     with backend.stepping():
         # A copy, since state may be the very array that `init` is given.
         weights = backend.for_rule(xp.astype(backend.operand(param), dtype, copy=True))
-        values, scalars = first_state(rule, xp, weights)
+        namespace = _without_devices(xp) if is_lazy else xp
+        values, scalars = first_state(_with_lr(rule, lr, is_lazy), namespace, weights)
         master = xp.astype(weights, dtype, copy=True) if is_half(spec.dtype) else None
     compact = (
         compact_dtypes(rule, spec, precision.state_dtype, name) if precision.is_compact else {}
@@ -286,13 +324,21 @@ def _first_state(
         if stored in CODES:  # Such state starts as one number throughout.
             first = first_state(rule, FRUGAL_NUMPY, np.broadcast_to(np.float32(1), spec.shape))[0]
             blocks = coded(first[key] if first[key].any() else np.zeros(BLOCK), stored)
-            values[key] = xp.broadcast_to(backend.upload(blocks, param), coded_shape(spec.shape))
+            shape = coded_shape(spec.shape)
+            if not is_lazy:  # Decoding needs contiguous bytes. A compiled function has no strides.
+                blocks = np.broadcast_to(blocks, shape).copy()
+            values[key] = xp.broadcast_to(backend.upload(blocks, param), shape)
         else:
             values[key] = cast(backend, values[key], working_dtype(spec.dtype), stored)
     step: Any = 0
-    if isinstance(backend, LazyBackend):  # A compiled loop needs the same types at every step.
+    if is_lazy:
+        # A compiled loop needs the same types at every step, so none may be weak.
         step = xp.zeros((), dtype=xp.int32)
-        scalars = {key: xp.asarray(value, dtype=dtype) for key, value in scalars.items()}
+        for key in state_layout(rule, spec).scalars:
+            scalars[key] = xp.asarray((values | scalars)[key], dtype=dtype)
+        for key, value in values.items():  # One buffer cannot be donated twice.
+            if sum(value is other for other in values.values()) > 1:
+                values[key] = xp.asarray(value, copy=True)
     return State(step, values | scalars, master if master_weights else None)
 
 
@@ -311,7 +357,7 @@ def _clipping_factor(parameters: list[_Parameter], max_norm: float, loss_scale: 
 
 def _next_shared(call: _Call, parameters: list[_Parameter]) -> dict[str, Any]:
     """Return the shared state after this step. Every parameter has a copy of the present one."""
-    rule, terms = call.rule, defaultdict(list)
+    rule, terms = _with_lr(call.rule, call.lr, parameters[0].is_lazy), defaultdict(list)
     shared = {key: parameters[0].state.values[key] for key in first_shared(rule)}
     for each in parameters:
         for operand, total in each.run(call, "shared_terms").items():
@@ -320,9 +366,7 @@ def _next_shared(call: _Call, parameters: list[_Parameter]) -> dict[str, Any]:
     if not parameters[0].is_lazy:
         sums = {name: exact_sum(list(map(float, totals))) for name, totals in terms.items()}
         narrow = all(each.storages[PARAM].seen.dtype != "float64" for each in parameters)
-        return advanced([with_options(rule, {"lr": float(call.lr)})], shared, sums, narrow)
-    rule = copy.copy(rule)
-    object.__setattr__(rule, "lr", call.lr)  # An array would not pass the checks of options.
+        return advanced([rule], shared, sums, narrow)
     step = shared.pop(SHARED_STEP) + 1
     sums = {name: functools.reduce(operator.add, totals) for name, totals in terms.items()}
     return rule.update_shared(shared, sums, step) | {SHARED_STEP: step}
