@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
-SUITES := across with_torch with_mindspore trainers with_paddle cuda core formats
+SUITES := across with_torch with_mindspore trainers with_paddle with_jax cuda core formats
 FRAMEWORKS := torch paddle mindspore
 QUICK ?= --quick
 BASE ?= HEAD
