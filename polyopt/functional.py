@@ -14,6 +14,7 @@ Example:
 
 import copy
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,6 @@ from polyopt.errors import listing
 from polyopt.model.arrays import FLOAT_SIZES, Spec, is_half, working_dtype
 from polyopt.model.groups import NO_PREPROCESSING, Preprocessing
 from polyopt.model.layout import (
-    FRUGAL_NUMPY,
     SHARED_STEP,
     first_shared,
     first_state,
@@ -39,7 +39,7 @@ from polyopt.model.layout import (
 )
 from polyopt.model.namespace import SUBSET, restrict
 from polyopt.model.precision import Precision, Rounding, StateDtype
-from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape
+from polyopt.model.quantize import BLOCK, CODES, HALFWAY, coded_shape, pack
 from polyopt.model.shared_state import advanced, exact_sum, term_names
 from polyopt.rule import Array, Namespace, Rule, has_two_sets_of_weights, with_options
 from polyopt.runtime.arrays import LazyBackend, backend_for
@@ -321,13 +321,8 @@ def _first_state(
         compact_dtypes(rule, spec, precision.state_dtype, name) if precision.is_compact else {}
     )
     for key, stored in compact.items():
-        if stored in CODES:  # Such state starts as one number throughout.
-            first = first_state(rule, FRUGAL_NUMPY, np.broadcast_to(np.float32(1), spec.shape))[0]
-            blocks = coded(first[key] if first[key].any() else np.zeros(BLOCK), stored)
-            shape = coded_shape(spec.shape)
-            if not is_lazy:  # Decoding needs contiguous bytes. A compiled function has no strides.
-                blocks = np.broadcast_to(blocks, shape).copy()
-            values[key] = xp.broadcast_to(backend.upload(blocks, param), shape)
+        if stored in CODES:
+            values[key] = _first_codes(backend, values[key], spec, stored)
         else:
             values[key] = cast(backend, values[key], working_dtype(spec.dtype), stored)
     step: Any = 0
@@ -340,6 +335,19 @@ def _first_state(
             if sum(value is other for other in values.values()) > 1:
                 values[key] = xp.asarray(value, copy=True)
     return State(step, values | scalars, master if master_weights else None)
+
+
+def _first_codes(backend: Backend, first: Array, spec: Spec, stored: str) -> Array:
+    """Return int8 state for an array that is one number throughout, which may not be known yet."""
+    xp, shape = backend.xp, coded_shape(spec.shape)
+    with backend.stepping():
+        value = xp.astype(xp.max(first), xp.float32)
+        blocks = xp.broadcast_to(value, (1, BLOCK))
+        halfway = backend.upload(np.full(1, HALFWAY, np.int32), first)
+        row = pack(backend.bits, blocks, halfway, stored)
+        # Flattening the copies makes them contiguous, as decoding needs.
+        rows = xp.broadcast_to(row, (math.prod(shape[:-1]), shape[-1]))
+        return xp.reshape(xp.reshape(rows, (-1,)), shape)
 
 
 def _clipping_factor(parameters: list[_Parameter], max_norm: float, loss_scale: float) -> Array:

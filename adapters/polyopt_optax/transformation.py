@@ -22,7 +22,7 @@ class TransformState(NamedTuple):
             "Dense_0.kernel". Its arrays have their axes as the rule sees them.
     """
 
-    count: Any  # type: ignore[assignment]  # It hides tuple.count, as in optax's own states.
+    count: Any
     param_states: dict[str, functional.State]
 
 
@@ -80,7 +80,8 @@ def transform(
         return learning_rate(count) if callable(learning_rate) else learning_rate
 
     def init(params: Any) -> TransformState:
-        count, states = jnp.zeros((), jnp.int32), {}
+        states: dict[str, functional.State] = {}
+        count = jnp.zeros((), jnp.int32)
         lr = lr_at(count)
         for name, param in _Parameters(rule, params, layouts).for_rule(params).items():
             try:
