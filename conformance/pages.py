@@ -22,7 +22,7 @@ from polyopt.rules import BUILT_IN
 ROOT = Path(__file__).parents[1]
 TEMPLATES = Path(__file__).with_name("templates")
 _NAMES = {"numpy": "NumPy", "strict": "array-api-strict", "jax": "JAX", "cupy": "CuPy"}
-_NAMES |= {"torch": "PyTorch", "paddle": "Paddle", "mindspore": "MindSpore"}
+_NAMES |= {"torch": "PyTorch", "paddle": "Paddle", "mindspore": "MindSpore", "optax": "optax"}
 
 
 def table(header, rows):

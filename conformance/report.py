@@ -7,7 +7,16 @@ from importlib import metadata
 
 import pytest
 
-_DISTRIBUTIONS = ("polyopt", "numpy", "array-api-strict", "jax", "torch", "paddle", "mindspore")
+_DISTRIBUTIONS = (
+    "polyopt",
+    "numpy",
+    "array-api-strict",
+    "jax",
+    "optax",
+    "torch",
+    "paddle",
+    "mindspore",
+)
 
 
 def covers(*values, backend, subject, route, dtype="", slow=False, id):

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from conformance.problem import HALF_TYPES
 
 DTYPES = ("float32", "float64", *HALF_TYPES)
-# JAX's arrays are immutable, so there the suite calls the rule itself.
+# JAX's arrays are immutable, so there the suite calls the rule itself. optax is its adapter.
 _ENGINES = {
     "numpy": ("fused", "foreach", "eager"),
     "strict": ("foreach", "eager"),
     "jax": ("pure",),
+    "optax": ("jit",),
     "torch": ("fused", "foreach", "eager"),
     "paddle": ("fused", "foreach", "eager"),
     "mindspore": ("fused", "foreach", "eager", "graph"),

@@ -17,6 +17,7 @@ _QUICK = [
     ("paddle", "eager", "float64"),
     ("mindspore", "foreach", "float32"),
     ("mindspore", "graph", "float32"),
+    ("optax", "jit", "float32"),
 ]
 NO_GRAPH = ("Prodigy", "SOAP", "Shampoo")
 
