@@ -20,7 +20,7 @@ from polyopt.conversion.load import open_run
 from polyopt.diff import runs
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.refusals import needing_memory
-from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
+from polyopt.frameworks.catalogue import COMPARABLE, find_class
 from polyopt.testing import comparison, verification
 from polyopt.testing.worker import Worker, WorkerError
 
@@ -242,7 +242,7 @@ def diff(
 def explain(
     optimizer: Annotated[str, Argument(metavar="CLASS", help="As mindspore.AdamWeightDecay.")],
     to: Annotated[
-        list[str] | None, Option(metavar="|".join(FRAMEWORKS), help="Where to find an equivalent.")
+        list[str] | None, Option(metavar="|".join(COMPARABLE), help="Where to find an equivalent.")
     ] = None,
     set_: arguments.SetOption = None,
     as_json: arguments.JsonFlag = False,
@@ -250,9 +250,10 @@ def explain(
     """Say what a class computes, and what computes the same in another framework."""
 
     def work() -> dict[str, Any]:
-        if unknown := set(to or ()) - FRAMEWORKS.keys():
-            raise CheckpointError(f"--to takes {listing(FRAMEWORKS)}, not {listing(unknown)}.")
-        return inspection.explain(find_class(optimizer), arguments.settings(set_), to or ())
+        if unknown := set(to or ()) - COMPARABLE.keys():
+            raise CheckpointError(f"--to takes {listing(COMPARABLE)}, not {listing(unknown)}.")
+        native = find_class(optimizer, needs_files=False)
+        return inspection.explain(native, arguments.settings(set_), to or ())
 
     _run_and_print(as_json, terminal.explanation, work)
 
@@ -280,7 +281,7 @@ def compare(
     """Run two optimizers on the same gradients, and say why they diverge. Exit 1 if they do."""
 
     def work() -> dict[str, Any]:
-        natives = [find_class(first), find_class(second)]
+        natives = [find_class(each, needs_files=False) for each in (first, second)]
         each = [
             arguments.settings(set_first, "--set-first"),
             arguments.settings(set_second, "--set-second"),

@@ -174,6 +174,10 @@ def explanation(result: Mapping[str, Any]) -> None:
     print(f"\n{result['mathematics']}\n")
     if result["state"]:
         table(("saved as", "holds"), list(result["state"].items()))
+    if result["unsupported"]:
+        say("No option of the rule does what these arguments do:")
+    for name, effect in result["unsupported"].items():
+        say(f"  {name} {effect}.")
     for target in result["targets"]:
         print()
         say(

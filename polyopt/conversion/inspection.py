@@ -18,13 +18,20 @@ from polyopt.conversion.training import carried
 from polyopt.errors import CheckpointError
 from polyopt.formats.arrays import hollow
 from polyopt.formats.schema import to_json
-from polyopt.frameworks.catalogue import FRAMEWORKS, cause, namesakes, related
+from polyopt.frameworks.catalogue import (
+    COMPARABLE,
+    FRAMEWORKS,
+    WITHOUT_FILES,
+    cause,
+    namesakes,
+    related,
+)
 from polyopt.frameworks.constructor import Constructor
 from polyopt.frameworks.load_options import LoadOptions, prepared, reading
 from polyopt.frameworks.run import OptimizerState, stored_param
 from polyopt.frameworks.snippet import literal
 from polyopt.model.arrays import Spec
-from polyopt.model.dialect import NativeClass, mishandled
+from polyopt.model.dialect import NativeClass, mishandled, native_for
 from polyopt.model.entries import Entry, Stacked
 from polyopt.model.groups import ParamGroup
 from polyopt.rule import Rule, differences
@@ -114,6 +121,9 @@ def _optimizer_of(rule: Rule, framework: str, lazy: bool) -> OptimizerState:
 
 def class_for(rule: Rule, framework: str, lazy: bool) -> NativeClass | None:
     """Return the framework's class that follows a rule, if there is one."""
+    if framework in WITHOUT_FILES:
+        dialect = None if lazy else native_for(WITHOUT_FILES[framework].dialects, rule)
+        return NativeClass(framework, dialect) if dialect else None
     return choose(_optimizer_of(rule, framework, lazy), Findings())
 
 
@@ -121,6 +131,8 @@ def constructor_of(
     rule: Rule, framework: str, lazy: bool, native: NativeClass | None
 ) -> Constructor:
     """Return the call of a class, or without one of our `Optimizer`, for one group."""
+    if framework in WITHOUT_FILES:
+        return WITHOUT_FILES[framework].constructor(rule, native)
     optimizer = _optimizer_of(rule, framework, lazy)
     optimizer.native, optimizer.groups[0].dialect = native, native.dialect if native else None
     optimizer.drop_in = bool(native and mishandled(native.dialect, [rule]))
@@ -174,7 +186,7 @@ def explain(
             {
                 "framework": framework,
                 "native": same and str(same),
-                "constructor": FRAMEWORKS[framework].example_call(constructor),
+                "constructor": COMPARABLE[framework].example_call(constructor),
                 "state": same and _state_keys(same),
                 "namesakes": others,
             }
@@ -186,5 +198,6 @@ def explain(
         "rule": literal(rule),
         "mathematics": inspect.getdoc(documented),
         "state": _state_keys(native),
+        "unsupported": dict(native.dialect.unsupported),
         "targets": elsewhere,
     }

@@ -27,7 +27,7 @@ from polyopt.formats.blocks import Progress
 from polyopt.formats.output import sync
 from polyopt.formats.refusals import needing_memory
 from polyopt.formats.schema import to_json
-from polyopt.frameworks.catalogue import FRAMEWORKS, find_class
+from polyopt.frameworks.catalogue import FRAMEWORKS, check_has_files, find_class
 from polyopt.frameworks.files import write
 from polyopt.frameworks.group_schedules import (
     at_updates,
@@ -310,6 +310,7 @@ def convert(
         ('equivalent', ['model.pdparams', 'optimizer.pdopt'])
     """
     if to not in TARGETS:
+        check_has_files(str(to))
         raise CheckpointError(f"The target must be one of {listing(TARGETS)}, not {to!r}.")
     given = {
         "template": template,

@@ -7,8 +7,8 @@ from typing import Any
 
 from polyopt.checkpoint.weights import Naming
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks import mindspore, paddle, torch
-from polyopt.frameworks.interface import Framework
+from polyopt.frameworks import mindspore, optax, paddle, torch
+from polyopt.frameworks.interface import Framework, FrameworkWithoutFiles
 from polyopt.model.dialect import NativeClass
 from polyopt.rule import same_algorithm
 
@@ -22,6 +22,18 @@ LIBRARY_CLASSES = {
     for x in FRAMEWORKS.values()
     for name, each in x.libraries.items()
 }
+WITHOUT_FILES = {optax.FRAMEWORK.name: optax.FRAMEWORK}
+# The frameworks that `compare` and `explain` take
+COMPARABLE: dict[str, Framework | FrameworkWithoutFiles] = {**FRAMEWORKS, **WITHOUT_FILES}
+_COMPARABLE_CLASSES = {str(each): each for x in COMPARABLE.values() for each in x.classes}
+
+
+def check_has_files(framework: str) -> None:
+    if framework in WITHOUT_FILES:
+        raise CheckpointError(
+            f"polyopt neither reads nor writes checkpoints of {framework}. It can compare and "
+            f"explain its optimizers, and moves runs among {listing(FRAMEWORKS)}."
+        )
 
 
 def naming_of(framework: str) -> Naming:
@@ -30,7 +42,7 @@ def naming_of(framework: str) -> Naming:
 
 
 def bugs_of(native: NativeClass) -> list[str]:
-    bugs = FRAMEWORKS[native.framework].bugs.values()
+    bugs = FRAMEWORKS[native.framework].bugs.values() if native.framework in FRAMEWORKS else ()
     return [bug.fault for bug in bugs if native.dialect.name in bug.classes or not bug.classes]
 
 
@@ -38,10 +50,12 @@ def _short(path: str) -> str:
     return re.sub(r"\.(optim|optimizer|optimization|nn)(?=\.)", "", path).lower()
 
 
-def find_class(text: str) -> NativeClass:
+def find_class(text: str, *, needs_files: bool = True) -> NativeClass:
     """Return the class that is called so, with or without its module path, in any case."""
     short = _short(text.removeprefix("polyopt_"))
-    classes = CLASSES | LIBRARY_CLASSES
+    if needs_files:
+        check_has_files(short.partition(".")[0])
+    classes = (CLASSES if needs_files else _COMPARABLE_CLASSES) | LIBRARY_CLASSES
     known = {_short(x): each for name, each in classes.items() for x in (name, each.path)}
     if short in known:
         return known[short]
@@ -98,7 +112,7 @@ def family(native: NativeClass) -> str:
 
 def namesakes(native: NativeClass) -> list[NativeClass]:
     """Return the other classes that a user would take for the same."""
-    return [x for x in CLASSES.values() if family(x) == family(native) and x != native]
+    return [x for x in _COMPARABLE_CLASSES.values() if family(x) == family(native) and x != native]
 
 
 def related(one: NativeClass, other: NativeClass) -> bool:

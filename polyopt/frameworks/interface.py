@@ -15,6 +15,7 @@ from polyopt.frameworks.raw import FileContents, RunContents
 from polyopt.frameworks.run import OptimizerState, StoredGroup
 from polyopt.frameworks.snippet import example_call
 from polyopt.model.dialect import Bug, Dialect, NativeClass
+from polyopt.rule import Rule
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -80,6 +81,21 @@ class Framework:
     def kinds(self) -> set[str]:
         """The formats that its `read` reports."""
         return {self.name, "distributed"} if self.folder_index else {self.name}
+
+    @cached_property
+    def classes(self) -> list[NativeClass]:
+        return [NativeClass(self.name, dialect) for dialect in self.dialects.values()]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FrameworkWithoutFiles:
+    """A framework whose optimizers can be compared and explained, but whose runs do not move."""
+
+    name: str
+    dialects: Mapping[str, Dialect]
+    # Gives the call of a class that follows a rule, or without one the call of our adapter.
+    constructor: Callable[[Rule, NativeClass | None], Constructor]
+    example_call: Callable[[Constructor], str]
 
     @cached_property
     def classes(self) -> list[NativeClass]:

@@ -40,6 +40,8 @@ class Dialect:
     module: str = ""  # where a script finds it
     defaults: Mapping[str, Any] = field(default_factory=dict)  # besides a decay of 0
     immaterial: Collection[str] = ()  # arguments that only pick an implementation or a precision
+    # Arguments that no option expresses, each with what it does. All are off by default.
+    unsupported: Mapping[str, str] = field(default_factory=dict)
     # The rule that it follows on parameters of a type, where a default depends on that.
     for_dtype: Callable[[Any, str], Rule] = lambda rule, dtype: rule
     # What it takes to go on with a run:
@@ -148,10 +150,20 @@ class NativeClass(NamedTuple):
         stated = {"weight_decay": 0.0} | dict(self.dialect.defaults)
         return {name: stated[name] for name in self.dialect.arguments if name in stated}
 
+    def check_supported(self, given: Mapping[str, Any]) -> None:
+        """Raise if an argument is turned on that no rule can follow."""
+        for name, effect in self.dialect.unsupported.items():
+            if given.get(name):
+                raise CheckpointError(
+                    f"The argument {name!r} of {self} {effect}, which no option of "
+                    f"{self.dialect.rule.name} does. Leave it out."
+                )
+
     def known(self, given: Mapping[str, Any]) -> Values:
         """Return the given arguments that bear on the mathematics, or raise for a stranger."""
+        self.check_supported(given)
         names = self.dialect.arguments
-        for name in given.keys() - names.keys() - set(self.dialect.immaterial):
+        for name in given.keys() - {*names, *self.dialect.immaterial, *self.dialect.unsupported}:
             raise CheckpointError(
                 f"{self} has no argument {name!r} that can be set here. It has "
                 f"{listing(names, 12)}.{_BY_GROUP * name.endswith(('_fun', '_fn', 'lr_ratio'))}"

@@ -9,7 +9,7 @@ from polyopt.adapter.driver import NoKernelError
 from polyopt.conversion.inspection import class_for, constructor_of
 from polyopt.diff.replay import with_float32_defaults
 from polyopt.errors import CheckpointError, listing
-from polyopt.frameworks.catalogue import FRAMEWORKS, bugs_of, cause, find_class, related
+from polyopt.frameworks.catalogue import COMPARABLE, bugs_of, cause, related
 from polyopt.frameworks.constructor import Constructor
 from polyopt.model.dialect import NativeClass, Values
 from polyopt.rule import Rule, differences, options_of, with_options
@@ -61,6 +61,9 @@ def _configure(
     natives: Sequence[NativeClass], both: Mapping[str, Any], each: Sequence[Mapping[str, Any]]
 ) -> list[_Configured]:
     names = {x for native in natives for pair in native.dialect.arguments.items() for x in pair}
+    for native in natives:
+        native.check_supported(both)
+        names |= native.dialect.unsupported.keys()
     if unknown := both.keys() - names - {name.partition(".")[0] for name in names}:
         raise CheckpointError(
             f"Neither class has an argument {listing(sorted(unknown))}. {natives[0]} has "
@@ -240,8 +243,8 @@ def compare(
             for side, kernel, formula_drift in zip(sides, has_kernel, formula_drifts, strict=True)
         ],
         "causes": causes,
-        "bugs": {name: bugs_of(find_class(name)) for name in faulty},
-        "constructor": FRAMEWORKS[framework].example_call(remedy),
+        "bugs": {str(each): bugs_of(each) for each in natives if str(each) in faulty},
+        "constructor": COMPARABLE[framework].example_call(remedy),
         "drift_with_constructor": drift(fixed, real[0]),
         "curves": {
             "as given": [drift(real[1], real[0], step) for step in range(steps)],

@@ -51,7 +51,7 @@ def _resolve(spec: OptimizerSpec) -> _Resolved:
         case (str(framework), Rule() as rule):
             return _Resolved(framework, trajectories.from_rule(rule), rule)
         case (str(name), Mapping() as arguments):
-            native, known = find_class(name), None
+            native, known = find_class(name, needs_files=False), None
             path = native.drop_in if name.startswith("polyopt_") else native.path
             with contextlib.suppress(CheckpointError):  # The class will say what is wrong.
                 known = native.rule(arguments)

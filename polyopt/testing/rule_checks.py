@@ -12,6 +12,7 @@ from polyopt.compiler.graph import print_update
 from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
+from polyopt.frameworks.catalogue import WITHOUT_FILES
 from polyopt.model.arrays import Shape, Spec
 from polyopt.model.layout import first_shared, first_state, state_layout
 from polyopt.model.namespace import restrict
@@ -134,6 +135,10 @@ def _check_framework(
     def trajectory(engine: str = "auto", **options: Any) -> list[AfterStep]:
         return worker.call(run_trajectory, name, from_rule(rule, engine=engine), problem, **options)
 
+    if name in WITHOUT_FILES:  # It has one way to step, and no file to resume from.
+        with _checking(rule, f"{name}'s compiled step against the fused engine"):
+            _assert_agree(trajectory(), fused, problem, tolerance)
+        return
     with _checking(rule, f"{name}'s fused engine against NumPy's"):
         uninterrupted = trajectory("fused")
         _assert_agree(uninterrupted, fused, problem, fused_tolerance)
@@ -166,7 +171,8 @@ def check_rule(
         steps: How many steps to take, at least 2.
         shapes: The parameters' shapes. A rule with `eigh` or `qr` is compared in float64, and
             these must give it distinct eigenvalues.
-        frameworks: The names of the frameworks to check in. By default, all that are installed.
+        frameworks: The names of the frameworks to check in. By default, all that are installed,
+            except for "optax".
         graph: Whether to check graph mode too. It is skipped for a rule with shared state, or with
             linear algebra other than matrix products.
         tolerance: How far two runs may differ, as a fraction of the distance moved.
@@ -211,6 +217,8 @@ def check_rule(
     # Matrix products are each framework's own.
     inexact = decomposes or any(_uses(LINEAR_ALGEBRA, rule, spec) for spec in specs)
     fused_tolerance = tolerance if inexact else 0
-    for name in driver_names() if frameworks is None else frameworks:
+    if frameworks is None:
+        frameworks = [name for name in driver_names() if name not in WITHOUT_FILES]
+    for name in frameworks:
         with Worker(name) as worker:
             _check_framework(worker, name, rule, problem, fused, fused_tolerance, tolerance, graph)

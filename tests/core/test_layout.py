@@ -9,18 +9,18 @@ from pathlib import Path
 import pytest
 
 import polyopt
-from polyopt.frameworks.catalogue import FRAMEWORKS
+from polyopt.frameworks.catalogue import COMPARABLE
 
 ROOT = Path(polyopt.__file__).parent
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
-OWN_FOLDERS = tuple(f"polyopt.frameworks.{name}" for name in FRAMEWORKS)
+OWN_FOLDERS = tuple(f"polyopt.frameworks.{name}" for name in COMPARABLE)
 TRAINERS = tuple(
     f"polyopt.trainers.{x}" for x in ("hugging_face", "paddlenlp", "mindformers", "catalogue")
 )
-NAME = re.compile(rf"(polyopt_)?({'|'.join(FRAMEWORKS)})(\.\w+)*\.?", re.IGNORECASE)
+NAME = re.compile(rf"(polyopt_)?({'|'.join(COMPARABLE)})(\.\w+)*\.?", re.IGNORECASE)
 
 
 def imports_of(module):
