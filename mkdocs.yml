@@ -24,7 +24,7 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Frameworks: [pytorch.md, paddle.md, mindspore.md]
+  - Frameworks: [pytorch.md, paddle.md, mindspore.md, jax.md]
   - Training: [algorithms.md, engines.md, memory.md, schedules.md, cuda.md, writing-a-rule.md]
   - Moving a run: [moving-a-run.md, trainers.md, migration.md]
   - Comparing runs: [equivalence.md, records.md, same-name.md]

@@ -56,7 +56,11 @@ def test_the_readme_counts_the_rules():
 def test_the_api_reference_builds_and_has_every_public_name(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, check=True)
     anchors = set(re.findall(r'id="([\w.]+)"', (tmp_path / "api.html").read_text("utf-8")))
-    packages = ["polyopt", "polyopt/testing", *(f"adapters/polyopt_{x}" for x in FRAMEWORKS)]
+    packages = [
+        "polyopt",
+        "polyopt/testing",
+        *(f"adapters/polyopt_{x}" for x in (*FRAMEWORKS, "optax")),
+    ]
     for package in packages:
         source = (ROOT / package / "__init__.py").read_text("utf-8")
         module = package.removeprefix("adapters/").replace("/", ".")
