@@ -17,8 +17,9 @@ _QUICK = [
     ("paddle", "eager", "float64"),
     ("mindspore", "foreach", "float32"),
     ("mindspore", "graph", "float32"),
-    ("optax", "jit", "float32"),
 ]
+# XLA takes seconds to compile a case. These have reductions, shared state and a remainder.
+_QUICK_IN_OPTAX = ("Adam", "Adafactor", "Prodigy", "SAG")
 NO_GRAPH = ("Prodigy", "SOAP", "Shampoo")
 
 
@@ -42,6 +43,8 @@ def _is_quick(case, target):
     """Every case checks the formulas once. One a rule checks each other way to compute them."""
     if target == ("numpy", "fused", (*case.only, "float64")[0]):
         return True
+    if target == ("optax", "jit", "float32"):
+        return case is FIRST[case.rule.name] and case.rule.name in _QUICK_IN_OPTAX
     return case is FIRST[case.rule.name] and (
         target in _QUICK or (target.engine == "fused" and target.dtype in case.only)
     )

@@ -109,6 +109,7 @@ def test_checkpoints_are_refused(tmp_path):
         evaluating=False,
     )
     checkpoint.save(file := tmp_path / "run.safetensors")
-    for target in (["optax"], ["torch", "--target-optimizer", "optax.adam"]):
-        refusal = command("convert", file, "-o", tmp_path / "out", "--to", *target, status=2)
-        assert "neither reads nor writes checkpoints of optax" in refusal
+    message = "neither reads nor writes checkpoints of optax"
+    assert message in command("convert", file, "-o", tmp_path / "out", "--to", "optax", status=2)
+    with pytest.raises(polyopt.CheckpointError, match=message):
+        find_class("optax.adam")  # as --optimizer and --target-optimizer do
