@@ -77,6 +77,22 @@ def test_adafactor_compiles_once():
     assert step._cache_size() == 1
 
 
+@pytest.mark.parametrize("period", [7, 41, 49])
+def test_a_remainder_of_the_step_is_exact(period):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Periodic(polyopt.Rule):
+        def update(self, xp, param, grad, state, step):
+            return param + (step % period + 100 * (step // period)) * grad, {}
+
+    def change(taken):
+        state = functional.State(taken, {})
+        return functional.update(Periodic(), jnp.zeros(()), jnp.ones(()), state)[0]
+
+    steps = np.arange(1, 10_000)
+    found = jax.jit(jax.vmap(change))(steps - 1)
+    np.testing.assert_array_equal(found, steps % period + 100 * (steps // period))
+
+
 def test_a_scan_carries_the_state():
     optimizer, params = transform(ADAMW, lr_schedule(ADAMW)), on_device(START)
     step, stacked = stepper(optimizer), [np.stack(each) for each in zip(*GRADS, strict=True)]

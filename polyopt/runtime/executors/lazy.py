@@ -6,7 +6,7 @@ from typing import Any
 
 from polyopt.compiler.graph import untraceable
 from polyopt.compiler.inline import SymbolicStep, symbolic_step
-from polyopt.compiler.ir import FACTOR, LR, PARAM, STEP_COUNT, NotFusableError, Operand
+from polyopt.compiler.ir import FACTOR, LR, PARAM, STEP_COUNT, NotFusableError, Operand, Operation
 from polyopt.compiler.lower import Access, Signature, Storage
 from polyopt.compiler.prologue import NeedsNumbersError
 from polyopt.compiler.step import Method, Update
@@ -15,6 +15,16 @@ from polyopt.model.layout import without_lr
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.foreach.evaluation import Evaluator
+
+
+class _LazyEvaluator(Evaluator):
+    """Keeps `//` and `%` exact. XLA divides by a reciprocal, so floor(7 / 7) could be 0."""
+
+    def _compute(self, node: int, operation: Operation, held: dict[int, Any]) -> tuple[Array, str]:
+        argument = self._operations[operation.arguments[0]]
+        if operation.op == "floor" and argument.op == "divide":
+            operation = argument._replace(op="floor_divide")
+        return super()._compute(node, operation, held)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,7 +67,7 @@ def step_lazily(
             return xp.asarray(singles[operand], dtype=getattr(xp, dtype))
         return access.load(storages[operand], arrays[operand])
 
-    evaluator = Evaluator(backend, program, extents, None)
+    evaluator = _LazyEvaluator(backend, program, extents, None)
     values = evaluator.lazily(tuple(new for _, new in program.changes), load, numbers)
     random = None
     if update.method == "update" and any(x.noise is not None for x in storages.values()):
