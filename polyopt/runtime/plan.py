@@ -133,6 +133,10 @@ class Plan:
             if not intact or at not in intact.operands:
                 prepare(state, group)
         self.rebuilds += 1
+        # Entries of an earlier revision would keep the tensors alive that were replaced since.
+        self._checked = {
+            x: old for x, old in self._checked.items() if old.revision == self.revision
+        }
         checked = self._checked[stage] = CheckedTensors(self, stage, groups, grads, intact)
         return checked
 
@@ -197,6 +201,7 @@ class CheckedTensors:
             by_group[owners[at]].append(self.operands[at])
         self._cases = [Case(each).finer if each else [] for each in by_group]
         self._watch(grads)
+        self._find_overlap(writes_arrays=not stage.sums)
 
     def _bind(
         self, plan: Plan, stage: Stage, number: int, group: ParamGroup, at: int, grad: Array
@@ -223,10 +228,12 @@ class CheckedTensors:
         self._expected = self._latest = presence(grads)
         self._watch_together(list(itertools.compress(grads, self._expected)))
 
+    def _find_overlap(self, writes_arrays: bool) -> None:
+        backend = self._backend
         read: list[View] = [_NOWHERE] * len(self.states)
         written: list[list[View]] = [[] for _ in self.states]
         hidden = []  # Where strides are not known, equal addresses still give tied weights away.
-        for at, param in self.operands.items():
+        for at, param in self.operands.items() if writes_arrays else ():
             arrays = param.arrays
             read[at], written[at] = arrays.pop(GRAD), list(arrays.values())
             if not arrays[PARAM].addressable and 0 not in param.spec.shape:

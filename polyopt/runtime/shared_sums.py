@@ -22,39 +22,54 @@ from polyopt.runtime.sparse import densify
 from polyopt.runtime.totals import Cell
 
 
-def check_can_share(work: Work) -> None:
-    for group, _ in work:
+class SharedSums:
+    """The checked sums of some groups that share state. Checking gives each parameter its state."""
+
+    def __init__(self, context: StepContext, number: int, work: Work) -> None:
+        self._context, self._groups = context, [group for group, _ in work]
+        backend, stage = context.plan.backend, Stage(number, context.clipped, sums=True)
+        grads = [grad for group, given in work for grad in densify(backend, group, given)]
+        self._checked, self._grads = context.plan.check(
+            stage, self._groups, grads, presence(grads), context.prepare
+        )
+
+    def run(self) -> None:
+        """Give the new shared state to the parameters that have a gradient."""
+        context, groups, checked = self._context, self._groups, self._checked
+        positions = itertools.compress(itertools.count(), self._grads.present)
+        totals = {checked.states[at]: checked.totals[at] for at in positions}
+        if not totals:
+            return
+        # A parameter that sat steps out has an old copy.
+        copies = {id(state.scalars): state.scalars for state in checked.states}
+        shared = latest(groups[0].rule, copies.values())
+        _share(totals, shared)
+        draft, tasks = Draft(), checked.tasks(groups, self._grads.present, "shared_terms")
+        draft.add_tasks(context, groups, checked, self._grads, tasks)
+        for job in draft.jobs:
+            job.run()
+        _share(totals, _next_shared(context.plan.backend, groups, shared, totals))
+
+
+def check_shared_sums(context: StepContext, work: Work) -> list[SharedSums]:
+    """Return the sums of each algorithm among some groups, or raise if they cannot share state."""
+    by_algorithm = defaultdict(list)
+    for group, grads in work:
         if group.uses_counters or group.lazy:
             because = "sparse='lazy'" if group.lazy else "capturable=True and an lr on a GPU"
             raise ValueError(
                 f"{group.rule.name} needs sums over all elements of all parameters, on the host, "
                 f"at every step. That rules out {because}. Nothing was updated."
             )
+        cls = type(group.rule)
+        by_algorithm[cls.shared_terms, cls.update_shared].append((group, grads))
+    parts = map(_without_repeats, by_algorithm.values())
+    return [SharedSums(context, number, part) for number, part in enumerate(parts)]
 
 
-def advance_shared_state(context: StepContext, work: Work) -> None:
-    """Give the new shared state to the parameters that have a gradient."""
-    context, backend = context._replace(method="shared_terms"), context.plan.backend
-    for number, part in enumerate(_by_algorithm(work)):
-        groups = [group for group, _ in part]
-        grads = [grad for group, given in part for grad in densify(backend, group, given)]
-        if not any(present := presence(grads)):
-            continue
-        stage, shared = Stage(number, context.clipped, sums=True), _newest_shared(part)
-        checked, found = context.plan.check(stage, groups, grads, present, context.prepare)
-        positions = itertools.compress(itertools.count(), present)
-        totals = {checked.states[at]: checked.totals[at] for at in positions}
-        _share(totals, shared)
-        draft, tasks = Draft(), checked.tasks(groups, present, context.method)
-        draft.add_tasks(context, groups, checked, found, tasks)
-        for job in draft.jobs:
-            job.run()
-        _share(totals, _next_shared(backend, groups, shared, totals))
-
-
-def _by_algorithm(work: Work) -> list[Work]:
-    """Sort groups by the state that they share. A parameter that is listed twice counts once."""
-    parts = defaultdict(list)
+def _without_repeats(work: Work) -> Work:
+    """A parameter that is listed twice counts once, with its first gradient."""
+    once = []
     seen: set[ParamState] = set()
     for group, grads in work:
         first: dict[ParamState, Array] = {}
@@ -62,15 +77,8 @@ def _by_algorithm(work: Work) -> list[Work]:
             if state not in seen and first.get(state) is None:
                 first[state] = grad
         seen.update(state for state, grad in first.items() if grad is not None)
-        cls, once = type(group.rule), group.like(group.rule, list(first))
-        parts[cls.shared_terms, cls.update_shared].append((once, list(first.values())))
-    return list(parts.values())
-
-
-def _newest_shared(work: Work) -> dict[str, float]:
-    """Return the shared state of the parameters that stepped last."""
-    copies = {id(x.scalars): x.scalars for group, _ in work for x in group.parameters}
-    return latest(work[0][0].rule, copies.values())
+        once.append((group.like(group.rule, list(first)), list(first.values())))
+    return once
 
 
 def _share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:

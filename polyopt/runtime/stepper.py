@@ -20,7 +20,7 @@ from polyopt.runtime.norm import GlobalNorm, checked_max_norm
 from polyopt.runtime.plan import Plan, Stage, presence
 from polyopt.runtime.precision import Precisions
 from polyopt.runtime.select import Engine, EngineChoice
-from polyopt.runtime.shared_sums import advance_shared_state, check_can_share
+from polyopt.runtime.shared_sums import check_shared_sums
 from polyopt.runtime.sparse import add_sparse_jobs, skipping_zeros
 from polyopt.runtime.state import (
     ensure_state,
@@ -228,10 +228,11 @@ class Stepper(Precisions):
         before = [(state, state.scalars) for group, _ in sharing for state in group.parameters]
         try:
             if sharing:
-                check_can_share(sharing)
+                all_sums = check_shared_sums(context, sharing)
                 if context.clipped:
                     self.last_norm.job(context, whole, self.max_grad_norm).run()
-                advance_shared_state(context, sharing)
+                for sums in all_sums:
+                    sums.run()
             draft = self._draft(context, work)
             if context.clipped and not sharing:
                 draft.jobs.insert(0, self.last_norm.job(context, whole, self.max_grad_norm))

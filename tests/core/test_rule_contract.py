@@ -322,3 +322,16 @@ def test_create_takes_a_configuration_files_lists_and_says_what_is_wrong():
         polyopt.create("prodgy")
     with pytest.raises(ValueError, match="lr must be a number"):
         polyopt.create("sgd", lr="1e-3")
+
+
+def test_state_may_be_a_view_into_the_parameter_that_the_step_overwrites():
+    class KeepsLast(polyopt.Rule):
+        def init(self, xp, param):
+            return {"last": xp.zeros((), dtype=param.dtype)}
+
+        def update(self, xp, param, grad, state, step):
+            return param - grad, {"last": param[-1, ...]}
+
+    optimizer = polyopt.Optimizer([np.array([1.0, 5.0])], KeepsLast(), engine="eager")
+    optimizer.step([np.ones(2)])
+    assert optimizer.state[0]["last"] == 5

@@ -114,3 +114,26 @@ def test_a_subclass_with_other_terms_has_its_own_state_and_must_give_arrays():
     np.testing.assert_allclose(np.transpose(params), [[-0.5, -1.5]] * 4)
     with pytest.raises(TypeError, match="must return arrays"):
         polyopt.Optimizer(params, Counting(beta=0.0)).step([np.ones(4)] * 2)
+
+
+def test_shared_state_starts_from_the_options_of_a_group_that_steps():
+    params = [np.ones(3), np.ones(3)]
+    groups = [{"params": params[:1]}, {"params": params[1:], "d0": 1e-2}]
+    optimizer = polyopt.Optimizer(groups, polyopt.Prodigy())
+    optimizer.step([None, np.ones(3)])
+    assert optimizer.state[1]["previous_d"] == 1e-2
+
+
+def test_a_parameter_of_integers_is_refused_before_its_gradient_is_measured():
+    optimizer = polyopt.Optimizer([np.ones(3, np.int32)], polyopt.Prodigy(), max_grad_norm=1.0)
+    with pytest.raises(TypeError, match="Parameter '0' must be one of float16"):
+        optimizer.step([np.ones(3, np.int32)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_groups_that_share_memory_sum_without_a_fallback():
+    param = np.ones(3)
+    groups = [{"params": [param]}, {"params": [param[:]]}]
+    optimizer = polyopt.Optimizer(groups, polyopt.Prodigy(), engine="foreach")
+    optimizer.step([np.ones(3), np.ones(3)])
+    assert (optimizer.engines, optimizer.steps) == (("foreach",), [1, 1])

@@ -106,3 +106,20 @@ def test_a_copy_of_the_state_is_made_of_plain_dictionaries():
     state = pickle.loads(pickle.dumps(started(polyopt_torch.AdamW).state))
     assert (type(state), state.default_factory) == (defaultdict, dict)
     assert {type(each) for each in state.values()} == {dict}
+
+
+def test_state_that_a_cast_replaces_is_freed_after_steps_of_another_kind():
+    model = torch.nn.Linear(3, 2)
+    optimizer = polyopt_torch.Optimizer(model.parameters(), polyopt.Adam(), max_grad_norm=1.0)
+
+    def step(dtype):
+        model(torch.ones(3, dtype=dtype)).sum().backward()
+        optimizer.step()
+
+    step(torch.float32)
+    before = weakref.ref(optimizer.state[model.weight]["exp_avg"])
+    optimizer.max_grad_norm = None
+    model.double()
+    step(torch.float64)
+    gc.collect()
+    assert before() is None

@@ -44,7 +44,8 @@ def step_arrays(
         random = access.random_bits([stream], shape, update.step, values[PARAM])
     overwritten = backend.addresses([tensors[operand] for operand in results])
     stored = {}
-    for operand, new in results.items():
+    # State comes first, since it may be a view of any part of the old parameter.
+    for operand, new in sorted(results.items(), key=lambda each: each[0].role != "state"):
         if new is values[operand]:
             continue  # What the rule hands back as it was must not be coded again.
         storage = storages[operand]
