@@ -384,7 +384,7 @@ class Base(Controls, private.RemembersGroups, nn.Optimizer):  # type: ignore[mis
         """
         return self._step_cell(gradients)
 
-    def _batches(self) -> list[ParamGroup]:
+    def _current_groups(self) -> list[ParamGroup]:
         return list(self._step_cell.synchronize().current())
 
     def _declared_rules(self) -> list[Rule]:

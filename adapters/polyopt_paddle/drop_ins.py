@@ -109,7 +109,7 @@ def _drop_in(cls: D) -> D:
         merged = bool(private.use_multi_tensor.get(self))
         self._stepper.engine_choice.operator = OperatorChoice(dialect, merged)
         if not self._static:
-            self._batches()  # A bad option raises here, and not at the first step.
+            self._current_groups()  # A bad option raises here, and not at the first step.
             if any(state.param.is_dist() for state in self._groups.by_name.values()):
                 self._hand_over()
 

@@ -90,7 +90,7 @@ def _check(optimizer: BaseOptimizer) -> None:
     by_one_norm = [isinstance(x, paddle.nn.ClipGradByGlobalNorm) for x, _ in groups.clips()]
     check_backward_step(
         optimizer,
-        optimizer._batches(),
+        optimizer._current_groups(),
         clips=optimizer.max_grad_norm is not None or any(by_one_norm),
         scales=private.get_auxiliary(optimizer, "found_inf") is not None,
         processes=paddle.distributed.get_world_size(),
@@ -122,7 +122,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
         )
     _check(optimizer)
     optimizer._has_hooks = True
-    params = [x.param for group in optimizer._batches() for x in group.parameters]
+    params = [x.param for group in optimizer._current_groups() for x in group.parameters]
     params = [each for each in params if not each.stop_gradient]
 
     def apply(chosen: list[Array]) -> None:
@@ -142,7 +142,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         buckets = stack.enter_context(
-            GradientBuckets(optimizer._stepper, apply, _version, optimizer._batches)
+            GradientBuckets(optimizer._stepper, apply, _version, optimizer._current_groups)
         )
         stack.enter_context(
             refusing_scalers(paddle.amp.GradScaler, paddle.amp.GradScaler.is_enable)

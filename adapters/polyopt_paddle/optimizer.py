@@ -166,11 +166,11 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         """Return the stepper and the groups, with all edits to options and state taken over."""
         self._check_mode(static=False)
         with self._stepper.lock:
-            self._batches()
+            self._current_groups()
             self._state.read_back()
         return self._stepper, self._groups
 
-    def _batches(self) -> list[ParamGroup]:
+    def _current_groups(self) -> list[ParamGroup]:
         with self._stepper.lock:
             self._sync_multi_precision()
             groups = self._groups.subgroups()
@@ -380,7 +380,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             return
         self._check_mode(static=False)
         with self._stepper.lock:
-            self._batches()
+            self._current_groups()
             load_state(self._state, state_dict)
             self._sync_multi_precision()
 
@@ -507,7 +507,7 @@ class Optimizer(BaseOptimizer):
         private.multi_precision.set(self, stepper.master_weights)
         private.param_groups.set(self, declared if grouped else private.parameter_list(self))
         self._attach(RuleGroups(self, stepper, rule, model))
-        self._batches()
+        self._current_groups()
         self._program_step: ProgramStep | None = None
 
     def _take_plain_list(self, params: list[Array]) -> None:
@@ -542,7 +542,7 @@ class Optimizer(BaseOptimizer):
         }
         if private.param_groups(self) is None:
             private.param_groups.set(self, [param for param, _ in params_grads])
-        groups = self._batches()
+        groups = self._current_groups()
         self._sharding.check(self._groups, groups)
         names = {state.name for group in groups for state in group.parameters}
         _refuse_unknown([name for name in pairs if name not in names])

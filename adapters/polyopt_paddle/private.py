@@ -1,5 +1,6 @@
 """Every name of Paddle's that is outside its documented API. No other module spells one."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -134,3 +135,11 @@ def break_graph_at(function: Callable[..., Any]) -> None:
         _name("jit.marker.force_dynamic")(function)
     else:
         private_name("paddle.jit.sot.utils.paddle_api_config", "add_break_graph_apis")([function])
+
+
+def is_stepped_by_stage_2() -> bool:
+    """Its wrapper frees the other ranks' gradients, and leaves no mark on the optimizer."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != STAGE_2_MODULE:
+        frame = frame.f_back
+    return frame is not None

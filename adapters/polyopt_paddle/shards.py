@@ -4,7 +4,6 @@ A step that would sum over only a part of the model is refused. Every check is l
 collective.
 """
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import paddle
 from polyopt import Rule
 from polyopt.adapter import Array, ModelPart, ParamGroup
 from polyopt_paddle import private
+from polyopt_paddle.private import is_stepped_by_stage_2
 
 if TYPE_CHECKING:
     from polyopt_paddle.groups import Groups
@@ -37,14 +37,6 @@ def _flat(cause: str) -> ModelPart:
 
 
 _TENSOR_PARALLEL = ModelPart("tensor parallelism gives each rank a slice", False, _CLIPPING)
-
-
-def _is_stepped_by_stage_2() -> bool:
-    """Its wrapper frees the other ranks' gradients, and leaves no mark on the optimizer."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != private.STAGE_2_MODULE:
-        frame = frame.f_back
-    return frame is not None
 
 
 def _part_of(param: Array) -> ModelPart | None:
@@ -80,7 +72,7 @@ class ShardingCheck:
 
     def check(self, groups: "Groups", stepped: Sequence[ParamGroup]) -> None:
         """Raise if a step would be wrong. `stepped` is what `groups` has just returned."""
-        by_stage_2, max_grad_norm = _is_stepped_by_stage_2(), groups.stepper.max_grad_norm
+        by_stage_2, max_grad_norm = is_stepped_by_stage_2(), groups.stepper.max_grad_norm
         case = groups.version, max_grad_norm, by_stage_2, private.hybrid_topology()
         if case == self._passed:
             return

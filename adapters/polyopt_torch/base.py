@@ -8,7 +8,7 @@ code of the adapter than that and the backend's.
 import abc
 import functools
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,6 +23,7 @@ from polyopt.adapter import (
     ParamGroup,
     ParamState,
     Stepper,
+    Work,
     around_step,
     check_followed,
     skipping_zeros,
@@ -46,7 +47,7 @@ from polyopt_torch.groups import (
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
 from polyopt_torch.pickles import Picklable
-from polyopt_torch.shards import Shards, Work
+from polyopt_torch.shards import Shards
 from polyopt_torch.state import Pair, StateDict, StateView, keys_for
 from polyopt_torch.watched_state import Lookup, WatchedState, release
 
@@ -70,7 +71,7 @@ def unwrapped(value: Any, attribute: str) -> Any:
     return value
 
 
-class Fused(Controls, Picklable):
+class BaseOptimizer(Controls, Picklable):
     """A torch optimizer on polyopt's engines. Subclasses say how a group becomes a rule."""
 
     _dialect: ClassVar[Dialect | None] = None  # the class that a drop-in replaces
@@ -169,7 +170,7 @@ class Fused(Controls, Picklable):
 
         A new optimizer has none if the model has gradients, so torch is shown all it could have.
         """
-        groups = self._batches()
+        groups = self._current_groups()
         own = {each for group in groups for each in group.parameters if each.param is param}
         keys = {key for pair in self._pairs(groups, own) for key in keys_for(*pair)}
         if not self._stepper.master_weights:
@@ -259,7 +260,7 @@ class Fused(Controls, Picklable):
         self._parts.regroup(each.param for each in states)
         self._has_repeats = len(states) < sum(map(len, self._groups.param_states))
 
-    def _batches(self) -> list[ParamGroup]:
+    def _current_groups(self) -> list[ParamGroup]:
         with self._stepper.lock:
             self._unwrapped()._take_edits()
             groups = [
@@ -370,7 +371,7 @@ class Fused(Controls, Picklable):
     def _switch(self, evaluating: bool) -> None:
         with self._stepper.lock:
             if evaluating != self._stepper.evaluating:
-                groups = [part for each in self._batches() for part in in_turns(each)[:1]]
+                groups = [part for each in self._current_groups() for part in in_turns(each)[:1]]
                 (self._view.shards or self._stepper).switch(groups, evaluating)
 
 
@@ -400,7 +401,7 @@ def _with_lr_for_new_state(group: ParamGroup, grads: list[torch.Tensor | None]) 
     return replace(group, rule=with_options(group.rule, {"lr": group.lr_tensor.item()}))
 
 
-def _in_rounds(work: Work, any_rounding_bits: bool) -> list[Work]:
+def _in_rounds(work: Work, any_rounding_bits: bool) -> Sequence[Work]:
     """Give a second listing of a parameter a step of its own, if sparse rows are updated.
 
     A step reads all such rows before it writes any.
@@ -411,7 +412,7 @@ def _in_rounds(work: Work, any_rounding_bits: bool) -> list[Work]:
         for grad in grads
     ):
         return [work]
-    rounds: list[Work] = [[]]
+    rounds: list[list[tuple[ParamGroup, Sequence[Any]]]] = [[]]
     seen: set[int] = set()
     for group, grads in work:
         params = {id(each.param) for each in group.parameters}

@@ -18,6 +18,7 @@ from polyopt.adapter import (
     ParamGroup,
     ParamState,
     Stepper,
+    Work,
     changed_arguments,
     check_same_rule,
     finished_by,
@@ -29,7 +30,6 @@ from polyopt.frameworks.torch.state_dict import check_native_group
 from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.groups import GroupDict, assign_settings, in_turns, plain
-from polyopt_torch.shards import Work
 from polyopt_torch.state_dict import Saveable
 
 

@@ -15,16 +15,16 @@ from polyopt.adapter import (
 )
 from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import BACKWARD_STEPPERS, Fused, unwrapped
+from polyopt_torch.base import BACKWARD_STEPPERS, BaseOptimizer, unwrapped
 from polyopt_torch.parts import has_other_ranks
 
 
-def _check(optimizer: Fused, params: list[torch.Tensor]) -> None:
+def _check(optimizer: BaseOptimizer, params: list[torch.Tensor]) -> None:
     # fully_shard calls a parameter's hooks once its gradient has been reduced.
     averaged = has_other_ranks() and not all(map(BACKEND.peers, params))
     check_backward_step(
         optimizer,
-        optimizer._batches(),
+        optimizer._current_groups(),
         clips=optimizer.max_grad_norm is not None,
         processes=torch.distributed.get_world_size() if averaged else 1,
     )
@@ -63,9 +63,12 @@ class _StepInBackward(contextlib.ContextDecorator):
 
 
 @contextlib.contextmanager
-def _stepping(optimizer: Fused) -> Iterator[None]:
+def _stepping(optimizer: BaseOptimizer) -> Iterator[None]:
     param_states = {
-        x: None for group in optimizer._batches() for x in group.parameters if x.param.requires_grad
+        x: None
+        for group in optimizer._current_groups()
+        for x in group.parameters
+        if x.param.requires_grad
     }
     _check(optimizer, [state.param for state in param_states])
     unsafe.refuse_late_clipping()
@@ -94,7 +97,7 @@ def _stepping(optimizer: Fused) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         buckets = stack.enter_context(
-            GradientBuckets(optimizer._stepper, apply, _version, optimizer._batches)
+            GradientBuckets(optimizer._stepper, apply, _version, optimizer._current_groups)
         )
         stack.enter_context(refusing_scalers(torch.amp.GradScaler, torch.amp.GradScaler.is_enabled))
         stack.callback(unguard)
@@ -126,7 +129,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> contextlib.AbstractCon
         ...     model(torch.ones(4)).backward()
     """
     inner = unwrapped(optimizer, "optimizer")
-    if not isinstance(inner, Fused):
+    if not isinstance(inner, BaseOptimizer):
         raise TypeError(
             f"step_in_backward needs an optimizer of polyopt_torch, not {type(inner).__name__}. "
             "Use the drop-in of that name, or polyopt_torch.Optimizer."

@@ -22,6 +22,7 @@ from polyopt.adapter import (
     ParamState,
     Sharding,
     Stepper,
+    Work,
     compact_specs,
     has_whole_rows,
     sharding_of,
@@ -31,8 +32,6 @@ from polyopt.adapter import (
 )
 from polyopt_torch.backend import BACKEND, GroupPeers
 from polyopt_torch.namespace import is_distributed
-
-Work = list[tuple[ParamGroup, list[Any]]]  # groups, each with its parameters' gradients
 
 
 class _Local(NamedTuple):

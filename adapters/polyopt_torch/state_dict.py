@@ -36,7 +36,7 @@ from polyopt.frameworks.torch import bitsandbytes
 from polyopt.frameworks.torch.state_dict import counter_names, read_group
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused
+from polyopt_torch.base import BaseOptimizer
 from polyopt_torch.groups import GroupDict, is_meta, param_states_of, within_range
 from polyopt_torch.state import Pair, can_train, keys_for, layout_for, read_entry, stand_in
 from polyopt_torch.watched_state import WatchedState, release
@@ -45,7 +45,7 @@ _NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
 _as_array = functools.partial(as_numpy, BACKEND, tensor_type=torch.Tensor)
 
 
-class Saveable(Fused):
+class Saveable(BaseOptimizer):
     """Adds `state_dict` and `load_state_dict` to the step."""
 
     @abc.abstractmethod

@@ -40,7 +40,7 @@ from polyopt.frameworks.torch.schedulers import (
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.base import Fused, unwrapped
+from polyopt_torch.base import BaseOptimizer, unwrapped
 from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
 from polyopt_torch.groups import GroupDict, assign_settings, param_states_of, plain
 from polyopt_torch.model import TorchModel
@@ -71,8 +71,8 @@ class _LiveOptimizer(LiveOptimizer[ParamGroup]):
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
         param_groups = optimizer.param_groups
-        if isinstance(optimizer, Fused):
-            stepper, groups = optimizer._stepper, optimizer._batches()
+        if isinstance(optimizer, BaseOptimizer):
+            stepper, groups = optimizer._stepper, optimizer._current_groups()
             dialect = optimizer._dialect if isinstance(optimizer, DropIn) else None
         else:
             dialect = dialect_of(optimizer, _natives())
@@ -83,7 +83,9 @@ class _LiveOptimizer(LiveOptimizer[ParamGroup]):
         self._dicts = {id(param): group for group in param_groups for param in group["params"]}
         self.has_outside_scheduler = any("initial_lr" in group for group in param_groups)
         position = position_of(scheduler.state_dict()) if scheduler else None
-        super().__init__(stepper, groups, dialect, position, not isinstance(optimizer, Fused))
+        super().__init__(
+            stepper, groups, dialect, position, not isinstance(optimizer, BaseOptimizer)
+        )
 
     def _dict_of(self, group: ParamGroup) -> GroupDict:
         """Return the group's entry in `param_groups`."""
@@ -175,7 +177,7 @@ class _LiveOptimizer(LiveOptimizer[ParamGroup]):
     def _publish_state(self) -> None:
         """Put the restored state into `optimizer.state`."""
         optimizer = self._optimizer
-        if isinstance(optimizer, Fused):
+        if isinstance(optimizer, BaseOptimizer):
             optimizer._view.replace(optimizer.state, optimizer._pairs(self.groups))
             return
         for group in self.groups:
@@ -232,7 +234,11 @@ class _Transfer(Transfer):
         return unwrapped(wrapped, kind)
 
     def lock(self, optimizer: Any) -> contextlib.AbstractContextManager[Any]:
-        return super().lock(optimizer) if isinstance(optimizer, Fused) else contextlib.nullcontext()
+        return (
+            super().lock(optimizer)
+            if isinstance(optimizer, BaseOptimizer)
+            else contextlib.nullcontext()
+        )
 
 
 TRANSFER = _Transfer()

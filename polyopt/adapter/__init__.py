@@ -65,7 +65,7 @@ from polyopt.model.arrays import (
 )
 from polyopt.model.dialect import Dialect, Values, native_for
 from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, Stacked, Stored, is_shared
-from polyopt.model.groups import NO_PREPROCESSING, Clipping, ParamGroup, Preprocessing
+from polyopt.model.groups import NO_PREPROCESSING, Clipping, ParamGroup, Preprocessing, Work
 from polyopt.model.layout import FRUGAL_NUMPY, NUMPY, first_state, without_lr
 from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
 from polyopt.model.partition import Sharding
@@ -166,6 +166,7 @@ __all__ = [
     "Values",
     "View",
     "Weight",
+    "Work",
     "around_step",
     "as_numpy",
     "as_stored",

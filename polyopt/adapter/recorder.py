@@ -166,7 +166,7 @@ class Recorder(abc.ABC):
             except CheckpointError:
                 for tensors, lr in self.group_lrs(optimizer):
                     held = tuple({names[id(x)]: None for x in tensors if id(x) in names})
-                    name = run_record.NO_RATE if lr is None else run_record.UNKNOWN
+                    name = run_record.NO_LR if lr is None else run_record.UNKNOWN
                     rule = {"name": name, "version": 1, "options": {"lr": lr or 0.0}}
                     unknown.append(SavedGroup(rule, held))
                     classes |= dict.fromkeys(held, type(optimizer).__name__)

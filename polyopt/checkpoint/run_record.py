@@ -20,7 +20,7 @@ from polyopt.formats.schema import Count, FieldError, PositiveCount, validated
 from polyopt.model.arrays import NumpyArray, Shape
 
 FORMAT_VERSION = 1
-UNKNOWN, NO_RATE = "unknown", "unknown, at an unknown rate"  # in the place of a rule's name
+UNKNOWN, NO_LR = "unknown", "unknown, at an unknown rate"  # in the place of a rule's name
 _ENTRY = "polyopt_record"
 _FILE = re.compile(r"step-(\d{6})\.safetensors")
 

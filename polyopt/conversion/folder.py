@@ -59,30 +59,30 @@ def _listed(folder: Path) -> set[str]:
 
 def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     """Raise unless the folder is new, empty, or an earlier result that may be replaced."""
-    shown, real = repr(str(folder)), real_path(folder)
+    label, real = repr(str(folder)), real_path(folder)
     remove_abandoned(real.parent)  # This may put back an earlier result.
     if not real.exists():
         return
     if not real.is_dir() or real == Path.cwd() or real.is_mount():
         raise CheckpointError(
-            f"{shown} cannot be replaced by a new folder. Name one inside or beside it with -o."
+            f"{label} cannot be replaced by a new folder. Name one inside or beside it with -o."
         )
     if any(real_path(each).is_relative_to(real) for each in inputs):
         raise CheckpointError(
-            f"{shown} holds the input, which is never changed. Name another folder with -o."
+            f"{label} holds the input, which is never changed. Name another folder with -o."
         )
     if not os.access(real, os.W_OK):
-        raise CheckpointError(f"{shown} is read-only for you. Name another folder with -o.")
+        raise CheckpointError(f"{label} is read-only for you. Name another folder with -o.")
     present = {each.name for each in real.iterdir()}
     ours = {name for name in present & _listed(real) if (real / name).is_file()}
     if others := present - ours:
         raise CheckpointError(
-            f"{shown} holds {listing(sorted(others))}, which no report of polyopt's lists. Name a "
+            f"{label} holds {listing(sorted(others))}, which no report of polyopt's lists. Name a "
             "new folder with -o."
         )
     if present and not force:
         raise CheckpointError(
-            f"{shown} already holds {listing(sorted(present))}. Replace that with --force."
+            f"{label} already holds {listing(sorted(present))}. Replace that with --force."
         )
 
 

@@ -88,7 +88,7 @@ def model_of(saved: RawRun, option: str = "--layer") -> list[Weight]:
 def _without_loose(
     weights: list[Weight], optimizer: OptimizerState | None, saved: RawRun
 ) -> list[Weight]:
-    """A tensor that a script saved among the weights is none, unless it is trained or named."""
+    """Drop tensors that were saved beside the weights, unless trained or named by --frozen."""
     held = {each.param for each in optimizer.param_states} if optimizer else set()
     frozen = saved.context.frozen(weights)
     loose = {
@@ -202,7 +202,7 @@ def _earlier(report: Report, weights: Sequence[Weight]) -> EarlierConversion:
     )
 
 
-def _read_optimizer(saved: RawRun, weights: Sequence[Weight], shown: str) -> OptimizerState | None:
+def _read_optimizer(saved: RawRun, weights: Sequence[Weight], label: str) -> OptimizerState | None:
     framework, contents, context = saved
     if context.options.get("drop_optimizer"):
         context.findings.dropped.append("The optimizer, as asked.")
@@ -214,7 +214,7 @@ def _read_optimizer(saved: RawRun, weights: Sequence[Weight], shown: str) -> Opt
         )
     if contents.optimizer is None:
         raise CheckpointError(
-            f"{shown} holds no optimizer state. Pass the optimizer's file too, or --drop-optimizer "
+            f"{label} holds no optimizer state. Pass the optimizer's file too, or --drop-optimizer "
             "to go without."
         )
     optimizer = framework.describe(contents, weights, context)
@@ -244,14 +244,14 @@ def _open_own_file(path: Path, file: Path, options: LoadOptions) -> Checkpoint:
     return with_stated_schedule(checkpoint, options)
 
 
-def _open_native_files(paths: list[Path], options: LoadOptions, shown: str) -> Checkpoint:
+def _open_native_files(paths: list[Path], options: LoadOptions, label: str) -> Checkpoint:
     saved = read_files(paths, options)
     framework, contents, context = saved
     if not contents.weights:
-        raise CheckpointError(f"{shown} holds no weights. Pass the model's file too.")
+        raise CheckpointError(f"{label} holds no weights. Pass the model's file too.")
     weights = model_of(saved)
     try:
-        optimizer = _read_optimizer(saved, weights, shown)
+        optimizer = _read_optimizer(saved, weights, label)
     except CheckpointError as refusal:
         raise CheckpointError(f"{refusal} {context.remark}".strip()) from None
     provenance = Provenance(paths, options, context.findings, optimizer)

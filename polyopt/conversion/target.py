@@ -301,7 +301,7 @@ def optimizer_for(
     optimizer = OptimizerState(
         framework.name, None, groups, checkpoint.schedule_position, checkpoint.evaluating
     )
-    if not destination.title and (obstacle := framework.schedule_obstacle(optimizer)):
+    if not destination.is_trainer and (obstacle := framework.schedule_obstacle(optimizer)):
         findings.omit(
             "schedule",
             f"The schedule's function, since {obstacle}.",

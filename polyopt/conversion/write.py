@@ -77,7 +77,7 @@ class _Output(NamedTuple):
 
 
 def _without(checkpoint: Checkpoint, without: Collection[str], findings: Findings) -> Checkpoint:
-    """Of what happens to a gradient before the rule, the code does only clipping by one norm."""
+    """Refuse preprocessing of gradients that the files cannot hold, unless --without accepts it."""
     groups = checkpoint.groups
     used = {"clipping": [group.clipping.describe() for group in groups if group.clipping]}
     for what, names in PREPROCESSING_FIELDS.items():
@@ -143,7 +143,7 @@ def _fitted(
     checkpoint = destination.prepare(checkpoint)
     if checkpoint.probe:
         findings.dropped.append("The probe, which only polyopt's own file can hold.")
-    cycles = framework.cycles_momentum and not destination.title
+    cycles = framework.cycles_momentum and not destination.is_trainer
     if cycles and checkpoint.schedule_position is not None:
         findings.retract("momentum_cycle")  # The code has a line for the user's own scheduler.
     list_lost_momentum(checkpoint, findings, cycles)
@@ -171,7 +171,7 @@ def _fitted(
         fitted = narrowed(fitted)
 
     named = options.get("target_optimizer")
-    if named and (destination.title or not fitted.groups):
+    if named and (destination.is_trainer or not fitted.groups):
         raise CheckpointError(
             "There is no optimizer to choose with --target-optimizer. Leave it out."
         )
@@ -194,7 +194,7 @@ def _native_files(
     result, changes = _fitted(checkpoint, destination, options)
     files = destination.files(result) | average_file(framework, result, destination.findings)
     target = target_of(framework.name, result.optimizer)
-    if destination.title:
+    if destination.is_trainer:
         target["trainer"] = to
     if result.optimizer and (arguments := destination.trainer_arguments(result)):
         target["arguments"] = arguments

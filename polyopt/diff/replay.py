@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.run_record import NO_RATE, RunRecord, Snapshot
+from polyopt.checkpoint.run_record import NO_LR, RunRecord, Snapshot
 from polyopt.checkpoint.samples import MOST_ELEMENTS, norm
 from polyopt.compiler.traits import traits
 from polyopt.diff.pairs import TensorPair
@@ -50,7 +50,7 @@ class TensorStep(NamedTuple):
 
     @property
     def lr(self) -> float | None:
-        if self.group is None or self.group.rule["name"] == NO_RATE:
+        if self.group is None or self.group.rule["name"] == NO_LR:
             return None
         return float(self.group.rule["options"]["lr"])
 

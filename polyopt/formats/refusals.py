@@ -42,8 +42,8 @@ class RefusalError(Exception):
 
 def quoted(text: object) -> str:
     """Show a name from a file: short, on one line, and without control characters."""
-    shown = str(text)
-    return repr(shown if len(shown) <= 120 else shown[:117] + "...")
+    label = str(text)
+    return repr(label if len(label) <= 120 else label[:117] + "...")
 
 
 def damaged(detail: str) -> RefusalError:
@@ -95,22 +95,22 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
 
     Any other exception, such as a `KeyError`, is a bug in polyopt, and passes unchanged.
     """
-    shown = repr(os.fspath(path))
+    label = repr(os.fspath(path))
     try:
-        with needing_memory(f"reading {shown}"):
+        with needing_memory(f"reading {label}"):
             yield
     except CheckpointError:
         raise
     except RefusalError as refusal:
-        raise CheckpointError(f"{shown} {refusal}") from None
+        raise CheckpointError(f"{label} {refusal}") from None
     except FieldError as error:
-        raise CheckpointError(f"In {shown}, {error}. Correct that, or save it again.") from None
+        raise CheckpointError(f"In {label}, {error}. Correct that, or save it again.") from None
     except OSError as error:
         raise CheckpointError(
-            f"{shown} cannot be read ({error.strerror}). Check the path and its permissions."
+            f"{label} cannot be read ({error.strerror}). Check the path and its permissions."
         ) from None
     except (UnicodeError, struct.error) as error:  # Only the file's bytes are decoded here.
         detail = f"{type(error).__name__}: {quoted(error)}"
-        raise CheckpointError(f"{shown} {damaged(detail)}") from error
+        raise CheckpointError(f"{label} {damaged(detail)}") from error
     except RecursionError:
-        raise CheckpointError(f"{shown} {damaged('it is nested too deeply')}") from None
+        raise CheckpointError(f"{label} {damaged('it is nested too deeply')}") from None

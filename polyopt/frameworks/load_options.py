@@ -216,9 +216,9 @@ class ReadContext:
 @contextlib.contextmanager
 def reading(paths: Iterable[Any]) -> Iterator[None]:
     """Name the files in which a reader found a bad value. A bug of ours passes unchanged."""
-    shown = listing(map(str, paths))
+    label = listing(map(str, paths))
     try:
-        with needing_memory(f"reading {shown}"):
+        with needing_memory(f"reading {label}"):
             yield
     except FieldError as error:
-        raise CheckpointError(f"In {shown}, {error}. Correct that, or save it again.") from None
+        raise CheckpointError(f"In {label}, {error}. Correct that, or save it again.") from None

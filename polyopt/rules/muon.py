@@ -27,7 +27,8 @@ class Muon(Rule):
     `inputs_first` says that the matrices are stored as (in, out), and swaps rows and columns in s.
 
     The defaults are torch's. Jordan's code has lr=0.02 and no weight decay, and is meant for hidden
-    layers only. "match_rms_adamw" is Liu et al.'s scale, with which AdamW's rates carry over.
+    layers only. "match_rms_adamw" is Liu et al.'s scale, with which AdamW's learning rates carry
+    over.
 
     `ns_dtype="float32"` iterates in the parameter's working precision, so float64 parameters keep
     float64. "bfloat16" rounds each intermediate matrix to that type, as the authors do. That

@@ -46,8 +46,8 @@ class ScheduleFreeAdamW(Rule):
     Call the optimizer's `eval()` for x, the weights to evaluate and publish, and `train()` to
     go back. Batch normalization's running statistics must be recomputed at x.
 
-    `r` and `weight_lr_power` weight the average towards later steps and higher rates. The paper
-    advises a warm-up, which is off by default.
+    `r` and `weight_lr_power` weight the average towards later steps and higher learning rates. The
+    paper advises a warm-up, which is off by default.
 
     The paper weights by the present learning rate. The largest so far comes from the authors'
     package, and is the same unless the learning rate falls. At a learning rate of zero the paper

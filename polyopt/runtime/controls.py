@@ -69,7 +69,7 @@ class Controls(abc.ABC):
     _stepper: Stepper
 
     @abc.abstractmethod
-    def _batches(self) -> list[ParamGroup]:
+    def _current_groups(self) -> list[ParamGroup]:
         """Return the parameters with the rules that their next step will use."""
 
     @abc.abstractmethod
@@ -85,7 +85,7 @@ class Controls(abc.ABC):
         """The parameters with their rules, after decay filters and per-parameter settings."""
         return [
             Group([state.param for state in group.parameters], group.rule)
-            for group in self._batches()
+            for group in self._current_groups()
         ]
 
     @property
@@ -114,7 +114,7 @@ class Controls(abc.ABC):
     @property
     def rule(self) -> Rule:
         """The one rule that all parameters follow, usable in any other framework."""
-        first, *others = [group.rule for group in self._batches() if group.parameters]
+        first, *others = [group.rule for group in self._current_groups() if group.parameters]
         for other in others:
             found = differences(first, other) or (
                 first.lr != other.lr and {"lr": (first.lr, other.lr)}
@@ -145,8 +145,8 @@ class Controls(abc.ABC):
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
-        self._stepper.switch(self._batches(), evaluating=True)
+        self._stepper.switch(self._current_groups(), evaluating=True)
 
     def train(self) -> None:
         """Put the training weights back after `eval`."""
-        self._stepper.switch(self._batches(), evaluating=False)
+        self._stepper.switch(self._current_groups(), evaluating=False)

@@ -14,7 +14,7 @@ from polyopt.rule import Array
 from polyopt.runtime.backend import HOST
 from polyopt.runtime.executors.eager import run_eagerly
 from polyopt.runtime.executors.foreach.choice import as_lists, make_executor, needs_shapes
-from polyopt.runtime.executors.fused import Launch, fuse, refuse_capture
+from polyopt.runtime.executors.fused import Launch, fuse, no_engine_for, refuse_capture
 from polyopt.runtime.executors.products import ProductExecutor
 from polyopt.runtime.executors.shards import ShardExecutor
 from polyopt.runtime.operands import EXACT, Operands
@@ -24,7 +24,7 @@ from polyopt.runtime.select import SHARED_MEMORY, EngineChoice
 from polyopt.runtime.state import write_learning_rate
 
 
-class Progress(NamedTuple):
+class NewCounts(NamedTuple):
     """Where some parameters stand after a job."""
 
     states: Sequence[ParamState]
@@ -36,7 +36,7 @@ class Job(NamedTuple):
     """`run` writes, and returns the scalar state if only running can tell it."""
 
     run: Callable[[], Scalars | None]
-    progress: Sequence[Progress] = ()
+    progress: Sequence[NewCounts] = ()
     engine: str | None = None
     guarded: bool = False  # whether it skips its work on a loss scaler's `found_inf`
 
@@ -103,8 +103,7 @@ class _JobBuilder:
         self._choice, self._plan, self._launch = context.choice, context.plan, context.launch
         self._backend, self._narrow = context.plan.backend, context.narrow
         self._checked, self._grads = checked, grads
-        # These executors are for one set of parameters. Those that a step does not use are dropped.
-        self._earlier: dict[object, Any] = checked.executors.get(None, {})
+        self._earlier = checked.for_one_set  # Those that this step does not use are dropped.
         self._used: dict[object, Any] = {}
 
     def build(self, tasks: Sequence[Task]) -> list[Job]:
@@ -130,7 +129,7 @@ class _JobBuilder:
             jobs += [*self._shard_jobs(sharded), *self._unfused_jobs(unfused)]
         elif len(jobs) == 1 and tasks[0].route.kernel is not None:
             self._checked.fused_as_one = key
-        self._checked.executors[None] = self._used
+        self._checked.for_one_set = self._used
         return jobs
 
     def _with_kernels(
@@ -163,14 +162,14 @@ class _JobBuilder:
     def _operands(self, tasks: Sequence[Task]) -> list[Operands]:
         return [self._checked.operands[at] for task in tasks for at in task.chosen]
 
-    def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[Progress]]:
+    def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[NewCounts]]:
         """Run the prologue of each task."""
         numbers, progress, state_at = [], [], self._checked.states.__getitem__
         for update, case, chosen, route in tasks:
             own, scalars = route.evaluate(update)
             numbers.append(own)
             states = case.states if chosen is case.positions else list(map(state_at, chosen))
-            progress.append(Progress(states, update.step, scalars))
+            progress.append(NewCounts(states, update.step, scalars))
         return numbers, progress
 
     def _executor(self, key: object, make: Callable[[], Any]) -> Any:
@@ -217,7 +216,7 @@ class _JobBuilder:
         if self._checked.overlapping:
             return SHARED_MEMORY
         if merged.device != HOST and tasks[0].case.gpu is None:
-            return f"there is no fused engine for {merged.device}"
+            return no_engine_for(merged.device)
         params, (program, extents, numbers, _) = self._operands(tasks), merged
         # A rule may take another branch every so many steps, so each branch keeps its executor.
         executors = self._executor((ProductExecutor, *(each.position for each in params)), dict)

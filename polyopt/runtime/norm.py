@@ -159,8 +159,8 @@ class GlobalNorm:
 
         key, measures = (plan.rebuilds, states, scales, sparse), plan.norm
         if measures is None or key != measures.key or not measures.alike(grads):
-            traits = list(zip(sparse, scales.values(), map(backend.peers, whole), strict=True))
-            measures = plan.norm = _measures(context.choice, plan, key, states, grads, traits)
+            properties = list(zip(sparse, scales.values(), map(backend.peers, whole), strict=True))
+            measures = plan.norm = _measures(context.choice, plan, key, states, grads, properties)
         sums: _Sums = []
         for kind, places in measures.places.items():
             chosen = list(map(grads.__getitem__, places))
@@ -233,13 +233,13 @@ def _measures(
     key: object,
     states: list[ParamState],
     grads: list[Array],
-    traits: list[tuple[bool, float, tuple[Peers, ...]]],
+    properties: list[tuple[bool, float, tuple[Peers, ...]]],
 ) -> _Measures:
-    """Sort gradients into kinds. `traits` has the last three fields of each one's."""
+    """Sort gradients into kinds. `properties` has the last three fields of each one's."""
     backend = plan.backend
     views, places = list(map(backend.view, grads)), defaultdict(list)
     fuses: dict[str, bool] = {}
-    for at, (view, rest) in enumerate(zip(views, traits, strict=True)):
+    for at, (view, rest) in enumerate(zip(views, properties, strict=True)):
         if view.device not in fuses:
             fuses[view.device] = choice.fuses_on(grads[at])
         fused = fuses[view.device] and view.addressable

@@ -113,7 +113,7 @@ class Optimizer(Controls):
         """How often each parameter has been updated."""
         return [state.step for state in self._states]
 
-    def _batches(self) -> list[ParamGroup]:
+    def _current_groups(self) -> list[ParamGroup]:
         return self._groups
 
     def _declared_rules(self) -> list[Rule]:

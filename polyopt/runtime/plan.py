@@ -39,8 +39,8 @@ def presence(grads: Iterable[Array]) -> list[bool]:
     return list(map(operator.is_not, grads, itertools.repeat(None)))
 
 
-class Stage(NamedTuple):
-    """What some groups' tensors are checked for. A stage has one entry in the plan."""
+class PlanKey(NamedTuple):
+    """What some groups' tensors are checked for. The plan has an entry for each."""
 
     name: Hashable
     clipped: bool = False
@@ -50,7 +50,7 @@ class Stage(NamedTuple):
 class Plan:
     """Checked tensors with the executors that were built for them, traces and scratch memory.
 
-    The key of an entry is its stage, its parameters, what state their rules need, and `revision`.
+    An entry holds while its parameters, the state that their rules need and `revision` stay.
     Kernels write through raw pointers, so `check` also compares addresses and layouts at each step.
     """
 
@@ -61,7 +61,7 @@ class Plan:
         self.in_turn = False  # whether groups share memory, and so cannot share a kernel's call
         self.counts_on_host: set[type[Rule]] = set()  # rules that cannot do with counters
         self.norm: Any = None  # what measures the gradients
-        self._checked: dict[Stage, CheckedTensors] = {}
+        self._checked: dict[PlanKey, CheckedTensors] = {}
         self._cells: dict[tuple[str, str, str], Array] = {}
 
     def invalidate(self) -> None:
@@ -84,27 +84,27 @@ class Plan:
 
     def check(
         self,
-        stage: Stage,
+        plan_key: PlanKey,
         groups: Sequence[ParamGroup],
         grads: Sequence[Array],
         present: list[bool],
         prepare: Prepare,
     ) -> tuple["CheckedTensors", Gradients]:
         """Return the checked tensors of some groups, which are the last step's if those hold."""
-        checked = self._entry(stage, groups)
+        checked = self._entry(plan_key, groups)
         found = checked.locate(grads, present) if checked else None
         if checked is None or found is None:
             intact = checked if checked and checked.is_unmoved() else None
-            checked = self._rebuild(stage, groups, grads, prepare, intact)
+            checked = self._rebuild(plan_key, groups, grads, prepare, intact)
             found = checked.locate(grads, present)
             assert found
         return checked, found
 
     def check_without_gradients(
-        self, stage: Stage, groups: Sequence[ParamGroup], places: list[int], prepare: Prepare
+        self, plan_key: PlanKey, groups: Sequence[ParamGroup], places: list[int], prepare: Prepare
     ) -> "CheckedTensors":
         """Like `check`, for the parameters at some positions, each in the place of its gradient."""
-        checked = self._entry(stage, groups)
+        checked = self._entry(plan_key, groups)
         intact = checked if checked and checked.is_unmoved() else None
         if intact and all(map(intact.operands.__contains__, places)):
             return intact
@@ -112,17 +112,17 @@ class Plan:
         stand_ins: list[Array] = [None] * len(states)
         for at in places:
             stand_ins[at] = states[at].param
-        return self._rebuild(stage, groups, stand_ins, prepare, intact)
+        return self._rebuild(plan_key, groups, stand_ins, prepare, intact)
 
-    def _entry(self, stage: Stage, groups: Sequence[ParamGroup]) -> "CheckedTensors | None":
-        checked = self._checked.get(stage)
+    def _entry(self, plan_key: PlanKey, groups: Sequence[ParamGroup]) -> "CheckedTensors | None":
+        checked = self._checked.get(plan_key)
         if checked and checked.revision == self.revision and checked.fits(groups):
             return checked
         return None
 
     def _rebuild(
         self,
-        stage: Stage,
+        plan_key: PlanKey,
         groups: Sequence[ParamGroup],
         grads: Sequence[Array],
         prepare: Prepare,
@@ -137,7 +137,7 @@ class Plan:
         self._checked = {
             x: old for x, old in self._checked.items() if old.revision == self.revision
         }
-        checked = self._checked[stage] = CheckedTensors(self, stage, groups, grads, intact)
+        checked = self._checked[plan_key] = CheckedTensors(self, plan_key, groups, grads, intact)
         return checked
 
 
@@ -162,7 +162,7 @@ class CheckedTensors:
     def __init__(
         self,
         plan: Plan,
-        stage: Stage,
+        plan_key: PlanKey,
         groups: Sequence[ParamGroup],
         grads: Sequence[Array],
         earlier: "CheckedTensors | None" = None,
@@ -174,6 +174,7 @@ class CheckedTensors:
         self._structures = list(map(structure, self._rules))
         self._routes: dict[Case, tuple[Route, object]] = {}  # each with what it was traced for
         self.executors: dict[object, Any] = {}
+        self.for_one_set: dict[object, Any] = {}  # executors that serve only these very parameters
         self.fused_as_one: list[tuple[Case, Route]] = []  # tasks that a single kernel has taken
         self.states = [state for group in groups for state in group.parameters]
         self.params = [state.param for state in self.states]
@@ -190,25 +191,25 @@ class CheckedTensors:
                 self.operands[at], self._watches[at] = earlier.operands[at], earlier._watches[at]
             elif grad is not None:
                 new.append(at)
-        if stage.sums:
+        if plan_key.sums:
             summing = {at: (groups[owners[at]].rule, self.states[at]) for at in new}
             self.totals |= shared_totals(self._backend, summing)
         for at in new:
-            self._bind(plan, stage, owners[at], groups[owners[at]], at, grads[at])
+            self._bind(plan, plan_key, owners[at], groups[owners[at]], at, grads[at])
 
         by_group: list[list[Operands]] = [[] for _ in groups]
         for at in sorted(self.operands):
             by_group[owners[at]].append(self.operands[at])
         self._cases = [Case(each).finer if each else [] for each in by_group]
         self._watch(grads)
-        self._find_overlap(writes_arrays=not stage.sums)
+        self._find_overlap(writes_arrays=not plan_key.sums)
 
     def _bind(
-        self, plan: Plan, stage: Stage, number: int, group: ParamGroup, at: int, grad: Array
+        self, plan: Plan, plan_key: PlanKey, number: int, group: ParamGroup, at: int, grad: Array
     ) -> None:
         backend, state = self._backend, self.states[at]
         helpers = {Operand("total", key): x.tensor for key, x in self.totals.get(at, {}).items()}
-        if stage.clipped:
+        if plan_key.clipped:
             helpers[FACTOR] = plan.factor_for(state.param)
         if group.uses_counters:
             key = number, backend.view(state.param).device

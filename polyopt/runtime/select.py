@@ -11,6 +11,7 @@ from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime import device_check
 from polyopt.runtime.backend import HOST, Backend
+from polyopt.runtime.executors.fused import no_engine_for
 from polyopt.runtime.operands import Case
 from polyopt.runtime.routes import Task
 
@@ -103,7 +104,7 @@ class EngineChoice:
         elif engine == "eager" and overlapping:
             reason = SHARED_MEMORY
         elif engine == "eager" and not expected:
-            reason = f"there is no fused engine for {case.device}"
+            reason = no_engine_for(case.device)
         else:
             reason = None
         if reason:

@@ -17,7 +17,7 @@ from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.jobs import Draft, StepContext
-from polyopt.runtime.plan import Stage, presence
+from polyopt.runtime.plan import PlanKey, presence
 from polyopt.runtime.sparse import densify
 from polyopt.runtime.totals import Cell
 
@@ -27,10 +27,10 @@ class SharedSums:
 
     def __init__(self, context: StepContext, number: int, work: Work) -> None:
         self._context, self._groups = context, [group for group, _ in work]
-        backend, stage = context.plan.backend, Stage(number, context.clipped, sums=True)
+        backend, plan_key = context.plan.backend, PlanKey(number, context.clipped, sums=True)
         grads = [grad for group, given in work for grad in densify(backend, group, given)]
         self._checked, self._grads = context.plan.check(
-            stage, self._groups, grads, presence(grads), context.prepare
+            plan_key, self._groups, grads, presence(grads), context.prepare
         )
 
     def run(self) -> None:

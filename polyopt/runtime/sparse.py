@@ -16,7 +16,7 @@ from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.rows import row_jobs
 from polyopt.runtime.jobs import Draft, StepContext
 from polyopt.runtime.operands import check_like_parameter
-from polyopt.runtime.plan import CheckedTensors, Stage, presence
+from polyopt.runtime.plan import CheckedTensors, PlanKey, presence
 from polyopt.runtime.state import check_divisible
 
 _WORTH_POOLING = 2**14  # elements
@@ -93,7 +93,7 @@ def _add_excerpts(
         states, rows, hand_back = _pool(backend, [x[0] for x in taken], [x[1] for x in taken])
         # Excerpts are new at every step, so the plan keeps nothing of them.
         groups = [group.like(group.rule, states)]
-        checked = CheckedTensors(context.plan, Stage(None, context.clipped), groups, rows)
+        checked = CheckedTensors(context.plan, PlanKey(None, context.clipped), groups, rows)
         found = checked.locate(rows, presence(rows))
         assert found
         draft.add_tasks(context, groups, checked, found, checked.tasks(groups, found.present))

@@ -17,7 +17,7 @@ from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.fused import Launch, refuse_capture
 from polyopt.runtime.jobs import Draft, Job, StepContext
 from polyopt.runtime.norm import GlobalNorm, checked_max_norm
-from polyopt.runtime.plan import Plan, Stage, presence
+from polyopt.runtime.plan import Plan, PlanKey, presence
 from polyopt.runtime.precision import Precisions
 from polyopt.runtime.select import Engine, EngineChoice
 from polyopt.runtime.shared_sums import check_shared_sums
@@ -96,7 +96,7 @@ class Stepper(Precisions):
 
     def prepare_state(self, state: ParamState, rule: Rule) -> None:
         """See that a parameter has the state that `rule` needs."""
-        if state.sharding:  # Its whole has been seen to, and the rule may go by that shape.
+        if state.sharding:  # Its state was prepared for the whole parameter, by that shape.
             return
         if not state.is_part:
             self.follow_cast(state)
@@ -168,7 +168,9 @@ class Stepper(Precisions):
         dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
         shared = _with_shared_state(work)
         guard = guard_of(backend, scaling) if started and dense and not shared else None
-        if (guard and self._run(work, "update", guard, whole)) or backend.read(scaling.skip).item():
+        if guard and self._run(work, "update", guard, whole):
+            return
+        if backend.read(scaling.skip).item():
             return
         scale = 1.0 if scaling.scale is None else backend.read(scaling.scale).item()
         self._run(
@@ -292,8 +294,8 @@ class Stepper(Precisions):
         if any(sparse):
             grads = add_sparse_jobs(context, draft, groups, grads, sparse, turn)
             present = presence(grads)
-        stage = Stage(turn, context.clipped)
-        checked, found = plan.check(stage, groups, grads, present, context.prepare)
+        plan_key = PlanKey(turn, context.clipped)
+        checked, found = plan.check(plan_key, groups, grads, present, context.prepare)
         draft.conflict = draft.conflict or found.conflict
         if draft.conflict:
             return draft

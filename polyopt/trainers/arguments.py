@@ -185,7 +185,7 @@ def apply_arguments(saved: RawRun, trainer: str, given: Settings, state: Setting
         if given.get(key, Finite):
             findings.omit(
                 "trainer_settings",
-                f"The trainer's {given.shown(key)}, which {effect}.",
+                f"The trainer's {given.quoted(key)}, which {effect}.",
                 "Set it again where the run goes on.",
             )
     assumption = "The trainer clipped at its default of 1.0" if clips else "There was no clipping"
@@ -202,7 +202,7 @@ def apply_schedule(saved: RawRun, given: Settings, found: NamedSchedule) -> None
     if saved.contents.optimizer is None or found.schedule(1.0):
         return
     cause = (
-        f"{given.shown('lr_scheduler_type')} and its options {dict(found.options)!r:.200}"
+        f"{given.quoted('lr_scheduler_type')} and its options {dict(found.options)!r:.200}"
         if found.total
         else f"{given.name('max_steps')}, which is not set. {TRAINER_STATE} would have it"
     )

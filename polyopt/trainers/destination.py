@@ -79,6 +79,7 @@ class Destination(ABC):
     """The steps of one conversion that depend on its target, in the order in which they run."""
 
     title = ""  # of a trainer
+    is_trainer = False
     native: NativeClass | None = None  # the class that a trainer builds
     insists = False  # on that class
     layouts: Sequence[str] = ()
@@ -115,6 +116,7 @@ class Destination(ABC):
 class TrainerDestination(Destination):
     """A trainer steps one schedule after every step, and clips by one norm."""
 
+    is_trainer = True
     may_sum = False  # the gradients of accumulated batches, where others take their mean
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:

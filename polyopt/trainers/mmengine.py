@@ -177,7 +177,7 @@ def _apply_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> Non
         return
     wrapper.check_keys(_WRAPPER_KEYS, context)
     if not wrapper.get("type", str, _WRAPPERS[0]).endswith(_WRAPPERS):
-        omit("trainer_settings", f"What {wrapper.shown('type')} does to the gradients.")
+        omit("trainer_settings", f"What {wrapper.quoted('type')} does to the gradients.")
     if not (clipping := wrapper.section("clip_grad")):
         return
     by_norm = clipping.get("type", str, "norm") == "norm"
@@ -185,7 +185,7 @@ def _apply_wrapper(saved: RawRun, wrapper: Settings, shared: bool = True) -> Non
         clipping.check_keys(_CLIPPING_KEYS, context)
         saved.contents.trainer.max_grad_norm = clipping.get("max_norm", Limit, REQUIRED)
     else:
-        what = f"The clipping of {wrapper.shown('clip_grad')}"
+        what = f"The clipping of {wrapper.quoted('clip_grad')}"
         omit("clipping", f"{what}, which is not by one Euclidean norm of all gradients.")
 
 

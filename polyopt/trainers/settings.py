@@ -58,7 +58,7 @@ class Settings:
         """Return the key and its file, for a message."""
         return f"{self._prefix}{key} in {self._file_with(key).name!r}"
 
-    def shown(self, key: str) -> str:
+    def quoted(self, key: str) -> str:
         """Like `name`, with the value."""
         return f"{self._prefix}{key}={reprlib.repr(self.raw(key))} in {self._file_with(key).name!r}"
 

@@ -131,7 +131,7 @@ def read(inputs: Inputs) -> RawRun | None:
                 groups, given, tree["epoch"], supplied if isinstance(supplied, s.Schedule) else None
             )
         except LookupError as error:
-            unsupported = given.shown(error.args[0])
+            unsupported = given.quoted(error.args[0])
     groups = [{key: x for key, x in group.items() if key != "lr_scale"} for group in groups]
     own = {key: x for key, x in tree.items() if key not in ("arch", "version", "args")}
     saved = inputs.rearranged(own | {"optimizer": tree["optimizer"] | {"param_groups": groups}})
@@ -156,5 +156,5 @@ def read(inputs: Inputs) -> RawRun | None:
         if given.get("clip_mode", str, "norm") == "norm":
             contents.trainer.max_grad_norm = limit
         else:
-            findings.omit("clipping", f"The clipping of {given.shown('clip_mode')}.")
+            findings.omit("clipping", f"The clipping of {given.quoted('clip_mode')}.")
     return saved

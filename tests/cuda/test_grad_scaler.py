@@ -84,7 +84,7 @@ def test_a_load_after_a_skipped_step_keeps_its_own_count(gpu):
         entry["step"] = torch.tensor(40.0)
     optimizer.load_state_dict(saved)
     assert optimizer.state[params[0]]["step"] == 40
-    assert [state.step for state in optimizer._batches()[0].parameters] == [40, 40]
+    assert [state.step for state in optimizer._current_groups()[0].parameters] == [40, 40]
 
 
 def test_on_the_cpu_the_scaler_does_its_own_work():

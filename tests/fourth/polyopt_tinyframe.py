@@ -61,7 +61,7 @@ class TinyOptimizer(LiveOptimizer):
 
     def __init__(self, optimizer):
         self.optimizer = optimizer
-        super().__init__(optimizer._stepper, optimizer._batches())
+        super().__init__(optimizer._stepper, optimizer._current_groups())
 
     def by_tensor_name(self):
         """A state dict needs no model, since tinyframe's tensors know their names."""

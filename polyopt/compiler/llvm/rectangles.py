@@ -1,8 +1,8 @@
 """Step a transposed matrix that has int8 state, a rectangle at a time.
 
-Blocks run along its rows, whose elements then lie far apart. Each rectangle is turned into stages,
-and the ordinary sweep takes its rows as if each were a tensor. The descriptor of such a matrix has
-the length of a row, negated, for the size of a tile.
+Blocks run along its rows, whose elements then lie far apart. Each rectangle is copied into staging
+buffers, and the ordinary sweep takes its rows as if each were a tensor. The descriptor of such a
+matrix has the length of a row, negated, for the size of a tile.
 """
 
 from polyopt.compiler.descriptors import DescriptorLayout

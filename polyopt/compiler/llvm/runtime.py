@@ -1,10 +1,10 @@
-"""Print the code that all kernels share: the task loop and the strided copy.
+"""Print the code that all kernels share: the chunk loop and the strided copy.
 
-A job is five int64: the next task, the number of finished tasks, the number of tasks, their
+A job is five int64: the next chunk, the number of finished chunks, the number of chunks, their
 address, and the column in which a descriptor has the address of its numbers, or 0 to sit the step
-out. A task is four: a sweep's function, the start and end of its (descriptor, tile) pairs, and how
-many tasks must have finished before it begins.
-Tasks are taken in order, so any number of threads may join at any time, and one is enough.
+out. A chunk is four: a sweep's function, the start and end of its (descriptor, tile) pairs, and how
+many chunks must have finished before it begins.
+Chunks are taken in order, so any number of threads may join at any time, and one is enough.
 """
 
 from collections.abc import Iterator
@@ -48,14 +48,14 @@ def _await_finished(f: Function, count: str, triple: str) -> None:
 def _worker(name: str, triple: str, to_the_end: bool) -> Function:
     f = Function(f"@{name}(ptr %job)")
     count = f.field("%job", _COUNT)
-    tasks, column = f.field("%job", _TASKS, "ptr"), f.field("%job", _NUMBERS)
+    chunks, column = f.field("%job", _TASKS, "ptr"), f.field("%job", _NUMBERS)
     with _default_float_mode(f, triple), f.forever() as after:
         number = f.let(f"atomicrmw add ptr {f.element('%job', _NEXT)}, i64 1 monotonic")
         f.leave_if(f.integer("icmp sge", number, count), after)
-        task = f.element(tasks, f.integer("mul", number, 4))
-        sweep = f.field(task, 0, "ptr")
-        _await_finished(f, f.field(task, 3), triple)
-        with f.loop(f.field(task, 1), f.field(task, 2), 16) as loop:
+        chunk = f.element(chunks, f.integer("mul", number, 4))
+        sweep = f.field(chunk, 0, "ptr")
+        _await_finished(f, f.field(chunk, 3), triple)
+        with f.loop(f.field(chunk, 1), f.field(chunk, 2), 16) as loop:
             pair = f.let(f"inttoptr i64 {loop.index} to ptr")
             descriptor, tile = f.field(pair, 0, "ptr"), f.field(pair, 1)
             numbers = f.field(descriptor, column, "ptr")

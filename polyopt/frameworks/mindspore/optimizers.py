@@ -9,7 +9,7 @@ from typing import Any
 
 from polyopt import rules
 from polyopt.frameworks.torch.optimizers import DIALECTS as TORCH
-from polyopt.frameworks.torch.optimizers import RELATIVE_DEFAULTS, RELATIVE_RATE
+from polyopt.frameworks.torch.optimizers import RELATIVE_DEFAULTS, RELATIVE_LR
 from polyopt.model.dialect import WARNS, Bug, Dialect, Values, index, native_for, same
 from polyopt.model.entries import (
     Count,
@@ -55,7 +55,7 @@ def _powers(*shape: int) -> tuple[Power, Power]:
 
 def _adafactor_options(options: Values) -> Values:
     changes = {"beta2_decay": -options["beta2_decay"], "beta1": options["beta1"] or None}
-    return changes | ({"lr": RELATIVE_RATE} if options["relative_step"] else {})
+    return changes | ({"lr": RELATIVE_LR} if options["relative_step"] else {})
 
 
 NN = index(

@@ -19,7 +19,7 @@ from polyopt.rule import with_options
 from polyopt.schedules import Plateau
 
 
-def recipe(optimizer: OptimizerState) -> Constructor:
+def constructor_of(optimizer: OptimizerState) -> Constructor:
     made = constructor_for(optimizer)
     if optimizer.native is None:
         made.arguments["learning_rate"] = leading_group(optimizer).rule.lr
@@ -48,7 +48,9 @@ def schedule_obstacle(optimizer: OptimizerState) -> str | None:
     return None
 
 
-def _scheduled(optimizer: OptimizerState, recipe: Constructor) -> tuple[list[str], Constructor]:
+def _scheduled(
+    optimizer: OptimizerState, constructor: Constructor
+) -> tuple[list[str], Constructor]:
     """Give each group that differs from the leading one a schedule cell of its own."""
 
     def cell(group: StoredGroup) -> Construction:
@@ -58,27 +60,27 @@ def _scheduled(optimizer: OptimizerState, recipe: Constructor) -> tuple[list[str
     leading = cell(leading_group(optimizer))
     groups = [
         settings | {"lr": cell(group)} if cell(group) != leading else settings
-        for group, settings in zip(optimizer.groups, recipe.groups, strict=True)
+        for group, settings in zip(optimizer.groups, constructor.groups, strict=True)
     ]
     lines = ["import polyopt_mindspore", f"scheduler = {literal(leading)}"]
-    arguments = recipe.arguments | {"learning_rate": Code("scheduler")}
-    return lines, Constructor(recipe.constructor, groups, arguments)
+    arguments = constructor.arguments | {"learning_rate": Code("scheduler")}
+    return lines, Constructor(constructor.constructor, groups, arguments)
 
 
-def _optimizer(optimizer: OptimizerState, recipe: Constructor) -> list[str]:
-    lines, arguments = [], dict(recipe.arguments)
+def _optimizer(optimizer: OptimizerState, constructor: Constructor) -> list[str]:
+    lines, arguments = [], dict(constructor.arguments)
     takes_schedule = arguments.get("learning_rate") is not None and not optimizer.schedules
     if optimizer.position is not None and takes_schedule:
         shares = {
             at: multiplier(optimizer, x)
             for at, x in enumerate(optimizer.groups)
-            if recipe.groups[at].get("lr") is not None
+            if constructor.groups[at].get("lr") is not None
         }
-        forms = "a list of rates" if shares else "a list of rates or a schedule cell"
+        forms = "a list of learning rates" + ("" if shares else " or a schedule cell")
         index = max(optimizer.steps) if optimizer.native else optimizer.position
         lines += [
             schedule_comment(optimizer),
-            f"# MindSpore takes a new rate at every step, and the next is number {index}.",
+            f"# MindSpore takes a new learning rate at every step. The next is number {index}.",
             f"scheduler = None  # Put it here, whole: {forms}.",
             "if scheduler is not None:",
             f"    rate = scheduler(mindspore.Tensor({index})) if callable(scheduler) else "
@@ -97,7 +99,7 @@ def _optimizer(optimizer: OptimizerState, recipe: Constructor) -> list[str]:
             "order = [param for param in model.get_parameters() if id(param) in trained]",
             "groups.append({'order_params': order})",
         ]
-    lines += [f"optimizer = {call(recipe.constructor, arguments, 'groups')}"]
+    lines += [f"optimizer = {call(constructor.constructor, arguments, 'groups')}"]
     if optimizer.position is not None and "lr" in arguments:
         assign, built = "    group['lr'].set_data(mindspore.Tensor(rate))", None
         if optimizer.schedules:
@@ -117,7 +119,7 @@ def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) ->
     ]
     if optimizer is None:
         return lines
-    made = recipe(_buildable(optimizer))
+    made = constructor_of(_buildable(optimizer))
     if "lr" in made.arguments:
         lines.append(f"import {made.constructor.rpartition('.')[0]}")
     if optimizer.schedules and made.arguments.get("learning_rate") is not None:

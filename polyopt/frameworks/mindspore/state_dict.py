@@ -26,7 +26,7 @@ from polyopt.frameworks.mindspore.layers import (
     state_prefixes,
 )
 from polyopt.frameworks.mindspore.optimizers import STEP
-from polyopt.frameworks.mindspore.snippet import recipe
+from polyopt.frameworks.mindspore.snippet import constructor_of
 from polyopt.frameworks.run import (
     OptimizerState,
     refuse_names,
@@ -268,7 +268,7 @@ def state_dicts(
     prefixes = state_prefixes(() if optimizer.native else optimizer.rules)
     owners = {key: x for key in tree for x in owners_of(key, prefixes) if x in model}
     refuse_names([key for key in tree if is_reserved(key) or key in owners], "MindSpore")
-    _, groups, arguments = recipe(optimizer)
+    _, groups, arguments = constructor_of(optimizer)
     lr, layouts = arguments.get("learning_rate"), []
     # Loading it would overwrite a schedule, and a group's own learning rate has another key.
     if (

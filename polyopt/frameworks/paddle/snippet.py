@@ -24,7 +24,7 @@ from polyopt.rule import with_options
 from polyopt.schedules import Plateau
 
 
-def recipe(optimizer: OptimizerState) -> Constructor:
+def constructor_of(optimizer: OptimizerState) -> Constructor:
     """A group's learning rate is a multiple of the optimizer's."""
     constructor, groups, arguments = constructor_for(optimizer)
     for group, settings in zip(optimizer.groups, groups, strict=True):
@@ -40,8 +40,8 @@ def recipe(optimizer: OptimizerState) -> Constructor:
     return Constructor(constructor, groups, arguments)
 
 
-def example(recipe: Constructor) -> str:
-    return example_call(recipe, "parameters=", model=Code("model"))
+def example(constructor: Constructor) -> str:
+    return example_call(constructor, "parameters=", model=Code("model"))
 
 
 def clips(native: NativeClass, optimizer: OptimizerState) -> bool:
@@ -101,7 +101,7 @@ def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) ->
     ]
     if optimizer is None:
         return lines
-    made = recipe(optimizer)
+    made = constructor_of(optimizer)
     arguments = {"parameters": Code("groups")} | made.arguments
     lines += [
         *groups_code(optimizer, made, state.parent),

@@ -156,13 +156,13 @@ def _owners(
 ) -> list[Weight]:
     """Return the tensor behind each index, for one optimizer after another."""
     found_parts = list(map(saved_parts, contents.optimizers))
-    hints = context.options
+    options = context.options
     saved = [group for each, _ in found_parts for group in each]
     states = [[own[index] for index in x["params"]] for each, own in found_parts for x in each]
     entries = [index for group in saved for index in group["params"]]
     listed = [name for group in saved for name in group.get("param_names") or ()]
-    if "names" in hints:
-        owners = by_name(cast(list[str], hints["names"]), weights, "--names")
+    if "names" in options:
+        owners = by_name(cast(list[str], options["names"]), weights, "--names")
         if len(owners) != len(entries):
             raise CheckpointError(
                 f"--names must list the optimizer's {len(entries)} parameters, but has "
@@ -173,7 +173,7 @@ def _owners(
         return by_name(entries, weights, "the optimizer's state")
     if len(listed) == len(entries):
         return by_name(listed, weights, "the optimizer's 'param_names'")
-    for number in hints.get("members", {}).keys() - groups.keys():
+    for number in options.get("members", {}).keys() - groups.keys():
         raise CheckpointError(
             f"--members names group {number}, but the optimizer's are {listing(groups)}."
         )
@@ -213,7 +213,7 @@ def _owners(
         found,
         expected,
         ordered=contents.ordered,
-        stated=hints.get("members", {}),
+        stated=options.get("members", {}),
         context=context,
     )
     try:
@@ -283,7 +283,7 @@ def _own_schedulers(tree: Any, contents: RunContents, context: ReadContext) -> l
     one_each = len(own) == len(rivals)
     if tree is rivals[0]:
         how = "are in the order of their schedulers" if one_each else "follow the same schedule"
-        context.findings.assumed.append(f"The optimizers with the same rates {how}.")
+        context.findings.assumed.append(f"The optimizers with the same learning rates {how}.")
     return [x for x, each in zip(own, rivals, strict=True) if each is tree] if one_each else own
 
 

@@ -16,7 +16,7 @@ _MOMENTS = (Stored("exp_avg", "first_moment"), Stored("exp_avg_sq", "second_mome
 _ADAM_ENTRIES = (STEP, *_MOMENTS, Stored("max_exp_avg_sq", "max_second_moment"))
 
 # The learning rate that Hugging Face and MindSpore build into their relative step.
-RELATIVE_RATE = 1e-2
+RELATIVE_LR = 1e-2
 RELATIVE_DEFAULTS: Values = {"eps": (1e-30, 1e-3), "clip_threshold": 1.0, "warmup_init": False}
 RELATIVE_DEFAULTS |= {"scale_parameter": True, "relative_step": True}
 
@@ -162,7 +162,7 @@ _CLASSES = (
             Stored("RMS", "param_rms", placeholder=()),
         ),
         fixed={"eps_added_to_squares": True, "scale_weight_decay": True, "keep_rms": True},
-        to_options=lambda options: {"lr": RELATIVE_RATE} if options["relative_step"] else {},
+        to_options=lambda options: {"lr": RELATIVE_LR} if options["relative_step"] else {},
         accepts=lambda rule: rule.eps[0] is not None,
         module="transformers",
         defaults=RELATIVE_DEFAULTS | {"lr": None, "decay_rate": -0.8, "beta1": None},

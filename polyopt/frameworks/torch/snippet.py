@@ -23,9 +23,9 @@ def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) ->
 
 
 def optimizer_code(optimizer: OptimizerState, folder: Path) -> list[str]:
-    recipe = constructor_for(optimizer)
-    made = call(recipe.constructor, recipe.arguments, "groups")
-    return [*groups_code(optimizer, recipe, folder), f"optimizer = {made}"]
+    constructor = constructor_for(optimizer)
+    made = call(constructor.constructor, constructor.arguments, "groups")
+    return [*groups_code(optimizer, constructor, folder), f"optimizer = {made}"]
 
 
 def schedule_code(optimizer: OptimizerState) -> list[str]:

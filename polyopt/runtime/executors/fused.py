@@ -27,6 +27,10 @@ class Launch(NamedTuple):
     guard: Guard | None
 
 
+def no_engine_for(device: str) -> str:
+    return f"there is no fused engine for {device}"
+
+
 def refuse_capture(name: str) -> RuntimeError:
     return RuntimeError(
         f"This step of {name} cannot be captured in a CUDA graph, whose replays would repeat its "
@@ -54,7 +58,7 @@ class Kernels:
 
             self._launcher = CpuLauncher(loops, params, flatten)
         elif self.gpu is None:
-            raise NotFusableError(f"there is no fused engine for {device}")
+            raise NotFusableError(no_engine_for(device))
         elif importlib.util.find_spec("cupy") is None:
             raise NotFusableError(NEEDS_CUPY)
         else:

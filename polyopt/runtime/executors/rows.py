@@ -24,9 +24,9 @@ from polyopt.rule import Array, Namespace, Rule, State
 from polyopt.runtime.backend import HOST, Backend, HostRows, View
 from polyopt.runtime.executors.fused import Launch
 from polyopt.runtime.executors.tables import starts
-from polyopt.runtime.jobs import Job, Progress, StepContext
+from polyopt.runtime.jobs import Job, NewCounts, StepContext
 from polyopt.runtime.memory import Bounds, walk
-from polyopt.runtime.plan import CheckedTensors, Stage
+from polyopt.runtime.plan import CheckedTensors, PlanKey
 from polyopt.runtime.routes import Task
 
 
@@ -183,8 +183,8 @@ def row_jobs(
     found = backend.host_rows(list(itertools.compress(grads, chosen)))
     if found is None:
         return [], None
-    stage = Stage(("rows", turn), context.clipped)
-    checked = context.plan.check_without_gradients(stage, groups, places, context.prepare)
+    plan_key = PlanKey(("rows", turn), context.clipped)
+    checked = context.plan.check_without_gradients(plan_key, groups, places, context.prepare)
     if checked.conflict:
         return [], checked.conflict
     if _Tables not in checked.executors:
@@ -228,7 +228,7 @@ def _job(
         own, scalars = route.evaluate(update)
         kept.append(values := np.array([*own, 0.0]))
         numbers[chosen] = values.ctypes.data
-        progress.append(Progress(list(map(states.__getitem__, chosen)), update.step, scalars))
+        progress.append(NewCounts(list(map(states.__getitem__, chosen)), update.step, scalars))
     if not (mine := numbers[rows.owners]).all():
         rows = rows.take(np.flatnonzero(mine))
     if repeats:

@@ -120,7 +120,7 @@ def _lora(adapter: Settings) -> Lora:
     if adapter.get("bias", str, "none") != "none":
         unsupported.append("bias")
     if unsupported:
-        sign = f"the adapter has {adapter.shown(unsupported[0])}, and only plain LoRA is read"
+        sign = f"the adapter has {adapter.quoted(unsupported[0])}, and only plain LoRA is read"
         raise unknown_layout("peft", sign, "Name its checkpoint files alone, with --order FILE")
     return lora_in(adapter, "use_rslora")
 

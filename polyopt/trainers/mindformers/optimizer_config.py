@@ -71,7 +71,7 @@ def _apply_optimizer(saved: RawRun, settings: Settings) -> None:
     kind = given.get("type", str, "AdamW")
     if kind not in ("AdamW", "AdamWeightDecay") and not context.stated:
         remedy = "Name the class with --optimizer, or pass --drop-optimizer to move the weights"
-        raise unknown_layout(TITLE, given.shown("type"), remedy)
+        raise unknown_layout(TITLE, given.quoted("type"), remedy)
     for key in ("grouped_lr_schedule", "layer_scale"):
         if settings.raw(key):
             sign = f"{settings.name(key)} gives its groups schedules of their own"
@@ -100,7 +100,7 @@ def _base_lr(settings: Settings, section: Settings, context: ReadContext) -> flo
         return lr
     if settings.get("use_parallel", bool):
         raise CheckpointError(
-            f"{settings.shown('lr_scale')} multiplies the learning rate by the number of devices "
+            f"{settings.quoted('lr_scale')} multiplies the learning rate by the number of devices "
             "and their batch size, which the files do not hold. Give the scaled base learning "
             "rate: --set learning_rate=VALUE."
         )
@@ -125,7 +125,7 @@ def _schedule(
     kind = section.get("type", str, REQUIRED)
     name = next((x for x, short in _SCHEDULES.items() if kind in (x, short)), None)
     if name is None:
-        raise LookupError(f"{section.shown('type')} is no class that polyopt knows. Correct it")
+        raise LookupError(f"{section.quoted('type')} is no class that polyopt knows. Correct it")
     section.check_keys({"type", "learning_rate", *_SCHEDULE_KEYS}, context)
     given = {
         key: section.get(key, annotation)
@@ -137,7 +137,7 @@ def _schedule(
     # A ratio takes precedence over the steps that the Trainer computes from the epochs.
     if given.get("warmup_epochs") and not given.get("warmup_ratio"):
         if not length:
-            raise LookupError(f"{section.shown('warmup_epochs')} {needs_length}")
+            raise LookupError(f"{section.quoted('warmup_epochs')} {needs_length}")
         given |= {"warmup_steps": given["warmup_epochs"] * length, "warmup_ratio": None}
     if (total := given.get("total_steps", -1)) < 0:
         total = given["total_steps"] = _total_steps(settings, length) if length else None
@@ -196,7 +196,7 @@ def _apply_wrapper(saved: RawRun, settings: Settings) -> None:
     kind = wrapper.get("type", str, "MFTrainOneStepCell")
     pipeline = _uses_pipeline_wrapper(settings)
     if kind not in _WRAPPERS and not pipeline:
-        what = f"What {wrapper.shown('type')} does to the gradients."
+        what = f"What {wrapper.quoted('type')} does to the gradients."
         context.findings.omit("trainer_settings", what)
     # The template clips, but it applies only where the whole section is absent.
     if wrapper.get("use_clip_grad", bool, not wrapper or pipeline or kind in _PIPELINE_WRAPPERS):
@@ -213,7 +213,7 @@ def _apply_wrapper(saved: RawRun, settings: Settings) -> None:
 def _list_other_updates(saved: RawRun, settings: Settings) -> None:
     omit, key = saved.context.findings.omit, "use_skip_data_by_global_norm"
     if settings.get(key, bool):
-        omit("trainer_settings", f"{settings.shown(key)}, which skips steps with large gradients.")
+        omit("trainer_settings", f"{settings.quoted(key)}, which skips steps with large gradients.")
     callbacks = settings.raw("callbacks")
     for each in callbacks if isinstance(callbacks, list) else ():
         if isinstance(each, dict) and each.get("type") == "TopkBiasBalanceCallback":

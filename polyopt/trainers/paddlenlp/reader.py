@@ -133,7 +133,7 @@ def _apply_schedule(saved: RawRun, given: Settings) -> None:
     if kind not in _SCHEDULES:
         keys.append("lr_scheduler_type")
     if keys:
-        what = f"The schedule of {given.shown(keys[0])}."
+        what = f"The schedule of {given.quoted(keys[0])}."
         saved.context.findings.omit("schedule", what, STATE_SCHEDULE)
     else:
         arguments.apply_schedule(saved, given, NamedSchedule(kind, warmup, length, options))
@@ -149,7 +149,7 @@ def _apply_arguments(saved: RawRun, inputs: Inputs, given: Settings) -> None:
     if SCALER_FILE in named:
         contents.scaler = scaler_in(read_dict(named[SCALER_FILE]), SCALER_KEYS)
     if given.get("optim", str, "adamw") != "adamw" and not saved.context.stated:
-        sign = f"the optimizer is {given.shown('optim')}, and only 'adamw' is known"
+        sign = f"the optimizer is {given.quoted('optim')}, and only 'adamw' is known"
         raise unknown_layout(
             TITLE, sign, "Name the class with --optimizer, or pass --drop-optimizer"
         )

@@ -68,7 +68,7 @@ class CpuLauncher:
             self._walks.append(np.array([compile_transfer(dtype), *route], np.int64))
             self._descriptors[cell] = self._walks[-1].ctypes.data
         self._allocate_scratch(tables)
-        self._make_tasks(loops.kernel, tables)
+        self._make_chunks(loops.kernel, tables)
 
     def _allocate_scratch(self, tables: Tables) -> None:
         self._partials: list[tuple[NumpyArray, float]] = []
@@ -80,7 +80,7 @@ class CpuLauncher:
             if buffer.role == "partial":
                 self._partials.append((memory, _IDENTITY[buffer.reduction]))
 
-    def _make_tasks(self, kernel: Kernel, tables: Tables) -> None:
+    def _make_chunks(self, kernel: Kernel, tables: Tables) -> None:
         rows = np.arange(len(self._descriptors))
         descriptors = self._descriptors.ctypes.data + self._descriptors.strides[0] * rows
         sweeps = [
@@ -89,24 +89,28 @@ class CpuLauncher:
         ]
         self._work = sum(int(numbers @ costs) for _, numbers, costs in sweeps)
         # A few tensors go through all their sweeps together, while they are still in cache.
-        sizes = np.max([0 * rows, *(numbers * costs for _, numbers, costs in sweeps)], axis=0)
-        waves = starts(sizes) // (_WAVE_A_THREAD * usable_cores()) * (len(sweeps) > 1)
+        sizes = np.max(
+            [np.zeros_like(rows), *(numbers * costs for _, numbers, costs in sweeps)], axis=0
+        )
+        waves = starts(sizes) // (_WAVE_A_THREAD * usable_cores())
+        if len(sweeps) == 1:
+            waves[:] = 0
         self._tiles: list[NumpyArray] = []
-        tasks: list[tuple[int, int, int, int]] = []
+        chunks: list[tuple[int, int, int, int]] = []
         for wave in np.split(rows, np.flatnonzero(np.diff(waves)) + 1):
             for function, numbers, costs in sweeps:
                 number = numbers[wave]
                 within = np.arange(number.sum()) - np.repeat(starts(number), number)
                 pairs = np.column_stack([np.repeat(descriptors[wave], number), within])
-                # Small tensors share a task, so that threads seldom meet at the counter.
+                # Small tensors share a chunk, so that threads seldom meet at the counter.
                 cost = np.repeat(costs[wave], number)
                 firsts = np.unique(starts(cost) // TILE, return_index=True)[1]
                 edges = (pairs.ctypes.data + 16 * np.append(firsts, len(pairs))).tolist()
-                earlier = len(tasks)
-                tasks += [(function, edges[k], edges[k + 1], earlier) for k in range(len(firsts))]
+                earlier = len(chunks)
+                chunks += [(function, edges[k], edges[k + 1], earlier) for k in range(len(firsts))]
                 self._tiles.append(pairs)
-        self._tasks = np.array(tasks, np.int64)
-        self._tasks_address = self._tasks.ctypes.data
+        self._chunks = np.array(chunks, np.int64)
+        self._chunks_address = self._chunks.ctypes.data
 
     def prepare(
         self,
@@ -134,11 +138,11 @@ class CpuLauncher:
         self._descriptors[:, self._numbers_column] = places
         for memory, identity in self._partials:
             memory.fill(identity)
-        job = _Job(0, 0, len(self._tasks), self._tasks_address, self._numbers_column)
+        job = _Job(0, 0, len(self._chunks), self._chunks_address, self._numbers_column)
         launch(job, threads, library)
 
 
-_TaskLoop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_ChunkLoop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class _Pool:
@@ -156,7 +160,7 @@ class _Pool:
     def invite(self, job: Any, helpers: int) -> None:
         while self._size < helpers:
             self._size += 1
-            assist = _TaskLoop(runtime().assist)
+            assist = _ChunkLoop(runtime().assist)
             threading.Thread(
                 target=self._serve, args=(assist,), name="polyopt", daemon=True
             ).start()
@@ -181,15 +185,15 @@ def _openmp_parallel(library: str) -> Any:
 
 
 @functools.cache
-def _task_loops() -> tuple[Callable[[Any], None], int]:
-    """Return the calling thread's loop over a job's tasks, and the address of a helper's."""
+def _chunk_loops() -> tuple[Callable[[Any], None], int]:
+    """Return the calling thread's loop over a job's chunks, and the address of a helper's."""
     loops = runtime()
-    return _TaskLoop(loops.lead), loops.assist
+    return _ChunkLoop(loops.lead), loops.assist
 
 
 def launch(job: Any, threads: int, openmp_library: str | None) -> None:
-    """Return when every task of `job`, a ctypes array, is done."""
-    lead, assist = _task_loops()
+    """Return when every chunk of `job`, a ctypes array, is done."""
+    lead, assist = _chunk_loops()
     if threads > 1:
         parallel = openmp_library and not _pool.forked and _openmp_parallel(openmp_library)
         if parallel:

@@ -41,11 +41,11 @@ def prepare_rows(
     shares = min(count, 1 + work // TILE)
     first = pairs.ctypes.data
     edges = first + 16 * (np.arange(shares + 1) * count // max(shares, 1))
-    tasks = np.zeros((shares, 4), np.int64)
-    tasks[:, 0], tasks[:, 1], tasks[:, 2] = function, edges[:-1], edges[1:]
-    job = (ctypes.c_int64 * 5)(0, 0, shares, tasks.ctypes.data, layout.numbers)
+    chunks = np.zeros((shares, 4), np.int64)
+    chunks[:, 0], chunks[:, 1], chunks[:, 2] = function, edges[:-1], edges[1:]
+    job = (ctypes.c_int64 * 5)(0, 0, shares, chunks.ctypes.data, layout.numbers)
     threads = min(threads, 1 + work // WORK_A_THREAD)
-    return partial(_run, job, threads, openmp_library, descriptors, pairs, tasks)
+    return partial(_run, job, threads, openmp_library, descriptors, pairs, chunks)
 
 
 def _run(job: object, threads: int, openmp_library: str | None, *owners: NumpyArray) -> None:
