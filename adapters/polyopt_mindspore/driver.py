@@ -13,8 +13,9 @@ from polyopt.adapter import HOST, Array, NumpyArray
 from polyopt.adapter.driver import Driver, NoKernelError
 from polyopt_mindspore.backend import BACKEND
 from polyopt_mindspore.backend import device as start
+from polyopt_mindspore.base import BaseOptimizer
 from polyopt_mindspore.groups import Hyperparameter
-from polyopt_mindspore.optimizer import Base, Optimizer
+from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.transfer import TRANSFER
 
 _NO_KERNEL = re.compile(r"Unsupported op|kernel \w+ unregistered|Select CPU operator|not support")
@@ -77,7 +78,7 @@ class MindSporeDriver(Driver):
         return _Compiled(optimizer)
 
     def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
-        if isinstance(optimizer, Base):  # Ours keep all the digits of an lr that is set.
+        if isinstance(optimizer, BaseOptimizer):  # Ours keep all the digits of an lr that is set.
             held = dict.fromkeys(group.lr for group in optimizer._step_cell.groups.resolved)
         elif hasattr(optimizer, "param_groups"):
             held = dict.fromkeys(Hyperparameter(group["lr"]) for group in optimizer.param_groups)

@@ -13,8 +13,8 @@ from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 from polyopt.adapter import Stepper
 from polyopt.frameworks.mindspore.optimizers import NN
 from polyopt_mindspore.backend import backend_for
+from polyopt_mindspore.base import BaseOptimizer
 from polyopt_mindspore.groups import NativeGroups
-from polyopt_mindspore.optimizer import Base
 from polyopt_mindspore.state import Binding, parameters_by_key
 
 Params: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
@@ -22,7 +22,7 @@ LearningRate: TypeAlias = float | Tensor | Iterable[float] | LearningRateSchedul
 Decay: TypeAlias = float | nn.Cell
 
 
-class _DropIn(Base):
+class _DropIn(BaseOptimizer):
     def _build(self, name: str, arguments: dict[str, Any]) -> None:
         """Construct the native class from a constructor's `locals()`, and take over its step."""
         named = {key: value for key, value in arguments.items() if key not in ("self", "kwargs")}

@@ -37,6 +37,7 @@ from polyopt.frameworks.mindspore.schedulers import like_torch
 from polyopt.frameworks.mindspore.state_dict import fields_by_key
 from polyopt.schedules import Plateau, Schedule
 from polyopt_mindspore.backend import BACKEND
+from polyopt_mindspore.base import BaseOptimizer
 from polyopt_mindspore.groups import (
     ExperimentalGroups,
     Hyperparameter,
@@ -48,7 +49,7 @@ from polyopt_mindspore.groups import (
 from polyopt_mindspore.loader import read_parameters
 from polyopt_mindspore.masters import give_up_masters
 from polyopt_mindspore.model import MindSporeModel
-from polyopt_mindspore.optimizer import Base, Optimizer
+from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.schedules import Scaled, ScheduledRate
 from polyopt_mindspore.state import Binding, parameters_by_key
 
@@ -70,7 +71,7 @@ class _LiveOptimizer(LiveOptimizer[LiveGroup]):
 
     def __init__(self, optimizer: Any, scheduler: Any, restoring: bool) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
-        is_native = not isinstance(optimizer, Base)
+        is_native = not isinstance(optimizer, BaseOptimizer)
         if is_native:
             binding = _native_binding(optimizer)
             if not restoring:

@@ -15,10 +15,10 @@ from polyopt.adapter import Array, Stepper, finished_by
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, with_first_counter
 from polyopt_paddle import private
+from polyopt_paddle.base import BaseOptimizer
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.native_groups import NativeGroups
 from polyopt_paddle.operators import OperatorChoice
-from polyopt_paddle.optimizer import BaseOptimizer
 
 D = TypeVar("D", bound="type[DropIn]")
 

@@ -17,7 +17,7 @@ from polyopt.adapter import (
     refusing_scalers,
 )
 from polyopt_paddle import private
-from polyopt_paddle.optimizer import BaseOptimizer, gradients
+from polyopt_paddle.base import BaseOptimizer, gradients
 
 # Paddle cannot remove a hook, so each parameter gets one, which looks here for what to call.
 _hooked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

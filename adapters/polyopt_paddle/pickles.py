@@ -29,7 +29,7 @@ from polyopt_paddle.shards import Slices
 from polyopt_paddle.state import ExposedState, _Fresh
 
 if TYPE_CHECKING:
-    from polyopt_paddle.optimizer import BaseOptimizer
+    from polyopt_paddle.base import BaseOptimizer
 
 Record = dict[str, Any]
 Positions = dict[ParamState, int]

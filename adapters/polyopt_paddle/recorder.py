@@ -7,7 +7,7 @@ import paddle
 
 from polyopt.adapter.recorder import InterceptingRecorder
 from polyopt_paddle import private
-from polyopt_paddle.optimizer import gradients, untraced
+from polyopt_paddle.base import gradients, untraced
 from polyopt_paddle.transfer import TRANSFER
 
 

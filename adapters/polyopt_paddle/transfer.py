@@ -36,10 +36,11 @@ from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
 from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.base import BaseOptimizer
 from polyopt_paddle.groups import Groups, Subgroup
 from polyopt_paddle.model import PaddleModel
 from polyopt_paddle.native_groups import NativeGroups
-from polyopt_paddle.optimizer import BaseOptimizer, Optimizer
+from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.rates import GroupRates
 from polyopt_paddle.state import native_entries, to_numpy
 

@@ -1,5 +1,6 @@
 """Small MindSpore runs, for the tests to compare."""
 
+import contextlib
 from unittest import mock
 
 import mindspore
@@ -98,9 +99,14 @@ def _ascend():
     return "Ascend"
 
 
+@contextlib.contextmanager
 def as_on_ascend():
     """Inside this, an optimizer chooses how to step as it would on Ascend, and runs on the CPU."""
-    return mock.patch("polyopt_mindspore.optimizer.device", _ascend)
+    with (
+        mock.patch("polyopt_mindspore.base.device", _ascend),
+        mock.patch("polyopt_mindspore.optimizer.device", _ascend),
+    ):
+        yield
 
 
 def one_by_one(optimizer):
