@@ -35,8 +35,14 @@ def test_an_installed_copy_runs_the_relay(tmp_path, source):
     options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
     run(sys.executable, "-m", "pip", "install", *options, source(tmp_path))
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    for package in ("polyopt", "polyopt_torch", "polyopt_paddle", "polyopt_mindspore"):
-        where = f"import importlib.util; print(importlib.util.find_spec({package!r}).provenance)"
+    for package in (
+        "polyopt",
+        "polyopt_torch",
+        "polyopt_paddle",
+        "polyopt_mindspore",
+        "polyopt_optax",
+    ):
+        where = f"import importlib.util; print(importlib.util.find_spec({package!r}).origin)"
         assert run(sys.executable, "-c", where, **away).startswith(str(site))
         assert (site / package / "py.typed").exists()
 
