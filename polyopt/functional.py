@@ -3,7 +3,7 @@
 Nothing is written in place. With JAX's arrays the step count and the learning rate are arrays too,
 so both functions can be compiled by `jax.jit`.
 
-Example:
+Examples:
     >>> import numpy as np, polyopt
     >>> rule, params = polyopt.SGD(lr=0.5), {"weight": np.ones(2)}
     >>> state = polyopt.functional.init(rule, params)

@@ -128,7 +128,7 @@ def to_rule(node: "NodeProto", *, lr: float) -> Rule:
     Returns:
         A `polyopt.Adagrad`, `polyopt.SGD` or `polyopt.Adam` with the node's options.
 
-    Example:
+    Examples:
         >>> to_rule(to_node(SGD(momentum=0.5)), lr=0.1).momentum
         0.5
     """
@@ -156,7 +156,7 @@ def to_node(rule: Rule, params: Sequence[str] = ("X",), *, name: str | None = No
     Raises:
         ValueError: No operator of ONNX implements this rule with these options.
 
-    Example:
+    Examples:
         >>> list(to_node(SGD(momentum=0.5), ["W"]).input)
         ['R', 'T', 'W', 'W_G', 'W_V']
     """
@@ -200,7 +200,7 @@ def run_node(node: "NodeProto", inputs: Sequence[Array]) -> list[Array]:
     Returns:
         The new tensors and then the new state, as new arrays of the inputs' framework.
 
-    Example:
+    Examples:
         >>> weight, grad, velocity = np.ones(2), np.ones(2), np.zeros(2)
         >>> run_node(to_node(SGD(momentum=0.5)), [0.25, 0, weight, grad, velocity])
         [array([0.75, 0.75]), array([1., 1.])]

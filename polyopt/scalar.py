@@ -61,7 +61,7 @@ def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) ->
         if_true: Takes no arguments. Returns arrays or numbers, alone or in tuples and dictionaries.
         if_false: Returns the same structure, with the same shapes.
 
-    Example:
+    Examples:
         >>> cond(3 % 2 == 0, lambda: "even", lambda: "odd")
         'odd'
     """

@@ -59,7 +59,7 @@ class Schedule:
         unit: What a position counts, or None if that is not known. It is ignored for a schedule
             inside another.
 
-    Example:
+    Examples:
         >>> schedule = Warmup(length=10, then=Linear(length=100))
         >>> schedule(5), schedule(10), schedule(60)
         (0.5, 1.0, 0.5)
@@ -460,7 +460,7 @@ class Table(Schedule):
         Returns:
             The table of the function's values.
 
-        Example:
+        Examples:
             >>> Table.sample(lambda t: 0.5**t, 3)
             Table(values=(1.0, 0.5, 0.25))
         """

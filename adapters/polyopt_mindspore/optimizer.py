@@ -62,7 +62,7 @@ class Optimizer(BaseOptimizer):
             one.
         threads: A limit on the threads of the fused engine.
 
-    Example:
+    Examples:
         >>> import polyopt, polyopt_mindspore
         >>> from mindspore import nn, ops
         >>> params = nn.Dense(4, 2).trainable_params()

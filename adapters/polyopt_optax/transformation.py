@@ -56,7 +56,7 @@ def transform(
             axes. The first match counts, and one string stands for all parameters. Otherwise
             Flax's names decide. It matters only to a rule that treats axes differently.
 
-    Example:
+    Examples:
         >>> import polyopt
         >>> optimizer, params = transform(polyopt.SGD(lr=0.5)), {"bias": jnp.ones(2)}
         >>> updates, state = optimizer.update({"bias": jnp.ones(2)}, optimizer.init(params), params)

@@ -145,7 +145,7 @@ class Adam(DropIn, paddle.optimizer.Adam):
 class AdamW(DropIn, paddle.optimizer.AdamW):
     """`paddle.optimizer.AdamW` on polyopt's engines, with the same arguments and state dict.
 
-    Example:
+    Examples:
         >>> import paddle, polyopt_paddle
         >>> model = paddle.nn.Linear(4, 2)
         >>> optimizer = polyopt_paddle.AdamW(1e-3, parameters=model.parameters())

@@ -107,7 +107,7 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
     Args:
         optimizer: `polyopt_paddle.Optimizer` or a drop-in.
 
-    Example:
+    Examples:
         >>> import paddle, polyopt_paddle
         >>> model = paddle.nn.Linear(4, 2)
         >>> optimizer = polyopt_paddle.AdamW(1e-3, parameters=model.parameters())

@@ -87,7 +87,7 @@ class Optimizer(BaseOptimizer):
         engine: "auto", or the name of the one engine to use.
         threads: The number of threads for fused kernels.
 
-    Example:
+    Examples:
         >>> import paddle, polyopt, polyopt_paddle
         >>> model = paddle.nn.Linear(4, 2)
         >>> optimizer = polyopt_paddle.Optimizer(model.parameters(), polyopt.Lion(lr=1e-4))

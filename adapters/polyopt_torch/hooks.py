@@ -121,7 +121,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> contextlib.AbstractCon
     Args:
         optimizer: `Optimizer` or a drop-in, possibly in the wrapper of a trainer.
 
-    Example:
+    Examples:
         >>> import polyopt_torch, torch
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = polyopt_torch.AdamW(model.parameters())

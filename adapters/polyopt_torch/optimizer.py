@@ -71,7 +71,7 @@ class Optimizer(Saveable):
         capturable: Whether the parameters' device keeps the step counts, so that a CUDA graph can
             replay the step. Give each group a tensor as its "lr" to change that between replays.
 
-    Example:
+    Examples:
         >>> import polyopt, polyopt_torch, torch
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = polyopt_torch.Optimizer(model.parameters(), polyopt.Lion(lr=1e-4))

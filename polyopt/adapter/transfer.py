@@ -111,7 +111,7 @@ class Transfer(abc.ABC):
         Raises:
             CheckpointError: If a checkpoint cannot describe the optimizer.
 
-        Example:
+        Examples:
             ```python
             import polyopt_torch
             import torch

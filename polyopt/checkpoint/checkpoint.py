@@ -44,7 +44,7 @@ class Checkpoint:
         probe: One batch and each layer's output for it, to check a ported model with.
         omissions: What later updates depend on, and the checkpoint does not hold.
 
-    Example:
+    Examples:
         >>> import polyopt_torch, torch
         >>> model = torch.nn.Linear(3, 2)
         >>> optimizer = torch.optim.AdamW(model.parameters())

@@ -46,6 +46,7 @@ def from_stored(array: Any, shape: Shape, transposed: bool = False) -> Any:
 
 
 def to_stored(array: Any) -> Any:
+    """Return the array that holds some state, which for int8 state is its blocks of bytes."""
     return array.blocks if isinstance(array, Coded) else array
 
 

@@ -293,7 +293,7 @@ def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Check
     Raises:
         CheckpointError: A file is damaged, the files do not fit together, or an option is needed.
 
-    Example:
+    Examples:
         >>> import polyopt, torch
         >>> model = torch.nn.Linear(3, 2)
         >>> optimizer = torch.optim.AdamW(model.parameters())

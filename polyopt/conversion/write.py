@@ -298,7 +298,7 @@ def convert(
     Raises:
         CheckpointError: The target cannot go on with the run. Nothing was written.
 
-    Example:
+    Examples:
         >>> import polyopt, torch
         >>> model = torch.nn.Linear(3, 2)
         >>> optimizer = torch.optim.AdamW(model.parameters())

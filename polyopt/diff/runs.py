@@ -263,7 +263,7 @@ def assert_same_run(
         AssertionError: The runs differ, or the result is inconclusive. It lists the causes.
         CheckpointError: A run cannot be read, or the two have no tensor in common.
 
-    Example:
+    Examples:
         >>> assert_same_run("records/torch", "records/paddle")  # doctest: +SKIP
     """
     result = diff(first, second, rename, rules)

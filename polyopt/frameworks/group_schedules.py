@@ -47,6 +47,7 @@ def held(schedule: Schedule, after: int, factor: float | None = None) -> Schedul
 
 
 def sampled(lrs: Sequence[float], base: float, first: int) -> Schedule:
+    """Return the schedule that gives these learning rates, from the position `first` on."""
     return Table(values=tuple(each / base if base else 1.0 for each in lrs), first=first)
 
 

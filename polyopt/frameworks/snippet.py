@@ -28,6 +28,7 @@ class Construction(NamedTuple):
 
 
 def construct(value: Any, **variables: Any) -> Any:
+    """Make the calls that `convert` would print. Named values come from `variables`."""
     if isinstance(value, Construction):
         arguments = {name: construct(x, **variables) for name, x in value.arguments.items()}
         return pkgutil.resolve_name(value.path)(**arguments)

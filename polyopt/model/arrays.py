@@ -20,6 +20,7 @@ def working_dtype(stored: str) -> str:
 
 
 def is_half(dtype: str) -> bool:
+    """Whether a type is float16 or bfloat16."""
     return FLOAT_SIZES.get(dtype) == 2
 
 

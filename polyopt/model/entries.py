@@ -107,4 +107,5 @@ def beta2(rule: Any) -> float:
 
 
 def is_shared(entry: Entry) -> bool:
+    """Whether an optimizer has one such entry for all its parameters."""
     return isinstance(entry, _Number) and entry.shared

@@ -47,6 +47,8 @@ class Eigh(NamedTuple):
 
 
 class QR(NamedTuple):
+    """What `linalg.qr` returns."""
+
     Q: Array
     R: Array
 

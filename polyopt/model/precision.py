@@ -16,6 +16,8 @@ Stream = Annotated[int, Range(0, 2**32)]
 
 @dataclass(frozen=True)
 class Precision:
+    """The `state_dtype`, `rounding` and `seed` of an optimizer or of one of its groups."""
+
     state_dtype: StateDtype = "float32"
     rounding: Rounding = "nearest"
     seed: int = 0

@@ -36,7 +36,7 @@ class Optimizer(Controls):
         engine: "auto", "fused", "foreach" or "eager".
         threads: Limits the threads of the fused engine, and never changes its results.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import polyopt
         >>> weights = np.array([1.0, -2.0])

@@ -24,6 +24,7 @@ from polyopt.runtime.backend import FREED, HOST, Backend
 
 
 def trainable_spec(backend: Backend, state: ParamState) -> Spec:
+    """Return a parameter's shape and type, or raise if that type cannot be trained."""
     stored = backend.spec(state.param)
     if stored.dtype not in FLOAT_SIZES:
         raise TypeError(
@@ -157,6 +158,7 @@ def make_counters(backend: Backend, state: ParamState, float32_scalars: bool) ->
 
 
 def read_counters(backend: Backend, states: Iterable[ParamState]) -> None:
+    """Copy the counts and the scalar state from the device. This waits for it."""
     for state in states:
         values = {key: float(backend.borrow(each).item()) for key, each in state.counters.items()}
         state.step = int(values.get(COUNT, state.step))

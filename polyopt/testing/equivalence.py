@@ -134,7 +134,7 @@ def assert_equivalent(
     Raises:
         AssertionError: The optimizers diverge, or rounding could hide a difference.
 
-    Example:
+    Examples:
         >>> import polyopt
         >>> adam = polyopt.Adam(lr=0.01, weight_decay=0.1, decoupled_weight_decay=True)
         >>> assert_equivalent(adam, polyopt.AdamW(lr=0.01, weight_decay=0.1))

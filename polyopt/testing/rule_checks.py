@@ -177,7 +177,7 @@ def check_rule(
             linear algebra other than matrix products.
         tolerance: How far two runs may differ, as a fraction of the distance moved.
 
-    Example:
+    Examples:
         >>> import polyopt
         >>> check_rule(polyopt.Lion(lr=0.01), frameworks=[])
     """
