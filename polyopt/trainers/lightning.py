@@ -7,7 +7,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from polyopt.checkpoint.info import Training
 from polyopt.formats.refusals import quoted
-from polyopt.formats.schema import Count, validated
+from polyopt.formats.schema import Count, NonNegative, validated
 from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "lightning"
@@ -40,14 +40,14 @@ class _File(TypedDict, total=False):
     """The entries that are read here."""
 
     global_step: Count
-    epoch: Count
+    epoch: NonNegative | None
     optimizer_states: list[Any]
     loops: _Loops
     averaging_state: dict[Any, Any]
     callbacks: dict[Any, Any]
 
 
-def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: int) -> int | None:
+def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: float | None) -> int | None:
     progress = loop.get("epoch_loop.batch_progress")
     if not progress:
         return None
@@ -74,7 +74,7 @@ def read(inputs: Inputs) -> RawRun | None:
     step = tree.get("global_step", 0) // max(len(tree.get("optimizer_states", ())), 1)
     count = tree.get("averaging_state", {}).get("n_averaged", saved.contents.training.average_count)
     found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}
-    found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch", 0))
+    found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch"))
     saved.contents.training = validated(Training, found)
     for name, state in tree.get("callbacks", {}).items():
         for key in _CALLBACKS.keys() & (state if isinstance(state, Mapping) else ()):

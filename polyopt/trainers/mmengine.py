@@ -48,7 +48,6 @@ _CLIPPING_KEYS = ("type", "max_norm", "norm_type", "error_if_nonfinite", "foreac
 
 class _Meta(TypedDict, total=False):
     iter: schema.Count | None
-    cfg: str | None
 
 
 class _RuntimeInfo(TypedDict, total=False):
@@ -66,7 +65,6 @@ class _Counted(TypedDict, total=False):
 
 
 class _Optimizer(TypedDict, total=False):
-    state: dict[Any, _Counted]
     param_groups: list[dict[Any, Any]]
 
 
@@ -200,7 +198,8 @@ def _accumulation(wrapper: Settings, optimizer: Mapping[str, Any], iterations: i
     if wrapper:
         wrappers = _inner_wrappers(wrapper) or [wrapper]
         return int(max(each.get("accumulative_counts", PositiveCount, 1) for each in wrappers))
-    steps = max((int(x.get("step", 0)) for x in optimizer.get("state", {}).values()), default=0)
+    states = validated(dict[Any, _Counted], optimizer.get("state", {}), "optimizer.state")
+    steps = max((int(x.get("step", 0)) for x in states.values()), default=0)
     return max(iterations // steps, 1) if steps and "loss_scaler" not in optimizer else 1
 
 
@@ -266,7 +265,8 @@ def read(inputs: Inputs) -> RawRun | None:
     contents, hub = saved.contents, tree.get("message_hub", {})
     contents.trainer.groups_in_order = True
     has_optimizer = contents.optimizer is not None
-    wrapper = _read_wrapper(file, (meta.get("cfg") or "") if has_optimizer else "")
+    text = validated(str | None, meta.get("cfg"), "meta.cfg") if has_optimizer else None
+    wrapper = _read_wrapper(file, text or "")
     info, iterations = hub.get("runtime_info", {}), meta.get("iter") or 0
     total = info.get("max_iters")
     batches = _accumulation(wrapper, tree.get("optimizer", {}), iterations)

@@ -26,10 +26,15 @@ _ONE_CYCLE = {"lr_cycle_limit": 1, "lr_cycle_mul": 1, "lr_k_decay": 1}
 
 class _Group(TypedDict, total=False):
     params: Required[list[Any]]
-    lr: Required[schema.NonNegative]
-    initial_lr: schema.NonNegative
     lr_scale: schema.NonNegative
-    weight_decay: float
+    weight_decay: float | None
+
+
+class _ScheduledGroup(TypedDict):
+    """Without a scheduler, `lr` is the optimizer's own affair: Adafactor's may be None."""
+
+    lr: schema.NonNegative
+    initial_lr: schema.NonNegative
 
 
 class _Optimizer(TypedDict):
@@ -90,6 +95,11 @@ def _for_next_epoch(
 
     timm saves the file before it steps the scheduler, and a resumed run steps it at once.
     """
+    for group in groups:
+        for key in group.keys() & {"lr", "initial_lr"}:
+            if isinstance(group[key], np.ndarray) and group[key].size == 1:
+                group[key] = group[key].reshape(())  # torch takes any tensor of one element.
+    validated(list[_ScheduledGroup], groups, "optimizer.param_groups")
     base, *others = {float(group["initial_lr"]) for group in groups}
     if not supplied and (others or not base):
         raise LookupError("sched")

@@ -289,3 +289,36 @@ def test_a_bug_of_ours_is_not_blamed_on_the_file(monkeypatch, tmp_path, where, e
     with pytest.raises(error, match="a bug") as caught:
         polyopt.load(tmp_path / "run.pt")
     assert type(caught.value) is error
+
+
+SHARED_COUNT = adamw()["state"] | {"k": np.array([4])}  # as MADGRAD keeps it
+
+
+def unscheduled_timm():
+    return changed(timm(), ("optimizer", "param_groups", 0, "initial_lr"), ABSENT)
+
+
+def mmengine_with_a_wrapper():
+    return changed(mmengine(), ("meta", "cfg"), "optim_wrapper = dict(type='OptimWrapper')")
+
+
+@pytest.mark.parametrize(
+    ("make", "place", "value", "options"),
+    [
+        (unscheduled_timm, ("optimizer", "param_groups", 0, "lr"), None, {"drop_optimizer": True}),
+        (timm, ("optimizer", "param_groups", 0, "weight_decay"), None, {"drop_optimizer": True}),
+        (unscheduled_timm, ("optimizer", "param_groups", 0, "lr"), np.array([0.05]), {}),
+        (timm, ("optimizer", "param_groups", 0, "lr"), np.array([0.05]), {}),
+        (mmengine, ("meta", "cfg"), {"seed": 0}, {"drop_optimizer": True}),
+        (mmengine_with_a_wrapper, ("optimizer", "state", 0, "step"), np.array([4.0]), {}),
+        (mmengine_with_a_wrapper, ("optimizer", "state"), SHARED_COUNT, {"ignore": "*"}),
+        (lightning, ("epoch",), None, {}),
+        (lightning, ("epoch",), 1.5, {}),
+    ],
+)
+def test_a_trainers_file_is_not_refused_for_a_harmless_value(
+    load_trees, make, place, value, options
+):
+    run = load_trees(as_torch(changed(make(), place, value)), **options)
+    assert list(run.weights) == list(weights())
+    assert bool(run.state) != ("drop_optimizer" in options)
