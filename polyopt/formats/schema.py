@@ -115,10 +115,8 @@ def _field_types(record: type) -> dict[str, Any]:
 
 def _alternatives(schema: Any) -> list[Any]:
     if get_origin(schema) in (Union, UnionType):
-        param_states = [
-            each for each in get_args(schema) if each not in (NoneType, msgspec.UnsetType)
-        ]
-        return [inner for each in param_states for inner in _alternatives(each)]
+        members = [each for each in get_args(schema) if each not in (NoneType, msgspec.UnsetType)]
+        return [inner for each in members for inner in _alternatives(each)]
     return [get_args(schema)[0] if get_origin(schema) is Annotated else schema]
 
 

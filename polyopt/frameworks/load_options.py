@@ -68,13 +68,15 @@ _PARTICULAR = {"group", "names", "order", "members", "model_key", "optimizer_key
 
 
 def _check_argument(name: str, value: Any, annotation: Any) -> None:
-    is_list = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+    is_list = isinstance(value, Collection) and not isinstance(value, str | bytes)
     if name == "rules":
         if not (is_list and all(isinstance(x, type) and issubclass(x, Rule) for x in value)):
             raise FieldError(f"rules must be a list of rule classes, not {reprlib.repr(value)}")
         return
     types = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
     objects = {x: cls for x in types if (cls := get_origin(x) or x) in _OBJECTS}
+    if isinstance(value, Mapping) and Mapping in map(get_origin, types):
+        is_list = False  # Elsewhere a dictionary stands for its keys, as in `order=state_dict`.
     # A flag is true or false, whatever its type.
     if annotation is not bool and not isinstance(value, tuple(objects.values())):
         plain = functools.reduce(operator.or_, [each for each in types if each not in objects])
@@ -111,7 +113,10 @@ def _read_names(path: Path) -> list[str] | dict[str, str]:
         # This is the decoding of `json.loads`, which takes the UTF-16 that PowerShell writes.
         text = data.decode(json.detect_encoding(data)).strip()
         if text.startswith(("[", "{")):
-            names = ast.literal_eval(text)
+            try:
+                names = json.loads(text)  # Python reads some of JSON's escapes otherwise.
+            except json.JSONDecodeError:
+                names = ast.literal_eval(text)
         else:
             names = list(filter(None, map(str.strip, text.splitlines())))
     except (RecursionError, SyntaxError, TypeError, ValueError) as error:

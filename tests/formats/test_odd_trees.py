@@ -322,3 +322,15 @@ def test_a_trainers_file_is_not_refused_for_a_harmless_value(
     run = load_trees(as_torch(changed(make(), place, value)), **options)
     assert list(run.weights) == list(weights())
     assert bool(run.state) != ("drop_optimizer" in options)
+
+
+def test_a_dictionary_gives_the_order_by_its_keys(load_trees):
+    run = load_trees(as_torch({"model": weights(), "optimizer": adamw()}), order=weights())
+    assert list(run.state) == list(weights())
+
+
+def test_a_file_of_names_may_have_the_escapes_of_json(load_trees, tmp_path):
+    model = {f"a/\U0001d703{key}": x for key, x in weights().items()}
+    (path := tmp_path / "names.json").write_text(json.dumps(list(model)).replace("/", r"\/"))
+    run = load_trees(as_torch({"model": model, "optimizer": adamw()}), names=path)
+    assert list(run.state) == list(model)
