@@ -1,9 +1,10 @@
-"""The commands. A refusal is one line and exit status 2."""
+"""The commands. A refusal is one line and exit status 2, and a crash has status 3."""
 
 import contextlib
 import io
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 _TARGET_PANEL = "The target"
 _REFUSED = 2
+_CRASHED = 3
 
 
 def _run_and_print(
@@ -307,4 +309,8 @@ def main() -> None:
             signal.signal(each, lambda number, frame: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of a table.
         sys.stdout.reconfigure(errors="replace")
-    app(prog_name="polyopt")
+    try:
+        app(prog_name="polyopt")
+    except Exception:  # Python would exit with 1, which a script takes for "the runs diverge".
+        traceback.print_exc()
+        sys.exit(_CRASHED)

@@ -129,6 +129,14 @@ def test_a_name_that_the_terminal_cannot_show_gives_no_traceback():
     assert b"gr??e.weight" in printed
 
 
+def test_a_crash_does_not_exit_like_runs_that_diverge():
+    code = "from polyopt.cli import commands; commands.runs.diff = None; commands.main()"
+    result = in_a_process(code, "diff", "a", "b")
+    assert result.returncode == 3
+    assert "Traceback" in result.stderr
+    assert "TypeError" in result.stderr
+
+
 def test_a_pipe_is_refused_wherever_it_is():
     run = polyopt.load(save(*trained()))
     for name in ("torch", "polyopt"):
