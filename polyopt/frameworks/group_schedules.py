@@ -26,6 +26,9 @@ from polyopt.schedules import Sequence as Succession
 # What reading a scheduler raises if it is not quite of the class that it resembles. Its schedule
 # then counts as unknown, which the user is told. No file is ever refused or blamed on these.
 UNRECOGNIZED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+# What building a schedule raises for settings whose types were checked, if none fits their values.
+# A `TypeError` or an `AttributeError` can then only be a bug in polyopt, and is not caught.
+UNSUPPORTED = (ArithmeticError, LookupError, ValueError)
 PLATEAU_LOST = (
     "The plateau schedule's best value and patience. A new one goes on from this learning rate."
 )

@@ -213,9 +213,8 @@ def _with_told_schedule(
     base = evidence.contents.trainer.arguments.get("learning_rate") if base is None else base
     if position is None or (base is None and schedule is None):
         return evidence
-    schedule = schedule or (
-        evidence.contents.trainer.schedule and evidence.contents.trainer.schedule(base)
-    )
+    if not schedule and evidence.contents.trainer.schedule:
+        schedule = evidence.contents.trainer.schedule(conform(base, NonNegative))
     factor = schedule(position) if schedule else None
     if evidence.lr is None:
         found = None if base is None or factor is None else conform(base, NonNegative) * factor

@@ -11,7 +11,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.info import Training
 from polyopt.formats.schema import validated
 from polyopt.frameworks.files import read_attributes
-from polyopt.frameworks.group_schedules import STATE_SCHEDULE, UNRECOGNIZED, held, warmed
+from polyopt.frameworks.group_schedules import STATE_SCHEDULE, UNSUPPORTED, held, warmed
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import literal
 from polyopt.options import Count, Finite, NonNegative, PositiveCount
@@ -53,7 +53,7 @@ class NamedSchedule(NamedTuple):
         """Return the schedule at this base learning rate, or None if polyopt has none like it."""
         try:
             return self._schedule(base)
-        except UNRECOGNIZED:
+        except UNSUPPORTED:
             return None
 
     def _schedule(self, base: float) -> s.Schedule:

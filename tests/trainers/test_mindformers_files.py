@@ -13,6 +13,7 @@ import polyopt
 import polyopt_torch
 from polyopt import CheckpointError
 from polyopt.frameworks.files import write
+from polyopt.trainers.arguments import NamedSchedule
 
 MASTER = np.linspace(0.1, 0.9, 6, dtype=np.float32).reshape(2, 3)
 STEP = 3
@@ -289,3 +290,15 @@ def test_the_scalers_settings_are_read():
     Path("run.yaml").write_text(changed(runner_wrapper={"scale_sense": cell}))
     scaler = polyopt.load("run.ckpt", "run.yaml").scaler
     assert (scaler.scale, scaler.growth, scaler.backoff, scaler.interval) == (128, 4, 0.25, 50)
+
+
+@pytest.mark.parametrize("bug", [AttributeError, TypeError])
+def test_a_bug_of_ours_is_not_taken_for_an_unknown_schedule(monkeypatch, bug):
+    def broken(**options):
+        raise bug("ours")
+
+    monkeypatch.setattr(polyopt.schedules, "Linear", broken)
+    with pytest.raises(bug, match="ours"):
+        load()
+    with pytest.raises(bug, match="ours"):
+        NamedSchedule("linear", 2, 10).schedule(0.1)

@@ -84,8 +84,10 @@ def live_schedule(function: Any, base: float) -> Schedule | None:
     given = getattr(function, "keywords", {})
     if getattr(inner, "__module__", "") != "transformers.optimization":
         return None
+    if inner.__name__ not in _FUNCTIONS:
+        return None
     steps = given.get("num_warmup_steps", 0), given.get("num_training_steps", 0)
-    return NamedSchedule(_FUNCTIONS.get(inner.__name__, ""), *steps, given).schedule(
+    return NamedSchedule(_FUNCTIONS[inner.__name__], *steps, given).schedule(
         given.get("lr_init", base)
     )
 

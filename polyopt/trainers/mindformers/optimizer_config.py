@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.catalogue import LIBRARY_CLASSES, find_class
-from polyopt.frameworks.group_schedules import UNRECOGNIZED
+from polyopt.frameworks.group_schedules import UNSUPPORTED
 from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.options import Beta, Count, Fraction, NonNegative, Positive, PositiveCount, Range
@@ -143,7 +143,7 @@ def _schedule(
         total = given["total_steps"] = _total_steps(settings, length) if length else None
     try:
         return formers_schedule(name, given | {"learning_rate": base}), total
-    except UNRECOGNIZED as error:
+    except UNSUPPORTED as error:
         if total is None:
             raise LookupError(f"{section.name('total_steps')} {needs_length}") from None
         raise LookupError(

@@ -7,7 +7,7 @@ import yaml
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
 from polyopt.errors import CheckpointError
-from polyopt.frameworks.group_schedules import UNRECOGNIZED
+from polyopt.frameworks.group_schedules import UNSUPPORTED
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Code, Construction, call, literal
@@ -60,7 +60,7 @@ def _lr_schedule(optimizer: OptimizerState, total: int | None) -> dict[str, Any]
         given["decay_start_steps"] = found.warmup + found.options["num_stable_steps"]
     try:
         built = formers_schedule(_CLASSES[found.kind], given)
-    except UNRECOGNIZED:
+    except UNSUPPORTED:
         return None
     last = max((total or found.total) - 1, 0)
     if not arguments.same_schedule(built, schedule, last):
