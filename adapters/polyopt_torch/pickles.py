@@ -44,7 +44,7 @@ class Picklable(torch.optim.Optimizer):
         if "polyopt" in vars(self):
             self._restore(vars(self).pop("polyopt"))
 
-    def _restore(self: Any, run: dict[str, Any], shared_stepper: Any = None) -> None:
+    def _restore(self: Any, run: dict[str, Any]) -> None:
         if not isinstance(vars(self)["state"], WatchedState):
             vars(self)["state"] = WatchedState.of(vars(self)["state"])
         stepper, states = unpickle_run(run, BACKEND)
@@ -53,14 +53,16 @@ class Picklable(torch.optim.Optimizer):
             if keyed_as is not None:
                 rule, native_class = keyed_as
                 entries.append((ParamGroup(rule, [], dialect=DIALECTS.get(native_class)), state))
-        self._attach(shared_stepper or stepper, states, entries)
+        self._attach(stepper, states, entries)
 
     def __copy__(self: Any) -> Any:
         """A shallow copy shares the run: its groups, its state, its mode and its lock."""
-        twin = object.__new__(type(self))
-        state = self.__getstate__()
-        twin.__setstate__(state)
-        twin._restore(state["polyopt"], self._stepper)
+        cls = type(self)
+        twin = cls.__new__(cls)
+        twin.__setstate__(self.__getstate__())  # A subclass may give its state any form.
+        if vars(twin).get("_stepper", self._stepper) is not self._stepper:
+            published = [(group, state) for state, group in twin._view.groups.items()]
+            twin._attach(self._stepper, twin._groups.all_states(), published)
         return twin
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:

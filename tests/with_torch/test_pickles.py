@@ -134,3 +134,37 @@ def test_a_shallow_copy_shares_the_mode():
         twin.step()
     optimizer.train()
     twin.step()
+
+
+class SavesAttributes(polyopt_torch.NAdam):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+class SavesAPair(polyopt_torch.NAdam):
+    def __getstate__(self):
+        return super().__getstate__(), "kept"
+
+    def __setstate__(self, state):
+        super().__setstate__(state[0] if isinstance(state, tuple) else state)
+
+
+@pytest.mark.parametrize("cls", [SavesAttributes, SavesAPair])
+def test_a_shallow_copy_of_a_subclass_with_its_own_form_of_state(cls):
+    model, optimizer, _ = started(lambda model: cls(model.parameters()))
+    twin = copy.copy(optimizer)
+    expected = started(lambda model: polyopt_torch.NAdam(model.parameters()))
+    assert TorchRun.go_on((model, twin, None)) == TorchRun.go_on(expected)
+    optimizer.max_grad_norm = 0.5
+    assert twin.max_grad_norm == 0.5
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_a_copy_is_made_by_the_new_of_its_class(clone):
+    class Logging(polyopt_torch.SGD):
+        def __new__(cls, *arguments):
+            self = super().__new__(cls)
+            self.log = []
+            return self
+
+    assert clone(Logging([torch.zeros(1)])).log == []
