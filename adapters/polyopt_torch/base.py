@@ -228,10 +228,15 @@ class BaseOptimizer(Controls, Picklable):
                 pairs += [(settings, each) for each in chosen]
         return pairs
 
+    def _stored(self, name: str) -> Any:
+        """Return `state` or `param_groups` quickly. A subclass may keep it behind a property."""
+        own = vars(self)
+        return own[name] if name in own else getattr(self, name)
+
     def _take_edits(self) -> list[ParamGroup]:
         """Take over what was changed in `param_groups` and `state`. Return the groups to step."""
         self._synchronize()
-        param_groups, state = vars(self)["param_groups"], vars(self)["state"]
+        param_groups, state = self._stored("param_groups"), self._stored("state")
         if self._given_groups:
             self._given_groups.follow(param_groups)
         regrouped, reread = self._groups.follow(param_groups, self._parse_group)
@@ -305,7 +310,7 @@ class BaseOptimizer(Controls, Picklable):
             # GradScaler leaves this if we unscale. With no gradients at all, it is a plain 0.
             found_inf = vars(self).get("found_inf")
             scaling = self._loss_scale(found_inf) if isinstance(found_inf, torch.Tensor) else None
-            groups, state, view = self._take_edits(), vars(self)["state"], self._view
+            groups, state, view = self._take_edits(), self._stored("state"), self._view
             if self._groups.overshot:
                 index = min(self._groups.overshot)
                 raise ValueError(

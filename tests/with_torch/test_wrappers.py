@@ -198,3 +198,17 @@ def test_a_compiled_function_reads_the_groups_and_the_state_without_a_break(make
         assert_same(torch.compile(read, backend="eager", fullgraph=True)(), read())
     finally:
         torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", ["param_groups", "state"])
+def test_a_subclass_may_keep_an_attribute_behind_a_property(name):
+    held = property(lambda self: self.held, lambda self, value: setattr(self, "held", value))
+    results = []
+    for cls in (polyopt_torch.Adam, type("Holding", (polyopt_torch.Adam,), {name: held})):
+        param = torch.ones(3)
+        param.grad = torch.ones(3)
+        optimizer = cls([param])
+        optimizer.step()
+        optimizer.step()
+        results.append((param.tolist(), optimizer.state[param]["step"].item()))
+    assert results[0] == results[1]
