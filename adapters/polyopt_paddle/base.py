@@ -1,6 +1,5 @@
 """The step and the state dicts that `Optimizer` and the drop-ins share."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -88,7 +87,6 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     _groups: Groups
     _saves_metadata = False  # whether its state dict has the entry "polyopt"
     _is_native = False  # whether a drop-in has left its work to the native class
-    _has_hooks = False  # whether it has been given to `step_in_backward`
 
     def _attach(self, groups: Groups, static: bool | None = None) -> None:
         """Finish the construction, once Paddle's own attributes are set.
@@ -230,7 +228,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     def step(self) -> None:
         """Take one step with the parameters' gradients."""
         self._check_mode(static=False)
-        with self._stepper.lock, self._around_step(self._has_gradients):
+        with self._stepper.lock, around_step(self._stepper, self._has_gradients):
             groups = self._groups_for_step()
             try:
                 self._update(groups, list(map(gradients, self._groups.merged_params)))
@@ -240,11 +238,6 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _has_gradients(self) -> bool:
         return any(grad is not None for grad in gradients(self._groups.params))
-
-    def _around_step(self, has_gradients: Callable[[], bool]) -> Any:
-        if self._has_hooks:
-            return around_step(self._stepper, has_gradients)
-        return contextlib.nullcontext()
 
     @untraced
     @_unless_native
@@ -281,7 +274,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(self._static)
         if self._static:
             return super().apply_gradients(params_grads)
-        with self._around_step(lambda: bool(params_grads)):
+        with around_step(self._stepper, lambda: bool(params_grads)):
             try:
                 self._apply_pairs(params_grads)
             finally:

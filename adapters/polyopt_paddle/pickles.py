@@ -41,7 +41,6 @@ _INTERNAL = (
     "_sharding",
     "_static",
     "_is_native",
-    "_has_hooks",
     "_multi_precision_seen",
 )
 

@@ -118,3 +118,13 @@ def test_a_copy_that_is_made_in_static_mode_stays_dynamic():
     finally:
         paddle.disable_static()
     assert twin.state_dict().keys() == original[0].state_dict().keys()
+
+
+def test_a_shallow_copy_knows_of_a_step_in_backward():
+    model = paddle.nn.Linear(4, 3)
+    optimizer = polyopt_paddle.AdamW(parameters=model.parameters())
+    twin = copy.copy(optimizer)
+    with polyopt_paddle.step_in_backward(optimizer):
+        model(paddle.ones([1, 4])).sum().backward()
+    with pytest.raises(RuntimeError, match="already taken this step"):
+        twin.step()
