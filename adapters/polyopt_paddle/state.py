@@ -340,7 +340,12 @@ class ExposedState:
         return tensor
 
     def _encode_metadata(self, rules: Mapping[ParamState, Rule], length: int) -> NumpyArray:
-        parameters = [(live.name, rule, self.existing(live)) for live, rule in rules.items()]
+        parameters = []
+        for live, rule in rules.items():
+            state = self.existing(live)
+            if state.transposed != live.transposed:  # It can change until the first step.
+                state = replace(state, transposed=live.transposed)
+            parameters.append((live.name, rule, state))
         return codec.encode_metadata(parameters, self.stepper.evaluating, length)
 
     def is_own_metadata(self, tensor: Array | None) -> bool:

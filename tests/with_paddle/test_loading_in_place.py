@@ -440,3 +440,11 @@ def test_what_shard_optimizer_would_pass_over_is_refused():
 def test_optimizer_refuses_distributed_parameters_that_need_state():
     with pytest.raises(ValueError, match=r"distributed tensor, .* use a drop-in"):
         distributed(following(polyopt.Lion()))
+
+
+def test_an_early_state_dict_leaves_no_trace_in_the_recorded_orientation():
+    model = paddle.nn.Linear(4, 3)
+    optimizer = polyopt_paddle.Optimizer(model.parameters(), polyopt.Adam())
+    optimizer.state_dict()
+    model.to(dtype="bfloat16")
+    assert b'"transposed"' in optimizer.state_dict()["polyopt"].numpy().tobytes()
