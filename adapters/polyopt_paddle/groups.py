@@ -32,6 +32,7 @@ from polyopt_paddle.shards import Slices, is_slice
 
 T = TypeVar("T")
 Clips = list[tuple[Any, list[ParamState]]]  # each `grad_clip` object, with what it clips
+Alike = dict[tuple[Any, ...], list[ParamState]]  # a group's parameters, by their own settings
 
 
 @dataclass(slots=True)
@@ -116,6 +117,8 @@ class Groups(abc.ABC):
         self._checked_ids: list[list[int]] = []  # of the parameters that `_check_group` has seen
         self._final_precision: object = None  # the stepper's, once a step has been taken with it
 
+        self._alike: list[Alike] = []  # for each declared group
+        self._sorted_by: object = None  # what `_alike` depends on
         self._subgroups: list[Subgroup] = []
         self._merged: list[Subgroup] = []
         self._merged_at_lr: tuple[float, list[ParamGroup]] | None = None
@@ -137,12 +140,19 @@ class Groups(abc.ABC):
         """Called once all groups have been checked, and `states` is up to date."""
 
     @abc.abstractmethod
-    def _read_edits(self) -> None:
-        """Check the groups' dictionaries, and take over any options that were edited there."""
+    def _read_edits(self) -> object:
+        """Check the groups' dictionaries, and take over any options that were edited there.
+
+        Return whatever `_sort` reads of them, besides the multipliers.
+        """
 
     @abc.abstractmethod
-    def _split(self, number: int) -> Iterator[Subgroup]:
-        """Split a group by its parameters' own settings. The rules may have any learning rate."""
+    def _sort(self, number: int) -> Alike:
+        """Sort a group's parameters by their own settings."""
+
+    @abc.abstractmethod
+    def _split(self, number: int, alike: Alike) -> Iterator[Subgroup]:
+        """Make subgroups of what `_sort` returned. The rules may have any learning rate."""
 
     @abc.abstractmethod
     def _store_rules(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
@@ -286,9 +296,11 @@ class Groups(abc.ABC):
         self._snapshot, self._tensor_options = None, {}
         self._read_order()
         self._read_parameters()
-        self._read_edits()
+        self._sort_parameters(self._read_edits())
         self._subgroups = [
-            group for number in range(len(self.states)) for group in self._split(number)
+            group
+            for number, alike in enumerate(self._alike)
+            for group in self._split(number, alike)
         ]
         self._merge()
         self.version += 1
@@ -356,8 +368,19 @@ class Groups(abc.ABC):
                     raise ValueError(f"Parameter {state.name!r} is listed twice. List each once.")
             self._check_group(number, states)
         self.states, self._checked_ids, self._final_precision = grouped_states, ids, None
+        self._sorted_by = None
         vars(self).pop("by_name", None)
         self._parameters_changed()
+
+    def _sort_parameters(self, inherited: object) -> None:
+        """Sorting calls the script's functions, so an option that changes every step skips it."""
+        attrs = param_attrs(map(operator.attrgetter("param"), itertools.chain(*self.states)))
+        coefficients = [private.coefficient.get(x, x) for _, _, x in attrs if x is not None]
+        multipliers = [group.get("learning_rate") for group in self.dictionaries]
+        sorted_by = attrs, coefficients, multipliers, inherited
+        if sorted_by != self._sorted_by:
+            self._alike = list(map(self._sort, range(len(self.states))))
+            self._sorted_by = sorted_by
 
     def _merge(self) -> None:
         merged: dict[object, Subgroup] = {}

@@ -23,7 +23,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.paddle.optimizers import FLOAT32_STATE
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.groups import Groups, Subgroup, param_attrs, penalties, renumbered
+from polyopt_paddle.groups import Alike, Groups, Subgroup, param_attrs, penalties, renumbered
 
 _READ_IN_EVERY_GROUP = {"learning_rate", "weight_decay"}
 # What a step reads besides the dialect's arguments.
@@ -122,9 +122,10 @@ class NativeGroups(Groups):
             followed.append("sparse")
         check_followed(group, followed, self._dialect.name)
 
-    def _read_edits(self) -> None:
+    def _read_edits(self) -> object:
         for group in self.dictionaries:
             self._check_keys(group)
+        return list(map(self._inherited, range(len(self.states)))) if self._regularizes else None
 
     def _check_group(self, number: int, states: list[ParamState]) -> None:
         read = _READ_IN_EVERY_GROUP | private.defaults(self.optimizer).keys()
@@ -137,14 +138,14 @@ class NativeGroups(Groups):
                 stacklevel=2,
             )
 
-    def _split(self, number: int) -> Iterator[Subgroup]:
+    def _sort(self, number: int) -> Alike:
         ratio = self.setting(number, "lr_ratio")
         included = self.setting(number, "apply_decay_param_fun")
         excluded = self.setting(number, "exclude_from_weight_decay_fn")
         inherited = self._inherited(number) if self._regularizes else (0.0, None)
         states = self.states[number]
         attrs = param_attrs(state.param for state in states)
-        alike = defaultdict(list)
+        alike: Alike = defaultdict(list)
         for state, (multiplier, need_clip, regularizer) in zip(states, attrs, strict=True):
             param = state.param
             if ratio:
@@ -157,8 +158,10 @@ class NativeGroups(Groups):
                 l1, l2 = penalties(regularizer, f"parameter {param.name!r}")
             # What a parameter merely inherits stays with its group's rule, which `set` can change.
             own_l2 = None if l2 == inherited[1] else l2
-            alike[multiplier, need_clip, l1, own_l2, decays].append(state)
+            alike[multiplier, need_clip, l1, own_l2, decays or self._regularizes].append(state)
+        return alike
 
+    def _split(self, number: int, alike: Alike) -> Iterator[Subgroup]:
         for (multiplier, need_clip, l1, l2, decays), states in alike.items():
             rule = self.rule(number)
             if l2 is not None and self._regularizes:

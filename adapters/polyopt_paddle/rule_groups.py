@@ -33,7 +33,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.paddle.optimizers import own_dialect
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
-from polyopt_paddle.groups import Clips, Groups, Subgroup, param_attrs, penalties, renumbered
+from polyopt_paddle.groups import Alike, Clips, Groups, Subgroup, param_attrs, penalties, renumbered
 from polyopt_paddle.model import model_tensors
 
 _RESERVED = ("params", "rule", "sparse", "learning_rate", "grad_clip", "transposed", "state_dtype")
@@ -267,11 +267,11 @@ class RuleGroups(Groups):
             if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(state.name)):
                 self._linear.add(state)
 
-    def _split(self, number: int) -> Iterator[Subgroup]:
+    def _sort(self, number: int) -> Alike:
         group, states = self.dictionaries[number], self.states[number]
         pinned = self._preprocessings.get(number)
         attrs = param_attrs(state.param for state in states)
-        alike = defaultdict(list)
+        alike: Alike = defaultdict(list)
         for state, (multiplier, need_clip, regularizer) in zip(states, attrs, strict=True):
             if pinned:
                 multiplier, regularizer = self.lr_multiplier(number), None
@@ -279,7 +279,10 @@ class RuleGroups(Groups):
                 multiplier = group.get("learning_rate", multiplier)
             l1, l2 = penalties(regularizer, f"parameter {state.name!r}")
             alike[multiplier, need_clip, l1, l2].append(state)
+        return alike
 
+    def _split(self, number: int, alike: Alike) -> Iterator[Subgroup]:
+        group, pinned = self.dictionaries[number], self._preprocessings.get(number)
         for (multiplier, need_clip, l1, l2), states in alike.items():
             rule = self._rules[number]
             if l2 is not None and has_coupled_decay(rule):

@@ -274,3 +274,15 @@ def test_groups_rule_and_set():
         portable.step(grads)
     assert_identical(run(optimizer, params, GRADS[:10]), arrays)
     assert drift(arrays, START) > 0.1
+
+
+def test_a_changed_option_does_not_ask_again_which_parameters_decay():
+    model, asked = paddle.nn.Linear(4, 3), []
+    optimizer = polyopt_paddle.AdamW(
+        parameters=model.parameters(), apply_decay_param_fun=lambda name: asked.append(name) or True
+    )
+    model(paddle.ones([1, 4])).sum().backward()
+    for decay in (0.25, 0.5):
+        optimizer.set(weight_decay=decay)
+        optimizer.step()
+    assert asked == [model.weight.name, model.bias.name]
