@@ -1,6 +1,7 @@
 """Read a MindSpore optimizer's groups, decay filter, schedules and loss scale as `ParamGroup`s."""
 
 import abc
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -137,6 +138,12 @@ class LiveGroup(ParamGroup):
     centralize: bool
 
 
+@functools.lru_cache(maxsize=64, typed=True)
+def _preprocessing(loss_scale: float, centralize: bool) -> Preprocessing:
+    """Every group asks for one at every step, and a frozen dataclass is slow to build."""
+    return Preprocessing(loss_scale=loss_scale, centralize=centralize)
+
+
 class Groups(abc.ABC):
     """An optimizer's parameters and their groups.
 
@@ -210,9 +217,7 @@ class Groups(abc.ABC):
 
     def _preprocess(self, group: LiveGroup, rule: Any) -> tuple[Rule, Preprocessing]:
         """Return a group's rule and preprocessing. Coupled decay comes before centralization."""
-        preprocessing = Preprocessing(
-            loss_scale=self.optimizer.loss_scale, centralize=group.centralize
-        )
+        preprocessing = _preprocessing(self.optimizer.loss_scale, group.centralize)
         if group.centralize and has_coupled_decay(rule) and rule.weight_decay:
             preprocessing = replace(preprocessing, l2=rule.weight_decay)
             rule = with_options(rule, {"weight_decay": 0.0})
@@ -386,11 +391,13 @@ class NativeGroups(Groups):
         arguments |= self._changed[index]
         if exempt:
             arguments["weight_decay"] = 0.0
-        last = self._last_rules.get(key)
-        if last is None or last[0] != arguments:
-            last = arguments, self._dialect.to_rule(arguments | {"learning_rate": 1.0})
-            self._last_rules[key] = last
-        return last[1] if arguments.get("relative_step") else with_options(last[1], {"lr": lr})
+        last_arguments, rule = self._last_rules.get(key, (None, None))
+        if rule is None or last_arguments != arguments:
+            rule = self._dialect.to_rule(arguments | {"learning_rate": 1.0})
+        if rule.lr != lr and not arguments.get("relative_step"):
+            rule = with_options(rule, {"lr": lr})
+        self._last_rules[key] = arguments, rule
+        return rule
 
     def _is_lazy(self, index: int) -> bool:
         return self._dialect.lazy or bool(getattr(self.optimizer, "use_lazy", False))

@@ -6,6 +6,7 @@ gives them new memory, so their addresses are compared before every step.
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -171,6 +172,7 @@ class Binding:
             )
         self.layouts, self._dtypes = layouts, dtypes(self._weights)
         self._rules = [without_lr(group.rule) for group in groups]
+        self._rules_with_lr = [group.rule for group in groups]
         for state in layouts:
             self.stepper.follow_cast(state)
         self.is_compact = any(state.precision.is_compact for state in layouts)
@@ -219,12 +221,15 @@ class Binding:
 
     def follow(self, groups: Sequence[LiveGroup]) -> None:
         """Bind again if the model was cast, or if an option changed which state a rule keeps."""
-        rules = [without_lr(group.rule) for group in groups]
         was_cast = dtypes(self._weights) != self._dtypes
+        with_lr = [group.rule for group in groups]
+        if not was_cast and all(map(operator.is_, with_lr, self._rules_with_lr)):
+            return
+        rules = list(map(without_lr, with_lr))
         if was_cast or (rules != self._rules and not self._keeps_layouts(groups)):
             self.bind(groups)
             self.watch()
-        self._rules = rules
+        self._rules, self._rules_with_lr = rules, with_lr
 
     def _keeps_layouts(self, groups: Sequence[LiveGroup]) -> bool:
         for group in groups:

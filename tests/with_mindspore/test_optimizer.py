@@ -1,5 +1,6 @@
 """`Optimizer` in PyNative mode: rules, groups, learning rates, and odd tensors."""
 
+import collections
 import dataclasses
 import sys
 
@@ -26,6 +27,7 @@ import onnx_cases
 import polyopt
 import polyopt_mindspore
 import problems
+from polyopt.adapter import Preprocessing, with_options
 from polyopt.model.layout import NUMPY
 from polyopt.model.namespace import SUBSET
 from polyopt_mindspore import Optimizer
@@ -268,3 +270,25 @@ def test_a_steady_step_runs_in_few_modules(make):
         sys.setprofile(None)
     ours = {name for name in modules if name.startswith(("polyopt_mindspore", "polyopt.adapter"))}
     assert 0 < len(ours) <= 4, ours
+
+
+def _calls_in_a_steady_step(make, count):
+    """Count the calls of each Python function, for an optimizer with `count` groups."""
+    arrays = [np.ones(3, np.float32)] * count
+    groups = [{"params": [x], "lr": 0.1 / (at + 1)} for at, x in enumerate(parameters(arrays))]
+    optimizer, grads, calls = make(groups), tensors(arrays), collections.Counter()
+    for _ in range(3):
+        optimizer(grads)
+    sys.setprofile(lambda frame, event, _: calls.update([frame.f_code] * (event == "call")))
+    try:
+        optimizer(grads)
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize("make", [polyopt_mindspore.Adam, polyopt_mindspore.AdamWeightDecay])
+def test_a_steady_step_builds_no_rule_and_no_preprocessing(make):
+    calls = _calls_in_a_steady_step(make, 8)
+    assert not calls[with_options.__code__]
+    assert not calls[Preprocessing.__init__.__code__]
