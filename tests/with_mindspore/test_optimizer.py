@@ -27,7 +27,7 @@ import onnx_cases
 import polyopt
 import polyopt_mindspore
 import problems
-from polyopt.adapter import Preprocessing, with_options
+from polyopt.adapter import ParamState, Preprocessing, with_options
 from polyopt.model.layout import NUMPY
 from polyopt.model.namespace import SUBSET
 from polyopt_mindspore import Optimizer
@@ -292,3 +292,11 @@ def test_a_steady_step_builds_no_rule_and_no_preprocessing(make):
     calls = _calls_in_a_steady_step(make, 8)
     assert not calls[with_options.__code__]
     assert not calls[Preprocessing.__init__.__code__]
+
+
+def test_recording_scalar_state_builds_no_state_for_each_parameter():
+    def make(groups):
+        return Optimizer(groups, polyopt.NAdam())
+
+    few, many = (_calls_in_a_steady_step(make, count) for count in (2, 8))
+    assert few[ParamState.__init__.__code__] == many[ParamState.__init__.__code__]

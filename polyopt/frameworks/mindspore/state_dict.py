@@ -5,7 +5,7 @@ that all parameters share, such as `global_step` and Adam's beta powers.
 """
 
 import json
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -169,23 +169,21 @@ def encode_metadata(
         own_lrs: The learning rates that no Parameter holds.
         precisions: A precision and a random stream to record in place of a parameter's own.
     """
-    described = []
-    for state, rule in rules.items():
-        step, scalars = state.step - position, state.scalars
-        if state in own_lrs:
-            scalars = scalars | {OWN_LR: own_lrs[state]}
-        if state in skipped:
-            step, scalars = state.step, scalars | {SKIPPED: 1}
-        precision, stream = precisions.get(state) or (state.precision, state.stream)
-        progress = ParamState(
-            transposed=state.transposed,
-            step=step,
-            scalars=scalars,
-            precision=precision,
-            stream=stream,
-        )
-        described.append((state.name, rule, progress))
-    text = write_metadata(described, evaluating).encode()
+
+    def rows() -> Iterator[tuple[str, Rule, ParamState]]:
+        # Scalar state brings this here at every step, so one object serves each row in turn.
+        row = ParamState()
+        for state, rule in rules.items():
+            row.step, row.scalars = state.step - position, state.scalars
+            if state in own_lrs:
+                row.scalars = row.scalars | {OWN_LR: own_lrs[state]}
+            if state in skipped:
+                row.step, row.scalars = state.step, row.scalars | {SKIPPED: 1}
+            row.precision, row.stream = precisions.get(state) or (state.precision, state.stream)
+            row.transposed = state.transposed
+            yield state.name, rule, row
+
+    text = write_metadata(rows(), evaluating).encode()
     return np.frombuffer(text.ljust(size), np.uint8)
 
 
