@@ -96,7 +96,8 @@ def under_pipelining(make):
 def under_zero(make, stage):
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would compile an extension.
+    # It would compile an extension, and wait for ever on the lock of an interrupted build.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     expected, model = flat(alone(make)), network()
     config = {
         "train_micro_batch_size_per_gpu": len(X),
