@@ -1,7 +1,7 @@
 """The values that a tree may hold beside Python's own and NumPy's arrays."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +48,20 @@ class Deferred:
                 f"was computed as {array.dtype} {array.shape}."
             )
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
+
+
+class Joined(Deferred):
+    """An array whose elements, in C order, are those of several vectors. A writer joins none."""
+
+    def __init__(self, shape: Iterable[int], dtype: Any, parts: Sequence[NumpyArray]) -> None:
+        lengths = tuple(shape)
+        super().__init__(
+            lengths, dtype, lambda: np.concatenate([np.empty(0, dtype), *parts]).reshape(lengths)
+        )
+        self.parts = parts
+
+    def reshape(self, *shape: Any) -> "Joined":
+        return Joined(super().reshape(*shape).shape, self.dtype, self.parts)
 
 
 class Named(NamedTuple):

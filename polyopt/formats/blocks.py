@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from polyopt.errors import CheckpointError
-from polyopt.formats.arrays import Deferred
+from polyopt.formats.arrays import Deferred, Joined
 from polyopt.formats.mapped_files import MAPS
 from polyopt.model.arrays import NumpyArray, dtype_name
 
@@ -43,6 +43,10 @@ def _contiguous_runs(array: NumpyArray) -> Iterator[NumpyArray]:
 
 def blocks(tensor: Tensor, progress: Progress | None = None) -> Iterator[memoryview]:
     """Yield little-endian bytes, and report each block once its consumer is done with it."""
+    if isinstance(tensor, Joined):
+        for part in tensor.parts:
+            yield from blocks(part, progress)
+        return
     array = np.asarray(tensor)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))

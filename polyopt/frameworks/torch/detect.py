@@ -93,8 +93,9 @@ def candidates(tree: Any) -> list[NativeClass]:
     return fitting if marks - _COMMONPLACE else []
 
 
-def _identify(tree: Any, context: ReadContext) -> NativeClass:
-    fitting = [context.stated] if context.stated else candidates(tree)
+def _identify(tree: Any, by_trainer: NativeClass | None, context: ReadContext) -> NativeClass:
+    known = context.stated or by_trainer
+    fitting = [known] if known else candidates(tree)
     if len(fitting) != 1:
         groups, entries = saved_parts(tree)
         keys = sorted(map(str, set().union(*groups, *entries.values()) - BOOKKEEPING))
@@ -250,7 +251,7 @@ def _with_evidence(
 
 
 def _optimizer(
-    tree: Any, first: int, context: ReadContext
+    tree: Any, first: int, by_trainer: NativeClass | None, context: ReadContext
 ) -> tuple[OptimizerState, dict[int, StoredGroup]]:
     """`first` is the number of its first group among those of all optimizers."""
     saved = {n: each for n, each in enumerate(saved_parts(tree)[0], first) if each["params"]}
@@ -259,7 +260,7 @@ def _optimizer(
     check_is_adam(*saved_parts(tree))
     metadata = map(metadata_of, saved.values())
     ours = not context.stated and all(each and each.rules for each in metadata)
-    native = None if ours else _identify(tree, context)
+    native = None if ours else _identify(tree, by_trainer, context)
     groups = {n: _group(n, each, native, context) for n, each in saved.items()}
     return OptimizerState("torch", native, list(groups.values()), None), groups
 
@@ -357,7 +358,7 @@ def describe(
     trees, optimizers = contents.optimizers, []
     groups, saved = dict[int, StoredGroup](), list[dict[str, Any]]()
     for tree in trees:
-        optimizer, own = _optimizer(tree, len(saved), context)
+        optimizer, own = _optimizer(tree, len(saved), contents.trainer.native, context)
         optimizers.append(optimizer)
         groups, saved = groups | own, saved + saved_parts(tree)[0]
     owners = iter(_owners(contents, groups, weights, context))

@@ -106,6 +106,14 @@ def _collected(dialect: Dialect, **more: Any) -> Library:
     return Library(dialect, **options)
 
 
+def _of_deepspeed(
+    name: str, rule: type[Rule], arguments: Any, *entries: Entry, **more: Any
+) -> Library:
+    """Its fused and its CPU class save the same state. Only DeepSpeed's folders tell of them."""
+    dialect = _class(f"deepspeed.{name}", rule, arguments, *entries, avoided="it must be compiled")
+    return Library(dialect, marks=None, **more)
+
+
 _DECOUPLED = {"weight_decouple": "decoupled_weight_decay"}
 _ALL = (
     Library(
@@ -121,6 +129,30 @@ _ALL = (
         only={"alpha": 0.0},
         idle=bitsandbytes.MARKS,
         unsaved={"percentile_clipping": 100, "skip_zeros": False},
+    ),
+    _of_deepspeed(
+        "Adam",
+        rules.Adam,
+        _ADAM | same("bias_correction") | {"adam_w_mode": "decoupled_weight_decay"},
+        *_MOMENTS,
+        only={"maximize": False},
+        idle=("amsgrad", "decoupled_weight_decay"),
+    ),
+    _of_deepspeed(
+        "Lion",
+        rules.Lion,
+        same("betas"),
+        _STEP,
+        _AVERAGE,
+        lost="The step that DeepSpeed's Lion takes where the gradient and the momentum are zero.",
+    ),
+    _of_deepspeed(
+        "Adagrad",
+        rules.Adagrad,
+        same("eps"),
+        _STEP,
+        Stored("exp_avg_sq", "square_sum"),
+        idle=("amsgrad",),
     ),
     Library(
         _class("lion_pytorch.Lion", rules.Lion, same("betas"), _AVERAGE),

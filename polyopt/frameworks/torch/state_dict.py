@@ -305,7 +305,8 @@ def read_state(
             param_state.take(read)
             state[param_state.label] = {key: value for key, value in found.items() if key in used}
     context.reject_unknown("state", unknown)
-    if any(isinstance(x, Deferred) for each in state.values() for x in each.values()) and library:
+    is_decoded = any(isinstance(x, Deferred) for each in state.values() for x in each.values())
+    if is_decoded and library and library.dialect.quantizes:
         context.findings.notes.append(
             f"The 8-bit state of {optimizer.native} is upcast to float32. state_dtype='int8' keeps "
             "it as small."
