@@ -24,6 +24,7 @@ from polyopt.conversion.assembly import Provenance, assemble, detach
 from polyopt.conversion.report import inherit
 from polyopt.conversion.training import add_training_settings, with_stated_schedule
 from polyopt.errors import CheckpointError, listing
+from polyopt.formats.arrays import Deferred
 from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import needing_memory
 from polyopt.frameworks.catalogue import CLASSES, USUAL
@@ -146,7 +147,7 @@ def _note_step(optimizer: OptimizerState, contents: RunContents, context: ReadCo
 
 def _check_master(param_state: StoredParam, mixed_steps: bool) -> None:
     master, weight = param_state.master, param_state.param.array
-    if not isinstance(master, np.ndarray):
+    if not isinstance(master, np.ndarray | Deferred):
         return
     if master.shape != weight.shape or master.dtype != np.float32:
         raise CheckpointError(
@@ -154,7 +155,8 @@ def _check_master(param_state: StoredParam, mixed_steps: bool) -> None:
             f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
         )
     # Some kernels truncate where others round, so a last digit may differ.
-    close = np.isclose(master, weight.astype(np.float32), rtol=2**-7, atol=2**-24, equal_nan=True)
+    upcast = np.asarray(weight, np.float32)
+    close = np.isclose(np.asarray(master), upcast, rtol=2**-7, atol=2**-24, equal_nan=True)
     if not (close.all() or mixed_steps):
         raise different_steps(f"{param_state.name!r} is not its master copy, rounded")
 

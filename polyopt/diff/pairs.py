@@ -56,7 +56,8 @@ class TensorPair:
         return sampled_shape(shape) if self.sampled else shape
 
     def weights(self, runs: Sequence[Checkpoint]) -> tuple[NumpyArray, NumpyArray]:
-        return runs[0].weights[self.names[0]], runs[1].weights[self.names[1]]
+        a, b = runs[0].weights[self.names[0]], runs[1].weights[self.names[1]]
+        return np.asarray(a), np.asarray(b)
 
     def states(self, runs: Sequence[Checkpoint]) -> tuple[ParamState | None, ParamState | None]:
         return runs[0].state.get(self.names[0]), runs[1].state.get(self.names[1])

@@ -62,11 +62,11 @@ def blocks(tensor: Tensor, progress: Progress | None = None) -> Iterator[memoryv
                 progress(len(block))
 
 
-def same_values(one: NumpyArray, other: NumpyArray) -> bool:
+def same_values(one: Tensor, other: Tensor) -> bool:
     """Compare two arrays' bits, a block at a time."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
-    flat = one.reshape(-1), other.reshape(-1)
+    flat = np.asarray(one).reshape(-1), np.asarray(other).reshape(-1)
     return all(x == y for x, y in zip(*(map(bytes, blocks(each)) for each in flat), strict=True))
 
 

@@ -1,12 +1,15 @@
 """Tensors that several processes saved in pieces, put together again."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from polyopt.formats.blocks import blocks
-from polyopt.formats.mapped_files import array_over, joined
+from polyopt.formats.arrays import Deferred, Joined
+from polyopt.formats.blocks import Tensor, blocks
+from polyopt.formats.mapped_files import MAPS, array_over, joined
 from polyopt.formats.refusals import damaged, quoted
 from polyopt.model.arrays import NumpyArray, Shape
 
@@ -25,25 +28,54 @@ def _check(name: str, shape: Shape, pieces: Sequence[Piece]) -> None:
         raise damaged(f"the pieces of {quoted(name)} have no common type")
 
 
-def _assembled(name: str, shape: Shape, pieces: Sequence[Piece]) -> Iterator[memoryview]:
-    whole, covered = np.empty(shape, pieces[0][1].dtype), np.zeros(shape, bool)
+def _check_overlap(name: str, shape: Shape, pieces: Sequence[Piece]) -> None:
+    """Mark the cells of the grid that the pieces' edges form, which is far smaller than they."""
+    boxes = [
+        [(at, at + n) for at, n in zip(offsets, array.shape, strict=True)]
+        for offsets, array in pieces
+    ]
+    edges = [sorted({end for box in boxes for end in box[axis]}) for axis in range(len(shape))]
+    covered = np.zeros([len(each) - 1 for each in edges], bool)
+    for box in boxes:
+        cells = tuple(
+            slice(bisect_left(each, start), bisect_left(each, stop))
+            for each, (start, stop) in zip(edges, box, strict=True)
+        )
+        if covered[cells].any():
+            raise damaged(f"the pieces of {quoted(name)} overlap")
+        covered[cells] = True
+
+
+def _assembled(shape: Shape, pieces: Sequence[Piece]) -> NumpyArray:
+    whole = np.empty(shape, pieces[0][1].dtype)
     for offsets, array in pieces:
         region = tuple(slice(at, at + n) for at, n in zip(offsets, array.shape, strict=True))
-        whole[region], covered[region] = array, True
-    if not covered.all():
-        raise damaged(f"the pieces of {quoted(name)} overlap")
-    yield from blocks(whole)
+        whole[region] = array
+        MAPS.passed(array.nbytes)
+    return whole
+
+
+def lazily_joined(name: str, shape: Shape, pieces: Sequence[Piece]) -> Tensor:
+    """Check that the pieces fill a tensor exactly, and return it without copying them yet."""
+    _check(name, shape, pieces)
+    for _, array in pieces:
+        if array.shape == shape:
+            return array
+    _check_overlap(name, shape, pieces)
+    rows = [array for _, array in sorted(pieces, key=lambda piece: piece[0])]
+    if all(each.shape[1:] == shape[1:] and each.flags.c_contiguous for each in rows):
+        return Joined(shape, rows[0].dtype, [each.reshape(-1) for each in rows])
+    return Deferred(shape, rows[0].dtype, partial(_assembled, shape, pieces))
 
 
 def put_together(tensors: Mapping[str, tuple[Shape, Sequence[Piece]]]) -> dict[str, NumpyArray]:
-    """Given each tensor's shape and pieces, return it. Only one is in memory at a time."""
-    for name, each in tensors.items():
-        _check(name, *each)
-    values = {name: pieces[0][1] for name, (_, pieces) in tensors.items()}
-    split = {k: _assembled(k, *x) for k, x in tensors.items() if values[k].shape != x[0]}
-    for name, whole in joined(split).items():
-        values[name] = array_over(whole, values[name].dtype, tensors[name][0])
-    return values
+    """Given each tensor's shape and pieces, return it as an array over a temporary file."""
+    values = {name: lazily_joined(name, *each) for name, each in tensors.items()}
+    split = joined({name: blocks(x) for name, x in values.items() if isinstance(x, Deferred)})
+    return {
+        name: array_over(split[name], x.dtype, x.shape) if isinstance(x, Deferred) else x
+        for name, x in values.items()
+    }
 
 
 def side_by_side(arrays: Sequence[NumpyArray], axis: int) -> tuple[Shape, list[Piece]]:

@@ -14,7 +14,7 @@ from polyopt.checkpoint.findings import Setting
 from polyopt.checkpoint.info import Scaler, Training
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.arrays import Named, PickledModel
+from polyopt.formats.arrays import Deferred, Named, PickledModel
 from polyopt.formats.refusals import RESAVE
 from polyopt.formats.schema import validated
 from polyopt.frameworks.load_options import ReadContext
@@ -36,6 +36,7 @@ _OF_SCHEDULERS = {"_last_lr", "base_lrs", "last_lr", "num_bad_epochs"}
 _EXTRA_STATE = "_extra_state"  # what a layer adds to a state dict besides tensors
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
 _WRAPPED = re.compile(r"(.*\.)?(base|inner|wrapped)(_optim\w*)?")
+_TENSORS = (np.ndarray, Deferred, Named)
 _DEEPEST = 4  # how far down a state dict is looked for
 
 
@@ -142,12 +143,12 @@ def _left_over(found: Found, taken: Sequence[Found], model: Found | None) -> Ite
         yield found
     elif is_model or all(each.value is not found.value for each in inside):
         for child in _children(found):
-            if not (is_model and isinstance(child.value, np.ndarray | Named)):
+            if not (is_model and isinstance(child.value, _TENSORS)):
                 yield from _left_over(child, inside, model)
 
 
 def _has_tensors(found: Found) -> bool:
-    return isinstance(found.value, np.ndarray | Named) or any(map(_has_tensors, _children(found)))
+    return isinstance(found.value, _TENSORS) or any(map(_has_tensors, _children(found)))
 
 
 def _check_same_step(weights: Found, optimizer: Found, trees: Mapping[Path, Any]) -> None:

@@ -45,7 +45,7 @@ class Derivation(NamedTuple):
         if self.lineage:
             made = np.asarray(made_from(self.lineage, dict(zip(self.names, arrays, strict=True))))
             return (made.T if self.transposed else made).reshape(self.shape)
-        whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        whole = np.concatenate(arrays) if len(arrays) > 1 else np.asarray(arrays[0])
         part = np.split(whole, self.part[1])[self.part[0]] if self.part[1] > 1 else whole
         return (part.T if self.transposed else part).reshape(self.shape)
 

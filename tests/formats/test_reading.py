@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from format_samples import describe, plain_arrays, values
 
-from polyopt.formats.arrays import Foreign
+from polyopt.formats.arrays import Deferred, Foreign
 from polyopt.frameworks.files import read, write
 
 WHOLE = [*(f"protocol{n}.pt" for n in (2, 3, 4, 5)), "legacy.pt", "cuda.pt", "misnamed.safetensors"]
@@ -78,7 +78,7 @@ def test_distributed_folder(torch_side):
     kind, tree, _ = read(torch_side.folder / "distributed")
     assert kind == "distributed"
     assert describe(tree) == torch_side.report["distributed"]
-    assert all(map(is_mapped, tree["model"].values()))
+    assert all(isinstance(x, Deferred) or is_mapped(x) for x in tree["model"].values())
 
 
 def test_safetensors(torch_side):

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from polyopt.formats.mapped_files import checked_shape, map_file, shard_path
 from polyopt.formats.pickle_parser import Call, is_key, parse
-from polyopt.formats.pieces import Piece, put_together
+from polyopt.formats.pieces import Piece, lazily_joined
 from polyopt.formats.refusals import (
     MAX_HEADER_BYTES,
     MAX_NESTING,
@@ -166,16 +166,13 @@ def read(folder: Path) -> dict[Any, Any]:
     check_limit(len(entries), MAX_TENSORS, "tensors")
     shards = _Shards(folder, metadata.storage_data)
     values: dict[str, Any] = {}
-    tensors, declared = {}, 0
+    declared = 0
     for name, entry in entries.items():
         if entry.chunks is None:
             values[name] = shards.load(name, None)
             continue
-        values[name], tensors[name] = (
-            None,
-            (checked_shape(entry.size), _pieces(name, entry, shards)),
-        )
-        declared += sum(array.nbytes for _, array in tensors[name][1])
+        pieces = _pieces(name, entry, shards)
+        declared += sum(array.nbytes for _, array in pieces)
         shards.check_declared(declared)
-    values |= put_together(tensors)
+        values[name] = lazily_joined(name, checked_shape(entry.size), pieces)
     return _nested(values, metadata.planner_data or {})

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyopt.errors import CheckpointError
+from polyopt.formats.arrays import Deferred
 from polyopt.formats.refusals import quoted
 from polyopt.formats.schema import FieldError, validated
 from polyopt.frameworks.metadata import KEY, read_metadata
@@ -25,7 +26,7 @@ def _options_by_parameter(tree: Mapping[Any, Any]) -> dict[str, dict[str, Any]]:
             name, _, option = key.removeprefix(_GROUPS).rpartition(".")
             found.setdefault(name, {})[option] = value
     values = (value for options in found.values() for value in options.values())
-    if "" in found or all(isinstance(each, np.ndarray) for each in values):
+    if "" in found or all(isinstance(each, np.ndarray | Deferred) for each in values):
         return {}
     return {} if any("params" in options for options in found.values()) else found
 

@@ -254,9 +254,9 @@ def _describe_model(
             for k, x in contents.weights.items()
             if k.endswith(("classifier.weight", "score.weight"))
         ]
-        if heads and len(contents.config.get("id2label") or "01") != len(heads[0]):
+        if heads and len(contents.config.get("id2label") or "01") != heads[0].shape[0]:
             contents.config |= {
-                "id2label": {str(at): f"LABEL_{at}" for at in range(len(heads[0]))},
+                "id2label": {str(at): f"LABEL_{at}" for at in range(heads[0].shape[0])},
                 "label2id": None,
             }
     else:
