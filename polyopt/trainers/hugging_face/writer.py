@@ -56,6 +56,7 @@ _SCALER_DEFAULTS = {
     "_growth_tracker": 0,
 }
 # The Trainer saves a callback's state only over an entry that is there.
+_BATCH_SIZE = 8  # The Trainer's default. It cannot resume from a state without one.
 _CALLBACKS: dict[str, Any] = {
     x: {"args": {}, "attributes": {}} for x in ("TrainerControl", "EarlyStoppingCallback")
 }
@@ -219,7 +220,7 @@ class Transformers(TrainerDestination):
             "optimizer.pt": File(kind, state),
             "scheduler.pt": File(kind, scheduler),
             arguments.TRAINER_STATE: File(
-                JSON, progress | {"train_batch_size": checkpoint.training.batch_size}
+                JSON, progress | {"train_batch_size": checkpoint.training.batch_size or _BATCH_SIZE}
             ),
             arguments.ARGUMENTS_JSON: File(JSON, given),
         }
