@@ -8,7 +8,7 @@ BASE ?= HEAD
 # Two suites run at once, so idle threads must not spin.
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q \
 	--require-all $(QUICK)
-TRAINERS := paddlenlp paddleformers mindformers timm
+TRAINERS := paddlenlp paddleformers mindformers timm verl torchtitan
 # The suites start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -109,7 +109,8 @@ def add_training_settings(
         contents.training, **{k: x for k, x in given.items() if x is not None}
     )
     if optimizer.max_grad_norm:
-        context.findings.settings.append(Setting("max_grad_norm", optimizer.max_grad_norm, "read"))
+        origin = contents.trainer.limit_origin
+        context.findings.settings.append(Setting("max_grad_norm", optimizer.max_grad_norm, origin))
 
 
 def with_stated_schedule(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:

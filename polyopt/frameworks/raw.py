@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyopt.checkpoint.findings import SettingOrigin
 from polyopt.checkpoint.info import Fusion, Layer, Lora, Scaler, Training
 from polyopt.checkpoint.weights import Weight, unwrapped
 from polyopt.errors import CheckpointError
@@ -36,6 +37,7 @@ class TrainerFacts:
     native: NativeClass | None = None  # the class that it builds
     arguments: dict[str, Any] = field(default_factory=dict)  # of that class
     max_grad_norm: float | None = None
+    limit_origin: SettingOrigin = "read"  # how `max_grad_norm` is known
     strict_step: bool = False  # `training.step` counts this optimizer's steps, and nothing else.
 
     # Which parameters are in which group

@@ -2,7 +2,7 @@
 
 from polyopt.frameworks import mindspore, paddle, torch
 from polyopt.frameworks.interface import Framework
-from polyopt.trainers import accelerate, lightning, mmengine, timm
+from polyopt.trainers import accelerate, fsdp, lightning, mmengine, timm, torchtitan, verl
 from polyopt.trainers.destination import Destination
 from polyopt.trainers.hugging_face import reader as hugging_face
 from polyopt.trainers.hugging_face.writer import Transformers
@@ -17,7 +17,18 @@ from polyopt.trainers.paddlenlp.writer import PaddleNLP
 # of these the ones with the rarest names.
 READERS: list[Reader] = [
     each.read
-    for each in (mindformers, paddlenlp, accelerate, hugging_face, lightning, timm, mmengine)
+    for each in (
+        mindformers,
+        paddlenlp,
+        verl,
+        fsdp,
+        accelerate,
+        hugging_face,
+        torchtitan,
+        lightning,
+        timm,
+        mmengine,
+    )
 ]
 WRITERS: dict[str, tuple[Framework, type[Destination]]] = {
     hugging_face.NAME: (torch.FRAMEWORK, Transformers),

@@ -33,6 +33,8 @@ class Inputs:
     def __init__(self, paths: Sequence[Path], options: LoadOptions, default: Framework) -> None:
         self.paths, self.options, self._default = paths, options, default
         self._stated = find_class(options["optimizer"]) if "optimizer" in options else None
+        # A reader that joins all ranks' files leaves the result here, under the first one's path.
+        self.joined: dict[Path, FileContents] = {}
 
     @cached_property
     def named(self) -> dict[str, Path]:
@@ -65,7 +67,7 @@ class Inputs:
 
     @cached_property
     def contents(self) -> dict[Path, FileContents]:
-        return {file: read(file) for file in self.checkpoint_files}
+        return {file: self.joined.get(file) or read(file) for file in self.checkpoint_files}
 
     def only_tree(self) -> tuple[Path, Any]:
         """Return the first file, and its dictionary if the run has no other file, or else {}."""

@@ -35,6 +35,7 @@ class Archive(NamedTuple):
     program: Program
     records: dict[str, memoryview]  # The bytes of each storage, by its key.
     size: int
+    name: str = ""  # torch names a zip archive after the file, as it was called when it was saved.
 
     def tree(self) -> Any:
         return TorchTree(self.records, self.size).build(self.program.root)
@@ -111,7 +112,8 @@ def open_zip(data: memoryview) -> Archive:
     if bytes(records.get("byteorder", b"")) == b"big":
         raise _big_endian()
     storages = {name[5:]: record for name, record in records.items() if name.startswith("data/")}
-    return Archive(parse(records["data.pkl"]), storages, len(data))
+    name = entries["data.pkl"].filename.partition("/")[0]
+    return Archive(parse(records["data.pkl"]), storages, len(data), name)
 
 
 def open_legacy(data: memoryview) -> Archive:

@@ -45,7 +45,7 @@ _WRAPPERS = frozenset(
     for name in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
 )
 _SPARSE = _REBUILD + "sparse_tensor"
-_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
+SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 
 
 class Storage(NamedTuple):
@@ -174,11 +174,11 @@ class TorchTree(TreeBuilder):
         match call.args:
             case (tensor, *_) if call.name in _WRAPPERS:
                 return self.build(tensor)
-            case (Global(function), _, tuple() as args, _) if call.name == _SUBCLASS:
+            case (Global(function), _, tuple() as args, _) if call.name == SUBCLASS:
                 return self.build(Call(function, args))
             case (Call() as layout, tuple() as parts) if call.name == _SPARSE:
                 return self._sparse(layout, parts)
-        if call.name in (*_WRAPPERS, _SUBCLASS, _SPARSE):
+        if call.name in (*_WRAPPERS, SUBCLASS, _SPARSE):
             raise damaged("a tensor is incomplete")
         if call.name.startswith(_REBUILD):
             raise unread_tensor(call.name.removeprefix(_REBUILD))
