@@ -5,7 +5,6 @@ torch's own optimizers treat it. A DTensor appears whole, as if on a device of i
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -56,34 +55,21 @@ def is_on_cuda(tensor: Tensor) -> bool:
     return tensor.device.type == "cuda"
 
 
-@dataclasses.dataclass(unsafe_hash=True)
-class GroupPeers:
-    """The ranks of a process group."""
-
-    group: Any
-    rank: int
-    count: int
-
-    @classmethod
-    def along(cls, tensor: Any, dim: int) -> "GroupPeers":
-        group = tensor.device_mesh.get_group(dim)
-        return cls(group, group.rank(), group.size())
-
-    def add_up(self, tensor: Tensor) -> None:
-        torch.distributed.all_reduce(tensor, group=self.group)
-
-
-def _blocks_beside(shape: Shape, dtype: torch.dtype, like: Any) -> Tensor:
-    """Allocate int8 state that is divided as its parameter is, if that is by whole rows."""
+def _empty_beside(shape: Shape, dtype: torch.dtype, like: Any) -> Tensor:
+    """Allocate a DTensor's state of another shape. Matrices and int8 blocks are sharded too."""
     dtensor = torch.distributed.tensor
-    by_rows = len(shape) == 3 and all(
-        x.is_replicate() or x == dtensor.Shard(0) for x in like.placements
-    )
-    placements = like.placements if by_rows else None
-    empty: Tensor = dtensor.empty(
-        shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements
-    )
-    return empty
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    # Blocks that lie in rows are cut as the rows and the columns of their parameter are.
+    in_rows = len(shape) == 3 and _described(dtype)[0] in CODES
+    placements: list[Any] = []
+    for each in like.placements:
+        if each.is_replicate() or each.is_partial() or len(long) < 2:
+            placements.append(dtensor.Replicate())
+        else:
+            placements.append(each if in_rows and each.dim < 2 else dtensor.Shard(long[0]))
+    empty = dtensor.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
+    on_device: Tensor = empty.to(like.device)  # Under CPU offload, that is not the mesh's.
+    return on_device
 
 
 def _distinct(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -143,9 +129,6 @@ class TorchBackend(Backend):
     def for_rule(self, tensor: Tensor) -> Tensor:
         return as_standard(tensor)
 
-    def gathered(self, tensor: Any) -> Any:
-        return tensor.full_tensor() if is_distributed(tensor) else tensor
-
     def spec(self, tensor: Tensor) -> Spec:
         name, axes, _ = _described(tensor.dtype)
         return Spec((*tensor.shape, *axes), name)
@@ -196,11 +179,16 @@ class TorchBackend(Backend):
         if like.is_complex() and shape[-1:] == (2,):
             shape, dtype = shape[:-1], dtype.to_complex()
         with torch.inference_mode(False):  # State outlives the mode in which it was made.
-            if spec.dtype in CODES and is_distributed(like):
-                return _blocks_beside(shape, dtype, like)
             if shape == like.shape and spec.dtype not in CODES:
                 return torch.empty_like(like, dtype=dtype)
-            return beside(torch.empty(shape, dtype=dtype, device=like.device), like)
+            if is_distributed(like):
+                return _empty_beside(shape, dtype, like)
+            return torch.empty(shape, dtype=dtype, device=like.device)
+
+    def carve(self, buffer: Tensor, start: int, spec: Spec) -> Tensor:
+        dtype = getattr(torch, spec.dtype)
+        stop = start + math.prod(spec.shape) * dtype.itemsize
+        return buffer[start:stop].view(dtype).view(spec.shape)
 
     def assign(self, target: Any, value: Any) -> None:
         target, value = target.detach(), value.detach()
@@ -250,13 +238,6 @@ class TorchBackend(Backend):
     def is_plain(self, tensor: Tensor) -> bool:
         wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         return not (wraps or tensor.is_conj()) and tensor.layout is torch.strided
-
-    def local(self, tensors: Sequence[Any]) -> Sequence[Tensor]:
-        return [each.to_local() if is_distributed(each) else each for each in tensors]
-
-    def peers(self, tensor: Any) -> tuple[GroupPeers, ...]:
-        placements = enumerate(tensor.placements if is_distributed(tensor) else ())
-        return tuple(GroupPeers.along(tensor, at) for at, p in placements if not p.is_replicate())
 
     def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         dtype = getattr(torch, working_dtype(self.spec(tensors[0]).dtype))

@@ -6,7 +6,9 @@ code of the adapter than that and the backend's.
 """
 
 import abc
+import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +28,7 @@ from polyopt.adapter import (
     Work,
     around_step,
     check_followed,
+    has_two_sets_of_weights,
     skipping_zeros,
     state_starts_from_lr,
     traits,
@@ -34,6 +37,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
+from polyopt_torch.flat import FLAT_BUFFERS, needs_pieces
 from polyopt_torch.groups import (
     GivenGroups,
     GroupDict,
@@ -44,7 +48,6 @@ from polyopt_torch.groups import (
     lr_tensor_of,
     within_range,
 )
-from polyopt_torch.namespace import is_distributed
 from polyopt_torch.parts import Parts
 from polyopt_torch.pickles import Picklable
 from polyopt_torch.shards import Shards
@@ -140,6 +143,21 @@ class BaseOptimizer(Controls, Picklable):
     def _parts(self) -> Parts:
         return Parts()
 
+    @property
+    def process_group(self) -> Any:
+        """The ranks whose parameters together are the model, where no engine shows that."""
+        return self._unwrapped()._parts.process_group
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise TypeError(
+                f"process_group must be a ProcessGroup that this rank is in, or None, not "
+                f"{group!r}. Pass what torch.distributed.new_group returned, or group.WORLD."
+            )
+        parts = self._unwrapped()._parts
+        parts.process_group, parts.needs_check = group, True
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._unwrapped()._parts.add(self.param_groups[-1]["params"])
@@ -223,10 +241,15 @@ class BaseOptimizer(Controls, Picklable):
         for group in groups:
             chosen = [x for x in dict.fromkeys(group.parameters) if only is None or x in only]
             if chosen:
-                settings = group.like(group.rule, [])
-                settings.dialect = self._dialect_for(group.rule, group.lazy)
+                settings = self._with_dialect(group)
                 pairs += [(settings, each) for each in chosen]
         return pairs
+
+    def _with_dialect(self, group: ParamGroup) -> ParamGroup:
+        """Return a group's settings, with the class under whose keys its state is kept."""
+        settings = group.like(group.rule, [])
+        settings.dialect = self._dialect_for(group.rule, group.lazy)
+        return settings
 
     def _stored(self, name: str) -> Any:
         """Return `state` or `param_groups` quickly. A subclass may keep it behind a property."""
@@ -259,8 +282,7 @@ class BaseOptimizer(Controls, Picklable):
     def _survey_parameters(self) -> None:
         """Note the parameters that need special care, so that no step has to look for them."""
         states = self._groups.all_states()
-        distributed = any(is_distributed(each.param) for each in states)
-        self._view.shards = Shards(self._stepper) if distributed else None
+        self._view.shards = None
         self._complex = {each for each in states if each.param.is_complex()}
         self._parts.regroup(each.param for each in states)
         self._has_repeats = len(states) < sum(map(len, self._groups.param_states))
@@ -294,11 +316,31 @@ class BaseOptimizer(Controls, Picklable):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_all(self) -> None:
         own = self._unwrapped()
+        if "deepspeed" in sys.modules and own._step_under_zero():
+            return
         if own._stepper in BACKWARD_STEPPERS:
             with around_step(own._stepper, own._has_gradients):
                 own._apply_gradients()
         else:
             own._apply_gradients()
+
+    def _step_under_zero(self) -> bool:
+        """Take over a call of ZeRO's, if its partition must be stepped together with the others."""
+        self._parts.look_for_zero(self)
+        zero = self._parts.zero
+        handed_over = zero.handed_over(self) if zero else None
+        if not (zero and handed_over) or zero.partitions[0] not in FLAT_BUFFERS:
+            return False
+        number, group = handed_over
+        rule, precision = self._rule_of(group), self._stepper.precision.of_group(group)
+        dtype = BACKEND.spec(zero.partitions[number]).dtype
+        waits = zero.steps_together or self.max_grad_norm is not None
+        if not (waits or needs_pieces(rule, precision, dtype)):
+            return False
+        if zero.wait(number):
+            with zero.with_waiting_gradients(self) as waiting:
+                self._apply_gradients(waiting)
+        return True
 
     def _has_gradients(self) -> bool:
         return any(x.grad is not None for group in self.param_groups for x in group["params"])
@@ -319,7 +361,9 @@ class BaseOptimizer(Controls, Picklable):
                     "the run. Nothing was updated."
                 )
             if self._parts.needs_check or stepper.max_grad_norm is not None:
-                self._parts.check(groups, stepper.max_grad_norm)
+                self._check_parts(groups)
+            if view.shards:
+                view.shards.entries = state
             try:
                 whole = self._with_gradients(groups, only)
                 rounds = (
@@ -335,6 +379,17 @@ class BaseOptimizer(Controls, Picklable):
                 if view.is_stale():
                     stale = view.stale(each for group in groups for each in group.parameters)
                     view.publish(state, self._pairs(groups, stale))
+
+    def _check_parts(self, groups: list[ParamGroup]) -> None:
+        """Tell the stepper of the other ranks, or raise if it could not step as one process."""
+        stepper, view = self._stepper, self._view
+        stepper.ranks = self._parts.check(groups, stepper.max_grad_norm)
+        if stepper.ranks is None:
+            view.shards = None
+        elif view.shards is None:
+            states, entries = self._groups.all_states(), self._stored("state")
+            itself = weakref.proxy(self)  # A cycle would keep the state alive.
+            view.shards = Shards(stepper, states, entries, lambda x: itself._with_dialect(x))
 
     def _with_gradients(self, groups: list[ParamGroup], only: Container[int] | None) -> Work:
         if self._has_repeats:
@@ -374,10 +429,19 @@ class BaseOptimizer(Controls, Picklable):
         self._switch(evaluating=False)
 
     def _switch(self, evaluating: bool) -> None:
+        own = self._unwrapped()
         with self._stepper.lock:
-            if evaluating != self._stepper.evaluating:
+            if evaluating == self._stepper.evaluating:
+                return
+            zero = own._parts.zero if own._parts.zero and own._parts.zero.wrapper else None
+            with zero.all_groups(own) if zero else contextlib.nullcontext():
                 groups = [part for each in self._current_groups() for part in in_turns(each)[:1]]
+                groups = [each for each in groups if has_two_sets_of_weights(each.rule)]
+                if groups:
+                    own._check_parts(self._current_groups())
                 (self._view.shards or self._stepper).switch(groups, evaluating)
+            if zero and groups:
+                zero.update_model()
 
 
 def _check_complex(rule: Rule, param_state: ParamState) -> None:

@@ -71,7 +71,7 @@ class DropIn(Saveable):
                 BACKEND, state_follows_param=state_follows_param, float32_scalars=float32_scalars
             )
         )
-        self._parts.check_wrappers(unsafe.calling_optimizers(self), (), None)
+        self._parts.note_wrappers(unsafe.calling_optimizers(self))
         self._take_edits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -14,14 +14,14 @@ from polyopt.adapter import (
     refusing_scalers,
 )
 from polyopt_torch import private, unsafe
-from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import BACKWARD_STEPPERS, BaseOptimizer, unwrapped
-from polyopt_torch.parts import has_other_ranks
+from polyopt_torch.dtensors import sharded_dims
+from polyopt_torch.peers import has_other_ranks
 
 
 def _check(optimizer: BaseOptimizer, params: list[torch.Tensor]) -> None:
     # fully_shard calls a parameter's hooks once its gradient has been reduced.
-    averaged = has_other_ranks() and not all(map(BACKEND.peers, params))
+    averaged = has_other_ranks() and not all(map(sharded_dims, params))
     check_backward_step(
         optimizer,
         optimizer._current_groups(),

@@ -3,16 +3,19 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from polyopt import CheckpointError
-from polyopt.adapter import Layer, LiveModel, Role, Weight, listing, merge_tied
+from polyopt.adapter import Layer, LiveModel, Role, Shape, Weight, hollow, listing, merge_tied
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.param_names import NAMING
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND, is_on_cuda
+from polyopt_torch.flat import FLAT_BUFFERS
+from polyopt_torch.fsdp1 import describe_fsdp1
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -48,11 +51,29 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
             yield from _tensors(child, prefix if wrapped else f"{prefix}{name}.")
 
 
+def _whole_shape(weight: Weight) -> Shape:
+    """DeepSpeed's stage 3 leaves a parameter empty, and FSDP1 leaves it a flat piece."""
+    buffer = FLAT_BUFFERS.get(weight.tensor)
+    if buffer is None:
+        return tuple(getattr(weight.tensor, "ds_shape", weight.spec.shape))
+    if len(buffer.pieces) > 1:
+        raise ValueError(
+            f"muon_groups must tell matrices from other parameters, but {weight.names[0]!r} is a "
+            "flat buffer of several. Pass use_orig_params=True to FullyShardedDataParallel."
+        )
+    return buffer.pieces[0].partition.shape
+
+
 class TorchModel(LiveModel):
     framework, backend = FRAMEWORK, BACKEND
 
     def weights(self) -> list[Weight]:
         return merge_tied(_tensors(self.module))
+
+    def whole_weights(self) -> list[Weight]:
+        weights = self.weights()
+        describe_fsdp1([each.tensor for each in weights])
+        return [replace(x, array=hollow(x.spec._replace(shape=_whole_shape(x)))) for x in weights]
 
     def layers(self) -> Iterable[tuple[str, Any]]:
         return [(name, each) for name, each in self.module.named_modules() if name]

@@ -33,7 +33,7 @@ from polyopt.adapter import (
 )
 from polyopt.frameworks.torch.optimizers import IMPLEMENTATION_FLAGS, own_dialect
 from polyopt.frameworks.torch.state_dict import check_native_group, write_group
-from polyopt_torch import unsafe
+from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.groups import GivenGroups, GroupDict, assign_settings, param_states_of, plain
 from polyopt_torch.state import entry_in, keys_for, layout_for, up_to_date, write_entry
@@ -46,6 +46,11 @@ torch.serialization.add_safe_globals(list(BUILT_IN))
 _LAYOUT_OPTIONS = ("stacked", "inputs_first")
 _CYCLED = frozenset({"betas", "momentum"})
 _dialect_for = functools.lru_cache(maxsize=1024)(own_dialect)
+
+
+def _has_shape(param: torch.Tensor) -> bool:
+    """Lazy modules and sharding engines hide a parameter's shape until later."""
+    return not (lacks_shape(param) or private.is_flattened(param) or hasattr(param, "ds_shape"))
 
 
 class Optimizer(Saveable):
@@ -70,6 +75,8 @@ class Optimizer(Saveable):
         threads: Defaults to `torch.get_num_threads()`, and never changes a result.
         capturable: Whether the parameters' device keeps the step counts, so that a CUDA graph can
             replay the step. Give each group a tensor as its "lr" to change that between replays.
+        process_group: The ranks whose parameters together are the model, if you divide it by hand.
+            `max_grad_norm` and shared state then go by all of them, so they must step together.
 
     Examples:
         >>> import polyopt, polyopt_torch, torch
@@ -95,11 +102,12 @@ class Optimizer(Saveable):
         engine: Engine = "auto",
         threads: int | None = None,
         capturable: bool = False,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         stepper = Stepper(BACKEND, engine, threads, max_grad_norm, master_weights=master_weights)
         self._attach(stepper)
         stepper.ask_precision(state_dtype, rounding, seed)
-        self._given_groups = GivenGroups()
+        self._given_groups, self.process_group = GivenGroups(), process_group
         flags = {"capturable": True} if capturable else {}
         super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule} | flags)
         check_rule_is_used(rule, self._given_groups.given)
@@ -148,7 +156,8 @@ class Optimizer(Saveable):
         own_keys(rule, [key for key in param_group if not any(key in x.defaults for x in wrappers)])
         flags = {"capturable": True} if self.defaults.get("capturable") else {}
         group = options | flags | param_group | {"rule": rule}
-        self._parts.check_wrappers(wrappers, [self._rule_of(group)], self.max_grad_norm)
+        self._parts.note_wrappers(wrappers)
+        self._rule_of(group)
         self._check_keys(group)
         is_lazy(group)
         precision = self._stepper.precision.of_group(group)
@@ -158,7 +167,7 @@ class Optimizer(Saveable):
             del group[name]
         if precision.is_compact:
             added = param_states_of(self.param_groups)[-1]
-            states = [replace(x, precision=precision) for x in added if not lacks_shape(x.param)]
+            states = [replace(x, precision=precision) for x in added if _has_shape(x.param)]
             try:
                 check_compaction(BACKEND, [ParamGroup(self._rule_of(group), states)])
             except ValueError:
@@ -171,7 +180,10 @@ class Optimizer(Saveable):
 
     def _followed_keys(self, group: GroupDict) -> Collection[str]:
         masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
-        return {*options_of(group["rule"]), *masters}
+        # ZeroRedundancyOptimizer copies the constructor's arguments into the groups.
+        clipping = ("max_grad_norm",) if group.get("max_grad_norm") == self.max_grad_norm else ()
+        wrapped = self._parts.process_group is not None
+        return {*options_of(group["rule"]), *masters, *(clipping if wrapped else ())}
 
     def _set_precision(self, groups: list[GroupDict], param_states: list[list[ParamState]]) -> None:
         pairs = zip(groups, param_states, strict=True)

@@ -36,6 +36,8 @@ class Picklable(torch.optim.Optimizer):
                 for state, group in self._view.groups.items()
             }
             run["keyed_as"] = [keyed.get(state) for state in states]
+            if self.process_group is not None:  # It can be copied, but not pickled.
+                run["process_group"] = self.process_group
         return native | {"polyopt": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -54,10 +56,11 @@ class Picklable(torch.optim.Optimizer):
                 rule, native_class = keyed_as
                 entries.append((ParamGroup(rule, [], dialect=DIALECTS.get(native_class)), state))
         self._attach(stepper, states, entries)
+        self.process_group = run.get("process_group")
 
     def __copy__(self: Any) -> Any:
         """A shallow copy shares the run: its groups, its state, its mode and its lock."""
-        cls = type(self)
+        cls: Any = type(self)
         twin = cls.__new__(cls)
         twin.__setstate__(self.__getstate__())  # A subclass may give its state any form.
         if vars(twin).get("_stepper", self._stepper) is not self._stepper:
@@ -66,4 +69,6 @@ class Picklable(torch.optim.Optimizer):
         return twin
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        if self.process_group is not None:
+            memo[id(self.process_group)] = self.process_group
         return deep_copy_optimizer(self, self._stepper, memo)

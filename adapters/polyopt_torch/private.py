@@ -1,8 +1,9 @@
 """Every name of torch's that is not public, and the check of its version."""
 
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,11 +33,16 @@ foreach_copy_ = private_name("torch", "_foreach_copy_")
 has_bfloat16_instructions: Callable[[], bool] = private_name(
     "torch", "cpu._is_avx512_bf16_supported"
 )
+tree_map_only = private_name("torch.utils._pytree", "tree_map_only")
 _GLOBAL_PRE_HOOKS = private_name("torch.optim.optimizer", "_global_optimizer_pre_hooks")
 
 # `clip_grad_norm_` looks this up at each call, under whatever name it was imported.
 SCALING_OF_CLIP_GRAD_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 UNFLATTEN_FUNCTION = "_unflatten_optim_state_dict"  # of torch.distributed.checkpoint
+FSDP1_SAVERS = (
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "torch.distributed.checkpoint.state_dict",
+)
 get_frame = sys._getframe
 FABRIC_WRAPPER = "_FabricOptimizer"
 _FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
@@ -89,6 +95,34 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether a parameter is a piece of FSDP1's flat buffer."""
     return not _FSDP1_MARKS.isdisjoint(vars(param))
+
+
+def fsdp1_handle_class() -> Any:
+    """Return the class that manages one of FSDP1's flat buffers."""
+    return private_name("torch.distributed.fsdp._flat_param", "FlatParamHandle")
+
+
+class Fsdp1Buffer(NamedTuple):
+    """The length of a rank's shard, and each parameter's name, shape, start and original."""
+
+    length: int
+    params: list[tuple[str, tuple[int, ...], int, torch.Tensor | None]]
+
+
+def fsdp1_buffer(handle: Any) -> Fsdp1Buffer | None:
+    """Return None unless a handle has flattened plain tensors, each in row-major order."""
+    flat = handle.flat_param
+
+    def read(name: str) -> Any:
+        return private_attribute(torch, flat, name)
+
+    if any(read("_param_extensions")) or not all(read("_contiguities")):
+        return None
+    offsets = itertools.accumulate(read("_numels_with_padding"), initial=0)
+    starts = [at for at, pads in zip(offsets, read("_is_padding_mask"), strict=False) if not pads]
+    originals = read("_params") or [None] * len(starts)
+    params = zip(read("_fqns"), map(tuple, read("_shapes")), starts, originals, strict=True)
+    return Fsdp1Buffer(read("_sharded_size").numel(), list(params))
 
 
 def inner_schedulers(scheduler: Any) -> Any:

@@ -1,99 +1,70 @@
-"""Step distributed parameters, as FSDP2 and tensor parallelism make them.
-
-A parameter's `ParamState` holds DTensors, so that it is saved and resharded like the native
-classes' state. The engines step a local one, which holds this rank's shards. A rule that needs more
-than reductions over the whole, or needs those and has no kernel, runs on the DTensors themselves.
-"""
+"""Step the parts of a divided model that this rank holds: DTensors' shards and buffers' pieces."""
 
 import contextlib
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from polyopt import Rule
-from polyopt.adapter import (
-    BLOCK,
-    CODES,
-    LossScale,
-    ParamGroup,
-    ParamState,
-    Sharding,
-    Stepper,
-    Work,
-    compact_specs,
-    has_whole_rows,
-    sharding_of,
-    stored_layout,
-    structure,
-    traits,
-)
-from polyopt_torch.backend import BACKEND, GroupPeers
+from polyopt.adapter import LossScale, ParamGroup, ParamState, Stepper, Work, structure
+from polyopt.frameworks.torch.state_dict import PIECES
+from polyopt_torch import dtensors
+from polyopt_torch.backend import BACKEND
+from polyopt_torch.flat import FLAT_BUFFERS, Pieces, taken_apart
 from polyopt_torch.namespace import is_distributed
+
+Entries = MutableMapping[Any, Any]  # `optimizer.state`
 
 
 class _Local(NamedTuple):
-    """The state of this rank's shards, and what it was made from."""
+    """What the runtime steps in a parameter's place, and what that was made from."""
 
     made_from: object
     tensors: list[Any]  # held so that no other can take the id of one
-    state: ParamState | None  # None if the rule needs the whole tensor
-
-
-def _placed(work: Work) -> Work:
-    """Return the work with each gradient divided as its parameter is, and not a partial sum."""
-
-    def placed(state: ParamState, grad: Any) -> Any:
-        param = state.param
-        differs = grad is not None and is_distributed(param) and grad.placements != param.placements
-        return grad.redistribute(placements=param.placements) if differs else grad
-
-    with BACKEND.stepping():
-        return [(group, list(map(placed, group.parameters, given))) for group, given in work]
+    state: Any  # a `ParamState` for a DTensor, and `Pieces` for a flat buffer
 
 
 def _copy_counts(source: ParamState, target: ParamState) -> None:
     target.step, target.scalars, target.counters = source.step, source.scalars, source.counters
 
 
-def _first_index(param: Any) -> int:
-    """Return how many elements lie in the shards before this one, as if all were stacked."""
-    mesh, before, shape = param.device_mesh, 0, list(param.shape)
-    for dim, placement in enumerate(param.placements):
-        if not placement.is_replicate():
-            axis = placement.dim
-            length = -(-shape[axis] // mesh.size(dim))
-            start = min(length * mesh.get_local_rank(dim), shape[axis])
-            before += start * math.prod(shape[:axis] + shape[axis + 1 :])
-            shape[axis] = min(length, shape[axis] - start)
-    return before
+def _local_gradient(param: Any, grad: Any) -> Any:
+    """Return this rank's shard of a gradient, which may have come as a partial sum."""
+    if grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return grad.to_local()
 
 
 class Shards:
-    """Stands in for the stepper of an optimizer that has distributed parameters."""
+    """Stands in for the stepper of an optimizer whose model is divided among processes."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    def __init__(
+        self,
+        stepper: Stepper,
+        states: Iterable[ParamState],
+        entries: Entries,
+        with_dialect: Callable[[ParamGroup], ParamGroup],
+    ) -> None:
+        """`states` are all of the optimizer's, in its order."""
+        self._stepper, self.entries, self._with_dialect = stepper, entries, with_dialect
         self._locals: dict[ParamState, _Local] = {}
-        self._peers: dict[GroupPeers, GroupPeers] = {}
+        # One process would give each parameter its random bits by its place in the optimizer.
+        self._positions, position = {}, 0
+        for state in (each for each in states if each.param.requires_grad):
+            self._positions[state], buffer = position, FLAT_BUFFERS.get(state.param)
+            position += len(buffer.pieces) if buffer else 1
 
     def forget(self, state: ParamState) -> None:
         self._locals.pop(state, None)
 
     def step(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
-        """Step like the stepper, on local shards wherever that gives the same result."""
-        from torch.distributed.tensor.experimental import implicit_replication
-
-        placed = _placed(work)
-        # A rule that runs on DTensors may make plain tensors of its own, as with `eye`.
-        with self._localized(placed) as local, implicit_replication():
-            self._stepper.step(local, scaling, placed if whole is work else _placed(whole))
+        with self._localized(work) as local:
+            measured = local if whole is work else self._localize(whole, [])
+            self._stepper.step(local, scaling, measured)
             self._stepper.synchronize()  # The local counts are about to be copied.
 
     def switch(self, groups: Iterable[ParamGroup], evaluating: bool) -> None:
-        """Likewise for the weights that evaluation uses."""
+        """Put the weights for evaluation, or for training, into the shards."""
         groups = list(groups)
         self._stepper.read_counters(state for each in groups for state in each.parameters)
         work = [(each, [x.param if x.step else None for x in each.parameters]) for each in groups]
@@ -102,108 +73,79 @@ class Shards:
 
     @contextlib.contextmanager
     def _localized(self, work: Work) -> Iterator[Work]:
-        """Yield the work on local shards, and afterwards copy their counts back."""
-        local_work, pairs = [], []
+        """Yield the work on local tensors, and then bring the parameters' state up to date."""
+        stepped: list[tuple[ParamState, Any]] = []
+        yield self._localize(work, stepped)
+        for state, local in stepped:
+            if isinstance(local, Pieces):
+                local.publish(self._stepper, self.entries)
+                self._remember(state, self._locals[state].made_from, local)
+            else:
+                _copy_counts(local, state)
+        BACKEND.mark_written([state.param for state, _ in stepped])
+
+    def _localize(self, work: Work, stepped: list[tuple[ParamState, Any]]) -> Work:
+        """Note in `stepped` each parameter that has a gradient, with what stands for it."""
+        local_work = []
         with BACKEND.stepping():
             for group, given in work:
-                states, grads, kind = list(group.parameters), list(given), structure(group.rule)
-                for at, (state, grad) in enumerate(zip(group.parameters, given, strict=True)):
-                    if grad is None or not is_distributed(state.param):
-                        continue
-                    if local := self._local_state(state, group.rule, kind):
-                        _copy_counts(state, local)
-                        states[at], grads[at] = local, grad.to_local()
-                        pairs.append((state, local))
+                states, grads, kind = [], [], structure(group.rule)
+                for state, grad in zip(group.parameters, given, strict=True):
+                    local: Any = None
+                    if grad is not None and is_distributed(state.param):
+                        local = self._shard(state, group.rule, kind)
+                        states.append(local)
+                        grads.append(_local_gradient(state.param, grad))
+                    elif state in self._positions and taken_apart(group.rule, state):
+                        local = self._pieces(state, group, kind)
+                        states += local.states
+                        grads += local.gradients(grad)
+                    else:
+                        if buffer := FLAT_BUFFERS.get(state.param):
+                            state.peers = buffer.grid
+                        states.append(state)
+                        grads.append(grad)
+                    if local and grad is not None:
+                        stepped.append((state, local))
                 local_work.append((replace(group, parameters=states), grads))
-        yield local_work
-        for state, local in pairs:
-            _copy_counts(local, state)
-        BACKEND.mark_written([state.param for state, _ in pairs])
+        return local_work
 
-    def _local_state(self, state: ParamState, rule: Rule, kind: object) -> ParamState | None:
-        """Return the state of this rank's shard, which is kept while its tensors are the same."""
-        shard = state.param.to_local()
+    def _survey(self, state: ParamState, kind: object) -> tuple[tuple[Any, ...], list[Any]]:
+        """Return a value that changes whenever the local state must be made anew."""
+        tensors = [state.master, *state.arrays.values(), *state.counters.values()]
+        if is_distributed(state.param):
+            tensors.append(param := state.param.to_local())
+            layout: object = param.dtype, param.device
+        else:  # Pieces are views, and an engine may give a tensor other memory.
+            own = [each for each in (state.param, *tensors) if each is not None]
+            layout = state.step, state.scalars, [(x.data_ptr(), x.shape, x.dtype) for x in own]
+            tensors.append(self.entries.get(state.param, {}).get(PIECES))
+        settings = kind, state.started, state.precision, state.stream, layout
+        return (*settings, *map(id, tensors)), tensors
 
-        def survey() -> tuple[object, list[Any]]:
-            tensors = [shard, state.master, *state.arrays.values(), *state.counters.values()]
-            settings = kind, state.started, state.precision, state.stream, shard.dtype, shard.device
-            return (*settings, *map(id, tensors)), tensors
+    def _remember(self, state: ParamState, made_from: Any, local: Any) -> None:
+        self._locals[state] = _Local(*self._survey(state, made_from[0]), local)
 
+    def _known(self, state: ParamState, kind: object) -> Any:
         known = self._locals.get(state)
-        if known and known.made_from == survey()[0]:
+        if known and known.made_from == self._survey(state, kind)[0]:
             return known.state
-        local = self._make_local_state(state, rule, shard)
-        if local is None and compact_specs(BACKEND, state, rule):
-            raise ValueError(
-                f"{rule.name} cannot step parameter {state.name!r} shard by shard here, and only "
-                "then can it keep compact state. Give its group state_dtype='float32'. Nothing "
-                "was updated."
-            )
-        self._locals[state] = _Local(*survey(), local)
+        if known:
+            self._stepper.invalidate_plan()
+        return None
+
+    def _shard(self, state: ParamState, rule: Rule, kind: object) -> ParamState:
+        local: ParamState | None = self._known(state, kind)
+        if local is None:
+            local = dtensors.local_state(self._stepper, state, rule)
+            self._remember(state, (kind,), local)
+        _copy_counts(state, local)
         return local
 
-    def _make_local_state(self, state: ParamState, rule: Rule, shard: Any) -> ParamState | None:
-        """Return None if the rule must run on the DTensors."""
-        self._stepper.follow_cast(state)
-        replicated = all(each.is_replicate() for each in state.param.placements)
-        if state.precision.is_random and not replicated:
-            self._check_rounding(state, rule)
-        sharding = None
-        if replicated or traits(rule, BACKEND.spec(state.param)).elementwise:
-            self._stepper.prepare_state(state, rule)
-        else:
-            sharding = self._divide_state(state, rule)
-            if sharding is None:
-                return None
-        local = ParamState(
-            shard, state.name, started=True, sharding=sharding, precision=state.precision
-        )
-        if state.precision.is_random:
-            local.is_part, local.stream = True, (state.stream + _first_index(state.param)) % 2**32
-        local.peers = BACKEND.peers(state.param)
-        local.arrays = {key: array.to_local() for key, array in state.arrays.items()}
-        local.master = None if state.master is None else state.master.to_local()
-        return local
-
-    def _check_rounding(self, state: ParamState, rule: Rule) -> None:
-        if any(spec.dtype in CODES for spec in compact_specs(BACKEND, state, rule).values()):
-            first = torch.distributed.tensor.Shard(0)
-            by_rows = all(each.is_replicate() or each == first for each in state.param.placements)
-            if not (by_rows and has_whole_rows(BACKEND.spec(state.param).shape)):
-                raise ValueError(
-                    f"With int8 state, parameter {state.name!r} must be sharded along its first "
-                    f"axis, with a multiple of {BLOCK} elements in each row. It has the shape "
-                    f"{tuple(state.param.shape)} and {state.param.placements}. Give its group "
-                    "state_dtype='bfloat16'. Nothing was updated."
-                )
-
-    def _divide_state(self, state: ParamState, rule: Rule) -> Sharding | None:
-        """Shard the state that follows the parameter's sharded axis, such as row statistics.
-
-        Return None, with nothing changed, if no kernel can step the shards.
-        """
-        param, stepper, dtensor = state.param, self._stepper, torch.distributed.tensor
-        dim, *other_dims = [at for at, x in enumerate(param.placements) if not x.is_replicate()]
-        placement = param.placements[dim]
-        if other_dims or type(placement) is not dtensor.Shard:
-            return None
-        if not stepper.engine_choice.fuses_on(param.to_local()):
-            return None
-        peers = GroupPeers.along(param, dim)
-        peers = self._peers.setdefault(peers, peers)
-        found = sharding_of(rule, BACKEND.spec(param), placement.dim, peers)
-        if found is None:
-            return None
-        sharding, axes = found
-        stepper.prepare_state(state, rule)
-        for key, spec in stored_layout(BACKEND, state, rule).arrays.items():
-            array, axis, wanted = state.arrays[key], axes[key], list(param.placements)
-            if BACKEND.spec(array).dtype in CODES:
-                continue
-            if axis is not None and array.shape[: axis + 1] != spec.shape[: axis + 1]:
-                axis -= 1  # A native layout drops an axis of length 1.
-            wanted[dim] = dtensor.Replicate() if axis is None else dtensor.Shard(axis)
-            if list(array.placements) != wanted:
-                state.arrays[key] = array.redistribute(placements=wanted)
-                stepper.invalidate_plan()
-        return sharding
+    def _pieces(self, state: ParamState, group: ParamGroup, kind: object) -> Pieces:
+        pieces: Pieces | None = self._known(state, kind)
+        if pieces is None:
+            entry, position = self.entries.get(state.param, {}), self._positions[state]
+            pieces = Pieces(self._stepper, self._with_dialect(group), state, entry, position)
+            self._remember(state, (kind,), pieces)
+        return pieces

@@ -44,6 +44,7 @@ from polyopt.frameworks.torch.state_dict import (
     write_param,
 )
 from polyopt_torch.backend import BACKEND
+from polyopt_torch.flat import flat_layout, taken_apart
 from polyopt_torch.groups import unchanged
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.shards import Shards
@@ -63,6 +64,8 @@ def can_train(param_state: ParamState) -> bool:
 
 
 def layout_for(group: ParamGroup, param_state: ParamState) -> NativeLayout:
+    if buffer := taken_apart(group.rule, param_state):
+        return flat_layout(group, param_state, buffer)
     return layout_of(group, BACKEND.spec(param_state.param))
 
 

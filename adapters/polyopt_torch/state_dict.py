@@ -33,10 +33,11 @@ from polyopt.adapter import (
     warn_of_nearest_rounding,
 )
 from polyopt.frameworks.torch import bitsandbytes
-from polyopt.frameworks.torch.state_dict import counter_names, read_group
-from polyopt_torch import private
+from polyopt.frameworks.torch.state_dict import PIECES, counter_names, read_group
+from polyopt_torch import fsdp1, private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import BaseOptimizer
+from polyopt_torch.flat import FLAT_BUFFERS, taken_apart
 from polyopt_torch.groups import GroupDict, is_meta, param_states_of, within_range
 from polyopt_torch.state import Pair, can_train, keys_for, layout_for, read_entry, stand_in
 from polyopt_torch.watched_state import WatchedState, release
@@ -73,6 +74,9 @@ class Saveable(BaseOptimizer):
         ]
         return self._pairs(self._split(parsed))
 
+    def _listed_params(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state in torch's layout. Its large tensors are the live ones."""
         for hook in private.hooks(self, "state_dict_pre"):
@@ -83,7 +87,10 @@ class Saveable(BaseOptimizer):
                 for param_state, group in self._view.groups.items()
                 if "step" in counter_names(layout_for(group, param_state))
             }
-            saved = _pack(*self._saved(), counted)
+            groups, state = self._saved()
+            if fsdp1.is_being_gathered(self._listed_params()):
+                state = fsdp1.with_equal_keys(state, self._pairs(self._current_groups()))
+            saved = _pack(groups, state, counted)
         for post_hook in private.hooks(self, "state_dict_post"):
             saved = post_hook(self, saved) or saved
         return saved
@@ -100,6 +107,8 @@ class Saveable(BaseOptimizer):
         with self._stepper.lock:
             self._unwrapped()._synchronize()
             self._groups.forget()  # The stepper is about to see other groups, even if they fail.
+            self._unwrapped()._parts.look_for_zero(self)
+            fsdp1.describe_fsdp1(self._listed_params())
             self._unwrapped()._load(state_dict)
         for post_hook in private.hooks(self, "load_state_dict_post"):
             post_hook(self)
@@ -126,10 +135,13 @@ class Saveable(BaseOptimizer):
         others = {key: each for key, each in state_dict["state"].items() if key not in owners}
         checked: list[Pair] = []  # These still hold the state dict's tensors.
         users_own = []
-        for group, blank in self._pairs_afresh(groups, param_states):
+        pairs = self._pairs_afresh(groups, param_states)
+        padding = fsdp1.padding_keys(pairs)
+        for group, blank in pairs:
             known = progress.get(id(blank.param))
             param_state, rest = _check_entry(stepper, group, blank, entries.get(blank, {}), known)
             checked.append((group, param_state))
+            rest = {key: x for key, x in rest.items() if key not in padding or x.any()}
             users_own.append((blank.param, rest))
         _check_no_strays(others)
 
@@ -294,7 +306,8 @@ def _copy_of_state(stepper: Stepper, group: ParamGroup, saved: ParamState) -> Pa
     result = saved.copy()
     if not saved.started:
         return result
-    param, compact = BACKEND.spec(saved.param), compact_specs(BACKEND, saved, group.rule)
+    param, is_flat = BACKEND.spec(saved.param), taken_apart(group.rule, saved)
+    compact = {} if is_flat else compact_specs(BACKEND, saved, group.rule)
     for field in layout_for(group, saved).fields:
         for name in field.sources:
             dtype = param.dtype if stepper.state_follows_param else field.spec.dtype
@@ -321,6 +334,8 @@ def _copy_of_tensor(owner: ParamState, saved: Any, spec: Spec) -> torch.Tensor:
 
 def _copy_of_users_own(value: Any, param: torch.Tensor, key: object = None) -> Any:
     """Copy a user's own state. As in torch, its tensors go to the parameter's device and type."""
+    if key == PIECES and param in FLAT_BUFFERS:  # These are ours, and keep their types.
+        return private.tree_map_only(torch.Tensor, lambda x: x.to(param.device, copy=True), value)
     if isinstance(value, dict):
         return {name: _copy_of_users_own(each, param, name) for name, each in value.items()}
     if type(value) in (list, tuple):

@@ -8,6 +8,7 @@ import functools
 import gc
 import sys
 import traceback
+from collections.abc import Container
 from typing import Any, NoReturn
 
 import torch
@@ -38,10 +39,15 @@ def calling_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Opt
     ]
 
 
-def calling_modules() -> set[str]:
-    """Name the modules whose code is running on this thread."""
-    frames = traceback.walk_stack(private.get_frame())
-    return {frame.f_globals.get("__name__", "") for frame, _ in frames}
+def calling_objects(modules: Container[str]) -> list[tuple[str, Any]]:
+    """Return the objects whose methods in these modules are running, each with that module."""
+    frames = (frame for frame, _ in traceback.walk_stack(private.get_frame()))
+    named = ((frame.f_globals.get("__name__", ""), frame) for frame in frames)
+    return [(name, frame.f_locals.get("self")) for name, frame in named if name in modules]
+
+
+def is_called_from(modules: Container[str]) -> bool:
+    return bool(calling_objects(modules))
 
 
 # The garbage collector

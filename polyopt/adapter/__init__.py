@@ -18,7 +18,7 @@ from polyopt.adapter.first_values import FirstValues, first_constants, first_sca
 from polyopt.adapter.groups import check_followed, ignored_keys, own_keys, state_starts_from_lr
 from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr, lr_ratios
 from polyopt.adapter.live import LiveModel, LiveOptimizer
-from polyopt.adapter.model_parts import ModelPart
+from polyopt.adapter.model_parts import ModelPart, ignores_shapes
 from polyopt.adapter.private import private_attribute, private_name, require_version
 from polyopt.adapter.saved_run import ResumeOptions
 from polyopt.adapter.state import (
@@ -72,20 +72,27 @@ from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, Stacked, 
 from polyopt.model.groups import NO_PREPROCESSING, Clipping, ParamGroup, Preprocessing, Work
 from polyopt.model.layout import FRUGAL_NUMPY, NUMPY, first_state, without_lr
 from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
-from polyopt.model.partition import Sharding
+from polyopt.model.partition import Grid, Partition, Peers, Ranks
 from polyopt.model.precision import Precision, Rounding, StateDtype
-from polyopt.model.quantize import BLOCK, CODES, Bits, has_whole_rows
+from polyopt.model.quantize import CODES, Bits
 from polyopt.model.state import COUNT, ParamState
 from polyopt.old_pickles import upgrade_torch_optimizer
 from polyopt.options import is_sequence
-from polyopt.rule import Array, options_of, same_algorithm, structure, with_options
+from polyopt.rule import (
+    Array,
+    has_two_sets_of_weights,
+    options_of,
+    same_algorithm,
+    structure,
+    with_options,
+)
 from polyopt.rules import BUILT_IN, has_coupled_decay
 from polyopt.runtime.amp import LossScale
 from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
 from polyopt.runtime.buckets import capacity
 from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
-from polyopt.runtime.executors.shards import sharding_of
+from polyopt.runtime.division import followed_axes
 from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
 from polyopt.runtime.select import Engine
 from polyopt.runtime.sparse import skipping_zeros
@@ -94,8 +101,10 @@ from polyopt.runtime.state import (
     compact_specs,
     make_counters,
     read_counters,
+    read_state,
     stored_layout,
     trainable_spec,
+    whole_state_specs,
 )
 from polyopt.runtime.stepper import Stepper
 from polyopt.trainers.hugging_face.reader import live_schedule
@@ -115,6 +124,7 @@ __all__ = [  # noqa: RUF022
     "StateDtype",
     "Work",
     "has_coupled_decay",
+    "has_two_sets_of_weights",
     "options_of",
     "same_algorithm",
     "structure",
@@ -122,7 +132,6 @@ __all__ = [  # noqa: RUF022
     # Tensors, their types and the array namespace
     "ArrayBackend",
     "Axis",
-    "BLOCK",
     "Backend",
     "Bits",
     "CODES",
@@ -136,7 +145,6 @@ __all__ = [  # noqa: RUF022
     "Shape",
     "Spec",
     "View",
-    "has_whole_rows",
     "intended",
     "is_half",
     "normalize_axes",
@@ -221,9 +229,15 @@ __all__ = [  # noqa: RUF022
     "print_function",
     "print_update",
     # Models that are divided among processes
+    "Grid",
     "ModelPart",
-    "Sharding",
-    "sharding_of",
+    "Partition",
+    "Peers",
+    "Ranks",
+    "followed_axes",
+    "ignores_shapes",
+    "read_state",
+    "whole_state_specs",
     # Stepping during the backward pass
     "GradientBuckets",
     "around_step",

@@ -86,6 +86,10 @@ class LiveModel(abc.ABC):
         elif self.is_tensor(tree):
             yield tree
 
+    def whole_weights(self) -> list[Weight]:
+        """Return the weights with the shapes that they had before an engine flattened them."""
+        return self.weights()
+
     @classmethod
     def muon_groups(
         cls,
@@ -116,7 +120,13 @@ class LiveModel(abc.ABC):
         """
         live, in_out = cls(model), cls.framework.naming.in_out
         divided = divide_for_muon(
-            live.weights(), live.conv1d_parameters(), muon, adamw, exclude, cls.follow_lr, in_out
+            live.whole_weights(),
+            live.conv1d_parameters(),
+            muon,
+            adamw,
+            exclude,
+            cls.follow_lr,
+            in_out,
         )
         groups = []
         for weights, settings in divided:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from polyopt.compiler.traits import traits
+from polyopt.compiler.traits import has_elementwise_init, traits
 from polyopt.model.arrays import Spec
 from polyopt.rule import Rule
 
@@ -38,7 +38,7 @@ class ModelPart(NamedTuple):
         if rule.init_shared():
             need = "sums over all parameters of the model"
             need += "" if self.whole_tensors else f", and so {whole}"
-        elif not (self.whole_tensors or _ignores_shapes(rule)):
+        elif not (self.whole_tensors or ignores_shapes(rule)):
             need = whole
         else:
             return
@@ -47,7 +47,7 @@ class ModelPart(NamedTuple):
         )
 
 
-def _ignores_shapes(rule: Rule) -> bool:
-    """A flat piece is no evidence, since a rule such as SOAP treats a vector more simply."""
-    found = traits(rule, _MATRIX)
-    return found.elementwise and not found.reads_rank
+def ignores_shapes(rule: Rule) -> bool:
+    """Whether a rule can step a flat buffer of pieces as if it were one parameter."""
+    found = traits(rule, _MATRIX)  # A rule such as SOAP treats a vector more simply.
+    return found.elementwise and not found.reads_rank and has_elementwise_init(rule, 2)

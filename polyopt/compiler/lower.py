@@ -15,7 +15,7 @@ import numpy as np
 from polyopt.compiler.ir import GRAD, HALF, INDEX, PARAM, Labels, Operand, Program, renumbered
 from polyopt.compiler.stand_in import STAND_IN
 from polyopt.compiler.tape import Tape, Traced
-from polyopt.model.arrays import Shape, Spec, is_half, working_dtype
+from polyopt.model.arrays import Shape, Spec, contiguous_strides, is_half, working_dtype
 from polyopt.model.layout import state_layout
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.quantize import (
@@ -125,10 +125,13 @@ class Access:
             x = self._round(storage, x, noise)
         return self._arrange(x, seen.shape, stored.shape, storage.transposed)
 
-    def random_bits(self, streams: Sequence[int], shape: Shape, step: Array, like: Array) -> Array:
+    def random_bits(
+        self, streams: Sequence[int], shape: Shape, step: Array, like: Array, strides: Shape = ()
+    ) -> Array:
         """Return one step's bits for arrays of a shape, each of which has its own stream.
 
         `step` is a number, or an array with one for each. The bits are those that a kernel draws.
+        A slice of a parameter has the `strides` of the whole.
         """
         xp, bits = self._xp, self._bits
         if isinstance(step, int | float):
@@ -137,6 +140,10 @@ class Access:
             key = step_bits(bits, bits.convert(xp.reshape(step, (-1, 1)), "int32"))
         length = -(-math.prod(shape) // BLOCK) * BLOCK
         places = xp.reshape(bits.count(length, like), (1, -1))
+        for axis, stride in enumerate(contiguous_strides(shape)[: len(strides)]):
+            if gap := strides[axis] - stride:  # Between two rows lie the other slices.
+                along = bits.count(length, like) // stride % shape[axis]
+                places = places + along * wrapped(gap)
         # A copy from the host would wait for the device, and could not be captured in a graph.
         index = bits.concat([places + wrapped(each) for each in streams])
         return random_bits(bits, xp.reshape(index, (len(streams), -1)), key)

@@ -93,11 +93,11 @@ def cut(
 
 
 class Total(NamedTuple):
-    """A reduction's result on one shard. With `shared`, it is but a part of the whole's."""
+    """A reduction's result on one shard. It may be but a part of the whole's."""
 
     link: Link
     op: str
-    shared: bool
+    over: tuple[int, ...]  # the dimensions of the grid along which the other parts lie
 
 
 class Stage(NamedTuple):
@@ -108,10 +108,10 @@ class Stage(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def split_at_reductions(program: Program, axis: int) -> tuple[Stage, ...]:
-    """Return the stages for a parameter that is sharded along `axis`.
+def split_at_reductions(program: Program, cuts: tuple[frozenset[int], ...]) -> tuple[Stage, ...]:
+    """Return the stages for a parameter of which each dimension of a grid cuts some axes.
 
-    A shared mean is left as a sum, since only the whole knows by what to divide.
+    A mean over several shards is left as a sum, since only the whole knows by what to divide.
     """
     axis_of, operations = parameter_axes(program), list(program.operations)
     level: dict[int, int] = {}
@@ -120,9 +120,10 @@ def split_at_reductions(program: Program, axis: int) -> tuple[Stage, ...]:
         op, arguments, _, _, detail = operation = operations[node]
         level[node] = max((level[each] for each in arguments), default=0) + (op in REDUCTIONS)
         if op in REDUCTIONS:
-            shared = axis in [axis_of.get(operations[arguments[0]].labels[at]) for at in detail]
-            totals.append(Total(Link(node, len(totals), "float64"), op, shared))
-            operations[node] = operation._replace(op="sum" if shared and op == "mean" else op)
+            reduced = [axis_of.get(operations[arguments[0]].labels[at]) for at in detail]
+            over = tuple(dim for dim, axes in enumerate(cuts) if axes.intersection(reduced))
+            totals.append(Total(Link(node, len(totals), "float64"), op, over))
+            operations[node] = operation._replace(op="sum" if over and op == "mean" else op)
     program, last = program._replace(operations=tuple(operations)), max(level.values(), default=0)
     stages = []
     for number in range(last + 1):

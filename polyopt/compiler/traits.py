@@ -5,13 +5,15 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from polyopt.compiler.ir import REDUCTIONS, NotFusableError, parameter_axes
+import numpy as np
+
+from polyopt.compiler.ir import REDUCTIONS, UNIT, NotFusableError, parameter_axes
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Reads
 from polyopt.compiler.trace import Trace, trace
 from polyopt.model.arrays import Spec
-from polyopt.model.layout import state_layout, without_lr
+from polyopt.model.layout import NUMPY, first_state, state_layout, without_lr
 from polyopt.rule import Rule
 
 # Past any warm-up in which a rule might behave more simply. One with a schedule may end sooner.
@@ -26,6 +28,7 @@ class Traits(NamedTuple):
     reads_shape: bool = True
     decomposes: bool = False  # It uses eigh or qr, whose vectors are each library's choice.
     reads_rank: bool = True  # It may treat a vector otherwise than a matrix.
+    keeps_axes: bool = True  # A reduction or a state array has some of the axes, but not all.
 
 
 def traits(rule: Rule, param: Spec) -> Traits:
@@ -72,15 +75,33 @@ def _traits(rule: Rule, param: Spec) -> Traits:
     except NotFusableError:
         return Traits(elementwise=False, oriented=True)
     oriented = any(each.reads >= Reads.AXES for each in traces)
-    reduces = any(
-        operation.op in REDUCTIONS for each in traces for operation in each.program.operations
+    reductions = [x for each in traces for x in each.program.operations if x.op in REDUCTIONS]
+    foreign_state = [spec.shape for spec in layout.arrays.values() if spec.shape != param.shape]
+    keeps_axes = any(set(each.labels) - {UNIT} for each in reductions) or any(
+        set(shape) - {1} for shape in foreign_state
     )
-    foreign_state = any(spec.shape != param.shape for spec in layout.arrays.values())
     reads_shape = any(each.reads == Reads.SHAPE for each in traces)
     decomposes = any(each.program.uses({"eigh", "qr"}) for each in traces)
     reads_rank = any(each.reads >= Reads.RANK for each in traces)
-    elementwise = not (oriented or reduces or foreign_state)
-    return Traits(elementwise, oriented, reads_shape, decomposes, reads_rank)
+    elementwise = not (oriented or reductions or foreign_state)
+    return Traits(elementwise, oriented, reads_shape, decomposes, reads_rank, keeps_axes)
+
+
+def has_elementwise_init(rule: Rule, rank: int) -> bool:
+    """Whether a piece of a parameter with so many axes can start its own state. A trial tells."""
+    return _has_elementwise_init(without_lr(rule), rank)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_elementwise_init(rule: Rule, rank: int) -> bool:
+    whole, piece = np.random.default_rng(0).uniform(1, 2, (3,) * rank), (slice(1, None),) * rank
+    with np.errstate(all="ignore"):
+        arrays, scalars = first_state(rule, NUMPY, whole)
+        own_arrays, own_scalars = first_state(rule, NUMPY, np.asarray(whole[piece]))
+    return scalars == own_scalars and all(
+        np.shape(x) == whole.shape and np.array_equal(x[piece], own_arrays.get(key, ()))
+        for key, x in arrays.items()
+    )
 
 
 def state_axes(rule: Rule, param: Spec) -> dict[str, tuple[int | None, ...]]:

@@ -1,6 +1,7 @@
 """Data types by name, the one spelling that all frameworks share."""
 
 import functools
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -60,3 +61,8 @@ class Spec(NamedTuple):
 
     shape: Shape
     dtype: str
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    """Return the strides, in elements, of an array in row-major order."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

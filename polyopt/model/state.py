@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeAlias
 from typing_extensions import Self, TypeVar
 
 from polyopt.model.arrays import Shape, Spec
-from polyopt.model.partition import Peers, Sharding
+from polyopt.model.partition import Grid, Partition, Sharding
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.rule import Array
 
@@ -46,8 +46,12 @@ class ParamState(Generic[P]):
     stream: int = 0  # where its random bits begin, or 0 if it has drawn none
     native_dtype: str | None = None  # of a state dict's arrays, if the rule computes in another
 
-    sharding: Sharding | None = None  # for a shard whose rule needs sums over the whole
-    peers: tuple[Peers, ...] = ()  # for a shard: the processes that hold the others
+    # For a parameter that is divided among processes. Its tensors are then this process's pieces.
+    partition: Partition | None = None
+    # Those of state arrays that an adapter has placed. The runtime places the others.
+    state_partitions: Mapping[str, Partition] = field(default_factory=dict)
+    peers: Grid = ()  # the processes over which its share of a sum over the model is added
+    sharding: Sharding | None = None  # set by the runtime, if kernels add up its reductions
     is_part: bool = False  # It holds some rows of a parameter, whose size decided the types.
 
     @classmethod

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import math
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.model.arrays import NumpyArray, Shape, Spec, is_half, numpy_dtype, working_dtype
-from polyopt.model.partition import Peers
 from polyopt.model.quantize import Bits
 from polyopt.rule import Array, Namespace
 
@@ -119,10 +119,6 @@ class Backend(abc.ABC):
         """Return a tensor with the attributes of the array API, for a rule that is not traced."""
         return tensor
 
-    def gathered(self, tensor: Array) -> Array:
-        """Return the whole of a tensor that is divided among processes, as a plain one."""
-        return tensor
-
     def is_half(self, tensor: Array) -> bool:
         """Whether a tensor is float16 or bfloat16. It may have no shape yet."""
         return is_half(self.spec(tensor).dtype)
@@ -166,14 +162,6 @@ class Backend(abc.ABC):
         """Whether a tensor can be joined with others, as a distributed one cannot."""
         return True
 
-    def local(self, tensors: Sequence[Array]) -> Sequence[Array]:
-        """Return this process's shard of each distributed tensor, and the others as they are."""
-        return tensors
-
-    def peers(self, tensor: Array) -> tuple[Peers, ...]:
-        """Return the processes that share a tensor, for each way in which it is divided."""
-        return ()
-
     def sum_of_squares(self, tensors: Sequence[Array]) -> Array:
         """Return a 0-d sum over tensors of one type and device, in float32 or wider."""
         xp = self.xp
@@ -199,8 +187,13 @@ class Backend(abc.ABC):
         return None
 
     def piece(self, tensor: Array, index: tuple[Any, ...]) -> Array:
-        """Return a view, given integers and then a slice. Only a backend with `split` needs it."""
+        """Return a view, given integers and slices. Only `split` and divided tensors need it."""
         return tensor[index]
+
+    def carve(self, buffer: Array, start: int, spec: Spec) -> Array:
+        """Return a contiguous tensor in the memory of a 1-d tensor of bytes, from `start` on."""
+        stop = start + math.prod(spec.shape) * numpy_dtype(spec.dtype).itemsize
+        return self.xp.reshape(self.bits.view(buffer[start:stop], spec.dtype), spec.shape)
 
     def join(self, tensors: Sequence[Array]) -> Array | None:
         """Move these very tensors' memory into consecutive pieces of a new 1-d one, if it can."""

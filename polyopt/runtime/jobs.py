@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from polyopt.compiler.ir import FACTOR, NotFusableError, Program
 from polyopt.compiler.step import Method
 from polyopt.model.groups import ParamGroup
+from polyopt.model.partition import Ranks
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array
 from polyopt.runtime.backend import HOST
@@ -60,6 +61,7 @@ class StepContext(NamedTuple):
     clipped: bool
     narrow: bool  # whether list operations on bfloat16 tensors compute in that type
     prepare: Prepare
+    ranks: Ranks | None  # None unless the model is divided among processes
 
 
 @dataclass
@@ -235,7 +237,7 @@ class _JobBuilder:
         by_peers = defaultdict(list)
         for task in tasks:
             sharding = task.case.params[0].sharding
-            by_peers[sharding and sharding.peers, task.case.device].append(task)
+            by_peers[sharding and sharding.grid, task.case.device].append(task)
         for alike in by_peers.values():
             numbers, progress = self._evaluate(alike)
             key = tuple((task.route.lowered, *task.chosen) for task in alike)

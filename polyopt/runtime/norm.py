@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import numbers
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from polyopt.compiler.step import clipping_factor, unscaled_sum
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.groups import Work
 from polyopt.model.layout import NUMPY
-from polyopt.model.partition import Peers
+from polyopt.model.partition import Grid, Ranks
 from polyopt.model.state import ParamState
 from polyopt.rule import Array
 from polyopt.runtime.amp import Guard
@@ -32,7 +31,7 @@ from polyopt.runtime.jobs import Job, StepContext
 from polyopt.runtime.operands import Operands
 from polyopt.runtime.plan import Gradients, Plan
 from polyopt.runtime.select import EngineChoice
-from polyopt.runtime.totals import Totals
+from polyopt.runtime.totals import Totals, sum_over_model
 
 SQUARES = Operand("total", "squares")
 
@@ -117,7 +116,7 @@ class _Kind(NamedTuple):
     fused: bool
     sparse: bool  # Their shapes change at every step, so they must not share a kernel with others.
     loss_scale: float
-    peers: tuple[Peers, ...]
+    peers: Grid
 
 
 class _Measures(NamedTuple):
@@ -153,13 +152,14 @@ class GlobalNorm:
             found |= own
             scales |= dict.fromkeys(own, group.preprocessing.loss_scale)
         states, whole = list(found), list(found.values())
-        grads, sparse = list(backend.local(whole)), backend.sparse(whole)
+        grads, sparse = list(whole), backend.sparse(whole)
         for at in itertools.compress(itertools.count(), sparse):
             grads[at] = backend.rows(grads[at])[1]
 
         key, measures = (plan.rebuilds, states, scales, sparse), plan.norm
         if measures is None or key != measures.key or not measures.alike(grads):
-            properties = list(zip(sparse, scales.values(), map(backend.peers, whole), strict=True))
+            grids = [state.peers for state in states]
+            properties = list(zip(sparse, scales.values(), grids, strict=True))
             measures = plan.norm = _measures(context.choice, plan, key, states, grads, properties)
         sums: _Sums = []
         for kind, places in measures.places.items():
@@ -170,10 +170,12 @@ class GlobalNorm:
                 run = functools.partial(backend.sum_of_squares, chosen)
             sums.append((kind, squares is not None, run))
 
-        if all(fused and kind.device == HOST and not kind.peers for kind, fused, _ in sums):
+        ranks = context.ranks or Ranks(None)
+        alone = not (ranks.grids or ranks.stages or any(kind.peers for kind, _, _ in sums))
+        if alone and all(fused and kind.device == HOST for kind, fused, _ in sums):
             finish = functools.partial(self._on_host, backend, sums, max_norm, measures.factors)
         else:
-            cells = measures.factors, grads[0], guard
+            cells = measures.factors, ranks._replace(like=grads[0]) if grads else ranks, guard
             finish = functools.partial(self._on_device, plan, sums, max_norm, *cells)
         return Job(finish, guarded=True)
 
@@ -194,11 +196,11 @@ class GlobalNorm:
         sums: _Sums,
         max_norm: float,
         factors: list[Array],
-        like: Array,
+        ranks: Ranks,
         guard: Guard | None,
     ) -> None:
-        backend, xp = plan.backend, plan.backend.xp
-        wide, device = backend.widest_float(like), sums[0][0].device
+        backend, xp, like = plan.backend, plan.backend.xp, ranks.like
+        wide, device = backend.widest_float(like), backend.view(like).device
 
         def brought(value: Array, source: str) -> Array:
             if source == device:
@@ -211,11 +213,10 @@ class GlobalNorm:
         for kind, fused, run in sums:
             total = brought(xp.sum(run()) if fused else run(), kind.device)
             by_peers[kind.peers].append((total, kind.loss_scale))
-        totals = list(map(unscaled_sum, by_peers.values()))
-        for all_peers, total in zip(by_peers, totals, strict=True):
-            for peers in all_peers:
-                peers.add_up(total)
-        norm = xp.sqrt(functools.reduce(operator.add, totals))
+        totals = {grid: unscaled_sum(each) for grid, each in by_peers.items()}
+        norm = xp.sqrt(
+            sum_over_model(ranks, totals, lambda: backend.upload(np.zeros((), wide), like))
+        )
         if guard and guard.owner.scale is not None:
             norm = norm / xp.reshape(guard.owner.scale, ())
         # Ordinary steps and the replays of a CUDA graph must leave the norm in one place.
@@ -233,7 +234,7 @@ def _measures(
     key: object,
     states: list[ParamState],
     grads: list[Array],
-    properties: list[tuple[bool, float, tuple[Peers, ...]]],
+    properties: list[tuple[bool, float, Grid]],
 ) -> _Measures:
     """Sort gradients into kinds. `properties` has the last three fields of each one's."""
     backend = plan.backend

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from polyopt.compiler.ir import GRAD, HALF, INDEX, LR, PARAM, STEP_COUNT, Operand
 from polyopt.compiler.lower import Signature, Storage, signature
 from polyopt.compiler.traits import state_axes
-from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec, working_dtype
+from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec, contiguous_strides, working_dtype
 from polyopt.model.partition import Sharding
 from polyopt.model.quantize import BLOCK, coded_shape
 from polyopt.model.state import COUNT, ParamState
@@ -54,6 +54,12 @@ class Operands(NamedTuple):
         roles = "count", "option", "scalar"
         return {operand: view for operand, view in self.views.items() if operand.role in roles}
 
+    @property
+    def stream(self) -> tuple[int, Shape]:
+        """The place of the first element in the stream of random bits, and the strides there."""
+        index = self.views.get(INDEX)
+        return (index.address, index.strides) if index else (0, ())
+
     def with_views(self, views: Mapping[Operand, View]) -> "Operands":
         """Add the operands through which the stages of a program meet."""
         return self._replace(views={**self.views, **views})
@@ -88,8 +94,20 @@ def check_like_parameter(
 
 def _by_index(like: View, dtype: str, address: int) -> View:
     """Return a view that advances by one with each element, in the order of the indices."""
-    strides = tuple(math.prod(like.shape[axis + 1 :]) for axis in range(len(like.shape)))
-    return View(like.shape, dtype, like.device, address, strides)
+    return View(like.shape, dtype, like.device, address, contiguous_strides(like.shape))
+
+
+def _index_of(state: ParamState, weights: View) -> View:
+    """Return each element's place in its stream of random bits, as in the whole parameter."""
+    index, first, partition = _by_index(weights, "index", 0), 0, state.partition
+    if partition and partition.box is not None and partition.is_flat:
+        first = partition.box[0].start
+    elif partition and partition.box is not None:
+        seen = partition.transposed() if state.transposed else partition
+        index = index._replace(strides=contiguous_strides(seen.shape))
+        first = sum(x.start * n for x, n in zip(seen.box or (), index.strides, strict=True))
+    # Only the low 32 bits count, and no address may be 0.
+    return index._replace(address=2**32 + (state.stream + first) % 2**32)
 
 
 def _check_codes(state: ParamState, key: str, codes: View, weights: View) -> None:
@@ -154,7 +172,7 @@ def bind(
                 shape = param.shape if storage.transposed else storage.seen.shape
                 if sharding:
                     axes = state_axes(rule, Spec(sharding.shape, weights.dtype))[operand.key]
-                    shape = tuple(1 if axis is None else param.shape[axis] for axis in axes)
+                    shape = tuple(1 if axis is None else weights.shape[axis] for axis in axes)
                 _check_fits(state, operand, view, shape, param, exactly=storage.transposed)
             views[operand] = view
         if storage.transposed:
@@ -175,8 +193,8 @@ def bind(
     rounded = [
         (x, each.for_one_element()) for x, each in storages.items() if each.noise is not None
     ]
-    if rounded:  # Only the index's low 32 bits count, and no address may be 0.
-        views[INDEX] = _by_index(weights, "index", 2**32 + state.stream)
+    if rounded:
+        views[INDEX] = _index_of(state, weights)
     for operand, storage in rounded:
         if storage.is_coded:
             address = views[operand].address + BLOCK
@@ -212,7 +230,7 @@ def likeness(param: Operands, level: int) -> object:
         return tuple(tuple(size == 1 for size in each) for each in (shape, *state.values()))
     kinds = tuple((key, each == shape, each == ()) for key, each in state.items())
     dtypes = tuple((*operand, view.dtype) for operand, view in param.views.items())
-    split = sharding and (sharding.axis, id(sharding.peers))
+    split = sharding and (sharding.cuts, tuple(map(id, sharding.grid)))
     rounded = tuple(operand.key for operand, _ in param.rounded)
     return param.views[PARAM].device, dtypes, min(math.prod(shape), 2), kinds, split, rounded
 

@@ -61,6 +61,7 @@ class Plan:
         self.in_turn = False  # whether groups share memory, and so cannot share a kernel's call
         self.counts_on_host: set[type[Rule]] = set()  # rules that cannot do with counters
         self.norm: Any = None  # what measures the gradients
+        self.owners: Any = None  # what steps the parameters that are divided among processes
         self._checked: dict[PlanKey, CheckedTensors] = {}
         self._cells: dict[tuple[str, str, str], Array] = {}
 
@@ -68,7 +69,12 @@ class Plan:
         """Let go of all tensors. Traces stay, and so do the cells that a graph may hold."""
         self.revision += 1
         self._checked, self.norm, self.in_turn = {}, None, False
+        self.owners = None
         self.scratch.forget_state()
+
+    def forget(self, name: Hashable) -> None:
+        """Let go of the tensors that were checked under one name."""
+        self._checked = {key: each for key, each in self._checked.items() if key.name != name}
 
     def cell(self, purpose: str, like: Array, dtype: str) -> Array:
         """Return a 0-d tensor on the device of `like`, which is the same at every step."""
@@ -80,7 +86,7 @@ class Plan:
     def factor_for(self, param: Array) -> Array:
         """Return the cell in which a parameter's update finds the clipping factor."""
         dtype = working_dtype(self.backend.spec(param).dtype)
-        return self.cell("factor", self.backend.local([param])[0], dtype)
+        return self.cell("factor", param, dtype)
 
     def check(
         self,

@@ -6,52 +6,96 @@ run it, and it writes nothing of the user's.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from polyopt.model.groups import ParamGroup, Work
-from polyopt.model.partition import Peers
-from polyopt.model.shared_state import advanced, exact_sum, latest
+from polyopt.model.layout import without_lr
+from polyopt.model.partition import Grid, Ranks
+from polyopt.model.shared_state import advanced, exact_sum, latest, term_names
 from polyopt.model.state import ParamState
-from polyopt.rule import Array
+from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.jobs import Draft, StepContext
 from polyopt.runtime.plan import PlanKey, presence
 from polyopt.runtime.sparse import densify
-from polyopt.runtime.totals import Cell
+from polyopt.runtime.totals import sum_over_model
+
+_Terms = dict[Grid, dict[str, list[float]]]  # the sums over each parameter, by its grid and name
 
 
-class SharedSums:
-    """The checked sums of some groups that share state. Checking gives each parameter its state."""
+class _Stage:
+    """The checked sums of some parameters. Checking gives each of them its state."""
 
-    def __init__(self, context: StepContext, number: int, work: Work) -> None:
+    def __init__(self, context: StepContext, name: Hashable, work: Work) -> None:
         self._context, self._groups = context, [group for group, _ in work]
-        backend, plan_key = context.plan.backend, PlanKey(number, context.clipped, sums=True)
+        backend, plan_key = context.plan.backend, PlanKey(name, context.clipped, sums=True)
         grads = [grad for group, given in work for grad in densify(backend, group, given)]
         self._checked, self._grads = context.plan.check(
             plan_key, self._groups, grads, presence(grads), context.prepare
         )
-
-    def run(self) -> None:
-        """Give the new shared state to the parameters that have a gradient."""
-        context, groups, checked = self._context, self._groups, self._checked
         positions = itertools.compress(itertools.count(), self._grads.present)
-        totals = {checked.states[at]: checked.totals[at] for at in positions}
-        if not totals:
-            return
-        # A parameter that sat steps out has an old copy.
-        copies = {id(state.scalars): state.scalars for state in checked.states}
-        shared = latest(groups[0].rule, copies.values())
-        _share(totals, shared)
+        # Those of the parameters that have a gradient.
+        self.cells = {self._checked.states[at]: self._checked.totals[at] for at in positions}
+
+    def run(self, shared: Mapping[str, float], terms: _Terms) -> None:
+        """Add each parameter's sums to `terms`."""
+        context, groups, checked = self._context, self._groups, self._checked
+        _share(self.cells, shared)
         draft, tasks = Draft(), checked.tasks(groups, self._grads.present, "shared_terms")
         draft.add_tasks(context, groups, checked, self._grads, tasks)
         for job in draft.jobs:
             job.run()
-        _share(totals, _next_shared(context.plan.backend, groups, shared, totals))
+        buffers = {id(x.buffer): x.buffer for cells in self.cells.values() for x in cells.values()}
+        read = context.plan.backend.borrow
+        values = {key: read(each).reshape(-1).tolist() for key, each in buffers.items()}
+        for state, cells in self.cells.items():
+            for name, cell in cells.items():
+                terms[state.peers][name].append(values[id(cell.buffer)][cell.place])
 
 
-def check_shared_sums(context: StepContext, work: Work) -> list[SharedSums]:
+class SharedSums:
+    """The sums of some groups that share state. `owned` is what owners must sum for them."""
+
+    def __init__(self, context: StepContext, number: int, work: Work, owned: Work) -> None:
+        self._context, self._number, self._owned = context, number, owned
+        self._groups, self._stage = [group for group, _ in work], _Stage(context, number, work)
+
+    def run(self) -> None:
+        """Give the new shared state to the parameters that have a gradient."""
+        context, rule = self._context, self._groups[0].rule
+        backend, ranks = context.plan.backend, context.ranks
+        stepped = [*self._stage.cells]
+        for group, grads in self._owned:
+            stepped += itertools.compress(group.parameters, presence(grads))
+        must_join = ranks is not None and bool(ranks.grids or ranks.stages)
+        if not (stepped or must_join):
+            return
+        # A parameter that sat steps out has an old copy, and so may a whole process.
+        states = [state for group in self._groups for state in group.parameters]
+        shared = latest(rule, {id(state.scalars): state.scalars for state in states}.values())
+        if ranks and must_join:
+            shared = _newest(backend, ranks, rule, shared)
+        terms: _Terms = defaultdict(lambda: defaultdict(list))
+        self._stage.run(shared, terms)
+        if self._owned:
+
+            def act(name: Hashable, wholes: Work) -> None:
+                _Stage(context._replace(prepare=lambda *_: None), name, wholes).run(shared, terms)
+
+            context.plan.owners.run(self._number, self._owned, act, writes=False, steps=0)
+        if ranks is None:
+            sums = {name: exact_sum(each) for name, each in terms[()].items()}
+        elif not (sums := _over_ranks(backend, ranks, rule, stepped, terms)):
+            return
+        dtypes = {state.param.dtype: state.param for state in stepped or states}
+        narrow = all(backend.spec(param).dtype != "float64" for param in dtypes.values())
+        rules = list(dict.fromkeys(group.rule for group in self._groups))
+        _share(stepped, advanced(rules, shared, sums, narrow))
+
+
+def check_shared_sums(context: StepContext, work: Work, owned: Work) -> list[SharedSums]:
     """Return the sums of each algorithm among some groups, or raise if they cannot share state."""
     by_algorithm = defaultdict(list)
     for group, grads in work:
@@ -61,10 +105,17 @@ def check_shared_sums(context: StepContext, work: Work) -> list[SharedSums]:
                 f"{group.rule.name} needs sums over all elements of all parameters, on the host, "
                 f"at every step. That rules out {because}. Nothing was updated."
             )
-        cls = type(group.rule)
-        by_algorithm[cls.shared_terms, cls.update_shared].append((group, grads))
-    parts = map(_without_repeats, by_algorithm.values())
-    return [SharedSums(context, number, part) for number, part in enumerate(parts)]
+        by_algorithm[_algorithm(group)].append((group, grads))
+    return [
+        SharedSums(
+            context, number, _without_repeats(part), [x for x in owned if _algorithm(x[0]) == key]
+        )
+        for number, (key, part) in enumerate(by_algorithm.items())
+    ]
+
+
+def _algorithm(group: ParamGroup) -> Hashable:
+    return type(group.rule).shared_terms, type(group.rule).update_shared
 
 
 def _without_repeats(work: Work) -> Work:
@@ -90,29 +141,32 @@ def _share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:
         _, state.scalars = updated[id(state.scalars)]
 
 
-def _next_shared(
-    backend: Backend,
-    groups: Sequence[ParamGroup],
-    shared: dict[str, float],
-    totals: Mapping[ParamState, Mapping[str, Cell]],
+def _newest(backend: Backend, ranks: Ranks, rule: Rule, own: dict[str, float]) -> dict[str, float]:
+    """Return the newest copy that any process has. Each adds its bytes to a row of zeros."""
+    for peers in (*itertools.chain(*ranks.grids), *ranks.stages):
+        values = np.array(list(own.values())).view(np.int32)
+        rows = np.zeros((peers.count, values.size), np.int32)
+        rows[peers.rank] = values
+        message = backend.upload(rows, ranks.like)
+        peers.add_up(message)
+        copies = backend.read(message).view(np.float64).tolist()
+        own = latest(rule, [dict(zip(own, each, strict=True)) for each in copies])
+    return own
+
+
+def _over_ranks(
+    backend: Backend, ranks: Ranks, rule: Rule, stepped: Sequence[ParamState], terms: _Terms
 ) -> dict[str, float]:
-    """Add up the cells over the parameters and the processes, and return the new shared state."""
-    buffers = {id(cell.buffer): cell.buffer for cells in totals.values() for cell in cells.values()}
-    values = {key: backend.borrow(each).reshape(-1).tolist() for key, each in buffers.items()}
-    terms: dict[tuple[Peers, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for state, cells in totals.items():
-        for name, cell in cells.items():
-            terms[state.peers][name].append(values[id(cell.buffer)][cell.place])
-    sums, like = defaultdict(list), next(iter(totals)).param
-    for all_peers, own in terms.items():
-        found = list(map(exact_sum, own.values()))
-        for peers in all_peers:
-            message = backend.upload(np.array(found, backend.widest_float(like)), like)
-            peers.add_up(message)
-            found = backend.borrow(message).tolist()
-        for name, value in zip(own, found, strict=True):
-            sums[name].append(value)
-    dtypes = {state.param.dtype: state.param for state in totals}
-    narrow = all(backend.spec(param).dtype != "float64" for param in dtypes.values())
-    rules = list(dict.fromkeys(group.rule for group in groups))
-    return advanced(rules, shared, {name: exact_sum(x) for name, x in sums.items()}, narrow)
+    """Return the sums over all processes, or none if no process has a gradient."""
+    like = stepped[0].param if stepped else ranks.like
+    wide, grids = backend.widest_float(like), dict.fromkeys(state.peers for state in stepped)
+    # Every process must send the same names, whatever parameters it has.
+    names = sorted({name for rank in (1, 2) for name in term_names(without_lr(rule), rank)})
+
+    def message(values: Sequence[float]) -> Array:
+        return backend.upload(np.array(values, wide), like)
+
+    totals = {x: message([1.0, *(exact_sum(terms[x][name]) for name in names)]) for x in grids}
+    total = sum_over_model(ranks, totals, lambda: message([0.0] * (1 + len(names))))
+    contributors, *sums = backend.borrow(total).tolist()
+    return dict(zip(names, sums, strict=True)) if contributors else {}

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
@@ -28,7 +28,7 @@ def add_sparse_jobs(
     groups: list[ParamGroup],
     grads: list[Array],
     sparse: list[bool],
-    turn: int | None,
+    turn: Hashable,
 ) -> list[Array]:
     """Add the jobs of the gradients that stay rows, and return the others as dense tensors.
 

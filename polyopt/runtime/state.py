@@ -1,6 +1,7 @@
 """Allocate, start and convert the state of a live parameter, in its framework's tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import FRUGAL_NUMPY, StateLayout, first_state, state_layout
 from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape, decoded, has_whole_rows
 from polyopt.model.state import COUNT, ParamState
-from polyopt.rule import Array, Rule
+from polyopt.rule import Array, Rule, with_options
 from polyopt.runtime.backend import FREED, HOST, Backend
 
 
@@ -44,12 +45,32 @@ def compact_specs(backend: Backend, state: ParamState, rule: Rule) -> dict[str, 
     if not state.precision.is_compact:
         return {}
     stored = trainable_spec(backend, state)
-    seen = state.seen(stored)
-    dtypes = compact_dtypes(rule, seen, state.precision.state_dtype, state.name)
+    whole = stored._replace(shape=state.partition.shape) if state.partition else stored
+    dtypes = compact_dtypes(rule, state.seen(whole), state.precision.state_dtype, state.name)
     return {
-        key: Spec(coded_shape(seen.shape) if dtype in CODES else stored.shape, dtype)
+        key: Spec(coded_shape(state.seen(stored).shape) if dtype in CODES else stored.shape, dtype)
         for key, dtype in dtypes.items()
     }
+
+
+def whole_state_specs(
+    rule: Rule,
+    state: ParamState,
+    whole: Spec,
+    state_follows_param: bool = False,
+    dtypes: Mapping[str, str] | None = None,
+) -> dict[str, Spec]:
+    """Return the state tensors that one process would have for a parameter that is stored so.
+
+    `dtypes` has types that take the place of the compact ones.
+    """
+    seen, specs = state.seen(whole), {}
+    if dtypes is None:
+        dtypes = compact_dtypes(rule, seen, state.precision.state_dtype, state.name)
+    for key, spec in state_layout(rule, whole, state.transposed).arrays.items():
+        dtype = dtypes.get(key, whole.dtype if state_follows_param else spec.dtype)
+        specs[key] = Spec(coded_shape(seen.shape) if dtype in CODES else spec.shape, dtype)
+    return specs
 
 
 def check_divisible(backend: Backend, state: ParamState, because: str) -> None:
@@ -235,6 +256,16 @@ def write_learning_rate(backend: Backend, cell: Array, group: ParamGroup) -> Non
         _fill(backend, cell, group.rule.lr)
     else:
         backend.assign(cell, backend.xp.reshape(lr, ()) if lr.ndim else lr)
+
+
+def with_host_lr(backend: Backend, group: ParamGroup) -> ParamGroup:
+    """Return a group that counts on the host. Reading its learning rate may wait for the device."""
+    if not group.uses_counters:
+        return group
+    rule = group.rule
+    if group.lr_tensor is not None:
+        rule = with_options(rule, {"lr": float(backend.borrow(group.lr_tensor).item())})
+    return replace(group, rule=rule, counts_on_device=False, lr_tensor=None)
 
 
 def ensure_state(

@@ -2,21 +2,24 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from functools import partial
 
 import numpy as np
 
 from polyopt.compiler.step import Method
 from polyopt.model.groups import ParamGroup, Work
+from polyopt.model.partition import Ranks
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState, Scalars
-from polyopt.rule import Array, Rule, has_two_sets_of_weights, with_options
+from polyopt.rule import Array, Rule, has_two_sets_of_weights
 from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of, with_loss_scale
 from polyopt.runtime.backend import Backend
+from polyopt.runtime.division import Divisions
 from polyopt.runtime.executors.fused import Launch, refuse_capture
 from polyopt.runtime.jobs import Draft, Job, StepContext
 from polyopt.runtime.norm import GlobalNorm, checked_max_norm
+from polyopt.runtime.owners import Owners
 from polyopt.runtime.plan import Plan, PlanKey, presence
 from polyopt.runtime.precision import Precisions
 from polyopt.runtime.select import Engine, EngineChoice
@@ -26,11 +29,14 @@ from polyopt.runtime.state import (
     ensure_state,
     make_counters,
     read_counters,
+    with_host_lr,
     write_counters,
 )
 from polyopt.runtime.unsafe import StepLock
 
 _Undo = list[tuple[ParamState, ParamState]]  # states that a draft has changed, each with its copy
+
+_NO_WORK: Work = ()
 
 
 class Stepper(Precisions):
@@ -51,6 +57,8 @@ class Stepper(Precisions):
         lock: It is held by whatever changes or reads the state.
         evaluating: Whether the parameters hold the weights for evaluation. Loading sets it.
         engines: The names of those that took the last step. An adapter's graph sets it too.
+        ranks: An adapter sets this if the model is divided among processes. Only then does a step
+            look at the parameters' `partition`.
     """
 
     def __init__(
@@ -72,6 +80,7 @@ class Stepper(Precisions):
         self.lock = StepLock()
         self.evaluating = False
         self.engines: tuple[str, ...] = ()
+        self.ranks: Ranks | None = None
         self.last_norm = GlobalNorm()
         self.pending_skip: PendingSkip | None = None
         self._plan = Plan(backend)
@@ -98,7 +107,7 @@ class Stepper(Precisions):
         """See that a parameter has the state that `rule` needs."""
         if state.sharding:  # Its state was prepared for the whole parameter, by that shape.
             return
-        if not state.is_part:
+        if not (state.is_part or state.partition):
             self.follow_cast(state)
         self._plan.revision += ensure_state(
             self.backend, state, rule, self.master_weights, self.state_follows_param
@@ -113,7 +122,7 @@ class Stepper(Precisions):
         """Update each group from its gradients. A gradient of None skips its parameter.
 
         After a step with `scaling`, call `synchronize` before reading a count or scalar state.
-        If `work` is a part of a step, or holds shards, clipping goes by the norm of `whole`.
+        If `work` is a part of a step, clipping goes by the norm of `whole`.
         """
         self.check_training()
         with self.lock:
@@ -190,9 +199,15 @@ class Stepper(Precisions):
             clipped=method == "update" and self.max_grad_norm is not None,
             narrow=self.state_follows_param,
             prepare=partial(self._prepare, undo),
+            ranks=self.ranks,
         )
         with backend.stepping():
-            draft = self._draft_or_undo(context, undo, work, whole or work)
+            whole, owned = whole or work, _NO_WORK
+            if self.ranks is not None:
+                work, owned = self._owners().divisions.sort(work)
+            if guard and owned:
+                return False
+            draft = self._draft_or_undo(context, undo, work, whole, owned)
             jobs = draft.jobs
             if guard:
                 if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
@@ -202,14 +217,38 @@ class Stepper(Precisions):
                     self.pending_skip = PendingSkip(backend, guard, hosted)
             for job in jobs:
                 self._advance(job, job.run())
+            engines = {job.engine for job in jobs}
+            if owned:
+                act = partial(self._step_wholes, context, engines)
+                self._owners().run(method, owned, act, writes=True, steps=int(method == "update"))
             if backend.is_capturing():
                 self._plan.scratch.keep_for_graph(jobs)
             backend.mark_written(draft.written)
             for finish in draft.afterwards:
                 finish()
         if method == "update":
-            self.engines = tuple(sorted({job.engine for job in jobs if job.engine}))
+            self.engines = tuple(sorted(filter(None, engines)))
         return True
+
+    def _owners(self) -> Owners:
+        if self._plan.owners is None:
+            follows_param = self.state_follows_param and not self.master_weights
+            divisions = Divisions(self._plan, self.engine_choice.fuses_on, follows_param)
+            self._plan.owners = Owners(
+                self._plan, divisions, self.prepare_state, self.master_weights
+            )
+        owners: Owners = self._plan.owners
+        return owners
+
+    def _step_wholes(
+        self, context: StepContext, engines: set[str | None], name: Hashable, work: Work
+    ) -> None:
+        """Step the parameters that this process has gathered, and note the engines."""
+        context = context._replace(prepare=lambda state, group: None)
+        draft = self._draft_together(context, work, name)
+        for job in draft.jobs:
+            self._advance(job, job.run())
+            engines.add(job.engine)
 
     def _advance(self, job: Job, found: Scalars | None = None) -> None:
         for states, step, scalars in job.progress:
@@ -220,7 +259,9 @@ class Stepper(Precisions):
                 state.step = step
                 state.scalars = scalars
 
-    def _draft_or_undo(self, context: StepContext, undo: _Undo, work: Work, whole: Work) -> Draft:
+    def _draft_or_undo(
+        self, context: StepContext, undo: _Undo, work: Work, whole: Work, owned: Work
+    ) -> Draft:
         """Check and allocate all that a step needs, or raise and leave the state as it was.
 
         The stages are the gradient norm, the sums for shared state, and the update. The update's
@@ -230,7 +271,7 @@ class Stepper(Precisions):
         before = [(state, state.scalars) for group, _ in sharing for state in group.parameters]
         try:
             if sharing:
-                all_sums = check_shared_sums(context, sharing)
+                all_sums = check_shared_sums(context, sharing, owned)
                 if context.clipped:
                     self.last_norm.job(context, whole, self.max_grad_norm).run()
                 for sums in all_sums:
@@ -279,7 +320,7 @@ class Stepper(Precisions):
         self,
         context: StepContext,
         work: Work,
-        turn: int | None = None,
+        turn: Hashable = None,
         ahead: Set[ParamState] = frozenset(),
     ) -> Draft:
         plan, choice, draft = self._plan, self.engine_choice, Draft()
@@ -323,9 +364,7 @@ class Stepper(Precisions):
         if ahead.isdisjoint(states):
             self.read_counters(states)
         draft.afterwards.append(partial(write_counters, backend, states))
-        if group.lr_tensor is not None:
-            rule = with_options(rule, {"lr": float(backend.borrow(group.lr_tensor).item())})
-        return dataclasses.replace(group, rule=rule, counts_on_device=False, lr_tensor=None)
+        return with_host_lr(backend, group)
 
     def _prepare(self, undo: _Undo, state: ParamState, group: ParamGroup) -> None:
         """Give a parameter the state that it lacks, in a way that can be undone."""

@@ -3,15 +3,17 @@
 The gradient norm, shared state and the reductions over shards all meet their next stage in these.
 """
 
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.compiler.traits import has_elementwise_terms
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
 from polyopt.model.layout import without_lr
+from polyopt.model.partition import Grid, Ranks
 from polyopt.model.shared_state import term_names
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
@@ -30,6 +32,19 @@ class Totals:
         size = FLOAT_SIZES["float64"]
         address = self._view.address + size * start
         return View(shape, "float64", self._view.device, address, (size,) * len(shape))
+
+
+def sum_over_model(ranks: Ranks, totals: Mapping[Grid, Array], zeros: Callable[[], Array]) -> Array:
+    """Add up tensors, each over the processes of its grid, and then all of them over the stages."""
+    added = []
+    for grid in dict.fromkeys([*ranks.grids, *totals]) or [()]:
+        added.append(totals[grid] if grid in totals else zeros())
+        for peers in grid:
+            peers.add_up(added[-1])
+    total = functools.reduce(operator.add, added)
+    for peers in ranks.stages:
+        peers.add_up(total)
+    return total
 
 
 class Cell(NamedTuple):
@@ -67,13 +82,10 @@ def shared_totals(
 
 
 def _term_names(backend: Backend, rule: Rule, state: ParamState) -> tuple[str, ...]:
-    spec = state.seen(backend.spec(state.param))
-    names = term_names(rule, len(spec.shape))
-    if state.peers or not backend.is_plain(state.param):
-        whole = spec._replace(shape=tuple(max(size, 2) for size in spec.shape))
-        if not (state.peers and has_elementwise_terms(rule, whole, names)):
-            raise ValueError(
-                f"Parameter {state.name!r} is sharded, so the terms and the state of {rule.name} "
-                "must be elementwise, and it must step shard by shard. Nothing was updated."
-            )
-    return names
+    if not backend.is_plain(state.param):
+        raise ValueError(
+            f"{rule.name} sums over all parameters, but {state.name!r} is a "
+            f"{type(state.param).__name__}, whose elements may lie elsewhere. Use a rule without "
+            "shared state. Nothing was updated."
+        )
+    return term_names(rule, len(backend.spec(state.param).shape))

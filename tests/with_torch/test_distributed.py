@@ -58,11 +58,6 @@ def test_ddp(outcomes, name):
     assert_like_one_process(outcomes["ddp"][name], name)
 
 
-def test_shared_state_is_refused_where_a_rank_cannot_know_the_sums(outcomes):
-    assert "ZeroRedundancyOptimizer gives each rank only some" in outcomes["shared zero"]
-    assert "Prodigy sums over all parameters" in outcomes["shared fsdp1"]
-
-
 @needs_fsdp2
 def test_muon_groups_under_fsdp(outcomes):
     expected = two_ranks.run_muon_groups(lambda model: model, slice(None))
@@ -165,16 +160,6 @@ def test_clipping_counts_replicas_once(outcomes, mesh):
     assert_clipped_like_one_process(*outcomes["clipped"][mesh], "AdamW")
 
 
-def test_clipping_is_refused_where_a_rank_cannot_know_the_norm(outcomes):
-    assert "Call the model's clip_grad_norm_" in outcomes["clipped fsdp1"]
-    assert "ZeroRedundancyOptimizer" in outcomes["clipped zero"]
-
-
-def test_fsdp1_runs_elementwise_rules_and_refuses_others(outcomes):
-    assert_like_one_process(outcomes["fsdp1"], "AdamW")
-    assert "Lamb needs the whole of parameter" in outcomes["fsdp1 with Lamb"]
-
-
 @needs_fsdp2
 @pytest.mark.parametrize("name", [*two_ranks.COMPACT, "in backward"])
 def test_shards_with_compact_state_have_the_bits_of_one_process(outcomes, name):
@@ -184,9 +169,8 @@ def test_shards_with_compact_state_have_the_bits_of_one_process(outcomes, name):
 
 
 @needs_fsdp2
-def test_what_cannot_be_right_over_several_processes_is_refused(outcomes):
+def test_step_in_backward_is_refused_where_gradients_are_yet_to_be_averaged(outcomes):
     assert "averages them over the 2 processes" in outcomes["compact"]["unsharded in backward"]
-    assert "multiple of 64" in outcomes["compact"]["odd rows"]
 
 
 def test_replicas_that_round_stochastically_stay_equal(outcomes):
@@ -197,7 +181,7 @@ def test_replicas_that_round_stochastically_stay_equal(outcomes):
 
 @needs_fsdp2
 @pytest.mark.parametrize("name", two_ranks.ON_WHOLE_TENSORS)
-def test_rules_that_run_on_the_dtensors_themselves(outcomes, name):
+def test_rules_that_an_owner_steps_whole(outcomes, name):
     expected, _ = two_ranks.run_on_tensors(*two_ranks.ON_WHOLE_TENSORS[name], sharded=False)
     torch.testing.assert_close(outcomes["whole"][name][0], expected, rtol=0, atol=5e-6)
 

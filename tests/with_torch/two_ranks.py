@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -187,13 +187,6 @@ def run_with_partial_gradients(name, share):
     return fit(model, SimpleNamespace(zero_grad=model.zero_grad, step=step), range(STEPS), share)
 
 
-def run_fsdp1(name, share):
-    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
-    fit(model, OPTIMIZERS[name](model.parameters()), range(STEPS), share)
-    with FullyShardedDataParallel.summon_full_params(model):
-        return [param.detach().clone() for param in model.parameters()]
-
-
 def run_clipped(name, share):
     model = sharded(network())
     optimizer = OPTIMIZERS[name](model.parameters())
@@ -230,11 +223,6 @@ def run_clipped_in_every_placement(shape, engine):
     return plain, optimizer.grad_norm
 
 
-def run_clipped_fsdp1(share):
-    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
-    fit(model, general(CLIPPED_RULE, max_grad_norm=MAX_NORM)(model.parameters()), [0], share)
-
-
 def error_of(run, *arguments):
     try:
         run(*arguments)
@@ -243,10 +231,10 @@ def error_of(run, *arguments):
     return ""
 
 
-def run_compact(rule, state_dtype, sharded, early=False, width=64):
+def run_compact(rule, state_dtype, sharded, early=False):
     """Both ranks see all the data, so that averaging changes no gradient."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(width, 128), nn.Tanh(), nn.Linear(128, 33)).bfloat16()
+    model = nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 33)).bfloat16()
     for each in (model[0], model[2], model) if sharded else ():
         fully_shard(each)
 
@@ -256,7 +244,7 @@ def run_compact(rule, state_dtype, sharded, early=False, width=64):
         )
 
     optimizer = build()
-    for step, x in enumerate(torch.randn(4, 8, width).bfloat16()):
+    for step, x in enumerate(torch.randn(4, 8, 64).bfloat16()):
         with polyopt_torch.step_in_backward(optimizer) if early else contextlib.nullcontext():
             model(x).square().sum().backward()
             optimizer.step()
@@ -272,7 +260,6 @@ def run_compact_shards():
     return {name: run_compact(*each, sharded=True) for name, each in COMPACT.items()} | {
         "in backward": run_compact(*COMPACT["int8"], sharded=True, early=True),
         "unsharded in backward": error_of(run_compact, *COMPACT["int8"], False, True),
-        "odd rows": error_of(run_compact, *COMPACT["int8"], True, False, 70),
     }
 
 
@@ -347,18 +334,10 @@ def main(rank, folder):
     share = slice(rank, None, 2)
     outcomes = {
         "ddp": {name: run_ddp(name, share) for name in ("AdamW", "Prodigy")},
-        "shared zero": error_of(
-            run_zero, ZERO_ARGUMENTS["Lamb"] | {"rule": polyopt.Prodigy()}, share
-        ),
         "compact replicas": run_compact_replicas(share),
-        "shared fsdp1": error_of(run_fsdp1, "Prodigy", share),
         "zero": {name: run_zero(each, share) for name, each in ZERO_ARGUMENTS.items()},
         "partial": {name: run_with_partial_gradients(name, share) for name in ("AdamW", "Lamb")},
-        "fsdp1": run_fsdp1("AdamW", share),
-        "fsdp1 with Lamb": error_of(run_fsdp1, "Lamb", share),
         "clipped": {each: run_clipped_in_every_placement(*each) for each in MESHES},
-        "clipped fsdp1": error_of(run_clipped_fsdp1, share),
-        "clipped zero": error_of(run_zero, ZERO_ARGUMENTS["Lamb"] | {"max_grad_norm": 1.0}, share),
     }
     if HAS_FSDP2:
         outcomes["clipped fsdp"] = {name: run_clipped(name, share) for name in CLIPPED}

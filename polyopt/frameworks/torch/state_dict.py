@@ -35,6 +35,8 @@ from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Rule, options_of
 
 MASTER = "master_param"
+# In the entry of a flat buffer: each parameter's piece of the state that is not flat, by name.
+PIECES = "pieces"
 # What torch's schedulers, scripts that label their groups, and we leave in a group.
 BOOKKEEPING = {
     *("params", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr", "sparse", KEY),

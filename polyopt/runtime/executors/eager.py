@@ -7,7 +7,7 @@ import numpy as np
 from polyopt.compiler.ir import GRAD, HALF, PARAM, Operand
 from polyopt.compiler.lower import Access, Signature
 from polyopt.compiler.step import Update, step
-from polyopt.model.arrays import Spec
+from polyopt.model.arrays import Shape, Spec
 from polyopt.model.state import Scalars
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
@@ -23,6 +23,7 @@ def step_arrays(
     storages: Signature,
     tensors: Mapping[Operand, Array],
     stream: int,
+    strides: Shape = (),
 ) -> tuple[dict[Operand, Array], Scalars]:
     """Load, step and store, without writing. Return what changes, and the new scalar state."""
     access = Access(backend.xp, backend.bits)
@@ -41,7 +42,7 @@ def step_arrays(
     random, shape = None, storages[PARAM].seen.shape
     rounds = any(storage.noise is not None for storage in storages.values())
     if rounds and update.method == "update" and 0 not in shape:
-        random = access.random_bits([stream], shape, update.step, values[PARAM])
+        random = access.random_bits([stream], shape, update.step, values[PARAM], strides)
     overwritten = backend.addresses([tensors[operand] for operand in results])
     stored = {}
     # State comes first, since it may be a view of any part of the old parameter.
@@ -56,8 +57,6 @@ def step_arrays(
         # A rule may hand back an input, or a view of one, which an earlier write would spoil.
         if backend.addresses([new])[0] in overwritten:
             new = new * 1.0
-        if random is not None and storage.noise is not None:
-            new = backend.gathered(new)
         stored[operand] = access.store(storage, new, random)
     return stored, scalars
 
@@ -65,7 +64,7 @@ def step_arrays(
 def run_eagerly(backend: Backend, update: Update, param: Operands, grad: Array) -> Scalars:
     """Update one parameter in place, and return its new scalar state."""
     tensors = {**param.tensors, GRAD: grad}
-    stored, scalars = step_arrays(backend, update, param.storages, tensors, param.state.stream)
+    stored, scalars = step_arrays(backend, update, param.storages, tensors, *param.stream)
     for operand, value in stored.items():
         backend.assign(tensors[operand], value)
     return scalars

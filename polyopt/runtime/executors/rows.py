@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -170,7 +170,7 @@ def _merged(rows: _Rows, lengths: NumpyArray, dtype: str) -> tuple[_Rows, object
 
 def row_jobs(
     context: StepContext,
-    turn: int | None,
+    turn: Hashable,
     groups: Sequence[ParamGroup],
     grads: Sequence[Array],
     chosen: list[bool],

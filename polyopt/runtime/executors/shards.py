@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.compiler.ir import PARAM, UNIT, NotFusableError, Program, parameter_axes
+from polyopt.compiler.ir import PARAM, UNIT, Program, parameter_axes
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.stages import Total, split_at_reductions
-from polyopt.compiler.traits import state_axes, traits
-from polyopt.model.arrays import Spec
-from polyopt.model.layout import state_layout
-from polyopt.model.partition import Peers, Sharding
-from polyopt.rule import Rule
+from polyopt.model.arrays import NumpyArray
+from polyopt.model.partition import Grid, Sharding
+from polyopt.rule import Array
 from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.executors.fused import Kernels, Launch
 from polyopt.runtime.operands import Operands
@@ -23,28 +21,7 @@ from polyopt.runtime.plan import Gradients
 from polyopt.runtime.routes import Numbers
 from polyopt.runtime.totals import Totals
 
-_KINDS = ("sum", "max", "min", "own")  # in the order in which they lie in a stage's buffer
-
-
-def sharding_of(
-    rule: Rule, param: Spec, axis: int, peers: Peers
-) -> tuple[Sharding, dict[str, int | None]] | None:
-    """Return a parameter's sharding, and the axis along which to divide each state array, if any.
-
-    Return None if kernels cannot step its shards.
-    """
-    whole = param.shape
-    traced = Spec((*whole[:axis], max(whole[axis], 2), *whole[axis + 1 :]), param.dtype)
-    try:
-        axes = state_axes(rule, traced)
-    except NotFusableError:
-        return None
-    shapes = {key: tuple(1 if at is None else whole[at] for at in axes[key]) for key in axes}
-    expected = {key: spec.shape for key, spec in state_layout(rule, param).arrays.items()}
-    if 0 in whole or shapes != expected or (traced != param and traits(rule, traced).reads_shape):
-        return None  # The rule reads a shape whose sharded axis is too short to divide.
-    dividing = {key: each.index(axis) if axis in each else None for key, each in axes.items()}
-    return Sharding(whole, traced.shape, axis, peers), dividing
+_KINDS = ("sum", "max", "min")  # in the order in which they lie in a section
 
 
 def _sharding(param: Operands) -> Sharding:
@@ -52,25 +29,65 @@ def _sharding(param: Operands) -> Sharding:
     return param.sharding
 
 
-class _Cell(NamedTuple):
-    """Where one parameter's total lies: its stage, its kind, and its place among those."""
+class _Section:
+    """The totals of one stage that are combined along the same dimensions of the grid."""
 
-    stage: int
+    def __init__(self) -> None:
+        self._sizes = dict.fromkeys(_KINDS, 0)
+        self._divisors: list[NumpyArray] = []
+
+    def reserve(self, kind: str, size: int, divisor: int) -> "_Cell":
+        if kind == "sum":
+            self._divisors.append(np.full(size, divisor, np.float64))
+        self._sizes[kind] += size
+        return _Cell(self, kind, self._sizes[kind] - size, size)
+
+    def allocate(self, backend: Backend, like: Array) -> None:
+        self._xp, self._totals = backend.xp, Totals(backend, sum(self._sizes.values()), like)
+        self._means = backend.upload(np.concatenate([[], *self._divisors]), like)
+
+    def view(self, cell: "_Cell") -> View:
+        start = cell.start + sum(self._sizes[kind] for kind in _KINDS[: _KINDS.index(cell.kind)])
+        return self._totals.view(start, (cell.size,))
+
+    def combine(self, grid: Grid) -> None:
+        """Extremes travel in the sum too: each shard adds its own to a row of zeros."""
+        xp, buffer = self._xp, self._totals.buffer
+        sums, maxima, end = itertools.accumulate(self._sizes.values())
+        for peers in grid if end else ():
+            if end == sums:
+                peers.add_up(buffer)
+                continue
+            size = sums + peers.count * (end - sums)
+            message = xp.zeros((size,), dtype=xp.float64, device=buffer.device)
+            extremes = xp.reshape(message[sums:], (peers.count, -1))
+            message[:sums], extremes[peers.rank] = buffer[:sums], buffer[sums:]
+            peers.add_up(message)
+            buffer[:sums] = message[:sums]
+            buffer[sums:maxima] = xp.max(extremes, axis=0)[: maxima - sums]
+            buffer[maxima:] = xp.min(extremes, axis=0)[maxima - sums :]
+        if grid and sums:
+            buffer[:sums] = buffer[:sums] / self._means
+
+
+class _Cell(NamedTuple):
+    """Where one parameter's total lies: its section, its kind, and its place among those."""
+
+    section: _Section
     kind: str
     start: int
     size: int
 
 
 class ShardExecutor:
-    """For programs, each with its parameters, whose shards all have the same peers and device."""
+    """For programs, each with its parameters, whose shards all have the same grid and device."""
 
     def __init__(self, backend: Backend, parts: Sequence[tuple[Program, list[Operands]]]) -> None:
         first = parts[0][1][0]
-        self._backend, self._like = backend, first.tensors[PARAM]
-        self._peers = _sharding(first).peers
-        self._sizes: dict[int, dict[str, int]] = defaultdict(lambda: dict.fromkeys(_KINDS, 0))
-        self._divisors: dict[int, list[Any]] = defaultdict(list)
-        staged = [split_at_reductions(p, _sharding(params[0]).axis) for p, params in parts]
+        self._backend, self._grid = backend, _sharding(first).grid
+        # By their stage, and the dimensions along which they are combined.
+        self._sections: dict[tuple[int, tuple[int, ...]], _Section] = defaultdict(_Section)
+        staged = [split_at_reductions(p, _sharding(params[0]).cuts) for p, params in parts]
         cells = {
             param.position: {
                 total.link.operand: self._reserve(at, total, program, param)
@@ -80,13 +97,8 @@ class ShardExecutor:
             for (program, params), stages in zip(parts, staged, strict=True)
             for param in params
         }
-        self._totals = {
-            at: Totals(backend, sum(each.values()), self._like) for at, each in self._sizes.items()
-        }
-        self._means = {
-            at: backend.upload(np.concatenate(each), self._like)
-            for at, each in self._divisors.items()
-        }
+        for section in self._sections.values():
+            section.allocate(backend, first.tensors[PARAM])
         # Shapes that take the same kernel share its launch.
         alike: dict[Any, list[tuple[int, Operands]]] = defaultdict(list)
         loop_nests = {}
@@ -96,7 +108,7 @@ class ShardExecutor:
                 key = at, loops.kernel, loops.merged, *loops.arrays.items()
                 loop_nests[key] = loops
                 for param in params:
-                    own = {x: self._view(cell) for x, cell in cells[param.position].items()}
+                    own = {x: cell.section.view(cell) for x, cell in cells[param.position].items()}
                     alike[key].append((part, param.with_views(own)))
         self._stages: dict[int, list[tuple[Kernels, Any]]] = defaultdict(list)
         for key, pairs in alike.items():
@@ -109,40 +121,12 @@ class ShardExecutor:
         def count(labels: Sequence[int], shape: Sequence[int]) -> int:
             return math.prod(shape[axis_of[label]] for label in labels if label != UNIT)
 
-        size = count(operation.labels, param.views[PARAM].shape)
-        kind = total.op.replace("mean", "sum") if total.shared else "own"
-        if kind == "sum":
-            reduced = [
-                program.operations[operation.arguments[0]].labels[at] for at in operation.detail
-            ]
-            divisor = count(reduced, _sharding(param).whole) if total.op == "mean" else 1
-            self._divisors[stage].append(np.full(size, divisor, np.float64))
-        self._sizes[stage][kind] += size
-        return _Cell(stage, kind, self._sizes[stage][kind] - size, size)
-
-    def _view(self, cell: _Cell) -> View:
-        sizes = self._sizes[cell.stage]
-        start = cell.start + sum(sizes[kind] for kind in _KINDS[: _KINDS.index(cell.kind)])
-        return self._totals[cell.stage].view(start, (cell.size,))
-
-    def _combine(self, stage: int) -> None:
-        """Extremes travel in the sum too: each shard adds its own to a row of zeros."""
-        xp, buffer, peers = self._backend.xp, self._totals[stage].buffer, self._peers
-        sums, maxima, shared, _ = itertools.accumulate(self._sizes[stage].values())
-        if not shared:
-            return
-        message = buffer[:sums]
-        if shared > sums:
-            size = sums + peers.count * (shared - sums)
-            message = xp.zeros((size,), dtype=xp.float64, device=buffer.device)
-            extremes = xp.reshape(message[sums:], (peers.count, -1))
-            message[:sums], extremes[peers.rank] = buffer[:sums], buffer[sums:shared]
-        peers.add_up(message)
-        if sums:
-            buffer[:sums] = message[:sums] / self._means[stage]
-        if shared > sums:
-            buffer[sums:maxima] = xp.max(extremes, axis=0)[: maxima - sums]
-            buffer[maxima:shared] = xp.min(extremes, axis=0)[maxima - sums :]
+        reduced = [program.operations[operation.arguments[0]].labels[at] for at in operation.detail]
+        return self._sections[stage, total.over].reserve(
+            total.op.replace("mean", "sum"),
+            count(operation.labels, param.views[PARAM].shape),
+            count(reduced, _sharding(param).whole) if total.op == "mean" and total.over else 1,
+        )
 
     def prepare(
         self, launch: Launch, grads: Gradients, numbers: Sequence[Numbers]
@@ -157,7 +141,8 @@ class ShardExecutor:
             for stage, launches in calls.items():
                 for each in launches:
                     each()
-                if stage in self._totals:
-                    self._combine(stage)
+                for at, over in sorted(self._sections):
+                    if at == stage and over:
+                        self._sections[at, over].combine(tuple(self._grid[dim] for dim in over))
 
         return run

@@ -56,7 +56,7 @@ class StackedExecutor(Executor):
 
         alike = defaultdict(list)
         for at, param in enumerate(params):
-            alike[tuple(param.storages.values())].append(at)
+            alike[(*param.storages.values(), param.stream[1])].append(at)
         self._buckets = []
         for places in alike.values():
             storages = self._for_program(params[places[0]].storages)
@@ -74,7 +74,7 @@ class StackedExecutor(Executor):
     def _run(self, columns: Columns, numbers: Sequence[float]) -> None:
         for bucket, storages in self._buckets:
             tensors: Columns = {x: [each[at] for at in bucket] for x, each in columns.items()}
-            streams = [self._params[at].state.stream for at in bucket]
+            streams = [self._params[at].stream for at in bucket]
             step: Array = None
             if self._stochastic:
                 counted = STEP_COUNT in tensors
@@ -98,10 +98,10 @@ class StackedExecutor(Executor):
         tensors: Columns,
         storages: Signature,
         numbers: Sequence[float],
-        stream: int,
+        stream: tuple[int, Shape],
         step: Array,
     ) -> None:
-        length = math.prod(self._shape[1:])
+        length, (first, strides) = math.prod(self._shape[1:]), stream
         for start, stop in self._stretches():
             shape, part, own = (stop - start, *self._shape[1:]), dict(tensors), dict(storages)
             for operand in (x for x in storages if x.is_array):
@@ -115,7 +115,8 @@ class StackedExecutor(Executor):
                     stored=Spec(tuple(piece.shape), stored.dtype), seen=Spec(shape, seen.dtype)
                 )
             last = stop == self._shape[0]
-            self._step(evaluator, part, own, numbers, [stream + start * length], shape, step, last)
+            streams = [(first + start * strides[0], strides)]
+            self._step(evaluator, part, own, numbers, streams, shape, step, last)
 
     def _step(
         self,
@@ -123,7 +124,7 @@ class StackedExecutor(Executor):
         tensors: Columns,
         storages: Signature,
         numbers: Sequence[float],
-        streams: Sequence[int],
+        streams: Sequence[tuple[int, Shape]],
         shape: Shape,
         step: Array,
         last: bool = True,
@@ -137,7 +138,10 @@ class StackedExecutor(Executor):
             return access.load(storages[operand], x)
 
         results = self._compute(evaluator, load, numbers)
-        random = access.random_bits(streams, shape, step, self._like) if self._stochastic else None
+        random = None
+        if self._stochastic:
+            firsts, strides = zip(*streams, strict=True)
+            random = access.random_bits(firsts, shape, step, self._like, strides[0])
         for operand, (x, held) in zip(self._targets, results, strict=True):
             if not (last or operand.is_array):
                 continue
