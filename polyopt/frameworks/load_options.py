@@ -75,7 +75,7 @@ def _check_argument(name: str, value: Any, annotation: Any) -> None:
         return
     types = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
     objects = {x: cls for x in types if (cls := get_origin(x) or x) in _OBJECTS}
-    if isinstance(value, Mapping) and Mapping in map(get_origin, types):
+    if isinstance(value, Mapping) and any(get_origin(x) is Mapping for x in types):
         is_list = False  # Elsewhere a dictionary stands for its keys, as in `order=state_dict`.
     # A flag is true or false, whatever its type.
     if annotation is not bool and not isinstance(value, tuple(objects.values())):

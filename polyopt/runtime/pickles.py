@@ -93,7 +93,7 @@ def unpickle_run(run: Record, backend: Backend) -> tuple[Stepper, list[ParamStat
 def deep_copy_optimizer(optimizer: T, stepper: Stepper, memo: dict[int, Any]) -> T:
     """Do the work of `__deepcopy__`, with no step of another thread between two tensors."""
     original: Any = optimizer
-    cls = type(original)
+    cls: Any = type(original)
     twin = memo[id(original)] = cls.__new__(cls)
     with stepper.lock:
         twin.__setstate__(copy.deepcopy(original.__getstate__(), memo))
