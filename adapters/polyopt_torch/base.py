@@ -29,6 +29,7 @@ from polyopt.adapter import (
     around_step,
     check_followed,
     has_two_sets_of_weights,
+    needs_pieces,
     skipping_zeros,
     state_starts_from_lr,
     traits,
@@ -37,7 +38,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.torch.state_dict import MASTER
 from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.flat import FLAT_BUFFERS, needs_pieces
+from polyopt_torch.flat import FLAT_BUFFERS
 from polyopt_torch.groups import (
     GivenGroups,
     GroupDict,

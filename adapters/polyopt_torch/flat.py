@@ -24,8 +24,8 @@ from polyopt.adapter import (
     Precision,
     Spec,
     Stepper,
-    ignores_shapes,
     is_half,
+    needs_pieces,
     read_state,
     whole_state_specs,
     without_lr,
@@ -51,12 +51,6 @@ class FlatBuffer(NamedTuple):
 
 # An attribute of the tensor would be saved with it.
 FLAT_BUFFERS: MutableMapping[torch.Tensor, FlatBuffer] = WeakIdKeyDictionary()
-
-
-def needs_pieces(rule: Rule, precision: Precision, dtype: str) -> bool:
-    """Whether stepping a buffer as one parameter would differ from stepping its parameters."""
-    rounds = precision.is_compact or (precision.is_random and is_half(dtype))
-    return rounds or bool(rule.init_shared()) or not ignores_shapes(rule)
 
 
 def taken_apart(rule: Rule, state: ParamState) -> FlatBuffer | None:

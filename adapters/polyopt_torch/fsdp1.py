@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter import Grid, Partition
+from polyopt.adapter import Grid, Partition, instances_of
 from polyopt_torch import private, unsafe
 from polyopt_torch.flat import FLAT_BUFFERS, FlatBuffer, Piece, has_only_flat_state
 from polyopt_torch.peers import GroupPeers
@@ -16,7 +16,7 @@ def describe_fsdp1(params: Iterable[torch.Tensor]) -> None:
     """Record which pieces these parameters hold, if FSDP1 has flattened any. This is slow."""
     if not any(private.is_flattened(each) and each not in FLAT_BUFFERS for each in params):
         return
-    for handle in unsafe.instances_of(private.fsdp1_handle_class()):
+    for handle in instances_of(private.fsdp1_handle_class()):
         if (flat := private.fsdp1_buffer(handle)) is None:
             continue
         peers, pieces = GroupPeers.of(handle.process_group), []

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter import Grid, ModelPart, ParamGroup, Ranks
-from polyopt_torch import private, unsafe
+from polyopt.adapter import Grid, ModelPart, ParamGroup, Ranks, calling_objects, instances_of
+from polyopt_torch import private
 from polyopt_torch.flat import FLAT_BUFFERS, taken_apart
 from polyopt_torch.fsdp1 import describe_fsdp1
 from polyopt_torch.namespace import is_distributed
@@ -91,7 +91,7 @@ def _zero_part(zero: Zero) -> ModelPart | None:
 
 def _deepspeed_pipelines() -> list[Any]:
     library = sys.modules.get("deepspeed.runtime.pipe.module")
-    modules = unsafe.instances_of(library.PipelineModule if library else None)
+    modules = instances_of(library.PipelineModule if library else None)
     return [each for each in modules if each.num_stages > 1]
 
 
@@ -104,7 +104,7 @@ def _pipeline_of(params: Container[int]) -> tuple[GroupPeers | None, ModelPart |
     if any(map(holds_ours, _deepspeed_pipelines())):
         return None, DEEPSPEED_PIPELINE
     # A stage leaves no mark on its module.
-    stages = [x for x in unsafe.instances_of(private.pipeline_stage_class()) if x.group_size > 1]
+    stages = [x for x in instances_of(private.pipeline_stage_class()) if x.group_size > 1]
     ours = [each for each in stages if holds_ours(each.submod)]
     if not ours:
         return None, None
@@ -153,7 +153,7 @@ class Parts:
         if "deepspeed" not in sys.modules or (self.zero and self.zero.wrapper is not None):
             return
         self.zero, ours = None, {id(x) for group in optimizer.param_groups for x in group["params"]}
-        for module, wrapper in unsafe.calling_objects(PARTITIONS):
+        for module, wrapper in calling_objects(PARTITIONS):
             if not ours.isdisjoint(map(id, getattr(wrapper, PARTITIONS[module], ()))):
                 self.zero = Zero(wrapper, module)
                 self._of_all, self.needs_check = _zero_part(self.zero), True

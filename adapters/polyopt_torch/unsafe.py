@@ -1,11 +1,10 @@
 """The tricks that no interface of torch's supports. Suspect these first after an upgrade.
 
-They look at the call stack, search the garbage collector's objects, and wrap torch's functions.
+They look at the call stack and wrap torch's functions, and others use the kit's `instances_of`.
 Each finds out something that would otherwise give a wrong result without an error.
 """
 
 import functools
-import gc
 import sys
 import traceback
 from collections.abc import Container
@@ -13,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyopt.adapter import backward_step_error, check_not_clipped_late
+from polyopt.adapter import backward_step_error, calling_objects, check_not_clipped_late
 from polyopt_torch import private
 
 # The call stack
@@ -39,28 +38,8 @@ def calling_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Opt
     ]
 
 
-def calling_objects(modules: Container[str]) -> list[tuple[str, Any]]:
-    """Return the objects whose methods in these modules are running, each with that module."""
-    frames = (frame for frame, _ in traceback.walk_stack(private.get_frame()))
-    named = ((frame.f_globals.get("__name__", ""), frame) for frame in frames)
-    return [(name, frame.f_locals.get("self")) for name, frame in named if name in modules]
-
-
 def is_called_from(modules: Container[str]) -> bool:
     return bool(calling_objects(modules))
-
-
-# The garbage collector
-
-
-def instances_of(cls: type | None) -> list[Any]:
-    """Return all objects of a class, or none for None. Each refers to its class. This is slow."""
-    if cls is None:
-        return []
-    classes = [cls]
-    for each in classes:
-        classes += each.__subclasses__()
-    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
 # Wrappers around torch's functions

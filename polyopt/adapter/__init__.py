@@ -18,8 +18,14 @@ from polyopt.adapter.first_values import FirstValues, first_constants, first_sca
 from polyopt.adapter.groups import check_followed, ignored_keys, own_keys, state_starts_from_lr
 from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr, lr_ratios
 from polyopt.adapter.live import LiveModel, LiveOptimizer
-from polyopt.adapter.model_parts import ModelPart, ignores_shapes
-from polyopt.adapter.private import private_attribute, private_name, require_version
+from polyopt.adapter.model_parts import ModelPart, ignores_shapes, needs_pieces
+from polyopt.adapter.private import (
+    calling_objects,
+    instances_of,
+    private_attribute,
+    private_name,
+    require_version,
+)
 from polyopt.adapter.saved_run import ResumeOptions
 from polyopt.adapter.state import (
     as_numpy,
@@ -92,7 +98,7 @@ from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
 from polyopt.runtime.buckets import capacity
 from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
-from polyopt.runtime.division import followed_axes
+from polyopt.runtime.division import divide_array, followed_axes
 from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
 from polyopt.runtime.select import Engine
 from polyopt.runtime.sparse import skipping_zeros
@@ -234,8 +240,10 @@ __all__ = [  # noqa: RUF022
     "Partition",
     "Peers",
     "Ranks",
+    "divide_array",
     "followed_axes",
     "ignores_shapes",
+    "needs_pieces",
     "read_state",
     "whole_state_specs",
     # Stepping during the backward pass
@@ -271,6 +279,8 @@ __all__ = [  # noqa: RUF022
     "unpickle_run",
     "upgrade_torch_optimizer",
     # A framework's private names, and messages
+    "calling_objects",
+    "instances_of",
     "listing",
     "private_attribute",
     "private_name",

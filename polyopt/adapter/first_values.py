@@ -30,6 +30,8 @@ def first_scalars(backend: Backend, state: ParamState, rule: Rule) -> dict[str, 
 
 def first_constants(backend: Backend, state: ParamState, rule: Rule) -> dict[str, float]:
     """Return the first value of each state array that the rule fills with one number."""
+    if state.partition:  # The rule's `init` knows nothing of pieces.
+        return {}
     arrays, _ = _first_state_of_unknown(backend, state, rule)
     return {
         key: float(array.flat[0])

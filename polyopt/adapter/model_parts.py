@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from polyopt.compiler.traits import has_elementwise_init, traits
-from polyopt.model.arrays import Spec
+from polyopt.model.arrays import Spec, is_half
+from polyopt.model.precision import Precision
 from polyopt.rule import Rule
 
 _MATRIX = Spec((3, 5), "float32")
@@ -51,3 +52,9 @@ def ignores_shapes(rule: Rule) -> bool:
     """Whether a rule can step a flat buffer of pieces as if it were one parameter."""
     found = traits(rule, _MATRIX)  # A rule such as SOAP treats a vector more simply.
     return found.elementwise and not found.reads_rank and has_elementwise_init(rule, 2)
+
+
+def needs_pieces(rule: Rule, precision: Precision, dtype: str) -> bool:
+    """Whether stepping a buffer as one parameter would differ from stepping its parameters."""
+    rounds = precision.is_compact or (precision.is_random and is_half(dtype))
+    return rounds or bool(rule.init_shared()) or not ignores_shapes(rule)

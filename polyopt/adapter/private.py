@@ -1,8 +1,12 @@
-"""Reach a framework's private names, and check its version, with errors that say what to do."""
+"""Reach a framework's private names, and the objects that it hides, and check its version."""
 
 import functools
+import gc
 import importlib
+import inspect
 import re
+import traceback
+from collections.abc import Container
 from types import ModuleType
 from typing import Any
 
@@ -43,3 +47,20 @@ def require_version(framework: ModuleType, oldest: str) -> None:
             f"polyopt needs {framework.__name__} {oldest} or later, but {found} is installed. "
             "Install a newer build for your device."
         )
+
+
+def calling_objects(modules: Container[str]) -> list[tuple[str, Any]]:
+    """Return the objects whose methods in these modules are running, each with that module."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    named = ((frame.f_globals.get("__name__", ""), frame) for frame in frames)
+    return [(name, frame.f_locals.get("self")) for name, frame in named if name in modules]
+
+
+def instances_of(cls: type | None) -> list[Any]:
+    """Return all objects of a class, or none for None. Each refers to its class. This is slow."""
+    if cls is None:
+        return []
+    classes = [cls]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]

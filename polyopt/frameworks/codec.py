@@ -195,7 +195,7 @@ def decode(
             continue
         value = saved[entry.key]
         value = from_stored(value, each.spec.shape, transposed) if each.sources else value
-        typed = dtype_name(value.dtype) in FLOAT_SIZES or (
+        typed = dtype_name(value.dtype) in (*FLOAT_SIZES, each.spec.dtype) or (
             not each.sources and value.dtype.kind in "biu"
         )
         if not (typed and _fits(each, value.shape)):
