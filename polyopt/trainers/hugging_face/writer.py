@@ -55,8 +55,8 @@ _SCALER_DEFAULTS = {
     "growth_interval": 2000,
     "_growth_tracker": 0,
 }
-# The Trainer saves a callback's state only over an entry that is there.
 _BATCH_SIZE = 8  # The Trainer's default. It cannot resume from a state without one.
+# The Trainer saves a callback's state only over an entry that is there.
 _CALLBACKS: dict[str, Any] = {
     x: {"args": {}, "attributes": {}} for x in ("TrainerControl", "EarlyStoppingCallback")
 }
