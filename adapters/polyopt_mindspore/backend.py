@@ -11,7 +11,7 @@ from typing import Any
 
 import mindspore
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Parameter, Tensor, ops
 
 from polyopt import FallbackWarning
 from polyopt.adapter import (
@@ -60,6 +60,20 @@ def compiler_shards_parameters() -> bool:
     return parallel_mode().endswith("auto_parallel")
 
 
+def compiler_may_slice() -> bool:
+    """Whether a later graph may. `AutoParallel` sets the parallel mode only while it compiles."""
+    return bool(mindspore.communication.GlobalComm.INITED) or compiler_shards_parameters()
+
+
+def initialize(tensor: Array) -> None:
+    """Give a lazy tensor its data. A slice keeps its mark, or it would be sliced again."""
+    if tensor.has_init:
+        if isinstance(tensor, Parameter):
+            tensor.init_data(set_sliced=tensor.sliced)
+        else:
+            tensor.init_data()
+
+
 def dtypes(tensors: Sequence[Array]) -> list[Any]:
     return list(map(private.dtype_of, tensors))
 
@@ -83,7 +97,7 @@ def _make_device_copy(tensor: Array) -> None:
 
 def with_fixed_address(tensor: Array) -> Array:
     """Return the tensor, safe to hold the address of. In 2.7.0 its first view would move it."""
-    if _DEVICE_COPIES and tensor.size and device() == HOST:
+    if _DEVICE_COPIES and tensor.size and device() == HOST and not tensor.has_init:
         BACKEND.view(tensor)
         tensor.view(tensor.shape)
     return tensor
@@ -91,7 +105,7 @@ def with_fixed_address(tensor: Array) -> Array:
 
 def _address_of_copy(tensor: Array) -> int:
     """Return the address in 2.7.0, where the first operation on a tensor makes its copy."""
-    if not tensor.size:
+    if not tensor.size or tensor.has_init:
         return 0
     if not private.address_of(tensor):
         _make_device_copy(tensor)
@@ -112,8 +126,7 @@ class MindSporeBackend(Backend):
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
         if device() != HOST:  # There, tensors move to the device when an operation first uses them.
             return View(shape, dtype, device())
-        if tensor.has_init:
-            tensor.init_data()
+        initialize(tensor)
         if _DEVICE_COPIES and tensor.size and not private.has_device_memory(tensor):
             _make_device_copy(tensor)
         (address,), size = self.addresses([tensor]), tensor.itemsize
@@ -143,9 +156,25 @@ class MindSporeBackend(Backend):
         else:
             ops.assign(target, value)
 
+    def borrow(self, tensor: Array) -> NumpyArray:
+        """Reading a Parameter that is lazily filled with one number leaves it lazy."""
+        if tensor.has_init and (value := private.lazy_constant(tensor)) is not None:
+            shape, dtype = self.spec(tensor)
+            return np.broadcast_to(np.array(value, numpy_dtype(dtype)), shape)
+        return super().borrow(tensor)
+
+    def write(self, tensor: Array, array: Any) -> None:
+        """Writing one number into such a Parameter leaves it lazy too."""
+        if tensor.has_init:
+            if np.ndim(array) == 0 and private.lazy_constant(tensor) is not None:
+                private.set_lazy_constant(tensor, float(array))
+                return
+            initialize(tensor)
+        super().write(tensor, array)
+
     def filler(self, tensor: Array) -> Callable[[float], None]:
         """Return a quick way to fill a tensor, good for as long as it keeps its memory."""
-        if device() == HOST:
+        if device() == HOST and not tensor.has_init:
             return self.borrow(with_fixed_address(tensor)).fill
         return functools.partial(self.write, tensor)
 
@@ -190,8 +219,7 @@ BACKEND = MindSporeBackend()
 
 def _is_on_gpu(tensor: Array) -> bool:
     """Move a tensor to the GPU, as the first operation on it does, and say if it is there."""
-    if tensor.has_init:
-        tensor.init_data()
+    initialize(tensor)
     if not tensor.device.startswith("GPU") or not private.address_of(tensor):
         ops.assign(tensor, tensor)
     return bool(tensor.device.startswith("GPU"))

@@ -39,7 +39,7 @@ from polyopt_mindspore.groups import Groups, LiveGroup
 from polyopt_mindspore.loader import Loader
 from polyopt_mindspore.masters import fall_back_on_masters, room_for_masters
 from polyopt_mindspore.program import GradientSpecs, StepProgram, graph_obstacle
-from polyopt_mindspore.shards import check_divided_model
+from polyopt_mindspore.shards import check_divided_model, refusal
 from polyopt_mindspore.state import Binding
 
 _PRECISION_FLAGS = {"fp16", "bf16", "fp32"}
@@ -61,7 +61,7 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         binding.watch()
         place = {state: at for at, state in enumerate(groups.states)}
         self._gradient_places = [[place[x] for x in group.parameters] for group in groups.resolved]
-        self._has_divisible_state = not groups.can_skip or compiler_shards_parameters()
+        self._has_cloned_state = binding.may_be_sliced or not groups.can_skip
         self._has_graph_obstacle = False
         self._has_built_graph = False
         self._graphs: dict[GradientSpecs, GraphStep]
@@ -73,6 +73,7 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         stepper = self.binding.stepper
         with stepper.lock:
             self._check_gradients(gradients)
+            self._initialize()
             graph = self._choose_graph(gradients)
             if graph is None:
                 return self._step_with_engines(gradients)
@@ -101,7 +102,7 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         graph = self._graphs.get(specs)
         if graph is not None and graph.is_current():
             return graph
-        self._prepare_for_graph()
+        self._prepare_for_graph(specs)
         if obstacle := graph_obstacle(binding):
             warnings.warn(obstacle, FallbackWarning, stacklevel=2)
             self._has_graph_obstacle = True
@@ -142,9 +143,10 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         self._follow_outside_changes()
         groups = self.groups.current(stepping=True)
         binding.follow(groups)
-        if may_divide_model():
-            check_divided_model(groups, binding.stepper.max_grad_norm)
-        starting = self._start(groups, [x for x in states if not x.started and x not in skipped])
+        if binding.sliced or may_divide_model():
+            self._follow_division(groups, BACKEND.sparse(grads))
+        new = [state for state in states if not state.started and state not in skipped]
+        starting = self._start(groups, new, read_weights=True)
         work = [
             (group, [grads[at] for at in places])
             for group, places in zip(groups, self._gradient_places, strict=True)
@@ -163,7 +165,9 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         self._update_graphs()
         return True
 
-    def _start(self, groups: Sequence[LiveGroup], new: list[ParamState]) -> list[ParamState]:
+    def _start(
+        self, groups: Sequence[LiveGroup], new: list[ParamState], read_weights: bool
+    ) -> list[ParamState]:
         """Give their first values to parameters that have not started, and return those.
 
         One whose assigned state shows that it has started after all is left out.
@@ -172,7 +176,9 @@ class StepCell(nn.Cell):  # type: ignore[misc]
             return new
         if not any(state.started or state.step for state in self.groups.states):
             self._loader.read_own_numbers()
-        self._first_step.prepare(groups, [state for state in new if not state.started])
+        self._first_step.prepare(
+            groups, [state for state in new if not state.started], read_weights
+        )
         return [state for state in new if not state.started]
 
     # A step that MindSpore compiles.
@@ -187,8 +193,11 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         try:
             self._check_compilable()
             with self.binding.stepper.lock:
-                self._prepare_for_graph()
-                graph = self._graph_for(NAMED_GRADIENTS[name])
+                specs = NAMED_GRADIENTS[name]
+                if not compiler_shards_parameters():
+                    self._initialize()
+                self._prepare_for_graph(specs)
+                graph = self._graph_for(specs)
         except Exception as error:  # From here, the compiler would report a missing attribute.
             return Refusal(error)
         graph.is_compiled = self.binding.is_in_graph = True
@@ -207,20 +216,46 @@ class StepCell(nn.Cell):  # type: ignore[misc]
                 "compiled graph reads. Call the optimizer outside graph mode and jit; the "
                 "model and its gradients can stay compiled."
             )
-        if compiler_shards_parameters() and not self._has_divisible_state:
+        if compiler_shards_parameters() and not self._has_cloned_state:
             raise RuntimeError(
-                "This optimizer was built before automatic parallelism was turned on, so the "
-                "compiler cannot divide its state with the weights. Call "
-                "set_auto_parallel_context before building it, or use a drop-in."
+                "This optimizer was built before the run became parallel, so the compiler cannot "
+                "slice its state with the weights. Call mindspore.communication.init() before "
+                "building it."
             )
+
+    # Weights that are lazy, or divided among devices.
+
+    def _initialize(self) -> None:
+        if self.binding.is_lazy:
+            self.synchronize()
+            self.binding.initialize()
+
+    def _follow_division(self, groups: Sequence[LiveGroup], sparse: Sequence[bool]) -> None:
+        """Refuse a step that slices would spoil, or else make ready for them."""
+        binding = self.binding
+        check_divided_model(groups, binding.stepper.max_grad_norm, binding.sliced)
+        if binding.sliced or compiler_shards_parameters():
+            self._check_storage(sparse)
+            binding.divide()
+            if fall_back_on_masters(binding):
+                binding.rebind()
+
+    def _check_storage(self, sparse: Sequence[bool]) -> None:
+        """Rows, blocks of compact state and random bits all go by places in the whole tensor."""
+        for state, is_sparse in zip(self.groups.states, sparse, strict=False):
+            if is_sparse:
+                raise refusal("A sparse gradient", state, "Use dense gradients.")
+            if self._must_round() and (state.precision.is_compact or state.precision.is_random):
+                remedy = "Leave both out: half-precision weights then get master weights."
+                raise refusal("state_dtype or rounding", state, remedy)
 
     # The graphs, compiled or not.
 
-    def _prepare_for_graph(self) -> None:
+    def _prepare_for_graph(self, specs: GradientSpecs) -> None:
         binding, groups = self.binding, self.synchronize().current()
-        if may_divide_model():
-            check_divided_model(groups, binding.stepper.max_grad_norm)
         binding.follow(groups)
+        if binding.sliced or may_divide_model():
+            self._follow_division(groups, [bool(each and each.sparse) for each in specs])
         if fall_back_on_masters(binding):
             binding.rebind()
         self._start_all()
@@ -229,7 +264,8 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         """Do on the host what a graph cannot do before its step."""
         binding, groups = self.binding, self.groups.current()
         binding.follow(groups)
-        self._start(groups, [state for state in self.groups.states if not state.started])
+        new = [state for state in self.groups.states if not state.started]
+        self._start(groups, new, read_weights=not binding.is_divided)
         binding.skipped = self.groups.frozen()
         binding.publish(groups)
 

@@ -34,12 +34,20 @@ def _first_scalars(state: ParamState, rule: Rule) -> dict[str, float]:
         return first_state(rule, FRUGAL_NUMPY, hollow(Spec(shape, working_dtype(dtype)), 1))[1]
 
 
+def start_lazily(state: ParamState, rule: Rule) -> None:
+    """Give a lazy parameter the first values that do not follow from its weights."""
+    for key, value in first_constants(BACKEND, state, rule).items():
+        BACKEND.write(state.arrays[key], value)
+    state.scalars = _first_scalars(state, rule)
+
+
 class FirstStep:
     """Remembers first values, to tell at the first step which ones a script has assigned."""
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
         self._arrays: dict[ParamState, FirstValues] = {}
+        self._rules: dict[ParamState, Rule] = {}  # those from which the first values came
         self._scalars: dict[ParamState, dict[str, float]] = {}
         self.remember()
 
@@ -47,16 +55,28 @@ class FirstStep:
         """Take the present state of unstarted parameters as unassigned, as after a load."""
         for state, rule in rules_by_state(self._binding.groups.current()).items():
             if not state.started:
-                self._arrays[state] = FirstValues(BACKEND, state, rule)
-                self._scalars[state] = _first_scalars(state, rule)
+                if state.param.has_init:
+                    self._arrays.pop(state, None)
+                else:
+                    self._arrays[state] = FirstValues(BACKEND, state, rule)
+                self._rules[state], self._scalars[state] = rule, _first_scalars(state, rule)
 
-    def prepare(self, groups: Sequence[LiveGroup], states: Iterable[ParamState]) -> None:
-        """Give these parameters, which have not started, the state from which they are to start."""
+    def prepare(
+        self, groups: Sequence[LiveGroup], states: Iterable[ParamState], read_weights: bool
+    ) -> None:
+        """Give these parameters, which have not started, the state from which they are to start.
+
+        Without `read_weights`, the state that follows from the weights is left to a graph.
+        """
         rules = rules_by_state(groups)
         with BACKEND.stepping():
             for state in states:
                 rule, first = rules[state], _first_scalars(state, rules[state])
-                self._arrays[state].refresh(state, rule)
+                if read_weights:
+                    self._first_values(state).refresh(state, rule)
+                else:
+                    self._refresh_constants(state, rule)
+                self._rules[state] = rule
                 before = self._scalars[state]
                 assigned = {
                     key: value
@@ -65,6 +85,20 @@ class FirstStep:
                 }
                 state.scalars, self._scalars[state] = first | assigned, first
                 self._follow_native_class(state, rule, first)
+
+    def _first_values(self, state: ParamState) -> FirstValues:
+        """Nothing is known of the values that lazy or sliced weights had before."""
+        if state not in self._arrays or self._binding.is_divided:
+            self._arrays[state] = FirstValues(BACKEND, state, self._rules[state])
+        return self._arrays[state]
+
+    def _refresh_constants(self, state: ParamState, rule: Rule) -> None:
+        before = first_constants(BACKEND, state, self._rules[state])
+        for key, value in first_constants(BACKEND, state, rule).items():
+            if key in before and value != before[key]:
+                held = BACKEND.borrow(state.arrays[key])
+                if (held == held.dtype.type(before[key])).all():
+                    BACKEND.write(state.arrays[key], value)
 
     def _follow_native_class(self, state: ParamState, rule: Rule, first: dict[str, float]) -> None:
         """Some classes overwrite state in their first step, and hold zeros there until then."""

@@ -13,8 +13,9 @@ from polyopt.adapter import Array, Spec
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, dtypes, shapes
 from polyopt_mindspore.namespace import dtype_name
+from polyopt_mindspore.parameters import new_parameter
 from polyopt_mindspore.program import GradientSpec, GradientSpecs, StepProgram
-from polyopt_mindspore.state import new_parameter, serial_numbers
+from polyopt_mindspore.state import serial_numbers
 
 # The kinds of gradients that were compiled for, under names that `getattr` can take in a graph.
 NAMED_GRADIENTS: dict[str, GradientSpecs] = {}

@@ -115,6 +115,8 @@ def _has_assigned_powers(binding: Binding) -> bool:
 
 def _preview(parameter: Parameter) -> NumpyArray:
     """Return an array with a Parameter's shape, dtype and first element, and copy no more."""
+    if parameter.has_init:
+        return BACKEND.borrow(parameter)
     view = BACKEND.view(parameter)
     if view.address or parameter.size <= 1:
         return BACKEND.borrow(parameter)
@@ -133,7 +135,9 @@ class Loader:
         With `graphs_step`, a graph may be what has advanced `global_step`.
         """
         binding = self._binding
-        replaced = binding.replaced()
+        replaced, was_sliced = binding.replaced(), binding.was_sliced()
+        if was_sliced:
+            binding.bind()
         if replaced and self._is_checkpoint(replaced):
             binding.bind()
             self._check_complete(replaced, "A checkpoint was loaded into the optimizer without")
@@ -146,7 +150,7 @@ class Loader:
             binding.groups.position = _read_position(binding)
         else:
             read_parameters(binding)
-        if replaced:
+        if replaced or was_sliced:
             binding.rebind()
         else:
             binding.forget_published()

@@ -26,6 +26,7 @@ from polyopt.frameworks.mindspore.operators import GRAD, PARAM, STEP, Operator
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primitive
+from polyopt_mindspore.shards import refusal
 
 # Run on these, an update shows which of its results may be an input, or a view of one.
 _TRACK_ALIASES = dict.fromkeys(OPERATIONS, lambda *operands: False) | dict.fromkeys(
@@ -204,8 +205,11 @@ class UpdateWriter:
                 grads = f"each({function}, {params}, {grads})"
             yield places, grads
 
-    def with_operations(self, states: Sequence[ParamState], may_join: bool) -> None:
-        """Compute the update with elementary operations, once for many tensors where possible."""
+    def with_operations(self, states: Sequence[ParamState], is_divided: bool) -> None:
+        """Compute the update with elementary operations, once for many tensors where possible.
+
+        With `is_divided` the compiler may slice the tensors, so no line may hold a shape.
+        """
         families = defaultdict(list)
         for state in states:
             grad = self.grads[state]
@@ -215,7 +219,10 @@ class UpdateWriter:
                     f"relates the rows of parameter {state.name!r} to each other. Remove it from "
                     "the group."
                 )
-            if may_join and grad.rows is None and self._is_elementwise(state):
+            if is_divided and self._holds_shape(state):
+                remedy = "Use a rule that broadcasts and reshapes nothing."
+                raise refusal(f"In a graph, {self.group.rule.name}", state, remedy)
+            if not is_divided and grad.rows is None and self._is_elementwise(state):
                 param, specs = _specs(state, ())
                 families[param, tuple(specs.items()), grad.dtype].append(state)
             else:
@@ -227,6 +234,10 @@ class UpdateWriter:
                         self._alone(bucket[0])
                     else:
                         self._joined(bucket, flatten)
+
+    def _holds_shape(self, state: ParamState) -> bool:
+        other = tuple(length + 1 for length in state.param.shape)
+        return self._update(state) != self._update(state, other)
 
     def _is_elementwise(self, state: ParamState) -> bool:
         param, specs = _specs(state)

@@ -28,8 +28,10 @@ from polyopt_mindspore.backend import (
     BACKEND,
     backend_for,
     device,
+    initialize,
 )
 from polyopt_mindspore.base import BaseOptimizer
+from polyopt_mindspore.first_values import start_lazily
 from polyopt_mindspore.groups import RuleGroups
 from polyopt_mindspore.masters import fall_back_on_masters
 from polyopt_mindspore.state import Binding, create_parameters, rules_by_state
@@ -166,7 +168,11 @@ def _new_binding(stepper: Stepper, groups: RuleGroups) -> Binding:
     for state, rule in rules_by_state(current).items():
         # A checkpoint saved now should hold first values. The first step makes them again, since
         # weights may be loaded in between.
-        stepper.prepare_state(state, rule)
+        if state.param.has_init and not state.precision.is_compact:
+            start_lazily(state, rule)
+        else:
+            initialize(state.param)
+            stepper.prepare_state(state, rule)
         state.started = False
     binding.publish(current)
     return binding

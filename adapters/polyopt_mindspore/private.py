@@ -8,8 +8,9 @@ from typing import Any
 
 import mindspore
 from mindspore import Parameter, Tensor, nn
+from mindspore.common.initializer import Constant, One, Zero, initializer
 
-from polyopt.adapter import HOST, private_attribute, private_name, require_version
+from polyopt.adapter import HOST, Spec, private_attribute, private_name, require_version
 
 require_version(mindspore, "2.7.0")
 
@@ -82,14 +83,43 @@ def has_device_memory(tensor: Tensor) -> bool:
     return True
 
 
+def lazy_zeros(spec: Spec) -> Parameter:
+    """Return a Parameter without data. `no_init_parameters` would end a script's own such block."""
+    before = getattr(Parameter, "init_param", True)
+    Parameter.init_param = False
+    try:
+        return Parameter(initializer("zeros", spec.shape, getattr(mindspore, spec.dtype)), "zeros")
+    finally:
+        Parameter.init_param = before
+
+
+def lazy_constant(tensor: Tensor) -> float | None:
+    """Return the number that a lazy Parameter will be filled with, or None for any other tensor."""
+    init = tensor.init if isinstance(tensor, Parameter) else None
+    if isinstance(init, Zero | One):
+        return float(isinstance(init, One))
+    return float(init.value) if isinstance(init, Constant) else None
+
+
+def set_lazy_constant(parameter: Parameter, value: float) -> None:
+    parameter.init_mode = initializer(value or "zeros", parameter.shape, parameter.dtype)
+    parameter.init = parameter.init_mode.init
+
+
+def register_as_clone(parameter: Parameter, weight: Parameter) -> None:
+    """Keep the records of `weight.clone`, which would also copy the weight and keep its dtype."""
+    info = weight.param_info
+    parameter.param_info, parameter.sliced = info.clone(), bool(weight.sliced)
+    info.cloned_obj = [*getattr(info, "cloned_obj", ()), parameter]
+
+
 def mark_unassigned(parameter: Parameter) -> None:
     """Leave marks by which `was_loaded` and `was_set` can tell who has replaced the data.
 
     A script's `set_data` sets `sliced` to False, while `load_param_into_net` hands on its value and
-    turns `init_param` on. Neither mark changes what MindSpore does with an initialized parameter.
+    turns `init_param` on. Neither mark changes the values that MindSpore gives a parameter.
     """
-    if not (parameter.sliced or parameter.has_init):
-        parameter.sliced, parameter.init_param = 0, False
+    parameter.sliced, parameter.init_param = parameter.sliced or 0, False
 
 
 def was_set(parameter: Parameter) -> bool:

@@ -23,6 +23,7 @@ from polyopt.adapter import (
     Power,
     Scalar,
     Spec,
+    first_constants,
     is_shared,
     print_clipping,
     print_function,
@@ -31,7 +32,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.mindspore.counters import INCREMENT, advance_for, own_step
 from polyopt.frameworks.mindspore.operators import Operator, Setup, operator_for
 from polyopt.frameworks.mindspore.state_dict import fields_by_key
-from polyopt_mindspore.backend import BACKEND, compiler_shards_parameters, device
+from polyopt_mindspore.backend import BACKEND, device
 from polyopt_mindspore.groups import Hyperparameter, LiveGroup
 from polyopt_mindspore.operators import Gradient, UpdateWriter, printed_update
 from polyopt_mindspore.script import OPERATIONS, Script, listed
@@ -102,7 +103,9 @@ class StepProgram:
             if state not in self._frozen:
                 self.tensors += [x for x in (*state.arrays.values(), state.master) if x is not None]
         # A compiled graph keeps to the memory that it first saw, even after `set_data`.
-        self._addresses = BACKEND.addresses([binding.global_step, *self.tensors])
+        # The compiler's own slicing comes before that.
+        held = [] if binding.is_divided else [binding.global_step, *self.tensors]
+        self._addresses = BACKEND.addresses(held)
 
     def structure(self) -> object:
         """Return what two programs must share for one compiled graph to serve both."""
@@ -129,6 +132,15 @@ class StepProgram:
         for key, (field, state) in binding.numbers.items():
             if not (is_shared(field.entry) or state in self._frozen or state in self._flagged):
                 self._advance(binding.parameters[key], field, rules[state], state)
+        if binding.is_divided:
+            self._use_all_numbers()
+
+    def _use_all_numbers(self) -> None:
+        """The parallel compiler fails on a Parameter that a graph names and then does not use."""
+        script, count = self.script, self.binding.global_step
+        zero = script.hold(_constant(0, BACKEND.spec(count)))
+        named = listed([*script.number_names(), *self._inputs.values()])
+        script.do(f"assign_add({script.hold(count)}, depend({zero}, {named}))")
 
     def _stepped(self, group: LiveGroup) -> list[ParamState]:
         return [x for x in group.parameters if x not in self._frozen and x.param.size]
@@ -208,7 +220,10 @@ class StepProgram:
         if "old" not in advance.inputs:  # The value does not have the Parameter's form yet.
             shape, dtype = BACKEND.spec(parameter)
             value = script.let(f"astype({value}, {script.hold(getattr(mindspore, dtype))})")
-            value = f"broadcast_to({value}, {shape})" if shape else value
+            if shape and self.binding.is_divided:  # The shape may be that of a slice by then.
+                value = f"add(multiply({target}, {script.number(0.0, dtype)}), {value})"
+            elif shape:
+                value = f"broadcast_to({value}, {shape})"
         script.do(f"assign({target}, {value})")
         return value
 
@@ -222,7 +237,10 @@ class StepProgram:
                 "zeros, or set its requires_grad to False before compiling."
             )
         known = min(spec.shape, default=0) >= 0  # A graph may leave lengths open.
-        if known and not spec.sparse and spec.shape != state.param.shape:
+        shapes = [state.param.shape]
+        if self.binding.is_divided:  # The compiler reads a graph with the whole shapes.
+            shapes.append(tuple(state.param.param_info.parameter_shape))
+        if known and not spec.sparse and spec.shape not in shapes:
             raise ValueError(
                 f"The gradient of parameter {state.name!r} must have shape {state.param.shape}, "
                 f"but has {spec.shape}. Check that it belongs there."
@@ -292,6 +310,31 @@ class StepProgram:
         counters = {entry.state: entries[entry.key] for entry in scalars}
         return ParamState(state.param, state.name, arrays=arrays, counters=counters)
 
+    def _start_from_weights(self, rule: Rule, state: ParamState) -> None:
+        """Make the first values that follow from the weights, if this is the first step.
+
+        Slices get their values during the compilation or from a load after it, unseen by the host.
+        """
+        constants, script = first_constants(BACKEND, state, rule), self.script
+        keys = tuple(
+            key for key in self.binding.layouts[state].state.arrays if key not in constants
+        )
+        if not keys and state.master is None:
+            return
+        dtype = working_dtype(BACKEND.spec(state.param).dtype)
+        weight = script.let(f"astype({script.hold(state.param)}, {dtype})")
+        first = [] if state.master is None else [(state.master, weight)]
+        if keys:
+            graph = print_function(functools.partial(_first_arrays, rule, keys), 1, dtype)
+            numbers = listed(script.number(each, dtype) for each in graph.numbers)
+            made = script.let(f"{script.hold(graph.function(OPERATIONS))}(({weight},), {numbers})")
+            first += [(state.arrays[key], f"{made}[{at}]") for at, key in enumerate(keys)]
+        one = script.hold(_constant(1, Spec((), BACKEND.spec(self._count).dtype)))
+        is_first = script.let(f"equal(reshape({self._step(state)}, ()), {one})")
+        for tensor, value in first:
+            target, stored = script.hold(tensor), BACKEND.spec(tensor).dtype
+            script.do(f"assign({target}, where({is_first}, astype({value}, {stored}), {target}))")
+
     def _operator(
         self, rule: Rule, state: ParamState, grad: Gradient, entries: dict[str, Parameter]
     ) -> Operator | None:
@@ -321,6 +364,8 @@ class StepProgram:
         by_operator: dict[Operator | None, list[ParamState]] = defaultdict(list)
         for live in states:
             grad, own = self._gradient(live, group.lazy), self._own_entries(live)
+            if self.binding.is_divided:
+                self._start_from_weights(group.rule, live)
             state = self._in_graph(live, own)
             grads[state], entries[state] = grad, own
             operator = self._operator(group.rule, state, grad, own)
@@ -332,11 +377,15 @@ class StepProgram:
         for operator, chosen in by_operator.items():
             if operator is None:
                 self._engines.add("foreach")
-                # Joining tensors would undo the compiler's sharding.
-                writer.with_operations(chosen, may_join=not compiler_shards_parameters())
+                writer.with_operations(chosen, self.binding.is_divided)
             else:
                 self._engines.add("native")
                 writer.with_operator(operator, chosen, entries, self._powers)
+
+
+def _first_arrays(rule: Rule, keys: Sequence[str], xp: Any, weight: Array) -> list[Array]:
+    state = rule.init(xp, weight)
+    return [state[key] for key in keys]
 
 
 @functools.cache

@@ -145,6 +145,9 @@ class Script:
         self.numbers.append((value, dtype))
         return f"n{len(self.numbers) - 1}"
 
+    def number_names(self) -> list[str]:
+        return [f"n{at}" for at in range(len(self.numbers))]
+
     def let(self, expression: str) -> str:
         """Name a value, which is computed where it is first asked for."""
         if expression not in self._names:

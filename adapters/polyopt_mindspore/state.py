@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor
 
 from polyopt import Rule
@@ -48,35 +47,20 @@ from polyopt.frameworks.mindspore.state_dict import (
 from polyopt_mindspore import private
 from polyopt_mindspore.backend import (
     BACKEND,
-    compiler_shards_parameters,
+    compiler_may_slice,
     device,
     dtypes,
+    initialize,
+    shapes,
     with_fixed_address,
 )
 from polyopt_mindspore.groups import Groups, LiveGroup
+from polyopt_mindspore.parameters import new_parameter
+from polyopt_mindspore.shards import is_slice
 
 serial_numbers = itertools.count()  # The Parameters of one graph need distinct names.
 _NO_NORM = -1.0
 _COMPACT = ("bfloat16", *CODES)
-
-
-def new_parameter(spec: Spec, name: str, weight: Parameter | None = None) -> Parameter:
-    """Return zeros that take no memory until they are written, which a placeholder never is.
-
-    The compiler divides a weight's state with it only if that state was cloned from the weight.
-    """
-    if weight is not None and spec.shape == weight.shape and compiler_shards_parameters():
-        parameter = weight.clone("zeros")
-        parameter.name, parameter.requires_grad = name, False
-        parameter.init = parameter.init_mode = None
-    else:
-        parameter = Parameter(Tensor(0.0), name=name, requires_grad=False)
-    if spec.dtype == "bfloat16":
-        parameter.assign_value(BACKEND.empty(spec, None))
-    else:
-        parameter.assign_value(Tensor.from_numpy(np.zeros(*spec)))
-    parameter.param_info.parameter_shape = spec.shape
-    return parameter
 
 
 def create_parameters(groups: Groups, dialect: Dialect | None) -> dict[str, Parameter]:
@@ -130,6 +114,8 @@ class Binding:
         numbers: By key, the fields that are filled with one number, each with its parameter.
         state_keys: The keys that a checkpoint must have.
         skipped: The parameters that missed the last step.
+        sliced: The parameters of which the compiler has left this process a slice.
+        is_lazy: Whether some weights or state may still be without data.
     """
 
     def __init__(
@@ -145,9 +131,13 @@ class Binding:
         self.skipped: set[ParamState] = set()
         self.chose_masters = False  # whether it has them only for lack of stochastic rounding
         self.is_in_graph = False  # whether a graph was compiled with its Parameters
+        self.may_be_sliced = compiler_may_slice()
+        self.is_divided = False  # whether its steps must hold for slices of any shape
         self.counter_keys: list[str] = []  # of `global_step` and the other shared numbers
         self._norm: Parameter | None = None
         self._weights = [state.param for state in groups.states]
+        if self.global_step is not None:
+            initialize(self.global_step)
         self.bind()
 
     # Which Parameter holds what.
@@ -171,6 +161,8 @@ class Binding:
                 "optimizer's parameters are fixed when it is built. Build a new optimizer."
             )
         self.layouts, self._dtypes = layouts, dtypes(self._weights)
+        self._shapes = shapes(self._weights)
+        self.sliced = list(filter(is_slice, layouts)) if self.may_be_sliced else []
         self._rules = [without_lr(group.rule) for group in groups]
         self._rules_with_lr = [group.rule for group in groups]
         for state in layouts:
@@ -190,10 +182,13 @@ class Binding:
                 continue  # This is a placeholder, which the rule does not use.
             elif field.entry is not STEP:
                 self.numbers[key] = field, state
+                if is_shared(field.entry):
+                    initialize(parameter)
             if parameter.size:  # `save_checkpoint` leaves out empty tensors.
                 self.state_keys.append(key)
         for state in layouts:
             self._bind_master(state)
+        self.is_lazy = any(x.has_init for x in (*self._weights, *self.parameters.values()))
         self._recorded_precisions = _precisions_without_masters(self.groups.states)
         self._fillers: list[Callable[[float], None]] = [
             BACKEND.filler(self.parameters[key]) for key in self.numbers
@@ -212,16 +207,35 @@ class Binding:
         if key not in self.parameters:
             master = new_parameter(Spec(spec.shape, "float32"), key, state.param)
             source = state.param if state.master is None else state.master
-            BACKEND.write(master, BACKEND.borrow(source))
+            if not source.has_init:  # Otherwise the first step fills it.
+                BACKEND.write(master, BACKEND.borrow(source))
             optimizer.insert_param_to_cell(key, master, check_name_contain_dot=False)
             self.parameters[key] = master
         state.master = self.parameters[key]
         if state.param.size:
             self.state_keys.append(key)
 
+    def initialize(self) -> None:
+        """Give lazy weights and state their data, for a step that no compiler is going to slice."""
+        if self.is_lazy:
+            for parameter in (*self._weights, *self.parameters.values()):
+                initialize(parameter)
+            self.is_lazy = False
+            self.watch()
+
+    def divide(self) -> None:
+        """Take every later step as one on slices."""
+        self.is_divided = self.may_be_sliced = True
+        if self.metadata is not None:  # A parallel run saves only the Parameters with this mark.
+            self.metadata.sliced = True
+
+    def was_sliced(self) -> bool:
+        """Whether the compiler has sliced weights since the last `bind`."""
+        return self.may_be_sliced and shapes(self._weights) != self._shapes
+
     def follow(self, groups: Sequence[LiveGroup]) -> None:
-        """Bind again if the model was cast, or if an option changed which state a rule keeps."""
-        was_cast = dtypes(self._weights) != self._dtypes
+        """Bind again if the model was cast or sliced, or if an option changed a rule's state."""
+        was_cast = dtypes(self._weights) != self._dtypes or self.was_sliced()
         with_lr = [group.rule for group in groups]
         if not was_cast and all(map(operator.is_, with_lr, self._rules_with_lr)):
             return
@@ -314,7 +328,9 @@ class Binding:
         self._watched = {
             key: with_fixed_address(parameters[key]) for key in (*self.state_keys, *extra)
         }
-        self._addresses = [BACKEND.view(each).address for each in self._watched.values()]
+        self._addresses = [
+            0 if each.has_init else BACKEND.view(each).address for each in self._watched.values()
+        ]
         self._small = [parameters[key] for key in (*extra, *self.numbers)]
         self._small_addresses = BACKEND.addresses(self._small)
         # Holding on to the counters' memory means that a later load cannot get their addresses.
@@ -328,8 +344,8 @@ class Binding:
         return [BACKEND.borrow(self.parameters[key]).tobytes() for key in self.counter_keys]
 
     def was_changed(self) -> bool:
-        """Whether anything was loaded or assigned from outside, or stepped by a graph."""
-        return bool(self.replaced()) or self.counters_changed()
+        """Whether anything was loaded, assigned or sliced from outside, or stepped by a graph."""
+        return bool(self.replaced()) or self.counters_changed() or self.was_sliced()
 
     def counters_changed(self) -> bool:
         return self._read_counters() != self._counters
@@ -347,7 +363,11 @@ class Binding:
         if addresses == self._addresses:
             return {}
         compared = zip(self._watched.items(), addresses, self._addresses, strict=True)
-        return {key: x for (key, x), new, old in compared if new != old or private.was_loaded(x)}
+        return {  # A lazy Parameter had no address, and gets one when it is merely initialized.
+            key: x
+            for (key, x), new, old in compared
+            if old not in (0, new) or private.was_loaded(x)
+        }
 
     def shows_no_progress(self) -> bool:
         """Whether there are numbers that each step changes, and all are as they were published."""

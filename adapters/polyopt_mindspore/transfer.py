@@ -51,6 +51,7 @@ from polyopt_mindspore.masters import give_up_masters
 from polyopt_mindspore.model import MindSporeModel
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.schedules import Scaled, ScheduledRate
+from polyopt_mindspore.shards import check_whole_model
 from polyopt_mindspore.state import Binding, parameters_by_key
 
 _NATIVES = {pkgutil.resolve_name(each.path): each.dialect for each in FRAMEWORK.classes}
@@ -82,6 +83,8 @@ class _LiveOptimizer(LiveOptimizer[LiveGroup]):
             if not restoring:
                 optimizer._step_cell.synchronize()
             binding.follow(binding.groups.current())
+        if binding.may_be_sliced:
+            check_whole_model(binding.groups.states)
         self._binding, self._settings = binding, binding.groups
         settings, groups = binding.groups, binding.groups.current()
         position = None
