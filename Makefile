@@ -13,7 +13,7 @@ TRAINERS := paddlenlp paddleformers mindformers timm verl torchtitan
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-faults test-wheel docs lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
-.PHONY: test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
+.PHONY: test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py
@@ -47,6 +47,12 @@ test-hashes: .venv/installed-dev
 	$(BIN)/python tests/hashes/run.py $(CASES) --compare build/hashes
 
 # The wheel beside each framework alone, in new environments.
+# MindSpore's parallel compiler, in a dry run that needs no GPU. It needs Open MPI, CUDA 11 with
+# cuDNN 8 on LD_LIBRARY_PATH (the toolkit's stub serves as libcuda.so.1), and CUDA_HOME.
+MPIRUN ?= mpirun
+test-mindspore-compiler: .venv/installed-dev
+	$(MPIRUN) -n 1 $(BIN)/python -m pytest -q tests/mindspore_compiler
+
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -q tests/alone
 
