@@ -194,3 +194,23 @@ def test_slices_are_not_exported_as_a_model():
     net.w0, net.w1, net.w2 = optimizer.parameters
     with pytest.raises(polyopt.CheckpointError, match="not hold the whole of parameter 'w0'"):
         polyopt_mindspore.export(net, optimizer)
+
+
+@pytest.mark.parametrize("how", ["export", "state_dict"])
+def test_a_lazy_run_that_is_saved_before_its_first_step_starts_from_its_weights(how):
+    def net_of(optimizer):
+        net = nn.Cell()
+        net.w0, net.w1, net.w2 = optimizer.parameters
+        return net
+
+    make = functools.partial(MAKERS["ScheduleFreeAdamW"], master_weights=True)
+    source, target, expected = (slices.build(make, "float16", x) for x in (True, True, False))
+    slices.load(source)
+    if how == "export":
+        checkpoint = polyopt_mindspore.export(net_of(source), source)
+        polyopt_mindspore.restore(checkpoint, net_of(target), target)
+    else:
+        target.load_state_dict(source.state_dict())
+    for each in target, expected:
+        slices.train(each, compiled=False)
+    assert_same(saved(target), saved(expected))
