@@ -149,7 +149,12 @@ def convert(
     ] = None,
     layout: Annotated[
         str | None,
-        _target_option("--layout", "plain|unified", "paddlenlp: write one layout, not both."),
+        _target_option(
+            "--layout",
+            "NAME",
+            "paddlenlp: plain or unified, not both. deepspeed: stages-1-2, for state that "
+            "stage 3 cannot load.",
+        ),
     ] = None,
     optimizer: arguments.OptimizerOption = None,
     set_: arguments.SetOption = None,

@@ -4,9 +4,9 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from msgspec import Struct
@@ -57,6 +57,19 @@ def _listed(folder: Path) -> set[str]:
     return {REPORT, *(usual if report.target.optimizer else usual[:1])}
 
 
+def _strangers(folder: Path, listed: Collection[str]) -> list[str]:
+    """Return what the folder holds besides the listed files and the folders that they lie in."""
+    parents = {parent for name in listed for parent in PurePath(name).parents}
+    found, waiting = [], list(folder.iterdir())
+    while waiting:
+        name = (path := waiting.pop()).relative_to(folder)
+        if name in parents and path.is_dir() and not path.is_symlink():
+            waiting += path.iterdir()
+        elif not (name.as_posix() in listed and path.is_file()):
+            found.append(name.as_posix())
+    return found
+
+
 def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     """Raise unless the folder is new, empty, or an earlier result that may be replaced."""
     label, real = repr(str(folder)), real_path(folder)
@@ -74,8 +87,7 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
     if not os.access(real, os.W_OK):
         raise CheckpointError(f"{label} is read-only for you. Name another folder with -o.")
     present = {each.name for each in real.iterdir()}
-    ours = {name for name in present & _listed(real) if (real / name).is_file()}
-    if others := present - ours:
+    if others := _strangers(real, _listed(real)):
         raise CheckpointError(
             f"{label} holds {listing(sorted(others))}, which no report of polyopt's lists. Name a "
             "new folder with -o."
@@ -88,9 +100,10 @@ def check_output(folder: Path, inputs: Iterable[Path], force: bool) -> None:
 
 def _copy_folder_access(earlier: Path, new: Path) -> None:
     """A file with a new name is as private as the most private of the earlier ones."""
-    private = most_private(earlier.iterdir())
-    for each in new.iterdir():
-        copy_access(earlier / each.name if (earlier / each.name).exists() else private, each)
+    private = most_private(filter(Path.is_file, earlier.rglob("*")))
+    for each in sorted(new.rglob("*"), reverse=True):
+        former = earlier / each.relative_to(new)
+        copy_access(former if former.exists() else private if each.is_file() else earlier, each)
     copy_access(earlier, new)
 
 
@@ -113,7 +126,7 @@ def write_together(
     folder: Path, writers: Mapping[str, Callable[..., None]], progress: Progress
 ) -> None:
     """Write each file to disk on a thread of its own. `progress` is called on this one."""
-    counts, stopping = queue.SimpleQueue[int | None](), threading.Event()
+    counts, stopping = queue.SimpleQueue[int | Future[None]](), threading.Event()
 
     def advance(count: int) -> None:
         if stopping.is_set():
@@ -121,18 +134,18 @@ def write_together(
         counts.put(count)
 
     def write(name: str) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         writers[name](folder / name, progress=advance)
         sync(folder / name)
 
     with ThreadPoolExecutor() as pool:
         try:
-            jobs = [pool.submit(write, name) for name in writers]
-            for job in jobs:
-                job.add_done_callback(lambda _: counts.put(None))
-            for _ in jobs:
-                for count in iter(counts.get, None):
-                    progress(count)
-                for job in filter(Future.done, jobs):
-                    job.result()
+            for name in writers:
+                pool.submit(write, name).add_done_callback(counts.put)
+            for _ in writers:
+                while not isinstance(news := counts.get(), Future):
+                    progress(news)
+                news.result()
         finally:
             stopping.set()
+            pool.shutdown(cancel_futures=True)

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from polyopt.trainers.deepspeed import reader as deepspeed
+from polyopt.trainers.deepspeed.folder import find_tag
 from polyopt.trainers.hugging_face import reader as hugging_face
 from polyopt.trainers.inputs import Inputs, RawRun
 
@@ -16,10 +18,11 @@ def read(inputs: Inputs) -> RawRun | None:
     processes = sum(1 for name in inputs.named if _RANDOM_STATES.fullmatch(name))
     if not processes:
         return None
-    files = [x for x in inputs.checkpoint_files if not _DATA_LOADER_STATE.fullmatch(x.name)]
-    registered = [x for x in inputs.named.values() if _REGISTERED.fullmatch(x.name)]
-    inputs.checkpoint_files = list(dict.fromkeys(files + registered))
-    saved = hugging_face.read(inputs) or inputs.saved()
+    if not find_tag(inputs):
+        files = [x for x in inputs.checkpoint_files if not _DATA_LOADER_STATE.fullmatch(x.name)]
+        registered = [x for x in inputs.named.values() if _REGISTERED.fullmatch(x.name)]
+        inputs.checkpoint_files = list(dict.fromkeys(files + registered))
+    saved = hugging_face.read(inputs) or deepspeed.read(inputs) or inputs.saved()
     saved.contents.training = replace(saved.contents.training, trainer=NAME)
     saved.contents.trainer.schedule_repeats = processes
     return saved

@@ -3,6 +3,8 @@
 from polyopt.frameworks import mindspore, paddle, torch
 from polyopt.frameworks.interface import Framework
 from polyopt.trainers import accelerate, fsdp, lightning, mmengine, timm, torchtitan, verl
+from polyopt.trainers.deepspeed import reader as deepspeed
+from polyopt.trainers.deepspeed.writer import DeepSpeed
 from polyopt.trainers.destination import Destination
 from polyopt.trainers.hugging_face import reader as hugging_face
 from polyopt.trainers.hugging_face.writer import Transformers
@@ -24,6 +26,7 @@ READERS: list[Reader] = [
         fsdp,
         accelerate,
         hugging_face,
+        deepspeed,
         torchtitan,
         lightning,
         timm,
@@ -34,4 +37,5 @@ WRITERS: dict[str, tuple[Framework, type[Destination]]] = {
     hugging_face.NAME: (torch.FRAMEWORK, Transformers),
     paddlenlp.NAME: (paddle.FRAMEWORK, PaddleNLP),
     MINDFORMERS: (mindspore.FRAMEWORK, MindFormers),
+    deepspeed.NAME: (torch.FRAMEWORK, DeepSpeed),
 }

@@ -11,7 +11,7 @@ from polyopt.formats.schema import Count, NonNegative, validated
 from polyopt.trainers.inputs import Inputs, RawRun
 
 NAME = "lightning"
-_VERSION = "pytorch-lightning_version"
+VERSION = "pytorch-lightning_version"
 # Callbacks that change later updates, by a key of their saved state.
 _CALLBACKS = {
     "latest_update_epoch": "replaces the schedule",
@@ -60,24 +60,30 @@ def _steps_per_epoch(loop: Mapping[str, Any], step: int, epoch: float | None) ->
     return None
 
 
-def read(inputs: Inputs) -> RawRun | None:
-    _, tree = inputs.only_tree()
-    if _VERSION not in tree:
-        return None
+def add_progress(saved: RawRun, tree: Mapping[str, Any]) -> None:
+    """Add the counters and the callbacks, which Lightning also puts into DeepSpeed's model file."""
     validated(_File, tree)
-    own = {key: x for key, x in tree.items() if key not in (_VERSION, "loops", "averaging_state")}
-    if "current_model_state" in own:  # `WeightAveraging` puts the average in the model's place.
-        own["average"] = own.get("state_dict")
-        own["state_dict"] = own.pop("current_model_state")
-    saved, loop = inputs.rearranged(own), tree.get("loops", {}).get("fit_loop", {})
+    loop, known = tree.get("loops", {}).get("fit_loop", {}), saved.contents.training
     # `global_step` counts each optimizer's steps separately.
     step = tree.get("global_step", 0) // max(len(tree.get("optimizer_states", ())), 1)
-    count = tree.get("averaging_state", {}).get("n_averaged", saved.contents.training.average_count)
+    count = tree.get("averaging_state", {}).get("n_averaged", known.average_count)
     found = {"trainer": NAME, "step": step, "epoch": tree.get("epoch"), "average_count": count}
     found["steps_per_epoch"] = _steps_per_epoch(loop, step, tree.get("epoch"))
-    saved.contents.training = validated(Training, found)
+    saved.contents.training = validated(Training, found | {"precision": known.precision})
     for name, state in tree.get("callbacks", {}).items():
         for key in _CALLBACKS.keys() & (state if isinstance(state, Mapping) else ()):
             what = f"The callback {quoted(name)}, which {_CALLBACKS[key]}."
             saved.context.findings.omit("trainer_settings", what)
+
+
+def read(inputs: Inputs) -> RawRun | None:
+    _, tree = inputs.only_tree()
+    if VERSION not in tree:
+        return None
+    own = {key: x for key, x in tree.items() if key not in (VERSION, "loops", "averaging_state")}
+    if "current_model_state" in own:  # `WeightAveraging` puts the average in the model's place.
+        own["average"] = own.get("state_dict")
+        own["state_dict"] = own.pop("current_model_state")
+    saved = inputs.rearranged(own)
+    add_progress(saved, tree)
     return saved

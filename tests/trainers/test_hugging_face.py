@@ -342,8 +342,8 @@ def test_the_report_says_what_does_not_move():
 
 def test_an_unknown_layout_is_named(llama):
     folder = Path(shutil.copytree(llama[0], "run"))
-    (folder / "global_step10").mkdir()
-    with pytest.raises(CheckpointError, match=r"does not know: 'global_step10'.*DeepSpeed"):
+    (folder / "rank0-of-2-optimizer.pt").touch()
+    with pytest.raises(CheckpointError, match=r"does not know: 'rank0-of-2-optimizer.pt'.*XLA"):
         polyopt.load(folder)
 
 

@@ -25,6 +25,7 @@ from polyopt.options import Count, Fraction, NonNegative, Positive, PositiveCoun
 from polyopt.schedules import Schedule
 from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
+from polyopt.trainers.deepspeed import reader as deepspeed
 from polyopt.trainers.hugging_face.model import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
@@ -41,6 +42,7 @@ from polyopt.trainers.settings import Settings
 
 NAME = "transformers"
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
+_ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 _OTHER_ADAPTERS = (
     "use_dora",
     "rank_pattern",
@@ -270,18 +272,53 @@ def _describe_model(
     )
 
 
+def _as_peft_saves(contents: RunContents) -> None:
+    """DeepSpeed saves the live model, which has the adapter's name in its keys, and buffers."""
+    kept = {
+        key: _ADAPTER_NAME.sub("", key) for key in contents.weights if _ADAPTER_NAME.search(key)
+    }
+    contents.weights = {name: contents.weights[key] for key, name in kept.items()}
+    for tree in contents.optimizers:
+        tree["state"] = {kept.get(key, key): each for key, each in tree["state"].items()}
+        for group in tree["param_groups"]:
+            group["params"] = [kept.get(key, key) for key in group["params"]]
+
+
+def _apply_arguments(saved: RawRun, inputs: Inputs, by_engine: bool) -> None:
+    """Under DeepSpeed the engine clips, and may have a scheduler, whatever the arguments say."""
+    contents, facts = saved.contents, saved.contents.trainer
+    given = arguments.read_pickled(inputs, arguments.ARGUMENTS_PICKLE, arguments.ARGUMENTS_JSON)
+    limit = facts.max_grad_norm
+    arguments.apply_arguments(saved, NAME, given, inputs.settings(arguments.TRAINER_STATE))
+    if by_engine:
+        facts.max_grad_norm = limit
+        if facts.position is not None:
+            return
+    # The arguments that `convert` writes name no schedule where its code builds one.
+    if "lr_scheduler_type" in given or (given and not saved.context.report):
+        found = _named_schedule(given, contents.training.total_steps or 0, saved.context)
+        arguments.apply_schedule(saved, given, found)
+    if given:
+        facts.position = None if contents.schedulers else contents.training.step
+
+
 def read(inputs: Inputs) -> RawRun | None:
     names = inputs.named.keys()
     if not names & {CONFIG, ADAPTER_CONFIG, arguments.TRAINER_STATE, arguments.ARGUMENTS_PICKLE}:
         return None
-    shards = [name for name in names if re.fullmatch(r"global_step\d+|rank\d+-of-\d+-.*", name)]
-    if shards and not inputs.options.get("drop_optimizer"):
-        sign = f"{shards[0]!r} holds the optimizer in the shards of DeepSpeed or XLA"
+    weights_alone = inputs.options.get("drop_optimizer")
+    shards = [name for name in names if re.fullmatch(r"rank\d+-of-\d+-.*", name)]
+    if shards and not weights_alone:
+        sign = f"{shards[0]!r} holds the optimizer in the shards of XLA"
         raise unknown_layout("the Trainer", sign, "Pass --drop-optimizer to move the weights")
     adapter = inputs.json(ADAPTER_CONFIG)
     wanted = names & {CONFIG, ADAPTER_CONFIG} and not {"order", "names"} & inputs.options.keys()
     with model_describer(inputs.paths) if wanted else contextlib.nullcontext() as describe:
-        saved = inputs.saved()
+        has_weights = weights_alone and any(map(_WEIGHTS.fullmatch, names))
+        engine = None if has_weights else deepspeed.read(inputs)
+        saved = engine or inputs.saved()
+        if engine and adapter:
+            _as_peft_saves(engine.contents)
         contents, findings = saved.contents, saved.context.findings
         contents.config = inputs.json(CONFIG)
         contents.lora = _lora(inputs.settings(ADAPTER_CONFIG)) if adapter else None
@@ -295,12 +332,5 @@ def read(inputs: Inputs) -> RawRun | None:
             saved.context.remark = f"The model's order is not known, because {reason}."
             findings.notes.append(saved.context.remark)
     if names & {arguments.TRAINER_STATE, arguments.ARGUMENTS_PICKLE}:
-        given = arguments.read_pickled(inputs, arguments.ARGUMENTS_PICKLE, arguments.ARGUMENTS_JSON)
-        arguments.apply_arguments(saved, NAME, given, inputs.settings(arguments.TRAINER_STATE))
-        # The arguments that `convert` writes name no schedule where its code builds one.
-        if "lr_scheduler_type" in given or (given and not saved.context.report):
-            found = _named_schedule(given, contents.training.total_steps or 0, saved.context)
-            arguments.apply_schedule(saved, given, found)
-        if given:
-            contents.trainer.position = None if contents.schedulers else contents.training.step
+        _apply_arguments(saved, inputs, by_engine=engine is not None)
     return saved

@@ -86,6 +86,17 @@ def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     return found | {"tie_word_embeddings": is_tied(checkpoint, config)}
 
 
+def scheduler_state(optimizer: OptimizerState, with_functions: bool) -> dict[str, Any]:
+    """Return the state dict of a `LambdaLR`, which saves our schedules but no plain function."""
+    return {
+        "base_lrs": [group.base_lr for group in optimizer.groups],
+        "last_epoch": optimizer.position,
+        "_step_count": (optimizer.position or 0) + 1,
+        "_last_lr": [group.rule.lr for group in optimizer.groups],
+        "lr_lambdas": [vars(x.schedule) if with_functions else {} for x in optimizer.groups],
+    }
+
+
 class Transformers(TrainerDestination):
     may_sum = True
     title = "The Trainer"
@@ -96,7 +107,7 @@ class Transformers(TrainerDestination):
 
     def model(
         self, checkpoint: Checkpoint, template: Template | None
-    ) -> tuple[Checkpoint, list[Weight]]:
+    ) -> tuple[Checkpoint, list[Weight] | None]:
         config = _config(config_of(checkpoint, template, "transformers"), checkpoint)
         try:
             self._model = self._described(config, checkpoint)
@@ -205,20 +216,13 @@ class Transformers(TrainerDestination):
         if lora:  # In the live model, the names also contain the adapter's name.
             for group in state["param_groups"]:
                 del group["param_names"]
-        scheduler = {
-            "base_lrs": [group.base_lr for group in optimizer.groups],
-            "last_epoch": optimizer.position,
-            "_step_count": (optimizer.position or 0) + 1,
-            "_last_lr": [group.rule.lr for group in optimizer.groups],
-            "lr_lambdas": [{} if self._named else vars(x.schedule) for x in optimizer.groups],
-        }
         progress = arguments.trainer_state(checkpoint, given) | {"stateful_callbacks": _CALLBACKS}
         # A resumed Trainer takes these from the state, whatever its arguments say.
         every = {key: getattr(checkpoint.training, x) for x, key in arguments.INTERVALS.items()}
         progress |= {key: x for key, x in every.items() if x}
         files |= {
             "optimizer.pt": File(kind, state),
-            "scheduler.pt": File(kind, scheduler),
+            "scheduler.pt": File(kind, scheduler_state(optimizer, with_functions=not self._named)),
             arguments.TRAINER_STATE: File(
                 JSON, progress | {"train_batch_size": checkpoint.training.batch_size or _BATCH_SIZE}
             ),

@@ -1,0 +1,1 @@
+"""DeepSpeed's folders: those of ZeRO 1, 2 and 3, and Universal ones."""
