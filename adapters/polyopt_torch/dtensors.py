@@ -87,7 +87,8 @@ def _follow_parameter(stepper: Stepper, state: ParamState, rule: Rule, cut: Part
                 axis -= 1  # A native layout drops an axis of length 1.
             wanted.append(placement if axis == placement.dim else dtensor.Shard(axis))
         if list(array.placements) != wanted:
-            state.arrays[key] = array.redistribute(placements=wanted).to(param.device)
+            moved = array.redistribute(placements=wanted)  # An uneven shard may come as a view.
+            state.arrays[key] = moved.to(param.device).clone(memory_format=torch.contiguous_format)
             stepper.invalidate_plan()
 
 

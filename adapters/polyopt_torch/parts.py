@@ -172,7 +172,8 @@ class Parts:
             flat.update(id(each) for each in gained if each not in FLAT_BUFFERS)
         marked = {key: part for key, each in now.items() if (part := _marked_part(each))}
         self._params, self._by_param = now, dict.fromkeys(flat, FLATTENED) | marked
-        self._meshes = {each.device_mesh for each in self._params.values() if is_distributed(each)}
+        distributed: Iterable[Any] = filter(is_distributed, now.values())
+        self._meshes = {each.device_mesh for each in distributed}
         self._pipeline, self.needs_check = None, True
 
     def check(self, groups: Sequence[ParamGroup], max_grad_norm: float | None) -> Ranks | None:
