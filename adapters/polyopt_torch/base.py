@@ -363,8 +363,6 @@ class BaseOptimizer(Controls, Picklable):
                 )
             if self._parts.needs_check or stepper.max_grad_norm is not None:
                 self._check_parts(groups)
-            if view.shards:
-                view.shards.entries = state
             try:
                 whole = self._with_gradients(groups, only)
                 rounds = (
@@ -388,9 +386,13 @@ class BaseOptimizer(Controls, Picklable):
         if stepper.ranks is None:
             view.shards = None
         elif view.shards is None:
-            states, entries = self._groups.all_states(), self._stored("state")
             itself = weakref.proxy(self)  # A cycle would keep the state alive.
-            view.shards = Shards(stepper, states, entries, lambda x: itself._with_dialect(x))
+            view.shards = Shards(
+                stepper,
+                self._groups.all_states(),
+                lambda: itself._stored("state"),
+                lambda group: itself._with_dialect(group),
+            )
 
     def _with_gradients(self, groups: list[ParamGroup], only: Container[int] | None) -> Work:
         if self._has_repeats:

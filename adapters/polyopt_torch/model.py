@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,8 +57,8 @@ def _whole_shape(weight: Weight) -> Shape:
         return tuple(getattr(weight.tensor, "ds_shape", weight.spec.shape))
     if len(buffer.pieces) > 1:
         raise ValueError(
-            f"muon_groups must tell matrices from other parameters, but {weight.names[0]!r} is a "
-            "flat buffer of several. Pass use_orig_params=True to FullyShardedDataParallel."
+            f"polyopt must tell a model's parameters apart, but {weight.names[0]!r} is a flat "
+            "buffer of several. Pass use_orig_params=True to FullyShardedDataParallel."
         )
     return buffer.pieces[0].partition.shape
 
@@ -68,12 +67,23 @@ class TorchModel(LiveModel):
     framework, backend = FRAMEWORK, BACKEND
 
     def weights(self) -> list[Weight]:
-        return merge_tied(_tensors(self.module))
+        weights = self.whole_weights()
+        for each in weights:
+            if each.spec != BACKEND.spec(each.tensor):
+                raise CheckpointError(
+                    f"{each.names[0]!r} must have its shape {each.spec.shape}, but a sharding "
+                    f"engine has left this rank {tuple(each.tensor.shape)}. Save the engine's own "
+                    "checkpoint, and give that to polyopt.load or polyopt convert."
+                )
+        return weights
 
     def whole_weights(self) -> list[Weight]:
-        weights = self.weights()
+        weights = merge_tied(_tensors(self.module))
         describe_fsdp1([each.tensor for each in weights])
-        return [replace(x, array=hollow(x.spec._replace(shape=_whole_shape(x)))) for x in weights]
+        for each in weights:
+            if (shape := _whole_shape(each)) != each.spec.shape:
+                each.array = hollow(each.spec._replace(shape=shape))
+        return weights
 
     def layers(self) -> Iterable[tuple[str, Any]]:
         return [(name, each) for name, each in self.module.named_modules() if name]

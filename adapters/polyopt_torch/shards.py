@@ -42,11 +42,11 @@ class Shards:
         self,
         stepper: Stepper,
         states: Iterable[ParamState],
-        entries: Entries,
+        entries: Callable[[], Entries],
         with_dialect: Callable[[ParamGroup], ParamGroup],
     ) -> None:
         """`states` are all of the optimizer's, in its order."""
-        self._stepper, self.entries, self._with_dialect = stepper, entries, with_dialect
+        self._stepper, self._entries, self._with_dialect = stepper, entries, with_dialect
         self._locals: dict[ParamState, _Local] = {}
         # One process would give each parameter its random bits by its place in the optimizer.
         self._positions, position = {}, 0
@@ -78,7 +78,7 @@ class Shards:
         yield self._localize(work, stepped)
         for state, local in stepped:
             if isinstance(local, Pieces):
-                local.publish(self._stepper, self.entries)
+                local.publish(self._stepper, self._entries())
                 self._remember(state, self._locals[state].made_from, local)
             else:
                 _copy_counts(local, state)
@@ -119,7 +119,7 @@ class Shards:
         else:  # Pieces are views, and an engine may give a tensor other memory.
             own = [each for each in (state.param, *tensors) if each is not None]
             layout = state.step, state.scalars, [(x.data_ptr(), x.shape, x.dtype) for x in own]
-            tensors.append(self.entries.get(state.param, {}).get(PIECES))
+            tensors.append(self._entries().get(state.param, {}).get(PIECES))
         settings = kind, state.started, state.precision, state.stream, layout
         return (*settings, *map(id, tensors)), tensors
 
@@ -145,7 +145,7 @@ class Shards:
     def _pieces(self, state: ParamState, group: ParamGroup, kind: object) -> Pieces:
         pieces: Pieces | None = self._known(state, kind)
         if pieces is None:
-            entry, position = self.entries.get(state.param, {}), self._positions[state]
+            entry, position = self._entries().get(state.param, {}), self._positions[state]
             pieces = Pieces(self._stepper, self._with_dialect(group), state, entry, position)
             self._remember(state, (kind,), pieces)
         return pieces

@@ -84,6 +84,11 @@ class ArrayBackend(Backend):
         pairs = zip(itertools.pairwise(ends), shapes, strict=True)
         return [flat[start:stop].reshape(shape) for (start, stop), shape in pairs]
 
+    def carve(self, buffer: Array, start: int, spec: Spec) -> Array:
+        dtype = numpy_dtype(spec.dtype)  # The namespace has no bfloat16.
+        stop = start + math.prod(spec.shape) * dtype.itemsize
+        return buffer[start:stop].view(dtype).reshape(spec.shape)
+
     def stack(self, tensors: Sequence[Array]) -> Array:
         return self._library.stack(tensors)
 

@@ -133,9 +133,12 @@ def _sharding(rule: Rule, state: ParamState, whole: Spec) -> Sharding | None:
     else:
         cut = (partition.transposed() if state.transposed else partition).axes or ()
         cuts = [frozenset() if axis is None else frozenset({axis}) for axis in cut]
-    if followed_axes(rule, whole, cut) is None:
+    traced = _traced_shape(whole.shape, cut)
+    # Where an axis of length 1 is cut, its shape does not tell a row's statistics from the rest.
+    is_unclear = traced != whole.shape and traits(rule, Spec(traced, whole.dtype)).keeps_axes
+    if (is_unclear and not state.state_partitions) or followed_axes(rule, whole, cut) is None:
         return None
-    return Sharding(whole.shape, _traced_shape(whole.shape, cut), tuple(cuts), partition.grid)
+    return Sharding(whole.shape, traced, tuple(cuts), partition.grid)
 
 
 def _pieces_suffice(
@@ -217,6 +220,7 @@ class Divisions:
         for key in specs.keys() & state.state_partitions.keys():  # The adapter has made these.
             specs[key] = specs[key]._replace(dtype=backend.spec(state.arrays[key]).dtype)
         arrays = {key: divide_array(rule, state, key, spec) for key, spec in specs.items()}
+        self._check_sizes(state, arrays)
 
         division, state.sharding = Division("local", arrays, layout.scalars), None
         if len(partition.boxes) <= 1 or 0 in whole.shape:
@@ -227,3 +231,16 @@ class Divisions:
             if self._fuses_on(state.param):
                 state.sharding = _sharding(rule, state, whole)
         return division._replace(way="sums" if state.sharding else "owner")
+
+    def _check_sizes(self, state: ParamState, arrays: dict[str, DividedArray]) -> None:
+        """Pieces travel as bytes, so nothing else would notice one of another size."""
+        for key in arrays.keys() & state.arrays.keys():
+            found, expected = self._backend.spec(state.arrays[key]), arrays[key].local
+            if found.dtype == expected.dtype and math.prod(found.shape) != math.prod(
+                expected.shape
+            ):
+                raise ValueError(
+                    f"This rank's piece of the state {key!r} of parameter {state.name!r} must have "
+                    f"the shape {expected.shape}, but has {found.shape}. Load it on the rank that "
+                    "saved it, with as many ranks as then. Nothing was updated."
+                )

@@ -213,10 +213,10 @@ class GlobalNorm:
         for kind, fused, run in sums:
             total = brought(xp.sum(run()) if fused else run(), kind.device)
             by_peers[kind.peers].append((total, kind.loss_scale))
-        totals = {grid: unscaled_sum(each) for grid, each in by_peers.items()}
-        norm = xp.sqrt(
-            sum_over_model(ranks, totals, lambda: backend.upload(np.zeros((), wide), like))
-        )
+        # NumPy makes numbers of 0-d results, and a collective could not write to those.
+        totals = {grid: xp.reshape(unscaled_sum(each), (1,)) for grid, each in by_peers.items()}
+        squares = sum_over_model(ranks, totals, lambda: backend.upload(np.zeros(1, wide), like))
+        norm = xp.sqrt(xp.reshape(squares, ()))
         if guard and guard.owner.scale is not None:
             norm = norm / xp.reshape(guard.owner.scale, ())
         # Ordinary steps and the replays of a CUDA graph must leave the norm in one place.

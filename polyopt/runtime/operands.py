@@ -170,7 +170,7 @@ def bind(
                 view = _by_index(weights, view.dtype, view.address)
             else:
                 shape = param.shape if storage.transposed else storage.seen.shape
-                if sharding:
+                if sharding and not storage.transposed:
                     axes = state_axes(rule, Spec(sharding.shape, weights.dtype))[operand.key]
                     shape = tuple(1 if axis is None else weights.shape[axis] for axis in axes)
                 _check_fits(state, operand, view, shape, param, exactly=storage.transposed)

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils._pytree import tree_leaves
 from torch_runs import through_a_file
 
 import polyopt
@@ -153,12 +154,21 @@ class Alone:
         self.first_lrs = [group["lr"] for group in self.optimizer.param_groups]
 
     def start(self, make):
-        self.optimizer = make(grouped(self.model))
+        self.optimizer = make(self.groups())
+
+    def groups(self):
+        return grouped(self.model, self.shapes)
+
+    def trains(self, step):
+        """Return whether the first half of the model gets gradients."""
+        return True
 
     def train(self, steps):
         for step in steps:
             for group, lr in zip(self.optimizer.param_groups, self.first_lrs, strict=True):
                 group["lr"] = lr * (1 - step / 10)
+            if not self.trains(step) or not self.trains(step - 1):
+                self.model[0].requires_grad_(self.trains(step))
             self.step(*batch(step, self.dtype))
 
     def step(self, x, y):
@@ -186,9 +196,8 @@ class Alone:
 
     def reference(self, make):
         """Return the run of one process."""
-        return type("Reference", (Masters if self.masters else Alone,), {"dtype": self.dtype})(
-            make, self.folder
-        )
+        alike = {name: getattr(type(self), name) for name in ("dtype", "groups", "trains")}
+        return type("Reference", (Masters if self.masters else Alone,), alike)(make, self.folder)
 
 
 class Masters(Alone):
@@ -313,7 +322,7 @@ class Fsdp1(Alone):
         wrap = {"device_id": torch.device("cpu"), "use_orig_params": True}
         self.model[0] = fsdp.FullyShardedDataParallel(self.model[0], **wrap)
         self.model = fsdp.FullyShardedDataParallel(self.model, **wrap)
-        self.optimizer = make(grouped(self.model, self.shapes))
+        self.optimizer = make(self.groups())
 
     def weights(self):
         with fsdp.FullyShardedDataParallel.summon_full_params(self.model):
@@ -356,18 +365,15 @@ class Fsdp1Flat(Fsdp1):
 
     def start(self, make):
         self.model = fsdp.FullyShardedDataParallel(self.model, device_id=torch.device("cpu"))
-        self.optimizer = make([{"params": self.model.parameters()}])
+        self.optimizer = make(self.groups())
 
-    def reference(self, make):
-        one_group = {
-            "start": lambda own, _: setattr(own, "optimizer", make(own.model.parameters()))
-        }
-        return type("Reference", (Alone,), one_group)(make, self.folder)
+    def groups(self):
+        return [{"params": list(self.model.parameters())}]
 
 
 class Redundancy(Alone):
     def start(self, make):
-        given = make(grouped(self.model))
+        given = make(self.groups())
         groups = [{"params": x["params"], "rule": x["rule"]} for x in given.param_groups]
         arguments = {"rule": groups[0]["rule"], "max_grad_norm": given.max_grad_norm}
         groups = [group | {"lr": group["rule"].lr} for group in groups]
@@ -421,23 +427,25 @@ class ByHand(Pipeline):
     def step(self, x, y):
         self.weights()
         self.model.zero_grad()
-        self.model[0].requires_grad_(not torch.equal(x, batch(1)[0]))
         Alone.step(self, x, y)
 
-    def reference(self, make):
-        methods = {"step": ByHand.step}
-        return type("Reference", (Alone,), methods)(make, self.folder)
+    def trains(self, step):
+        return step != 1
+
+
+def import_deepspeed():
+    import deepspeed
+
+    # It would compile an extension, and wait for ever on the lock of an interrupted build.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    return deepspeed
 
 
 class Zero(Alone):
     settings = None
 
     def start(self, make):
-        import deepspeed
-
-        # It would compile an extension, and wait for ever on the lock of an interrupted build.
-        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-        self.library = deepspeed
+        self.library = import_deepspeed()
         config = {
             "train_micro_batch_size_per_gpu": BATCH,
             "zero_allow_untested_optimizer": True,
@@ -445,8 +453,8 @@ class Zero(Alone):
             "gradient_clipping": 0.0,
             "bf16": {"enabled": self.dtype == torch.bfloat16},
         }
-        self.optimizer = make(grouped(self.model))
-        self.engine, *_ = deepspeed.initialize(
+        self.optimizer = make(self.groups())
+        self.engine, *_ = self.library.initialize(
             model=self.model, optimizer=self.optimizer, config=config | self.settings
         )
 
@@ -480,6 +488,40 @@ class Zero(Alone):
         self.engine.load_checkpoint(self.folder)
 
 
+class UnderAccelerate(Zero):
+    """The model is built empty, as a large one is under stage 3, and `muon_groups` divides it."""
+
+    def groups(self):
+        return polyopt_torch.muon_groups(self.model, adamw=ADAMW)
+
+    def start(self, make):
+        import accelerate
+
+        self.library = import_deepspeed()
+        config = {
+            "train_micro_batch_size_per_gpu": BATCH,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": 0.0,
+            "zero_optimization": {"stage": 3},
+        }
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+        self.accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+        self.library.zero.Init(self.model, config_dict_or_path=config, dtype=torch.float32)
+        assert not any(each.numel() for each in self.model.parameters())
+        self.optimizer = make(self.groups())
+        self.engine, self.wrapped = self.accelerator.prepare(self.model, self.optimizer)
+
+    def step(self, x, y):
+        self.accelerator.backward(nn.functional.mse_loss(self.engine(x), y))
+        self.wrapped.step()
+
+    def save(self):
+        self.accelerator.save_state(self.folder)
+
+    def load(self, other):
+        self.accelerator.load_state(self.folder)
+
+
 def zero(stage, dtype=torch.float32, others=None, **settings):
     settings = {"zero_optimization": {"stage": stage} | settings} | (others or {})
     masters = dtype != torch.float32
@@ -496,6 +538,7 @@ ENGINES = {
         2, torch.bfloat16, round_robin_gradients=True, parameter_alignment=True, **OFFLOAD
     ),
     "ZeRO 3 offloaded": zero(3, torch.bfloat16, **OFFLOAD),
+    "Accelerate": UnderAccelerate,
     "FSDP1": Fsdp1,
     "FSDP1 flat": Fsdp1Flat,
     "FSDP2": Fsdp2,
@@ -533,6 +576,11 @@ def counting_collectives():
         setattr(peers, name, method)
 
 
+def held_bytes(optimizer):
+    tensors = filter(torch.is_tensor, tree_leaves(list(optimizer.state.values())))
+    return sum((x.to_local() if isinstance(x, DTensor) else x).nbytes for x in tensors) + 1
+
+
 def run(engine, name, folder):
     cls, make = ENGINES[engine], OPTIMIZERS[name]
     first = cls(make, folder)
@@ -558,6 +606,8 @@ def run(engine, name, folder):
         "compared": len(pairs),
         "resumed": gap(second.weights(), weights, start),
         "collectives": len(calls),
+        "share": held_bytes(getattr(first.optimizer, "optim", first.optimizer))
+        / held_bytes(alone.optimizer),
     }
 
 

@@ -1,0 +1,120 @@
+"""Under the real sharding engines, on CPU processes, every rule gives the result of one process."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import engine_ranks
+import pytest
+import torch
+from two_ranks import HAS_FSDP2
+
+from manual import ROOT
+
+DEEPSPEED = ROOT / ".venv" / "deepspeed"
+ON_FOUR_RANKS = ("HSDP", "rows and columns", "tensor parallel")
+EVERY_RULE = list(engine_ranks.OPTIMIZERS)
+# One for each way in which pieces are stepped, and for each sum over the model.
+SOME_RULES = ["SOAP", "Lamb", "int8", "clipped Prodigy"]
+OVER_STAGES = ["clipped Muon", "clipped Prodigy", "largest rows"]
+CASES = {
+    "ZeRO 1": ["clipped Muon", "schedule-free"],
+    "ZeRO 2": EVERY_RULE,
+    "ZeRO 3": EVERY_RULE,
+    "ZeRO 1 in bfloat16": SOME_RULES,
+    "ZeRO 2 offloaded": SOME_RULES,
+    "ZeRO 3 offloaded": SOME_RULES,
+    "Accelerate": ["clipped Muon"],
+    "FSDP1": EVERY_RULE,
+    "FSDP1 flat": SOME_RULES,
+    "FSDP2": EVERY_RULE,
+    "FSDP2 in bfloat16": ["Muon", "int8"],
+    "FSDP2 offloaded": ["SOAP", "Adafactor drop-in"],
+    "columns": [*SOME_RULES, "Adafactor drop-in", "int8 foreach"],
+    "columns in bfloat16": ["int8 Muon", "bfloat16 state", "bfloat16 state foreach"],
+    "ZeroRedundancyOptimizer": OVER_STAGES,
+    "pipelining": OVER_STAGES,
+    "by hand": OVER_STAGES,
+    "HSDP": ["clipped Muon", "int8", "cautious"],
+    "rows and columns": ["SOAP", "cautious", "Adafactor drop-in", "rows"],
+    "tensor parallel": ["int8 Muon", "Adafactor drop-in", "clipped Prodigy"],
+}
+QUICK = [
+    ("ZeRO 1", "clipped Muon"),
+    ("ZeRO 2", "int8"),
+    ("ZeRO 2", "clipped Prodigy"),
+    ("ZeRO 3", "Lamb"),
+    ("ZeRO 3", "schedule-free"),
+    ("FSDP1", "Muon"),
+    ("FSDP2", "int8"),
+    ("columns", "SOAP"),
+    ("ZeroRedundancyOptimizer", "clipped Prodigy"),
+    ("pipelining", "clipped Muon"),
+    ("by hand", "clipped Prodigy"),
+    ("HSDP", "clipped Muon"),
+    ("tensor parallel", "int8 Muon"),
+]
+
+
+def marks(engine, name):
+    found = [] if (engine, name) in QUICK else [pytest.mark.slow]
+    if engine.startswith(("ZeRO", "Accelerate")):
+        lacking = not DEEPSPEED.is_dir() or torch.__version__ < "2.13"
+        reason = "needs DeepSpeed, which `make test` installs for the present torch"
+        found.append(pytest.mark.skipif(lacking, reason=reason))
+    elif engine.startswith(("FSDP2", "HSDP", "tensor")):
+        found.append(pytest.mark.skipif(not HAS_FSDP2, reason="FSDP2 needs a GPU in this torch"))
+    return found
+
+
+def run_ranks(count, cases, folder):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([*sys.path, str(DEEPSPEED)]),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "DS_ACCELERATOR": "cpu",
+        "WORLD_SIZE": str(count),
+    }
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in map(str, range(count)):
+            arguments = [rank, str(count), folder, json.dumps(cases)]
+            own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks.append(
+                subprocess.Popen([sys.executable, engine_ranks.__file__, *arguments], env=own)
+            )
+            stack.callback(ranks[-1].kill)
+        assert [process.wait(3600) for process in ranks] == [0] * count
+    found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
+    return dict(zip(cases, zip(*found, strict=True), strict=True))
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    """Each rank's outcome of each case that was selected. Starting the ranks takes longest."""
+    items = [each for each in request.session.items if each.path == request.path]
+    items = [x for x in items if not any(mark.args[0] for mark in x.iter_markers("skipif"))]
+    cases = [(each.callspec.params["engine"], each.callspec.params["name"]) for each in items]
+    cases.sort(key=lambda case: case[0] == "Accelerate")  # It changes the environment for good.
+    found = {}
+    for count in (2, 4):
+        if own := [case for case in cases if (case[0] in ON_FOUR_RANKS) == (count == 4)]:
+            found |= run_ranks(count, own, tmp_path_factory.mktemp("ranks"))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [pytest.param(x, name, marks=marks(x, name)) for x, names in CASES.items() for name in names],
+)
+def test_a_run_is_that_of_one_process_and_resumes_exactly(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["weights"] < 2e-5
+        assert found["state"] < 2e-5
+        # ZeroRedundancyOptimizer drops our entry, which has Prodigy's step size in float64.
+        assert found["resumed"] < 2e-5 if engine.startswith("ZeroRed") else found["resumed"] == 0
+        # There are 10 parameters. SOAP is given buckets that hold one or two.
+        assert found["collectives"] <= (12 if name == "SOAP" or engine in ON_FOUR_RANKS else 6)
+        if engine.startswith(("ZeRO", "FSDP", "HSDP")) and name != "largest rows":
+            assert found["share"] < 0.75
