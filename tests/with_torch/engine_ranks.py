@@ -6,7 +6,6 @@ gradient and the optimizer is all that can differ from one process.
 """
 
 import contextlib
-import dataclasses
 import datetime
 import json
 import sys
@@ -15,544 +14,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from engine_optimizers import ADAMW, OPTIMIZERS, clipped_drop_in, general
+from engines import ENGINES, HALFWAY, STEPS, import_deepspeed
 from torch import nn
-from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
-from torch_runs import through_a_file
 
-import polyopt
 import polyopt_torch
-import problems
 from polyopt.runtime import owners
-
-HALFWAY, STEPS, BATCH = 3, 6, 8
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FromTheWhole(polyopt.Rule):
-    """Its update is elementwise, but its first state is not, and its scalar follows the shape."""
-
-    lr: float = 0.1
-
-    def init(self, xp, param):
-        size = xp.ones_like(param) * xp.sqrt(xp.mean(param * param))
-        return {"size": size, "factor": 1.0 + param.ndim}
-
-    def update(self, xp, param, grad, state, step):
-        new = param - self.lr * state["factor"] * state["size"] * grad
-        return new, state | {"factor": state["factor"] * 0.9}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ByLargestRows(polyopt.Rule):
-    """Its shared state sums terms that no piece could compute."""
-
-    lr: float = 0.02
-
-    def init_shared(self):
-        return {"total": 0.0}
-
-    def shared_terms(self, xp, param, grad, state, step):
-        return {"largest": xp.max(xp.abs(grad), axis=-1)}
-
-    def update_shared(self, shared, sums, step):
-        return {"total": shared["total"] + sums["largest"]}
-
-    def update(self, xp, param, grad, state, step):
-        return param - 50 * self.lr / (1 + state["total"]) * grad, state
-
-
-def general(rule, **settings):
-    """Like a trainer, keep vectors in a group of their own."""
-    return lambda groups: polyopt_torch.Optimizer(groups, rule, **settings)
-
-
-def muon(**settings):
-    def make(groups):
-        matrices, vectors = groups
-        groups = [vectors | {"rule": polyopt.AdamW(lr=0.01)}, matrices]
-        return polyopt_torch.Optimizer(groups, polyopt.Muon(lr=0.02), **settings)
-
-    return make
-
-
-def clipped_drop_in(groups):
-    optimizer = polyopt_torch.SGD(groups, lr=0.1, momentum=0.9)
-    optimizer.max_grad_norm = 0.05
-    return optimizer
-
-
-ADAMW = polyopt.AdamW(lr=0.01, eps=1e-4)
-OPTIMIZERS = {
-    "AdamW drop-in": lambda groups: polyopt_torch.AdamW(groups, lr=0.01),
-    "clipped drop-in": clipped_drop_in,
-    "Adafactor drop-in": lambda groups: polyopt_torch.Adafactor(groups, lr=0.05),
-    "Muon": muon(),
-    "clipped Muon": muon(max_grad_norm=0.05),
-    "int8 Muon": muon(state_dtype="int8"),
-    "Lamb": general(polyopt.Lamb(lr=0.02)),
-    "cautious": general(polyopt.AdamW(lr=0.01, cautious=True)),
-    "MARS": general(polyopt.MARS(lr=0.01)),
-    "Prodigy": general(polyopt.Prodigy(d0=1e-3)),
-    "clipped Prodigy": general(polyopt.Prodigy(d0=1e-3), max_grad_norm=0.05),
-    "SOAP": general(polyopt.SOAP(lr=0.01, precondition_frequency=2)),
-    "Shampoo": general(polyopt.Shampoo(lr=0.1, eps=0.1)),
-    "schedule-free": general(polyopt.ScheduleFreeAdamW(lr=0.01)),
-    "int8": general(ADAMW, state_dtype="int8"),
-    "int8 foreach": general(ADAMW, state_dtype="int8", engine="foreach"),
-    "bfloat16 state": general(ADAMW, state_dtype="bfloat16"),
-    "bfloat16 state foreach": general(ADAMW, state_dtype="bfloat16", engine="foreach"),
-    "bfloat16 state eager": general(ADAMW, state_dtype="bfloat16", engine="eager"),
-    "Lamb foreach": general(polyopt.Lamb(lr=0.02), engine="foreach"),
-    "rows": general(problems.RowNormalized()),
-    "from the whole": general(FromTheWhole()),
-    "largest rows": general(ByLargestRows()),
-}
-
-
-def network(seed=0):
-    """It has odd rows, whole blocks, a square matrix, and a last layer too small to divide."""
-    torch.manual_seed(seed)
-    first = nn.Sequential(nn.Conv1d(3, 7, 3), nn.Flatten(), nn.Linear(70, 65), nn.Tanh())
-    second = nn.Sequential(nn.Linear(65, 128), nn.Tanh(), nn.Linear(128, 128), nn.Linear(128, 1))
-    return nn.Sequential(first, second)
-
-
-def grouped(model, shapes=None):
-    """`shapes` are those of the parameters before an engine flattened them."""
-    params = list(model.parameters())
-    ranks = [len(each) for each in shapes or [each.shape for each in params]]
-    return [
-        {"params": [x for x, rank in zip(params, ranks, strict=True) if (rank > 1) == matrices]}
-        for matrices in (True, False)
-    ]
-
-
-def batch(step, dtype=torch.float32):
-    x = torch.randn(BATCH, 3, 12, generator=torch.Generator().manual_seed(step)).to(dtype)
-    return x, x[:, :1, 0]
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
-
-
-class Alone:
-    """One process. The engines below change what they must."""
-
-    dtype, masters = torch.float32, False
-
-    def __init__(self, make, folder, seed=0):
-        self.model, self.folder = network(seed).to(self.dtype), folder
-        self.shapes = [each.shape for each in self.model.parameters()]
-        self.start(make)
-        self.first_lrs = [group["lr"] for group in self.optimizer.param_groups]
-
-    def start(self, make):
-        self.optimizer = make(self.groups())
-
-    def groups(self):
-        return grouped(self.model, self.shapes)
-
-    def trains(self, step):
-        """Return whether the first half of the model gets gradients."""
-        return True
-
-    def train(self, steps):
-        for step in steps:
-            for group, lr in zip(self.optimizer.param_groups, self.first_lrs, strict=True):
-                group["lr"] = lr * (1 - step / 10)
-            if not self.trains(step) or not self.trains(step - 1):
-                self.model[0].requires_grad_(self.trains(step))
-            self.step(*batch(step, self.dtype))
-
-    def step(self, x, y):
-        self.optimizer.zero_grad()
-        nn.functional.mse_loss(self.model(x), y).backward()
-        self.optimizer.step()
-
-    def eval(self):
-        self.optimizer.eval()
-
-    def weights(self):
-        return list(map(whole, self.model.parameters()))
-
-    def state(self):
-        """Return each parameter's state arrays, as far as the engine can show them whole."""
-        entries = (self.optimizer.state.get(each, {}) for each in self.model.parameters())
-        return [{key: whole(x) for key, x in each.items() if x.ndim} for each in entries]
-
-    def save(self):
-        self.saved = through_a_file([self.model.state_dict(), self.optimizer.state_dict()])
-
-    def load(self, other):
-        self.model.load_state_dict(other.saved[0])
-        self.optimizer.load_state_dict(other.saved[1])
-
-    def reference(self, make):
-        """Return the run of one process."""
-        alike = {name: getattr(type(self), name) for name in ("dtype", "groups", "trains")}
-        return type("Reference", (Masters if self.masters else Alone,), alike)(make, self.folder)
-
-
-class Masters(Alone):
-    """One process that steps float32 copies, as DeepSpeed does."""
-
-    def start(self, make):
-        self.copy = network().to(self.dtype).float()
-        self.optimizer = make(grouped(self.copy))
-
-    def step(self, x, y):
-        self.model.zero_grad()
-        nn.functional.mse_loss(self.model(x), y).backward()
-        for master, param in zip(self.copy.parameters(), self.model.parameters(), strict=True):
-            master.grad = param.grad.float()
-        self.optimizer.step()
-        self.model.load_state_dict(self.copy.state_dict())
-
-    def eval(self):
-        self.optimizer.eval()
-        self.model.load_state_dict(self.copy.state_dict())
-
-    def state(self):
-        entries = (self.optimizer.state[each] for each in self.copy.parameters())
-        return [{key: x for key, x in each.items() if x.ndim} for each in entries]
-
-
-class Fsdp2(Alone):
-    def shard(self):
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        for module in (self.model[0], self.model):
-            fsdp.fully_shard(module, mesh=mesh)
-
-    def start(self, make):
-        self.shard()
-        super().start(make)
-
-    def _state_dicts(self):
-        weights, state = get_state_dict(self.model, self.optimizer)
-        return {"model": weights, "optimizer": state}
-
-    def save(self):
-        dcp.save(self._state_dicts(), checkpoint_id=self.folder)
-
-    def load(self, other):
-        found = self._state_dicts()
-        dcp.load(found, checkpoint_id=self.folder)
-        arguments = {"model_state_dict": found["model"], "optim_state_dict": found["optimizer"]}
-        set_state_dict(self.model, self.optimizer, **arguments)
-
-
-class Fsdp2InBfloat16(Fsdp2):
-    dtype = torch.bfloat16
-
-
-class Fsdp2Offloaded(Fsdp2):
-    def shard(self):
-        mesh, policy = init_device_mesh("cpu", (2,)), fsdp.CPUOffloadPolicy(pin_memory=False)
-        fsdp.fully_shard(self.model, mesh=mesh, offload_policy=policy)
-
-
-class Hsdp(Fsdp2):
-    def shard(self):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
-        fsdp.fully_shard(self.model, mesh=mesh)
-
-
-class Columns(Fsdp2):
-    """Slices as tensor parallelism makes them, with the very gradients of one process."""
-
-    mesh_shape = (2,)
-
-    def placements(self, param):
-        return [Shard(1) if param.ndim > 1 else Replicate()]
-
-    def shard(self):
-        self.plain, self.mesh = network().to(self.dtype), init_device_mesh("cpu", self.mesh_shape)
-        for module in self.model.modules():
-            for name, param in module.named_parameters(recurse=False):
-                setattr(module, name, nn.Parameter(self._placed(param.detach())))
-
-    def _placed(self, tensor):
-        return distribute_tensor(tensor, self.mesh, self.placements(tensor))
-
-    def step(self, x, y):
-        self.plain.zero_grad()
-        self.plain.load_state_dict(dict(zip(self.plain.state_dict(), self.weights(), strict=True)))
-        nn.functional.mse_loss(self.plain(x), y).backward()
-        for param, plain in zip(self.model.parameters(), self.plain.parameters(), strict=True):
-            param.grad = self._placed(plain.grad)
-        self.optimizer.step()
-
-
-class ColumnsInBfloat16(Columns):
-    dtype = torch.bfloat16
-
-
-class RowsAndColumns(Columns):
-    mesh_shape = (2, 2)
-
-    def placements(self, param):
-        return [Shard(0), Shard(1) if param.ndim > 1 else Shard(0)]
-
-
-class Fsdp2OverTensorParallel(Fsdp2):
-    """In float64, since the layers' own sums are divided too."""
-
-    dtype = torch.float64
-
-    def shard(self):
-        from torch.distributed.tensor import parallel
-
-        shape = (dist.get_world_size() // 2, 2)
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
-        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        parallel.parallelize_module(self.model[1], mesh["tensor"], plan)
-        if shape[0] > 1:
-            fsdp.fully_shard(self.model, mesh=mesh["data"])
-
-
-class Fsdp1(Alone):
-    def start(self, make):
-        wrap = {"device_id": torch.device("cpu"), "use_orig_params": True}
-        self.model[0] = fsdp.FullyShardedDataParallel(self.model[0], **wrap)
-        self.model = fsdp.FullyShardedDataParallel(self.model, **wrap)
-        self.optimizer = make(self.groups())
-
-    def weights(self):
-        with fsdp.FullyShardedDataParallel.summon_full_params(self.model):
-            return super().weights()
-
-    def _gathered(self):
-        # Offloading from the CPU copies nothing, and FSDP1 would give all keys one buffer.
-        config = fsdp.FullOptimStateDictConfig(offload_to_cpu=False)
-        fsdp.FullyShardedDataParallel.set_state_dict_type(
-            self.model, fsdp.StateDictType.FULL_STATE_DICT, optim_state_dict_config=config
-        )
-        try:
-            return fsdp.FullyShardedDataParallel.optim_state_dict(self.model, self.optimizer)
-        except RuntimeError as refusal:
-            if "Save each rank's own" not in str(refusal):
-                raise
-        return None
-
-    def state(self):
-        saved = self._gathered() or {"state": {}}
-        entries = (saved["state"].get(name, {}) for name, _ in network().named_parameters())
-        return [{key: x for key, x in each.items() if x.ndim and x.any()} for each in entries]
-
-    def save(self):
-        state = self._gathered()
-        self.is_own = state is None
-        self.saved = through_a_file([self.model.state_dict(), state or self.optimizer.state_dict()])
-
-    def load(self, other):
-        weights, state = other.saved
-        if not other.is_own:
-            flatten = fsdp.FullyShardedDataParallel.optim_state_dict_to_load
-            state = flatten(self.model, self.optimizer, state)
-        self.model.load_state_dict(weights)
-        self.optimizer.load_state_dict(state)
-
-
-class Fsdp1Flat(Fsdp1):
-    """Without `use_orig_params` there is one group, and it has one flat parameter."""
-
-    def start(self, make):
-        self.model = fsdp.FullyShardedDataParallel(self.model, device_id=torch.device("cpu"))
-        self.optimizer = make(self.groups())
-
-    def groups(self):
-        return [{"params": list(self.model.parameters())}]
-
-
-class Redundancy(Alone):
-    def start(self, make):
-        given = make(self.groups())
-        groups = [{"params": x["params"], "rule": x["rule"]} for x in given.param_groups]
-        arguments = {"rule": groups[0]["rule"], "max_grad_norm": given.max_grad_norm}
-        groups = [group | {"lr": group["rule"].lr} for group in groups]
-        self.optimizer = ZeroRedundancyOptimizer(groups, polyopt_torch.Optimizer, **arguments)
-
-    def state(self):
-        return [{} for _ in self.shapes]
-
-    def save(self):
-        for rank in range(2):
-            self.optimizer.consolidate_state_dict(rank)
-            if rank == dist.get_rank():
-                super().save()
-
-
-class Pipeline(Alone):
-    """Each rank's optimizer has its own stage, in one microbatch for each."""
-
-    def start(self, make):
-        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-
-        self.own = self.model[dist.get_rank()]
-        self.optimizer = make(grouped(self.own))
-        stage = PipelineStage(self.own, dist.get_rank(), 2, torch.device("cpu"))
-
-        def loss(found, expected):  # Since torch 2.7, the microbatches are averaged.
-            return nn.functional.mse_loss(found, expected) / (2 if torch.__version__ < "2.7" else 1)
-
-        self.schedule = ScheduleGPipe(stage, 2, loss_fn=loss)
-
-    def step(self, x, y):
-        self.optimizer.zero_grad()
-        x, y = torch.cat([x, x]), torch.cat([y, y])
-        self.schedule.step(target=y) if dist.get_rank() else self.schedule.step(x)
-        self.optimizer.step()
-
-    def weights(self):
-        for rank, stage in enumerate(self.model):
-            for param in stage.parameters():
-                dist.broadcast(param.data, rank)
-        return super().weights()
-
-
-class ByHand(Pipeline):
-    """Nothing shows how it is divided. The first rank sits one step out."""
-
-    def start(self, make):
-        self.optimizer = make(grouped(self.model[dist.get_rank()]))
-        self.optimizer.process_group = dist.group.WORLD
-
-    def step(self, x, y):
-        self.weights()
-        self.model.zero_grad()
-        Alone.step(self, x, y)
-
-    def trains(self, step):
-        return step != 1
-
-
-def import_deepspeed():
-    import deepspeed
-
-    # It would compile an extension, and wait for ever on the lock of an interrupted build.
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-    return deepspeed
-
-
-class Zero(Alone):
-    settings = None
-
-    def start(self, make):
-        self.library = import_deepspeed()
-        config = {
-            "train_micro_batch_size_per_gpu": BATCH,
-            "zero_allow_untested_optimizer": True,
-            "zero_force_ds_cpu_optimizer": False,
-            "gradient_clipping": 0.0,
-            "bf16": {"enabled": self.dtype == torch.bfloat16},
-        }
-        self.optimizer = make(self.groups())
-        self.engine, *_ = self.library.initialize(
-            model=self.model, optimizer=self.optimizer, config=config | self.settings
-        )
-
-    def step(self, x, y):
-        self.engine.backward(nn.functional.mse_loss(self.engine(x), y))
-        self.engine.step()
-
-    def weights(self):
-        params = list(self.model.parameters())
-        is_empty = self.engine.zero_optimization_stage() == 3
-        with self.library.zero.GatheredParameters(params) if is_empty else contextlib.nullcontext():
-            return super().weights()
-
-    def state(self):
-        keys = [
-            {k for k, x in each.items() if torch.is_tensor(x) and x.ndim}
-            for each in self.optimizer.state.values()
-        ]
-        read, keys = (
-            self.library.utils.safe_get_full_optimizer_state,
-            sorted(set.intersection(*keys)),
-        )
-        pairs = zip(self.model.parameters(), self.shapes, strict=True)
-        # Whatever the optimizer, stages 1 and 2 may show only the first group's.
-        return [{key: read(x, key) for key in keys if len(shape) > 1} for x, shape in pairs]
-
-    def save(self):
-        self.engine.save_checkpoint(self.folder)
-
-    def load(self, other):
-        self.engine.load_checkpoint(self.folder)
-
-
-class UnderAccelerate(Zero):
-    """The model is built empty, as a large one is under stage 3, and `muon_groups` divides it."""
-
-    def groups(self):
-        return polyopt_torch.muon_groups(self.model, adamw=ADAMW)
-
-    def start(self, make):
-        import accelerate
-
-        self.library = import_deepspeed()
-        config = {
-            "train_micro_batch_size_per_gpu": BATCH,
-            "gradient_accumulation_steps": 1,
-            "gradient_clipping": 0.0,
-            "zero_optimization": {"stage": 3},
-        }
-        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
-        self.accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
-        self.library.zero.Init(self.model, config_dict_or_path=config, dtype=torch.float32)
-        assert not any(each.numel() for each in self.model.parameters())
-        self.optimizer = make(self.groups())
-        self.engine, self.wrapped = self.accelerator.prepare(self.model, self.optimizer)
-
-    def step(self, x, y):
-        self.accelerator.backward(nn.functional.mse_loss(self.engine(x), y))
-        self.wrapped.step()
-
-    def save(self):
-        self.accelerator.save_state(self.folder)
-
-    def load(self, other):
-        self.accelerator.load_state(self.folder)
-
-
-def zero(stage, dtype=torch.float32, others=None, **settings):
-    settings = {"zero_optimization": {"stage": stage} | settings} | (others or {})
-    masters = dtype != torch.float32
-    return type("Zero", (Zero,), {"settings": settings, "dtype": dtype, "masters": masters})
-
-
-OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
-ENGINES = {
-    "ZeRO 1": zero(1),
-    "ZeRO 2": zero(2),
-    "ZeRO 3": zero(3, sub_group_size=6000, stage3_param_persistence_threshold=200),
-    "ZeRO 1 in bfloat16": zero(1, torch.bfloat16, {"data_types": {"grad_accum_dtype": "fp32"}}),
-    "ZeRO 2 offloaded": zero(
-        2, torch.bfloat16, round_robin_gradients=True, parameter_alignment=True, **OFFLOAD
-    ),
-    "ZeRO 3 offloaded": zero(3, torch.bfloat16, **OFFLOAD),
-    "Accelerate": UnderAccelerate,
-    "FSDP1": Fsdp1,
-    "FSDP1 flat": Fsdp1Flat,
-    "FSDP2": Fsdp2,
-    "FSDP2 in bfloat16": Fsdp2InBfloat16,
-    "FSDP2 offloaded": Fsdp2Offloaded,
-    "HSDP": Hsdp,
-    "columns": Columns,
-    "columns in bfloat16": ColumnsInBfloat16,
-    "rows and columns": RowsAndColumns,
-    "tensor parallel": Fsdp2OverTensorParallel,
-    "ZeroRedundancyOptimizer": Redundancy,
-    "pipelining": Pipeline,
-    "by hand": ByHand,
-}
 
 
 def gap(found, expected, start=None):
@@ -605,10 +74,80 @@ def run(engine, name, folder):
         "state": gap([x for x, _ in pairs], [x for _, x in pairs]),
         "compared": len(pairs),
         "resumed": gap(second.weights(), weights, start),
-        "collectives": len(calls),
+        "collectives": len(calls) / (STEPS if engine == "Trainer" else 1),
         "share": held_bytes(getattr(first.optimizer, "optim", first.optimizer))
         / held_bytes(alone.optimizer),
     }
+
+
+def into_int8(folder, from_blocks):
+    """Load flat float32 state, or the flat blocks that version 0.1 kept, as each piece's int8."""
+    first = ENGINES["ZeRO 2"](general(ADAMW), folder)
+    start = first.weights()
+    first.train(range(HALFWAY))
+    first.save()
+    first.train(range(HALFWAY, STEPS))
+    if from_blocks:  # An optimizer that knows nothing of ZeRO takes a partition for a parameter.
+        (path,) = folder.glob(f"*/zero_pp_rank_{dist.get_rank()}_*_optim_states.pt")
+        saved = torch.load(path, weights_only=False)
+        groups = [
+            {"params": [x["params"][0].detach().clone()]} for x in first.optimizer.param_groups
+        ]
+        flat = OPTIMIZERS["int8"](groups)
+        flat.load_state_dict(saved["optimizer_state_dict"]["base_optimizer_state"])
+        saved["optimizer_state_dict"]["base_optimizer_state"] = flat.state_dict()
+        assert flat.state_dict()["state"][0]["exp_avg"].dtype == torch.int8
+        torch.save(saved, path)
+        dist.barrier()
+    second = ENGINES["ZeRO 2"](OPTIMIZERS["int8"], folder, seed=1)
+    second.load(first)
+    second.train(range(HALFWAY, STEPS))
+    share = held_bytes(second.optimizer) / held_bytes(first.optimizer)
+    return {"weights": gap(second.weights(), first.weights(), start), "share": share}
+
+
+def refusal_of(action, weights):
+    before = weights()
+    try:
+        action()
+    except (RuntimeError, ValueError) as refusal:
+        return {"message": str(refusal), "moved": gap(weights(), before)}
+    return None
+
+
+def one_optimizer_for_each_stage(folder):
+    from torch.distributed.pipelining import PipelineStage
+
+    model, rank = [nn.Linear(2, 2) for _ in range(2)], dist.get_rank()
+    stages = [PipelineStage(x, rank + 2 * at, 4, torch.device("cpu")) for at, x in enumerate(model)]
+    optimizer = OPTIMIZERS["Prodigy"](model[0].parameters())
+    model[0](torch.ones(2)).sum().backward()
+    return refusal_of(optimizer.step, lambda: [stages[0].submod.weight.detach().clone()])
+
+
+def in_deepspeeds_pipeline(folder):
+    layers = [nn.Linear(2, 2) for _ in range(2)]
+    library = import_deepspeed()
+    library.init_distributed()
+    model = library.PipelineModule(layers, num_stages=2, loss_fn=nn.functional.mse_loss)
+    optimizer = clipped_drop_in(model.parameters())
+    layers[dist.get_rank()](torch.ones(2)).sum().backward()
+    return refusal_of(optimizer.step, lambda: [x.detach().clone() for x in model.parameters()])
+
+
+def exported_in_pieces(folder):
+    own = ENGINES["FSDP1"](OPTIMIZERS["Lamb"], folder)
+    own.train([0])
+    return refusal_of(lambda: polyopt_torch.export(own.model, own.optimizer), own.weights)
+
+
+OTHERS = {
+    "from float32": lambda folder: into_int8(folder, False),
+    "from blocks": lambda folder: into_int8(folder, True),
+    "stages apart": one_optimizer_for_each_stage,
+    "pipeline": in_deepspeeds_pipeline,
+    "export": exported_in_pieces,
+}
 
 
 def main(rank, count, folder, cases):
@@ -620,7 +159,8 @@ def main(rank, count, folder, cases):
     for number, (engine, name) in enumerate(cases):
         # These take several buckets, and one matrix is larger than a bucket.
         owners.BUCKET_BYTES = 100_000 if name in ("SOAP", "clipped Muon") else usual
-        found.append(run(engine, name, folder / str(number)))
+        own = folder / str(number)
+        found.append(OTHERS[name](own) if name in OTHERS else run(engine, name, own))
         (folder / f"{rank}.json").write_text(json.dumps(found))
     dist.barrier()
     dist.destroy_process_group()

@@ -9,13 +9,15 @@ import sys
 import engine_ranks
 import pytest
 import torch
+from engine_optimizers import OPTIMIZERS
 from two_ranks import HAS_FSDP2
 
 from manual import ROOT
 
 DEEPSPEED = ROOT / ".venv" / "deepspeed"
 ON_FOUR_RANKS = ("HSDP", "rows and columns", "tensor parallel")
-EVERY_RULE = list(engine_ranks.OPTIMIZERS)
+IN_TRAINERS = ("Accelerate", "Trainer")
+EVERY_RULE = list(OPTIMIZERS)
 # One for each way in which pieces are stepped, and for each sum over the model.
 SOME_RULES = ["SOAP", "Lamb", "int8", "clipped Prodigy"]
 OVER_STAGES = ["clipped Muon", "clipped Prodigy", "largest rows"]
@@ -27,6 +29,7 @@ CASES = {
     "ZeRO 2 offloaded": SOME_RULES,
     "ZeRO 3 offloaded": SOME_RULES,
     "Accelerate": ["clipped Muon"],
+    "Trainer": ["int8 Muon", "Prodigy"],
     "FSDP1": EVERY_RULE,
     "FSDP1 flat": SOME_RULES,
     "FSDP2": EVERY_RULE,
@@ -45,6 +48,7 @@ QUICK = [
     ("ZeRO 1", "clipped Muon"),
     ("ZeRO 2", "int8"),
     ("ZeRO 2", "clipped Prodigy"),
+    ("ZeRO 2", "from blocks"),
     ("ZeRO 3", "Lamb"),
     ("ZeRO 3", "schedule-free"),
     ("FSDP1", "Muon"),
@@ -52,6 +56,7 @@ QUICK = [
     ("columns", "SOAP"),
     ("ZeroRedundancyOptimizer", "clipped Prodigy"),
     ("pipelining", "clipped Muon"),
+    ("pipelining", "stages apart"),
     ("by hand", "clipped Prodigy"),
     ("HSDP", "clipped Muon"),
     ("tensor parallel", "int8 Muon"),
@@ -60,7 +65,7 @@ QUICK = [
 
 def marks(engine, name):
     found = [] if (engine, name) in QUICK else [pytest.mark.slow]
-    if engine.startswith(("ZeRO", "Accelerate")):
+    if engine.startswith(("ZeRO", *IN_TRAINERS)):
         lacking = not DEEPSPEED.is_dir() or torch.__version__ < "2.13"
         reason = "needs DeepSpeed, which `make test` installs for the present torch"
         found.append(pytest.mark.skipif(lacking, reason=reason))
@@ -96,7 +101,7 @@ def outcomes(request, tmp_path_factory):
     items = [each for each in request.session.items if each.path == request.path]
     items = [x for x in items if not any(mark.args[0] for mark in x.iter_markers("skipif"))]
     cases = [(each.callspec.params["engine"], each.callspec.params["name"]) for each in items]
-    cases.sort(key=lambda case: case[0] == "Accelerate")  # It changes the environment for good.
+    cases.sort(key=lambda case: case[0] in IN_TRAINERS)  # They change the environment for good.
     found = {}
     for count in (2, 4):
         if own := [case for case in cases if (case[0] in ON_FOUR_RANKS) == (count == 4)]:
@@ -118,3 +123,27 @@ def test_a_run_is_that_of_one_process_and_resumes_exactly(outcomes, engine, name
         assert found["collectives"] <= (12 if name == "SOAP" or engine in ON_FOUR_RANKS else 6)
         if engine.startswith(("ZeRO", "FSDP", "HSDP")) and name != "largest rows":
             assert found["share"] < 0.75
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [pytest.param("ZeRO 2", x, marks=marks("ZeRO 2", x)) for x in ("from float32", "from blocks")],
+)
+def test_flat_state_loads_into_an_optimizer_that_keeps_it_piece_by_piece(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["weights"] < 0.03  # That leaves room for int8's own error.
+        assert found["share"] < 0.4
+
+
+REFUSALS = {
+    ("pipelining", "stages apart"): "only some of this rank's pipeline stages",
+    ("ZeRO 1", "pipeline"): "Set gradient_clipping in DeepSpeed's configuration",
+    ("FSDP1", "export"): "Save the engine's own checkpoint",
+}
+
+
+@pytest.mark.parametrize(("engine", "name"), [pytest.param(*x, marks=marks(*x)) for x in REFUSALS])
+def test_what_cannot_be_right_is_refused_on_every_rank(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert REFUSALS[engine, name] in found["message"]
+        assert found["moved"] == 0

@@ -1,0 +1,89 @@
+"""The optimizers that are tried under the sharding engines. Each is made from groups."""
+
+import dataclasses
+
+import polyopt
+import polyopt_torch
+import problems
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FromTheWhole(polyopt.Rule):
+    """Its update is elementwise, but its first state is not, and its scalar follows the shape."""
+
+    lr: float = 0.1
+
+    def init(self, xp, param):
+        size = xp.ones_like(param) * xp.sqrt(xp.mean(param * param))
+        return {"size": size, "factor": 1.0 + param.ndim}
+
+    def update(self, xp, param, grad, state, step):
+        new = param - self.lr * state["factor"] * state["size"] * grad
+        return new, state | {"factor": state["factor"] * 0.9}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ByLargestRows(polyopt.Rule):
+    """Its shared state sums terms that no piece could compute."""
+
+    lr: float = 0.02
+
+    def init_shared(self):
+        return {"total": 0.0}
+
+    def shared_terms(self, xp, param, grad, state, step):
+        return {"largest": xp.max(xp.abs(grad), axis=-1)}
+
+    def update_shared(self, shared, sums, step):
+        return {"total": shared["total"] + sums["largest"]}
+
+    def update(self, xp, param, grad, state, step):
+        return param - 50 * self.lr / (1 + state["total"]) * grad, state
+
+
+def general(rule, **settings):
+    """Like a trainer, keep vectors in a group of their own."""
+    return lambda groups: polyopt_torch.Optimizer(groups, rule, **settings)
+
+
+def muon(**settings):
+    def make(groups):
+        matrices, vectors = groups
+        groups = [vectors | {"rule": polyopt.AdamW(lr=0.01)}, matrices]
+        return polyopt_torch.Optimizer(groups, polyopt.Muon(lr=0.02), **settings)
+
+    return make
+
+
+def clipped_drop_in(groups):
+    optimizer = polyopt_torch.SGD(groups, lr=0.1, momentum=0.9)
+    optimizer.max_grad_norm = 0.05
+    return optimizer
+
+
+ADAMW = polyopt.AdamW(lr=0.01, eps=1e-4)
+OPTIMIZERS = {
+    "AdamW drop-in": lambda groups: polyopt_torch.AdamW(groups, lr=0.01),
+    "clipped drop-in": clipped_drop_in,
+    "Adafactor drop-in": lambda groups: polyopt_torch.Adafactor(groups, lr=0.05),
+    "Muon": muon(),
+    "clipped Muon": muon(max_grad_norm=0.05),
+    "int8 Muon": muon(state_dtype="int8"),
+    "Lamb": general(polyopt.Lamb(lr=0.02)),
+    "cautious": general(polyopt.AdamW(lr=0.01, cautious=True)),
+    "MARS": general(polyopt.MARS(lr=0.01)),
+    "Prodigy": general(polyopt.Prodigy(d0=1e-3)),
+    "clipped Prodigy": general(polyopt.Prodigy(d0=1e-3), max_grad_norm=0.05),
+    "SOAP": general(polyopt.SOAP(lr=0.01, precondition_frequency=2)),
+    "Shampoo": general(polyopt.Shampoo(lr=0.1, eps=0.1)),
+    "schedule-free": general(polyopt.ScheduleFreeAdamW(lr=0.01)),
+    "int8": general(ADAMW, state_dtype="int8"),
+    "int8 foreach": general(ADAMW, state_dtype="int8", engine="foreach"),
+    "bfloat16 state": general(ADAMW, state_dtype="bfloat16"),
+    "bfloat16 state foreach": general(ADAMW, state_dtype="bfloat16", engine="foreach"),
+    "bfloat16 state eager": general(ADAMW, state_dtype="bfloat16", engine="eager"),
+    "Lamb foreach": general(polyopt.Lamb(lr=0.02), engine="foreach"),
+    "rows": general(problems.RowNormalized()),
+    "from the whole": general(FromTheWhole()),
+    "largest rows": general(ByLargestRows()),
+}
