@@ -31,7 +31,7 @@ def _epoch(model, optimizer, number, clip):
         optimizer.step()
 
 
-def job(settings):
+def job(settings, converts=False):
     """Train as timm's script does, save after epoch 3, and resume from that file with polyopt."""
     given = {
         "model": "vit",
@@ -67,6 +67,8 @@ def job(settings):
             average.update(model)
             saver.save_checkpoint(epoch)
         scheduler.step(epoch + 1)
+    if converts:
+        polyopt.convert(polyopt.load("last.pth.tar"), "torch", "moved")
     other_average = timm.utils.ModelEmaV3(other)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not carried over: Other entries")

@@ -57,4 +57,4 @@ def test_a_job_continues_with_its_settings(elsewhere, tmp_path, settings):
 )
 def test_an_argument_that_is_not_followed_is_refused_by_name(elsewhere, tmp_path, settings):
     with pytest.raises(AssertionError, match=f"CheckpointError.*{next(iter(settings))}="):
-        elsewhere("timm", "job", tmp_path, settings={"sched": "cosine"} | settings)
+        elsewhere("timm", "job", tmp_path, settings={"sched": "cosine"} | settings, converts=True)
