@@ -1,0 +1,91 @@
+"""Time steps on two CPU processes, whose parameters are DTensors as FSDP2 leaves them.
+
+python benchmarks/sharded.py [--layers N]
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import polyopt
+import polyopt_torch
+
+LAYER = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]  # GPT-2's
+ROUNDS = 5
+
+
+def native_clipped(params):
+    optimizer = torch.optim.AdamW(params, fused=True)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+def ours(rule, **settings):
+    return lambda params: polyopt_torch.Optimizer(params, rule, **settings).step
+
+
+# Each is our step, and torch's own if it has one that runs on DTensors.
+CONTESTS = {
+    "AdamW": (ours(polyopt.AdamW()), lambda params: torch.optim.AdamW(params, fused=True).step),
+    "AdamW, clipped": (ours(polyopt.AdamW(), max_grad_norm=1.0), native_clipped),
+    "Lamb": (ours(polyopt.Lamb()), None),
+    "Muon": (lambda x: polyopt_torch.Muon(x).step, lambda x: torch.optim.Muon(x).step),
+    "SOAP": (ours(polyopt.SOAP(precondition_frequency=100)), None),
+}
+
+
+def parameters(layers, mesh):
+    """Without a mesh, they are whole."""
+    torch.manual_seed(0)
+    params = []
+    for shape in LAYER * layers:
+        value, grad = torch.randn(2, *shape)
+        if mesh:
+            value, grad = (distribute_tensor(x, mesh, [Shard(0)]) for x in (value, grad))
+        params.append(torch.nn.Parameter(value))
+        params[-1].grad = grad
+    return params
+
+
+def medians(steps):
+    """The entrants take turns, after two steps that start their state."""
+    times = [[] for _ in steps]
+    for _ in range(2 + ROUNDS):
+        for own, step in zip(times, steps, strict=True):
+            dist.barrier()
+            start = time.perf_counter()
+            step()
+            dist.barrier()
+            own.append(time.perf_counter() - start)
+    return [statistics.median(each[2:]) for each in times]
+
+
+def run(rank, store, layers):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    lines = ["| | ms | Over unsharded | Over torch's |", "|---|---:|---:|---:|"]
+    for name, (make, native) in CONTESTS.items():
+        steps = [make(parameters(layers, mesh)), make(parameters(layers, None))]
+        steps += [native(parameters(layers, mesh))] if native else []
+        sharded, *others = medians(steps)
+        ratios = [f"{each / sharded:.2f}" for each in others] + ["-"]
+        lines.append(f"| {name} | {1000 * sharded:.0f} | {ratios[0]} | {ratios[1]} |")
+    if rank == 0:
+        print("\n".join(lines))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layers", type=int, default=2)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = f"file://{folder}/store", parser.parse_args().layers
+        torch.multiprocessing.spawn(run, arguments, nprocs=2)
