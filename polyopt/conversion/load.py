@@ -145,7 +145,7 @@ def _note_step(optimizer: OptimizerState, contents: RunContents, context: ReadCo
     )
 
 
-def _check_master(param_state: StoredParam, mixed_steps: bool) -> None:
+def _check_master(param_state: StoredParam, compares: bool) -> None:
     master, weight = param_state.master, param_state.param.array
     if not isinstance(master, np.ndarray | Deferred):
         return
@@ -154,10 +154,12 @@ def _check_master(param_state: StoredParam, mixed_steps: bool) -> None:
             f"The master weights of {param_state.name!r} must be float32 of shape {weight.shape}, "
             f"but are {master.dtype} of shape {master.shape}. Pass the files of one run."
         )
+    if not compares:
+        return
     # Some kernels truncate where others round, so a last digit may differ.
     upcast = np.asarray(weight, np.float32)
     close = np.isclose(np.asarray(master), upcast, rtol=2**-7, atol=2**-24, equal_nan=True)
-    if not (close.all() or mixed_steps):
+    if not close.all():
         raise different_steps(f"{param_state.name!r} is not its master copy, rounded")
 
 
@@ -186,8 +188,9 @@ def _check(
             )
     if optimizer.position is not None:
         findings.settings.append(Setting("schedule position", optimizer.position, "read"))
+    compares = not (contents.masters_agree or context.options.get("mixed_steps"))
     for param_state in optimizer.param_states:
-        _check_master(param_state, context.options.get("mixed_steps", False))
+        _check_master(param_state, compares)
 
 
 def _earlier(report: Report, weights: Sequence[Weight]) -> EarlierConversion:

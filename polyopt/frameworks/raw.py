@@ -72,6 +72,7 @@ class RunContents:
     optimizers: list[Any] = field(default_factory=list)
     schedulers: list[Any] = field(default_factory=list)  # those that are saved apart
     scaler: Scaler | None = None
+    masters_agree: bool = False  # The reader has seen that the weights are their masters, rounded.
     training: Training = field(default_factory=Training)
     trainer: TrainerFacts = field(default_factory=TrainerFacts)
 

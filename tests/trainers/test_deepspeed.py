@@ -25,7 +25,7 @@ COMPACT = [(2, "int8"), (3, "int8"), (3, "bfloat16")]
 # The stage at which each run goes on. With None, its own script and scheduler do.
 MOVES = {"stage 1": None, "stage 2": 3, "stage 3": 1, "bfloat16 3": 2, "bfloat16 2": 3, "SGD": 1}
 MOVES |= {"offload": 3, "default clipping": None, "no ZeRO": 2, "our AdamW": 3, "float16": 1}
-MOVES |= {"cpu-adam": 2, "fused-adam": 3}
+MOVES |= {"cpu-adam": 2, "fused-adam": 3, "bfloat16 1": None}
 UNIVERSAL = ("stage 2", "stage 3")
 KEYS = {"exp_avg": 0, "momentum_buffer": 0, "exp_avg_sq": -1}  # the place among a rule's state
 
@@ -106,11 +106,9 @@ def test_a_folder_is_read_as_the_engine_held_it(root, name):
     assert checkpoint.groups[0].clipping.limits == (1.0 if name == "default clipping" else 0.3,)
 
 
-@pytest.mark.parametrize("name", cases(x for x in [*READ, *COMPILED] if "float" not in x))
-def test_a_run_goes_on_without_deepspeed(root, name):
-    """DeepSpeed's Lion differs only where a gradient is zero, and here none is."""
-    without = ["formula_term"] if name == "lion" else []
-    report = polyopt.convert(polyopt.load(root / name), "torch", "moved", without=without)
+def gone_on(checkpoint, **options):
+    """Return the weights that torch alone comes to, by the printed code."""
+    report = polyopt.convert(checkpoint, "torch", "moved", **options)
     variables = {"model": (model := Network(seed=1))}
     exec(report["code"], variables)
     for step in range(SAVED, LAST):
@@ -118,7 +116,14 @@ def test_a_run_goes_on_without_deepspeed(root, name):
         model(step).backward()
         variables["optimizer"].step()
         variables["scheduler"].step()
-    assert gap(model.state_dict(), held(root, name)) < TOLERANCE
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("name", cases(x for x in [*READ, *COMPILED] if "float" not in x))
+def test_a_run_goes_on_without_deepspeed(root, name):
+    """DeepSpeed's Lion differs only where a gradient is zero, and here none is."""
+    without = ["formula_term"] if name == "lion" else []
+    assert gap(gone_on(polyopt.load(root / name), without=without), held(root, name)) < TOLERANCE
 
 
 def assert_goes_on(root, name, ranks):
@@ -296,6 +301,52 @@ def test_a_damaged_universal_folder_is_refused(file):
     assert f"{file}' is cut short" in refusal("run")
     path.unlink()
     assert f"lacks '{file}'" in refusal("run")
+
+
+def edited(name, **entries):
+    """Copy a fixture, with other entries in its model files."""
+    for path in Path(shutil.copytree(FIXTURES / name, "run")).glob("*/*model_states.pt"):
+        torch.save(torch.load(path) | entries, path)
+    return "run"
+
+
+def test_a_configuration_that_was_given_as_a_path_is_asked_for():
+    folder = edited("cpu-adam", ds_config="configs/zero3.json")
+    assert "Name its file too ('configs/zero3.json')" in refusal(folder)
+    Path("zero3.json").write_text(json.dumps({"gradient_clipping": 0.3, "train_batch_size": 32}))
+    checkpoint = polyopt.load(folder, "zero3.json", set={"adam_w_mode": False})
+    assert (checkpoint.groups[0].clipping.limits, checkpoint.training.batch_size) == ((0.3,), 16)
+    assert not checkpoint.groups[0].rule["options"]["decoupled_weight_decay"]
+    settings = command("inspect", folder, "zero3.json", "--json")["settings"]
+    assert {"name": "adam_w_mode", "value": True, "origin": "assumed"} in settings
+
+
+def test_an_older_release_did_not_clip_by_default():
+    folder = edited("cpu-adam", ds_config={"train_batch_size": 2}, ds_version="0.19.2")
+    assert not polyopt.load(folder).groups[0].clipping
+
+
+def test_a_scheduler_of_deepspeeds_without_a_formula_is_named():
+    config = {"scheduler": {"type": "LRRangeTest"}}
+    folder = edited("fused-adam", ds_config=config, lr_scheduler={"last_batch_iteration": 3})
+    assert "LRRangeTest" in refusal(folder)
+
+
+def test_a_schedule_whose_function_is_unknown_is_left_to_the_script():
+    checkpoint = polyopt.load(FIXTURES / "fused-adam")
+    checkpoint.groups = [replace(group, schedule=None) for group in checkpoint.groups]
+    assert "scheduler = None  # Build" in polyopt.convert(checkpoint, "deepspeed", "out")["code"]
+    saved = torch.load(next(Path("out").glob("*/*model_states.pt")))["lr_scheduler"]
+    assert (saved["last_epoch"], saved["base_lrs"]) == (SAVED, [0.03, 0.03, 0.02])
+
+
+def test_a_parameter_that_stage_3_did_not_save_is_listed():
+    module = torch.load(next(FIXTURES.glob("cpu-adam/*/*model_states.pt")))["module"]
+    found = command(
+        "inspect", edited("cpu-adam", module=module | {"idle": torch.empty(0)}), "--json"
+    )
+    assert "'idle', which stage 3 did not save" in found["dropped"][0]
+    assert len(found["tensors"]) == 11
 
 
 def test_force_keeps_what_deepspeed_saved_inside_the_folder():

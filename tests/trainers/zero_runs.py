@@ -138,7 +138,7 @@ def _train(engine, first, last):
         engine.step()
 
 
-def _whole_state(engine):
+def whole_state(engine):
     """Ask the engine for the masters and the state, by its own functions."""
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
@@ -165,7 +165,7 @@ def _whole_state(engine):
     }
 
 
-def _keep(value, path):
+def keep(value, path):
     if dist.get_rank() == 0:
         torch.save(value, path)
     dist.barrier()
@@ -204,13 +204,13 @@ def train(name, folder):
     engine = _engine((CASES | COMPILED)[name])
     _train(engine, 0, SAVED)
     engine.save_checkpoint(folder)
-    found = {"saved": _whole_state(engine), "skipped": engine.skipped_steps}
+    found = {"saved": whole_state(engine), "skipped": engine.skipped_steps}
     found["scale"] = getattr(engine.optimizer, "cur_scale", None)
     found["lrs"] = []
     for step in range(SAVED, LAST):
         found["lrs"].append(engine.get_lr())
         _train(engine, step, step + 1)
-    _keep(found | {"last": _whole_state(engine)}, Path(f"{folder}.pt"))
+    keep(found | {"last": whole_state(engine)}, Path(f"{folder}.pt"))
     engine.destroy()
 
 
@@ -236,7 +236,7 @@ def train_compact(stage, dtype, folder):
         alone(batch).square().sum().backward()
         single.step()
     engine.save_checkpoint(folder)
-    _keep(polyopt_torch.export(alone, single), Path(f"{folder}.pt"))
+    keep(polyopt_torch.export(alone, single), Path(f"{folder}.pt"))
     engine.destroy()
 
 
@@ -283,7 +283,7 @@ def resume_as_before(source, folder, name):
 def _finish(engine, folder):
     assert engine.global_steps == SAVED
     _train(engine, SAVED, LAST)
-    _keep(_whole_state(engine), Path(f"{folder}.pt"))
+    keep(whole_state(engine), Path(f"{folder}.pt"))
     engine.save_checkpoint(f"{folder} later")
     engine.destroy()
 

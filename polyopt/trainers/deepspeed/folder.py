@@ -43,6 +43,7 @@ class ModelFile(Struct):
     mp_world_size: PositiveCount = 1
     # Each flat partition's parameters, in their order.
     param_shapes: list[dict[str, tuple[Count, ...]]] | None = None
+    buffer_names: list[str] | None = None
     shared_params: dict[str, str] | None = None
     frozen_param_shapes: dict[str, tuple[Count, ...]] | None = None
     frozen_param_fragments: dict[str, Any] | None = None
@@ -77,6 +78,10 @@ def _named_by(latest: Path) -> Path:
 def find_tag(inputs: Inputs) -> Path | None:
     """Return the folder that holds the ranks' files, if the inputs are DeepSpeed's."""
     named = inputs.named
+    if len(several := [x for x in inputs.paths if _is_tag(x) or (x / LATEST).is_file()]) > 1:
+        raise CheckpointError(
+            f"{listing(map(str, several))} are several checkpoints of DeepSpeed's. Name one."
+        )
     own = [x for x in named.values() if _ANY_FILE.fullmatch(x.name)]
     # The model file alone is an ordinary file of torch's.
     if any(each.name != MODEL_FILE or each not in inputs.paths for each in own):

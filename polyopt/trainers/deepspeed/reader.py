@@ -1,7 +1,7 @@
 """Read a DeepSpeed checkpoint as the weights and the state dict that one process would save."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +18,12 @@ from polyopt.frameworks.raw import RunContents, different_steps, tensors_of
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.state_dict import MASTER, plain_value, saved_parts
 from polyopt.model.arrays import Spec, dtype_name, is_half
-from polyopt.options import PositiveCount
 from polyopt.trainers import lightning
 from polyopt.trainers.deepspeed import settings
 from polyopt.trainers.deepspeed.folder import RESAVE, TITLE, Folder, find_tag, mismatch
 from polyopt.trainers.deepspeed.own_state import join_pieces, metadata_by_parameter
 from polyopt.trainers.deepspeed.partitions import WholeState, frozen_weights, read_partitions
-from polyopt.trainers.deepspeed.schedulers import POSITION, read_schedules
+from polyopt.trainers.deepspeed.schedulers import POSITION, read_schedules, without_leftovers
 from polyopt.trainers.deepspeed.universal import read_universal
 from polyopt.trainers.inputs import Inputs, RawRun, unknown_layout
 from polyopt.trainers.settings import Settings
@@ -34,7 +33,7 @@ _SCHEDULER_FILES = ("scheduler.pt", "scheduler.bin")  # the Trainer's, and Accel
 _SAMPLE = 4096  # elements of each piece
 _WEIGHTS_ALONE = "Pass --drop-optimizer to move the weights"
 # What an engine saves beside the entries of `ModelFile`.
-_BOOKKEEPING = {"buffer_names", "global_samples", "sparse_tensor_module_names", "data_sampler"}
+_BOOKKEEPING = {"global_samples", "sparse_tensor_module_names", "data_sampler"}
 _BOOKKEEPING |= {"random_ltd", "universal_checkpoint_info", "checkpoint_parallel_dimensions"}
 
 
@@ -86,6 +85,13 @@ def _weights(folder: Folder, whole: WholeState | None, context: ReadContext) -> 
             weights[alias] = weights[name]
     if folder.is_stage_3 and model.frozen_param_shapes is None:
         context.findings.notes.append("DeepSpeed was told to leave any frozen parameters out.")
+    known = {*(model.buffer_names or ()), *(whole.masters if whole else ())}
+    lost = [key for key, x in weights.items() if x.shape == (0,) and key not in known]
+    if folder.is_stage_3 and lost:
+        context.findings.dropped.append(
+            f"{listing(lost)}, which stage 3 did not save: it was neither frozen nor optimized."
+        )
+        return {key: x for key, x in weights.items() if key not in lost}
     return weights
 
 
@@ -141,10 +147,7 @@ def _add_schedule(saved: RawRun, folder: Folder, config: Settings, inputs: Input
             list[dict[str, Any]], folder.tree.get("lr_schedulers", []), "lr_schedulers"
         )
         contents.schedulers = [own] if own else listed
-    # A scheduler of torch's keeps what it loads from a folder of ours, and saves it again.
-    contents.schedulers = [
-        {k: x for k, x in each.items() if k != POSITION} for each in contents.schedulers
-    ]
+    contents.schedulers = list(map(without_leftovers, contents.schedulers))
 
 
 def _add_optimizer(saved: RawRun, folder: Folder, whole: WholeState | None, inputs: Inputs) -> None:
@@ -179,12 +182,14 @@ def _add_optimizer(saved: RawRun, folder: Folder, whole: WholeState | None, inpu
     contents.scaler = settings.loss_scaler(wrapper, context)
     _add_schedule(saved, folder, config, inputs)
     types = {dtype_name(contents.weights[name].dtype) for name in (whole.masters if whole else ())}
+    batch_size, accumulation = settings.batches(config, model.dp_world_size)
+    precision: Any = min(filter(is_half, types), default=None)
     contents.training = Training(
-        trainer=NAME,
-        step=model.global_steps,
-        batch_size=config.get("train_micro_batch_size_per_gpu", PositiveCount),
-        accumulation=config.get("gradient_accumulation_steps", PositiveCount),
-        precision=cast(Any, min(filter(is_half, types), default=None)),
+        NAME,
+        model.global_steps,
+        batch_size=batch_size,
+        accumulation=accumulation,
+        precision=precision,
     )
     if model.dp_world_size > 1:
         context.findings.notes.append(
@@ -206,7 +211,8 @@ def read(inputs: Inputs) -> RawRun | None:
         whole = read_partitions(folder, with_state=wanted)
     elif folder.is_stage_3:
         raise unknown_layout(TITLE, "stage 3 saved no trained weights without an optimizer", RESAVE)
-    saved = RawRun(FRAMEWORK, RunContents(_weights(folder, whole, context)), context)
+    contents = RunContents(_weights(folder, whole, context), masters_agree=True)
+    saved = RawRun(FRAMEWORK, contents, context)
     with blaming(folder.model_path):
         if wanted:
             _add_optimizer(saved, folder, whole, inputs)

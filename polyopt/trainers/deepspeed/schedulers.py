@@ -12,6 +12,7 @@ from polyopt import schedules as s
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.group_schedules import MOMENTUM_LOST, STATE_SCHEDULE, UNSUPPORTED, held
 from polyopt.frameworks.load_options import ReadContext
+from polyopt.frameworks.torch.schedulers import CLASSES
 from polyopt.frameworks.torch.state_dict import plain_value
 from polyopt.options import Count, Fraction, NonNegative, Positive, PositiveCount
 from polyopt.trainers.settings import REQUIRED, Settings
@@ -127,3 +128,14 @@ def read_schedules(
     for group, (base, _) in zip(groups, found, strict=True):
         group["initial_lr"] = base
     return dict(found)
+
+
+def without_leftovers(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the state of one of torch's schedulers, which keeps whatever it has loaded.
+
+    A folder of ours has the keys of a `LambdaLR` and of DeepSpeed's schedulers together.
+    """
+    others = (keys for name, (keys, _) in CLASSES.items() if name != "LambdaLR")
+    is_other = any(state.keys() >= set(keys.split()) for keys in others)
+    leftovers = (POSITION, "lr_lambdas") if is_other else (POSITION,)
+    return {key: x for key, x in state.items() if key not in leftovers}

@@ -131,3 +131,13 @@ def loss_scaler(wrapper: Mapping[str, Any], context: ReadContext) -> Scaler | No
     return Scaler(
         found.cur_scale, found.scale_factor, 1 / found.scale_factor, found.scale_window, good
     )
+
+
+def batches(config: Settings, ranks: int) -> tuple[int | None, int | None]:
+    """Return each rank's batch size and the accumulation, either of which the total may imply."""
+    size = config.get("train_micro_batch_size_per_gpu", PositiveCount)
+    accumulation = config.get("gradient_accumulation_steps", PositiveCount)
+    if share := config.get("train_batch_size", PositiveCount, 0) // ranks:
+        size = size or max(share // (accumulation or 1), 1)
+        accumulation = accumulation or max(share // size, 1)
+    return size, accumulation

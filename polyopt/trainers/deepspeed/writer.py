@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
@@ -38,6 +38,11 @@ _VERSION = "0.20.4"  # the release whose loader this follows
 _EARLY_STAGES = "stages-1-2"
 _ADAM = {STEP, "exp_avg", "exp_avg_sq"}
 _FOLDER_NAME = re.compile(r"(?!\.*$)[^/\\\0:]{1,255}")
+_HANDING_OVER = (
+    "# Under DeepSpeed the Trainer drops the pair that it was given, and calls these instead.",
+    "trainer.create_optimizer = lambda *_, **__: optimizer",
+    "trainer.create_scheduler = lambda *_, **__: setattr(trainer, 'lr_scheduler', scheduler)",
+)
 
 
 def _live_name(key: str) -> str:
@@ -65,7 +70,7 @@ class DeepSpeed(Transformers):
         if self._for_trainer or not unknown:  # Otherwise the script builds its scheduler again.
             checkpoint = TrainerDestination.prepare(self, checkpoint)
         trained = [name for group in checkpoint.groups for name in group.parameters]
-        self._dtype: Any = dtype_name(checkpoint.weights[trained[0]].dtype)
+        self._dtype = dtype_name(checkpoint.weights[trained[0]].dtype)
         if any(checkpoint.weights[name].dtype.name == "float64" for name in trained):
             raise CheckpointError(
                 "ZeRO keeps float32 weights, and the run's are float64. Convert --to torch."
@@ -77,15 +82,11 @@ class DeepSpeed(Transformers):
                 f"{listing(halves)} gets float32 master weights, so later steps round less than "
                 "the saved run's did."
             )
-        return replace(
-            checkpoint,
-            weights=checkpoint.weights
-            | {x: as_type(checkpoint.weights[x], "float32") for x in halves},
-            groups=[replace(group, precision=FULL_PRECISION) for group in checkpoint.groups],
-            training=replace(checkpoint.training, precision=self._dtype)
-            if halves
-            else checkpoint.training,
-        )
+            training = replace(checkpoint.training, precision=cast(Any, self._dtype))
+            upcast = {name: as_type(checkpoint.weights[name], "float32") for name in halves}
+            checkpoint = replace(checkpoint, weights=checkpoint.weights | upcast, training=training)
+        groups = [replace(group, precision=FULL_PRECISION) for group in checkpoint.groups]
+        return replace(checkpoint, groups=groups)
 
     def model(
         self, checkpoint: Checkpoint, template: Template | None
@@ -102,10 +103,10 @@ class DeepSpeed(Transformers):
         for group in optimizer.groups:
             fields = layout_of(group, Spec((2, 2), "float32")).fields
             keys = {each.entry.key for each in fields}
-            counted = bool(keys & _ADAM) and not keys >= _ADAM
+            half_of_adam = bool(keys & _ADAM) and not keys >= _ADAM
             scalars = [x for x in fields if x.entry.key != STEP and x.spec.shape != (2, 2)]
             elementwise = traits(group.rule, Spec((2, 2), "float32")).elementwise
-            if optimizer.native is None or counted or scalars or not elementwise:
+            if optimizer.native is None or half_of_adam or scalars or not elementwise:
                 raise CheckpointError(
                     f"DeepSpeed's Universal loader cannot restore {group.rule.name} with these "
                     f"options, whose state is {listing(sorted(keys), 9)}. It takes torch's Adam, "
@@ -237,7 +238,8 @@ class DeepSpeed(Transformers):
             "# To resume from what this run saves later, take load_universal out of its settings.",
         ]
         if self._for_trainer:
-            return advice + super().code(result)
+            *building, training = super().code(result)
+            return [*advice, *building, *(() if self._named else _HANDING_OVER), training]
         lines = ["import deepspeed", "import json", "import torch", *advice]
         if frozen := [each.keys[0] for each in result.frozen()]:
             path = literal(str(folder / self._tag(result) / MODEL_FILE))
