@@ -18,8 +18,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
 from conversion import check_returned
 
 import polyopt
@@ -29,6 +27,9 @@ CAP = 2 * 10**9
 
 def write_folder(folder: Path, layers: int) -> None:
     """Save one step, as the Trainer does."""
+    import torch
+    import transformers
+
     config = transformers.LlamaConfig(
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=layers, num_key_value_heads=4
     )
@@ -48,21 +49,26 @@ def write_folder(folder: Path, layers: int) -> None:
     state.save_to_json(str(folder / "trainer_state.json"))
 
 
-def capped(*arguments: object) -> tuple[float, float]:
-    """Return the seconds of a conversion, and the peak resident GB of its largest process."""
+def measured(command: list[object], cap: int = resource.RLIM_INFINITY) -> tuple[float, float]:
+    """Return a command's seconds until its files are on disk, and its largest process's peak GB."""
     measure = (
         "import json, resource, subprocess, sys\n"
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)\n"
         "print(json.dumps(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))"
     )  # A child of this process would start with its peak.
-    command = [sys.executable, "-m", "polyopt", "convert", *map(str, arguments)]
     os.sync()
     start = time.perf_counter()
     peak = subprocess.check_output(
-        [sys.executable, "-c", measure, *command],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),
+        [sys.executable, "-c", measure, *map(str, command)],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
     )
+    os.sync()
     return time.perf_counter() - start, json.loads(peak) * 1024 / 1e9
+
+
+def capped(*arguments: object) -> tuple[float, float]:
+    """Measure a conversion that may allocate `CAP` bytes."""
+    return measured([sys.executable, "-m", "polyopt", "convert", *arguments], CAP)
 
 
 def copying(source: Path, copy: Path) -> float:
