@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter import Grid, Partition, instances_of
+from polyopt.adapter import Grid, Partition, instances_of, listing
 from polyopt_torch import private, unsafe
 from polyopt_torch.flat import FLAT_BUFFERS, FlatBuffer, Piece, has_only_flat_state
 from polyopt_torch.peers import GroupPeers
@@ -54,6 +54,14 @@ def with_equal_keys(state: Mapping[Any, Any], pairs: Sequence[Pair]) -> dict[Any
                 f"{group.rule.name} keeps other state for parameter {param_state.name!r}. Save "
                 "each rank's own optimizer.state_dict(), or shard the model with fully_shard."
             )
+    fields = (field for pair in pairs for field in layout_for(*pair).fields if field.sources)
+    dtypes = {field.spec.dtype for field in fields}
+    if len(dtypes) > 1 and any(each.precision.is_compact for _, each in pairs):
+        raise RuntimeError(
+            f"FullyShardedDataParallel gathers state of one type, but this has "
+            f"{listing(sorted(dtypes))}. Save each rank's own optimizer.state_dict(), or shard the "
+            "model with fully_shard."
+        )
     keys, padded = _array_keys(pairs), dict(state)
     for _, param_state in pairs:
         if entry := state.get(param := param_state.param):

@@ -242,7 +242,7 @@ class Fsdp1(Alone):
         try:
             return fsdp.FullyShardedDataParallel.optim_state_dict(self.model, self.optimizer)
         except RuntimeError as refusal:
-            if "Save each rank's own" not in str(refusal):
+            if "each rank's own" not in str(refusal):
                 raise
         return None
 

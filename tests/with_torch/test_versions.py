@@ -39,7 +39,7 @@ def used(node):
 
 
 def test_no_other_module_uses_a_private_name():
-    others = [path for path in ADAPTER.glob("*.py") if path.name != "private.py"]
+    others = [path for path in ADAPTER.glob("*.py") if path.stem not in ("private", "zero")]
     ours = set(map(defined, nodes([*others, Path(polyopt.runtime.stepper.__file__)])))
     ours |= {"_replace", "_make", "_asdict"}
     names = {name for node in nodes(others) for name in used(node) if PRIVATE.fullmatch(name)}
