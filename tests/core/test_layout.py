@@ -19,7 +19,16 @@ MODULES = {
 OWN_FOLDERS = tuple(f"polyopt.frameworks.{name}" for name in COMPARABLE)
 TRAINERS = tuple(
     f"polyopt.trainers.{x}"
-    for x in ("hugging_face", "paddlenlp", "mindformers", "fsdp", "torchtitan", "verl", "catalogue")
+    for x in (
+        "hugging_face",
+        "paddlenlp",
+        "mindformers",
+        "fsdp",
+        "torchtitan",
+        "verl",
+        "deepspeed",
+        "catalogue",
+    )
 )
 NAME = re.compile(rf"(polyopt_)?({'|'.join(COMPARABLE)})(\.\w+)*\.?", re.IGNORECASE)
 
