@@ -100,7 +100,4 @@ test-real-trainers: .venv/installed-dev $(TRAINERS:%=.venv-%/trainer-installed)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]" paddlepaddle
 	test $* != dev || $(BIN)/python -m pip install --quiet --constraint constraints.txt --upgrade \
 		--no-deps --target .venv/references timm
-# Trainers that find DeepSpeed import it, which is slow, so only its own tests see it.
-	test $* != dev || $(BIN)/python -m pip install --quiet --constraint constraints.txt --upgrade \
-		--no-deps --target .venv/deepspeed deepspeed einops hjson msgpack py-cpuinfo
 	touch $@

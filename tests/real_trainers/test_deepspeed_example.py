@@ -1,6 +1,5 @@
 """The example that goes from ZeRO on two ranks, through PaddleNLP, to ZeRO on one."""
 
-import os
 import re
 import subprocess
 import sys
@@ -15,7 +14,6 @@ def test_the_loss_stays_that_of_a_run_that_never_moved(tmp_path, record_property
     done = subprocess.run(
         [sys.executable, ROOT / "examples/move_llama.py", python],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT / ".venv/deepspeed")},
         capture_output=True,
         text=True,
         timeout=1800,

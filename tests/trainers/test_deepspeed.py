@@ -1,5 +1,6 @@
 """Folders that the real DeepSpeed saves and loads, against runs that never moved."""
 
+import importlib.util
 import json
 import shutil
 from dataclasses import replace
@@ -46,7 +47,7 @@ def _move(name, root, ranks):
 @pytest.fixture(scope="module")
 def root(request, tmp_path_factory):
     """Each run's checkpoint is a folder here, beside a file of what the engine held."""
-    if not zero_runs.LIBRARY.is_dir():
+    if importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs DeepSpeed, which `make test` installs")
     root, quick = tmp_path_factory.mktemp("zero"), request.config.option.quick
     shutil.copytree(FIXTURES, root, dirs_exist_ok=True)

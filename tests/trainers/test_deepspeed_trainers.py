@@ -1,5 +1,6 @@
 """DeepSpeed's folders inside those of the Trainer, Accelerate and Lightning."""
 
+import importlib.util
 import json
 
 import pytest
@@ -19,7 +20,7 @@ LOOPS = {"accelerate": "state", "lightning": f"step={zero_runs.SAVED}.ckpt"}
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    if not zero_runs.LIBRARY.is_dir():
+    if importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs DeepSpeed, which `make test` installs")
     root = tmp_path_factory.mktemp("trainers")
     for name, (job, _) in JOBS.items():  # Each rank has its own base model, and only one saves.

@@ -25,7 +25,7 @@ import polyopt
 import polyopt_torch
 
 ROOT = Path(__file__).parents[2]
-LIBRARY, FIXTURES = ROOT / ".venv/deepspeed", ROOT / "tests/fixtures/deepspeed"
+FIXTURES = ROOT / "tests/fixtures/deepspeed"
 SAVED, LAST = 4, 9
 
 
@@ -291,7 +291,7 @@ def _finish(engine, folder):
 def launch(ranks, jobs, script=__file__):
     """Have some new processes make each call, given as a function's name and its arguments."""
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([*sys.path, str(LIBRARY)]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "DS_ACCELERATOR": "cpu",
         "WORLD_SIZE": str(ranks),

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 import polyopt
 import polyopt_torch
 import problems
@@ -39,6 +41,9 @@ class ByLargestRows(polyopt.Rule):
 
     def update(self, xp, param, grad, state, step):
         return param - 50 * self.lr / (1 + state["total"]) * grad, state
+
+
+torch.serialization.add_safe_globals([ByLargestRows])  # ZeroRedundancyOptimizer saves the rule.
 
 
 def general(rule, **settings):

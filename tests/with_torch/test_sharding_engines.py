@@ -1,6 +1,7 @@
 """Under the real sharding engines, on CPU processes, every rule gives the result of one process."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -8,13 +9,9 @@ import sys
 
 import engine_ranks
 import pytest
-import torch
 from engine_optimizers import OPTIMIZERS
 from two_ranks import HAS_FSDP2
 
-from manual import ROOT
-
-DEEPSPEED = ROOT / ".venv" / "deepspeed"
 ON_FOUR_RANKS = ("HSDP", "rows and columns", "tensor parallel")
 IN_TRAINERS = ("Accelerate", "Trainer")
 EVERY_RULE = list(OPTIMIZERS)
@@ -66,9 +63,8 @@ QUICK = [
 def marks(engine, name):
     found = [] if (engine, name) in QUICK else [pytest.mark.slow]
     if engine.startswith(("ZeRO", *IN_TRAINERS)):
-        lacking = not DEEPSPEED.is_dir() or torch.__version__ < "2.13"
-        reason = "needs DeepSpeed, which `make test` installs for the present torch"
-        found.append(pytest.mark.skipif(lacking, reason=reason))
+        lacking = importlib.util.find_spec("deepspeed") is None
+        found.append(pytest.mark.skipif(lacking, reason="needs DeepSpeed, of the dev extra"))
     elif engine.startswith(("FSDP2", "HSDP", "tensor")):
         found.append(pytest.mark.skipif(not HAS_FSDP2, reason="FSDP2 needs a GPU in this torch"))
     return found
@@ -76,7 +72,7 @@ def marks(engine, name):
 
 def run_ranks(count, cases, folder):
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([*sys.path, str(DEEPSPEED)]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "DS_ACCELERATOR": "cpu",
         "WORLD_SIZE": str(count),
