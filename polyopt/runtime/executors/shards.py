@@ -58,14 +58,20 @@ class _Section:
             if end == sums:
                 peers.add_up(buffer)
                 continue
-            size = sums + peers.count * (end - sums)
-            message = xp.zeros((size,), dtype=xp.float64, device=buffer.device)
-            extremes = xp.reshape(message[sums:], (peers.count, -1))
-            message[:sums], extremes[peers.rank] = buffer[:sums], buffer[sums:]
+            width, device = end - sums, getattr(buffer, "device", None)
+            message = xp.zeros((sums + peers.count * width,), dtype=xp.float64, device=device)
+            own = sums + peers.rank * width
+            message[own : own + width] = buffer[sums:]
+            if sums:  # Not every library can assign to an empty slice.
+                message[:sums] = buffer[:sums]
             peers.add_up(message)
-            buffer[:sums] = message[:sums]
-            buffer[sums:maxima] = xp.max(extremes, axis=0)[: maxima - sums]
-            buffer[maxima:] = xp.min(extremes, axis=0)[maxima - sums :]
+            extremes = xp.reshape(message[sums:], (peers.count, -1))
+            if sums:
+                buffer[:sums] = message[:sums]
+            if maxima > sums:
+                buffer[sums:maxima] = xp.max(extremes, axis=0)[: maxima - sums]
+            if end > maxima:
+                buffer[maxima:] = xp.min(extremes, axis=0)[maxima - sums :]
         if grid and sums:
             buffer[:sums] = buffer[:sums] / self._means
 

@@ -33,6 +33,8 @@ class JoinedExecutor(Executor):
         self._buckets = fill(self._shapes, capacity(size))
         self._evaluator = Evaluator(backend, program, None, self._like)
         ours = [x for x in self._inputs if x != GRAD and first.tensors[x] is not first.state.param]
+        # The state of a flat range may be a view of a tensor that a state dict shows.
+        move_state &= not any(x.state.partition and x.state.partition.is_flat for x in params)
         self._state = [
             {
                 x: scratch.state(backend, self._pick(self._columns[x], bucket), move_state)
