@@ -56,6 +56,12 @@ def is_cpu_or_gpu(place: Any) -> bool:
     return bool(place.is_cpu_place() or place.is_gpu_place() or place.is_cuda_pinned_place())
 
 
+def has_views() -> bool:
+    """Whether indexing gives a view. On devices without strided kernels it copies."""
+    matrix = paddle.zeros([2, 2])
+    return bool(private.shares_memory(matrix, matrix[:, 1:]))
+
+
 def _rows_as(tensor: Array, start: int, stop: int, shape: Sequence[int]) -> Array:
     """Return a view of contiguous rows. Indexing copies on devices without strided kernels."""
     view = private.slice_view(tensor, start, stop)
@@ -134,12 +140,21 @@ class PaddleBackend(Backend):
         return pieces
 
     def piece(self, tensor: Array, index: tuple[Any, ...]) -> Array:
-        if not tensor.is_contiguous():
+        if not index:
+            return tensor
+        if not tensor.is_contiguous() or (len(index) > 1 and isinstance(index[0], slice)):
             return tensor.detach()[index]
         for at in index[:-1]:
             tensor = _rows_as(tensor, at, at + 1, tensor.shape[1:])
         start, stop, _ = index[-1].indices(tensor.shape[0])
         return private.slice_view(tensor, start, stop)
+
+    def carve(self, buffer: Array, start: int, spec: Spec) -> Array:
+        if 0 in spec.shape:
+            return self.empty(spec, buffer)
+        # Paddle misplaces a view of another type, unless that begins where the memory does.
+        first = start // numpy_dtype(spec.dtype).itemsize
+        return _rows_as(buffer.view(spec.dtype), first, first + math.prod(spec.shape), spec.shape)
 
     def join(self, tensors: Sequence[Array]) -> Array | None:
         if not all(map(TENSOR.is_contiguous, tensors)):

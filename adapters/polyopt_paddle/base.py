@@ -15,15 +15,17 @@ from polyopt.adapter import (
     Stepper,
     around_step,
     deep_copy_optimizer,
+    ignores_shapes,
     listing,
 )
 from polyopt_paddle import private
 from polyopt_paddle.accumulators import Accumulators, MasterWeights
+from polyopt_paddle.flex import save_sharded_state
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.pickles import pickled_state, restore_pickled
-from polyopt_paddle.shards import ShardingCheck, Slices
+from polyopt_paddle.shards import Shards
 from polyopt_paddle.state import ExposedState
-from polyopt_paddle.state_dict import load_state, save_sharded_state, save_state
+from polyopt_paddle.state_dict import load_state, save_state
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pairs = list[tuple[Array, Array]]
@@ -95,7 +97,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         """
         self._stepper, self._groups = groups.stepper, groups
         self._static = not paddle.in_dynamic_mode() if static is None else static
-        self._state, self._sharding = ExposedState(groups), ShardingCheck()
+        self._state, self._shards = ExposedState(groups), Shards(groups)
         self._multi_precision_seen = bool(private.multi_precision(self))
         if not self._static:
             self.__dict__[private.accumulators.name] = Accumulators(self._state)
@@ -118,11 +120,13 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Notice what wrappers and scripts assign to Paddle's attributes."""
-        replaces_groups = name == private.param_groups.name and "_sharding" in vars(self)
+        replaces_groups = name == private.param_groups.name and "_shards" in vars(self)
         if replaces_groups and not (value and isinstance(value[0], dict)):
             self._take_plain_list(value)
         if name == private.STAGE_3_MARK:
-            self._groups.slices = Slices(self._groups.params)
+            self._shards.follow_stage_3(value.__self__)
+        if name == "sharded_state_dict" and self._groups.slices:
+            return  # Stage 3's own knows only Adam's keys, and misplaces a Momentum's velocity.
         view = vars(self).get(name)
         if not isinstance(view, Accumulators | MasterWeights):
             super().__setattr__(name, value)
@@ -134,8 +138,12 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _take_plain_list(self, params: list[Array]) -> None:
         """Sharding gives the optimizer a plain list of the tensors that this rank steps."""
+        stepped = params
         if not self._static:
-            self._sharding.reassign(self._groups.params, params)
+            # Only a drop-in has the native class's state for the buffers of tensor fusion.
+            wants_buffers = not self._saves_metadata and ignores_shapes(self._groups.rule(0))
+            stepped = self._shards.reassign(params, wants_buffers)
+        self._groups.follow_list(params, stepped)
 
     def _check_mode(self, static: bool) -> None:
         """Dynamic state and a program's variables know nothing of each other. Allow only one."""
@@ -151,7 +159,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         """Return the stepper and the groups, with all edits to options and state taken over."""
         self._check_mode(static=False)
         with self._stepper.lock:
-            self._current_groups()
+            self._shards.place(self._current_groups())
             self._state.read_back()
         return self._stepper, self._groups
 
@@ -176,8 +184,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._sync_multi_precision()
         groups = self._groups.merged()
         self._groups.follow_precision(stepping=True)
-        if paddle.distributed.is_initialized():
-            self._sharding.check(self._groups, groups)
+        self._shards.prepare_step(groups)
         if self._state.is_exposed:
             self._state.read_back(stepping=True)
         return groups
@@ -221,7 +228,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                     pairs = [(s.param, found[id(s.param)]) for s in states if id(s.param) in found]
                     found |= {id(param): grad for param, grad in _clipped(clip, pairs)}
             grads = [[found.get(id(state.param)) for state in group.parameters] for group in groups]
-        self._stepper.step(zip(groups, grads, strict=True))
+        self._shards.step(list(zip(groups, grads, strict=True)))
 
     @untraced
     @_unless_native
@@ -283,6 +290,9 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         return []
 
     def _apply_pairs(self, params_grads: Pairs) -> None:
+        if params_grads and id(params_grads[0][0]) in self._shards.buffers:
+            params = self._groups.params  # Their gradients are views of the buffers' own.
+            params_grads = list(zip(params, gradients(params), strict=True))
         given = {id(param): grad for param, grad in params_grads}
         with self._stepper.lock:
             groups = self._groups_for_step()
@@ -318,16 +328,16 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def eval(self) -> None:
         """Put the evaluation weights into the model, for a rule that keeps two sets."""
-        with self._stepper.lock:
-            self._state.read_back()
-            super().eval()
-            self._state.rewrite_copies(switched=True)
+        self._switch(evaluating=True)
 
     def train(self) -> None:
         """Put the training weights back after `eval`."""
+        self._switch(evaluating=False)
+
+    def _switch(self, evaluating: bool) -> None:
         with self._stepper.lock:
             self._state.read_back()
-            super().train()
+            self._shards.switch(self._current_groups(), evaluating)
             self._state.rewrite_copies(switched=True)
 
     @_unless_native
@@ -345,9 +355,11 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             model_sharded_state_dict: The result of the model's own `sharded_state_dict()`.
         """
         with self._stepper.lock:
+            self._shards.look_for_stage_2(everywhere=True)
             self._current()
             self._groups.follow_precision(stepping=True)
-            return save_sharded_state(self._state, model_sharded_state_dict, self._saves_metadata)
+            weights, ranges_of = model_sharded_state_dict, self._shards.ranges_of
+            return save_sharded_state(self._state, weights, self._saves_metadata, ranges_of)
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load saved state. If anything does not fit, raise and change nothing.
@@ -360,7 +372,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             return
         self._check_mode(static=False)
         with self._stepper.lock:
-            self._current_groups()
+            self._shards.place(self._current_groups())
             load_state(self._state, state_dict)
             self._sync_multi_precision()
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ from polyopt.adapter import (
     with_options,
 )
 from polyopt_paddle import private
-from polyopt_paddle.shards import Slices, is_slice
+from polyopt_paddle.slices import Slices, is_slice
 
 T = TypeVar("T")
 Clips = list[tuple[Any, list[ParamState]]]  # each `grad_clip` object, with what it clips
@@ -106,10 +106,13 @@ class Groups(abc.ABC):
         self.states: list[list[ParamState]] = []  # for each declared group
         self.own_lrs: dict[int, float] = {}  # of groups that ignore the optimizer's learning rate
         self.slices: Slices | None = None  # under sharding stage 3
+        # Under an engine with flat slices, it returns the whole parameter that one was cut from.
+        self.unflattened: Callable[[Array], Array] | None = None
+        self.elsewhere: set[ParamState] = set()  # the parameters that only other ranks step
         self._scopes: Clips = []  # a checkpoint's clipping, which may span several groups
         self.version = 0  # It grows whenever the groups are read again.
-        # The plain list that sharding has put in the place of the groups, and those groups.
-        self._hidden: tuple[list[Array], list[dict[str, Any]]] | None = None
+        # The plain list that sharding has given the optimizer, and what is stepped in its place.
+        self._hidden: tuple[list[Array], list[Any]] | None = None
 
         self._snapshot: _Snapshot | None = None
         self._tensor_options: dict[int, Array] = {}  # Their values may change in place.
@@ -191,6 +194,11 @@ class Groups(abc.ABC):
         lr = private.learning_rate(self.optimizer)
         return lr if isinstance(lr, LRScheduler) else None
 
+    @property
+    def has_pieces(self) -> bool:
+        """Whether any parameter is stepped as a piece of one that is divided among processes."""
+        return any(state.partition for state in itertools.chain(*self.states))
+
     @functools.cached_property
     def by_name(self) -> dict[str, ParamState]:
         return {state.name: state for state in itertools.chain(*self.states)}
@@ -206,6 +214,11 @@ class Groups(abc.ABC):
             for group, states in zip(self.dictionaries, self.states, strict=True)
             if (clip := group.get("grad_clip", default)) is not None
         ]
+
+    def follow_list(self, listed: list[Array], stepped: list[Array]) -> None:
+        """Step some tensors for as long as the optimizer has the list that it is being given."""
+        if stepped is not listed:
+            self._hidden = listed, stepped
 
     def hidden_clips(self) -> list[Any]:
         """Return the `grad_clip` objects that Paddle's wrappers do not find."""

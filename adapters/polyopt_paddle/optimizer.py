@@ -8,6 +8,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from polyopt import Rule
 from polyopt.adapter import (
+    KEY,
     Array,
     Engine,
     Rounding,
@@ -18,13 +19,16 @@ from polyopt.adapter import (
     is_sequence,
     with_options,
 )
+from polyopt.frameworks.paddle.state_dict import decode_metadata
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import BaseOptimizer, Pairs, _refuse_unknown
+from polyopt_paddle.engines import V1, V2
 from polyopt_paddle.graph import ProgramStep
 from polyopt_paddle.namespace import TENSORS
 from polyopt_paddle.operators import OperatorChoice
 from polyopt_paddle.rule_groups import RuleGroups
+from polyopt_paddle.state import to_numpy
 
 
 def _listed(items: Any) -> list[Any]:
@@ -61,6 +65,20 @@ def _declared(parameters: Any) -> list[Any]:
     return items
 
 
+def _check_process_group(group: Any) -> None:
+    if group is None:
+        return
+    if not isinstance(group, private.GROUP):
+        raise TypeError(
+            f"process_group must be a group from paddle.distributed.new_group, not {group!r}."
+        )
+    if group.rank < 0 or not paddle.in_dynamic_mode():
+        raise ValueError(
+            f"process_group needs dynamic mode and must include this rank, but has the ranks "
+            f"{group.ranks}. Pass the group of the ranks that hold the other parts of this model."
+        )
+
+
 class Optimizer(BaseOptimizer):
     """A `paddle.optimizer.Optimizer` that follows a polyopt rule.
 
@@ -86,6 +104,8 @@ class Optimizer(BaseOptimizer):
         seed: Chooses the random bits of stochastic rounding.
         engine: "auto", or the name of the one engine to use.
         threads: The number of threads for fused kernels.
+        process_group: The ranks whose parameters together are the model, where that was divided
+            by other means than fleet's. Clipping and shared state then go by sums over them.
 
     Examples:
         >>> import paddle, polyopt, polyopt_paddle
@@ -114,10 +134,12 @@ class Optimizer(BaseOptimizer):
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
+        process_group: Any = None,
     ) -> None:
         stepper = Stepper(BACKEND, engine, threads, max_grad_norm, master_weights=master_weights)
         rule = group_rule(rule, {})
         stepper.ask_precision(state_dtype, rounding, seed)
+        _check_process_group(process_group)
         if not isinstance(learning_rate, LRScheduler):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
@@ -147,14 +169,26 @@ class Optimizer(BaseOptimizer):
         private.multi_precision.set(self, stepper.master_weights)
         private.param_groups.set(self, declared if grouped else private.parameter_list(self))
         self._attach(RuleGroups(self, stepper, rule, model))
+        self._shards.process_group = process_group
         self._current_groups()
         self._program_step: ProgramStep | None = None
 
     def _take_plain_list(self, params: list[Array]) -> None:
-        """Keep the groups, of which sharding knows nothing, with the tensors that it hands back."""
+        """The wrappers of V1 and V2 would drop the entry "polyopt", or raise at the sight of it."""
         super()._take_plain_list(params)
-        if self._groups.grouped:
-            self._groups.keep_only(params)
+        if isinstance(self._shards.engine, V1 | V2):
+            wrapper = self._shards.engine.wrapper
+            wrapper.sharded_state_dict = self.sharded_state_dict
+            wrapper.set_state_dict = self._load_under_wrapper
+
+    def _load_under_wrapper(self, state_dict: dict[str, Any]) -> None:
+        """Load this rank's own state dict whole. The wrapper picks its share from any other."""
+        names, wrapper = {each.name for each in self._groups.params}, self._shards.engine.wrapper
+        entry = state_dict.get(KEY)
+        if entry is not None and decode_metadata(to_numpy(entry).tobytes()).rules.keys() == names:
+            self.set_state_dict(state_dict)
+        else:
+            type(wrapper).set_state_dict(wrapper, state_dict)
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         with self._stepper.lock:
@@ -183,7 +217,7 @@ class Optimizer(BaseOptimizer):
         if private.param_groups(self) is None:
             private.param_groups.set(self, [param for param, _ in params_grads])
         groups = self._current_groups()
-        self._sharding.check(self._groups, groups)
+        self._shards.check_program(groups)
         names = {state.name for group in groups for state in group.parameters}
         _refuse_unknown([name for name in pairs if name not in names])
         block = paddle.static.default_main_program().global_block()

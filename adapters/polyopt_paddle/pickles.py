@@ -25,7 +25,7 @@ from polyopt_paddle.groups import Groups
 from polyopt_paddle.native_groups import NativeGroups
 from polyopt_paddle.operators import OperatorChoice
 from polyopt_paddle.rule_groups import RuleGroups
-from polyopt_paddle.shards import Slices
+from polyopt_paddle.slices import Slices
 from polyopt_paddle.state import ExposedState, _Fresh
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _INTERNAL = (
     "_stepper",
     "_groups",
     "_state",
-    "_sharding",
+    "_shards",
     "_static",
     "_is_native",
     "_multi_precision_seen",
@@ -144,6 +144,11 @@ def _restore_unstepped(exposed: ExposedState, record: Record, states: list[Param
 def pickled_state(optimizer: "BaseOptimizer") -> Record:
     """Return an optimizer's attributes, with plain data in the place of ours."""
     stepper, groups, exposed = optimizer._stepper, optimizer._groups, optimizer._state
+    if optimizer._shards.process_group is not None:
+        raise TypeError(
+            "An optimizer with a process_group cannot be pickled or copied, since the group "
+            "cannot. Save its state_dict()."
+        )
     with stepper.lock:
         exposed.read_back()  # A script may have written into a state dict.
         states = [*itertools.chain(*groups.states)]
@@ -155,7 +160,7 @@ def pickled_state(optimizer: "BaseOptimizer") -> Record:
             "static": optimizer._static,
             "is_native": optimizer._is_native,
             "multi_precision": optimizer._multi_precision_seen,
-            "sharded": (optimizer._sharding._reassigned, optimizer._sharding._new_tensors),
+            "sharded": optimizer._shards.marks,
         }
     attributes = {
         name: value
@@ -176,4 +181,4 @@ def restore_pickled(optimizer: "BaseOptimizer", state: Record) -> None:
     _restore_unstepped(optimizer._state, run["unstepped"], states)
     optimizer._is_native = run["is_native"]
     optimizer._multi_precision_seen = run["multi_precision"]
-    optimizer._sharding._reassigned, optimizer._sharding._new_tensors = run["sharded"]
+    optimizer._shards.marks = run["sharded"]

@@ -1,6 +1,5 @@
 """Every name of Paddle's that is outside its documented API. No other module spells one."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +51,8 @@ merge_rows = _name("nn.clip.merge_selected_rows")
 slice_view = _name("Tensor._slice")
 share_memory = _name("Tensor._share_buffer_to")
 set_shape = _name("base.core.DenseTensor._set_dims")
+shares_memory = _name("Tensor._is_shared_buffer_with")
+current_place = _name("framework._current_expected_place_")
 place_name = _name("Tensor._place_str").__get__
 # These take a place in every version, unlike `paddle.empty` and `paddle.full`.
 empty, full = _name("_C_ops.empty"), _name("_C_ops.full")
@@ -95,10 +96,35 @@ for _method in OVERRIDDEN:
     _name(f"optimizer.Optimizer.{_method}")
 
 # Sharding
+GROUP = private_name("paddle.distributed.communication.group", "Group")
 stepped_slice = Attribute("fw_storage")  # of a parameter under stage 3
 first_of_tied = Attribute("is_firstly_shared")  # Only a weight that pipeline stages share has it.
 STAGE_3_MARK = "update_slice"  # an attribute that it gives the optimizer
 STAGE_2_MODULE = "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2"
+STAGE_2 = private_name(STAGE_2_MODULE, "GroupShardedOptimizerStage2")
+SHARDING_MODULE = (  # that of V1 and V2
+    "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
+)
+inner_optimizer, stage_2_optimizer = Attribute("_inner_opt"), Attribute("_optim")
+# V1
+topology_of, unsharded_parameters = Attribute("_hcg"), Attribute("_origin_parameter_list")
+params_by_rank, rank_by_name = Attribute("_rank2params"), Attribute("_param2rank")
+# V2, its buffers, and their views of each parameter
+slices_by_name, buffers = Attribute("_slice_params"), Attribute("_comm_buffer_list")
+buffer_reference, buffer_group = Attribute("comm_buffer_ref"), Attribute("_comm_group")
+buffer_views, view_start = Attribute("_sharding_param_grad_view"), Attribute("_index")
+# Stages 2 and 3
+group_of, broadcast_parameters = Attribute("_group"), Attribute("_broadcast_params")
+offloads, padded_sizes = Attribute("_offload"), Attribute("_param2buffer_size")
+# Tensor parallelism
+_SEQUENCES = "paddle.distributed.fleet.utils.sequence_parallel_utils"
+PARALLEL_LAYERS = (
+    _name("distributed.fleet.meta_parallel.VocabParallelEmbedding"),
+    _name("distributed.fleet.meta_parallel.ColumnParallelLinear"),
+    _name("distributed.fleet.meta_parallel.RowParallelLinear"),
+    private_name(_SEQUENCES, "ColumnSequenceParallelLinear"),
+    private_name(_SEQUENCES, "RowSequenceParallelLinear"),
+)
 _topology = _name("distributed.fleet.base.topology")
 _name("distributed.fleet.base.topology._HYBRID_PARALLEL_GROUP")
 
@@ -135,11 +161,3 @@ def break_graph_at(function: Callable[..., Any]) -> None:
         _name("jit.marker.force_dynamic")(function)
     else:
         private_name("paddle.jit.sot.utils.paddle_api_config", "add_break_graph_apis")([function])
-
-
-def is_stepped_by_stage_2() -> bool:
-    """Its wrapper frees the other ranks' gradients, and leaves no mark on the optimizer."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != STAGE_2_MODULE:
-        frame = frame.f_back
-    return frame is not None

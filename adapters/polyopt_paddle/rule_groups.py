@@ -127,21 +127,23 @@ class RuleGroups(Groups):
         own = [group.get("grad_clip") for group in self.dictionaries]
         return [*own, *(clip for clip, _ in self._scopes)]
 
-    def keep_only(self, params: list[Array]) -> None:
-        """Leave in each group those of these tensors that have the name of one of its own."""
-        given = {param.name: param for param in params}
+    def follow_list(self, listed: list[Array], stepped: list[Array]) -> None:
+        """Keep the groups, of which sharding knows nothing, with the tensors of their names."""
+        if not self.grouped:
+            super().follow_list(listed, stepped)
+            return
+        given = {param.name: param for param in stepped}
         if unknown := given.keys() - {x.name for x in self.params}:
             raise ValueError(
                 f"The optimizer has groups, and was handed {listing(sorted(unknown))}, which is "
-                "in none of them. Turn off the sharding's tensor fusion, or build the optimizer "
-                "over a plain list of parameters."
+                "in none of them. Build the optimizer over a plain list of parameters."
             )
         for group in self.dictionaries:
             kept = [at for at, param in enumerate(group["params"]) if param.name in given]
             if isinstance(flags := group.get("transposed"), list):
                 flags[:] = [flags[at] for at in kept]
             group["params"][:] = [given[group["params"][at].name] for at in kept]
-        self._hidden = params, self.dictionaries
+        self._hidden = listed, self.dictionaries
 
     def _choose_precision(self, stepping: bool) -> None:
         stepper, states = self.stepper, list(itertools.chain(*self.states))
@@ -150,10 +152,15 @@ class RuleGroups(Groups):
         if stepping and stepper.precision.rounding == "stochastic":
             rounded = (state.param for state in states if state.precision.rounding == "stochastic")
             params = (param for param in rounded if not param.stop_gradient)
-            if any(BACKEND.is_half(each) and not _can_round(each) for each in params):
+            # Flat slices of a Linear's weight would have to be gathered to be rounded.
+            is_flat = self.unflattened is not None
+            if any(BACKEND.is_half(x) and (is_flat or not _can_round(x)) for x in params):
                 stepper.fall_back_on_masters()
         for state in self._linear:
-            rounds = BACKEND.is_half(state.param) or not stepper.chooses_rounding
+            is_asked = (
+                not stepper.chooses_rounding and state.param.ndim == 2
+            )  # It is no flat slice.
+            rounds = BACKEND.is_half(state.param) or is_asked
             transposed = state.precision.is_compact or (state.precision.is_random and rounds)
             if transposed != state.transposed:
                 state.transposed = transposed
@@ -178,13 +185,15 @@ class RuleGroups(Groups):
         self._check_lr_keys(number, group)
         self._orient(number, rule, states)
         precision = self.stepper.precision.of_group(group)
-        check_compaction(
-            BACKEND, [ParamGroup(rule, [replace(x, precision=precision) for x in states])]
-        )
+        wholes = [replace(x, param=self._whole(x.param), precision=precision) for x in states]
+        check_compaction(BACKEND, [ParamGroup(rule, wholes)])
         if number not in self._rules:
             self._rules[number], self._seen[number] = rule, _settings(group)
             if "learning_rate" not in group and {"lr", "rule"} & group.keys():
                 self.own_lrs[number] = rule.lr
+
+    def _whole(self, param: Array) -> Array:
+        return self.unflattened(param) if self.unflattened else param
 
     def _parameters_changed(self) -> None:
         self._linear.intersection_update(itertools.chain(*self.states))
@@ -250,8 +259,9 @@ class RuleGroups(Groups):
         by_layer = {_identity(each.tensor): each.transposed for each in tensors}
         centralizes = number in self._preprocessings and self._preprocessings[number].centralize
         for state, flag in zip(states, flags, strict=True):
-            spec = BACKEND.spec(state.param)
-            transposed = by_layer.get(_identity(state.param)) if flag is None else flag
+            param = self._whole(state.param)
+            spec = BACKEND.spec(param)
+            transposed = by_layer.get(_identity(param)) if flag is None else flag
             if len(spec.shape) != 2 or transposed is False or state.started:
                 continue
             oriented = centralizes or traits(rule, spec).oriented
@@ -264,7 +274,7 @@ class RuleGroups(Groups):
             # Only the choice of random bits depends on a guess from the name.
             state.transposed, self._final_precision = oriented, None
             self._linear.discard(state)
-            if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(state.name)):
+            if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(param.name)):
                 self._linear.add(state)
 
     def _sort(self, number: int) -> Alike:

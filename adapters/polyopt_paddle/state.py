@@ -44,12 +44,15 @@ from polyopt.frameworks.paddle.files import as_bfloat16
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
+from polyopt_paddle.pieces import layout_of_piece, prepare_piece
 
 _ON_HOST = SimpleNamespace(place=paddle.CPUPlace())
 _QUICK_STEPS = 100  # After so many, the slow way finds out whether the script still holds copies.
 
 
 def layout_of(state: ParamState, rule: Rule, dialect: Dialect | None) -> NativeLayout:
+    if state.partition:
+        return layout_of_piece(state, rule, dialect)
     return codec.layout_of(rule, dialect, trainable_spec(BACKEND, state), state.transposed)
 
 
@@ -241,6 +244,8 @@ class ExposedState:
                     f"{param.name!r} is not among this optimizer's parameters. Build it with every "
                     "parameter that it is to train."
                 )
+            if live.partition and live in self.groups.elsewhere:
+                continue
             if not live.started:
                 self.fresh(live, rules[live], param)
             self._created.add(live)
@@ -252,12 +257,18 @@ class ExposedState:
             if stand_in is not None and not is_allocated(live.param):
                 state.param = stand_in
             self._prepare(state, rule)
+            if state.master is not None:  # A loader must fill those that the first step will take.
+                state.master = self.given_masters.get(live.name, state.master)
             self._fresh[live] = _Fresh(state, FirstValues(BACKEND, state, rule))
             self.is_exposed = True
         return self._fresh[live].state
 
     def _prepare(self, state: ParamState, rule: Rule) -> None:
         """Allocate what a step would, and leave the optimizer's own stepper alone."""
+        if state.partition:
+            with BACKEND.stepping():
+                prepare_piece(self.stepper, state, rule)
+            return
         scratch = Stepper(
             BACKEND,
             master_weights=self.stepper.master_weights,
@@ -274,7 +285,8 @@ class ExposedState:
         """Return a parameter's state, if a script can see any. `always` makes first state."""
         if live.started:
             return live
-        wanted = live in self._created or (always and not live.param.stop_gradient)
+        always = always and not (live.param.stop_gradient or live in self.groups.elsewhere)
+        wanted = always or live in self._created
         if live in self._fresh or (wanted and is_allocated(live.param)):
             return self.fresh(live, rule)
         return None
@@ -503,7 +515,8 @@ class ExposedState:
         if not (is_allocated(live.param) and (stepping or state.step)):
             return
         del self._fresh[live]
-        assigned = bool(state.step) or first_values.any_assigned(state)
+        # Pieces start together, from the whole parameter.
+        assigned = bool(state.step) or (not live.partition and first_values.any_assigned(state))
         if assigned or live in self._created or live in self.held:
             state.param = live.param
             if assigned and not state.step:
@@ -516,7 +529,9 @@ class ExposedState:
             return
         for live, rule in rules.items():
             if live.name in self.given_masters and is_allocated(live.param):
-                self._prepare(live, rule)
-                if live.master is not None:
+                if not live.partition:
+                    live.master = None  # It may be the given one, which this must not overwrite.
+                    self._prepare(live, rule)
+                if BACKEND.is_half(live.param):
                     live.master = self.given_masters.pop(live.name)
                 self.stepper.invalidate_plan()

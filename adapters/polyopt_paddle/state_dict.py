@@ -1,4 +1,4 @@
-"""`state_dict`, `sharded_state_dict` and `set_state_dict`.
+"""`state_dict` and `set_state_dict`.
 
 The keys, and the numbers under them, come from the codec that also reads and writes Paddle's files.
 """
@@ -16,9 +16,7 @@ from polyopt import CheckpointError, MigrationWarning, Rule
 from polyopt.adapter import (
     KEY,
     TRANSPOSED,
-    Array,
     ParamState,
-    Stored,
     check_master,
     install_state,
     is_half,
@@ -30,6 +28,7 @@ from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER
 from polyopt_paddle import private
 from polyopt_paddle.accumulators import named
 from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.pieces import install_piece, whole_spec
 from polyopt_paddle.state import (
     ExposedState,
     follow_saved_rounding,
@@ -68,55 +67,6 @@ def save_state(exposed: ExposedState, with_metadata: bool) -> dict[str, Any]:
     return saved
 
 
-def save_sharded_state(
-    exposed: ExposedState, weights: Mapping[str, Any], with_metadata: bool
-) -> dict[str, Any]:
-    """Return the state for a flex checkpoint, under the keys of the model's sharded `weights`."""
-    rules = exposed.groups.rules_by_state()
-    dialect = exposed.groups.dialect(rules.values())
-    optimizer_name = private.optimizer_name(exposed.groups.optimizer)
-    # Of a tied weight's keys, Paddle's AdamW takes the first in sorted order.
-    weight_keys = {weights[key].local_tensor.name: key for key in sorted(weights, reverse=True)}
-    saved = {}
-
-    def add(key: str, tensor: Array, divided_like: Any = None) -> None:
-        shape = tuple(tensor.shape)
-        whole, offset = shape, (0,) * len(shape)
-        if divided_like is not None:
-            whole, offset = tuple(divided_like.global_shape), tuple(divided_like.global_offset)
-        saved[key] = paddle.distributed.ShardedWeight(key, tensor, shape, whole, offset)
-
-    for live, rule in rules.items():
-        if (state := exposed.visible(live, rule, always=with_metadata)) is None:
-            continue
-        if live.name not in weight_keys:
-            raise CheckpointError(
-                f"Parameter {live.name!r} has state, but is not in the model's sharded_state_dict. "
-                "Pass that of every layer that the optimizer trains."
-            )
-        weight_key, state = weight_keys[live.name], exposed.as_saved(state, rule)
-        weight, entries = weights[weight_key], exposed.entries(live, state, rule, dialect)
-        is_sliced = tuple(weight.local_shape) != tuple(weight.global_shape)
-        for each in layout_of(state, rule, dialect).fields:
-            tensor = entries[each.entry.key]
-            key = codec.flex_key(weight_key, each.entry.key, optimizer_name)
-            like_param = tensor.shape == state.param.shape and (
-                isinstance(each.entry, Stored) or getattr(each.entry, "shape", None) == "param"
-            )
-            if each.sources and is_sliced and not like_param:
-                raise CheckpointError(
-                    f"A flex checkpoint cannot divide {key!r}, of shape {tensor.shape}, like its "
-                    f"parameter, of shape {state.param.shape}. Save each rank's state_dict() "
-                    "instead, or for int8 state use state_dtype='bfloat16'."
-                )
-            add(key, tensor, weight if like_param else None)
-        if state.master is not None:
-            add(codec.flex_key(weight_key, codec.FLEX_MASTER), state.master, weight)
-        if with_metadata and (state.stream or type(rule).to_eval is not Rule.to_eval):
-            add(codec.flex_key(weight_key, KEY), exposed.flex_progress(live, state))
-    return saved
-
-
 def load_state(exposed: ExposedState, state_dict: Mapping[str, Any]) -> None:
     """Check all of a state dict, and then copy it into the optimizer."""
     stepper, groups = exposed.stepper, exposed.groups
@@ -127,7 +77,7 @@ def load_state(exposed: ExposedState, state_dict: Mapping[str, Any]) -> None:
     saved = codec.SavedState(
         state_dict,
         layouts={live.name: layout_of(live, rule, dialect) for live, rule in rules.items()},
-        trained=[live.name for live in rules if not live.param.stop_gradient],
+        trained=[x.name for x in rules if not (x.param.stop_gradient or x in groups.elsewhere)],
         optimizer_name=private.optimizer_name(groups.optimizer),
         to_numpy=to_numpy,
     )
@@ -136,7 +86,8 @@ def load_state(exposed: ExposedState, state_dict: Mapping[str, Any]) -> None:
     stand_ins = {
         live: replace(live.blank(), param=paddle.zeros(shape, live.param.dtype))
         for live in rules
-        if not is_allocated(live.param) and (shape := saved.largest_shape(live.name)) is not None
+        if not (live.partition or is_allocated(live.param))
+        and (shape := saved.largest_shape(live.name)) is not None
     }
     states, streams = {}, {}
     for live, rule in rules.items():
@@ -161,8 +112,9 @@ def load_state(exposed: ExposedState, state_dict: Mapping[str, Any]) -> None:
         exposed.given_masters.clear()
         exposed.forget()
         for live, state in states.items():
-            waits = live in stand_ins or not (state and state.step)
-            install_state(stepper, live, rules[live], None if waits else state)
+            waits = not live.partition and (live in stand_ins or not (state and state.step))
+            install = install_piece if live.partition else install_state
+            install(stepper, live, rules[live], None if waits else state)
             live.stream = streams.get(live) or live.stream
             if state and waits:  # The first step takes over whatever is no first value.
                 fresh = exposed.fresh(live, rules[live], stand_ins.get(live, live).param)
@@ -193,7 +145,8 @@ def _check_orientation(live: ParamState, rule: Rule, recorded: ParamState) -> No
     """Nothing else tells a square matrix's row state from its column state."""
     was_transposed = TRANSPOSED in recorded.scalars
     differs = recorded.step and was_transposed != live.transposed
-    if differs and traits(rule, BACKEND.spec(live.param)).oriented:
+    in_blocks = live.partition and live.precision.state_dtype == "int8"
+    if differs and (in_blocks or traits(rule, whole_spec(live)).oriented):
         stored_as = {False: "(out, in)", True: "(in, out)"}
         raise CheckpointError(
             f"The saved run took parameter {live.name!r} to be stored as "

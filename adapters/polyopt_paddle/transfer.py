@@ -27,6 +27,7 @@ from polyopt.adapter import (
     common_lr,
     construct,
     dialect_of,
+    ignores_shapes,
     lr_ratios,
 )
 from polyopt.frameworks.paddle import FRAMEWORK, schedulers
@@ -81,6 +82,16 @@ def _arrays(tree: Mapping[str, Any], read: Callable[[Any], NumpyArray]) -> dict[
         elif key not in (SCHEDULER, NAME_TABLE):
             arrays[key] = to_numpy(value).copy()
     return arrays
+
+
+def _check_whole(groups: Groups) -> None:
+    """A slice can pass for a parameter of its own, unless its state speaks of the whole."""
+    for state, rule in groups.rules_by_state().items() if groups.has_pieces else ():
+        if state.partition and not (ignores_shapes(rule) and state.precision.state_dtype != "int8"):
+            raise CheckpointError(
+                f"This rank has only a piece of parameter {state.name!r} and of its state. Save "
+                "each rank's state_dict(), or a flex checkpoint."
+            )
 
 
 class _LiveOptimizer(LiveOptimizer[Subgroup]):
@@ -240,7 +251,9 @@ class _Transfer(Transfer):
         self, optimizer: Any, scheduler: Any = None, restoring: bool = False
     ) -> LiveOptimizer:
         if isinstance(optimizer, BaseOptimizer) and not optimizer._is_native:
-            return _LiveOptimizer(optimizer, *optimizer._current())
+            stepper, groups = optimizer._current()
+            _check_whole(groups)
+            return _LiveOptimizer(optimizer, stepper, groups)
         return _NativeOptimizer(optimizer)
 
     def drives(self, scheduler: Any, optimizer: Any) -> bool:
