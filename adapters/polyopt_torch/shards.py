@@ -35,6 +35,19 @@ def _local_gradient(param: Any, grad: Any) -> Any:
     return grad.to_local()
 
 
+def _positions(states: Iterable[ParamState]) -> dict[ParamState, int]:
+    """Return the places by which one process gives out random bits. Frozen ones count down."""
+    positions, trained, frozen = {}, 0, 0
+    for state in states:
+        buffer = FLAT_BUFFERS.get(state.param)
+        count = len(buffer.pieces) if buffer else 1
+        if state.param.requires_grad:
+            positions[state], trained = trained, trained + count
+        else:
+            positions[state] = frozen = frozen - count
+    return positions
+
+
 class Shards:
     """Stands in for the stepper of an optimizer whose model is divided among processes."""
 
@@ -48,11 +61,8 @@ class Shards:
         """`states` are all of the optimizer's, in its order."""
         self._stepper, self._entries, self._with_dialect = stepper, entries, with_dialect
         self._locals: dict[ParamState, _Local] = {}
-        # One process would give each parameter its random bits by its place in the optimizer.
-        self._positions, position = {}, 0
-        for state in (each for each in states if each.param.requires_grad):
-            self._positions[state], buffer = position, FLAT_BUFFERS.get(state.param)
-            position += len(buffer.pieces) if buffer else 1
+        self._positions = _positions(states)
+        self._trained: set[ParamState] = set()
 
     def forget(self, state: ParamState) -> None:
         self._locals.pop(state, None)
@@ -96,7 +106,7 @@ class Shards:
                         local = self._shard(state, group.rule, kind)
                         states.append(local)
                         grads.append(_local_gradient(state.param, grad))
-                    elif state in self._positions and taken_apart(group.rule, state):
+                    elif self._has_trained(state) and taken_apart(group.rule, state):
                         local = self._pieces(state, group, kind)
                         states += local.states
                         grads += local.gradients(grad)
@@ -109,6 +119,12 @@ class Shards:
                         stepped.append((state, local))
                 local_work.append((replace(group, parameters=states), grads))
         return local_work
+
+    def _has_trained(self, state: ParamState) -> bool:
+        """A parameter that has always been frozen may have a shape that its rule would refuse."""
+        if state.param.requires_grad:
+            self._trained.add(state)
+        return state in self._trained
 
     def _survey(self, state: ParamState, kind: object) -> tuple[tuple[Any, ...], list[Any]]:
         """Return a value that changes whenever the local state must be made anew."""

@@ -265,6 +265,11 @@ class Fsdp1(Alone):
         self.optimizer.load_state_dict(state)
 
 
+class Fsdp1Thawed(Fsdp1):
+    def trains(self, step):
+        return step > 0
+
+
 class Fsdp1Flat(Fsdp1):
     """Without `use_orig_params` there is one group, and it has one flat parameter."""
 
@@ -503,6 +508,7 @@ ENGINES = {
     "Accelerate": UnderAccelerate,
     "Trainer": UnderTheTrainer,
     "FSDP1": Fsdp1,
+    "FSDP1 thawed": Fsdp1Thawed,
     "FSDP1 flat": Fsdp1Flat,
     "FSDP2": Fsdp2,
     "FSDP2 in bfloat16": Fsdp2InBfloat16,

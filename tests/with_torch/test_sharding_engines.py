@@ -28,6 +28,7 @@ CASES = {
     "Accelerate": ["clipped Muon"],
     "Trainer": ["int8 Muon", "Prodigy"],
     "FSDP1": EVERY_RULE,
+    "FSDP1 thawed": ["Lamb", "int8 Muon"],
     "FSDP1 flat": SOME_RULES,
     "FSDP2": EVERY_RULE,
     "FSDP2 in bfloat16": ["Muon", "int8"],
