@@ -1,9 +1,10 @@
 """FSDP1: what its flat buffers hold, and the state that its `optim_state_dict` can gather."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from polyopt.adapter import Grid, Partition, instances_of, listing
 from polyopt_torch import private, unsafe
@@ -11,10 +12,18 @@ from polyopt_torch.flat import FLAT_BUFFERS, FlatBuffer, Piece, has_only_flat_st
 from polyopt_torch.peers import GroupPeers
 from polyopt_torch.state import Pair, layout_for
 
+# The original parameters that FSDP1 leaves whole, as it does with NO_SHARD and on one rank.
+_WHOLE: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
+
+
+def is_undescribed(param: torch.Tensor) -> bool:
+    """Whether FSDP1 has flattened a parameter, and we do not know what it holds."""
+    return private.is_flattened(param) and param not in FLAT_BUFFERS and param not in _WHOLE
+
 
 def describe_fsdp1(params: Iterable[torch.Tensor]) -> None:
     """Record which pieces these parameters hold, if FSDP1 has flattened any. This is slow."""
-    if not any(private.is_flattened(each) and each not in FLAT_BUFFERS for each in params):
+    if not any(map(is_undescribed, params)):
         return
     for handle in instances_of(private.fsdp1_handle_class()):
         if (flat := private.fsdp1_buffer(handle)) is None:
@@ -30,6 +39,8 @@ def describe_fsdp1(params: Iterable[torch.Tensor]) -> None:
             pieces.append(Piece(name, partition, start))
             if param is not None and grid:  # With use_orig_params, each is its own piece.
                 FLAT_BUFFERS[param] = FlatBuffer(grid, (Piece(name, partition, 0),))
+            elif param is not None:
+                _WHOLE[param] = None
         FLAT_BUFFERS[handle.flat_param] = FlatBuffer(grid, tuple(pieces))
 
 

@@ -10,7 +10,7 @@ import torch
 from polyopt.adapter import Grid, ModelPart, ParamGroup, Ranks, calling_objects, instances_of
 from polyopt_torch import private
 from polyopt_torch.flat import FLAT_BUFFERS, taken_apart
-from polyopt_torch.fsdp1 import describe_fsdp1
+from polyopt_torch.fsdp1 import describe_fsdp1, is_undescribed
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.peers import GroupPeers, has_other_ranks
 from polyopt_torch.zero import PARTITIONS, Zero
@@ -67,7 +67,7 @@ def _were_flattened(lost: Sequence[torch.Tensor], gained: Sequence[torch.Tensor]
 
 def _marked_part(param: torch.Tensor) -> ModelPart | None:
     """Read the marks that FSDP1, Megatron and DeepSpeed leave on the parameters they divide."""
-    if private.is_flattened(param) and param.ndim == 1 and param not in FLAT_BUFFERS:
+    if param.ndim == 1 and is_undescribed(param):
         return FSDP1
     marks = vars(param)
     if any(map(marks.get, _TENSOR_PARALLEL_MARKS)) and has_other_ranks():

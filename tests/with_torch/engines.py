@@ -223,8 +223,11 @@ class Fsdp2OverTensorParallel(Fsdp2):
 
 
 class Fsdp1(Alone):
+    strategy = fsdp.ShardingStrategy.FULL_SHARD
+
     def start(self, make):
         wrap = {"device_id": torch.device("cpu"), "use_orig_params": True}
+        wrap["sharding_strategy"] = self.strategy
         self.model[0] = fsdp.FullyShardedDataParallel(self.model[0], **wrap)
         self.model = fsdp.FullyShardedDataParallel(self.model, **wrap)
         self.optimizer = make(self.groups())
@@ -263,6 +266,10 @@ class Fsdp1(Alone):
             state = flatten(self.model, self.optimizer, state)
         self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(state)
+
+
+class Fsdp1Unsharded(Fsdp1):
+    strategy = fsdp.ShardingStrategy.NO_SHARD
 
 
 class Fsdp1Thawed(Fsdp1):
@@ -508,6 +515,7 @@ ENGINES = {
     "Accelerate": UnderAccelerate,
     "Trainer": UnderTheTrainer,
     "FSDP1": Fsdp1,
+    "unsharded FSDP1": Fsdp1Unsharded,
     "FSDP1 thawed": Fsdp1Thawed,
     "FSDP1 flat": Fsdp1Flat,
     "FSDP2": Fsdp2,
