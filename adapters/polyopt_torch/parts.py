@@ -157,6 +157,8 @@ class Parts:
             if not ours.isdisjoint(map(id, getattr(wrapper, PARTITIONS[module], ()))):
                 self.zero = Zero(wrapper, module)
                 self._of_all, self.needs_check = _zero_part(self.zero), True
+                # The partitions may have been seen already, as by an `eval` before the first step.
+                self._by_param = {k: x for k, x in self._by_param.items() if x is not FLATTENED}
                 if not self._of_all or self._of_all.whole_tensors:
                     self.zero.describe_partitions()
                 return

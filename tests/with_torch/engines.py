@@ -405,6 +405,15 @@ class Zero(Alone):
         self.engine.load_checkpoint(self.folder)
 
 
+class EvaluatedFirst(Zero):
+    settings = {"zero_optimization": {"stage": 2}}  # noqa: RUF012
+
+    def start(self, make):
+        super().start(make)
+        self.optimizer.eval()
+        self.optimizer.train()
+
+
 class UnderAccelerate(Zero):
     """The model is built empty, as a large one is under stage 3, and `muon_groups` divides it."""
 
@@ -512,6 +521,7 @@ ENGINES = {
         2, torch.bfloat16, round_robin_gradients=True, parameter_alignment=True, **OFFLOAD
     ),
     "ZeRO 3 offloaded": zero(3, torch.bfloat16, **OFFLOAD),
+    "ZeRO 2 evaluated first": EvaluatedFirst,
     "Accelerate": UnderAccelerate,
     "Trainer": UnderTheTrainer,
     "FSDP1": Fsdp1,

@@ -25,6 +25,7 @@ CASES = {
     "ZeRO 1 in bfloat16": SOME_RULES,
     "ZeRO 2 offloaded": SOME_RULES,
     "ZeRO 3 offloaded": SOME_RULES,
+    "ZeRO 2 evaluated first": ["Lamb"],
     "Accelerate": ["clipped Muon"],
     "Trainer": ["int8 Muon", "Prodigy"],
     "FSDP1": EVERY_RULE,
