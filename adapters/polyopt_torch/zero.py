@@ -96,10 +96,12 @@ class Zero:
         wrapper, start, pieces = self.wrapper, 0, []
         groups = getattr(wrapper, "sub_group_process_groups", None)
         peers = GroupPeers.of(groups[number] if groups else wrapper.dp_process_group)
+        # Older versions of this stage have no `param_names`.
+        names = {id(param): name for name, param in wrapper.module.named_parameters()}
         for param in params:
             length = param.partition_numel()
             partition = Partition.in_flat_buffer(tuple(param.ds_shape), peers, 0, length)
-            pieces.append(Piece(wrapper.param_names[param], partition, start))
+            pieces.append(Piece(names[id(param)], partition, start))
             start += length
         return FlatBuffer((peers,), tuple(pieces))
 
