@@ -44,6 +44,13 @@ DEEPSPEED_PIPELINE = ModelPart(
     _DEEPSPEED_CLIPPING,
     _WITHOUT_SHARED_STATE,
 )
+_WITHOUT_WRAPPER = "Give DeepSpeed this optimizer itself. Each group may have a rule of its own."
+INDIRECT_ZERO = ModelPart(
+    "DeepSpeed hands over one partition at a time, through another optimizer",
+    True,
+    _WITHOUT_WRAPPER,
+    _WITHOUT_WRAPPER,
+)
 TENSOR_PARALLEL = ModelPart(
     "tensor parallelism without DTensors gives each rank a slice of some parameters",
     False,
@@ -86,7 +93,9 @@ def _zero_part(zero: Zero) -> ModelPart | None:
         return TENSOR_PARALLEL._replace(clipping_remedy=_DEEPSPEED_CLIPPING)
     if EXPERT_PARALLEL in marked:
         return EXPERT_PARALLEL._replace(clipping_remedy=_DEEPSPEED_CLIPPING)
-    return DEEPSPEED_PIPELINE if zero.is_model_parallel else None
+    if zero.is_model_parallel:
+        return DEEPSPEED_PIPELINE
+    return INDIRECT_ZERO if zero.is_indirect else None
 
 
 def _deepspeed_pipelines() -> list[Any]:
@@ -155,7 +164,7 @@ class Parts:
         self.zero, ours = None, {id(x) for group in optimizer.param_groups for x in group["params"]}
         for module, wrapper in calling_objects(PARTITIONS):
             if not ours.isdisjoint(map(id, getattr(wrapper, PARTITIONS[module], ()))):
-                self.zero = Zero(wrapper, module)
+                self.zero = Zero(wrapper, module, optimizer)
                 self._of_all, self.needs_check = _zero_part(self.zero), True
                 # The partitions may have been seen already, as by an `eval` before the first step.
                 self._by_param = {k: x for k, x in self._by_param.items() if x is not FLATTENED}

@@ -36,8 +36,10 @@ _OBSTACLES = {
 class Zero:
     """One of DeepSpeed's optimizers, as the optimizer inside it sees it."""
 
-    def __init__(self, wrapper: Any, module: str) -> None:
+    def __init__(self, wrapper: Any, module: str, optimizer: torch.optim.Optimizer) -> None:
         self._wrapper, self._module = weakref.ref(wrapper), module
+        # An optimizer in between may pass on only some partitions, so none can wait for the last.
+        self.is_indirect = wrapper.optimizer is not optimizer and module != _BFLOAT16
         self.partitions: list[torch.Tensor] = list(getattr(wrapper, PARTITIONS[module]))
         self.steps_together = False  # Once one partition has had to wait, all do.
         self._has_stepped = False
@@ -108,7 +110,7 @@ class Zero:
     def handed_over(self, optimizer: torch.optim.Optimizer) -> tuple[int, GroupDict] | None:
         """Return the one partition that ZeRO wants stepped now, and its group."""
         given = [(x, group) for group in optimizer.param_groups for x in group["params"]]
-        if self._module == _BFLOAT16 or len(given) != 1:
+        if self._module == _BFLOAT16 or self.is_indirect or len(given) != 1:
             return None
         numbers = (at for at, each in enumerate(self.partitions) if each is given[0][0])
         number = next(numbers, None)
@@ -148,7 +150,7 @@ class Zero:
     @contextlib.contextmanager
     def all_groups(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
         """Give an optimizer all its groups, each with all its partitions."""
-        groups = optimizer.param_groups
+        before, groups = optimizer.param_groups, self.wrapper.optimizer.param_groups
         params = [group["params"] for group in groups]
         if self._module == _STAGE_3:
             for at, group in enumerate(groups):
@@ -159,7 +161,7 @@ class Zero:
         try:
             yield
         finally:
-            optimizer.param_groups = groups
+            optimizer.param_groups = before
             for group, own in zip(groups, params, strict=True):
                 group["params"] = own
 

@@ -66,6 +66,30 @@ def clipped_drop_in(groups):
     return optimizer
 
 
+class Chain(torch.optim.Optimizer):
+    """Shows several optimizers as one, as scripts do with Muon and AdamW."""
+
+    def __init__(self, *optimizers):
+        self.optimizers = optimizers
+        super().__init__([group for each in optimizers for group in each.param_groups], {})
+
+    def step(self):
+        for each in self.optimizers:
+            each.step()
+
+    def eval(self):
+        for each in self.optimizers:
+            each.eval()
+
+
+def chain(**settings):
+    def make(groups):
+        first = polyopt_torch.Optimizer(groups[:1], polyopt.Muon(lr=0.02), **settings)
+        return Chain(first, OPTIMIZERS["schedule-free"](groups[1:]))
+
+    return make
+
+
 ADAMW = polyopt.AdamW(lr=0.01, eps=1e-4)
 OPTIMIZERS = {
     "AdamW drop-in": lambda groups: polyopt_torch.AdamW(groups, lr=0.01),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from engine_optimizers import ADAMW, OPTIMIZERS, clipped_drop_in, general
+from engine_optimizers import ADAMW, OPTIMIZERS, chain, clipped_drop_in, general
 from engines import ENGINES, HALFWAY, STEPS, import_deepspeed
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -106,6 +106,16 @@ def into_int8(folder, from_blocks):
     return {"weights": gap(second.weights(), first.weights(), start), "share": share}
 
 
+def in_a_chain(engine, folder):
+    own = ENGINES[engine](chain(), folder)
+    alone = own.reference(chain())
+    start = alone.weights()
+    for each in (own, alone):
+        each.train(range(HALFWAY))
+        each.eval()
+    return {"weights": gap(own.weights(), alone.weights(), start)}
+
+
 def refusal_of(action, weights):
     before = weights()
     try:
@@ -141,7 +151,15 @@ def exported_in_pieces(folder):
     return refusal_of(lambda: polyopt_torch.export(own.model, own.optimizer), own.weights)
 
 
+def clipped_in_a_chain(folder):
+    own = ENGINES["ZeRO 3"](chain(max_grad_norm=0.05), folder)
+    return refusal_of(lambda: own.train([0]), own.weights)
+
+
 OTHERS = {
+    "chain in stage 2": lambda folder: in_a_chain("ZeRO 2", folder),
+    "chain in stage 3": lambda folder: in_a_chain("ZeRO 3", folder),
+    "clipped chain": clipped_in_a_chain,
     "from float32": lambda folder: into_int8(folder, False),
     "from blocks": lambda folder: into_int8(folder, True),
     "stages apart": one_optimizer_for_each_stage,

@@ -134,7 +134,17 @@ def test_flat_state_loads_into_an_optimizer_that_keeps_it_piece_by_piece(outcome
         assert found["share"] < 0.4
 
 
+CHAINS = [("ZeRO 2", "chain in stage 2"), ("ZeRO 3", "chain in stage 3")]
+
+
+@pytest.mark.parametrize(("engine", "name"), [pytest.param(*x, marks=marks(*x)) for x in CHAINS])
+def test_an_optimizer_that_has_only_some_of_the_partitions_steps_them(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["weights"] < 2e-5
+
+
 REFUSALS = {
+    ("ZeRO 3", "clipped chain"): "Give DeepSpeed this optimizer itself",
     ("pipelining", "stages apart"): "only some of this rank's pipeline stages",
     ("ZeRO 1", "pipeline"): "Set gradient_clipping in DeepSpeed's configuration",
     ("FSDP1", "export"): "Save the engine's own checkpoint",
