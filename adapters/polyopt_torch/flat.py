@@ -188,6 +188,10 @@ class Pieces:
             for piece, held in zip(self._buffer.pieces, self._held, strict=True)
         ]
 
+    def own_arrays(self) -> list[torch.Tensor]:
+        """Return the tensors that belong under `PIECES`."""
+        return [x for each in self.states for k, x in each.arrays.items() if k not in self._arrays]
+
     def publish(self, stepper: Stepper, entries: MutableMapping[Any, Any]) -> None:
         """After a step, bring the buffer's state and its entry in `entries` up to date."""
         state, started = self._state, [each for each in self.states if each.started]

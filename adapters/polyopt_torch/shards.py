@@ -12,6 +12,7 @@ from polyopt_torch import dtensors
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.flat import FLAT_BUFFERS, Pieces, taken_apart
 from polyopt_torch.namespace import is_distributed
+from polyopt_torch.watched_state import HOLDERS
 
 Entries = MutableMapping[Any, Any]  # `optimizer.state`
 
@@ -67,6 +68,14 @@ class Shards:
     def forget(self, state: ParamState) -> None:
         self._locals.pop(state, None)
 
+    def release(self, tensor: Any) -> None:
+        """Let go of the pieces that a tensor belongs to. The next step reads their entry again."""
+        with self._stepper.lock:
+            for state, (_, _, local) in list(self._locals.items()):
+                if isinstance(local, Pieces) and any(x is tensor for x in local.own_arrays()):
+                    self.forget(state)
+                    self._stepper.invalidate_plan()
+
     def step(self, work: Work, scaling: LossScale | None, whole: Work) -> None:
         with self._localized(work) as local:
             measured = local if whole is work else self._localize(whole, [])
@@ -89,6 +98,7 @@ class Shards:
         for state, local in stepped:
             if isinstance(local, Pieces):
                 local.publish(self._stepper, self._entries())
+                HOLDERS.update(dict.fromkeys(map(id, local.own_arrays()), self))
                 self._remember(state, self._locals[state].made_from, local)
             else:
                 _copy_counts(local, state)

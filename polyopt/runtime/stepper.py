@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Hashable, Iterable, Sequence, Set
 from functools import partial
 
@@ -233,10 +234,13 @@ class Stepper(Precisions):
     def _owners(self) -> Owners:
         if self._plan.owners is None:
             follows_param = self.state_follows_param and not self.master_weights
-            divisions = Divisions(self._plan, self.engine_choice.fuses_on, follows_param)
-            self._plan.owners = Owners(
-                self._plan, divisions, self.prepare_state, self.master_weights
+            # A cycle would keep the state alive.
+            plan, prepare = (
+                weakref.proxy(self._plan),
+                partial(Stepper.prepare_state, weakref.proxy(self)),
             )
+            divisions = Divisions(plan, self.engine_choice.fuses_on, follows_param)
+            self._plan.owners = Owners(plan, divisions, prepare, self.master_weights)
         owners: Owners = self._plan.owners
         return owners
 

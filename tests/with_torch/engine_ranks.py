@@ -7,9 +7,11 @@ gradient and the optimizer is all that can differ from one process.
 
 import contextlib
 import datetime
+import gc
 import json
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import torch
@@ -116,6 +118,21 @@ def in_a_chain(engine, folder):
     return {"weights": gap(own.weights(), alone.weights(), start)}
 
 
+def left_after(letting_go, folder):
+    """Count the state tensors that stay alive until the garbage collector runs."""
+    own = ENGINES["FSDP1"](OPTIMIZERS["int8 Muon"], folder)
+    own.train(range(2))
+    leaves = tree_leaves(list(own.optimizer.state.values()))
+    arrays = [weakref.ref(x) for x in leaves if torch.is_tensor(x) and x.ndim]
+    del leaves
+    gc.collect()
+    gc.disable()
+    letting_go(own)
+    left = sum(each() is not None for each in arrays)
+    gc.enable()
+    return {"held": len(arrays), "left": left}
+
+
 def refusal_of(action, weights):
     before = weights()
     try:
@@ -157,6 +174,8 @@ def clipped_in_a_chain(folder):
 
 
 OTHERS = {
+    "cleared": lambda folder: left_after(lambda own: own.optimizer.state.clear(), folder),
+    "deleted": lambda folder: left_after(lambda own: delattr(own, "optimizer"), folder),
     "chain in stage 2": lambda folder: in_a_chain("ZeRO 2", folder),
     "chain in stage 3": lambda folder: in_a_chain("ZeRO 3", folder),
     "clipped chain": clipped_in_a_chain,

@@ -143,6 +143,15 @@ def test_an_optimizer_that_has_only_some_of_the_partitions_steps_them(outcomes, 
         assert found["weights"] < 2e-5
 
 
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [pytest.param("FSDP1", x, marks=marks("FSDP1", x)) for x in ("cleared", "deleted")],
+)
+def test_the_state_of_pieces_is_freed_at_once(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["held"] > found["left"] == 0
+
+
 REFUSALS = {
     ("ZeRO 3", "clipped chain"): "Give DeepSpeed this optimizer itself",
     ("pipelining", "stages apart"): "only some of this rank's pipeline stages",
