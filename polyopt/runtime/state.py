@@ -223,7 +223,8 @@ def follow_parameter(
         state.counters = {
             key: brought(x, backend.spec(x).dtype) for key, x in state.counters.items()
         }
-    for key in layout.arrays.keys() & state.arrays.keys():
+    # Converting a distributed tensor is a collective, so the order must not be that of a set.
+    for key in sorted(layout.arrays.keys() & state.arrays.keys()):
         dtype, wanted = backend.spec(state.arrays[key]).dtype, layout.arrays[key].dtype
         spec = compact.get(key, layout.arrays[key])
         # bfloat16 that is not the parameter's own type is left from an earlier `state_dtype`.

@@ -108,6 +108,23 @@ def into_int8(folder, from_blocks):
     return {"weights": gap(second.weights(), first.weights(), start), "share": share}
 
 
+def out_of_int8(run):
+    """Take two steps with int8 state, and ask for float32."""
+    run.train(range(2))
+    for group in run.optimizer.param_groups:
+        group["state_dtype"] = "float32"
+
+
+def shards_out_of_int8(folder):
+    own = ENGINES["columns"](OPTIMIZERS["int8"], folder)
+    alone = own.reference(OPTIMIZERS["int8"])
+    start = alone.weights()
+    for each in (own, alone):
+        out_of_int8(each)
+        each.train([2])
+    return {"weights": gap(own.weights(), alone.weights(), start)}
+
+
 def in_a_chain(engine, folder):
     own = ENGINES[engine](chain(), folder)
     alone = own.reference(chain())
@@ -174,6 +191,7 @@ def clipped_in_a_chain(folder):
 
 
 OTHERS = {
+    "shards out of int8": shards_out_of_int8,
     "cleared": lambda folder: left_after(lambda own: own.optimizer.state.clear(), folder),
     "deleted": lambda folder: left_after(lambda own: delattr(own, "optimizer"), folder),
     "chain in stage 2": lambda folder: in_a_chain("ZeRO 2", folder),

@@ -85,6 +85,7 @@ def run_ranks(count, cases, folder):
         for rank in map(str, range(count)):
             arguments = [rank, str(count), folder, json.dumps(cases)]
             own = environment | {"RANK": rank, "LOCAL_RANK": rank}
+            own["PYTHONHASHSEED"] = str(3 * int(rank))  # Their sets have different orders.
             ranks.append(
                 subprocess.Popen([sys.executable, engine_ranks.__file__, *arguments], env=own)
             )
@@ -132,6 +133,13 @@ def test_flat_state_loads_into_an_optimizer_that_keeps_it_piece_by_piece(outcome
     for found in outcomes[engine, name]:
         assert found["weights"] < 0.03  # That leaves room for int8's own error.
         assert found["share"] < 0.4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "name"), [("columns", "shards out of int8")])
+def test_all_ranks_convert_their_state_in_the_same_order(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["weights"] < 2e-5
 
 
 CHAINS = [("ZeRO 2", "chain in stage 2"), ("ZeRO 3", "chain in stage 3")]
