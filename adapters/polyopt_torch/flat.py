@@ -97,6 +97,20 @@ def has_only_flat_state(group: ParamGroup, state: ParamState) -> bool:
     return all(layout_of(group, Spec(x, dtype)).state.arrays.keys() == flat for x in shapes)
 
 
+def check_pieces(group: ParamGroup, state: ParamState, entry: Mapping[str, Any]) -> None:
+    """Raise if state under `PIECES` would now have to be flat. It would start again from zeros."""
+    if PIECES not in entry or (buffer := FLAT_BUFFERS.get(state.param)) is None:
+        return
+    dtype = BACKEND.spec(state.param).dtype
+    flat = _flat_state(without_lr(group.rule), state.precision, dtype, buffer)
+    if any(key in flat for own in entry[PIECES].values() for key in own):
+        raise ValueError(
+            f"The flat buffer {state.name!r} has its state piece by piece, and cannot change to "
+            f"the flat state that state_dtype={state.precision.state_dtype!r} calls for. Restore "
+            "its group's earlier settings. Nothing was updated."
+        )
+
+
 def _view(flat: torch.Tensor, piece: Piece) -> torch.Tensor:
     shape = torch.Size(piece.partition.local_shape)
     return flat.narrow(0, piece.start, shape.numel()).view(shape)

@@ -44,7 +44,7 @@ from polyopt.frameworks.torch.state_dict import (
     write_param,
 )
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.flat import flat_layout, taken_apart
+from polyopt_torch.flat import check_pieces, flat_layout, taken_apart
 from polyopt_torch.groups import unchanged
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.shards import Shards
@@ -276,6 +276,8 @@ class StateView:
 
     def adopt(self, state: StateDict, pairs: list[Pair]) -> None:
         """Take over what `state` holds now for all parameters, or raise and take nothing."""
+        for group, param_state in pairs:
+            check_pieces(group, param_state, entry_in(state, param_state))
         edits = self.edits(state, pairs)
         for param_state, (_, edited) in edits.items():
             if not unchanged(_tensors_of(edited), _tensors_of(param_state)):

@@ -190,7 +190,14 @@ def clipped_in_a_chain(folder):
     return refusal_of(lambda: own.train([0]), own.weights)
 
 
+def pieces_out_of_int8(folder):
+    own = ENGINES["ZeRO 3"](OPTIMIZERS["int8"], folder)
+    out_of_int8(own)
+    return refusal_of(lambda: own.train([2]), own.weights)
+
+
 OTHERS = {
+    "pieces out of int8": pieces_out_of_int8,
     "shards out of int8": shards_out_of_int8,
     "cleared": lambda folder: left_after(lambda own: own.optimizer.state.clear(), folder),
     "deleted": lambda folder: left_after(lambda own: delattr(own, "optimizer"), folder),

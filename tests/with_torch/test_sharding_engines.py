@@ -161,6 +161,7 @@ def test_the_state_of_pieces_is_freed_at_once(outcomes, engine, name):
 
 
 REFUSALS = {
+    ("ZeRO 3", "pieces out of int8"): "Restore its group's earlier settings",
     ("ZeRO 3", "clipped chain"): "Give DeepSpeed this optimizer itself",
     ("pipelining", "stages apart"): "only some of this rank's pipeline stages",
     ("ZeRO 1", "pipeline"): "Set gradient_clipping in DeepSpeed's configuration",
