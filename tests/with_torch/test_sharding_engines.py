@@ -30,7 +30,7 @@ CASES = {
     "Trainer": ["int8 Muon", "Prodigy"],
     "FSDP1": EVERY_RULE,
     "unsharded FSDP1": ["clipped Muon", "Lamb"],
-    "FSDP1 thawed": ["Lamb", "int8 Muon"],
+    "FSDP1 thawed": ["Lamb", "Muon"],
     "FSDP1 flat": SOME_RULES,
     "FSDP2": EVERY_RULE,
     "FSDP2 in bfloat16": ["Muon", "int8"],
