@@ -211,6 +211,10 @@ class Pieces:
         state, started = self._state, [each for each in self.states if each.started]
         if not started:
             return
+        # Taking a tensor out makes the buffer let go of all its state, so this comes first.
+        for key, _ in self._strays.values():
+            del entries[state.param][key]
+        self._strays = {}
         state.step, state.scalars = started[0].step, started[0].scalars
         if not state.started or any(state.arrays[k] is not x for k, x in self._arrays.items()):
             stepper.invalidate_plan()
@@ -226,6 +230,3 @@ class Pieces:
             pieces = entries[state.param].setdefault(PIECES, {})
             pieces.clear()
             pieces.update(rest)
-        for key, _ in self._strays.values():
-            del entries[state.param][key]
-        self._strays = {}

@@ -97,9 +97,10 @@ class Shards:
         yield self._localize(work, stepped)
         for state, local in stepped:
             if isinstance(local, Pieces):
+                made_from = self._locals[state].made_from
                 local.publish(self._stepper, self._entries())
                 HOLDERS.update(dict.fromkeys(map(id, local.own_arrays()), self))
-                self._remember(state, self._locals[state].made_from, local)
+                self._remember(state, made_from, local)
             else:
                 _copy_counts(local, state)
         BACKEND.mark_written([state.param for state, _ in stepped])

@@ -115,6 +115,19 @@ def out_of_int8(run):
         group["state_dtype"] = "float32"
 
 
+def pieces_into_int8(folder):
+    make = general(ADAMW, master_weights=True)
+    own = type("Half", (ENGINES["FSDP1"],), {"dtype": torch.bfloat16})(make, folder)
+    alone = own.reference(make)
+    start = alone.weights()
+    for each in (own, alone):
+        each.train(range(2))
+        for group in each.optimizer.param_groups:
+            group["state_dtype"] = "int8"
+        each.train(range(2, 5))
+    return {"weights": gap(own.weights(), alone.weights(), start)}
+
+
 def shards_out_of_int8(folder):
     own = ENGINES["columns"](OPTIMIZERS["int8"], folder)
     alone = own.reference(OPTIMIZERS["int8"])
@@ -197,6 +210,7 @@ def pieces_out_of_int8(folder):
 
 
 OTHERS = {
+    "pieces into int8": pieces_into_int8,
     "pieces out of int8": pieces_out_of_int8,
     "shards out of int8": shards_out_of_int8,
     "cleared": lambda folder: left_after(lambda own: own.optimizer.state.clear(), folder),

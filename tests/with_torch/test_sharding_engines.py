@@ -136,8 +136,10 @@ def test_flat_state_loads_into_an_optimizer_that_keeps_it_piece_by_piece(outcome
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("engine", "name"), [("columns", "shards out of int8")])
-def test_all_ranks_convert_their_state_in_the_same_order(outcomes, engine, name):
+@pytest.mark.parametrize(
+    ("engine", "name"), [("columns", "shards out of int8"), ("FSDP1", "pieces into int8")]
+)
+def test_a_change_of_state_dtype_is_that_of_one_process(outcomes, engine, name):
     for found in outcomes[engine, name]:
         assert found["weights"] < 2e-5
 
