@@ -156,7 +156,7 @@ class Layout:
             return Place(Share(), against_sums=obstacle, against_pieces=obstacle)
         if (share := self._engine.share(param)) is None:
             return Place(Share(), against_sums=_UNPLACED, against_pieces=_UNPLACED)
-        tie, is_copy = self._ties.get(id(param), (None, False))
+        tie, is_copy = self._ties.get(id(param), (None, private.first_of_tied.get(param) is False))
         place = Place(share, share.grid, share.ranges, tie, is_copy)
         if is_sliced(param):
             place = self._sliced(param, place)

@@ -110,11 +110,9 @@ class Shards:
             return
         found = [each for _, each in calling_objects({private.STAGE_2_MODULE})]
         if everywhere and not found:
-            found = instances_of(private.STAGE_2)
-        for wrapper in found:
-            if _wraps(wrapper, self._groups.optimizer):
-                self._follow(Stage2.of(wrapper))
-                return
+            found = [x for x in instances_of(private.STAGE_2) if _wraps(x, self._groups.optimizer)]
+        if found:
+            self._follow(Stage2.of(found[0]))
 
     def _known_engine(self) -> Engine:
         if self.engine.wrapper is not None:

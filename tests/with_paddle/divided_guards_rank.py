@@ -96,7 +96,9 @@ def state_from_before_the_first_step_changes_nothing(engine, name):
 
 
 def a_group_that_fleet_knows_counts_once(expected):
-    run = Run({"tensor"}, "max_grad_norm", forward=False, process_group=dist.new_group([0, 1]))
+    run = Run(
+        {"tensor"}, "max_grad_norm", forward=False, process_group=dist.collective.new_group([0, 1])
+    )
     run.train(range(HALFWAY))
     np.testing.assert_allclose(run.finish()["d.w"], expected["d.w"], 1e-5)
     with pytest.raises(TypeError, match="process_group cannot be pickled"):

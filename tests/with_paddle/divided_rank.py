@@ -8,6 +8,7 @@ questions about the device, and stands in for the collectives that gloo lacks.
 """
 
 import dataclasses
+import functools
 import json
 import logging
 import sys
@@ -143,7 +144,15 @@ def allow_cpu():
     paddle.CustomPlace = type("Place", (), {"__new__": lambda *_: paddle.CPUPlace()})
 
 
+@functools.cache
+def group_of(*ranks):
+    """Paddle's gloo now and then fails to connect a group, so each is made once, by all at once."""
+    dist.barrier()
+    return dist.collective.new_group(list(ranks))
+
+
 def start_fleet(engine):
+    dist.new_group = lambda ranks, **settings: group_of(*ranks)
     degrees = {"dp_degree": 1}
     for degree, kinds in {
         "mp": {"tensor"},
@@ -203,7 +212,8 @@ def network(engine):
     if "pipeline" in engine:
         tied = layers.SharedLayerDesc("table", Built, None, "weight", table)
         middle = [layers.LayerDesc(Built, linear, name) for name in LINEARS]
-        return layers.PipelineLayer([tied, *middle, tied], num_stages=2)
+        topology = fleet.get_hybrid_communicate_group().topology()
+        return layers.PipelineLayer([tied, *middle, tied], topology=topology)
     built = [table(), *map(linear, LINEARS)]
     if "by hand" in engine:
         built = built[:3] if dist.get_rank() == 0 else built[3:]
@@ -237,12 +247,12 @@ class Run:
         if name.startswith("half"):
             self.model.to(dtype="bfloat16")
         self.start = self.weights()
-        more |= {"process_group": dist.new_group([0, 1])} if "by hand" in engine else {}
+        more |= {"process_group": group_of(0, 1)} if "by hand" in engine else {}
         self.optimizer = self.inner = OPTIMIZERS[name](self.model, **more)
         if engine & {"stage 2", "stage 3"}:
             level = "os_g" if "stage 2" in engine else "p_g_os"
             self.model, self.optimizer, _ = group_sharded_parallel(
-                self.model, self.inner, level, segment_size=16
+                self.model, self.inner, level, group=group_of(0, 1), segment_size=16
             )
         elif engine - {"by hand"}:
             self.optimizer = fleet.distributed_optimizer(self.inner)
