@@ -1,5 +1,6 @@
 """The step and the state dicts that `Optimizer` and the drop-ins share."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -184,7 +185,8 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._sync_multi_precision()
         groups = self._groups.merged()
         self._groups.follow_precision(stepping=True)
-        self._shards.prepare_step(groups)
+        if paddle.distributed.is_initialized():
+            self._shards.prepare_step(groups)
         if self._state.is_exposed:
             self._state.read_back(stepping=True)
         return groups
@@ -228,20 +230,26 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                     pairs = [(s.param, found[id(s.param)]) for s in states if id(s.param) in found]
                     found |= {id(param): grad for param, grad in _clipped(clip, pairs)}
             grads = [[found.get(id(state.param)) for state in group.parameters] for group in groups]
-        self._shards.step(list(zip(groups, grads, strict=True)))
+        step = self._stepper.step if self._stepper.ranks is None else self._shards.step
+        step(list(zip(groups, grads, strict=True)))
 
     @untraced
     @_unless_native
     def step(self) -> None:
         """Take one step with the parameters' gradients."""
         self._check_mode(static=False)
-        with self._stepper.lock, around_step(self._stepper, self._has_gradients):
+        with self._stepper.lock, self._around_step(self._has_gradients):
             groups = self._groups_for_step()
             try:
                 self._update(groups, list(map(gradients, self._groups.merged_params)))
             finally:
                 if self._state.is_exposed or self._state.held:
                     self._state.rewrite_copies()
+
+    def _around_step(self, has_gradients: Callable[[], bool]) -> Any:
+        if self._groups.has_hooks:
+            return around_step(self._stepper, has_gradients)
+        return contextlib.nullcontext()
 
     def _has_gradients(self) -> bool:
         return any(grad is not None for grad in gradients(self._groups.params))
@@ -281,7 +289,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         self._check_mode(self._static)
         if self._static:
             return super().apply_gradients(params_grads)
-        with around_step(self._stepper, lambda: bool(params_grads)):
+        with self._around_step(lambda: bool(params_grads)):
             try:
                 self._apply_pairs(params_grads)
             finally:

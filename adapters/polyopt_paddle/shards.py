@@ -230,9 +230,7 @@ class Shards:
     # Stepping
 
     def step(self, work: Work) -> None:
-        if self._stepper.ranks is None:
-            self._stepper.step(work)
-            return
+        """Take a step that needs other ranks."""
         # Every rank must join the sums for shared state, in one order, if only with nothing.
         groups = self._groups
         if not all(groups.states):
