@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from polyopt.checkpoint.architectures import follow_table
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fusions import fusing_steps
@@ -265,6 +266,7 @@ def aligned(
     history.cut(attention_reshapings(history.checkpoint, projections))
     if target.model is not None:
         model = [each for each in target.model if each not in skipped]
+        follow_table(history, model, target.approximate, findings)
         for join in (False, True):
             history.cut(fusing_steps(history.checkpoint, model, join, target.qkv_blocks, findings))
         history.rename(paired_names(history.checkpoint, model, remedy, findings))

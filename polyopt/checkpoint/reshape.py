@@ -16,7 +16,7 @@ from polyopt.checkpoint.info import Fusion, TensorInfo
 from polyopt.checkpoint.match import retitled
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.arrays import Deferred
+from polyopt.formats.arrays import Deferred, Stacked, unstacked
 from polyopt.formats.schema import validated
 from polyopt.model.arrays import NumpyArray, Shape, Spec
 from polyopt.model.layout import state_layout
@@ -58,8 +58,11 @@ class Reshaping(NamedTuple):
     shape: Shape | None = None  # of a lone result that gains or loses an axis of length 1
     transpose: bool = False
     fusion: Fusion | None = None
+    stack: bool = False  # That axis is a new one, or goes.
 
     def apply(self, arrays: Sequence[Any]) -> list[Any]:
+        if self.stack:
+            return [Stacked(arrays)] if len(arrays) > 1 else unstacked(arrays[0])
         if len(arrays) > 1:
             return [_join(arrays, self.fusion.blocks if self.fusion else 1)]
         if (count := len(self.results)) > 1:
@@ -77,9 +80,8 @@ class Reshaping(NamedTuple):
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Reshaping":
         fusion = validated(Fusion | None, saved["fusion"], "fusion")
-        return cls(
-            tuple(saved["sources"]), tuple(saved["results"]), None, saved["transpose"], fusion
-        )
+        sources, results = tuple(saved["sources"]), tuple(saved["results"])
+        return cls(sources, results, None, saved["transpose"], fusion, saved.get("stack", False))
 
     def describe(self) -> str:
         if len(self.sources) != len(self.results):
@@ -233,7 +235,7 @@ def reshaped(
         info = [tensors.pop(name) for name in change.sources][0]  # noqa: RUF015
         if change.results != change.sources:
             fusion = change.fusion if len(change.sources) > 1 else None
-            info = TensorInfo(info.role, "linear" if len(spec.shape) == 2 else "plain", (), fusion)
+            info = TensorInfo(info.role, "linear" if arrays[0].ndim == 2 else "plain", (), fusion)
         tensors |= dict.fromkeys(change.results, info)
 
     successors = {name: change.results for change in reshapings for name in change.sources}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,36 @@ class Joined(Deferred):
         return Joined(super().reshape(*shape).shape, self.dtype, self.parts)
 
 
+class Stacked(Deferred):
+    """Arrays of one shape along a new first axis. `unstacked` gives them back at no cost."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        shape = (len(parts), *parts[0].shape)
+        super().__init__(shape, parts[0].dtype, lambda: np.stack([*map(np.asarray, parts)]))
+        self.parts = parts
+
+
+def unstacked(array: Any) -> list[Any]:
+    """Return the slices along the first axis, if possible without computing the whole for each."""
+    if isinstance(array, np.ndarray | Stacked):
+        return list(array.parts if isinstance(array, Stacked) else array)
+    count, *shape = array.shape
+    if isinstance(array, Joined):
+        size, starts = math.prod(shape), np.cumsum([0, *map(len, array.parts)])
+        pieces = list(zip(array.parts, starts, strict=False))
+        return [
+            Joined(
+                shape, array.dtype, [x[max(at - n, 0) : max(at + size - n, 0)] for x, n in pieces]
+            )
+            for at in range(0, count * size, size)
+        ]
+
+    def part(at: int) -> Any:
+        return np.asarray(array)[at]
+
+    return [Deferred(shape, array.dtype, partial(part, at)) for at in range(count)]
+
+
 class Named(NamedTuple):
     """A tensor that a file stores together with its generated name."""
 
@@ -92,5 +123,7 @@ def as_type(array: Any, dtype: str) -> Any:
     """Convert an array once it is needed."""
     if dtype_name(array.dtype) == dtype:
         return array
+    if isinstance(array, Stacked):
+        return Stacked([as_type(each, dtype) for each in array.parts])
     wanted = numpy_dtype(dtype)
     return Deferred(array.shape, wanted, lambda: np.asarray(array).astype(wanted))

@@ -85,6 +85,7 @@ class _Cut(TypedDict):
     results: _Names
     transpose: bool
     fusion: Fusion | None
+    stack: NotRequired[bool]
 
 
 class _Lineage(_Cut):

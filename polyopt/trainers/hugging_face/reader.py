@@ -14,7 +14,7 @@ import numpy as np
 
 from polyopt.checkpoint.info import Lora
 from polyopt.errors import CheckpointError, listing
-from polyopt.formats.arrays import Deferred
+from polyopt.formats.arrays import Deferred, Stacked
 from polyopt.formats.blocks import same_values
 from polyopt.frameworks.files import read_dict
 from polyopt.frameworks.load_options import ReadContext
@@ -137,6 +137,17 @@ def _assembled(shape: Shape, pieces: Sequence[tuple[NumpyArray, Sequence[Any]]])
     return whole.reshape(shape)
 
 
+def _joined(shape: Shape, pieces: Sequence[tuple[NumpyArray, Sequence[Any]]]) -> Deferred:
+    """Stacked experts are assembled one at a time, so that each can be written on its own."""
+    size, by_expert = math.prod(shape[1:]), defaultdict(list)
+    for array, (offset, lengths, strides) in pieces:
+        last = offset + sum((n - 1) * step for n, step in zip(lengths, strides, strict=True))
+        if len(shape) != 3 or offset // size != last // size:
+            return Deferred(shape, array.dtype, partial(_assembled, shape, pieces))
+        by_expert[offset // size].append((array, (offset % size, lengths, strides)))
+    return Stacked([_joined(shape[1:], by_expert[at]) for at in range(shape[0])])
+
+
 def _as_live(saved: Mapping[str, Any], description: ModelInfo) -> dict[str, Any]:
     """Return the tensors as the live model has them, which is how the optimizer saw them."""
     shapes = {name: each.shape for each in description.tensors for name in each.names}
@@ -150,7 +161,7 @@ def _as_live(saved: Mapping[str, Any], description: ModelInfo) -> dict[str, Any]
     for name, own in pieces.items():
         if sum(array.size for array, _ in own) != math.prod(shapes[name]):
             raise ModelBuildError(f"the files lack some of the pieces of {name!r}")
-        live[name] = Deferred(shapes[name], own[0][0].dtype, partial(_assembled, shapes[name], own))
+        live[name] = _joined(shapes[name], own)
     return live
 
 
