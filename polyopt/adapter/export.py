@@ -112,6 +112,8 @@ def average_count(average: Sequence[Weight]) -> Weight | None:
 def warn_of_findings(findings: Findings, stacklevel: int) -> None:
     """Give a `MigrationWarning` for each finding. `stacklevel` counts from the caller."""
     sentences = [f"Not carried over: {each}" for each in findings.dropped]
+    if findings.guessed:
+        sentences.insert(0, f"Assumed: {findings.guessed_pairing()}.")
     if findings.paired:
         sentences.append(f"Paired layers whose names differ: {'; '.join(findings.paired)}.")
     for sentence in (*sentences, *findings.synthesized, *findings.notes):

@@ -35,6 +35,7 @@ class RestoreOptions(TypedDict, total=False):
     Attributes:
         rules: The classes of your own rules.
         rename: From the checkpoint's names to the model's: a function, or a mapping.
+        accept_pairing: Take as an assumption a pairing of layers that only their order suggests.
         transposed: For a matrix outside a Linear, whether the model stores it as (in, out).
         without: What to leave out: "probe", or what `convert` takes for `--without`.
         approximate: Accept that later updates differ from the saved run's.
@@ -46,6 +47,7 @@ class RestoreOptions(TypedDict, total=False):
 
     rules: Iterable[type[Rule]]
     rename: Rename
+    accept_pairing: bool
     transposed: Mapping[str, bool]
     without: Collection[str]
     approximate: bool
@@ -118,6 +120,7 @@ class SavedRun:
             given.get("rename"),
             approximate=self.approximate,
             qkv_blocks=given.get("qkv_blocks"),
+            accept_pairing=given.get("accept_pairing", False),
         )
         self.checkpoint, placed, _ = fit(checkpoint, source, target, self.findings)
         self.placed = {each.target: each for each in placed if each.name is not None}
@@ -261,5 +264,8 @@ def _findings_of_load(origin: Provenance) -> Findings:
             "to `load` with set=."
         )
     return Findings(
-        dropped=list(found.dropped), notes=notes, omissions=list(origin.findings.omissions)
+        dropped=list(found.dropped),
+        notes=notes,
+        guessed=list(found.guessed),
+        omissions=list(origin.findings.omissions),
     )

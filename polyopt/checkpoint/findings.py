@@ -51,6 +51,7 @@ class Findings:
     inexact: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     paired: list[str] = field(default_factory=list)  # layers whose names differ
+    guessed: list[str] = field(default_factory=list)  # the target's layers whose partner is a guess
     omissions: list[Omission] = field(default_factory=list)  # Each is also listed as dropped.
 
     def as_json(self) -> dict[str, Any]:
@@ -62,6 +63,9 @@ class Findings:
     def assumed_settings(self) -> dict[str, Any]:
         """Return them without the group's number."""
         return {x.name.rpartition(": ")[2]: x.value for x in self.settings if x.origin == "assumed"}
+
+    def guessed_pairing(self) -> str:
+        return f"the pairing of {listing(self.guessed, 3)}, which is a guess"
 
     def omit(self, kind: str, what: str, remedy: str = "") -> None:
         """List as dropped something that changes later updates."""

@@ -9,7 +9,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fusions import fusing_steps
 from polyopt.checkpoint.match import pair, renamed, without_tensors
 from polyopt.checkpoint.orientation import Placed, orient
-from polyopt.checkpoint.pair import paired_names
+from polyopt.checkpoint.pairing import Pairing, propose
 from polyopt.checkpoint.patterns import renamer, select
 from polyopt.checkpoint.reshape import (
     Change,
@@ -52,6 +52,9 @@ class TargetModel(NamedTuple):
     qkv_blocks: int | None = None
     ordered: bool = True  # whether the model's tensors are in its own order
     keeps_types: bool = False  # The model's tensors take the types of the checkpoint's.
+    accept_pairing: bool = False  # A guessed pairing of layers is taken as an assumption.
+    # It corrects or confirms the pairing that names suggest, given other evidence.
+    revise: Callable[[Pairing], Pairing] | None = None
 
 
 class EarlierConversion(NamedTuple):
@@ -252,11 +255,13 @@ def aligned(
     checkpoint: Checkpoint,
     source: SourceModel,
     target: TargetModel,
-    remedy: str,
     findings: Findings,
     skipped: Collection[Weight] = (),
-) -> History:
-    """Rename, split and join tensors into the target's, as far as they have partners."""
+) -> tuple[History, Pairing]:
+    """Rename, split and join tensors into the target's, as far as they have partners.
+
+    The pairing may have guesses. The caller confirms, refuses or reports them.
+    """
     history = History(checkpoint, target.classes, target.approximate, findings)
     _go_back(history, source, target)
     new, tensors = _rename(history.checkpoint, source, target), history.checkpoint.tensors
@@ -264,13 +269,16 @@ def aligned(
     history.rename({name: [new[x] for x in (name, *y.aliases)] for name, y in tensors.items()})
     projections = _projections(history.checkpoint, source, target)
     history.cut(attention_reshapings(history.checkpoint, projections))
+    model = [each for each in target.model or () if each not in skipped]
     if target.model is not None:
-        model = [each for each in target.model if each not in skipped]
         follow_table(history, model, target.approximate, findings)
         for join in (False, True):
             history.cut(fusing_steps(history.checkpoint, model, join, target.qkv_blocks, findings))
-        history.rename(paired_names(history.checkpoint, model, remedy, findings))
-    return history
+    pairing = propose(history.checkpoint, model, lineages(history.changes, checkpoint.tensors), new)
+    if target.revise:
+        pairing = target.revise(pairing)
+    history.rename(pairing.names())
+    return history, pairing
 
 
 def fit(
@@ -281,11 +289,15 @@ def fit(
     checkpoint, skipped = _skipping(checkpoint, source.keys, target, findings)
     is_live = any(each.role for each in target.model or ())
     remedy = "rename=" if is_live else "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
-    history, weights = aligned(checkpoint, source, target, remedy, findings, skipped), target.model
+    history, pairing = aligned(checkpoint, source, target, findings, skipped)
+    weights = target.model
     if weights is None:
         weights = _inferred(history.checkpoint, source, target, findings)
     origins, checkpoint = lineages(history.changes, checkpoint.tensors), history.checkpoint
     names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
+    if pairing.guesses and not target.accept_pairing:
+        raise pairing.refusal()
+    pairing.report(findings)
     weights = [each for each in weights if each in names or not each.optional]
     placed = [Placed(each, names.get(each)) for each in weights]
     for counter in set(weights) - names.keys() - skipped:

@@ -1,19 +1,14 @@
-"""Pair layers whose names differ, by structure, shape, words and order, or refuse."""
+"""A model's tensors as layers: the words of their names, and those that have no namesake."""
 
 import functools
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.weights import BATCH_COUNTER, LINEAR, Weight
-from polyopt.errors import CheckpointError, listing
 from polyopt.model.arrays import Shape
 
 QKV, GATE_UP = ("q", "k", "v"), ("gate", "up")
@@ -24,6 +19,7 @@ _OPPOSITES = [
     {"word", "position", "type"},
     {"encoder", "decoder"},
     {"selfattn", "cross"},
+    {"attn", "mlp"},
 ]
 _PHRASES = {
     r"query_key_value|c_attn|w_pack|in_proj|wqkv": "qkv",
@@ -34,7 +30,10 @@ _PHRASES = {
     r"token_type|segment": "type",
     r"embed_tokens|tok(en)?_embeddings?|wte": "word_embedding",
     r"wpe": "position_embedding",
+    r"lm_head|output_layer": "head",
+    r"down_sample": "downsample",
     r"layer_?norm|rms_?norm|batch_?norm": "norm",
+    r"ln_f|norm_f": "final_norm",
     # Only in a layer of this name do all libraries number the three matrices alike.
     r"feed_forward_w1": "mlp_gate",
     r"feed_forward_w2": "mlp_down",
@@ -49,7 +48,8 @@ _SYNONYMS = {
     "gate": "gating",
     "attn": "attention att mha",
     "mlp": "ffn ff",
-    "norm": "ln bn",
+    "norm": "ln bn normalization",
+    "conv": "convolution",
     "embedding": "embeddings embed emb",
     "position": "positions positional pos",
     "word": "words token tok",
@@ -83,10 +83,6 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 _LEAVES = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
-
-
-_INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
-_MOST_LAYERS = 1000  # that are compared one with another
 
 
 class Tensor(NamedTuple):
@@ -129,44 +125,7 @@ def layers_of(tensors: Iterable[Tensor]) -> dict[str, dict[str, Tensor]]:
     return {name: each for name, each in layers.items() if each}
 
 
-def _numbers(name: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d{1,9}", name)))
-
-
-@dataclass(eq=False)
-class _Series:
-    """One layer in each of the blocks that repeat it. `name` has * for a block's number."""
-
-    name: str
-    layers: dict[str, dict[str, Tensor]]
-
-    @cached_property
-    def by_index(self) -> dict[tuple[int, ...], dict[str, Tensor]]:
-        found = {tuple(map(int, _INDEX.findall(k))): x for k, x in self.layers.items()}
-        return dict(sorted(found.items()))
-
-    @cached_property
-    def words(self) -> frozenset[str]:
-        return words_of(self.name) | {f"in {self.name.count('*')} blocks"}
-
-    @cached_property
-    def first(self) -> Tensor:
-        leaves = next(iter(self.layers.values()))
-        return leaves.get("weight") or next(iter(leaves.values()))
-
-    def partners(self, other: "_Series") -> list[tuple[dict[str, Tensor], dict[str, Tensor]]]:
-        """Return each block's layer here and in the target's series, if all of them fit."""
-        ours, theirs = self.by_index, other.by_index
-        if other.first.optional:
-            theirs = {index: theirs[index] for index in ours if index in theirs}
-        if len(ours) != len(theirs) or contradict(self.words, other.words):
-            return []
-        pairs = list(zip(ours.values(), theirs.values(), strict=True))
-        fit = all(x.keys() == y.keys() and all(_alike(x[k], y[k]) for k in x) for x, y in pairs)
-        return pairs if fit else []
-
-
-def _alike(one: Tensor, other: Tensor) -> bool:
+def alike(one: Tensor, other: Tensor) -> bool:
     layers, shapes = {one.layer, other.layer}, (one.shape, other.shape)
     if layers & LINEAR and layers & {"embedding", "norm"}:
         return False
@@ -176,156 +135,41 @@ def _alike(one: Tensor, other: Tensor) -> bool:
     return short == long or (len(short) == 3 and long == (*short[:2], 1, short[2]))
 
 
-def _series(layers: dict[str, dict[str, Tensor]]) -> list[_Series]:
-    found: dict[object, _Series] = {}
-    for name, leaves in layers.items():
-        pattern = _INDEX.sub("*", name)
-        kind = frozenset((leaf, len(each.shape)) for leaf, each in leaves.items())
-        found.setdefault((pattern, kind), _Series(pattern, {})).layers[name] = leaves
-    return list(found.values())
+def fits(one: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> bool:
+    """Whether two layers have the same tensors, by their shapes and kinds."""
+    return one.keys() == other.keys() and all(alike(one[leaf], other[leaf]) for leaf in one)
 
 
-def _rank(each: _Series) -> tuple[tuple[int, ...], bool]:
-    """Siblings are numbered in order. Of a block's norms, the attention's comes first."""
-    return _numbers(each.name), not each.words & {"attn", "input"}
+def _family(tensor: Tensor) -> str:
+    return re.sub(r"\d+", "#", split_name(tensor.names[0])[0])
 
 
-def _side_by_side(alike: Sequence[_Series]) -> bool:
-    """Whether two matrices lie in one attention layer or MLP, however deep each is wrapped."""
-    (rows, columns), owners = alike[0].first.shape, []
-    kinds = {"attn"} if rows == columns else {"attn", "mlp"}
-    for each in alike:
-        path = each.name.split(".")[:-1]
-        ends = [at for at, part in enumerate(path, 1) if words_of(part) & kinds]
-        owners += [tuple(path[: ends[-1]])] if ends else []
-    return len(set(owners)) < len(owners)
+def _renumbered(own: Sequence[Tensor], lone: Sequence[Tensor], rest: Sequence[Tensor]) -> set[str]:
+    """Return the numbered families of one side that the other side may number differently.
 
-
-def _in_sequence(alike: Sequence[_Series], ordered: bool) -> list[_Series] | None:
-    """Return layers of one shape as the data passes through them, where that shows."""
-    shape, siblings = alike[0].first.shape, defaultdict(list)
-    for each in alike:
-        siblings[each.name.rpartition(".")[0]].append(each)
-    for family in siblings.values():
-        # Matrices that are not square cannot follow one another, nor do an attention layer's.
-        parallel = len(shape) == 2 and (shape[0] != shape[1] or family[0].words & {"attn", *QKV})
-        ranks = {_rank(x) if len(shape) == 1 else _rank(x)[0] for x in family}
-        if len(family) > 1 and (parallel or len(ranks) < len(family)):
-            return None
-    stems = {re.sub(r"\d+", "", each.name) for each in alike}
-    words = frozenset[str]().union(*(each.words for each in alike))
-    branches = len(stems) > 1 and (words.intersection(QKV) or words.issuperset(GATE_UP))
-    if len(shape) == 2 and (branches or _side_by_side(alike)):
-        return None
-    pair_of_norms = len(shape) == 1 and len({x[1] for x in map(_rank, alike)}) == len(alike)
-    if len(stems) == 1 or len(siblings) == 1:
-        return sorted(alike, key=_rank)
-    if pair_of_norms and all("*" in each.name for each in alike):
-        return sorted(alike, key=lambda each: _rank(each)[1])
-    return [x for each in siblings.values() for x in sorted(each, key=_rank)] if ordered else None
-
-
-class _Search:
-    """Takes the pairs that nothing else could be, one kind of evidence after another."""
-
-    def __init__(self, ours: list[_Series], theirs: list[_Series], ordered: tuple[bool, bool]):
-        self.choices = {x: [y for y in theirs if x.partners(y)] for x in ours}
-        self._ordered = ordered
-
-    def _suitors(self) -> dict[_Series, list[_Series]]:
-        suitors = defaultdict(list)
-        for one, choices in self.choices.items():
-            for other in choices:
-                suitors[other].append(one)
-        return suitors
-
-    def _alone(self) -> Iterator[tuple[_Series, _Series, str]]:
-        suitors = self._suitors()
-        for one, choices in self.choices.items():
-            if len(choices) == 1 and len(suitors[choices[0]]) == 1:
-                yield one, choices[0], "nothing else fits"
-
-    def _by_words(self) -> Iterator[tuple[_Series, _Series, str]]:
-        def closest(one: _Series, others: Sequence[_Series]) -> _Series | None:
-            shared = [len(one.words & each.words) for each in others]
-            return others[shared.index(max(shared))] if shared.count(max(shared)) == 1 else None
-
-        best = {other: closest(other, each) for other, each in self._suitors().items()}
-        for one, choices in self.choices.items():
-            if choices and (other := closest(one, choices)) and best[other] is one:
-                yield one, other, "the words of the names"
-
-    def _by_order(self) -> Iterator[tuple[_Series, _Series, str]]:
-        suitors = self._suitors()
-        for choices in dict.fromkeys(map(tuple, filter(None, self.choices.values()))):
-            ours = suitors[choices[0]]
-            closed = all(suitors[x] == ours for x in choices) and len(ours) == len(choices)
-            if closed and all(self.choices[x] == list(choices) for x in ours):
-                one, other = map(_in_sequence, (ours, choices), self._ordered)
-                yield from zip(one or (), other or (), itertools.repeat("their order"))
-
-    def pairs(self) -> Iterator[tuple[_Series, _Series, str]]:
-        while found := [*self._alone()] or [*self._by_words()] or [*self._by_order()]:
-            yield from found
-            ours, theirs, _ = map(set, zip(*found, strict=True))
-            self.choices = {
-                one: [each for each in choices if each not in theirs]
-                for one, choices in self.choices.items()
-                if one not in ours
-            }
-
-
-def _is_ordered(tensors: Sequence[Tensor]) -> bool:
-    """safetensors sorts names, within each type. Order that sorting could explain tells nothing."""
-    names = [each.names[0] for each in tensors]
-    return any(one > other for one, other in itertools.pairwise(names))
+    Such a family has a `lone` member, and a member that fits one of the other side's `rest`.
+    """
+    families = {_family(x) for x in lone if not x.optional}
+    kinds = {(x.shape, x.layer): x for x in rest if not x.optional}.values()
+    members = [x for x in own if "#" in _family(x) and _family(x) in families]
+    return {_family(x) for x in members if any(alike(x, each) for each in kinds)}
 
 
 def unmatched(
     ours: Sequence[Tensor], theirs: Sequence[Tensor]
 ) -> tuple[dict[str, dict[str, Tensor]], ...]:
-    """Return each side's layers that have no namesake on the other."""
-    sides = [(ours, theirs), (theirs, ours)]
-    known = [{name for each in other for name in each.names} for _, other in sides]
-    lone = [
-        {x.names[0] for x in own if names.isdisjoint(x.names)}
-        for (own, _), names in zip(sides, known, strict=True)
-    ]
-    # Where a Sequential numbers its layers differently, equal names are chance.
-    shifted = set.intersection(*({_INDEX.sub("*", name) for name in each} for each in lone))
+    """Return each side's layers that have no namesake on the other, or have one by chance.
+
+    That is how `fc1` and `fc2` of `fc1, fc2, fc3` have theirs in `fc0, fc1, fc2`.
+    """
+    lone = []
+    for own, other in ((ours, theirs), (theirs, ours)):
+        known = {name for each in other for name in each.names}
+        found = [x for x in own if known.isdisjoint(x.names)]
+        lone.append([x for x in found if not x.names[0].endswith(BATCH_COUNTER)])
+    shifted = _renumbered(ours, lone[0], lone[1]) | _renumbered(theirs, lone[1], lone[0])
+    names = [{x.names[0] for x in each} for each in lone]
     return tuple(
-        layers_of(x for x in own if x.names[0] in names or _INDEX.sub("*", x.names[0]) in shifted)
-        for (own, _), names in zip(sides, lone, strict=True)
+        layers_of(x for x in own if x.names[0] in chosen or _family(x) in shifted)
+        for own, chosen in zip((ours, theirs), names, strict=True)
     )
-
-
-def paired_names(
-    checkpoint: Checkpoint, model: Sequence[Weight], remedy: str, findings: Findings
-) -> dict[str, Sequence[str]]:
-    """Return the model's names for those of the checkpoint's tensors that it calls otherwise."""
-    sides = tensors_in(checkpoint), tensors_of_model(model)
-    ours, theirs = unmatched(*sides)
-    ordered, names = (_is_ordered(sides[0]), _is_ordered(sides[1])), dict[str, Sequence[str]]()
-    for grouping in (_series, lambda layers: [_Series(k, {k: x}) for k, x in layers.items()]):
-        candidates = grouping(ours), grouping(theirs)
-        if not all(candidates) or max(map(len, candidates)) > _MOST_LAYERS:
-            break
-        search = _Search(*candidates, ordered)
-        for one, other, evidence in search.pairs():
-            if one.layers.keys() != other.layers.keys():
-                findings.paired.append(f"{one.name} -> {other.name} ({evidence})")
-            for own, wanted in one.partners(other):
-                names |= {each.names[0]: wanted[leaf].names for leaf, each in own.items()}
-                layer, new = (split_name(next(iter(x.values())).names[0])[0] for x in (own, wanted))
-                names[f"{layer}.{BATCH_COUNTER}"] = [f"{new}.{BATCH_COUNTER}"]
-            ours = {name: x for name, x in ours.items() if name not in one.layers}
-            theirs = {name: x for name, x in theirs.items() if name not in other.layers}
-        # Block by block, an order could be made up where the blocks as a whole show none.
-        if doubts := {one: each for one, each in search.choices.items() if len(each) > 1}:
-            one, choices = next(iter(doubts.items()))
-            raise CheckpointError(
-                f"The checkpoint's {one.name!r} could be the model's "
-                f"{listing(each.name for each in choices)}, and neither shape, name nor order "
-                f"tells which. Name its partner with {remedy}."
-            )
-    return {name: each for name, each in names.items() if name in checkpoint.tensors}

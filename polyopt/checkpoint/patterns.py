@@ -1,9 +1,12 @@
 """The patterns by which users name tensors."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from polyopt.errors import CheckpointError, listing
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def _wildcard(pattern: str) -> str:
@@ -65,3 +68,26 @@ def renamer(rules: Mapping[str, str], names: Collection[str], strict: bool) -> C
                 f"names are like {listing(names, 3)}."
             )
     return lambda name: min(outcomes(name), default=(0, name))[1] if rules else name
+
+
+def _of_layers(old: str, new: str) -> tuple[str, str]:
+    (layer, _, leaf), (new_layer, _, new_leaf) = old.rpartition("."), new.rpartition(".")
+    return (layer, new_layer) if layer and new_layer and leaf == new_leaf else (old, new)
+
+
+def _of_all_blocks(old: str, new: str) -> tuple[str, str]:
+    if _NUMBER.findall(old) != _NUMBER.findall(new):
+        return old, new
+    return _NUMBER.sub("*", old), _NUMBER.sub("*", new)
+
+
+def rules_for(names: Mapping[str, str]) -> dict[str, str]:
+    """Return few rules with which `renamer` gives each of these tensors its new name."""
+    by_tensor = {old: new for old, new in names.items() if old != new}
+    by_layer = dict(itertools.starmap(_of_layers, by_tensor.items()))
+    # A layer may have a tensor that stays, or a pattern match more than it was made from.
+    for rules in (dict(itertools.starmap(_of_all_blocks, by_layer.items())), by_layer):
+        change = renamer(rules, (), strict=False)
+        if all(change(old) == new for old, new in names.items()):
+            return rules
+    return by_tensor

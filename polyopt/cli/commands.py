@@ -13,6 +13,7 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
+from polyopt.checkpoint.pairing import PairingError
 from polyopt.cli import arguments as arguments
 from polyopt.cli import plots, terminal
 from polyopt.conversion import inspection, write
@@ -43,9 +44,10 @@ def _run_and_print(
         with needing_memory("running this command"):
             result = work()
     except (CheckpointError, ImportError, MemoryError, OSError, WorkerError) as error:
+        reason = error.for_command if isinstance(error, PairingError) else str(error)
         if as_json:
-            terminal.as_json({"verdict": "refused", "reason": str(error)})
-        terminal.console(stderr=True).print(terminal.safe(f"Refused: {error}"))
+            terminal.as_json({"verdict": "refused", "reason": reason})
+        terminal.console(stderr=True).print(terminal.safe(f"Refused: {reason}"))
         raise typer.Exit(_REFUSED) from None
     (terminal.as_json if as_json else show)(result)
     return result
@@ -119,6 +121,12 @@ def convert(
         list[str] | None,
         _target_option("--rename", "OLD=NEW", "Rename a tensor or a layer. * is a wildcard."),
     ] = None,
+    accept_pairing: Annotated[
+        bool,
+        _target_option(
+            "--accept-pairing", None, "Assume the pairing of layers that order suggests."
+        ),
+    ] = False,
     skip: Annotated[
         list[str] | None,
         _target_option("--skip", "PATTERN", "Untrained tensors that only one of the models has."),
@@ -186,6 +194,7 @@ def convert(
                 output,
                 template=template,
                 rename=arguments.pairs(rename, "--rename"),
+                accept_pairing=accept_pairing,
                 skip=",".join(skip or ()),
                 target_layer=arguments.pairs(target_layer, "--target-layer"),
                 target_optimizer=target_optimizer,

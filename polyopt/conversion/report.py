@@ -45,6 +45,8 @@ def scope(
     if others:
         assumed.append(f"{others} more below" if names else f"{others} below")
     sentences = [f"Assumed: {' and '.join(assumed)}."] if assumed else []
+    if findings.guessed:
+        sentences.insert(0, f"Assumed: {findings.guessed_pairing()}.")
     if findings.dropped:
         sentences.append("Some of the run was dropped.")
     if carried:
@@ -64,6 +66,7 @@ def inherit(findings: Findings, report: Report) -> None:
         for each in report["settings"]
         if each["origin"] == "assumed" and each["name"] not in known
     ]
+    findings.guessed += report.get("guessed", ())
     if report["verdict"] == "approximate":
         findings.assumed.append("The approximate conversion that wrote these files is good enough.")
 
@@ -172,6 +175,7 @@ def report_of(
         "inexact": findings.inexact,
         "notes": findings.notes,
         "paired": findings.paired,
+        "guessed": findings.guessed,
         "omissions": [
             {"kind": each.kind, "what": each.what, "remedy": each.remedy}
             for each in findings.omissions

@@ -53,6 +53,7 @@ class _Options(TypedDict, total=False):
 
     template: StrPath
     rename: Rename
+    accept_pairing: bool
     skip: str
     target_layer: Mapping[str, str]
     target_optimizer: str
@@ -165,6 +166,7 @@ def _fitted(
         qkv_blocks=options.get("qkv_blocks"),
         ordered=template is None or template.ordered,
         keeps_types=template is None,
+        accept_pairing=options.get("accept_pairing", False),
     )
     fitted, placed, changes = fit(checkpoint, source, target, findings)
     if provenance.earlier.half_state and provenance.earlier.framework == framework.name:
@@ -217,10 +219,10 @@ def _own_file(checkpoint: Checkpoint, request: Request, options: _Options) -> _O
     """Prepare polyopt's own file, which holds the checkpoint as it is."""
     of_the_target = ("template", "rename", "skip", "target_layer", "target_optimizer", "qkv_blocks")
     held = set(options.get("without", ())) - {each.kind for each in request.findings.omissions}
-    if held or any(map(options.get, of_the_target)):
+    if held or any(map(options.get, (*of_the_target, "accept_pairing"))):
         raise CheckpointError(
             "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
-            "--without or --target option. Give those to `resume`."
+            "--accept-pairing, --without or --target option. Give those to `resume`."
         )
     classes = *options.get("rules", ()), *provenance_of(checkpoint).options.get("rules", ())
     length = request.steps_per_epoch
@@ -256,6 +258,7 @@ def convert(
     *,
     template: StrPath | None = None,
     rename: Rename | None = None,
+    accept_pairing: bool = False,
     skip: str | None = None,
     target_layer: Mapping[str, str] | None = None,
     target_optimizer: str | None = None,
@@ -280,6 +283,7 @@ def convert(
         template: A file or folder with the fresh weights of the target model, which give its
             names, shapes and types. Without it, the model is taken to have the same names.
         rename: Patterns from the checkpoint's names to the target's, or a function of a name.
+        accept_pairing: Take as an assumption a pairing of layers that only their order suggests.
         skip: Patterns of untrained tensors to leave out, with commas between them.
         target_layer: The kind of layer, by pattern, where the target's files cannot tell it.
         target_optimizer: The class to write the state for, as "paddle.AdamW".
@@ -315,6 +319,7 @@ def convert(
     given = {
         "template": template,
         "rename": rename,
+        "accept_pairing": accept_pairing,
         "skip": skip,
         "target_layer": target_layer,
         "target_optimizer": target_optimizer,

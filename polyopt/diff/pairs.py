@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Rename, TargetModel, aligned
+from polyopt.checkpoint.pairing import Pairing
 from polyopt.checkpoint.reshape import Lineage, ancestors, lineages, made_from
 from polyopt.checkpoint.samples import grid, sampled_shape
 from polyopt.checkpoint.weights import BATCH_COUNTER, UNSURE, Weight
 from polyopt.conversion.assembly import source_of
+from polyopt.diff.by_values import EQUAL_VALUES, are_equal, revised_by_values
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow
 from polyopt.frameworks.catalogue import naming_of
@@ -116,6 +118,22 @@ def _find_transposed(
         pair.transposed = bool(distances[True] < distances[False])
 
 
+def _confirmed(pairing: Pairing, pairs: list[TensorPair], runs: list[Checkpoint]) -> Pairing:
+    """Accept the guesses whose tensors are equal in both runs, and refuse any other."""
+    guessed = {name for one in pairing.guesses for name in pairing.sources(one)}
+    unequal = {
+        pair.names[0]
+        for pair in pairs
+        if pair.names[0] in guessed
+        and not (pair.shapes_match and are_equal(*pair.align(*pair.weights(runs))))
+    }
+    equal = [one for one in pairing.guesses if unequal.isdisjoint(pairing.sources(one))]
+    pairing = pairing.revised({one: pairing.partners[one] for one in equal}, EQUAL_VALUES)
+    if pairing.guesses:
+        raise pairing.refusal(can_accept=False)
+    return pairing
+
+
 def pair_tensors(
     runs: list[Checkpoint],
     full_shapes: tuple[Shapes, Shapes] | None,
@@ -135,8 +153,9 @@ def pair_tensors(
         for name, x in second.tensors.items()
     ]
     bare = Checkpoint(first.framework, empty[0], dict(first.tensors), [], {}, None, False)
-    target = TargetModel(naming_of(second.framework), model, (), rename)
-    history = aligned(bare, source_of(first), target, "--rename OLD=NEW", findings)
+    revise = partial(revised_by_values, runs)
+    target = TargetModel(naming_of(second.framework), model, (), rename, revise=revise)
+    history, pairing = aligned(bare, source_of(first), target, findings)
     origins, mapped = lineages(history.changes, first.tensors), history.checkpoint
     owners = {alias: name for name, x in mapped.tensors.items() for alias in (name, *x.aliases)}
     pairs, layers = [], []
@@ -149,6 +168,7 @@ def pair_tensors(
             pairs.append(TensorPair((name_in_a, weight.keys[0]), lineage, shape, shapes, sampled))
             layers.append((str(mapped.tensors[name].layer), str(weight.layer)))
     _find_transposed(pairs, layers, runs)
+    _confirmed(pairing, pairs, runs).report(findings)
     if not any(pair.shapes_match for pair in pairs):
         raise CheckpointError(
             f"The two runs share no tensors. A has {listing(first.tensors, 3)}, and B "

@@ -128,6 +128,7 @@ class Report(TypedDict):
     target: ReportedTarget
     settings: list[ReportedSetting]
     omissions: NotRequired[list[ReportedOmission]]
+    guessed: NotRequired[list[str]]  # the layers whose partner --accept-pairing took on trust
     carried: NotRequired[Carried]
     changes: NotRequired[list[_Change]]
     tensors: list[ReportedTensor]

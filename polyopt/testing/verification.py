@@ -209,6 +209,7 @@ def _measure(
     for each in report.get("omissions", ()):
         findings.omit(each["kind"], each["what"], each["remedy"])
     findings.list_omissions_as_inexact()
+    findings.guessed = list(dict.fromkeys([*findings.guessed, *report.get("guessed", ())]))
     if verdict == "equivalent" and findings.omissions:
         verdict = "approximate"
     unchecked = ""

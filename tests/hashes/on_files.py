@@ -28,6 +28,7 @@ SENTENCES = {
     "inexact",
     "notes",
     "paired",
+    "guessed",
     "unchecked",
     "carried",
 }

@@ -143,16 +143,14 @@ def test_other_doubts_are_refused_too(ours, theirs):
         polyopt_torch.resume(trained(blocks("h", **ours))[0], blocks("h", **theirs))
 
 
-def test_numbered_layers_pair_in_order_even_where_some_names_agree():
+def test_numbered_layers_are_guessed_in_order_even_where_some_names_agree():
     def layers(*names):
         return nn.Sequential(OrderedDict((name, nn.Linear(*SQUARE)) for name in names))
 
-    assert moved(layers("0", "2", "4"), layers("0", "1", "2")) == {"0": "0", "1": "2", "2": "4"}
-    assert moved(layers("0", "2", "10"), layers("fc3", "fc1", "fc2")) == {
-        "fc1": "0",
-        "fc2": "2",
-        "fc3": "10",
-    }
+    found = moved(layers("0", "2", "4"), layers("0", "1", "2"), accept_pairing=True)
+    assert found == {"0": "0", "1": "2", "2": "4"}
+    found = moved(layers("0", "2", "10"), layers("fc3", "fc1", "fc2"), accept_pairing=True)
+    assert found == {"fc1": "0", "fc2": "2", "fc3": "10"}
 
 
 def test_blocks_may_be_numbered_inside_a_name():
@@ -252,7 +250,8 @@ def test_the_way_back_undoes_renames_pairings_and_joins():
     report = polyopt.convert(
         loaded, "torch", "there", template="fresh.pt", rename=rename, qkv_blocks=2
     )
-    assert "h.*.ln_2 -> layers.*.post_attention_layernorm (their order)" in report["paired"]
+    paired = "h.*.ln_2 -> layers.*.post_attention_layernorm (the words of the names)"
+    assert paired in report["paired"]
     assert verify("there")["verdict"] == "equivalent"
     polyopt.convert(polyopt.load("there"), "torch", "back")
     torch.testing.assert_close(
