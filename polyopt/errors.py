@@ -2,12 +2,21 @@
 
 from collections.abc import Iterable
 
+from polyopt.advice import worded
 
-class CheckpointError(ValueError):
+
+class _Advising(Exception):
+    """Its message is written with the command's options, and reaches the caller in their terms."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(worded(each) if isinstance(each, str) else each for each in arguments))
+
+
+class CheckpointError(_Advising, ValueError):
     """Saved state cannot be read, or does not fit its destination. Nothing was changed."""
 
 
-class MigrationWarning(UserWarning):
+class MigrationWarning(_Advising, UserWarning):
     """A run was moved, but something that it held has no place at the destination."""
 
 

@@ -215,12 +215,12 @@ def from_record(record: Mapping[str, Any], classes: Iterable[type[Rule]]) -> Rul
     if cls is None:
         raise CheckpointError(
             f"The run used a rule called {name!r}, which is not built in. "
-            "Supply its class with rules=[...], or to a command with --rules MODULE."
+            "Supply its class with --rules MODULE."
         )
     if record["version"] != cls.version:
         raise CheckpointError(
             f"The run used version {record['version']!r} of the rule {name!r}, but the class at "
-            f"hand is version {cls.version}. Supply the matching class with rules=[...] or --rules."
+            f"hand is version {cls.version}. Supply the matching class with --rules MODULE."
         )
     try:
         return cls(**record["options"])

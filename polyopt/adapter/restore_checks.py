@@ -148,4 +148,4 @@ def check_omissions(saved: SavedRun, optimizers: Sequence[LiveOptimizer]) -> Non
         saved.findings.retract("schedule")
         if any(each.cycles_momentum for each in optimizers):
             saved.findings.retract("momentum_cycle")
-    saved.findings.check_omissions(accepted, saved.approximate, live=True)
+    saved.findings.check_omissions(accepted, saved.approximate)

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias, TypedDict
 
 from polyopt.adapter.export import average_count, pair_with_average
 from polyopt.adapter.live import LiveModel
+from polyopt.advice import advising
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fit import Rename, TargetModel, fit
 from polyopt.checkpoint.orientation import Placed
 from polyopt.checkpoint.weights import Weight, state_layouts
-from polyopt.conversion.assembly import Provenance, provenance_of, source_of
+from polyopt.conversion.assembly import Provenance, provenance_of, source_of, with_layers
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.group_schedules import (
     at_updates,
@@ -19,7 +20,7 @@ from polyopt.frameworks.group_schedules import (
     list_lost_momentum,
     without_schedule,
 )
-from polyopt.frameworks.load_options import check_count, checked_types
+from polyopt.frameworks.load_options import after_load, check_count, checked_types
 from polyopt.model.arrays import is_half
 from polyopt.model.groups import PREPROCESSING_FIELDS, ParamGroup, Preprocessing, global_norm
 from polyopt.model.precision import Rounding, StateDtype, own_settings, shared_arguments
@@ -36,6 +37,8 @@ class RestoreOptions(TypedDict, total=False):
         rules: The classes of your own rules.
         rename: From the checkpoint's names to the model's: a function, or a mapping.
         accept_pairing: Take as an assumption a pairing of layers that only their order suggests.
+        skip: Patterns of untrained tensors that only one of the two has, with commas between them.
+        layer: The kind of the saved run's layers, by pattern, where its files did not tell.
         transposed: For a matrix outside a Linear, whether the model stores it as (in, out).
         without: What to leave out: "probe", or what `convert` takes for `--without`.
         approximate: Accept that later updates differ from the saved run's.
@@ -48,6 +51,8 @@ class RestoreOptions(TypedDict, total=False):
     rules: Iterable[type[Rule]]
     rename: Rename
     accept_pairing: bool
+    skip: str
+    layer: Mapping[str, str]
     transposed: Mapping[str, bool]
     without: Collection[str]
     approximate: bool
@@ -73,6 +78,8 @@ class ResumeOptions(RestoreOptions, total=False):
     threads: int | None
 
 
+RESTORING = after_load(ResumeOptions.__annotations__)
+
 # A saved group, with its rule rebuilt and its parameters found in the model.
 PlacedGroup: TypeAlias = ParamGroup[list[Placed]]
 
@@ -93,6 +100,7 @@ class SavedRun:
         findings: What the user is to be warned of.
     """
 
+    @advising(RESTORING)
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -111,6 +119,7 @@ class SavedRun:
 
         in_framework_steps = builds_schedule and model.framework.counts_steps
         checkpoint = self._fit_schedule(checkpoint, given, in_framework_steps)
+        checkpoint = with_layers(checkpoint, given.get("layer", {}))
         classes = (*given.get("rules", ()), *origin.options.get("rules", ()), *BUILT_IN)
         target = TargetModel(
             model.framework.naming,
@@ -118,6 +127,7 @@ class SavedRun:
             [each for each in self.weights if each.role == "parameter" or not checkpoint.lora],
             classes,
             given.get("rename"),
+            given.get("skip"),
             approximate=self.approximate,
             qkv_blocks=given.get("qkv_blocks"),
             accept_pairing=given.get("accept_pairing", False),
@@ -261,7 +271,7 @@ def _findings_of_load(origin: Provenance) -> Findings:
     if assumed:
         notes.append(
             f"The files do not tell these, so they are assumed: {', '.join(assumed)}. State them "
-            "to `load` with set=."
+            "with --set."
         )
     return Findings(
         dropped=list(found.dropped),

@@ -11,7 +11,8 @@ from polyopt.adapter.export import copy_to_checkpoint, read_optimizers, warn_of_
 from polyopt.adapter.live import LiveModel, LiveOptimizer
 from polyopt.adapter.probe import take_probe
 from polyopt.adapter.restore import restore_run
-from polyopt.adapter.saved_run import RestoreOptions, ResumeOptions, SavedRun
+from polyopt.adapter.saved_run import RESTORING, RestoreOptions, ResumeOptions, SavedRun
+from polyopt.advice import advising
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings, Omission
 from polyopt.checkpoint.info import Scaler
@@ -180,7 +181,8 @@ class Transfer(abc.ABC):
 
     def fill(self, saved: SavedRun, optimizers: Sequence[LiveOptimizer]) -> None:
         """Check the optimizers against a saved run. Then fill them, the model and the scaler."""
-        restore_run(saved, optimizers)
+        with advising(RESTORING):
+            restore_run(saved, optimizers)
         if saved.scaler and saved.checkpoint.scaler:
             self.write_scaler(saved.scaler, saved.checkpoint.scaler)
 

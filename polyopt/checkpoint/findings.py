@@ -79,18 +79,12 @@ class Findings:
         self.omissions = [each for each in self.omissions if each.kind != kind]
         self.dropped = [each for each in self.dropped if each not in supplied]
 
-    def check_omissions(
-        self, without: Collection[str], approximate: bool, live: bool = False
-    ) -> None:
-        """Raise unless the user has accepted every omission. `live` words it for `resume`."""
+    def check_omissions(self, without: Collection[str], approximate: bool) -> None:
+        """Raise unless the user has accepted every omission."""
         accepted = {*without, "momentum_cycle"} if "schedule" in without else without
         for each in () if approximate else self.omissions:
             if each.kind not in accepted:
-                options = (
-                    f"without=[{each.kind!r}] or approximate=True"
-                    if live
-                    else f"--without {each.kind} or --approximate"
-                )
+                options = f"--without {each.kind} or --approximate"
                 sentences = each.what, each.remedy, f"To go on without it, pass {options}."
                 raise CheckpointError(
                     "Later updates would differ from the saved run's, because this cannot be "

@@ -14,7 +14,9 @@ from polyopt.checkpoint.patterns import renamer, select
 from polyopt.checkpoint.reshape import (
     Change,
     History,
+    Lineage,
     Reshaping,
+    ancestors,
     attention_reshapings,
     lineages,
     reshaped,
@@ -96,7 +98,11 @@ def _check_state(checkpoint: Checkpoint, classes: Collection[type[Rule]]) -> Non
 
 
 def _inferred(
-    checkpoint: Checkpoint, source: SourceModel, target: TargetModel, findings: Findings
+    checkpoint: Checkpoint,
+    origins: Mapping[str, Lineage],
+    source: SourceModel,
+    target: TargetModel,
+    findings: Findings,
 ) -> list[Weight]:
     """Return the tensors of a target model that is built of its framework's own layers."""
     naming, crosses = target.naming, target.naming.framework != checkpoint.framework
@@ -140,11 +146,11 @@ def _inferred(
         leaves = [(each, each.rpartition(".")[2]) for each in weight.names]
         weight.keys = [each.removesuffix(leaf) + spelling.get(leaf, leaf) for each, leaf in leaves]
     if unclear:
+        first = ancestors(origins[unclear[0]])[0]
         raise CheckpointError(
             f"{listing(unclear)} may be a Linear's matrix or an embedding, and the files do not "
             "tell. Pass the target model's fresh weights as --template, or state the kind of "
-            f"layer, as in --layer {unclear[0].rpartition('.')[0] or unclear[0]!r}=linear (or "
-            "embedding, in-out, plain)."
+            f"layer, as in --layer {first!r}=linear (or embedding, in-out, plain)."
         )
     if crosses:
         findings.assumed.append(
@@ -187,7 +193,7 @@ def _skipping(
         findings.dropped.append(f"{listing(lost)}, as asked.")
     if kept:
         findings.synthesized.append(
-            f"{listing(each.keys[0] for each in kept)} has the template's values, as asked."
+            f"{listing(each.keys[0] for each in kept)} has the target model's values, as asked."
         )
     return without_tensors(checkpoint, chosen), set(kept)
 
@@ -287,13 +293,12 @@ def fit(
     """Return the checkpoint in the target's names and shapes, its tensors, and the changes."""
     _check_state(checkpoint, target.classes)
     checkpoint, skipped = _skipping(checkpoint, source.keys, target, findings)
-    is_live = any(each.role for each in target.model or ())
-    remedy = "rename=" if is_live else "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
+    remedy = "--rename OLD=NEW. --skip PATTERN passes over untrained ones"
     history, pairing = aligned(checkpoint, source, target, findings, skipped)
     weights = target.model
-    if weights is None:
-        weights = _inferred(history.checkpoint, source, target, findings)
     origins, checkpoint = lineages(history.changes, checkpoint.tensors), history.checkpoint
+    if weights is None:
+        weights = _inferred(checkpoint, origins, source, target, findings)
     names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
     if pairing.guesses and not target.accept_pairing:
         raise pairing.refusal()
@@ -304,6 +309,8 @@ def fit(
         counter.array = hollow(counter.spec)
 
     moved, changes = [each for each in placed if each.name is not None], []
+    for each in moved:
+        each.lineage = origins[each.name or ""]
     orient(checkpoint, moved, source.naming, target.naming)
     for each in moved if target.keeps_types else ():
         saved = dtype_name(checkpoint.weights[each.name or ""].dtype)
@@ -311,7 +318,6 @@ def fit(
     _check_types(checkpoint, moved, findings)
     for each in moved:
         name, shape = each.name or "", each.target.array.shape
-        each.lineage = origins[name]
         if len(shape) != checkpoint.weights[name].ndim:
             changes.append(Reshaping((name,), (name,), shape))
         elif each.transposed and not each.stored_transposed:

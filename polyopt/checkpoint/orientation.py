@@ -6,7 +6,7 @@ from typing import Any
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.info import Layer
-from polyopt.checkpoint.reshape import Lineage, same_kernel
+from polyopt.checkpoint.reshape import Lineage, ancestors, same_kernel
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import as_type
@@ -115,19 +115,27 @@ def orient(
         else:
             unclear.append(each)
     if unclear:
-        raise _unclear(unclear)
+        raise _unclear(checkpoint, unclear)
     for each in placed:
         each.stored_transposed = each.transposed and target.in_out
 
 
-def _unclear(squares: Sequence[Placed]) -> CheckpointError:
-    first, name = squares[0].target, squares[0].name or ""
-    layer = name.rpartition(".")[0] or name
+def _unclear(checkpoint: Checkpoint, squares: Sequence[Placed]) -> CheckpointError:
+    """Ask about the first of them, on the side where its layer is not known."""
+    first, target = squares[0], squares[0].target
+    saved_layer, saved_name = checkpoint.tensors[first.name or ""].layer, first.lineage or ""
+    contradict = saved_layer not in UNSURE and target.layer not in UNSURE
+    options = []
+    if saved_layer in UNSURE or (contradict and not target.role):
+        options.append(f"--layer {ancestors(saved_name)[0]!r}=linear for the source")
+    if (target.layer in UNSURE or contradict) and not target.role:
+        options.append(f"--target-layer {target.names[0]!r}=linear for the target")
     remedy = (
-        f"State if the model stores it as (in, out) with transposed={{{first.names[0]!r}: ...}}"
-        if first.role
-        else "State the kind of layer (linear, in-out, embedding or plain), as in --layer "
-        f"{layer!r}=linear for the source and --target-layer {layer!r}=linear for the target"
+        "State the kind of layer (linear, in-out, embedding or plain), as in "
+        + " and ".join(options)
+        if options
+        else f"Pass transposed={{{target.names[0]!r}: True}} if the model stores it as (in, out), "
+        "and else False"
     )
     return CheckpointError(
         f"{listing(each.name for each in squares)} is square, and nothing shows which way round "

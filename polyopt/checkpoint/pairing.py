@@ -1,6 +1,5 @@
 """Which of a checkpoint's layers is which of a model's, and how that is known."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,14 +22,8 @@ from polyopt.errors import CheckpointError, listing
 SAME_NAME, GUESS = "the same name", "a guess"
 
 
-class PairingError(CheckpointError):
-    """A refusal that advises a Python call. `for_command` has it with the command's options."""
-
-    for_command = ""
-
-
 def rename_options(rules: Mapping[str, str]) -> str:
-    return " ".join(f"--rename {shlex.quote(f'{old}={new}')}" for old, new in rules.items())
+    return " ".join(f"--rename {f'{old}={new}'!r}" for old, new in rules.items())
 
 
 def _parent(tensor: str) -> str:
@@ -99,7 +92,7 @@ class Pairing:
         is_repeated = indices(names[0]) == indices(names[1])
         return " -> ".join(INDEX.sub("*", name) if is_repeated else name for name in names)
 
-    def refusal(self, can_accept: bool = True) -> PairingError:
+    def refusal(self, can_accept: bool = True) -> CheckpointError:
         """Return the error for a pairing that has guesses."""
         guesses, rules = self.guesses, self.renames()
         first = next((x for x in guesses if self.partners[x] != x), guesses[0])
@@ -111,16 +104,13 @@ class Pairing:
             f"{listing(dict.fromkeys(map(self._arrow, guesses)))}, but that is a guess."
         )
         accepting = (
-            "accept_pairing=True takes it as an assumption, and a probe lets `resume` find the "
-            "pairing by running the model. Or check",
-            "--accept-pairing takes it as an assumption, which `verify` can check with both "
-            "models. Or check",
+            "--accept-pairing takes it as an assumption. Running both models can check it: a probe "
+            "does that for `resume`, and so does `polyopt verify`. Or check"
         )
-        in_python, in_command = accepting if can_accept else ("Check", "Check")
-        request = "the whole pairing, and state it with"
-        error = PairingError(f"{doubt} {in_python} {request} rename={rules!r}")
-        error.for_command = f"{doubt} {in_command} {request} {rename_options(rules)}"
-        return error
+        return CheckpointError(
+            f"{doubt} {accepting if can_accept else 'Check'} the whole pairing, and state it with "
+            f"{rename_options(rules)}"
+        )
 
     def report(self, findings: Findings) -> None:
         """List the layers whose names differ, and those that are guessed."""

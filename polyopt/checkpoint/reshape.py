@@ -118,13 +118,13 @@ def attention_reshapings(checkpoint: Checkpoint, wanted: Collection[str]) -> lis
         name
         for each in reshapings
         for name in each.sources
-        if checkpoint.weights[name].ndim == 2
-        and checkpoint.tensors[name].layer in ("unknown", "in-out")
+        if checkpoint.weights[name].ndim == 2 and checkpoint.tensors[name].layer == "unknown"
     ]
     if unsure:
+        pattern = "*" + ("_proj.weight" if unsure[0].endswith(".weight") else "_proj_weight")
         raise CheckpointError(
             f"{listing(unsure)} must be cut as another attention layer's matrices are, but is not "
-            "known to be a Linear's. If it is, state that: --layer '*_proj.weight=linear'."
+            f"known to be a Linear's. If it is, state that: --layer {pattern!r}=linear."
         )
     return reshapings
 
@@ -221,8 +221,8 @@ def reshaped(
             )
             if not approximate:
                 raise CheckpointError(
-                    f"{inexact[-1]} Use a layer that stores it as the saved run's did, or convert "
-                    "the files with --approximate."
+                    f"{inexact[-1]} Use a layer that stores it as the saved run's did, or accept "
+                    "that with --approximate."
                 )
         if rule and old[0]:
             new = _states(change, rule, spec, [each for each in old if each])

@@ -13,7 +13,7 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
-from polyopt.checkpoint.pairing import PairingError
+from polyopt.advice import Caller, advising, worded
 from polyopt.cli import arguments as arguments
 from polyopt.cli import plots, terminal
 from polyopt.conversion import inspection, write
@@ -35,16 +35,29 @@ app = typer.Typer(
 _TARGET_PANEL = "The target"
 _REFUSED = 2
 _CRASHED = 3
+_COMMAND = Caller(is_command=True)
+_OF_RUNS = _COMMAND._replace(
+    options=("rename", "rules", "plot"),
+    instead="`polyopt convert` has options for that. Compare what it writes.",
+)
+_OF_CLASSES = _COMMAND._replace(
+    options=("set", "set_first", "set_second", "to", "plot"), instead="Leave it out."
+)
 
 
 def _run_and_print(
-    as_json: bool, show: Callable[[Mapping[str, Any]], None], work: Callable[[], Any]
+    as_json: bool,
+    show: Callable[[Mapping[str, Any]], None],
+    work: Callable[[], Any],
+    refusing: Caller = _COMMAND,
 ) -> Any:
+    """`refusing` has the command's options, if a refusal may advise another command's."""
     try:
-        with needing_memory("running this command"):
+        with advising(_COMMAND), needing_memory("running this command"):
             result = work()
     except (CheckpointError, ImportError, MemoryError, OSError, WorkerError) as error:
-        reason = error.for_command if isinstance(error, PairingError) else str(error)
+        with advising(refusing):
+            reason = worded(str(error))
         if as_json:
             terminal.as_json({"verdict": "refused", "reason": reason})
         terminal.console(stderr=True).print(terminal.safe(f"Refused: {reason}"))
@@ -251,7 +264,8 @@ def diff(
             result["notes"].append("There are no steps to draw, so --plot wrote nothing.")
         return result
 
-    raise typer.Exit(_run_and_print(as_json, terminal.difference, work)["verdict"] != "equivalent")
+    result = _run_and_print(as_json, terminal.difference, work, _OF_RUNS)
+    raise typer.Exit(result["verdict"] != "equivalent")
 
 
 @app.command()
@@ -271,7 +285,7 @@ def explain(
         native = find_class(optimizer, needs_files=False)
         return inspection.explain(native, arguments.settings(set_), to or ())
 
-    _run_and_print(as_json, terminal.explanation, work)
+    _run_and_print(as_json, terminal.explanation, work, _OF_CLASSES)
 
 
 @app.command()
@@ -312,7 +326,8 @@ def compare(
             plots.draw_drift(result, plot)
         return result
 
-    raise typer.Exit(_run_and_print(as_json, terminal.comparison, work)["verdict"] != "equivalent")
+    result = _run_and_print(as_json, terminal.comparison, work, _OF_CLASSES)
+    raise typer.Exit(result["verdict"] != "equivalent")
 
 
 def main() -> None:

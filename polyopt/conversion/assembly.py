@@ -1,7 +1,7 @@
 """From a model's tensors and its optimizer, live or in files, to a checkpoint."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import EarlierConversion, SourceModel
 from polyopt.checkpoint.info import Role, Scaler, TensorInfo, Training
-from polyopt.checkpoint.weights import Naming, Weight
+from polyopt.checkpoint.weights import Naming, Weight, state_layers
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing
 from polyopt.formats.arrays import hollow
@@ -53,6 +53,22 @@ def source_of(checkpoint: Checkpoint) -> SourceModel:
     provenance = provenance_of(checkpoint)
     keys = {name: weight.keys[0] for name, weight in provenance.weights.items()}
     return SourceModel(naming_of(checkpoint.framework), keys, provenance.earlier)
+
+
+def with_layers(checkpoint: Checkpoint, stated: Mapping[str, str]) -> Checkpoint:
+    """Return a checkpoint with the kinds of layer that the user states. No array changes."""
+    source, tensors = source_of(checkpoint), dict(checkpoint.tensors)
+    weights = [
+        Weight([source.keys.get(name, name)], [name, *info.aliases], checkpoint.weights[name])
+        for name, info in tensors.items()
+    ]
+    state_layers(source.naming, weights, stated, "--layer")
+    for weight in (each for each in weights if each.evidence):
+        info = tensors[weight.names[0]]
+        # Only a matrix that was known to be a Linear's has been transposed on its way in.
+        as_stored = weight.transposed and info.layer != "linear"
+        tensors[weight.names[0]] = replace(info, layer="in-out" if as_stored else weight.layer)
+    return replace(checkpoint, tensors=tensors)
 
 
 def _layout(

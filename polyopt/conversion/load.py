@@ -22,13 +22,14 @@ from polyopt.checkpoint.weights import (
 )
 from polyopt.conversion.assembly import Provenance, assemble, detach
 from polyopt.conversion.report import inherit
-from polyopt.conversion.training import add_training_settings, with_stated_schedule
+from polyopt.conversion.training import RESTATABLE, add_training_settings, restated
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred
 from polyopt.formats.blocks import same_values
 from polyopt.formats.refusals import needing_memory
 from polyopt.frameworks.catalogue import CLASSES, USUAL
 from polyopt.frameworks.files import read_report
+from polyopt.frameworks.group_schedules import infer_units
 from polyopt.frameworks.interface import Framework
 from polyopt.frameworks.load_options import LoadOptions, ReadContext, StrPath, prepared, reading
 from polyopt.frameworks.raw import RunContents, different_steps
@@ -237,7 +238,7 @@ def _read_optimizer(saved: RawRun, weights: Sequence[Weight], label: str) -> Opt
 
 def _open_own_file(path: Path, file: Path, options: LoadOptions) -> Checkpoint:
     """`path` is what the user named: the file, or its folder."""
-    if idle := options.keys() - {"rules", "schedule", "steps_per_epoch"}:
+    if idle := options.keys() - {"rules", *RESTATABLE}:
         raise CheckpointError(
             f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
         )
@@ -246,7 +247,8 @@ def _open_own_file(path: Path, file: Path, options: LoadOptions) -> Checkpoint:
         inherit(findings, report)
     checkpoint = read_checkpoint(file)
     checkpoint.provenance = Provenance([path], options, findings)
-    return with_stated_schedule(checkpoint, options)
+    infer_units(checkpoint)
+    return restated(checkpoint, options)
 
 
 def _open_native_files(paths: list[Path], options: LoadOptions, label: str) -> Checkpoint:
@@ -290,7 +292,7 @@ def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Check
         *more: Other files of the same run, such as the optimizer's and the scheduler's.
         **options: What a framework's files leave open, such as `optimizer="paddle.AdamW"` and
             `set={"learning_rate": 1e-3}`. Each is the option of `polyopt convert` with the same
-            name, and errors ask for it by that name.
+            name.
 
     Returns:
         The run, in arrays of its own. The files may change afterwards.

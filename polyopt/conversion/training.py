@@ -5,6 +5,8 @@ from typing import Any
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.info import Training
+from polyopt.conversion.assembly import with_layers
 from polyopt.errors import CheckpointError
 from polyopt.frameworks.group_schedules import adopt, gives_lr, infer_units
 from polyopt.frameworks.load_options import LoadOptions, ReadContext
@@ -76,6 +78,11 @@ def _take_schedule(optimizer: OptimizerState, contents: RunContents, context: Re
         )
 
 
+def _with_counts(training: Training, options: LoadOptions) -> Training:
+    given: Any = {name: options.get(name) for name in ("step", "steps_per_epoch")}
+    return replace(training, **{name: x for name, x in given.items() if x is not None})
+
+
 def add_training_settings(
     optimizer: OptimizerState, contents: RunContents, context: ReadContext
 ) -> None:
@@ -104,17 +111,21 @@ def add_training_settings(
             contents.trainer.max_grad_norm,
         ]
         group.clipping = by_global_norm(min(filter(None, limits)))
-    given: Any = {name: context.options.get(name) for name in ("step", "steps_per_epoch")}
-    contents.training = replace(
-        contents.training, **{k: x for k, x in given.items() if x is not None}
-    )
+    contents.training = _with_counts(contents.training, context.options)
     if optimizer.max_grad_norm:
         origin = contents.trainer.limit_origin
         context.findings.settings.append(Setting("max_grad_norm", optimizer.max_grad_norm, origin))
 
 
-def with_stated_schedule(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
-    """Apply to our own file what the user tells of a schedule whose function it lacks."""
+# The options of `load` that can also be applied to a checkpoint that is already in memory.
+RESTATABLE = ("layer", "schedule", "step", "steps_per_epoch")
+
+
+def restated(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
+    """Return the checkpoint with what the user tells of it. It shares the arrays."""
+    if options.keys().isdisjoint(RESTATABLE):
+        return checkpoint
+    checkpoint = with_layers(checkpoint, options.get("layer", {}))
     position, stated = checkpoint.schedule_position, options.get("schedule")
     if isinstance(stated, Schedule):
         for group in checkpoint.groups:
@@ -123,9 +134,6 @@ def with_stated_schedule(checkpoint: Checkpoint, options: LoadOptions) -> Checkp
                 raise _mismatch(stated, position, group.base_lr, lr)
         checkpoint.groups = [replace(group, schedule=stated) for group in checkpoint.groups]
         checkpoint.omissions = tuple(x for x in checkpoint.omissions if x.kind != "schedule")
-    if "steps_per_epoch" in options:
-        checkpoint.training = replace(
-            checkpoint.training, steps_per_epoch=options["steps_per_epoch"]
-        )
+    checkpoint.training = _with_counts(checkpoint.training, options)
     infer_units(checkpoint)
     return checkpoint

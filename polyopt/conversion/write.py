@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+from polyopt.advice import advising, advising_only
 from polyopt.checkpoint import file
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.description import describe
@@ -20,7 +21,7 @@ from polyopt.conversion.framework_files import FrameworkDestination, average_fil
 from polyopt.conversion.load import model_of, read_files
 from polyopt.conversion.report import report_of, target_of, tensor_rows
 from polyopt.conversion.target import narrowed, optimizer_for
-from polyopt.conversion.training import with_stated_schedule
+from polyopt.conversion.training import RESTATABLE, restated
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Named
 from polyopt.formats.blocks import Progress
@@ -36,12 +37,20 @@ from polyopt.frameworks.group_schedules import (
     without_schedule,
 )
 from polyopt.frameworks.interface import Framework
-from polyopt.frameworks.load_options import StrPath, check_count, checked_types, reading
+from polyopt.frameworks.load_options import (
+    StrPath,
+    after_load,
+    check_count,
+    checked_types,
+    prepared,
+    reading,
+)
 from polyopt.frameworks.report_file import REPORT, ReportedTarget, ReportedTensor
 from polyopt.frameworks.snippet import resuming_code, script
 from polyopt.model.groups import NO_PREPROCESSING, PREPROCESSING_FIELDS, global_norm
 from polyopt.rule import Rule
 from polyopt.rules import BUILT_IN
+from polyopt.schedules import Schedule
 from polyopt.trainers.catalogue import WRITERS
 from polyopt.trainers.destination import JSON, TEXT, Destination, File, Request, Result, Template
 
@@ -104,7 +113,8 @@ def _without(checkpoint: Checkpoint, without: Collection[str], findings: Finding
 
 
 def _template(path: Path, framework: Framework, layers: Mapping[str, str]) -> Template:
-    with reading([path]):
+    alone = "For the template, save a fresh model's weights alone."
+    with reading([path]), advising_only(("template", "target_layer"), alone):
         saved = read_files([path], {"drop_optimizer": True, "layer": layers}, framework)
         if saved.framework is not framework or not saved.contents.weights:
             raise CheckpointError(
@@ -221,14 +231,13 @@ def _own_file(checkpoint: Checkpoint, request: Request, options: _Options) -> _O
     held = set(options.get("without", ())) - {each.kind for each in request.findings.omissions}
     if held or any(map(options.get, (*of_the_target, "accept_pairing"))):
         raise CheckpointError(
-            "polyopt's own file fits any model, so it takes no --template, --rename, --skip, "
-            "--accept-pairing, --without or --target option. Give those to `resume`."
+            "polyopt's own file holds the whole run and fits any model. Leave out --template, "
+            "--rename, --skip, --accept-pairing, --without, --qkv-blocks, --target-layer and "
+            "--target-optimizer. `resume` takes what it needs of them."
         )
     classes = *options.get("rules", ()), *provenance_of(checkpoint).options.get("rules", ())
     length = request.steps_per_epoch
-    checkpoint = with_stated_schedule(
-        copy.copy(checkpoint), {"steps_per_epoch": length} if length else {}
-    )
+    checkpoint = restated(copy.copy(checkpoint), {"steps_per_epoch": length} if length else {})
     checkpoint.omissions = ()  # `convert` writes nothing unless the user has accepted them.
     step = max((state.step for state in checkpoint.state.values()), default=0)
     used = {group.rule["name"] for group in checkpoint.groups}
@@ -251,6 +260,7 @@ def _own_file(checkpoint: Checkpoint, request: Request, options: _Options) -> _O
     )
 
 
+@advising(after_load({"to", "approximate", "force", *_Options.__annotations__, *RESTATABLE}))
 def convert(
     checkpoint: Checkpoint,
     to: str,
@@ -270,6 +280,9 @@ def convert(
     qkv_blocks: int | None = None,
     steps_per_epoch: int | None = None,
     layout: str | None = None,
+    layer: Mapping[str, str] | None = None,
+    schedule: Schedule | str | None = None,
+    step: int | None = None,
 ) -> dict[str, Any]:
     """Write a checkpoint into a new folder as another framework's or a trainer's own files.
 
@@ -295,6 +308,9 @@ def convert(
         qkv_blocks: In how many blocks q, k and v take turns, where one matrix holds all three.
         steps_per_epoch: The length of an epoch, for a target whose schedule counts steps.
         layout: Which of a trainer's layouts to write.
+        layer: The kind of the source's layers, by pattern, if `load` was not told.
+        schedule: The schedule's function, likewise.
+        step: The number of steps taken, likewise.
 
     Returns:
         The report, as the folder's report.json has it. Its "code" resumes the run.
@@ -333,16 +349,21 @@ def convert(
     check_count("--qkv-blocks", qkv_blocks)
     check_count("--steps-per-epoch", steps_per_epoch)
     if not set(without) <= set(OMITTABLE):
-        raise CheckpointError(f"--without takes {listing(OMITTABLE, 9)}, not {listing(without)}.")
+        raise CheckpointError(f"Give {listing(OMITTABLE, 9)} to --without, not {listing(without)}.")
     provenance, folder = provenance_of(checkpoint), Path(output)
     check_output(folder, [*provenance.paths, *([Path(template)] if template else [])], force)
     framework, cls = WRITERS.get(to) or (FRAMEWORKS.get(to), FrameworkDestination)
     if layout is not None and layout not in cls.layouts:
         raise CheckpointError(
-            f"--layout takes {listing(cls.layouts)} for {to}, not {layout!r}. Leave it out."
+            f"The layouts of {to} are {listing(cls.layouts)}, not {layout!r}. Leave out --layout."
         )
 
     findings = copy.deepcopy(provenance.findings)
+    checkpoint = restated(
+        checkpoint, prepared({"layer": layer, "schedule": schedule, "step": step})
+    )
+    if schedule is not None:
+        findings.retract("schedule")
     request = Request(folder, findings, approximate, steps_per_epoch, layout)
     if framework is None:
         ready = _own_file(checkpoint, request, options)

@@ -177,8 +177,7 @@ def in_steps(
         raise CheckpointError(
             f"The schedule stands at position {position}, and the target counts steps, but "
             f"nothing tells {'how many an epoch has' if unit else 'what the position counts'}. "
-            "Give the steps in an epoch, or 1 if the schedule counts steps: --steps-per-epoch N, "
-            "or steps_per_epoch= in Python."
+            "Give the steps in an epoch, or 1 if the schedule counts steps: --steps-per-epoch N."
         )
     step = position * every if training.step is None else training.step
     shift, groups = position - step if shifts else 0, []

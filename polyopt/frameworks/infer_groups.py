@@ -260,8 +260,8 @@ def stated_groups(
         findings.settings.append(Setting("base rate", base, origin))
         if origin == "assumed":
             findings.assumed.append(
-                "The base learning rate is the largest in the files. --set learning_rate gives "
-                "another."
+                "The base learning rate is the largest in the files. --set learning_rate=VALUE "
+                "gives another."
             )
         # A present learning rate of zero would lose the ratios between groups.
         groups = _stated(param_states, evidence._replace(lr=now or base), supplied, context)

@@ -22,6 +22,7 @@ from typing import (
     get_type_hints,
 )
 
+from polyopt.advice import Caller
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.patterns import matches, select
 from polyopt.checkpoint.weights import Weight, spellings
@@ -59,6 +60,11 @@ class LoadOptions(TypedDict, total=False):
     drop_optimizer: bool  # leave the optimizer behind
     mixed_steps: bool  # accept weights and state from different steps
     rules: Iterable[type[Rule]]  # classes of your own rules
+
+
+def after_load(options: Collection[str]) -> Caller:
+    """Describe a function that takes a checkpoint and these keywords, for its advice."""
+    return Caller(False, options, dict.fromkeys(LoadOptions.__annotations__, "polyopt.load"))
 
 
 _OBJECTS = (Callable, os.PathLike, Schedule)  # what an argument can be besides plain data
@@ -158,7 +164,7 @@ def check_apply(load_options: LoadOptions, framework: str, meaningful: Collectio
         idle, where = load_options.keys() & {"order", "members"}, "beside --names"
         if isinstance(load_options["names"], Mapping) == ("order" in meaningful):
             raise CheckpointError(
-                "--names takes a list where state is stored by index, and otherwise a JSON object "
+                "--names takes a list where state is stored by index, and otherwise a mapping "
                 "from the model's keys to the generated names."
             )
     if idle:

@@ -118,7 +118,7 @@ def native_for(dialects: Mapping[str, Dialect], *rules: Rule) -> Dialect | None:
     return next(iter(namesakes or fitting), None)
 
 
-_BY_GROUP = " State what it does with --group, as in '*.bias:weight_decay=0'."
+_BY_GROUP = " State what it does, as in --group '*.bias:weight_decay=0'."
 
 
 class NativeClass(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.advice import advising_only
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.reshape import ancestors
 from polyopt.checkpoint.weights import Weight
@@ -133,13 +134,8 @@ def _measure(
         )
     if isinstance(members := options.get("members"), dict):  # JSON has made its keys text.
         options["members"] = {int(x) if x.isdecimal() else x: each for x, each in members.items()}
-    try:
+    with advising_only(("rules",), "The source has changed, so convert again."):
         source = open_run(paths, options)
-    except CheckpointError as refusal:
-        advice = " `verify` takes no such options, so convert again."
-        if "--rules" in str(refusal):
-            advice = ""
-        raise CheckpointError(f"{refusal}{advice}") from None
     _check_source(report, source, folder)
     in_source = _source_derivations(source)
     keys = {derivation.names[0]: key for key, derivation in in_source.items()}

@@ -21,8 +21,8 @@ def take_stated_limit(inputs: Inputs) -> float | None:
         limit: float = conform(stated, Limit)
     except UnfitError:
         raise CheckpointError(
-            f"--set {_LIMIT} takes the norm at which the run clipped, or 0 if it did not clip, and "
-            f"not {stated!r}."
+            f"--set {_LIMIT}=N takes the norm at which the run clipped, or 0 if it did not clip, "
+            f"and not {stated!r}."
         ) from None
     return limit
 

@@ -32,7 +32,9 @@ def test_a_class_that_is_not_read_is_named(family, bits):
     model, optimizer = run_of(family + bits)
     save(model, optimizer, ema=model.state_dict())
     for hints in ({}, {"optimizer": "torch.AdamW"}, {"optimizer": "bitsandbytes.AdamW8bit"}):
-        with pytest.raises(polyopt.CheckpointError, match=f"bitsandbytes' .*{family}.*--drop-opt"):
+        with pytest.raises(
+            polyopt.CheckpointError, match=f"bitsandbytes' .*{family}.*drop_optimizer="
+        ):
             polyopt.load("run.pt", **hints)
     with pytest.raises(polyopt.CheckpointError, match=f"bitsandbytes' .*{family}"):
         polyopt_torch.AdamW(model.parameters()).load_state_dict(optimizer.state_dict())

@@ -158,7 +158,7 @@ def test_a_native_class_gets_upcast_state_and_the_report_says_so(
 
 def test_a_native_class_takes_stochastic_weights_only_on_request(halfway, tmp_path):
     run = opened(halfway("torch", "bfloat16", "int8") / "files")
-    with pytest.raises(polyopt.CheckpointError, match=r"rounds to nearest.*--approximate"):
+    with pytest.raises(polyopt.CheckpointError, match=r"rounds to nearest.*approximate=True"):
         polyopt.convert(run, "torch", tmp_path / "out", target_optimizer="torch.AdamW")
     report = polyopt.convert(
         run, "torch", tmp_path / "out", target_optimizer="torch.AdamW", approximate=True

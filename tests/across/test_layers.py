@@ -58,7 +58,7 @@ def test_recurrent_and_attention_layers(workers, runs, tmp_path, source, target,
 @pytest.mark.parametrize("target", FRAMEWORKS[1:])
 def test_stated_layers_stand_in_for_a_template(workers, runs, tmp_path, target):
     folder, middle, expected = runs["torch"]
-    with pytest.raises(CheckpointError, match=r"'mix\.weight' may be.*--template.*--layer"):
+    with pytest.raises(CheckpointError, match=r"'mix\.weight' may be.*template=.*layer="):
         polyopt.convert(polyopt.load(folder), target, tmp_path)
     checkpoint = polyopt.load(folder, layer={"mix": "linear", "act": "prelu"})
     code = polyopt.convert(checkpoint, target, tmp_path / "there")["code"]
@@ -74,7 +74,7 @@ def test_splitting_changes_a_factored_rule(workers, runs, tmp_path):
         layer_models.run, "torch", range(5), tmp_path / "run", native=("Adafactor", {})
     )
     checkpoint, template = polyopt.load(tmp_path / "run"), runs["paddle"][0] / "model.pdparams"
-    with pytest.raises(CheckpointError, match=r"in_proj_weight' must be split.*--approximate"):
+    with pytest.raises(CheckpointError, match=r"in_proj_weight' must be split.*approximate=True"):
         polyopt.convert(checkpoint, "paddle", tmp_path / "out", template=template)
     assert not (tmp_path / "out").exists()
     report = polyopt.convert(
@@ -96,7 +96,7 @@ def test_splitting_changes_a_factored_rule(workers, runs, tmp_path):
 def test_another_rank_changes_a_factored_rule(inside, templates, tmp_path):
     inside("torch", "train", range(3), native=("Adafactor", {}), files=tmp_path / "run")
     checkpoint, template = polyopt.load(tmp_path / "run"), templates["mindspore"]
-    with pytest.raises(CheckpointError, match=r"'conv\.weight' must be reshaped.*--approximate"):
+    with pytest.raises(CheckpointError, match=r"'conv\.weight' must be reshaped.*approximate=True"):
         polyopt.convert(checkpoint, "mindspore", tmp_path / "out", template=template)
     report = polyopt.convert(
         checkpoint, "mindspore", tmp_path / "out", template=template, approximate=True
@@ -110,7 +110,7 @@ def test_another_rank_changes_a_factored_rule(inside, templates, tmp_path):
 def test_a_square_matrix_needs_evidence_to_cross_into_paddle(inside, tmp_path):
     native = ("AdamW", {})
     inside("torch", "train", range(3), native=native, files=tmp_path / "run")
-    with pytest.raises(CheckpointError, match=r"'table\.weight', 'square\.weight'.*--template"):
+    with pytest.raises(CheckpointError, match=r"'table\.weight', 'square\.weight'.*template="):
         polyopt.convert(polyopt.load(tmp_path / "run"), "paddle", tmp_path / "out")
     checkpoint = polyopt.load(tmp_path / "run", layer={"table": "embedding", "square": "linear"})
     code = polyopt.convert(checkpoint, "paddle", tmp_path / "out")["code"]
@@ -136,7 +136,7 @@ def turned(inside, tmp_path):
 def test_factored_state_follows_its_weight_through_a_transpose(
     inside, templates, turned, tmp_path, target
 ):
-    with pytest.raises(CheckpointError, match=r"'square\.weight' is square.*--layer"):
+    with pytest.raises(CheckpointError, match=r"'square\.weight' is square.*layer="):
         polyopt.convert(polyopt.load(turned), target, tmp_path / "out", template=templates[target])
     checkpoint = polyopt.load(turned, layer={"square": "in-out", "table": "embedding"})
     code = polyopt.convert(checkpoint, target, tmp_path / "out", template=templates[target])["code"]

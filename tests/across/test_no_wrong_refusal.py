@@ -122,9 +122,9 @@ def test_names_given_as_a_path(option, spell):
     [
         *(({name: 3}, name) for name in ("order", "names", "frozen", "optimizer", "set", "rules")),
         ({"order": "absent.txt"}, "absent.txt"),
-        ({"order": []}, "--order"),
+        ({"order": []}, "order="),
         ({"layer": ["0"]}, "layer"),
-        ({"layer": {"0": "dense"}}, "--layer"),
+        ({"layer": {"0": "dense"}}, "layer="),
         ({"frozen": ["0"]}, "frozen"),
         ({"members": {"0": "*"}}, "members"),
         ({"set": {"lr": "fast"}}, "lr"),

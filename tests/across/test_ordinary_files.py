@@ -78,7 +78,7 @@ def test_paddles_sgd_needs_no_file(tmp_path):
 def test_a_schedule_at_zero_needs_its_base_lr(tmp_path):
     schedule = {"LR_Scheduler": {"last_epoch": 0, "last_lr": 0.0}}
     paddle_run(tmp_path, {"bias": values(3)}, {"bias": "linear_0.b_0"}, schedule)
-    with pytest.raises(CheckpointError, match="--set learning_rate"):
+    with pytest.raises(CheckpointError, match=r"set=.'learning_rate'"):
         polyopt.load(tmp_path, optimizer="paddle.SGD")
 
 
@@ -117,7 +117,7 @@ def test_projections_of_unknown_layout_are_not_joined(tmp_path):
         )
         polyopt.convert(run, "torch", tmp_path / "out", template=tmp_path / "fresh.pt")
 
-    with pytest.raises(CheckpointError, match=r"q_proj.weight.*--layer"):
+    with pytest.raises(CheckpointError, match=r"q_proj.weight.*layer="):
         convert("out_proj")
     convert("*_proj.weight")
     packed = torch.load(tmp_path / "out/model.pt")["in_proj_weight"]

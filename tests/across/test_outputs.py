@@ -199,7 +199,7 @@ def test_a_result_that_was_moved_aside_is_put_back(run, number):
         process.send_signal(number)
         process.wait(60)
     assert bool(temporaries()) == (number == signal.SIGKILL)
-    with pytest.raises(polyopt.CheckpointError, match="--force"):
+    with pytest.raises(polyopt.CheckpointError, match="force="):
         polyopt.convert(run, "torch", "out")
     assert (contents("out"), temporaries()) == (before, [])
 

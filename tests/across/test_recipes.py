@@ -129,7 +129,7 @@ def test_torchs_schedulers_are_rebuilt(workers, templates, tmp_path, name):
         assert_goes_on(found, expected)
         assert cls in (None, found[2])
         if (name, target) in [("cosine with a floor", "paddle"), ("plateau", "mindspore")]:
-            with pytest.raises(CheckpointError, match=r"The schedule's function.*--to polyopt"):
+            with pytest.raises(CheckpointError, match=r"The schedule's function.*to='polyopt'"):
                 converted(tmp_path / "run.pt", target, tmp_path, templates, layer=LAYERS)
         else:
             report = converted(tmp_path / "run.pt", target, tmp_path, templates, layer=LAYERS)
@@ -238,7 +238,7 @@ def test_a_schedule_that_paddles_files_lack_is_stated(workers, templates, tmp_pa
     assert_goes_on(workers["torch"].call(recipes.go_on, "torch", code=code), expected)
     assert polyopt.load(tmp_path / "out").groups[0].schedule == stated.groups[0].schedule
     with pytest.raises(
-        CheckpointError, match=r"--schedule gives a learning rate of 0\.012 at position 12"
+        CheckpointError, match=r"schedule= gives a learning rate of 0\.012 at position 12"
     ):
         polyopt.load(*files, **cls, schedule="Linear(length=30)", set={"learning_rate": RATE})
 
@@ -267,7 +267,7 @@ def test_epochs_become_steps_in_mindspore(workers, templates, tmp_path, name, ex
     expected = workers["torch"].call(recipes.in_torch, tmp_path, make, name, every=3, **extras)
     if hints:
         with pytest.raises(
-            CheckpointError, match=r"position 4.*what the position counts.*--steps-per-epoch"
+            CheckpointError, match=r"position 4.*what the position counts.*steps_per_epoch="
         ):
             converted(tmp_path / "run.pt", "mindspore", tmp_path, templates, layer=LAYERS)
         assert not (tmp_path / "to-mindspore").exists()

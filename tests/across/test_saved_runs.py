@@ -92,7 +92,7 @@ def test_with_a_template_the_native_loaders_are_enough(inside, templates, tmp_pa
 
 def test_mindspore_does_not_say_which_parameters_had_a_groups_lr(workers, tmp_path):
     workers["mindspore"].call(scheduled_runs.in_mindspore, tmp_path)
-    with pytest.raises(CheckpointError, match=r"learning_rate_group_1.*--group"):
+    with pytest.raises(CheckpointError, match=r"learning_rate_group_1.*group="):
         polyopt.load(tmp_path, optimizer="mindspore.Adadelta")
 
 
@@ -106,7 +106,7 @@ def test_mindspore_files_of_different_steps_are_refused(inside, tmp_path):
             files=tmp_path / "ab"[steps - 2],
         )
     files = tmp_path / "a/model.ckpt", tmp_path / "b/optimizer.ckpt"
-    with pytest.raises(CheckpointError, match=r"different steps.*--mixed-steps"):
+    with pytest.raises(CheckpointError, match=r"different steps.*mixed_steps="):
         polyopt.load(*files, optimizer="mindspore.Adam")
     mixed, earlier = (
         polyopt.load(*each, optimizer="mindspore.Adam", mixed_steps=True)

@@ -112,9 +112,9 @@ def test_two_models_need_a_choice(tmp_path, run):
     (file,) = saved(
         tmp_path, gan={"G": model, "D": nn.Linear(2, 2).state_dict(), "g": optimizer, "d": other}
     )
-    with pytest.raises(CheckpointError, match=r"'G', 'D'.*--model-key"):
+    with pytest.raises(CheckpointError, match=r"'G', 'D'.*model_key="):
         polyopt.load(file)
-    with pytest.raises(CheckpointError, match=r"'g', 'd'.*--optimizer-key"):
+    with pytest.raises(CheckpointError, match=r"'g', 'd'.*optimizer_key="):
         polyopt.load(file, model_key="G")
     assert_same_run(polyopt.load(file, model_key="G", optimizer_key="g"), *run)
 
@@ -191,7 +191,7 @@ def test_a_trainer_folder(trainer, tmp_path):
 def test_a_trainer_folder_without_its_description_needs_the_order(trainer):
     folder = Path(trainer.args.output_dir) / "checkpoint-6"
     files = [folder / "model.safetensors", folder / "optimizer.pt"]
-    with pytest.raises(CheckpointError, match=r"lost the model's order.*--order"):
+    with pytest.raises(CheckpointError, match=r"lost the model's order.*order="):
         polyopt.load(*files)
     found = polyopt.load(*files, order=list(dict(trainer.model.named_parameters())))
     assert_same_run(
@@ -206,7 +206,7 @@ def test_a_trainer_folder_without_its_description_needs_the_order(trainer):
 def test_a_trainer_state_of_another_step_is_refused(tmp_path, run):
     saved(tmp_path, model=run[0].state_dict(), optimizer=run[1].state_dict())
     (tmp_path / "trainer_state.json").write_text(json.dumps({"global_step": 9}))
-    with pytest.raises(CheckpointError, match=r"step 9 and the optimizer at 3.*--mixed-steps"):
+    with pytest.raises(CheckpointError, match=r"step 9 and the optimizer at 3.*mixed_steps="):
         polyopt.load(tmp_path)
     assert_same_run(polyopt.load(tmp_path, mixed_steps=True), *run)
 
@@ -223,7 +223,7 @@ def test_a_frozen_layer_left_out_of_the_optimizer_is_ambiguous(tmp_path):
     model[0].requires_grad_(False)
     run = trained(model, torch.optim.Adam(model[1:].parameters()))
     (file,) = both(tmp_path, *run)
-    with pytest.raises(CheckpointError, match=r"more than one way.*--names.*--frozen"):
+    with pytest.raises(CheckpointError, match=r"more than one way.*names=.*frozen="):
         polyopt.load(file)
     assert_same_run(polyopt.load(file, frozen="0"), *run)
     assert_same_run(polyopt.load(file, names=list(dict(model.named_parameters()))[2:]), *run)
@@ -244,7 +244,7 @@ def test_groups_that_share_shapes_need_their_members(tmp_path):
     ]
     run = trained(model, torch.optim.Adam([groups[0], groups[1] | {"lr": 0.1}]))
     (file,) = both(tmp_path, *run)
-    with pytest.raises(CheckpointError, match=r"more than one way.*--members"):
+    with pytest.raises(CheckpointError, match=r"more than one way.*members="):
         polyopt.load(file)
     assert_same_run(polyopt.load(file, members={1: "*.bias"}), *run)
 
@@ -268,7 +268,7 @@ def test_an_old_file_does_not_tell_adam_from_adamw(tmp_path, run):
     for group in state["param_groups"]:
         del group["decoupled_weight_decay"]
     files = saved(tmp_path, model=run[0].state_dict(), optimizer=state)
-    with pytest.raises(CheckpointError, match=r"'torch.Adam', 'torch.AdamW'.*--optimizer"):
+    with pytest.raises(CheckpointError, match=r"'torch.Adam', 'torch.AdamW'.*optimizer="):
         polyopt.load(*files)
     assert_same_run(polyopt.load(*files, optimizer="torch.optim.AdamW"), *run)
 
@@ -281,7 +281,7 @@ def test_another_librarys_settings_are_not_passed_over(tmp_path, run):
 
 def test_weights_alone_are_taken_only_on_request(tmp_path, run):
     (file,) = saved(tmp_path, model=run[0].state_dict())
-    with pytest.raises(CheckpointError, match=r"no optimizer state.*--drop-optimizer"):
+    with pytest.raises(CheckpointError, match=r"no optimizer state.*drop_optimizer="):
         polyopt.load(file)
     report = polyopt.convert(polyopt.load(file, drop_optimizer=True), "mindspore", tmp_path / "out")
     assert report["verdict"] == "weights only"

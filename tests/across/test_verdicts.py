@@ -41,17 +41,17 @@ def home_made(*kept, **extra):
 
 @pytest.mark.parametrize("kept", [("lr", "betas", "eps", "weight_decay"), ("lr", "betas", "eps")])
 def test_common_keys_identify_no_class(kept):
-    with pytest.raises(CheckpointError, match=r"'betas'.*shows no class.*--optimizer"):
+    with pytest.raises(CheckpointError, match=r"'betas'.*shows no class.*optimizer="):
         polyopt.load(home_made(*kept))
 
 
 def test_a_key_too_many_or_too_few_stops_until_it_is_resolved():
     file = home_made("lr", "betas", "eps", "weight_decay", correct_bias=True, mode="fast")
     hints = {"optimizer": "torch.AdamW"}
-    with pytest.raises(CheckpointError, match=r"'correct_bias', 'mode'.*--ignore"):
+    with pytest.raises(CheckpointError, match=r"'correct_bias', 'mode'.*ignore="):
         polyopt.load(file, **hints)
     hints["ignore"] = ["correct_bias", "mode"]
-    with pytest.raises(CheckpointError, match=r"saves 'amsgrad'.*--set amsgrad=False"):
+    with pytest.raises(CheckpointError, match=r"saves 'amsgrad'.*set=.'amsgrad': False"):
         polyopt.load(file, **hints)
     report = polyopt.convert(polyopt.load(file, **hints, set={"amsgrad": False}), "torch", "out")
     assert report["dropped"] == ["The unknown settings 'correct_bias', 'mode'."]
@@ -61,7 +61,7 @@ def test_a_key_too_many_or_too_few_stops_until_it_is_resolved():
 def test_unknown_state_stops_a_file_and_is_listed_for_a_live_run(where):
     model, optimizer = trained()
     (optimizer.state[model[0].weight] if where == "parameter" else optimizer.state)["slow"] = 3
-    with pytest.raises(CheckpointError, match=r"unknown state 'slow'.*--ignore"):
+    with pytest.raises(CheckpointError, match=r"unknown state 'slow'.*ignore="):
         polyopt.load(save(model, optimizer))
     assert len(polyopt.load("run.pt", ignore="slow").state) == 4
     with pytest.warns(MigrationWarning, match="unknown state 'slow'"):
@@ -107,7 +107,7 @@ def test_the_key_model_is_no_evidence(key, others):
     model, optimizer = trained()
     saved = {key: model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(others(network(seed=1).state_dict()) | saved, "run.pt")
-    with pytest.raises(CheckpointError, match=f"sets of weights.*'{key}'.*--model-key"):
+    with pytest.raises(CheckpointError, match=f"sets of weights.*'{key}'.*model_key="):
         polyopt.load("run.pt")
     found = polyopt.load("run.pt", model_key=key)
     np.testing.assert_array_equal(found.weights["0.weight"], model[0].weight.detach())
@@ -118,7 +118,7 @@ def test_the_key_model_is_no_evidence(key, others):
 def test_the_same_holds_in_paddles_files():
     model, average = ({"bias": Named("b", x * ONES)} for x in (1, 2))
     write("paddle", "a.pdparams", {"model": average, "raw": model, "opt": {"b_velocity_0": ONES}})
-    with pytest.raises(CheckpointError, match="--model-key"):
+    with pytest.raises(CheckpointError, match="model_key="):
         polyopt.load("a.pdparams", optimizer="paddle.Momentum")
 
 
@@ -188,7 +188,7 @@ def test_the_first_line_says_what_a_verdict_covers():
 def test_a_pickled_model_counts_among_the_sets_of_weights(key):
     model, optimizer = trained()
     save(network(seed=1), optimizer, **{key: model})
-    with pytest.raises(CheckpointError, match=f"'model', '{key}'.*--model-key"):
+    with pytest.raises(CheckpointError, match=f"'model', '{key}'.*model_key="):
         polyopt.load("run.pt")
     with pytest.raises(CheckpointError, match="whole pickled model"):
         polyopt.load("run.pt", model_key=key)
@@ -199,7 +199,7 @@ def test_a_pickled_model_counts_among_the_sets_of_weights(key):
 def test_so_does_a_model_that_was_saved_in_parts():
     model, optimizer = trained()
     save(network(seed=1), optimizer, backbone=model[0].state_dict(), head=model[1].state_dict())
-    with pytest.raises(CheckpointError, match=r"'backbone', 'head'.*--model-key"):
+    with pytest.raises(CheckpointError, match=r"'backbone', 'head'.*model_key="):
         polyopt.load("run.pt")
     found = polyopt.load(save(model, optimizer, head=model[1].state_dict()))
     settings = polyopt.convert(found, "torch", "out")["settings"]
@@ -249,7 +249,7 @@ def test_export_lists_a_layers_extra_state_and_a_schedule_that_it_was_not_given(
     model, optimizer = trained()
     torch.optim.lr_scheduler.StepLR(optimizer, 2)
     with pytest.raises(
-        CheckpointError, match=r"schedule's position.*scheduler=.*--without schedule"
+        CheckpointError, match=r"schedule's position.*scheduler=.*without=..schedule.."
     ):
         polyopt.convert(polyopt_torch.export(model, optimizer), "torch", "out")
 
@@ -273,7 +273,7 @@ def scheduled(make, saved=True):
 )
 def test_what_changes_later_updates_is_dropped_only_on_request(make, saved, target, kind):
     checkpoint = polyopt.load(scheduled(make, saved), layer={"*": "linear"})
-    with pytest.raises(CheckpointError, match=f"--without {kind} or --approximate"):
+    with pytest.raises(CheckpointError, match=f"without=..{kind}.. or approximate=True"):
         polyopt.convert(checkpoint, target, "out")
     for accepted in ({"without": [kind]}, {"without": ["schedule"]}, {"approximate": True}):
         report = polyopt.convert(checkpoint, target, "out", force=True, **accepted)

@@ -76,5 +76,5 @@ def test_a_wrong_argument_is_named(make, message):
     "text", ["open('x', 'w')", "Cosine(10)", "Cosine(length=len('x'))", "1", "("]
 )
 def test_text_is_never_run(text):
-    with pytest.raises(polyopt.CheckpointError, match="--schedule must be like"):
+    with pytest.raises(polyopt.CheckpointError, match="schedule= must be like"):
         parse(text)

@@ -150,7 +150,7 @@ def test_frozen_layers_show_by_their_values_or_beside_another_step():
     assert_same(polyopt.load("run/checkpoint-2"), expected)
     shutil.rmtree("run/checkpoint-1")
     with pytest.raises(
-        CheckpointError, match=r"holds 12 of 21 tensors.*which were frozen.*--frozen"
+        CheckpointError, match=r"holds 12 of 21 tensors.*which were frozen.*frozen="
     ):
         polyopt.load("run/checkpoint-2")
 
@@ -174,7 +174,7 @@ def test_a_run_that_the_arguments_cannot_describe_gets_its_own_optimizer():
 def test_what_a_trainer_cannot_take_is_refused(llama):
     source = polyopt.load(llama[0])
     for change, message in [
-        ({"model_type": "gemma"}, r"known here for 'bert', 'llama', 'qwen2'.*--template"),
+        ({"model_type": "gemma"}, r"known here for 'bert', 'llama', 'qwen2'.*template="),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"head_dim": 8, "hidden_size": 32}, "rename"),
     ]:
@@ -183,10 +183,10 @@ def test_what_a_trainer_cannot_take_is_refused(llama):
     decayed = replace(
         source, groups=[replace(x, rule=source.groups[0].rule) for x in source.groups]
     )
-    with pytest.raises(CheckpointError, match=r"another weight decay.*--approximate"):
+    with pytest.raises(CheckpointError, match=r"another weight decay.*approximate=True"):
         polyopt.convert(decayed, "paddlenlp", "out")
     unknown = replace(source, groups=[replace(x, schedule=None) for x in source.groups])
-    with pytest.raises(CheckpointError, match=r"--schedule.*--without schedule"):
+    with pytest.raises(CheckpointError, match=r"schedule=.*without=..schedule.."):
         polyopt.convert(unknown, "paddlenlp", "out")
     assert not Path("out").exists()
     assert (
@@ -221,7 +221,7 @@ def test_without_its_arguments_the_trainer_clipped_at_its_default(llama):
 
 def test_a_schedule_that_has_no_function_here_is_refused_by_name(llama):
     folder = with_arguments(llama[0], lr_scheduler_type="greedy")
-    with pytest.raises(CheckpointError, match=r"lr_scheduler_type='greedy'.*--schedule"):
+    with pytest.raises(CheckpointError, match=r"lr_scheduler_type='greedy'.*schedule="):
         polyopt.convert(polyopt.load(folder), "torch", "out")
     stated = polyopt.load(folder, schedule="Warmup(length=13, then=Cosine(length=17))")
     assert polyopt.convert(stated, "torch", "out")["verdict"] == "equivalent"
@@ -306,7 +306,7 @@ def test_paddlenlps_missing_arguments_have_its_defaults(in_paddlenlp):
 )
 def test_paddlenlps_other_settings_are_refused_by_name(in_paddlenlp, changes):
     found = polyopt.load(edited(in_paddlenlp, "training_args.json", **changes))
-    with pytest.raises(CheckpointError, match=f"{next(iter(changes))}=.*--without"):
+    with pytest.raises(CheckpointError, match=f"{next(iter(changes))}=.*without="):
         polyopt.convert(found, "polyopt", "out")
 
 
@@ -336,7 +336,7 @@ def test_the_report_says_what_does_not_move():
     assert "Carried: the clipping. Not checked: the schedule" in report["scope"]
 
     groups = [replace(x, schedule=None) for x in source.groups]
-    with pytest.raises(CheckpointError, match=r"no position.*--without schedule"):
+    with pytest.raises(CheckpointError, match=r"no position.*without=..schedule.."):
         polyopt.convert(replace(source, groups=groups, schedule_position=None), "paddlenlp", "no")
 
 

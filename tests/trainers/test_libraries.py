@@ -46,7 +46,9 @@ def test_a_number_under_the_root_is_left_out_only_on_request(name, options):
     assert drift < 1e-9
 
     checkpoint = polyopt.load("run.pt", optimizer=path)
-    with pytest.raises(polyopt.CheckpointError, match="--without formula_term or --approximate"):
+    with pytest.raises(
+        polyopt.CheckpointError, match=r"without=..formula_term.. or approximate=True"
+    ):
         polyopt.convert(checkpoint, "torch", "out")
     assert polyopt.convert(checkpoint, "torch", "out", approximate=True)["verdict"] == "approximate"
 

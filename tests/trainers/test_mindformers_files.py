@@ -80,7 +80,7 @@ def test_pending_gradients_are_left_out_only_on_request(target):
 
     save(**{"accu_grads.fc.weight": MASTER})
     found = polyopt.load("run.ckpt", "run.yaml")
-    with pytest.raises(CheckpointError, match=r"accumulated.*--without pending_gradients"):
+    with pytest.raises(CheckpointError, match=r"accumulated.*without=..pending_gradients.."):
         polyopt.convert(found, target, "out")
     assert not Path("out").exists()
     for accepted in ({"without": ["pending_gradients"]}, {"approximate": True}):
@@ -185,7 +185,7 @@ LINEAR = {"type": "linear", "learning_rate": 0.003}
 )
 def test_what_depends_on_the_dataset_needs_its_size(schedule, key, warmup, total):
     text = changed(lr_schedule=LINEAR | schedule, runner_config={"epochs": 3, "sink_size": 2})
-    with pytest.raises(CheckpointError, match=rf"lr_schedule.{key}.*--steps-per-epoch"):
+    with pytest.raises(CheckpointError, match=rf"lr_schedule.{key}.*steps_per_epoch="):
         load(text)
     found = load(text, steps_per_epoch=7)
     assert rates(found, 1, warmup, total - 1) == [0.003 / warmup, 0.003, 0.003 / (total - warmup)]
@@ -210,7 +210,7 @@ def test_lr_scale_multiplies_the_base_lr_and_not_the_floor():
     assert rates(load(changed(**scaled)), 0, 30) == [0.001, 1e-4]
     assert rates(load(changed(**scaled, lr_scale_factor=32)), 0) == [0.008]
     parallel = changed(**scaled, use_parallel=True)
-    with pytest.raises(CheckpointError, match=r"lr_scale=True in .*--set learning_rate"):
+    with pytest.raises(CheckpointError, match=r"lr_scale=True in .*set=.'learning_rate'"):
         load(parallel)
     assert rates(load(parallel, set={"learning_rate": 0.016}), 0, 30) == [0.016, 1e-4]
 
@@ -244,7 +244,7 @@ def test_each_wrapper_has_its_own_default_for_clipping(sections, expected):
 @pytest.mark.parametrize("section", ["optimizer", "lr_schedule", "runner_wrapper"])
 def test_an_unknown_key_is_refused_by_name(section):
     text = YAML.replace(f"{section}:\n", f"{section}:\n  surprise: 2\n")
-    with pytest.raises(CheckpointError, match=rf"run.yaml.*'{section}.surprise'.*--ignore"):
+    with pytest.raises(CheckpointError, match=rf"run.yaml.*'{section}.surprise'.*ignore="):
         load(text)
     assert limit(load(text, ignore="*.surprise")) == 0.7
 

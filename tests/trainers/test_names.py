@@ -173,7 +173,7 @@ def test_grouped_heads_are_joined_and_split_with_their_state(name, count):
     source, target = llama(), fused(name)
     checkpoint, optimizer = trained(source)
     if count:
-        with pytest.raises(CheckpointError, match=r"in what order.*--qkv-blocks"):
+        with pytest.raises(CheckpointError, match=r"in what order.*qkv_blocks="):
             polyopt_torch.resume(checkpoint, target)
     joined = polyopt_torch.export(
         target, polyopt_torch.resume(checkpoint, target, qkv_blocks=count)

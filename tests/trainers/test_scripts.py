@@ -52,7 +52,7 @@ def factors_in_mindspore(**options):
 )
 def test_an_epochs_length_is_asked_for(cls, steps, skipped, counters, every):
     train(cls, steps, skipped, counters, every)
-    with pytest.raises(CheckpointError, match="--steps-per-epoch"):
+    with pytest.raises(CheckpointError, match="steps_per_epoch="):
         factors_in_mindspore()
     expected = [0.9 ** ((steps + at) // every) for at in range(3 * EPOCH)]
     assert factors_in_mindspore(steps_per_epoch=EPOCH) == pytest.approx(expected)

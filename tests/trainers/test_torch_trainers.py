@@ -106,7 +106,7 @@ def test_siblings_of_one_shape_need_their_order():
     loss_of(model, DATA[0]).backward()
     optimizer.step()
     accelerator.save_state("state")
-    with pytest.raises(polyopt.CheckpointError, match=r"lost the model's order.*--order"):
+    with pytest.raises(polyopt.CheckpointError, match=r"lost the model's order.*order="):
         polyopt.load("state")
 
 
@@ -275,15 +275,15 @@ def test_under_accumulation_an_update_has_the_lr_of_its_last_iteration(scheduler
             {"clip_grad": {"type": "value", "clip_value": 1}},
             None,
             None,
-            "clip_grad=.*--without clipping",
+            "clip_grad=.*without=..clipping..",
         ),
         (
             {"clip_grad": {"max_norm": 1, "norm_type": 1}},
             None,
             None,
-            "clip_grad=.*--without clipping",
+            "clip_grad=.*without=..clipping..",
         ),
-        ({"clip_grad": {"max_norm": 1}}, None, {}, "no configuration.*--without clipping"),
+        ({"clip_grad": {"max_norm": 1}}, None, {}, "no configuration.*without=..clipping.."),
         ({}, None, {"optim_wrapper": {"rho": 0.1}}, "epoch_2.pth.*optim_wrapper.rho"),
         ({}, None, {"optim_wrapper": {"type": "SAMWrapper"}}, "optim_wrapper.type='SAMWrapper'"),
         ({}, [{"type": "StepMomentum", "step_size": 3}], None, "param_schedulers of 'momentum'"),
@@ -291,7 +291,7 @@ def test_under_accumulation_an_update_has_the_lr_of_its_last_iteration(scheduler
             {},
             [{"type": "CosineRestartLR", "periods": [6], "eta_min": 0}],
             None,
-            "periods.*--schedule",
+            "periods.*schedule=",
         ),
     ],
 )

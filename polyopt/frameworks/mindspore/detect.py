@@ -69,7 +69,7 @@ def _check_group_lrs(tree: Mapping[str, Any], groups: Sequence[StoredGroup], pos
         if lr is not None and not np.isclose(stated, lr, rtol=1e-6, atol=0).any():
             raise CheckpointError(
                 f"The run had a group with the learning rate {lr!r} ({key!r}), and the file "
-                f"does not say who was in it. Name them: --group 'PATTERN:lr={lr!r}'."
+                f"does not say who was in it. Name them: --group 'PATTERN:lr={lr}'."
             )
 
 

@@ -169,7 +169,7 @@ class PaddleNLP(TrainerDestination):
         if wanted == "plain" and not safe:
             raise CheckpointError(
                 "The plain layout keys state by the names that Paddle generates, and those of this "
-                "run are not known for certain. Leave --layout out."
+                "run are not known for certain. Leave out --layout."
             )
         if wanted:
             return [wanted]
