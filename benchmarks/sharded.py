@@ -18,7 +18,7 @@ import polyopt
 import polyopt_torch
 
 LAYER = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]  # GPT-2's
-ROUNDS = 5
+ROUNDS = 3
 
 
 def native_clipped(params):
@@ -35,7 +35,7 @@ CONTESTS = {
     "AdamW": (ours(polyopt.AdamW()), lambda params: torch.optim.AdamW(params, fused=True).step),
     "AdamW, clipped": (ours(polyopt.AdamW(), max_grad_norm=1.0), native_clipped),
     "Lamb": (ours(polyopt.Lamb()), None),
-    "Muon": (lambda x: polyopt_torch.Muon(x).step, lambda x: torch.optim.Muon(x).step),
+    "Muon": (ours(polyopt.Muon()), None),  # torch's iterates in bfloat16, which most CPUs emulate.
     "SOAP": (ours(polyopt.SOAP(precondition_frequency=100)), None),
 }
 
@@ -84,7 +84,7 @@ def run(rank, store, layers):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         arguments = f"file://{folder}/store", parser.parse_args().layers

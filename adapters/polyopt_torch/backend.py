@@ -191,14 +191,14 @@ class TorchBackend(Backend):
         return buffer[start:stop].view(dtype).view(spec.shape)
 
     def assign(self, target: Any, value: Any) -> None:
-        target, value = target.detach(), value.detach()
+        target, value = self.operand(target.detach()), self.operand(value.detach())
         if is_distributed(target):
             value = beside(value, target).expand(target.shape)
             value = value.redistribute(placements=target.placements).to_local()
             target = target.to_local()
         elif is_distributed(value):
             value = value.full_tensor()
-        self.operand(target).copy_(self.operand(value))
+        target.copy_(value)
 
     def download(self, tensor: Any) -> NumpyArray:
         whole = tensor.detach().full_tensor() if is_distributed(tensor) else tensor.detach()

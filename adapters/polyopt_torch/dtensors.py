@@ -22,6 +22,7 @@ from polyopt.adapter import (
     stored_layout,
     traits,
 )
+from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.namespace import is_distributed
 from polyopt_torch.peers import GroupPeers
@@ -113,7 +114,7 @@ def local_state(stepper: Stepper, state: ParamState, rule: Rule) -> ParamState:
         _follow_parameter(stepper, state, rule, partition)
 
     local = state.blank()
-    local.param, local.started = param.to_local(), True
+    local.param, local.started = private.local_tensor(param), True
     local.arrays = {key: array.to_local() for key, array in state.arrays.items()}
     local.master = None if state.master is None else state.master.to_local()
     local.partition, local.peers = partition, grid

@@ -92,6 +92,11 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
     return dict(private_attribute(torch, module, "_modules"))
 
 
+def local_tensor(tensor: Any) -> Any:
+    """Return a DTensor's shard itself. For a parameter, `to_local` makes a new view each time."""
+    return private_attribute(torch, tensor, "_local_tensor")
+
+
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether a parameter is a piece of FSDP1's flat buffer."""
     return not _FSDP1_MARKS.isdisjoint(vars(param))

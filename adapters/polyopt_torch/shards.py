@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from polyopt import Rule
 from polyopt.adapter import LossScale, ParamGroup, ParamState, Stepper, Work, structure
 from polyopt.frameworks.torch.state_dict import PIECES
-from polyopt_torch import dtensors
+from polyopt_torch import dtensors, private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.flat import FLAT_BUFFERS, Pieces, taken_apart
 from polyopt_torch.namespace import is_distributed
@@ -20,6 +20,7 @@ Entries = MutableMapping[Any, Any]  # `optimizer.state`
 class _Local(NamedTuple):
     """What the runtime steps in a parameter's place, and what that was made from."""
 
+    kind: object  # the structure of the rule
     made_from: object
     tensors: list[Any]  # held so that no other can take the id of one
     state: Any  # a `ParamState` for a DTensor, and `Pieces` for a flat buffer
@@ -71,7 +72,7 @@ class Shards:
     def release(self, tensor: Any) -> None:
         """Let go of the pieces that a tensor belongs to. The next step reads their entry again."""
         with self._stepper.lock:
-            for state, (_, _, local) in list(self._locals.items()):
+            for state, (*_, local) in list(self._locals.items()):
                 if isinstance(local, Pieces) and any(x is tensor for x in local.own_arrays()):
                     self.forget(state)
                     self._stepper.invalidate_plan()
@@ -97,10 +98,10 @@ class Shards:
         yield self._localize(work, stepped)
         for state, local in stepped:
             if isinstance(local, Pieces):
-                made_from = self._locals[state].made_from
+                kind = self._locals[state].kind
                 local.publish(self._stepper, self._entries())
                 HOLDERS.update(dict.fromkeys(map(id, local.own_arrays()), self))
-                self._remember(state, made_from, local)
+                self._remember(state, kind, local)
             else:
                 _copy_counts(local, state)
         BACKEND.mark_written([state.param for state, _ in stepped])
@@ -137,25 +138,28 @@ class Shards:
             self._trained.add(state)
         return state in self._trained
 
-    def _survey(self, state: ParamState, kind: object) -> tuple[tuple[Any, ...], list[Any]]:
-        """Return a value that changes whenever the local state must be made anew."""
+    def _made_from(self, state: ParamState) -> tuple[object, list[Any]]:
+        """Return a value that changes whenever the local state must be made anew.
+
+        It has the ids of the tensors that are returned with it.
+        """
         tensors = [state.master, *state.arrays.values(), *state.counters.values()]
+        own = [each for each in (state.param, *tensors) if each is not None]
         if is_distributed(state.param):
-            tensors.append(param := state.param.to_local())
-            layout: object = param.dtype, param.device
+            shards = list(map(private.local_tensor, filter(is_distributed, own)))
+            layout: object = shards[0].dtype, shards[0].device
+            tensors += shards
         else:  # Pieces are views, and an engine may give a tensor other memory.
-            own = [each for each in (state.param, *tensors) if each is not None]
             layout = state.step, state.scalars, [(x.data_ptr(), x.shape, x.dtype) for x in own]
             tensors.append(self._entries().get(state.param, {}).get(PIECES))
-        settings = kind, state.started, state.precision, state.stream, layout
-        return (*settings, *map(id, tensors)), tensors
+        return (state.started, state.precision, state.stream, layout, *map(id, tensors)), tensors
 
-    def _remember(self, state: ParamState, made_from: Any, local: Any) -> None:
-        self._locals[state] = _Local(*self._survey(state, made_from[0]), local)
+    def _remember(self, state: ParamState, kind: object, local: Any) -> None:
+        self._locals[state] = _Local(kind, *self._made_from(state), local)
 
     def _known(self, state: ParamState, kind: object) -> Any:
         known = self._locals.get(state)
-        if known and known.made_from == self._survey(state, kind)[0]:
+        if known and known.kind == kind and known.made_from == self._made_from(state)[0]:
             return known.state
         if known:
             self._stepper.invalidate_plan()
@@ -165,7 +169,7 @@ class Shards:
         local: ParamState | None = self._known(state, kind)
         if local is None:
             local = dtensors.local_state(self._stepper, state, rule)
-            self._remember(state, (kind,), local)
+            self._remember(state, kind, local)
         _copy_counts(state, local)
         return local
 
@@ -174,5 +178,5 @@ class Shards:
         if pieces is None:
             entry, position = self._entries().get(state.param, {}), self._positions[state]
             pieces = Pieces(self._stepper, self._with_dialect(group), state, entry, position)
-            self._remember(state, (kind,), pieces)
+            self._remember(state, kind, pieces)
         return pieces

@@ -138,7 +138,8 @@ def start(
             first = first if first.any() else np.zeros(BLOCK)  # One block then serves for all.
             backend.write(target, coded(first, backend.spec(target).dtype))
             continue
-        value = xp.reshape(value, backend.spec(target).shape)
+        if tuple(value.shape) != (shape := backend.spec(target).shape):
+            value = xp.reshape(value, shape)  # For a sharded tensor, this is a collective.
         (backend.write if on_host else backend.assign)(target, value)
     state.step, state.started, state.scalars = 0, True, scalars
     state.counters = {}

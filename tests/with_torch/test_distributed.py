@@ -109,6 +109,19 @@ def test_fsdp_fuses_and_takes_one_collective_a_sweep_for_all_tensors(outcomes, n
     assert outcomes["fsdp"][name]["cost"] == (("fused",), sweeps)
 
 
+def test_starting_the_state_of_dtensors_takes_no_collective(outcomes):
+    assert set(outcomes["first step"].values()) == {0}
+
+
+def test_a_steady_step_on_dtensors_runs_less_python_than_the_native_class(outcomes):
+    ours, native = outcomes["calls"]
+    assert ours < native
+
+
+def test_complex_dtensors(outcomes):
+    assert_same(outcomes["complex"], two_ranks.run_complex(sharded=False))
+
+
 @needs_fsdp2
 def test_fsdp_with_master_weights(outcomes):
     model = network().bfloat16()

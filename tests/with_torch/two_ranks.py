@@ -308,6 +308,41 @@ def run_on_tensors(rule, engine="auto", sharded=True, dtype=torch.float32, **set
     return [(x.full_tensor() if sharded else x).detach() for x in params], keys
 
 
+def on_small_tensors(build, sharded=True, dtype=torch.float32):
+    mesh, random = init_device_mesh("cpu", (2,)) if sharded else None, torch.Generator()
+    params = []
+    for _ in range(20):
+        pair = torch.randn(2, 5, 3, generator=random, dtype=dtype)
+        value, grad = (distribute_tensor(x, mesh, [Shard(0)]) if sharded else x for x in pair)
+        params.append(nn.Parameter(value))
+        params[-1].grad = grad
+    return build(params), params
+
+
+def run_complex(sharded=True):
+    optimizer, params = on_small_tensors(OPTIMIZERS["AdamW"], sharded, torch.complex64)
+    optimizer.step()
+    optimizer.step()
+    return [(x.full_tensor() if sharded else x).detach() for x in params]
+
+
+def first_collectives(name):
+    optimizer, _ = on_small_tensors(OPTIMIZERS[name])
+    with CommDebugMode() as collectives:
+        optimizer.step()
+    return collectives.get_total_counts()
+
+
+def calls_in_a_steady_step(build):
+    (optimizer, _), events = on_small_tensors(build), []
+    for _ in range(3):
+        optimizer.step()
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    optimizer.step()
+    sys.setprofile(None)
+    return events.count("call")
+
+
 def run_compact_replicas(share):
     """Return how each rank's weights moved. Ranks differ in data and in torch's own seed."""
     model = nn.parallel.DistributedDataParallel(nn.Linear(64, 128).bfloat16())
@@ -337,6 +372,9 @@ def main(rank, folder):
         "compact replicas": run_compact_replicas(share),
         "zero": {name: run_zero(each, share) for name, each in ZERO_ARGUMENTS.items()},
         "partial": {name: run_with_partial_gradients(name, share) for name in ("AdamW", "Lamb")},
+        "complex": run_complex(),
+        "first step": {name: first_collectives(name) for name in ("AdamW", "ScheduleFreeAdamW")},
+        "calls": [calls_in_a_steady_step(x) for x in (polyopt_torch.AdamW, torch.optim.AdamW)],
         "clipped": {each: run_clipped_in_every_placement(*each) for each in MESHES},
     }
     if HAS_FSDP2:
