@@ -18,7 +18,8 @@ import polyopt
 import polyopt_torch
 
 LAYER = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]  # GPT-2's
-ROUNDS = 3
+SMALL = [(64, 64)] * 200
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 51, 2
 
 
 def native_clipped(params):
@@ -40,11 +41,11 @@ CONTESTS = {
 }
 
 
-def parameters(layers, mesh):
+def parameters(shapes, mesh):
     """Without a mesh, they are whole."""
     torch.manual_seed(0)
     params = []
-    for shape in LAYER * layers:
+    for shape in shapes:
         value, grad = torch.randn(2, *shape)
         if mesh:
             value, grad = (distribute_tensor(x, mesh, [Shard(0)]) for x in (value, grad))
@@ -56,13 +57,17 @@ def parameters(layers, mesh):
 def medians(steps):
     """The entrants take turns, after two steps that start their state."""
     times = [[] for _ in steps]
-    for _ in range(2 + ROUNDS):
+    for done in range(-1, MOST_ROUNDS + 1):
         for own, step in zip(times, steps, strict=True):
             dist.barrier()
             start = time.perf_counter()
             step()
             dist.barrier()
             own.append(time.perf_counter() - start)
+        spent = torch.tensor(sum(sum(each[2:]) for each in times), dtype=torch.float64)
+        dist.broadcast(spent, 0)  # Both ranks must stop in the same round.
+        if done >= FEWEST_ROUNDS and spent > SECONDS:
+            break
     return [statistics.median(each[2:]) for each in times]
 
 
@@ -70,13 +75,14 @@ def run(rank, store, layers):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
-    lines = ["| | ms | Over unsharded | Over torch's |", "|---|---:|---:|---:|"]
-    for name, (make, native) in CONTESTS.items():
-        steps = [make(parameters(layers, mesh)), make(parameters(layers, None))]
-        steps += [native(parameters(layers, mesh))] if native else []
-        sharded, *others = medians(steps)
-        ratios = [f"{each / sharded:.2f}" for each in others] + ["-"]
-        lines.append(f"| {name} | {1000 * sharded:.0f} | {ratios[0]} | {ratios[1]} |")
+    lines = ["| | Set | ms | Over unsharded | Over torch's |", "|---|---|---:|---:|---:|"]
+    for label, shapes in {"layer": LAYER * layers, "small": SMALL}.items():
+        for name, (make, native) in CONTESTS.items():
+            steps = [make(parameters(shapes, mesh)), make(parameters(shapes, None))]
+            steps += [native(parameters(shapes, mesh))] if native else []
+            sharded, *others = medians(steps)
+            ratios = [f"{each / sharded:.2f}" for each in others] + ["-"]
+            lines.append(f"| {name} | {label} | {1000 * sharded:.1f} | {ratios[0]} | {ratios[1]} |")
     if rank == 0:
         print("\n".join(lines))
     dist.destroy_process_group()

@@ -22,6 +22,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
+import polyopt
 import polyopt_torch
 from polyopt.runtime import owners
 
@@ -138,6 +139,18 @@ def shards_out_of_int8(folder):
     return {"weights": gap(own.weights(), alone.weights(), start)}
 
 
+def momentum_turned_on(folder):
+    make = general(polyopt.SGD(lr=0.1), state_dtype="bfloat16")
+    own = ENGINES["FSDP1"](make, folder)
+    alone = own.reference(make)
+    start = alone.weights()
+    for each in (own, alone):
+        each.train(range(2))
+        each.optimizer.set(momentum=0.9)
+        each.train(range(2, 4))
+    return {"weights": gap(own.weights(), alone.weights(), start)}
+
+
 def in_a_chain(engine, folder):
     own = ENGINES[engine](chain(), folder)
     alone = own.reference(chain())
@@ -213,6 +226,7 @@ OTHERS = {
     "pieces into int8": pieces_into_int8,
     "pieces out of int8": pieces_out_of_int8,
     "shards out of int8": shards_out_of_int8,
+    "momentum turned on": momentum_turned_on,
     "cleared": lambda folder: left_after(lambda own: own.optimizer.state.clear(), folder),
     "deleted": lambda folder: left_after(lambda own: delattr(own, "optimizer"), folder),
     "chain in stage 2": lambda folder: in_a_chain("ZeRO 2", folder),

@@ -135,11 +135,15 @@ def test_flat_state_loads_into_an_optimizer_that_keeps_it_piece_by_piece(outcome
         assert found["share"] < 0.4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("engine", "name"), [("columns", "shards out of int8"), ("FSDP1", "pieces into int8")]
-)
-def test_a_change_of_state_dtype_is_that_of_one_process(outcomes, engine, name):
+CHANGES = [
+    ("columns", "shards out of int8"),
+    ("FSDP1", "pieces into int8"),
+    ("FSDP1", "momentum turned on"),
+]
+
+
+@pytest.mark.parametrize(("engine", "name"), [pytest.param(*x, marks=marks(*x)) for x in CHANGES])
+def test_a_change_of_options_is_that_of_one_process(outcomes, engine, name):
     for found in outcomes[engine, name]:
         assert found["weights"] < 2e-5
 
