@@ -26,6 +26,9 @@ NORMS_WITH_STATISTICS = tuple(
     private_name("mindspore.nn.layer.normalization", name)
     for name in ("_BatchNorm", "_InstanceNorm")
 )
+MINT_NORM = private_name("mindspore.mint.nn.layer.normalization", "_NormBase")
+EXECUTOR = private_name("mindspore.nn.cell", "_pynative_executor")
+_requires_grad = private_name("mindspore", "Tensor._requires_grad").__get__
 # Cells in which an optimizer wraps a learning rate that is a Parameter or a list.
 LR_WRAPPERS = tuple(
     private_name("mindspore.nn.optim.optimizer", name)
@@ -62,6 +65,11 @@ class RemembersGroups:
         _init_groups(self, parameters, *others)
         declared = [list(group["params"]) for group in parameters if "params" in group]
         self.__dict__["_declared"] = declared
+
+
+def gets_gradient(tensor: Tensor) -> bool:
+    """Whether a tensor belongs to a function that is being differentiated. 2.7.0 says None."""
+    return bool(EXECUTOR.requires_grad()) and _requires_grad(tensor) is not False
 
 
 def own_parameters(cell: nn.Cell) -> dict[str, Parameter | None]:

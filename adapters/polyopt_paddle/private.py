@@ -39,6 +39,7 @@ class Attribute:
 
 # Tensors
 TENSOR: Any = paddle.Tensor
+STATIC_FUNCTION = _name("jit.dy2static.program_translator.StaticFunction")
 VALUE = _name("pir.Value")
 PARAMETER = _name("base.framework.EagerParamBase")
 all_grads = _name("base.core.eager.get_all_grads")

@@ -1,11 +1,19 @@
 """Record a Paddle run."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
-from polyopt.adapter.recorder import InterceptingRecorder
+from polyopt.adapter.recorder import (
+    InterceptingRecorder,
+    Settings,
+    attributes,
+    batch_norm_settings,
+    replaced,
+)
 from polyopt_paddle import private
 from polyopt_paddle.base import gradients, untraced
 from polyopt_paddle.transfer import TRANSFER
@@ -15,10 +23,41 @@ class _Recorder(InterceptingRecorder):
     transfer = TRANSFER
     step_methods = ("step", "minimize")
 
-    def around_forward(self, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if paddle.in_dynamic_mode():
-            self.before_forward(arguments, keywords)
-        return call(*arguments, **keywords)
+    def attach(self, hooks: contextlib.ExitStack) -> None:
+        super().attach(hooks)
+        plain = private.TENSOR.backward
+
+        @untraced
+        @functools.wraps(plain)
+        def backward(loss: Any, *others: Any, **keywords: Any) -> Any:
+            self.before_backward(loss)
+            return plain(loss, *others, **keywords)
+
+        hooks.enter_context(replaced(private.TENSOR, "backward", backward))
+
+    def is_eager(self) -> bool:
+        return bool(paddle.in_dynamic_mode())
+
+    def is_opaque(self, layer: Any) -> bool:
+        return isinstance(layer.forward, private.STATIC_FUNCTION)
+
+    def watch_gradient(self, tensor: Any, hook: Callable[[Any], None]) -> bool:
+        if not tensor.is_leaf and not tensor.stop_gradient:
+            tensor.register_hook(hook)
+        return not tensor.stop_gradient
+
+    def own_settings(self, layer: Any) -> Settings:
+        own = attributes(layer)
+        if isinstance(layer, paddle.nn.BatchNorm | private.BATCH_NORM):
+            uses_batch = layer.training and not own["use_global_stats"]
+            return batch_norm_settings(
+                1 - own["momentum"], uses_batch, weighs_old=True, unbiased=False
+            )
+        if isinstance(layer, paddle.nn.Embedding):
+            index = own["padding_idx"]
+            row = None if index is None else index % own["num_embeddings"]
+            return {"padding_idx": row, "zeroes_padding": row is not None}
+        return {}
 
     @untraced
     def around_step(

@@ -21,6 +21,9 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = private_name("torch", "Tensor._
 sparse_indices = private_name("torch", "Tensor._indices")
 sparse_values = private_name("torch", "Tensor._values")
 version_of: Callable[[torch.Tensor], int] = private_name("torch", "Tensor._version").__get__
+NORM = private_name("torch.nn.modules.batchnorm", "_NormBase")
+# Inside vmap and its kin, a tensor has no memory to read.
+is_transforming: Callable[[], bool] = private_name("torch", "_C._are_functorch_transforms_active")
 foreach_div_ = private_name("torch", "_foreach_div_")
 _ON_LISTS = "neg abs sign sqrt exp log tanh reciprocal add sub mul div pow maximum minimum"
 FOREACH: dict[str, Callable[..., Any]] = {
@@ -139,3 +142,9 @@ def pipeline_stage_class() -> Any:
     """Return the base class of torch's pipeline stages, or None if they were never imported."""
     library = sys.modules.get("torch.distributed.pipelining.stage")
     return private_attribute(torch, library, "_PipelineStageBase") if library else None
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether a module is what `torch.compile` returned, or its own `compile` was called."""
+    in_place = private_attribute(torch, module, "_compiled_call_impl")
+    return in_place is not None or "_orig_mod" in children(module)

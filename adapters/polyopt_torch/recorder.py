@@ -1,7 +1,8 @@
 """Record a torch run."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from polyopt.adapter.recorder import Recorder
+from polyopt.adapter.recorder import Hook, Recorder, Settings, batch_norm_settings, replaced
+from polyopt_torch import private
 from polyopt_torch.transfer import TRANSFER
 
 
@@ -18,13 +20,47 @@ class _Recorder(Recorder):
     transfer = TRANSFER
 
     def attach(self, hooks: contextlib.ExitStack) -> None:
+        def before_forward(model: Any, arguments: Any, keywords: Any) -> None:
+            self.before_forward(arguments, keywords)
+
+        forward_hook, plain = Hook(before_forward, self.is_eager), torch.autograd.backward
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        @functools.wraps(plain)
+        def backward(tensors: Any, *others: Any, **keywords: Any) -> None:
+            self.before_backward(tensors)
+            plain(tensors, *others, **keywords)
+
+        hooks.enter_context(replaced(torch.autograd, "backward", backward))
         # Hooks on the optimizer itself would be lost when a trainer replaces its state.
         for handle in (
             register_optimizer_step_pre_hook(self._pre_step_hook),
             register_optimizer_step_post_hook(self._post_step_hook),
-            self.model.module.register_forward_pre_hook(_ForwardHook(self), with_kwargs=True),
+            self.model.module.register_forward_pre_hook(forward_hook, with_kwargs=True),
         ):
             hooks.callback(handle.remove)
+
+    def is_eager(self) -> bool:
+        return not (torch.compiler.is_compiling() or private.is_transforming())
+
+    def is_opaque(self, layer: Any) -> bool:
+        # An encoder layer with hooks would leave its fast path for evaluation.
+        is_fast = isinstance(layer, torch.nn.TransformerEncoderLayer) and not layer.training
+        return is_fast or isinstance(layer, torch.jit.ScriptModule) or private.is_compiled(layer)
+
+    def watch_gradient(self, tensor: Any, hook: Callable[[Any], None]) -> bool:
+        if tensor.grad_fn is not None:
+            tensor.register_hook(Hook(hook, self.is_eager))
+        return tensor.grad_fn is not None
+
+    def own_settings(self, layer: Any) -> Settings:
+        if isinstance(layer, private.NORM) and layer.track_running_stats:
+            return batch_norm_settings(
+                layer.momentum, layer.training, weighs_old=False, unbiased=True
+            )
+        if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            return {"padding_idx": layer.padding_idx}
+        return {}
 
     def _watches(self, optimizer: Any) -> bool:
         if torch.compiler.is_compiling():
@@ -64,20 +100,6 @@ class _Recorder(Recorder):
     def group_lrs(self, optimizer: Any) -> list[tuple[Sequence[Any], float | None]]:
         groups = optimizer.param_groups
         return [(x["params"], None if x.get("lr") is None else float(x["lr"])) for x in groups]
-
-
-class _ForwardHook:
-    """The model's hook. A copy or a pickle of the model gets one that does nothing."""
-
-    def __init__(self, recorder: Recorder | None = None) -> None:
-        self._recorder = recorder
-
-    def __call__(self, model: Any, arguments: Any, keywords: Any) -> None:
-        if not torch.compiler.is_compiling() and self._recorder:
-            self._recorder.before_forward(arguments, keywords)
-
-    def __reduce__(self) -> Any:
-        return _ForwardHook, ()
 
 
 record = _Recorder.record

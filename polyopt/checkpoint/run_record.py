@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from polyopt.checkpoint import file
+from polyopt.checkpoint import file, layer_samples
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.description import Description, checkpoint_fields, describe
+from polyopt.checkpoint.layer_samples import LayerSamples
 from polyopt.checkpoint.samples import sampled_shape
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.output import copy_access, folder_beside, most_private, remove_abandoned
@@ -19,7 +20,7 @@ from polyopt.formats.refusals import RefusalError, blaming, damaged
 from polyopt.formats.schema import Count, FieldError, PositiveCount, validated
 from polyopt.model.arrays import NumpyArray, Shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNKNOWN, NO_LR = "unknown", "unknown, at an unknown rate"  # in the place of a rule's name
 _ENTRY = "polyopt_record"
 _FILE = re.compile(r"step-(\d{6})\.safetensors")
@@ -46,6 +47,7 @@ class _StepRecord(Struct, kw_only=True):
     weight_norms: dict[str, float]
     gradient_norms: dict[str, float]
     passes: list[Pass]
+    model: LayerSamples | UnsetType = UNSET  # Format 1 lacks it, and has no buffers.
 
 
 class _StepDescription(Description, kw_only=True):
@@ -71,6 +73,7 @@ class Snapshot:
     gradients: dict[str, NumpyArray] = field(default_factory=dict)
     gradient_norms: dict[str, float] = field(default_factory=dict)
     passes: list[Pass] = field(default_factory=list)
+    model: LayerSamples = field(default_factory=LayerSamples)
 
 
 @dataclass
@@ -83,10 +86,15 @@ class RunRecord:
     optimizers: dict[str, str]
     start: Snapshot
     count: int = 0
+    format: int = FORMAT_VERSION
 
     def steps(self) -> Iterator[Snapshot]:
         for number in range(1, self.count + 1):
             yield _read(self.folder, number, self).start
+
+
+def buffers_of(run: Checkpoint) -> set[str]:
+    return {name for name, each in run.tensors.items() if each.role == "buffer"}
 
 
 def _path(folder: Path, number: int) -> Path:
@@ -134,6 +142,7 @@ def _write(record: RunRecord, number: int, snapshot: Snapshot, path: Path) -> No
         weight_norms=snapshot.weight_norms,
         gradient_norms=snapshot.gradient_norms,
         passes=snapshot.passes,
+        model=layer_samples.stored(snapshot.model, arrays),
     )
     file.write(
         path, _StepDescription(**structs.asdict(description), record=step), arrays, entry=_ENTRY
@@ -175,21 +184,25 @@ def _read(folder: Path, number: int, first: RunRecord | None) -> RunRecord:
             raise FieldError(f"record.{absent} is missing")
         else:
             shapes, optimizers = step.shapes, step.optimizers
-        if lacking := sorted(shapes.keys() - step.weight_norms.keys()):
-            raise damaged(f"its weight_norms lack {listing(lacking)}")
         if lacking := [name for name in step.gradient_norms if f"gradient/{name}" not in arrays]:
             raise damaged(f"it lacks the gradient of {listing(lacking)}")
         gradients = {name: arrays.pop(f"gradient/{name}") for name in step.gradient_norms}
+        model = LayerSamples() if step.model is UNSET else step.model
+        layer_samples.fill(model, arrays)
         run = Checkpoint(**checkpoint_fields(description, arrays))
+        if lacking := sorted(run.weights.keys() - step.weight_norms.keys()):
+            raise damaged(f"its weight_norms lack {listing(lacking)}")
+        # A step leaves out a buffer that has changed its shape.
+        optional = buffers_of(first.start.run) if first else set()
         samples = [*gradients.items(), *run.weights.items()]
-        if run.weights.keys() != shapes.keys() or any(
+        if shapes.keys() - run.weights.keys() - optional or any(
             name not in shapes or each.shape != sampled_shape(shapes[name])
             for name, each in samples
         ):
             raise damaged("its samples do not fit the model's shapes")
-        weight_norms = {name: step.weight_norms[name] for name in shapes}
-        snapshot = Snapshot(run, weight_norms, gradients, step.gradient_norms, step.passes)
-        return RunRecord(folder, step.identity, shapes, optimizers, snapshot)
+        weight_norms = {name: step.weight_norms[name] for name in run.weights}
+        snapshot = Snapshot(run, weight_norms, gradients, step.gradient_norms, step.passes, model)
+        return RunRecord(folder, step.identity, shapes, optimizers, snapshot, format=version)
 
 
 def read(path: str | os.PathLike[str]) -> RunRecord:

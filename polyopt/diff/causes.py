@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-Stage = Literal["start", "gradient", "update"]
+Stage = Literal["start", "forward", "loss", "gradient", "update"]
 SIDES = ("A", "B")
 
 
@@ -19,6 +19,7 @@ class Cause:
     fix: str
     effect: float | None = None  # the relative difference that it makes at that step
     tensors: list[str] = field(default_factory=list)  # under A's names
+    layer: str | None = None  # the first that differs, under A's name
 
 
 class Causes:
@@ -29,6 +30,8 @@ class Causes:
         # These are ordered sets of sentences.
         self.notes: dict[str, None] = {}
         self.doubts: dict[str, None] = {}
+        self.qualifications: dict[str, None] = {}
+        self.has_demoted = False
 
     def add(self, cause: Cause, tensors: Iterable[str], detail: str = "") -> None:
         """Add a cause, or merge it into an earlier one with the same kind and `detail`."""
@@ -45,15 +48,25 @@ class Causes:
         """Add a remark that turns the verdict "equivalent" into "inconclusive"."""
         self.doubts[sentence] = None
 
+    def qualify(self, sentence: str) -> None:
+        """Add a remark that the verdict "equivalent" must carry in its own line."""
+        self.qualifications[sentence] = None
+
+    def has(self, stage: Stage) -> bool:
+        return any(cause.stage == stage for cause in self._found.values())
+
     def demote(self, kind: str) -> None:
         """Turn the causes of one kind into doubts, once they have explained later gradients."""
         for key in [key for key in self._found if key[0] == kind]:
             cause = self._found.pop(key)
             self.doubt(f"{cause.cause} {cause.fix}")
+            self.has_demoted = True
 
     def in_order(self) -> list[Cause]:
-        """Return the causes by step, then by stage, then with the largest effect first."""
-        stages = get_args(Stage)
-        return sorted(
-            self._found.values(), key=lambda x: (x.step, stages.index(x.stage), -(x.effect or 0))
-        )
+        """Return the causes by step and stage, and then by their effect or their layers' order."""
+
+        def place(cause: Cause) -> tuple[int, int, float]:
+            effect = 0.0 if cause.stage == "forward" else cause.effect or 0.0
+            return cause.step, get_args(Stage).index(cause.stage), -effect
+
+        return sorted(self._found.values(), key=place)

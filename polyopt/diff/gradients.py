@@ -1,24 +1,16 @@
-"""Find the first step whose gradients differ by more than accumulated rounding explains.
-
-A gradient jumps where rounding carries a unit across a kink, such as ReLU's. That leaves the layers
-after it alone, while another batch, loss or forward pass changes every gradient. So the tensor that
-agrees best is held to a tight tolerance, and each of the others to a loose one.
-"""
+"""Find the first step whose gradients differ by more than rounding explains, and say why."""
 
 import math
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from polyopt.checkpoint.layer_samples import CrossEntropy
 from polyopt.checkpoint.run_record import Pass
-from polyopt.checkpoint.samples import gap, norm
 from polyopt.diff.causes import SIDES, Cause, Causes, Stage
 from polyopt.diff.gradient_causes import (
     DetectedClipping,
-    Norms,
     batch_cause,
     batches_vary,
     clipped_value,
@@ -27,118 +19,29 @@ from polyopt.diff.gradient_causes import (
     total_norms,
     training_passes,
 )
+from polyopt.diff.gradient_gaps import (
+    CERTAIN_GAP,
+    FIRST_STEP_TOLERANCE,
+    TOLERANCE,
+    StepGap,
+    gradient_eps,
+    step_gap,
+    tensor_gaps,
+)
+from polyopt.diff.layers import LayerComparison
+from polyopt.diff.loss_causes import (
+    Losses,
+    cross_entropy_cause,
+    extra_term_cause,
+    loss_cause,
+    losses_differ,
+    scale_cause,
+    step_losses,
+    uncleared_cause,
+)
 from polyopt.diff.pairs import TensorPair
 from polyopt.diff.replay import RecordedStep, tensor_steps
 from polyopt.errors import listing
-from polyopt.model.arrays import NumpyArray, last_digit, numpy_dtype
-
-_FIRST_STEP_TOLERANCE, _TOLERANCE, _LOOSE_TOLERANCE = 3e-5, 1e-3, 0.1
-_MIN_ELEMENTS = 8  # With fewer elements, a gradient's direction says nothing.
-_MANY_ELEMENTS = 64  # With this many, a jump at a kink changes the direction more than the norm.
-
-
-class _TensorGap(NamedTuple):
-    """How one tensor's gradients differ at one step."""
-
-    name: str
-    gap: float
-    ratio: float  # B's norm over A's
-    direction_gap: float  # the gap that remains once both are normalized
-    norm_gap: float  # the gap between the samples' norms
-    nonzeros: int
-
-
-class _StepGap(NamedTuple):
-    """How all gradients differ at one step."""
-
-    differing: list[str]
-    doubtful: list[str]  # They are further apart than a kink is likely to take them.
-    ratio: float  # the median over the tensors
-    direction_gap: float  # likewise
-    median: float
-    largest: float
-    tolerance: float
-
-
-def _gradient_eps(grads: Sequence[NumpyArray]) -> float:
-    """Return the gradients' precision. Under autocast, float32 ones hold half-precision values."""
-    telling = [x for x in grads if np.unique(x).size >= 32]
-    halves = [
-        np.zeros(0, half)
-        for half in map(numpy_dtype, ("bfloat16", "float16"))
-        if 2 * sum(np.array_equal(x.astype(half), x) for x in telling) > len(telling)
-    ]
-    return max(map(last_digit, [*grads, *halves]), default=0.0)
-
-
-def _tensor_gaps(
-    pairs: Sequence[TensorPair], steps: Sequence[RecordedStep], eps: float, recent_norms: Norms
-) -> list[_TensorGap]:
-    """Measure each pair's gradients. `recent_norms` are A's, from the last few steps.
-
-    This leaves out a gradient that is only rounding noise, such as that of a bias before a
-    normalization layer, and one of a few elements while it passes through zero.
-    """
-    found = []
-    for pair in pairs:
-        a, b = tensor_steps(pair, steps)
-        if a.grad is None or b.grad is None:
-            continue
-        name = pair.names[0]
-        grad_a, grad_b = pair.align(a.grad, b.grad)
-        norm_a, norm_b, count = norm(grad_a), norm(grad_b), grad_a.size
-        direction_gap = gap(grad_a / (norm_a or 1), grad_b / (norm_b or 1))
-        norm_gap = gap(np.array(norm_a), np.array(norm_b))
-        if pair.one_to_one and not math.isnan(a.grad_norm + b.grad_norm):
-            norm_a, norm_b, count = a.grad_norm, b.grad_norm, math.prod(pair.mapped_shape)
-        larger = max(norm_a, norm_b)
-        if count < _MIN_ELEMENTS and any(5 * larger < each[name] for each in recent_norms):
-            continue
-        measured = _TensorGap(
-            name,
-            gap=max(gap(grad_a, grad_b), abs(norm_a - norm_b) / (larger or 1)),
-            ratio=norm_b / norm_a if norm_a else math.inf,
-            direction_gap=direction_gap,
-            norm_gap=norm_gap,
-            nonzeros=int(np.count_nonzero(grad_a)),
-        )
-        found.append((larger / math.sqrt(max(count, 1)), measured))
-    noise = statistics.median([rms for rms, _ in found if rms] or [0]) * max(1e-3, 10 * eps)
-    return [measured for rms, measured in found if rms > noise]
-
-
-def _is_rescaled(tensor: _TensorGap, tolerance: float) -> bool:
-    """Return whether a gradient's norm differs clearly more than its direction."""
-    limit = max(_TOLERANCE, tolerance, 2 * tensor.direction_gap)
-    if tensor.nonzeros >= _MANY_ELEMENTS and tensor.norm_gap > limit:
-        return True
-    return abs(tensor.ratio - 1) > max(1e-2, tolerance, 10 * tensor.direction_gap)
-
-
-def _step_gap(gaps: Sequence[_TensorGap], tolerance: float) -> _StepGap:
-    if not gaps:
-        return _StepGap([], [], 1.0, 0.0, 0.0, 0.0, tolerance)
-    large = [x for x in gaps if x.nonzeros >= _MIN_ELEMENTS]
-    ratio = statistics.median_low([x.ratio for x in gaps])
-    direction_gap = statistics.median_low([x.direction_gap for x in large or gaps])
-    best = min(x.direction_gap for x in large) if large else min(x.gap for x in gaps)
-    all_rescaled = abs(ratio - 1) > max(_TOLERANCE, tolerance, 3 * direction_gap)
-    if best > tolerance or all_rescaled:
-        differing = [x for x in gaps if x.gap > tolerance]
-    else:
-        differing = [x for x in gaps if x.gap > max(_LOOSE_TOLERANCE, 10 * tolerance)]
-        differing = differing or [x for x in large if _is_rescaled(x, tolerance)]
-    # The fraction of units that cross a kink is about the rounding error, and the gap is its root.
-    kink_limit = max(3e-2, 30 * math.sqrt(best), 10 * tolerance)
-    return _StepGap(
-        differing=[x.name for x in differing],
-        doubtful=[x.name for x in gaps if x.gap > kink_limit],
-        ratio=ratio,
-        direction_gap=direction_gap,
-        median=statistics.median_low([x.gap for x in gaps]),
-        largest=max(x.gap for x in gaps),
-        tolerance=tolerance,
-    )
 
 
 def _last_comparable_step(cause: Cause) -> int:
@@ -175,25 +78,43 @@ class _RunGradients:
 class GradientComparison:
     """Call `add` for each step. Call `finish` last, since other causes explain later gradients."""
 
-    def __init__(self, pairs: Sequence[TensorPair], causes: Causes) -> None:
-        self._pairs, self._causes = pairs, causes
+    def __init__(
+        self, pairs: Sequence[TensorPair], layers: LayerComparison, causes: Causes
+    ) -> None:
+        self._pairs, self._layers, self._causes = pairs, layers, causes
         self._runs = [_RunGradients() for _ in SIDES]
         self._missing_gradients: list[tuple[Cause, str]] = []
         self._penalty: Cause | None = None
-        self.steps: list[_StepGap] = []
+        self._uncleared: Cause | None = None
+        self._previous: Sequence[RecordedStep] = ()
+        self._fits: list[list[CrossEntropy | None]] = []
+        self.losses: list[Losses | None] = []
+        self.steps: list[StepGap] = []
 
     def add(self, number: int, steps: Sequence[RecordedStep]) -> None:
         for run, step in zip(self._runs, steps, strict=True):
             run.add(step)
         for pair in self._pairs:
             self._check_both_train(number, pair, steps)
-        eps = max(_gradient_eps(list(step.snapshot.gradients.values())) for step in steps)
-        accumulated = [max(30 * step.median, 5 * step.largest) for step in self.steps[-3:]]
-        tolerance = max(_FIRST_STEP_TOLERANCE if number == 1 else _TOLERANCE, 4 * eps, *accumulated)
-        gaps = _tensor_gaps(self._pairs, steps, eps, self._runs[0].norms[-4:-1])
-        self.steps.append(_step_gap(gaps, tolerance))
+        samples = [step.snapshot.model for step in steps]
+        self.losses.append(step_losses(samples))
+        self._fits.append([each.cross_entropy for each in samples])
+        eps = max(gradient_eps(list(step.snapshot.gradients.values())) for step in steps)
+        tolerance = max(
+            FIRST_STEP_TOLERANCE if number == 1 else TOLERANCE,
+            4 * eps,
+            10 * self._layers.rounding(number) if number == 1 else 0.0,
+            *(10 * fit.rounding for fit in self._fits[-1] if fit and eps < 1e-6),
+            *(max(30 * step.median, 5 * step.largest) for step in self.steps[-3:]),
+        )
+        gaps = tensor_gaps(self._pairs, steps, eps, self._runs[0].norms[-4:-1])
+        self.steps.append(step_gap(gaps, tolerance, self._layers.kink_limits(samples)))
         if number == 1:
             self._penalty = penalty_cause(self._pairs, steps, tolerance)
+        elif self.steps[-1].differing and not any(x.differing for x in self.steps[:-1]):
+            pairs = [x for x in self._pairs if x.names[0] in self.steps[-1].differing]
+            self._uncleared = uncleared_cause(number, pairs, self._previous, steps)
+        self._previous = steps
 
     def _check_both_train(
         self, number: int, pair: TensorPair, steps: Sequence[RecordedStep]
@@ -252,40 +173,88 @@ class GradientComparison:
         tensors = self.steps[at].differing or names
         return Cause("clipping", at + 1, stage, f"A {in_a}. B {in_b}.", fix, 1.0, tensors)
 
-    def _scale_cause(self, number: int, least_log_ratio: float) -> Cause | None:
-        """Return a cause if one run's gradients are a multiple of the other's."""
-        step = self.steps[number - 1]
-        log_ratio = abs(math.log(step.ratio)) if 0 < step.ratio < math.inf else 0.0
-        if not log_ratio > max(least_log_ratio, 10 * step.direction_gap):
+    def _scale_cause(self, number: int) -> Cause | None:
+        """Return a cause if dividing one run's gradients by a number closes the gap."""
+        step, *later = self.steps[number - 1 : number + 1]
+        if not (
+            step.is_multiple and abs(math.log(step.ratio)) > max(1e-3, 10 * step.direction_gap)
+        ):
             return None
-        larger, times = SIDES[step.ratio > 1], max(step.ratio, 1 / step.ratio)
-        message = (
-            f"{larger}'s gradients are {times:.4g} times the other's, as with a summed loss "
-            "against a mean."
-        )
-        fix = (
-            f"Divide {larger}'s loss by {times:.4g}: check its reduction, accumulation and "
-            "loss scale."
-        )
-        return Cause("scale", number, "gradient", message, fix, step.median, step.differing)
+        others = [
+            x.ratio
+            for x in later
+            if x.ratio and abs(x.ratio / step.ratio - 1) > max(2e-3, 10 * x.direction_gap)
+        ]
+        return scale_cause(number, [step.ratio, *others], self.losses[number - 1])
+
+    def _losses_differ(self, number: int) -> bool:
+        return losses_differ(self.losses[number - 1], self.steps[number - 1].tolerance / 10)
+
+    def _backwards(self, cause: Cause) -> Cause:
+        """Add the first layer whose gradient differs to a cause, if the records show one."""
+        step = self.steps[cause.step - 1]
+        tensors, limit = step.differing or step.doubtful, max(step.tolerance, step.largest / 100)
+        if not (layers := self._layers.first_backwards(cause.step, tensors, limit)):
+            return cause
+        message = f"{cause.cause} {self._layers.backwards(layers)}"
+        return replace(cause, cause=message, layer=layers[0])
+
+    def _known_cause(self, number: int) -> Cause | None:
+        """Explain a step's gradients, given that the forward passes do not."""
+        step, losses = self.steps[number - 1], self.losses[number - 1]
+        if self._uncleared and self._uncleared.step == number:
+            return self._uncleared
+        if cause := self._layers.padding_cause(step.differing or step.doubtful):
+            return replace(cause, step=number)
+        # The gradient of the model's output shows whether the loss treats that output alike.
+        at_output = [size for _, size in self._layers.gradient_gaps(number)[:1]]
+        output_differs = any(size > step.tolerance for size in at_output)
+        cause = cross_entropy_cause(number, self._fits[number - 1])
+        if cause and (output_differs or cause.kind == "label_smoothing"):
+            return cause
+        if cause := self._scale_cause(number):
+            return cause
+        if output_differs:
+            return loss_cause(number, losses)
+        if at_output and losses and self._losses_differ(number):
+            return self._backwards(extra_term_cause(number, losses))
+        return None
 
     def _model_cause(self, number: int) -> Cause:
         """Return the cause that remains when nothing else explains a step's gradients."""
-        step = self.steps[number - 1]
+        if self._layers.sees_layers(number):
+            message = "The forward passes agree, and the gradients do not."
+            fix = "Look there for a detached tensor, a gradient's hook or a backward of your own."
+            return self._backwards(Cause("model", number, "gradient", message, fix))
         message = (
             "The gradients differ though the weights agree, so the models or the losses differ. "
-            "A record cannot tell where."
+            "The records did not see the layers at that step, and cannot tell where."
         )
-        fix = (
-            "Move the model with export(..., probe=batch), which names the first layer that "
-            "differs. If none does, compare the losses, the labels and dropout."
-        )
+        fix = "Record both models uncompiled and with equal micro-batches, from just before it."
         a, b = (run.passes[number - 1] for run in self._runs)
         if a and b and a[-1].training != b[-1].training:
             message += f" Only {SIDES[b[-1].training]}'s model is in training mode."
-        if step.median < 0.03:
+        if self.steps[number - 1].median < 0.03:
             message += " Mixed precision or TF32 on one side would give a gap of this size too."
-        return Cause("model", number, "gradient", message, fix, step.median, step.differing)
+        return Cause("model", number, "gradient", message, fix)
+
+    def _explain(self, comparable: int, found: list[Cause], explained: bool) -> None:
+        """Add the cause of the first gradients that differ, unless one of `found` is that."""
+        numbered = list(enumerate(self.steps[:comparable], 1))
+        first = next((n for n, x in numbered if x.differing), None)
+        # A small fault shows earlier in the gradients that rounding does not quite explain.
+        earlier = next((n for n, x in numbered if x.doubtful and n < (first or math.inf)), None)
+        for number in filter(None, (earlier, first)):
+            before = {x.kind for x in found if x.step <= number}
+            if before & {"batch", "skipped_step"}:
+                return
+            if self._layers.explain(number, self.steps[number - 1].median) or before or explained:
+                return
+            if cause := self._known_cause(number):
+                found.append(cause)
+                return
+        if first:
+            found.append(self._model_cause(first))
 
     def finish(self) -> None:
         earlier = self._causes.in_order()
@@ -298,7 +267,7 @@ class GradientComparison:
             # Inputs may differ in form alone, so a batch counts unless its gradients are known to
             # agree. A loose tolerance hides a loss scaler's skipped step.
             step = self.steps[batch.step - 1]
-            if batch.step > comparable or step.differing or step.tolerance > _LOOSE_TOLERANCE:
+            if batch.step > comparable or step.differing or step.tolerance > CERTAIN_GAP:
                 found.append(batch)
         if (first or earlier) and (clipping := self._clipping_cause(clippings)):
             found.append(clipping)
@@ -307,43 +276,57 @@ class GradientComparison:
 
         # Freezing a layer changes the norm by which the others are clipped.
         frozen_and_clipped = any(clippings) and any(x.kind == "frozen" for x in earlier)
-        explained = frozen_and_clipped or any(x.step <= (first or 1) for x in found)
-        if first and not explained:
-            found.append(self._scale_cause(first, 1e-3) or self._model_cause(first))
-        elif not comparable and not explained and (scale := self._scale_cause(1, 0.3)):
-            found.append(scale)  # A large factor shows even between different weights.
+        self._explain(comparable, found, frozen_and_clipped)
+        scale = abs(math.log(self.steps[0].ratio or 1))
+        if not (comparable or found) and max(0.3, 10 * self.steps[0].direction_gap) < scale < 99:
+            # A large factor shows even between different weights, but no replay can confirm it.
+            self._causes.note(f"B's first gradients are {self.steps[0].ratio:.3g} times A's.")
 
         for cause in found:
             step = self.steps[cause.step - 1]
             cause.effect = cause.effect or step.median
-            self._causes.add(cause, step.differing)
+            self._causes.add(cause, step.differing or step.doubtful)
         last = min([comparable or 1, *(x.step - 1 for x in found if x.kind != "model")])
         for cause, name in self._missing_gradients:
             if cause.step <= last:
                 self._causes.add(cause, [name])
-        if not self._causes.in_order():
+        self._layers.finish(self._causes)
+        if not (self._causes.in_order() or self._causes.has_demoted):
             self._report_drift()
+        self._layers.report_rest(self._causes, self.steps[0].median)
 
     def _report_drift(self) -> None:
         """Say how far rounding has taken gradients for which no cause was found."""
-        if doubtful := self.steps[0].doubtful:
+        for number, step in [x for x in enumerate(self.steps, 1) if x[1].doubtful][:1]:
             self._causes.doubt(
-                f"At step 1 the gradients of {listing(doubtful, 3)} are up to "
-                f"{self.steps[0].largest:.0e} apart, though others agree. A small difference in "
-                "the model does that, and so can rounding at a kink. Try another first batch."
+                f"At step {number} the gradients of {listing(step.doubtful, 3)} are up to "
+                f"{step.largest:.0e} apart, though others agree. A small difference in the model "
+                "does that, and so can rounding at a kink that the records do not show. Try "
+                "other batches."
+            )
+        if (losses := self.losses[0]) and self._losses_differ(1):
+            values = "The first losses are {:.7g} in A and {:.7g} in B".format(*losses)
+            if self.steps[0].at_kinks:
+                self._causes.doubt(f"{values}, and crossed kinks may hide what that changes.")
+            else:
+                self._causes.note(f"{values}, by a term or a factor that no gradient shows.")
+        for number, step in [x for x in enumerate(self.steps, 1) if x[1].at_kinks][:1]:
+            self._causes.note(
+                f"At step {number} rounding carried some units across a kink, such as ReLU's. "
+                f"That took earlier layers' gradients up to {step.largest:.0e} apart."
             )
         largest = max(step.median for step in self.steps)
         uninformative = [
             number
             for number, step in enumerate(self.steps, 1)
-            if step.tolerance > 1 and step.median > _LOOSE_TOLERANCE
+            if step.tolerance > 1 and step.median > CERTAIN_GAP
         ]
         if uninformative:
             self._causes.doubt(
                 f"By step {uninformative[0]}, rounding has grown so far that the gradients tell "
                 "nothing. No step before it stands out, and the updates agree throughout."
             )
-        elif largest > _TOLERANCE:
+        elif largest > TOLERANCE:
             self._causes.note(
                 f"The gradients drift up to {largest:.0e} apart, but never faster than rounding "
                 "grows."

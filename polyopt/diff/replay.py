@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.run_record import NO_LR, RunRecord, Snapshot
+from polyopt.checkpoint.run_record import NO_LR, RunRecord, Snapshot, buffers_of
 from polyopt.checkpoint.samples import MOST_ELEMENTS, norm
 from polyopt.compiler.traits import traits
 from polyopt.diff.pairs import TensorPair
@@ -101,8 +101,8 @@ def _recorded_step(
         if each.clipping:
             squared_norms[each.clipping.scope] += norms.get(name, 0) * norms.get(name, 0)
 
-    tensors = {}
-    for name in run.weights:
+    tensors, buffers = {}, buffers_of(run)
+    for name in (each for each in run.weights if each not in buffers):
         group, grad, grad_norm = groups.get(name), None, norms.get(name, 0.0)
         if group and name in norms:
             grad = snapshot.gradients[name].astype(np.float64) / scales[name]

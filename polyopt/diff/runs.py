@@ -1,5 +1,6 @@
 """Compare two records, or two checkpoints."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,12 +14,16 @@ from polyopt.checkpoint import run_record
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import Rename
-from polyopt.checkpoint.run_record import RunRecord
+from polyopt.checkpoint.match import without_tensors
+from polyopt.checkpoint.run_record import RunRecord, buffers_of
 from polyopt.checkpoint.samples import gap
 from polyopt.conversion.assembly import provenance_of
 from polyopt.conversion.load import open_run
+from polyopt.diff.buffers import BufferComparison
 from polyopt.diff.causes import SIDES, Cause, Causes
+from polyopt.diff.gradient_gaps import OVER_BEST
 from polyopt.diff.gradients import GradientComparison
+from polyopt.diff.layers import LayerComparison
 from polyopt.diff.pairs import TensorPair, pair_tensors
 from polyopt.diff.replay import RecordedStep, rule_of, steps_of, tensor_steps
 from polyopt.diff.start import check_start
@@ -30,13 +35,12 @@ from polyopt.model.groups import SavedGroup
 from polyopt.rule import Rule
 
 RuleClasses = Sequence[type[Rule]]
-_SCOPE_OF_RECORDS = (
-    "Large tensors were compared by a sample and a norm. Not checked: buffers, such as running "
-    "statistics."
-)
+_SCOPE_OF_RECORDS = "Large tensors were compared by a sample and a norm."
 _SCOPE_OF_CHECKPOINTS = (
     "Not checked: the models' code, the losses and the data. Record both runs for that."
 )
+_NO_MOVEMENT = "No weight moved in the steps that both records have."
+_STAGES = {"forward": "forward pass"}
 _SCHEDULE_STEPS = 10_000  # Two checkpoints' schedules are compared this far ahead.
 
 
@@ -56,38 +60,64 @@ def _check_finite(number: int, steps: Sequence[RecordedStep], causes: Causes) ->
     return not any(overflowed)
 
 
-def _weight_gap(pairs: Sequence[TensorPair], steps: Sequence[RecordedStep]) -> float:
-    """Return the gap between all weights of A and of B after a step."""
-    aligned = []
+def _weight_gaps(pairs: Sequence[TensorPair], steps: Sequence[RecordedStep]) -> tuple[float, float]:
+    """Return the gap between all weights of A and of B after a step, and the largest error."""
+    aligned = [(np.zeros(1), np.zeros(1))]
     for pair in pairs:
-        a, b = tensor_steps(pair, steps)
-        aligned.append(pair.align(a.after, b.after))
-    return gap(np.concatenate([a for a, _ in aligned]), np.concatenate([b for _, b in aligned]))
+        one, other = tensor_steps(pair, steps)
+        aligned.append(pair.align(one.after, other.after))
+    a, b = map(np.concatenate, zip(*aligned, strict=True))
+    return gap(a, b), float(np.abs(a - b).max())
 
 
 def _compare_steps(
     records: Sequence[RunRecord], pairs: Sequence[TensorPair], classes: RuleClasses, causes: Causes
-) -> dict[str, list[float]]:
-    """Return how far apart the gradients and the weights are at each step."""
-    gradients = GradientComparison(pairs, causes)
-    updates = UpdateComparison(records, pairs, causes)
-    weight_gaps = []
+) -> dict[str, list[Any]]:
+    """Return how far apart the gradients and the weights are at each step, and the losses."""
+    if records[0].count != records[1].count:
+        causes.note(f"A has {records[0].count} steps, and B {records[1].count}.")
     both = zip(*(steps_of(record, classes) for record in records), strict=False)
-    for number, steps in enumerate(both, 1):
+    if (first := next(both, None)) is None:
+        causes.doubt(_NO_MOVEMENT)
+        return {"gradients": [], "weights": [], "losses": []}
+    in_a, in_b = (buffers_of(record.start.run) for record in records)
+    trained = [x for x in pairs if x.names[0] not in in_a and x.names[1] not in in_b]
+    layers = LayerComparison(pairs, first)
+    gradients = GradientComparison(trained, layers, causes)
+    updates = UpdateComparison(records, trained, causes)
+    buffers = BufferComparison([x for x in pairs if x not in trained], layers.pairs, causes)
+    weight_gaps = []
+    for number, steps in enumerate(itertools.chain([first], both), 1):
         if not _check_finite(number, steps, causes):
             break
+        layers.add(number, steps)
         gradients.add(number, steps)
         updates.add(number, steps)
-        weight_gaps.append(_weight_gap(pairs, steps))
+        weight_gap, drift = _weight_gaps(trained, steps)
+        weight_gaps.append(weight_gap)
+        tolerance = OVER_BEST * gradients.steps[-1].tolerance
+        buffers.add(number, steps, tolerance, drift if number > 1 else 0.0)
     if weight_gaps:
         updates.finish()
         gradients.finish()
         causes.demote(EIGENBASIS)
+        buffers.finish()
     if not updates.weights_moved:
-        causes.doubt("No weight moved in the steps that both records have.")
-    if records[0].count != records[1].count:
-        causes.note(f"A has {records[0].count} steps, and B {records[1].count}.")
-    return {"gradients": [step.median for step in gradients.steps], "weights": weight_gaps}
+        causes.doubt(_NO_MOVEMENT)
+    medians = [step.median for step in gradients.steps]
+    return {"gradients": medians, "weights": weight_gaps, "losses": gradients.losses}
+
+
+def _starts(records: Sequence[RunRecord], causes: Causes) -> list[Checkpoint]:
+    """Return the runs before their first step. Beside format 1, buffers cannot be compared."""
+    runs = [record.start.run for record in records]
+    if all(record.format > 1 for record in records):
+        return runs
+    if any(map(buffers_of, runs)):
+        causes.doubt("The model has buffers, which a record of format 1 lacks. Record it again.")
+    elif all(record.format == 1 for record in records):
+        causes.qualify("Not checked: buffers, which records of format 1 lack.")
+    return [without_tensors(run, buffers_of(run)) for run in runs]
 
 
 def _open_checkpoint(path: Path, side: str, classes: RuleClasses, causes: Causes) -> Checkpoint:
@@ -186,11 +216,11 @@ def diff(
     paths, classes = [Path(first), Path(second)], list(rules)
     causes, findings = Causes(), Findings()
     is_record = [run_record.is_record(path) for path in paths]
-    curves: dict[str, list[float]] = {}
+    curves: dict[str, list[Any]] = {}
     with reading(paths), np.errstate(all="ignore"):
         if all(is_record):
             records = [run_record.read(path) for path in paths]
-            runs = [record.start.run for record in records]
+            runs = _starts(records, causes)
             pairs = pair_tensors(runs, (records[0].shapes, records[1].shapes), rename, findings)
             check_start(runs, pairs, [record.start.weight_norms for record in records], causes)
             curves = _compare_steps(records, [x for x in pairs if x.shapes_match], classes, causes)
@@ -210,15 +240,17 @@ def diff(
             _compare_settings(runs, [x for x in pairs if x.shapes_match], classes, causes)
     found = causes.in_order()
     otherwise = "inconclusive" if causes.doubts else "equivalent"
+    scope = _SCOPE_OF_RECORDS if all(is_record) else _SCOPE_OF_CHECKPOINTS
     return {
         "verdict": "different" if found else otherwise,
         "step": found[0].step if found else None,
         "stage": found[0].stage if found else None,
         "tensors": found[0].tensors if found else [],
+        "layer": found[0].layer if found else None,
         "causes": list(map(asdict, found)),
         "runs": dict(zip(SIDES, map(str, paths), strict=True)),
         "steps": len(curves.get("weights", ())),
-        "scope": _SCOPE_OF_RECORDS if all(is_record) else _SCOPE_OF_CHECKPOINTS,
+        "scope": " ".join([scope, *causes.qualifications]),
         "notes": [*causes.doubts, *causes.notes],
         "paired": findings.paired,
         "curves": curves,
@@ -234,7 +266,8 @@ def summary(result: Mapping[str, Any]) -> list[str]:
     if result["stage"] == "start":
         lines = [f"Different from the start. {runs}"]
     else:
-        lines = [f"Different from step {result['step']}, in the {result['stage']}. {runs}"]
+        stage = _STAGES.get(result["stage"], result["stage"])
+        lines = [f"Different from step {result['step']}, in the {stage}. {runs}"]
     for number, cause in enumerate(result["causes"], 1):
         when = "start" if cause["stage"] == "start" else f"step {cause['step']}, {cause['stage']}"
         lines.append(f"{number}. ({when}) {cause['cause']}")

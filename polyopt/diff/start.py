@@ -147,6 +147,10 @@ def _check_weights(
         for at, limit in _outliers(gaps, cast_errors, causes)
         if pairs[at].names not in noisy
     ]
+    # Where B has two tensors for A's tied one, tying them also fixes the one that differs.
+    differing = {at for at, _ in outliers}
+    agreeing = {x.names[0] for at, x in enumerate(pairs) if x.one_to_one and at not in differing}
+    outliers = [x for x in outliers if not (norms and pairs[x[0]].names[0] in agreeing)]
     suspects = [pairs[at] for at, _ in outliers[:64]]
     for at, limit in outliers:
         cause = _weight_cause(runs, pairs[at], suspects, limit)

@@ -173,7 +173,14 @@ PLANTED = {
         "A ran a batch",
     ),
     "bfloat16": (PADDLE, but(TORCH, bfloat16=True), "precision", 1, "update", "B keeps bfloat16"),
-    "activation": (TORCH, but(PADDLE, relu=True), "model", 1, "gradient", "cannot tell"),
+    "activation": (
+        TORCH,
+        but(PADDLE, relu=True),
+        "activation",
+        1,
+        "forward",
+        "A applies tanh, and B ReLU",
+    ),
     "clamp": (TORCH, but(PADDLE, clamp=True), "outside", 2, "update", "B's weights"),
     "algorithm": (TORCH, ("paddle", "Momentum", MOMENTUM, {}), "rule", 1, "update", ""),
     "unknown epsilon": (
