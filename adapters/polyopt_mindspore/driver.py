@@ -77,6 +77,9 @@ class MindSporeDriver(Driver):
     def in_graph(self, optimizer: Any) -> Any:
         return _Compiled(optimizer)
 
+    def gradients(self, loss: Callable[[], Array], params: Sequence[Array]) -> list[Array | None]:
+        return list(mindspore.grad(loss, None, mindspore.ParameterTuple(params))())
+
     def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
         if isinstance(optimizer, BaseOptimizer):  # Ours keep all the digits of an lr that is set.
             held = dict.fromkeys(group.lr for group in optimizer._step_cell.groups.resolved)

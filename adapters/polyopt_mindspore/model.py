@@ -53,6 +53,7 @@ def _tensors(cell: Any, prefix: str) -> Iterator[Weight]:
 class MindSporeModel(LiveModel):
     framework, backend = FRAMEWORK, BACKEND
     follow_lr: ClassVar = {"lr": None}
+    forward_method = "construct"
 
     def weights(self) -> list[Weight]:
         return merge_tied(_tensors(self.module, ""))

@@ -60,6 +60,12 @@ class PaddleDriver(Driver):
     def own(self, params: Sequence[Array], rule: Rule, **options: Any) -> Any:
         return Optimizer([{"params": list(params), "transposed": False}], rule, **options)
 
+    def gradients(self, loss: Callable[[], Array], params: Sequence[Array]) -> list[Array | None]:
+        for param in params:
+            param.clear_gradient(set_to_zero=False)
+        loss().backward()
+        return [None if each.grad is None else each.grad for each in params]
+
     def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
         lr = optimizer.get_lr()
         return lambda factor: optimizer.set_lr(lr * factor)

@@ -46,6 +46,10 @@ class TorchDriver(Driver):
             param.grad = tensor
         optimizer.step()
 
+    def gradients(self, loss: Callable[[], Array], params: Sequence[Array]) -> list[Array | None]:
+        grads = torch.autograd.grad(loss(), params, materialize_grads=True)
+        return [grad.to_dense() for grad in grads]
+
     def lr_scaler(self, optimizer: Any) -> Callable[[float], None]:
         lrs = [group["lr"] for group in optimizer.param_groups]
 

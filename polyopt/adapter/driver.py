@@ -62,6 +62,10 @@ class Driver(abc.ABC):
     def reload(self, optimizer: Any, fresh: Any, folder: Path) -> None:
         """Save one optimizer in the framework's own file, and load that into another."""
 
+    def gradients(self, loss: Callable[[], Array], params: Sequence[Array]) -> list[Array | None]:
+        """Compute a loss, and return its dense gradients. One that it lacks may be None."""
+        raise NotImplementedError(f"{type(self).__name__} has no backward pass")
+
     def live_optimizer(self, optimizer: Any) -> LiveOptimizer:
         """Return the adapter's view of an optimizer, or raise `CheckpointError` if it has none."""
         return self.transfer.live_optimizer(optimizer)

@@ -43,6 +43,7 @@ class LiveModel(abc.ABC):
     backend: ClassVar[Backend]
     # The keys that make a group with a rule of its own follow the optimizer's learning rate.
     follow_lr: ClassVar[Mapping[str, Any]] = {}
+    forward_method: ClassVar[str] = "forward"  # whose signature tells how a model takes its inputs
 
     def __init__(self, module: Any) -> None:
         self.module = module

@@ -1,20 +1,23 @@
 """Run a batch through a live model, and keep a sample of each layer's output."""
 
 import contextlib
+import dataclasses
+import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from polyopt.adapter.live import LiveModel
-from polyopt.adapter.probe_comparison import difference
+from polyopt.adapter.probe_comparison import OUTPUT_KEYS, difference
 from polyopt.checkpoint.probe import Call, Probe, Sample, mapped
 from polyopt.checkpoint.samples import norm, sample
 from polyopt.checkpoint.weights import unwrapped
 from polyopt.errors import CheckpointError
 from polyopt.model.arrays import FLOAT_SIZES, dtype_name
+from polyopt.rule import Array
 
 _MOST_CALLS = 4  # Only so many calls of one layer are kept.
 _EPSILONS = ("eps", "epsilon", "variance_epsilon")
@@ -59,7 +62,31 @@ def _run_with_hooks(model: LiveModel, run: Callable[[], Any]) -> tuple[Any, list
         return run(), [each for each in calls if each.layer]
 
 
-def _calls(model: LiveModel, probe: Probe) -> list[Call]:
+def _as_taken(model: LiveModel, probe: Probe) -> tuple[list[Any], dict[str, Any]]:
+    """Return the batch as the model takes it. One library's `pixel_values` is another's `x`.
+
+    Keywords that the model does not name become its leading arguments, or else are left out.
+    """
+    arguments, keywords = list(probe.arguments), dict(probe.keywords)
+    forward = getattr(model.module, model.forward_method, None)
+    if not (keywords and inspect.ismethod(forward)):
+        return arguments, keywords
+    parameters = inspect.signature(forward).parameters
+    unknown = sorted((x for x in keywords if x not in parameters), key=lambda x: "label" in x)
+    for at, each in list(enumerate(parameters.values()))[len(arguments) :]:
+        # Where all have defaults, the first is needed unless the batch starts with another of them.
+        is_needed = each.default is each.empty or (at == 0 and next(iter(keywords)) in unknown)
+        is_plain = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        if not (unknown and is_needed and is_plain):
+            break
+        arguments.append(keywords.pop(each.name if each.name in keywords else unknown.pop(0)))
+    if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
+        keywords = {name: x for name, x in keywords.items() if name not in unknown}
+    return arguments, keywords
+
+
+def outputs_of(model: LiveModel, probe: Probe) -> list[tuple[str, Array]]:
+    """Call the model. Return its floating-point outputs, each with its key if it has one."""
     weights = model.weights()
     types = {x.array.dtype for x in weights if x.may_train}
 
@@ -71,14 +98,23 @@ def _calls(model: LiveModel, probe: Probe) -> list[Call]:
         array = np.array(value, next(iter(types)) if is_cast else None)
         return model.backend.upload(array, weights[0].tensor)
 
-    def run() -> Any:
-        return model.module(*mapped(probe.arguments, tensor), **mapped(probe.keywords, tensor))
+    arguments, keywords = mapped(_as_taken(model, probe), tensor)
+    output = model.module(*arguments, **keywords)
+    if not isinstance(output, Mapping):
+        fields = dataclasses.fields(output) if dataclasses.is_dataclass(output) else ()
+        output = {x.name: getattr(output, x.name) for x in fields} or {"": output}
+    found = [(str(key), x) for key, each in output.items() for x in model.tensors_in(each)]
+    return [(key, x) for key, x in found if model.backend.spec(x).dtype in FLOAT_SIZES]
 
+
+def _calls(model: LiveModel, probe: Probe) -> list[Call]:
     try:
-        output, calls = _run_with_hooks(model, run)
+        outputs, calls = _run_with_hooks(model, lambda: outputs_of(model, probe))
     except Exception:  # A compiled layer takes no hooks. Any other fault is raised again.
-        output, calls = run(), []
-    return [*calls, Call("", type(model.module).__name__, {}, None, list(_samples(model, output)))]
+        outputs, calls = outputs_of(model, probe), []
+    samples = list(_samples(model, [tensor for _, tensor in outputs]))
+    settings = {OUTPUT_KEYS: [key for key, _ in outputs]}
+    return [*calls, Call("", type(model.module).__name__, settings, None, samples)]
 
 
 def run_probe(model: LiveModel, probe: Probe) -> list[Call]:

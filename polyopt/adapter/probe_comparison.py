@@ -1,5 +1,6 @@
 """Compare a probe's outputs in two models, and name the first layer that differs."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -9,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from polyopt.checkpoint.probe import Call, Sample
-from polyopt.checkpoint.samples import gap
+from polyopt.checkpoint.samples import gap, sampled_shape
 from polyopt.errors import listing
 from polyopt.model.arrays import last_digit
 
 TOLERANCE = 3e-5  # of the norm of the model's output
+_LAYER_TOLERANCE = 1e-4  # within which two layers count as having been given the same input
+_MOST_AXES = 5  # whose orders are tried
+OUTPUT_KEYS = "keys"  # Among the settings of the model's own call, this has each output's key.
 _FAMILIES = {
     "pool": "pool",
     "conv": "conv",
@@ -48,7 +52,7 @@ def _gap(one: Sample | None, other: Sample | None) -> float:
     """Return the relative error. Shapes that may only be other layouts count as no error."""
     if one is None or other is None:
         return 0.0
-    first, second = ([n for n in each.shape if n != 1] for each in (one, other))
+    first, second = _squeezed(one), _squeezed(other)
     if first != second:
         return (
             math.inf if len(first) == len(second) and math.prod(first) != math.prod(second) else 0.0
@@ -56,36 +60,119 @@ def _gap(one: Sample | None, other: Sample | None) -> float:
     return max(gap(one.values, other.values), gap(np.array(one.norm), np.array(other.norm)))
 
 
-def _output_gap(saved: Call, found: Call) -> float:
-    """One library returns a loss or a cache where another does not, so shapes pair the outputs."""
-    shapes: list[dict[tuple[int, ...], list[Sample]]] = [defaultdict(list), defaultdict(list)]
+def _squeezed(sample: Sample) -> tuple[int, ...]:
+    return tuple(n for n in sample.shape if n != 1)
+
+
+def same_values(one: Sample | None, other: Sample | None) -> bool:
+    """Whether two tensors agree, in any order of their axes. Reshaped ones agree by their norms."""
+    if one is None or other is None or math.prod(one.shape) != math.prod(other.shape):
+        return False
+    tolerance = max(_LAYER_TOLERANCE, 8 * last_digit(one.values), 8 * last_digit(other.values))
+    if gap(np.array(one.norm), np.array(other.norm)) > tolerance:
+        return False
+    shape, wanted = _squeezed(one), _squeezed(other)
+    if sorted(shape) != sorted(wanted) or len(shape) > _MOST_AXES:
+        return True
+    values = one.values.reshape(sampled_shape(shape))
+    return any(
+        gap(values.transpose(axes), other.values) <= tolerance
+        for axes in itertools.permutations(range(len(shape)))
+        if tuple(shape[axis] for axis in axes) == wanted
+    )
+
+
+def _keys(call: Call) -> list[str]:
+    """A probe of an earlier release has no keys."""
+    keys = call.settings.get(OUTPUT_KEYS)
+    is_whole = isinstance(keys, list) and len(keys) == len(call.outputs)
+    return list(map(str, keys or ())) if is_whole else [""] * len(call.outputs)
+
+
+def output_pairs(saved: Call, found: Call) -> list[tuple[int, int]]:
+    """Return the positions of the outputs that both models have.
+
+    One library returns a loss or a cache where another does not, so shapes pair the outputs.
+    """
+    shapes: list[dict[tuple[int, ...], list[int]]] = [defaultdict(list), defaultdict(list)]
     for own, call in zip(shapes, (saved, found), strict=True):
-        for each in call.outputs:
-            own[tuple(n for n in each.shape if n != 1)].append(each)
-    both = [x for key in shapes[0] for x in zip(shapes[0][key], shapes[1][key], strict=False)]
-    return max((_gap(*each) for each in both), default=math.inf)
+        for at, each in enumerate(call.outputs):
+            own[_squeezed(each)].append(at)
+    our_keys, their_keys, pairs = _keys(saved), _keys(found), list[tuple[int, int]]()
+
+    def distance(pair: tuple[int, int]) -> float:
+        return _gap(saved.outputs[pair[0]], found.outputs[pair[1]])
+
+    for shape, ours in shapes[0].items():
+        theirs = shapes[1][shape]
+        if sorted(our_keys[at] for at in ours) == sorted(their_keys[at] for at in theirs):
+            ours.sort(key=our_keys.__getitem__)
+            theirs.sort(key=their_keys.__getitem__)
+        if len(ours) == len(theirs):
+            pairs += zip(ours, theirs, strict=True)
+        elif len(ours) < len(theirs):
+            pairs += [min(((one, other) for other in theirs), key=distance) for one in ours]
+        else:
+            pairs += [min(((one, other) for one in ours), key=distance) for other in theirs]
+    return pairs
+
+
+def _output_gap(saved: Call, found: Call) -> float:
+    gaps = (_gap(saved.outputs[x], found.outputs[y]) for x, y in output_pairs(saved, found))
+    return max(gaps, default=math.inf)
+
+
+def _coarsest_digit(*calls: Call) -> float:
+    return max((last_digit(x.values) for call in calls for x in call.outputs), default=0.0)
+
+
+def _tolerance(saved: Call, found: Call) -> float:
+    return max(TOLERANCE, 8 * _coarsest_digit(saved, found))
+
+
+def outputs_agree(saved: Call, found: Call) -> bool:
+    return _output_gap(saved, found) <= _tolerance(saved, found)
+
+
+def enclosing(name: str) -> Iterator[str]:
+    """Yield the layers round a tensor or a layer, from the innermost."""
+    while name := name.rpartition(".")[0]:
+        yield name
 
 
 def layer_names(tensors: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return the second model's name for each layer, given pairs of their tensors' names."""
-    found: dict[str, str] = {}
-    for one, other in tensors:
-        while (one := one.rpartition(".")[0]) and (other := other.rpartition(".")[0]):
-            found.setdefault(one, other)
-    return found
+    """Return the second model's name for each layer, given pairs of their tensors' names.
+
+    Two layers correspond if they hold the same tensors.
+    """
+    held: list[dict[str, list[int]]] = [defaultdict(list), defaultdict(list)]
+    for at, names in enumerate(tensors):
+        for side, name in zip(held, names, strict=True):
+            for layer in enclosing(name):
+                side[layer].append(at)
+    holders = defaultdict(list)
+    for layer, own in held[1].items():
+        holders[tuple(own)].append(layer)
+    return {x: holders[tuple(own)].pop(0) for x, own in held[0].items() if holders[tuple(own)]}
 
 
 def _pairs(
     saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str]
 ) -> Iterator[Pair]:
-    waiting = defaultdict(list)
+    """Layers are paired by their tensors. Those that have none go by their input or their name."""
+    waiting, by_family = defaultdict(list), defaultdict(list)
     for call in found:
         waiting[call.layer].append(call)
+        by_family[_family(call)].append(call)
     for call in saved:
-        parent, _, leaf = call.layer.rpartition(".")
+        family, (parent, _, leaf) = _family(call), call.layer.rpartition(".")
         name = names.get(call.layer) or f"{names.get(parent, parent)}.{leaf}".lstrip(".")
-        if waiting[name] and _family(waiting[name][0]) == _family(call):
-            yield call, waiting[name].pop(0)
+        alike = by_family[family] if family in ("pool", "activation") else ()
+        candidates = [x for x in alike if same_values(call.given, x.given)] + waiting[name][:1]
+        if other := next((x for x in candidates if _family(x) == family), None):
+            waiting[other.layer] = [x for x in waiting[other.layer] if x is not other]
+            by_family[family] = [x for x in alike if x is not other]
+            yield call, other
 
 
 def _activation(given: Sample | None, output: Sample | None) -> str | None:
@@ -144,8 +231,7 @@ def difference(
     saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str]
 ) -> str | None:
     """If two models' outputs differ, say at which layer they diverge, and why they might."""
-    coarsest = max(last_digit(x.values) for calls in (saved, found) for x in calls[-1].outputs)
-    tolerance = max(TOLERANCE, 8 * coarsest)
+    coarsest, tolerance = _coarsest_digit(saved[-1], found[-1]), _tolerance(saved[-1], found[-1])
     if (total := _output_gap(saved[-1], found[-1])) <= tolerance:
         return None
     pairs = list(_pairs(saved[:-1], found[:-1], names))

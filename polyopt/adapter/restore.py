@@ -7,8 +7,6 @@ import numpy as np
 from polyopt.adapter.export import warn_of_findings
 from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr
 from polyopt.adapter.live import LiveOptimizer, StoredForm
-from polyopt.adapter.probe import run_probe
-from polyopt.adapter.probe_comparison import difference, layer_names
 from polyopt.adapter.restore_checks import (
     check_omissions,
     check_same_group,
@@ -18,7 +16,6 @@ from polyopt.adapter.restore_checks import (
 )
 from polyopt.adapter.saved_run import SavedRun
 from polyopt.adapter.state import check_master
-from polyopt.checkpoint.probe import Probe
 from polyopt.compiler.traits import traits
 from polyopt.conversion.target import complete_state
 from polyopt.errors import CheckpointError
@@ -36,8 +33,6 @@ def restore_run(saved: SavedRun, optimizers: Sequence[LiveOptimizer]) -> None:
     check_omissions(saved, optimizers)
     saved.findings.notes += saved.findings.inexact
     warn_of_findings(saved.findings, stacklevel=4)
-    if saved.checkpoint.probe and "probe" not in saved.without:
-        _check_outputs(saved, saved.checkpoint.probe)
 
     _write_model(saved)
     for write in writes:
@@ -111,33 +106,6 @@ def _stage_group(
             check_master(optimizer.stepper, state, entry.master)
     common_lr((lr.current for lr in lrs.values()), "a group")
     return next(iter(lrs.values()), None)
-
-
-def _check_outputs(saved: SavedRun, probe: Probe) -> None:
-    """Run the probe on the saved weights, and put the model's own weights back."""
-    backend = saved.model.backend
-    own = {weight: backend.read(weight.tensor) for weight in saved.placed}
-    try:
-        with backend.stepping():
-            for weight, placed in saved.placed.items():
-                backend.write(weight.tensor, np.asarray(placed.values(saved.checkpoint)))
-        calls = run_probe(saved.model, probe)
-    except Exception as error:
-        raise CheckpointError(
-            f"The model cannot run the checkpoint's probe ({error!r:.300}). Give it the saved "
-            "model's arguments, or pass without=['probe']."
-        ) from error
-    finally:
-        with backend.stepping():
-            for weight, array in own.items():
-                backend.write(weight.tensor, array)
-    names = layer_names(
-        (placed.lineage, weight.names[0])
-        for weight, placed in saved.placed.items()
-        if isinstance(placed.lineage, str)
-    )
-    if found := difference(probe.calls, calls, names):
-        raise CheckpointError(f"{found} Fix the model, or pass without=['probe'].")
 
 
 def _write_model(saved: SavedRun) -> None:

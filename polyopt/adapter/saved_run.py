@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from polyopt.adapter.export import average_count, pair_with_average
 from polyopt.adapter.live import LiveModel
+from polyopt.adapter.probe_check import confirmed_pairing
 from polyopt.advice import advising
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import OMITTABLE, Findings
@@ -85,7 +86,7 @@ PlacedGroup: TypeAlias = ParamGroup[list[Placed]]
 
 
 class SavedRun:
-    """A checkpoint whose tensors have been found in a live model. Nothing is written yet.
+    """A checkpoint whose tensors have been found in a live model. The model is as it was.
 
     Args:
         checkpoint: The saved run.
@@ -132,6 +133,9 @@ class SavedRun:
             qkv_blocks=given.get("qkv_blocks"),
             accept_pairing=given.get("accept_pairing", False),
         )
+        if checkpoint.probe and "probe" not in self.without:
+            pairing = confirmed_pairing(model, checkpoint, checkpoint.probe, target)
+            target = target._replace(revise=lambda _: pairing)
         self.checkpoint, placed, _ = fit(checkpoint, source, target, self.findings)
         self.placed = {each.target: each for each in placed if each.name is not None}
 

@@ -103,8 +103,8 @@ class Transfer(abc.ABC):
             sample: If the schedule's function is not known, store a table of its learning rates
                 below this position.
             probe: One batch: the model's arguments as a tuple, or its keywords as a dictionary. The
-                layers' outputs are stored, and `resume` and `restore` refuse a model that gives
-                others.
+                layers' outputs are stored. With them `resume` and `restore` find which layer is
+                which, and refuse a model that gives other outputs.
 
         Returns:
             A checkpoint that shares no memory with the run.

@@ -58,7 +58,7 @@ def _places(layers: Layers) -> Iterator[tuple[str, str]]:
     """
     words = {name: words_of(_in_block(name)[1]) for name in layers}
     attending = {_in_block(name)[0] for name in layers if "attn" in words[name]}
-    alike = defaultdict(list)
+    alike: dict[tuple[str, str, tuple[int, ...]], list[str]] = defaultdict(list)
     for name, leaves in layers.items():
         block, shape = _in_block(name)[0], _shape(leaves)
         if len(shape) == 1 and "norm" in words[name] and words[name].isdisjoint(QKV):

@@ -301,7 +301,10 @@ def fit(
         weights = _inferred(checkpoint, origins, source, target, findings)
     names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
     if pairing.guesses and not target.accept_pairing:
-        raise pairing.refusal()
+        raise pairing.refusal(
+            "--accept-pairing takes it as an assumption. Running both models can check it: a probe "
+            "does that for `resume`, and so does `polyopt verify`."
+        )
     pairing.report(findings)
     weights = [each for each in weights if each in names or not each.optional]
     placed = [Placed(each, names.get(each)) for each in weights]

@@ -30,9 +30,9 @@ _PHRASES = {
     r"token_type|segment": "type",
     r"embed_tokens|tok(en)?_embeddings?|wte": "word_embedding",
     r"wpe": "position_embedding",
-    r"lm_head|output_layer": "head",
     r"down_sample": "downsample",
     r"layer_?norm|rms_?norm|batch_?norm": "norm",
+    r"lm_head|output_layer": "head",
     r"ln_f|norm_f": "final_norm",
     # Only in a layer of this name do all libraries number the three matrices alike.
     r"feed_forward_w1": "mlp_gate",

@@ -49,6 +49,11 @@ class Pairing:
     def fits(self, one: str, other: str) -> bool:
         return fits(self.ours[one], self.theirs[other])
 
+    def doubted(self) -> list[str]:
+        """Return our layers that are guessed, or that could take the partner of one that is."""
+        guessed = {self.partners[one] for one in self.guesses}
+        return [one for one in self.partners if any(self.fits(one, other) for other in guessed)]
+
     def revised(self, partners: Mapping[str, str], evidence: str) -> "Pairing":
         """Return the pairing with these pairs, for which there is such evidence."""
         return replace(
@@ -72,8 +77,8 @@ class Pairing:
                 names[f"{one}.{BATCH_COUNTER}"] = [f"{other}.{BATCH_COUNTER}"]
         return {name: each for name, each in names.items() if name in self.origins}
 
-    def renames(self) -> dict[str, str]:
-        """Return rules that state this pairing. They take the place of the user's own."""
+    def destinations(self) -> dict[str, str]:
+        """Return the name that each of the checkpoint's own tensors needs, to be paired so."""
         names, found = self.names(), dict(self.renamed)
         for name, lineage in self.origins.items():
             final = names.get(name, [name])[0]
@@ -85,15 +90,19 @@ class Pairing:
             for source in ancestors(lineage):
                 own = self.renamed.get(source, source)
                 found[source] = new + own.removeprefix(old) if own.startswith(old) else own
-        return rules_for(found)
+        return found
+
+    def renames(self) -> dict[str, str]:
+        """Return rules that state this pairing. They take the place of the user's own."""
+        return rules_for(self.destinations())
 
     def _arrow(self, one: str) -> str:
         names = one, self.partners[one]
         is_repeated = indices(names[0]) == indices(names[1])
         return " -> ".join(INDEX.sub("*", name) if is_repeated else name for name in names)
 
-    def refusal(self, can_accept: bool = True) -> CheckpointError:
-        """Return the error for a pairing that has guesses."""
+    def refusal(self, advice: str) -> CheckpointError:
+        """Return the error for a pairing that has guesses. `advice` says what else helps."""
         guesses, rules = self.guesses, self.renames()
         first = next((x for x in guesses if self.partners[x] != x), guesses[0])
         choices = [other for other in self.theirs if self.fits(first, other)]
@@ -103,12 +112,8 @@ class Pairing:
             f"shapes nor names prove which layer it is. Order suggests "
             f"{listing(dict.fromkeys(map(self._arrow, guesses)))}, but that is a guess."
         )
-        accepting = (
-            "--accept-pairing takes it as an assumption. Running both models can check it: a probe "
-            "does that for `resume`, and so does `polyopt verify`. Or check"
-        )
         return CheckpointError(
-            f"{doubt} {accepting if can_accept else 'Check'} the whole pairing, and state it with "
+            f"{doubt} {advice} To state the pairing, check this and pass it: "
             f"{rename_options(rules)}"
         )
 

@@ -40,6 +40,10 @@ _OF_RUNS = _COMMAND._replace(
     options=("rename", "rules", "plot"),
     instead="`polyopt convert` has options for that. Compare what it writes.",
 )
+_OF_FOLDERS = _COMMAND._replace(
+    options=("rules", "source_model", "target_model"),
+    instead="Build the model whose weights the files hold, or convert again.",
+)
 _OF_CLASSES = _COMMAND._replace(
     options=("set", "set_first", "set_second", "to", "plot"), instead="Leave it out."
 )
@@ -225,14 +229,27 @@ def convert(
 @app.command()
 def verify(
     folder: Annotated[Path, Argument(metavar="DIR", help="A folder that convert wrote.")],
+    source_model: Annotated[
+        str | None,
+        Option(
+            metavar="FILE:FUNCTION",
+            help="Run this to build the source's model. It returns the model, or (model, batch).",
+        ),
+    ] = None,
+    target_model: Annotated[
+        str | None, Option(metavar="FILE:FUNCTION", help="Likewise for the target's model.")
+    ] = None,
     as_json: arguments.JsonFlag = False,
     rules: arguments.RulesOption = None,
 ) -> None:
-    """Step the source and target optimizers on the same gradients. Exit 1 if they diverge."""
+    """Step both optimizers on the same gradients, and run both models. Exit 1 if they diverge."""
     result = _run_and_print(
         as_json,
         terminal.verification,
-        lambda: verification.verify(folder, arguments.rule_classes(rules)),
+        lambda: verification.verify(
+            folder, arguments.rule_classes(rules), source_model, target_model
+        ),
+        _OF_FOLDERS,
     )
     raise typer.Exit(result["verdict"] != "equivalent")
 

@@ -127,37 +127,47 @@ def conversion(report: Mapping[str, Any]) -> None:
     print(f"\n# {heading}\n{report['code']}")
 
 
+def _models(model: Mapping[str, Any]) -> None:
+    if model.get("difference"):
+        say(model["difference"])
+    elif model.get("reason"):
+        lead = "" if model["checked"] else "The models were not compared. "
+        say(f"{lead}{model['reason']}", "yellow")
+    elif model["checked"]:
+        say("In evaluation mode, the two models give the same outputs and gradients for one batch.")
+    else:
+        say("No model was run. To compare them, pass --source-model and --target-model.")
+
+
 def verification(result: Mapping[str, Any]) -> None:
+    steps = f", over {result['steps']} steps" if result["steps"] else ""
     say(
         f"{result['verdict'].capitalize()}: {result['source']['ran']} and "
-        f"{result['target']['ran']}, over {result['steps']} steps. {result['scope']}",
+        f"{result['target']['ran']}{steps}. {result['scope']}",
         "bold green" if result["verdict"] == "equivalent" else "bold red",
     )
-    rows = sorted(result["tensors"], key=lambda row: (row["agrees"], -row["drift"]))
-    table(
-        ("tensor", "drift", "rounding floor", ""),
-        [
-            (
-                x["tensor"],
-                f"{x['drift']:.1e}",
-                f"{x['floor']:.1e}",
-                "" if x["agrees"] else "differs",
-            )
-            for x in rows
-        ],
-    )
+    _models(result["model"])
+    if rows := sorted(result["tensors"], key=lambda row: (row["agrees"], -row["drift"])):
+        table(
+            ("tensor", "drift", "rounding floor", ""),
+            [
+                (
+                    x["tensor"],
+                    f"{x['drift']:.1e}",
+                    f"{x['floor']:.1e}",
+                    "" if x["agrees"] else "differs",
+                )
+                for x in rows
+            ],
+        )
     for side in (result["source"], result["target"]):
         if side["no_kernel"]:
             say(
                 f"{side['no_kernel']} cannot step on this machine, so {side['ran']} stood in.",
                 "yellow",
             )
-    if (model := result["model"])["checked"]:
-        say(model["difference"] or "The two models give the same output for a random batch.")
-    elif model["reason"]:
-        say(f"The models were not compared. {model['reason']}", "yellow")
     _findings(result)
-    if result["verdict"] == "inconclusive":
+    if result["verdict"] == "inconclusive" and not result["model"].get("reason"):
         say("The weights moved too little, beside their rounding, to show a fault.")
 
 

@@ -35,9 +35,7 @@ def revised_by_values(runs: Sequence[Checkpoint], pairing: Pairing) -> Pairing:
     The new pairs count as guesses until all their tensors have been compared.
     """
     partners = dict(pairing.partners)
-    guessed = {partners[one] for one in pairing.guesses}
-    doubted = [one for one in partners if any(pairing.fits(one, other) for other in guessed)]
-    wrong = [one for one in doubted if not _same_layer(pairing, runs, one, partners[one])]
+    wrong = [one for one in pairing.doubted() if not _same_layer(pairing, runs, one, partners[one])]
     for one in list(wrong):
         for rival in wrong:
             held, offered = partners[one], partners[rival]

@@ -130,7 +130,7 @@ def _confirmed(pairing: Pairing, pairs: list[TensorPair], runs: list[Checkpoint]
     equal = [one for one in pairing.guesses if unequal.isdisjoint(pairing.sources(one))]
     pairing = pairing.revised({one: pairing.partners[one] for one in equal}, EQUAL_VALUES)
     if pairing.guesses:
-        raise pairing.refusal(can_accept=False)
+        raise pairing.refusal("The two runs have other values there, which would have settled it.")
     return pairing
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from polyopt.adapter.driver import NoKernelError, driver_for
 from polyopt.adapter.state import install_state
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.reshape import Lineage, made_from
 from polyopt.checkpoint.weights import Weight
 from polyopt.conversion.assembly import provenance_of
 from polyopt.conversion.load import open_run
@@ -27,27 +26,10 @@ from polyopt.rule import Rule, from_record, with_options
 from polyopt.rules import BUILT_IN
 from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.stepper import Stepper
+from polyopt.testing.derivations import Derivation
 
 # Each step's gradient is one array times one of these, so that signs and sizes change.
 FACTORS = (1.0, 0.6, -0.8, 1.5, 0.9, -0.3, 1.2, 0.7, -1.1, 0.8)
-
-
-class Derivation(NamedTuple):
-    """How a file's tensor is made from the neutral checkpoint's tensors."""
-
-    names: Sequence[str]
-    part: Sequence[int]
-    transposed: bool
-    shape: Shape
-    lineage: Lineage | None = None  # Reports of version 0.1.0 have only `part`.
-
-    def apply(self, arrays: Sequence[NumpyArray]) -> NumpyArray:
-        if self.lineage:
-            made = np.asarray(made_from(self.lineage, dict(zip(self.names, arrays, strict=True))))
-            return (made.T if self.transposed else made).reshape(self.shape)
-        whole = np.concatenate(arrays) if len(arrays) > 1 else np.asarray(arrays[0])
-        part = np.split(whole, self.part[1])[self.part[0]] if self.part[1] > 1 else whole
-        return (part.T if self.transposed else part).reshape(self.shape)
 
 
 class RandomGradient(NamedTuple):

@@ -122,5 +122,7 @@ def outputs(folders, words):
     from polyopt.testing import model_check
 
     for folder in folders:
-        calls = model_check.outputs("paddlenlp", [folder], {}, {"input_ids": np.array(words)})
+        calls = model_check.outputs(
+            "paddlenlp", [folder], {"drop_optimizer": True}, {"input_ids": np.array(words)}
+        )
         Path(f"{folder}.pickle").write_bytes(pickle.dumps(calls))

@@ -162,7 +162,9 @@ def test_what_verify_makes_of_the_two_models(elsewhere, tmp_path):
         report = polyopt.convert(run, "paddlenlp", folder, rename=rename)
         cases[str(folder)] = (
             report,
-            model_check.outputs("transformers", [source], {}, {"input_ids": words}),
+            model_check.outputs(
+                "transformers", [source], {"drop_optimizer": True}, {"input_ids": words}
+            ),
         )
     elsewhere("paddlenlp", "outputs", tmp_path, folders=list(cases), words=words.tolist())
     *right, wrong = (

@@ -143,6 +143,7 @@ def test_other_doubts_are_refused_too(ours, theirs):
         polyopt_torch.resume(trained(blocks("h", **ours))[0], blocks("h", **theirs))
 
 
+@pytest.mark.filterwarnings("ignore::polyopt.MigrationWarning")
 def test_numbered_layers_are_guessed_in_order_even_where_some_names_agree():
     def layers(*names):
         return nn.Sequential(OrderedDict((name, nn.Linear(*SQUARE)) for name in names))
