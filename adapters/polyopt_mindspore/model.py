@@ -21,9 +21,12 @@ from polyopt_mindspore import private
 from polyopt_mindspore.backend import BACKEND
 
 _KINDS: list[tuple[Any, Layer]] = [
+    ((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d), "instance-norm"),
     ((*private.NORMS_WITH_STATISTICS, nn.LayerNorm, nn.GroupNorm), "norm"),
-    ((nn.Embedding, mint.nn.Embedding), "embedding"),
-    (nn.PReLU, "prelu"),
+    ((mint.nn.LayerNorm, mint.nn.GroupNorm), "norm"),
+    ((nn.Embedding, nn.EmbeddingLookup, mint.nn.Embedding), "embedding"),
+    ((nn.PReLU, mint.nn.PReLU), "prelu"),
+    (nn.BiDense, "bilinear"),
     ((nn.Dense, mint.nn.Linear), "linear"),
     ((nn.Conv1d, nn.Conv1dTranspose), "conv1d"),
 ]
@@ -41,7 +44,9 @@ def _tensors(cell: Any, prefix: str) -> Iterator[Weight]:
         name = NAMING.neutral(kind).get(key, key)
         role: Role = "parameter" if tensor.requires_grad else "frozen"
         role = "buffer" if key in buffers or name in (*STATISTICS, BATCH_COUNTER) else role
-        layer = kind if name == "weight" or kind == "norm" else "unknown"
+        layer = (
+            kind if name == "weight" or kind in ("norm", "instance-norm", "bilinear") else "unknown"
+        )
         if isinstance(cell, nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
         yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)

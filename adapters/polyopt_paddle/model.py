@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 import paddle
 from paddle import nn
 
-from polyopt.adapter import STATISTICS, Layer, LiveModel, Role, Weight, merge_tied
+from polyopt.adapter import STATISTICS, WEIGHT_NAMES, Layer, LiveModel, Role, Weight, merge_tied
 from polyopt.frameworks.paddle import FRAMEWORK
-from polyopt.frameworks.paddle.layers import NAMING
+from polyopt.frameworks.paddle.layers import NAMING, recurrent_names
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 
 _KINDS: list[tuple[Any, Layer]] = [
-    ((nn.BatchNorm, private.BATCH_NORM, private.INSTANCE_NORM), "norm"),
+    ((nn.BatchNorm, private.BATCH_NORM, nn.LayerNorm, nn.GroupNorm), "norm"),
+    (private.INSTANCE_NORM, "instance-norm"),
+    (nn.Bilinear, "bilinear"),
     (nn.PReLU, "prelu"),
     (nn.Embedding, "embedding"),
 ]
@@ -24,10 +26,10 @@ _KINDS: list[tuple[Any, Layer]] = [
 _LINEAR_NAME = re.compile(r"((Fused|Column|Row)\w*)?Linear")
 
 
-def _is_torch_linear(layer: Any) -> bool:
-    """`paddle.compat.nn.Linear`, which came with Paddle 3.3, stores its weight as (out, in)."""
+def _is_compat(layer: Any, name: str) -> bool:
+    """The layers of `paddle.compat.nn`, which came with Paddle 3.3, store (out, in)."""
     kinds = [cls for cls in type(layer).__mro__ if cls.__module__.startswith("paddle.compat.")]
-    return any(cls.__name__ == "Linear" for cls in kinds)
+    return any(cls.__name__ == name for cls in kinds)
 
 
 def _is_linear(layer: Any) -> bool:
@@ -42,19 +44,23 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
     kind: Layer = next((kind for cls, kind in _KINDS if isinstance(layer, cls)), "unknown")
     unsaved = private.unsaved_buffers(layer)
     buffers = {k: v for k, v in private.own_buffers(layer).items() if k not in unsaved}
+    norms = (x for x in private.pre_hooks(layer).values() if isinstance(x, private.WEIGHT_NORM))
+    axes = {f"{each.name}_g": each.dim for each in norms if each.dim != -1}
     for key, tensor in (private.own_parameters(layer) | buffers).items():
         if tensor is None:
             continue
         name, spec = NAMING.neutral(kind).get(key, key), BACKEND.spec(tensor)
         role: Role = "frozen" if tensor.stop_gradient else "parameter"
         role = "buffer" if key in buffers or (kind == "norm" and name in STATISTICS) else role
-        linear = name == "weight" and len(spec.shape) == 2 and _is_linear(layer)
+        linear = name in WEIGHT_NAMES and len(spec.shape) == 2 and _is_linear(layer)
         transposed = linear and not (
-            _is_torch_linear(layer) or getattr(layer, "transpose_weight", False)
+            _is_compat(layer, "Linear") or getattr(layer, "transpose_weight", False)
         )
-        yield Weight.live(
+        linear |= name.endswith("proj_weight") and _is_compat(layer, "MultiheadAttention")
+        weight = Weight.live(
             prefix + name, tensor, spec, role, "linear" if linear else kind, transposed
         )
+        yield replace(weight, norm_axis=axes[key]) if key in axes else weight
     for name, child in private.sublayers(layer).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")
@@ -65,6 +71,13 @@ def model_tensors(model: Any) -> list[Weight]:
     if not isinstance(model, nn.Layer):
         model = getattr(model, "network", model)  # A `paddle.Model` holds its layer there.
     found = list(_tensors(model, ""))
+    names = recurrent_names({each.names[0] for each in found})
+    in_cells = {id(each.tensor) for each in found if each.names[0] in names}
+    for each in found:
+        if each.names[0] in names:
+            each.keys = each.names = [names[each.names[0]]]
+        elif id(each.tensor) in in_cells:
+            each.keys = each.names = []
     # A Linear that shares an embedding's table does not see it transposed.
     tables = {id(each.tensor) for each in found if each.layer == "embedding"}
     return merge_tied(

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 
 from polyopt import CheckpointError
-from polyopt.adapter import Layer, LiveModel, Role, Shape, Weight, hollow, listing, merge_tied
+from polyopt.adapter import (
+    WEIGHT_NAMES,
+    Layer,
+    LiveModel,
+    Role,
+    Shape,
+    Weight,
+    hollow,
+    listing,
+    merge_tied,
+)
 from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.param_names import NAMING
 from polyopt_torch import private
@@ -16,7 +26,10 @@ from polyopt_torch.backend import BACKEND, is_on_cuda
 from polyopt_torch.flat import FLAT_BUFFERS
 from polyopt_torch.fsdp1 import describe_fsdp1
 
+# What spectral_norm and weight_norm keep that is laid out as the weight.
+_PARAMETRIZED = ("parametrizations.weight.original", "parametrizations.weight.original1")
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_INSTANCE_NORMS = (torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d)
 
 
 def _layer(module: torch.nn.Module) -> Layer:
@@ -26,12 +39,16 @@ def _layer(module: torch.nn.Module) -> Layer:
         return "embedding"
     if isinstance(module, torch.nn.PReLU):
         return "prelu"
+    if isinstance(module, torch.nn.Bilinear):
+        return "bilinear"
+    if isinstance(module, _INSTANCE_NORMS):
+        return "instance-norm"
     library = sys.modules.get("transformers.pytorch_utils")
     return "in-out" if library and isinstance(module, library.Conv1D) else "unknown"
 
 
 def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
-    buffers = private.saved_buffers(module)
+    kind, buffers = _layer(module), private.saved_buffers(module)
     for name, tensor in (private.own_parameters(module) | buffers).items():
         if tensor is None:
             continue
@@ -40,14 +57,18 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
         role: Role = (
             "buffer" if name in buffers else "parameter" if tensor.requires_grad else "frozen"
         )
-        layer = _layer(module) if name == "weight" else "unknown"
+        is_weight = name == "weight" or (name in WEIGHT_NAMES and tensor.ndim > 1)
+        layer = kind if is_weight or kind in ("bilinear", "instance-norm") else "unknown"
         if isinstance(module, torch.nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
         yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
     for name, child in private.children(module).items():
         if child is not None:
             wrapped = name in NAMING.wrappers or isinstance(module, _PARALLEL)
-            yield from _tensors(child, prefix if wrapped else f"{prefix}{name}.")
+            for each in _tensors(child, prefix if wrapped else f"{prefix}{name}."):
+                if each.names[0].removeprefix(prefix) in _PARAMETRIZED:
+                    each.layer = kind
+                yield each
 
 
 def _whole_shape(weight: Weight) -> Shape:

@@ -37,6 +37,7 @@ from polyopt.adapter.state import (
 from polyopt.adapter.transfer import Transfer
 from polyopt.checkpoint.compact import as_stored, from_stored, to_stored
 from polyopt.checkpoint.info import Layer, Role, Scaler
+from polyopt.checkpoint.parametrizations import WEIGHT_NAMES
 from polyopt.checkpoint.weights import BATCH_COUNTER, STATISTICS, Weight, merge_tied
 from polyopt.compiler.graph import (
     MASTER,
@@ -264,6 +265,7 @@ __all__ = [  # noqa: RUF022
     "ResumeOptions",
     "Role",
     "STATISTICS",
+    "WEIGHT_NAMES",
     "Scaler",
     "Transfer",
     "Weight",

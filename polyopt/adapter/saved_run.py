@@ -130,6 +130,7 @@ class SavedRun:
             given.get("rename"),
             given.get("skip"),
             approximate=self.approximate,
+            read=lambda weight: model.backend.read(weight.tensor),
             qkv_blocks=given.get("qkv_blocks"),
             accept_pairing=given.get("accept_pairing", False),
         )

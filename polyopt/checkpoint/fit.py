@@ -1,14 +1,15 @@
 """Fit a checkpoint's names and layouts to a target model, live or in a file, or refuse."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 from polyopt.checkpoint.architectures import follow_table
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fusions import fusing_steps
 from polyopt.checkpoint.match import pair, renamed, without_tensors
-from polyopt.checkpoint.orientation import Placed, orient
+from polyopt.checkpoint.orientation import Placed, check_weight_norms, orient
 from polyopt.checkpoint.pairing import Pairing, propose
 from polyopt.checkpoint.patterns import renamer, select
 from polyopt.checkpoint.reshape import (
@@ -16,25 +17,21 @@ from polyopt.checkpoint.reshape import (
     History,
     Lineage,
     Reshaping,
-    ancestors,
     attention_reshapings,
     lineages,
     reshaped,
 )
+from polyopt.checkpoint.twins import packed_names, twin_names, without_identities
+from polyopt.checkpoint.usual_model import usual_model
 from polyopt.checkpoint.weights import (
-    BATCH_COUNTER,
-    LINEAR,
-    UNSURE,
     Naming,
     Weight,
-    read_weights,
     spellings,
-    state_layers,
     unwrapped,
 )
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow
-from polyopt.model.arrays import FLOAT_SIZES, Spec, dtype_name, holds, working_dtype
+from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Spec, dtype_name, holds, working_dtype
 from polyopt.model.layout import state_layout, without_lr
 from polyopt.rule import Rule, from_record
 
@@ -54,6 +51,7 @@ class TargetModel(NamedTuple):
     qkv_blocks: int | None = None
     ordered: bool = True  # whether the model's tensors are in its own order
     keeps_types: bool = False  # The model's tensors take the types of the checkpoint's.
+    read: Callable[[Weight], NumpyArray] = attrgetter("array")  # gives one of their values
     accept_pairing: bool = False  # A guessed pairing of layers is taken as an assumption.
     # It corrects or confirms the pairing that names suggest, given other evidence.
     revise: Callable[[Pairing], Pairing] | None = None
@@ -97,66 +95,20 @@ def _check_state(checkpoint: Checkpoint, classes: Collection[type[Rule]]) -> Non
                 )
 
 
-def _inferred(
+def _usual_model(
     checkpoint: Checkpoint,
     origins: Mapping[str, Lineage],
     source: SourceModel,
     target: TargetModel,
     findings: Findings,
 ) -> list[Weight]:
-    """Return the tensors of a target model that is built of its framework's own layers."""
-    naming, crosses = target.naming, target.naming.framework != checkpoint.framework
-    arrays: dict[str, Any] = {}
-    for name, saved in checkpoint.tensors.items():
-        array = checkpoint.weights[name]
-        spec = Spec(array.shape, dtype_name(array.dtype))
-        arrays |= dict.fromkeys((name, *saved.aliases), hollow(spec))
-    weights = read_weights(Naming(), arrays, {}, {name: name for name in arrays})
-    held = {x: info.layer for x in weights if (info := checkpoint.tensors.get(x.keys[0]))}
-    for weight, layer in held.items():
-        if layer not in UNSURE:
-            weight.layer, weight.evidence = "linear" if layer == "in-out" and crosses else layer, ""
-        if naming.framework == source.earlier.framework and weight.keys[0] in source.earlier.in_out:
-            weight.layer, weight.evidence = "in-out", "report.json"
-    state_layers(Naming(), weights, target.layers, "--target-layer")
-
-    unclear = []
-    for weight in weights:
-        name, shape = weight.names[0], weight.array.shape
-        if (
-            weight.layer == "unstated"
-            and len(shape) == 2
-            and crosses
-            and weight.array.dtype != bool
-        ):
-            named, biased = name.rpartition(".")[2] == "weight", f"{name[:-6]}bias" in arrays
-            if naming.in_out or source.naming.in_out:
-                unclear += [name] if named or shape[0] == shape[1] > 1 else []
-            elif "embedding" in naming.spellings and named and not biased:
-                unclear.append(name)
-        was_in_out = (held[weight] if held.get(weight) in LINEAR else weight.layer) == "in-out"
-        weight.set_layer(naming, weight.layer, weight.evidence)
-        if weight.layer in LINEAR and was_in_out != (weight.transposed or weight.layer == "in-out"):
-            shape = shape[::-1] if len(shape) == 2 else shape
-        elif weight.layer == "conv1d" and len(shape) in (3, 4):
-            extra_axis = (1,) if naming.flat_conv1d else ()
-            shape = (*shape[:2], *extra_axis, shape[-1])
-        weight.array = hollow(Spec(shape, weight.spec.dtype))
-        spelling = naming.spellings.get(weight.layer, {})
-        leaves = [(each, each.rpartition(".")[2]) for each in weight.names]
-        weight.keys = [each.removesuffix(leaf) + spelling.get(leaf, leaf) for each, leaf in leaves]
-    if unclear:
-        first = ancestors(origins[unclear[0]])[0]
-        raise CheckpointError(
-            f"{listing(unclear)} may be a Linear's matrix or an embedding, and the files do not "
-            "tell. Pass the target model's fresh weights as --template, or state the kind of "
-            f"layer, as in --layer {first!r}=linear (or embedding, in-out, plain)."
-        )
-    if crosses:
+    if target.naming.framework != checkpoint.framework:
         findings.assumed.append(
             "The target model has the same names, and its framework's own layers."
         )
-    return [x for x in weights if naming.counts_batches or not x.names[0].endswith(BATCH_COUNTER)]
+    goes_back = target.naming.framework == source.earlier.framework
+    in_out = source.earlier.in_out if goes_back else ()
+    return usual_model(checkpoint, origins, (source.naming, target.naming), target.layers, in_out)
 
 
 def _projections(
@@ -166,7 +118,11 @@ def _projections(
     if target.model is not None:
         return {name for each in target.model for name in each.names}
     if not target.naming.splits_attention:
-        return source.earlier.packed
+        goes_back = target.naming.framework == source.earlier.framework
+        if goes_back or not source.naming.splits_attention:
+            return source.earlier.packed
+        # A lone attention layer may be the user's own, which has its projections apart everywhere.
+        return {*source.earlier.packed, *packed_names(checkpoint.weights, target.naming)}
     last = "out_proj.weight"
     prefixes = [name.removesuffix(last) for name in checkpoint.weights if name.endswith(last)]
     return {
@@ -210,6 +166,10 @@ def _rename(checkpoint: Checkpoint, source: SourceModel, target: TargetModel) ->
         # What looked like a norm's `gamma` may be a model's own, and called so in the target too.
         if wanted and new[name] not in wanted and name in source.keys:
             new[name] = own if (own := change(source.keys[name])) in wanted else new[name]
+    twins = twin_names(set(new.values()), source.naming, target.naming, wanted or None)
+    if not model and target.naming.framework == source.earlier.framework:
+        twins = {}  # They have their first names again.
+    new = {name: twins.get(each, each) for name, each in new.items()}
     present = set(new.values())
     if absent := [each for each in model if present.isdisjoint(each.names)]:
         bare = unwrapped(wanted, source.naming.wrappers)
@@ -298,7 +258,10 @@ def fit(
     weights = target.model
     origins, checkpoint = lineages(history.changes, checkpoint.tensors), history.checkpoint
     if weights is None:
-        weights = _inferred(checkpoint, origins, source, target, findings)
+        weights = _usual_model(checkpoint, origins, source, target, findings)
+    wanted = [each for each in weights if each not in skipped]
+    checkpoint, idle = without_identities(checkpoint, wanted, target.read, findings)
+    skipped |= idle
     names = pair(checkpoint, [each for each in weights if each not in skipped], remedy, findings)
     if pairing.guesses and not target.accept_pairing:
         raise pairing.refusal(
@@ -315,6 +278,7 @@ def fit(
     for each in moved:
         each.lineage = origins[each.name or ""]
     orient(checkpoint, moved, source.naming, target.naming)
+    check_weight_norms(checkpoint, moved, findings)
     for each in moved if target.keeps_types else ():
         saved = dtype_name(checkpoint.weights[each.name or ""].dtype)
         each.target.array = hollow(Spec(each.target.array.shape, saved))

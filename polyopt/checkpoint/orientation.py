@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Layer
-from polyopt.checkpoint.reshape import Lineage, ancestors, same_kernel
+from polyopt.checkpoint.parametrizations import magnitudes, possible_axes
+from polyopt.checkpoint.reshape import Lineage, ancestors
+from polyopt.checkpoint.twins import same_elements
 from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import as_type
@@ -54,9 +57,11 @@ def _order(layer: Layer, transposed: bool = False) -> str | None:
     return None if layer in UNSURE else _AS_IT_IS
 
 
-def _by_shape(saved: Shape, each: Placed, ours: str | None, theirs: str | None) -> None:
+def _by_shape(
+    saved: Shape, layer: Layer, each: Placed, ours: str | None, theirs: str | None
+) -> None:
     target, shape = each.target, each.target.array.shape
-    fits = saved == shape or (target.layer != "embedding" and same_kernel(saved, shape))
+    fits = saved == shape or same_elements((saved, shape), (layer, target.layer), target.names[0])
     each.transposed = len(saved) == 2 and saved != shape and saved[::-1] == shape
     each.evidence = "its shape" if len(saved) == 2 else ""
     # A live model's layers are certain, so a matrix that contradicts them is another layer's.
@@ -75,7 +80,8 @@ def orient(
     """Shapes decide for a non-square matrix, and show whether conventions can for a square one."""
     usual, squares = _IN_OUT if target.in_out else _OUT_IN, []
     irregular = any(each.target.layer == "in-out" for each in placed)
-    for each in placed:
+    scales = magnitudes(checkpoint.weights)
+    for each in (x for x in placed if x.name not in scales):  # `check_weight_norms` has those.
         saved = checkpoint.weights[each.name or ""]
         layer = checkpoint.tensors[each.name or ""].layer
         ours, theirs = _order(layer), _order(each.target.layer, each.target.transposed)
@@ -83,7 +89,7 @@ def orient(
         if is_square and saved.shape == each.target.array.shape:
             squares.append((each, layer, ours, theirs))
             continue
-        _by_shape(saved.shape, each, ours, theirs)
+        _by_shape(saved.shape, layer, each, ours, theirs)
         known = {ours, theirs} - {None}
         if saved.ndim == 2 and saved.size > 1 and known and _AS_IT_IS not in known:
             irregular |= each.transposed != ((ours or _OUT_IN) != (theirs or usual))
@@ -118,6 +124,34 @@ def orient(
         raise _unclear(checkpoint, unclear)
     for each in placed:
         each.stored_transposed = each.transposed and target.in_out
+
+
+def check_weight_norms(
+    checkpoint: Checkpoint, placed: Sequence[Placed], findings: Findings
+) -> None:
+    """Raise unless both models take weight_norm along the same axis. Call `orient` first."""
+    by_name, unsure = {each.name or "": each for each in placed}, []
+    for name, direction in magnitudes(by_name).items():
+        each, matrix = by_name[name], by_name[direction]
+        saved, target = checkpoint.weights[name], each.target
+        ours = possible_axes(saved.shape, checkpoint.weights[direction].shape)
+        theirs = possible_axes(target.array.shape, matrix.target.array.shape)
+        theirs = theirs if target.norm_axis is None else [target.norm_axis]
+        common = set(ours).intersection(1 - x if matrix.transposed else x for x in theirs)
+        if saved.size != target.array.size or (saved.size > 1 and not common):
+            dims = (1 - x if matrix.transposed else x for x in ours if saved.size > 1)
+            raise CheckpointError(
+                f"{target.keys[0]!r} must have a norm for each index of the same axis as in the "
+                f"saved run. Build that layer's weight_norm with dim {next(dims, None)}."
+            )
+        each.transposed = saved.ndim == target.array.ndim and saved.shape != target.array.shape
+        unsure += [each] if saved.size > 1 and len(ours) * len(theirs) > 1 else []
+    if unsure:
+        (findings.notes if unsure[0].target.role else findings.assumed).append(
+            f"Both models take the norms of {listing(x.target.keys[0] for x in unsure)} along the "
+            "same axis, which the files do not show. If a Linear stores (in, out), dim 1 is "
+            "another's dim 0."
+        )
 
 
 def _unclear(checkpoint: Checkpoint, squares: Sequence[Placed]) -> CheckpointError:

@@ -55,7 +55,7 @@ class Reshaping(NamedTuple):
 
     sources: tuple[str, ...]
     results: tuple[str, ...]
-    shape: Shape | None = None  # of a lone result that gains or loses an axis of length 1
+    shape: Shape | None = None  # of a lone result that has another number of axes
     transpose: bool = False
     fusion: Fusion | None = None
     stack: bool = False  # That axis is a new one, or goes.
@@ -129,12 +129,6 @@ def attention_reshapings(checkpoint: Checkpoint, wanted: Collection[str]) -> lis
     return reshapings
 
 
-def same_kernel(one: Shape, other: Shape) -> bool:
-    """Whether the shapes are those of one Conv1d, with and without an extra axis."""
-    short, long = sorted((one, other), key=len)
-    return len(short) == 3 and long == (*short[:2], 1, short[2])
-
-
 def _is_exact(change: Reshaping, rule: Rule, spec: Spec) -> bool:
     found = traits(rule, spec)
     if len(change.sources) != len(change.results):
@@ -143,7 +137,9 @@ def _is_exact(change: Reshaping, rule: Rule, spec: Spec) -> bool:
         return spec.shape[0] == spec.shape[1] or rule.adjust_lr_fn == "match_rms_adamw"
     if change.transpose:
         return type(rule) is Adafactor or not found.oriented
-    return change.shape is None or not found.oriented
+    return change.shape is None or not (
+        found.oriented or traits(rule, spec._replace(shape=change.shape)).oriented
+    )
 
 
 def _unfactored(state: ParamState) -> NumpyArray:
@@ -151,6 +147,13 @@ def _unfactored(state: ParamState) -> NumpyArray:
     mean = np.maximum(rows.mean(axis=-2, keepdims=True), np.finfo(np.float64).tiny)
     estimate: NumpyArray = rows / mean * columns
     return estimate
+
+
+def _cannot_follow(change: Reshaping, rule: Rule, key: str) -> CheckpointError:
+    return CheckpointError(
+        f"{listing(change.sources)} must be {change.describe()}, and {rule.name}'s state {key!r} "
+        "cannot follow. Use a layer that stores it as the saved run's did."
+    )
 
 
 def _states(
@@ -166,7 +169,12 @@ def _states(
         for state, array in zip(new, arrays, strict=True):
             state.arrays[key] = array
 
-    for key, kept in state_layout(rule, spec).arrays.items():
+    layout = state_layout(rule, spec).arrays
+    if change.shape is not None:
+        other = state_layout(rule, spec._replace(shape=change.shape)).arrays
+        if differing := sorted(layout.keys() ^ other.keys()):
+            raise _cannot_follow(change, rule, differing[0])
+    for key, kept in layout.items():
         arrays = [state.arrays[key] for state in old]
         if kept.shape == () or only_renamed:
             put(key, arrays[:1] * len(new))
@@ -179,10 +187,7 @@ def _states(
         elif kept.shape == spec.shape:
             put(key, change.apply(arrays))
         else:
-            raise CheckpointError(
-                f"{listing(change.sources)} must be {change.describe()}, and {rule.name}'s state "
-                f"{key!r} cannot follow. Use a layer that stores it as the saved run's did."
-            )
+            raise _cannot_follow(change, rule, key)
     if old[0].master is not None:
         for state, master in zip(new, change.apply([x.master for x in old]), strict=True):
             state.master = master
@@ -214,6 +219,9 @@ def reshaped(
                 "counts. Use an attention layer that keeps them apart."
             )
         rule = group and from_record(group.rule, classes)
+        if rule and old[0]:  # If the state cannot follow, --approximate is no remedy.
+            new = _states(change, rule, spec, [each for each in old if each])
+            states |= zip(change.results, new, strict=True)
         if rule and not _is_exact(change, rule, spec):
             inexact.append(
                 f"{listing(change.sources)} must be {change.describe()}, which changes what "
@@ -224,9 +232,6 @@ def reshaped(
                     f"{inexact[-1]} Use a layer that stores it as the saved run's did, or accept "
                     "that with --approximate."
                 )
-        if rule and old[0]:
-            new = _states(change, rule, spec, [each for each in old if each])
-            states |= zip(change.results, new, strict=True)
         if not average.keys().isdisjoint(change.sources):
             arrays = change.apply([average.pop(name, weights[name]) for name in change.sources])
             average |= zip(change.results, arrays, strict=True)

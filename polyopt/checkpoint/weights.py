@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast, get_args
 
 from polyopt.checkpoint.info import Fusion, Layer, Role
+from polyopt.checkpoint.parametrizations import magnitudes, weight_names
 from polyopt.checkpoint.patterns import select
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow
@@ -16,6 +17,7 @@ from polyopt.rule import Array
 STATISTICS = ("running_mean", "running_var")
 BATCH_COUNTER = "num_batches_tracked"
 LINEAR = frozenset({"linear", "in-out"})
+NORMS = ("norm", "instance-norm")
 UNSURE = ("unknown", "unstated")
 STATABLE_LAYERS = tuple(each for each in get_args(Layer) if each not in UNSURE)
 STATED = "transposed="  # the evidence for a layout that the caller gave for a live model
@@ -28,20 +30,23 @@ class Naming:
     framework: str = ""
     # For a kind of layer: the checkpoint's name of a tensor -> the framework's.
     spellings: Mapping[Layer, Mapping[str, str]] = field(default_factory=dict)
-    # Names that only some layers of a kind use -> that kind, and the checkpoint's name.
-    rare_spellings: Mapping[str, tuple[Layer, str]] = field(default_factory=dict)
+    # The layers inside its Transformer layers: the checkpoint's name -> the framework's.
+    transformer_parts: Mapping[str, str] = field(default_factory=dict)
     wrappers: Collection[str] = ()  # segments of a key that are no layer of the user's
-    repeated: str = "(?!)"  # the pattern of keys under which a layer lists a tensor once more
+    # Given all keys, it names the tensors that a layer lists twice, by the key that is reliable.
+    listed_twice: Callable[[Collection[str]], Mapping[str, str]] = lambda keys: {}
     generated: Mapping[str, Layer] = field(default_factory=dict)  # what such names' patterns tell
     in_out: bool = False  # A Linear stores (in, out), and our optimizer can see it transposed.
     flat_conv1d: bool = False  # A Conv1d's kernel is (out, in, 1, length).
+    flat_scales: bool = False  # A LayerNorm's tensors and weight_norm's magnitude have one axis.
+    bilinear_row: bool = False  # A Bilinear's bias is (1, out).
+    always_affine: bool = False  # A norm with `affine=False` has untrained ones and zeros.
     splits_attention: bool = False  # Queries, keys and values have a Linear each.
     counts_batches: bool = False  # A BatchNorm keeps `BATCH_COUNTER`.
 
     def neutral(self, layer: Layer) -> dict[str, str]:
         """Return the checkpoint's word for each that such a layer spells its own way."""
-        rare = {key: ours for key, (kind, ours) in self.rare_spellings.items() if kind == layer}
-        return rare | {theirs: ours for ours, theirs in self.spellings.get(layer, {}).items()}
+        return {theirs: ours for ours, theirs in self.spellings.get(layer, {}).items()}
 
 
 @dataclass(eq=False)
@@ -60,6 +65,7 @@ class Weight:
     fusion: Fusion | None = None
     average: NumpyArray | None = None  # its running average, laid out as it is
     optional: bool = False  # A target has it only if the checkpoint does.
+    norm_axis: int | None = None  # weight_norm's `dim`, if this is its magnitude and is flat
 
     @classmethod
     def live(
@@ -126,13 +132,15 @@ def state_layers(
 ) -> None:
     """Apply the user's word, which overrides the file's evidence."""
     by_name = {weight.names[0]: weight for weight in weights}
+    scales = magnitudes(by_name)
     for pattern, layer in stated.items():
         if layer not in STATABLE_LAYERS:
             raise CheckpointError(
-                f"{option} takes one of {listing(STATABLE_LAYERS, 9)} as the kind, not {layer!r}."
+                f"{option} takes one of {listing(STATABLE_LAYERS, 12)} as the kind, not {layer!r}."
             )
         for weight in (by_name[name] for name in select(pattern, spellings(weights), option)):
-            if weight.array.ndim == 2 or layer not in (*LINEAR, "embedding"):
+            is_matrix = weight.array.ndim == 2 and weight.names[0] not in scales
+            if is_matrix or layer not in (*LINEAR, "embedding"):
                 weight.set_layer(naming, cast(Layer, layer), option)
 
 
@@ -159,10 +167,10 @@ def read_weights(
     known: Mapping[str, str] | None = None,
 ) -> list[Weight]:
     """Return each tensor once, in the file's order. `known` has the names of some keys."""
-    known, repeated = known or {}, re.compile(naming.repeated).search
-    plain = unwrapped(arrays, naming.wrappers) | dict(known)
+    known, plain = known or {}, unwrapped(arrays, naming.wrappers)
+    twice = naming.listed_twice(set(plain.values()))
     merged: dict[object, Weight] = {}
-    for key in sorted(arrays, key=lambda key: bool(repeated(key))):
+    for key in sorted(arrays, key=lambda key: plain[key] in twice):
         array = arrays[key]
         identity = generated.get(key, id(array)) if array.size else key
         weight = merged.setdefault(identity, Weight([], [], array, generated=generated.get(key)))
@@ -172,66 +180,69 @@ def read_weights(
                 "different shapes. Give each parameter its own name, and save the run again."
             )
         weight.keys.append(key)
-        if key in known or not (weight.names and repeated(key)):
-            weight.names.append(plain[key])
     weights = list(merged.values())
+    for weight in weights:
+        reliable = [twice[plain[key]] for key in weight.keys if plain[key] in twice]
+        weight.names = reliable or [known.get(key, plain[key]) for key in weight.keys]
     _respell(naming, weights, known)
     counts = Counter(name for each in weights for name in each.names)
-    if twice := [name for name, count in counts.items() if count > 1]:
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise CheckpointError(
-            f"Several tensors stand for {listing(twice)}. Save one model to a file."
+            f"Several tensors stand for {listing(repeated)}. Save one model to a file."
         )
     shapes = {name: weight.array.shape for weight in weights for name in weight.names}
     # Such a Conv1d has the shape of a Conv2d that is one row high.
     kernels = [shape for shape in shapes.values() if len(shape) == 4 and naming.flat_conv1d]
     flat = all(each[2] == 1 for each in kernels) and any(each[3] > 1 for each in kernels)
-    for weight in weights:
-        if weight.layer == "unstated" and (found := _layer_of(naming, weight, shapes, flat)):
+    stand_ins, scales = weight_names(shapes), magnitudes(shapes)
+    for weight in (x for x in weights if x.layer == "unstated" and x.names[0] not in scales):
+        name = stand_ins.get(weight.names[0], weight.names[0])
+        if found := _layer_of(naming, weight, name, shapes, flat):
             weight.set_layer(naming, *found)
     return weights
 
 
 def _respell(naming: Naming, weights: list[Weight], known: Collection[str]) -> None:
-    present = {name for weight in weights for name in weight.names}
-    leaves = {x: (kind, y) for kind in naming.spellings for x, y in naming.neutral(kind).items()}
+    shapes = {name: weight.array.shape for weight in weights for name in weight.names}
+    kinds = reversed(list(naming.spellings))  # A name that two kinds use stands for the first.
+    leaves = {x: (kind, y) for kind in kinds for x, y in naming.neutral(kind).items()}
     for weight in (each for each in weights if each.keys[0] not in known):
         for at, name in enumerate(weight.names):
             leaf = name.rpartition(".")[2]
             prefix = name.removesuffix(leaf)
-            if leaf not in leaves or prefix + leaves[leaf][1] in present:
+            if leaf not in leaves or prefix + leaves[leaf][1] in shapes:
                 continue
             layer, ours = leaves[leaf]
-            partnered = leaf not in _PARTNERS or prefix + _PARTNERS[leaf] in present
-            if partnered and weight.array.ndim == (2 if layer in ("embedding", "linear") else 1):
+            partnered = leaf not in _PARTNERS or prefix + _PARTNERS[leaf] in shapes
+            ndim, is_matrix = weight.array.ndim, layer in ("embedding", "linear")
+            # A LayerNorm over several axes has both tensors in that shape.
+            both = {shapes.get(prefix + each) for each in (leaf, _PARTNERS.get(leaf, ""))}
+            if partnered and (ndim == 2 if is_matrix else ndim == 1 or (ndim and len(both) == 1)):
                 weight.names[at] = prefix + ours
                 weight.set_layer(naming, layer, f"its name {leaf}")
 
 
 def _layer_of(
-    naming: Naming, weight: Weight, shapes: Mapping[str, Shape], flat: bool
+    naming: Naming, weight: Weight, name: str, shapes: Mapping[str, Shape], flat: bool
 ) -> tuple[Layer, str] | None:
     """Return the kind of layer that a tensor's name and neighbours show, and that evidence."""
-    for pattern, layer in naming.generated.items():
-        if re.fullmatch(pattern, weight.generated or ""):
-            return layer, f"its generated name {weight.generated}"
-    name, shape = weight.names[0], weight.array.shape
+    shape = weight.array.shape
     leaf = name.rpartition(".")[2]
     prefix = name.removesuffix(leaf)
     bias, packed = shapes.get(prefix + "bias"), prefix.removesuffix("out_proj.")
     beside_packed = packed != prefix and any(
         packed + x + "_proj_weight" in shapes for x in ("in", "q")
     )
+    if len(shape) == 2 and (beside_packed or re.fullmatch("(in|q|k|v)_proj_weight", leaf)):
+        return "unknown" if naming.in_out else "linear", "an attention layer's name"
+    for pattern, layer in naming.generated.items():
+        if re.fullmatch(pattern, weight.generated or "") and (layer != "linear" or len(shape) == 2):
+            return layer, f"its generated name {weight.generated}"
     if _RECURRENT.fullmatch(leaf):
         return "plain", "a recurrent layer's name"
     if leaf in STATISTICS:
         return "norm", "its name"
-    if len(shape) == 2 and (beside_packed or re.fullmatch("(in|q|k|v)_proj_weight", leaf)):
-        return "unknown" if naming.in_out else "linear", "an attention layer's name"
-    if (
-        leaf in ("weight", "bias")
-        and len(bias or ()) == 1
-        and bias == shapes.get(prefix + "weight")
-    ):
+    if leaf in ("weight", "bias") and bias and bias == shapes.get(prefix + "weight"):
         return "norm", "a weight and a bias of one shape"
     if leaf != "weight":
         return None

@@ -67,7 +67,9 @@ StepsPerEpochOption = Annotated[
 LayerOption = Annotated[
     list[str] | None,
     _source_option(
-        "--layer", "PATTERN=KIND", "linear, in-out, embedding, norm, conv1d, prelu or plain."
+        "--layer",
+        "PATTERN=KIND",
+        "linear, in-out, embedding, norm, instance-norm, conv1d, bilinear, prelu or plain.",
     ),
 ]
 NamesOption = Annotated[

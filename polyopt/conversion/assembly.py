@@ -11,6 +11,7 @@ from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import EarlierConversion, SourceModel
 from polyopt.checkpoint.info import Role, Scaler, TensorInfo, Training
+from polyopt.checkpoint.parametrizations import along, magnitudes
 from polyopt.checkpoint.weights import Naming, Weight, state_layers
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing
@@ -72,10 +73,21 @@ def with_layers(checkpoint: Checkpoint, stated: Mapping[str, str]) -> Checkpoint
 
 
 def _layout(
-    weight: Weight, group: StoredGroup | None, param_state: StoredParam | None
+    weight: Weight,
+    group: StoredGroup | None,
+    param_state: StoredParam | None,
+    direction: Weight | None,
 ) -> Callable[[Any], Any]:
-    """Return what gives a stored array the checkpoint's layout: that in which the rule saw it."""
+    """Return what gives a stored array the checkpoint's layout: that in which the rule saw it.
+
+    `direction` is given for a magnitude of weight_norm, whose shape then shows its axis.
+    """
     shape = weight.array.shape
+    if direction and weight.norm_axis is not None:
+        full = along(weight.norm_axis, direction.array.shape)
+        full = full[::-1] if direction.transposed else full
+        if not (group and traits(group.rule, weight.spec._replace(shape=full)).oriented):
+            return lambda array: array.reshape(full)
     padded = weight.layer == "conv1d" and len(shape) == 4 and shape[2] == 1
     if group and param_state and (padded or param_state.transposed or weight.transposed):
         padded &= not traits(group.rule, weight.spec).oriented
@@ -149,10 +161,12 @@ def assemble(
     )
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.
     irregular = naming.in_out or any(each.layer == "in-out" for each in weights)
+    by_name = {each.names[0]: each for each in weights}
+    directions = {name: by_name[each] for name, each in magnitudes(by_name).items()}
     unheld = []
     for weight in weights:
         name, (group, param_state) = weight.names[0], places.get(weight, (None, None))
-        change = _layout(weight, group, param_state)
+        change = _layout(weight, group, param_state, directions.get(name))
         role = _role(weight, param_state is not None, bool(groups))
         if role == "frozen" and not (weight.role or param_state):
             unheld.append(name)

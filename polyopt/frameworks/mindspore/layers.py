@@ -13,16 +13,20 @@ from polyopt.model.entries import is_shared
 from polyopt.model.layout import state_layout
 from polyopt.rule import Rule
 
+_NORM = {"weight": "gamma", "bias": "beta"}
+_NORM |= {"running_mean": "moving_mean", "running_var": "moving_variance"}
 NAMING = Naming(
     framework="mindspore",
     spellings={
-        "norm": {"weight": "gamma", "bias": "beta"}
-        | {"running_mean": "moving_mean", "running_var": "moving_variance"},
+        "norm": _NORM,
+        "instance-norm": _NORM,
         "embedding": {"weight": "embedding_table"},
         "prelu": {"weight": "w"},
     },
     wrappers=("bn2d",),  # BatchNorm3d is a 2-d norm in a wrapper.
+    transformer_parts={"linear1": "dense1", "linear2": "dense2"},
     flat_conv1d=True,
+    always_affine=True,
 )
 
 MASTER_PREFIX = "master_param."

@@ -11,22 +11,45 @@ from polyopt.errors import CheckpointError, listing
 # In the flat layout, the entry that maps each key to its tensor's generated name.
 NAME_TABLE = "StructuredToParameterName@@"
 _KINDS: dict[str, Layer] = {
-    r"linear_\d+\.w_0": "linear",
-    r"embedding_\d+\.w_0": "embedding",
-    r"(batch|layer|group|instance)_norm\w*\.\w+": "norm",
-    r"conv1d\w*\.w_0": "conv1d",
+    r"linear_\d+\.w_[01]": "linear",  # weight_norm's direction is the second.
+    r"embedding_\d+\.w_[01]": "embedding",
+    r"(batch|layer|group)_norm\w*\.\w+": "norm",
+    r"instance_norm\w*\.\w+": "instance-norm",
+    r"conv1d\w*\.w_[01]": "conv1d",
+    r"bilinear_\d+\.\w+": "bilinear",
     r"p_re_lu_\d+\.w_0": "prelu",
 }
+_IN_CELL = re.compile(r"(.*\.|)(\d+)\.cell(_fw|_bw|)\.((?:weight|bias)_(?:ih|hh|ho))")
+
+
+def recurrent_names(keys: Collection[str]) -> dict[str, str]:
+    """Return the checkpoint's name for each tensor in the cells of an RNN, LSTM or GRU.
+
+    Such a layer also lists them under torch's names, but gets those wrong if it has a projection
+    or no biases.
+    """
+    names = {}
+    for found in filter(None, map(_IN_CELL.fullmatch, keys)):
+        prefix, depth, direction, leaf = found.groups()
+        if f"{prefix}weight_ih_l0" in keys:
+            ending = "_reverse" if direction == "_bw" else ""
+            names[found[0]] = f"{prefix}{leaf.replace('_ho', '_hr')}_l{depth}{ending}"
+    return names
+
+
 NAMING = Naming(
     framework="paddle",
     spellings={
         "norm": {"running_mean": "_mean", "running_var": "_variance"},
+        "instance-norm": {"weight": "scale"},
         "prelu": {"weight": "_weight"},
     },
-    rare_spellings={"scale": ("norm", "weight")},  # InstanceNorm's
-    repeated=r"(^|\.)\d+\.cell(_fw|_bw)?\.(weight|bias)_(ih|hh|ho)$",
+    transformer_parts={"multihead_attn": "cross_attn"},
+    listed_twice=recurrent_names,
     generated={rf"{pattern}(_deepcopy_\d+)*": layer for pattern, layer in _KINDS.items()},
     in_out=True,
+    flat_scales=True,
+    bilinear_row=True,
     splits_attention=True,
 )
 BUFFER = re.compile(r"(generated_tensor|eager_tmp|auto)_\d+.*")
