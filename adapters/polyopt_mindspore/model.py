@@ -49,7 +49,10 @@ def _tensors(cell: Any, prefix: str) -> Iterator[Weight]:
         )
         if isinstance(cell, nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
-        yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
+        weight = Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
+        # What an EmbeddingLookup gives depends on the mode of execution.
+        weight.sparse = False if isinstance(cell, nn.Embedding | mint.nn.Embedding) else None
+        yield weight
     for name, child in private.children(cell).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")

@@ -236,6 +236,7 @@ class StepProgram:
                 f"Parameter {state.name!r} has no gradient, and a graph cannot skip it. Pass "
                 "zeros, or set its requires_grad to False before compiling."
             )
+        self.binding.stepper.check_sparse(state, spec.sparse)
         known = min(spec.shape, default=0) >= 0  # A graph may leave lengths open.
         shapes = [state.param.shape]
         if self.binding.is_divided:  # The compiler reads a graph with the whole shapes.

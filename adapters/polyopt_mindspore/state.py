@@ -300,6 +300,7 @@ class Binding:
             position,
             evaluating,
             metadata.size,
+            lazy={x.name for group in groups if group.lazy for x in group.parameters},
             skipped=skipped,
             own_lrs=own_lrs,
             precisions=self._recorded_precisions,

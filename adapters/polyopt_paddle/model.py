@@ -60,7 +60,8 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
         weight = Weight.live(
             prefix + name, tensor, spec, role, "linear" if linear else kind, transposed
         )
-        yield replace(weight, norm_axis=axes[key]) if key in axes else weight
+        sparse = bool(private.gives_sparse(layer)) if kind == "embedding" else None
+        yield replace(weight, norm_axis=axes.get(key), sparse=sparse)
     for name, child in private.sublayers(layer).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")

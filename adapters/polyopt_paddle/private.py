@@ -68,7 +68,7 @@ BATCH_NORM = _name("nn.layer.norm._BatchNormBase")
 INSTANCE_NORM = _name("nn.layer.norm._InstanceNormBase")
 wrapped_layer, sublayers = Attribute("_layers"), Attribute("_sub_layers")
 own_parameters, own_buffers = Attribute("_parameters"), Attribute("_buffers")
-pre_hooks = Attribute("_forward_pre_hooks")
+pre_hooks, gives_sparse = Attribute("_forward_pre_hooks"), Attribute("_sparse")
 WEIGHT_NORM = private_name("paddle.nn.utils.weight_norm_hook", "WeightNorm")
 unsaved_buffers = Attribute("_non_persistable_buffer_names_set")
 

@@ -358,7 +358,8 @@ class ExposedState:
             if state.transposed != live.transposed:  # It can change until the first step.
                 state = replace(state, transposed=live.transposed)
             parameters.append((live.name, rule, state))
-        return codec.encode_metadata(parameters, self.stepper.evaluating, length)
+        lazy = {x.name for group in self.groups.subgroups() if group.lazy for x in group.parameters}
+        return codec.encode_metadata(parameters, self.stepper.evaluating, lazy, length)
 
     def is_own_metadata(self, tensor: Array | None) -> bool:
         """Whether a tensor is the metadata entry of this optimizer's own state dict."""

@@ -61,7 +61,10 @@ def _tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[Weight]:
         layer = kind if is_weight or kind in ("bilinear", "instance-norm") else "unknown"
         if isinstance(module, torch.nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
-        yield Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
+        weight = Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
+        if layer == "embedding":
+            weight.sparse = bool(module.sparse)
+        yield weight
     for name, child in private.children(module).items():
         if child is not None:
             wrapped = name in NAMING.wrappers or isinstance(module, _PARALLEL)

@@ -13,6 +13,7 @@ from polyopt.adapter.restore_checks import (
     check_same_norms,
     check_same_parameters,
     note_other_rounding,
+    unconfirmed_tables,
 )
 from polyopt.adapter.saved_run import SavedRun
 from polyopt.adapter.state import check_master
@@ -52,6 +53,7 @@ def _prepare(saved: SavedRun, optimizer: LiveOptimizer, form: StoredForm) -> Cal
     }
     complete_state(form.optimizer, saved.findings, rounded_randomly)
     note_other_rounding(saved, optimizer, params)
+    tables = unconfirmed_tables(saved, optimizer)
 
     staged = {state: entry for state, entry in params.items() if entry.started}
     steps = {
@@ -71,6 +73,7 @@ def _prepare(saved: SavedRun, optimizer: LiveOptimizer, form: StoredForm) -> Cal
                 for state in group.parameters:
                     optimizer.store(group, state, staged.get(state))
         stepper.evaluating = saved.checkpoint.evaluating
+        stepper.sparse_only = {id(each): each for each in tables}
         set_lrs()
 
     return write

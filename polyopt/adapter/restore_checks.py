@@ -5,6 +5,7 @@ from typing import Any
 
 from polyopt.adapter.live import LiveOptimizer
 from polyopt.adapter.saved_run import PlacedGroup, SavedRun
+from polyopt.checkpoint.lazy_rows import omit_lazy_rows
 from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.metadata import check_same_rule
 from polyopt.frameworks.run import StoredParam
@@ -135,6 +136,25 @@ def note_other_rounding(
             f"This optimizer sees {listing(other_bits)} transposed from how the saved run did, so "
             "it draws other random bits."
         )
+
+
+def unconfirmed_tables(saved: SavedRun, optimizer: LiveOptimizer) -> list[Any]:
+    """Return the tensors whose gradients must be sparse, although their layers do not tell.
+
+    One of our optimizers checks their gradients at each step. A native one does not.
+    """
+    held = {id(state.param) for group in optimizer.groups for state in group.parameters}
+    tables = [
+        placed
+        for weight, placed in saved.placed.items()
+        if placed.sparse and weight.sparse is None and id(weight.tensor) in held
+    ]
+    is_checked = not optimizer.is_native or (optimizer.dialect and optimizer.dialect.only_sparse)
+    if not is_checked and saved.checkpoint.framework != optimizer.framework.name:
+        problem = "nothing shows that this model gives sparse gradients, as the saved run's did"
+        omit_lazy_rows(saved.findings, tables, problem, "Let `resume` build the optimizer.")
+    accepted = saved.approximate or "lazy_rows" in saved.without
+    return [] if accepted else [each.target.tensor for each in tables]
 
 
 def check_omissions(saved: SavedRun, optimizers: Sequence[LiveOptimizer]) -> None:

@@ -263,7 +263,7 @@ def _checked_without(options: RestoreOptions) -> set[str]:
     without, choices = set(options.get("without", ())), [*OMITTABLE, "probe"]
     if not without.issubset(choices):
         raise ValueError(
-            f"without= takes a list of {listing(choices, 10)}, not {options['without']!r}."
+            f"without= takes a list of {listing(choices, 12)}, not {options['without']!r}."
         )
     return without
 

@@ -43,6 +43,7 @@ class Checkpoint:
         lora: The settings of the adapters, if the weights are LoRA adapters.
         probe: One batch and each layer's output for it, to check a ported model with.
         omissions: What later updates depend on, and the checkpoint does not hold.
+        sparse_gradients: Whether the parameters of lazy groups had those, where that is known.
 
     Examples:
         >>> import polyopt_torch, torch
@@ -72,6 +73,7 @@ class Checkpoint:
     lora: Lora | None = field(default=None, kw_only=True)
     probe: Probe | None = field(default=None, kw_only=True)
     omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
+    sparse_gradients: dict[str, bool] | None = field(default=None, kw_only=True)
     # How it was read, as a `conversion.assembly.Provenance`. No copy, pickle or file has that.
     provenance: Any = field(default=None, kw_only=True, compare=False)
 

@@ -77,6 +77,7 @@ class Description(Struct, kw_only=True):
     lora: Lora | None = None
     probe: dict[str, Any] | None = None
     omissions: tuple[Omission, ...] | UnsetType = UNSET  # It is left out where there are none.
+    sparse_gradients: dict[str, bool] | UnsetType = UNSET  # So is this.
 
 
 def _state_key(parameter: str, entry: str) -> str:
@@ -127,6 +128,7 @@ def describe(checkpoint: Any) -> tuple[Description, dict[str, NumpyArray]]:
         lora=checkpoint.lora,
         probe=checkpoint.probe and probe.to_json(checkpoint.probe, arrays),
         omissions=checkpoint.omissions or UNSET,
+        sparse_gradients=checkpoint.sparse_gradients or UNSET,
     )
     return description, arrays
 
@@ -223,6 +225,7 @@ def checkpoint_fields(description: Description, arrays: dict[str, NumpyArray]) -
         "lora": description.lora,
         "probe": None if description.probe is None else probe.from_json(description.probe, arrays),
         "omissions": () if description.omissions is UNSET else description.omissions,
+        "sparse_gradients": description.sparse_gradients or None,
     }
     if arrays:
         raise FieldError(f"it does not describe the tensors {listing(arrays)}")

@@ -13,6 +13,7 @@ OmissionKind = Literal[
     "pending_gradients",
     "momentum_cycle",
     "formula_term",
+    "lazy_rows",
     "trainer_settings",
 ]
 # What --without can name.

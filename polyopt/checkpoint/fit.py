@@ -8,6 +8,7 @@ from polyopt.checkpoint.architectures import follow_table
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fusions import fusing_steps
+from polyopt.checkpoint.lazy_rows import check_lazy_rows
 from polyopt.checkpoint.match import pair, renamed, without_tensors
 from polyopt.checkpoint.orientation import Placed, check_weight_norms, orient
 from polyopt.checkpoint.pairing import Pairing, propose
@@ -279,6 +280,7 @@ def fit(
         each.lineage = origins[each.name or ""]
     orient(checkpoint, moved, source.naming, target.naming)
     check_weight_norms(checkpoint, moved, findings)
+    check_lazy_rows(checkpoint, moved, target.naming, target.classes, findings)
     for each in moved if target.keeps_types else ():
         saved = dtype_name(checkpoint.weights[each.name or ""].dtype)
         each.target.array = hollow(Spec(each.target.array.shape, saved))

@@ -30,6 +30,7 @@ class Placed:
     stored_transposed: bool = False
     evidence: str = ""
     lineage: Lineage | None = None
+    sparse: bool | None = None  # whether its gradients were, if that is known and matters
 
     def stored(self, array: Any) -> Any:
         return array.T if self.stored_transposed else array

@@ -20,7 +20,7 @@ from polyopt.model.arrays import NumpyArray, Shape
 _ENCODER_LAYER = {"self_attn", "linear1", "linear2", "norm1", "norm2"}
 _DECODER_LAYER = _ENCODER_LAYER | {"multihead_attn", "norm3"}
 _SIGN = "self_attn.out_proj.weight"
-_RECURRENT_BIAS = re.compile(r"bias_[ih]h(_l\d+(_reverse)?)?")
+_CELL_BIASES = ("bias_ih", "bias_hh")
 
 
 def _in_transformer_layers(names: Collection[str], naming: Naming) -> dict[str, tuple[str, str]]:
@@ -86,7 +86,7 @@ def same_elements(shapes: tuple[Shape, Shape], layers: Collection[Layer], name: 
 def is_identity(name: str, layer: Layer, values: Callable[[], NumpyArray]) -> bool:
     """Whether a layer computes the same without this scale or bias."""
     leaf = name.rpartition(".")[2]
-    if not (_RECURRENT_BIAS.fullmatch(leaf) or (layer in NORMS and leaf in ("weight", "bias"))):
+    if not (leaf in _CELL_BIASES or (layer in NORMS and leaf in ("weight", "bias"))):
         return False
     return bool((np.asarray(values()) == (1 if leaf == "weight" else 0)).all())
 

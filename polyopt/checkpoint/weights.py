@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast, get_args
 
 from polyopt.checkpoint.info import Fusion, Layer, Role
@@ -41,6 +41,8 @@ class Naming:
     flat_scales: bool = False  # A LayerNorm's tensors and weight_norm's magnitude have one axis.
     bilinear_row: bool = False  # A Bilinear's bias is (1, out).
     always_affine: bool = False  # A norm with `affine=False` has untrained ones and zeros.
+    # Code for the layers of `model`, and the attribute that tells if one gives sparse gradients.
+    sparse_flag: tuple[str, str] | None = None
     splits_attention: bool = False  # Queries, keys and values have a Linear each.
     counts_batches: bool = False  # A BatchNorm keeps `BATCH_COUNTER`.
 
@@ -66,6 +68,7 @@ class Weight:
     average: NumpyArray | None = None  # its running average, laid out as it is
     optional: bool = False  # A target has it only if the checkpoint does.
     norm_axis: int | None = None  # weight_norm's `dim`, if this is its magnitude and is flat
+    sparse: bool | None = None  # whether its gradients are, if its live layer tells
 
     @classmethod
     def live(
@@ -124,6 +127,7 @@ def merge_tied(weights: Iterable[Weight]) -> list[Weight]:
     for each in weights:
         if (first := merged.setdefault(id(each.tensor), each)) is not each:
             first.keys, first.names = first.keys + each.keys, first.names + each.names
+            first.sparse = first.sparse and bool(each.sparse)  # With a dense one, the sum is dense.
     return list(merged.values())
 
 
@@ -194,12 +198,25 @@ def read_weights(
     # Such a Conv1d has the shape of a Conv2d that is one row high.
     kernels = [shape for shape in shapes.values() if len(shape) == 4 and naming.flat_conv1d]
     flat = all(each[2] == 1 for each in kernels) and any(each[3] > 1 for each in kernels)
+    if any(_belies_its_name(naming, each, shapes) for each in weights if each.generated):
+        # Some Linears store (out, in) under the same generated names, which then prove nothing.
+        sure = {pattern: x for pattern, x in naming.generated.items() if x != "linear"}
+        naming = replace(naming, generated=sure)
     stand_ins, scales = weight_names(shapes), magnitudes(shapes)
     for weight in (x for x in weights if x.layer == "unstated" and x.names[0] not in scales):
         name = stand_ins.get(weight.names[0], weight.names[0])
         if found := _layer_of(naming, weight, name, shapes, flat):
             weight.set_layer(naming, *found)
     return weights
+
+
+def _belies_its_name(naming: Naming, weight: Weight, shapes: Mapping[str, Shape]) -> bool:
+    """Whether a matrix has a Linear's generated name, and by its bias is stored as (out, in)."""
+    shape, bias = weight.array.shape, shapes.get(weight.names[0].removesuffix("weight") + "bias")
+    if not (len(shape) == 2 and shape[:1] == bias != shape[1:]):
+        return False
+    patterns = [pattern for pattern, layer in naming.generated.items() if layer == "linear"]
+    return any(re.fullmatch(each, weight.generated or "") for each in patterns)
 
 
 def _respell(naming: Naming, weights: list[Weight], known: Collection[str]) -> None:

@@ -128,6 +128,10 @@ def _role(weight: Weight, is_held: bool, has_groups: bool) -> Role:
     return "frozen" if is_held or weight.may_train else "buffer"
 
 
+def _had_sparse_gradients(weight: Weight, native: NativeClass | None) -> bool | None:
+    return True if native and native.dialect.only_sparse else weight.sparse
+
+
 def assemble(
     naming: Naming,
     weights: Sequence[Weight],
@@ -146,6 +150,11 @@ def assemble(
     training = training or Training()
     if optimizer.param_states and optimizer.counts_steps and training.step is None:
         training = replace(training, step=max(optimizer.steps))
+    sparse = {
+        state.param.names[0]: _had_sparse_gradients(state.param, natives[id(group)])
+        for group, state in optimizer.pairs
+        if group.lazy
+    }
     checkpoint = Checkpoint(
         framework=naming.framework,
         weights={},
@@ -157,6 +166,7 @@ def assemble(
         scaler=scaler,
         training=training,
         omissions=tuple(provenance.findings.omissions),
+        sparse_gradients={name: x for name, x in sparse.items() if x is not None} or None,
         provenance=provenance,
     )
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.

@@ -26,9 +26,25 @@ class FrameworkDestination(Destination):
         names = framework.file_names
         return {name: File(framework.name, x) for name, x in zip(names, trees, strict=False)}
 
+    def _sparse_check(self, result: Result) -> list[str]:
+        """No file tells whether a layer gives sparse gradients, so the code asks the model."""
+        tables = {x.target.keys[0]: x.sparse for x in result.placed if x.sparse is not None}
+        flag = self.framework.naming.sparse_flag
+        if not (tables and flag):
+            return []
+        return [
+            "# A lazy rule moves other rows if a table's gradients are not as sparse as they were.",
+            f"for key, sparse in {literal(tables)}.items():",
+            f"    for layer in {flag[0]}:",
+            "        if getattr(layer, 'weight', None) is params[key]:",
+            f"            assert getattr(layer, {flag[1]!r}, False) == sparse, "
+            "f'{key} needs sparse={sparse}'",
+        ]
+
     def code(self, result: Result) -> list[str]:
         paths = (self.request.folder / name for name in self.framework.file_names)
         lines, checkpoint = self.framework.resume_code(result.optimizer, *paths), result.checkpoint
+        lines += self._sparse_check(result)
         if checkpoint.scaler:
             lines += self.framework.scaler_code(checkpoint.scaler)
         counters = {"step": checkpoint.training.step, "epoch": checkpoint.training.epoch}

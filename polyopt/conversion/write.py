@@ -349,7 +349,9 @@ def convert(
     check_count("--qkv-blocks", qkv_blocks)
     check_count("--steps-per-epoch", steps_per_epoch)
     if not set(without) <= set(OMITTABLE):
-        raise CheckpointError(f"Give {listing(OMITTABLE, 9)} to --without, not {listing(without)}.")
+        raise CheckpointError(
+            f"Give {listing(OMITTABLE, 12)} to --without, not {listing(without)}."
+        )
     provenance, folder = provenance_of(checkpoint), Path(output)
     check_output(folder, [*provenance.paths, *([Path(template)] if template else [])], force)
     framework, cls = WRITERS.get(to) or (FRAMEWORKS.get(to), FrameworkDestination)

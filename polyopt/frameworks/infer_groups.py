@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from polyopt.checkpoint.findings import Setting
@@ -129,7 +130,12 @@ def _from_metadata(
 
     if not overrides:
         findings.assumed.append("All groups have one learning rate. --group gives others.")
-    return _grouped(param_states, overrides, rule_with, lambda x: id(recorded[x.label]))
+    groups = []
+    for lazy in (False, True):
+        alike = [x for x in param_states if (x.label in evidence.metadata.lazy) == lazy]
+        found = _grouped(alike, overrides, rule_with, lambda x: id(recorded[x.label]))
+        groups += [replace(group, lazy=lazy) for group in found]
+    return groups
 
 
 def _from_class(

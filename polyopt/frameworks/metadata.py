@@ -1,7 +1,7 @@
 """The one entry that `Optimizer` adds to a state dict: JSON that records its rules and progress."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -30,6 +30,7 @@ class Metadata(NamedTuple):
     evaluating: bool
     rules: dict[str, Mapping[str, Any]]
     progress: dict[str, ParamState]
+    lazy: set[str]  # the labels of those that are updated lazily
 
 
 class _ParamRow(NamedTuple):
@@ -53,33 +54,41 @@ class _Entry(_Version):
     rules: list[RuleRecord]
     parameters: dict[str, _ParamRow]
     precisions: list[Precision] | UnsetType = UNSET
+    lazy: list[Count] | UnsetType = UNSET  # indices into `rules`
 
 
-def write_metadata(parameters: Iterable[tuple[str, Rule, ParamState]], evaluating: bool) -> str:
+def write_metadata(
+    parameters: Iterable[tuple[str, Rule, ParamState]], evaluating: bool, lazy: Container[str] = ()
+) -> str:
     """Return the entry for parameters, each given with its label and its rule.
 
-    Unless something is rounded stochastically, it has the first format.
+    `lazy` has the labels of lazy groups, if the state dict has no other place for that. Unless
+    something is rounded stochastically, the entry has the first format.
     """
-    rules: dict[Rule, int] = {}
+    rules: dict[tuple[Rule, bool], int] = {}
     precisions: dict[Precision, int] = {}
     rows: dict[str, Any] = {}  # A `_ParamRow` would also write the fields that it leaves out.
     for label, rule, state in parameters:
         scalars = state.scalars | {TRANSPOSED: 1.0} if state.transposed else state.scalars
-        rows[label] = (rules.setdefault(without_lr(rule), len(rules)), state.step, scalars)
+        number = rules.setdefault((without_lr(rule), label in lazy), len(rules))
+        rows[label] = (number, state.step, scalars)
         if state.precision.is_random:
             precision = precisions.setdefault(state.precision, len(precisions))
             rows[label] += (precision, state.stream or None)
-    records = [cast(RuleRecord, to_record(rule)) for rule in rules]
+    records = [cast(RuleRecord, to_record(rule)) for rule, _ in rules]
     for each in records:
         del each["options"]["lr"]  # Each framework has its own place for the learning rate.
     version = FORMAT_VERSION if precisions else 1
-    entry = _Entry(version, evaluating, records, rows, list(precisions) or UNSET)
+    lazy_rules = [number for (_, is_lazy), number in rules.items() if is_lazy]
+    entry = _Entry(
+        version, evaluating, records, rows, list(precisions) or UNSET, lazy_rules or UNSET
+    )
     return to_json(entry, separators=(",", ":"))
 
 
 def _decode(entry: _Entry) -> Metadata:
     precisions = [] if entry.precisions is UNSET else entry.precisions
-    metadata = Metadata(entry.evaluating, {}, {})
+    metadata = Metadata(entry.evaluating, {}, {}, set())
     for label, row in entry.parameters.items():
         if row.rule >= len(entry.rules):
             raise FieldError(f"parameters[{label!r}] names a rule that is not listed")
@@ -89,6 +98,8 @@ def _decode(entry: _Entry) -> Metadata:
                 raise FieldError(f"parameters[{label!r}] names a precision that is not listed")
             state.precision = precisions[row.precision]
         metadata.rules[label], metadata.progress[label] = entry.rules[row.rule], state
+        if row.rule in (entry.lazy or ()):
+            metadata.lazy.add(label)
     return metadata
 
 

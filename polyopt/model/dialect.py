@@ -36,6 +36,7 @@ class Dialect:
     # Arguments that the class's CPU kernel mishandles, each with its one harmless value.
     mishandled: Mapping[str, Any] = field(default_factory=dict)
     lazy: bool = False  # it updates only the rows of a sparse gradient
+    only_sparse: bool = False  # it raises for a dense gradient
     has_drop_in: bool = True
     module: str = ""  # where a script finds it
     defaults: Mapping[str, Any] = field(default_factory=dict)  # besides a decay of 0

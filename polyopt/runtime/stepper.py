@@ -60,6 +60,7 @@ class Stepper(Precisions):
         engines: The names of those that took the last step. An adapter's graph sets it too.
         ranks: An adapter sets this if the model is divided among processes. Only then does a step
             look at the parameters' `partition`.
+        sparse_only: The parameters, by id, whose dense gradients are refused. Restoring sets it.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Stepper(Precisions):
         self.evaluating = False
         self.engines: tuple[str, ...] = ()
         self.ranks: Ranks | None = None
+        self.sparse_only: dict[int, Array] = {}
         self.last_norm = GlobalNorm()
         self.pending_skip: PendingSkip | None = None
         self._plan = Plan(backend)
@@ -103,6 +105,15 @@ class Stepper(Precisions):
     def invalidate_plan(self) -> None:
         """Call this after replacing a parameter's tensors, as opposed to writing into them."""
         self._plan.invalidate()
+
+    def check_sparse(self, state: ParamState, is_sparse: bool) -> None:
+        """Raise for a dense gradient where the saved run updated the rows of sparse ones."""
+        if not is_sparse and id(state.param) in self.sparse_only:
+            raise ValueError(
+                f"The saved run updated parameter {state.name!r} lazily from sparse gradients, but "
+                "this gradient is dense, so every row would move. Give it sparse gradients, or "
+                "resume with without=['lazy_rows']. Nothing was updated."
+            )
 
     def prepare_state(self, state: ParamState, rule: Rule) -> None:
         """See that a parameter has the state that `rule` needs."""
@@ -332,6 +343,10 @@ class Stepper(Precisions):
         grads = list(itertools.chain.from_iterable([given for _, given in work]))
         present = presence(grads)
         sparse = self.backend.sparse(list(itertools.compress(grads, present)))
+        if self.sparse_only:
+            states = (state for group in groups for state in group.parameters)
+            for state, is_sparse in zip(itertools.compress(states, present), sparse, strict=True):
+                self.check_sparse(state, is_sparse)
         if any(sparse):
             work = [(skipping_zeros(x, self.chooses_rounding), given) for x, given in work]
         if any(sparse) or plan.counts_on_host or choice.engine == "eager":

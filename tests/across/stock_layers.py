@@ -126,7 +126,7 @@ LAYERS = {
     "GroupNorm without affine": Twins(
         [(2, 3, 3, 3)],
         "nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.GroupNorm(2, 4, affine=False))",
-        f"nn.Sequential(nn.Conv2D(3, 4, 1, bias_attr=False), nn.GroupNorm(2, 4, {NO_AFFINE}))",
+        None,  # On CPU, it gives a wrong gradient for its input.
         "nn.SequentialCell(nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4, affine=False))",
         skip="it.1",
         needs_template=True,
@@ -153,9 +153,15 @@ LAYERS = {
     ),
     "GRU without biases": Twins(
         [(2, 3, 4)],
-        "nn.GRU(4, 4, 1, bias=False, batch_first=True)",
-        "nn.GRU(4, 4, 1, bias_ih_attr=False, bias_hh_attr=False)",
-        "nn.GRU(4, 4, 1, has_bias=False, batch_first=True)",
+        "nn.GRU(4, 4, 2, bias=False, batch_first=True)",
+        None,  # It crashes the process.
+        "nn.GRU(4, 4, 2, has_bias=False, batch_first=True)",
+    ),
+    "GRUCell without biases": Twins(
+        [(2, 4)] * 2,
+        "nn.GRUCell(4, 4, bias=False)",
+        "nn.GRUCell(4, 4, bias_ih_attr=False, bias_hh_attr=False)",
+        "nn.GRUCell(4, 4, has_bias=False)",
         needs_template=True,
     ),
     "Transformer": Twins(
@@ -322,7 +328,7 @@ def _tensors(framework, model):
     return model.state_dict(**({"keep_vars": True} if framework == "torch" else {}))
 
 
-def _trained(framework, model):
+def trained(framework, model):
     if framework == "mindspore":
         return model.trainable_params()
     every = model.parameters()
@@ -341,7 +347,7 @@ def _pass(framework, model, twins):
         else side.parameter(random.standard_normal(each, np.float32), f"input{at}")
         for at, each in enumerate(twins.inputs)
     ]
-    wanted = _trained(framework, model) + (inputs[:1] if twins.inputs != ["words"] else [])
+    wanted = trained(framework, model) + (inputs[:1] if twins.inputs != ["words"] else [])
     if "LSTMCell" in twins.torch:
         inputs[1:] = [tuple(inputs[1:])]
 
@@ -364,7 +370,7 @@ def _train(framework, model, optimizer, twins, runs):
 
     Without a kernel, the gradients are a function of the weights, which stand for the outputs.
     """
-    side, params, seen = side_of(framework), _trained(framework, model), []
+    side, params, seen = side_of(framework), trained(framework, model), []
     if framework == "mindspore":
         model.set_train(not twins.evaluates)
     elif twins.evaluates:
@@ -402,7 +408,7 @@ def begin(framework, name, folder, runs):
     """Train, and save the run in both ways. Return what it goes on to compute."""
     side, twins, random = side_of(framework), LAYERS[name], np.random.default_rng(2)
     model = build(framework, getattr(twins, framework))
-    params = _trained(framework, model)
+    params = trained(framework, model)
     for key, tensor in _tensors(framework, model).items():
         values = 0.5 * random.standard_normal(tuple(tensor.shape), np.float32)
         if "var" in key or key.endswith(("_g", "original0")):
@@ -429,7 +435,7 @@ def go_on(framework, name, runs, how, source):
         elif how == "resume":
             optimizer = side.adapter.resume(source, model)
         else:
-            optimizer = side.native(_trained(framework, model), *native(framework))
+            optimizer = side.native(trained(framework, model), *native(framework))
             side.adapter.restore(source, model, optimizer)
     return _train(framework, model, optimizer, twins, runs)
 
@@ -437,7 +443,7 @@ def go_on(framework, name, runs, how, source):
 def exported(framework, code):
     """Return the checkpoint of a run that has not stepped."""
     side, model = side_of(framework), build(framework, code)
-    return side.adapter.export(model, side.native(_trained(framework, model), *native(framework)))
+    return side.adapter.export(model, side.native(trained(framework, model), *native(framework)))
 
 
 def resume(framework, code, checkpoint):

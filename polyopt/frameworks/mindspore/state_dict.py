@@ -154,6 +154,7 @@ def encode_metadata(
     evaluating: bool,
     size: int,
     *,
+    lazy: Container[str],
     skipped: Container[ParamState] = (),
     own_lrs: Mapping[ParamState, float] = {},
     precisions: Mapping[ParamState, tuple[Precision, int]] = {},
@@ -165,6 +166,7 @@ def encode_metadata(
         position: The value of `global_step`.
         evaluating: Whether the model holds the weights for evaluation.
         size: The length to which the text is padded.
+        lazy: The names of the parameters that are updated lazily.
         skipped: The parameters that missed the last step.
         own_lrs: The learning rates that no Parameter holds.
         precisions: A precision and a random stream to record in place of a parameter's own.
@@ -183,7 +185,7 @@ def encode_metadata(
             row.transposed = state.transposed
             yield state.name, rule, row
 
-    text = write_metadata(rows(), evaluating).encode()
+    text = write_metadata(rows(), evaluating, lazy).encode()
     return np.frombuffer(text.ljust(size), np.uint8)
 
 
@@ -295,5 +297,8 @@ def state_dicts(
         tree[STEP.key] = np.array([position + step_offset(optimizer.groups[0].dialect)], np.int32)
     if optimizer.native is None:
         rules = {state: group.rule for group, state in optimizer.pairs}
-        tree[KEY] = encode_metadata(rules, position, optimizer.evaluating, metadata_size(layouts))
+        lazy = {state.name for group, state in optimizer.pairs if group.lazy}
+        tree[KEY] = encode_metadata(
+            rules, position, optimizer.evaluating, metadata_size(layouts), lazy=lazy
+        )
     return [model, tree]

@@ -25,8 +25,7 @@ _IN_CELL = re.compile(r"(.*\.|)(\d+)\.cell(_fw|_bw|)\.((?:weight|bias)_(?:ih|hh|
 def recurrent_names(keys: Collection[str]) -> dict[str, str]:
     """Return the checkpoint's name for each tensor in the cells of an RNN, LSTM or GRU.
 
-    Such a layer also lists them under torch's names, but gets those wrong if it has a projection
-    or no biases.
+    Such a layer also lists them under torch's names, but gets those wrong if it has a projection.
     """
     names = {}
     for found in filter(None, map(_IN_CELL.fullmatch, keys)):
@@ -50,6 +49,7 @@ NAMING = Naming(
     in_out=True,
     flat_scales=True,
     bilinear_row=True,
+    sparse_flag=("model.sublayers(include_self=True)", "_sparse"),
     splits_attention=True,
 )
 BUFFER = re.compile(r"(generated_tensor|eager_tmp|auto)_\d+.*")

@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -177,10 +177,14 @@ def counts_steps(layout: NativeLayout) -> bool:
 
 
 def encode_metadata(
-    parameters: Iterable[tuple[str, Rule, ParamState]], evaluating: bool, length: int = 0
+    parameters: Iterable[tuple[str, Rule, ParamState]],
+    evaluating: bool,
+    lazy: Container[str],
+    length: int = 0,
 ) -> NumpyArray:
     """Return the entry as an array of bytes, padded with spaces to at least `length`."""
-    return np.frombuffer(write_metadata(parameters, evaluating).encode().ljust(length), np.uint8)
+    text = write_metadata(parameters, evaluating, lazy)
+    return np.frombuffer(text.encode().ljust(length), np.uint8)
 
 
 def padded_length(layouts: Mapping[str, NativeLayout]) -> int:
@@ -407,7 +411,8 @@ def state_dicts(
         tree |= entries
     if optimizer.native is None:
         parameters = [(_name_of(x.param), group.rule, x) for group, x in optimizer.pairs]
-        tree[KEY] = encode_metadata(parameters, optimizer.evaluating)
+        lazy = {_name_of(x.param) for group, x in optimizer.pairs if group.lazy}
+        tree[KEY] = encode_metadata(parameters, optimizer.evaluating, lazy)
     if masters:  # Paddle finds them by the names that its nested layout stores.
         tree = {key: Named(key, value) for key, value in tree.items()}
         tree[MASTERS] = _named_masters(masters)

@@ -69,6 +69,7 @@ _CLASSES = (
         (Count("step", dtype="int"), *_MOMENTS),
         fixed={"eps_before_correction": True},
         lazy=True,
+        only_sparse=True,
         avoided="it takes no dense gradients",
     ),
     Dialect(

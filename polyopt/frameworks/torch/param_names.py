@@ -22,6 +22,7 @@ from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
 NAMING = Naming(
     framework="torch",
     wrappers=("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
+    sparse_flag=("model.modules()", "sparse"),
     counts_batches=True,
 )
 

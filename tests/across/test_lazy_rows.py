@@ -1,0 +1,125 @@
+"""A lazy run goes on lazily, or is refused where the new model's gradients are of another kind."""
+
+import warnings
+
+import numpy as np
+import pytest
+import stock_layers
+from sides import side_of
+
+import polyopt
+from polyopt import CheckpointError
+from problems import drift
+
+START = np.random.default_rng(0).standard_normal((16, 4), np.float32)
+SPARSE, DENSE = "nn.Embedding(16, 4, sparse=True)", "nn.Embedding(16, 4)"
+# It gives sparse gradients in some of MindSpore's modes, and not in the one that runs here.
+LOOKUP = "nn.EmbeddingLookup(16, 4)"
+
+
+def step_on_rows(framework, model, optimizer, step):
+    library, rows = getattr(side_of(framework), framework), np.arange(3) * 5 + step % 4
+    if framework == "mindspore":
+        words = library.Tensor(rows.astype(np.int32))
+        optimizer(library.grad(lambda: (model.it(words) ** 2).sum(), None, optimizer.parameters)())
+        return
+    (optimizer.zero_grad if framework == "torch" else optimizer.clear_grad)()
+    (model.it(library.tensor(rows)) ** 2).sum().backward()
+    optimizer.step()
+
+
+def run(framework, layer, steps, source=None, folder=None, native=False, **options):
+    """Return the table after the steps. `source` is a checkpoint, or a conversion's code."""
+    side, model = side_of(framework), stock_layers.build(framework, layer)
+    (table,) = params = stock_layers.trained(framework, model)
+    if isinstance(source, str):
+        exec(source, scope := {"model": model})
+        optimizer = scope["optimizer"]
+    elif source and not native:
+        with warnings.catch_warnings(action="ignore", category=polyopt.MigrationWarning):
+            optimizer = side.adapter.resume(source, model, **options)
+    elif native:
+        name = {"torch": "SparseAdam", "mindspore": "LazyAdam"}[framework]
+        optimizer = side.native(params, name, {})
+    else:
+        optimizer = side.adapter.Optimizer([{"params": params, "sparse": "lazy"}], polyopt.Adam())
+    if source is None:
+        side.write(table, START)
+    elif native:
+        side.adapter.restore(source, model, optimizer)
+    for step in steps:
+        step_on_rows(framework, model, optimizer, step)
+    if folder:
+        side.save(folder, model, optimizer)
+        side.adapter.export(model, optimizer).save(folder.with_suffix(".safetensors"))
+    return side.read(table)
+
+
+@pytest.fixture(scope="module")
+def saved(workers, tmp_path_factory):
+    """For each source and route: the checkpoint after 4 steps, the table then, and after 8."""
+    found = {}
+    for name in ("torch", "paddle"):
+        folder, native = tmp_path_factory.mktemp(name), name == "torch"
+        middle = workers[name].call(run, name, SPARSE, range(4), folder=folder, native=native)
+        end = workers[name].call(run, name, SPARSE, range(8), native=native)
+        told = {"layer": {"it": "embedding"}} if native else {"set": {"learning_rate": 1e-3}}
+        found[name, "files"] = polyopt.load(folder, **told), middle, end
+        found[name, "live"] = polyopt.load(folder.with_suffix(".safetensors")), middle, end
+    return found
+
+
+@pytest.mark.parametrize("route", ["live", "files"])
+@pytest.mark.parametrize(("source", "target"), [("torch", "paddle"), ("paddle", "torch")])
+def test_sparse_gradients_go_on_and_dense_ones_are_refused(
+    workers, saved, tmp_path, source, target, route
+):
+    checkpoint, middle, end = saved[source, route]
+    code = polyopt.convert(checkpoint, target, tmp_path / "out")["code"]
+    for given, refusal in ((checkpoint, CheckpointError), (code, AssertionError)):
+        found = workers[target].call(run, target, SPARSE, range(4, 8), given)
+        assert drift([found], [end], [middle]) < 1e-4
+        with pytest.raises(refusal, match=r"it\.weight.*sparse"):
+            workers[target].call(run, target, DENSE, range(4, 8), given)
+    found = workers[target].call(run, target, DENSE, range(4, 8), checkpoint, without=["lazy_rows"])
+    assert drift([found], [end], [middle]) > 0.1
+
+
+@pytest.mark.parametrize("route", ["live", "files"])
+@pytest.mark.parametrize("source", ["torch", "paddle"])
+def test_mindspore_gives_dense_gradients(workers, saved, tmp_path, source, route):
+    checkpoint, go_on = saved[source, route][0], workers["mindspore"].call
+    with pytest.raises(CheckpointError, match=r"gives dense ones.*without=\['lazy_rows'\]"):
+        go_on(run, "mindspore", DENSE, (), checkpoint)
+    with pytest.raises(ValueError, match=r"this gradient is dense.*without=\['lazy_rows'\]"):
+        go_on(run, "mindspore", LOOKUP, range(4, 5), checkpoint)
+    go_on(run, "mindspore", LOOKUP, range(4, 5), checkpoint, without=["lazy_rows"])
+    with pytest.raises(CheckpointError, match=r"dense gradients.*without=\['lazy_rows'\]"):
+        polyopt.convert(checkpoint, "mindspore", tmp_path / "out")
+    report = polyopt.convert(checkpoint, "mindspore", tmp_path / "out", without=["lazy_rows"])
+    assert report["verdict"] == "approximate"
+
+
+def test_mindspores_files_say_that_a_group_is_lazy(workers, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    workers["mindspore"].call(run, "mindspore", LOOKUP, range(1), folder=folder)
+    assert polyopt.load(folder).groups[0].lazy
+
+
+def test_a_native_class_does_not_check_its_gradients(workers, saved):
+    with pytest.raises(CheckpointError, match="nothing shows that this model gives sparse"):
+        workers["mindspore"].call(
+            run, "mindspore", LOOKUP, (), saved["torch", "live"][0], native=True
+        )
+
+
+def test_a_lazy_class_that_had_dense_gradients_needs_dense_ones(workers, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    train = workers["mindspore"].call
+    middle = train(run, "mindspore", DENSE, range(4), folder=folder, native=True)
+    end = train(run, "mindspore", DENSE, range(8), native=True)
+    checkpoint = polyopt.load(tmp_path / "run.safetensors")
+    found = workers["torch"].call(run, "torch", DENSE, range(4, 8), checkpoint)
+    assert drift([found], [end], [middle]) < 1e-4
+    with pytest.raises(CheckpointError, match="had dense gradients and this model gives sparse"):
+        workers["torch"].call(run, "torch", SPARSE, (), checkpoint)
