@@ -13,8 +13,8 @@ from problems import drift
 
 START = np.random.default_rng(0).standard_normal((16, 4), np.float32)
 SPARSE, DENSE = "nn.Embedding(16, 4, sparse=True)", "nn.Embedding(16, 4)"
-# It gives sparse gradients in some of MindSpore's modes, and not in the one that runs here.
-LOOKUP = "nn.EmbeddingLookup(16, 4)"
+# Only a step shows what kind of gradients this layer gives.
+LOOKUP = "nn.EmbeddingLookup(16, 4, target='DEVICE', sparse=False)"
 
 
 def step_on_rows(framework, model, optimizer, step):
