@@ -124,7 +124,10 @@ class LayerSampler:
                 current.cross_entropy = fit_cross_entropy(rows, gradient)
         # ReLU, clamping and max pooling give a gradient of exactly zero on one side of their kink.
         if (gradient[spread(gradient.shape)] == 0).mean() > 0.01:
-            self._add_kink(name, gradient != 0)
+            active = (gradient != 0).ravel()
+            # A mask leaves zeros too, but in long runs.
+            if 20 * np.count_nonzero(active[1:] != active[:-1]) > np.count_nonzero(active):
+                self._add_kink(name, active)
 
     def _add_kink(self, name: str, active: NumpyArray) -> None:
         if len(self._samples.kinks) < _MOST_KINKS:

@@ -35,7 +35,9 @@ def _cause(kind: str, message: str, fix: str) -> Cause:
 
 
 def _zero_fraction(sample: Activation | None) -> float:
-    return float(np.mean(sample.values == 0)) if sample else math.nan
+    """One framework may leave rounding noise where another has an exact zero."""
+    sizes = np.abs(sample.values) if sample else np.full(1, math.nan)
+    return float(np.mean(sizes <= 1e-6 * sizes.mean())) if sample else math.nan
 
 
 class ForwardPass:
@@ -70,7 +72,7 @@ class ForwardPass:
     def _is_healed(self, at: int) -> bool:
         """Whether a large gap is gone from the next new input, as when layers end elsewhere."""
         size = self.sites[at].gap or 0.0
-        if size < 1e-2:
+        if size < 1e-2 or (self.sites[at].has_weights and self.sites[at].part == "input"):
             return False
         agreeing = [x.samples[0].norm for x in self.sites[:at] if (x.gap or 0) < size / 100]
         for site in self.sites[at + 1 :]:
@@ -130,6 +132,8 @@ class ForwardPass:
         return any(min(each) < 0.002 and max(each) > 0.02 for each in fractions)
 
     def _attention_cause(self, site: Site) -> Cause:
+        if cause := rotary_cause(self._pairs):
+            return cause
         sequences, positions = layer_replay.agreeing_parts(site)
         # Under a causal mask the first position sees only itself, and the last sees all.
         only_last = len(positions) > 1 and positions[-1] and not positions[0]
@@ -140,8 +144,6 @@ class ForwardPass:
         if any(sequences) or beyond_window or self._masks_in_one_run(site):
             message = "The attention mask differs, as when only one run masks the padding."
             return _cause("attention_mask", message, fix)
-        if cause := rotary_cause(self._pairs):
-            return cause
         if positions and positions[0]:
             message = "The attention's scores differ, under the same causal mask."
             fix = "Compare the rotary embedding's base and layout, and the scale of the scores."
@@ -157,15 +159,15 @@ class ForwardPass:
         """Return a cause that reproduces the gap at a site from the tensors before it."""
         if site.gap == math.inf:
             return None
-        known = [
-            layer_replay.sources(calls, at, site.samples[0].size)
-            for calls, at in zip(self._calls, site.positions, strict=True)
-        ]
+        known = list(map(layer_replay.sources, self._calls, site.positions, site.samples))
+        stated = [self._dropout_near(side, site) for side in (0, 1)]
         if rates := layer_replay.dropout_rates(site, known[0]):
-            return dropout_cause(*rates)
+            return dropout_cause(*(x or y for x, y in zip(stated, rates, strict=True)))
         if factor := layer_replay.common_factor(site):
             message = f"There B's tensor is {factor:.4g} times A's."
             return _cause("model", message, "Look for a factor that only one model applies.")
+        if any(stated):
+            return dropout_cause(*stated)
         if terms := layer_replay.exchanged_terms(site, known):
             a, b = terms
             if a and b:
@@ -200,13 +202,10 @@ class ForwardPass:
     def cause_at(self, site: Site) -> Cause:
         """Say why a site differs though those before it agree."""
         at = self.sites.index(site)
-        rates = [self._dropout_near(side, site) for side in (0, 1)]
         is_inside = site.part == "output" and site.layers[0] != MODEL
         functions = layer_replay.activations(site, self.sites[:at])
         if cause := self._replayed_cause(site):
             return cause
-        if any(rates):
-            return dropout_cause(*rates)
         if self._is_attention(site):
             return self._attention_cause(site)
         if set(functions) - {None, NO_ACTIVATION}:

@@ -79,19 +79,23 @@ def tensor_gaps(
         grad_a, grad_b = pair.align(a.grad, b.grad)
         norm_a, norm_b, count = norm(grad_a), norm(grad_b), grad_a.size
         direction_gap = gap(grad_a / (norm_a or 1), grad_b / (norm_b or 1))
-        norm_gap = gap(np.array(norm_a), np.array(norm_b))
+        norm_gap, sample_gap = gap(np.array(norm_a), np.array(norm_b)), gap(grad_a, grad_b)
+        nonzeros, sampled = int(np.count_nonzero(grad_a)), max(norm_a, norm_b)
         if pair.one_to_one and not math.isnan(a.grad_norm + b.grad_norm):
             norm_a, norm_b, count = a.grad_norm, b.grad_norm, math.prod(pair.mapped_shape)
         larger = max(norm_a, norm_b)
+        if sampled < 1e-4 * larger * math.sqrt(grad_a.size / max(count, 1)):
+            # The sample has missed the rows that were used, as it can in an embedding.
+            direction_gap, norm_gap, sample_gap, nonzeros = 0.0, 0.0, 0.0, 0
         if count < _MIN_ELEMENTS and any(5 * larger < each[name] for each in recent_norms):
             continue
         measured = TensorGap(
             name,
-            gap=max(gap(grad_a, grad_b), abs(norm_a - norm_b) / (larger or 1)),
+            gap=max(sample_gap, abs(norm_a - norm_b) / (larger or 1)),
             ratio=norm_b / norm_a if norm_a else math.inf,
             direction_gap=direction_gap,
             norm_gap=norm_gap,
-            nonzeros=int(np.count_nonzero(grad_a)),
+            nonzeros=nonzeros,
         )
         found.append((larger / math.sqrt(max(count, 1)), measured))
     usual = statistics.median([rms for rms, _ in found if rms] or [0])

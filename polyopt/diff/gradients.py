@@ -111,8 +111,9 @@ class GradientComparison:
         self.steps.append(step_gap(gaps, tolerance, self._layers.kink_limits(samples)))
         if number == 1:
             self._penalty = penalty_cause(self._pairs, steps, tolerance)
-        elif self.steps[-1].differing and not any(x.differing for x in self.steps[:-1]):
-            pairs = [x for x in self._pairs if x.names[0] in self.steps[-1].differing]
+        elif not (self._uncleared or any(x.differing for x in self.steps[:-1])):
+            suspects = {*self.steps[-1].differing, *self.steps[-1].doubtful}
+            pairs = [x for x in self._pairs if x.names[0] in suspects]
             self._uncleared = uncleared_cause(number, pairs, self._previous, steps)
         self._previous = steps
 
@@ -185,7 +186,9 @@ class GradientComparison:
             for x in later
             if x.ratio and abs(x.ratio / step.ratio - 1) > max(2e-3, 10 * x.direction_gap)
         ]
-        return scale_cause(number, [step.ratio, *others], self.losses[number - 1])
+        return scale_cause(
+            number, [step.ratio, *others], self.losses[number - 1], self._fits[number - 1]
+        )
 
     def _losses_differ(self, number: int) -> bool:
         return losses_differ(self.losses[number - 1], self.steps[number - 1].tolerance / 10)

@@ -24,16 +24,15 @@ class Source(NamedTuple):
     values: NumpyArray
 
 
-def sources(calls: Calls, position: int, size: int) -> list[Source]:
-    """Return the last few distinct tensors of this size before a call."""
-    found: dict[float, Source] = {}
+def sources(calls: Calls, position: int, target: Activation) -> list[Source]:
+    """Return the last few distinct tensors before a call that may be terms of the target."""
+    found: dict[bytes, Source] = {}
     for call in calls[:position]:
         for part, sample in (("input", call.given), ("output", call.output)):
-            if sample and sample.size == size and sample.norm:
-                source = Source(f"the {part} of {call.layer!r}", sample.values)
-                # Norms can be equal by design, so the first value helps to tell tensors apart.
-                key = sample.norm + float(sample.values[0])
-                found[key] = found.pop(key, source)
+            if sample and sample.size == target.size and sample.norm:
+                source, key = Source(f"the {part} of {call.layer!r}", sample.values), sample.values
+                found[key.tobytes()] = found.pop(key.tobytes(), source)
+    found.pop(target.values.tobytes(), None)
     return list(found.values())[-_MOST_SOURCES:]
 
 

@@ -89,7 +89,9 @@ def extra_term_cause(number: int, losses: Losses) -> Cause:
     return Cause("auxiliary_loss", number, "loss", message, fix)
 
 
-def scale_cause(number: int, ratios: Sequence[float], losses: Losses | None) -> Cause:
+def scale_cause(
+    number: int, ratios: Sequence[float], losses: Losses | None, fits: Sequence[CrossEntropy | None]
+) -> Cause:
     """Describe gradients that one factor brings together. `ratios` has it for some steps."""
     ratio = ratios[0]
     larger, times = SIDES[ratio > 1], max(ratio, 1 / ratio)
@@ -102,6 +104,11 @@ def scale_cause(number: int, ratios: Sequence[float], losses: Losses | None) -> 
         )
     elif len(ratios) > 1:
         message += f", and at the next step {ratios[1] ** (1 if ratio > 1 else -1):.4g} times."
+        if (a := fits[0]) and (b := fits[1]):
+            message += (
+                f" A's cross-entropy divides by {1 / a.weight:.4g} and B's by {1 / b.weight:.4g}, "
+                f"for {sum(x >= 0 for x in a.labels)} rows that are not ignored."
+            )
         fix = "Have both losses divide by the same count, such as that of the tokens."
     else:
         message += ", as with a summed loss against a mean."
@@ -133,7 +140,7 @@ def uncleared_cause(
             factors = np.linalg.lstsq(terms, now[side], rcond=None)[0]
             scaled = now[1 - side] * norm(now[side]) / (norm(now[1 - side]) or 1)
             limit = 0.1 * gap(scaled, now[side])
-            if factors.min() > 1e-3 and gap(terms @ factors, now[side]) < limit:
+            if factors.min() > 0 and gap(terms @ factors, now[side]) < limit:
                 fitting.append(side)
         sides.append(fitting[0] if len(fitting) == 1 else -1)
     if not sides or (side := statistics.mode(sides)) < 0:

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from ported_models import run
 
 from command_line import diff
 from polyopt.checkpoint import run_record
 from polyopt.testing import assert_same_run
+from ported_models import run
 
 T, P, M = "torch", "paddle", "mindspore"
 RESIDUAL = {"net": "residual", "activation": "relu"}
