@@ -1,6 +1,7 @@
 """Record a MindSpore run. A compiled graph calls `construct` itself, and so sees none of this."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,15 +23,18 @@ class _Recorder(InterceptingRecorder):
 
     def attach(self, hooks: contextlib.ExitStack) -> None:
         super().attach(hooks)
-        hooks.enter_context(intercepted([private.EXECUTOR], ["end_graph"], self._around_end))
+        outputs = deque[Any](maxlen=1)
 
-    def _around_end(
-        self, executor: Any, call: Callable[..., Any], /, *given: Any, **more: Any
-    ) -> Any:
-        """A function that is differentiated has returned. Its output is the second argument."""
-        result = call(*given, **more)
-        self.before_backward(given[1])
-        return result
+        def around_forward(_: Any, call: Callable[..., Any], /, *given: Any, **more: Any) -> Any:
+            outputs.append(given[1])  # It is what the function that is differentiated returned.
+            return call(*given, **more)
+
+        def around_backward(_: Any, call: Callable[..., Any], /, *given: Any, **more: Any) -> Any:
+            self.before_backward(outputs.pop() if outputs else None)
+            return call(*given, **more)
+
+        hooks.enter_context(intercepted([private.EXECUTOR], ["end_graph"], around_forward))
+        hooks.enter_context(intercepted([private.EXECUTOR], ["grad"], around_backward))
 
     def hook_layers(self, layers: Sequence[Any], hooks: contextlib.ExitStack) -> None:
         # The graph compiler would try to compile a cell's hooks.

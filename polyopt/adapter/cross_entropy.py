@@ -40,5 +40,6 @@ def fit_cross_entropy(logits: NumpyArray, gradient: NumpyArray) -> CrossEntropy 
         return None
     rows = gradient.reshape(-1, gradient.shape[-1])[:_MOST_LABELS]
     labels = np.where(rows.any(axis=1), rows.argmin(axis=1), -1)
-    rounding = eps * weight * len(found) ** 0.5 / norm(found)
+    # A confident row's gradient is a small difference, and a softmax adds up all the classes.
+    rounding = eps * weight * len(found) ** 0.5 / norm(found) + 4e-8 * found.shape[1] ** 0.5
     return CrossEntropy(float(weight), float(smoothed / weight), labels.tolist(), float(rounding))

@@ -81,7 +81,7 @@ class CrossEntropy(Struct):
     weight: float  # of each row: 1 in a sum, and 1/rows in a mean
     label_smoothing: float
     labels: list[int]
-    rounding: float  # the relative error of that gradient, which grows with the model's confidence
+    rounding: float  # the relative error that this gradient may have
 
 
 class LayerSamples(Struct):

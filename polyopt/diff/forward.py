@@ -23,6 +23,7 @@ from polyopt.diff.setting_causes import (
 _JUMP = 30  # One layer may magnify the rounding error that it is given so many times.
 _LEAST_JUMP = 1e-5
 _MOST_ROUNDING = 1e-3
+_SAME_RESIDUAL = "Add the residual and apply the norm at the same places in both."
 
 
 class Found(NamedTuple):
@@ -91,8 +92,8 @@ class ForwardPass:
             return f"The model's output differs {size}, after the last layer that can be compared."
         return f"The first layer that differs is {title}: its {site.part}, {size}."
 
-    def _dropout_near(self, side: int, site: Site) -> float:
-        """Return the rate of a dropout that one run may have applied since the last site."""
+    def _dropout_near(self, side: int, site: Site) -> tuple[float, str]:
+        """Return the rate and layer of a dropout that one run may have applied before a site."""
         earlier = self.sites[: self.sites.index(site)]
         own, calls = site.layers[side], self._calls[side]
         start = max((x.positions[side] for x in earlier if x.calls != site.calls), default=-1)
@@ -103,8 +104,9 @@ class ForwardPass:
             holder = name if name in called else parent(name)
             if encloses(parent(holder), own) and self._pairs.is_attention(side, holder):
                 near |= {name} if self._is_attention(site) else set()
-        rates = (self._pairs.info(side, x).settings.get("dropout") for x in (own, *near))
-        return max((x for x in rates if isinstance(x, float)), default=0.0)
+        near |= {own} if site.part == "output" else set()
+        rates = {x: self._pairs.info(side, x).settings.get("dropout") for x in near}
+        return max(((x, name) for name, x in rates.items() if type(x) is float), default=(0.0, ""))
 
     def _is_attention(self, site: Site) -> bool:
         """Whether a site is an attention layer's output, or the input of its last projection."""
@@ -155,26 +157,46 @@ class ForwardPass:
             )
         return _cause("attention", message, fix)
 
+    def _norm_order_cause(self, site: Site) -> Cause | None:
+        """Look for a norm that feeds a layer in one run, and comes after that layer in the other."""
+        for other in self.sites[self.sites.index(site) :] if site.part == "input" else ():
+            if other.positions[1] >= site.positions[1]:
+                continue
+            for side, (norm, layer) in enumerate([(site, other), (other, site)]):
+                output, given = norm.calls[side].output, layer.calls[side].given
+                is_norm = self._pairs.family(0, norm.layers[0]) == "norm"
+                if is_norm and given and np.array_equal(output.values, given.values):
+                    message = (
+                        f"{SIDES[side]} applies {norm.layers[0]!r} before {layer.layers[0]!r}, and "
+                        f"{SIDES[1 - side]} after it, as a norm after the residual is."
+                    )
+                    return _cause("residual", message, _SAME_RESIDUAL)
+        return None
+
     def _replayed_cause(self, site: Site) -> Cause | None:
         """Return a cause that reproduces the gap at a site from the tensors before it."""
         if site.gap == math.inf:
             return None
         known = list(map(layer_replay.sources, self._calls, site.positions, site.samples))
         stated = [self._dropout_near(side, site) for side in (0, 1)]
-        if rates := layer_replay.dropout_rates(site, known[0]):
-            return dropout_cause(*(x or y for x, y in zip(stated, rates, strict=True)))
+        rates = layer_replay.dropout_rates(site, known[0])
+        if rates or any(rate for rate, _ in stated):
+            cause = dropout_cause(*(stated[at][0] or (rates or (0, 0))[at] for at in (0, 1)))
+            rate, layer = max(stated)
+            where = f" That is in {layer!r}." if rate else ""
+            return replace(cause, cause=cause.cause + where, layer=layer if rate else None)
         if factor := layer_replay.common_factor(site):
             message = f"There B's tensor is {factor:.4g} times A's."
             return _cause("model", message, "Look for a factor that only one model applies.")
-        if any(stated):
-            return dropout_cause(*stated)
+        if cause := self._norm_order_cause(site):
+            return cause
         if terms := layer_replay.exchanged_terms(site, known):
             a, b = terms
             if a and b:
                 message = f"B takes {b.description} where A takes {a.description}."
             else:
                 message = f"Only {SIDES[bool(b)]} adds {(a or b or known[0][0]).description}."
-            return _cause("residual", message, "Add the residual at the same place in both.")
+            return _cause("residual", message, _SAME_RESIDUAL)
         return None
 
     def _inside_cause(self, site: Site) -> Cause:
@@ -219,7 +241,7 @@ class ForwardPass:
         """Return a cause with its place."""
         site, cause = found
         title = self._pairs.title(site.layers)
-        place = self.where(site) if is_first else f"That shows at {title}."
+        place = self.where(site) if is_first and not cause.layer else f"That shows at {title}."
         message = f"{cause.cause} {place}" if cause.kind != "model" else f"{place} {cause.cause}"
-        effect = min(site.gap or 0.0, 2.0)
-        return replace(cause, step=step, cause=message.strip(), effect=effect, layer=site.layers[0])
+        effect, layer = min(site.gap or 0.0, 2.0), cause.layer or site.layers[0]
+        return replace(cause, step=step, cause=message.strip(), effect=effect, layer=layer)

@@ -100,6 +100,8 @@ class GradientComparison:
         self.losses.append(step_losses(samples))
         self._fits.append([each.cross_entropy for each in samples])
         eps = max(gradient_eps(list(step.snapshot.gradients.values())) for step in steps)
+        if 4 * eps > TOLERANCE:
+            self._causes.qualify("Half precision hides small faults, so compare in float32 too.")
         tolerance = max(
             FIRST_STEP_TOLERANCE if number == 1 else TOLERANCE,
             4 * eps,
@@ -112,7 +114,9 @@ class GradientComparison:
         if number == 1:
             self._penalty = penalty_cause(self._pairs, steps, tolerance)
         elif not (self._uncleared or any(x.differing for x in self.steps[:-1])):
+            # Its replay is proof enough, even where rounding has loosened the tolerance.
             suspects = {*self.steps[-1].differing, *self.steps[-1].doubtful}
+            suspects |= {x.name for x in gaps if self.steps[-1].median > CERTAIN_GAP < x.gap}
             pairs = [x for x in self._pairs if x.names[0] in suspects]
             self._uncleared = uncleared_cause(number, pairs, self._previous, steps)
         self._previous = steps
@@ -247,11 +251,14 @@ class GradientComparison:
         first = next((n for n, x in numbered if x.differing), None)
         # A small fault shows earlier in the gradients that rounding does not quite explain.
         earlier = next((n for n, x in numbered if x.doubtful and n < (first or math.inf)), None)
-        for number in filter(None, (earlier, first)):
+        uncleared = self._uncleared and self._uncleared.step <= comparable and self._uncleared.step
+        for number in sorted(filter(None, {earlier, first, uncleared})):
             before = {x.kind for x in found if x.step <= number}
             if before & {"batch", "skipped_step"}:
                 return
-            if self._layers.explain(number, self.steps[number - 1].median) or before or explained:
+            if number != uncleared and self._layers.explain(number, self.steps[number - 1].median):
+                return
+            if before or explained:
                 return
             if cause := self._known_cause(number):
                 found.append(cause)
@@ -320,14 +327,13 @@ class GradientComparison:
             )
         largest = max(step.median for step in self.steps)
         uninformative = [
-            number
-            for number, step in enumerate(self.steps, 1)
-            if step.tolerance > 1 and step.median > CERTAIN_GAP
+            number for number, step in enumerate(self.steps, 1) if step.median > CERTAIN_GAP
         ]
         if uninformative:
             self._causes.doubt(
                 f"By step {uninformative[0]}, rounding has grown so far that the gradients tell "
-                "nothing. No step before it stands out, and the updates agree throughout."
+                "nothing. No step before it stands out, and the updates agree throughout. "
+                "Record fewer steps."
             )
         elif largest > TOLERANCE:
             self._causes.note(

@@ -126,7 +126,7 @@ def uncleared_cause(
     steps: Sequence[RecordedStep],
 ) -> Cause | None:
     """Look for gradients that are the other run's plus their own last ones, clipped or not."""
-    sides = []
+    sides = {}
     for pair in pairs:
         both, before = tensor_steps(pair, steps), tensor_steps(pair, previous)
         if any(each.grad is None for each in (*both, *before)):
@@ -139,12 +139,12 @@ def uncleared_cause(
             terms = np.stack([last[side], now[1 - side]], axis=1)
             factors = np.linalg.lstsq(terms, now[side], rcond=None)[0]
             scaled = now[1 - side] * norm(now[side]) / (norm(now[1 - side]) or 1)
-            limit = 0.1 * gap(scaled, now[side])
+            limit = 0.25 * gap(scaled, now[side])
             if factors.min() > 0 and gap(terms @ factors, now[side]) < limit:
                 fitting.append(side)
-        sides.append(fitting[0] if len(fitting) == 1 else -1)
-    if not sides or (side := statistics.mode(sides)) < 0:
+        sides[pair.names[0]] = fitting[0] if len(fitting) == 1 else -1
+    if not sides or (side := statistics.mode(sides.values())) < 0:
         return None
     message = f"{SIDES[side]}'s gradients are never cleared: they still hold the last step's."
     fix = f"Clear {SIDES[side]}'s gradients after each step, with zero_grad() or clear_grad()."
-    return Cause("not_cleared", number, "gradient", message, fix)
+    return Cause("not_cleared", number, "gradient", message, fix, tensors=list(sides))

@@ -34,7 +34,7 @@ def case(frameworks, fault, kind, layer, words, both=(), quick=False):
     return pytest.param(frameworks, dict(both), fault, kind, layer, words, marks=marks, id=name)
 
 
-UP, DOWN, OUT = "blocks.0.up", "blocks.0.down", "blocks.0.attn.o"
+DROP, DOWN, OUT = "blocks.0.drop", "blocks.0.down", "blocks.0.attn.o"
 NEXT, TANH = "blocks.1.norm1", {"activation": "tanh gelu"}
 FAULTS = [
     case((T, P), {"momentum": 0.9}, "batch_norm_momentum", "bn1", "momentum=0.9.", RESIDUAL, True),
@@ -49,8 +49,8 @@ FAULTS = [
     case((P, T), {"epsilon": 1e-6}, "norm_epsilon", "blocks.0.norm2", "of 1e-05", FRESH, True),
     case((T, P), {"padding_idx": None}, "padding_idx", "table", "=0", {"padding_idx": 0}, True),
     case((T, M), {}, "padding_idx", "table", "trains that row", {"padding_idx": 0}),
-    case((T, P), {"dropout": 0.1}, "dropout", NEXT, "0 in A, 0.1 in B", quick=True),
-    case((T, M), {"dropout": 0.1}, "dropout", NEXT, "0 in A, 0.1 in B"),
+    case((T, P), {"dropout": 0.1}, "dropout", DROP, "0 in A, 0.1 in B", quick=True),
+    case((T, M), {"dropout": 0.1}, "dropout", DROP, "0 in A, 0.1 in B"),
     case((P, T), {"dropout": 0.2}, "dropout", NEXT, "0 in A, 0.2 in B", FUNCTIONAL),
     case((T, P), {"smoothing": 0.1}, "label_smoothing", None, "0 in A, 0.1 in B", quick=True),
     case((T, M), {"smoothing": 0.05}, "label_smoothing", None, "0.05 in B", RESIDUAL | FRESH),
@@ -72,6 +72,9 @@ FAULTS = [
     case((M, T), {"base": 5e4}, "rotary_base", OUT, "50000.0 in B", FRESH),
     case((T, P), {"base": 1e6}, "attention", OUT, "rotary embedding's base", FUNCTIONAL),
     case((T, P), {"residual": "normed"}, "residual", NEXT, "output of 'blocks.0.norm2'", (), True),
+    case(
+        (P, T), {"residual": "post-norm"}, "residual", "blocks.0.norm2", "A applies 'blocks.0.norm2"
+    ),
     case((M, P), {"residual": "none"}, "residual", NEXT, "Only A adds"),
     case((T, P), {"embedding_scale": 5.0}, "model", "blocks.0.norm1", "5 times A's"),
     case((T, P), {"detached": True}, "model", "blocks.1.norm2", "detached"),

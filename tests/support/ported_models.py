@@ -209,7 +209,7 @@ def block(side, job, gates):
 
     def forward(self, x, mask):
         x = x + self.attn(self.norm1(x), mask)
-        normed = self.norm2(x)
+        normed = x if job.residual == "post-norm" else self.norm2(x)
         gates.append(side.softmax(self.router(normed), -1))
         hidden = activate(self.up(side.detach(normed) if job.detached else normed))
         mixed = self.down(hidden) * gates[-1][..., :1]
@@ -218,6 +218,8 @@ def block(side, job, gates):
             mixed = self.drop(mixed)
         elif job.dropout:
             mixed = side.F.dropout(mixed, job.dropout)
+        if job.residual == "post-norm":
+            return self.norm2(x + mixed)
         return {"input": x + mixed, "normed": normed + mixed, "none": mixed}[job.residual]
 
     return layer(
