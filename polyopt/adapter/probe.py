@@ -10,19 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from polyopt.adapter.layer_settings import fixed_settings, named_layers
 from polyopt.adapter.live import LiveModel
 from polyopt.adapter.probe_comparison import OUTPUT_KEYS, difference
 from polyopt.checkpoint.probe import Call, Probe, Sample, mapped
 from polyopt.checkpoint.samples import norm, sample
-from polyopt.checkpoint.weights import unwrapped
 from polyopt.errors import CheckpointError
 from polyopt.model.arrays import FLOAT_SIZES, dtype_name
 from polyopt.rule import Array
 
 _MOST_CALLS = 4  # Only so many calls of one layer are kept.
-_EPSILONS = ("eps", "epsilon", "variance_epsilon")
-_SETTINGS = ["padding", "pad_mode", "padding_mode", "ceil_mode", "count_include_pad", "exclusive"]
-_SETTINGS += ["approximate", "negative_slope"]
 
 
 def _samples(model: LiveModel, tree: Any) -> Iterator[Sample]:
@@ -31,16 +28,8 @@ def _samples(model: LiveModel, tree: Any) -> Iterator[Sample]:
             yield Sample(array.shape, sample(array), norm(array))
 
 
-def _settings(layer: Any) -> dict[str, Any]:
-    own = {name.lstrip("_"): value for name, value in vars(layer).items()}
-    epsilon = next((own[name] for name in _EPSILONS if type(own.get(name)) is float), None)
-    found = {name: repr(own[name])[:40] for name in _SETTINGS if name in own}
-    return found if epsilon is None else found | {"epsilon": epsilon}
-
-
 def _run_with_hooks(model: LiveModel, run: Callable[[], Any]) -> tuple[Any, list[Call]]:
-    calls, counts, layers = list[Call](), Counter[str](), dict(model.layers())
-    names = unwrapped((f"{name}.x" for name in layers), model.framework.naming.wrappers)
+    calls, counts = list[Call](), Counter[str]()
 
     def watch(name: str, layer: Any) -> Any:
         given: list[Sample | None] = []
@@ -51,15 +40,15 @@ def _run_with_hooks(model: LiveModel, run: Callable[[], Any]) -> tuple[Any, list
         def after(layer: Any, inputs: Any, output: Any) -> None:
             counts[name], first = counts[name] + 1, given.pop()
             if counts[name] <= _MOST_CALLS and (out := next(_samples(model, output), None)):
-                calls.append(Call(name, type(layer).__name__, _settings(layer), first, [out]))
+                calls.append(Call(name, type(layer).__name__, fixed_settings(layer), first, [out]))
 
         return model.hook(layer, before, after)
 
     with contextlib.ExitStack() as stack:
-        for name, layer in layers.items():
-            for handle in watch(names[f"{name}.x"].removesuffix("x").rstrip("."), layer):
+        for name, layer in named_layers(model).items():
+            for handle in watch(name, layer):
                 stack.callback(handle.remove)
-        return run(), [each for each in calls if each.layer]
+        return run(), calls
 
 
 def _as_taken(model: LiveModel, probe: Probe) -> tuple[list[Any], dict[str, Any]]:

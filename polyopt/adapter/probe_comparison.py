@@ -2,13 +2,12 @@
 
 import itertools
 import math
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from polyopt.checkpoint import layer_kinds
 from polyopt.checkpoint.probe import Call, Sample
 from polyopt.checkpoint.samples import gap, sampled_shape
 from polyopt.errors import listing
@@ -18,34 +17,11 @@ TOLERANCE = 3e-5  # of the norm of the model's output
 _LAYER_TOLERANCE = 1e-4  # within which two layers count as having been given the same input
 _MOST_AXES = 5  # whose orders are tried
 OUTPUT_KEYS = "keys"  # Among the settings of the model's own call, this has each output's key.
-_FAMILIES = {
-    "pool": "pool",
-    "conv": "conv",
-    "norm": "norm",
-    "matrix": "linear|dense|embedding",
-    "activation": "elu|silu|swish|sigmoid|tanh|mish|activation",
-}
-_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "GELU with erf": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "GELU with tanh": lambda x: x * (1 + np.tanh(0.7978845608028654 * (x + 0.044715 * x**3))) / 2,
-    "GELU with a sigmoid": lambda x: x / (1 + np.exp(-1.702 * x)),
-    "SiLU": lambda x: x / (1 + np.exp(-x)),
-    "ReLU": lambda x: np.maximum(x, 0),
-    "ReLU6": lambda x: np.clip(x, 0, 6),
-    **{f"leaky ReLU with slope {a}": lambda x, a=a: np.maximum(x, a * x) for a in (0.01, 0.1, 0.2)},
-    "tanh": np.tanh,
-    "a sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "a hard sigmoid with slope 1/6": lambda x: np.clip(x / 6 + 0.5, 0, 1),
-    "a hard sigmoid with slope 0.2": lambda x: np.clip(x / 5 + 0.5, 0, 1),
-    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-}
 Pair = tuple[Call, Call]
 
 
 def _family(call: Call) -> str:
-    if call.kind == "Conv1D" and "padding" not in call.settings:  # GPT-2's is a Linear.
-        return "matrix"
-    return next((x for x, words in _FAMILIES.items() if re.search(words, call.kind.lower())), "")
+    return layer_kinds.family(call.kind, call.settings)
 
 
 def _gap(one: Sample | None, other: Sample | None) -> float:
@@ -180,7 +156,7 @@ def _activation(given: Sample | None, output: Sample | None) -> str | None:
         return None
     with np.errstate(all="ignore"):
         x = given.values.astype(np.float64)
-        gaps = {name: gap(each(x), output.values) for name, each in _ACTIVATIONS.items()}
+        gaps = {name: gap(each(x), output.values) for name, each in layer_kinds.ACTIVATIONS.items()}
     name = min(gaps, key=gaps.__getitem__)
     return name if gaps[name] < 3e-6 else None
 

@@ -158,7 +158,7 @@ class ForwardPass:
         return _cause("attention", message, fix)
 
     def _norm_order_cause(self, site: Site) -> Cause | None:
-        """Look for a norm that feeds a layer in one run, and comes after that layer in the other."""
+        """Look for a norm that feeds a layer in one run, and follows that layer in the other."""
         for other in self.sites[self.sites.index(site) :] if site.part == "input" else ():
             if other.positions[1] >= site.positions[1]:
                 continue
