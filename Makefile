@@ -99,5 +99,5 @@ test-real-trainers: .venv/installed-dev $(TRAINERS:%=.venv-%/trainer-installed)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]" paddlepaddle
 	test $* != dev || $(BIN)/python -m pip install --quiet --constraint constraints.txt --upgrade \
-		--no-deps --target .venv/references timm
+		--no-deps --target .venv/references timm mindcv
 	touch $@

@@ -204,9 +204,9 @@ def _between(earlier: Sequence[Pair], given: Sequence[Sample | None]) -> str:
 
 
 def difference(
-    saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str]
+    saved: Sequence[Call], found: Sequence[Call], names: Mapping[str, str], why: bool = True
 ) -> str | None:
-    """If two models' outputs differ, say at which layer they diverge, and why they might."""
+    """If two models' outputs differ, say at which layer they diverge, and `why` they might."""
     coarsest, tolerance = _coarsest_digit(saved[-1], found[-1]), _tolerance(saved[-1], found[-1])
     if (total := _output_gap(saved[-1], found[-1])) <= tolerance:
         return None
@@ -216,19 +216,19 @@ def difference(
     limit = min(tolerance, max(total / 30, 10 * coarsest))
     at = next((at for at, each in enumerate(gaps) if each > limit), None)
     size = "has another shape" if total == math.inf else f"is off by {total:.1e}"
-    if at is None and (total == math.inf or not pairs):
+    if at is None and (total == math.inf or not (pairs and why)):
         return f"The model's output {size}, and no layer shows where."
     if at is None:
         cause = _between(pairs, [next(iter(x[-1].outputs), None) for x in (saved, found)])
         return f"The model's output {size}, though no layer's differs. The likely cause is {cause}."
     one, other = pairs[at]
+    where = f"The model's output {size}. The first layer that differs is {other.layer!r}"
+    if not why:
+        return f"{where}."
     if _gap(one.given, other.given) > gaps[at] / 30 and _gap(one.given, other.given) > limit / 3:
         cause = _between(pairs[:at], [one.given, other.given])
     else:
         inner = [x for x in pairs[:at] if x[0].layer.startswith(f"{one.layer}.")]
         outputs = [one.outputs[0], other.outputs[0]]
         cause = _between(inner, outputs) if inner else _inside(one, other) or "its own code"
-    return (
-        f"The model's output {size}. The first layer that differs is {other.layer!r} "
-        f"({other.kind}), and the likely cause is {cause}."
-    )
+    return f"{where} ({other.kind}), and the likely cause is {cause}."

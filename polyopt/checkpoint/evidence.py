@@ -4,6 +4,7 @@ Order proves nothing, nor does a shifted number, nor that the other layers of a 
 """
 
 import itertools
+import math
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,6 +27,11 @@ _STAGES = {
 
 def indices(name: str) -> tuple[int, ...]:
     return tuple(map(int, INDEX.findall(name)))
+
+
+def kinds(leaves: Mapping[str, Tensor]) -> frozenset[object]:
+    """Return all that decides which layers this one fits."""
+    return frozenset((leaf, each.shape, each.layer) for leaf, each in leaves.items())
 
 
 def _shape(leaves: Mapping[str, Tensor]) -> tuple[int, ...]:
@@ -87,6 +93,11 @@ def _marks(layers: Layers) -> dict[str, frozenset[str]]:
     for name, leaves in layers.items():
         parent, _, own = name.rpartition(".")
         marks, numbered = set(words_of(name)), _numbered(name)
+        # One library says `shortcut.convolution`, and another `downsample.0`.
+        if "running_mean" in leaves:
+            marks.add("norm")
+        elif len(_shape(leaves)) > 2 and all(x.names[0] != name for x in leaves.values()):
+            marks.add("conv")
         if name in places:
             marks.add(places[name])
         if not indices(name):
@@ -122,9 +133,10 @@ def _series(layers: Layers, open_names: Collection[str]) -> list[_Series]:
     usual = {mark for mark, count in counts.items() if 2 * count > len(layers)}
     for name, leaves in layers.items():
         own, is_open = marks[name], name in open_names
-        kinds = frozenset((leaf, x.shape, x.layer) for leaf, x in leaves.items())
         new = _Series(own, own - usual, len(indices(name)), leaves, is_open)
-        found.setdefault((INDEX.sub("*", name), own, kinds, is_open), new).names.append(name)
+        found.setdefault((INDEX.sub("*", name), own, kinds(leaves), is_open), new).names.append(
+            name
+        )
     return list(found.values())
 
 
@@ -181,6 +193,11 @@ class Candidates:
     def __init__(self, sides: Sequence[Layers], open_names: Sequence[Collection[str]]) -> None:
         self._sides = sides
         ours, theirs = map(_series, sides, open_names)
+        sizes = {math.prod(_shape(each.leaves)) for each in ours if each.is_open}
+        ours, theirs = (
+            [each for each in side if math.prod(_shape(each.leaves)) in sizes]
+            for side in (ours, theirs)
+        )
         if max(len(ours), len(theirs)) > _MOST_SERIES:
             ours = []
         self._ours = [each for each in ours if each.is_open]

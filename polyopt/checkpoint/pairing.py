@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.evidence import INDEX, Candidates, Layers, indices
+from polyopt.checkpoint.evidence import INDEX, Candidates, Layers, indices, kinds
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.pair import (
     fits,
@@ -51,7 +51,8 @@ class Pairing:
 
     def doubted(self) -> list[str]:
         """Return our layers that are guessed, or that could take the partner of one that is."""
-        guessed = {self.partners[one] for one in self.guesses}
+        partners = (self.partners[one] for one in self.guesses)
+        guessed = {kinds(self.theirs[other]): other for other in partners}.values()
         return [one for one in self.partners if any(self.fits(one, other) for other in guessed)]
 
     def revised(self, partners: Mapping[str, str], evidence: str) -> "Pairing":

@@ -44,9 +44,9 @@ def scope(
     assumed = [f"the settings {listing(names)}"] if names else []
     if others:
         assumed.append(f"{others} more below" if names else f"{others} below")
-    sentences = [f"Assumed: {' and '.join(assumed)}."] if assumed else []
-    if findings.guessed:
-        sentences.insert(0, f"Assumed: {findings.guessed_pairing()}.")
+    parts = [findings.guessed_pairing()] if findings.guessed else []
+    parts += [" and ".join(assumed)] if assumed else []
+    sentences = [f"Assumed: {'; '.join(parts)}."] if parts else []
     if findings.dropped:
         sentences.append("Some of the run was dropped.")
     if carried:

@@ -70,7 +70,9 @@ def _moved_whole(report: Mapping[str, Any]) -> dict[str, str]:
     return {x["neutral_names"][0]: (x.get("names") or [x["destination"]])[0] for x in rows}
 
 
-def compare_outputs(report: Mapping[str, Any], runs: Sequence[ModelRun]) -> str | None:
+def compare_outputs(
+    report: Mapping[str, Any], runs: Sequence[ModelRun], why: bool = True
+) -> str | None:
     source, target = runs
     moved = _moved_whole(report) or {name: name for name in source.names}
     names = layer_names(
@@ -78,7 +80,7 @@ def compare_outputs(report: Mapping[str, Any], runs: Sequence[ModelRun]) -> str 
         for old, new in moved.items()
         if old in source.names and new in target.names
     )
-    return difference(source.probe.calls, target.probe.calls, names)
+    return difference(source.probe.calls, target.probe.calls, names, why)
 
 
 def _suspect_pairing(
@@ -88,8 +90,8 @@ def _suspect_pairing(
     better = sides[1].worker.call(better_pairing, sides[0].paths, sides[0].options, runs[0].probe)
     if better and any(better.get(old, new) != new for old, new in _moved_whole(report).items()):
         return (
-            f"The layers are paired wrongly. {found} With another pairing the outputs agree, so "
-            f"convert again with {rename_options(rules_for(better))}"
+            f"The layers are paired wrongly. {compare_outputs(report, runs, why=False)} With "
+            f"another pairing the outputs agree, so convert again with {rename_options(rules_for(better))}"
         )
     if report.get("guessed"):
         return f"The pairing was a guess, though no other that was tried does better. {found}"

@@ -81,3 +81,9 @@ def job(settings, converts=False):
         *zip(average.parameters(), other_average.parameters(), strict=True),
     ]
     return max((x - y).abs().max().item() for x, y in pairs)
+
+
+def resumed(**arguments):
+    import vision_models
+
+    return vision_models.resumed("torch", **arguments)

@@ -140,6 +140,39 @@ def test_words_that_identify_a_layer_need_no_flag(ours, theirs):
         assert found[f"h.1.{new}".replace("__", ".")] == f"encoder.layer.1.{old}".replace("__", ".")
 
 
+def bottlenecks(block, main, shortcut):
+    """Two blocks of a ResNet. The first has a shortcut, of the shape of its last convolution."""
+    layers = {}
+    for at in range(2):
+        sizes = [(16 if at else 4, 4, 1), (4, 4, 3), (4, 16, 1)]
+        names = [[name.format(n + (0 if "." in name else 1)) for name in main] for n in range(3)]
+        if at == 0 and "short" in shortcut[0]:  # Hugging Face defines it first.
+            sizes, names = [(4, 16, 1), *sizes], [shortcut, *names]
+        elif at == 0:
+            sizes, names = [*sizes, (4, 16, 1)], [*names, shortcut]
+        for (conv, norm), size in zip(names, sizes, strict=True):
+            layers[f"{block}.{at}.{conv}"] = nn.Conv2d(*size, bias=False)
+            layers[f"{block}.{at}.{norm}"] = nn.BatchNorm2d(size[1])
+    return tree(layers)
+
+
+@pytest.mark.parametrize("name", ["downsample", "down_sample"])
+def test_the_guess_for_a_resnet_keeps_the_shortcut_apart(name):
+    own = "convolution", "normalization"
+    source = bottlenecks(
+        "stages.0", [f"layer.{{}}.{x}" for x in own], [f"shortcut.{x}" for x in own]
+    )
+    target = bottlenecks("layer1", ["conv{}", "bn{}"], [f"{name}.0", f"{name}.1"])
+    found = advised_renames(trained(source)[0], target)
+    for old, new in [
+        ("shortcut.convolution", f"{name}.0"),
+        ("shortcut.normalization", f"{name}.1"),
+        ("layer.2.convolution", "conv3"),
+        ("layer.2.normalization", "bn3"),
+    ]:
+        assert found[f"stages.0.0.{old}"] == f"layer1.0.{new}"
+
+
 def test_the_renames_also_place_what_is_split_or_joined():
     parts = {f"{x}_proj": nn.Linear(*SQUARE) for x in "qkv"}
     apart = tree({f"h.{at}.attn.{k}": nn.Linear(*SQUARE) for at in (1, 2) for k in parts})
