@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from polyopt.errors import CheckpointError, listing
@@ -85,8 +86,11 @@ def rules_for(names: Mapping[str, str]) -> dict[str, str]:
     """Return few rules with which `renamer` gives each of these tensors its new name."""
     by_tensor = {old: new for old, new in names.items() if old != new}
     by_layer = dict(itertools.starmap(_of_layers, by_tensor.items()))
+    patterns = {rule: _of_all_blocks(*rule) for rule in by_layer.items()}
+    uses = Counter(patterns.values())
+    by_block = dict(each if uses[each] > 1 else rule for rule, each in patterns.items())
     # A layer may have a tensor that stays, or a pattern match more than it was made from.
-    for rules in (dict(itertools.starmap(_of_all_blocks, by_layer.items())), by_layer):
+    for rules in (by_block, by_layer):
         change = renamer(rules, (), strict=False)
         if all(change(old) == new for old, new in names.items()):
             return rules

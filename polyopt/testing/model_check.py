@@ -91,7 +91,8 @@ def _suspect_pairing(
     if better and any(better.get(old, new) != new for old, new in _moved_whole(report).items()):
         return (
             f"The layers are paired wrongly. {compare_outputs(report, runs, why=False)} With "
-            f"another pairing the outputs agree, so convert again with {rename_options(rules_for(better))}"
+            "another pairing the outputs agree, so convert again with "
+            f"{rename_options(rules_for(better))}"
         )
     if report.get("guessed"):
         return f"The pairing was a guess, though no other that was tried does better. {found}"
