@@ -1,6 +1,7 @@
 """The options that all suites share."""
 
 import gc
+import signal
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -35,6 +36,8 @@ def _commit_offset(root):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and some tests interrupt a step.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.option.quick and config.option.case_offset is None:
         config.option.case_offset = _commit_offset(Path(__file__).parent)
 

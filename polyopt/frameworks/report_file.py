@@ -6,7 +6,7 @@ what is only for people. A key that is `NotRequired` was not written by every ve
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Union
 
 from msgspec import Meta
 from typing_extensions import NotRequired, TypedDict
@@ -89,7 +89,7 @@ class _Cut(TypedDict):
 
 
 class _Lineage(_Cut):
-    of: list["str | _Lineage"]
+    of: list[Union[str, "_Lineage"]]  # In Python 3.10, `list` leaves a string unresolved.
     part: Count
 
 

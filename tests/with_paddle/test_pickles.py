@@ -13,8 +13,20 @@ import polyopt_paddle
 from pickled_runs import FIXTURES, private_names
 from polyopt_paddle import Optimizer
 
+needs_pickles = pytest.mark.skipif(
+    not hasattr(paddle.base.dygraph.math_op_patch, "_rebuild_tensor"),
+    reason="this Paddle cannot pickle its parameters",
+)
+
+
+def through_pickle(run):
+    stored = pickle.dumps(run)
+    assert not private_names(stored)
+    return pickle.loads(stored)
+
+
 each_clone = pytest.mark.parametrize(
-    "clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))], ids=["copy", "pickle"]
+    "clone", [copy.deepcopy, pytest.param(through_pickle, marks=needs_pickles)]
 )
 
 
@@ -59,7 +71,6 @@ def test_a_copy_goes_on_like_the_original(name, clone):
     original = started(name)
     held = original[0].state_dict()
     twin = clone(original)
-    assert not private_names(pickle.dumps(original))
     assert type(twin[0]) is type(original[0])
     assert getattr(twin[0], "note", None) == getattr(original[0], "note", None)
     assert_identical(run(*twin, GRADS[3:6]), run(*original, GRADS[3:6]))
@@ -67,6 +78,7 @@ def test_a_copy_goes_on_like_the_original(name, clone):
     assert len(twin[0].state_dict()) == len(held)
 
 
+@needs_pickles
 @pytest.mark.parametrize("name", ["set", "groups"])
 def test_a_stored_pickle_goes_on(name):
     """The fixture is `pickle.dumps({name: started(name) for name in ("set", "groups")}, 4)`."""

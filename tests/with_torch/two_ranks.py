@@ -320,10 +320,11 @@ def on_small_tensors(build, sharded=True, dtype=torch.float32):
 
 
 def run_complex(sharded=True):
+    """Return the first rank's shards."""
     optimizer, params = on_small_tensors(OPTIMIZERS["AdamW"], sharded, torch.complex64)
     optimizer.step()
     optimizer.step()
-    return [(x.full_tensor() if sharded else x).detach() for x in params]
+    return [(x.to_local() if sharded else x.chunk(2)[0]).detach() for x in params]
 
 
 def first_collectives(name):
