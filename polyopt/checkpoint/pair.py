@@ -78,6 +78,8 @@ def split_name(name: str) -> tuple[str, str]:
     """Return a tensor's layer, and its name in it. A tensor of no known kind is a layer itself."""
     if adapter := re.fullmatch(r"(.*)\.(lora_[AB])(\.\w+)?\.weight", name):
         return f"{adapter[1]}_lora", adapter[2]
+    if packed := re.fullmatch(r"(.*in_proj)_(weight|bias)", name):
+        return packed[1], packed[2]
     layer, _, leaf = name.rpartition(".")
     return (layer, leaf) if leaf in _LEAVES else (name, "weight")
 

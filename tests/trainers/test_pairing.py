@@ -185,6 +185,16 @@ def test_the_renames_also_place_what_is_split_or_joined():
         assert torch.equal(fused.get_submodule("h.1.mixer.qkv").weight, joined)
 
 
+def test_a_stock_attention_layer_pairs_with_ones_own():
+    source = tree({"layer_0.self_attention": nn.MultiheadAttention(WIDTH, 2)})
+    checkpoint, packed = trained(source)[0], source.layer_0.self_attention.in_proj_weight
+    for parts in (["qkv"], ["query", "key", "value"]):
+        layers = {f"h.0.attn.{x}": nn.Linear(WIDTH, 3 * WIDTH // len(parts)) for x in parts}
+        polyopt_torch.resume(checkpoint, tree(layers | {"h.0.attn.proj": nn.Linear(*SQUARE)}))
+        assert torch.equal(torch.cat([each.weight for each in layers.values()]), packed)
+
+
+@pytest.mark.slow
 def test_the_command_refuses_accepts_and_says_what_it_assumed():
     source, optimizer = (model := Chain("fc1 fc2 fc3")), trained(model)[1]
     torch.save({"model": source.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
