@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from ported_models import refusal, save
+from probed_models import refusal, save
 from sides import FRAMEWORKS
 
 import polyopt
