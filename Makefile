@@ -87,8 +87,14 @@ $(FRAMEWORKS:%=test-oldest-%): test-oldest-%: .venv-oldest-%/installed
 	touch $@
 
 # Trainers whose requirements clash with ours, each in an environment of its own.
-test-real-trainers: .venv/installed-dev $(TRAINERS:%=.venv-%/trainer-installed)
+# PaddleNLP's experts fail on today's Paddle, and today's PaddleFormers needs a GPU for Qwen3.
+EARLIER := .venv-paddlenlp/paddlepaddle-3.0.0 .venv-paddleformers/paddleformers-0.4.1
+
+test-real-trainers: .venv/installed-dev $(TRAINERS:%=.venv-%/trainer-installed) $(EARLIER)
 	$(BIN)/python -m pytest -q tests/real_trainers
+
+$(EARLIER): | .venv-paddlenlp/trainer-installed .venv-paddleformers/trainer-installed
+	$(@D)/bin/python -m pip install --quiet --no-deps --target $@ $(subst -,==,$(@F)) astor decorator
 
 .venv-%/trainer-installed: tests/real_trainers/%.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)

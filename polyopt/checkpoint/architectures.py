@@ -114,8 +114,8 @@ def _rows(checkpoint: Checkpoint, name: str) -> int | None:
     return shape[layer == "in-out"] if len(shape) == 2 and layer != "unknown" else None
 
 
-# A checkpoint's names by their spelling, and the target's spellings with their `_blocks`.
-_Ours, _Wanted = Mapping[str, str], Mapping[str, int | None]
+_Ours = Mapping[str, str]  # the checkpoint's names, by their spelling
+_Wanted = Mapping[str, int | None]  # the target's spellings, with their `_blocks`
 
 
 def _splits(checkpoint: Checkpoint, ours: _Ours, wanted: _Wanted) -> Iterator[Reshaping]:

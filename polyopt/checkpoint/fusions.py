@@ -99,8 +99,6 @@ class _Fuser:
         self, name: str, known: Fusion | None, partner: str, other: Fusion | None
     ) -> Fusion | None:
         """Return the sizes of a fused layer's parts, if its partner has them in another order."""
-        if name == partner and not (other and (known or self._blocks)):
-            return None
         if sized := other or known:
             own = known or self._fusion(name, sized.sizes, None)
             return None if own == (other or self._fusion(partner, sized.sizes, None)) else sized
@@ -130,6 +128,11 @@ class _Fuser:
         for name in _fused(ours, self._ours, parts):
             matrix = ours[name]["weight"]
             known = self._ours.get(matrix.names[0])
+            is_stated = known or (self._blocks and parts == QKV)
+            if name in theirs:  # A namesake has the same order, unless both orders are known.
+                own = self._theirs.get(theirs[name]["weight"].names[0])
+                if not is_stated or own in (known, None):
+                    continue
             if fused:
                 other = _agreed(
                     {self._theirs.get(theirs[x]["weight"].names[0]) for x in fused}, name

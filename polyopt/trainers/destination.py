@@ -22,6 +22,8 @@ from polyopt.model.dialect import NativeClass
 from polyopt.rule import differences, with_options
 from polyopt.schedules import Constant, Plateau
 from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.model_comparison import ModelComparison, library_of
+from polyopt.trainers.model_settings import Library
 
 JSON, TEXT = "json", "text"
 
@@ -95,7 +97,20 @@ class Destination(ABC):
         self, checkpoint: Checkpoint, template: Template | None
     ) -> tuple[Checkpoint, list[Weight] | None]:
         """Return the target model's tensors if they are known, and the run that is meant for it."""
+        if template and template.config and checkpoint.config:
+            self.compared(checkpoint, library_of(template.config)).check(template.config)
         return checkpoint, template and template.weights
+
+    def compared(self, checkpoint: Checkpoint, library: Library) -> ModelComparison:
+        return ModelComparison(
+            checkpoint, library, self.framework.name, self.request.approximate, self.findings
+        )
+
+    def note_uncompared(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.config:
+            self.findings.assumed.append(
+                f"The template's model has the settings of the run's {CONFIG}. It has no such file."
+            )
 
     def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Change the groups into those that the target builds."""

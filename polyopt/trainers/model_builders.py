@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from polyopt.trainers.hugging_face import reader as hugging_face
+from polyopt.trainers.model_comparison import library_of
 from polyopt.trainers.model_config import Config, model_class_name
 from polyopt.trainers.paddlenlp import reader as paddlenlp
+from polyopt.trainers.paddlenlp.config import FUSE_KEYS, PADDLEFORMERS, PADDLENLP, model_code
 
 
 def _configured(module: str, base: str, config: Config) -> tuple[Any, Any]:
@@ -31,11 +33,12 @@ def _transformers(config: Config) -> Any:
 
 
 def _paddlenlp(config: Config) -> Any:
-    cls, settings = _configured(f"{paddlenlp.NAME}.transformers", "PretrainedModel", config)
-    settings.update(
-        {k: x for k, x in config.items() if k.startswith("fuse_")}
-    )  # Llama's drops them.
-    return cls(settings)
+    package = PADDLEFORMERS.package if library_of(config) is PADDLEFORMERS else PADDLENLP.package
+    cls, settings = _configured(f"{package}.transformers", "PretrainedModel", config)
+    settings.update({key: config[key] for key in FUSE_KEYS if key in config})  # Llama's drops them.
+    model = cls(settings)
+    exec("\n".join(model_code(config)), {"model": model})  # These lines hold nothing from a file.
+    return model
 
 
 # A trainer's name is that of its package.
@@ -53,6 +56,7 @@ def random_batch(config: Config) -> dict[str, Any]:
             range(1, min(config["vocab_size"], 1000)), config.get("pad_token_id") or 0
         )
         length = min(16, config.get("max_position_embeddings", 16))
-        return {"input_ids": random.choice(tokens, (2, length))}
+        keys = ["input_ids", *(["decoder_input_ids"] if config.get("is_encoder_decoder") else [])]
+        return {key: random.choice(tokens, (2, length)) for key in keys}
     shape = (2, config["num_channels"], config["image_size"], config["image_size"])
     return {"pixel_values": random.standard_normal(shape, np.float32)}

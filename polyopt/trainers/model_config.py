@@ -1,9 +1,10 @@
-"""Read a model's config.json, in Hugging Face's form or PaddleNLP's."""
+"""Read a model's config.json, whichever library saved it."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from polyopt.checkpoint.architectures import DECODERS
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Fusion, Lora
@@ -16,6 +17,8 @@ from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.settings import REQUIRED, Settings
 
 Config = Mapping[str, Any]
+_HEAD = re.compile(r"(.*\.)?(lm_head|decoder|output_layer)\.weight")
+_UNTIED = [each for each in DECODERS if each != "gemma"]  # by default
 
 
 def model_class_name(config: Config) -> str | None:
@@ -57,29 +60,21 @@ def by_key_head(config: Config) -> Fusion:
     return Fusion(attention_rows(config), key_heads(config))
 
 
-def rope_of(config: Config) -> dict[str, Any]:
-    """Return the rotary embedding's settings as transformers 5 has them."""
-    key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
-    found = dict(validated(dict[str, Any], config.get(key) or {}, key))
-    if kind := config.get("rope_scaling_type"):
-        found = {"rope_type": kind, "factor": config.get("rope_scaling_factor")}
-    found.setdefault("rope_type", found.pop("type", "default"))
-    if kind or found["rope_type"] == "linear":
-        validated(float, found.get("factor"), "the rotary embedding's factor")
-    return {"rope_theta": config.get("rope_theta", 10000.0)} | found
+def label_count(config: Config) -> int:
+    labels = validated(dict[Any, Any], config.get("id2label") or {}, "id2label")
+    return size(config, "num_labels", len(labels) or 2)
+
+
+def expert_count(config: Config) -> int:
+    return size(config, "num_local_experts", size(config, "num_experts", 1))
 
 
 def is_tied(checkpoint: Checkpoint, config: Config) -> bool:
     """Return whether the embeddings are tied. A config omits its default, so the tensors decide."""
-    names = {
-        name
-        for name in checkpoint.tensors
-        if re.search("lm_head|decoder.weight|output_layer", name)
-    }
-    ties = any(x.aliases for x in checkpoint.tensors.values() if x.layer == "embedding")
-    if checkpoint.lora:
-        return bool(config.get("tie_word_embeddings", config.get("model_type") == "bert"))
-    return ties or (not names and bool(config.get("tie_word_embeddings", True)))
+    for name, info in () if checkpoint.lora else checkpoint.tensors.items():
+        if any(map(_HEAD.fullmatch, (name, *info.aliases))):
+            return bool(info.aliases)
+    return bool(config.get("tie_word_embeddings", config.get("model_type") not in _UNTIED))
 
 
 def without_unused_pooler(

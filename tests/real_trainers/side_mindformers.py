@@ -12,6 +12,7 @@ from mindformers.checkpoint.metadata import save_metadata
 from mindformers.checkpoint.sharded_tensor import get_sharded_tensor_from_strategy_metadata
 from mindformers.core.context import build_context
 from mindformers.core.optim import AdamW
+from mindformers.models.build_config import merge_model_config
 from mindformers.models.qwen3.configuration_qwen3 import Qwen3Config
 from mindformers.models.qwen3.modeling_qwen3_train import TrainingQwen3ForCausalLM
 from mindformers.trainer.base_trainer import BaseTrainer
@@ -31,10 +32,11 @@ build_context(
 )
 
 
-def _model():
-    return TrainingQwen3ForCausalLM(
-        Qwen3Config(**JOBS["qwen3"][1], seq_length=32, params_dtype="float32")
-    )
+def _model(folder):
+    """Build the model as its Trainer does, from config.json and the YAML file's section."""
+    section = MindFormerConfig(f"{folder}/resume.yaml").model.model_config
+    given = merge_model_config(folder, section)
+    return TrainingQwen3ForCausalLM(Qwen3Config(**given, seq_length=32, params_dtype="float32"))
 
 
 def _as_it_joins(model, arrays):
@@ -56,7 +58,7 @@ def _step(optimizer, grads):
 
 def go_on(folder, gradients, expected, output):
     """Run the printed code, step on the gradients, and save. Return the gap from `expected`."""
-    scope = {"model": (model := _model())}
+    scope = {"model": (model := _model(folder))}
     exec(json.loads(Path(folder, "report.json").read_text())["code"], scope)
     start = {each.name: each.asnumpy().copy() for each in model.trainable_params()}
     for file in gradients:
@@ -79,6 +81,10 @@ def go_on(folder, gradients, expected, output):
                 / np.linalg.norm(wanted[x.name] - start[x.name])
             )
             for x in model.trainable_params()
+        },
+        "settings": {
+            key: getattr(model.model.config, key)
+            for key in ("rotary_base", "layernorm_epsilon", "hidden_dropout", "kv_channels")
         },
         "rates": [float(schedule(mindspore.Tensor(at))) for at in range(30)],
         "decays": {x.name: group["weight_decay"] for group in groups for x in group["params"]},

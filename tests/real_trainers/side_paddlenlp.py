@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import paddlenlp.transformers
+from paddle_models import outputs_of_folders  # noqa: F401
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from trainer_jobs import BATCH, JOBS, RECIPE, examples, run_printed, watching

@@ -38,6 +38,7 @@ def test_a_job_goes_there_and_back(elsewhere, tmp_path):
         output="saved",
     )
     assert max(found["gaps"].values()) < 5e-5
+    assert list(found["settings"].values()) == [500, 1e-5, 0, 8]
     np.testing.assert_allclose(found["rates"][10:20], rates, rtol=1e-6)
     written = {
         key: x["rule"]["options"]["weight_decay"]

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,16 @@ import pytest
 import hf_jobs
 import polyopt
 from polyopt.testing import model_check
-from polyopt.trainers.paddlenlp import models
 from problems import saved_state
-from trainer_jobs import JOBS, examples
+from trainer_jobs import JOBS, LENGTH, environment_of, examples
 
 TOLERANCE = 1e-5
 MOVES = [(name, False) for name in ("bert", "masked", "llama", "qwen2", "frozen")]
 MOVES += [(name, True) for name in ("bert", "masked", "llama", "qwen2", "lora", "bert-lora")]
+_MORE = ("mistral", "gemma", "mixtral", "roberta", "roberta-masked", "gpt2", "t5")
+MOVES += [(name, unified) for name in (*_MORE, "flan-t5") for unified in (False, True)]
+MOVES += [("qwen3", True), ("qwen2_moe", True), ("qwen3_moe", True)]
+ONE_LAYOUT = ("lora", "bert-lora", "qwen3", "qwen2_moe", "qwen3_moe")
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 
 
@@ -30,7 +34,7 @@ def by_step(losses):
 
 @pytest.fixture(scope="module")
 def moved(elsewhere, tmp_path_factory):
-    root, whole, runs = tmp_path_factory.mktemp("jobs"), {}, []
+    root, whole, runs = tmp_path_factory.mktemp("jobs"), {}, defaultdict(dict)
     for name in dict(MOVES):
         whole[name] = hf_jobs.train_job(name, root / name)
         polyopt.convert(
@@ -40,10 +44,14 @@ def moved(elsewhere, tmp_path_factory):
             base = polyopt.load(root / name / "base", drop_optimizer=True)
             polyopt.convert(base, "paddlenlp", root / name / "moved-base")
     for name, unified in MOVES:
-        more = {"unified_checkpoint": unified} if "lora" not in name else {}
-        runs.append((name, str(root / name / "moved"), more | {"output_dir": f"{name}/{unified}"}))
-    found = elsewhere("paddlenlp", "go_on", root, runs=runs)
-    return root, whole, dict(zip(MOVES, map(by_step, found), strict=True))
+        more = {"unified_checkpoint": unified} if name not in ONE_LAYOUT else {}
+        run = name, str(root / name / "moved"), more | {"output_dir": f"{name}/{unified}"}
+        runs[environment_of(name)][name, unified] = run
+    middles = {}
+    for (trainer, release), own in runs.items():
+        found = elsewhere(trainer, "go_on", root, release, runs=list(own.values()))
+        middles |= zip(own, map(by_step, found), strict=True)
+    return root, whole, middles
 
 
 @pytest.mark.parametrize(("name", "unified"), MOVES)
@@ -51,6 +59,9 @@ def test_there_and_back(moved, name, unified, record_property):
     root, whole, middles = moved
     folder, middle = root / name, middles[name, unified]
     assert sorted(middle) == list(range(11, 21))
+    if name == "gpt2":  # as the report says. Every step is clipped, so the scale changes no update.
+        assert "n/(n-1)" in (folder / "moved/report.json").read_text()
+        middle = {step: loss * (LENGTH - 1) / LENGTH for step, loss in middle.items()}
     told = (
         {"schedule": "Warmup(length=13, then=InverseSqrt(timescale=13))"}
         if name == "frozen"
@@ -95,28 +106,6 @@ def test_a_template_with_fused_layers(moved, elsewhere, tmp_path):
     )
     last = hf_jobs.go_on(report["code"], tmp_path / "last", examples(head))
     assert gap(by_step(middle) | last, whole["qwen2"], range(11, 31)) < TOLERANCE
-
-
-def test_the_known_models_are_paddlenlps(elsewhere, tmp_path):
-    heads = ["Model", "ForMaskedLM", "ForPretraining", "ForQuestionAnswering", "ForMultipleChoice"]
-    heads += ["ForSequenceClassification", "ForTokenClassification"]
-    cases = [(f"Bert{head}", JOBS["bert"][1] | {"type_vocab_size": 2}) for head in heads]
-    for head in (
-        "LlamaModel",
-        "LlamaForCausalLM",
-        "Qwen2Model",
-        "Qwen2ForCausalLM",
-        "Qwen2ForSequenceClassification",
-    ):
-        cases += [
-            (head, JOBS["llama"][1] | more) for more in ({}, FUSED | {"tie_word_embeddings": True})
-        ]
-    for (head, config), real in zip(
-        cases, elsewhere("paddlenlp", "structures", tmp_path, models=cases), strict=True
-    ):
-        family = next(each for each in models.FAMILIES if head.lower().startswith(each))
-        known = models.structure(config | {"architectures": [head], "model_type": family}, 9)
-        assert {k: [x.generated, list(x.array.shape)] for x in known for k in x.keys} == real, head
 
 
 @pytest.mark.parametrize("config", [{}, FUSED], ids=["apart", "fused"])

@@ -10,11 +10,13 @@ QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "logging_steps"
 QUIET |= {"train_sampling_strategy": "sequential", "save_steps": 10, "dataloader_pin_memory": False}
 
 
-def fresh(name):
-    head, config, _ = JOBS[name]
+def fresh(name, head=None, **changes):
     torch.manual_seed(0)
-    cls = getattr(transformers, head)
-    return cls(cls.config_class(**config))
+    cls = getattr(transformers, head or JOBS[name][0])
+    model = cls(cls.config_class(**JOBS[name][1] | changes))
+    if name == "flan-t5":  # transformers unties T5 only as it loads a head of its own.
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.lm_head.weight))
+    return model
 
 
 def base_model(name, folder):

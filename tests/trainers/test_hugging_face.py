@@ -174,8 +174,8 @@ def test_a_run_that_the_arguments_cannot_describe_gets_its_own_optimizer():
 def test_what_a_trainer_cannot_take_is_refused(llama):
     source = polyopt.load(llama[0])
     for change, message in [
-        ({"model_type": "gemma"}, r"known here for 'bert', 'llama', 'qwen2'.*template="),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"model_type": "falcon"}, r"known here for 'bert', 'gemma', 'gpt2'.*template="),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_scaling is .*yarn"),
         ({"head_dim": 8, "hidden_size": 32}, "rename"),
     ]:
         with pytest.raises(CheckpointError, match=message):

@@ -1,8 +1,8 @@
 """A script that describes the model of a config.json. It imports no polyopt.
 
 It reads one line of JSON: the configuration or the name of a base model, perhaps a class or a
-task, and the keys of saved weights. It prints one: each tensor in order, and where it was saved.
-Its arguments are the module path.
+task, the keys of saved weights, and whether they have a head of their own.
+It prints one: each tensor in order, and where it was saved. Its arguments are the module path.
 """
 
 import contextlib
@@ -22,6 +22,8 @@ _TASKS = {
     "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES",
     "FEATURE_EXTRACTION": "MODEL_MAPPING_NAMES",
 }
+# Each is a Linear without a bias, of a class of its own.
+_ROUTERS = ("MixtralTopKRouter", "Qwen2MoeTopKRouter", "Qwen3MoeTopKRouter")
 
 
 def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +45,8 @@ def _settings(asked: dict[str, Any]) -> Any:
     return settings
 
 
-def _model(settings: dict[str, Any]) -> Any:
+def _model(settings: dict[str, Any], own_head: bool) -> Any:
+    """transformers ties T5 whatever its configuration says, unless the files have another head."""
     import torch
     import transformers
 
@@ -53,7 +56,10 @@ def _model(settings: dict[str, Any]) -> Any:
     config = cls.config_class(**json.loads(json.dumps(settings)))
     config._attn_implementation = "eager"
     with torch.device("meta"):
-        return cls(config)
+        model = cls(config)
+        if own_head and hasattr(model, "lm_head"):
+            model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    return model
 
 
 def _tensors(model: Any) -> list[dict[str, Any]]:
@@ -68,6 +74,7 @@ def _tensors(model: Any) -> list[dict[str, Any]]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         module = model.get_submodule(name.rpartition(".")[0])
         kinds = [layer for kind, layer in layers.items() if isinstance(module, kind)]
+        kinds += ["linear"] if type(module).__name__ in _ROUTERS else []
         row = {
             "names": [],
             "shape": list(tensor.shape),
@@ -126,7 +133,7 @@ def answer_to(question: str) -> str:
     """Answer a line of JSON with another."""
     try:
         asked = json.loads(question, object_hook=_without_implementations)
-        model = _model(settings := _settings(asked))
+        model = _model(settings := _settings(asked), asked.get("own_head", False))
         places = _places(model, asked.get("keys", []))
         return json.dumps({"config": settings, "tensors": _tensors(model), "places": places})
     except Exception as error:

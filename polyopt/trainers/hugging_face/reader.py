@@ -243,6 +243,9 @@ def _describe_model(
     """Complete `saved` with the order, ties and layers of the model that transformers builds."""
     contents = saved.contents
     query: dict[str, Any] = {"config": contents.config, "keys": list(contents.weights)}
+    if (head := contents.weights.get("lm_head.weight")) is not None:
+        shared = contents.weights.get("shared.weight", head)
+        query["own_head"] = shared is not head and not same_values(shared, head)
     if adapter and contents.lora:
         named = inputs.settings(ADAPTER_CONFIG).section("auto_mapping").raw("base_model_class")
         query |= {

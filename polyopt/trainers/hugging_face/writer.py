@@ -32,17 +32,14 @@ from polyopt.trainers.hugging_face.model import (
     with_adapters,
 )
 from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.model_comparison import TRANSFORMERS
 from polyopt.trainers.model_config import (
     Config,
     is_tied,
     model_class_name,
-    rope_of,
     without_unused_pooler,
 )
 
-_PADDLE_ONLY_KEYS = re.compile(
-    r"paddle\w*_version|fuse(_\w+)?|rope_\w+|\w*_parallel_\w+|long_sequence_\w+|dtype|torch_dtype"
-)
 _TASKS = {
     "ForCausalLM": "CAUSAL_LM",
     "ForSequenceClassification": "SEQ_CLS",
@@ -62,28 +59,6 @@ _CALLBACKS: dict[str, Any] = {
 }
 # What the Trainer exempts from weight decay, for a model that transformers cannot build.
 _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
-
-
-def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    if not any(key.startswith("paddle") for key in config):
-        return dict(config)
-    if (
-        config.get("alibi")
-        or config.get("use_long_sequence_strategies")
-        or config.get("pool_act", "tanh") != "tanh"
-    ):
-        raise CheckpointError(
-            "The model uses ALiBi, a long-sequence strategy or a pooler of PaddleNLP's own, which "
-            "transformers' lacks. Convert --to torch, with a --template."
-        )
-    found = {key: value for key, value in config.items() if not _PADDLE_ONLY_KEYS.fullmatch(key)}
-    if name := model_class_name(config):
-        found["architectures"] = [name.replace("Pretraining", "PreTraining")]
-    if any(key.startswith("rope_") for key in config):
-        rope = rope_of(config)
-        scaling = {"rope_scaling": rope} if rope["rope_type"] != "default" else {}
-        found |= {"rope_theta": rope["rope_theta"], **scaling}
-    return found | {"tie_word_embeddings": is_tied(checkpoint, config)}
 
 
 def scheduler_state(optimizer: OptimizerState, with_functions: bool) -> dict[str, Any]:
@@ -108,7 +83,8 @@ class Transformers(TrainerDestination):
     def model(
         self, checkpoint: Checkpoint, template: Template | None
     ) -> tuple[Checkpoint, list[Weight] | None]:
-        config = _config(config_of(checkpoint, template, "transformers"), checkpoint)
+        config_of(checkpoint, template, "transformers")
+        config = self.compared(checkpoint, TRANSFORMERS).target_config(template and template.config)
         try:
             self._model = self._described(config, checkpoint)
         except ModelBuildError as reason:
@@ -128,8 +104,9 @@ class Transformers(TrainerDestination):
     def _described(self, config: Config, checkpoint: Checkpoint) -> list[Weight]:
         if not config.get("architectures"):
             raise ModelBuildError(f"no {CONFIG} names the model's class")
+        own_head = "lm_head.weight" in checkpoint.tensors and not is_tied(checkpoint, config)
         with model_describer() as describe:
-            self._config, tensors, _ = describe({"config": config})
+            self._config, tensors, _ = describe({"config": config, "own_head": own_head})
         lora = checkpoint.lora
         fused = fusions(config, [each.names[0] for each in tensors])
         tensors = list(with_adapters(tensors, lora.rank)) if lora else tensors

@@ -1,7 +1,7 @@
 """The tensors of MindFormers' GPTModel, on which its newer language models are built."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from polyopt.checkpoint.info import Fusion, Layer
 from polyopt.checkpoint.weights import Weight
@@ -10,7 +10,7 @@ from polyopt.model.arrays import Shape
 from polyopt.trainers.destination import planned
 from polyopt.trainers.model_config import Config, attention_rows, by_key_head, size
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+LAYOUT_KEYS = ("use_interleaved_weight_layout_mlp", "use_contiguous_weight_layout_attention")
 
 
 def undecayed(weight: Weight) -> bool:
@@ -55,6 +55,20 @@ def fusions(shapes: Mapping[str, Shape], config: Config) -> dict[str, Fusion]:
             elif width:
                 found[key] = Fusion((queries, keys, keys), keys // width)
     return found
+
+
+def is_gpt(model: Sequence[Weight]) -> bool:
+    return any(".self_attention.linear_qkv." in each.keys[0] for each in model)
+
+
+def completed(model: list[Weight], config: Config) -> list[Weight]:
+    """Add to a template what its names tell, if it was read as a bare file of MindSpore's."""
+    found = fusions({each.keys[0]: each.array.shape for each in model}, config)
+    for each in model:
+        each.fusion = each.fusion or found.get(each.keys[0])
+        if each.layer == "unstated":
+            each.layer = layer_of(each.keys[0], each.array.shape) or each.layer
+    return model
 
 
 def structure(config: Config, names: Collection[str], tied: bool) -> list[Weight]:

@@ -24,6 +24,7 @@ from polyopt.frameworks.raw import AVERAGE_FILE, FileContents, tensors_of
 from polyopt.options import NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG, Inputs, RawRun
 from polyopt.trainers.mindformers import models
+from polyopt.trainers.mindformers.config import config_in
 from polyopt.trainers.mindformers.optimizer_config import NAME, apply_settings
 from polyopt.trainers.mindformers.yaml_file import SUFFIXES, read_settings
 from polyopt.trainers.settings import Settings
@@ -36,9 +37,7 @@ _RANDOM_STATE = re.compile(r".*(dropout|drop)\w*\.(seed|offset)")
 _MODEL_KEYS: dict[str, Any] = {
     "head_dim": PositiveCount,
     "num_attention_heads": PositiveCount,
-    "use_interleaved_weight_layout_mlp": bool,
-    "use_contiguous_weight_layout_attention": bool,
-}
+} | dict.fromkeys(models.LAYOUT_KEYS, bool)
 
 
 class _Chunk(Struct):
@@ -125,11 +124,9 @@ def _latest(inputs: Inputs) -> Inputs:
     return Inputs([folder, *others], inputs.options, FRAMEWORK)
 
 
-def _layout_settings(inputs: Inputs, settings: Settings | None) -> dict[str, Any]:
+def _layout_settings(inputs: Inputs, section: Settings) -> dict[str, Any]:
     """Return the settings that decide fused layouts. The YAML file overrides config.json."""
-    sources = [inputs.settings(CONFIG)]
-    if settings:
-        sources.append(settings.section("model").section("model_config"))
+    sources = inputs.settings(CONFIG), section
     return {
         k: each.get(k, hint) for each in sources for k, hint in _MODEL_KEYS.items() if k in each
     }
@@ -160,11 +157,12 @@ def read(inputs: Inputs) -> RawRun | None:
     saved, common = inputs.saved(files), inputs.settings(COMMON)
     contents = saved.contents
     shapes = {key: x.shape for key, x in saved.contents.weights.items()}
-    contents.config = inputs.json(CONFIG)
+    section = (settings or Settings.of(NAME, None)).section("model").section("model_config")
+    contents.config = config_in(inputs.json(CONFIG), section)
     contents.layers = {
         k: layer for k, shape in shapes.items() if (layer := models.layer_of(k, shape))
     }
-    contents.fusions = models.fusions(shapes, _layout_settings(inputs, settings))
+    contents.fusions = models.fusions(shapes, _layout_settings(inputs, section))
     contents.training = Training(
         NAME, epoch=common.get("epoch_num", NonNegative, contents.training.epoch)
     )

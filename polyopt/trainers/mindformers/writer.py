@@ -6,7 +6,7 @@ import yaml
 
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.weights import Weight
-from polyopt.errors import CheckpointError
+from polyopt.errors import CheckpointError, listing
 from polyopt.frameworks.group_schedules import UNSUPPORTED
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.frameworks.run import OptimizerState
@@ -23,9 +23,11 @@ from polyopt.trainers.destination import (
 )
 from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.mindformers import models
+from polyopt.trainers.mindformers.config import MINDFORMERS, SETTINGS, VERSION_KEY
 from polyopt.trainers.mindformers.optimizer_config import ADAMW
 from polyopt.trainers.mindformers.reader import COMMON
 from polyopt.trainers.model_config import is_tied
+from polyopt.trainers.model_settings import family_of, without_keys
 
 _MODEL, _STATE = (f"{part}-0000000-0000001.safetensors" for part in ("model", "opt"))
 _SETTINGS = "resume.yaml"
@@ -84,12 +86,30 @@ class MindFormers(TrainerDestination):
                 "MindFormers' names for LoRA are not known here. Pass the adapters of a fresh "
                 "model as --template."
             )
-        self._is_gpt = template is None and config.get("model_type") in models.FAMILIES
-        if self._is_gpt:
-            return checkpoint, models.structure(
-                config, checkpoint.tensors, is_tied(checkpoint, config)
+        comparison = self.compared(checkpoint, MINDFORMERS)
+        is_known = family_of(config) in MINDFORMERS.families
+        self._is_gpt = template is None and is_known
+        if template is None and not is_known and checkpoint.framework != self.framework.name:
+            found = f"this is {family_of(config)!r}" if config else f"the run has no {CONFIG}"
+            raise CheckpointError(
+                f"MindFormers' layers are known here for {listing(MINDFORMERS.families)}, and "
+                f"{found}. Pass the weights of a fresh MindFormers model as --template, or convert "
+                "--to mindspore for a model of your own."
             )
-        return super().model(checkpoint, template)
+        stated = template and template.config
+        if stated or (is_known and (template is None or models.is_gpt(template.weights))):
+            self._config = comparison.target_config(stated)
+        else:
+            self._config = dict(config)
+            if template:
+                self.note_uncompared(checkpoint)
+        if template:
+            return checkpoint, models.completed(template.weights, self._config)
+        if not is_known:
+            return checkpoint, None
+        self._config = without_keys(self._config, models.LAYOUT_KEYS)
+        tied = is_tied(checkpoint, config)
+        return checkpoint, models.structure(self._config, checkpoint.tensors, tied)
 
     def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
         order = [entry.param for entry in optimizer.param_states]
@@ -106,7 +126,10 @@ class MindFormers(TrainerDestination):
     def _settings(self, result: Result, optimizer: OptimizerState) -> dict[str, Any]:
         rule: Any = optimizer.groups[0].rule
         clipping = {"max_grad_norm": optimizer.max_grad_norm} if optimizer.max_grad_norm else {}
+        own = self._config if VERSION_KEY in self._config else {}
+        model = {key: own[key] for key in SETTINGS if key in own}
         return {
+            **({"model": {"model_config": model}} if model else {}),
             "load_checkpoint": str(self.request.folder),
             "load_ckpt_format": "safetensors",
             "use_legacy_format": False,
@@ -125,8 +148,8 @@ class MindFormers(TrainerDestination):
         checkpoint, _, optimizer = result
         weights, *state = self.framework.state_dicts(result.values(), result.weights, optimizer)
         files = {_MODEL: File("safetensors", weights, {"format": "ms"})}
-        if checkpoint.config:
-            files[CONFIG] = File(JSON, checkpoint.config)
+        if self._config:
+            files[CONFIG] = File(JSON, self._config)
         if optimizer is None:
             return files
         training, step = checkpoint.training, max(optimizer.steps)

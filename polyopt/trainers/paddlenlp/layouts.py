@@ -188,7 +188,11 @@ def _undo_transposition(weights: dict[str, NumpyArray], state: ByRank) -> dict[s
         moment = next(iter(state.get(f"{key}/moment1_0", {}).values()), None)
         if array.ndim == 2 and moment is not None and array.shape[0] != array.shape[1]:
             return bool(moment.shape == array.shape[::-1])
-        return array.ndim == 2 and (key.endswith("_proj.weight") or ".lora_" in key)
+        if array.ndim == 2 and key.endswith((".qkv_proj.weight", ".up_gate_proj.weight")):
+            return bool(array.shape[0] > array.shape[1])  # Most models leave these as they are.
+        return array.ndim == 2 and (
+            key.endswith(("_proj.weight", ".gate.weight")) or ".lora_" in key
+        )
 
     return {key: x.T if is_transposed(key, x) else x for key, x in weights.items()}
 

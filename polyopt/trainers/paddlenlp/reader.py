@@ -20,6 +20,7 @@ from polyopt.trainers.inputs import CONFIG, Inputs, RawRun, unknown_layout
 from polyopt.trainers.model_config import lora_in
 from polyopt.trainers.paddlenlp import layouts, models
 from polyopt.trainers.paddlenlp.layouts import MASTER, TITLE, Tensors
+from polyopt.trainers.paddlenlp.structures import structure
 from polyopt.trainers.settings import Settings
 
 NAME = "paddlenlp"
@@ -72,8 +73,9 @@ def _tie(tensors: Tensors) -> None:
     weights, states = tensors.weights, tensors.states or {}
     embedding = models.word_embedding_key({key: x.shape for key, x in weights.items()})
     for key in weights:
-        first = key.replace("decoder.bias", "decoder_bias")
-        if key.endswith(("lm_head.weight", "decoder.weight")):
+        first = key.replace("lm_head.decoder.bias", "lm_head.bias")
+        first = first.replace("decoder.bias", "decoder_bias")
+        if key.endswith(("lm_head.weight", "decoder.weight", "coder.embed_tokens.weight")):
             first = embedding or key
         untied = key in states and first in states
         if (
@@ -91,9 +93,8 @@ def _parts(tensors: Tensors, config: Mapping[str, Any] | None) -> RunContents:
     generated = {key: key for key in shapes} | tensors.generated
     embedding = models.word_embedding_key(shapes)
     # A tensor's first name tells its layer, and the layouts do not all keep the model's order.
-    order = sorted(
-        shapes, key=lambda key: key.endswith(("lm_head.weight", "decoder.weight", "decoder.bias"))
-    )
+    later = "lm_head.weight", "decoder.weight", "decoder.bias", "coder.embed_tokens.weight"
+    order = sorted(shapes, key=lambda key: key.endswith(later))
     contents = RunContents({key: tensors.weights[key] for key in order}, generated=generated)
     for key in order:
         if layer := models.layer_of(key, shapes[key], shapes.get(embedding or "")):
@@ -202,10 +203,12 @@ def read(inputs: Inputs) -> RawRun | None:
             inputs, degrees, not ("remove_master" in options or "skip_save" in options)
         )
     else:
-        known = models.structure(config, 10**4) if config and not lora else None
+        known = structure(config, 10**4) if config and not lora else None
         shapes = {key: each.array.shape for each in known or () for key in each.keys}
         tensors = layouts.plain(inputs, degrees, shapes)
     saved = RawRun(FRAMEWORK, _parts(tensors, config), inputs.context(FRAMEWORK))
+    if config and not by_paddle:  # Early releases did not say that they had saved it.
+        config = config | {"paddlenlp_version": None}
     saved.contents.config, saved.contents.lora = config, _lora(lora) if lora else None
     if average := named.get(f"{AVERAGE_FILE}.pdparams"):
         saved.contents.average = tensors_of(read_dict(average))

@@ -21,9 +21,13 @@ from polyopt.model.arrays import Spec
 from polyopt.trainers import arguments
 from polyopt.trainers.destination import JSON, File, Result, Template, TrainerDestination, config_of
 from polyopt.trainers.inputs import CONFIG
-from polyopt.trainers.model_config import Config, is_tied, model_class_name, rope_of
+from polyopt.trainers.model_comparison import library_of
+from polyopt.trainers.model_config import Config, model_class_name
+from polyopt.trainers.model_settings import family_of
 from polyopt.trainers.paddlenlp import layouts, models
+from polyopt.trainers.paddlenlp.config import FUSE_KEYS, PADDLEFORMERS, PADDLENLP, model_code
 from polyopt.trainers.paddlenlp.reader import LORA_CONFIG, LORA_KEYS, SCALER_FILE, SCHEDULER_FILE
+from polyopt.trainers.paddlenlp.structures import IN_PADDLEFORMERS, structure
 
 _SCHEDULES = {
     "linear": (),
@@ -32,9 +36,6 @@ _SCHEDULES = {
     "constant": (),
     "constant_with_warmup": (),
 }
-_FOREIGN_KEYS = re.compile(
-    r"\w+_version|rope_\w+|torch_dtype|layer_types|head_dim|_name_or_path|\w*_parallel_\w+"
-)
 _SCALER_DEFAULTS = {
     "incr_ratio": 2.0,
     "decr_ratio": 0.5,
@@ -47,39 +48,9 @@ _SCALER_DEFAULTS |= {
     "use_dynamic_loss_scaling": True,
 }
 _HALVES = {"float16": "fp16", "bfloat16": "bf16"}
-
-
-def _config(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the configuration in PaddleNLP's form, or refuse what its model would ignore."""
-    found = {key: value for key, value in config.items() if not _FOREIGN_KEYS.fullmatch(key)}
-    found |= {"tie_word_embeddings": is_tied(checkpoint, config), "paddlenlp_version": None}
-    found["architectures"] = [
-        (model_class_name(config) or "").replace("PreTraining", "Pretraining")
-    ]
-    family, rope = config.get("model_type"), rope_of(config)
-    ignored = {
-        "is_decoder": False,
-        "position_embedding_type": "absolute",
-        "use_sliding_window": False,
-    }
-    if family != "bert":
-        found["rope_theta"], kind = rope["rope_theta"], rope["rope_type"]
-        if family == "llama":
-            ignored |= {"hidden_act": "silu", "attention_dropout": 0}
-        if family == "llama" and kind == "llama3":
-            found["rope_scaling"] = rope
-        elif family == "llama" and kind == "linear":
-            found |= {"rope_scaling_type": kind, "rope_scaling_factor": rope["factor"]}
-        else:
-            config = {**config, "rope_type": kind}
-            ignored = ignored | {"rope_type": "default"}
-    for key, value in ignored.items():
-        if config.get(key, value) != value:
-            raise CheckpointError(
-                f"The model has {key}={config[key]!r}, and PaddleNLP's {family} knows only "
-                f"{value!r}. Pass the folder of a fresh model that agrees as --template."
-            )
-    return found
+# PaddleFormers' Trainer would otherwise look for another layout, with transposed matrices.
+_AS_PADDLENLP_SAVES: dict[str, Any] = {"convert_from_hf": False, "save_to_hf": False}
+_AS_PADDLENLP_SAVES |= {f"{x}_checkpoint_format": "unified_checkpoint" for x in ("load", "save")}
 
 
 def _stored(array: Any) -> Any:
@@ -118,22 +89,63 @@ class PaddleNLP(TrainerDestination):
             )
         return replace(checkpoint, state=checkpoint.state | state)
 
+    def _tabled(self, checkpoint: Checkpoint, given: Config) -> list[Weight]:
+        """Return the model of the run's configuration."""
+        family, model = family_of(library_of(given).neutral(given)), None
+        if checkpoint.lora and self._library is PADDLEFORMERS:
+            raise CheckpointError(
+                f"PaddleFormers' {family} fuses its projections, and adapters cannot be joined. "
+                "Merge them into the base model, and convert that with --drop-optimizer."
+            )
+        if family in self._library.families:
+            self._config = self.compared(checkpoint, self._library).target_config(None)
+            if self._library is PADDLEFORMERS:  # Its later releases have no other layout.
+                self._config |= dict.fromkeys(FUSE_KEYS, True)
+            model = structure(self._config, max(len(checkpoint.tensors), 1000))
+        if model is None:
+            known = sorted({*PADDLENLP.families, *IN_PADDLEFORMERS})
+            raise CheckpointError(
+                f"PaddleNLP's layers are known here for {listing(known, len(known))} with their "
+                f"usual heads, and this is {model_class_name(given)!r}. Save a fresh PaddleNLP "
+                "model with save_pretrained, and pass its folder as --template."
+            )
+        return model
+
+    def _config_beside(self, checkpoint: Checkpoint, template: Template) -> dict[str, Any]:
+        """A template without a configuration gets the run's, if its names are PaddleNLP's."""
+        comparison = self.compared(checkpoint, self._library)
+        if template.config:
+            return comparison.target_config(template.config)
+        run, keys = checkpoint.config or {}, [each.keys[0] for each in template.weights]
+        family = family_of(library_of(run).neutral(run))
+        root = "gpt." if family == "gpt2" else f"{family}."
+        if family not in PADDLENLP.families or not any(key.startswith(root) for key in keys):
+            self.note_uncompared(checkpoint)
+            return {}
+        fused = (
+            any(part in key for key in keys) for part in (".qkv_proj.", ".gate_up_fused_proj.")
+        )
+        config = comparison.target_config(None) | dict(zip(FUSE_KEYS, fused, strict=True))
+        for each in template.weights:
+            each.fusion = each.fusion or models.fusion_of(each.keys[0], each.array.shape, config)
+        return config
+
     def model(
         self, checkpoint: Checkpoint, template: Template | None
     ) -> tuple[Checkpoint, list[Weight]]:
         given = config_of(checkpoint, template, "PaddleNLP")
-        model = template and template.weights
-        self._config = dict(given) if template and template.config else {}
-        if model is None:
-            known = given.get("model_type") in models.FAMILIES
-            self._config = _config(given, checkpoint) if known else {}
-            model = models.structure(self._config, max(len(checkpoint.tensors), 1000))
-        if model is None:
-            raise CheckpointError(
-                f"PaddleNLP's layers are known here for {listing(models.FAMILIES)} with their "
-                f"usual heads, and this is {model_class_name(given)!r}. Save a fresh PaddleNLP "
-                "model with save_pretrained, and pass its folder as --template."
-            )
+        family, saved_by = family_of(given), library_of(given)
+        if family in IN_PADDLEFORMERS and family not in PADDLENLP.families:
+            is_newer = True
+        elif template:
+            is_newer = bool(template.config) and saved_by is PADDLEFORMERS
+        else:
+            is_newer = family in IN_PADDLEFORMERS and saved_by is not PADDLENLP
+        self._library = PADDLEFORMERS if is_newer else PADDLENLP
+        if template:
+            model, self._config = template.weights, self._config_beside(checkpoint, template)
+        else:
+            model = self._tabled(checkpoint, given)
         if checkpoint.lora and not any(models.ADAPTER.fullmatch(each.keys[0]) for each in model):
             model = models.with_adapters(model, checkpoint.lora.rank)
         # Its BERT has a pooler under every head, and does not load without.
@@ -165,6 +177,7 @@ class PaddleNLP(TrainerDestination):
         certain = all(each.generated not in (None, *each.keys) for each in result.weights)
         wanted = self.request.layout
         safe = not result.optimizer or (certain and not halves)
+        safe &= self._library is PADDLENLP
         safe &= not result.checkpoint.lora or certain
         if wanted == "plain" and not safe:
             raise CheckpointError(
@@ -187,6 +200,8 @@ class PaddleNLP(TrainerDestination):
             each.param.spec.dtype for each in result.optimizer.param_states
         } & _HALVES.keys():
             found |= {_HALVES[dtype]: True, "fp16_opt_level": "O2"}
+        if self._library is PADDLEFORMERS:
+            return found | _AS_PADDLENLP_SAVES
         return found | ({} if "plain" in self._layouts(result) else {"unified_checkpoint": True})
 
     def _lora(self, result: Result, dtype: str) -> dict[str, Any]:
@@ -248,25 +263,32 @@ class PaddleNLP(TrainerDestination):
             )
         return files
 
+    def _loading_code(self, name: str, folder: str) -> list[str]:
+        module = f"{self._library.package}.transformers"
+        lines = [f"import {module}"]
+        # Several configuration classes do not take these from their file.
+        options: dict[str, Any] = dict.fromkeys(filter(self._config.get, FUSE_KEYS), True)
+        if self._library is PADDLEFORMERS:
+            options |= {"convert_from_hf": False, "load_checkpoint_format": "unified_checkpoint"}
+            if family_of(self._config) in IN_PADDLEFORMERS and name.endswith("CausalLM"):
+                lines.append(f"# In PaddleFormers 1.2, these tensors' class is {name}Deprecated.")
+        return [*lines, f"model = {call(f'{module}.{name}.from_pretrained', options, folder)}"]
+
     def code(self, result: Result) -> list[str]:
         optimizer, folder = result.optimizer, literal(str(self.request.folder))
-        lines, more = list[str](), ""
+        lines, more, package = list[str](), "", self._library.package
         if result.checkpoint.lora:
             lines += [
-                "import paddlenlp.peft",
+                f"import {package}.peft",
                 "# Load the base model as `model`. `polyopt convert --drop-optimizer` moves "
                 "that too.",
-                "model = paddlenlp.peft.LoRAModel(model, "
-                f"paddlenlp.peft.LoRAConfig.from_pretrained({folder}))",
+                f"model = {package}.peft.LoRAModel(model, "
+                f"{package}.peft.LoRAConfig.from_pretrained({folder}))",
                 "model.mark_only_lora_as_trainable()",
             ]
         elif name := model_class_name(self._config):
-            # LlamaConfig does not take these from its file.
-            fused = dict.fromkeys(
-                filter(self._config.get, ("fuse_attention_qkv", "fuse_attention_ffn")), True
-            )
-            loading = call(f"paddlenlp.transformers.{name}.from_pretrained", fused, folder)
-            lines += ["import paddlenlp.transformers", f"model = {loading}"]
+            lines += self._loading_code(name, folder)
+        lines += model_code(self._config)
         if optimizer is None:
             return lines
         if frozen := [each.keys[0] for each in result.frozen()]:
@@ -284,5 +306,5 @@ class PaddleNLP(TrainerDestination):
             lines += ["import paddle", f"scheduler = {literal(scheduler)}"]
             more = ", optimizers=(None, scheduler)"
         return lines + arguments.trainer_code(
-            "paddlenlp.trainer", self.trainer_arguments(result), self.request.folder, more
+            f"{package}.trainer", self.trainer_arguments(result), self.request.folder, more
         )

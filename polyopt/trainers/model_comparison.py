@@ -1,0 +1,216 @@
+"""Give the target's model the settings of the run's, or refuse those that it cannot have."""
+
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from polyopt.checkpoint.checkpoint import Checkpoint
+from polyopt.checkpoint.findings import Findings
+from polyopt.errors import CheckpointError
+from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.mindformers.config import MINDFORMERS, VERSION_KEY
+from polyopt.trainers.model_config import Config, is_tied
+from polyopt.trainers.model_settings import Library, family_of
+from polyopt.trainers.paddlenlp.config import PADDLEFORMERS, PADDLENLP
+
+TRANSFORMERS = Library()
+_EXTRAS = {*PADDLENLP.extras, *MINDFORMERS.extras}
+# These decide which tensors there are, so a run cannot go on with another value.
+_STRUCTURAL = re.compile(
+    r"head_dim|\w+_bias|tie_word_embeddings|add_cross_attention|decoder_sparse_step"
+    r"|mlp_only_layers|position_embedding_type"
+)
+# The plain decoders differ only in their settings and their tensors.
+_KINDS = dict.fromkeys(("mistral", "qwen2", "qwen3"), "llama")
+# Of an unknown model: keys that change no loss, and keys that do if only the run has them.
+_INERT = re.compile(
+    r"_.*|\w*(version|dtype|parallel\w*|implementation|label2id|id2label)|architectures|model_type"
+    r"|auto_map|(bos|eos|sep|cls)_token_id|init\w+|use_(cache|f[lu]\w+)|fuse\w*|recompute\w*"
+    r"|summary_\w+|task_specific_params|output_(attentions|hidden_states)|return_dict|seq_length"
+    r"|problem_type|tie_word_embeddings|gradient_checkpointing|pretraining_tp|tokenizer_class"
+)
+_DECISIVE = re.compile(
+    r"rope|rotary|alibi|eps|(^|_)act($|_|ivation)|window|drop|cap|router|topk|scal|multiplier|clip"
+)
+
+Differences = dict[str, tuple[Any, Any]]  # by key: the run's value, and the target's
+
+
+def library_of(config: Config, usual: Library = TRANSFORMERS) -> Library:
+    """Return the library that saved a configuration."""
+    if "paddleformers_version" in config:
+        return PADDLEFORMERS
+    if "paddlenlp_version" in config:
+        return PADDLENLP
+    return MINDFORMERS if VERSION_KEY in config else usual
+
+
+def _knows(library: Library, config: Config) -> bool:
+    return family_of(library.neutral(config)) in library.families
+
+
+def _differences(ours: Config, theirs: Config) -> Differences:
+    """A setting that one model does not have is turned off there."""
+    both = {key: (ours.get(key), theirs.get(key)) for key in {**ours, **theirs}}
+    return {
+        key: (x, y)
+        for key, (x, y) in both.items()
+        if x != y
+        and (x or y or key in _EXTRAS or (key.endswith("_id") and key in ours and key in theirs))
+    }
+
+
+def _described(differences: Differences, target: str) -> str:
+    shown = reprlib.Repr()
+    shown.maxdict, shown.maxstring = 8, 60
+    return "; ".join(
+        f"{shown.repr(key)[1:-1]} is {shown.repr(ours)} in the run and {shown.repr(theirs)} "
+        f"in {target}"
+        for key, (ours, theirs) in list(differences.items())[:6]
+    )
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            yield from _flat(TRANSFORMERS.neutral(value), f"{prefix}{key}.")
+        elif not _INERT.fullmatch(key):
+            yield prefix + key, value
+
+
+class ModelComparison:
+    """The run's model, and the one that `library` is to build in `framework`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        library: Library,
+        framework: str,
+        approximate: bool,
+        findings: Findings,
+    ) -> None:
+        self._library, self._framework = library, framework
+        self._approximate, self._findings = approximate, findings
+        self._config = checkpoint.config or {}
+        self._source = library_of(self._config)
+        self._neutral = self._source.neutral(self._config)
+        self._wanted = self._source.settings(self._config)
+        if self._config:
+            self._neutral["tie_word_embeddings"] = is_tied(checkpoint, self._config)
+        if "tie_word_embeddings" in self._wanted:
+            self._wanted["tie_word_embeddings"] = self._neutral["tie_word_embeddings"]
+
+    def _refuse(self, differences: Differences, target: str, remedy: str) -> None:
+        """Raise if there is a difference, unless --approximate accepts it."""
+        if not differences:
+            return
+        sentence = f"The two models differ: {_described(differences, target)}."
+        if window := differences.get("sliding_window", (None,))[0]:
+            sentence += (
+                f" The window matters only for sequences of more than {window!r:.20} tokens."
+            )
+        if any(map(_STRUCTURAL.fullmatch, differences)):
+            raise CheckpointError(f"{sentence} {remedy}.")
+        if not self._approximate:
+            raise CheckpointError(f"{sentence} {remedy}, or accept that with --approximate.")
+        self._findings.inexact.append(sentence)
+
+    def _written(self, template: Config | None, settings: Config) -> dict[str, Any]:
+        library = self._library
+        neutral = library.neutral(template) if template else self._neutral
+        stated = {
+            k: x for k, x in settings.items() if k.isidentifier() and k not in self._source.extras
+        }
+        config = library.own(neutral | stated)
+        if (
+            template
+        ):  # It keeps its class, release and own keys, but no other spelling of a setting.
+            stale = ("rope_parameters", "dense_act_fn", "is_gated_act")
+            config = {k: x for k, x in template.items() if k not in stale} | config
+            config |= {
+                k: x for k, x in template.items() if k.endswith(("architectures", "_version"))
+            }
+        extras = library.extras.items()
+        return config | {k: settings.get(k, x) for k, x in extras if k in config or k in settings}
+
+    def _carried(self, template: Config | None) -> dict[str, Any]:
+        library = self._library
+        config = self._written(template, self._wanted)
+        found = library.settings(config)
+        if lacking := _differences(self._wanted, found):
+            self._refuse(
+                lacking,
+                f"{library.title}, whatever its {CONFIG} says",
+                f"Convert --to {self._framework}, with no --template, for a model of your own",
+            )
+            config = self._written(template, found)
+        if template and (changed := _differences(found, library.settings(template))):
+            self._findings.notes.append(
+                f"{CONFIG} has the run's settings in the place of the template's: "
+                f"{_described(changed, 'the template')}. Build the model from the new file."
+            )
+        return config
+
+    def _is_alike(self, template: Config) -> bool:
+        """Return whether both architectures are known. They must then be of one kind."""
+        if not (_knows(self._source, self._config) and _knows(self._library, template)):
+            return False
+        ours, theirs = family_of(self._neutral), family_of(self._library.neutral(template))
+        if _KINDS.get(ours, ours) != _KINDS.get(theirs, theirs):
+            remedy = f"Pass a fresh {ours} as --template"
+            self._refuse({"model_type": (ours, theirs)}, "the template", remedy)
+            return False
+        return True
+
+    def check(self, template: Config) -> None:
+        """Raise unless the template, as it is, has the run's settings."""
+        library = self._library
+        if self._is_alike(template):
+            differences = _differences(self._wanted, library.settings(template))
+        else:
+            ours = dict(_flat(self._neutral)) | {
+                k: x for k, x in self._wanted.items() if k in self._source.extras
+            }
+            theirs = dict(_flat({**library.neutral(template), **library.settings(template)}))
+            differences = {
+                key: each
+                for key, each in _differences(ours, theirs).items()
+                if key in _EXTRAS or (key in ours and (key in theirs or _DECISIVE.search(key)))
+            }
+            self._assume_same_meaning(library)
+        self._refuse(
+            differences,
+            "the template",
+            f"Save a template with the run's values, or state them in its {CONFIG} if its model "
+            "has them under other names",
+        )
+
+    def _assume_same_meaning(self, library: Library) -> None:
+        if library is not self._source:
+            self._findings.assumed.append(
+                f"{self._source.title} and {library.title} mean the same by each key of {CONFIG}. "
+                "polyopt has no table of this model's settings for both."
+            )
+
+    def target_config(self, template: Config | None) -> dict[str, Any]:
+        """Return the config.json from which the library builds the run's model."""
+        library = self._library
+        if not self._config or (library is self._source and not template):
+            return dict(template or self._config)
+        if template and not (_knows(self._source, self._config) and _knows(library, template)):
+            self.check(template)
+            config = dict(template)
+        elif template and not self._is_alike(template):
+            config = dict(template)
+        elif template or _knows(self._source, self._config):
+            config = self._carried(template)
+        else:
+            self._assume_same_meaning(library)
+            config = library.own(self._neutral)
+            remedy = f"Convert --to {self._framework}, with no --template, for a model of your own"
+            self._refuse(_differences(self._wanted, {}), library.title, remedy)
+        if library is not self._source:
+            sentences = self._source.assumptions(self._config) + library.assumptions(config)
+            self._findings.assumed += dict.fromkeys(sentences)
+        return config
