@@ -12,7 +12,7 @@ from polyopt.adapter.live import LiveModel, LiveOptimizer
 from polyopt.adapter.probe import take_probe
 from polyopt.adapter.restore import restore_run
 from polyopt.adapter.saved_run import RESTORING, RestoreOptions, ResumeOptions, SavedRun
-from polyopt.advice import advising
+from polyopt.advice import advising, advising_only
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings, Omission
 from polyopt.checkpoint.info import Scaler
@@ -130,7 +130,8 @@ class Transfer(abc.ABC):
             weights, findings = live.weights(), Findings(dropped=live.unsaved_state())
             state_layouts(weights, transposed)
             check_count("sample=", sample)
-            stored = read_optimizers(optimizers, weights, sample, findings)
+            with advising_only((), "Save the run's files, and give those to `polyopt.load`."):
+                stored = read_optimizers(optimizers, weights, sample, findings)
             warn_of_findings(findings, stacklevel=2)
             origin = Provenance([], {}, findings, stored)
             checkpoint = copy_to_checkpoint(live, weights, origin, saved_scaler, averaged)

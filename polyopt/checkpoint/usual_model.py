@@ -73,6 +73,8 @@ def _with_usual_affine(
     idle = set[str]()
     for weight in (each for each in weights if each.names[0].endswith(STATISTICS[0])):
         prefix = weight.names[0].removesuffix(STATISTICS[0])
+        if prefix + STATISTICS[1] not in names:
+            continue
         both = {f"{prefix}weight": 1, f"{prefix}bias": 0}
         if target.always_affine and names.isdisjoint(both):
             yield from (Weight([x], [x], hollow(weight.spec, n), "norm") for x, n in both.items())

@@ -290,7 +290,8 @@ def build(framework, code):
     if framework == "paddle":
         side_of(framework).paddle.utils.unique_name.switch()
     model = _base(framework)()
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Some of the layers are deprecated.
         model.it = eval(code, _namespaces(framework) | {"normed": _with_final_norms})
     return model
 
@@ -449,5 +450,6 @@ def exported(framework, code):
 def resume(framework, code, checkpoint):
     """Return the checkpoint of the model that has taken this one."""
     side, model = side_of(framework), build(framework, code)
-    with warnings.catch_warnings(action="ignore", category=polyopt.MigrationWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", polyopt.MigrationWarning)
         return side.adapter.export(model, side.adapter.resume(checkpoint, model))

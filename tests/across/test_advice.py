@@ -4,7 +4,6 @@ import ast
 import inspect
 import re
 import shlex
-import warnings
 
 import numpy as np
 import pytest
@@ -308,7 +307,7 @@ def test_a_live_model_gets_through(case, restores):
 def test_an_option_of_load_is_advised_with_its_function():
     parts = save()
     torch.save({**parts["model"], "best": torch.ones(1), "optimizer": parts["optimizer"]}, "run.pt")
-    with warnings.catch_warnings(record=True, action="always", category=MigrationWarning) as said:
+    with pytest.warns(MigrationWarning) as said:
         polyopt_torch.resume(polyopt.load("run.pt"), model())
     assert "name it with polyopt.load(..., frozen=)" in " ".join(str(x.message) for x in said)
 

@@ -36,7 +36,8 @@ def run(framework, layer, steps, source=None, folder=None, native=False, **optio
         exec(source, scope := {"model": model})
         optimizer = scope["optimizer"]
     elif source and not native:
-        with warnings.catch_warnings(action="ignore", category=polyopt.MigrationWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", polyopt.MigrationWarning)
             optimizer = side.adapter.resume(source, model, **options)
     elif native:
         name = {"torch": "SparseAdam", "mindspore": "LazyAdam"}[framework]
