@@ -2,15 +2,17 @@
 
     python benchmarks/recording.py [--steps N] [--tokens N]
 
-Plain steps come before and after the recorded ones. Run nothing else meanwhile.
+Two copies of the model take turns, one of them recorded. The times are the process's CPU time, and
+then the clock's, for which nothing else may run meanwhile.
 """
 
 import argparse
-import statistics
+import copy
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
@@ -26,27 +28,28 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512)
     given = parser.parse_args()
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    models = model, copy.deepcopy(model)
+    optimizers = [torch.optim.AdamW(each.parameters(), 1e-4, fused=True) for each in models]
 
-    def step() -> float:
-        words, start = torch.randint(50257, (given.tokens // 128, 128)), time.perf_counter()
-        optimizer.zero_grad()
-        model(words, labels=words).loss.backward()
-        optimizer.step()
-        return time.perf_counter() - start
+    def steps() -> list[tuple[float, float]]:
+        words, times = torch.randint(50257, (given.tokens // 128, 128)), []
+        for each, optimizer in zip(models, optimizers, strict=True):
+            cpu, clock = time.process_time(), time.perf_counter()
+            each(words, labels=words).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append((time.process_time() - cpu, time.perf_counter() - clock))
+        return times
 
-    step()
+    steps()
     with tempfile.TemporaryDirectory() as folder:
-        plain = [step() for _ in range(given.steps // 4)]
-        with polyopt_torch.record(model, optimizer, folder, steps=given.steps):
-            recorded = [step() for _ in range(given.steps)]
-        plain += [step() for _ in range(given.steps // 4)]
+        with polyopt_torch.record(model, optimizers[0], folder, steps=given.steps):
+            recorded, plain = np.mean([steps() for _ in range(given.steps)], axis=0)
         size, start = sum(x.stat().st_size for x in Path(folder).iterdir()), time.perf_counter()
         verdict, seconds = diff(folder, folder)["verdict"], time.perf_counter() - start
-    usual, slower = statistics.mean(plain), statistics.mean(recorded)
-    print(
-        f"A step takes {usual:.2f} s, and {slower:.2f} s recorded: {slower / usual - 1:.1%} more."
-    )
+    for name, usual, slower in zip(("CPU time", "Clock"), plain, recorded, strict=True):
+        added = slower / usual - 1
+        print(f"{name}: {usual:.2f} s a step, and {slower:.2f} s recorded: {added:.1%} more.")
     print(f"The record has {size / 1e6:.0f} MB. diff takes {seconds:.1f} s to call it {verdict}.")
 
 

@@ -15,7 +15,6 @@ import paddle
 import torch
 from sklearn.datasets import load_digits
 
-import polyopt
 import polyopt_paddle
 import polyopt_torch
 
@@ -70,14 +69,6 @@ def record_port(folder: Path, fixed: int) -> None:
             optimizer.step()
 
 
-def probe(fixed: int) -> None:
-    checkpoint = polyopt_torch.export(*original(), probe=(torch.tensor(IMAGES[0]),))
-    try:
-        polyopt_paddle.resume(checkpoint, port(fixed)[0])
-    except polyopt.CheckpointError as refusal:
-        print(f"\nThe probe says: {refusal}")
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         record_original(Path(folder, "torch"))
@@ -85,8 +76,6 @@ def main() -> None:
             record_port(Path(folder, "paddle"), fixed)
             print(f"\n$ polyopt diff torch paddle   # with {fixed} of 3 mistakes fixed", flush=True)
             subprocess.run([sys.executable, "-m", "polyopt", "diff", "torch", "paddle"], cwd=folder)
-            if fixed == 1:
-                probe(fixed)
 
 
 if __name__ == "__main__":

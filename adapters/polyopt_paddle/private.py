@@ -39,6 +39,7 @@ class Attribute:
 
 # Tensors
 TENSOR: Any = paddle.Tensor
+is_simulating = _name("base.dygraph.base.in_sot_simulation_mode")  # as to_static follows code
 STATIC_FUNCTION = _name("jit.dy2static.program_translator.StaticFunction")
 VALUE = _name("pir.Value")
 PARAMETER = _name("base.framework.EagerParamBase")

@@ -36,7 +36,7 @@ class _Recorder(InterceptingRecorder):
         hooks.enter_context(replaced(private.TENSOR, "backward", backward))
 
     def is_eager(self) -> bool:
-        return bool(paddle.in_dynamic_mode())
+        return bool(paddle.in_dynamic_mode()) and not private.is_simulating()
 
     def is_opaque(self, layer: Any) -> bool:
         return isinstance(layer.forward, private.STATIC_FUNCTION)

@@ -108,6 +108,13 @@ class ForwardPass:
         rates = {x: self._pairs.info(side, x).settings.get("dropout") for x in near}
         return max(((x, name) for name, x in rates.items() if type(x) is float), default=(0.0, ""))
 
+    def _shares_masks(self, site: Site) -> bool:
+        """Whether the runs agreed after an earlier dropout, as two of one framework and seed do."""
+        end = max((x.positions[0] for x in self.sites[: self.sites.index(site)]), default=0)
+        return any(
+            self._pairs.info(0, x.layer).settings.get("dropout") for x in self._calls[0][:end]
+        )
+
     def _is_attention(self, site: Site) -> bool:
         """Whether a site is an attention layer's output, or the input of its last projection."""
         name = site.layers[0]
@@ -179,6 +186,8 @@ class ForwardPass:
             return None
         known = list(map(layer_replay.sources, self._calls, site.positions, site.samples))
         stated = [self._dropout_near(side, site) for side in (0, 1)]
+        if stated[0][0] == stated[1][0] and self._shares_masks(site):
+            stated = [(0.0, "")] * 2
         rates = layer_replay.dropout_rates(site, known[0])
         if rates or any(rate for rate, _ in stated):
             cause = dropout_cause(*(stated[at][0] or (rates or (0, 0))[at] for at in (0, 1)))
@@ -188,8 +197,8 @@ class ForwardPass:
         if factor := layer_replay.common_factor(site):
             message = f"There B's tensor is {factor:.4g} times A's."
             return _cause("model", message, "Look for a factor that only one model applies.")
-        if cause := self._norm_order_cause(site):
-            return cause
+        if reordered := self._norm_order_cause(site):
+            return reordered
         if terms := layer_replay.exchanged_terms(site, known):
             a, b = terms
             if a and b:

@@ -251,8 +251,8 @@ class GradientComparison:
         first = next((n for n, x in numbered if x.differing), None)
         # A small fault shows earlier in the gradients that rounding does not quite explain.
         earlier = next((n for n, x in numbered if x.doubtful and n < (first or math.inf)), None)
-        uncleared = self._uncleared and self._uncleared.step <= comparable and self._uncleared.step
-        for number in sorted(filter(None, {earlier, first, uncleared})):
+        uncleared = self._uncleared.step if self._uncleared else None
+        for number in sorted(x for x in {earlier, first, uncleared} if x and x <= comparable):
             before = {x.kind for x in found if x.step <= number}
             if before & {"batch", "skipped_step"}:
                 return

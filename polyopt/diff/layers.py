@@ -190,8 +190,10 @@ class LayerComparison:
             located = replace(cause, cause=f"{cause.cause} {place}", layer=layers[0])
             causes.add(located, self._tensors(layers), cause.cause)
         replayed = any(x.activations for x in self.passes.values())
-        for cause in filter(None, (self._suspect, not replayed and self._unlike_activations())):
-            causes.add(cause, [])
+        for unseen in filter(
+            None, (self._suspect, None if replayed else self._unlike_activations())
+        ):
+            causes.add(unseen, [])
         causes.demote(RANDOM)
 
     def report_rest(self, causes: Causes, gradient_gap: float) -> None:

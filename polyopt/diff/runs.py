@@ -221,7 +221,11 @@ def diff(
         if all(is_record):
             records = [run_record.read(path) for path in paths]
             runs = _starts(records, causes)
-            pairs = pair_tensors(runs, (records[0].shapes, records[1].shapes), rename, findings)
+            a, b = (
+                {x: own.shapes[x] for x in run.weights}
+                for own, run in zip(records, runs, strict=True)
+            )
+            pairs = pair_tensors(runs, (a, b), rename, findings)
             check_start(runs, pairs, [record.start.weight_norms for record in records], causes)
             curves = _compare_steps(records, [x for x in pairs if x.shapes_match], classes, causes)
         elif any(is_record):

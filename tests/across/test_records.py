@@ -384,7 +384,8 @@ def test_the_example_finds_its_three_differences():
     )
     first, second, third, last = printed.split("$ polyopt diff")[1:]
     assert "1. (start) B has the transpose" in first
-    assert "'2' (AvgPool2D), and the likely cause is its padding" in second
+    assert "The first layer that differs is '2' (AvgPool2d)" in second
+    assert "Compare the two layers' padding." in second
     assert "Give B's paddle.Adagrad epsilon=1e-10." in third
     assert "Equivalent over 20 steps" in last
 
