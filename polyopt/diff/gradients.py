@@ -219,7 +219,9 @@ class GradientComparison:
         cause = cross_entropy_cause(number, self._fits[number - 1])
         if cause and (output_differs or cause.kind == "label_smoothing"):
             return cause
-        if cause := self._scale_cause(number):
+        # A factor that enters inside the model can scale all gradients too, as LoRA's alpha does.
+        inside = any(size > step.median / 2 for _, size in self._layers.gradient_gaps(number))
+        if (self._losses_differ(number) or not inside) and (cause := self._scale_cause(number)):
             return cause
         if output_differs:
             return loss_cause(number, losses)
@@ -231,7 +233,10 @@ class GradientComparison:
         """Return the cause that remains when nothing else explains a step's gradients."""
         if self._layers.sees_layers(number):
             message = "The forward passes agree, and the gradients do not."
-            fix = "Look there for a detached tensor, a gradient's hook or a backward of your own."
+            fix = (
+                "Look there for a detached tensor, a gradient's hook, a backward of your own, or a "
+                "factor on a branch that starts at zero, such as LoRA's alpha."
+            )
             return self._backwards(Cause("model", number, "gradient", message, fix))
         message = (
             "The gradients differ though the weights agree, so the models or the losses differ. "

@@ -12,6 +12,7 @@ from ported_models import run
 
 T, P, M = "torch", "paddle", "mindspore"
 RESIDUAL = {"net": "residual", "activation": "relu"}
+STOCK, ATTENTION = {"net": "stock"}, "encoder.self_attn"
 FUNCTIONAL, FRESH = {"functional": True}, {"deviation": 0.02}
 
 
@@ -76,6 +77,9 @@ FAULTS = [
         (P, T), {"residual": "post-norm"}, "residual", "blocks.0.norm2", "A applies 'blocks.0.norm2"
     ),
     case((M, P), {"residual": "none"}, "residual", NEXT, "Only A adds"),
+    case((T, P), {"norm_first": True}, "residual", ATTENTION, "B applies 'encoder.norm1'", STOCK),
+    case((P, M), {"causal": False}, "attention_mask", ATTENTION, "causal", STOCK),
+    case((M, T), {"dropout": 0.1}, "dropout", ATTENTION, "0.1 in B", STOCK),
     case((T, P), {"embedding_scale": 5.0}, "model", "blocks.0.norm1", "5 times A's"),
     case((T, P), {"detached": True}, "model", "blocks.1.norm2", "detached"),
     case((T, P), {"by_tokens": False}, "scale", None, "the same count", {"auxiliary": 0.0}),
@@ -112,6 +116,7 @@ VARIANTS = [
     RESIDUAL | {"adam": False, "momentum": 0.3},
     RESIDUAL | FUNCTIONAL | {"activation": "gelu", "smoothing": 0.1},
     RESIDUAL | {"training": False},
+    STOCK,
 ]
 
 

@@ -130,6 +130,22 @@ def test_a_factor_is_advised_only_where_it_closes_the_gap():
     assert kinds(FIXTURE, recorded("b", usual(), scale=1.11, weight=weights)) == ["loss"]
 
 
+def test_a_factor_on_a_branch_that_starts_at_zero():
+    class Adapter(nn.Linear):
+        def forward(self, x):
+            return x + self.alpha * self.up(super().forward(x))
+
+    def run(folder, alpha):
+        adapter = Adapter(8, 2, bias=False)
+        adapter.up, adapter.alpha = nn.Linear(2, 8, bias=False), alpha
+        model = network(adapter).requires_grad_(False)
+        adapter.requires_grad_().up.weight.data.zero_()
+        return recorded(folder, model)
+
+    (cause,) = diff(run("a", 1), run("b", 2))["causes"]
+    assert (cause["kind"], cause["layer"]) == ("model", "1.up")
+
+
 def test_an_evaluation_a_copy_and_a_pickle_between_steps():
     model, plain = usual(), torch.autograd.backward
 
@@ -237,6 +253,7 @@ def in_a_training_cell(folder):
     return losses, "__call__" in vars(nn.Dense)
 
 
+@pytest.mark.slow
 def test_mindspores_training_cell(workers, tmp_path):
     losses, is_changed = workers["mindspore"].call(in_a_training_cell, tmp_path / "a")
     steps = [each.model for each in run_record.read(tmp_path / "a").steps()]

@@ -23,6 +23,7 @@ CORRECT = {
     "causal": True,
     "base": 1e4,
     "residual": "input",
+    "norm_first": False,
     "tied": False,
     "smoothing": 0.0,
     "ignore_index": 0,
@@ -304,16 +305,40 @@ def residual(side, job):
     return model, loss
 
 
+def stock(side, job):
+    """Each framework's own encoder layer. Paddle's has three matrices where the others have one."""
+    options = {"normalize_before" if isinstance(side, Paddle) else "norm_first": job.norm_first}
+    options |= {} if isinstance(side, Paddle) else {"batch_first": True}
+    encoder = side.nn.TransformerEncoderLayer(WIDTH, HEADS, 2 * WIDTH, job.dropout, **options)
+
+    def forward(self, x, mask):
+        return self.head(self.encoder(self.first(x), mask).mean(1))
+
+    def loss(random):
+        x = side.tensor(random.normal(size=(BATCH, LENGTH, 7)).astype("f"))
+        mask = side.tensor((np.tri(LENGTH, dtype="f") - 1) * 1e9 * job.causal)
+        return cross_entropy(side, model(x, mask), random.integers(5, size=BATCH))
+
+    parts = {"first": side.Linear(7, WIDTH), "encoder": encoder, "head": side.Linear(WIDTH, 5)}
+    model = layer(side, "Stock", forward, **parts)
+    return model, loss
+
+
 def fill(live, job):
     """Give each tensor values that depend on its name alone."""
     for each in live.weights():
         name, shape = each.names[0], each.spec.shape[:: -1 if each.transposed else 1]
         if each.role == "buffer":
             continue
+        name = name.replace("dense", "linear")  # MindSpore's encoder layer calls them so.
         # A head that has lost its tie starts as a copy of the table.
         random = np.random.default_rng([job.seed, *name.replace("head.", "table.").encode()])
         deviation = job.deviation or np.prod(shape[1:]) ** -0.5
         value = random.normal(0, deviation if shape[1:] else 0.3 * (job.deviation or 0.3), shape)
+        if "_proj" in name:  # A fused matrix has the values of its parts.
+            whole = np.random.default_rng(job.seed).normal(0, 0.2, (4, WIDTH, *shape[1:]))
+            part = name.split(".")[2].partition("_")[0]
+            value = whole[:3].reshape(shape) if part == "in" else whole["qkvo".index(part[0])]
         value += len(shape) == 1 and name.endswith("weight")
         value[0] *= name.replace("head.", "table.") != "table.weight" or job.net != "language"
         live.backend.write(each.tensor, value.T if each.transposed else value)
@@ -325,7 +350,7 @@ def run(framework, folder, **changes):
     adapter = importlib.import_module(f"polyopt_{framework}")
     seed = {"torch": "manual_seed", "paddle": "seed", "mindspore": "set_seed"}[framework]
     getattr(side.lib, seed)(job.seed)
-    model, loss = {"language": language, "residual": residual}[job.net](side, job)
+    model, loss = {"language": language, "residual": residual, "stock": stock}[job.net](side, job)
     live = importlib.import_module(f"polyopt_{framework}.transfer").TRANSFER.live_model(model)
     fill(live, job)
     side.set_mode(model, job.training)
