@@ -9,7 +9,16 @@ from typing import Any, ClassVar
 import paddle
 from paddle import nn
 
-from polyopt.adapter import STATISTICS, WEIGHT_NAMES, Layer, LiveModel, Role, Weight, merge_tied
+from polyopt.adapter import (
+    STATISTICS,
+    WEIGHT_NAMES,
+    Layer,
+    LiveModel,
+    Role,
+    Shape,
+    Weight,
+    merge_tied,
+)
 from polyopt.frameworks.paddle import FRAMEWORK
 from polyopt.frameworks.paddle.layers import NAMING, recurrent_names
 from polyopt_paddle import private
@@ -37,6 +46,18 @@ def _is_linear(layer: Any) -> bool:
     return any(_LINEAR_NAME.fullmatch(cls.__name__) for cls in kinds)
 
 
+def _full_shapes(layer: Any) -> dict[str, Shape]:
+    """Return the shapes of the tensors that a layer stores flat."""
+    shapes = {}
+    if isinstance(layer, nn.LayerNorm) and len(shape := tuple(private.normalized_shape(layer))) > 1:
+        shapes = {"weight": shape, "bias": shape}
+    for hook in private.pre_hooks(layer).values():
+        if isinstance(hook, private.WEIGHT_NORM) and hook.dim != -1:
+            lengths = enumerate(getattr(layer, f"{hook.name}_v").shape)
+            shapes[f"{hook.name}_g"] = tuple(n if at == hook.dim else 1 for at, n in lengths)
+    return shapes
+
+
 def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
     if type(layer).__name__ == "DataParallel":
         yield from _tensors(private.wrapped_layer(layer), prefix)
@@ -44,8 +65,7 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
     kind: Layer = next((kind for cls, kind in _KINDS if isinstance(layer, cls)), "unknown")
     unsaved = private.unsaved_buffers(layer)
     buffers = {k: v for k, v in private.own_buffers(layer).items() if k not in unsaved}
-    norms = (x for x in private.pre_hooks(layer).values() if isinstance(x, private.WEIGHT_NORM))
-    axes = {f"{each.name}_g": each.dim for each in norms if each.dim != -1}
+    full_shapes = _full_shapes(layer)
     for key, tensor in (private.own_parameters(layer) | buffers).items():
         if tensor is None:
             continue
@@ -61,7 +81,7 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
             prefix + name, tensor, spec, role, "linear" if linear else kind, transposed
         )
         sparse = bool(private.gives_sparse(layer)) if kind == "embedding" else None
-        yield replace(weight, norm_axis=axes.get(key), sparse=sparse)
+        yield replace(weight, full_shape=full_shapes.get(key), sparse=sparse)
     for name, child in private.sublayers(layer).items():
         if child is not None:
             yield from _tensors(child, f"{prefix}{name}.")

@@ -70,6 +70,7 @@ INSTANCE_NORM = _name("nn.layer.norm._InstanceNormBase")
 wrapped_layer, sublayers = Attribute("_layers"), Attribute("_sub_layers")
 own_parameters, own_buffers = Attribute("_parameters"), Attribute("_buffers")
 pre_hooks, gives_sparse = Attribute("_forward_pre_hooks"), Attribute("_sparse")
+normalized_shape = Attribute("_normalized_shape")
 WEIGHT_NORM = private_name("paddle.nn.utils.weight_norm_hook", "WeightNorm")
 unsaved_buffers = Attribute("_non_persistable_buffer_names_set")
 

@@ -110,7 +110,11 @@ class TorchModel(LiveModel):
         return weights
 
     def layers(self) -> Iterable[tuple[str, Any]]:
-        return [(name, each) for name, each in self.module.named_modules() if name]
+        # A parametrization computes a weight, and no data passes through it.
+        named = self.module.named_modules()
+        return [
+            (name, x) for name, x in named if name and "parametrizations" not in name.split(".")
+        ]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_hook(after)

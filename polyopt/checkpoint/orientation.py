@@ -136,8 +136,7 @@ def check_weight_norms(
         each, matrix = by_name[name], by_name[direction]
         saved, target = checkpoint.weights[name], each.target
         ours = possible_axes(saved.shape, checkpoint.weights[direction].shape)
-        theirs = possible_axes(target.array.shape, matrix.target.array.shape)
-        theirs = theirs if target.norm_axis is None else [target.norm_axis]
+        theirs = possible_axes(target.full_shape or target.array.shape, matrix.target.array.shape)
         common = set(ours).intersection(1 - x if matrix.transposed else x for x in theirs)
         if saved.size != target.array.size or (saved.size > 1 and not common):
             dims = (1 - x if matrix.transposed else x for x in ours if saved.size > 1)

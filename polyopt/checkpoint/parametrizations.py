@@ -64,8 +64,3 @@ def possible_axes(magnitude: Shape, direction: Shape) -> list[int]:
     """Return what weight_norm's `dim` can be. A flat magnitude tells only that axis's length."""
     length, is_flat = math.prod(magnitude), len(magnitude) != len(direction)
     return [at for at, n in enumerate(direction) if n == length and (is_flat or magnitude[at] == n)]
-
-
-def along(axis: int, direction: Shape) -> Shape:
-    """Return the shape of a magnitude that has as many axes as its direction."""
-    return tuple(n if at == axis else 1 for at, n in enumerate(direction))

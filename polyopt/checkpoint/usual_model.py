@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.parametrizations import along, magnitudes, possible_axes, weight_names
+from polyopt.checkpoint.parametrizations import magnitudes, possible_axes, weight_names
 from polyopt.checkpoint.reshape import Lineage, ancestors
 from polyopt.checkpoint.twins import is_identity
 from polyopt.checkpoint.weights import (
@@ -61,7 +61,7 @@ def _shape_magnitudes(weights: Sequence[Weight], checkpoint: Checkpoint, naming:
         if naming.flat_scales and shape:
             shape = (math.prod(shape),)
         elif len(shape) == 1 and axes:
-            shape = along(axes[0], held)
+            shape = tuple(n if at == axes[0] else 1 for at, n in enumerate(held))
         weight.array = hollow(weight.spec._replace(shape=shape))
 
 

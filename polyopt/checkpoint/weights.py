@@ -67,7 +67,8 @@ class Weight:
     fusion: Fusion | None = None
     average: NumpyArray | None = None  # its running average, laid out as it is
     optional: bool = False  # A target has it only if the checkpoint does.
-    norm_axis: int | None = None  # weight_norm's `dim`, if this is its magnitude and is flat
+    # For a live tensor that is stored flat: the shape that it has beside its layer's others.
+    full_shape: Shape | None = None
     sparse: bool | None = None  # whether its gradients are, if its live layer tells
 
     @classmethod

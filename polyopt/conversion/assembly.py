@@ -11,7 +11,7 @@ from polyopt.checkpoint.compact import Coded
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fit import EarlierConversion, SourceModel
 from polyopt.checkpoint.info import Role, Scaler, TensorInfo, Training
-from polyopt.checkpoint.parametrizations import along, magnitudes
+from polyopt.checkpoint.parametrizations import magnitudes
 from polyopt.checkpoint.weights import Naming, Weight, state_layers
 from polyopt.compiler.traits import traits
 from polyopt.errors import listing
@@ -80,12 +80,11 @@ def _layout(
 ) -> Callable[[Any], Any]:
     """Return what gives a stored array the checkpoint's layout: that in which the rule saw it.
 
-    `direction` is given for a magnitude of weight_norm, whose shape then shows its axis.
+    `direction` is given for a magnitude of weight_norm, which is transposed with it.
     """
     shape = weight.array.shape
-    if direction and weight.norm_axis is not None:
-        full = along(weight.norm_axis, direction.array.shape)
-        full = full[::-1] if direction.transposed else full
+    if weight.full_shape:
+        full = weight.full_shape[::-1] if direction and direction.transposed else weight.full_shape
         if not (group and traits(group.rule, weight.spec._replace(shape=full)).oriented):
             return lambda array: array.reshape(full)
     padded = weight.layer == "conv1d" and len(shape) == 4 and shape[2] == 1

@@ -128,6 +128,9 @@ class Destination(ABC):
         """Return the lines that resume the run from those files."""
 
 
+_OTHER_DECAY = "another weight decay than the run did"
+
+
 class TrainerDestination(Destination):
     """A trainer steps one schedule after every step, and clips by one norm."""
 
@@ -192,7 +195,7 @@ class TrainerDestination(Destination):
         }
         decay = max(each for _, each in found.values())
         if odd := [x.keys[0] for x, (_, own) in found.items() if own != decay * decays(x)]:
-            sentence = f"{self.title} gives {listing(odd)} another weight decay than the run did"
+            sentence = f"{self.title} gives {listing(odd)} {_OTHER_DECAY}"
             if not self.request.approximate:
                 return sentence
             self.findings.inexact.append(f"{sentence}.")
@@ -210,10 +213,11 @@ class TrainerDestination(Destination):
         return None
 
     def refuse(self, obstacle: str) -> CheckpointError:
+        accepting = " --approximate accepts the trainer's own choice of what decays."
         return CheckpointError(
             f"{self.title} cannot go on with this run: {obstacle}. Convert --to "
             f"{self.framework.name}, and hand the trainer the optimizer that the printed code "
-            "builds. --approximate accepts the trainer's own choice of what decays."
+            f"builds.{accepting if obstacle.endswith(_OTHER_DECAY) else ''}"
         )
 
 

@@ -441,6 +441,14 @@ def go_on(framework, name, runs, how, source):
     return _train(framework, model, optimizer, twins, runs)
 
 
+def record(framework, name, checkpoint, folder):
+    side, twins = side_of(framework), LAYERS[name]
+    model = build(framework, getattr(twins, framework))
+    optimizer = side.adapter.resume(checkpoint, model)
+    with side.adapter.record(model, optimizer, folder, steps=2):
+        _train(framework, model, optimizer, twins, True)
+
+
 def exported(framework, code):
     """Return the checkpoint of a run that has not stepped."""
     side, model = side_of(framework), build(framework, code)

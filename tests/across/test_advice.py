@@ -117,6 +117,13 @@ def buffer_that_the_target_lacks():
     return {"to": "torch", "template": "fresh.pt"}, {"skip": "positions"}
 
 
+def layers_that_only_their_order_pairs():
+    networks = [nn.ModuleDict({f"fc{at + x}": nn.Linear(4, 4) for at in range(3)}) for x in (1, 0)]
+    save(networks[0])
+    torch.save(networks[1].state_dict(), "fresh.pt")
+    return {"to": "torch", "template": "fresh.pt"}, {}
+
+
 def earlier_result():
     save()
     polyopt.convert(polyopt.load("run.pt"), "torch", "out")
@@ -140,6 +147,7 @@ CASES = [
     lost_schedule,
     factored_rule_on_packed_attention,
     buffer_that_the_target_lacks,
+    layers_that_only_their_order_pairs,
     earlier_result,
     other_update,
 ]

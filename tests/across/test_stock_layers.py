@@ -10,7 +10,7 @@ from sides import DIRECTIONS, FRAMEWORKS
 from stock_layers import LAYERS, NO_KERNEL, WITHOUT_TWIN
 
 import polyopt
-from command_line import verify
+from command_line import diff, verify
 from polyopt import CheckpointError
 from problems import drift
 
@@ -101,7 +101,7 @@ def test_all_other_twins(workers, begun, tmp_path, name, source, target):
     check_moves(workers, begun, tmp_path, name, source, target)
 
 
-@pytest.mark.slow(keep=5)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "source", "target"), FIRST)
 def test_verify_agrees(workers, begun, tmp_path, name, source, target):
     template = workers[target].call(stock_layers.save_fresh, target, name, tmp_path / "fresh")
@@ -109,6 +109,15 @@ def test_verify_agrees(workers, begun, tmp_path, name, source, target):
     checkpoint = from_files(begun(name, source, True)[0], source, layer=layer)
     polyopt.convert(checkpoint, target, tmp_path / "out", template=template)
     assert verify(tmp_path / "out")["verdict"] == "equivalent"
+
+
+@pytest.mark.parametrize("name", sorted({name for name, *both in FIRST if "mindspore" not in both}))
+def test_diff_finds_twins_equivalent(workers, tmp_path, name):
+    checkpoint = workers["torch"].call(stock_layers.exported, "torch", LAYERS[name].torch)
+    for each in ("torch", "paddle"):
+        workers[each].call(stock_layers.record, each, name, checkpoint, tmp_path / each)
+    found = diff(tmp_path / "torch", tmp_path / "paddle")
+    assert (found["verdict"], found["causes"]) == ("equivalent", [])
 
 
 @pytest.mark.parametrize("size", [3, 4])
