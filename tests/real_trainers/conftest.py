@@ -44,7 +44,7 @@ def elsewhere():
             capture_output=True,
             text=True,
         )
-        assert done.returncode == 0, done.stderr[-2500:]
+        assert done.returncode == 0, done.stderr[-1200:]
         return json.loads(result.read_text())
 
     return run

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 
-def _outputs(model, batch):
+def outputs_of(model, batch):
     tensors = {key: paddle.to_tensor(np.array(x)) for key, x in batch.items()}
     found = model(**tensors, return_dict=True)
     keys = [key for key in ("logits", "start_logits", "last_hidden_state") if key in found]
@@ -23,7 +23,7 @@ def outputs_of_folders(cases):
         model = scope["model"]
         model.eval()
         found[folder] = {
-            "outputs": [_outputs(model, batch) for batch in batches],
+            "outputs": [outputs_of(model, batch) for batch in batches],
             "tensors": {key: [x.name, list(x.shape)] for key, x in model.state_dict().items()},
         }
         model.save_pretrained(f"{folder}-saved")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import paddlenlp.transformers
-from paddle_models import outputs_of_folders  # noqa: F401
+from paddle_models import outputs_of, outputs_of_folders  # noqa: F401
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from trainer_jobs import BATCH, JOBS, RECIPE, examples, run_printed, watching
@@ -50,6 +50,17 @@ def structures(models):
 
 def save_fresh(head, config, folder):
     _model(head, config).save_pretrained(folder)
+
+
+def fresh_outputs(cases):
+    """Save models that PaddleNLP has made itself, and return their outputs."""
+    found = {}
+    for folder, (head, config, batch) in cases.items():
+        model = _model(head, config)
+        model.eval()
+        model.save_pretrained(folder)
+        found[folder] = outputs_of(model, batch)
+    return found
 
 
 def train(name, config, folder, **arguments):

@@ -208,3 +208,50 @@ def test_paddlenlps_own_qwen2_moe_is_reached_by_a_template(moved, elsewhere, tmp
     release = environment_of("mixtral")[1]
     found = elsewhere("paddlenlp", "outputs_of_folders", tmp_path, release, cases=cases)
     assert gap(expected, found["moved"]["outputs"][0]) < TOLERANCE
+
+
+_SIZES = {key: x for key, x in JOBS["llama"][1].items() if not key.startswith(("rope", "rms"))}
+_FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+# A job, with a class and a configuration of PaddleNLP's that leave all else at its defaults.
+NATIVE = {
+    "masked": ("BertForMaskedLM", _SIZES | {"type_vocab_size": 2}),
+    "roberta-masked": ("RobertaForMaskedLM", _SIZES | {"type_vocab_size": 2}),
+    "gpt2": ("GPTForCausalLM", _SIZES | _FUSED | {"intermediate_size": 64, "num_key_value_heads": 4}),
+    "llama": ("LlamaForCausalLM", _SIZES | _FUSED | {"rope_scaling_type": "linear"}),
+    "mistral": ("MistralForCausalLM", _SIZES | {"sliding_window": 2}),
+    "gemma": ("GemmaForCausalLM", _SIZES | {"head_dim": 8}),
+    "t5": ("T5ForConditionalGeneration", JOBS["t5"][1] | {"bos_token_id": 5}),
+    "flan-t5": ("T5ForConditionalGeneration", JOBS["flan-t5"][1] | {"bos_token_id": 5}),
+}
+
+
+@pytest.fixture(scope="module")
+def native(elsewhere, tmp_path_factory):
+    root, batch = tmp_path_factory.mktemp("native"), {"input_ids": INPUTS.tolist()}
+    cases = {
+        name: (*each, batch | ({"labels": INPUTS.tolist()} if "t5" in name else {}))
+        for name, each in NATIVE.items()
+    }
+    return root, cases, elsewhere("paddlenlp", "fresh_outputs", root, cases=cases)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_model_that_paddlenlp_made_goes_to_transformers(native, name):
+    root, cases, expected = native
+    run = polyopt.load(root / name, drop_optimizer=True)
+    exec(polyopt.convert(run, "transformers", root / f"{name}-back")["code"], scope := {})
+    assert gap(outputs(scope["model"], cases[name][2]), expected[name]) < TOLERANCE
+
+
+def test_paddlenlps_own_models_as_templates_take_the_runs_settings(moved, native, elsewhere, tmp_path):
+    cases, expected = {}, {}
+    for name in NATIVE:
+        folder, batch, expected[name], _ = moved[CARRIED.index((name, {}))]
+        run = polyopt.load(folder / "source", drop_optimizer=True)
+        report = polyopt.convert(run, "paddlenlp", tmp_path / name, template=native[0] / name)
+        assert "in the place of the template's" in report["notes"][0]
+        batch = shifted(batch) if is_causal(JOBS[name][0]) else batch
+        cases[name] = [{key: x.tolist() for key, x in batch.items()}]
+    found = elsewhere("paddlenlp", "outputs_of_folders", tmp_path, cases=cases)
+    gaps = {name: gap(expected[name], found[name]["outputs"][0]) for name in NATIVE}
+    assert max(gaps.values()) < TOLERANCE, gaps

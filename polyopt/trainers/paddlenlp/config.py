@@ -258,6 +258,11 @@ class PaddleNLP(Library):
                     "PaddleNLP's GPT has ignore_index=-100, as config.json says. By default it "
                     "leaves the label 0 out of the loss instead."
                 )
+        if (family, head) == ("gpt2", "SequenceClassification"):
+            found.append(
+                "Sequences are padded on the right with eos_token_id, and do not otherwise have "
+                "it. PaddleNLP's GPT finds their ends by it, and transformers' by pad_token_id."
+            )
         if family == "qwen2_moe":
             found.append(
                 "PaddleNLP's Qwen2-MoE has the right gradients where it trains. On a CPU, its "
