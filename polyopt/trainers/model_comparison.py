@@ -29,10 +29,14 @@ _INERT = re.compile(
     r"|auto_map|(bos|eos|sep|cls)_token_id|init\w+|use_(cache|f[lu]\w+)|fuse\w*|recompute\w*"
     r"|summary_\w+|task_specific_params|output_(attentions|hidden_states)|return_dict|seq_length"
     r"|problem_type|tie_word_embeddings|gradient_checkpointing|pretraining_tp|tokenizer_class"
+    # The tensors' shapes show these.
+    r"|\w+(?<!window)_size|\w+_dim|n_(layer|embd|inner|positions)|num_(\w*layers|labels)"
 )
 _DECISIVE = re.compile(
     r"rope|rotary|alibi|eps|(^|_)act($|_|ivation)|window|drop|cap|router|topk|scal|multiplier|clip"
 )
+
+_SYNONYMS = {"activation_function": "hidden_act", "layer_norm_epsilon": "layer_norm_eps"}
 
 Differences = dict[str, tuple[Any, Any]]  # by key: the run's value, and the target's
 
@@ -76,7 +80,7 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
         if key.endswith("_config") and isinstance(value, dict):
             yield from _flat(TRANSFORMERS.neutral(value), f"{prefix}{key}.")
         elif not _INERT.fullmatch(key):
-            yield prefix + key, value
+            yield prefix + _SYNONYMS.get(key, key), value
 
 
 class ModelComparison:
@@ -136,6 +140,8 @@ class ModelComparison:
 
     def _carried(self, template: Config | None) -> dict[str, Any]:
         library = self._library
+        if not _knows(self._source, self._config):
+            self._assume_same_meaning()
         config = self._written(template, self._wanted)
         found = library.settings(config)
         if lacking := _differences(self._wanted, found):
@@ -152,10 +158,11 @@ class ModelComparison:
             )
         return config
 
+    def _knows_both(self, template: Config) -> bool:
+        return _knows(self._source, self._config) and _knows(self._library, template)
+
     def _is_alike(self, template: Config) -> bool:
-        """Return whether both architectures are known. They must then be of one kind."""
-        if not (_knows(self._source, self._config) and _knows(self._library, template)):
-            return False
+        """Return whether two known architectures are of one kind, as they must be to be exact."""
         ours, theirs = family_of(self._neutral), family_of(self._library.neutral(template))
         if _KINDS.get(ours, ours) != _KINDS.get(theirs, theirs):
             remedy = f"Pass a fresh {ours} as --template"
@@ -163,22 +170,28 @@ class ModelComparison:
             return False
         return True
 
+    def _by_key(self, template: Config) -> Differences:
+        """Compare two configurations of which at least one is of an unknown architecture."""
+        source, library = self._source, self._library
+        self._assume_same_meaning()
+        stated = {key: x for key, x in self._wanted.items() if key in source.extras}
+        ours = dict(_flat(self._neutral | stated))
+        theirs = dict(_flat(library.neutral(template) | library.settings(template)))
+        extras = {*source.extras, *library.extras}
+        return {
+            key: each
+            for key, each in _differences(ours, theirs).items()
+            if key in extras or (key in ours and (key in theirs or _DECISIVE.search(key)))
+        }
+
     def check(self, template: Config) -> None:
         """Raise unless the template, as it is, has the run's settings."""
-        library = self._library
-        if self._is_alike(template):
-            differences = _differences(self._wanted, library.settings(template))
+        if not self._knows_both(template):
+            differences = self._by_key(template)
+        elif self._is_alike(template):
+            differences = _differences(self._wanted, self._library.settings(template))
         else:
-            ours = dict(_flat(self._neutral)) | {
-                k: x for k, x in self._wanted.items() if k in self._source.extras
-            }
-            theirs = dict(_flat({**library.neutral(template), **library.settings(template)}))
-            differences = {
-                key: each
-                for key, each in _differences(ours, theirs).items()
-                if key in _EXTRAS or (key in ours and (key in theirs or _DECISIVE.search(key)))
-            }
-            self._assume_same_meaning(library)
+            return
         self._refuse(
             differences,
             "the template",
@@ -186,8 +199,8 @@ class ModelComparison:
             "has them under other names",
         )
 
-    def _assume_same_meaning(self, library: Library) -> None:
-        if library is not self._source:
+    def _assume_same_meaning(self) -> None:
+        if (library := self._library) is not self._source:
             self._findings.assumed.append(
                 f"{self._source.title} and {library.title} mean the same by each key of {CONFIG}. "
                 "polyopt has no table of this model's settings for both."
@@ -198,18 +211,13 @@ class ModelComparison:
         library = self._library
         if not self._config or (library is self._source and not template):
             return dict(template or self._config)
-        if template and not (_knows(self._source, self._config) and _knows(library, template)):
+        if template and not self._knows_both(template):
             self.check(template)
             config = dict(template)
         elif template and not self._is_alike(template):
             config = dict(template)
-        elif template or _knows(self._source, self._config):
-            config = self._carried(template)
         else:
-            self._assume_same_meaning(library)
-            config = library.own(self._neutral)
-            remedy = f"Convert --to {self._framework}, with no --template, for a model of your own"
-            self._refuse(_differences(self._wanted, {}), library.title, remedy)
+            config = self._carried(template)
         if library is not self._source:
             sentences = self._source.assumptions(self._config) + library.assumptions(config)
             self._findings.assumed += dict.fromkeys(sentences)

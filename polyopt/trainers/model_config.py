@@ -18,6 +18,17 @@ from polyopt.trainers.settings import REQUIRED, Settings
 
 Config = Mapping[str, Any]
 _HEAD = re.compile(r"(.*\.)?(lm_head|decoder|output_layer)\.weight")
+_UNUSED = [
+    re.compile(each)
+    for each in (
+        r"\.pooler\.",  # PaddleNLP's BERT has one under every head.
+        # Published weights have these from earlier releases of transformers.
+        r"embeddings\.position_ids$",
+        r"\.attn\.(masked_)?bias$",
+        r"\.rotary_emb\.inv_freq$",
+        r"\.EncDecAttention\.relative_attention_bias\.",
+    )
+]
 _UNTIED = [each for each in DECODERS if each != "gemma"]  # by default
 
 
@@ -77,13 +88,17 @@ def is_tied(checkpoint: Checkpoint, config: Config) -> bool:
     return bool(config.get("tie_word_embeddings", config.get("model_type") not in _UNTIED))
 
 
-def without_unused_pooler(
-    checkpoint: Checkpoint, model: list[Weight], findings: Findings
-) -> Checkpoint:
-    """Drop an untrained pooler that the target lacks. PaddleNLP's BERT has one under every head."""
+def without_unused(checkpoint: Checkpoint, model: list[Weight], findings: Findings) -> Checkpoint:
+    """Drop the untrained tensors that no model reads, if the target has none of their kind."""
     trained = {name for group in checkpoint.groups for name in group.parameters}
-    idle = [name for name in checkpoint.tensors if ".pooler." in name and name not in trained]
-    if not idle or any(".pooler." in each.keys[0] for each in model):
+    idle = [
+        name
+        for pattern in _UNUSED
+        if not any(pattern.search(each.keys[0]) for each in model)
+        for name in checkpoint.tensors
+        if pattern.search(name) and name not in trained
+    ]
+    if not idle:
         return checkpoint
     findings.dropped.append(f"{listing(idle)}, which does not train, and which the target lacks.")
     return without_tensors(checkpoint, idle)

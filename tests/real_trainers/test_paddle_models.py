@@ -216,7 +216,10 @@ _FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 NATIVE = {
     "masked": ("BertForMaskedLM", _SIZES | {"type_vocab_size": 2}),
     "roberta-masked": ("RobertaForMaskedLM", _SIZES | {"type_vocab_size": 2}),
-    "gpt2": ("GPTForCausalLM", _SIZES | _FUSED | {"intermediate_size": 64, "num_key_value_heads": 4}),
+    "gpt2": (
+        "GPTForCausalLM",
+        _SIZES | _FUSED | {"intermediate_size": 64, "num_key_value_heads": 4},
+    ),
     "llama": ("LlamaForCausalLM", _SIZES | _FUSED | {"rope_scaling_type": "linear"}),
     "mistral": ("MistralForCausalLM", _SIZES | {"sliding_window": 2}),
     "gemma": ("GemmaForCausalLM", _SIZES | {"head_dim": 8}),
@@ -243,7 +246,9 @@ def test_a_model_that_paddlenlp_made_goes_to_transformers(native, name):
     assert gap(outputs(scope["model"], cases[name][2]), expected[name]) < TOLERANCE
 
 
-def test_paddlenlps_own_models_as_templates_take_the_runs_settings(moved, native, elsewhere, tmp_path):
+def test_paddlenlps_own_models_as_templates_take_the_runs_settings(
+    moved, native, elsewhere, tmp_path
+):
     cases, expected = {}, {}
     for name in NATIVE:
         folder, batch, expected[name], _ = moved[CARRIED.index((name, {}))]

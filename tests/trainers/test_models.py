@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import hf_jobs
 import polyopt
@@ -237,6 +237,22 @@ def test_an_unknown_models_settings_are_compared_by_name():
     assert not polyopt.convert(source, "transformers", "out", template="fresh")["inexact"]
 
 
+def test_an_unknown_model_of_paddlenlp_is_compared_in_both_directions():
+    source = weights_of("roberta", head="XLMRobertaForSequenceClassification")
+    polyopt.convert(
+        replace(source, config=weights_of("roberta", "known").config), "paddlenlp", "fresh"
+    )
+    names = {"model_type": "xlm-roberta", "architectures": source.config["architectures"]}
+    edit("fresh", **names, position_embedding_type="absolute", layer_norm_eps=1e-5)
+    options = {"template": "fresh", "accept_pairing": True}
+    with pytest.raises(CheckpointError, match=r"differ: layer_norm_eps is 0.001 in the run[^;]*$"):
+        polyopt.convert(source, "paddlenlp", "out", **options)
+
+    saved = polyopt.load(edit("fresh", alibi=True), drop_optimizer=True)
+    with pytest.raises(CheckpointError, match="alibi is True in the run"):
+        polyopt.convert(saved, "transformers", "out")
+
+
 def test_the_way_back_has_the_settings_that_paddlenlp_used():
     polyopt.convert(weights_of("mistral"), "paddlenlp", "moved")
     # As MistralConfig.from_pretrained leaves it: two keys that its model never reads.
@@ -305,6 +321,22 @@ def test_a_template_that_is_a_bare_file_needs_no_flag(target, file):
     assert config_in("out")["rope_theta"] == 500
     found, expected = (polyopt.load(each, drop_optimizer=True) for each in ("out", "fresh"))
     np.testing.assert_equal(found.weights, expected.weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "stale"),
+    [
+        ("gpt2", "transformer.h.0.attn.bias"),
+        ("roberta-masked", "roberta.embeddings.position_ids"),
+        ("t5", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"),
+    ],
+)
+def test_what_published_weights_have_from_earlier_releases_is_dropped(name, stale):
+    weights_of(name)
+    tensors = load_file("source/model.safetensors") | {stale: np.ones((1, 8), np.float32)}
+    save_file(tensors, "source/model.safetensors", {"format": "pt"})
+    report = polyopt.convert(polyopt.load("source", drop_optimizer=True), "paddlenlp", "out")
+    assert stale in report["dropped"][-1]
 
 
 def test_the_report_says_how_the_losses_differ_in_both_directions():

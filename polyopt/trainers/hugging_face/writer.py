@@ -37,7 +37,7 @@ from polyopt.trainers.model_config import (
     Config,
     is_tied,
     model_class_name,
-    without_unused_pooler,
+    without_unused,
 )
 
 _TASKS = {
@@ -99,7 +99,7 @@ class Transformers(TrainerDestination):
                 for x in self._model
                 if x.layer != "norm" and not _UNDECAYED.search(x.keys[0].lower())
             }
-        return without_unused_pooler(checkpoint, self._model, self.findings), self._model
+        return without_unused(checkpoint, self._model, self.findings), self._model
 
     def _described(self, config: Config, checkpoint: Checkpoint) -> list[Weight]:
         if not config.get("architectures"):

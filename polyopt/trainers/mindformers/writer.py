@@ -26,7 +26,7 @@ from polyopt.trainers.mindformers import models
 from polyopt.trainers.mindformers.config import MINDFORMERS, SETTINGS, VERSION_KEY
 from polyopt.trainers.mindformers.optimizer_config import ADAMW
 from polyopt.trainers.mindformers.reader import COMMON
-from polyopt.trainers.model_config import is_tied
+from polyopt.trainers.model_config import is_tied, without_unused
 from polyopt.trainers.model_settings import family_of, without_keys
 
 _MODEL, _STATE = (f"{part}-0000000-0000001.safetensors" for part in ("model", "opt"))
@@ -108,8 +108,8 @@ class MindFormers(TrainerDestination):
         if not is_known:
             return checkpoint, None
         self._config = without_keys(self._config, models.LAYOUT_KEYS)
-        tied = is_tied(checkpoint, config)
-        return checkpoint, models.structure(self._config, checkpoint.tensors, tied)
+        model = models.structure(self._config, checkpoint.tensors, is_tied(checkpoint, config))
+        return without_unused(checkpoint, model, self.findings), model
 
     def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
         order = [entry.param for entry in optimizer.param_states]

@@ -22,7 +22,7 @@ from polyopt.trainers import arguments
 from polyopt.trainers.destination import JSON, File, Result, Template, TrainerDestination, config_of
 from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.model_comparison import library_of
-from polyopt.trainers.model_config import Config, model_class_name
+from polyopt.trainers.model_config import Config, model_class_name, without_unused
 from polyopt.trainers.model_settings import family_of
 from polyopt.trainers.paddlenlp import layouts, models
 from polyopt.trainers.paddlenlp.config import FUSE_KEYS, PADDLEFORMERS, PADDLENLP, model_code
@@ -156,7 +156,7 @@ class PaddleNLP(TrainerDestination):
         if self._unused:
             self.findings.synthesized.append("The pooler, which this head does not use, is zero.")
         self._model = [each for each in model if each not in self._unused]
-        return checkpoint, self._model
+        return without_unused(checkpoint, model, self.findings), self._model
 
     def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
         rule: Any = optimizer.groups[0].rule
