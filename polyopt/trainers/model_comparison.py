@@ -11,7 +11,7 @@ from polyopt.errors import CheckpointError
 from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.mindformers.config import MINDFORMERS, VERSION_KEY
 from polyopt.trainers.model_config import Config, is_tied
-from polyopt.trainers.model_settings import Library, family_of
+from polyopt.trainers.model_settings import Library, family_of, without_keys
 from polyopt.trainers.paddlenlp.config import PADDLEFORMERS, PADDLENLP
 
 TRANSFORMERS = Library()
@@ -100,6 +100,8 @@ class ModelComparison:
         self._source = library_of(self._config)
         self._neutral = self._source.neutral(self._config)
         self._wanted = self._source.settings(self._config)
+        if not _knows(self._source, self._config):  # Its keys are then taken at their word.
+            self._wanted = TRANSFORMERS.settings(self._neutral) | self._wanted
         if self._config:
             self._neutral["tie_word_embeddings"] = is_tied(checkpoint, self._config)
         if "tie_word_embeddings" in self._wanted:
@@ -127,14 +129,11 @@ class ModelComparison:
             k: x for k, x in settings.items() if k.isidentifier() and k not in self._source.extras
         }
         config = library.own(neutral | stated)
-        if (
-            template
-        ):  # It keeps its class, release and own keys, but no other spelling of a setting.
+        if template:
+            # It keeps its class, its release and its own keys, but no other spelling of a setting.
+            fixed = {k: x for k, x in template.items() if k.endswith(("architectures", "_version"))}
             stale = ("rope_parameters", "dense_act_fn", "is_gated_act")
-            config = {k: x for k, x in template.items() if k not in stale} | config
-            config |= {
-                k: x for k, x in template.items() if k.endswith(("architectures", "_version"))
-            }
+            config = without_keys(template, stale) | config | fixed
         extras = library.extras.items()
         return config | {k: settings.get(k, x) for k, x in extras if k in config or k in settings}
 

@@ -253,6 +253,15 @@ def test_an_unknown_model_of_paddlenlp_is_compared_in_both_directions():
         polyopt.convert(saved, "transformers", "out")
 
 
+def test_a_model_that_only_the_targets_table_knows_is_taken_at_its_word():
+    source = weights_of("qwen2")
+    source = replace(source, config=source.config | {"paddleformers_version": "1.2.0"})
+    for target in ("transformers", "paddlenlp"):
+        report = polyopt.convert(source, target, target)
+        assert config_in(target)["rope_theta"] == 500
+        assert any("mean the same by each key" in each for each in report["assumed"])
+
+
 def test_the_way_back_has_the_settings_that_paddlenlp_used():
     polyopt.convert(weights_of("mistral"), "paddlenlp", "moved")
     # As MistralConfig.from_pretrained leaves it: two keys that its model never reads.
