@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,9 +90,15 @@ class LayerPairs:
         self.tensors: dict[Names, list[str]] = defaultdict(list)  # of each pair, under A's names
         self._whole: dict[Names, None] = {}  # the pairs whose weights are not split or joined
         self._inner = [self._enclosing(run) for run in runs]
+        uses = Counter(pair.names[0] for pair in pairs if pair.one_to_one)
         for pair in pairs:
             a, b = ((x, *run.tensors[x].aliases) for run, x in zip(runs, pair.names, strict=True))
-            for one, other in zip(a, b, strict=True) if len(a) == len(b) else [pair.names]:
+            if len(a) == len(b):
+                uses_alike = list(zip(a, b, strict=True))
+            else:  # Only one run ties the tensor, so only the names tell which use is which.
+                namesakes = [(name, name) for name in a if name in b]
+                uses_alike = namesakes or ([pair.names] if uses[pair.names[0]] < 2 else [])
+            for one, other in uses_alike:
                 self.tensors[parent(one), parent(other)].append(pair.names[0])
                 if pair.one_to_one:
                     self._whole[parent(one), parent(other)] = None

@@ -15,7 +15,7 @@ from polyopt.checkpoint.reshape import Lineage, ancestors, lineages, made_from
 from polyopt.checkpoint.samples import grid, sampled_shape
 from polyopt.checkpoint.weights import BATCH_COUNTER, UNSURE, Weight
 from polyopt.conversion.assembly import source_of
-from polyopt.diff.by_values import EQUAL_VALUES, are_equal, revised_by_values
+from polyopt.diff.by_values import EQUAL_VALUES, Arrays, are_equal, revised_by_values
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import hollow
 from polyopt.frameworks.catalogue import naming_of
@@ -139,6 +139,7 @@ def pair_tensors(
     full_shapes: tuple[Shapes, Shapes] | None,
     rename: Rename | None,
     findings: Findings,
+    gradients: Arrays = (),
 ) -> list[TensorPair]:
     """Return the pairs in A's order. Pass `full_shapes` if the runs hold only samples."""
     first, second = runs
@@ -153,7 +154,7 @@ def pair_tensors(
         for name, x in second.tensors.items()
     ]
     bare = Checkpoint(first.framework, empty[0], dict(first.tensors), [], {}, None, False)
-    revise = partial(revised_by_values, runs)
+    revise = partial(revised_by_values, runs, gradients)
     target = TargetModel(naming_of(second.framework), model, (), rename, revise=revise)
     history, pairing = aligned(bare, source_of(first), target, findings)
     origins, mapped = lineages(history.changes, first.tensors), history.checkpoint

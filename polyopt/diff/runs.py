@@ -225,7 +225,8 @@ def diff(
                 {x: own.shapes[x] for x in run.weights}
                 for own, run in zip(records, runs, strict=True)
             )
-            pairs = pair_tensors(runs, (a, b), rename, findings)
+            gradients = [next(each.steps(), each.start).gradients for each in records]
+            pairs = pair_tensors(runs, (a, b), rename, findings, gradients)
             check_start(runs, pairs, [record.start.weight_norms for record in records], causes)
             curves = _compare_steps(records, [x for x in pairs if x.shapes_match], classes, causes)
         elif any(is_record):

@@ -146,6 +146,20 @@ def test_a_factor_on_a_branch_that_starts_at_zero():
     assert (cause["kind"], cause["layer"]) == ("model", "1.up")
 
 
+@pytest.mark.parametrize("names", [("early", "late"), ("late", "early")])
+def test_fresh_norms_are_paired_by_their_gradients(names):
+    class Norms(nn.ModuleDict):
+        def forward(self, x):
+            return self[self.order[1]](self[self.order[0]](x).sin())
+
+    def run(folder, names, order):
+        norms = Norms({name: nn.LayerNorm(8) for name in names})
+        norms.order = order
+        return recorded(folder, network(norms))
+
+    assert_same_run(run("a", ("n1", "n2"), ("n1", "n2")), run("b", names, ("early", "late")))
+
+
 def test_an_evaluation_a_copy_and_a_pickle_between_steps():
     model, plain = usual(), torch.autograd.backward
 
