@@ -14,6 +14,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Fusion
 from polyopt.checkpoint.reshape import History, Reshaping
 from polyopt.checkpoint.weights import Weight
+from polyopt.errors import CheckpointError
 
 # Each pattern matches whole segments of a name. They are applied in this order.
 _DECODER = {
@@ -78,6 +79,7 @@ _SPELLINGS = dict.fromkeys(DECODERS, _DECODER) | {
 }
 _PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _FUSED = re.compile(r"(.*)\.(qkv_proj|gate_up_proj)\.(weight|bias)")
+_FUSED_ADAPTER = re.compile(r"\.(qkv_proj|gate_up_proj)\.lora_B\.")
 # Under these names, a matrix holds one whole part after another, and the parts are of one size.
 _EQUAL_PARTS = re.compile(r".*\.(c_attn|gate_up_proj|gate_up_fused_proj|up_gate_proj)\.weight")
 
@@ -142,6 +144,18 @@ def _joins(checkpoint: Checkpoint, ours: _Ours, wanted: _Wanted) -> Iterator[Res
             yield Reshaping(sources, (name,), fusion=Fusion(sizes, blocks))
 
 
+def _check_adapters(ours: _Ours, model: Sequence[Weight]) -> None:
+    """An adapter of a fused layer fits only a layer that is fused alike, and so is named alike."""
+    for name in (own for key, own in ours.items() if _FUSED_ADAPTER.search(key)):
+        layer = name.partition(".lora_")[0].rpartition(".")[2]
+        if not any(f".{layer}.lora_" in each.names[0] for each in model):
+            raise CheckpointError(
+                f"{name!r} adapts several projections at once, which the target has apart or in "
+                "another order. Merge the adapters into the base model, and convert that with "
+                "--drop-optimizer."
+            )
+
+
 def follow_table(
     history: History, model: Sequence[Weight], approximate: bool, findings: Findings
 ) -> None:
@@ -158,6 +172,7 @@ def follow_table(
     def ours() -> dict[str, str]:
         return {spell(name): name for name in history.checkpoint.tensors}
 
+    _check_adapters(ours(), model)
     history.cut(experts.unstacking(history.checkpoint, ours(), theirs))
     history.cut(list(_splits(history.checkpoint, ours(), wanted)))
     history.cut(list(_joins(history.checkpoint, ours(), wanted)))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import yaml
@@ -346,6 +347,19 @@ def test_what_published_weights_have_from_earlier_releases_is_dropped(name, stal
     save_file(tensors, "source/model.safetensors", {"format": "pt"})
     report = polyopt.convert(polyopt.load("source", drop_optimizer=True), "paddlenlp", "out")
     assert stale in report["dropped"][-1]
+
+
+def test_an_adapter_of_a_fused_layer_stays_with_it_or_is_merged():
+    hf_jobs.fresh("gpt2").save_pretrained("base")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True)
+    model = peft.get_peft_model(hf_jobs.base_model("gpt2", Path()), lora)
+    model.save_pretrained("adapter")
+    source = polyopt.load("adapter", drop_optimizer=True)
+    polyopt.convert(source, "transformers", "same")
+    with pytest.raises(CheckpointError, match=r"c_attn\.lora_B.*Merge the adapters"):
+        polyopt.convert(source, "paddlenlp", "out")
+    model.merge_and_unload().save_pretrained("merged")
+    polyopt.convert(polyopt.load("merged", drop_optimizer=True), "paddlenlp", "out")
 
 
 def test_the_report_says_how_the_losses_differ_in_both_directions():
