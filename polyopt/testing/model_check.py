@@ -183,7 +183,9 @@ def _compare(
         reason = f"Their outputs agree, but a backward pass failed ({error!r:.300})."
         return {"checked": True, "difference": None, "reason": reason}, set()
     if wrong := [each for each in rows if not each.gap <= each.tolerance]:
-        return {"checked": True, "difference": _first_backwards(wrong, runs[1])}, set()
+        # Layers with equal weights, as at the start of a run, show an exchange only here.
+        doubt = "The pairing was a guess, so check that first. " if report.get("guessed") else ""
+        return {"checked": True, "difference": doubt + _first_backwards(wrong, runs[1])}, set()
     # A gradient that is mostly rounding, or none at all, says nothing of its layer.
     confirmed = {split_name(each.tensor)[0] for each in rows if each.tolerance < 0.5}
     return {"checked": True, "difference": None}, confirmed
