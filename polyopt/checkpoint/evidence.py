@@ -10,7 +10,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from polyopt.checkpoint.pair import QKV, Tensor, contradict, fits, words_of
+from polyopt.checkpoint.layer_names import QKV, Tensor, contradict, fits, words_of
 
 Layers = Mapping[str, Mapping[str, Tensor]]
 # A block's number is a whole segment of a name, or ends one that is not the last.

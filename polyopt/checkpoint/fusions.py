@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Fusion
-from polyopt.checkpoint.pair import (
+from polyopt.checkpoint.layer_names import (
     GATE_UP,
     QKV,
     Tensor,

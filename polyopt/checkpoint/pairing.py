@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.evidence import INDEX, Candidates, Layers, indices, kinds
 from polyopt.checkpoint.findings import Findings
-from polyopt.checkpoint.pair import (
+from polyopt.checkpoint.layer_names import (
     fits,
     layers_of,
     split_name,

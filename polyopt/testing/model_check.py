@@ -16,7 +16,7 @@ from polyopt.adapter.probe_comparison import (
     output_pairs,
 )
 from polyopt.checkpoint.checkpoint import Checkpoint
-from polyopt.checkpoint.pair import split_name
+from polyopt.checkpoint.layer_names import split_name
 from polyopt.checkpoint.pairing import rename_options
 from polyopt.checkpoint.patterns import rules_for
 from polyopt.checkpoint.samples import norm
