@@ -312,6 +312,19 @@ def test_a_live_model_gets_through(case, restores):
         assert np.array_equal(network[0].weight.detach().T, checkpoint.weights["0.weight"])
 
 
+def test_convert_takes_the_schedule_of_an_exported_run():
+    optimizer = stepped(network := model())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: 1 - at / 10)
+    optimizer.step()
+    scheduler.step()
+    checkpoint = polyopt_torch.export(network, optimizer, scheduler=scheduler)
+    with pytest.raises(CheckpointError, match=r"but the run had 0\.0009"):
+        polyopt.convert(checkpoint, "torch", "out", schedule="Linear(length=20)")
+    report = polyopt.convert(checkpoint, "torch", "out", schedule="Linear(length=10)")
+    assert report["target"]["groups"][0]["schedule"]["name"] == "Linear"
+    assert checkpoint.groups[0].schedule is None
+
+
 def test_an_option_of_load_is_advised_with_its_function():
     parts = save()
     torch.save({**parts["model"], "best": torch.ones(1), "optimizer": parts["optimizer"]}, "run.pt")
