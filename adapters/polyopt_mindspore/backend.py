@@ -185,7 +185,7 @@ class MindSporeBackend(Backend):
         return np.array(tensor.asnumpy())
 
     def upload(self, array: NumpyArray, like: Array) -> Array:
-        if array.dtype == numpy_dtype("bfloat16"):
+        if array.dtype.name == "bfloat16":
             return ops.cast(Tensor(array.astype(np.float32)), mindspore.bfloat16)
         return Tensor(array)
 

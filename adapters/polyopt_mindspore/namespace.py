@@ -5,11 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import mindspore
-import ml_dtypes
 import numpy as np
 from mindspore import Tensor, ops
 
-from polyopt.adapter import QR, Array, Axis, Bits, Composites, normalize_axes, numpy_dtype, restrict
+from polyopt.adapter import (
+    QR,
+    Array,
+    Axis,
+    Bits,
+    Composites,
+    finfo,
+    normalize_axes,
+    numpy_dtype,
+    restrict,
+)
 from polyopt_mindspore import private
 
 
@@ -59,7 +68,7 @@ class _MindSpore(Composites):
         return ops.cast(x, dtype)
 
     def finfo(self, of: Any, /) -> Any:
-        return ml_dtypes.finfo(dtype_name(getattr(of, "dtype", of)))  # type: ignore[no-untyped-call]
+        return finfo(dtype_name(getattr(of, "dtype", of)))
 
     def asarray(
         self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None

@@ -194,7 +194,7 @@ class PaddleBackend(Backend):
         return array.view(numpy_dtype("bfloat16")) if tensor.dtype == paddle.bfloat16 else array
 
     def upload(self, array: NumpyArray, like: Array) -> Array:
-        if array.dtype == numpy_dtype("bfloat16"):
+        if array.dtype.name == "bfloat16":
             array = array.view(np.uint16)  # That is how Paddle spells bfloat16 in NumPy.
         return paddle.to_tensor(array, place=like.place)
 

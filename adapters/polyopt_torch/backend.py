@@ -28,7 +28,6 @@ from polyopt.adapter import (
     Spec,
     View,
     is_half,
-    numpy_dtype,
     working_dtype,
 )
 from polyopt_torch import private
@@ -206,7 +205,7 @@ class TorchBackend(Backend):
         return self.view(copy).numpy(copy)
 
     def upload(self, array: NumpyArray, like: Tensor) -> Tensor:
-        if array.dtype == numpy_dtype("bfloat16"):
+        if array.dtype.name == "bfloat16":
             return self.upload(array.view(np.int16), like).view(torch.bfloat16)
         return torch.tensor(array, device=like.device)
 

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import ml_dtypes
-
 from polyopt.compiler.ir import UNIT, NotFusableError
 from polyopt.compiler.tape import INDICES, Reads, Tape, Traced
-from polyopt.model.arrays import Shape, numpy_dtype
+from polyopt.model.arrays import Shape, finfo
 from polyopt.model.namespace import QR, Axis, Composites, Eigh, normalize_axes, restrict
 
 # Functions such as `zeros` receive no array from which to learn the tape.
@@ -73,7 +71,7 @@ class _StandIn(Composites):
         return self.asarray(x, dtype=dtype, copy=copy)
 
     def finfo(self, of: Any, /) -> Any:
-        return ml_dtypes.finfo(numpy_dtype(of))  # type: ignore[no-untyped-call, unused-ignore]
+        return finfo(of)
 
     def asarray(
         self, x: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None

@@ -32,7 +32,7 @@ _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_TYPES = {code: numpy_dtype(name) for name, code in _CODES.items()}
+_TYPES = {code: name for name, code in _CODES.items()}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -61,7 +61,8 @@ def read(path: Path, data: memoryview) -> tuple[dict[str, NumpyArray], dict[str,
         if entry["dtype"] not in _TYPES:
             raise unread_type(name, entry["dtype"])
         start, end = entry["data_offsets"]
-        arrays[name] = array_over(body[start:end], _TYPES[entry["dtype"]], entry["shape"])
+        dtype = numpy_dtype(_TYPES[entry["dtype"]])
+        arrays[name] = array_over(body[start:end], dtype, entry["shape"])
     return arrays, metadata
 
 

@@ -5,7 +5,6 @@ import itertools
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from polyopt.formats.arrays import Foreign
@@ -22,7 +21,7 @@ from polyopt.formats.refusals import (
     check_limit,
     damaged,
 )
-from polyopt.model.arrays import NumpyArray
+from polyopt.model.arrays import NumpyArray, numpy_dtype
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _MOST_ATTRIBUTES, _MOST_SETTINGS = 1000, 32
@@ -49,7 +48,7 @@ def _numpy_type(node: Any) -> np.dtype[Any] | None:
             return np.dtype(order + code) if _NUMPY_CODE.fullmatch(code) else None
         case Call("numpy.dtype", (kind, *_)):
             name = getattr(kind, "name", None)
-            return np.dtype(ml_dtypes.bfloat16) if name == "ml_dtypes.bfloat16" else None
+            return numpy_dtype("bfloat16") if name == "ml_dtypes.bfloat16" else None
     raise damaged("an array has no type")
 
 

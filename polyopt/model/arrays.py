@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
@@ -26,8 +25,21 @@ def is_half(dtype: str) -> bool:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Return NumPy's type of that name, bfloat16 included."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    """Return NumPy's type of that name, bfloat16 and the float8 types included."""
+    if name.startswith(("bfloat16", "float8")):
+        import ml_dtypes  # It takes longer to import than all of polyopt.
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def finfo(name: str) -> Any:
+    """Return the limits of the floating-point type of that name."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return ml_dtypes.finfo(name)  # type: ignore[no-untyped-call, unused-ignore]
+    return np.finfo(name)
 
 
 @functools.cache
@@ -51,9 +63,8 @@ def intended(value: Any) -> float:
 
 def last_digit(array: Any) -> float:
     """Return the spacing of an array's numbers near 1, or 0 if they are whole."""
-    if dtype_name(array.dtype) not in FLOAT_SIZES:
-        return 0.0
-    return float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call, unused-ignore]
+    name = dtype_name(array.dtype)
+    return float(finfo(name).eps) if name in FLOAT_SIZES else 0.0
 
 
 class Spec(NamedTuple):

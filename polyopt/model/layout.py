@@ -9,7 +9,7 @@ import array_api_compat.numpy as compat
 import numpy as np
 
 from polyopt.model.arrays import NumpyArray, Spec, numpy_dtype, working_dtype
-from polyopt.model.namespace import restrict
+from polyopt.model.namespace import restrict, with_bfloat16
 from polyopt.rule import Array, Namespace, Rule, State, with_options
 
 SHARED_STEP = "shared_step"  # how many steps a copy of the shared state has seen
@@ -30,16 +30,18 @@ def _full_like(x: Array, /, fill_value: float, *, dtype: Any = None, device: Any
     return _full(x.shape, fill_value, dtype=dtype or x.dtype)
 
 
-NUMPY = restrict(compat, bfloat16=numpy_dtype("bfloat16"))
+NUMPY = with_bfloat16(restrict(compat))
 # Constant arrays are broadcast from one element, so `init` costs no memory until it is stored.
-FRUGAL_NUMPY = restrict(
-    types.SimpleNamespace(**vars(NUMPY)),
-    full=_full,
-    zeros=functools.partial(_full, fill_value=0.0),
-    ones=functools.partial(_full, fill_value=1.0),
-    full_like=_full_like,
-    zeros_like=functools.partial(_full_like, fill_value=0.0),
-    ones_like=functools.partial(_full_like, fill_value=1.0),
+FRUGAL_NUMPY = with_bfloat16(
+    restrict(
+        types.SimpleNamespace(**vars(NUMPY)),
+        full=_full,
+        zeros=functools.partial(_full, fill_value=0.0),
+        ones=functools.partial(_full, fill_value=1.0),
+        full_like=_full_like,
+        zeros_like=functools.partial(_full_like, fill_value=0.0),
+        ones_like=functools.partial(_full_like, fill_value=1.0),
+    )
 )
 
 

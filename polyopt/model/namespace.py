@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from polyopt.model.arrays import numpy_dtype
 from polyopt.rule import Array
 
 Axis = int | tuple[int, ...] | None
@@ -61,6 +62,12 @@ class _Closed(SimpleNamespace):
         )
 
 
+class _ClosedOverNumpyTypes(_Closed):
+    @property
+    def bfloat16(self) -> Any:
+        return numpy_dtype("bfloat16")
+
+
 def _finfo(source: Callable[[Any], Any], of: Any, /) -> Any:
     # NumPy's own scalars would carry their dtype into the arithmetic.
     info = source(of if isinstance(of, type) else getattr(of, "dtype", of))
@@ -95,6 +102,11 @@ def restrict(source: Any, **replacements: Any) -> Any:
     linalg["eigh"] = functools.partial(_eigh, source, linalg["eigh"])
     linalg |= replacements.pop("linalg", {})
     return _Closed(**members | replacements, linalg=_Closed(**linalg))
+
+
+def with_bfloat16(xp: Any) -> Any:
+    """Add bfloat16 to a namespace that has NumPy's types. It is loaded when first used."""
+    return _ClosedOverNumpyTypes(**vars(xp))
 
 
 def normalize_axes(axis: Axis, ndim: int) -> tuple[int, ...]:

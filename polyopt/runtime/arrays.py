@@ -14,7 +14,7 @@ import numpy as np
 
 from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype, working_dtype
 from polyopt.model.layout import NUMPY
-from polyopt.model.namespace import restrict
+from polyopt.model.namespace import restrict, with_bfloat16
 from polyopt.model.quantize import Bits
 from polyopt.rule import Array
 from polyopt.runtime.backend import HOST, Backend, View
@@ -98,7 +98,7 @@ class CupyBackend(ArrayBackend):
 
     def __init__(self, example: Array) -> None:
         super().__init__(example)
-        self.xp = restrict(self._library, bfloat16=numpy_dtype("bfloat16"))
+        self.xp = with_bfloat16(restrict(self._library))
 
     def view(self, tensor: Array) -> View:
         if not isinstance(tensor, self._library.ndarray):

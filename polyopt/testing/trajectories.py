@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from polyopt.adapter.driver import Driver, driver_for
@@ -13,7 +12,7 @@ from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError
 from polyopt.formats.output import scratch_folder
 from polyopt.frameworks.constructor import Constructor
-from polyopt.model.arrays import NumpyArray, Shape, Spec, numpy_dtype
+from polyopt.model.arrays import NumpyArray, Shape, Spec, finfo, numpy_dtype
 from polyopt.model.layout import state_layout
 from polyopt.rule import Array, Rule
 
@@ -174,7 +173,7 @@ def drift(
 
 def rounding(weights: NumpyArray, steps: int) -> float:
     """Return how far two correct runs may diverge, if each step rounds by half a last digit."""
-    info = ml_dtypes.finfo(weights.dtype)  # type: ignore[no-untyped-call, unused-ignore]
+    info = finfo(weights.dtype.name)
     digits = np.maximum(np.abs(weights, dtype=np.float64), float(info.tiny)) * float(info.eps)
     return steps / 2 * length(digits)
 

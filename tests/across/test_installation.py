@@ -56,4 +56,14 @@ def test_an_installed_copy_runs_the_relay(tmp_path, source):
 
 def test_importing_polyopt_loads_no_framework():
     loaded = run(sys.executable, "-c", "import polyopt, sys; print(*sys.modules)").split()
-    assert not {"torch", "paddle", "mindspore", "onnx", "llvmlite"} & set(loaded)
+    assert not {"torch", "paddle", "mindspore", "onnx", "llvmlite", "ml_dtypes"} & set(loaded)
+
+
+def test_a_float32_step_and_the_command_do_without_the_slow_import_of_other_types():
+    code = (
+        "import sys, numpy, polyopt, polyopt.cli.commands, polyopt.conversion.write\n"
+        "polyopt.Optimizer([numpy.ones(3, 'float32')], polyopt.Adafactor())"
+        ".step([numpy.ones(3, 'float32')])\n"
+        "print(*sys.modules)"
+    )
+    assert "ml_dtypes" not in run(sys.executable, "-c", code).split()

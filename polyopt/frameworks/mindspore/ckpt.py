@@ -33,7 +33,7 @@ _CRC_BYTES = 10
 _NAMES = ["Bool", "BFloat16", "Float16", "Float32", "Float64"]
 _NAMES += [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
 _CODES = {name.lower(): name for name in _NAMES}
-_TYPES = {name: numpy_dtype(name.lower()) for name in _NAMES}
+_TYPES = {name: name.lower() for name in _NAMES}
 # The byte that opens each field. Dimensions come one by one, or packed.
 _RECORD = b"\x0a"
 _NAME, _TENSOR, _TABLE = b"\x0a", b"\x12", b"\x1a"
@@ -166,7 +166,7 @@ def read(data: memoryview) -> dict[str, NumpyArray | str]:
             raise damaged(f"it holds {quoted(name)} twice")
         if parts[0].type in _TYPES:
             stored = sum(len(part.content) for part in parts)
-            check_size(_TYPES[parts[0].type], _shape(parts[0]), stored)
+            check_size(numpy_dtype(_TYPES[parts[0].type]), _shape(parts[0]), stored)
         elif parts[0].type != "str":
             raise unread_type(name, parts[0].type)
         entries[name] = parts
@@ -179,7 +179,7 @@ def read(data: memoryview) -> dict[str, NumpyArray | str]:
         if first.type == "str":
             tree[name] = str(content, "utf-32-le").rstrip("\0")
         else:
-            tree[name] = array_over(content, _TYPES[first.type], _shape(first))
+            tree[name] = array_over(content, numpy_dtype(_TYPES[first.type]), _shape(first))
     return tree
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
 
@@ -24,7 +23,7 @@ from polyopt.frameworks.paddle.schedulers import SCALER_KEYS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, SPLIT_TABLE, STATE_KEY
 from polyopt.frameworks.raw import FileContents, RunContents, tensors_of
 from polyopt.frameworks.search import Found, Search
-from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.model.arrays import NumpyArray, Shape, numpy_dtype
 
 _EVAL = "builtins.eval"
 _PLAIN_TYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -104,7 +103,7 @@ def read(path: Path, data: memoryview) -> FileContents | None:
 
 def as_bfloat16(array: NumpyArray) -> NumpyArray:
     """Paddle hands NumPy its bfloat16 as uint16."""
-    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+    return array.view(numpy_dtype("bfloat16")) if array.dtype == np.uint16 else array
 
 
 def owns_safetensors(arrays: dict[str, NumpyArray], metadata: dict[str, str]) -> bool:

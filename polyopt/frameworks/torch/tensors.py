@@ -31,9 +31,9 @@ _STORAGE_CLASSES = {
 }
 _NEWER_TYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
 TYPE_NAMES = {name: f"torch.{name}" for name in (*_STORAGE_CLASSES, *_NEWER_TYPES)}
-TYPES = {spelling: numpy_dtype(name) for name, spelling in TYPE_NAMES.items()}
-_STORAGE_TYPES = {storage: numpy_dtype(name) for name, storage in _STORAGE_CLASSES.items()}
-_STORAGE_TYPES["UntypedStorage"] = numpy_dtype("uint8")
+TYPES = {spelling: name for name, spelling in TYPE_NAMES.items()}
+_STORAGE_TYPES = {storage: name for name, storage in _STORAGE_CLASSES.items()}
+_STORAGE_TYPES["UntypedStorage"] = "uint8"
 
 _REBUILD = "torch._utils._rebuild_"
 _DENSE = frozenset(_REBUILD + name for name in ("tensor", "tensor_v2", "tensor_v3"))
@@ -92,7 +92,7 @@ def storage_of(reference: Any) -> Storage:
         ):
             if (dtype := _STORAGE_TYPES.get(name.rpartition(".")[2])) is None:
                 raise unread_tensor(name)
-            return Storage(key, dtype, length)
+            return Storage(key, numpy_dtype(dtype), length)
     raise damaged("a tensor has no storage")
 
 
@@ -109,7 +109,7 @@ def _view_of(call: Call, records: Mapping[str, memoryview]) -> View:
         kind, *flags = flags
         if kind.name not in TYPES:
             raise unread_tensor(kind.name)
-        dtype = TYPES[kind.name]
+        dtype = numpy_dtype(TYPES[kind.name])
     if any(type(each) is dict and (each.get("neg") or each.get("conj")) for each in flags):
         raise unread_tensor("a negated or conjugated view")
     if storage.key not in records:
