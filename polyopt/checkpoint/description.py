@@ -1,6 +1,6 @@
 """The JSON description in a checkpoint file: its schema, and the way to and from a checkpoint.
 
-Formats 1 to 4 share the schema. A field that a later format added has a default.
+Formats 1 to 5 share the schema. A field that a later format added has a default.
 """
 
 import json
@@ -26,6 +26,8 @@ from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState
 from polyopt.options import UnfitError, conform
 from polyopt.options import describe as describe_type
+
+_LAYERS_OF_FORMAT_5 = ("bilinear", "instance-norm")
 
 
 class RuleRecord(TypedDict):
@@ -63,7 +65,7 @@ class StateRecord(Struct, kw_only=True):
 class Description(Struct, kw_only=True):
     """The fields are written in this order."""
 
-    format: Literal[1, 2, 3, 4]
+    format: Literal[1, 2, 3, 4, 5]
     framework: str
     tensors: dict[str, TensorInfo]
     groups: list[GroupRecord]
@@ -113,8 +115,12 @@ def describe(checkpoint: Any) -> tuple[Description, dict[str, NumpyArray]]:
             master=state.master is not None,
             stream=state.stream or None,
         )
+    # A reader of format 4 would ignore these fields, and take these layers for damage.
+    layers = {each.layer for each in checkpoint.tensors.values()}.intersection(_LAYERS_OF_FORMAT_5)
     description = Description(
-        format=FORMAT_VERSION,
+        format=FORMAT_VERSION
+        if checkpoint.omissions or checkpoint.sparse_gradients or layers
+        else 4,
         framework=checkpoint.framework,
         tensors=checkpoint.tensors,
         groups=list(map(_group_record, checkpoint.groups)),

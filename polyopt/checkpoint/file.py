@@ -21,7 +21,7 @@ from polyopt.formats.refusals import (
 from polyopt.formats.schema import FieldError, parse_json, to_json, validated
 from polyopt.model.arrays import NumpyArray
 
-FORMAT_VERSION: Final = 4
+FORMAT_VERSION: Final = 5
 FILE_NAME = "run.safetensors"  # in a folder that `convert` writes
 _DESCRIPTION, _CHECKSUMS = "polyopt", "polyopt_checksums"  # the entries of the metadata
 

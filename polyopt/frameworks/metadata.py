@@ -17,7 +17,7 @@ from polyopt.rule import Rule, differences, from_record, same_algorithm, to_reco
 from polyopt.rules import BUILT_IN
 
 KEY = "polyopt"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TRANSPOSED = "transposed"  # among a parameter's scalars: the rule sees its matrix transposed
 
 
@@ -62,8 +62,8 @@ def write_metadata(
 ) -> str:
     """Return the entry for parameters, each given with its label and its rule.
 
-    `lazy` has the labels of lazy groups, if the state dict has no other place for that. Unless
-    something is rounded stochastically, the entry has the first format.
+    `lazy` has the labels of lazy groups, if the state dict has no other place for that. The entry
+    has the earliest format that holds all of it.
     """
     rules: dict[tuple[Rule, bool], int] = {}
     precisions: dict[Precision, int] = {}
@@ -78,8 +78,8 @@ def write_metadata(
     records = [cast(RuleRecord, to_record(rule)) for rule, _ in rules]
     for each in records:
         del each["options"]["lr"]  # Each framework has its own place for the learning rate.
-    version = FORMAT_VERSION if precisions else 1
     lazy_rules = [number for (_, is_lazy), number in rules.items() if is_lazy]
+    version = FORMAT_VERSION if lazy_rules else 2 if precisions else 1
     entry = _Entry(
         version, evaluating, records, rows, list(precisions) or UNSET, lazy_rules or UNSET
     )

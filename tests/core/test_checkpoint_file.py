@@ -16,6 +16,7 @@ import safetensors.numpy
 
 import polyopt
 from polyopt.checkpoint.compact import Coded
+from polyopt.checkpoint.findings import Omission
 from polyopt.checkpoint.info import Fusion, Lora, Scaler, TensorInfo, Training
 from polyopt.checkpoint.probe import Call, Probe, Sample
 from polyopt.model.groups import Clipping, Preprocessing, SavedGroup
@@ -24,8 +25,8 @@ from polyopt.model.state import ParamState
 from polyopt.rule import from_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (
-    FIXTURES / f"checkpoint-format-{at}.safetensors" for at in "1234"
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, FORMAT_5 = (
+    FIXTURES / f"checkpoint-format-{at}.safetensors" for at in "12345"
 )
 ODD_NAME = 'couche "é"/1.weight'
 
@@ -97,6 +98,18 @@ def with_compact_state():
     return run
 
 
+OF_FORMAT_5 = {
+    "omissions": (Omission("pending_gradients", "Two batches.", "Step first."),),
+    "sparse_gradients": {ODD_NAME: True},
+    "tensors": example().tensors | {ODD_NAME: TensorInfo("parameter", "bilinear")},
+}
+
+
+def with_omissions():
+    """Return what the fixture of format 5 holds."""
+    return dataclasses.replace(example(), **OF_FORMAT_5)
+
+
 def flat(value):
     if isinstance(value, Coded):
         return flat([value.blocks, np.asarray(value)])
@@ -137,14 +150,31 @@ def test_everything_survives(tmp_path):
         (FORMAT_2, example),
         (FORMAT_3, with_recipe),
         (FORMAT_4, with_compact_state),
+        (FORMAT_5, with_omissions),
     ],
-    ids="1234",
+    ids="12345",
 )
 def test_every_format_opens_whole(file, held):
     checkpoint = polyopt.load(file)
     assert flat(checkpoint) == flat(held())
     rule = from_record(checkpoint.groups[0].rule, [polyopt.NAdam])
     assert rule == polyopt.NAdam(lr=0.003, betas=(0.8, 0.99))
+
+
+@pytest.mark.parametrize("field", [None, *OF_FORMAT_5])
+def test_format_5_is_written_only_where_a_reader_of_format_4_would_go_wrong(tmp_path, field):
+    run = dataclasses.replace(example(), **{field: OF_FORMAT_5[field]} if field else {})
+    run.save(tmp_path / "run.safetensors")
+    with safetensors.safe_open(tmp_path / "run.safetensors", "numpy") as file:
+        assert json.loads(file.metadata()["polyopt"])["format"] == (5 if field else 4)
+
+
+def test_a_state_dict_with_lazy_groups_has_format_3(tmp_path):
+    run = polyopt.load(FIXTURES / "state-dict-format-3", set={"learning_rate": 0.1})
+    assert [(x.parameters, x.lazy) for x in run.groups] == [(("weight",), True)]
+    polyopt.convert(run, "paddle", tmp_path / "out")
+    for folder in (FIXTURES / "state-dict-format-3", tmp_path / "out"):
+        assert b'{"format":3,' in (folder / "optimizer.pdopt").read_bytes()
 
 
 def test_a_full_disk_leaves_the_earlier_file(tmp_path):
@@ -167,7 +197,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text, arrays: text.update(format=5), "format version 5.*Upgrade"),
+        (lambda text, arrays: text.update(format=6), "format version 6.*Upgrade"),
         (lambda text, arrays: arrays.pop("weights/count"), "damaged.*weights/count"),
         (lambda text, arrays: arrays.update(stray=np.zeros(1)), "does not describe.*stray"),
         (lambda text, arrays: text["state"][ODD_NAME].update(step=-1), r"weight'\].step must be"),
