@@ -27,6 +27,7 @@ from polyopt_paddle.engines import V1, V2
 from polyopt_paddle.graph import ProgramStep
 from polyopt_paddle.namespace import TENSORS
 from polyopt_paddle.operators import OperatorChoice
+from polyopt_paddle.peers import GroupPeers
 from polyopt_paddle.rule_groups import RuleGroups
 from polyopt_paddle.state import to_numpy
 
@@ -65,17 +66,15 @@ def _declared(parameters: Any) -> list[Any]:
     return items
 
 
-def _check_process_group(group: Any) -> None:
+def _check_group(name: str, group: Any, holding: str) -> None:
     if group is None:
         return
     if not isinstance(group, private.GROUP):
-        raise TypeError(
-            f"process_group must be a group from paddle.distributed.new_group, not {group!r}."
-        )
+        raise TypeError(f"{name} must be a group from paddle.distributed.new_group, not {group!r}.")
     if group.rank < 0 or not paddle.in_dynamic_mode():
         raise ValueError(
-            f"process_group needs dynamic mode and must include this rank, but has the ranks "
-            f"{group.ranks}. Pass the group of the ranks that hold the other parts of this model."
+            f"{name} needs dynamic mode and must include this rank, but has the ranks "
+            f"{group.ranks}. Pass the group of the ranks that hold {holding} of this model."
         )
 
 
@@ -106,6 +105,8 @@ class Optimizer(BaseOptimizer):
         threads: The number of threads for fused kernels.
         process_group: The ranks whose parameters together are the model, where that was divided
             by other means than fleet's. Clipping and shared state then go by sums over them.
+        replica_group: Data-parallel ranks, whose parameters and gradients are equal. They share out
+            the matrices of a rule such as Muon, so they must step together. Each keeps all state.
 
     Examples:
         >>> import paddle, polyopt, polyopt_paddle
@@ -135,11 +136,12 @@ class Optimizer(BaseOptimizer):
         engine: Engine = "auto",
         threads: int | None = None,
         process_group: Any = None,
+        replica_group: Any = None,
     ) -> None:
         stepper = Stepper(BACKEND, engine, threads, max_grad_norm, master_weights=master_weights)
         rule = group_rule(rule, {})
         stepper.ask_precision(state_dtype, rounding, seed)
-        _check_process_group(process_group)
+        _check_group("process_group", process_group, "the other parts")
         if not isinstance(learning_rate, LRScheduler):
             rule = rule if learning_rate is None else with_options(rule, {"lr": learning_rate})
             learning_rate = rule.lr
@@ -169,9 +171,19 @@ class Optimizer(BaseOptimizer):
         private.multi_precision.set(self, stepper.master_weights)
         private.param_groups.set(self, declared if grouped else private.parameter_list(self))
         self._attach(RuleGroups(self, stepper, rule, model))
-        self._shards.process_group = process_group
+        self._shards.process_group, self.replica_group = process_group, replica_group
         self._current_groups()
         self._program_step: ProgramStep | None = None
+
+    @property
+    def replica_group(self) -> Any:
+        """The ranks with equal parameters and gradients, which share out the matrix products."""
+        return getattr(self._stepper.replicas, "group", None)
+
+    @replica_group.setter
+    def replica_group(self, group: Any) -> None:
+        _check_group("replica_group", group, "the other replicas")
+        self._stepper.replicas = None if group is None else GroupPeers.of(group)
 
     def _take_plain_list(self, params: list[Array]) -> None:
         """The wrappers of V1 and V2 would drop the entry "polyopt", or raise at the sight of it."""

@@ -26,6 +26,9 @@ class GroupPeers:
     def add_up(self, tensor: Array) -> None:
         dist.all_reduce(tensor, group=self.group)
 
+    def broadcast(self, tensor: Array, sender: int) -> None:
+        dist.broadcast(tensor, self.group.ranks[sender], self.group)
+
     def exchange(
         self, sent: Array, sent_sizes: list[int], received: Array, received_sizes: list[int]
     ) -> None:
@@ -53,7 +56,7 @@ class GroupPeers:
             shown = (
                 sent if sender == self.rank else BACKEND.empty(Spec((sum(sizes),), "uint8"), sent)
             )
-            dist.broadcast(shown, self.group.ranks[sender], self.group)
+            self.broadcast(shown, sender)
             if size := sizes[self.rank]:
                 start = sum(sizes[: self.rank])
                 part = private.slice_view(shown, start, start + size)

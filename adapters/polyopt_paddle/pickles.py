@@ -144,10 +144,11 @@ def _restore_unstepped(exposed: ExposedState, record: Record, states: list[Param
 def pickled_state(optimizer: "BaseOptimizer") -> Record:
     """Return an optimizer's attributes, with plain data in the place of ours."""
     stepper, groups, exposed = optimizer._stepper, optimizer._groups, optimizer._state
-    if optimizer._shards.process_group is not None:
+    if optimizer._shards.process_group is not None or stepper.replicas:
+        name = "replica_group" if stepper.replicas else "process_group"
         raise TypeError(
-            "An optimizer with a process_group cannot be pickled or copied, since the group "
-            "cannot. Save its state_dict()."
+            f"An optimizer with a {name} cannot be pickled or copied, since the group cannot. "
+            "Save its state_dict()."
         )
     with stepper.lock:
         exposed.read_back()  # A script may have written into a state dict.

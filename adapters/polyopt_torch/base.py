@@ -50,6 +50,7 @@ from polyopt_torch.groups import (
     within_range,
 )
 from polyopt_torch.parts import Parts
+from polyopt_torch.peers import GroupPeers, check_group
 from polyopt_torch.pickles import Picklable
 from polyopt_torch.shards import Shards
 from polyopt_torch.state import Pair, StateDict, StateView, keys_for
@@ -151,13 +152,19 @@ class BaseOptimizer(Controls, Picklable):
 
     @process_group.setter
     def process_group(self, group: Any) -> None:
-        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
-            raise TypeError(
-                f"process_group must be a ProcessGroup that this rank is in, or None, not "
-                f"{group!r}. Pass what torch.distributed.new_group returned, or group.WORLD."
-            )
+        check_group("process_group", group)
         parts = self._unwrapped()._parts
         parts.process_group, parts.needs_check = group, True
+
+    @property
+    def replica_group(self) -> Any:
+        """The ranks with equal parameters and gradients, which share out the matrix products."""
+        return getattr(self._stepper.replicas, "group", None)
+
+    @replica_group.setter
+    def replica_group(self, group: Any) -> None:
+        check_group("replica_group", group)
+        self._stepper.replicas = None if group is None else GroupPeers.of(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -77,6 +77,8 @@ class Optimizer(Saveable):
             replay the step. Give each group a tensor as its "lr" to change that between replays.
         process_group: The ranks whose parameters together are the model, if you divide it by hand.
             `max_grad_norm` and shared state then go by all of them, so they must step together.
+        replica_group: Data-parallel ranks, whose parameters and gradients are equal. They share out
+            the matrices of a rule such as Muon, so they must step together. Each keeps all state.
 
     Examples:
         >>> import polyopt, polyopt_torch, torch
@@ -103,11 +105,13 @@ class Optimizer(Saveable):
         threads: int | None = None,
         capturable: bool = False,
         process_group: "torch.distributed.ProcessGroup | None" = None,
+        replica_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         stepper = Stepper(BACKEND, engine, threads, max_grad_norm, master_weights=master_weights)
         self._attach(stepper)
         stepper.ask_precision(state_dtype, rounding, seed)
         self._given_groups, self.process_group = GivenGroups(), process_group
+        self.replica_group = replica_group
         flags = {"capturable": True} if capturable else {}
         super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule} | flags)
         check_rule_is_used(rule, self._given_groups.given)

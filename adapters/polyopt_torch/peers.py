@@ -13,6 +13,14 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def check_group(name: str, group: Any) -> None:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"{name} must be a ProcessGroup that this rank is in, or None, not {group!r}. Pass "
+            "what torch.distributed.new_group returned, or group.WORLD."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class GroupPeers:
     """The ranks of a process group."""
@@ -34,6 +42,10 @@ class GroupPeers:
     def add_up(self, tensor: Tensor) -> None:
         with self._receiving(tensor) as message:
             dist.all_reduce(message, group=self.group)
+
+    def broadcast(self, tensor: Tensor, sender: int) -> None:
+        with self._receiving(tensor) as message:
+            dist.broadcast(message, dist.get_global_rank(self.group, sender), self.group)
 
     def exchange(
         self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]

@@ -22,6 +22,11 @@ from polyopt_torch.state import Pair
 from polyopt_torch.watched_state import WatchedState
 
 
+def _process_groups(optimizer: Any) -> dict[str, Any]:
+    groups = {"process_group": optimizer.process_group, "replica_group": optimizer.replica_group}
+    return {name: group for name, group in groups.items() if group is not None}
+
+
 class Picklable(torch.optim.Optimizer):
     """The pickle and copy protocols of `Optimizer` and the drop-ins."""
 
@@ -36,8 +41,7 @@ class Picklable(torch.optim.Optimizer):
                 for state, group in self._view.groups.items()
             }
             run["keyed_as"] = [keyed.get(state) for state in states]
-            if self.process_group is not None:  # It can be copied, but not pickled.
-                run["process_group"] = self.process_group
+            run |= _process_groups(self)  # They can be copied, but not pickled.
         return native | {"polyopt": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -56,7 +60,7 @@ class Picklable(torch.optim.Optimizer):
                 rule, native_class = keyed_as
                 entries.append((ParamGroup(rule, [], dialect=DIALECTS.get(native_class)), state))
         self._attach(stepper, states, entries)
-        self.process_group = run.get("process_group")
+        self.process_group, self.replica_group = run.get("process_group"), run.get("replica_group")
 
     def __copy__(self: Any) -> Any:
         """A shallow copy shares the run: its groups, its state, its mode and its lock."""
@@ -69,6 +73,5 @@ class Picklable(torch.optim.Optimizer):
         return twin
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        if self.process_group is not None:
-            memo[id(self.process_group)] = self.process_group
+        memo |= {id(group): group for group in _process_groups(self).values()}
         return deep_copy_optimizer(self, self._stepper, memo)

@@ -80,7 +80,7 @@ from polyopt.model.entries import Count, FirstStepFlag, Power, Scalar, Stacked, 
 from polyopt.model.groups import NO_PREPROCESSING, Clipping, ParamGroup, Preprocessing, Work
 from polyopt.model.layout import FRUGAL_NUMPY, NUMPY, first_state, without_lr
 from polyopt.model.namespace import QR, Axis, Composites, normalize_axes, restrict
-from polyopt.model.partition import Grid, Partition, Peers, Ranks
+from polyopt.model.partition import Grid, Partition, Peers, Ranks, ReplicaPeers
 from polyopt.model.precision import Precision, Rounding, StateDtype
 from polyopt.model.quantize import CODES, Bits
 from polyopt.model.state import COUNT, ParamState
@@ -243,6 +243,7 @@ __all__ = [  # noqa: RUF022
     "Partition",
     "Peers",
     "Ranks",
+    "ReplicaPeers",
     "divide_array",
     "followed_axes",
     "ignores_shapes",

@@ -2,12 +2,20 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.compiler.ir import REDUCTIONS, UNIT, NotFusableError, parameter_axes
+from polyopt.compiler.ir import (
+    PRODUCTS,
+    REDUCTIONS,
+    UNIT,
+    NotFusableError,
+    parameter_axes,
+    shape_of,
+)
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Reads
@@ -18,6 +26,7 @@ from polyopt.rule import Rule
 
 # Past any warm-up in which a rule might behave more simply. One with a schedule may end sooner.
 _LATE_STEPS = (10**6, 10**4, 500, 50)
+_DECOMPOSING = 10  # A decomposition takes about as long as this many products of its size.
 
 
 class Traits(NamedTuple):
@@ -29,6 +38,7 @@ class Traits(NamedTuple):
     decomposes: bool = False  # It uses eigh or qr, whose vectors are each library's choice.
     reads_rank: bool = True  # It may treat a vector otherwise than a matrix.
     keeps_axes: bool = True  # A reduction or a state array has some of the axes, but not all.
+    products: int = 0  # about how many multiplications a step's linear algebra takes
 
 
 def traits(rule: Rule, param: Spec) -> Traits:
@@ -73,7 +83,8 @@ def _traits(rule: Rule, param: Spec) -> Traits:
     try:
         traces = _traces(rule, param)
     except NotFusableError:
-        return Traits(elementwise=False, oriented=True)
+        size, longest = math.prod(param.shape), max((1, *param.shape))
+        return Traits(elementwise=False, oriented=True, products=size * size // longest)
     oriented = any(each.reads >= Reads.AXES for each in traces)
     reductions = [x for each in traces for x in each.program.operations if x.op in REDUCTIONS]
     foreign_state = [spec.shape for spec in layout.arrays.values() if spec.shape != param.shape]
@@ -84,7 +95,18 @@ def _traits(rule: Rule, param: Spec) -> Traits:
     decomposes = any(each.program.uses({"eigh", "qr"}) for each in traces)
     reads_rank = any(each.reads >= Reads.RANK for each in traces)
     elementwise = not (oriented or reductions or foreign_state)
-    return Traits(elementwise, oriented, reads_shape, decomposes, reads_rank, keeps_axes)
+    products = _multiplications(traces[-1]) or max(map(_multiplications, traces))
+    return Traits(elementwise, oriented, reads_shape, decomposes, reads_rank, keeps_axes, products)
+
+
+def _multiplications(traced: Trace) -> int:
+    operations, total = traced.program.operations, 0
+    for op, arguments, _, labels, _ in map(operations.__getitem__, traced.program.needed()):
+        if op in PRODUCTS or op in ("eigh", "qr"):
+            first = shape_of(operations[arguments[0]].labels, traced.extents)
+            result = shape_of(labels, traced.extents) if op in PRODUCTS else (_DECOMPOSING, *first)
+            total += math.prod(result) * first[-1]
+    return total
 
 
 def has_elementwise_init(rule: Rule, rank: int) -> bool:

@@ -35,6 +35,13 @@ class Peers(Hashable, Protocol):
         """Do an all-to-all of two 1-d tensors of bytes, which are cut into a stretch a rank."""
 
 
+class ReplicaPeers(Peers, Protocol):
+    """Ranks that have equal parameters and gradients."""
+
+    def broadcast(self, tensor: Array, sender: int) -> None:
+        """Replace a tensor, in every process, by that of one rank of the group."""
+
+
 # A group for each dimension of a device mesh. A *place* numbers its processes in row-major order.
 Grid: TypeAlias = tuple[Peers, ...]
 Box: TypeAlias = tuple[range, ...]  # the indices along each axis

@@ -38,6 +38,7 @@ class Division(NamedTuple):
     way: Literal["local", "sums", "owner"]
     arrays: dict[str, DividedArray]
     scalars: tuple[str, ...]
+    cost: int  # the work of its owner
 
 
 def partition_of(state: ParamState) -> Partition:
@@ -222,7 +223,8 @@ class Divisions:
         arrays = {key: divide_array(rule, state, key, spec) for key, spec in specs.items()}
         self._check_sizes(state, arrays)
 
-        division, state.sharding = Division("local", arrays, layout.scalars), None
+        cost = math.prod(whole.shape) + found.products
+        division, state.sharding = Division("local", arrays, layout.scalars, cost), None
         if len(partition.boxes) <= 1 or 0 in whole.shape:
             return division
         if _pieces_suffice(group, state, whole, arrays):

@@ -1,6 +1,7 @@
 """Bring the pieces of many tensors to their owners and back, in one all-to-all a mesh dimension.
 
-Pieces travel as bytes, so that their types take no further collectives.
+An owner may also broadcast tensors to its replicas. They travel as bytes, so that their types take
+no further collectives.
 """
 
 import itertools
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyopt.model.arrays import Spec, numpy_dtype
-from polyopt.model.partition import Box, Grid, Partition, own_place, size_of
+from polyopt.model.partition import Box, Grid, Partition, Peers, ReplicaPeers, own_place, size_of
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
+from polyopt.runtime.buckets import fill
 
 _ALIGNMENT = 16  # bytes, for the widest loads of a kernel
 
@@ -67,6 +69,37 @@ def scatter(backend: Backend, grid: Grid, like: Array, shipments: Sequence[Shipm
     boxes = [each.partition.boxes for each in shipments]
     pieces, wholes, size = _parcels(backend, grid, shipments, boxes)
     _send(backend, grid, like, wholes, pieces, lambda owner, holder: size(holder, owner))
+
+
+def broadcast(
+    backend: Backend, peers: ReplicaPeers, sender: int, tensors: Sequence[Array], limit: int
+) -> None:
+    """Overwrite tensors of one device with the sender's, in messages of about `limit` bytes."""
+    specs = list(map(backend.spec, tensors))
+    sizes = [padded_bytes(math.prod(shape), dtype) for shape, dtype in specs]
+    for bucket in fill([(min(size, limit),) for size in sizes], limit):
+        places = [each.place for each in bucket]
+        buffer = empty_bytes(backend, sum(sizes[at] for at in places), tensors[0])
+        slots = carved(backend, buffer, (specs[at] for at in places))
+        own = [tensors[at] for at in places]
+        if peers.rank == sender:
+            backend.assign_all(slots, own)
+        peers.broadcast(buffer, sender)
+        if peers.rank != sender:
+            backend.assign_all(own, slots)
+
+
+def from_every_rank(
+    backend: Backend, peers: Peers, values: Sequence[float], like: Array
+) -> list[list[float]]:
+    """Return the numbers that each rank has given. Each adds its bytes to a row of zeros."""
+    own = np.array(values, np.float64).view(np.int32)
+    rows = np.zeros((peers.count, own.size), np.int32)
+    rows[peers.rank] = own
+    message = backend.upload(rows, like)
+    peers.add_up(message)
+    found: list[list[float]] = backend.read(message).view(np.float64).tolist()
+    return found
 
 
 def _parcels(

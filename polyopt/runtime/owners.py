@@ -7,7 +7,7 @@ Tensors go in buckets, so that a process holds few wholes at once.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,18 +42,12 @@ class _Entry(NamedTuple):
     owner: int
 
 
-def _cost(shape: Sequence[int]) -> int:
-    """Estimate the work of a parameter, as that of multiplying its matrices."""
-    size, rows = math.prod(shape), shape[-2] if len(shape) == 3 else (shape or (1,))[0]
-    return size * min(rows, shape[-1] if len(shape) == 3 else size // rows)
-
-
-def balanced(partitions: Sequence[Partition]) -> list[tuple[int, int]]:
-    """Return the position and the owner of each tensor, the costliest first."""
+def balanced(costs: Sequence[int], holders: Sequence[Iterable[int]]) -> list[tuple[int, int]]:
+    """Return the position of each tensor and its owner among its holders, the costliest first."""
     loads: dict[int, int] = defaultdict(int)
-    costs, assigned = [_cost(each.shape) for each in partitions], []
+    assigned = []
     for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
-        owner = min(partitions[at].boxes, key=loads.__getitem__)
+        owner = min(holders[at], key=loads.__getitem__)
         loads[owner] += costs[at]
         assigned.append((at, owner))
     return assigned
@@ -109,7 +103,8 @@ class Owners:
             return self._buckets[key][1]
         buckets: dict[int, list[tuple[int, int]]] = defaultdict(list)
         filling: dict[int, tuple[int, int]] = {}  # each owner's bucket, and its bytes there
-        for at, owner in balanced(list(map(partition_of, states))):
+        costs = [self.divisions[state].cost for state in states]
+        for at, owner in balanced(costs, [partition_of(state).boxes for state in states]):
             size, (number, used) = self._bytes(states[at]), filling.get(owner, (0, 0))
             if used and used + size > BUCKET_BYTES:
                 number, used = number + 1, 0

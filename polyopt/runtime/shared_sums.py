@@ -17,6 +17,7 @@ from polyopt.model.shared_state import advanced, exact_sum, latest, term_names
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
+from polyopt.runtime.exchange import from_every_rank
 from polyopt.runtime.jobs import Draft, StepContext
 from polyopt.runtime.plan import PlanKey, presence
 from polyopt.runtime.sparse import densify
@@ -142,14 +143,9 @@ def _share(states: Iterable[ParamState], shared: Mapping[str, float]) -> None:
 
 
 def _newest(backend: Backend, ranks: Ranks, rule: Rule, own: dict[str, float]) -> dict[str, float]:
-    """Return the newest copy that any process has. Each adds its bytes to a row of zeros."""
+    """Return the newest copy that any process has."""
     for peers in (*itertools.chain(*ranks.grids), *ranks.stages):
-        values = np.array(list(own.values())).view(np.int32)
-        rows = np.zeros((peers.count, values.size), np.int32)
-        rows[peers.rank] = values
-        message = backend.upload(rows, ranks.like)
-        peers.add_up(message)
-        copies = backend.read(message).view(np.float64).tolist()
+        copies = from_every_rank(backend, peers, list(own.values()), ranks.like)
         own = latest(rule, [dict(zip(own, each, strict=True)) for each in copies])
     return own
 

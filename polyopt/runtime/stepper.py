@@ -10,7 +10,7 @@ import numpy as np
 
 from polyopt.compiler.step import Method
 from polyopt.model.groups import ParamGroup, Work
-from polyopt.model.partition import Ranks
+from polyopt.model.partition import Ranks, ReplicaPeers
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array, Rule, has_two_sets_of_weights
@@ -23,6 +23,7 @@ from polyopt.runtime.norm import GlobalNorm, checked_max_norm
 from polyopt.runtime.owners import Owners
 from polyopt.runtime.plan import Plan, PlanKey, presence
 from polyopt.runtime.precision import Precisions
+from polyopt.runtime.replicas import ReplicaStep
 from polyopt.runtime.select import Engine, EngineChoice
 from polyopt.runtime.shared_sums import check_shared_sums
 from polyopt.runtime.sparse import add_sparse_jobs, skipping_zeros
@@ -60,6 +61,7 @@ class Stepper(Precisions):
         engines: The names of those that took the last step. An adapter's graph sets it too.
         ranks: An adapter sets this if the model is divided among processes. Only then does a step
             look at the parameters' `partition`.
+        replicas: The ranks that share out the matrices, if the user has named any.
         sparse_only: The parameters, by id, whose dense gradients are refused. Restoring sets it.
     """
 
@@ -83,6 +85,7 @@ class Stepper(Precisions):
         self.evaluating = False
         self.engines: tuple[str, ...] = ()
         self.ranks: Ranks | None = None
+        self.replicas: ReplicaPeers | None = None
         self.sparse_only: dict[int, Array] = {}
         self.last_norm = GlobalNorm()
         self.pending_skip: PendingSkip | None = None
@@ -217,9 +220,9 @@ class Stepper(Precisions):
             whole, owned = whole or work, _NO_WORK
             if self.ranks is not None:
                 work, owned = self._owners().divisions.sort(work)
-            if guard and owned:
+            if guard and (owned or self.replicas):
                 return False
-            draft = self._draft_or_undo(context, undo, work, whole, owned)
+            draft, owned = self._draft_or_undo(context, undo, work, whole, owned)
             jobs = draft.jobs
             if guard:
                 if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
@@ -276,8 +279,10 @@ class Stepper(Precisions):
 
     def _draft_or_undo(
         self, context: StepContext, undo: _Undo, work: Work, whole: Work, owned: Work
-    ) -> Draft:
+    ) -> tuple[Draft, Work]:
         """Check and allocate all that a step needs, or raise and leave the state as it was.
+
+        The draft comes with what remains of `owned`, since other replicas may take a share.
 
         The stages are the gradient norm, the sums for shared state, and the update. The update's
         numbers follow from those sums, so with shared state the first two run here.
@@ -291,7 +296,11 @@ class Stepper(Precisions):
                     self.last_norm.job(context, whole, self.max_grad_norm).run()
                 for sums in all_sums:
                     sums.run()
-            draft = self._draft(context, work)
+            if self.replicas and self.replicas.count > 1 and context.method == "update":
+                replica = ReplicaStep(context, self.replicas, owned)
+                draft, owned = replica.draft(work, partial(self._draft, context)), replica.owned
+            else:
+                draft = self._draft(context, work)
             if context.clipped and not sharing:
                 draft.jobs.insert(0, self.last_norm.job(context, whole, self.max_grad_norm))
         except BaseException:
@@ -302,7 +311,7 @@ class Stepper(Precisions):
                 state.scalars = scalars
             self.invalidate_plan()
             raise
-        return draft
+        return draft, owned
 
     def _draft(self, context: StepContext, work: Work) -> Draft:
         """Groups share each kernel's call, unless they share memory. Then they go in turn."""

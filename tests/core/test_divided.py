@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from thread_ranks import on_every_rank
 
 import polyopt
 import problems
@@ -24,55 +23,6 @@ RULES = {
     "Prodigy": (polyopt.Prodigy(d0=1e-2), "float32"),
     "rows": (problems.RowNormalized(), "float32"),
 }
-
-
-class Meeting:
-    def __init__(self, count):
-        self.barrier, self.letters = threading.Barrier(count, timeout=120), [None] * count
-
-
-class ThreadPeers:
-    def __init__(self, meeting, rank):
-        self._meeting, self.rank, self.count, self.calls = meeting, rank, len(meeting.letters), 0
-
-    def _from_all(self, letter):
-        self.calls += 1
-        self._meeting.letters[self.rank] = letter
-        self._meeting.barrier.wait()
-        letters = list(self._meeting.letters)
-        self._meeting.barrier.wait()
-        return letters
-
-    def add_up(self, tensor):
-        tensor[...] = sum(self._from_all(np.array(tensor)))
-
-    def exchange(self, sent, sent_sizes, received, received_sizes):
-        parts = [x[self.rank] for x in self._from_all(np.split(sent.copy(), np.cumsum(sent_sizes)))]
-        assert list(map(len, parts)) == received_sizes
-        received[...] = np.concatenate(parts)
-
-
-def on_every_rank(counts, work):
-    """Return what `work` gives for each place of a grid."""
-    places, meetings = list(itertools.product(*map(range, counts))), {}
-
-    def peers(place, dim):
-        others = dim, place[:dim], place[dim + 1 :]
-        return ThreadPeers(meetings.setdefault(others, Meeting(counts[dim])), place[dim])
-
-    def guarded(grid):
-        try:
-            return work(grid)
-        except threading.BrokenBarrierError:
-            return None
-        except BaseException:
-            for meeting in meetings.values():
-                meeting.barrier.abort()
-            raise
-
-    grids = [tuple(peers(place, dim) for dim in range(len(counts))) for place in places]
-    with ThreadPoolExecutor(len(grids)) as pool:
-        return list(pool.map(guarded, grids))
 
 
 def joined(shapes, grid):
@@ -178,10 +128,9 @@ def test_more_tensors_take_no_more_collectives_and_no_rank_has_all_the_state(nam
 
 def test_owners_have_nearly_equal_work():
     shapes = [(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 12
-    grid = (ThreadPeers(Meeting(8), 0),)
-    loads = np.zeros(8)
-    for at, owner in owners.balanced(sliced(0)(shapes, grid)):
-        loads[owner] += math.prod(shapes[at]) * min(shapes[at])
+    costs, loads = [math.prod(x) * min(x) for x in shapes], np.zeros(8)
+    for at, owner in owners.balanced(costs, [range(8)] * len(shapes)):
+        loads[owner] += costs[at]
     assert loads.max() < 1.06 * loads.mean()
 
 

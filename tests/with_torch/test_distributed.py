@@ -1,10 +1,6 @@
 """Two processes on the loopback interface must reach the weights that one process does."""
 
-import contextlib
 import functools
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -23,18 +19,7 @@ needs_fsdp2 = pytest.mark.skipif(not two_ranks.HAS_FSDP2, reason="FSDP2 needs a 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    with contextlib.ExitStack() as stack:
-        ranks = [
-            subprocess.Popen([sys.executable, two_ranks.__file__, rank, folder], env=environment)
-            for rank in "01"
-        ]
-        for process in ranks:
-            stack.callback(process.kill)
-        assert [process.wait(600) for process in ranks] == [0, 0]
+    two_ranks.launch(two_ranks, 2, folder)
     return folder
 
 

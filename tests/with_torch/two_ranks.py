@@ -5,6 +5,8 @@ Rank 0 saves every scenario's outcome in the folder, for test_distributed.py to 
 
 import contextlib
 import datetime
+import os
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -361,12 +363,32 @@ def run_compact_replicas(share):
     return moves
 
 
-def main(rank, folder):
+def launch(module, count, folder):
+    """Run a module on some ranks, each with its number and the folder as arguments."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "WORLD_SIZE": str(count),
+    }
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            subprocess.Popen([sys.executable, module.__file__, str(rank), folder], env=environment)
+            for rank in range(count)
+        ]
+        for process in ranks:
+            stack.callback(process.kill)
+        assert [process.wait(600) for process in ranks] == [0] * count
+
+
+def join(rank, folder):
     warnings.simplefilter("ignore", polyopt.FallbackWarning)
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank
-    )
+    count, patience = int(os.environ["WORLD_SIZE"]), datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", patience, count, rank)
+
+
+def main(rank, folder):
+    join(rank, folder)
     share = slice(rank, None, 2)
     outcomes = {
         "ddp": {name: run_ddp(name, share) for name in ("AdamW", "Prodigy")},
