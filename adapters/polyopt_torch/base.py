@@ -49,6 +49,7 @@ from polyopt_torch.groups import (
     lr_tensor_of,
     within_range,
 )
+from polyopt_torch.operators import native_step
 from polyopt_torch.parts import Parts
 from polyopt_torch.peers import GroupPeers, check_group
 from polyopt_torch.pickles import Picklable
@@ -130,6 +131,8 @@ class BaseOptimizer(Controls, Picklable):
     ) -> None:
         """Start on these `ParamState`s, and have the next step read all groups and all state."""
         self._stepper, self._itself = stepper, weakref.ref(self)
+        if (choice := stepper.engine_choice).engine == "auto":
+            choice.operator = choice.counting_operator = native_step
         self._view = StateView(stepper, published)
         self._groups = Groups(param_states)
         self._must_read_state = True  # even if it looks unchanged

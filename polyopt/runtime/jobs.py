@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from polyopt.compiler.ir import FACTOR, NotFusableError, Program
+from polyopt.compiler.ir import FACTOR, LR, NotFusableError, Program
 from polyopt.compiler.step import Method
 from polyopt.model.groups import ParamGroup
 from polyopt.model.partition import Ranks
@@ -211,8 +211,12 @@ class _JobBuilder:
         run = fuse(self._launch, self._checked, self._grads, tasks, numbers)
         if isinstance(run, str):
             return run
+        return Job(run, progress, "fused", self._is_guarded(tasks[0]))
+
+    def _is_guarded(self, task: Task) -> bool:
+        """Whether a loss scaler's tensors are on the device of a task."""
         guard = self._launch.guard
-        return Job(run, progress, "fused", guard is not None and guard.gpu == tasks[0].case.gpu)
+        return guard is not None and guard.gpu == task.case.gpu
 
     def _product_job(self, merged: _Merged, tasks: list[Task]) -> Job | str:
         if self._checked.overlapping:
@@ -297,14 +301,17 @@ class _JobBuilder:
         return Job(run, progress, "foreach")
 
     def _native_job(self, task: Task) -> Job | None:
-        operator, first = self._choice.operator, task.case.params[0]
-        summing = task.update.method == "shared_terms"
-        if operator is None or summing or task.route.constants is not None or first.rounded:
+        choice, first, counted = self._choice, task.case.params[0], task.route.constants is not None
+        operator: Any = choice.counting_operator if counted else choice.operator
+        if operator is None or task.update.method == "shared_terms" or first.rounded:
             return None
+        guard = self._launch.guard if counted and self._is_guarded(task) else None
+        on_device = (first.tensors[LR], guard and guard.owner) if counted else ()
         progress = self._evaluate([task])[1]
         grads: list[Array] = [self._grads.tensors[at] for at in task.chosen]
-        run = operator(task.update, list(progress[0].states), grads, first.tensors.get(FACTOR))
-        return None if run is None else Job(run, progress, "native")
+        states, factor = list(progress[0].states), first.tensors.get(FACTOR)
+        run = operator(task.update, states, grads, factor, *on_device)
+        return None if run is None else Job(run, progress, "native", guard is not None)
 
     def _eager_jobs(self, task: Task) -> Iterator[Job]:
         (progress,) = self._evaluate([task])[1]

@@ -10,6 +10,7 @@ from polyopt.errors import FallbackWarning
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
 from polyopt.runtime import device_check
+from polyopt.runtime.amp import LossScale
 from polyopt.runtime.backend import HOST, Backend
 from polyopt.runtime.executors.fused import no_engine_for
 from polyopt.runtime.operands import Case
@@ -20,6 +21,12 @@ Engine = Literal["auto", "fused", "foreach", "eager"]
 # Given parameters that share an update, their gradients and any clipping factor, it returns what
 # writes the step through one of the framework's operators, or None if none implements that update.
 Operator = Callable[[Update, list[ParamState], list[Array], Array], Callable[[], None] | None]
+# The same where the device keeps the counts, which it must advance. It also takes the tensor that
+# holds the learning rate, and any loss scaler's tensors.
+CountingOperator = Callable[
+    [Update, list[ParamState], list[Array], Array, Array, LossScale | None],
+    Callable[[], None] | None,
+]
 
 SHARED_MEMORY = "two parameters, or their state, share memory"
 
@@ -38,6 +45,7 @@ class EngineChoice:
             raise ValueError(f"threads must be a positive integer or None, not {threads!r}.")
         self.backend, self.engine, self.threads = backend, engine, threads
         self.operator: Operator | None = None  # It comes before the foreach engine.
+        self.counting_operator: CountingOperator | None = None
         self._trial = trial
         self._warned: set[str] = set()
         self._distrust: dict[str, str | None] = {}
