@@ -18,6 +18,7 @@ from polyopt import (
     AdEMAMix,
     Lion,
     Muon,
+    NorMuon,
     Prodigy,
     ScheduleFreeAdamW,
     ScheduleFreeSGD,
@@ -110,8 +111,15 @@ def onnx(rule, op_type, **attributes):
 
 
 PACKAGES = ("torch", "lion_pytorch", "prodigyopt", "pytorch_optimizer", "schedulefree", "timm")
-_SOURCES = {Lion: "lion_pytorch", Muon: "torch.optim", ScheduleFreeAdamW: "schedulefree"}
+_SOURCES = {Lion: "lion_pytorch", ScheduleFreeAdamW: "schedulefree"}
 _SOURCES |= {ADOPT: "timm", MARS: "timm", Prodigy: "prodigyopt", ScheduleFreeSGD: "schedulefree"}
+
+
+def muon_source(rule):
+    """Name the first package that has a rule's options."""
+    if isinstance(rule, NorMuon):
+        return "pytorch_optimizer"
+    return "timm" if rule.adjust_lr_fn in ("rms_to_rms", "constant") else "torch.optim"
 
 
 def published(rule, **problem):
@@ -123,6 +131,7 @@ def published(rule, **problem):
     shapes = {"shapes": MATRICES} if isinstance(rule, Muon | LARS) else {}
     source = _SOURCES.get(type(rule), "pytorch_optimizer")
     source = "timm" if getattr(rule, "cautious", False) else source
+    source = muon_source(rule) if isinstance(rule, Muon) else source
     return Case(rule, f"`{source}`", reference, Problem(**shapes | problem))
 
 
@@ -137,14 +146,22 @@ def _prodigy(**options):
     return published(Prodigy(**options), steps=30, extremes=False)
 
 
-def optax_lars(**options):
-    rule = LARS(**options)
-
+def in_optax(rule, **problem):
     def reference(lab, problem):
         lab.need("optax")
-        return lab.once("jax", "references.optax:run_lars", rule, problem)
+        return lab.once("jax", f"references.optax:run_{rule.name.lower()}", rule, problem)
 
-    return Case(rule, "`optax`", reference, Problem())
+    return Case(rule, "`optax`", reference, Problem(**problem))
+
+
+def optax_muon(**options):
+    rule = Muon(lr=0.02, eps=1e-8, eps_added_to_norm=True, bias_correction=True, **options)
+    return in_optax(rule, shapes=MATRICES, steps=30)
+
+
+def on_shapes(rule, *shapes):
+    """For options that do not take every shape."""
+    return published(rule, shapes=shapes, steps=30, extremes=False)
 
 
 def rounded_muon(**options):
@@ -185,6 +202,16 @@ _DECAY = {"weight_decay": 0.05}
 _PADDLE_BETAS = drop_ins.PADDLE_BETAS
 _listed = partial(mindspore, rate=0.05, **_DECAY)
 _small = partial(published, size=0.003)  # for the default rates
+_QUINTIC = (  # timm's default, and PaddleFormers'
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+)
+_BY_LAST_PART = {"scale_by_last_part": True, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0}
+_EVERY_SPLIT = {"output_split": (2, 1, 2, 1), "output_interleave": 2, "input_split": 2}
+_EVERY_SPLIT |= {"stacked": True, "inputs_first": True}
 _ONNX_DECAY = {"norm_coefficient": 0.125}
 
 # The first case of each rule is the one that runs in every type, so it keeps most state.
@@ -263,6 +290,24 @@ CASES = [
     _small(Muon()),
     rounded_muon(nesterov=True),
     rounded_muon(nesterov=False),
+    on_shapes(Muon(lr=0.02), (32, 80), (70, 33)),  # These iterate on the Gram matrix.
+    on_shapes(
+        Muon(lr=0.02, ns_coefficients=_QUINTIC, adjust_lr_fn="rms_to_rms"), (12, 7), (32, 64)
+    ),
+    on_shapes(Muon(lr=0.02, adjust_lr_fn="constant"), (12, 7), (5, 9)),
+    published(Muon(lr=0.02, weight_decay=2.0, cautious_decay=True), steps=12),
+    optax_muon(inputs_first=True),
+    optax_muon(
+        nesterov=False, ns_coefficients=_QUINTIC, adjust_lr_fn="match_rms_adamw", extra_scale=1.5
+    ),
+    on_shapes(Muon(lr=0.02, output_split=2), (12, 5), (6, 3, 2, 2)),
+    on_shapes(Muon(lr=0.02, output_split=(4, 1, 1), output_interleave=2), (36, 7), (36, 6)),
+    on_shapes(Muon(lr=0.02, output_split=(2, 1), **_BY_LAST_PART), (24, 5)),
+    on_shapes(Muon(lr=0.02, **_EVERY_SPLIT), (2, 6, 24), (12, 12)),
+    published(NorMuon(lr=0.02, beta2=0.8, neuron_eps=1e-3), shapes=(*MATRICES, (6, 3, 2, 5))),
+    _small(NorMuon()),
+    on_shapes(NorMuon(lr=0.02, stacked=True, inputs_first=True), (3, 12, 7), (6, 6)),
+    on_shapes(NorMuon(lr=0.02, ns_coefficients=_QUINTIC, **_EVERY_SPLIT), (2, 6, 24), (12, 12)),
     published(
         ScheduleFreeAdamW(lr=0.02, betas=(0.8, 0.95), eps=1e-4, weight_decay=0.2, warmup_steps=30)
     ),
@@ -281,7 +326,7 @@ CASES = [
     published(LARS(lr=0.5, momentum=0.8, weight_decay=0.1, trust_coefficient=0.02, nesterov=True)),
     published(LARS(lr=0.1), size=0.0, steps=20, zero_steps=(0,)),  # Either norm may be zero.
     published(LARS()),
-    optax_lars(lr=0.5, trust_coefficient=0.02, eps=1e-7),
+    in_optax(LARS(lr=0.5, trust_coefficient=0.02, eps=1e-7)),
     published(polyopt.AdamW(lr=0.02, betas=(0.8, 0.95), weight_decay=0.1, cautious=True)),
     published(Lion(lr=1e-2, weight_decay=0.3, cautious=True)),
     published(ADOPT(lr=0.02, betas=(0.8, 0.95), weight_decay=0.2, decoupled_weight_decay=True)),

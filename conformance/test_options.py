@@ -53,7 +53,8 @@ ROWS = [
     )
     for cls in BUILT_IN
     for option, x, change in _changes(cls)
-    if "update" in vars(cls)  # AdamW is Adam with other defaults.
+    # AdamW is Adam with other defaults, and NorMuon has all of Muon's options.
+    if "update" in vars(cls) or option not in options_of(cls.__base__())
 ]
 
 

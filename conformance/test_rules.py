@@ -7,7 +7,7 @@ from conformance.measure import assert_mostly_alike, assert_within, gaps
 from conformance.problem import HALF_TYPES
 from conformance.report import covers
 from conformance.targets import ENGINES, Target, targets
-from polyopt.rules import BUILT_IN
+from polyopt.rules import BUILT_IN, SOAP, Muon, Shampoo
 
 SOME_STEPS = 12
 _QUICK = [
@@ -74,7 +74,7 @@ def pytest_generate_tests(metafunc):
 
 def tolerance(case, target):
     # MindSpore's operations round Python numbers to float32, and Paddle's round exponents.
-    on_operations = target.engine != "fused" or case.rule.name in ("Muon", "SOAP", "Shampoo")
+    on_operations = target.engine != "fused" or isinstance(case.rule, Muon | SOAP | Shampoo)
     if target.dtype != "float64" or (target.backend == "mindspore" and on_operations):
         return 1e-5
     rounds = target.backend == "paddle" and on_operations and case.rule.name in ("FTRL", "Shampoo")

@@ -31,6 +31,7 @@ class _Validated(type):
             rule = super().__call__(*arguments, **given)
             for name in _hints(cls).keys() - given.keys():
                 object.__setattr__(rule, name, _checked(cls, name, getattr(rule, name)))
+            rule._check_options()
             return rule
 
         @property
@@ -92,6 +93,9 @@ class Rule(metaclass=_Validated):
     def to_train(self, xp: Namespace, param: Array, state: State) -> Array:
         """Undo `to_eval`."""
         return param
+
+    def _check_options(self) -> None:
+        """Raise if options that are each valid do not go together."""
 
     def _inert_options(self) -> Iterable[str]:
         """Name the options that cannot change the weights, given the values of the others."""

@@ -1,7 +1,7 @@
 """The array API subset on MindSpore's operations."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore
@@ -100,6 +100,9 @@ class _MindSpore(Composites):
 
     def permute_dims(self, x: Array, /, axes: tuple[int, ...]) -> Array:
         return ops.transpose(x, tuple(axes))
+
+    def concat(self, arrays: Sequence[Array], /, *, axis: int = 0) -> Array:
+        return ops.concat(list(arrays), axis)
 
     def eye(self, n_rows: int, /, *, dtype: Any = None, device: Any = None) -> Array:
         return ops.eye(n_rows, dtype=dtype)

@@ -48,6 +48,8 @@ OPERATIONS = {
     "reshape": ops.Reshape(),
     "broadcast_to": ops.broadcast_to,
     "permute_dims": ops.Transpose(),
+    "slice": ops.Slice(),
+    "concat": ops.concat,
     "astype": ops.Cast(),
     "boolean": mindspore.bool_,
     "float16": mindspore.float16,

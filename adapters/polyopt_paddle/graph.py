@@ -40,6 +40,11 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda x, axes, keepdims: function(x, axis=list(axes), keepdim=keepdims)
 
 
+def _slice(x: Array, starts: Sequence[int], shape: Sequence[int]) -> Array:
+    ends = [start + size for start, size in zip(starts, shape, strict=True)]
+    return paddle.slice(x, list(range(len(shape))), list(starts), ends)
+
+
 _OPERATIONS = (
     {name: getattr(paddle, name, None) for name in OPERATIONS}
     | {
@@ -47,7 +52,7 @@ _OPERATIONS = (
         for name in ("sum", "mean", "max", "min")
     }
     | {name: getattr(NAMESPACE, name) for name in ("reshape", "broadcast_to", "permute_dims")}
-    | {"negative": paddle.neg, "astype": paddle.cast, "boolean": paddle.bool}
+    | {"negative": paddle.neg, "astype": paddle.cast, "boolean": paddle.bool, "slice": _slice}
 )
 
 

@@ -1,6 +1,6 @@
 """The array API subset on Paddle's operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -84,6 +84,9 @@ class _Paddle(Composites):
 
     def permute_dims(self, x: Array, /, axes: tuple[int, ...]) -> Array:
         return paddle.transpose(x, list(axes))
+
+    def concat(self, arrays: Sequence[Array], /, *, axis: int = 0) -> Array:
+        return paddle.concat(list(arrays), axis)
 
     def eye(self, n_rows: int, /, *, dtype: Any = None, device: Any = None) -> Array:
         return paddle.eye(n_rows, dtype=dtype)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy as lacks_shape
 from torch.optim.optimizer import ParamsT
 
-from polyopt import CheckpointError, Rule
+from polyopt import CheckpointError, Muon, Rule
 from polyopt.adapter import (
     BUILT_IN,
     Dialect,
@@ -43,7 +43,15 @@ from polyopt_torch.state_dict import Saveable
 torch.serialization.add_safe_globals(list(BUILT_IN))
 
 
-_LAYOUT_OPTIONS = ("stacked", "inputs_first")
+# Options that Muon has gained, with their defaults.
+_LATER_OPTIONS = {
+    name: getattr(Muon, name)
+    for name in (
+        *("stacked", "inputs_first", "output_split", "output_interleave", "input_split"),
+        *("extra_scale", "cautious_decay", "eps_added_to_norm", "bias_correction"),
+        "scale_by_last_part",
+    )
+}
 _CYCLED = frozenset({"betas", "momentum"})
 _dialect_for = functools.lru_cache(maxsize=1024)(own_dialect)
 
@@ -242,7 +250,8 @@ class Optimizer(Saveable):
                 del saved[name]
             saved = IMPLEMENTATION_FLAGS | arguments | saved
         # torch's distributed checkpoint asks a file for every key, and older ones lack these.
-        saved = {k: x for k, x in saved.items() if x is not False or k not in _LAYOUT_OPTIONS}
+        later = _LATER_OPTIONS if isinstance(rule, Muon) else {}
+        saved = {k: x for k, x in saved.items() if k not in later or x != later[k]}
         return write_group(ParamGroup(rule, param_states), saved, self._stepper.evaluating)
 
     def _merge_group(

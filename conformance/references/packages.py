@@ -1,7 +1,6 @@
 """The rules that come from papers, as packages for PyTorch have them."""
 
 import contextlib
-from unittest import mock
 
 import lion_pytorch
 import numpy as np
@@ -13,45 +12,9 @@ import torch
 import polyopt
 from conformance.natives.torch import follow
 from conformance.problem import Problem
-from conformance.references import preconditioned, timm
+from conformance.references import muon, preconditioned, timm
 from polyopt.rule import options_of
 from problems import drift
-
-
-class _MuonOnMatrices(torch.optim.Optimizer):
-    """torch's Muon, which takes only (out, in) matrices, on views of that kind."""
-
-    def __init__(self, params, stacked, inputs_first, options):
-        super().__init__(params, options)
-        self._params, self._stacked, self._inputs_first = params, stacked, inputs_first
-        self._inner = torch.optim.Muon(self._matrices(params), **options)
-        buffers = list(map(torch.zeros_like, params))
-        for param, buffer in zip(params, buffers, strict=True):
-            self.state[param]["momentum_buffer"] = buffer
-        for matrix, buffer in self._beside(buffers):
-            self._inner.state[matrix]["momentum_buffer"] = buffer
-
-    def _matrices(self, tensors):
-        stacks = [
-            x.detach().view((-1, *x.shape[-2:]) if self._stacked else (1, len(x), -1))
-            for x in tensors
-        ]
-        return [x.T if self._inputs_first else x for stack in stacks for x in stack]
-
-    def _beside(self, tensors):
-        return zip(self._inner.param_groups[0]["params"], self._matrices(tensors), strict=True)
-
-    def step(self):
-        for matrix, grad in self._beside([each.grad for each in self._params]):
-            matrix.grad = grad
-        self._inner.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-        self._inner.step()
-
-
-def _muon(params, ns_dtype, stacked, inputs_first, **options):
-    if inputs_first or any(each.ndim > 2 for each in params):
-        return _MuonOnMatrices(params, stacked, inputs_first, options)
-    return torch.optim.Muon(params, **options)
 
 
 def _schedule_free(params, **options):
@@ -122,7 +85,11 @@ _PACKAGES = {
     ),
     "ScheduleFreeSGD": (_schedule_free_sgd, _AVERAGING),
     "Lion": (_lion, {"gradient_average": "exp_avg"}),
-    "Muon": (_muon, {"gradient_average": "momentum_buffer"}),
+    "Muon": (None, {"gradient_average": "momentum_buffer"}),
+    "NorMuon": (
+        None,
+        {"gradient_average": "momentum_buffer", "neuron_squares": "second_momentum_buffer"},
+    ),
     "ScheduleFreeAdamW": (_schedule_free, _AVERAGING | {"second_moment": "exp_avg_sq"}),
     "AdEMAMix": (
         _ademamix,
@@ -143,6 +110,8 @@ _PACKAGES = {
 
 
 def optimizer_for(rule, params):
+    if isinstance(rule, polyopt.Muon):
+        return muon.ByMatrix(rule, params)
     return _PACKAGES[rule.name][0](params, **options_of(rule))
 
 
@@ -157,9 +126,8 @@ def run(rule, problem):
         return [{ours: each[theirs] for ours, theirs in keys.items()} for each in found]
 
     coarse = getattr(rule, "ns_dtype", None) == "bfloat16"
-    # Otherwise torch's Muon is kept in float64, since bfloat16 would hide a small mistake.
-    unrounded = mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    with contextlib.nullcontext() if coarse else unrounded:
+    unrounded = isinstance(rule, polyopt.Muon) and not coarse
+    with muon.in_float64() if unrounded else contextlib.nullcontext():
         dtype = "float32" if coarse else "float64"
         found = follow(lambda params: optimizer_for(rule, params), states, problem, dtype)
     for at, weight in enumerate(problem.weights()):

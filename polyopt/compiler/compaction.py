@@ -127,6 +127,10 @@ def _tried(rule: Rule, shape: Shape, late: int) -> tuple[dict[str, _Behaviour], 
         return trial.behaviours, trial.obstacle
 
 
+def _halved(size: int, longest: int) -> int:
+    return size if size <= longest or size % 2 else _halved(size // 2, longest)
+
+
 def _trial_shape(rule: Rule, param: Spec) -> Shape | None:
     """Return a small shape that the rule treats as it does the parameter's, if there is one."""
     longest = 128 if len(param.shape) == 1 else 16 if len(param.shape) == 2 else 4
@@ -134,8 +138,11 @@ def _trial_shape(rule: Rule, param: Spec) -> Shape | None:
         shape = tuple(min(size, longest << axis % 2) for axis, size in enumerate(param.shape))
         if math.prod(shape) > _LARGEST_TRIAL:
             return None
-        if operations(rule, Spec(shape, param.dtype)) == operations(rule, param):
-            return shape
+        # A rule that divides an axis into parts may need the factors of its length.
+        for each in (shape, tuple(_halved(size, longest) for size in param.shape)):
+            is_small = math.prod(each) <= _LARGEST_TRIAL
+            if is_small and operations(rule, Spec(each, param.dtype)) == operations(rule, param):
+                return each
         longest *= 2
 
 

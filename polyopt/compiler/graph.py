@@ -75,7 +75,8 @@ class Graph(NamedTuple):
         self, operations: Mapping[str, Any], name: str = "update"
     ) -> Callable[..., tuple[Any, ...]]:
         """Return a function over `OPERATIONS`, whose source `inspect` can find."""
-        module = define(self.source, {each: operations[each] for each in OPERATIONS})
+        used = {each: operations[each] for each in OPERATIONS if each in self.source}
+        module = define(self.source, used)
         function: Callable[..., tuple[Any, ...]] = getattr(module, name)
         return function
 

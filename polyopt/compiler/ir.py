@@ -50,8 +50,9 @@ VIEWS = frozenset({"permute", "view"})  # These reorder axes, or add and drop th
 PRODUCTS = frozenset({"matmul", "addmm"})
 # The framework computes these. "eigh" and "qr" give a pair, and "part" is one of the two.
 LINEAR_ALGEBRA = PRODUCTS | {"eye", "eigh", "qr", "part", "argsort", "take"}
+RESHAPING = frozenset({"reshape", "slice", "concat"})  # Their results have axes of their own.
 # Element by element, the result of any other operation lines up with its broadcast arguments.
-REARRANGING = REDUCTIONS | VIEWS | LINEAR_ALGEBRA | {"reshape"}
+REARRANGING = REDUCTIONS | VIEWS | LINEAR_ALGEBRA | RESHAPING
 
 
 class NotFusableError(Exception):
@@ -62,8 +63,8 @@ class Operation(NamedTuple):
     """One node. Its arguments are earlier nodes.
 
     The detail of an "input" is its `Operand` and its stored type, of a "number" its place among
-    the prologue's, of a reduction its axes, of "permute" the new order, of "take" its axis, and of
-    "argsort" its axis and whether it descends.
+    the prologue's, of a reduction its axes, of "permute" the new order, of "take" and "concat"
+    their axis, of "slice" its starts, and of "argsort" its axis and whether it descends.
     """
 
     op: str

@@ -4,11 +4,19 @@ import functools
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from polyopt.compiler.ir import LINEAR_ALGEBRA, UNIT, VIEWS, Operation, Program, parameter_axes
+from polyopt.compiler.ir import (
+    LINEAR_ALGEBRA,
+    RESHAPING,
+    UNIT,
+    VIEWS,
+    Operation,
+    Program,
+    parameter_axes,
+)
 from polyopt.compiler.stages import Link, cut
 from polyopt.compiler.tape import INDICES
 
-_UNFUSED = LINEAR_ALGEBRA | {"reshape", "remainder", "floor_divide"}
+_UNFUSED = LINEAR_ALGEBRA | RESHAPING | {"remainder", "floor_divide"}
 _FEWEST_FUSED = 3  # operations. For fewer, copying to a kernel and back would cost more.
 
 

@@ -13,6 +13,8 @@ OPERATIONS = (
     "where",  # (condition, x, y)
     *("reduce_sum", "reduce_mean", "reduce_max", "reduce_min"),  # (x, axes, keepdims)
     *("reshape", "broadcast_to", "permute_dims"),  # (x, tuple of integers)
+    "slice",  # (x, the start on each axis, the result's shape)
+    "concat",  # (tuple of tensors, axis)
     "astype",  # (x, one of the following)
     *("boolean", "float16", "bfloat16", "float32", "float64"),
 )
@@ -43,6 +45,10 @@ def expression(program: Program, node: int, extents: Sequence[int], dtype: str) 
             return x if shape == shape_of(first.labels, extents) else f"{function}({x}, {shape})"
         case "permute":
             return x if list(detail) == sorted(detail) else f"permute_dims({x}, {detail})"
+        case "slice":
+            return f"slice({x}, {detail}, {shape})"
+        case "concat":
+            return f"concat(({', '.join(names)},), {detail})"
         case "floor":
             return f"subtract({x}, remainder({x}, astype(equal({x}, {x}), {own})))"
         case "floor_divide":

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -127,6 +127,15 @@ class _StandIn(Composites):
 
     def permute_dims(self, x: Traced, /, axes: tuple[int, ...]) -> Traced:
         return x.permuted(normalize_axes(axes, len(x.labels)))
+
+    def concat(self, arrays: Sequence[Traced], /, *, axis: int = 0) -> Traced:
+        first, tape = arrays[0], arrays[0].tape
+        (at,) = normalize_axes(axis, first.ndim)
+        if len({(x.dtype, x.shape[:at], x.shape[at + 1 :], x.ndim) for x in arrays}) > 1:
+            raise ValueError(f"concat needs arrays of one type that differ only on axis {axis}")
+        tape.obstruct("it joins arrays with concat")
+        shape = (*first.shape[:at], sum(x.shape[at] for x in arrays), *first.shape[at + 1 :])
+        return tape.reshaped("concat", tuple(x.node for x in arrays), first.dtype, shape, at)
 
     def eye(self, n_rows: int, /, *, dtype: Any = None, device: Any = None) -> Traced:
         tape = current_tape.get()

@@ -160,6 +160,12 @@ def _in_place(apply: Callable[["Traced", Any], "Traced"]) -> Callable[["Traced",
     return overwrite
 
 
+def _is_plain_slice(item: Any) -> bool:
+    if type(item) is not slice or item.step is not None:
+        return False
+    return all(end is None or type(end) is int for end in (item.start, item.stop))
+
+
 class Traced:
     """An array without values."""
 
@@ -285,7 +291,7 @@ class Traced:
         items = key if isinstance(key, tuple) else (key,)
         whole = [item for item in items if isinstance(item, slice) and item == slice(None)]
         if len(whole) + sum(item is None or item is ... for item in items) != len(items):
-            raise NotFusableError("it selects part of an array")
+            return self._sliced(items)
         remaining, labels = list(self.labels), []
         for item in items:
             if item is None:
@@ -294,6 +300,15 @@ class Traced:
                 count = len(self.labels) - len(whole) if item is ... else 1
                 labels += [remaining.pop(0) for _ in range(count)]
         return self.relabelled((*labels, *remaining))
+
+    def _sliced(self, items: tuple[Any, ...]) -> "Traced":
+        shape, reason = self.shape, "it selects part of an array"
+        if len(items) != len(shape) or not all(map(_is_plain_slice, items)):
+            raise NotFusableError(reason)
+        self.tape.obstruct(reason)
+        kept = [range(size)[item] for size, item in zip(shape, items, strict=True)]
+        starts = tuple(each.start for each in kept)
+        return self.tape.reshaped("slice", (self.node,), self.dtype, tuple(map(len, kept)), starts)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         self.refuse_if_input()

@@ -11,8 +11,11 @@ import numpy as np
 from polyopt.compiler.ir import (
     PRODUCTS,
     REDUCTIONS,
+    RESHAPING,
     UNIT,
+    VIEWS,
     NotFusableError,
+    Program,
     parameter_axes,
     shape_of,
 )
@@ -67,12 +70,18 @@ def _traces(rule: Rule, param: Spec) -> list[Trace]:
     return [_trace_at(step, rule, param) for step in (1, 2, late_step(rule, param))]
 
 
+def _outline(program: Program) -> object:
+    """With linear algebra, the shape may choose among routes that give the same result."""
+    ops = [each.op for each in program.operations]
+    return set(ops) - VIEWS - RESHAPING if program.has_linear_algebra else ops
+
+
 @functools.lru_cache(maxsize=1024)
 def operations(rule: Rule, param: Spec) -> object:
     """Return a value that is equal for the shapes that a rule treats alike."""
     try:
         keys = list(state_layout(rule, param).arrays)
-        return keys, [[x.op for x in each.program.operations] for each in _traces(rule, param)]
+        return keys, [_outline(each.program) for each in _traces(rule, param)]
     except (NotFusableError, ValueError) as error:
         return type(error)
 

@@ -40,6 +40,7 @@ SUBSET = frozenset(
     | {"eye", "argsort", "take"}
     | {"astype", "finfo", "float32", "float64", "bool", "inf"}
 )
+_OPTIONAL = ("bfloat16", "concat")  # Only some options of the built-in rules need these.
 
 
 class Eigh(NamedTuple):
@@ -96,8 +97,7 @@ def restrict(source: Any, **replacements: Any) -> Any:
     """Return the `xp` that rules receive: the subset of `source`, and an error for the rest."""
     members = {name: getattr(source, name) for name in SUBSET - replacements.keys()}
     members["finfo"] = functools.partial(_finfo, replacements.pop("finfo", None) or source.finfo)
-    if hasattr(source, "bfloat16"):
-        members["bfloat16"] = source.bfloat16
+    members |= {name: getattr(source, name) for name in _OPTIONAL if hasattr(source, name)}
     linalg = {name: getattr(source.linalg, name) for name in ("vector_norm", "eigh", "qr")}
     linalg["eigh"] = functools.partial(_eigh, source, linalg["eigh"])
     linalg |= replacements.pop("linalg", {})

@@ -18,7 +18,7 @@ from polyopt.rules.lamb import Lamb
 from polyopt.rules.lars import LARS
 from polyopt.rules.lion import Lion
 from polyopt.rules.mars import MARS
-from polyopt.rules.muon import Muon
+from polyopt.rules.muon import Muon, NorMuon
 from polyopt.rules.prodigy import Prodigy
 from polyopt.rules.rmsprop import Adadelta, RMSprop
 from polyopt.rules.rprop import Rprop
@@ -49,6 +49,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Prodigy",
     "ProximalAdagrad",
     "RAdam",

@@ -28,13 +28,19 @@ def as_default(rule: Rule) -> Rule:
     return rule
 
 
+def _is_of_kind(rule: Rule, other: Rule) -> bool:
+    """Whether a rule is the other's algorithm or a variant of it, as NorMuon is of Muon."""
+    is_variant = isinstance(rule, type(other)) and type(rule).update is type(other).update
+    return is_variant or same_algorithm(type(rule), type(other))
+
+
 def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
     """Return the rule of a group dictionary: its own or the default, with its overrides."""
     rule = group.get("rule", default)
     if not isinstance(rule, Rule):
         raise TypeError(f"Expected a rule such as polyopt.AdamW(lr=1e-3), but got {rule!r}.")
     if id(rule) in _DEFAULTS:
-        alike = same_algorithm(type(rule), type(default))
+        alike = _is_of_kind(default, rule)
         rule = default if alike else with_options(rule, {"lr": default.lr})
     skipped = {"params", "rule", "sparse", "state_dtype", *reserved}
     overrides = {key: value for key, value in group.items() if key not in skipped}
@@ -45,7 +51,7 @@ def check_rule_is_used(default: Rule, groups: Iterable[Mapping[str, Any]]) -> No
     """Raise if `muon_groups` has left the optimizer's rule without a parameter."""
     rules = [group.get("rule", default) for group in groups]
     chosen = [rule for rule in rules if id(rule) in _DEFAULTS]
-    if chosen and not any(same_algorithm(type(each), type(default)) for each in rules):
+    if chosen and not any(_is_of_kind(default, each) for each in rules):
         names = " and ".join(dict.fromkeys(each.name for each in rules))
         raise ValueError(
             f"The optimizer's rule is {default.name}, but muon_groups has given every parameter "

@@ -40,14 +40,19 @@ def on_matrices(rule):
     return dict.fromkeys(MATRICES, rule) | {...: polyopt.AdamW(lr=0.02, weight_decay=0)}
 
 
-ORIENTED = [polyopt.Adafactor(beta1=0.9), polyopt.Muon(lr=0.02), RowNormalized()]
+ORIENTED = [
+    polyopt.Adafactor(beta1=0.9),
+    polyopt.Muon(lr=0.02),
+    polyopt.NorMuon(lr=0.02),
+    RowNormalized(),
+]
 SETUPS = {cls.name: {...: cls()} for cls in BUILT_IN}
 SETUPS |= {"SGD": {...: polyopt.SGD(momentum=0.9)}, "SAG": {...: polyopt.SAG(batches=3)}}
 SETUPS |= {"Prodigy": {...: polyopt.Prodigy(d0=1e-2)}}
 # No basis is renewed and no root is of a small eigenvalue, so that libraries stay together.
 _PRECONDITIONED = [polyopt.SOAP(precondition_frequency=99), polyopt.Shampoo(lr=0.1, eps=1.0)]
 SETUPS |= {rule.name: on_matrices(rule) for rule in (*ORIENTED, *_PRECONDITIONED)}
-MULTIPLYING = ("Muon", "SOAP", "Shampoo")  # Matrix products are each framework's own.
+MULTIPLYING = ("Muon", "NorMuon", "SOAP", "Shampoo")  # Their products are each framework's own.
 
 
 class Side:

@@ -27,7 +27,7 @@ def test_a_relay_through_every_direction_keeps_the_bits(inside, tmp_path, name):
 def test_a_rule_that_depends_on_orientation_gives_the_same_model(inside, framework, rule):
     expected, _ = inside("torch", "train", WHOLE, rules=on_matrices(rule))
     found, _ = inside(framework, "train", WHOLE, rules=on_matrices(rule))
-    assert distance(found, expected) <= (1e-5 if rule.name == "Muon" else 0)
+    assert distance(found, expected) <= (1e-5 if "Muon" in rule.name else 0)
 
 
 @pytest.mark.parametrize(("source", "target"), DIRECTIONS)

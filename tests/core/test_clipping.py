@@ -42,7 +42,7 @@ def assert_follows(params, optimizer, expected, start, limit=1e-5):
 )
 @pytest.mark.filterwarnings("error")
 def test_it_is_clipping_and_then_a_step(rule, engine):
-    shapes = [(12, 7), (8, 8), (8, 8)] + [(19,), (), (0, 3), (4, 3, 2)] * (rule.name != "Muon")
+    shapes = [(12, 7), (8, 8), (8, 8)] + [(19,), (), (0, 3), (4, 3, 2)] * ("Muon" not in rule.name)
     params, steps = weights(shapes), uneven_gradients(shapes)
     steps[2][1] = steps[3][0] = None
     given = copy.deepcopy(steps)
@@ -73,7 +73,7 @@ def test_every_rule_takes_the_factor(cls, engine, monkeypatch):
     for grads in steps:
         optimizer.step(grads)
     expected, norm = by_hand(rule, steps, start), optimizer.grad_norm
-    assert_follows(params, optimizer, expected, start, 1e-5 if cls is polyopt.Muon else 1e-12)
+    assert_follows(params, optimizer, expected, start, 1e-5 if "Muon" in cls.name else 1e-12)
     optimizer.eval()
     assert optimizer.grad_norm == norm
 

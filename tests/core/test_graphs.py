@@ -25,6 +25,8 @@ NUMPY_OPERATIONS = (
         for name in ("sum", "mean", "max", "min")
     }
     | {"pow": np.power, "permute_dims": np.transpose, "astype": lambda x, dtype: x.astype(dtype)}
+    | {"slice": lambda x, at, shape: x[tuple(map(slice, at, np.add(at, shape)))]}
+    | {"concat": np.concatenate}
     | {"boolean": np.bool_, "bfloat16": ml_dtypes.bfloat16}
 )
 RULES = [cls() for cls in IN_GRAPHS] + [
@@ -77,7 +79,7 @@ def run_fused(rule, param, grads):
     ("shape", "transposed"), [((12, 7), True), ((8, 8), True), ((4, 3, 2, 5), False), ((), False)]
 )
 def test_a_printed_rule_follows_the_fused_engine(rule, shape, transposed):
-    shape = shape or ((1, 1) if rule.name == "Muon" else ())
+    shape = shape or ((1, 1) if "Muon" in rule.name else ())
     (start,) = weights([shape], "float64")
     grads = [grad for (grad,) in gradients(20, [shape], "float64")]
     found, state = run_printed(rule, start, grads, transposed)

@@ -154,7 +154,7 @@ def with_products(rule, engine, shapes):
 )
 def test_matrices_of_one_shape_are_multiplied_together(rule, engine, bucket_bytes, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", bucket_bytes)
-    shapes = [(5, 3), (4, 4), (3, 5)] * 3 + [(6, 2, 1, 2), (1, 4)] * 2 * (rule.name == "Muon")
+    shapes = [(5, 3), (4, 4), (3, 5)] * 3 + [(6, 2, 1, 2), (1, 4)] * 2 * ("Muon" in rule.name)
     found, expected = (with_products(rule, each, shapes) for each in (engine, "eager"))
     assert drift(found, expected) < 1e-13
 

@@ -103,7 +103,7 @@ SHAPES = [(12, 7), (8, 8), (12, 7), (3, 0)]
 
 def train(rule, engine, on_device):
     """The second parameter misses a step, so counts differ within the group."""
-    shapes = SHAPES[:3] if rule.name == "Muon" else SHAPES
+    shapes = SHAPES[:3] if "Muon" in rule.name else SHAPES
     params, lr = weights(shapes, "float64"), np.zeros(1)
     stepper, entries = (
         Stepper(ArrayBackend(params[0]), engine),

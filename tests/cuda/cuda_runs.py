@@ -20,7 +20,7 @@ from problems import STEADY, drift, gradients, rate_factor, weights
 
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
 # Muon's matrix products run in the framework, between two kernels.
-RULES = [cls() for cls in STEADY if cls is not polyopt.Muon]
+RULES = [cls() for cls in STEADY if not issubclass(cls, polyopt.Muon)]
 
 
 class EveryOperation(polyopt.Rule):

@@ -48,6 +48,7 @@ RULES = {
     "Lion": _DECAY,
     "Muon": {},
     "NAdam": {},
+    "NorMuon": {},
     "Prodigy": {"d0": 1e-3},
     "ProximalAdagrad": {"l1": 0.01, "l2": 0.1},
     "RAdam": {"betas": (0.8, 0.9)},
@@ -70,7 +71,7 @@ def rule_of(name):
 def grouped(name, params):
     """Return two groups with different options. Muon takes only the matrices."""
     matrices, others = ([x for x in params if (x.ndim == 2) == wanted] for wanted in (True, False))
-    if name == "Muon":
+    if "Muon" in name:
         return [{"params": matrices}, {"params": others, "rule": polyopt.AdamW()}]
     return [{"params": params[:3]}, {"params": params[3:], "weight_decay": 0.02}]
 

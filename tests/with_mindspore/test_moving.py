@@ -28,7 +28,7 @@ def moved(model, optimizer, folder, **options):
     return polyopt.load(folder / "run.safetensors")
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "Muon"])
+@pytest.mark.parametrize("name", [name for name in RULES if "Muon" not in name])
 def test_every_rule_resumes_exactly(name, tmp_path):
     model, other = Net(), Net(seed=1)
     optimizer = Optimizer(model.trainable_params(), RULES[name], learning_rate=LIST)

@@ -63,7 +63,7 @@ def without_record(optimizer):
 @pytest.mark.slow(keep=3)
 def test_every_rule_follows_the_fused_engine(rule, dtype):
     shapes = [(12, 7), (12, 7), (8, 8), (8, 8)]
-    shapes += [] if rule.name == "Muon" else [(19,), (4, 3, 2, 5), (), (0, 3)]
+    shapes += [] if "Muon" in rule.name else [(19,), (4, 3, 2, 5), (), (0, 3)]
     start = [each.astype(dtype) for each in weights(shapes)]
     steps = [[each.astype(dtype) for each in grads] for grads in gradients(8, shapes)]
     steps[3][1] = None
@@ -78,7 +78,7 @@ def test_every_rule_follows_the_fused_engine(rule, dtype):
         if masters:
             assert_identical(stepped, [each.astype(dtype) for each in masters])
         found.append(masters or stepped)
-    limit = 1e-9 if dtype is np.float64 and rule.name != "Muon" else 1e-4
+    limit = 1e-9 if dtype is np.float64 and "Muon" not in rule.name else 1e-4
     assert_follows(*found, start, limit)
     assert_same_state(*states, limit)
 

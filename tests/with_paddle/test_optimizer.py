@@ -46,12 +46,12 @@ def as_stored(params):
 @every_rule
 @pytest.mark.parametrize(("engine", "dtype"), [("fused", "float32"), ("eager", "float64")])
 def test_a_rule_gives_what_it_gives_under_numpy(rule, engine, dtype):
-    shapes = [(12, 7), (8, 8)] + ([] if rule.name == "Muon" else [(19,), (4, 3, 2, 5), ()])
+    shapes = [(12, 7), (8, 8)] + ([] if "Muon" in rule.name else [(19,), (4, 3, 2, 5), ()])
     start, steps = weights(shapes, dtype), gradients(12, shapes, dtype)
     params = parameters(start)
     optimizer = Optimizer(as_stored(params), rule, learning_rate=wave(rule.lr), engine=engine)
     found, expected = run(optimizer, params, steps), under_numpy(rule, start, steps, scheduled=True)
-    if rule.name == "Muon":
+    if "Muon" in rule.name:
         assert_follows(found, expected, start, 1e-4)  # Its iteration is in float32.
     elif engine == "fused":
         assert_identical(found, expected)

@@ -98,7 +98,7 @@ RULES = [cls() for cls in IN_GRAPHS] + [
 )
 @pytest.mark.slow(keep=5)
 def test_every_rule(rule, dtype, limit):
-    shapes = [(12, 7), (8, 8)] + ([] if rule.name == "Muon" else [(4, 3, 2), ()])
+    shapes = [(12, 7), (8, 8)] + ([] if "Muon" in rule.name else [(4, 3, 2), ()])
     start, steps = weights(shapes, dtype), gradients(12, shapes, dtype, smallest=1e-4)
     flags = [len(shape) == 2 for shape in shapes]
 

@@ -48,7 +48,7 @@ def drop_in_class(name):
 
 
 def shapes_for(name):
-    return MATRICES if name == "Muon" else problems.SHAPES
+    return MATRICES if "Muon" in name else problems.SHAPES
 
 
 def parameters(shapes=problems.SHAPES, dtype=torch.float32):

@@ -145,6 +145,10 @@ _CLASSES = (
         | same("adjust_lr_fn"),
         (Stored("momentum_buffer", "gradient_average"),),
         fixed={"ns_dtype": "bfloat16"},
+        accepts=lambda rule: (
+            rule.adjust_lr_fn in (None, "original", "match_rms_adamw")
+            and rule.table == [rule.ns_coefficients] * rule.ns_steps
+        ),
         obstacle=lambda rule, param: None if len(param.shape) == 2 else "it takes only matrices",
     ),
     Dialect(

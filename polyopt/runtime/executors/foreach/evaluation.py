@@ -39,7 +39,7 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "not_equal": operator.ne,
 }
 _BY_LIBRARY = LINEAR_ALGEBRA - PRODUCTS
-_SHARING = VIEWS | {"reshape", "broadcast"}  # The result may share its argument's memory.
+_SHARING = VIEWS | {"reshape", "broadcast", "slice"}  # It may share its argument's memory.
 
 
 def cast(backend: Backend, x: Array, source: str, target: str) -> Array:
@@ -267,6 +267,9 @@ class Evaluator:
             if self._extents is None:  # Whatever uses the value broadcasts it.
                 return x, kept
             shape = shape_of(labels, self._extents)
+            if op == "slice":
+                ranges = (slice(at, at + size) for at, size in zip(detail, shape, strict=True))
+                return x[(*[slice(None)] * lead, *ranges)], kept
             if op != "broadcast":
                 return self._reshaped(x, shape), kept
             return xp.broadcast_to(self._lined_up(x, len(shape)), (*x.shape[:lead], *shape)), kept
@@ -297,6 +300,10 @@ class Evaluator:
         if op == "addmm":
             a, b = (1.0 if each is None else held[each][0] for each in detail)
             result = self._backend.add_product(values[2], values[0], values[1], b, a)
+        elif op == "concat":  # A part that is the same for a whole stack is held once.
+            stack = max(tuple(each.shape[:lead]) for each in values)
+            spread = [xp.broadcast_to(each, (*stack, *each.shape[lead:])) for each in values]
+            result = xp.concat(spread, axis=lead + detail)
         elif op == "matmul":
             result = values[0] @ values[1]
         else:
