@@ -16,6 +16,7 @@ from polyopt.adapter import (
     HOST,
     Array,
     Backend,
+    ExchangeTable,
     HostRows,
     NumpyArray,
     Shape,
@@ -34,6 +35,8 @@ _HOST_ONLY = not (
     or paddle.device.get_all_custom_device_type()
 )
 _layout = attrgetter("shape", "strides", "dtype")
+# Paddle's table takes every tensor for a dense one, and crashes on one that was cleared.
+_TABLE = (_table := ExchangeTable.of(TENSOR)) and _table._replace(test=TENSOR.is_dense)
 
 
 def _openmp_library() -> str | None:
@@ -111,6 +114,9 @@ class PaddleBackend(Backend):
                 for tensor, (address, place) in zip(now, places, strict=True)
             )
         )
+
+    def exchange_table(self, tensors: Sequence[Array]) -> ExchangeTable | None:
+        return _TABLE if {TENSOR, private.PARAMETER}.issuperset(map(type, tensors)) else None
 
     def empty(self, spec: Spec, like: Array) -> Array:
         if isinstance(like, TENSOR) and like.is_dist() and spec.shape == tuple(like.shape):

@@ -247,7 +247,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
                     self._state.rewrite_copies()
 
     def _around_step(self, has_gradients: Callable[[], bool]) -> Any:
-        if self._groups.has_hooks:
+        if self._stepper.steps_in_backward:
             return around_step(self._stepper, has_gradients)
         return contextlib.nullcontext()
 

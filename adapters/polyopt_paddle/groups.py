@@ -109,7 +109,6 @@ class Groups(abc.ABC):
         # Under an engine with flat slices, it returns the whole parameter that one was cut from.
         self.unflattened: Callable[[Array], Array] | None = None
         self.elsewhere: set[ParamState] = set()  # the parameters that only other ranks step
-        self.has_hooks = False  # whether the optimizer has been given to `step_in_backward`
         self._scopes: Clips = []  # a checkpoint's clipping, which may span several groups
         self.version = 0  # It grows whenever the groups are read again.
         # The plain list that sharding has given the optimizer, and what is stepped in its place.

@@ -121,7 +121,6 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
             "polyopt_paddle.Optimizer."
         )
     _check(optimizer)
-    optimizer._groups.has_hooks = True
     params = [x.param for group in optimizer._current_groups() for x in group.parameters]
     params = [each for each in params if not each.stop_gradient]
 

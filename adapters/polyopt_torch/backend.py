@@ -22,6 +22,7 @@ from polyopt.adapter import (
     HOST,
     Backend,
     Bits,
+    ExchangeTable,
     HostRows,
     NumpyArray,
     Shape,
@@ -115,6 +116,22 @@ def _give_memory(tensor: Tensor) -> None:
         tensor.data = tensor.detach().clone()
 
 
+def _exchange_table() -> ExchangeTable | None:
+    table = ExchangeTable.of(Tensor)
+    tag = table and private.dispatch_keys_place()
+    return table._replace(tag=tag) if table and tag else None
+
+
+_TABLE = _exchange_table()
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Compiled code sees neither what a subclass overrides, nor when a parameter is thawed."""
+    cls = type(tensor)
+    known = cls is Tensor or (cls is torch.nn.Parameter and tensor.requires_grad)
+    return known and (tensor.is_cpu or tensor.is_cuda)
+
+
 class TorchBackend(Backend):
     """torch's tensors, as the engines see them."""
 
@@ -172,6 +189,9 @@ class TorchBackend(Backend):
             *_distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
         ).check
         return lambda now: check(*now) or check(*_distinct(now))
+
+    def exchange_table(self, tensors: Sequence[Tensor]) -> ExchangeTable | None:
+        return _TABLE if _TABLE and all(map(_is_ordinary, tensors)) else None
 
     def empty(self, spec: Spec, like: Tensor) -> Tensor:
         shape, dtype = spec.shape, getattr(torch, spec.dtype)

@@ -63,8 +63,6 @@ _WRAPPERS = (
     "LightningOptimizer",
     private.FABRIC_WRAPPER,
 )
-# Those that `step_in_backward` has been used on. Other steps need not ask if they are inside it.
-BACKWARD_STEPPERS: weakref.WeakSet[Stepper] = weakref.WeakSet()
 
 
 def unwrapped(value: Any, attribute: str) -> Any:
@@ -307,6 +305,23 @@ class BaseOptimizer(Controls, Picklable):
             ]
             return self._split(groups)
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper costs as much as a small step, so it runs only if someone is watching."""
+        hooked = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: torch.optim.Optimizer, *arguments: Any, **keywords: Any) -> Any:
+            observed = (
+                getattr(self, private.STEP_PRE_HOOKS)
+                or getattr(self, private.STEP_POST_HOOKS)
+                or any(private.GLOBAL_STEP_HOOKS)
+                or getattr(torch.autograd.profiler, private.IS_PROFILING)
+            )
+            return (hooked if observed else func)(self, *arguments, **keywords)
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step.
 
@@ -329,7 +344,7 @@ class BaseOptimizer(Controls, Picklable):
         own = self._unwrapped()
         if "deepspeed" in sys.modules and own._step_under_zero():
             return
-        if own._stepper in BACKWARD_STEPPERS:
+        if own._stepper.steps_in_backward:
             with around_step(own._stepper, own._has_gradients):
                 own._apply_gradients()
         else:

@@ -37,9 +37,12 @@ class _ByIdentity(TorchFunctionMode):
         return False
 
 
+_BY_IDENTITY = _ByIdentity()
+
+
 def unchanged(now: object, before: object) -> bool:
     """Whether two nests of lists and dicts hold equal values and the very same tensors."""
-    with _ByIdentity():
+    with _BY_IDENTITY:
         try:  # A tensor subclass can switch modes off, and an array's `==` has no truth value.
             return has_torch_function(_PROBE) and bool(now == before)
         except (TypeError, ValueError):
@@ -48,7 +51,7 @@ def unchanged(now: object, before: object) -> bool:
 
 def _changed_at(now: list[Any], before: list[Any]) -> list[int]:
     """Return the positions at which two lists of one length are not `unchanged`."""
-    with _ByIdentity():
+    with _BY_IDENTITY:
         try:
             if has_torch_function(_PROBE):
                 return [at for at, each in enumerate(now) if each != before[at]]

@@ -14,7 +14,7 @@ from polyopt.adapter import (
     refusing_scalers,
 )
 from polyopt_torch import private, unsafe
-from polyopt_torch.base import BACKWARD_STEPPERS, BaseOptimizer, unwrapped
+from polyopt_torch.base import BaseOptimizer, unwrapped
 from polyopt_torch.dtensors import sharded_dims
 from polyopt_torch.peers import has_other_ranks
 
@@ -72,7 +72,6 @@ def _stepping(optimizer: BaseOptimizer) -> Iterator[None]:
     }
     _check(optimizer, [state.param for state in param_states])
     unsafe.refuse_late_clipping()
-    BACKWARD_STEPPERS.add(optimizer._stepper)
     # The gradients that wait for the end of the pass, each with its own class.
     guarded: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
 

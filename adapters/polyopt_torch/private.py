@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from polyopt.adapter import private_attribute, private_name, require_version
+from polyopt.adapter import private_attribute, private_name, read_word, require_version
 
 require_version(torch, "2.6.0")
 
@@ -38,6 +39,11 @@ has_bfloat16_instructions: Callable[[], bool] = private_name(
 )
 tree_map_only = private_name("torch.utils._pytree", "tree_map_only")
 _GLOBAL_PRE_HOOKS = private_name("torch.optim.optimizer", "_global_optimizer_pre_hooks")
+_GLOBAL_POST_HOOKS = private_name("torch.optim.optimizer", "_global_optimizer_post_hooks")
+GLOBAL_STEP_HOOKS = _GLOBAL_PRE_HOOKS, _GLOBAL_POST_HOOKS
+STEP_PRE_HOOKS, STEP_POST_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+IS_PROFILING = "_is_profiler_enabled"  # in torch.autograd.profiler
+private_name("torch.autograd.profiler", IS_PROFILING)
 
 # `clip_grad_norm_` looks this up at each call, under whatever name it was imported.
 SCALING_OF_CLIP_GRAD_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
@@ -70,6 +76,22 @@ def hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[...
 
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(hooks(optimizer, "step_pre") or _GLOBAL_PRE_HOOKS)
+
+
+def dispatch_keys_place() -> tuple[int, int] | None:
+    """Return the word of a tensor that points to its TensorImpl, and that one's dispatch keys.
+
+    The keys alone show a pending negation or conjugation, which DLPack leaves out. `is_neg` would
+    release the GIL for each tensor.
+    """
+    keys_of = private_name("torch", "_C._dispatch_keys")
+    plain = torch.from_numpy(np.ones(1, np.complex64))
+    probes = [(x, x._cdata, keys_of(x).raw_repr()) for x in (plain, plain.conj())]
+    inner = range(torch.Tensor.__basicsize__ // 8)
+    pointers = (at for at in inner if all(read_word(id(x), at) == impl for x, impl, _ in probes))
+    places = (at for at in range(32) if all(read_word(x, at) == keys for _, x, keys in probes))
+    pointer, place = next(pointers, None), next(places, None)
+    return None if pointer is None or place is None else (pointer, place)
 
 
 def unhooked_step(cls: type[torch.optim.Optimizer]) -> Callable[..., Any]:

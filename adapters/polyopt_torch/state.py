@@ -6,7 +6,6 @@ write, under the native keys, and whatever is changed there is taken over before
 A parameter's keys follow from its group's rule and dialect, so the two come as a `Pair`.
 """
 
-import collections
 import ctypes
 import dataclasses
 import itertools
@@ -33,6 +32,7 @@ from polyopt.adapter import (
     make_counters,
     numpy_dtype,
     read_counters,
+    watch_addresses,
 )
 from polyopt.frameworks.torch.optimizers import STEP
 from polyopt.frameworks.torch.state_dict import (
@@ -173,21 +173,17 @@ class _Counts:
         self._counted = [cell.owner for cell in cells if cell.name == COUNT]
         self._scalars = [(cell.owner, cell.name) for cell in cells if cell.name != COUNT]
         self._shared = [at for at, cell in enumerate(cells) if cell.shared and cell.name == COUNT]
-        self._tensors = [cell.tensor for cell in cells]
-        self._addresses = [cell.address for cell in cells]
+        # Assigning to `data` moves a tensor, and so does `share_memory_`.
+        self.in_place = watch_addresses(BACKEND, [cell.tensor for cell in cells])
         self._memory = [cell.memory for cell in cells]
         self._written: list[float] = []
 
     def _read(self) -> list[float]:
         return list(map(_value, self._memory))
 
-    def in_place(self) -> bool:
-        """Assigning to `data` moves a tensor, and so does `share_memory_`."""
-        return BACKEND.addresses(self._tensors) == self._addresses
-
     def edited(self) -> set[ParamState]:
         """Return the states whose numbers someone else has moved or changed since `write`."""
-        if self.in_place() and self._read() == self._written:
+        if not self._cells or (self.in_place() and self._read() == self._written):
             return set()
         return {
             cell.owner
@@ -197,17 +193,21 @@ class _Counts:
 
     def write(self) -> None:
         """Write the present numbers. The cells must be `in_place`."""
+        if not self._cells:
+            return
         numbers: list[float] = [owner.step for owner in self._counted]
-        numbers += [owner.scalars[name] for owner, name in self._scalars]
+        for owner, name in self._scalars:
+            numbers.append(owner.scalars[name])
         # Steps that another process took meanwhile stay counted, and are found as an edit.
-        before = self._written or numbers
-        gains = {at: self._memory[at].value - before[at] for at in self._shared}
-        for at, gain in gains.items():
+        gains = []
+        for at in self._shared:
+            gains.append((at, gain := self._memory[at].value - (self._written or numbers)[at]))
             numbers[at] += gain
-        collections.deque(map(setattr, self._memory, itertools.repeat("value"), numbers), 0)
-        exact = not self._scalars and max(numbers, default=0) <= 2**24
+        for memory, number in zip(self._memory, numbers, strict=True):
+            memory.value = number
+        exact = not self._scalars and max(numbers) <= 2**24
         self._written = numbers if exact else self._read()
-        for at, gain in gains.items():
+        for at, gain in gains:
             self._written[at] -= gain
 
 

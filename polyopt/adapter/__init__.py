@@ -115,6 +115,8 @@ from polyopt.runtime.state import (
     whole_state_specs,
 )
 from polyopt.runtime.stepper import Stepper
+from polyopt.runtime.unsafe import ExchangeTable, read_word
+from polyopt.runtime.watch import watch_addresses
 from polyopt.trainers.hugging_face.reader import live_schedule
 
 __all__ = [  # noqa: RUF022
@@ -144,6 +146,7 @@ __all__ = [  # noqa: RUF022
     "Bits",
     "CODES",
     "Composites",
+    "ExchangeTable",
     "FLOAT_SIZES",
     "FREED",
     "HOST",
@@ -158,6 +161,8 @@ __all__ = [  # noqa: RUF022
     "normalize_axes",
     "numpy_dtype",
     "restrict",
+    "read_word",
+    "watch_addresses",
     "working_dtype",
     # Stepping
     "Engine",

@@ -174,7 +174,7 @@ class GradientBuckets:
         self._stepper.check_training()
         if self._stepper in _active:
             raise RuntimeError("This optimizer is already inside step_in_backward.")
-        _active[self._stepper] = self
+        _active[self._stepper], self._stepper.steps_in_backward = self, True
         _finished.pop(self._stepper, None)
         return self
 

@@ -15,6 +15,7 @@ import numpy as np
 from polyopt.model.arrays import NumpyArray, Shape, Spec, is_half, numpy_dtype, working_dtype
 from polyopt.model.quantize import Bits
 from polyopt.rule import Array, Namespace
+from polyopt.runtime.unsafe import ExchangeTable
 
 FREED = " (without memory)"  # ends the device of a tensor whose storage was given back
 HOST = "cpu"
@@ -131,6 +132,10 @@ class Backend(abc.ABC):
         """Return a test, run at every step, of whether tensors are laid out as these are now."""
         before = self.layouts(tensors)
         return lambda now: self.layouts(now) == before
+
+    def exchange_table(self, tensors: Sequence[Array]) -> ExchangeTable | None:
+        """Return how compiled code can read all these tensors, in place of `watch`, if it can."""
+        return None
 
     def operand(self, tensor: Array) -> Array:
         """Return a tensor in the form that `view` describes, for `xp` to compute with."""

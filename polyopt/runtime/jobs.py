@@ -72,6 +72,7 @@ class Draft:
     read: list[object] = field(default_factory=list)  # Kernels hold only their addresses.
     written: list[Array] = field(default_factory=list)
     afterwards: list[Callable[[], None]] = field(default_factory=list)
+    known: Job | None = None  # what `known_job` gave for the last tasks
     conflict: str | None = None  # why its groups cannot be stepped together
 
     def add_tasks(
@@ -88,7 +89,9 @@ class Draft:
         for (number, _), cell in checked.lr_cells.items():
             write = partial(write_learning_rate, context.plan.backend, cell, groups[number])
             self.jobs.append(Job(write, guarded=True))
-        self.jobs += _JobBuilder(context, checked, grads).build(tasks)
+        job = known_job(context.launch, checked, grads, tasks)
+        self.jobs += [job] if job else _JobBuilder(context, checked, grads).build(tasks)
+        self.known = job
         self.read.append(grads)
 
     def add(self, later: "Draft") -> None:
@@ -96,6 +99,44 @@ class Draft:
         self.read += later.read
         self.written += later.written
         self.afterwards += later.afterwards
+
+
+def _evaluate(
+    checked: CheckedTensors, tasks: Sequence[Task]
+) -> tuple[list[Numbers], list[NewCounts]]:
+    """Run the prologue of each task."""
+    numbers, progress, state_at = [], [], checked.states.__getitem__
+    for update, case, chosen, route in tasks:
+        own, scalars = route.evaluate(update)
+        numbers.append(own)
+        states = case.states if chosen is case.positions else list(map(state_at, chosen))
+        progress.append(NewCounts(states, update.step, scalars))
+    return numbers, progress
+
+
+def _kernel_job(
+    launch: Launch, checked: CheckedTensors, grads: Gradients, tasks: Sequence[Task]
+) -> Job | str:
+    numbers, progress = _evaluate(checked, tasks)
+    run = fuse(launch, checked, grads, tasks, numbers)
+    if isinstance(run, str):
+        return run
+    return Job(run, progress, "fused", _is_guarded(launch, tasks[0]))
+
+
+def _is_guarded(launch: Launch, task: Task) -> bool:
+    """Whether a loss scaler's tensors are on the device of a task."""
+    return launch.guard is not None and launch.guard.gpu == task.case.gpu
+
+
+def known_job(
+    launch: Launch, checked: CheckedTensors, grads: Gradients, tasks: Sequence[Task]
+) -> Job | None:
+    """Return the one job of tasks that a single kernel has taken before, and still can."""
+    if not (tasks and checked.were_fused_as_one(tasks)):
+        return None
+    job = _kernel_job(launch, checked, grads, tasks)
+    return None if isinstance(job, str) else job
 
 
 class _JobBuilder:
@@ -109,10 +150,7 @@ class _JobBuilder:
         self._used: dict[object, Any] = {}
 
     def build(self, tasks: Sequence[Task]) -> list[Job]:
-        """The engines are chosen anew, unless one kernel took the same cases by the same routes."""
-        key = [(task.case, task.route) for task in tasks]
-        if key == self._checked.fused_as_one and isinstance(job := self._kernel_job(tasks), Job):
-            return [job]
+        """Choose the engines, and return their jobs."""
         by_route: dict[Route, list[Task]] = defaultdict(list)
         sharded: list[Task] = []
         for task in tasks:
@@ -130,7 +168,9 @@ class _JobBuilder:
             self._refuse_capture([*sharded, *(task for task, _ in unfused)])
             jobs += [*self._shard_jobs(sharded), *self._unfused_jobs(unfused)]
         elif len(jobs) == 1 and tasks[0].route.kernel is not None:
-            self._checked.fused_as_one = key
+            kernel, earlier = tasks[0].route.kernel, self._checked.fused_as_one.items()
+            alike_before = {case: route for case, route in earlier if route.kernel == kernel}
+            self._checked.fused_as_one = alike_before | {x.case: x.route for x in tasks}
         self._checked.for_one_set = self._used
         return jobs
 
@@ -150,7 +190,7 @@ class _JobBuilder:
             else:
                 yield alike, str(route.loops)
         for alike in by_kernel.values():
-            yield alike, self._kernel_job(alike)
+            yield alike, _kernel_job(self._launch, self._checked, self._grads, alike)
         if products:
             self._refuse_capture(products)
             for merged, alike in self._merge(products, by_shape=True).items():
@@ -163,16 +203,6 @@ class _JobBuilder:
 
     def _operands(self, tasks: Sequence[Task]) -> list[Operands]:
         return [self._checked.operands[at] for task in tasks for at in task.chosen]
-
-    def _evaluate(self, tasks: Sequence[Task]) -> tuple[list[Numbers], list[NewCounts]]:
-        """Run the prologue of each task."""
-        numbers, progress, state_at = [], [], self._checked.states.__getitem__
-        for update, case, chosen, route in tasks:
-            own, scalars = route.evaluate(update)
-            numbers.append(own)
-            states = case.states if chosen is case.positions else list(map(state_at, chosen))
-            progress.append(NewCounts(states, update.step, scalars))
-        return numbers, progress
 
     def _executor(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self._used:
@@ -206,18 +236,6 @@ class _JobBuilder:
             merged[_Merged(route.lowered, extents, numbers, device)] += same
         return merged
 
-    def _kernel_job(self, tasks: Sequence[Task]) -> Job | str:
-        numbers, progress = self._evaluate(tasks)
-        run = fuse(self._launch, self._checked, self._grads, tasks, numbers)
-        if isinstance(run, str):
-            return run
-        return Job(run, progress, "fused", self._is_guarded(tasks[0]))
-
-    def _is_guarded(self, task: Task) -> bool:
-        """Whether a loss scaler's tensors are on the device of a task."""
-        guard = self._launch.guard
-        return guard is not None and guard.gpu == task.case.gpu
-
     def _product_job(self, merged: _Merged, tasks: list[Task]) -> Job | str:
         if self._checked.overlapping:
             return SHARED_MEMORY
@@ -234,7 +252,7 @@ class _JobBuilder:
             run = executor.prepare(self._launch, self._grads, numbers)
         except NotFusableError as obstacle:
             return str(obstacle)
-        return Job(run, self._evaluate(tasks)[1], "fused")
+        return Job(run, _evaluate(self._checked, tasks)[1], "fused")
 
     def _shard_jobs(self, tasks: list[Task]) -> Iterator[Job]:
         """Every rank must make the same collectives, so there is nothing to fall back on."""
@@ -243,7 +261,7 @@ class _JobBuilder:
             sharding = task.case.params[0].sharding
             by_peers[sharding and sharding.grid, task.case.device].append(task)
         for alike in by_peers.values():
-            numbers, progress = self._evaluate(alike)
+            numbers, progress = _evaluate(self._checked, alike)
             key = tuple((task.route.lowered, *task.chosen) for task in alike)
             try:
                 for task in alike:
@@ -264,7 +282,7 @@ class _JobBuilder:
         for task, engine in tasks:
             route, first = task.route, task.case.params[0]
             if route.is_empty and route.constants is None:  # Only its count advances.
-                yield Job(lambda: None, self._evaluate([task])[1], guarded=True)
+                yield Job(lambda: None, _evaluate(self._checked, [task])[1], guarded=True)
             elif engine == "eager":
                 yield from self._eager_jobs(task)
             elif job := self._native_job(task):
@@ -294,7 +312,7 @@ class _JobBuilder:
             stochastic=tasks[0].update.method == "update",
         )
         executor = self._executor((merged.program, *positions), make)
-        numbers, progress = self._evaluate(tasks)
+        numbers, progress = _evaluate(self._checked, tasks)
         overwritten = self._checked.is_overwritten(self._grads)
         grads = [self._grads.tensors[at] for at in positions]
         run = partial(executor.run, grads, _by_parameter(tasks, numbers), overwritten)
@@ -305,16 +323,16 @@ class _JobBuilder:
         operator: Any = choice.counting_operator if counted else choice.operator
         if operator is None or task.update.method == "shared_terms" or first.rounded:
             return None
-        guard = self._launch.guard if counted and self._is_guarded(task) else None
+        guard = self._launch.guard if counted and _is_guarded(self._launch, task) else None
         on_device = (first.tensors[LR], guard and guard.owner) if counted else ()
-        progress = self._evaluate([task])[1]
+        progress = _evaluate(self._checked, [task])[1]
         grads: list[Array] = [self._grads.tensors[at] for at in task.chosen]
         states, factor = list(progress[0].states), first.tensors.get(FACTOR)
         run = operator(task.update, states, grads, factor, *on_device)
         return None if run is None else Job(run, progress, "native", guard is not None)
 
     def _eager_jobs(self, task: Task) -> Iterator[Job]:
-        (progress,) = self._evaluate([task])[1]
+        (progress,) = _evaluate(self._checked, [task])[1]
         for at in task.chosen:
             param, grad = self._checked.operands[at], self._grads.tensors[at]
             run = partial(run_eagerly, self._backend, task.update, param, grad)

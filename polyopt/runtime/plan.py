@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from polyopt.compiler.step import Method, Update
 from polyopt.model.arrays import Spec, working_dtype
 from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import state_layout
-from polyopt.model.state import ParamState, Scalars
+from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule, structure
 from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.executors.foreach.scratch import Scratch
@@ -20,10 +20,12 @@ from polyopt.runtime.memory import GradientOverlap, any_overlap
 from polyopt.runtime.operands import Case, Operands, bind
 from polyopt.runtime.routes import Route, Router, Task
 from polyopt.runtime.totals import Cell, shared_totals
+from polyopt.runtime.watch import Watch, presence, watch
 
 Prepare = Callable[[ParamState, ParamGroup], None]  # It gives a parameter the state that it lacks.
 
 _NOWHERE = View((), "float32", "nowhere")
+_membership, _rule = operator.attrgetter("parameters", "uses_counters"), operator.attrgetter("rule")
 
 
 class Gradients(NamedTuple):
@@ -33,10 +35,6 @@ class Gradients(NamedTuple):
     present: list[bool]
     addresses: list[int]
     conflict: str | None = None  # why these tensors cannot be stepped together
-
-
-def presence(grads: Iterable[Array]) -> list[bool]:
-    return list(map(operator.is_not, grads, itertools.repeat(None)))
 
 
 class PlanKey(NamedTuple):
@@ -59,6 +57,7 @@ class Plan:
         self.revision = 0  # It grows whenever a parameter is given other tensors.
         self.rebuilds = 0  # how often tensors were found to have changed
         self.in_turn = False  # whether groups share memory, and so cannot share a kernel's call
+        self.is_one_call = False  # whether the last step was one call of a kernel that it knew
         self.counts_on_host: set[type[Rule]] = set()  # rules that cannot do with counters
         self.norm: Any = None  # what measures the gradients
         self.owners: Any = None  # what steps the parameters that are divided among processes
@@ -93,16 +92,15 @@ class Plan:
         plan_key: PlanKey,
         groups: Sequence[ParamGroup],
         grads: Sequence[Array],
-        present: list[bool],
         prepare: Prepare,
     ) -> tuple["CheckedTensors", Gradients]:
         """Return the checked tensors of some groups, which are the last step's if those hold."""
-        checked = self._entry(plan_key, groups)
-        found = checked.locate(grads, present) if checked else None
+        checked = self.entry(plan_key, groups)
+        found = checked.locate(grads) if checked else None
         if checked is None or found is None:
             intact = checked if checked and checked.is_unmoved() else None
             checked = self._rebuild(plan_key, groups, grads, prepare, intact)
-            found = checked.locate(grads, present)
+            found = checked.locate(grads)
             assert found
         return checked, found
 
@@ -110,7 +108,7 @@ class Plan:
         self, plan_key: PlanKey, groups: Sequence[ParamGroup], places: list[int], prepare: Prepare
     ) -> "CheckedTensors":
         """Like `check`, for the parameters at some positions, each in the place of its gradient."""
-        checked = self._entry(plan_key, groups)
+        checked = self.entry(plan_key, groups)
         intact = checked if checked and checked.is_unmoved() else None
         if intact and all(map(intact.operands.__contains__, places)):
             return intact
@@ -120,7 +118,8 @@ class Plan:
             stand_ins[at] = states[at].param
         return self._rebuild(plan_key, groups, stand_ins, prepare, intact)
 
-    def _entry(self, plan_key: PlanKey, groups: Sequence[ParamGroup]) -> "CheckedTensors | None":
+    def entry(self, plan_key: PlanKey, groups: Sequence[ParamGroup]) -> "CheckedTensors | None":
+        """Return what was last checked for these groups. Its tensors may have changed since."""
         checked = self._checked.get(plan_key)
         if checked and checked.revision == self.revision and checked.fits(groups):
             return checked
@@ -147,18 +146,6 @@ class Plan:
         return checked
 
 
-class _Watch(NamedTuple):
-    """Some parameters' tensors, where they lay, and a test of all their layouts."""
-
-    kept: list[Array]
-    addresses: list[int]
-    alike: Callable[[Sequence[Array]], bool]
-
-
-def _membership(groups: Sequence[ParamGroup]) -> list[tuple[list[ParamState], bool]]:
-    return [(x.parameters, x.counts_on_device or x.lr_tensor is not None) for x in groups]
-
-
 class CheckedTensors:
     """The operands of some groups' parameters. Positions count the parameters of all the groups.
 
@@ -175,26 +162,27 @@ class CheckedTensors:
     ) -> None:
         """`earlier` is intact, but lacks a parameter, or the layout of a gradient."""
         self._backend, self._router, self.revision = plan.backend, plan.router, plan.revision
-        self._membership = [(list(states), counted) for states, counted in _membership(groups)]
+        self._membership = [(list(group.parameters), group.uses_counters) for group in groups]
         self._rules = [group.rule for group in groups]
         self._structures = list(map(structure, self._rules))
         self._routes: dict[Case, tuple[Route, object]] = {}  # each with what it was traced for
         self.executors: dict[object, Any] = {}
         self.for_one_set: dict[object, Any] = {}  # executors that serve only these very parameters
-        self.fused_as_one: list[tuple[Case, Route]] = []  # tasks that a single kernel has taken
+        self.fused_as_one: dict[Case, Route] = {}  # tasks that a single kernel has taken
         self.states = [state for group in groups for state in group.parameters]
         self.params = [state.param for state in self.states]
         # By the number of a group and a device, the cell that holds the learning rate there.
         self.lr_cells: dict[tuple[int, str], Array] = dict(earlier.lr_cells) if earlier else {}
         self.totals: dict[int, dict[str, Cell]] = dict(earlier.totals) if earlier else {}
         self.operands: dict[int, Operands] = {}
-        self._watches: dict[int, _Watch] = {}
+        self._kept: dict[int, list[Array]] = {}  # the operands that are not the plan's own
 
         owners = [number for number, group in enumerate(groups) for _ in group.parameters]
         new = []
         for at, grad in enumerate(grads):
-            if earlier and at in earlier.operands and (grad is None or earlier._takes(at, grad)):
-                self.operands[at], self._watches[at] = earlier.operands[at], earlier._watches[at]
+            known = earlier and at in earlier.operands
+            if earlier and known and (grad is None or earlier.watch.takes(at, grad)):
+                self.operands[at], self._kept[at] = earlier.operands[at], earlier._kept[at]
             elif grad is not None:
                 new.append(at)
         if plan_key.sums:
@@ -207,7 +195,7 @@ class CheckedTensors:
         for at in sorted(self.operands):
             by_group[owners[at]].append(self.operands[at])
         self._cases = [Case(each).finer if each else [] for each in by_group]
-        self._watch(grads)
+        self.watch: Watch = watch(self._backend, self._kept, grads, earlier and earlier.watch)
         self._find_overlap(writes_arrays=not plan_key.sums)
 
     def _bind(
@@ -224,16 +212,7 @@ class CheckedTensors:
                 self.lr_cells[key] = backend.empty(spec, state.param)
             helpers[LR] = self.lr_cells[key]
         operands = self.operands[at] = bind(backend, group.rule, at, state, grad, helpers)
-        kept = [tensor for operand, tensor in operands.tensors.items() if operand not in helpers]
-        self._watches[at] = _Watch(kept, backend.addresses(kept), backend.watch([grad, *kept]))
-
-    def _watch(self, grads: Sequence[Array]) -> None:
-        backend = self._backend
-        self._kept = [each for watch in self._watches.values() for each in watch.kept]
-        self._addresses = [each for watch in self._watches.values() for each in watch.addresses]
-        self._kept_alike = backend.watch(self._kept)
-        self._expected = self._latest = presence(grads)
-        self._watch_together(list(itertools.compress(grads, self._expected)))
+        self._kept[at] = [x for operand, x in operands.tensors.items() if operand not in helpers]
 
     def _find_overlap(self, writes_arrays: bool) -> None:
         backend = self._backend
@@ -255,26 +234,15 @@ class CheckedTensors:
         elif self.overlapping and len(self._cases) > 1:
             self.conflict = "Two parameters, or their state, share memory."
 
-    def _watch_together(self, given: Sequence[Array]) -> None:
-        positions = itertools.compress(itertools.count(), self._expected)
-        watches = [self._watches[at] for at in positions]
-        kept = [each for watch in watches for each in watch.kept]
-        addresses = [each for watch in watches for each in watch.addresses]
-        self._together = _Watch(kept, addresses, self._backend.watch([*given, *kept]))
-
-    def _takes(self, at: int, grad: Array) -> bool:
-        return self._watches[at].alike([grad, *self._watches[at].kept])
-
     def is_unmoved(self) -> bool:
         """Whether the tensors of all parameters, stepped or not, lie as they did."""
-        kept = self._kept
-        return self._kept_alike(kept) and self._backend.addresses(kept) == self._addresses
+        return self.watch.is_unmoved()
 
     def fits(self, groups: Sequence[ParamGroup]) -> bool:
         """Whether these are the same parameters, and their rules need no other state."""
-        if _membership(groups) != self._membership:
+        if list(map(_membership, groups)) != self._membership:
             return False
-        rules = [group.rule for group in groups]
+        rules = list(map(_rule, groups))
         if all(map(operator.is_, rules, self._rules)):
             return True
         structures = list(map(structure, rules))
@@ -287,36 +255,14 @@ class CheckedTensors:
         self._rules = rules
         return True
 
-    def _are_as_before(self, given: Sequence[Array], present: list[bool]) -> bool:
-        """Check the parameters that have a gradient. No kernel touches the others."""
-        addresses = self._backend.addresses
-        if present == self._expected:
-            kept, before, alike = self._together
-            return alike([*given, *kept]) and addresses(kept) == before
-        kept, before = [], []
-        watches = map(self._watches.get, itertools.compress(itertools.count(), present))
-        for watch, grad in zip(watches, given, strict=True):
-            if watch is None or not watch.alike([grad, *watch.kept]):
-                return False
-            kept += watch.kept
-            before += watch.addresses
-        if addresses(kept) != before:
-            return False
-        if present == self._latest:  # This set seems to last, and one test of it is quicker.
-            self._expected = present
-            self._watch_together(given)
-        return True
+    def locate(self, grads: Sequence[Array]) -> Gradients | None:
+        """Return None if a gradient is its parameter's first, or a layout or an address is new.
 
-    def locate(self, grads: Sequence[Array], present: list[bool]) -> Gradients | None:
-        """Return None if a gradient is its parameter's first, or a layout or an address is new."""
-        backend, everyone = self._backend, all(present)
-        given = grads if everyone else list(itertools.compress(grads, present))
-        if not self._are_as_before(given, present):
+        Only the parameters that have a gradient are checked, since no kernel touches the others.
+        """
+        if (found := self.watch.locate(grads)) is None:
             return None
-        self._latest, addresses = present, backend.addresses(given)
-        if not everyone:
-            following = iter(addresses).__next__
-            addresses = [following() if each else 0 for each in present]
+        present, addresses = found
         conflict = self.conflict
         if not conflict and (at := self._overlap.find(addresses)) is not None:
             if not self.is_unmoved():  # The memory may be what a resting parameter has left.
@@ -333,19 +279,23 @@ class CheckedTensors:
 
     @cached_property
     def _written_addresses(self) -> frozenset[int]:
-        return frozenset(self._addresses) - {0}
+        kept = list(itertools.chain.from_iterable(self._kept.values()))
+        return frozenset(self._backend.addresses(kept)) - {0}
 
     def tasks(
         self, groups: Sequence[ParamGroup], present: list[bool], method: Method = "update"
     ) -> list[Task]:
         """Sort the parameters that have a gradient by their update and its route."""
-        by_progress, advance = self._by_progress(present), method in ("update", "shared_terms")
+        states, advance = self.states, method == "update" or method == "shared_terms"
+        in_step = all(present) and _are_in_step(states)
         tasks: list[Task] = []
         for group, cases in zip(groups, self._cases, strict=True):
             rule, preprocessing = group.rule, group.preprocessing
             for case in cases:
-                for step, scalars, chosen in by_progress(case):
-                    update = Update(rule, step + advance, scalars, preprocessing, method)
+                for chosen in [case.positions] if in_step else _by_progress(case, present):
+                    first = states[chosen[0]]
+                    scalars = first.scalars
+                    update = Update(rule, first.step + advance, scalars, preprocessing, method)
                     last, purpose = self._routes.get(case), (preprocessing, method, len(scalars))
                     if last and last[1] == purpose:
                         tasks.append(Task(update, case, chosen, last[0]))
@@ -356,24 +306,29 @@ class CheckedTensors:
                         self._routes[case] = tasks[-1].route, purpose
         return tasks
 
-    def _by_progress(
-        self, present: list[bool]
-    ) -> Callable[[Case], list[tuple[int, Scalars, list[int]]]]:
-        """Return what sorts a case's parameters that have a gradient by count and scalar state."""
-        states = self.states
-        if states and all(present):
-            steps, scalars = [each.step for each in states], [each.scalars for each in states]
-            if steps.count(steps[0]) == scalars.count(scalars[0]) == len(states):
-                return lambda case: [(steps[0], scalars[0], case.positions)]
+    def were_fused_as_one(self, tasks: Sequence[Task]) -> bool:
+        """Whether one kernel has taken these cases by these routes before."""
+        known = self.fused_as_one
+        for task in tasks:  # noqa: SIM110
+            if known.get(task.case) is not task.route:
+                return False
+        return True
 
-        def sort(case: Case) -> list[tuple[int, Scalars, list[int]]]:
-            alike = defaultdict(list)
-            for position in case.positions:
-                if present[position]:
-                    state = states[position]
-                    key = (state.step, *state.scalars.items()) if state.scalars else state.step
-                    alike[key].append(position)
-            found = [case.positions if len(x) == len(case.positions) else x for x in alike.values()]
-            return [(states[x[0]].step, states[x[0]].scalars, x) for x in found]
 
-        return sort
+def _are_in_step(states: Sequence[ParamState]) -> bool:
+    """Whether parameters have one count and one scalar state."""
+    step, scalars = (states[0].step, states[0].scalars) if states else (0, {})
+    for state in states:
+        if state.step != step or (state.scalars is not scalars and state.scalars != scalars):
+            return False
+    return True
+
+
+def _by_progress(case: Case, present: list[bool]) -> list[list[int]]:
+    """Sort the positions of a case that have a gradient by count and scalar state."""
+    alike = defaultdict(list)
+    for position, state in zip(case.positions, case.states, strict=True):
+        if present[position]:
+            key = (state.step, *state.scalars.items()) if state.scalars else state.step
+            alike[key].append(position)
+    return [case.positions if len(x) == len(case.positions) else x for x in alike.values()]

@@ -19,9 +19,10 @@ from polyopt.rule import Array, Rule
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.exchange import from_every_rank
 from polyopt.runtime.jobs import Draft, StepContext
-from polyopt.runtime.plan import PlanKey, presence
+from polyopt.runtime.plan import PlanKey
 from polyopt.runtime.sparse import densify
 from polyopt.runtime.totals import sum_over_model
+from polyopt.runtime.watch import presence
 
 _Terms = dict[Grid, dict[str, list[float]]]  # the sums over each parameter, by its grid and name
 
@@ -34,7 +35,7 @@ class _Stage:
         backend, plan_key = context.plan.backend, PlanKey(name, context.clipped, sums=True)
         grads = [grad for group, given in work for grad in densify(backend, group, given)]
         self._checked, self._grads = context.plan.check(
-            plan_key, self._groups, grads, presence(grads), context.prepare
+            plan_key, self._groups, grads, context.prepare
         )
         positions = itertools.compress(itertools.count(), self._grads.present)
         # Those of the parameters that have a gradient.

@@ -16,7 +16,7 @@ from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.rows import row_jobs
 from polyopt.runtime.jobs import Draft, StepContext
 from polyopt.runtime.operands import check_like_parameter
-from polyopt.runtime.plan import CheckedTensors, PlanKey, presence
+from polyopt.runtime.plan import CheckedTensors, PlanKey
 from polyopt.runtime.state import check_divisible
 
 _WORTH_POOLING = 2**14  # elements
@@ -94,7 +94,7 @@ def _add_excerpts(
         # Excerpts are new at every step, so the plan keeps nothing of them.
         groups = [group.like(group.rule, states)]
         checked = CheckedTensors(context.plan, PlanKey(None, context.clipped), groups, rows)
-        found = checked.locate(rows, presence(rows))
+        found = checked.locate(rows)
         assert found
         draft.add_tasks(context, groups, checked, found, checked.tasks(groups, found.present))
         draft.afterwards[:0] = [hand_back, *(put_back for _, _, put_back in taken)]

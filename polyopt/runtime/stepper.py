@@ -18,10 +18,10 @@ from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of, with_lo
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.division import Divisions
 from polyopt.runtime.executors.fused import Launch, refuse_capture
-from polyopt.runtime.jobs import Draft, Job, StepContext
+from polyopt.runtime.jobs import Draft, Job, StepContext, known_job
 from polyopt.runtime.norm import GlobalNorm, checked_max_norm
 from polyopt.runtime.owners import Owners
-from polyopt.runtime.plan import Plan, PlanKey, presence
+from polyopt.runtime.plan import Plan, PlanKey
 from polyopt.runtime.precision import Precisions
 from polyopt.runtime.replicas import ReplicaStep
 from polyopt.runtime.select import Engine, EngineChoice
@@ -35,10 +35,12 @@ from polyopt.runtime.state import (
     write_counters,
 )
 from polyopt.runtime.unsafe import StepLock
+from polyopt.runtime.watch import presence
 
 _Undo = list[tuple[ParamState, ParamState]]  # states that a draft has changed, each with its copy
 
 _NO_WORK: Work = ()
+_ALL_TOGETHER = PlanKey(None)
 
 
 class Stepper(Precisions):
@@ -58,6 +60,7 @@ class Stepper(Precisions):
     Attributes:
         lock: It is held by whatever changes or reads the state.
         evaluating: Whether the parameters hold the weights for evaluation. Loading sets it.
+        steps_in_backward: Whether it ever has. Other steps need not ask if they are inside a pass.
         engines: The names of those that took the last step. An adapter's graph sets it too.
         ranks: An adapter sets this if the model is divided among processes. Only then does a step
             look at the parameters' `partition`.
@@ -82,7 +85,7 @@ class Stepper(Precisions):
         self.engine_choice = EngineChoice(backend, engine, threads, partial(_try_engine, backend))
         self.max_grad_norm = checked_max_norm(max_grad_norm)
         self.lock = StepLock()
-        self.evaluating = False
+        self.evaluating = self.steps_in_backward = False
         self.engines: tuple[str, ...] = ()
         self.ranks: Ranks | None = None
         self.replicas: ReplicaPeers | None = None
@@ -145,10 +148,10 @@ class Stepper(Precisions):
             work = list(work)
             if self.max_grad_norm is None:
                 self.last_norm.value = None
-            if scaling is None:
-                self._run(work, "update", whole=whole)
-            else:
+            if scaling is not None:
                 self._step_scaled(work, scaling, whole)
+            elif not (self._plan.is_one_call and self._call_again(work)):
+                self._run(work, "update", whole=whole)
 
     def check_training(self) -> None:
         if self.evaluating:
@@ -180,6 +183,34 @@ class Stepper(Precisions):
                     work.append((ParamGroup(group.rule, group.parameters), stand_ins))
             self._run(work, "to_eval" if evaluating else "to_train")
             self.evaluating = evaluating
+
+    def _call_again(self, work: Work) -> bool:
+        """Take a step that is one call of a kernel, as the last was. Return False if it is not.
+
+        The checks and the job are those of `_run`. Such a step has no stages, allocates nothing,
+        and runs none of the framework's operations, so it needs no draft.
+        """
+        if self.max_grad_norm or self.ranks is not None or self.replicas or self.sparse_only:
+            return False
+        backend, (groups, grads) = self.backend, _side_by_side(work)
+        checked = self._plan.entry(_ALL_TOGETHER, groups)
+        if checked is None:
+            return False
+        if not checked.watch.notices_sparse and any(_sparse(backend, grads)):
+            return False
+        found = checked.locate(grads)
+        if found is None or found.conflict:
+            return False
+        launch = Launch(backend, self.engine_choice.threads or backend.threads(), None)
+        tasks = checked.tasks(groups, found.present)
+        if (job := known_job(launch, checked, found, tasks)) is None:
+            return False
+        self._advance(job, job.run())
+        if tasks[0].case.gpu is not None and backend.is_capturing():
+            self._plan.scratch.keep_for_graph([job])
+        backend.mark_written(list(itertools.compress(checked.params, found.present)))
+        self.engines = ("fused",)
+        return True
 
     def _step_scaled(self, work: Work, scaling: LossScale, whole: Work | None) -> None:
         """Leave unscaling and skipping to the kernels if they can do it, and else wait for both."""
@@ -216,6 +247,7 @@ class Stepper(Precisions):
             prepare=partial(self._prepare, undo),
             ranks=self.ranks,
         )
+        self._plan.is_one_call = False
         with backend.stepping():
             whole, owned = whole or work, _NO_WORK
             if self.ranks is not None:
@@ -243,6 +275,7 @@ class Stepper(Precisions):
                 finish()
         if method == "update":
             self.engines = tuple(sorted(filter(None, engines)))
+            self._plan.is_one_call = jobs == [draft.known] and not _with_shared_state(work)
         return True
 
     def _owners(self) -> Owners:
@@ -348,13 +381,12 @@ class Stepper(Precisions):
         ahead: Set[ParamState] = frozenset(),
     ) -> Draft:
         plan, choice, draft = self._plan, self.engine_choice, Draft()
-        groups = [group for group, _ in work]
-        grads = list(itertools.chain.from_iterable([given for _, given in work]))
-        present = presence(grads)
-        sparse = self.backend.sparse(list(itertools.compress(grads, present)))
+        groups, grads = _side_by_side(work)
+        sparse = _sparse(self.backend, grads)
         if self.sparse_only:
             states = (state for group in groups for state in group.parameters)
-            for state, is_sparse in zip(itertools.compress(states, present), sparse, strict=True):
+            stepped = itertools.compress(states, presence(grads))
+            for state, is_sparse in zip(stepped, sparse, strict=True):
                 self.check_sparse(state, is_sparse)
         if any(sparse):
             work = [(skipping_zeros(x, self.chooses_rounding), given) for x, given in work]
@@ -362,18 +394,17 @@ class Stepper(Precisions):
             groups = [self._with_host_counts(draft, group, given, ahead) for group, given in work]
         if any(sparse):
             grads = add_sparse_jobs(context, draft, groups, grads, sparse, turn)
-            present = presence(grads)
         plan_key = PlanKey(turn, context.clipped)
-        checked, found = plan.check(plan_key, groups, grads, present, context.prepare)
+        checked, found = plan.check(plan_key, groups, grads, context.prepare)
         draft.conflict = draft.conflict or found.conflict
         if draft.conflict:
             return draft
-        tasks = checked.tasks(groups, present, context.method)
+        tasks = checked.tasks(groups, found.present, context.method)
         if checked.lr_cells and (rules := choice.need_host(tasks, checked.overlapping)):
             plan.counts_on_host |= rules  # Only their traces could show this, so it is known now.
             return self._draft_together(context, work, turn, ahead)
         draft.add_tasks(context, groups, checked, found, tasks)
-        draft.written += itertools.compress(checked.params, present)
+        draft.written += itertools.compress(checked.params, found.present)
         return draft
 
     def _with_host_counts(
@@ -383,7 +414,7 @@ class Stepper(Precisions):
         if not group.uses_counters:
             return group
         backend, rule, states = self.backend, group.rule, group.parameters
-        rows = group.lazy and any(backend.sparse([grad for grad in given if grad is not None]))
+        rows = group.lazy and any(_sparse(backend, given))
         eager = self.engine_choice.engine == "eager"
         if not (rows or eager or type(rule) in self._plan.counts_on_host):
             return group
@@ -406,6 +437,21 @@ class Stepper(Precisions):
         self.prepare_state(state, group.rule)
         if group.uses_counters:
             self._plan.revision += make_counters(self.backend, state, self.float32_scalars)
+
+
+def _side_by_side(work: Work) -> tuple[list[ParamGroup], list[Array]]:
+    """Return the groups, and all their gradients in one list."""
+    groups: list[ParamGroup] = []
+    grads: list[Array] = []
+    for group, given in work:
+        groups.append(group)
+        grads += given
+    return groups, grads
+
+
+def _sparse(backend: Backend, grads: Sequence[Array]) -> list[bool]:
+    """Say of each gradient that is not None whether it is sparse."""
+    return backend.sparse([grad for grad in grads if grad is not None])
 
 
 def _with_shared_state(work: Work) -> Work:

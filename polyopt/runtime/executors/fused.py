@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from polyopt.runtime.plan import CheckedTensors, Gradients
 from polyopt.runtime.routes import Numbers, Task
 
 NEEDS_CUPY = "the CUDA engine needs CuPy, which polyopt[cuda12] or polyopt[cuda13] installs"
+_case, _chosen = attrgetter("case"), attrgetter("chosen")
 
 
 class Launch(NamedTuple):
@@ -108,9 +110,8 @@ class _Shared:
         self.cases |= earlier.cases if earlier else set()
         found = {each.position: each for case in self.cases for each in case.params}
         params, route = [found[at] for at in sorted(found)], tasks[0].route
-        self.size = len(params)
-        self.rows = np.zeros(params[-1].position + 1, np.int64)  # by position
-        self.rows[sorted(found)] = np.arange(self.size)
+        self.size, self.end = len(params), params[-1].position + 1
+        self.positions = np.array(sorted(found), np.int64)
         assert isinstance(route.loops, LoopNest)
         self.kernels = Kernels.build(backend, route.loops, params, flatten=route.level == 0)
 
@@ -125,20 +126,21 @@ def fuse(
     """Return what runs tasks that have one kernel, each with its own numbers, or the obstacle."""
     first = tasks[0]
     shared: _Shared | None = checked.executors.get(first.route.kernel)
-    if shared is None or not shared.cases.issuperset([task.case for task in tasks]):
+    if shared is None or not shared.cases.issuperset(map(_case, tasks)):
         shared = checked.executors[first.route.kernel] = _Shared(launch.backend, tasks, shared)
     if isinstance(shared.kernels, str):
         return shared.kernels
     if first.route.constants is None and shared.kernels.is_capturing():
         raise refuse_capture(first.update.rule.name)
 
-    chosen = [task.chosen for task in tasks]
-    sizes, distinct = list(map(len, chosen)), dict(zip(dict.fromkeys(numbers), itertools.count()))
-    rows = None
-    if len(distinct) > 1 or sum(sizes) < shared.size:
-        rows = np.full(shared.size, -1, np.int64)
-        positions = np.fromiter(itertools.chain(*chosen), np.int64, sum(sizes))
-        rows[shared.rows[positions]] = np.repeat(list(map(distinct.__getitem__, numbers)), sizes)
+    distinct, rows = dict.fromkeys(numbers), None
+    if len(distinct) > 1 or sum(map(len, map(_chosen, tasks))) < shared.size:
+        row_of, by_position = dict(zip(distinct, itertools.count())), [-1] * shared.end
+        for task, own in zip(tasks, numbers, strict=True):
+            row = row_of[own]
+            for position in task.chosen:
+                by_position[position] = row
+        rows = np.fromiter(by_position, np.int64, shared.end)[shared.positions]
     try:
         return shared.kernels.prepare(launch, grads, list(distinct), rows)
     except NotFusableError as obstacle:  # A gradient is not aligned.

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.llvm.kernel import print_sweeps
+from polyopt.compiler.llvm.reader import print_reader
 from polyopt.compiler.llvm.runtime import print_counting, print_runtime, print_transfer
 from polyopt.compiler.loops import Kernel
 from polyopt.model.arrays import FLOAT_SIZES
@@ -70,6 +71,15 @@ def compile_kernel(kernel: Kernel) -> tuple[int, ...]:
             raise NotFusableError("this processor cannot convert float16")
         names = [f"sweep{next(_serial)}" for _ in kernel.sweeps]
         return _add(jit, print_sweeps(kernel, names), names)
+
+
+@functools.cache
+def compile_reader() -> tuple[int, ...]:
+    """Return the addresses of the functions that record tensors, and that compare them."""
+    jit = runtime().jit
+    with _lock:
+        names = [f"reader{next(_serial)}" for _ in range(2)]
+        return _add(jit, print_reader(*names), names)
 
 
 @functools.cache

@@ -61,6 +61,7 @@ class CpuLauncher:
     def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
         tables = _HostTables(loops, params, flatten)
         self._descriptors, self._numbers_column = tables.descriptors, tables.layout.numbers
+        self._numbers = self._descriptors[:, self._numbers_column]
         self._grads: list[int] = []
         self._grad_column = None if tables.grad is None else tables.layout.addresses + tables.grad
         self._walks: list[NumpyArray] = []
@@ -121,7 +122,7 @@ class CpuLauncher:
         openmp_library: str | None,
     ) -> Callable[[], None]:
         """Return what runs every sweep, with the gradients at these addresses."""
-        values = array.array("d", itertools.chain(*numbers, [0.0]))
+        values = array.array("d", [*itertools.chain(*numbers), 0.0])
         places: Any = values.buffer_info()[0]
         if rows is not None:
             firsts = itertools.accumulate([8 * len(each) for each in numbers[:-1]], initial=places)
@@ -133,9 +134,10 @@ class CpuLauncher:
         self, grads: list[int], values: object, places: Any, threads: int, library: str | None
     ) -> None:
         """`values` owns the memory at `places`."""
-        if self._grad_column is not None and grads != self._grads:
-            self._descriptors[:, self._grad_column] = self._grads = grads
-        self._descriptors[:, self._numbers_column] = places
+        if self._grad_column is not None and grads is not self._grads and grads != self._grads:
+            self._descriptors[:, self._grad_column] = np.fromiter(grads, np.int64, len(grads))
+            self._grads = grads
+        self._numbers[:] = places
         for memory, identity in self._partials:
             memory.fill(identity)
         job = _Job(0, 0, len(self._chunks), self._chunks_address, self._numbers_column)
@@ -194,12 +196,12 @@ def _chunk_loops() -> tuple[Callable[[Any], None], int]:
 def launch(job: Any, threads: int, openmp_library: str | None) -> None:
     """Return when every chunk of `job`, a ctypes array, is done."""
     lead, assist = _chunk_loops()
-    if threads > 1:
-        parallel = openmp_library and not _pool.forked and _openmp_parallel(openmp_library)
-        if parallel:
-            parallel(assist, job, threads, 0)
-            return
-    try:
-        _pool.invite(job, threads - 1)
-    finally:  # Even when interrupted, never leave a helper writing behind the caller's back.
+    if threads <= 1:
         lead(job)
+    elif parallel := openmp_library and not _pool.forked and _openmp_parallel(openmp_library):
+        parallel(assist, job, threads, 0)
+    else:
+        try:
+            _pool.invite(job, threads - 1)
+        finally:  # Even when interrupted, never leave a helper writing behind the caller's back.
+            lead(job)
