@@ -7,16 +7,27 @@ from polyopt.checkpoint.samples import norm
 from polyopt.model.arrays import NumpyArray, last_digit
 
 _FITTED_ROWS, _MOST_LABELS = 32, 4096
+Rows = dict[int, NumpyArray]  # for each axis that may be that of the classes
 
 
-def fitted_rows(array: NumpyArray) -> NumpyArray:
-    """Copy the few rows of logits, or of their gradient, to which the loss is fitted."""
+def _some_rows(array: NumpyArray) -> NumpyArray:
     return array[spread(array.shape[:-1], _FITTED_ROWS)]
 
 
-def fit_cross_entropy(logits: NumpyArray, gradient: NumpyArray) -> CrossEntropy | None:
-    """Fit weight * (softmax - smoothed label) to a whole gradient. `logits` are `fitted_rows`."""
-    found, eps = fitted_rows(gradient).astype(np.float64), last_digit(gradient)
+def fitted_rows(logits: NumpyArray) -> Rows:
+    """Copy the few rows to which the loss is fitted. In an image, the classes are the channels."""
+    axes = (-1, 1)[: logits.ndim - 1]
+    return {axis: _some_rows(np.moveaxis(logits, axis, -1)) for axis in axes}
+
+
+def fit_cross_entropy(logits: Rows, gradient: NumpyArray) -> CrossEntropy | None:
+    """Fit weight * (softmax - smoothed label) to a whole gradient."""
+    fits = (_fit(rows, np.moveaxis(gradient, axis, -1)) for axis, rows in logits.items())
+    return next(filter(None, fits), None)
+
+
+def _fit(logits: NumpyArray, gradient: NumpyArray) -> CrossEntropy | None:
+    found, eps = _some_rows(gradient).astype(np.float64), last_digit(gradient)
     counted = found.any(axis=1)
     found, scores = found[counted], logits[counted].astype(np.float64)
     chances = np.exp(scores - scores.max(axis=1, keepdims=True))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.adapter.cross_entropy import fit_cross_entropy, fitted_rows
+from polyopt.adapter.cross_entropy import Rows, fit_cross_entropy, fitted_rows
 from polyopt.adapter.live import LiveModel
 from polyopt.checkpoint.layer_samples import (
     Activation,
@@ -92,7 +92,7 @@ class LayerSampler:
         given, current = self._given.pop(name, None), self._pass
         if current.has_gradients or (tensor := self._first(output)) is None:
             return
-        call, rows = None, None
+        call, rows = None, Rows()
 
         def on_gradient(gradient: Any) -> None:
             if self._model.is_tensor(gradient) and current in (self._pass, self._finished):
@@ -104,7 +104,7 @@ class LayerSampler:
         if self._is_sampled(name) and (watched or self._model.module.training):
             array = self._model.backend.borrow(tensor)
             call = LayerCall(name, given, Activation.of(array))
-            rows = fitted_rows(array) if watched and array.ndim > 1 else None
+            rows = fitted_rows(array) if watched and array.ndim > 1 else rows
             current.calls.append(call)
             current.counts[name] += 1
 
@@ -114,12 +114,12 @@ class LayerSampler:
         name: str,
         gradient: NumpyArray,
         call: LayerCall | None,
-        rows: NumpyArray | None,
+        rows: Rows,
     ) -> None:
         current.has_gradients, self._finished = True, current
         if call and gradient.shape == call.output.shape:
             call.gradient = Activation.of(gradient)
-            if rows is not None and not current.cross_entropy and current.fits < _MOST_FITS:
+            if rows and not current.cross_entropy and current.fits < _MOST_FITS:
                 current.fits += 1
                 current.cross_entropy = fit_cross_entropy(rows, gradient)
         # ReLU, clamping and max pooling give a gradient of exactly zero on one side of their kink.

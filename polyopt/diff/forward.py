@@ -58,7 +58,8 @@ class ForwardPass:
         size = site.gap or 0.0
         if self._is_healed(at):
             return
-        if size > 3 * site.eps:
+        # A loss may apply the last activation itself, so there only the gradients can tell.
+        if size > 3 * site.eps and any(x.has_weights and all(x.layers) for x in self.sites[at:]):
             a, b = layer_replay.activations(site, self.sites[:at])
             if a and b:
                 self.activations.append(Found(site, activation_cause(a, b)))
@@ -225,7 +226,7 @@ class ForwardPass:
         suspects = {
             "pool": "padding",
             "conv": "padding, stride and dilation",
-            "norm": "epsilon and axes",
+            "norm": "epsilon, axes, groups and variance",
             "matrix": "inputs, and how they use their weights",
         }
         return _cause("model", message, f"Compare the two layers' {suspects.get(kind, 'code')}.")

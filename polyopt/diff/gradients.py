@@ -147,8 +147,13 @@ class GradientComparison:
             cause = Cause("no_gradient", number, "gradient", message, fix)
             self._missing_gradients.append((cause, pair.names[0]))
 
-    def _clipping_cause(self, clippings: Sequence[DetectedClipping | None]) -> Cause | None:
-        """Return a cause for the first step at which only one run's gradients are clipped."""
+    def _clipping_cause(
+        self, clippings: Sequence[DetectedClipping | None], diverged: int
+    ) -> Cause | None:
+        """Return a cause for the first step at which only one run's gradients are clipped.
+
+        After the step at which the runs have `diverged`, a norm that is round once may be chance.
+        """
         if str(clippings[0]) == str(clippings[1]):
             return None
         found = []
@@ -164,7 +169,8 @@ class GradientComparison:
                     at_limit = run.clipped_values[at] or own > 0.999 * clipping.limit
                     if at_limit and not other - own <= 1e-3 * own:
                         found.append((at, [pair.names[0] for pair in pairs]))
-        if not found:
+        steps = {at + 1 for at, _ in found}
+        if len(steps) < 2 and all(number > diverged for number in steps):
             return None
         at, names = min(found)
         a, b = self._runs
@@ -284,7 +290,9 @@ class GradientComparison:
             step = self.steps[batch.step - 1]
             if batch.step > comparable or step.differing or step.tolerance > CERTAIN_GAP:
                 found.append(batch)
-        if (first or earlier) and (clipping := self._clipping_cause(clippings)):
+        if (first or earlier) and (
+            clipping := self._clipping_cause(clippings, first or max(comparable, 1))
+        ):
             found.append(clipping)
         if self._penalty and comparable:
             found.append(self._penalty)

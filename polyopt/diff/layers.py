@@ -123,17 +123,20 @@ class LayerComparison:
 
     def gradient_gaps(self, number: int) -> list[tuple[Site, float]]:
         """Return the gap of each output's gradient, last first. A loss scale does not count."""
-        found, factor = [], None
+        sampled, factors = [], []
         for site in reversed(self.passes[number].sites if number in self.passes else ()):
             a, b = (call.gradient for call in site.calls)
             if site.part == "output" and site.has_weights and a and b and a.size == b.size:
-                if not (factor or (a.norm and b.norm)):
-                    continue
-                factor = factor or a.norm / b.norm
-                is_reordered = gap(*(x.values for x in site.samples)) > 0.5
-                by_sample = 0.0 if is_reordered else gap(a.values, factor * b.values)
-                by_norm = abs(a.norm - factor * b.norm) / (max(a.norm, norm(a.values)) or 1)
-                found.append((site, max(by_sample, by_norm)))
+                factors += [a.norm / b.norm] if a.norm and b.norm else []
+                sampled += [(site, a, b)] if factors else []
+        found = []
+        # A loss scale would be in every gradient. A factor that one lacks is a term's weight.
+        factor = next((x for x in factors if abs(x - 1) < 1e-5), factors[0]) if factors else 1.0
+        for site, a, b in sampled:
+            is_reordered = gap(*(x.values for x in site.samples)) > 0.5
+            by_sample = 0.0 if is_reordered else gap(a.values, factor * b.values)
+            by_norm = abs(a.norm - factor * b.norm) / (max(a.norm, norm(a.values)) or 1)
+            found.append((site, max(by_sample, by_norm)))
         return found
 
     def first_backwards(self, number: int, tensors: Sequence[str], limit: float) -> Names | None:
@@ -204,7 +207,8 @@ class LayerComparison:
             *(padding_cause(self.pairs, x) for x in self.pairs.tensors),
         ]
         for cause in (x for x in idle if x and x.kind not in reported):
-            causes.note(f"{cause.cause} No gap was traced to that.")
+            report = causes.note if reported else causes.qualify
+            report(f"{cause.cause} No gap was traced to that, but other batches may show one.")
         if not self.sees_layers(1):
             causes.note(
                 "The layers' outputs were not compared. A record lacks them in format 1 and for a "
@@ -213,6 +217,8 @@ class LayerComparison:
         elif not (reported or causes.doubts) and (jumps := self.passes[1].jumps):
             where = self.passes[1].where(jumps[0])
             if (jumps[0].gap or 0) > _GROWTH * max(gradient_gap, 1e-6):
-                causes.note(f"{where} No gradient shows it, so the loss does not use what differs.")
+                causes.note(
+                    f"{where} No gradient shows it: the loss ignores it, or makes up for it."
+                )
             else:
                 causes.doubt(f"{where} That stands out from the layers before it.")

@@ -83,7 +83,7 @@ def extra_term_cause(number: int, losses: Losses) -> Cause:
     extra = a * _without_loss_scale(b / a) - a if a else b
     message = (
         f"{SIDES[extra > 0]}'s loss is {abs(extra):.3g} larger, by a term that does not come from "
-        "the model's output, such as an auxiliary loss."
+        "the model's first output, such as an auxiliary loss or another head's."
     )
     fix = "Give both losses the same terms, with the same weights."
     return Cause("auxiliary_loss", number, "loss", message, fix)

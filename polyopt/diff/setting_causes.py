@@ -58,6 +58,11 @@ def _momentum_cause(a: Any, b: Any, kind: str, weighs_old: bool) -> Cause:
     return _cause(MOMENTUM, message, fix)
 
 
+def _are_close(a: Any, b: Any) -> bool:
+    """One framework may keep a setting in float32."""
+    return math.isclose(a, b, rel_tol=1e-5) if type(a) is type(b) is float else bool(a == b)
+
+
 def norm_differences(pairs: LayerPairs, layers: Names) -> Iterator[Difference]:
     """Yield the settings of two norms that change what they compute, whatever the batch."""
     a, b = (pairs.info(side, name).settings for side, name in enumerate(layers))
@@ -76,8 +81,7 @@ def norm_differences(pairs: LayerPairs, layers: Names) -> Iterator[Difference]:
         message = f"Only {side}'s BatchNorm uses the batch's statistics, as in training mode."
         fix = "Put both models into the same mode. Not every framework starts in training mode."
         yield Difference(layers, _cause("mode", message, fix), side)
-    elif a["batch_statistics"] and a.get("momentum") != b.get("momentum"):
-        rates = a.get("momentum"), b.get("momentum")
+    elif a["batch_statistics"] and not _are_close(*(rates := [x.get("momentum") for x in (a, b)])):
         cause = _momentum_cause(*rates, kind, bool(b.get("momentum_weighs_old")))
         yield Difference(layers, cause, rates)
 

@@ -51,6 +51,90 @@ def kinds(*paths):
     return [each["kind"] for each in diff(*paths)["causes"]]
 
 
+def trained(folder, model, loss, steps=2):
+    """`loss` is given the model and the step's batch."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with polyopt_torch.record(model, optimizer, folder):
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss(model, (torch.arange(18.0) + step).square().cos().view(6, 3)).backward()
+            optimizer.step()
+    return folder
+
+
+def test_the_last_activation_may_be_in_the_loss():
+    def run(folder, last, loss):
+        wanted = torch.eye(6, 4)
+        return trained(folder, nn.Sequential(*network(), last), lambda m, x: loss(m(x), wanted))
+
+    sigmoid = run("a", nn.Sigmoid(), nn.functional.binary_cross_entropy)
+    assert_same_run(sigmoid, run("b", nn.Identity(), nn.BCEWithLogitsLoss()))
+    assert kinds("b", run("c", nn.Sigmoid(), nn.BCEWithLogitsLoss())) == ["activation"]
+
+
+def test_a_momentum_in_float32_is_the_same():
+    assert_same_run(FIXTURE, recorded("a", usual(momentum=float(np.float32(0.1)))))
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [({"ignore_index": 0}, "ignore_index"), ({"label_smoothing": 0.1}, "label_smoothing")],
+)
+def test_a_cross_entropy_over_the_channels(options, kind):
+    def run(folder, **options):
+        torch.manual_seed(0)
+        labels, loss = torch.arange(6).view(2, 3, 1) % 4, nn.CrossEntropyLoss(**options)
+        return trained(folder, nn.Conv2d(3, 4, 1), lambda m, x: loss(m(x.view(2, 3, 3, 1)), labels))
+
+    assert kinds(run("a"), run("b", **options)) == [kind]
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.one, self.other = nn.Linear(3, 8), nn.Linear(8, 4), nn.Linear(8, 5)
+
+    def forward(self, x):
+        x = self.body(x).tanh()
+        return self.one(x), self.other(x)
+
+
+def test_the_head_whose_loss_has_another_weight_is_the_one_that_is_blamed():
+    def run(folder, *weights):
+        def loss(model, x):
+            return sum(a * y.square().mean() for a, y in zip(weights, model(x), strict=True))
+
+        return trained(folder, TwoHeads(), loss)
+
+    for weights, found in (((0.5, 1), ("loss", None)), ((1, 0.5), ("auxiliary_loss", "other"))):
+        causes = diff(run("a", 1, 1), run("b", *weights))["causes"]
+        assert [(x["kind"], x["layer"]) for x in causes] == [found]
+
+
+def test_one_round_norm_after_the_runs_have_diverged_is_no_clipping():
+    def loss(model, x):
+        found = model(x).square().mean()
+        grads = torch.autograd.grad(found, list(model.parameters()), retain_graph=True)
+        size = float(torch.cat([each.ravel() for each in grads]).norm())
+        return found * next(norms) / size
+
+    norms = iter([0.0123, 0.0234, 0.0345, 0.0456, 0.0123, 0.0234, 0.0345, 0.02 * 2])
+    runs = [trained(x, network(f), loss, 4) for x, f in (("a", nn.Tanh()), ("b", nn.ReLU()))]
+    assert kinds(*runs) == ["activation"]
+
+
+def test_the_verdict_names_a_padding_idx_that_no_batch_had():
+    def run(folder, index):
+        torch.manual_seed(0)
+        model = nn.Embedding(7, 3, index)
+        model.weight.data[0] = 0
+        return trained(folder, model, lambda m, x: (m(torch.arange(1, 7)) - x).square().sum())
+
+    found = diff(run("a", 0), run("b", None))
+    assert (found["verdict"], "padding_idx differs" in found["scope"]) == ("equivalent", True)
+
+
 def test_the_second_format_opens():
     assert_same_run(FIXTURE, recorded("a", usual()))
     assert kinds(FIXTURE, recorded("a", usual(momentum=0.9))) == ["batch_norm_momentum"]
