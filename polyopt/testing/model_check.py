@@ -148,6 +148,8 @@ def _compare_gradients(
         floor = _FLOOR_FACTOR * norm(own - again) + _NEGLIGIBLE * largest * math.sqrt(own.size)
         if size:
             rows.append(_Gradient(name, norm(own - other) / size, max(share, floor / size)))
+        else:
+            rows.append(_Gradient(name, 0.0, math.inf))
     return rows
 
 
@@ -188,7 +190,10 @@ def _compare(
         return {"checked": True, "difference": doubt + _first_backwards(wrong, runs[1])}, set()
     # A gradient that is mostly rounding, or none at all, says nothing of its layer.
     confirmed = {split_name(each.tensor)[0] for each in rows if each.tolerance < 0.5}
-    return {"checked": True, "difference": None}, confirmed
+    unreached = {split_name(x.tensor)[0]: None for x in rows if x.tolerance == math.inf}
+    missed = [layer for layer in unreached if layer not in confirmed]
+    result: dict[str, Any] = {"checked": True, "difference": None}
+    return result | ({"unreached": missed} if missed else {}), confirmed
 
 
 def check_model(
@@ -202,7 +207,8 @@ def check_model(
 
     Returns:
         Whether they were `checked`, with their `difference` and any `reason` why not or not in
-        full; and the target's layers whose gradients have confirmed their pairing.
+        full, and any layers that were `unreached`; and the target's layers whose gradients have
+        confirmed their pairing.
     """
     if builders:
         return _compare(report, source, sides, builders, None, scratch)

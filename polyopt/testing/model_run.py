@@ -58,7 +58,8 @@ def _call_users(builder: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"_model_{path.stem}", path)
     assert spec
     assert spec.loader
-    sys.path.append(str(path.parent))
+    # The file imports what it would as a script, and packages of the working directory too.
+    sys.path[:] = [str(path.parent), *sys.path, str(Path.cwd())]
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

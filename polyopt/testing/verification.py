@@ -233,7 +233,11 @@ def _measure(
     guessed = [layer for layer in report.get("guessed", ()) if layer not in confirmed]
     findings.guessed = list(dict.fromkeys([*findings.guessed, *guessed]))
     unchecked = _unchecked(report, source, rows, on_arrays)
-    if not model["checked"] and any("names" in each for each in report.get("changes", ())):
+    if missed := model.get("unreached"):
+        unchecked = f", nor {listing(missed)}, which got no gradient{unchecked}"
+    if model["checked"]:
+        unchecked = f", nor training mode, with its dropout and BatchNorm's momentum{unchecked}"
+    elif any("names" in each for each in report.get("changes", ())):
         unchecked = f", nor the pairing of its layers, which these steps only repeat{unchecked}"
     return {
         "verdict": verdict,

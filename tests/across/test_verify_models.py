@@ -42,6 +42,7 @@ def test_a_right_port_confirms_the_pairing_and_a_wrong_one_is_located(workers, t
     found = verified(f"{target}()", status=0)
     assert found["model"] == {"checked": True, "difference": None}
     assert "pairing" not in found["scope"]
+    assert "nor training mode" in found["scope"]
 
     found = verified(f"{target}(epsilon=1e-3)")
     assert re.search("was a guess.*'norm'.*epsilon", found["model"]["difference"])
@@ -62,6 +63,22 @@ def test_a_right_port_confirms_the_pairing_and_a_wrong_one_is_located(workers, t
 def test_a_matrix_that_was_written_the_wrong_way_round_is_found(workers):
     converted(workers, "paddle", "--accept-pairing", "--target-layer", "fc1=plain")
     assert re.search("'fc1'.*transposed", verified("paddle()")["model"]["difference"])
+
+
+@pytest.mark.slow
+def test_the_verdict_names_a_layer_that_was_not_run_and_the_file_imports_as_a_script():
+    torch.save(user_models.with_spare_head(user_models.source).state_dict(), "run.pt")
+    polyopt("convert", "run.pt", "--to", "torch", "-o", "out", "--drop-optimizer")
+    Path("nets").mkdir()
+    Path("nets/parts.py").write_text("from user_models import source")
+    Path("nets/command_line.py").write_text("from user_models import with_spare_head")  # a namesake
+    Path("nets/whole.py").write_text(
+        "from command_line import with_spare_head\nfrom nets.parts import source\n"
+        "build = lambda: with_spare_head(source)"
+    )
+    models = "--source-model", "nets/whole.py:build", "--target-model", "nets/whole.py:build"
+    found = polyopt("verify", "out", *models, "--json")
+    assert "nor 'spare', which got no gradient" in found["scope"]
 
 
 @pytest.mark.slow

@@ -34,6 +34,13 @@ def padded_source():
     return source(padding=3), {"input_ids": TOKENS}
 
 
+def with_spare_head(build):
+    """The batch does not reach it."""
+    net = build()
+    net.spare = type(net.head)(8, 3)
+    return net
+
+
 def paddle(names=("fc0", "fc1", "fc2"), epsilon=1e-5, stops=False):
     import paddle
     from paddle import nn
