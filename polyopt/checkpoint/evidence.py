@@ -168,11 +168,18 @@ def _by_index(one: _Series, other: _Series) -> list[tuple[str, str]]:
     return []
 
 
+def _is_sorted(layers: Layers) -> bool:
+    """Whether the tensors are in the order of their names, as safetensors leaves them."""
+    if any(list(each)[:2] == ["weight", "bias"] for each in layers.values()):
+        return False
+    tensors = (next(iter(each.values())).names[0] for each in layers.values())
+    return all(one < other for one, other in itertools.pairwise(tensors))
+
+
 def _in_order(layers: Layers) -> dict[str, int]:
     """Return each layer's likely place in the model. Numbered siblings go by their numbers."""
     names = list(layers)
-    tensors = [next(iter(each.values())).names[0] for each in layers.values()]
-    if all(one < other for one, other in itertools.pairwise(tensors)):  # as safetensors sorts them
+    if _is_sorted(layers):
         names.sort(key=lambda name: re.sub(r"\d+", lambda x: x[0].zfill(9), name))
     places, families = {name: at for at, name in enumerate(names)}, defaultdict(list)
     for name in names:
@@ -191,7 +198,7 @@ class Candidates:
     """
 
     def __init__(self, sides: Sequence[Layers], open_names: Sequence[Collection[str]]) -> None:
-        self._sides = sides
+        self._sides, self._places = sides, list(map(_in_order, sides))
         ours, theirs = map(_series, sides, open_names)
         sizes = {math.prod(_shape(each.leaves)) for each in ours if each.is_open}
         ours, theirs = (
@@ -224,7 +231,7 @@ class Candidates:
 
     def guessed(self, partners: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         """Pair in their order the layers that are left, and heed words where they can be."""
-        (our_places, their_places), taken = map(_in_order, self._sides), set(partners.values())
+        (our_places, their_places), taken = self._places, set(partners.values())
         waiting = {
             other: deque(sorted(set(other.names) - taken, key=their_places.__getitem__))
             for one in self._ours
@@ -240,3 +247,23 @@ class Candidates:
             }
             if ranks:
                 yield name, waiting[min(ranks, key=ranks.__getitem__)].popleft()
+
+    def shifted(self, partners: Mapping[str, str], guess: str) -> dict[str, str]:
+        """Pair in their order a guess and the numbered namesakes that it jumps over.
+
+        Order does not suggest that the `head` of `fc1, fc2, head` is the `fc` of `fc, fc1, fc2`.
+        """
+        (ours, theirs), other = self._sides, partners[guess]
+        here, there = self._places
+        jumped = [
+            name
+            for name, partner in partners.items()
+            if name == partner
+            and (here[name] < here[guess]) != (there[name] < there[other])
+            and fits(ours[name], theirs[other])
+        ]
+        families = {re.sub(r"\d+", "#", name) for name in jumped}
+        if len(families) != 1 or families & {*jumped} or any(map(_is_sorted, self._sides)):
+            return {}
+        layers = sorted([guess, *jumped], key=here.__getitem__)
+        return dict(zip(layers, sorted([other, *jumped], key=there.__getitem__), strict=True))

@@ -1,6 +1,7 @@
 """A model's tensors as layers: the words of their names, and those that have no namesake."""
 
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -170,6 +171,10 @@ def unmatched(
         found = [x for x in own if known.isdisjoint(x.names)]
         lone.append([x for x in found if not x.names[0].endswith(BATCH_COUNTER)])
     shifted = _renumbered(ours, lone[0], lone[1]) | _renumbered(theirs, lone[1], lone[0])
+    if all(lone):  # A namesake of another size shows a shift too.
+        sizes = {x.names[0]: math.prod(x.shape) for x in theirs}
+        misfits = (x for x in ours if sizes.get(x.names[0]) not in (None, math.prod(x.shape)))
+        shifted |= {family for family in map(_family, misfits) if "#" in family}
     names = [{x.names[0] for x in each} for each in lone]
     return tuple(
         layers_of(x for x in own if x.names[0] in chosen or _family(x) in shifted)

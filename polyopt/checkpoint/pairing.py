@@ -147,8 +147,12 @@ def propose(
         candidates = Candidates((ours, theirs), lone)
         for one, other, reason in candidates.proven():
             partners[one], evidence[one] = other, reason
-        for one, other in list(candidates.guessed(partners)):
-            partners[one], evidence[one] = other, GUESS
+        guessed = dict(candidates.guessed(partners))
+        partners |= guessed
+        if len(guessed) == 1:
+            guessed |= candidates.shifted(partners, *guessed)
+        partners |= guessed
+        evidence |= dict.fromkeys(guessed, GUESS)
     # A layer without a partner keeps its name, so no other can take that.
     while blocked := [x for x, y in partners.items() if y in lone[0] and y not in partners]:
         for one in blocked:

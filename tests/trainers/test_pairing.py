@@ -76,8 +76,9 @@ CHANCES = [
     ("block1.fc block2.fc block3.fc", "block0.fc block1.fc block2.fc"),
     ("h.1.fc h.2.fc", "layers.0.fc layers.1.fc"),
     ("net.fc1 net.fc2 net.fc3", "fc0 fc1 fc2"),
-    ("left.top right.bottom", "left.bottom right.top"),
     ("stem.conv h.0.conv h.1.conv", "h.0.conv h.1.conv tail.conv"),
+    ("fc1 fc2 head", "fc fc1 fc2"),
+    ("left.top right.bottom", "left.bottom right.top"),
     ("hidden middle last", "first hidden middle"),
 ]
 
@@ -96,12 +97,22 @@ def test_a_guess_is_refused_and_a_probe_finds_the_pairing(ours, theirs):
         assert_arrived(checkpoint, target, polyopt_torch.resume(checkpoint, target), layers)
 
 
-@pytest.mark.parametrize(("ours", "theirs"), CHANCES[:8])
+@pytest.mark.parametrize(("ours", "theirs"), CHANCES[:10])
 def test_the_guess_is_the_order(ours, theirs):
     checkpoint, target = stepped(Chain(ours)), Chain(theirs)
     with pytest.warns(MigrationWarning, match="Assumed: the pairing of .* a guess"):
         optimizer = polyopt_torch.resume(checkpoint, target, accept_pairing=True)
     assert_arrived(checkpoint, target, optimizer, zip(ours.split(), theirs.split(), strict=True))
+
+
+def test_namesakes_of_other_sizes_are_paired_by_their_shapes():
+    def build(*names):
+        return tree({x: nn.Linear(at + 2, 2 * at + 5) for at, x in enumerate(names)})
+
+    ours, theirs = ("layer1", "layer2", "out"), ("first", "layer1", "layer2")
+    checkpoint, model = stepped(build(*ours)), build(*theirs)
+    optimizer = polyopt_torch.resume(checkpoint, model)
+    assert_arrived(checkpoint, model, optimizer, zip(ours, theirs, strict=True))
 
 
 def test_a_rename_of_the_prefix_does_not_vouch_for_the_numbers():
