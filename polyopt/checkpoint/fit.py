@@ -10,7 +10,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.fusions import fusing_steps
 from polyopt.checkpoint.lazy_rows import check_lazy_rows
 from polyopt.checkpoint.match import pair, renamed, without_tensors
-from polyopt.checkpoint.orientation import Placed, check_weight_norms, orient
+from polyopt.checkpoint.orientation import Placed, check_weight_norms, orient, unconfirmed_linears
 from polyopt.checkpoint.pairing import Pairing, propose
 from polyopt.checkpoint.patterns import renamer, select
 from polyopt.checkpoint.reshape import (
@@ -206,6 +206,18 @@ def _check_types(checkpoint: Checkpoint, placed: Sequence[Placed], findings: Fin
         )
 
 
+def _guess_axes(magnitudes: Sequence[Placed], target: TargetModel, findings: Findings) -> None:
+    """Which of a square matrix's axes is which is a pairing too."""
+    if magnitudes and not target.accept_pairing:
+        raise CheckpointError(
+            f"One model takes the norms of {listing(x.target.keys[0] for x in magnitudes)} for a "
+            "square Linear's outputs, and the other's files do not show its axis. A Linear that "
+            "stores (in, out) needs weight_norm with dim=1 for that, which is not the default. If "
+            "it has that, pass --accept-pairing. If it has dim=0, the other model needs dim=1."
+        )
+    findings.guessed += [each.target.names[0] for each in magnitudes]
+
+
 def _go_back(history: History, source: SourceModel, target: TargetModel) -> None:
     """Undo an earlier conversion's changes on the way back, unless the user knows better."""
     earlier = source.earlier
@@ -279,7 +291,10 @@ def fit(
     for each in moved:
         each.lineage = origins[each.name or ""]
     orient(checkpoint, moved, source.naming, target.naming)
-    check_weight_norms(checkpoint, moved, findings)
+    doubted = check_weight_norms(checkpoint, moved, findings)
+    if target.naming.framework != checkpoint.framework:
+        _guess_axes(doubted, target, findings)
+        findings.assumed += unconfirmed_linears(target.model or ())
     check_lazy_rows(checkpoint, moved, target.naming, target.classes, findings)
     for each in moved if target.keeps_types else ():
         saved = dtype_name(checkpoint.weights[each.name or ""].dtype)

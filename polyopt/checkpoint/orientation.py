@@ -1,6 +1,6 @@
 """Decide which matrices a target stores the other way round than the checkpoint holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from polyopt.checkpoint.info import Layer
 from polyopt.checkpoint.parametrizations import magnitudes, possible_axes
 from polyopt.checkpoint.reshape import Lineage, ancestors
 from polyopt.checkpoint.twins import same_elements
-from polyopt.checkpoint.weights import LINEAR, STATED, UNSURE, Naming, Weight
+from polyopt.checkpoint.weights import GENERATED, LINEAR, STATED, UNSURE, Naming, Weight
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import as_type
 from polyopt.model.arrays import Shape
@@ -19,7 +19,7 @@ from polyopt.model.state import ParamState
 _IN_OUT, _OUT_IN, _AS_IT_IS = "in-out", "out-in", "as it is"
 
 
-@dataclass
+@dataclass(eq=False)
 class Placed:
     """A tensor of the target, and where it comes from. `name` is None if it is its own source."""
 
@@ -81,6 +81,7 @@ def orient(
     """Shapes decide for a non-square matrix, and show whether conventions can for a square one."""
     usual, squares = _IN_OUT if target.in_out else _OUT_IN, []
     irregular = any(each.target.layer == "in-out" for each in placed)
+    belied = False  # whether a shape contradicts what the target's generated names suggest
     scales = magnitudes(checkpoint.weights)
     for each in (x for x in placed if x.name not in scales):  # `check_weight_norms` has those.
         saved = checkpoint.weights[each.name or ""]
@@ -93,7 +94,9 @@ def orient(
         _by_shape(saved.shape, layer, each, ours, theirs)
         known = {ours, theirs} - {None}
         if saved.ndim == 2 and saved.size > 1 and known and _AS_IT_IS not in known:
-            irregular |= each.transposed != ((ours or _OUT_IN) != (theirs or usual))
+            surprises = each.transposed != ((ours or _OUT_IN) != (theirs or usual))
+            irregular |= surprises
+            belied |= surprises and bool(ours) and each.target.evidence.startswith(GENERATED)
 
     alike = not (source.in_out or target.in_out)
     none_transposed, unclear = not any(each.transposed for each in placed), []
@@ -107,6 +110,8 @@ def orient(
         elif _AS_IT_IS in (ours, theirs):
             doubtful = "in-out" in layers or (LINEAR.intersection(layers) and not alike)
             unclear += [each] if doubtful and "plain" not in layers else []
+        elif belied and each.target.evidence.startswith(GENERATED):
+            unclear.append(each)
         elif ours and theirs:
             each.transposed = ours != theirs
         elif source.framework == target.framework and target.in_out:
@@ -129,9 +134,14 @@ def orient(
 
 def check_weight_norms(
     checkpoint: Checkpoint, placed: Sequence[Placed], findings: Findings
-) -> None:
-    """Raise unless both models take weight_norm along the same axis. Call `orient` first."""
-    by_name, unsure = {each.name or "": each for each in placed}, []
+) -> list[Placed]:
+    """Raise unless both models take weight_norm along the same axis. Call `orient` first.
+
+    Returns:
+        The square Linears' magnitudes that are right only if a model that stores (in, out) has
+        dim=1, where no file shows that. Every framework's default is 0.
+    """
+    by_name, unsure, of_outputs = {each.name or "": each for each in placed}, [], []
     for name, direction in magnitudes(by_name).items():
         each, matrix = by_name[name], by_name[direction]
         saved, target = checkpoint.weights[name], each.target
@@ -146,12 +156,27 @@ def check_weight_norms(
             )
         each.transposed = saved.ndim == target.array.ndim and saved.shape != target.array.shape
         unsure += [each] if saved.size > 1 and len(ours) * len(theirs) > 1 else []
+        if common == {0} and "linear" in (checkpoint.tensors[direction].layer, matrix.target.layer):
+            of_outputs.append(each)
     if unsure:
         (findings.notes if unsure[0].target.role else findings.assumed).append(
             f"Both models take the norms of {listing(x.target.keys[0] for x in unsure)} along the "
             "same axis, which the files do not show. If a Linear stores (in, out), dim 1 is "
             "another's dim 0."
         )
+    # One such Linear that is not square shows how the model was written.
+    return of_outputs if all(each in unsure for each in of_outputs) else []
+
+
+def unconfirmed_linears(weights: Collection[Weight]) -> list[str]:
+    """Return a sentence if a file's square Linears are taken as (in, out) by their names alone."""
+    named = [x for x in weights if x.transposed and x.evidence.startswith(GENERATED)]
+    if not named or any(len(set(each.array.shape)) > 1 for each in named):
+        return []
+    return [
+        f"{listing(x.keys[0] for x in named)} is square, and is stored as (in, out), as in the "
+        "framework's own Linear. If it is one in torch's style, state its layer as plain."
+    ]
 
 
 def _unclear(checkpoint: Checkpoint, squares: Sequence[Placed]) -> CheckpointError:

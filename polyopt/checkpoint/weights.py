@@ -21,6 +21,7 @@ NORMS = ("norm", "instance-norm")
 UNSURE = ("unknown", "unstated")
 STATABLE_LAYERS = tuple(each for each in get_args(Layer) if each not in UNSURE)
 STATED = "transposed="  # the evidence for a layout that the caller gave for a live model
+GENERATED = "its generated name"  # how the evidence of such a name begins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,7 +256,7 @@ def _layer_of(
         return "unknown" if naming.in_out else "linear", "an attention layer's name"
     for pattern, layer in naming.generated.items():
         if re.fullmatch(pattern, weight.generated or "") and (layer != "linear" or len(shape) == 2):
-            return layer, f"its generated name {weight.generated}"
+            return layer, f"{GENERATED} {weight.generated}"
     if _RECURRENT.fullmatch(leaf):
         return "plain", "a recurrent layer's name"
     if leaf in STATISTICS:

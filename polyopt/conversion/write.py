@@ -14,6 +14,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.description import describe
 from polyopt.checkpoint.findings import OMITTABLE, Findings
 from polyopt.checkpoint.fit import Rename, TargetModel, fit
+from polyopt.checkpoint.orientation import unconfirmed_linears
 from polyopt.checkpoint.reshape import Change
 from polyopt.conversion.assembly import provenance_of, source_of
 from polyopt.conversion.folder import check_output, replacing, write_together
@@ -179,6 +180,8 @@ def _fitted(
         accept_pairing=options.get("accept_pairing", False),
     )
     fitted, placed, changes = fit(checkpoint, source, target, findings)
+    if framework.name != checkpoint.framework:
+        findings.assumed += unconfirmed_linears(provenance.weights.values())
     if provenance.earlier.half_state and provenance.earlier.framework == framework.name:
         fitted = narrowed(fitted)
 

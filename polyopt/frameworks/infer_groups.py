@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from polyopt.checkpoint.findings import Setting
+from polyopt.checkpoint.findings import Setting, SettingOrigin
 from polyopt.checkpoint.patterns import select
 from polyopt.checkpoint.weights import spellings
 from polyopt.errors import CheckpointError, listing
@@ -32,6 +32,7 @@ class Evidence(NamedTuple):
     position: int | None
     multiplies: bool = False  # A group's "learning_rate" multiplies the optimizer's.
     lazy: str = ""  # the argument that makes a class update only the rows of a sparse gradient
+    may_be_lazy: tuple[str, ...] = ()  # the classes that take it
     loss_scale: str = ""  # the argument that divides the gradients
     undecayed: Callable[[NativeClass, StoredParam], bool] = lambda native, param_state: False
 
@@ -147,6 +148,10 @@ def _from_class(
     native, findings, contents = context.stated, context.findings, evidence.contents
     overrides = _overrides(param_states, context.options)
     assert native is not None
+    has_table = any(each.param.layer == "embedding" for each in param_states)
+    if has_table and native.dialect.name in evidence.may_be_lazy and not contents.trainer.native:
+        origin: SettingOrigin = "supplied" if evidence.lazy in supplied else "assumed"
+        findings.settings.append(Setting(evidence.lazy, supplied.get(evidence.lazy, False), origin))
     lazy = bool(supplied.pop(evidence.lazy, False)) or native.dialect.lazy
     scale = supplied.pop(evidence.loss_scale, 1.0)
     read, lr = dict(evidence.arguments(native)), native.rate_argument

@@ -424,7 +424,7 @@ def begin(framework, name, folder, runs):
     return _train(framework, model, optimizer, twins, runs)
 
 
-def go_on(framework, name, runs, how, source):
+def go_on(framework, name, runs, how, source, **options):
     """Fill a new model by "resume", "restore" or the "code" of a conversion, and train it."""
     side, twins = side_of(framework), LAYERS[name]
     model = build(framework, getattr(twins, framework))
@@ -437,7 +437,7 @@ def go_on(framework, name, runs, how, source):
             optimizer = side.adapter.resume(source, model)
         else:
             optimizer = side.native(trained(framework, model), *native(framework))
-            side.adapter.restore(source, model, optimizer)
+            side.adapter.restore(source, model, optimizer, **options)
     return _train(framework, model, optimizer, twins, runs)
 
 

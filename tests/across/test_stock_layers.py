@@ -58,6 +58,11 @@ def from_files(folder, framework, **options):
     return polyopt.load(folder / "files", optimizer=f"{framework}.{name}", set=arguments, **options)
 
 
+def stated_axis(name):
+    """Paddle's files do not show that its twin has dim=1."""
+    return {"accept_pairing": True} if name.endswith("weight_norm of square Linear") else {}
+
+
 def check_moves(workers, begun, tmp_path, name, source, target):
     twins = LAYERS[name]
     codes = {each: getattr(twins, each) for each in (source, target)}
@@ -71,6 +76,7 @@ def check_moves(workers, begun, tmp_path, name, source, target):
         files = from_files(folder, source, layer={"*weight": "plain"})
 
     def code(checkpoint, output, **options):
+        options |= stated_axis(name)
         return "code", polyopt.convert(checkpoint, target, tmp_path / output, **options)["code"]
 
     skip = twins.skip if target == "mindspore" else None
@@ -84,7 +90,9 @@ def check_moves(workers, begun, tmp_path, name, source, target):
         routes["no template"] = lambda: code(files, "b")
         routes["exported, and no template"] = lambda: code(exported, "c")
     for route, given in routes.items():
-        first, last = workers[target].call(stock_layers.go_on, target, name, runs, *given())
+        first, last = workers[target].call(
+            stock_layers.go_on, target, name, runs, *given(), **stated_axis(name)
+        )
         for found, expected in zip(first, start, strict=True):
             assert np.linalg.norm(found - expected) < 1e-5 * np.linalg.norm(expected), route
         assert drift(last, end, start) < 1e-3, route
@@ -107,7 +115,7 @@ def test_verify_agrees(workers, begun, tmp_path, name, source, target):
     template = workers[target].call(stock_layers.save_fresh, target, name, tmp_path / "fresh")
     layer = LAYERS[name].layer if source != "paddle" else {}
     checkpoint = from_files(begun(name, source, True)[0], source, layer=layer)
-    polyopt.convert(checkpoint, target, tmp_path / "out", template=template)
+    polyopt.convert(checkpoint, target, tmp_path / "out", template=template, **stated_axis(name))
     assert verify(tmp_path / "out")["verdict"] == "equivalent"
 
 
@@ -130,6 +138,75 @@ def test_weight_norm_along_another_axis_is_refused(workers, size):
             workers[target].call(stock_layers.resume, target, code, checkpoint)
         fixed = code.replace("4))", f"4), dim={dim})")
         workers[target].call(stock_layers.resume, target, fixed, checkpoint)
+
+
+def test_the_axis_of_a_square_weight_norm_in_paddles_files_is_a_guess(workers, begun, tmp_path):
+    name = "weight_norm of square Linear"
+    for source, target in (("torch", "paddle"), ("paddle", "torch")):
+        files = from_files(begun(name, source, True)[0], source, layer={"*_v": "linear"})
+        with pytest.raises(CheckpointError, match=r"it\.weight_g.*dim=1.*accept_pairing=True"):
+            polyopt.convert(files, target, tmp_path / target)
+        report = polyopt.convert(files, target, tmp_path / target, accept_pairing=True)
+        assert report["scope"].startswith("Assumed: the pairing of 'it.weight_g'")
+    with pytest.raises(CheckpointError, match="dim=1"):
+        workers["torch"].call(stock_layers.go_on, "torch", name, True, "restore", files)
+
+
+def test_a_square_weight_norm_has_the_axis_of_its_neighbours(workers, tmp_path):
+    layers = (f"nn.utils.weight_norm(nn.Linear({size}, 4))" for size in (3, 4))
+    run = workers["torch"].call(
+        stock_layers.exported, "torch", f"nn.Sequential({', '.join(layers)})"
+    )
+    assert polyopt.convert(run, "paddle", tmp_path / "out")["guessed"] == []
+
+
+def test_the_layout_of_square_linears_in_paddles_files_is_assumed(begun, tmp_path):
+    for name, is_said in (("square Linear", True), ("Linear", False)):
+        files = from_files(begun(name, "paddle", True)[0], "paddle")
+        report = polyopt.convert(files, "torch", tmp_path / name)
+        assert any("stored as (in, out)" in each for each in report["assumed"]) == is_said
+
+
+def save_template(code, folder):
+    stock_layers.side_of("paddle").save(folder, stock_layers.build("paddle", code), None)
+
+
+def test_a_template_that_stores_one_linear_as_torch_does_is_asked_about_the_rest(workers, tmp_path):
+    code = "nn.Sequential(nn.Linear(3, 4, bias=False), nn.Linear(4, 4, bias=False))"
+    run = workers["torch"].call(stock_layers.exported, "torch", code)
+    workers["paddle"].call(save_template, code.replace("nn.Linear", "compat.Linear"), tmp_path)
+    options = {"template": tmp_path / "model.pdparams"}
+    with pytest.raises(CheckpointError, match=r"'it\.1\.weight' is square"):
+        polyopt.convert(run, "paddle", tmp_path / "out", **options)
+    report = polyopt.convert(
+        run, "paddle", tmp_path / "out", target_layer={"*": "plain"}, **options
+    )
+    assert not any(row["transposed"] for row in report["tensors"])
+
+
+@pytest.mark.parametrize(
+    ("framework", "name", "argument"),
+    [("paddle", "AdamW", "lazy_mode"), ("mindspore", "Adam", "use_lazy")],
+)
+def test_the_verdict_says_that_an_embedding_was_not_lazy(
+    workers, tmp_path, framework, name, argument
+):
+    workers[framework].call(save_embedding, framework, name, tmp_path / "run")
+    for stated in ({}, {argument: False}):
+        run = polyopt.load(tmp_path / "run", optimizer=f"{framework}.{name}", set=stated)
+        report = polyopt.convert(run, "polyopt", tmp_path / "out", force=True)
+        assert (argument in report["scope"]) == (not stated)
+
+
+def save_embedding(framework, name, folder):
+    side, model = (
+        stock_layers.side_of(framework),
+        stock_layers.build(framework, "nn.Embedding(4, 3)"),
+    )
+    optimizer = side.native(stock_layers.trained(framework, model), name, {})
+    stock_layers._train(framework, model, optimizer, LAYERS["Embedding"], True)
+    folder.mkdir()
+    side.save(folder, model, optimizer)
 
 
 @pytest.mark.parametrize(

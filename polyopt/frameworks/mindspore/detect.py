@@ -124,6 +124,7 @@ def describe(
         contents=contents,
         position=position if counted is not None and (base is not None or not lrs) else None,
         lazy="use_lazy",
+        may_be_lazy=("Adam",),
         loss_scale="loss_scale",
         undecayed=_is_undecayed,
     )

@@ -99,6 +99,7 @@ def describe(
         position=position,
         multiplies=True,
         lazy="lazy_mode",
+        may_be_lazy=("Adam", "AdamW"),
     )
     native, groups = stated_groups(
         [stored_param(x, x.generated) for x in chosen], evidence, context
