@@ -81,7 +81,8 @@ def norm_differences(pairs: LayerPairs, layers: Names) -> Iterator[Difference]:
         message = f"Only {side}'s BatchNorm uses the batch's statistics, as in training mode."
         fix = "Put both models into the same mode. Not every framework starts in training mode."
         yield Difference(layers, _cause("mode", message, fix), side)
-    elif a["batch_statistics"] and not _are_close(*(rates := [x.get("momentum") for x in (a, b)])):
+    elif a["batch_statistics"] and not _are_close(a.get("momentum"), b.get("momentum")):
+        rates = a.get("momentum"), b.get("momentum")
         cause = _momentum_cause(*rates, kind, bool(b.get("momentum_weighs_old")))
         yield Difference(layers, cause, rates)
 
