@@ -29,8 +29,9 @@ _INERT = re.compile(
     r"|auto_map|(bos|eos|sep|cls)_token_id|init\w+|use_(cache|f[lu]\w+)|fuse\w*|recompute\w*"
     r"|summary_\w+|task_specific_params|output_(attentions|hidden_states)|return_dict|seq_length"
     r"|problem_type|tie_word_embeddings|gradient_checkpointing|pretraining_tp|tokenizer_class"
-    # The tensors' shapes show these.
-    r"|\w+(?<!window)_size|\w+_dim|n_(layer|embd|inner|positions)|num_(\w*layers|labels)"
+    # The tensors' shapes show these, but not how much of a head is rotated or how far it looks.
+    r"|(?!\w*(rotary|rope|window|chunk|block))\w+_(size|dim)"
+    r"|n_(layer|embd|inner|positions)|num_(\w*layers|labels)"
 )
 _DECISIVE = re.compile(
     r"rope|rotary|alibi|eps|(^|_)act($|_|ivation)|window|drop|cap|router|topk|scal|multiplier|clip"

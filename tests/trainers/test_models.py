@@ -238,6 +238,14 @@ def test_an_unknown_models_settings_are_compared_by_name():
     assert not polyopt.convert(source, "transformers", "out", template="fresh")["inexact"]
 
 
+@pytest.mark.parametrize("key", ["rotary_dim", "qk_rope_head_dim", "attention_chunk_size"])
+def test_a_size_that_no_shape_shows_is_compared(key):
+    source = weights_of("gemma", head="Gemma2ForCausalLM", **{key: 4})
+    edit(shutil.copytree("source", "fresh"), **{key: 2})
+    with pytest.raises(CheckpointError, match=f"{key} is 4 in the run and 2 in the template"):
+        polyopt.convert(source, "transformers", "out", template="fresh")
+
+
 def test_an_unknown_model_of_paddlenlp_is_compared_in_both_directions():
     source = weights_of("roberta", head="XLMRobertaForSequenceClassification")
     polyopt.convert(
