@@ -16,6 +16,7 @@ import polyopt
 import polyopt_torch
 
 sys.path.append(str(Path(__file__).parents[1]))
+from conformance.references import muon
 from conformance.references.packages import optimizer_for
 
 CYCLE = 10  # steps between decompositions
@@ -34,6 +35,8 @@ DECOMPOSING = {
         lambda params: pytorch_optimizer.Shampoo(params, preconditioning_compute_steps=CYCLE),
     ),
 }
+# The package iterates in bfloat16, which most CPUs emulate, so it is kept in float32 as ours is.
+NORMUON = polyopt.NorMuon()
 # Two transformer blocks of width 256. GPT-2's would take minutes a step.
 BLOCKS: Shapes = [(768, 256), (256, 256), (1024, 256), (256, 1024), (256,), (256,)] * 2
 
@@ -78,6 +81,13 @@ def decomposing(rule: polyopt.Rule, build: type, shapes: Shapes) -> str:
     return race({"polyopt": cycle(ours, params), "package": cycle(theirs, params)}, CYCLE)
 
 
+def normuon(shapes: Shapes) -> str:
+    params = parameters([shape for shape in shapes if len(shape) == 2])
+    ours, theirs = polyopt_torch.Optimizer(params, NORMUON), muon.package_optimizer(NORMUON, params)
+    with muon.iterating_in(torch.float32):
+        return race({"polyopt": ours.step, "package": theirs.step})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the rows whose name has this text")
@@ -92,6 +102,9 @@ def main() -> None:
         if only in name:
             cells = [decomposing(rule, build, each) for each in (BLOCKS, TENSOR_SETS["small"])]
             print(f"| {name} | pytorch_optimizer | {' | '.join(cells)} | 1 |", flush=True)
+    if only in "`NorMuon`":
+        cells = [normuon(each) for each in (BLOCKS, TENSOR_SETS["small"])]
+        print(f"| `NorMuon` | pytorch_optimizer | {' | '.join(cells)} | 1 |", flush=True)
 
 
 if __name__ == "__main__":

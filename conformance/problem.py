@@ -39,7 +39,8 @@ class Problem:
 
     def for_graphs(self, steps):
         """Compiling takes time for each tensor, so one joins the extremes: a vector, if any."""
-        return self.but(shapes=self.shapes[2:3], steps=min(steps, self.steps))
+        shapes = self.shapes[2:3] if self.extremes else self.shapes[:1]
+        return self.but(shapes=shapes, steps=min(steps, self.steps))
 
     def factor(self, step):
         """The rate of a step, counted from 0, as a fraction of the optimizer's own."""

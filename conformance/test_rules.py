@@ -28,7 +28,8 @@ def _is_routine(case, target):
 
     Their fused kernels are NumPy's, so there, and in other types, one case a rule is enough.
     """
-    first = case is FIRST[case.rule.name]
+    # Only a split into unequal parts needs slices and `concat`.
+    first = case is FIRST[case.rule.name] or getattr(case.rule, "input_split", 1) > 1
     if target.engine == "graph":
         return first and target.dtype == (*case.only, "float32")[0]
     thorough = "float32" if target.backend == "mindspore" else "float64"

@@ -283,9 +283,16 @@ class TorchBackend(Backend):
         tiny = like.numel() <= _TINY_MATRIX  # Casts would cost more than float32 saves.
         return tiny or not like.is_cpu or private.has_bfloat16_instructions()
 
+    def multiplies_in_panels(self, like: Tensor) -> bool:
+        return like.is_cpu and self.is_plain(like)
+
     def add_product(self, z: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor:
         if x.shape[:-2] != y.shape[:-2] or not beta:  # With a factor of 0, torch would drop a NaN.
             return super().add_product(z, x, y, beta, alpha)  # type: ignore[no-any-return]
+        if x.ndim > 3:
+            whole = z.expand(*x.shape[:-1], y.shape[-1])
+            z, x, y = (each.flatten(0, -3) for each in (whole, x, y))
+            return self.add_product(z, x, y, beta, alpha).view(whole.shape)
         return (torch.baddbmm if x.ndim == 3 else torch.addmm)(z, x, y, beta=beta, alpha=alpha)
 
     def sparse(self, grads: Sequence[Tensor]) -> list[bool]:

@@ -52,7 +52,7 @@ def package_optimizer(rule, params):
 
 
 @contextlib.contextmanager
-def in_float64():
+def iterating_in(dtype):
     """Keep the packages from iterating in bfloat16, which would hide a small mistake."""
     functions = {
         timm.optimizer_class("muon", "Muon"): "zeropower_via_newtonschulz",
@@ -62,7 +62,7 @@ def in_float64():
         stack.enter_context(mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone))
         for cls, name in functions.items():
             module = sys.modules[cls.__module__]
-            wide = functools.partial(getattr(module, name), dtype=torch.float64)
+            wide = functools.partial(getattr(module, name), dtype=dtype)
             stack.enter_context(mock.patch.object(module, name, wide))
         yield
 

@@ -127,7 +127,7 @@ def run(rule, problem):
 
     coarse = getattr(rule, "ns_dtype", None) == "bfloat16"
     unrounded = isinstance(rule, polyopt.Muon) and not coarse
-    with muon.in_float64() if unrounded else contextlib.nullcontext():
+    with muon.iterating_in(torch.float64) if unrounded else contextlib.nullcontext():
         dtype = "float32" if coarse else "float64"
         found = follow(lambda params: optimizer_for(rule, params), states, problem, dtype)
     for at, weight in enumerate(problem.weights()):

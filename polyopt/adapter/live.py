@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple
 from typing_extensions import TypeVar
 
 from polyopt.adapter.learning_rates import RestorePoint
-from polyopt.adapter.muon import divide_for_muon
+from polyopt.adapter.muon import SplitBy, divide_for_muon
 from polyopt.adapter.state import install_state
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Findings
@@ -99,22 +99,26 @@ class LiveModel(abc.ABC):
         muon: Rule | None = None,
         adamw: Rule | None = None,
         exclude: Iterable[str] = (),
+        split: SplitBy = "layers",
     ) -> list[dict[str, Any]]:
         """Divide a model: Muon for hidden matrices and convolutions, and AdamW for the rest.
 
         The rest is embeddings, heads, norms and biases. A head is known by its name, or as the last
         matrix unless that lies in a repeated block. A stack of experts is seen as separate
-        matrices. Stacks, and layers that store (in, out) where the framework's Linear does not, get
-        Muon groups of their own, with the options `stacked` and `inputs_first`.
+        matrices. Stacks, layers that store (in, out) where the framework's Linear does not, and
+        fused layers get Muon groups of their own, with the options `stacked`, `inputs_first` and
+        `output_split`.
 
         Args:
             model: The model whose trainable parameters are divided.
             muon: The rule for hidden matrices. By default it is the optimizer's own if that is a
-                Muon, and else `Muon(adjust_lr_fn="match_rms_adamw")`. A default rule follows the
-                optimizer's learning rate.
+                Muon or a NorMuon, and else `Muon(adjust_lr_fn="match_rms_adamw")`. A default rule
+                follows the optimizer's learning rate.
             adamw: The rule for the rest. By default it is the optimizer's own if that is an AdamW,
                 and else `AdamW()`.
             exclude: Patterns of the names of more parameters to leave to AdamW.
+            split: "layers" steps a fused matrix as its q, k and v, or as its gate and up, if their
+                order is known. "heads" also divides every q, k and v by head. None divides nothing.
 
         Returns:
             Parameter groups for the adapter's `Optimizer`.
@@ -128,6 +132,8 @@ class LiveModel(abc.ABC):
             exclude,
             cls.follow_lr,
             in_out,
+            [("", model), *live.layers()],
+            split,
         )
         groups = []
         for weights, settings in divided:

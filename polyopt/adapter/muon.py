@@ -3,13 +3,18 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
+from polyopt.adapter.fused_layers import FusedLayers
 from polyopt.checkpoint.patterns import select
 from polyopt.checkpoint.weights import Weight
 from polyopt.rule import Array, Rule
 from polyopt.rules import AdamW, Muon
+from polyopt.rules._matrices import split_options
 from polyopt.runtime.controls import as_default
+
+SplitBy: TypeAlias = Literal["layers", "heads"] | None
+_Options: TypeAlias = tuple[tuple[str, Any], ...]
 
 _MUON, _ADAMW = as_default(Muon(adjust_lr_fn="match_rms_adamw")), as_default(AdamW())
 _BLOCK = re.compile(r"(^|\.)\d+(?=\.[^.]+\.)")
@@ -53,6 +58,17 @@ def _stacks_inputs_first(weight: Weight, by_name: Mapping[str, Weight], usually:
     return up.spec.shape[-1] == 2 * down.spec.shape[-2] if up and down else usually
 
 
+def _split_of(
+    fused: FusedLayers, weight: Weight, is_in_out: bool, split: SplitBy
+) -> dict[str, Any]:
+    rows, columns = weight.spec.shape[-2:]
+    outputs, inputs = (columns, rows) if is_in_out else (rows, columns)
+    fusion = fused.fusion(weight, outputs, inputs)
+    if split == "heads" and (heads := fused.heads(weight, outputs, fusion)):
+        return split_options((1,) * heads) if heads > 1 else {}
+    return split_options(fusion.sizes, fusion.blocks) if fusion else {}
+
+
 def divide_for_muon(
     weights: Sequence[Weight],
     convolutions: Iterable[Array],
@@ -61,28 +77,37 @@ def divide_for_muon(
     exclude: Iterable[str],
     follow_lr: Mapping[str, Any],
     inputs_first: bool,
+    layers: Iterable[tuple[str, Any]] = (),
+    split: SplitBy = None,
 ) -> list[tuple[list[Weight], dict[str, Any]]]:
     """Return the weights and the settings of each group that is not empty.
 
     `convolutions` has the parameters of 1-d convolutions. `follow_lr` makes a group with a rule
     follow the optimizer's learning rate. `inputs_first` says that the framework stores (in, out).
+    `layers` has the model and its layers by name, from which `split` takes the sizes.
     """
+    if split not in ("layers", "heads", None):
+        raise ValueError(f"split must be 'layers', 'heads' or None, not {split!r}.")
     patterns = exclude if isinstance(exclude, str) else ",".join(exclude)
     spellings = {each.keys[0]: each.keys for each in weights}
     excluded = set(select(patterns, spellings, "exclude=") if patterns else ())
     head = _unnamed_head([each for each in weights if each.role != "buffer"])
     kernels, by_name = set(map(id, convolutions)), {each.names[0]: each for each in weights}
+    fused = FusedLayers(weights, layers)
 
-    def layout(weight: Weight) -> tuple[str, ...]:
-        """Name the options that Muon needs for a tensor."""
+    def layout(weight: Weight) -> _Options:
+        """Return the options that Muon needs for a tensor."""
         if not isinstance(muon or _MUON, Muon):
             return ()
-        if not _is_stack(weight, kernels):
-            return ("inputs_first",) if weight.layer == "in-out" else ()
-        is_in_out = _stacks_inputs_first(weight, by_name, inputs_first)
-        return ("stacked", "inputs_first") if is_in_out else ("stacked",)
+        stacked, is_in_out = _is_stack(weight, kernels), weight.layer == "in-out"
+        if stacked:
+            is_in_out = _stacks_inputs_first(weight, by_name, inputs_first)
+        options = {name: x for name, x in (("stacked", stacked), ("inputs_first", is_in_out)) if x}
+        if split and (stacked or len(weight.spec.shape) == 2):
+            options |= _split_of(fused, weight, is_in_out or weight.transposed, split)
+        return tuple(options.items())
 
-    hidden: dict[tuple[str, ...], list[Weight]] = defaultdict(list)
+    hidden: dict[_Options, list[Weight]] = defaultdict(list)
     others = []
     for each in weights:
         if each.role != "parameter":
@@ -96,6 +121,7 @@ def divide_for_muon(
         for given, usual in ((muon, _MUON), (adamw, _ADAMW))
     )
     groups: list[tuple[list[Weight], dict[str, Any]]]
-    groups = [(hidden[key], for_muon | dict.fromkeys(key, True)) for key in sorted(hidden)]
+    by_names = sorted(hidden, key=lambda options: [name for name, _ in options])
+    groups = [(hidden[key], for_muon | dict(key)) for key in by_names]
     groups.append((others, for_adamw))
     return [(own, settings) for own, settings in groups if own]

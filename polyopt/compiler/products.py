@@ -58,7 +58,7 @@ def join_products(program: Program) -> Program:
         ):
             (a, product), (b, z) = scaled(program, uses, term), scaled(program, uses, rest)
             operands = (*operations[product].arguments, z)
-            matrices = all(len(operations[each].labels) == 2 for each in (*operands, node))
+            matrices = len({len(operations[each].labels) for each in (*operands, node)}) == 1
             spans = UNIT not in operations[product].labels
             if operations[product].op == "matmul" and uses[product] == 1 and matrices and spans:
                 factors = [each for each in (a, b) if each is not None]

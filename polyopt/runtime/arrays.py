@@ -89,6 +89,9 @@ class ArrayBackend(Backend):
         stop = start + math.prod(spec.shape) * dtype.itemsize
         return buffer[start:stop].view(dtype).reshape(spec.shape)
 
+    def multiplies_in_panels(self, like: Array) -> bool:
+        return isinstance(like, np.ndarray)
+
     def stack(self, tensors: Sequence[Array]) -> Array:
         return self._library.stack(tensors)
 

@@ -219,6 +219,10 @@ class Backend(abc.ABC):
         """Whether a tensor's device multiplies bfloat16 matrices faster than float32 ones."""
         return False
 
+    def multiplies_in_panels(self, like: Array) -> bool:
+        """Whether slices are views, and multiply about as quickly as whole matrices do."""
+        return False
+
     def add_product(self, z: Array, x: Array, y: Array, beta: float, alpha: float) -> Array:
         """Return `beta * z + alpha * (x @ y)`, for matrices or stacks of them."""
         return (z if beta == 1 else beta * z) + (x @ y if alpha == 1 else alpha * (x @ y))

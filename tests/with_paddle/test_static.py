@@ -87,6 +87,7 @@ RULES = [cls() for cls in IN_GRAPHS] + [
     polyopt.SAG(batches=3),
     polyopt.Adafactor(beta1=0.9, keep_rms=True),
     RowNormalized(),
+    polyopt.NorMuon(output_split=(2, 1, 1), output_interleave=2, bias_correction=True),
 ]
 
 
@@ -99,6 +100,7 @@ RULES = [cls() for cls in IN_GRAPHS] + [
 @pytest.mark.slow(keep=5)
 def test_every_rule(rule, dtype, limit):
     shapes = [(12, 7), (8, 8)] + ([] if "Muon" in rule.name else [(4, 3, 2), ()])
+    shapes = [(7, 16), (8, 8)] if getattr(rule, "output_split", 1) != 1 else shapes
     start, steps = weights(shapes, dtype), gradients(12, shapes, dtype, smallest=1e-4)
     flags = [len(shape) == 2 for shape in shapes]
 

@@ -1,5 +1,7 @@
 """`muon_groups` on the models that people train."""
 
+import dataclasses
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from torch import nn
 
 import polyopt
 import polyopt_torch
+from polyopt_torch.backend import BACKEND
 
 RULE = polyopt.Muon(lr=1.0, weight_decay=0)
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -22,7 +25,8 @@ MODELS = {
 
 
 def hidden(model):
-    muon, adamw = (set(group["params"]) for group in polyopt_torch.muon_groups(model))
+    *groups, adamw = (set(group["params"]) for group in polyopt_torch.muon_groups(model))
+    muon = set().union(*groups)
     assert muon | adamw == {each for each in model.parameters() if each.requires_grad}
     return [name for name, each in model.named_parameters() if each in muon]
 
@@ -77,13 +81,17 @@ def test_each_expert_steps_as_a_matrix_of_its_own(family, inputs_first, engine):
     config = getattr(transformers, f"{family}Config")(**EXPERTS, num_experts_per_tok=2)
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     experts = model.model.layers[0].mlp.experts
-    for stack in (experts.gate_up_proj, experts.down_proj):
+    # Mixtral has all of the gate and then all of up, and in GPT-OSS their outputs alternate.
+    halves = (slice(0, None, 2), slice(1, None, 2)) if inputs_first else (slice(24), slice(24, 48))
+    for stack, parts in ((experts.gate_up_proj, halves), (experts.down_proj, [slice(None)])):
         grads = torch.randn_like(stack) * torch.tensor([1.0, 0.01, 30.0])[:, None, None]
         changes = change_of(model, stack, grads, engine=engine)
         for change, grad in zip(
             *(x.mT if inputs_first else x for x in (changes, grads)), strict=True
         ):
-            torch.testing.assert_close(change, change_of_matrix(grad), rtol=0, atol=2e-5)
+            for rows in parts:
+                expected = change_of_matrix(grad[rows])
+                torch.testing.assert_close(change[rows], expected, rtol=0, atol=2e-5)
 
 
 def test_the_biases_of_experts_are_not_matrices():
@@ -128,3 +136,101 @@ def test_a_projection_that_is_stored_by_head_is_no_stack():
     config = transformers.XLNetConfig(vocab_size=50, d_model=16, n_layer=2, n_head=2, d_inner=24)
     model = transformers.XLNetModel(config)
     assert not any(group.get("stacked") for group in polyopt_torch.muon_groups(model))
+
+
+def splits(model, **arguments):
+    """Return the split of each layer that has one, by its last name."""
+    names = {x: name.removesuffix(".weight").split(".")[-1] for name, x in model.named_parameters()}
+    return {
+        names[param]: (group["output_split"], group["output_interleave"])
+        for group in polyopt_torch.muon_groups(model, **arguments)
+        for param in group["params"]
+        if "output_split" in group
+    }
+
+
+def model_of(family, **settings):
+    settings = SMALL | {"num_attention_heads": 4, "pad_token_id": 0} | settings
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings)
+    )
+
+
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 24}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "by_layer", "by_head"),
+    [
+        ("gpt2", {}, {"c_attn": (3, 1)}, {"c_attn": (12, 1)}),
+        ("gpt_neox", {}, {"query_key_value": (3, 4)}, {"query_key_value": (12, 1)}),
+        ("bloom", {}, {"query_key_value": (3, 4)}, {"query_key_value": (12, 1)}),
+        ("falcon", {}, {}, {}),  # Its order is not known.
+        ("llama", GROUPED, {}, {"q_proj": (4, 1), "k_proj": (2, 1), "v_proj": (2, 1)}),
+        (
+            "phi3",
+            GROUPED,
+            {"qkv_proj": ((2, 1, 1), 1), "gate_up_proj": (2, 1)},
+            {"qkv_proj": (8, 1), "gate_up_proj": (2, 1)},
+        ),
+    ],
+)
+def test_splits_come_from_the_model(family, settings, by_layer, by_head):
+    with torch.device("meta"):
+        model = model_of(family, **settings)
+    assert splits(model) == by_layer
+    assert splits(nn.DataParallel(model), split="heads") == by_head
+    assert splits(model, split=None) == {}
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "bloom", "persimmon", "phi3", "gpt_bigcode"])
+def test_the_last_part_is_what_the_model_takes_for_values(family):
+    """With one token there is nothing to choose among, so only the values have a gradient."""
+    torch.manual_seed(0)
+    model = model_of(family, **GROUPED if family == "phi3" else {"multi_query": False}).eval()
+    model(torch.tensor([[3]])).logits.square().sum().backward()
+    groups = polyopt_torch.muon_groups(model)
+    (group,) = [x for x in groups if x.get("output_split") in (3, (2, 1, 1))]
+    split = polyopt.Muon(**{k: x for k, x in group.items() if k.startswith("output")}).split
+    parts = split.parts(BACKEND.xp, group["params"][0].grad)
+    *others, values = (matrix for part in parts for matrix in part)
+    assert max(each.abs().max() for each in others) < 1e-4 * values.abs().amax(1).min()
+
+
+def test_attention_by_head_and_a_model_that_does_not_tell_their_size():
+    model = nn.Sequential(nn.MultiheadAttention(8, 2), nn.Linear(8, 2))
+    assert splits(model) == {"in_proj_weight": (3, 1)}
+    assert splits(model, split="heads") == {"in_proj_weight": (6, 1)}
+    model = nn.ModuleDict({"qkv": nn.Linear(8, 24), "head": nn.Linear(8, 2)})
+    assert splits(model) == {"qkv": (3, 1)}
+    with pytest.raises(ValueError, match=r"head size.*'qkv\.weight'.*head_dim"):
+        splits(model, split="heads")
+    with pytest.raises(ValueError, match="split must be"):
+        splits(model, split=True)
+
+
+def test_a_state_dict_keeps_the_splits_and_normuon_takes_the_hidden_matrices():
+    model = nn.Sequential(nn.MultiheadAttention(8, 2), nn.Linear(8, 2))
+    rule = polyopt.NorMuon(ns_coefficients=[(3, -3, 1), (2, -1.5, 0.5)], ns_steps=2)
+    first, second = (
+        polyopt_torch.Optimizer(polyopt_torch.muon_groups(model, split=split), rule)
+        for split in ("layers", "heads")
+    )
+    for param in model.parameters():
+        param.grad = torch.randn_like(param)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    expected = [rule, dataclasses.replace(rule, output_split=3), polyopt.AdamW(lr=rule.lr)]
+    assert [each.rule for each in second.groups] == expected
+
+
+def test_large_matrices_on_which_half_of_each_symmetric_product_is_computed():
+    torch.manual_seed(0)
+    grad, changes = torch.randn(2, 1024, 512), []
+    for engine in ("fused", "eager"):
+        weight = nn.Parameter(torch.zeros_like(grad))
+        weight.grad = grad
+        rule = dataclasses.replace(RULE, stacked=True, ns_steps=2)
+        polyopt_torch.Optimizer([weight], rule, engine=engine).step()
+        changes.append(weight.detach())
+    assert (changes[0] - changes[1]).norm() < 1e-5 * changes[1].norm()

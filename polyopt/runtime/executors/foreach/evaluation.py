@@ -19,9 +19,11 @@ from polyopt.compiler.ir import (
     shape_of,
 )
 from polyopt.compiler.products import is_narrow, use_counts
+from polyopt.compiler.symmetry import symmetric_products
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
+from polyopt.runtime.executors.foreach import symmetric
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
     "add": operator.add,
@@ -127,10 +129,17 @@ class Evaluator:
         self._narrow: set[int] = set()
         multiplies = any(each.op in PRODUCTS for each in self._operations)
         self._keeps_narrow = multiplies and backend.multiplies_bfloat16(like)
+        rounded = [r.arguments[0] for r in self._operations if r.op == "round_bfloat16"]
         if self._keeps_narrow:
             uses = use_counts(program)
-            rounded = [r.arguments[0] for r in self._operations if r.op == "round_bfloat16"]
             self._narrow = {n for n in rounded if uses[n] == 1 and self._has_narrow_operands(n)}
+        # Rounding to bfloat16 would magnify a change in the order of a sum, so those stay whole.
+        self._halved: set[int] = set()
+        if multiplies and extents and backend.multiplies_in_panels(like):
+            for node in symmetric_products(program).difference(rounded):
+                left = self._operations[self._operations[node].arguments[0]]
+                if symmetric.pays(*shape_of(left.labels, extents)[-2:]):
+                    self._halved.add(node)
 
     def _has_narrow_operands(self, node: int) -> bool:
         op, arguments, *_ = self._operations[node]
@@ -297,9 +306,16 @@ class Evaluator:
             axes = tuple(lead + each for each in detail)
             return getattr(xp, op)(values[0], axis=axes, keepdims=keepdims), dtype
         values = [self._lined_up(each, len(labels)) for each in values]
+        # All operands of a halved product have one stack, so that it can be summed in place.
+        halves = node in self._halved and len({x.shape[:-2] for x in values[:3]}) == 1
         if op == "addmm":
-            a, b = (1.0 if each is None else held[each][0] for each in detail)
-            result = self._backend.add_product(values[2], values[0], values[1], b, a)
+            (x, y, z, *_), (a, b) = values, (1.0 if n is None else held[n][0] for n in detail)
+            if halves and z.shape[-2:] == (x.shape[-2], y.shape[-1]):
+                result = symmetric.symmetric_product(self._backend, x, y, dtype, a, b * z)
+            else:
+                result = self._backend.add_product(z, x, y, b, a)
+        elif halves:
+            result = symmetric.symmetric_product(self._backend, values[0], values[1], dtype)
         elif op == "concat":  # A part that is the same for a whole stack is held once.
             stack = max(tuple(each.shape[:lead]) for each in values)
             spread = [xp.broadcast_to(each, (*stack, *each.shape[lead:])) for each in values]
