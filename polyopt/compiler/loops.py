@@ -83,6 +83,17 @@ class Kernel(NamedTuple):
     def has_blocks(self) -> bool:
         return any(buffer.dtype == "scale" for buffer in self.buffers)
 
+    def is_full(self, at: int) -> bool:
+        """Whether a buffer is an array as large as the parameter. Only those can be strided."""
+        return self.buffers[at].role == "array" and len(self.buffers[at].axes) == self.rank > 0
+
+    def is_flat(self, sweep: Sweep) -> bool:
+        """Whether a sweep must take several axes as one: it writes blocks, which may span rows.
+
+        Such a sweep is among the last. It has no reduction, and writes only full arrays.
+        """
+        return self.rank > 1 and bool(sweep.waiting)
+
 
 class LoopNest(NamedTuple):
     """A kernel, and how a step's operands map onto it."""

@@ -226,10 +226,82 @@ def test_other_values_are_refused(setting):
         polyopt.Optimizer(weights(), polyopt.AdamW(), **setting)
 
 
-def test_rows_that_are_not_whole_blocks_go_to_the_foreach_engine():
-    with pytest.warns(polyopt.FallbackWarning, match="whole blocks"):
-        _, optimizer = train(RowNormalized(), [(72, 65)], 1, state_dtype="int8")
-    assert optimizer.engines == ("foreach",)
+def stored_in(order):
+    """Return what lays out an array's last axes in this order."""
+
+    def lay(array):
+        first = array.ndim - len(order)
+        axes = [*range(first), *(first + each for each in order)]
+        return array.transpose(axes).copy().transpose(np.argsort(axes)) if first >= 0 else array
+
+    return lay
+
+
+TRANSPOSED, CHANNELS_LAST = stored_in((1, 0)), stored_in((1, 2, 0))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ByExtremes(polyopt.Rule):
+    """It reads and writes its state beside statistics of each axis, all exact in any order."""
+
+    def init(self, xp, param):
+        return {"average": xp.zeros_like(param)}
+
+    def update(self, xp, param, grad, state, step):
+        average = 0.9 * state["average"] + 0.1 * grad
+        for axis in (0, -1):
+            average = average / (1 + xp.max(xp.abs(average), axis=axis, keepdims=True))
+        rising = xp.max(grad, axis=-1, keepdims=True) > -xp.min(grad, axis=-1, keepdims=True)
+        return param - xp.where(rising, average, 0.5 * average), {"average": average}
+
+
+@pytest.mark.parametrize("shapes", [[(70, 101), (5, 4201), (4300, 3), (300, 257)], [(3, 47, 5, 9)]])
+def test_blocks_that_span_rows_have_the_bits_of_the_eager_engine(shapes):
+    def outcome(**how):
+        return run(ByExtremes(), shapes, state_dtype="int8", **how)
+
+    expected = outcome(engine="eager")
+    assert outcome(threads=1) == expected
+    for lay in (TRANSPOSED, CHANNELS_LAST):
+        assert outcome(threads=3, lay_param=lay, lay_grad=lay) == expected
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        *(cls(**OPTIONS.get(cls.name, {})) for cls in BUILT_IN if cls.name not in REFUSED["int8"]),
+        polyopt.AdamW(cautious=True),
+    ],
+    ids=lambda rule: rule.name,
+)
+@pytest.mark.slow(keep=5)
+def test_int8_stays_fused_with_the_same_bits_in_any_shape_and_orientation(rule):
+    shapes = [(70, 101), (64, 128), (20, 23, 3, 3)]
+
+    def outcome(lay):
+        params = [lay(each) for each in arrays(shapes)]
+        optimizer = polyopt.Optimizer(params, rule, state_dtype="int8", engine="fused")
+        for seed in (1, 2, 3):
+            optimizer.step([lay(each) for each in arrays(shapes, seed=seed)])
+            assert optimizer.engines == ("fused",)
+        state = [np.asarray(x) for each in optimizer.state for x in each.values()]
+        return [each.tobytes() for each in (*params, *state)]
+
+    assert outcome(TRANSPOSED) == outcome(CHANNELS_LAST) == outcome(np.asarray)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "rule", [polyopt.Lamb(), polyopt.Adafactor(beta1=0.9)], ids=["Lamb", "Adafactor"]
+)
+@pytest.mark.slow(keep=3)
+def test_transposed_matrices_of_several_bands_have_the_same_bits(rule, dtype):
+    def outcome(**how):
+        return run(rule, [(530, 135), (70, 4210), (3, 270, 131)], dtype, state_dtype="int8", **how)
+
+    expected = outcome()
+    assert outcome(lay_param=TRANSPOSED, lay_grad=TRANSPOSED) == expected
+    assert outcome(lay_param=TRANSPOSED, threads=1) == expected
 
 
 def test_sums_over_axes_are_fused_with_stochastic_weights():

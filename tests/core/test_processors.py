@@ -14,7 +14,8 @@ from fused_runs import (
 
 import polyopt
 from polyopt.compiler.llvm.kernel import print_sweeps
-from polyopt.compiler.llvm.runtime import print_runtime, print_transfer
+from polyopt.compiler.llvm.runtime import print_runtime
+from polyopt.compiler.llvm.transfers import print_transfer
 from polyopt.compiler.loops import loop_nest
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
@@ -62,6 +63,17 @@ def use_processor(monkeypatch):
             )
 
     return use
+
+
+def test_a_processor_that_prefetches_gives_the_same_compact_bits(use_processor):
+    forms = [("float32", "int8"), ("bfloat16", "int8"), ("bfloat16", "bfloat16")]
+
+    def outcomes():
+        return [run(polyopt.AdamW(), [(67, 1031)], x, state_dtype=y) for x, y in forms]
+
+    expected = outcomes()
+    use_processor("haswell", "")
+    assert outcomes() == expected
 
 
 @pytest.mark.parametrize("processor", ["haswell", "x86-64"])

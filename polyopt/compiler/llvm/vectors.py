@@ -4,6 +4,7 @@ No instruction carries a fast-math flag, so LLVM neither reorders nor contracts 
 width fixed too, results do not depend on the processor's own vector width.
 """
 
+import functools
 import struct
 from collections.abc import Iterable
 
@@ -65,6 +66,13 @@ def _lanes(order: Iterable[int]) -> str:
     return f"<{', '.join(f'i32 {lane}' for lane in order)}>"
 
 
+def shuffled(f: Function, first: str, second: str, kind: str, order: Iterable[int]) -> str:
+    """Pick lanes of two vectors, which are numbered through."""
+    places = list(order)
+    operands = f"{kind} {first}, {kind} {second}, <{len(places)} x i32> {_lanes(places)}"
+    return f.let(f"shufflevector {operands}")
+
+
 class Vectors:
     """Writes vector operations into a function. Types are dtype names.
 
@@ -73,8 +81,8 @@ class Vectors:
     """
 
     def __init__(self, function: Function, interleaved: bool = False) -> None:
-        self._function, self._interleaved = function, interleaved
-        self._let = function.let
+        self.function, self._interleaved = function, interleaved
+        self._let, self._shuffled = function.let, functools.partial(shuffled, function)
         self._order = [*range(0, LANES, 2), *range(1, LANES, 2)] if interleaved else range(LANES)
         self._truncated: dict[str, str] = {}  # the bits from which a value was cut
 
@@ -100,11 +108,6 @@ class Vectors:
         """Put elements from the order of memory into that of the lanes."""
         return self._shuffled(value, "poison", vector(element), self._order)
 
-    def _shuffled(self, first: str, second: str, kind: str, order: Iterable[int]) -> str:
-        places = list(order)
-        operands = f"{kind} {first}, {kind} {second}, <{len(places)} x i32> {_lanes(places)}"
-        return self._let(f"shufflevector {operands}")
-
     def with_bits(self, bits: int, dtype: str) -> str:
         (number,) = struct.unpack("f", struct.pack("i", bits))
         exact = f"0x{struct.pack('>d', number).hex()}"
@@ -122,12 +125,12 @@ class Vectors:
         if dtype == "int32" and op in _ON_INTEGERS:
             return self._let(f"{_ON_INTEGERS[op]} {kind} {', '.join(values)}")
         if (op, dtype) == ("maximum", "int32"):
-            return self._function.call(kind, f"llvm.smax.v{LANES}i32", *((kind, x) for x in values))
+            return self.function.call(kind, f"llvm.smax.v{LANES}i32", *((kind, x) for x in values))
         if op in _INSTRUCTIONS:
             return self._let(f"{_INSTRUCTIONS[op]} {kind} {', '.join(values)}")
         if op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[op]}.v{LANES}{_SUFFIX[_ELEMENT[dtype]]}"
-            return self._function.call(kind, name, *((kind, value) for value in values))
+            return self.function.call(kind, name, *((kind, value) for value in values))
         match op, values:
             case "broadcast", (x,):
                 return x
@@ -199,19 +202,21 @@ class Vectors:
             return self._cast("trunc", value, "i32", "i8")
         if stored == "float16":
             return self._cast("fptrunc", value, "float", "half")
-        if stored == "bfloat16" and value in self._truncated:
-            return self._cast("trunc", self._bits("lshr", self._truncated[value], 16), "i32", "i16")
         if stored == "bfloat16":
-            # Round to nearest, ties to even. The carry would turn some NaNs into numbers.
-            bits = self._cast("bitcast", value, "float", "i32")
-            odd = self._bits("icmp ne", self._bits("and", bits, 0x10000), 0)
-            halves = _constant("i32", 0x8000), _constant("i32", 0x7FFF)
-            bias = self.select(odd, *halves, vector("i32"))
-            rounded = self._bits("lshr", self._let(f"add {vector('i32')} {bits}, {bias}"), 16)
-            is_nan = self._let(f"fcmp uno {vector('float')} {value}, {value}")
-            result = self.select(is_nan, _constant("i32", 0x7FC0), rounded, vector("i32"))
-            return self._cast("trunc", result, "i32", "i16")
+            return self._cast("trunc", self._bits("lshr", self._rounded(value), 16), "i32", "i16")
         return value
+
+    def _rounded(self, value: str) -> str:
+        """Return bits whose high halves are the nearest bfloat16, with ties to even."""
+        if value in self._truncated:
+            return self._truncated[value]
+        bits = self._cast("bitcast", value, "float", "i32")
+        odd = self._bits("icmp ne", self._bits("and", bits, 0x10000), 0)
+        bias = self.select(odd, _constant("i32", 0x8000), _constant("i32", 0x7FFF), vector("i32"))
+        # The carry would turn some NaNs into numbers.
+        is_nan = self._let(f"fcmp uno {vector('float')} {value}, {value}")
+        rounded = self.apply("add", "int32", bits, bias)
+        return self.select(is_nan, _constant("i32", 0x7FC00000), rounded, vector("i32"))
 
     def load_one(self, pointer: str, stored: str) -> str:
         """Load one element into every lane."""
@@ -221,7 +226,7 @@ class Vectors:
 
     def store_one(self, pointer: str, value: str, dtype: str) -> None:
         first = self._let(f"extractelement {type_of(dtype)} {value}, i32 0")
-        self._function.do(f"store {_ELEMENT[dtype]} {first}, ptr {pointer}, align 1")
+        self.function.do(f"store {_ELEMENT[dtype]} {first}, ptr {pointer}, align 1")
 
     def _widen_pairs(self, halves: str) -> str:
         kind = f"<{LANES // 2} x i32>"
@@ -231,7 +236,7 @@ class Vectors:
         return self.apply("bitcast", "int32", self._shuffled(even, odd, kind, range(LANES)))
 
     def _narrow_pairs(self, value: str) -> str:
-        bits, kind = self._truncated[value], f"<{LANES // 2} x i32>"
+        bits, kind = self._rounded(value), f"<{LANES // 2} x i32>"
         even, odd = (
             self._shuffled(bits, "poison", vector("i32"), range(first, first + LANES // 2))
             for first in (0, LANES // 2)
@@ -248,7 +253,7 @@ class Vectors:
         else:
             name = f"llvm.masked.load.v{LANES}{_SUFFIX[element]}.p0"
             given = ("ptr", pointer), ("i32", 1), (vector("i1"), mask), (kind, "zeroinitializer")
-            value = self._function.call(kind, name, *given)
+            value = self.function.call(kind, name, *given)
         if self._interleaved and stored == "bfloat16":
             return self._widen_pairs(value)
         return value if stored == "index" else self._widen(self.in_lanes(value, element), stored)
@@ -256,14 +261,14 @@ class Vectors:
     def store(self, pointer: str, value: str, stored: str, mask: str | None) -> None:
         element = STORED[stored]
         kind = vector(element)
-        if self._interleaved and stored == "bfloat16" and value in self._truncated:
+        if self._interleaved and stored == "bfloat16":
             value = self._narrow_pairs(value)
         else:
             places = map(self._order.index, range(LANES))
             value = self._shuffled(self._narrow(value, stored), "poison", kind, places)
         if mask is None:
-            self._function.do(f"store {kind} {value}, ptr {pointer}, align 1")
+            self.function.do(f"store {kind} {value}, ptr {pointer}, align 1")
         else:
             name = f"llvm.masked.store.v{LANES}{_SUFFIX[element]}.p0"
             arguments = (kind, value), ("ptr", pointer), ("i32", 1), (vector("i1"), mask)
-            self._function.call("void", name, *arguments)
+            self.function.call("void", name, *arguments)

@@ -42,6 +42,20 @@ class Function:
     def smaller(self, left: str | int, right: str | int) -> str:
         return self.call("i64", "llvm.smin.i64", ("i64", left), ("i64", right))
 
+    def larger(self, left: str | int, right: str | int) -> str:
+        return self.call("i64", "llvm.smax.i64", ("i64", left), ("i64", right))
+
+    def choose(self, condition: str, chosen: str | int, other: str | int, kind: str = "i64") -> str:
+        return self.let(f"select i1 {condition}, {kind} {chosen}, {kind} {other}")
+
+    def copy(self, target: str, source: str, size: str | int) -> None:
+        ends = ("ptr", target), ("ptr", source)
+        self.call("void", "llvm.memcpy.p0.p0.i64", *ends, ("i64", size), ("i1", "false"))
+
+    def prefetch(self, pointer: str) -> None:
+        hints = ("i32", 0), ("i32", 3), ("i32", 1)  # to read, into L1, as data
+        self.call("void", "llvm.prefetch.p0", ("ptr", pointer), *hints)
+
     def element(self, pointer: str, index: str | int, kind: str = "i64") -> str:
         return self.let(f"getelementptr {kind}, ptr {pointer}, i64 {index}")
 

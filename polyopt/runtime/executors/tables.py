@@ -10,7 +10,7 @@ from polyopt.compiler.descriptors import DescriptorLayout
 from polyopt.compiler.ir import GRAD, PARAM, NotFusableError
 from polyopt.compiler.loops import Buffer, Kernel, LoopNest, Sweep
 from polyopt.model.arrays import NumpyArray
-from polyopt.model.quantize import BLOCK, IN_BLOCKS
+from polyopt.model.quantize import IN_BLOCKS
 from polyopt.runtime.memory import any_overlap, memory_order, walk
 from polyopt.runtime.operands import Operands
 
@@ -74,8 +74,6 @@ class Tables:
             shape = param.views[PARAM].shape
             merged = [range(len(shape))] * kernel.rank if flatten else loops.merged
             row[:] = [math.prod(shape[axis] for axis in axes) for axes in merged]
-        if kernel.has_blocks and kernel.rank > 1 and (extents[:, -1] % BLOCK).any():
-            raise NotFusableError(f"its rows of int8 state are not whole blocks of {BLOCK}")
         self._sizes = tiling.sizes(kernel, extents)
         self._counts = -(-extents // self._sizes)
         tiles = np.hstack([self._sizes, self._counts])

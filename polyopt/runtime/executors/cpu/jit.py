@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from polyopt.compiler.ir import NotFusableError
+from polyopt.compiler.llvm.bands import print_bands, transposable
 from polyopt.compiler.llvm.kernel import print_sweeps
 from polyopt.compiler.llvm.reader import print_reader
-from polyopt.compiler.llvm.runtime import print_counting, print_runtime, print_transfer
+from polyopt.compiler.llvm.runtime import print_runtime
+from polyopt.compiler.llvm.transfers import print_counting, print_transfer
 from polyopt.compiler.loops import Kernel
 from polyopt.model.arrays import FLOAT_SIZES
+
+# Prefetching gains on Zen 5, but makes a large AdamW step a fifth slower on Zen 3.
+_WITHOUT_PREFETCH = ("znver1", "znver2", "znver3")
 
 _lock = threading.Lock()
 _serial = itertools.count()
@@ -70,7 +75,22 @@ def compile_kernel(kernel: Kernel) -> tuple[int, ...]:
         if any(each.dtype == "float16" for each in kernel.buffers) and "-f16c" in _processor()[1]:
             raise NotFusableError("this processor cannot convert float16")
         names = [f"sweep{next(_serial)}" for _ in kernel.sweeps]
-        return _add(jit, print_sweeps(kernel, names), names)
+        prefetch = _processor()[0] not in _WITHOUT_PREFETCH
+        return _add(jit, print_sweeps(kernel, names, prefetch), names)
+
+
+@functools.cache
+def compile_strided(kernel: Kernel) -> tuple[int, ...]:
+    """Like `compile_kernel`, for tensors of which some may be transposed."""
+    jit, functions = runtime().jit, list(compile_kernel(kernel))
+    with _lock:
+        for at, sweep in enumerate(kernel.sweeps):
+            if transposable(kernel, sweep):
+                name = f"bands{next(_serial)}"
+                (functions[at],) = _add(
+                    jit, print_bands(name, functions[at], kernel, sweep), [name]
+                )
+    return tuple(functions)
 
 
 @functools.cache

@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from polyopt.compiler.ir import PARAM
-from polyopt.compiler.llvm.rectangles import COLUMNS, ROWS, takes_rectangles
 from polyopt.compiler.loops import Kernel, LoopNest
-from polyopt.model.arrays import FLOAT_SIZES, NumpyArray
-from polyopt.model.quantize import BLOCK
+from polyopt.model.arrays import NumpyArray
 from polyopt.runtime.backend import usable_cores
-from polyopt.runtime.executors.cpu.jit import compile_kernel, compile_transfer, runtime
+from polyopt.runtime.executors.cpu.jit import (
+    compile_kernel,
+    compile_strided,
+    compile_transfer,
+    runtime,
+)
 from polyopt.runtime.executors.tables import Tables, Tiling, starts
-from polyopt.runtime.memory import walk
 from polyopt.runtime.operands import Operands
 
 TILE = 32768  # elements
@@ -34,32 +35,11 @@ _Job = ctypes.c_int64 * 5
 _IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def _row_length(param: Operands) -> int:
-    """Return that of a matrix which can go by rectangles, or else 0."""
-    shape = param.views[PARAM].shape
-    floats = [x for x in param.views.values() if x.shape == shape and x.dtype in FLOAT_SIZES]
-    strided = [x for x in floats if walk(x)]
-    transposed = all(x.strides[0] == FLOAT_SIZES[x.dtype] for x in strided) and 1 not in shape
-    return shape[1] if len(shape) == 2 and strided and transposed and not shape[1] % BLOCK else 0
-
-
-class _HostTables(Tables):
-    def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
-        super().__init__(loops, params, flatten, _TILING)
-        for at, param in enumerate(params if takes_rectangles(loops.kernel) else ()):
-            if length := _row_length(param):
-                self.descriptors[at, self.layout.tile_sizes], self._sizes[at] = (
-                    -length,
-                    ROWS * COLUMNS,
-                )
-                self._counts[at] = -(-param.views[PARAM].shape[0] // ROWS) * -(-length // COLUMNS)
-
-
 class CpuLauncher:
     """With `flatten`, the kernel ignores axes, and parameters may differ in rank."""
 
     def __init__(self, loops: LoopNest, params: Sequence[Operands], flatten: bool) -> None:
-        tables = _HostTables(loops, params, flatten)
+        tables = Tables(loops, params, flatten, _TILING)
         self._descriptors, self._numbers_column = tables.descriptors, tables.layout.numbers
         self._numbers = self._descriptors[:, self._numbers_column]
         self._grads: list[int] = []
@@ -84,9 +64,10 @@ class CpuLauncher:
     def _make_chunks(self, kernel: Kernel, tables: Tables) -> None:
         rows = np.arange(len(self._descriptors))
         descriptors = self._descriptors.ctypes.data + self._descriptors.strides[0] * rows
+        functions = compile_strided(kernel) if tables.walks else compile_kernel(kernel)
         sweeps = [
             (function, tables.tile_counts(sweep), tables.tile_elements(sweep) + TILE_OVERHEAD)
-            for function, sweep in zip(compile_kernel(kernel), kernel.sweeps, strict=True)
+            for function, sweep in zip(functions, kernel.sweeps, strict=True)
         ]
         self._work = sum(int(numbers @ costs) for _, numbers, costs in sweeps)
         # A few tensors go through all their sweeps together, while they are still in cache.
