@@ -68,6 +68,17 @@ def test_a_fresh_run_has_the_same_bits(workers, framework, engine, dtype, state_
     assert_same(found, under_numpy(dtype, state_dtype, rule), names)
 
 
+@each_framework
+@pytest.mark.parametrize(
+    "rule", [polyopt.Adafactor(beta1=0.9), polyopt.Lamb()], ids=lambda x: x.name
+)
+@pytest.mark.slow(keep=2)
+def test_int8_under_a_rule_with_sums_stays_fused_with_the_same_bits(workers, framework, rule):
+    how = settings("int8") | {"engine": "fused", "rule": rule}
+    found = workers[framework].call(train, framework, WHOLE, "float32", **how)
+    assert_same(found, under_numpy("float32", "int8", rule))
+
+
 @each_form
 @each_framework
 def test_a_state_dict_continues_bit_for_bit(workers, halfway, framework, dtype, state_dtype):

@@ -11,7 +11,7 @@ import polyopt
 from polyopt.model.quantize import CODES, decoded
 from polyopt.rules import BUILT_IN
 from polyopt.runtime import buckets
-from problems import RowNormalized, drift, gradients, rate_factor, weights
+from problems import ByExtremes, RowNormalized, drift, gradients, rate_factor, weights
 
 COMPACT = ["bfloat16", "int8"]
 SHAPES = [
@@ -238,21 +238,6 @@ def stored_in(order):
 
 
 TRANSPOSED, CHANNELS_LAST = stored_in((1, 0)), stored_in((1, 2, 0))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ByExtremes(polyopt.Rule):
-    """It reads and writes its state beside statistics of each axis, all exact in any order."""
-
-    def init(self, xp, param):
-        return {"average": xp.zeros_like(param)}
-
-    def update(self, xp, param, grad, state, step):
-        average = 0.9 * state["average"] + 0.1 * grad
-        for axis in (0, -1):
-            average = average / (1 + xp.max(xp.abs(average), axis=axis, keepdims=True))
-        rising = xp.max(grad, axis=-1, keepdims=True) > -xp.min(grad, axis=-1, keepdims=True)
-        return param - xp.where(rising, average, 0.5 * average), {"average": average}
 
 
 @pytest.mark.parametrize("shapes", [[(70, 101), (5, 4201), (4300, 3), (300, 257)], [(3, 47, 5, 9)]])

@@ -9,7 +9,7 @@ from test_nvrtc import INEXACT, assert_argument_is_not_copied, ptx_of
 import polyopt
 from polyopt.model.arrays import numpy_dtype
 from polyopt.model.precision import Precision
-from problems import RowNormalized, drift, gradients, weights
+from problems import ByExtremes, RowNormalized, drift, gradients, weights
 
 SHAPES = [(67, 71), (64, 64), (4099,), (3, 5), ()]
 FORMS = [
@@ -44,6 +44,15 @@ def test_rules_with_sums_round_alike(gpu, rule, state_dtype):
     assert (found[1] != expected[1]).mean() < 1e-3
 
 
+@pytest.mark.parametrize("shapes", [[(70, 101), (1400, 3), (72, 72)], [(3, 47, 5, 9)]])
+@pytest.mark.slow(keep=2)
+def test_blocks_that_span_rows_have_the_bits_of_the_cpu(gpu, shapes):
+    how = {"precision": Precision("int8")}
+    expected = train(ByExtremes(), shapes, **how)
+    assert_same_bits(train(ByExtremes(), shapes, gpu, **how), expected)
+    assert_same_bits(train(ByExtremes(), shapes, gpu, lay=[reversed_axes] * 2, **how), expected)
+
+
 def test_a_device_that_counts_the_steps_draws_the_same_bits(gpu):
     def outcome(gpu, **group):
         kind, precision = numpy_dtype("bfloat16"), Precision("int8", "stochastic")
@@ -71,7 +80,8 @@ def test_the_kernels_compile_for_a_real_gpu(gpu, monkeypatch):
             polyopt.AdamW(), [(64, 64)], gpu, dtype, precision=Precision(state_dtype, "stochastic")
         )
     train(RowNormalized(), [(67, 72)], gpu, precision=Precision("bfloat16"))
-    assert len(sources) == len(FORMS) + 1
+    train(ByExtremes(), [(67, 71)], gpu, precision=Precision("int8"))
+    assert len(sources) == len(FORMS) + 2
     for ptx in map(ptx_of, sources):
         assert not re.findall(INEXACT, ptx)
         assert_argument_is_not_copied(ptx)

@@ -99,6 +99,21 @@ class RowNormalized(polyopt.Rule):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ByExtremes(polyopt.Rule):
+    """It reads and writes its state beside statistics of each axis, all exact in any order."""
+
+    def init(self, xp, param):
+        return {"average": xp.zeros_like(param)}
+
+    def update(self, xp, param, grad, state, step):
+        average = 0.9 * state["average"] + 0.1 * grad
+        for axis in (0, -1):
+            average = average / (1 + xp.max(xp.abs(average), axis=axis, keepdims=True))
+        rising = xp.max(grad, axis=-1, keepdims=True) > -xp.min(grad, axis=-1, keepdims=True)
+        return param - xp.where(rising, average, 0.5 * average), {"average": average}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Whitened(polyopt.Rule):
     """A user's rule with all the linear algebra, whose results depend on no library's choice."""
 

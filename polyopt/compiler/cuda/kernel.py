@@ -59,8 +59,11 @@ def _print_sweep(kernel: Kernel, number: int, grad: int | None, nests: Nests) ->
         "  const int lane = threadIdx.x % LANES;",
     ]
     if not nests:
-        return [*lines, *FlatPrinter(kernel, number, grad).lines, "}"]
+        size = DescriptorLayout.of(kernel).tile_sizes
+        return [*lines, *FlatPrinter(kernel, number, grad, size).lines, "}"]
     layout = nested_layout(kernel, nests)
+    if kernel.is_flat(kernel.sweeps[number]):
+        return [*lines, *FlatPrinter(kernel, number, grad, layout.grids(number) + 1).lines, "}"]
     lines.append(f"  switch (descriptor[{layout.nests + number}]) {{")
     for at, nest in enumerate(nests[number]):
         body = NestedPrinter(kernel, number, grad, nest, layout).lines

@@ -7,9 +7,10 @@ combining slabs. The grid and the tile come from the tensor's descriptor.
 
 from typing import NamedTuple
 
-from polyopt.compiler.cuda.sweep import SweepPrinter, pack_length, product
+from polyopt.compiler.cuda.sweep import SweepPrinter, flat, pack_length, product
 from polyopt.compiler.descriptors import NestedLayout
 from polyopt.compiler.loops import Axes, Kernel
+from polyopt.model.quantize import BLOCK, IN_BLOCKS
 
 _SPREAD_LENGTH = 4
 
@@ -58,13 +59,6 @@ class Nest(NamedTuple):
         if self.packed < 0:
             return 1
         return pack_length(kernel) if self.wide else _SPREAD_LENGTH
-
-
-def _flat(loops: Axes, index: str = "index", length: str = "extent") -> str:
-    result = f"{index}{loops[0]}" if loops else "0"
-    for loop in loops[1:]:
-        result = f"({result} * {length}{loop} + {index}{loop})"
-    return result
 
 
 class NestedPrinter(SweepPrinter):
@@ -148,9 +142,12 @@ class NestedPrinter(SweepPrinter):
         """Return a call of `load` or `store`, less its closing bracket."""
         loops = self.loops.of_buffer(self.kernel, at)
         form = f"<{self.buffers[at].dtype}, {self.length_of(at)}>"
-        place = f"base{at}, walk{at}, {_flat(loops)}"
+        place = f"base{at}, walk{at}, {flat(loops)}"
         if self.buffers[at].dtype == "index":
             return f"indices<{self.length_of(at)}>({place}, {self._step(at)}"
+        if (dtype := self.buffers[at].dtype) in IN_BLOCKS:  # They are only loaded here.
+            form = f"<{BLOCK}, {self.type_of(at)}, {self.length_of(at)}, {int(dtype != 'scale')}>"
+            return f"load_from_blocks{form}(base{at}, {flat(loops)}, {self._step(at)}, count"
         if self.nest.wide and loops[-1:] == (self.nest.packed,):
             return f"{verb}{form}({place}, count"
         return f"{verb}_spread{form}({place}, {self._step(at)}, count"
@@ -164,7 +161,7 @@ class NestedPrinter(SweepPrinter):
             say(f"const int shared = {self._count(self.own, 'spare.place < spare.lanes')};")
         for at in self.combined:
             slabs = f"base{at}, slabs{at}, {product('extent', self.own)}"
-            place = f"{_flat(self.own)}, {self._step(at)}, shared"
+            place = f"{flat(self.own)}, {self._step(at)}, shared"
             combine = f"combine_spread<{self.reducer(at)}, {self.length}>"
             say(f"const auto old{at} = {combine}({slabs}, {place}, spare);")
         self.print_arithmetic()
@@ -176,11 +173,11 @@ class NestedPrinter(SweepPrinter):
         kept, reduced = self.loops.over(buffer.axes), self.loops.over(buffer.reduced)
         for loop in reduced:
             self.say(f"fold_along<{reducer}>(total{at}, side{loop});")
-        slab = f"{_flat(reduced, 'position', 'tiles')} * {product('extent', kept)}"
+        slab = f"{flat(reduced, 'position', 'tiles')} * {product('extent', kept)}"
         count = self._count(kept, "spare.place == 0", *(f"side{x}.place == 0" for x in reduced))
         revisited = [loop for loop in self.outer[:level] if loop in reduced]
         first = " && ".join(f"first{loop} == start{loop}" for loop in revisited) or "true"
-        place = f"base{at}, {slab} + {_flat(kept)}, {self._step(at)}, {count}"
+        place = f"base{at}, {slab} + {flat(kept)}, {self._step(at)}, {count}"
         self.say(f"deposit<{reducer}>({place}, {first}, total{at});")
 
     def is_packed(self, at: int) -> bool:

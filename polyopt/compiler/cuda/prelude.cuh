@@ -203,6 +203,16 @@ INLINE void store_scale(int64 base, int64 index, int count, Pack<float, N> pack)
   if (count > 0 && index % B == 0) *pointer<float>(base + block_of<B>(index)) = pack.at[0];
 }
 
+// Load codes, which lie a byte apart, or their scales, for a pack that may span blocks.
+template <int B, class T, int N, int APART>
+INLINE Pack<T, N> load_from_blocks(int64 base, int64 index, int64 step, int count) {
+  Pack<T, N> pack = {};
+#pragma unroll
+  for (int k = 0; k < N; ++k, index += step)
+    if (k < count) pack.at[k] = *pointer<T>(base + block_of<B>(index) + index % B * APART);
+  return pack;
+}
+
 // All lanes of a warp must call this.
 template <int B, class T, int N> INLINE T block_max(Pack<T, N> pack, int count) {
   T largest = 0;

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from polyopt.compiler.descriptors import DescriptorLayout
-from polyopt.compiler.loops import NUMBERS, Instruction, Kernel
+from polyopt.compiler.loops import NUMBERS, Axes, Instruction, Kernel
 from polyopt.model.arrays import ELEMENT_SIZES
 from polyopt.model.quantize import BLOCK, CODES
 
@@ -58,6 +58,13 @@ def product(name: str, axes: Iterable[int]) -> str:
     return "(" + (" * ".join(f"{name}{axis}" for axis in axes) or "1") + ")"
 
 
+def flat(loops: Axes, index: str = "index", length: str = "extent") -> str:
+    result = f"{index}{loops[0]}" if loops else "0"
+    for loop in loops[1:]:
+        result = f"({result} * {length}{loop} + {index}{loop})"
+    return result
+
+
 class SweepPrinter(abc.ABC):
     """Prints what one warp does with one tile. `grad` is the gradient's buffer."""
 
@@ -106,10 +113,7 @@ class SweepPrinter(abc.ABC):
             base = f"descriptor[{layout.addresses + at}]"
             if at == self.grad:
                 base = "tile.grad"
-            # Only arrays as large as the parameter can be strided.
-            buffer = self.buffers[at]
-            strided = buffer.role == "array" and len(buffer.axes) == self.kernel.rank
-            walk = f"descriptor[{layout.walks + at}]" if strided else 0
+            walk = f"descriptor[{layout.walks + at}]" if self.kernel.is_full(at) else 0
             say(f"const int64 base{at} = {base}, walk{at} = {walk};")
         for number, each in enumerate(self.sweep.instructions):
             if each.op == "load" and each.source == self.grad:
@@ -142,7 +146,7 @@ class SweepPrinter(abc.ABC):
         maxima = [at for at in sorted(waiting) if instructions[at].op == "block_max"]
         for at in kept:
             say(f"Pack<{instructions[at].dtype}, {self.length}> kept{at};")
-        with self._each_element():
+        with self.each_element():
             self._print_values(early, [at for at in self.stored if self.writes[at] not in waiting])
             for at in kept:
                 say(f"kept{at}.at[k] = v{at};")
@@ -157,13 +161,13 @@ class SweepPrinter(abc.ABC):
                 f"const int32 v{at} = block_max<{BLOCK}>(kept{instructions[at].arguments[0]}, "
                 "count);"
             )
-        with self._each_element():
+        with self.each_element():
             for at in kept:
                 say(f"const auto v{at} = kept{at}.at[k];")
             late = sorted(waiting.difference(maxima))
             self._print_values(late, [at for at in self.stored if self.writes[at] in waiting])
 
-    def _each_element(self) -> AbstractContextManager[None]:
+    def each_element(self) -> AbstractContextManager[None]:
         self.say("#pragma unroll")
         return self.block(f"for (int k = 0; k < {self.length}; ++k)")
 

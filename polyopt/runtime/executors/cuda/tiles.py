@@ -13,7 +13,7 @@ import numpy as np
 from polyopt.compiler.cuda.kernel import Nests, nested_layout
 from polyopt.compiler.cuda.nested import Loops, Nest
 from polyopt.compiler.cuda.sweep import LANES, pack_length
-from polyopt.compiler.ir import PARAM, NotFusableError
+from polyopt.compiler.ir import PARAM
 from polyopt.compiler.loops import Axes, Kernel, LoopNest, Sweep
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape
 from polyopt.runtime.backend import View
@@ -43,6 +43,9 @@ class _Grid(NamedTuple):
 def _loops_of(loops: LoopNest, view: View) -> tuple[Loops, Shape]:
     """Return a parameter's loops, and their lengths."""
     kernel = loops.kernel
+    if kernel.has_blocks:  # Blocks follow the indices, whatever the order in memory.
+        lengths = [math.prod(view.shape[part] for part in parts) for parts in loops.merged]
+        return Loops(*[tuple(range(kernel.rank))] * 2), tuple(lengths)
     axis_of = {part: axis for axis, parts in enumerate(loops.merged) for part in parts}
     small = [each for each in kernel.buffers if each.role == "array"]
     indexed = {axis for each in small if len(each.axes) < kernel.rank for axis in each.axes}
@@ -148,6 +151,10 @@ def _cover(kernel: Kernel, loops: Loops, extents: Shape) -> _Cover:
     shape = len(kernel.sweeps), len(extents), 3
     cover = _Cover([], np.ones(shape, np.int64), [1] * len(kernel.buffers))
     for number, sweep in enumerate(kernel.sweeps):
+        if kernel.is_flat(sweep):  # Its first loop stands for all.
+            cover.nests.append(Nest(loops))
+            cover.grids[number, 0] = LANES, _SHORT_TILE, -(-math.prod(extents) // _SHORT_TILE)
+            continue
         grid = _grid(kernel, sweep, loops, extents)
         cover.nests.append(grid.nest)
         for loop, size in _tile(kernel, number, grid, extents).items():
@@ -205,6 +212,4 @@ class NestedTables(Tables):
 def make_tables(
     loops: LoopNest, params: Sequence[Operands], flatten: bool
 ) -> FlatTables | NestedTables:
-    if loops.kernel.rank > 1 and loops.kernel.has_blocks:
-        raise NotFusableError("it has int8 state, and treats one axis otherwise than another")
     return (NestedTables if loops.kernel.rank > 1 else FlatTables)(loops, params, flatten)
