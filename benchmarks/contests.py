@@ -1,6 +1,8 @@
 """For each framework: its tensors, and who races whom."""
 
+import copy
 import functools
+import gc
 import importlib.util
 import inspect
 import itertools
@@ -9,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from tensor_sets import COLUMN_COUNTS, COLUMN_LENGTH, TENSORS_AN_EXPERT, Shapes
+from tensor_sets import COLUMN_COUNTS, COLUMN_LENGTH, TENSORS_AN_EXPERT, TINY_STEPS, Shapes
 
 import polyopt
 
@@ -62,6 +64,7 @@ class Framework:
     variants: dict[str, dict[str, dict[str, Any]]]
     flags: tuple[str, ...] = ()  # the arguments that choose another native implementation
     rate_key: str
+    adamw, load_method = "AdamW", "load_state_dict"
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
@@ -120,6 +123,55 @@ class Framework:
             for at in range(0, len(self.params), 2)
         ]
         return self.build(cls, groups, self.grads, **arguments)
+
+    def tiny_stepper(self, cls: Any, **arguments: Any) -> Step:
+        step = self.stepper(cls, **arguments)
+
+        def steps() -> None:
+            for _ in range(TINY_STEPS):
+                step()
+
+        return steps
+
+    def _saver(self, cls: Any, **arguments: Any) -> Step:
+        """Each state dict follows a step, as in training."""
+        return Prepared(self.stepper(cls, **arguments), self.built.state_dict)
+
+    def _loader(self, cls: Any, **arguments: Any) -> Step:
+        """Each load gets a copy, since a native class takes over the tensors."""
+        step, optimizer = self.stepper(cls, **arguments), self.built
+        saved: list[Any] = []
+
+        def save() -> None:
+            saved[:] = [copy.deepcopy(optimizer.state_dict())]
+
+        def load() -> None:
+            getattr(optimizer, self.load_method)(saved[0])
+            step()
+
+        step()
+        return Prepared(save, load)
+
+    def _starter(self, cls: Any, **arguments: Any) -> Step:
+        """The last optimizer is freed before the clock starts."""
+
+        def free() -> None:
+            self.built = None
+            gc.collect(1)
+
+        return Prepared(free, lambda: self.stepper(cls, **arguments)())
+
+    def tiny_contests(self) -> Iterator[Contest]:
+        return self.drop_ins([self.adamw, "SGD"], self.tiny_stepper)
+
+    def state_contests(self) -> Iterator[Contest]:
+        rows = {
+            "saving its state dict": self._saver,
+            "loading it, and a step": self._loader,
+            "built, and a first step": self._starter,
+        }
+        for row, stepper in rows.items():
+            yield self.contest(f"{self.adamw} {row}", self.adamw, stepper)
 
     def entrant(self, cls: Any, **arguments: Any) -> Callable[[], Step]:
         return functools.partial(self.stepper, cls, **arguments)
@@ -276,6 +328,7 @@ class Torch(Framework):
 
 class Paddle(Framework):
     variants, flags, rate_key = {}, ("use_multi_tensor",), "learning_rate"
+    load_method = "set_state_dict"
 
     def __init__(self, shapes: Shapes) -> None:
         import paddle
@@ -338,7 +391,7 @@ class MindSpore(Framework):
         "Momentum": {"Momentum": {"learning_rate": 1e-3, "momentum": 0.9}},
         "Lamb": {"Lamb": {"learning_rate": 1e-3}},
     }
-    rate_key = "lr"
+    rate_key, adamw = "lr", "AdamWeightDecay"
 
     def __init__(self, shapes: Shapes) -> None:
         import mindspore

@@ -25,7 +25,7 @@ from contests import FRAMEWORKS, Contest, Framework, Prepared, Step
 from floor import make_floor
 from tables import Result, sections
 from tensor_sets import TENSOR_SETS
-from training import TRAINING
+from training import TRAINING, backward_contest
 
 from polyopt.model.arrays import Spec
 from polyopt.model.layout import state_layout
@@ -50,13 +50,16 @@ class Kind(NamedTuple):
 
 # Small sets come first: freeing large tensors changes how the allocator serves small ones.
 SETS = {
+    "tiny": Kind("tiny_contests"),
     "small": Kind(),
+    "state": Kind("state_contests", frameworks=("torch", "paddle")),
     "many": Kind(rows=r"\(AdamW", floor=True),
     # MindSpore's classes need every gradient, and only torch makes parameters of views.
     "experts": Kind("expert_contests", frameworks=("torch", "paddle")),
     "groups": Kind("group_contests"),
     "columns": Kind("column_contests", frameworks=("torch",)),
     "training": Kind(),
+    "backward": Kind(frameworks=("torch",)),
     "resnet50": Kind(rows=r"\(AdamW", floor=True),
     "large": Kind(floor=True),
     # The others have no bfloat16 kernels on the CPU.
@@ -153,6 +156,8 @@ def line_up(
 ) -> tuple[list[Contest], Floors | None]:
     if tensor_set == "training":
         return [TRAINING[name]()], None
+    if tensor_set == "backward":
+        return [backward_contest()], None
     kind, shapes, half = SETS[tensor_set], TENSOR_SETS[tensor_set], tensor_set == "bfloat16"
     framework = FRAMEWORKS[name](shapes, "bfloat16") if half else FRAMEWORKS[name](shapes)
     if arguments.peers:
@@ -168,7 +173,7 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     skip = arguments.skip
     for position, tensor_set in enumerate(sets):
         efforts = (BRIEF, BRIEF_TRAINING) if arguments.brief else (FULL, FULL_TRAINING)
-        effort = efforts[tensor_set == "training"]
+        effort = efforts[tensor_set in ("training", "backward")]
         effort = effort._replace(most=arguments.rounds or effort.most)
         contests, floors = line_up(name, tensor_set, arguments)
         for done, contest in enumerate(contests[skip:], skip + 1):

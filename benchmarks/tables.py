@@ -11,6 +11,9 @@ _SETS = {
     "groups": "500 groups",
     "columns": "first step",
     "training": "whole training step",
+    "backward": "stepping in backward",
+    "tiny": "tiny, 100 steps",
+    "state": "small",
 }
 _LOSING = 0.95
 _NOTABLE_MEGABYTES = 16

@@ -30,7 +30,9 @@ def _resnet50() -> Shapes:
 
 _PAIR: Shapes = [(64, 64), (64,)]
 TENSOR_SETS: dict[str, Shapes] = {
+    "tiny": [(64, 8), (64,), (4, 64), (4,)],  # a policy in reinforcement learning
     "small": _PAIR * 200,
+    "state": _PAIR * 200,
     "large": _gpt2(),
     "many": _PAIR * 2000,
     "resnet50": _resnet50(),
@@ -40,4 +42,5 @@ TENSOR_SETS: dict[str, Shapes] = {
     "columns": [],  # Each row cuts its own matrix.
 }
 TENSORS_AN_EXPERT = 4
+TINY_STEPS = 100  # One is too quick to time.
 COLUMN_LENGTH, COLUMN_COUNTS = 64, (250, 1000, 4000)

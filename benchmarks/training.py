@@ -14,6 +14,7 @@ from contests import Contest, Step
 VOCABULARY, WIDTH, HEADS, LAYERS = 4096, 256, 4, 4
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (4, 32))
 ENCODER = (WIDTH, HEADS, 4 * WIDTH, 0.0)
+WIDE, WIDE_LAYERS = 1024, 24
 
 
 def _contest(trainer: Callable[..., Step], ours: Any, natives: dict[str, Any]) -> Contest:
@@ -45,6 +46,38 @@ def torch_contest() -> Contest:
         for flag in ("foreach", "fused")
     }
     return _contest(trainer, polyopt_torch.AdamW, natives)
+
+
+def backward_contest() -> Contest:
+    """With 25 million parameters and a batch of 8, most of a training step is the update."""
+    import torch
+    from torch import nn
+
+    import polyopt_torch
+
+    layers = [x for _ in range(WIDE_LAYERS) for x in (nn.Linear(WIDE, WIDE), nn.LayerNorm(WIDE))]
+    model, batch = nn.Sequential(*layers), torch.randn(8, WIDE)
+
+    def in_backward() -> Step:
+        optimizer = polyopt_torch.AdamW(model.parameters(), lr=1e-5)
+
+        def step() -> None:
+            with polyopt_torch.step_in_backward(optimizer):
+                (model(batch) * batch).mean().backward()
+
+        return step
+
+    def afterwards() -> Step:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+        def step() -> None:
+            (model(batch) * batch).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    return Contest("AdamW", in_backward, {"fused": afterwards})
 
 
 def paddle_contest() -> Contest:
