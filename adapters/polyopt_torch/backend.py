@@ -41,6 +41,7 @@ _CAPTURING_DEVICES = ("cuda", "xpu", "npu")  # torch has a module for each that 
 _NAMES = {"negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _NAMES |= {"add_scaled": "add", "add_product": "addcmul", "add_quotient": "addcdiv"}
 _FACTORS = {"add_scaled": "alpha", "add_product": "value", "add_quotient": "value"}
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 @functools.cache
@@ -104,6 +105,11 @@ def _apply_foreach(op: str, in_place: bool, x: Any, *others: Any) -> Sequence[Te
         floor = _call("minimum", False, x, -1.0)
         return _call("maximum", True, _call("sign", in_place, x), floor)
     return _call(name, in_place, x, *others)
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
+    """State outlives the mode in which it was made."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT
 
 
 def _give_memory(tensor: Tensor) -> None:
@@ -197,12 +203,15 @@ class TorchBackend(Backend):
         shape, dtype = spec.shape, getattr(torch, spec.dtype)
         if like.is_complex() and shape[-1:] == (2,):
             shape, dtype = shape[:-1], dtype.to_complex()
-        with torch.inference_mode(False):  # State outlives the mode in which it was made.
+        with outside_inference_mode():
             if shape == like.shape and spec.dtype not in CODES:
                 return torch.empty_like(like, dtype=dtype)
             if is_distributed(like):
                 return _empty_beside(shape, dtype, like)
             return torch.empty(shape, dtype=dtype, device=like.device)
+
+    def zero(self, tensor: Tensor) -> None:
+        tensor.zero_()
 
     def carve(self, buffer: Tensor, start: int, spec: Spec) -> Tensor:
         dtype = getattr(torch, spec.dtype)

@@ -24,6 +24,7 @@ def is_half(dtype: str) -> bool:
     return FLOAT_SIZES.get(dtype) == 2
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return NumPy's type of that name, bfloat16 and the float8 types included."""
     if name.startswith(("bfloat16", "float8")):

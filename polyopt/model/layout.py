@@ -61,9 +61,44 @@ def first_state(rule: Rule, xp: Namespace, param: Array) -> tuple[State, dict[st
     return {key: value for key, value in state.items() if key not in scalars}, scalars
 
 
+@dataclasses.dataclass(eq=False)
+class _Unread:
+    """Stands for weights, of which `init` can learn only the shape and the type."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    ndim: int
+    device: str = "cpu"
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TypeError("The weights have no values here.")
+
+    __array__ = __bool__ = __eq__ = __ne__ = _refuse  # Any object would answer these.
+
+
+@functools.lru_cache(maxsize=4096)
+def scalars_beside_zeros(rule: Rule, param: Spec) -> dict[str, float] | None:
+    """Return the first scalar state if all arrays start as zeros whatever the weights, or None."""
+    weights = _Unread(param.shape, numpy_dtype(working_dtype(param.dtype)), len(param.shape))
+    try:
+        arrays, scalars = first_state(rule, FRUGAL_NUMPY, weights)
+        constant = all(type(x) is np.ndarray and not any(x.strides) for x in arrays.values())
+        zeros = constant and not any(any(x.flat[:1].tobytes()) for x in arrays.values())
+    except Exception:  # It reads the weights. A fault of its own shows again with them.
+        return None
+    return scalars if zeros else None
+
+
+_latest = [(Rule(), Rule())]
+
+
 def without_lr(rule: Rule) -> Rule:
     """Return `rule` at a fixed `lr`: a key for whatever does not follow the schedule."""
-    return with_options(rule, {"lr": _stand_in_lr(type(rule))})
+    given, result = _latest[0]  # A loop over parameters asks about one rule again and again.
+    if given is not rule:
+        result = with_options(rule, {"lr": _stand_in_lr(type(rule))})
+        _latest[0] = rule, result
+    return result
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """One parameter and its optimizer state: in a live optimizer, a state dict or a checkpoint."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, Generic, TypeAlias
 
 from typing_extensions import Self, TypeVar
@@ -103,7 +104,9 @@ class ParamState(Generic[P]):
 
     def copy(self) -> Self:
         """Return an entry with the same tensors, which can be changed in this one's place."""
-        return replace(self, arrays=dict(self.arrays))
+        copy = type(self)(*_values(self))
+        copy.arrays = dict(self.arrays)
+        return copy
 
     def seen(self, stored: Spec) -> Spec:
         """Turn the parameter's stored shape into the one that the rule sees, or back."""
@@ -114,3 +117,6 @@ class ParamState(Generic[P]):
         arrays = {key: change(x) if x.shape == shape else x for key, x in self.arrays.items()}
         master = None if self.master is None else change(self.master)
         return ParamState.saved(self.step, arrays, self.scalars, master, self.stream)
+
+
+_values = attrgetter(*(each.name for each in fields(ParamState)))  # `replace` is slow.

@@ -265,6 +265,10 @@ class Backend(abc.ABC):
     def spec(self, tensor: Array) -> Spec:
         return self.view(tensor).spec
 
+    def zero(self, tensor: Array) -> None:
+        """Fill a new tensor on the host with zeros."""
+        self.write(tensor, 0.0)
+
     def borrow(self, tensor: Array) -> NumpyArray:
         """Return a tensor's values for reading at once, without a copy where that is possible."""
         view = self.view(tensor)

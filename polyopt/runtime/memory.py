@@ -1,5 +1,6 @@
 """Questions about how tensors lie in memory. None reads an element, so they suit a GPU too."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyopt.model.arrays import ELEMENT_SIZES, NumpyArray
+from polyopt.model.arrays import ELEMENT_SIZES, NumpyArray, Shape
 from polyopt.runtime.backend import View
 
 
@@ -38,12 +39,26 @@ def memory_order(view: View) -> list[int]:
     return sorted(range(len(axes)), key=lambda at: -abs(axes[at][1]))
 
 
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape, dtype: str) -> tuple[int, int]:
+    """Return where a tensor's bytes begin and end, counted from its address."""
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low = sum(span for span in spans if span < 0)
+    return low, low + sum(map(abs, spans)) + ELEMENT_SIZES[dtype]
+
+
 def _bounds(view: View) -> tuple[int, int]:
-    if not view.addressable or 0 in view.shape:
+    shape, dtype, _, address, strides = view
+    if 0 in shape or not view.addressable:
         return 0, 0
-    spans = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-    low = view.address + sum(span for span in spans if span < 0)
-    return low, low + sum(map(abs, spans)) + ELEMENT_SIZES[view.dtype]
+    low, high = _reach(shape, strides, dtype)
+    return address + low, address + high
+
+
+def _all_bounds(views: Sequence[View]) -> NumpyArray:
+    """Return a row of the lower bounds, and one of the upper."""
+    numbers = itertools.chain.from_iterable(map(_bounds, views))
+    return np.fromiter(numbers, np.int64, 2 * len(views)).reshape(-1, 2).T
 
 
 def overlaps_itself(view: View) -> bool:
@@ -138,9 +153,10 @@ class Bounds:
     """The stretches of memory from the first byte to the last of some tensors."""
 
     def __init__(self, views: Sequence[View]) -> None:
-        bounds = np.array([_bounds(view) for view in views], np.int64).reshape(-1, 2).T
+        bounds = _all_bounds(views)
         self._lows, highs = bounds[:, np.argsort(bounds[0])]
         self._reach = np.maximum.accumulate(np.append(0, highs))
+        self.are_apart = not (self._reach[:-1] > self._lows).any()  # whether no two meet
 
     def meet(self, lows: NumpyArray, highs: NumpyArray) -> NumpyArray:
         """Say of each stretch whether it reaches into one of these."""
@@ -156,11 +172,11 @@ class GradientOverlap:
 
     def __init__(self, grads: Sequence[View], written: Sequence[Sequence[View]]) -> None:
         self._grads, self._written = grads, written
-        bounds = np.array([_bounds(grad) for grad in grads], np.int64).reshape(-1, 2).T
+        bounds = _all_bounds(grads)
         self._known = bounds[0] != bounds[1]
         self._offsets = bounds - np.array([grad.address for grad in grads], np.int64)
         self._views = [view for views in written for view in views]
-        self._bounds = Bounds(self._views)
+        self.bounds = Bounds(self._views)
         self._latest: list[int] = []
         # Where each gradient was last found harmless though it lay within written bounds.
         self._cleared = np.zeros(len(grads), np.int64)
@@ -170,7 +186,7 @@ class GradientOverlap:
         if addresses == self._latest:
             return None
         now = np.fromiter(addresses, np.int64, len(addresses))
-        near = self._bounds.meet(*(self._offsets + now))
+        near = self.bounds.meet(*(self._offsets + now))
         if near.any():
             suspects = np.flatnonzero(near & self._known & (now != 0) & (now != self._cleared))
             grads = {
@@ -203,6 +219,8 @@ class GradientOverlap:
 
 def any_overlap(views: Sequence[View]) -> bool:
     """Whether two of the tensors have an element in common."""
+    if Bounds(views).are_apart:
+        return False
     for footprints in _inseparable(dict(enumerate(views))):
         reaching: list[_Footprint] = []
         for each in footprints:

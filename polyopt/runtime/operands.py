@@ -1,11 +1,12 @@
 """The named tensors of one parameter's step, checked, and the cases that one trace can serve."""
 
+import itertools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cache, cached_property, partial
+from typing import NamedTuple, TypeVar
 
 from polyopt.compiler.ir import GRAD, HALF, INDEX, LR, PARAM, STEP_COUNT, Operand
 from polyopt.compiler.lower import Signature, Storage, signature
@@ -19,6 +20,10 @@ from polyopt.runtime.backend import Backend, View, cuda_index
 from polyopt.runtime.memory import overlaps_itself, walk
 
 EXACT = 2  # the level of likeness at which parameters have one shape
+_serial = itertools.count()
+
+T = TypeVar("T")
+Kinds = dict[Hashable, tuple[Signature, int]]  # by the layouts of a parameter's tensors
 
 
 class Operands(NamedTuple):
@@ -36,6 +41,7 @@ class Operands(NamedTuple):
     # Those that are rounded stochastically, as `with_rounding` takes them.
     rounded: tuple[tuple[Operand, Storage], ...] = ()
     sharding: Sharding | None = None
+    kind: Hashable = None  # If given, it is equal only where all but the addresses is.
 
     @property
     def spec(self) -> Spec:
@@ -62,7 +68,16 @@ class Operands(NamedTuple):
 
     def with_views(self, views: Mapping[Operand, View]) -> "Operands":
         """Add the operands through which the stages of a program meet."""
-        return self._replace(views={**self.views, **views})
+        return self._replace(views={**self.views, **views}, kind=None)
+
+
+def by_kind(function: Callable[[Operands], T], params: Iterable[Operands]) -> Iterator[T]:
+    """Like `map`, for a function that ignores addresses. It is called once for each kind."""
+    known: dict[Hashable, T] = {}
+    for param in params:
+        if param.kind is None or param.kind not in known:
+            known[param.kind] = function(param)
+        yield known[param.kind]
 
 
 def _long_axes(shape: Shape) -> Shape:
@@ -122,6 +137,48 @@ def _check_codes(state: ParamState, key: str, codes: View, weights: View) -> Non
         )
 
 
+def _checked_storages(
+    rule: Rule, state: ParamState, views: Mapping[Operand, View], sharding: Sharding | None
+) -> Signature:
+    """Check the arrays of a parameter's step as they are stored, and say how to load them."""
+    master, param = (views[PARAM], views[HALF]) if HALF in views else (None, views[PARAM])
+    if overlaps_itself(param):
+        raise ValueError(
+            f"Parameter {state.name!r} is broadcast or a view of overlapping windows, so several "
+            "of its elements share memory and cannot be updated. Give the optimizer a copy."
+        )
+    for operand in (PARAM, GRAD):
+        check_like_parameter(state, operand, views[operand], param.shape, param.device)
+    storages = signature(
+        rule,
+        param.spec,
+        views[GRAD].dtype,
+        {operand.key: view.spec for operand, view in views.items() if operand.role == "state"},
+        master=master and master.spec,
+        transposed=state.transposed,
+        precision=state.precision,
+        whole=sharding and sharding.shape,
+    )
+    weights = views[PARAM].transposed() if state.transposed else views[PARAM]
+    for operand, storage in storages.items():
+        if operand.role != "state":
+            continue
+        if storage.is_coded and state.precision.is_compact:
+            _check_codes(state, operand.key, views[operand], weights)
+            continue
+        shape = param.shape if storage.transposed else storage.seen.shape
+        if sharding and not storage.transposed:
+            axes = state_axes(rule, Spec(sharding.shape, weights.dtype))[operand.key]
+            shape = tuple(1 if axis is None else weights.shape[axis] for axis in axes)
+        _check_fits(state, operand, views[operand], shape, param, exactly=storage.transposed)
+    return storages
+
+
+@cache
+def _state_operand(key: str) -> Operand:
+    return Operand("state", key)
+
+
 def bind(
     backend: Backend,
     rule: Rule,
@@ -129,54 +186,40 @@ def bind(
     state: ParamState,
     grad: Array,
     helpers: Mapping[Operand, Array],
+    kinds: Kinds,
 ) -> Operands:
     """Check and name the tensors of a parameter's step.
 
     `helpers` has the 0-d tensors that are not the parameter's own: the clipping factor, any totals,
-    and the learning rate if the device keeps the counts.
+    and the learning rate if the device keeps the counts. `kinds` has what was found for the earlier
+    parameters of this rule, so that those which differ in their addresses alone are checked once.
     """
-    param = backend.view(state.param)
-    if overlaps_itself(param):
-        raise ValueError(
-            f"Parameter {state.name!r} is broadcast or a view of overlapping windows, so several "
-            "of its elements share memory and cannot be updated. Give the optimizer a copy."
-        )
     # Each shard sums its own part of the shared terms, so that stage need not know of the others.
-    sharding = None if any(operand.role == "total" for operand in helpers) else state.sharding
-    master = None if state.master is None else backend.view(state.master)
-    arrays = {key: backend.view(tensor) for key, tensor in state.arrays.items()}
-    views = {PARAM: master or param, GRAD: backend.view(grad)}
-    for operand, view in views.items():
-        check_like_parameter(state, operand, view, param.shape, param.device)
-    storages = signature(
-        rule,
-        param.spec,
-        views[GRAD].dtype,
-        {key: view.spec for key, view in arrays.items()},
-        master=master and master.spec,
-        transposed=state.transposed,
-        precision=state.precision,
-        whole=sharding and sharding.shape,
-    )
-    tensors = {PARAM: state.param if master is None else state.master}
-    weights = views[PARAM].transposed() if state.transposed else views[PARAM]
+    sums = helpers and any(operand.role == "total" for operand in helpers)
+    sharding = None if sums else state.sharding
+    given = {PARAM: state.param if state.master is None else state.master, GRAD: grad}
+    for name, tensor in state.arrays.items():
+        given[_state_operand(name)] = tensor
+    if state.master is not None:
+        given[HALF] = state.param
+    stored = dict(zip(given, map(backend.view, given.values()), strict=True))
+    # `state` holds the precision, which is slow to hash.
+    layouts: list[object] = [state.transposed, id(state.precision), *given]
+    layouts.append(position if sharding else None)
+    for shape, dtype, device, address, strides in stored.values():
+        layouts += shape, dtype, device, not address, strides
+    if (known := kinds.get(key := tuple(layouts))) is None:
+        known = kinds[key] = _checked_storages(rule, state, stored, sharding), next(_serial)
+    storages, kind = known[0].copy() if helpers else known[0], list[object](known[1:])
+
+    param, views, tensors = stored.get(HALF, stored[PARAM]), {}, {}
+    weights = stored[PARAM].transposed() if state.transposed else stored[PARAM]
     for operand, storage in storages.items():
-        if operand == HALF:
-            views[HALF], tensors[HALF] = param, state.param
-        elif operand.role == "state":
-            view, tensors[operand] = arrays[operand.key], state.arrays[operand.key]
-            if storage.is_coded and state.precision.is_compact:
-                _check_codes(state, operand.key, view, weights)
-                view = _by_index(weights, view.dtype, view.address)
-            else:
-                shape = param.shape if storage.transposed else storage.seen.shape
-                if sharding and not storage.transposed:
-                    axes = state_axes(rule, Spec(sharding.shape, weights.dtype))[operand.key]
-                    shape = tuple(1 if axis is None else weights.shape[axis] for axis in axes)
-                _check_fits(state, operand, view, shape, param, exactly=storage.transposed)
-            views[operand] = view
-        if storage.transposed:
-            views[operand] = views[operand].transposed()
+        view, tensors[operand] = stored[operand], given[operand]
+        if storage.noise is not None and storage.is_coded:
+            view = _by_index(weights, view.dtype, view.address)
+        views[operand] = view.transposed() if storage.transposed else view
+    del tensors[GRAD]
 
     singles = dict(helpers)
     if LR in helpers:  # These are in the order of the prologue's inputs.
@@ -188,6 +231,7 @@ def bind(
         if operand.role in ("count", "scalar"):
             _check_fits(state, operand, view, (), param)
         tensors[operand] = tensor
+        kind += operand, view.shape, view.dtype
         storages[operand] = Storage(view.spec, Spec((), working_dtype(view.dtype)))
 
     rounded = [
@@ -195,13 +239,16 @@ def bind(
     ]
     if rounded:
         views[INDEX] = _index_of(state, weights)
+        kind.append(views[INDEX].strides)  # Those of a shard follow from the whole parameter.
     for operand, storage in rounded:
         if storage.is_coded:
             address = views[operand].address + BLOCK
             views[Operand("scale", operand.key)] = View(
                 weights.shape, "scale", weights.device, address
             )
-    return Operands(position, state, views, tensors, storages, tuple(rounded), sharding)
+    return Operands(
+        position, state, views, tensors, storages, tuple(rounded), sharding, tuple(kind)
+    )
 
 
 def _check_fits(
@@ -249,8 +296,9 @@ class Case:
     @cached_property
     def finer(self) -> list["Case"]:
         alike = defaultdict(list)
-        for param in self.params:
-            alike[likeness(param, self.level + 1)].append(param)
+        keys = by_kind(partial(likeness, level=self.level + 1), self.params)
+        for param, key in zip(self.params, keys, strict=True):
+            alike[key].append(param)
         return [Case(each, self.level + 1, f"{self.key}{key}") for key, each in alike.items()]
 
     @cached_property

@@ -17,7 +17,7 @@ from polyopt.rule import Array, Rule, structure
 from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.executors.foreach.scratch import Scratch
 from polyopt.runtime.memory import GradientOverlap, any_overlap
-from polyopt.runtime.operands import Case, Operands, bind
+from polyopt.runtime.operands import Case, Kinds, Operands, bind
 from polyopt.runtime.routes import Route, Router, Task
 from polyopt.runtime.totals import Cell, shared_totals
 from polyopt.runtime.watch import Watch, presence, watch
@@ -188,8 +188,10 @@ class CheckedTensors:
         if plan_key.sums:
             summing = {at: (groups[owners[at]].rule, self.states[at]) for at in new}
             self.totals |= shared_totals(self._backend, summing)
+        kinds: list[Kinds] = [{} for _ in groups]
         for at in new:
-            self._bind(plan, plan_key, owners[at], groups[owners[at]], at, grads[at])
+            number = owners[at]
+            self._bind(plan, plan_key, number, groups[number], at, grads[at], kinds[number])
 
         by_group: list[list[Operands]] = [[] for _ in groups]
         for at in sorted(self.operands):
@@ -199,7 +201,14 @@ class CheckedTensors:
         self._find_overlap(writes_arrays=not plan_key.sums)
 
     def _bind(
-        self, plan: Plan, plan_key: PlanKey, number: int, group: ParamGroup, at: int, grad: Array
+        self,
+        plan: Plan,
+        plan_key: PlanKey,
+        number: int,
+        group: ParamGroup,
+        at: int,
+        grad: Array,
+        kinds: Kinds,
     ) -> None:
         backend, state = self._backend, self.states[at]
         helpers = {Operand("total", key): x.tensor for key, x in self.totals.get(at, {}).items()}
@@ -211,7 +220,7 @@ class CheckedTensors:
                 spec = Spec((), backend.widest_float(state.param))
                 self.lr_cells[key] = backend.empty(spec, state.param)
             helpers[LR] = self.lr_cells[key]
-        operands = self.operands[at] = bind(backend, group.rule, at, state, grad, helpers)
+        operands = self.operands[at] = bind(backend, group.rule, at, state, grad, helpers, kinds)
         self._kept[at] = [x for operand, x in operands.tensors.items() if operand not in helpers]
 
     def _find_overlap(self, writes_arrays: bool) -> None:
@@ -220,13 +229,14 @@ class CheckedTensors:
         written: list[list[View]] = [[] for _ in self.states]
         hidden = []  # Where strides are not known, equal addresses still give tied weights away.
         for at, param in self.operands.items() if writes_arrays else ():
-            arrays = param.arrays
-            read[at], written[at] = arrays.pop(GRAD), list(arrays.values())
-            if not arrays[PARAM].addressable and 0 not in param.spec.shape:
+            views = param.views
+            read[at], written[at] = views[GRAD], [views[x] for x in param.tensors if x.is_array]
+            if not views[PARAM].addressable and 0 not in param.spec.shape:
                 hidden.append(param.state.param)
         self._overlap = GradientOverlap(read, written)
         starts = list(filter(None, backend.addresses(hidden)))
-        known = [view for view in itertools.chain(*written) if view.addressable]
+        near = [] if self._overlap.bounds.are_apart else itertools.chain(*written)
+        known = [view for view in near if view.addressable]
         self.overlapping = len(set(starts)) < len(starts) or any_overlap(known)
         self.conflict = None  # why the groups cannot be stepped together
         if len(set(self.states)) < len(self.states):
@@ -292,7 +302,7 @@ class CheckedTensors:
         for group, cases in zip(groups, self._cases, strict=True):
             rule, preprocessing = group.rule, group.preprocessing
             for case in cases:
-                for chosen in [case.positions] if in_step else _by_progress(case, present):
+                for chosen in [case.positions] if in_step else _by_progress(case, states, present):
                     first = states[chosen[0]]
                     scalars = first.scalars
                     update = Update(rule, first.step + advance, scalars, preprocessing, method)
@@ -324,11 +334,11 @@ def _are_in_step(states: Sequence[ParamState]) -> bool:
     return True
 
 
-def _by_progress(case: Case, present: list[bool]) -> list[list[int]]:
+def _by_progress(case: Case, states: list[ParamState], present: list[bool]) -> list[list[int]]:
     """Sort the positions of a case that have a gradient by count and scalar state."""
     alike = defaultdict(list)
-    for position, state in zip(case.positions, case.states, strict=True):
-        if present[position]:
-            key = (state.step, *state.scalars.items()) if state.scalars else state.step
-            alike[key].append(position)
+    for position in filter(present.__getitem__, case.positions):
+        state = states[position]
+        key = (state.step, *state.scalars.items()) if state.scalars else state.step
+        alike[key].append(position)
     return [case.positions if len(x) == len(case.positions) else x for x in alike.values()]

@@ -17,11 +17,17 @@ from polyopt.model.arrays import (
     working_dtype,
 )
 from polyopt.model.groups import ParamGroup
-from polyopt.model.layout import FRUGAL_NUMPY, StateLayout, first_state, state_layout
+from polyopt.model.layout import (
+    FRUGAL_NUMPY,
+    StateLayout,
+    first_state,
+    scalars_beside_zeros,
+    state_layout,
+)
 from polyopt.model.quantize import BLOCK, CODES, coded, coded_shape, decoded, has_whole_rows
-from polyopt.model.state import COUNT, ParamState
+from polyopt.model.state import COUNT, ParamState, Scalars
 from polyopt.rule import Array, Rule, with_options
-from polyopt.runtime.backend import FREED, HOST, Backend
+from polyopt.runtime.backend import FREED, HOST, Backend, View
 
 
 def trainable_spec(backend: Backend, state: ParamState) -> Spec:
@@ -103,21 +109,41 @@ def write_state(backend: Backend, state: ParamState, tensor: Array, values: Nump
 
 
 def start(
-    backend: Backend, state: ParamState, rule: Rule, state_follows_param: bool = False
+    backend: Backend,
+    state: ParamState,
+    rule: Rule,
+    state_follows_param: bool = False,
+    layout: StateLayout | None = None,
 ) -> None:
     """Give a parameter the rule's first state, in the arrays that it has or in new ones."""
-    layout = stored_layout(backend, state, rule)
+    layout, is_new = layout or stored_layout(backend, state, rule), not state.arrays
     source = backend.view(state.param if state.master is None else state.master)
-    dtype = working_dtype(source.dtype)
     compact = compact_specs(backend, state, rule)
     for key, spec in layout.arrays.items():
         if key not in state.arrays:
             wanted = Spec(spec.shape, source.dtype) if state_follows_param else spec
             state.arrays[key] = backend.empty(compact.get(key, wanted), state.param)
 
+    scalars = None
+    if is_new and source.device == HOST and not compact:
+        scalars = scalars_beside_zeros(rule, state.seen(source.spec))
+    if scalars is None:
+        all_compact = bool(compact) and compact.keys() == layout.arrays.keys()
+        scalars = _run_init(backend, state, rule, source, all_compact)
+    else:
+        for tensor in state.arrays.values():
+            backend.zero(tensor)
+    state.step, state.started, state.scalars = 0, True, scalars
+    state.counters = {}
+
+
+def _run_init(
+    backend: Backend, state: ParamState, rule: Rule, source: View, all_compact: bool
+) -> Scalars:
+    """Write the first values of the state arrays, and return those of the scalar state."""
     # On the host NumPy runs `init`, so that its result is the same in every framework.
-    on_host = source.device == HOST
-    if compact and compact.keys() == layout.arrays.keys():  # None of it follows from the weights.
+    dtype, on_host = working_dtype(source.dtype), source.device == HOST
+    if all_compact:  # None of it follows from the weights.
         xp, param, on_host = FRUGAL_NUMPY, np.broadcast_to(np.ones((), dtype), source.shape), True
     elif on_host:
         xp, param = FRUGAL_NUMPY, source.numpy().astype(numpy_dtype(dtype), copy=False)
@@ -141,15 +167,12 @@ def start(
         if tuple(value.shape) != (shape := backend.spec(target).shape):
             value = xp.reshape(value, shape)  # For a sharded tensor, this is a collective.
         (backend.write if on_host else backend.assign)(target, value)
-    state.step, state.started, state.scalars = 0, True, scalars
-    state.counters = {}
+    return scalars
 
 
 def check_state_keys(state: ParamState, rule: Rule, layout: StateLayout) -> None:
     """Raise if an option was changed to a value that needs state which the parameter lacks."""
-    missing = (layout.arrays.keys() - state.arrays.keys()) | (
-        set(layout.scalars) - dict(state.scalars).keys()
-    )
+    missing = (layout.arrays.keys() - state.arrays.keys()) | (layout.scalars - state.scalars.keys())
     if missing:
         raise ValueError(
             f"With its present options {rule.name} needs the state {listing(sorted(missing))}, "
@@ -195,11 +218,10 @@ def write_counters(backend: Backend, states: Iterable[ParamState]) -> None:
 
 
 def follow_parameter(
-    backend: Backend, state: ParamState, rule: Rule, state_follows_param: bool
+    backend: Backend, state: ParamState, rule: Rule, layout: StateLayout, state_follows_param: bool
 ) -> int:
     """Return how many of the parameter's tensors were replaced or dropped."""
-    layout, compact = stored_layout(backend, state, rule), compact_specs(backend, state, rule)
-    changes = 0
+    compact, changes = compact_specs(backend, state, rule), 0
     param = backend.view(state.param)
 
     def brought(tensor: Array, dtype: str, shape: Shape | None = None) -> Array:
@@ -220,7 +242,8 @@ def follow_parameter(
         changes += 1
         return moved
 
-    if backend.is_plain(state.param):  # A distributed tensor's counts lie beside its shard.
+    # A distributed tensor's counts lie beside its shard.
+    if state.counters and backend.is_plain(state.param):
         state.counters = {
             key: brought(x, backend.spec(x).dtype) for key, x in state.counters.items()
         }
@@ -274,9 +297,10 @@ def ensure_state(
     backend: Backend, state: ParamState, rule: Rule, master_weights: bool, state_follows_param: bool
 ) -> int:
     """See that a parameter has the state that a rule needs. Return 0 if it kept all its tensors."""
-    layout = stored_layout(backend, state, rule)
-    changes = 0 if state.is_part else follow_parameter(backend, state, rule, state_follows_param)
-    spec = backend.spec(state.param)
+    spec, changes = trainable_spec(backend, state), 0
+    layout = state_layout(rule, spec, state.transposed)
+    if not state.is_part and (state.started or state.arrays or state.master is not None):
+        changes = follow_parameter(backend, state, rule, layout, state_follows_param)
     if master_weights and is_half(spec.dtype) and (state.master is None or not state.started):
         if state.master is None:
             state.master = backend.empty(Spec(spec.shape, "float32"), state.param)
@@ -284,7 +308,7 @@ def ensure_state(
         backend.assign(state.master, state.param)
     stateless = not (state.arrays or state.scalars)
     if not state.started or (stateless and any(layout)):
-        start(backend, state, rule, state_follows_param)
+        start(backend, state, rule, state_follows_param, layout)
         changes += 1
     check_state_keys(state, rule, layout)
     return changes

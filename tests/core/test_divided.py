@@ -146,3 +146,13 @@ def test_a_piece_of_state_of_another_size_is_refused():
         return np.array_equal(state.param, before)
 
     assert on_every_rank((2,), work) == [True, True]
+
+
+def test_pieces_of_one_shape_draw_the_random_bits_of_their_own_wholes():
+    shapes = [(600, 7), (600, 8)]  # The first rank has four columns of each.
+    expected = train("bfloat16", False, shapes=shapes)
+    assert all(x.dtype.name == "bfloat16" for each in expected for x in each.arrays.values())
+    ranks = on_every_rank((2,), lambda x: train("bfloat16", False, sliced(-1)(shapes, x), shapes))
+    for own, whole in zip(ranks[0], expected, strict=True):
+        for key, array in whole.arrays.items():
+            assert np.mean(own.arrays[key] != piece_of(array, own.partition)) < 0.01

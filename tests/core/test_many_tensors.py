@@ -176,3 +176,40 @@ def test_fused_says_so_when_only_the_framework_can_run_a_product():
     optimizer = polyopt.Optimizer(arrays([(4, 4)]), Symmetrized(), engine="fused")
     with pytest.warns(polyopt.FallbackWarning, match="Symmetrized cannot be fused .* foreach"):
         optimizer.step(arrays([(4, 4)]))
+
+
+@pytest.mark.parametrize("engine", ["fused", "foreach"])
+def test_parameters_of_one_shape_keep_their_own_strides_and_types(engine):
+    params, grads = arrays([(4, 4)] * 5), arrays([(4, 4)] * 5, seed=1)
+    params[1], params[2] = params[1].T, params[2].astype(np.float64)
+    grads[3], grads[4] = grads[3].T, grads[4].astype(np.float16)
+    expected = [
+        each - 0.5 * grad.astype(each.dtype) for each, grad in zip(params, grads, strict=True)
+    ]
+    polyopt.Optimizer(params, polyopt.SGD(lr=0.5), engine=engine).step(grads)
+    assert all(map(np.array_equal, params, expected))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda xp, param: xp.ones_like(param),
+        lambda xp, param: -xp.zeros_like(param),
+        lambda xp, param: param * 1,
+        lambda xp, param: xp.full_like(param, float(xp.any(param == 0))),
+    ],
+    ids=["ones", "negative zeros", "the weights", "a test of the weights"],
+)
+def test_state_starts_as_zeros_only_if_init_says_so_whatever_the_weights(first):
+    class Keeping(polyopt.Rule):
+        def init(self, xp, param):
+            return {"kept": first(xp, param)}
+
+        def update(self, xp, param, grad, state, step):
+            return param - grad, state
+
+    params = [np.ones(3, np.float32), np.arange(3, dtype=np.float32)]
+    expected = [first(np, each).tobytes() for each in params]
+    optimizer = polyopt.Optimizer(params, Keeping())
+    optimizer.step(arrays([(3,), (3,)]))
+    assert [each["kept"].tobytes() for each in optimizer.state] == expected

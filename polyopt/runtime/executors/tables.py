@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from polyopt.compiler.loops import Buffer, Kernel, LoopNest, Sweep
 from polyopt.model.arrays import NumpyArray
 from polyopt.model.quantize import IN_BLOCKS
 from polyopt.runtime.memory import any_overlap, memory_order, walk
-from polyopt.runtime.operands import Operands
+from polyopt.runtime.operands import Operands, by_kind
 
 
 class Tiling(NamedTuple):
@@ -54,6 +55,13 @@ def starts(lengths: NumpyArray) -> NumpyArray:
     return result
 
 
+def _loop_lengths(loops: LoopNest, flatten: bool, param: Operands) -> list[int]:
+    """Return the length of each of a kernel's loops for one parameter."""
+    shape = param.views[PARAM].shape
+    merged = [range(len(shape))] * loops.kernel.rank if flatten else loops.merged
+    return [math.prod(shape[axis] for axis in axes) for axes in merged]
+
+
 class Tables:
     """Each parameter's descriptor, but for the addresses of walks and scratch memory.
 
@@ -70,10 +78,8 @@ class Tables:
         self.layout = layout = DescriptorLayout.of(kernel)
         self.descriptors = np.zeros((len(params), layout.width), np.int64)
         self._extents = extents = self.descriptors[:, layout.extents : layout.tile_sizes]
-        for row, param in zip(extents, params, strict=True):
-            shape = param.views[PARAM].shape
-            merged = [range(len(shape))] * kernel.rank if flatten else loops.merged
-            row[:] = [math.prod(shape[axis] for axis in axes) for axes in merged]
+        self._lengths = partial(_loop_lengths, loops, flatten)
+        extents[:] = list(by_kind(self._lengths, params))
         self._sizes = tiling.sizes(kernel, extents)
         self._counts = -(-extents // self._sizes)
         tiles = np.hstack([self._sizes, self._counts])
@@ -86,20 +92,29 @@ class Tables:
         kernel, layout = self._kernel, self.layout
         in_any_order |= kernel.rank <= 1 and all(each.role != "partial" for each in kernel.buffers)
         in_any_order &= not kernel.has_blocks
-        for row, (lengths, param) in enumerate(zip(self._extents.tolist(), params, strict=True)):
+
+        def routes(param: Operands) -> list[tuple[int, str, list[int]]]:
+            """Return each strided array's column, type and route."""
             order = memory_order(param.views[PARAM]) if in_any_order else None
+            lengths, found = self._lengths(param), []
             for at, operand in loops.arrays.items():
                 view, axes = param.views[operand], kernel.buffers[at].axes
                 if math.prod(view.shape) != math.prod(lengths[axis] for axis in axes):
                     raise NotFusableError("its state does not line up with the parameter's axes")
-                self.descriptors[row, layout.addresses + at] = view.address
                 smaller = len(axes) < kernel.rank
                 if view.dtype in IN_BLOCKS:
                     continue
                 if 0 not in view.shape and (route := walk(view, None if smaller else order)):
                     if smaller:
                         raise NotFusableError("state that is smaller than the parameter is strided")
-                    self.walks.append(Walk((row, layout.walks + at), view.dtype, route))
+                    found.append((layout.walks + at, view.dtype, route))
+            return found
+
+        for row, found in enumerate(by_kind(routes, params)):
+            for column, dtype, route in found:
+                self.walks.append(Walk((row, column), dtype, route))
+        for at, operand in loops.arrays.items():
+            self.descriptors[:, layout.addresses + at] = [x.views[operand].address for x in params]
 
     def scratch(self) -> Iterator[tuple[int, Buffer, NumpyArray]]:
         """Yield each scratch buffer, its column in the descriptors, and its lengths."""
