@@ -1,6 +1,7 @@
 """Paddle's tensors."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -46,6 +47,11 @@ def _openmp_library() -> str | None:
     return str(library) if threaded and library.exists() else None
 
 
+@functools.lru_cache(maxsize=None, typed=True)  # Paddle has two enumerations of types.
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
 def _device(place: Any) -> str | None:
     """Return the engines' name for a place whose memory they can reach."""
     if place.is_cpu_place():
@@ -77,7 +83,7 @@ class PaddleBackend(Backend):
     openmp_library = _openmp_library()
 
     def spec(self, tensor: Array) -> Spec:
-        return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("paddle."))
+        return Spec(tuple(tensor.shape), _dtype_name(tensor.dtype))
 
     def view(self, tensor: Array) -> View:
         shape, dtype = self.spec(tensor)
@@ -90,9 +96,8 @@ class PaddleBackend(Backend):
         if device is None or not tensor.is_dense():
             return View(shape, dtype, str(tensor.place))
         size = numpy_dtype(dtype).itemsize
-        return View(
-            shape, dtype, device, tensor.data_ptr(), tuple(size * each for each in tensor.strides)
-        )
+        strides = tuple([size * each for each in tensor.strides])
+        return View(shape, dtype, device, tensor.data_ptr(), strides)
 
     def addresses(self, tensors: Sequence[Array]) -> list[int]:
         return list(map(TENSOR.data_ptr, tensors))

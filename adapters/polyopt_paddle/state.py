@@ -8,6 +8,7 @@ Throughout, `live` is the `ParamState` that the optimizer steps, and `state` the
 tensors. They differ only until the parameter's first step.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -111,7 +112,7 @@ def follow_saved_rounding(
 
 
 def _first_element(tensor: Array) -> NumpyArray:
-    whole = tensor.size <= 1
+    whole = math.prod(tensor.shape) <= 1  # Paddle's `size` is slow.
     return BACKEND.read(tensor if whole else tensor.detach().reshape([-1])[:1]).ravel()
 
 
@@ -178,7 +179,9 @@ class _HostNumbers:
         ]
         self._tensors = [tensor for *_, tensor in fields]
         self._addresses = BACKEND.addresses(self._tensors)
-        self.fits = all(x.size == 1 and BACKEND.view(x).device == HOST for x in self._tensors)
+        self.fits = all(
+            math.prod(x.shape) == 1 and BACKEND.view(x).device == HOST for x in self._tensors
+        )
         self._views = [
             (state, copies, each, BACKEND.borrow(tensor))
             for state, copies, each, tensor in (fields if self.fits else ())

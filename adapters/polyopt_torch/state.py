@@ -8,6 +8,7 @@ A parameter's keys follow from its group's rule and dialect, so the two come as 
 
 import ctypes
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,7 @@ from polyopt.adapter import (
     NativeLayout,
     ParamGroup,
     ParamState,
+    Spec,
     Stepper,
     as_numpy,
     make_counters,
@@ -43,7 +45,7 @@ from polyopt.frameworks.torch.state_dict import (
     read_param,
     write_param,
 )
-from polyopt_torch.backend import BACKEND
+from polyopt_torch.backend import BACKEND, outside_inference_mode
 from polyopt_torch.flat import check_pieces, flat_layout, taken_apart
 from polyopt_torch.groups import unchanged
 from polyopt_torch.namespace import is_distributed
@@ -89,14 +91,18 @@ def up_to_date(param_state: ParamState) -> ParamState:
     return copy
 
 
+@functools.lru_cache(maxsize=1024)
+def _ones(spec: Spec) -> Any:
+    return np.broadcast_to(np.ones((), numpy_dtype(spec.dtype)), spec.shape)
+
+
 def stand_in(value: Any, *, read: bool = False) -> Any:
     """Return an array with the shape and dtype of a saved value, and with `read` its values.
 
     A tensor that is not read gives ones. As a step count, 1 says that a step was taken.
     """
     if isinstance(value, torch.Tensor) and (value.is_meta or not read):
-        shape, dtype = BACKEND.spec(value)
-        return np.broadcast_to(np.ones((), numpy_dtype(dtype)), shape)
+        return _ones(BACKEND.spec(value))
     return value if isinstance(value, Deferred) else as_numpy(BACKEND, value, torch.Tensor)
 
 
@@ -126,14 +132,16 @@ def _as_tensor(field: Field, value: Any) -> Any:
     return value if fits else BACKEND.xp.reshape(value, field.spec.shape)
 
 
-def write_entry(group: ParamGroup, param_state: ParamState) -> dict[str, Any]:
+def write_entry(
+    group: ParamGroup, param_state: ParamState, layout: NativeLayout | None = None
+) -> dict[str, Any]:
     """Return a parameter's own tensors under their keys, and new ones for numbers on the host."""
     if not param_state.started:
         return {}
-    layout = layout_for(group, param_state)
+    layout = layout or layout_for(group, param_state)
     if any(name not in param_state.arrays for field in layout.fields for name in field.sources):
         return {}  # An option was changed, and its state starts at the next step.
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return write_param(group.rule, layout, param_state, _as_tensor)
 
 
@@ -157,7 +165,7 @@ def _cell_of(owner: ParamState, name: str, value: Any) -> _Cell | None:
     if not kind or view.device != HOST:
         return None
     memory = kind.from_address(view.address)
-    shared = value.is_shared()  # type: ignore[no-untyped-call]
+    shared = value.untyped_storage().is_shared()
     return _Cell(owner, name, value, view.address, memory, shared)
 
 
@@ -346,10 +354,12 @@ class StateView:
         self.write_counts(state)
 
     def _publish_entry(self, state: StateDict, group: ParamGroup, param_state: ParamState) -> None:
-        param = param_state.param
+        param, layout = param_state.param, None
         if param_state.started:
-            self._place_counters(group, param_state, entry_in(state, param_state))
-        ours = write_entry(group, param_state)
+            layout = layout_for(group, param_state)
+            if group.uses_counters or param_state.counters:
+                self._place_counters(group, param_state, entry_in(state, param_state))
+        ours = write_entry(group, param_state, layout)
         entry = state.setdefault(param, Entry()) if ours else state.get(param, {})
         earlier_keys = list(self._entries.get(param_state, ()))
         if before := self._unpublish(param_state):
@@ -358,9 +368,9 @@ class StateView:
             for key in [MASTER] if goes_on else earlier_keys:
                 if key not in ours and key in entry:
                     del entry[key]
-        if not param_state.started:
+        if layout is None:
             return
-        cells, layout = [], layout_for(group, param_state)
+        cells = []
         on_host = {} if param_state.counters else counter_names(layout)
         for field in layout.fields if ours else ():
             key = field.entry.key

@@ -43,6 +43,7 @@ from polyopt_torch.state import Pair, can_train, keys_for, layout_for, read_entr
 from polyopt_torch.watched_state import WatchedState, release
 
 _NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
+_CPU = torch.device("cpu")
 _as_array = functools.partial(as_numpy, BACKEND, tensor_type=torch.Tensor)
 
 
@@ -82,11 +83,13 @@ class Saveable(BaseOptimizer):
         for hook in private.hooks(self, "state_dict_pre"):
             hook(self)
         with self._stepper.lock:
-            counted = {
-                id(param_state.param)
-                for param_state, group in self._view.groups.items()
-                if "step" in counter_names(layout_for(group, param_state))
+            published = self._view.groups.items()
+            # A group's keys for counts are the same for all its parameters.
+            one_each = {id(group): (group, each) for each, group in published}
+            counting = {
+                key for key, pair in one_each.items() if "step" in counter_names(layout_for(*pair))
             }
+            counted = {id(each.param) for each, group in published if id(group) in counting}
             groups, state = self._saved()
             if fsdp1.is_being_gathered(self._listed_params()):
                 state = fsdp1.with_equal_keys(state, self._pairs(self._current_groups()))
@@ -216,15 +219,17 @@ def _pack(
         first += len(params)
         dtype = torch.float32 if group.get("fused") else None
         beside = group.get("fused") or group.get("capturable")
-        for param in (each for each in params if id(each) in counted):
-            places[numbers[id(param)]] = param.device if beside else torch.device("cpu"), dtype
+        for param in [each for each in params if id(each) in counted]:
+            places[numbers[id(param)]] = param.device if beside else _CPU, dtype
     entries = {
         numbers[id(key)] if isinstance(key, torch.Tensor) else key: _snapshot(entry)
         for key, entry in list(state.items())
     }
     for number, (device, dtype) in places.items():  # torch's own classes expect the count there.
         step = entries[number].get("step") if isinstance(entries.get(number), dict) else None
-        if isinstance(step, torch.Tensor) and not step.is_meta:
+        if not isinstance(step, torch.Tensor) or (device is _CPU and step.is_cpu):
+            continue
+        if not step.is_meta:
             entries[number]["step"] = step.to(device, dtype, non_blocking=step.is_cpu)
     return {"state": entries, "param_groups": packed}
 

@@ -81,7 +81,8 @@ def install_state(
             plain = Spec(spec.shape, param.dtype if follows else spec.dtype)
             state.arrays[key] = backend.empty(compact.get(key, plain), state.param)
         # State that the saved run did without has no effect on the weights.
-        fill_state(backend, state, state.arrays[key], saved.arrays.get(key, hollow(spec)))
+        values = saved.arrays[key] if key in saved.arrays else hollow(spec)
+        fill_state(backend, state, state.arrays[key], values)
     if saved.master is not None:
         if state.master is None:
             state.master = backend.empty(Spec(param.shape, "float32"), state.param)
