@@ -91,3 +91,31 @@ def test_on_the_cpu_the_scaler_does_its_own_work():
     params = [torch.nn.Parameter(torch.ones(3))]
     optimizer = polyopt_torch.Optimizer(params, polyopt.AdamW(), engine="fused")
     assert not optimizer._step_supports_amp_scaling
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="torch has no exchange table"
+)
+def test_compiled_code_finds_the_addresses_for_a_cuda_table(gpu, monkeypatch):
+    params, expected = (
+        [torch.nn.Parameter(torch.from_numpy(each)) for each in weights(SHAPES)] for _ in range(2)
+    )
+    rule, held = polyopt.AdamW(), []  # Each gradient is kept, so that the next lies elsewhere.
+    optimizer, plain = on_gpu(gpu, params, rule), polyopt_torch.Optimizer(expected, rule)
+    for step, grads in enumerate(gradients(6, SHAPES)):
+        for param, twin, grad in zip(params, expected, grads, strict=True):
+            param.grad = twin.grad = torch.from_numpy(grad)
+            held.append(param.grad)
+        if step == 2:
+            params[0].grad = expected[0].grad = None
+        if step == 4:
+            params[1].data = params[1].detach().clone()
+        gpu.log.clear()
+        with monkeypatch.context() as patch:
+            for name in ("view", "addresses", "layouts") if step not in (0, 4) else ():
+                patch.setattr(optimizer._stepper.backend, name, None)
+            optimizer.step()
+        assert gpu.log.count("launch") == 1
+        gpu.synchronize()
+        plain.step()
+        torch.testing.assert_close(params, expected, rtol=0, atol=0)
