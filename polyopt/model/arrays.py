@@ -30,7 +30,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat16", "float8")):
         import ml_dtypes  # It takes longer to import than all of polyopt.
 
-        return np.dtype(getattr(ml_dtypes, name))
+        kind: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(kind)
     return np.dtype(name)
 
 

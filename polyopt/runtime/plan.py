@@ -197,7 +197,8 @@ class CheckedTensors:
         for at in sorted(self.operands):
             by_group[owners[at]].append(self.operands[at])
         self._cases = [Case(each).finer if each else [] for each in by_group]
-        self.watch: Watch = watch(self._backend, self._kept, grads, earlier and earlier.watch)
+        last = earlier.watch if earlier else None
+        self.watch: Watch = watch(self._backend, self._kept, grads, last)
         self._find_overlap(writes_arrays=not plan_key.sums)
 
     def _bind(

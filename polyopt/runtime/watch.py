@@ -164,7 +164,9 @@ class _AskingWatch(Watch):
         self, backend: Backend, kept: Kept, grads: Sequence[Array], earlier: Watch | None
     ) -> None:
         self._backend = backend
-        self._each = dict(earlier._each) if isinstance(earlier, _AskingWatch) else {}
+        self._each: dict[int, _Layouts] = {}
+        if isinstance(earlier, _AskingWatch):
+            self._each |= earlier._each
         for at, grad in enumerate(grads):
             known = self._each.get(at)
             if grad is not None and not (known and known.kept is kept[at]):
