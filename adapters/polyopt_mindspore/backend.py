@@ -217,21 +217,26 @@ class MindSporeBackend(Backend):
 BACKEND = MindSporeBackend()
 
 
-def _is_on_gpu(tensor: Array) -> bool:
-    """Move a tensor to the GPU, as the first operation on it does, and say if it is there."""
+def _is_on_device(tensor: Array) -> bool:
+    """Move a tensor to the device, as the first operation on it does, and say if it is there."""
     initialize(tensor)
-    if not tensor.device.startswith("GPU") or not private.address_of(tensor):
+    if not tensor.device.startswith(device()) or not private.address_of(tensor):
         ops.assign(tensor, tensor)
-    return bool(tensor.device.startswith("GPU"))
+    return bool(tensor.device.startswith(device()))
 
 
-class GpuBackend(MindSporeBackend):
-    """Tensors as the CUDA kernels need them: on the GPU, at known addresses."""
+class DeviceBackend(MindSporeBackend):
+    """Tensors as kernels need them: on the GPU or on Ascend, at known addresses."""
+
+    @property
+    def launches_triton(self) -> bool:  # type: ignore[override]
+        return device() == "Ascend"
 
     def view(self, tensor: Array) -> View:
         shape, dtype = self.spec(tensor)
-        place = f"cuda:{mindspore.get_context('device_id')}"
-        if 0 in shape or not _is_on_gpu(tensor):  # No kernel can reach it.
+        kind = "npu" if device() == "Ascend" else "cuda"
+        place = f"{kind}:{mindspore.get_context('device_id')}"
+        if 0 in shape or not _is_on_device(tensor):  # No kernel can reach it.
             return View(shape, dtype, place)
         strides = tuple(tensor.itemsize * each for each in tensor.stride())
         return View(shape, dtype, place, first_address(tensor), strides)
@@ -247,33 +252,35 @@ class GpuBackend(MindSporeBackend):
         return private.stream_handle(mindspore.runtime.current_stream())
 
 
-GPU_BACKEND = GpuBackend()
+DEVICE_BACKEND = DeviceBackend()
 
 
 def backend_for(engine: Engine) -> MindSporeBackend:
     """Return the backend with which an optimizer steps."""
-    if device() != "GPU" or engine not in ("auto", "fused"):
+    if (device(), engine) in (("GPU", "fused"), ("Ascend", "triton")):
+        return DEVICE_BACKEND
+    if engine != "auto" or mindspore.get_context("mode") == mindspore.GRAPH_MODE:
         return BACKEND
-    if engine == "fused":
-        return GPU_BACKEND
-    if mindspore.get_context("mode") == mindspore.GRAPH_MODE:
+    if device() == "Ascend" and importlib.util.find_spec("triton"):
+        return DEVICE_BACKEND
+    if device() != "GPU":
         return BACKEND
     if importlib.util.find_spec("cupy") is None:
-        _warn_without_cuda("they need CuPy, which polyopt[cuda12] or polyopt[cuda13] installs")
+        _warn_without_kernels("they need CuPy, which polyopt[cuda12] or polyopt[cuda13] installs")
         return BACKEND
-    return GPU_BACKEND
+    return DEVICE_BACKEND
 
 
-def uses_cuda_kernels(stepper: Stepper, param: Array) -> bool:
-    """Whether "auto" steps with the CUDA kernels, which first have to pass a check."""
-    if stepper.backend is not GPU_BACKEND:
+def uses_device_kernels(stepper: Stepper, param: Array) -> bool:
+    """Whether "auto" steps with the CUDA or Triton kernels, which first have to pass a check."""
+    if stepper.backend is not DEVICE_BACKEND:
         return False
-    if reason := stepper.engine_choice.distrust(GPU_BACKEND.view(param).device, param):
-        _warn_without_cuda(reason)
+    if reason := stepper.engine_choice.distrust(DEVICE_BACKEND.view(param).device, param):
+        _warn_without_kernels(reason)
     return not reason
 
 
 @functools.cache
-def _warn_without_cuda(reason: str) -> None:
-    message = f"The step runs as MindSpore's operations, not as CUDA kernels, because {reason}."
+def _warn_without_kernels(reason: str) -> None:
+    message = f"The step runs as MindSpore's operations, not as our kernels, because {reason}."
     warnings.warn(message, FallbackWarning, stacklevel=2)

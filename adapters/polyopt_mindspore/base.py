@@ -25,7 +25,7 @@ from polyopt_mindspore.backend import (
     device,
     dtypes,
     may_divide_model,
-    uses_cuda_kernels,
+    uses_device_kernels,
 )
 from polyopt_mindspore.first_values import FirstStep
 from polyopt_mindspore.graph import (
@@ -87,14 +87,14 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         """Return the graph whose operations take this step, or None if polyopt's engines do."""
         binding, stepper = self.binding, self.binding.stepper
         engine = stepper.engine_choice.engine
-        if engine == "fused" or self._has_graph_obstacle or self._must_round():
+        if engine in ("fused", "triton") or self._has_graph_obstacle or self._must_round():
             return None
         if device() == HOST:
             if engine != "foreach" or binding.rounds:
                 return None
             if mindspore.bfloat16 in dtypes([state.param for state in self.groups.states]):
                 return None  # The CPU has no operation that assigns to bfloat16.
-        elif uses_cuda_kernels(stepper, self.groups.states[0].param):
+        elif uses_device_kernels(stepper, self.groups.states[0].param):
             return None
         if any(grad is None for grad in gradients):
             return None
@@ -205,7 +205,7 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         return graph
 
     def _check_compilable(self) -> None:
-        if self.binding.stepper.engine_choice.engine == "fused":
+        if self.binding.stepper.engine_choice.engine in ("fused", "triton"):
             raise RuntimeError(
                 "A compiled graph runs MindSpore's own operations, so it cannot be fused. Use "
                 "engine='auto', or call the optimizer outside graph mode and jit."

@@ -60,8 +60,8 @@ class Optimizer(BaseOptimizer):
             default they are rounded stochastically, or get master weights where that cannot run,
             as in a graph, and a loaded run goes on as it was saved.
         seed: Chooses the random bits of stochastic rounding.
-        engine: "auto", "fused", "foreach" or "eager". "foreach" runs a graph's operations one by
-            one.
+        engine: "auto", "fused", "triton", "foreach" or "eager". "foreach" runs a graph's
+            operations one by one.
         threads: A limit on the threads of the fused engine.
 
     Examples:

@@ -147,10 +147,10 @@ class Optimizer(BaseOptimizer):
             learning_rate = rule.lr
         if engine == "auto":
             stepper.engine_choice.operator = OperatorChoice()
-        if engine == "fused" and not paddle.in_dynamic_mode():
+        if engine in ("fused", "triton") and not paddle.in_dynamic_mode():
             raise ValueError(
-                "engine='fused' needs dynamic mode: in a static graph the step is made of Paddle's "
-                "own operations. Use engine='auto'."
+                f"engine={engine!r} needs dynamic mode: in a static graph the step is made of "
+                "Paddle's own operations. Use engine='auto'."
             )
         declared = None if parameters is None else _declared(parameters)
         grouped = declared is not None and isinstance(declared[0], dict)

@@ -7,6 +7,7 @@ torch's own optimizers treat it. A DTensor appears whole, as if on a device of i
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -28,6 +29,7 @@ from polyopt.adapter import (
     Shape,
     Spec,
     View,
+    is_accelerator,
     is_half,
     working_dtype,
 )
@@ -37,6 +39,10 @@ from polyopt_torch.namespace import XP, as_standard, beside, is_distributed
 _layout = attrgetter("shape", "dtype", "is_cpu")
 _TINY_MATRIX = 256  # elements
 _CAPTURING_DEVICES = ("cuda", "xpu", "npu")  # torch has a module for each that can record graphs.
+# Addresses on Intel's GPUs begin with several ones. Without the first they fit in an int64.
+_ADDRESS_BITS = 2**63 - 1
+_HAS_XPU = getattr(torch.version, "xpu", None) is not None
+_PLAIN_NPU_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW
 # The names of torch's `_foreach_` functions where they differ, and the keywords of their factors.
 _NAMES = {"negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _NAMES |= {"add_scaled": "add", "add_product": "addcmul", "add_quotient": "addcdiv"}
@@ -54,6 +60,13 @@ def _described(dtype: torch.dtype) -> tuple[str, Shape, int]:
 def is_on_cuda(tensor: Tensor) -> bool:
     """torch_npu's `transfer_to_npu` makes `is_cuda` true on Ascend."""
     return tensor.device.type == "cuda"
+
+
+def _follows_strides(tensor: Tensor) -> bool:
+    """On Ascend, a tensor's memory may be in a tiled format of which its strides say nothing."""
+    if tensor.device.type != "npu":
+        return True
+    return int(sys.modules["torch_npu"].get_npu_format(tensor)) in _PLAIN_NPU_FORMATS
 
 
 def _empty_beside(shape: Shape, dtype: torch.dtype, like: Any) -> Tensor:
@@ -135,7 +148,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     """Compiled code sees neither what a subclass overrides, nor when a parameter is thawed."""
     cls = type(tensor)
     known = cls is Tensor or (cls is torch.nn.Parameter and tensor.requires_grad)
-    return known and (tensor.is_cpu or tensor.is_cuda)
+    return known and (tensor.is_cpu or is_on_cuda(tensor))
 
 
 class TorchBackend(Backend):
@@ -144,6 +157,7 @@ class TorchBackend(Backend):
     xp = XP
     bits = Bits(compat)
     openmp_library = private.OPENMP_LIBRARY
+    launches_triton = True
 
     def operand(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -168,8 +182,8 @@ class TorchBackend(Backend):
             return View(shape, name, f"{tensor.device} ({kind})")
         device = HOST if tensor.is_cpu else str(tensor.device)
         if torch.version.hip and is_on_cuda(tensor):
-            return View(shape, name, f"{device} (ROCm)")
-        if not (tensor.is_cpu or is_on_cuda(tensor)):
+            device = f"hip:{tensor.device.index}"
+        if not (tensor.is_cpu or (is_accelerator(device) and _follows_strides(tensor))):
             return View(shape, name, device)
         if tensor.is_neg() or (axes and tensor.is_conj()):
             return View(shape, name, f"{device} (with a pending negation)")
@@ -180,10 +194,15 @@ class TorchBackend(Backend):
         if not address and 0 not in shape:
             return View(shape, name, device + FREED)
         strides = (self.operand(tensor) if axes else tensor).stride()
-        return View(shape, name, device, address, tuple([size * n for n in strides]))
+        return View(
+            shape, name, device, address & _ADDRESS_BITS, tuple([size * n for n in strides])
+        )
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return list(map(Tensor.data_ptr, tensors))
+        found = list(map(Tensor.data_ptr, tensors))
+        if "torch_npu" in sys.modules:  # A gradient's format may differ from the last one's.
+            return [x if _follows_strides(y) else 0 for x, y in zip(found, tensors, strict=True)]
+        return [each & _ADDRESS_BITS for each in found] if _HAS_XPU else found
 
     def layouts(self, tensors: Sequence[Tensor]) -> object:
         return list(map(_layout, tensors)), list(map(Tensor.stride, tensors))
@@ -248,6 +267,24 @@ class TorchBackend(Backend):
 
     def cuda_stream(self, index: int) -> int:
         return int(torch.cuda.current_stream(index).cuda_stream)
+
+    def on_device(self, like: Tensor) -> contextlib.AbstractContextManager[Any]:
+        if like.is_cpu:
+            return contextlib.nullcontext()
+        return getattr(torch, like.device.type).device(like.device.index)  # type: ignore[no-any-return]
+
+    def read_later(self, tensor: Tensor) -> Callable[[], float]:
+        if tensor.is_cpu:
+            return super().read_later(tensor)
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        staged.copy_(tensor, non_blocking=True)
+        copied = getattr(torch, tensor.device.type).current_stream(tensor.device).record_event()
+
+        def wait() -> float:
+            copied.synchronize()
+            return float(staged.item())
+
+        return wait
 
     def threads(self) -> int:
         return torch.get_num_threads()

@@ -22,6 +22,7 @@ from polyopt.adapter import (
     changed_arguments,
     check_same_rule,
     finished_by,
+    is_accelerator,
     options_of,
     recorded_rule,
 )
@@ -92,7 +93,8 @@ class DropIn(Saveable):
 
     def _loss_scale(self, found_inf: torch.Tensor) -> LossScale:
         """Only a GPU knows whether it skipped a step, so from now on it keeps the counts."""
-        if not self._counts_on_device and self._stepper.backend.view(found_inf).is_cuda:
+        device = self._stepper.backend.view(found_inf).device
+        if not self._counts_on_device and is_accelerator(device):
             self._counts_on_device = True
             self._groups.forget()
         return super()._loss_scale(found_inf)

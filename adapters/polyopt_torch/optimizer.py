@@ -79,7 +79,7 @@ class Optimizer(Saveable):
             default they are rounded stochastically, or get master weights where that cannot run,
             and a loaded run goes on as it was saved.
         seed: Chooses the random bits of stochastic rounding.
-        engine: "auto", "fused", "foreach" or "eager".
+        engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: Defaults to `torch.get_num_threads()`, and never changes a result.
         capturable: Whether the parameters' device keeps the step counts, so that a CUDA graph can
             replay the step. Give each group a tensor as its "lr" to change that between replays.
@@ -147,10 +147,10 @@ class Optimizer(Saveable):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Whether GradScaler should leave unscaling and skipping to the CUDA kernels."""
-        return self._stepper.engine_choice.engine == "fused" and all(
-            is_on_cuda(group["params"][0]) for group in self.param_groups if group["params"]
-        )
+        """Whether GradScaler should leave unscaling and skipping to the CUDA or Triton kernels."""
+        engine = self._stepper.engine_choice.engine
+        firsts = (group["params"][0] for group in self.param_groups if group["params"])
+        return engine == "triton" or (engine == "fused" and all(map(is_on_cuda, firsts)))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group.

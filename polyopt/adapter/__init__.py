@@ -97,7 +97,7 @@ from polyopt.rule import (
 from polyopt.rules import BUILT_IN, has_coupled_decay
 from polyopt.runtime.amp import LossScale
 from polyopt.runtime.arrays import ArrayBackend
-from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View
+from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View, is_accelerator
 from polyopt.runtime.buckets import capacity
 from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
 from polyopt.runtime.division import divide_array, followed_axes
@@ -157,6 +157,7 @@ __all__ = [  # noqa: RUF022
     "Spec",
     "View",
     "intended",
+    "is_accelerator",
     "is_half",
     "normalize_axes",
     "numpy_dtype",

@@ -5,6 +5,12 @@ from typing import NamedTuple
 from polyopt.compiler.loops import Kernel
 
 
+def number_count(kernel: Kernel) -> int:
+    """Return how many of the update's numbers the kernel reads."""
+    used = [each for sweep in kernel.sweeps for each in sweep.instructions if each.op == "number"]
+    return 1 + max((each.source for each in used), default=-1)
+
+
 class DescriptorLayout(NamedTuple):
     """Where each list starts in a tensor's descriptor, a row of int64."""
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from polyopt.model.groups import ParamGroup, Work
 from polyopt.model.state import ParamState
 from polyopt.rule import Array
-from polyopt.runtime.backend import Backend, cuda_index
+from polyopt.runtime.backend import Backend, cuda_index, is_accelerator
 
 
 class LossScale(NamedTuple):
@@ -25,34 +25,40 @@ class LossScale(NamedTuple):
 class Guard(NamedTuple):
     """The same, as a kernel reads them."""
 
-    gpu: int
+    device: str
     scale: int
     skip: int
     owner: LossScale
 
 
-def guard_of(backend: Backend, scaling: LossScale) -> Guard | None:
-    """Return None unless both are float32 on one GPU."""
+def guard_of(backend: Backend, scaling: LossScale, on_host_too: bool) -> Guard | None:
+    """Return None unless both are float32 on one accelerator."""
     skip = backend.view(scaling.skip)
     scale = skip._replace(address=0) if scaling.scale is None else backend.view(scaling.scale)
-    index = cuda_index(skip.device)
-    if index is None or scale.device != skip.device or {scale.dtype, skip.dtype} != {"float32"}:
+    reachable = is_accelerator(skip.device) or on_host_too
+    if not reachable or scale.device != skip.device or {scale.dtype, skip.dtype} != {"float32"}:
         return None
-    return Guard(index, scale.address, skip.address, scaling)
+    return Guard(skip.device, scale.address, skip.address, scaling)
 
 
 class PendingSkip:
     """A step that is about to be queued, and the progress to go back to if it is skipped."""
 
-    def __init__(self, backend: Backend, guard: Guard, states: Iterable[ParamState]) -> None:
+    def __init__(
+        self, backend: Backend, guard: Guard, states: Iterable[ParamState], with_cupy: bool
+    ) -> None:
+        self._before = [(state, state.step, state.scalars) for state in states]
+        index = cuda_index(guard.device)
+        if index is None or not with_cupy:
+            self._wait = backend.read_later(guard.owner.skip)
+            return
         from polyopt.runtime.executors.cuda import device  # CuPy loads with the first kernel.
 
-        self._before = [(state, state.step, state.scalars) for state in states]
-        with device.using(guard.gpu):
-            self._skip = device.Readback(guard.skip, guard, backend.cuda_stream(guard.gpu))
+        with device.using(index):
+            self._wait = device.Readback(guard.skip, guard, backend.cuda_stream(index)).wait
 
     def synchronize(self) -> None:
-        if self._skip.wait():
+        if self._wait():
             for state, step, scalars in self._before:
                 state.step, state.scalars = step, scalars
 

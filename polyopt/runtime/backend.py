@@ -30,6 +30,13 @@ def cuda_index(device: str) -> int | None:
     return int(number) if kind == "cuda" and number.isdigit() else None
 
 
+@functools.cache
+def is_accelerator(device: str) -> bool:
+    """Whether this is plain memory of NVIDIA's, AMD's or Intel's GPUs or of Ascend, as "hip:0"."""
+    kind, _, number = device.partition(":")
+    return kind in ("cuda", "hip", "xpu", "npu") and number.isdigit()
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
@@ -51,11 +58,7 @@ class View(NamedTuple):
     @property
     def addressable(self) -> bool:
         """Whether a kernel could reach it. The host and all GPUs share one range of addresses."""
-        return self.device == HOST or (self.address != 0 and cuda_index(self.device) is not None)
-
-    @property
-    def is_cuda(self) -> bool:
-        return cuda_index(self.device) is not None
+        return self.device == HOST or (self.address != 0 and is_accelerator(self.device))
 
     def transposed(self) -> "View":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
@@ -91,6 +94,7 @@ class Backend(abc.ABC):
     bits: Bits  # for compact state and stochastic rounding
     # A library whose OpenMP threads should run our kernels, since they would compete with ours.
     openmp_library: str | None = None
+    launches_triton = False  # whether Triton's driver follows its accelerators and streams
 
     @abc.abstractmethod
     def view(self, tensor: Array) -> View:
@@ -151,6 +155,15 @@ class Backend(abc.ABC):
     def cuda_stream(self, index: int) -> int:
         """Return the handle of the stream on which the framework now queues work for a GPU."""
         raise NotImplementedError
+
+    def on_device(self, like: Array) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which a tensor's device is the current one."""
+        return contextlib.nullcontext()
+
+    def read_later(self, tensor: Array) -> Callable[[], float]:
+        """Start copying one number to the host. Return what waits for that copy alone."""
+        value = float(self.read(tensor).item())
+        return lambda: value
 
     def threads(self) -> int:
         return usable_cores()

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from polyopt.compiler.ir import FACTOR, LR, NotFusableError, Program
+from polyopt.compiler.ir import FACTOR, LR, PARAM, NotFusableError, Program
 from polyopt.compiler.step import Method
 from polyopt.model.groups import ParamGroup
 from polyopt.model.partition import Ranks
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array
-from polyopt.runtime.backend import HOST
 from polyopt.runtime.executors.eager import run_eagerly
 from polyopt.runtime.executors.foreach.choice import as_lists, make_executor, needs_shapes
 from polyopt.runtime.executors.fused import Launch, fuse, no_engine_for, refuse_capture
@@ -118,15 +117,21 @@ def _kernel_job(
     launch: Launch, checked: CheckedTensors, grads: Gradients, tasks: Sequence[Task]
 ) -> Job | str:
     numbers, progress = _evaluate(checked, tasks)
-    run = fuse(launch, checked, grads, tasks, numbers)
+    engine = _engine(launch, tasks[0])
+    run = fuse(launch, checked, grads, tasks, numbers, engine)
     if isinstance(run, str):
         return run
-    return Job(run, progress, "fused", _is_guarded(launch, tasks[0]))
+    return Job(run, progress, engine, _is_guarded(launch, tasks[0]))
+
+
+def _engine(launch: Launch, task: Task) -> str:
+    """Return the engine of a task for which kernels are to be built."""
+    return launch.engine_for(task.case) or "fused"
 
 
 def _is_guarded(launch: Launch, task: Task) -> bool:
     """Whether a loss scaler's tensors are on the device of a task."""
-    return launch.guard is not None and launch.guard.gpu == task.case.gpu
+    return launch.guard is not None and launch.guard.device == task.case.device
 
 
 def known_job(
@@ -181,7 +186,7 @@ class _JobBuilder:
         by_kernel: dict[int, list[Task]] = defaultdict(list)
         products: list[Task] = []
         for route, alike in by_route.items():
-            if route.is_empty or not self._choice.fuses(alike[0].case):
+            if route.is_empty or not self._choice.kernels(alike[0].case):
                 yield alike, None
             elif route.kernel is not None:
                 by_kernel[route.kernel] += alike
@@ -239,20 +244,23 @@ class _JobBuilder:
     def _product_job(self, merged: _Merged, tasks: list[Task]) -> Job | str:
         if self._checked.overlapping:
             return SHARED_MEMORY
-        if merged.device != HOST and tasks[0].case.gpu is None:
+        if not tasks[0].case.params[0].views[PARAM].addressable:
             return no_engine_for(merged.device)
+        engine = _engine(self._launch, tasks[0])
         params, (program, extents, numbers, _) = self._operands(tasks), merged
         # A rule may take another branch every so many steps, so each branch keeps its executor.
         executors = self._executor((ProductExecutor, *(each.position for each in params)), dict)
         try:
             if (executor := executors.get(program)) is None:
                 scratch = self._plan.scratch
-                executor = ProductExecutor(self._backend, program, extents or (), params, scratch)
+                executor = ProductExecutor(
+                    self._backend, program, extents or (), params, scratch, engine
+                )
                 executors[program] = executor
             run = executor.prepare(self._launch, self._grads, numbers)
         except NotFusableError as obstacle:
             return str(obstacle)
-        return Job(run, _evaluate(self._checked, tasks)[1], "fused")
+        return Job(run, _evaluate(self._checked, tasks)[1], engine)
 
     def _shard_jobs(self, tasks: list[Task]) -> Iterator[Job]:
         """Every rank must make the same collectives, so there is nothing to fall back on."""
@@ -263,19 +271,20 @@ class _JobBuilder:
         for alike in by_peers.values():
             numbers, progress = _evaluate(self._checked, alike)
             key = tuple((task.route.lowered, *task.chosen) for task in alike)
+            engine = _engine(self._launch, alike[0])
             try:
                 for task in alike:
                     if isinstance(task.route.loops, str):
                         raise NotFusableError(task.route.loops)
                 parts: Any = [(task.route.lowered, self._operands([task])) for task in alike]
-                executor = self._executor(key, partial(ShardExecutor, self._backend, parts))
+                executor = self._executor(key, partial(ShardExecutor, self._backend, parts, engine))
                 run = executor.prepare(self._launch, self._grads, numbers)
             except NotFusableError as obstacle:
                 raise RuntimeError(
                     f"{alike[0].update.rule.name} cannot be fused on shards because {obstacle}. "
                     "Use engine='eager'. Nothing was updated."
                 ) from None
-            yield Job(run, progress, "fused")
+            yield Job(run, progress, engine)
 
     def _unfused_jobs(self, tasks: list[tuple[Task, str]]) -> Iterator[Job]:
         by_shape: dict[bool, list[Task]] = {False: [], True: []}

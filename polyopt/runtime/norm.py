@@ -68,7 +68,9 @@ def squaring(stored: str) -> LoopNest:
 class Squares:
     """One kernel for the gradients of some parameters, which have one type and one device."""
 
-    def __init__(self, backend: Backend, views: dict[ParamState, View], like: Array) -> None:
+    def __init__(
+        self, backend: Backend, views: dict[ParamState, View], like: Array, engine: str
+    ) -> None:
         self.views, self._backend, self._totals = views, backend, Totals(backend, len(views), like)
         self._places = {state: at for at, state in enumerate(views)}
         params = []
@@ -76,7 +78,7 @@ class Squares:
             seen = stored.transposed() if state.transposed else stored
             operands = {PARAM: seen, GRAD: seen, SQUARES: self._totals.view(at)}
             params.append(Operands(at, state, operands, {PARAM: self._totals.buffer}))
-        self.kernels = Kernels.build(backend, squaring(seen.dtype), params, flatten=True)
+        self.kernels = Kernels.build(backend, squaring(seen.dtype), params, True, engine)
 
     def takes(self, state: ParamState, view: View) -> bool:
         """Whether a gradient is laid out like the one that the kernel was built for."""
@@ -113,7 +115,7 @@ class _Kind(NamedTuple):
 
     device: str
     dtype: str
-    fused: bool
+    engine: str | None  # that of the kernel, if one measures them
     sparse: bool  # Their shapes change at every step, so they must not share a kernel with others.
     loss_scale: float
     peers: Grid
@@ -172,7 +174,7 @@ class GlobalNorm:
 
         ranks = context.ranks or Ranks(None)
         alone = not (ranks.grids or ranks.stages or any(kind.peers for kind, _, _ in sums))
-        if alone and all(fused and kind.device == HOST for kind, fused, _ in sums):
+        if alone and not guard and all(fused and x.device == HOST for x, fused, _ in sums):
             finish = functools.partial(self._on_host, backend, sums, max_norm, measures.factors)
         else:
             cells = measures.factors, ranks._replace(like=grads[0]) if grads else ranks, guard
@@ -239,20 +241,22 @@ def _measures(
     """Sort gradients into kinds. `properties` has the last three fields of each one's."""
     backend = plan.backend
     views, places = list(map(backend.view, grads)), defaultdict(list)
-    fuses: dict[str, bool] = {}
+    engines: dict[str, str | None] = {}
     for at, (view, rest) in enumerate(zip(views, properties, strict=True)):
-        if view.device not in fuses:
-            fuses[view.device] = choice.fuses_on(grads[at])
-        fused = fuses[view.device] and view.addressable
-        places[_Kind(view.device, view.dtype, fused, *rest)].append(at)
+        if view.device not in engines:
+            engines[view.device] = choice.summing_engine(grads[at])
+        engine = engines[view.device] if view.addressable else None
+        places[_Kind(view.device, view.dtype, engine, *rest)].append(at)
     kernels = {}
-    for kind in (kind for kind in places if kind.fused):
+    for kind in places:
+        if kind.engine is None:
+            continue
         chosen = {states[at]: views[at] for at in places[kind]}
         # A parameter stays in its kernel through steps without a gradient.
         squares = plan.norm.kernels.get(kind) if plan.norm else None
         if not (squares and all(itertools.starmap(squares.takes, chosen.items()))):
             chosen = squares.views | chosen if squares else chosen
-            squares = Squares(backend, chosen, grads[places[kind][0]])
+            squares = Squares(backend, chosen, grads[places[kind][0]], kind.engine)
         if isinstance(squares.kernels, Kernels):  # If not, the update reports the same obstacle.
             kernels[kind] = squares
     factors = {id(cell): cell for cell in (plan.factor_for(state.param) for state in states)}

@@ -16,7 +16,7 @@ from polyopt.model.partition import Sharding
 from polyopt.model.quantize import BLOCK, coded_shape
 from polyopt.model.state import COUNT, ParamState
 from polyopt.rule import Array, Rule
-from polyopt.runtime.backend import Backend, View, cuda_index
+from polyopt.runtime.backend import Backend, View
 from polyopt.runtime.memory import overlaps_itself, walk
 
 EXACT = 2  # the level of likeness at which parameters have one shape
@@ -291,7 +291,6 @@ class Case:
         self.positions = [param.position for param in params]
         self.states = [param.state for param in params]
         self.device = params[0].views[PARAM].device
-        self.gpu = cuda_index(self.device)
 
     @cached_property
     def finer(self) -> list["Case"]:

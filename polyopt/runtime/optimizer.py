@@ -33,7 +33,7 @@ class Optimizer(Controls):
         rounding: "stochastic" or "nearest", for half-precision weights. By default they are
             rounded stochastically, so that small steps are not lost.
         seed: Chooses the random bits with which weights and compact state are rounded.
-        engine: "auto", "fused", "foreach" or "eager".
+        engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: Limits the threads of the fused engine, and never changes its results.
 
     Examples:

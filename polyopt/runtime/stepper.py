@@ -15,7 +15,7 @@ from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState, Scalars
 from polyopt.rule import Array, Rule, has_two_sets_of_weights
 from polyopt.runtime.amp import Guard, LossScale, PendingSkip, guard_of, with_loss_scale
-from polyopt.runtime.backend import Backend
+from polyopt.runtime.backend import HOST, Backend
 from polyopt.runtime.division import Divisions
 from polyopt.runtime.executors.fused import Launch, refuse_capture
 from polyopt.runtime.jobs import Draft, Job, StepContext, known_job
@@ -48,7 +48,7 @@ class Stepper(Precisions):
 
     Args:
         backend: The framework's tensors.
-        engine: "auto", "fused", "foreach" or "eager".
+        engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: The most threads for the fused engine, or None for the framework's number.
         max_grad_norm: The limit on the norm of all gradients together, or None.
         precision: That of groups which do not state their own.
@@ -201,15 +201,16 @@ class Stepper(Precisions):
         found = checked.locate(grads)
         if found is None or found.conflict:
             return False
-        launch = Launch(backend, self.engine_choice.threads or backend.threads(), None)
+        choice = self.engine_choice
+        launch = Launch(backend, choice.threads or backend.threads(), None, choice.kernels)
         tasks = checked.tasks(groups, found.present)
         if (job := known_job(launch, checked, found, tasks)) is None:
             return False
         self._advance(job, job.run())
-        if tasks[0].case.gpu is not None and backend.is_capturing():
+        if tasks[0].case.device != HOST and backend.is_capturing():
             self._plan.scratch.keep_for_graph([job])
         backend.mark_written(list(itertools.compress(checked.params, found.present)))
-        self.engines = ("fused",)
+        self.engines = (job.engine or "fused",)
         return True
 
     def _step_scaled(self, work: Work, scaling: LossScale, whole: Work | None) -> None:
@@ -222,7 +223,8 @@ class Stepper(Precisions):
         started = all(state.started for state, grad in pairs if grad is not None)
         dense = not any(backend.sparse([grad for _, grad in pairs if grad is not None]))
         shared = _with_shared_state(work)
-        guard = guard_of(backend, scaling) if started and dense and not shared else None
+        interprets = self.engine_choice.engine == "triton"  # On the CPU, that is all it can do.
+        guard = guard_of(backend, scaling, interprets) if started and dense and not shared else None
         if guard and self._run(work, "update", guard, whole):
             return
         if backend.read(scaling.skip).item():
@@ -240,7 +242,7 @@ class Stepper(Precisions):
         context = StepContext(
             self._plan,
             choice,
-            Launch(backend, choice.threads or backend.threads(), guard),
+            Launch(backend, choice.threads or backend.threads(), guard, choice.kernels),
             method,
             clipped=method == "update" and self.max_grad_norm is not None,
             narrow=self.state_follows_param,
@@ -261,7 +263,8 @@ class Stepper(Precisions):
                     return False
                 stepped = (x for job in jobs for each in job.progress for x in each.states)
                 if hosted := [state for state in stepped if not state.counters]:
-                    self.pending_skip = PendingSkip(backend, guard, hosted)
+                    with_cupy = any(job.engine == "fused" for job in jobs)
+                    self.pending_skip = PendingSkip(backend, guard, hosted, with_cupy)
             for job in jobs:
                 self._advance(job, job.run())
             engines = {job.engine for job in jobs}
@@ -461,4 +464,6 @@ def _with_shared_state(work: Work) -> Work:
 
 def _try_engine(backend: Backend, engine: Engine, work: Work) -> None:
     """Step scratch tensors, for the check of a device."""
-    Stepper(backend, engine).step(work)
+    stepper = Stepper(backend, engine)
+    stepper.engine_choice.insists = True
+    stepper.step(work)

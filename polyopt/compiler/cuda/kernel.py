@@ -38,12 +38,6 @@ UPLOAD = f"""struct Arguments {{ long long *target, count, words[{UPLOAD_WORDS}]
 """
 
 
-def number_count(kernel: Kernel) -> int:
-    """Return how many of the update's numbers the kernel reads."""
-    used = [each for sweep in kernel.sweeps for each in sweep.instructions if each.op == "number"]
-    return 1 + max((each.source for each in used), default=-1)
-
-
 def nested_layout(kernel: Kernel, nests: Nests) -> NestedLayout:
     return NestedLayout.of(kernel, max(len(nest.loops.axes) for nest in nests[0]))
 

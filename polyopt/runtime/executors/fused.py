@@ -12,12 +12,13 @@ from polyopt.compiler.ir import PARAM, NotFusableError
 from polyopt.compiler.loops import LoopNest
 from polyopt.model.arrays import NumpyArray
 from polyopt.runtime.amp import Guard
-from polyopt.runtime.backend import HOST, Backend, cuda_index
+from polyopt.runtime.backend import HOST, Backend, cuda_index, is_accelerator
 from polyopt.runtime.operands import Case, Operands
 from polyopt.runtime.plan import CheckedTensors, Gradients
 from polyopt.runtime.routes import Numbers, Task
 
 NEEDS_CUPY = "the CUDA engine needs CuPy, which polyopt[cuda12] or polyopt[cuda13] installs"
+NEEDS_TRITON = "the Triton engine needs Triton, which torch's GPU builds bring, or triton-ascend"
 _case, _chosen = attrgetter("case"), attrgetter("chosen")
 
 
@@ -27,10 +28,38 @@ class Launch(NamedTuple):
     backend: Backend
     threads: int
     guard: Guard | None
+    engine_for: Callable[[Case], str | None]  # "fused" or "triton", where kernels are to run
 
 
 def no_engine_for(device: str) -> str:
     return f"there is no fused engine for {device}"
+
+
+def triton_obstacle(backend: Backend, device: str) -> str | None:
+    """Say why no Triton kernel can be launched on a device, if that is so."""
+    if device != HOST and not (backend.launches_triton and is_accelerator(device)):
+        return f"Triton cannot launch kernels for this library's tensors on {device}"
+    if importlib.util.find_spec("triton") is None:
+        return NEEDS_TRITON
+    from polyopt.runtime.executors.triton.device import obstacle
+
+    return obstacle(device)
+
+
+def _triton_launcher(
+    backend: Backend, loops: LoopNest, params: Sequence[Operands], flatten: bool
+) -> Any:
+    device, like = params[0].views[PARAM].device, params[0].tensors[PARAM]
+    if reason := triton_obstacle(backend, device):
+        raise NotFusableError(reason)
+    from polyopt.runtime.executors.triton.check import check_kernel
+    from polyopt.runtime.executors.triton.launcher import TritonLauncher
+
+    launcher = TritonLauncher(loops, params, flatten, backend, like)
+    if device != HOST and not launcher.is_capturing():
+        for variant in launcher.variants:
+            check_kernel(loops, variant, backend, like)
+    return launcher
 
 
 def refuse_capture(name: str) -> RuntimeError:
@@ -44,22 +73,31 @@ def refuse_capture(name: str) -> RuntimeError:
 class Kernels:
     """The sweeps of one loop nest over some parameters, on their own processor.
 
-    With `flatten`, the kernel ignores axes, and the parameters may differ in rank.
+    With `flatten`, the kernel ignores axes, and the parameters may differ in rank. `engine` is
+    "fused" or "triton".
     """
 
     def __init__(
-        self, backend: Backend, loops: LoopNest, params: Sequence[Operands], flatten: bool = False
+        self,
+        backend: Backend,
+        loops: LoopNest,
+        params: Sequence[Operands],
+        flatten: bool = False,
+        engine: str = "fused",
     ) -> None:
         device = params[0].views[PARAM].device
-        self.gpu, self._positions = cuda_index(device), [each.position for each in params]
+        gpu, self._positions = cuda_index(device), [each.position for each in params]
+        self._on_cpu = device == HOST and engine == "fused"
         self._in_order = self._positions == list(range(len(params)))
         self._launcher: Any
-        if device == HOST:
+        if engine == "triton":
+            self._launcher = _triton_launcher(backend, loops, params, flatten)
+        elif device == HOST:
             # LLVM loads with the first kernel.
             from polyopt.runtime.executors.cpu.launcher import CpuLauncher
 
             self._launcher = CpuLauncher(loops, params, flatten)
-        elif self.gpu is None:
+        elif gpu is None:
             raise NotFusableError(no_engine_for(device))
         elif importlib.util.find_spec("cupy") is None:
             raise NotFusableError(NEEDS_CUPY)
@@ -67,20 +105,25 @@ class Kernels:
             from polyopt.runtime.executors.cuda.launcher import CudaLauncher
 
             like = params[0].tensors[PARAM]
-            self._launcher = CudaLauncher(loops, params, flatten, backend, like, self.gpu)
+            self._launcher = CudaLauncher(loops, params, flatten, backend, like, gpu)
 
     @classmethod
     def build(
-        cls, backend: Backend, loops: LoopNest, params: Sequence[Operands], flatten: bool
+        cls,
+        backend: Backend,
+        loops: LoopNest,
+        params: Sequence[Operands],
+        flatten: bool,
+        engine: str,
     ) -> "Kernels | str":
         """Return the kernels, or what keeps them from being compiled for these tensors."""
         try:
-            return cls(backend, loops, params, flatten)
+            return cls(backend, loops, params, flatten, engine)
         except NotFusableError as obstacle:
             return str(obstacle)
 
     def is_capturing(self) -> bool:
-        return self.gpu is not None and bool(self._launcher.is_capturing())
+        return not self._on_cpu and bool(self._launcher.is_capturing())
 
     def prepare(
         self,
@@ -96,8 +139,7 @@ class Kernels:
         addresses = grads.addresses
         if not (self._in_order and len(addresses) == len(self._positions)):
             addresses = list(map(addresses.__getitem__, self._positions))
-        on_cpu = self.gpu is None
-        how = (launch.threads, launch.backend.openmp_library) if on_cpu else (launch.guard,)
+        how = (launch.threads, launch.backend.openmp_library) if self._on_cpu else (launch.guard,)
         run: Callable[[], None] = self._launcher.prepare(addresses, numbers, rows, *how)
         return run
 
@@ -105,7 +147,9 @@ class Kernels:
 class _Shared:
     """The kernels for every case that has taken them, so that tasks may come and go."""
 
-    def __init__(self, backend: Backend, tasks: Sequence[Task], earlier: "_Shared | None") -> None:
+    def __init__(
+        self, backend: Backend, tasks: Sequence[Task], earlier: "_Shared | None", engine: str
+    ) -> None:
         self.cases: set[Case] = {task.case for task in tasks}
         self.cases |= earlier.cases if earlier else set()
         found = {each.position: each for case in self.cases for each in case.params}
@@ -113,7 +157,7 @@ class _Shared:
         self.size, self.end = len(params), params[-1].position + 1
         self.positions = np.array(sorted(found), np.int64)
         assert isinstance(route.loops, LoopNest)
-        self.kernels = Kernels.build(backend, route.loops, params, flatten=route.level == 0)
+        self.kernels = Kernels.build(backend, route.loops, params, route.level == 0, engine)
 
 
 def fuse(
@@ -122,12 +166,14 @@ def fuse(
     grads: Gradients,
     tasks: Sequence[Task],
     numbers: Sequence[Numbers],
+    engine: str,
 ) -> Callable[[], None] | str:
     """Return what runs tasks that have one kernel, each with its own numbers, or the obstacle."""
     first = tasks[0]
     shared: _Shared | None = checked.executors.get(first.route.kernel)
     if shared is None or not shared.cases.issuperset(map(_case, tasks)):
-        shared = checked.executors[first.route.kernel] = _Shared(launch.backend, tasks, shared)
+        shared = _Shared(launch.backend, tasks, shared, engine)
+        checked.executors[first.route.kernel] = shared
     if isinstance(shared.kernels, str):
         return shared.kernels
     if first.route.constants is None and shared.kernels.is_capturing():

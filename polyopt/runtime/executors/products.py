@@ -38,6 +38,7 @@ class _Bucket:
         stages: Stages,
         params: Sequence[Operands],
         stacks: dict[Operand, Array],
+        engine: str,
     ) -> None:
         self.stacks, views = stacks, {x: backend.view(stack) for x, stack in stacks.items()}
         linked = [
@@ -45,7 +46,7 @@ class _Bucket:
             for at, each in enumerate(params)
         ]
         self.kernels = [
-            Kernels(backend, loop_nest(each), linked) if each.changes else None
+            Kernels(backend, loop_nest(each), linked, engine=engine) if each.changes else None
             for each in stages.kernels
         ]
 
@@ -60,8 +61,9 @@ class ProductExecutor:
         extents: Sequence[int],
         params: Sequence[Operands],
         scratch: Scratch,
+        engine: str,
     ) -> None:
-        self._backend, self._scratch = backend, scratch
+        self._backend, self._scratch, self._engine = backend, scratch, engine
         self._like, self._device = params[0].tensors[PARAM], params[0].views[PARAM].device
         self._stages = stages = split_at_products(program, backend.multiplies_bfloat16(self._like))
         program, links = stages.framework, {link.operand for link in stages.links}
@@ -106,7 +108,8 @@ class ProductExecutor:
             stacks = {operand: self._stack(operand, len(params)) for operand in self._specs}
             bucket = self._buckets.get(at)
             if bucket is None or any(stacks[link] is not x for link, x in bucket.stacks.items()):
-                bucket = self._buckets[at] = _Bucket(self._backend, self._stages, params, stacks)
+                bucket = _Bucket(self._backend, self._stages, params, stacks, self._engine)
+                self._buckets[at] = bucket
             kernels = [x.prepare(launch, grads, [numbers]) if x else None for x in bucket.kernels]
             calls.append(partial(self._run, params, stacks, kernels, numbers))
 

@@ -88,7 +88,9 @@ class _Cell(NamedTuple):
 class ShardExecutor:
     """For programs, each with its parameters, whose shards all have the same grid and device."""
 
-    def __init__(self, backend: Backend, parts: Sequence[tuple[Program, list[Operands]]]) -> None:
+    def __init__(
+        self, backend: Backend, parts: Sequence[tuple[Program, list[Operands]]], engine: str
+    ) -> None:
         first = parts[0][1][0]
         self._backend, self._grid = backend, _sharding(first).grid
         # By their stage, and the dimensions along which they are combined.
@@ -119,7 +121,8 @@ class ShardExecutor:
         self._stages: dict[int, list[tuple[Kernels, Any]]] = defaultdict(list)
         for key, pairs in alike.items():
             rows, params = np.array([part for part, _ in pairs]), [each for _, each in pairs]
-            self._stages[key[0]].append((Kernels(backend, loop_nests[key], params), rows))
+            kernels = Kernels(backend, loop_nests[key], params, engine=engine)
+            self._stages[key[0]].append((kernels, rows))
 
     def _reserve(self, stage: int, total: Total, program: Program, param: Operands) -> _Cell:
         operation, axis_of = program.operations[total.link.node], parameter_axes(program)

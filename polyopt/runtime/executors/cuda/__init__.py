@@ -1,1 +1,1 @@
-"""The fused engine for NVIDIA GPUs. docs/cuda.md says what of it has run on one."""
+"""The fused engine for NVIDIA GPUs. docs/accelerators.md says what of it has run on one."""

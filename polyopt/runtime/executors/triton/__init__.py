@@ -1,0 +1,1 @@
+"""The Triton engine. docs/accelerators.md says what of it has run where."""
