@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Paddle and MindSpore cannot share a process, so each suite gets its own.
-SUITES := across with_torch with_mindspore trainers with_paddle with_jax cuda core formats
+SUITES := across with_torch with_mindspore trainers with_paddle with_jax cuda triton_engine core formats
 FRAMEWORKS := torch paddle mindspore
 QUICK ?= --quick
 BASE ?= HEAD
@@ -13,7 +13,7 @@ TRAINERS := paddlenlp paddleformers mindformers timm verl torchtitan
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-faults test-wheel docs lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
-.PHONY: test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
+.PHONY: test-triton-ascend test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py
@@ -52,6 +52,16 @@ test-hashes: .venv/installed-dev
 MPIRUN ?= mpirun
 test-mindspore-compiler: .venv/installed-dev
 	$(MPIRUN) -n 1 $(BIN)/python -m pytest -q tests/mindspore_compiler
+
+# The Triton kernels in triton-ascend's interpreter and compiler. It replaces Triton's own files.
+test-triton-ascend: .venv-ascend/installed
+	.venv-ascend/bin/python -m pytest -q $(CASES) tests/triton_engine/test_interpreted.py \
+		tests/triton_engine/ascend_compiler.py
+
+.venv-ascend/installed: pyproject.toml tests/triton_engine/ascend.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement tests/triton_engine/ascend.txt --editable .
+	touch $@
 
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -q tests/alone

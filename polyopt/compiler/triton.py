@@ -20,6 +20,7 @@ from polyopt.model.quantize import BLOCK, BLOCK_BYTES, CODES, IN_BLOCKS
 
 TILE = 2048  # elements
 THREADS = 256  # Each then has 16 bytes of a tile in half precision.
+_PIECES = 4
 ARGUMENTS = (
     "descriptors",  # the address of the tensors' descriptors
     "starts",  # ... of each tensor's first tile in this sweep
@@ -118,11 +119,6 @@ class _SweepPrinter:
         read = {each.source for each in sweep.instructions if each.op in ("load", "combine")}
         self.used = sorted(read | self.writes.keys())
         self.full = [at for at in self.used if self._is_full(at)]
-        self.shape = [variant.sides[axis] for axis in sweep.axes]
-        self.in_blocks = any(self.buffers[at].dtype in IN_BLOCKS for at in self.used)
-        if self.in_blocks and kernel.rank == 1:  # Each block becomes a row.
-            self.shape = [TILE // BLOCK, BLOCK]
-        self.is_whole = False  # whether the code for whole tiles is being printed
         self.lines, self.depth = [f"def sweep{number}({', '.join(ARGUMENTS)}):"], 1
         self._print_search()
         with self.block(f"if (place >= 0) & (tl.load({_pointer('skip', 'float32')}) == 0)"):
@@ -172,26 +168,19 @@ class _SweepPrinter:
         say("place = tl.load(table + tensors + tensor)")
 
     def _print_tile(self) -> None:
-        say, layout, axes, ndim = self.say, self.layout, self.sweep.axes, len(self.shape)
+        say, layout = self.say, self.layout
         say(f"descriptor = {_pointer('descriptors')} + tensor * {layout.width}")
         say(f"numbers = {_pointer('(words + 8 * place)', self.variant.widest)}")
         for axis in range(self.kernel.rank):
             say(f"extent{axis} = tl.load(descriptor + {layout.extents + axis})")
             say(f"tiles{axis} = tl.load(descriptor + {layout.tile_counts + axis})")
         rest = self.let("tile - tl.load(firsts + tensor)")
-        for dim, axis in reversed(list(enumerate(axes))):
+        for dim, axis in reversed(list(enumerate(self.sweep.axes))):
             side = self.variant.sides[axis]
             say(f"position{axis} = {rest} % tiles{axis}" if dim else f"position{axis} = {rest}")
             rest = self.let(f"{rest} // tiles{axis}") if dim else ""
-            say(f"start{axis} = position{axis} * {side}")
-            say(f"left{axis} = tl.minimum(extent{axis} - start{axis}, {side}).to(tl.int32)")
-            if ndim == len(axes):
-                say(f"lane{axis} = {_arange(side, dim, ndim)}")
-        if self.in_blocks:
-            say(f"column = {_arange(BLOCK, ndim - 1, ndim)}")
-        if ndim > len(axes):
-            say(f"row = {_arange(self.shape[0], 0, 2)}")
-            say(f"lane0 = row * {BLOCK} + column")
+            say(f"corner{axis} = position{axis} * {side}")
+            say(f"span{axis} = tl.minimum(extent{axis} - corner{axis}, {side}).to(tl.int32)")
         for at in self.used:
             place = "table + tensor" if at == self.grad else f"descriptor + {layout.addresses + at}"
             say(f"base{at} = tl.load({place})")
@@ -199,15 +188,41 @@ class _SweepPrinter:
                 say(f"walk{at} = tl.load(descriptor + {layout.walks + at})")
 
     def _print_both_ways(self) -> None:
-        *outer, last = self.sweep.axes
-        zeros = [f"({self.variant.sides[axis]} - left{axis})" for axis in self.sweep.axes]
+        sides, (*outer, last) = self.variant.sides, self.sweep.axes
+        zeros = [f"({sides[axis]} - span{axis})" for axis in self.sweep.axes]
         zeros += [f"(base{at} & 15)" for at in self.full if self.buffers[at].dtype != "index"]
         zeros += [f"walk{at}" for at in self.full if self.variant.strided]
         zeros += [f"(extent{last} & 7)"] if outer else []
         self.say(f"irregular = {' | '.join(zeros)}")
-        for self.is_whole in (True, False):
-            with self.block(f"if irregular {'==' if self.is_whole else '!='} 0"):
+        with self.block("if irregular == 0"):
+            self._print_body(is_whole=True)
+        with self.block("if irregular != 0"):
+            if any(self.buffers[at].role == "partial" for at in self.writes):
                 self._print_body()
+                return
+            # All at once, this rare way would take twice the registers that the other needs.
+            cut = next(axis for axis, side in enumerate(sides) if side >= _PIECES)
+            with self.block(f"for piece in range(0, span{cut}, {sides[cut] // _PIECES})"):
+                self._print_body(cut=cut)
+
+    def _print_lanes(self, cut: int | None) -> None:
+        """Number the elements of the tile or, if it is `cut` along an axis, of one piece."""
+        say, axes, sides = self.say, self.sweep.axes, self.variant.sides
+        self.shape = [sides[axis] // (_PIECES if axis == cut else 1) for axis in axes]
+        for axis in axes:
+            say(f"start{axis} = corner{axis}" + (" + piece" if axis == cut else ""))
+            say(f"left{axis} = span{axis}" + (" - piece" if axis == cut else ""))
+        for dim, axis in enumerate(axes):
+            say(f"lane{axis} = {_arange(self.shape[dim], dim, len(axes))}")
+        # With int8 state, the values of a flat sweep have a row for each block. Its masks stay
+        # flat, since Ascend would otherwise write back the memory beyond a tensor's end.
+        in_blocks = any(self.buffers[at].dtype in IN_BLOCKS for at in self.used)
+        self.is_folded = in_blocks and len(axes) == 1
+        if self.is_folded:
+            self.shape = [self.shape[0] // BLOCK, BLOCK]
+
+    def _folded(self, value: str) -> str:
+        return f"tl.reshape({value}, {self.shape})" if self.is_folded else value
 
     def _extent(self, axis: int) -> str:
         """Triton must see that the rows of a whole tile are aligned."""
@@ -230,6 +245,8 @@ class _SweepPrinter:
     def _inside(self, value: str, other: str) -> str:
         """Return a value with the tile's shape, which is `other` beyond the end of the tensor."""
         if mask := self._mask(self.sweep.axes):
+            if self.is_folded:
+                mask = f"{self._folded('lane0')} < left0"
             return self.let(f"tl.where({mask}, {value}, {other})")
         return self.let(f"tl.broadcast_to({value}, {self.shape})") if self.shape else value
 
@@ -261,21 +278,27 @@ class _SweepPrinter:
             return self.let(f"{base} + {offsets}" if axes else base), self._mask(axes)
         rows, mask = self._offset("lane", axes, BLOCK), self._mask(axes[:-1])
         if len(axes) == 1:
-            rows, mask = "row", None if self.is_whole else f"row * {BLOCK} < left0"
+            rows = _arange(self.shape[0], 0, 2)
+            mask = None if self.is_whole else f"{rows} < (left0 + {BLOCK - 1}) // {BLOCK}"
         pitch = BLOCK_BYTES // ELEMENT_SIZES[dtype]
         heads = f"{base} + {start} // {BLOCK} * {pitch} + {rows} * {pitch}"
-        return self.let(heads if dtype == "scale" else f"{heads} + column"), mask
+        columns = _arange(BLOCK, len(self.shape) - 1, len(self.shape))
+        return self.let(heads if dtype == "scale" else f"{heads} + {columns}"), mask
 
     def _index(self, at: int) -> str:
         axes = self.buffers[at].axes
         if self.variant.strided and axes and not self.is_whole:
-            return f"(base{at} + {self._walked(at)}).to(tl.int32)"
+            return self._folded(f"(base{at} + {self._walked(at)}).to(tl.int32)")
         first = f"(base{at} + {self._offset('start', axes)}).to(tl.int32)"
-        return f"{first} + {self._offset('lane', axes)}.to(tl.int32)" if axes else first
+        return (
+            f"{first} + {self._folded(self._offset('lane', axes))}.to(tl.int32)" if axes else first
+        )
 
     def _load(self, at: int, dtype: str) -> str:
         pointers, mask = self.places[at]
         loaded = f"tl.load({pointers}, {mask}, 0)" if mask else f"tl.load({pointers})"
+        if self.buffers[at].axes and self.buffers[at].dtype not in IN_BLOCKS:
+            loaded = self._folded(loaded)
         value = _UPCAST.get(self.buffers[at].dtype, "{}").format(loaded)
         if at != self.grad:
             return value
@@ -291,6 +314,9 @@ class _SweepPrinter:
         """Return what to write. Not every device wraps around when it narrows an integer."""
         dtype, source = self.buffers[at].dtype, self.writes[at]
         value = f"v{source}"
+        if self.is_folded and dtype not in IN_BLOCKS:
+            spread = f"tl.broadcast_to({value}, {self.shape})"
+            value = self.let(f"tl.reshape({spread}, [{math.prod(self.shape)}])")
         if dtype in CODES:
             value = f"({self._inside(value, '0')} << 24 >> 24)"
         elif dtype == "bfloat16" and self.sweep.instructions[source].op == "truncate":
@@ -349,7 +375,9 @@ class _SweepPrinter:
 
     # Arithmetic.
 
-    def _print_body(self) -> None:
+    def _print_body(self, is_whole: bool = False, cut: int | None = None) -> None:
+        self.is_whole = is_whole
+        self._print_lanes(cut)
         self.places = {at: self._place(at) for at in self.used if self.buffers[at].dtype != "index"}
         for at, instruction in enumerate(self.sweep.instructions):
             self.say(f"v{at} = {self._expression(instruction)}")
