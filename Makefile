@@ -46,7 +46,6 @@ test-hashes: .venv/installed-dev
 		$(BIN)/python tests/hashes/run.py $(CASES) --write build/hashes
 	$(BIN)/python tests/hashes/run.py $(CASES) --compare build/hashes
 
-# The wheel beside each framework alone, in new environments.
 # MindSpore's parallel compiler, in a dry run that needs no GPU. It needs Open MPI, CUDA 11 with
 # cuDNN 8 on LD_LIBRARY_PATH (the toolkit's stub serves as libcuda.so.1), and CUDA_HOME.
 MPIRUN ?= mpirun
@@ -55,14 +54,16 @@ test-mindspore-compiler: .venv/installed-dev
 
 # The Triton kernels in triton-ascend's interpreter and compiler. It replaces Triton's own files.
 test-triton-ascend: .venv-ascend/installed
-	.venv-ascend/bin/python -m pytest -q $(CASES) tests/triton_engine/test_interpreted.py \
-		tests/triton_engine/ascend_compiler.py
+	.venv-ascend/bin/python -m pytest -q tests/triton_engine/test_interpreted.py
+	.venv-ascend/bin/python -m pytest -q tests/ascend_compiler
 
-.venv-ascend/installed: pyproject.toml tests/triton_engine/ascend.txt
+.venv-ascend/installed: pyproject.toml tests/ascend_compiler/requirements.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --requirement tests/triton_engine/ascend.txt --editable .
+	$(@D)/bin/python -m pip install --quiet --requirement tests/ascend_compiler/requirements.txt \
+		--editable .
 	touch $@
 
+# The wheel beside each framework alone, in new environments.
 test-wheel: .venv/installed-dev
 	$(BIN)/python -m pytest -q tests/alone
 

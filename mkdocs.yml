@@ -25,7 +25,7 @@ plugins:
 nav:
   - index.md
   - Frameworks: [pytorch.md, paddle.md, mindspore.md, jax.md]
-  - Training: [algorithms.md, engines.md, distributed.md, memory.md, schedules.md, cuda.md, writing-a-rule.md]
+  - Training: [algorithms.md, engines.md, distributed.md, memory.md, schedules.md, accelerators.md, writing-a-rule.md]
   - Moving a run: [moving-a-run.md, trainers.md, sharded-checkpoints.md, migration.md]
   - Comparing runs: [equivalence.md, records.md, same-name.md]
   - Reference:

@@ -1,7 +1,7 @@
-"""Time polyopt on an NVIDIA GPU beside `torch.optim` and the measured copy rate.
+"""Time polyopt on a GPU beside `torch.optim` and the measured copy rate.
 
-It needs torch and CuPy. Run nothing else meanwhile. With `--device cpu` the tensors are tiny, and
-the run shows only that the benchmark works.
+It needs torch and CuPy or, with `--engine triton`, only torch for NVIDIA or AMD. Run nothing
+else meanwhile. With `--device cpu` the tensors are tiny, and the run shows only that it works.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import gc
 import itertools
 import math
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -44,10 +45,6 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 def transposed(tensor: Tensor) -> Tensor:
     return tensor.T.contiguous().T if tensor.ndim == 2 else tensor
-
-
-def fused(rule: polyopt.Rule, **options: Any) -> Make:
-    return partial(polyopt_torch.Optimizer, rule=rule, engine="fused", **options)
 
 
 def peers(name: str, **options: Any) -> dict[str, Make]:
@@ -95,13 +92,17 @@ class Times(NamedTuple):
 
 
 class Bench:
-    def __init__(self, device: torch.device, rounds: int) -> None:
+    def __init__(self, device: torch.device, rounds: int, engine: str) -> None:
+        self.engine = engine
         self.device, self.rounds, self.on_gpu = device, rounds, device.type == "cuda"
         source = torch.ones(1 << (28 if self.on_gpu else 20), device=device)
         self._copy = partial(torch.empty_like(source).copy_, source)
         self._copy_time = 1.0  # until it is known, so that one copy goes ahead of each timed one
         self._copy_time = statistics.median(self.time(self._copy, 1)[1] for _ in range(rounds + 1))
         self.copy_rate = 2 * source.nbytes / self._copy_time
+
+    def own(self, rule: polyopt.Rule, **options: Any) -> Make:
+        return partial(polyopt_torch.Optimizer, rule=rule, engine=self.engine, **options)
 
     def wait(self) -> None:
         if self.on_gpu:
@@ -167,26 +168,27 @@ def elementwise(bench: Bench, model: str) -> Iterator[Row]:
     """Elementwise rules: the kernels' time, and the share of the copy rate"""
     half, shapes = {"dtype": torch.bfloat16}, bench.shapes(model)
     cases: list[tuple[str, Make, dict[str, Make], dict[str, Any]]] = [
-        ("AdamW", fused(polyopt.AdamW()), peers("AdamW"), {}),
-        ("SGD", fused(polyopt.SGD(momentum=0.9)), peers("SGD", momentum=0.9), {}),
-        ("Lion", fused(polyopt.Lion()), {}, {}),
+        ("AdamW", bench.own(polyopt.AdamW()), peers("AdamW"), {}),
+        ("SGD", bench.own(polyopt.SGD(momentum=0.9)), peers("SGD", momentum=0.9), {}),
+        ("Lion", bench.own(polyopt.Lion()), {}, {}),
         ("AdamW drop-in, bfloat16", polyopt_torch.AdamW, peers("AdamW"), half),
-        ("AdamW, bfloat16, nearest", fused(polyopt.AdamW(), rounding="nearest"), {}, half),
-        ("AdamW, bfloat16", fused(polyopt.AdamW()), {}, half),
-        ("AdamW, bfloat16, master", fused(polyopt.AdamW(), master_weights=True), {}, half),
+        ("AdamW, bfloat16, nearest", bench.own(polyopt.AdamW(), rounding="nearest"), {}, half),
+        ("AdamW, bfloat16", bench.own(polyopt.AdamW()), {}, half),
+        ("AdamW, bfloat16, master", bench.own(polyopt.AdamW(), master_weights=True), {}, half),
     ]
     for case, make, natives, options in cases:
         ours = bench.steps(make, shapes, **options)
         others = {"copy": ours.traffic / bench.copy_rate}
         others |= {name: bench.steps(x, shapes, **options).kernels for name, x in natives.items()}
-        yield Row(model, case, ours.kernels, others, least_share=0.9)
+        share = 0.85 if bench.engine == "triton" else 0.9
+        yield Row(model, case, ours.kernels, others, least_share=share)
 
 
 def compact(bench: Bench, model: str) -> Iterator[Row]:
     """AdamW with compact state: the kernels' time, and the share of the copy rate"""
     shapes = bench.shapes(model) if bench.on_gpu else [(64, 64), (64,)]
     for form in FORMS[1:]:
-        make = fused(polyopt.AdamW(), state_dtype=form.state, rounding=form.rounding)
+        make = bench.own(polyopt.AdamW(), state_dtype=form.state, rounding=form.rounding)
         ours = bench.steps(make, shapes, dtype=form.dtype)
         others = {"copy": ours.traffic / bench.copy_rate}
         for name, peer in installed_peers(form).items() if bench.on_gpu else ():
@@ -200,7 +202,8 @@ def drop_in(bench: Bench, model: str) -> Iterator[Row]:
     ours = bench.steps(polyopt_torch.AdamW, shapes)
     others = {name: bench.steps(make, shapes).step for name, make in peers("AdamW").items()}
     case = f"{1e3 * ours.python:.3f} ms in Python"
-    yield Row(model, case, ours.step, others, most=0.5 if model == "ResNet-50" else 1)
+    most = 0.5 if (model, bench.engine) == ("ResNet-50", "fused") else 1
+    yield Row(model, case, ours.step, others, most)
 
 
 class ClipThenStep(torch.optim.AdamW):
@@ -211,7 +214,7 @@ class ClipThenStep(torch.optim.AdamW):
 
 def clipping(bench: Bench, model: str) -> Iterator[Row]:
     """AdamW with max_grad_norm: the longer of Python's time and the kernels'"""
-    makers = fused(polyopt.AdamW(), max_grad_norm=1.0), partial(ClipThenStep, fused=True)
+    makers = bench.own(polyopt.AdamW(), max_grad_norm=1.0), partial(ClipThenStep, fused=True)
     ours, native = (bench.steps(make, bench.shapes(model)).step for make in makers)
     yield Row(model, "AdamW", ours, {"clip_grad_norm_ and torch fused": native}, most=0.8)
 
@@ -279,7 +282,7 @@ def convolutions(bench: Bench, model: str) -> Iterator[Row]:
     """Adafactor on convolutions: the kernels' time"""
     for layout in (Tensor.contiguous, channels_last) if model == "ResNet-50" else ():
         ours, adamw = (
-            bench.steps(fused(rule), bench.shapes(model), layout).kernels
+            bench.steps(bench.own(rule), bench.shapes(model), layout).kernels
             for rule in (polyopt.Adafactor(), polyopt.AdamW())
         )
         yield Row(model, layout.__name__.replace("_", " "), ours, {"our AdamW": adamw}, most=4)
@@ -290,7 +293,7 @@ def layouts(bench: Bench, model: str) -> Iterator[Row]:
     layout = channels_last if model == "ResNet-50" else transposed
     for rule in (polyopt.Adafactor(), polyopt.Lamb(), polyopt.LARS()):
         ours, contiguous = (
-            bench.steps(fused(rule), bench.shapes(model), each).kernels
+            bench.steps(bench.own(rule), bench.shapes(model), each).kernels
             for each in (layout, Tensor.contiguous)
         )
         case = f"{rule.name}, {layout.__name__.replace('_', ' ')}"
@@ -309,8 +312,8 @@ def muon(bench: Bench, model: str) -> Iterator[Row]:
     native = {"torch": bench.steps(torch.optim.Muon, shapes).step}
     for case, make, most in [
         ("drop-in", polyopt_torch.Muon, 1),
-        ('ns_dtype="bfloat16"', fused(polyopt.Muon(ns_dtype="bfloat16")), 1),
-        ('ns_dtype="float32"', fused(polyopt.Muon()), None),
+        ('ns_dtype="bfloat16"', bench.own(polyopt.Muon(ns_dtype="bfloat16")), 1),
+        ('ns_dtype="float32"', bench.own(polyopt.Muon()), None),
     ]:
         yield Row(model, case, bench.steps(make, shapes).step, native, most)
 
@@ -324,6 +327,7 @@ TABLES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--engine", choices=["fused", "triton"], default="fused")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--rounds", type=int, default=11, help="of which the median is taken")
@@ -331,8 +335,10 @@ def main() -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Install its CUDA build, or pass --device cpu.")
     warnings.simplefilter("error", polyopt.FallbackWarning)  # It would time another engine.
+    if options.engine == "triton":
+        sys.modules["cupy"] = None  # With it, the drop-ins would take the CUDA engine.
 
-    bench = Bench(torch.device(options.device), options.rounds)
+    bench = Bench(torch.device(options.device), options.rounds, options.engine)
     name = torch.cuda.get_device_name() if bench.on_gpu else "The CPU, with tiny tensors"
     print(f"{name}, torch {torch.__version__}. A copy moves {bench.copy_rate / 1e9:.0f} GB/s.")
     for table in map(TABLES.__getitem__, options.tables):

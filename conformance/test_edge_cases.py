@@ -20,10 +20,14 @@ every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 both_engines = pytest.mark.parametrize("engine", ["fused", "eager"])
 
 
+def _splits(rule):
+    return isinstance(rule, Muon) and rule.split.divides
+
+
 @every_rule
 @both_engines
 def test_a_lr_of_zero_moves_nothing(rule, engine):
-    problem = Problem(((6, 6), (37, 3)), steps=10)
+    problem = Problem(((12, 12), (36, 24)) if _splits(rule) else ((6, 6), (37, 3)), steps=10)
     params = problem.weights("float32")
     optimizer = polyopt.Optimizer(params, rule, engine=engine)
     for step, grads in enumerate(problem.gradients("float32")):
@@ -37,7 +41,7 @@ def test_a_lr_of_zero_moves_nothing(rule, engine):
 
 @every_rule
 def test_lr_and_step_leave_the_program_alone(rule):
-    param = Spec((5, 9), "float32")
+    param = Spec((36, 24) if _splits(rule) else (5, 9), "float32")
     layout = state_layout(rule, param)
     programs = set()
     for step, lr, scalar in [(1, 0.0, 0.0), (2, 1.0, 0.0), (40, 0.5, 2.0), (10**6, 1e-3, 0.5)]:

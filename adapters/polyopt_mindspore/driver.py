@@ -74,6 +74,15 @@ class MindSporeDriver(Driver):
                 raise NoKernelError(str(error)[found.start() :].splitlines()[0]) from None
             raise
 
+    def device_name(self) -> str:
+        return start()
+
+    def repeated_step(
+        self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]
+    ) -> Callable[[], object]:
+        tensors = tuple(map(self._tensor, grads))
+        return lambda: optimizer(tensors)
+
     def in_graph(self, optimizer: Any) -> Any:
         return _Compiled(optimizer)
 

@@ -19,6 +19,9 @@ from polyopt_paddle.transfer import TRANSFER
 class PaddleDriver(Driver):
     backend, transfer = BACKEND, TRANSFER
 
+    def choose_accelerator(self) -> None:
+        self.device = paddle.get_device()
+
     def _tensor(self, array: NumpyArray) -> Any:
         bits = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
         return paddle.to_tensor(np.array(bits, order="C"), place=self.device)

@@ -16,6 +16,14 @@ from polyopt_torch.transfer import TRANSFER
 class TorchDriver(Driver):
     backend, transfer = BACKEND, TRANSFER
 
+    def choose_accelerator(self) -> None:
+        if torch.accelerator.is_available():
+            self.device = str(torch.accelerator.current_accelerator())
+
+    def device_name(self) -> str:
+        name = getattr(torch.get_device_module(self.device), "get_device_name", None)
+        return str(name(self.device)) if name else self.device
+
     def _tensor(self, array: NumpyArray) -> torch.Tensor:
         tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
         BACKEND.write(tensor, array)

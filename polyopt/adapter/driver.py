@@ -70,6 +70,21 @@ class Driver(abc.ABC):
         """Return the adapter's view of an optimizer, or raise `CheckpointError` if it has none."""
         return self.transfer.live_optimizer(optimizer)
 
+    def choose_accelerator(self) -> None:  # noqa: B027
+        """Make parameters on the accelerator that the framework would choose, if there is one."""
+
+    def device_name(self) -> str:
+        """Return the maker's name for the device, as far as the framework knows it."""
+        return self.device
+
+    def repeated_step(
+        self, optimizer: Any, params: Sequence[Array], grads: Sequence[NumpyArray]
+    ) -> Callable[[], object]:
+        """Return what steps with these gradients, without copying them to the device each time."""
+        self.step(optimizer, params, grads)
+        step: Callable[[], object] = optimizer.step
+        return step
+
     def in_graph(self, optimizer: Any) -> Any:
         """Return what `step` takes in place of the optimizer to step in a graph, or None."""
         return None

@@ -22,8 +22,8 @@ from polyopt.conversion.load import open_run
 from polyopt.diff import runs
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.refusals import needing_memory
-from polyopt.frameworks.catalogue import COMPARABLE, find_class
-from polyopt.testing import comparison, verification
+from polyopt.frameworks.catalogue import COMPARABLE, FRAMEWORKS, find_class
+from polyopt.testing import comparison, device_report, verification
 from polyopt.testing.worker import Worker, WorkerError
 
 app = typer.Typer(
@@ -344,6 +344,30 @@ def compare(
         return result
 
     result = _run_and_print(as_json, terminal.comparison, work, _OF_CLASSES)
+    raise typer.Exit(result["verdict"] != "equivalent")
+
+
+@app.command()
+def check_device(
+    framework: Annotated[
+        str | None, Option(metavar="|".join(FRAMEWORKS), help="By default, the first installed.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="As the framework spells it. By default, its own.")
+    ] = None,
+    rule: Annotated[list[str] | None, Option(metavar="NAME", help="Only this rule.")] = None,
+    engine: Annotated[list[str] | None, Option(metavar="NAME", help="Only this engine.")] = None,
+    width: Annotated[
+        int, Option(min=0, help="Of the four transformer layers that are timed. 0 times nothing.")
+    ] = 1024,
+    as_json: arguments.JsonFlag = False,
+) -> None:
+    """Step every rule on an accelerator, and time it. Exit 1 unless all agree with the CPU."""
+    result = _run_and_print(
+        as_json,
+        terminal.device_report,
+        lambda: device_report.check_device(framework, device, rule or (), engine or (), width),
+    )
     raise typer.Exit(result["verdict"] != "equivalent")
 
 

@@ -231,3 +231,33 @@ def comparison(result: Mapping[str, Any]) -> None:
         say(f"  {each['effect']:.1e}  {each['cause']}")
     say(f"This matches {first} (measured drift {result['drift_with_constructor']:.1e}):")
     say(f"    {result['constructor']}")
+
+
+def device_report(result: Mapping[str, Any]) -> None:
+    """Print Markdown, to be pasted into a report."""
+    versions = ", ".join(f"{name} {number}" for name, number in result["versions"].items())
+    say(f"{result['device']}; {versions}. Times are for {result['elements']:,} weights.")
+    headings = (
+        "Rule",
+        "engine=",
+        "Ran on",
+        "Drift from the CPU",
+        "ms",
+        "Native, ms",
+        "Ratio",
+        "Note",
+    )
+    lines: list[Sequence[str]] = [headings, ["---"] * len(headings)]
+    for row in result["rows"]:
+        ours, native, gap = row.get("ms"), row["native_ms"], row.get("drift")
+        agreement = "" if gap is None else f"{gap:.0e}" if gap else "none"
+        times = [f"{x:.2f}" if x else "" for x in (ours, native, ours and native and ours / native)]
+        cells = [row["rule"], row["engine"], row.get("ran", "")]
+        cells.append(agreement if row["agrees"] else f"FAILED {agreement}".strip())
+        lines.append([*cells, *times, row.get("note", "").replace("|", "/")])
+    for text in ("", *(f"| {' | '.join(cells)} |" for cells in lines), ""):
+        say(text)
+    for engine, reason in result["unavailable"].items():
+        say(f"engine={engine!r} cannot run here: {reason}")
+    failed = sum(not row["agrees"] for row in result["rows"])
+    say(f"{len(result['rows']) - failed} agree with the CPU, and {failed} do not.", "bold")

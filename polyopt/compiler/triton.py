@@ -118,7 +118,7 @@ class _SweepPrinter:
         self.layout, self.writes = DescriptorLayout.of(kernel), dict(sweep.writes)
         read = {each.source for each in sweep.instructions if each.op in ("load", "combine")}
         self.used = sorted(read | self.writes.keys())
-        self.full = [at for at in self.used if self._is_full(at)]
+        self.full = [at for at in self.used if kernel.is_full(at)]
         self.lines, self.depth = [f"def sweep{number}({', '.join(ARGUMENTS)}):"], 1
         self._print_search()
         with self.block(f"if (place >= 0) & (tl.load({_pointer('skip', 'float32')}) == 0)"):
@@ -141,12 +141,6 @@ class _SweepPrinter:
     def let(self, expression: str) -> str:
         self.say(f"{(name := f't{len(self.lines)}')} = {expression}")
         return name
-
-    def _is_full(self, at: int) -> bool:
-        """Whether a buffer is an array as large as the parameter. Only those can be strided."""
-        return (
-            self.buffers[at].role == "array" and 0 < len(self.buffers[at].axes) == self.kernel.rank
-        )
 
     def _type(self, dtype: str) -> str:
         return self.variant.widest if dtype == "float64" else dtype

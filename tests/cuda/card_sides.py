@@ -1,4 +1,4 @@
-"""Checks that need a GPU. `python card_sides.py FRAMEWORK CHECK` runs one, in its own process."""
+"""Checks that need a GPU. `python card_sides.py FRAMEWORK CHECK ENGINE` runs one by itself."""
 
 import contextlib
 import sys
@@ -10,9 +10,8 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
-from cuda_runs import RULES, assert_close, assert_same_bits
-
 import polyopt
+from kernel_runs import RULES, assert_close, assert_same_bits
 from polyopt.compiler.traits import traits
 from polyopt.model.arrays import Spec, numpy_dtype
 from problems import RowNormalized, drift, gradients, rate_factor, weights
@@ -34,7 +33,7 @@ class Cupy:
 
     def train(self, rule, start, steps):
         params = [self.cupy.asarray(each) for each in start]
-        optimizer = polyopt.Optimizer(params, rule, engine="fused")
+        optimizer = polyopt.Optimizer(params, rule, engine=self.engine)
         for grads in steps:
             optimizer.step([self.cupy.asarray(each) for each in grads])
         return [each.get() for each in params]
@@ -60,7 +59,7 @@ class Torch:
         from polyopt_torch import Optimizer
 
         params = [self.tensor(each).requires_grad_() for each in start]
-        optimizer = Optimizer(params, rule, engine="fused")
+        optimizer = Optimizer(params, rule, engine=self.engine)
         scaler = scaler or self.torch.amp.GradScaler(self.device, enabled=False)
         for grads in steps:
             optimizer.zero_grad()
@@ -92,7 +91,7 @@ class Paddle:
         self.paddle.set_device(self.device)
         from_tensor = self.paddle.base.framework.EagerParamBase.from_tensor
         params = [from_tensor(self.tensor(each)) for each in start]
-        optimizer = Optimizer([{"params": params, "transposed": False}], rule, engine="fused")
+        optimizer = Optimizer([{"params": params, "transposed": False}], rule, engine=self.engine)
         for grads in steps:
             for param, grad in zip(params, grads, strict=True):
                 param.grad = self.tensor(grad)
@@ -118,7 +117,7 @@ class Mindspore:
 
         tensor = self.ms.Tensor
         params = [self.ms.Parameter(tensor(each), f"p{at}") for at, each in enumerate(start)]
-        optimizer = Optimizer(params, rule, engine="fused")
+        optimizer = Optimizer(params, rule, engine=self.engine)
         for grads in steps:
             optimizer(tuple(map(tensor, grads)))
         return [each.asnumpy() for each in params]
@@ -188,7 +187,7 @@ def layouts(side):
 
     def train(rule, lay):
         params = [lay(side.tensor(each)).requires_grad_() for each in start]
-        optimizer = Optimizer(params, rule, engine="fused")
+        optimizer = Optimizer(params, rule, engine=side.engine)
         for grads in steps:
             for param, grad in zip(params, grads, strict=True):
                 param.grad = lay(side.tensor(grad))
@@ -228,7 +227,7 @@ def auto(side):
 
     for shapes in (SHAPES, [(3, 5)] * 700):  # The second has more addresses than a launch carries.
         optimizer, found = stepped(side, lambda x: Optimizer(x, polyopt.AdamW()), shapes, True)
-        assert optimizer.engines == ("fused",)
+        assert optimizer.engines == (side.engine,)
         assert_same_bits(found, on_cpu(polyopt.AdamW(), weights(shapes), gradients(3, shapes)))
 
 
@@ -241,7 +240,7 @@ def clipping(side):
     on_host = polyopt.Optimizer(expected, rule, max_grad_norm=10.0)
     for grads in steps:
         on_host.step(grads)
-    for engine in ("fused", "foreach"):
+    for engine in (side.engine, "foreach"):
         make = partial(Optimizer, rule=rule, max_grad_norm=10.0, engine=engine, capturable=True)
         optimizer, found = stepped(side, make, watched=True)
         assert drift(found, expected, start) < 1e-4
@@ -265,7 +264,7 @@ def drop_ins(side):
             partial(getattr(x, name), lr=0.05) for x in (polyopt_torch, side.torch.optim)
         )
         optimizer, found = stepped(side, ours, watched=True)
-        assert optimizer.engines == ("fused",), name
+        assert optimizer.engines == (side.engine,), name
         assert drift(found, stepped(side, native)[1], weights(SHAPES)) < 1e-4, name
 
 
@@ -318,7 +317,8 @@ def compact(side):
             return side.tensor(array).to(device, side.torch.bfloat16)
 
         params = [tensor(each.T.copy().T).requires_grad_() for each in weights(SHAPES)]
-        settings = {"state_dtype": state_dtype, "rounding": "stochastic", "engine": "fused"}
+        settings = {"state_dtype": state_dtype, "rounding": "stochastic"}
+        settings["engine"] = "fused" if device == "cpu" else side.engine
         optimizer = polyopt_torch.Optimizer(params, polyopt.AdamW(), **settings)
         for grads in gradients(5, SHAPES):
             for param, grad in zip(params, grads, strict=True):
@@ -331,7 +331,10 @@ def compact(side):
 
 
 if __name__ == "__main__":
-    framework, check = sys.argv[1:]
+    framework, check, engine = sys.argv[1:]
+    if engine == "triton":
+        sys.modules["cupy"] = None  # With it, "auto" and the drop-ins would take the CUDA engine.
     warnings.simplefilter("error", polyopt.FallbackWarning)
     chosen = globals()[framework.capitalize()]()
+    chosen.engine = engine
     sys.exit(globals()[check](chosen) if chosen.available else UNAVAILABLE)

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-pytest.register_assert_rewrite("cuda_runs", "emulator")
+pytest.register_assert_rewrite("kernel_cases", "kernel_runs", "emulator")
 
 
 @pytest.fixture(scope="session")

@@ -118,6 +118,8 @@ class Graph:
 
 
 class Gpu:
+    engine = "fused"
+
     def __init__(self, folder):
         self.queues = defaultdict(deque)
         self.stream, self.device, self.graph = _USUAL_STREAM, 0, None
@@ -125,6 +127,9 @@ class Gpu:
         self.lazy = True  # NumPy's arithmetic is on no stream, so a test that uses it clears this.
         self.metered = False  # Set it before the first kernel is loaded.
         self._folder, self._pinned = folder, []
+
+    def backend(self):
+        return OnGpu(self)
 
     def install(self, monkeypatch):
         """Replace CuPy's functions. Each call must still suit the real one's signature."""

@@ -4,9 +4,9 @@ import sys
 import warnings
 
 import pytest
-from cuda_runs import Run, assert_same_bits, train
 
 import polyopt
+from kernel_runs import Run, assert_same_bits, train
 from polyopt.compiler.cuda import sweep
 from problems import gradients, weights
 

@@ -7,10 +7,10 @@ build is only a rough measure of a GPU's instructions. `pytest -s` prints the fi
 import math
 
 import pytest
-from cuda_runs import Run
 from emulator import allocate
 
 import polyopt
+from kernel_runs import Run
 from problems import RowNormalized
 
 CONVOLUTION, MATRIX = (32, 128, 3, 3), (128, 384)

@@ -5,10 +5,10 @@ import weakref
 
 import numpy as np
 import pytest
-from cuda_runs import Run, assert_close, assert_same_bits
 from emulator import OnGpu
 
 import polyopt
+from kernel_runs import Run, assert_close, assert_same_bits
 from problems import RowNormalized, gradients, rate_factor, weights
 
 SHAPES = [(12, 7), (9, 9), (19,)]

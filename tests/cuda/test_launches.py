@@ -6,9 +6,9 @@ import weakref
 
 import numpy as np
 import pytest
-from cuda_runs import Run, assert_same_bits, train
 
 import polyopt
+from kernel_runs import Run, assert_same_bits, train
 from polyopt.runtime.amp import LossScale
 from polyopt.runtime.pickles import pickle_run
 from problems import RowNormalized, gradients, weights

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from cuda_runs import DTYPES, RULES, EveryOperation, kernel_inputs, operands_of
 from emulator import allocate
 
 import polyopt
+from kernel_runs import DTYPES, RULES, EveryOperation, kernel_inputs, operands_of
 from polyopt.compiler.cuda.kernel import UPLOAD, print_kernel
 from polyopt.compiler.ir import FACTOR, NotFusableError
 from polyopt.compiler.loops import loop_nest

@@ -4,10 +4,10 @@ import contextlib
 
 import numpy as np
 import pytest
-from cuda_runs import assert_same_bits, plan_of
 from emulator import CaptureError
 
 import polyopt
+from kernel_runs import assert_same_bits, plan_of
 from problems import gradients, weights
 
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,7 @@ Function = Callable[[int], Callable[..., None]]  # Given the number of programs,
 INTERPRETS = not isinstance(tl.sum, triton.JITFunction)
 # With these, each operation rounds as it does on the CPU. A back end ignores those that it lacks.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_overflow": False}
+_interpreter = threading.Lock()  # All threads share its place in the grid.
 
 
 def obstacle(device: str) -> str | None:
@@ -77,7 +79,7 @@ def _interpreted(source: str) -> Function:
 
     def launch(programs: int, *arguments: int) -> None:
         handles = (TensorHandle(np.array([each], np.int64), tl.int64) for each in arguments)
-        with np.errstate(all="ignore"):
+        with _interpreter, np.errstate(all="ignore"):
             kernel[(programs,)](*(tl.tensor(each, tl.int64) for each in handles))
 
     return lambda programs: functools.partial(launch, programs)

@@ -15,6 +15,7 @@ from polyopt.compiler.ir import NotFusableError
 from polyopt.compiler.loops import Kernel, LoopNest
 from polyopt.compiler.triton import Variant, print_sweep, print_upload, tile_sides
 from polyopt.model.arrays import NumpyArray, Shape
+from polyopt.model.quantize import BLOCK
 from polyopt.rule import Array
 from polyopt.runtime.amp import Guard
 from polyopt.runtime.backend import Backend
@@ -55,6 +56,8 @@ class TritonLauncher(DeviceLauncher):
 
         class Tiles(Tiling):
             def sizes(self, kernel: Kernel, extents: NumpyArray) -> NumpyArray:
+                if kernel.has_blocks and kernel.rank > 1 and (extents[:, -1] % BLOCK).any():
+                    raise NotFusableError(f"its rows of int8 state are not whole blocks of {BLOCK}")
                 sides.extend(map(choose_sides, extents.tolist()))
                 return np.array(sides, np.int64).reshape(extents.shape)
 

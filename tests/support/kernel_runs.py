@@ -1,7 +1,6 @@
-"""Runs that can be made on the CPU engine and on the emulated GPU alike."""
+"""Runs that can be made on the CPU engine, the emulated GPU and Triton's interpreter alike."""
 
 import numpy as np
-from emulator import OnGpu
 
 import polyopt
 from polyopt.compiler.ir import GRAD, HALF, PARAM, Operand
@@ -41,9 +40,10 @@ class EveryOperation(polyopt.Rule):
 class Run:
     """Steps arrays in place: on the CPU engine, or on `gpu` if there is one."""
 
-    def __init__(self, rule, params, gpu=None, engine="fused", **settings):
+    def __init__(self, rule, params, gpu=None, engine=None, **settings):
         self.rule, self.params, self.gpu = rule, params, gpu
-        self.stepper = Stepper(OnGpu(gpu) if gpu else ArrayBackend(params[0]), engine)
+        backend = gpu.backend() if gpu else ArrayBackend(params[0])
+        self.stepper = Stepper(backend, engine or (gpu.engine if gpu else "fused"))
         vars(self.stepper).update(settings)
         self.states = [ParamState(param, str(at)) for at, param in enumerate(params)]
         self.stepper.set_precision([({}, self.states)])
@@ -95,7 +95,7 @@ def plan_of(gpu, rule, params, grads, shape=None):
     from polyopt.runtime.executors.cpu import launcher as cpu
     from polyopt.runtime.executors.cuda import launcher as cuda
 
-    backend = OnGpu(gpu) if gpu else ArrayBackend(params[0])
+    backend = gpu.backend() if gpu else ArrayBackend(params[0])
     sweeps, numbers, operands, states = kernel_inputs(backend, rule, params, grads, shape)
     if gpu:
         return cuda.CudaLauncher(sweeps, operands, False, backend, params[0], 0), numbers, states
