@@ -56,7 +56,7 @@ class _Operator(NamedTuple):
         self, step: int, counts: list[Tensor], tensors: Sequence[list[Tensor]], **keywords: Any
     ) -> None:
         """`tensors` has the parameters, their gradients and each kind of state."""
-        if self.name == "_fused_sgd_":
+        if self.name == "sgd":
             keywords["is_first_step"] = step == 1 and bool(self.options["dampening"])
         else:
             tensors = [*tensors, counts]
@@ -75,13 +75,13 @@ def _operator_for(rule: Any) -> _Operator | None:
     if dialect.name == "SGD":
         options |= {key: given[key] for key in ("momentum", "dampening", "nesterov")}
         trace = "gradient_trace" if rule.momentum else None
-        return _Operator("_fused_sgd_", (trace,), options, telling)
+        return _Operator("sgd", (trace,), options, telling)
     if dialect.name == "Adagrad":
         options |= {"lr_decay": rule.lr_decay, "eps": rule.eps}
-        return _Operator("_fused_adagrad_", ("square_sum",), options, telling)
+        return _Operator("adagrad", ("square_sum",), options, telling)
     options |= {"beta1": rule.betas[0], "beta2": rule.betas[1]}
     options |= {"eps": rule.eps, "amsgrad": rule.amsgrad}
-    name = "_fused_adamw_" if rule.decoupled_weight_decay else "_fused_adam_"
+    name = "adamw" if rule.decoupled_weight_decay else "adam"
     state = "first_moment", "second_moment", "max_second_moment" if rule.amsgrad else None
     return _Operator(name, state, options, telling)
 

@@ -58,15 +58,15 @@ _FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 
 
 def fused_operator(name: str) -> Any:
-    """Return an operator such as "_fused_adamw_"."""
-    return private_name("torch", name)
+    """Return the fused operator of "sgd", "adam", "adamw" or "adagrad"."""
+    return private_name("torch", f"_fused_{name}_")
 
 
 def has_kernel(name: str, device: torch.device) -> bool:
-    """Whether a device implements an operator itself. Some would copy everything to the CPU."""
+    """Whether a device has that operator itself. Some would copy everything to the CPU."""
     key = private_name("torch", "_C._dispatch_key_for_device")(device.type)
     has_own = private_name("torch", "_C._dispatch_has_kernel_for_dispatch_key")
-    return bool(has_own(f"aten::{name}", key))
+    return bool(has_own(f"aten::_fused_{name}_", key))
 
 
 def hooks(optimizer: torch.optim.Optimizer, event: str) -> Iterable[Callable[..., Any]]:

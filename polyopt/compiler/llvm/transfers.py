@@ -95,8 +95,8 @@ class _TransferPrinter:
         array = f.element(row, f.integer("mul", column, self._stride), "i8")
         stage = f.element("%stage", f.integer("add", origin, column), self._element)
         return [
-            f.choose(self._outward, *pair[::order], kind)
-            for order in (-1, 1)
+            f.choose(self._outward, pair[end], pair[1 - end], kind)
+            for end in (1, 0)
             for pair, kind in (((array, stage), "ptr"), (pitches, "i64"))
         ]
 
