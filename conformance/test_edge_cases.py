@@ -27,7 +27,9 @@ def _splits(rule):
 @every_rule
 @both_engines
 def test_a_lr_of_zero_moves_nothing(rule, engine):
-    problem = Problem(((12, 12), (36, 24)) if _splits(rule) else ((6, 6), (37, 3)), steps=10)
+    problem = Problem(((6, 6), (37, 3)), steps=10)
+    if _splits(rule):
+        problem = problem.but(shapes=((12, 12), (36, 24)), extremes=False)
     params = problem.weights("float32")
     optimizer = polyopt.Optimizer(params, rule, engine=engine)
     for step, grads in enumerate(problem.gradients("float32")):

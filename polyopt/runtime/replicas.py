@@ -129,7 +129,8 @@ class ReplicaStep:
         return zlib.crc32(repr(described).encode())
 
     def _share(self) -> None:
-        backend, messages = self._backend, defaultdict(list)
+        backend = self._backend
+        messages: dict[tuple[int, str], list[Array]] = defaultdict(list)
         numbers: dict[ParamState, Array] = {}
         for state, owner in self._owners.items():
             tensors = _tensors(state)

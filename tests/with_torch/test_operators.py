@@ -129,7 +129,8 @@ def test_another_update_takes_the_foreach_engine(rule, settings):
 
 def test_an_operator_with_another_formula_is_not_used(monkeypatch):
     def without_epsilon(name):
-        return lambda *tensors, **options: getattr(torch, name)(*tensors, **options | {"eps": 0.0})
+        operator = getattr(torch, f"_fused_{name}_")
+        return lambda *tensors, **options: operator(*tensors, **options | {"eps": 0.0})
 
     monkeypatch.setattr(private, "fused_operator", without_epsilon)
     monkeypatch.setattr(operators, "_follows_rule", operators._follows_rule.__wrapped__)
