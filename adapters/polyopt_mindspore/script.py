@@ -49,7 +49,7 @@ OPERATIONS = {
     "broadcast_to": ops.broadcast_to,
     "permute_dims": ops.Transpose(),
     "slice": ops.Slice(),
-    "concat": ops.concat,
+    "concat": ops.cat,
     "astype": ops.Cast(),
     "boolean": mindspore.bool_,
     "float16": mindspore.float16,

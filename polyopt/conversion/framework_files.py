@@ -34,6 +34,7 @@ class FrameworkDestination(Destination):
             return []
         return [
             "# A lazy rule moves other rows if a table's gradients are not as sparse as they were.",
+            "# Few files show that. Correct these values if your run's tables were otherwise.",
             f"for key, sparse in {literal(tables)}.items():",
             f"    for layer in {flag[0]}:",
             "        if getattr(layer, 'weight', None) is params[key]:",

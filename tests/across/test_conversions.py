@@ -35,6 +35,7 @@ ARGUMENTS = {
 # The network has no sparse gradients, some cannot step on a CPU, and two save half their state.
 LEFT_OUT = {
     "torch.SparseAdam",
+    "mindspore.LazyAdam",
     "mindspore.Lamb",
     *(name for name in CLASSES if ".mint." in name),
     "mindspore.experimental.NAdam",

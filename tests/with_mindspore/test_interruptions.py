@@ -17,6 +17,7 @@ from polyopt_mindspore import Optimizer, export
 
 SHAPES = [(5, 7), (3,)]
 GRADIENTS = problems.gradients(3, SHAPES)
+SETTLED = 3  # Each step after so many makes the same calls.
 MAKERS = {
     "drop-in": lambda params: polyopt_mindspore.Adam(params),
     "joined": lambda params: Optimizer(params, polyopt.NAdam()),
@@ -55,7 +56,8 @@ def test_ctrl_c_leaves_all_old_or_all_new(make, mode):
     optimizer, twin = (make(parameters(problems.weights(SHAPES))) for _ in range(2))
     grads = tensors(GRADIENTS[0])
     for each in (optimizer, twin):
-        each(grads)
+        for _ in range(SETTLED):
+            each(grads)
         calls = signalled_at(0, lambda each=each: each(grads))
     assert calls > 30
     for moment in range(1, calls, calls // 25):
@@ -83,7 +85,8 @@ def counts_in(model, optimizer):
 
 def test_a_signal_handler_saves_a_whole_step(mode):
     (model, optimizer, grads), seen = counting_run(), []
-    optimizer(grads)
+    for _ in range(SETTLED):
+        optimizer(grads)
     calls = signalled_at(0, lambda: optimizer(grads))
     before = signal.signal(signal.SIGINT, lambda *_: seen.append(counts_in(model, optimizer)))
     try:
@@ -93,7 +96,7 @@ def test_a_signal_handler_saves_a_whole_step(mode):
         signal.signal(signal.SIGINT, before)
     assert len(seen) >= 10
     assert all(len(each) == 1 for each in seen)
-    assert counts_in(model, optimizer) == {2 + len(seen)}
+    assert counts_in(model, optimizer) == {SETTLED + 1 + len(seen)}
 
 
 def test_so_does_another_thread():
