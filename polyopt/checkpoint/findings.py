@@ -14,6 +14,7 @@ OmissionKind = Literal[
     "momentum_cycle",
     "formula_term",
     "lazy_rows",
+    "qk_clip",
     "trainer_settings",
 ]
 # What --without can name.

@@ -71,6 +71,7 @@ class Training:
     precision: Literal["float16", "bfloat16"] | None = None
     average_decay: Fraction | None = None
     average_count: Count | None = None
+    qk_clip: Positive | None = None  # the attention logit above which a head's weights shrink
 
 
 @dataclass(frozen=True)

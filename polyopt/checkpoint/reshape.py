@@ -6,7 +6,7 @@ A `History` keeps those changes and the renames, so that a conversion back can u
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from polyopt.checkpoint.checkpoint import Checkpoint
 from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Fusion, TensorInfo
 from polyopt.checkpoint.match import retitled
+from polyopt.checkpoint.muon_splits import WHOLE, rearranged
 from polyopt.compiler.traits import traits
 from polyopt.errors import CheckpointError, listing
 from polyopt.formats.arrays import Deferred, Stacked, unstacked
 from polyopt.formats.schema import validated
 from polyopt.model.arrays import NumpyArray, Shape, Spec
+from polyopt.model.groups import SavedGroup
 from polyopt.model.layout import state_layout
 from polyopt.model.state import ParamState
 from polyopt.rule import Rule, from_record
@@ -142,6 +144,40 @@ def _is_exact(change: Reshaping, rule: Rule, spec: Spec) -> bool:
     )
 
 
+def _muon_options(
+    change: Reshaping, groups: Sequence[SavedGroup | None], shapes: Sequence[Shape]
+) -> list[dict[str, Any]] | None:
+    """Return the options with which Muon goes on exactly for each result, if it takes new ones."""
+    rules = [from_record(x.rule, [Muon]) for x in groups if x and x.rule["name"] == Muon.__name__]
+    if len(rules) < len(groups):
+        return None
+    first: Any = rules[0]
+    if change.stack:
+        follows = len(shapes[0]) == 2 if len(shapes) > 1 else len(shapes[0]) == 3 and first.stacked
+        alike = all(each is groups[0] for each in groups)
+        return [{"stacked": len(shapes) > 1}] * len(change.results) if follows and alike else None
+    if change.transpose and (first.inputs_first or first.split.divides):
+        return [{"inputs_first": not first.inputs_first}]
+    unsplit = [replace(_with_options(x, WHOLE), parameters=()) for x in groups if x]
+    moves_rows = len(shapes[0]) == 2 and len(change.sources) != len(change.results)
+    if not moves_rows or unsplit.count(unsplit[0]) < len(unsplit):
+        return None
+    return rearranged(cast(list[Muon], rules), [shape[0] for shape in shapes], change.apply)
+
+
+def _with_options(group: SavedGroup, options: Mapping[str, Any]) -> SavedGroup:
+    return replace(group, rule={**group.rule, "options": {**group.rule["options"], **options}})
+
+
+def _divided(group: SavedGroup, options: Mapping[str, Mapping[str, Any]]) -> list[SavedGroup]:
+    """Return a group for each set of new options among its parameters."""
+    parts = dict[str, tuple[SavedGroup, list[str]]]()
+    for name in group.parameters:
+        part = _with_options(group, options[name]) if name in options else group
+        parts.setdefault(repr(part.rule), (part, []))[1].append(name)
+    return [replace(part, parameters=tuple(names)) for part, names in parts.values()]
+
+
 def _unfactored(state: ParamState) -> NumpyArray:
     rows, columns = (state.arrays[key].astype(np.float64) for key in (_ROWS, _COLUMNS))
     mean = np.maximum(rows.mean(axis=-2, keepdims=True), np.finfo(np.float64).tiny)
@@ -207,13 +243,14 @@ def reshaped(
     weights, tensors = dict(checkpoint.weights), dict(checkpoint.tensors)
     states, average, inexact = dict(checkpoint.state), dict(checkpoint.average), findings.inexact
     group_of = {name: group for group in checkpoint.groups for name in group.parameters}
+    options = dict[str, dict[str, Any]]()  # of the results whose rule changes
     for change in reshapings:
         first, old = change.sources[0], [states.pop(name, None) for name in change.sources]
         progress = [each and (each.step, each.scalars, each.master is None) for each in old]
         group, spec = group_of.get(first), Spec(weights[first].shape, weights[first].dtype.name)
-        if progress.count(progress[0]) < len(old) or any(
-            group_of.get(name) is not group for name in change.sources
-        ):
+        own = [group_of.get(name) for name in change.sources]
+        exact = _muon_options(change, own, [weights[name].shape for name in change.sources])
+        if progress.count(progress[0]) < len(old) or not (exact or all(x is group for x in own)):
             raise CheckpointError(
                 f"{listing(change.sources)} must be joined, but differ in their groups or step "
                 "counts. Use an attention layer that keeps them apart."
@@ -222,7 +259,10 @@ def reshaped(
         if rule and old[0]:  # If the state cannot follow, --approximate is no remedy.
             new = _states(change, rule, spec, [each for each in old if each])
             states |= zip(change.results, new, strict=True)
-        if rule and not _is_exact(change, rule, spec):
+        if exact:
+            options |= zip(change.results, exact, strict=True)
+        elif rule and not _is_exact(change, rule, spec):
+            options |= dict.fromkeys(change.results if type(rule) is Muon else (), WHOLE)
             inexact.append(
                 f"{listing(change.sources)} must be {change.describe()}, which changes what "
                 f"{rule.name} computes from the axes of {first!r}."
@@ -248,11 +288,22 @@ def reshaped(
     def followed(names: Iterable[str]) -> tuple[str, ...]:
         return tuple({new: None for name in names for new in successors.get(name, (name,))})
 
+    # A joined tensor stays in the group of its first part.
+    moved = {
+        x
+        for change in reshapings
+        for x in change.sources
+        if group_of.get(x) is not group_of.get(change.sources[0])
+    }
+    kept = [
+        replace(x, parameters=followed(name for name in x.parameters if name not in moved))
+        for x in checkpoint.groups
+    ]
     return replace(
         checkpoint,
         weights=weights,
         tensors={name: tensors[name] for name in followed(checkpoint.tensors)},
-        groups=[replace(each, parameters=followed(each.parameters)) for each in checkpoint.groups],
+        groups=[part for each in kept for part in _divided(each, options)],
         state=states,
         average=average,
     )

@@ -223,7 +223,7 @@ def _read_optimizer(saved: RawRun, weights: Sequence[Weight], label: str) -> Opt
             f"{label} holds no optimizer state. Pass the optimizer's file too, or --drop-optimizer "
             "to go without."
         )
-    optimizer = framework.describe(contents, weights, context)
+    optimizer = (contents.trainer.describe or framework.describe)(contents, weights, context)
     reported = context.report and context.report["target"]["step"]
     guesses = context.options.get("step"), contents.training.step, reported, optimizer.position
     step = next((each for each in guesses if each is not None), None)

@@ -107,7 +107,9 @@ def target_of(framework: str, optimizer: OptimizerState | None) -> ReportedTarge
     return {
         "framework": framework,
         "optimizer": optimizer.name,
-        "constructor": FRAMEWORKS[framework].constructor(optimizer).constructor,
+        "constructor": optimizer.native.path
+        if optimizer.native and optimizer.native.dialect.library
+        else FRAMEWORKS[framework].constructor(optimizer).constructor,
         "step": max(optimizer.steps),
         "schedule_position": optimizer.position,
         "rate": leading_group(optimizer).rule.lr,

@@ -260,6 +260,22 @@ def _list_surprises(optimizer: OptimizerState, findings: Findings) -> None:
         )
 
 
+def _with_one_class(
+    optimizer: OptimizerState, demanded: NativeClass | None, destination: Destination
+) -> None:
+    """Choose the class unless one is demanded, and give each group its keys and its rule."""
+    findings, groups = destination.findings, optimizer.groups
+    demanded = destination.native if destination.insists else demanded
+    if demanded:
+        _demand(optimizer, demanded, destination.request.approximate, findings, destination.insists)
+    native = optimizer.native = demanded or choose(optimizer, findings, destination.native)
+    _list_surprises(optimizer, findings)
+    for group, own in zip(groups, destination.framework.own_dialects(groups), strict=True):
+        group.dialect = native.dialect if native else own
+        if native:
+            group.rule = native.dialect.to_rule(native.dialect.from_rule(group.rule) or {})
+
+
 def optimizer_for(
     checkpoint: Checkpoint,
     placed: Sequence[Placed],
@@ -309,15 +325,10 @@ def optimizer_for(
         )
         for group in groups:
             group.schedule = None
-    demanded = destination.native if destination.insists else demanded
-    if demanded:
-        _demand(optimizer, demanded, target.approximate, findings, destination.insists)
-    native = optimizer.native = demanded or choose(optimizer, findings, destination.native)
-    _list_surprises(optimizer, findings)
-    for group, own in zip(groups, framework.own_dialects(groups), strict=True):
-        group.dialect = native.dialect if native else own
-        if native:
-            group.rule = native.dialect.to_rule(native.dialect.from_rule(group.rule) or {})
+    optimizer.native = destination.own_class(optimizer, checkpoint)
+    if optimizer.native is None:
+        _with_one_class(optimizer, demanded, destination)
+    native = optimizer.native
     destination.arrange(optimizer, checkpoint)
     started, rounded = [], {x for x in optimizer.param_states if x.precision.is_random}
     for group, param_state in optimizer.pairs:

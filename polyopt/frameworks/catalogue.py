@@ -77,6 +77,8 @@ _MEANINGS = {
     "decoupled_weight_decay": "weight decay is decoupled from the gradient",
     "scale_weight_decay": "weight decay is scaled by the step size",
     "always_adapt": "the trust ratio applies without weight decay too",
+    "eps_added_to_norm": "epsilon is added to the norm, and is no floor",
+    "inputs_first": "a matrix is taken as (in, out)",
     "keep_buffer": "a momentum buffer is kept without momentum too",
 }
 _NAMES = {
@@ -89,6 +91,8 @@ _NAMES = {
     "eps_added_to": "place where epsilon is added",
     "beta1": "first moment's beta",
     "step_sizes": "range of step sizes",
+    "ns_coefficients": "iteration's table of coefficients",
+    "adjust_lr_fn": "scale for a matrix's shape",
     "ns_dtype": "precision of the iteration",
 }
 _FAMILIES = {"AdamWeightDecay": "adamw", "Momentum": "momentum", "LazyAdam": "sparseadam"}

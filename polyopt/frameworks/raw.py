@@ -41,6 +41,7 @@ class TrainerFacts:
     strict_step: bool = False  # `training.step` counts this optimizer's steps, and nothing else.
 
     # Which parameters are in which group
+    describe: Callable[..., Any] | None = None  # in place of the framework's
     undecayed: Callable[[Weight], bool] | None = None
     belongs: Callable[[int, Weight], bool] | None = None  # whether it can be in that group
     groups_in_order: bool = False  # Groups of one parameter each follow the model.

@@ -144,6 +144,8 @@ def _run(worker: Worker, side: _Configured, problem: Problem) -> tuple[list[Afte
     """Return a class's trajectory, and whether its own kernel took it."""
     framework = side.native.framework
     try:
+        if side.native.dialect.library and side.native.dialect.avoided:
+            raise NoKernelError
         return worker.call(
             run_trajectory, framework, from_constructor(side.constructor()), problem
         ), True

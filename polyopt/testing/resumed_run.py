@@ -107,8 +107,10 @@ def _check_available(saved: OptimizerState) -> None:
     """Raise for another package's class, unless it is installed and its groups describe it."""
     if saved.native and saved.native.dialect.library:
         whole = all(group.dialect is saved.native.dialect for group in saved.groups)
-        if saved.native.dialect.quantizes or not (
-            whole and importlib.util.find_spec(saved.native.path.partition(".")[0])
+        if (
+            saved.native.dialect.quantizes
+            or saved.native.dialect.avoided
+            or not (whole and importlib.util.find_spec(saved.native.path.partition(".")[0]))
         ):
             raise NoKernelError
 

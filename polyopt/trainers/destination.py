@@ -112,6 +112,10 @@ class Destination(ABC):
                 f"The template's model has the settings of the run's {CONFIG}. It has no such file."
             )
 
+    def own_class(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> NativeClass | None:
+        """Return the trainer's class if that has several rules, and divide the groups so."""
+        return None
+
     def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:  # noqa: B027
         """Change the groups into those that the target builds."""
 

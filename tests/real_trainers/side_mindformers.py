@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import mindformers.core.lr
 import mindspore
@@ -19,7 +20,7 @@ from mindformers.trainer.base_trainer import BaseTrainer
 from mindformers.trainer.optimizer_grouped_parameters import get_optimizer_grouped_parameters
 from mindformers.trainer.utils import check_runner_config
 
-from trainer_jobs import JOBS
+from trainer_jobs import JOBS, muon_gradients
 
 build_context(
     MindFormerConfig(
@@ -191,3 +192,43 @@ def configured_rates(files, epoch_length):
             [float(cell(mindspore.Tensor(at))) for at in range(config.lr_schedule.total_steps)]
         )
     return found
+
+
+def _latent_model(config):
+    """Return a DeepSeek-V3, and let Muon step it on one CPU in float32."""
+    from mindformers.core.optim import muon
+    from mindformers.models.deepseek3.configuration_deepseek_v3 import DeepseekV3Config
+    from mindformers.models.deepseek3.modeling_deepseek_v3_train import (
+        TrainingDeepseekV3ForCausalLM,
+    )
+
+    muon.get_rank, muon.create_group = lambda: 0, lambda name, ranks: None
+    muon.mstype = SimpleNamespace(float32=mindspore.float32, bfloat16=mindspore.float32)
+    given = {"seq_length": 8, "params_dtype": "float32", "track_max_attention_logit": True}
+    return TrainingDeepseekV3ForCausalLM(DeepseekV3Config(**config, **given))
+
+
+def _muon_steps(optimizer, model, first, last, output):
+    for step in range(first, last):
+        shapes = {x.name: x.shape for x in optimizer.parameters}
+        _step(optimizer, muon_gradients(shapes, step))
+    info = CommonInfo(1, last, last, 1.0, 4)
+    save_checkpoint(last, model, optimizer, common_info=info, save_checkpoint_path=output)
+
+
+def muon_run(settings, output):
+    """Build Muon from a YAML file as the Trainer does, and save after 3 steps and after 6."""
+    settings = MindFormerConfig(settings)
+    model, given = _latent_model(settings.model.model_config), settings.optimizer
+    groups = get_optimizer_grouped_parameters(model, given.weight_decay)
+    schedule = mindformers.core.build_lr(settings.lr_schedule)
+    more = {"params": groups, "learning_rate": schedule, "model": model}
+    optimizer = mindformers.core.build_optim(given, default_args=more)
+    for first in (0, 3):
+        _muon_steps(optimizer, model, first, first + 3, output)
+
+
+def muon_go_on(folder, config, output):
+    scope = {"model": _latent_model(config)}
+    exec(json.loads(Path(folder, "report.json").read_text())["code"], scope)
+    _muon_steps(scope["optimizer"], scope["model"], 3, 6, output)

@@ -96,3 +96,11 @@ def watching(base, last=STEPS):
             self.losses |= {state.global_step: logs["loss"]} if "loss" in logs else {}
 
     return Watch()
+
+
+def muon_gradients(shapes, step):
+    """Return a gradient for each name, whatever their order."""
+    return {
+        name: np.random.default_rng([step, *name.encode()]).standard_normal(shape, np.float32)
+        for name, shape in shapes.items()
+    }

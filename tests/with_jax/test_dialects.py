@@ -1,6 +1,7 @@
 """The dialects of optax's own optimizers against the real ones, and the commands that use them."""
 
 import inspect
+from operator import attrgetter
 
 import jax
 import optax
@@ -27,6 +28,8 @@ SETTINGS = [
     ("adagrad", {"initial_accumulator_value": 1e-3, "eps": 1e-2}),
     ("lion", BETAS | {"weight_decay": 0.3}),
     ("lamb", BETAS | {"eps": 1e-3, "weight_decay": 0.3}),
+    ("contrib.muon", {"beta": 0.7, "eps": 0.1, "weight_decay": 0.3, "consistent_rms": 0.3}),
+    ("contrib.muon", {"nesterov": False, "ns_coeffs": ((3, -3, 1), (2, -1.5, 0.5)), "ns_steps": 2}),
 ]
 SHAPES = [(12, 7), (19,)]
 
@@ -35,11 +38,14 @@ SHAPES = [(12, 7), (19,)]
 def test_a_dialect_gives_the_rule_that_optax_follows(name, arguments):
     native = find_class(f"optax.{name}", needs_files=False)
     rule = native.rule({"learning_rate": 0.05, **arguments})
-    start = problems.weights(SHAPES, "float64")
-    steps = problems.gradients(12, SHAPES, "float64")
+    shapes = [(12, 7), (5, 9)] if "muon" in name else SHAPES  # It leaves the rest to Adam.
+    start = problems.weights(shapes, "float64")
+    steps = problems.gradients(12, shapes, "float64")
     with jax.enable_x64():
         schedule = lr_schedule(rule)
-        optimizer = getattr(optax, name)(lambda count: schedule(count.astype(float)), **arguments)
+        optimizer = attrgetter(name)(optax)(
+            lambda count: schedule(count.astype(float)), **arguments
+        )
         found, _ = run(optimizer, start, steps)
     assert_close(found, reference(rule, start, steps)[0], start, 1e-11)
     assert native.dialect.from_rule(rule) == native.defaults | arguments | {"learning_rate": 0.05}
@@ -47,8 +53,11 @@ def test_a_dialect_gives_the_rule_that_optax_follows(name, arguments):
 
 @pytest.mark.parametrize("native", FRAMEWORK.classes, ids=str)
 def test_every_argument_is_mapped_or_refused(native):
-    parameters = inspect.signature(getattr(optax, native.dialect.name)).parameters
+    parameters = inspect.signature(attrgetter(native.dialect.name)(optax)).parameters
     defaults = {name: each.default for name, each in parameters.items() if name != "learning_rate"}
+    for name in [x for x in defaults if x.startswith(("adam_", "muon_", "preconditioning"))]:
+        del defaults[name]
+        assert name in command("explain", native, "--set", f"{name}=1", status=2)
     for name in native.dialect.unsupported:
         assert not defaults.pop(name)
         assert name in command("explain", native, "--set", f"{name}=1", status=2)
@@ -113,3 +122,11 @@ def test_checkpoints_are_refused(tmp_path):
     assert message in command("convert", file, "-o", tmp_path / "out", "--to", "optax", status=2)
     with pytest.raises(polyopt.CheckpointError, match=message):
         find_class("optax.adam")  # as --optimizer and --target-optimizer do
+
+
+@pytest.mark.slow
+def test_compare_names_what_sets_optaxs_muon_apart():
+    settings = "--set", "ns_coeffs='dion'", "--set", "ns_steps=7"
+    assert command("compare", *["optax.contrib.muon"] * 2, *settings).startswith("Equivalent")
+    found = command("compare", "optax.contrib.muon", "torch.Muon", "--json", status=1)
+    assert {"bias_correction", "inputs_first"} < {each["option"] for each in found["causes"]}

@@ -3,6 +3,7 @@
 from polyopt import rules
 from polyopt.frameworks.constructor import Constructor
 from polyopt.frameworks.interface import FrameworkWithoutFiles
+from polyopt.frameworks.muon_tables import OPTAX, rows_of, table_options
 from polyopt.frameworks.snippet import call
 from polyopt.model.dialect import Dialect, NativeClass, Values, index, same
 from polyopt.rule import Rule
@@ -23,6 +24,25 @@ def _momentum_as_option(options: Values) -> Values:
 
 def _momentum_as_argument(arguments: Values) -> Values:
     return {"momentum": arguments["momentum"] or None}
+
+
+def _muon_options(options: Values) -> Values:
+    """A table has one iteration for each row, however many more `ns_steps` allows."""
+    given, steps, rms = options["ns_coefficients"], options["ns_steps"], options["extra_scale"]
+    rows = rows_of(given, OPTAX)
+    if isinstance(OPTAX.get(given, given)[0] if isinstance(given, str) else given[0], float | int):
+        rows *= steps
+    if len(rows) > steps:
+        raise ValueError(f"ns_coeffs has {len(rows)} rows, and ns_steps allows {steps}.")
+    if rms is None:
+        return table_options(rows) | {"extra_scale": 1.0}
+    scale = {"adjust_lr_fn": "match_rms_adamw", "extra_scale": round(rms / 0.2, 12)}
+    return table_options(rows) | scale
+
+
+def _muon_arguments(arguments: Values) -> Values:
+    extra = arguments["consistent_rms"]
+    return {"consistent_rms": None if extra == 1 else round(0.2 * extra, 12)}
 
 
 DIALECTS = index(
@@ -100,6 +120,25 @@ DIALECTS = index(
         fixed={"always_adapt": True},
         defaults=_ADAM | {"eps": 1e-6},
         unsupported=_EPS_ROOT | _MASK,
+    ),
+    Dialect(
+        "contrib.muon",
+        rules.Muon,
+        _LR
+        | {"ns_coeffs": "ns_coefficients", "beta": "momentum", "consistent_rms": "extra_scale"}
+        | same("ns_steps", "eps", "weight_decay", "nesterov"),
+        (),
+        fixed={"eps_added_to_norm": True, "bias_correction": True, "inputs_first": True},
+        to_options=_muon_options,
+        to_arguments=_muon_arguments,
+        module="optax.contrib",
+        defaults={"ns_coeffs": OPTAX["standard"], "ns_steps": 5, "beta": 0.95, "eps": 1e-8}
+        | {"nesterov": True, "consistent_rms": None},
+        unsupported=_MU_DTYPE
+        | {
+            "adaptive": "scales each step by its product with the momentum",
+            "weight_decay_mask": _MASK["mask"],
+        },
     ),
     module="optax",
     has_drop_in=False,

@@ -115,6 +115,11 @@ def _group(
 ) -> StoredGroup:
     supplied, settings = dict(context.options.get("set", {})), context.findings.settings
     values = {k: plain_value(v) for k, v in saved.items() if k not in ("params", "param_names")}
+    if (library := native and LIBRARIES.get(native.dialect.name)) and library.rest:
+        both = library.dialect.arguments.keys() | library.rest.dialect.arguments.keys()
+        native = NativeClass("torch", library.of(saved).dialect)
+        others = both - native.dialect.arguments.keys()
+        supplied = {name: x for name, x in supplied.items() if name not in others}
     if native is None:
         written = next(iter(read_metadata(saved[KEY]).rules.values()))
         options = {**written["options"], "lr": values.get("lr")}

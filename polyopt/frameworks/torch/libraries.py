@@ -12,12 +12,14 @@ import numpy as np
 from polyopt import rules
 from polyopt.checkpoint.findings import Findings, Setting
 from polyopt.errors import CheckpointError
+from polyopt.frameworks.muon_tables import TIMM, rows_of, table_options
 from polyopt.frameworks.torch import bitsandbytes
 from polyopt.model.dialect import Dialect, same
 from polyopt.model.entries import Count, Entry, Scalar, Stored
 from polyopt.rule import Rule
 
 Settings = Mapping[str, Any]
+USE_MUON, MUON_HEADS = "use_muon", "muon_num_heads"
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,16 @@ class Library:
     clips: bool = False  # by a group's "max_grad_norm"
     # Whether it treats a tensor with so many axes as SGD without decay does.
     plain: Callable[[Settings, int], bool] = lambda group, axes: False
+    rest: "Library | None" = None  # what steps the groups in which "use_muon" is false
+
+    def of(self, group: Settings) -> "Library":
+        return self.rest if self.rest and not group.get(USE_MUON) else self
 
     @property
     def keys(self) -> set[str]:
         own = (self.dialect.arguments, self.only, self.only_with_decay, self.idle, self.shared)
-        return set[str]().union(*own, ["max_grad_norm"] * self.clips, ["foreach", "capturable"])
+        usual = self.rest.keys if self.rest else ["foreach", "capturable"]
+        return set[str]().union(*own, ["max_grad_norm"] * self.clips, usual)
 
     def check(self, group: Settings, findings: Findings) -> None:
         required = {**self.only, **(self.only_with_decay if group["weight_decay"] else {})}
@@ -70,7 +77,7 @@ def _class(name: str, rule: type[Rule], arguments: Any, *entries: Entry, **more:
     made = Dialect(
         name, rule, given, entries, module=module, library=True, has_drop_in=False, **more
     )
-    return replace(made, defaults=made.nearest_arguments(rule(**made.fixed)))
+    return replace(made, defaults={**made.nearest_arguments(rule(**made.fixed)), **made.defaults})
 
 
 _STEP = Count("step", dtype="int")
@@ -114,6 +121,27 @@ def _of_deepspeed(
     return Library(dialect, marks=None, **more)
 
 
+def _heads(split: Any) -> int | None:
+    return split if isinstance(split, int) and split > 1 else None
+
+
+def _timm_muon(options: dict[str, Any]) -> dict[str, Any]:
+    """Its last row serves all later iterations, and no `adjust_lr_fn` means no scale."""
+    rows, steps = rows_of(options["ns_coefficients"], TIMM), options["ns_steps"]
+    scale = options["adjust_lr_fn"] or "constant"
+    return table_options((rows + rows[-1:] * steps)[:steps]) | {"adjust_lr_fn": scale}
+
+
+_DEEPSPEED_ADAM = _of_deepspeed(
+    "Adam",
+    rules.Adam,
+    _ADAM | same("bias_correction") | {"adam_w_mode": "decoupled_weight_decay"},
+    *_MOMENTS,
+    only={"maximize": False},
+    idle=("amsgrad", "decoupled_weight_decay"),
+)
+_MUON_STATE = Stored("momentum_buffer", "gradient_average")
+_MUON: Settings = {"lr": 0.02, "weight_decay": 0.0, "momentum": 0.95}
 _DECOUPLED = {"weight_decouple": "decoupled_weight_decay"}
 _ALL = (
     Library(
@@ -130,13 +158,22 @@ _ALL = (
         idle=bitsandbytes.MARKS,
         unsaved={"percentile_clipping": 100, "skip_zeros": False},
     ),
-    _of_deepspeed(
-        "Adam",
-        rules.Adam,
-        _ADAM | same("bias_correction") | {"adam_w_mode": "decoupled_weight_decay"},
-        *_MOMENTS,
-        only={"maximize": False},
-        idle=("amsgrad", "decoupled_weight_decay"),
+    _DEEPSPEED_ADAM,
+    Library(
+        _class(
+            "deepspeed.Muon",
+            rules.Muon,
+            same("momentum") | {MUON_HEADS: "output_split"},
+            _MUON_STATE,
+            fixed={"eps_added_to_norm": True},
+            to_options=lambda options: {"output_split": options["output_split"] or 1},
+            to_arguments=lambda x: {MUON_HEADS: _heads(x[MUON_HEADS])},
+            defaults={**_MUON, MUON_HEADS: None},
+            avoided="only DeepSpeed's engine builds it",
+        ),
+        marks=None,
+        idle=(USE_MUON, "ns_method"),
+        rest=_DEEPSPEED_ADAM,
     ),
     _of_deepspeed(
         "Lion",
@@ -201,6 +238,25 @@ _ALL = (
             Stored("last_grad", "previous_gradient"),
         ),
         only={**_TIMM, "mars_type": "adamw"},
+    ),
+    Library(  # It can be compared. Its checkpoints are not recognized.
+        _class(
+            "timm.Muon",
+            rules.Muon,
+            same("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps", "adjust_lr_fn"),
+            _MUON_STATE,
+            fixed={"ns_dtype": "bfloat16"},
+            to_options=_timm_muon,
+            to_arguments=lambda x: {
+                "adjust_lr_fn": {None: "original", "constant": None}.get(
+                    x["adjust_lr_fn"], x["adjust_lr_fn"]
+                )
+            },
+            defaults={**_MUON, "nesterov": False, "ns_coefficients": "quintic"}
+            | {"adjust_lr_fn": "match_rms_adamw"},
+            unsupported={"scale_eps": "scales epsilon by the matrix's shape"},
+        ),
+        marks=None,
     ),
     Library(
         _class("timm.Lion", rules.Lion, same("betas") | _CAUTION, _AVERAGE),

@@ -244,10 +244,10 @@ def _check_settings(
             f"The optimizer's state is that of {native} or of {library.twin}, which implements "
             f"another update. If it is the first, pass --optimizer {native}."
         )
-    needed = (
-        native.dialect.arguments.keys() - LATE_ARGUMENTS - context.options.get("set", {}).keys()
-    )
-    if missing := sorted({name for group in saved for name in needed - group.keys()}):
+    spared = LATE_ARGUMENTS | context.options.get("set", {}).keys()
+    needed = [(library.of(x).dialect if library else native.dialect).arguments for x in saved]
+    absent = (names.keys() - spared - x.keys() for names, x in zip(needed, saved, strict=True))
+    if missing := sorted(set[str]().union(*absent)):
         raise CheckpointError(
             f"{native} saves {listing(missing)} in each group, but this optimizer did not. State "
             f"what it did, as in --set {missing[0]}={native.defaults.get(missing[0])}."

@@ -19,12 +19,13 @@ from polyopt.formats.arrays import Joined
 from polyopt.formats.refusals import blaming
 from polyopt.formats.schema import Count, FieldError, PositiveCount, validated
 from polyopt.frameworks.metadata import KEY, read_metadata
+from polyopt.frameworks.torch.libraries import USE_MUON
 from polyopt.frameworks.torch.state_dict import PIECES, plain_value, saved_parts
 from polyopt.model.arrays import FLOAT_SIZES, NumpyArray, Shape, dtype_name
 from polyopt.trainers.deepspeed.folder import RESAVE, TITLE, Folder, mismatch
 from polyopt.trainers.inputs import unknown_layout
 
-INNER = "optimizer_state_dict"
+INNER, MOMENTUM = "optimizer_state_dict", "momentum_buffer"
 
 
 class WholeState(NamedTuple):
@@ -200,6 +201,29 @@ def _entry(
     return entry
 
 
+def _take_whole_momenta(
+    ranks: Sequence[_Rank], number: int, shapes: Mapping[str, Shape], places: list[list[_Span]]
+) -> dict[str, NumpyArray]:
+    """Take Muon's momenta out of the ranks' entries, if these have them whole.
+
+    At stages 1 and 2, a rank joins the whole momentum of each matrix of which it holds a part. With
+    offload, and in the bfloat16 optimizer, it keeps its partition as for any other state.
+    """
+    found, taken = {}, dict[int, int]()
+    for (name, shape), spans in zip(shapes.items(), places, strict=True):
+        for at in (each.rank for each in spans):
+            start, vector = taken.get(at, 0), ranks[at].entries[number].get(MOMENTUM, ())
+            taken[at] = start + math.prod(shape)
+            if not _is_vector(vector) or len(vector) < taken[at]:
+                return {}
+            found[name] = vector[start : taken[at]].reshape(shape)
+    if any(len(ranks[at].entries[number][MOMENTUM]) != size for at, size in taken.items()):
+        return {}
+    for at in taken:
+        del ranks[at].entries[number][MOMENTUM]
+    return found
+
+
 def _own_pieces(rank: _Rank, number: int) -> dict[str, dict[str, Any]]:
     with blaming(rank.path):
         return validated(dict[str, dict[str, Any]], rank.entries[number].get(PIECES, {}), PIECES)
@@ -212,8 +236,11 @@ def read_partitions(folder: Folder, with_state: bool) -> WholeState:
     _check_alike(ranks, _settings)
     whole = WholeState(ranks[0].groups, {}, {}, {}, trees[ranks[0].path][INNER])
     cut = _cut_apart if folder.is_stage_3 else _cut_together
+    by_muon = {number for x in whole.groups if x.get(USE_MUON) for number in x["params"]}
     for number, shapes in enumerate(folder.model.param_shapes or ()):
         length, places = cut(list(map(math.prod, shapes.values())), ranks, number)
+        may_be_whole = number in by_muon and not folder.is_stage_3
+        momenta = _take_whole_momenta(ranks, number, shapes, places) if may_be_whole else {}
         # A rank that has only padding loses count when it loads a Universal checkpoint.
         holders = sorted({0, *(each.rank for spans in places for each in spans)})
         _check_alike([ranks[at] for at in holders], partial(_state_summary, number=number))
@@ -222,6 +249,7 @@ def read_partitions(folder: Folder, with_state: bool) -> WholeState:
         for (name, shape), spans in zip(shapes.items(), places, strict=True):
             whole.masters[name] = _joined(shape, masters, spans)
             whole.entries[name] = _entry(ranks, number, length, shape, spans) if with_state else {}
+            whole.entries[name] |= {MOMENTUM: momenta[name]} if name in momenta else {}
             if any(held := [pieces[each.rank].get(name, {}) for each in spans]):
                 whole.pieces[name] = held
     return whole

@@ -19,7 +19,7 @@ from polyopt.frameworks.torch import FRAMEWORK
 from polyopt.frameworks.torch.state_dict import MASTER, plain_value, saved_parts
 from polyopt.model.arrays import Spec, dtype_name, is_half
 from polyopt.trainers import lightning
-from polyopt.trainers.deepspeed import settings
+from polyopt.trainers.deepspeed import muon, settings
 from polyopt.trainers.deepspeed.folder import RESAVE, TITLE, Folder, find_tag, mismatch
 from polyopt.trainers.deepspeed.own_state import join_pieces, metadata_by_parameter
 from polyopt.trainers.deepspeed.partitions import WholeState, frozen_weights, read_partitions
@@ -167,10 +167,12 @@ def _add_optimizer(saved: RawRun, folder: Folder, whole: WholeState | None, inpu
     contents.trainer.native = settings.own_class(
         tree["param_groups"], tree["state"], config, context
     )
+    if by_muon := contents.trainer.native == muon.MUON:
+        muon.complete(saved, folder, config, inputs)
     if whole:
         if whole.pieces:
             join_pieces(tree, whole.pieces, contents.weights, context)
-        else:
+        elif not by_muon:
             _refuse_flat_updates(tree, contents, context)
         for name, master in whole.masters.items():
             if master.dtype != contents.weights[name].dtype:
@@ -179,6 +181,9 @@ def _add_optimizer(saved: RawRun, folder: Folder, whole: WholeState | None, inpu
         _check_step(folder, tree)
     wrapper = whole.wrapper if whole else {}
     contents.trainer.max_grad_norm = settings.max_grad_norm(folder, wrapper, config, context)
+    if by_muon and whole and (limit := contents.trainer.max_grad_norm):
+        contents.trainer.max_grad_norm = None
+        context.findings.omit("clipping", f"The clipping at {limit:g}.", muon.CLIPS_UPDATES)
     contents.scaler = settings.loss_scaler(wrapper, context)
     _add_schedule(saved, folder, config, inputs)
     types = {dtype_name(contents.weights[name].dtype) for name in (whole.masters if whole else ())}

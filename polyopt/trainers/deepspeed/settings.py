@@ -14,10 +14,12 @@ from polyopt.formats.schema import Count, Limit, Positive, PositiveCount, valida
 from polyopt.frameworks.catalogue import LIBRARY_CLASSES
 from polyopt.frameworks.load_options import ReadContext
 from polyopt.frameworks.metadata import KEY
+from polyopt.frameworks.torch.libraries import USE_MUON
 from polyopt.frameworks.torch.state_dict import BOOKKEEPING, plain_value
 from polyopt.model.dialect import NativeClass
 from polyopt.options import NonNegative
 from polyopt.trainers.deepspeed.folder import RESAVE, TITLE, Folder
+from polyopt.trainers.deepspeed.muon import MUON
 from polyopt.trainers.inputs import Inputs, unknown_layout
 from polyopt.trainers.settings import Settings
 
@@ -75,9 +77,11 @@ def own_class(
 ) -> NativeClass | None:
     """Return the class if it is DeepSpeed's own, and complete the groups as that is read."""
     settings, state = set[str]().union(*groups), set[str]().union(*entries.values())
-    if KEY in settings or context.stated not in (None, ADAM, LION, ADAGRAD):
+    if KEY in settings or context.stated not in (None, ADAM, LION, ADAGRAD, MUON):
         return None
-    if "bias_correction" in settings:
+    if all(USE_MUON in group for group in groups):
+        native = MUON
+    elif "bias_correction" in settings:
         native = ADAM
     elif state >= {"step", "exp_avg"} and settings - BOOKKEEPING - {"step"} == _LION_SETTINGS:
         native = LION
@@ -86,7 +90,8 @@ def own_class(
     else:
         return None
     for group in groups:
-        if native is ADAM:
+        if native is ADAM or (native is MUON and not group[USE_MUON]):
+            group.setdefault("bias_correction", True)
             group[_MODE] = _decouples(group, config, context)
         step = group.pop("step", None)  # The fused classes once counted here.
         for entry in (entries[name] for name in group["params"]):

@@ -17,7 +17,9 @@ from polyopt.frameworks.torch.optimizers import IMPLEMENTATION_FLAGS
 from polyopt.frameworks.torch.snippet import optimizer_code
 from polyopt.frameworks.torch.state_dict import layout_of
 from polyopt.model.arrays import Spec, dtype_name, is_half
+from polyopt.model.dialect import NativeClass
 from polyopt.model.precision import FULL_PRECISION
+from polyopt.trainers.deepspeed import muon
 from polyopt.trainers.deepspeed.folder import LATEST_UNIVERSAL, MODEL_FILE, TITLE, UNIVERSAL
 from polyopt.trainers.deepspeed.schedulers import POSITION
 from polyopt.trainers.deepspeed.universal import MASTER, PARAM, SETTINGS_FILE, STEP
@@ -32,6 +34,8 @@ from polyopt.trainers.destination import (
     with_masters_as_weights,
 )
 from polyopt.trainers.hugging_face.writer import Transformers, scheduler_state
+from polyopt.trainers.inputs import CONFIG
+from polyopt.trainers.muon import conform, has_muon
 
 CONFIG_FILE = "ds_config.json"
 _VERSION = "0.20.4"  # the release whose loader this follows
@@ -65,7 +69,13 @@ class DeepSpeed(Transformers):
                 "A Universal checkpoint needs the optimizer. For the weights alone, convert --to "
                 "torch or transformers."
             )
-        self._for_trainer = self.may_sum = bool(checkpoint.config)
+        # Muon's momentum needs lines of its own after loading, for which the Trainer has no place.
+        self._has_muon = has_muon(checkpoint)
+        self._for_trainer = self.may_sum = bool(checkpoint.config) and not self._has_muon
+        if self._has_muon and checkpoint.lora:
+            raise CheckpointError(
+                "LoRA under Muon cannot be written for DeepSpeed. Convert --to transformers."
+            )
         unknown = checkpoint.schedule_position and not any(x.schedule for x in checkpoint.groups)
         if self._for_trainer or not unknown:  # Otherwise the script builds its scheduler again.
             checkpoint = TrainerDestination.prepare(self, checkpoint)
@@ -91,26 +101,38 @@ class DeepSpeed(Transformers):
     def model(
         self, checkpoint: Checkpoint, template: Template | None
     ) -> tuple[Checkpoint, list[Weight] | None]:
-        if self._for_trainer:
+        if self._for_trainer or "architectures" in (checkpoint.config or ()):
             return super().model(checkpoint, template)
+        self._config = dict(checkpoint.config or {})
         for each in template.weights if template else ():
             if is_half(each.spec.dtype):  # DeepSpeed casts the model itself.
                 each.array = as_type(each.array, "float32")
         return Destination.model(self, checkpoint, template)
 
+    def own_class(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> NativeClass | None:
+        if not self._has_muon:
+            return None
+        conform(optimizer, muon.MUON, muon.nearest, self.request)
+        if limit := optimizer.max_grad_norm:
+            self.findings.omit("clipping", f"The clipping at {limit:g}.", muon.CLIPS_UPDATES)
+        for group in optimizer.groups:
+            group.clipping = None
+        return muon.MUON
+
     def _check_loadable(self, optimizer: OptimizerState) -> None:
         """The loader restores a count only beside Adam's two moments, and at stage 3 no more."""
         for group in optimizer.groups:
-            fields = layout_of(group, Spec((2, 2), "float32")).fields
+            spec = group.parameters[0].param.spec if self._has_muon else Spec((2, 2), "float32")
+            fields = layout_of(group, spec).fields
             keys = {each.entry.key for each in fields}
             half_of_adam = bool(keys & _ADAM) and not keys >= _ADAM
-            scalars = [x for x in fields if x.entry.key != STEP and x.spec.shape != (2, 2)]
-            elementwise = traits(group.rule, Spec((2, 2), "float32")).elementwise
+            scalars = [x for x in fields if x.entry.key != STEP and x.spec.shape != spec.shape]
+            elementwise = self._has_muon or traits(group.rule, Spec((2, 2), "float32")).elementwise
             if optimizer.native is None or half_of_adam or scalars or not elementwise:
                 raise CheckpointError(
                     f"DeepSpeed's Universal loader cannot restore {group.rule.name} with these "
                     f"options, whose state is {listing(sorted(keys), 9)}. It takes torch's Adam, "
-                    "AdamW, RAdam and SGD. Convert --to torch or transformers."
+                    "AdamW, RAdam and SGD, and its own Muon. Convert --to torch or transformers."
                 )
             if (extra := keys - _ADAM) and self.request.layout != _EARLY_STAGES:
                 raise CheckpointError(
@@ -204,6 +226,8 @@ class DeepSpeed(Transformers):
             for key, x in ({MASTER: values[each.name]} | saved["state"].get(index, {})).items():
                 trees[f"{UNIVERSAL}/{live(each.name)}/{key}.pt"] = x if key == STEP else {PARAM: x}
         # The loader overwrites each group's keys, so the script keeps its choice of kernel.
+        for written, group in zip(saved["param_groups"], optimizer.groups, strict=True):
+            written |= muon.settings_of(group.rule) if self._has_muon else {}
         unsaved = {"param_names", *IMPLEMENTATION_FLAGS}
         trees[f"{UNIVERSAL}/{SETTINGS_FILE}"] = {
             "param_groups": [
@@ -219,6 +243,8 @@ class DeepSpeed(Transformers):
         trees[MODEL_FILE] = self._model_file(result, live)
         files = super().files(result) if self._for_trainer else {}
         files = {name: x for name, x in files.items() if name not in ("optimizer.pt", "scaler.pt")}
+        if self._has_muon and self._config:
+            files[CONFIG] = File(JSON, self._config)
         tag = self._tag(result)
         files |= {f"{tag}/{name}": File(self.framework.name, x) for name, x in trees.items()}
         return files | {
@@ -252,7 +278,11 @@ class DeepSpeed(Transformers):
             ]
         lines += [
             "params = dict(model.named_parameters(remove_duplicate=False))",
-            *optimizer_code(optimizer, folder),
+            *(
+                muon.optimizer_code(optimizer)
+                if self._has_muon
+                else optimizer_code(optimizer, folder)
+            ),
         ]
         if optimizer.schedules:
             built = f"torch.optim.lr_scheduler.LambdaLR(optimizer, {literal(optimizer.schedules)})"
@@ -270,4 +300,5 @@ class DeepSpeed(Transformers):
             "    model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config",
             ")",
             f"engine.load_checkpoint({literal(str(folder))})",
+            *(muon.momentum_code(folder / self._tag(result) / UNIVERSAL) if self._has_muon else ()),
         ]

@@ -1,5 +1,6 @@
 """The optimizer, schedule and clipping that MindFormers' Trainer builds from its YAML file."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.options import Beta, Count, Fraction, NonNegative, Positive, PositiveCount, Range
 from polyopt.schedules import Schedule
 from polyopt.trainers.inputs import RawRun, unknown_layout
-from polyopt.trainers.mindformers import models
+from polyopt.trainers.mindformers import models, muon
 from polyopt.trainers.settings import REQUIRED, Settings
 
 NAME, TITLE = "mindformers", "MindFormers"
@@ -66,21 +67,30 @@ _COMPILED_PARALLEL = (1, 2, "SEMI_AUTO_PARALLEL", "AUTO_PARALLEL")
 _SUPPLY_SCHEDULE = "or state the function with --schedule"
 
 
-def _apply_optimizer(saved: RawRun, settings: Settings) -> None:
+def _apply_optimizer(saved: RawRun, settings: Settings, momenta: Mapping[str, Any]) -> None:
     contents, context, given = saved.contents, saved.context, settings.section("optimizer")
     kind = given.get("type", str, "AdamW")
-    if kind not in ("AdamW", "AdamWeightDecay") and not context.stated:
+    if momenta and (kind != "Muon" or context.stated):
+        raise CheckpointError(
+            f"The files hold the state of {muon.MUON}, whose options only the run's YAML file "
+            "tells. Name that beside the folder, with optimizer.type: Muon and without --optimizer."
+        )
+    if kind not in ("AdamW", "AdamWeightDecay", "Muon") and not context.stated:
         remedy = "Name the class with --optimizer, or pass --drop-optimizer to move the weights"
         raise unknown_layout(TITLE, given.quoted("type"), remedy)
     for key in ("grouped_lr_schedule", "layer_scale"):
         if settings.raw(key):
             sign = f"{settings.name(key)} gives its groups schedules of their own"
             raise unknown_layout(TITLE, sign, "Leave the YAML file out, and pass --group")
+    contents.trainer.undecayed = models.undecayed
+    if kind == "Muon" and not context.stated:
+        muon.apply_settings(saved, settings, momenta)
+        return
     fused = any(key.startswith("exp_avg.") for key in contents.optimizer)
     own = (
         (_FUSED if fused else ADAMW) if kind == "AdamW" else find_class("mindspore.AdamWeightDecay")
     )
-    contents.trainer.native, contents.trainer.undecayed = context.stated or own, models.undecayed
+    contents.trainer.native = context.stated or own
     dialect = contents.trainer.native.dialect
     unused = [key for key in ("amsgrad", "maximize") if not given.get(key, bool)]
     given.check_keys({"type", *dialect.arguments, *dialect.immaterial, *unused}, context)
@@ -221,9 +231,9 @@ def _list_other_updates(saved: RawRun, settings: Settings) -> None:
             omit("trainer_settings", f"{what}, which updates the experts' biases.")
 
 
-def apply_settings(saved: RawRun, settings: Settings | None) -> None:
+def apply_settings(saved: RawRun, settings: Settings | None, momenta: Mapping[str, Any]) -> None:
     """Apply each setting that affects the update, or refuse it by name."""
-    _apply_optimizer(saved, settings or Settings.of("", {}))
+    _apply_optimizer(saved, settings or Settings.of("", {}), momenta)
     if settings is None:
         saved.context.findings.assumed.append(
             f"The optimizer was {saved.contents.trainer.native} and nothing was clipped. "

@@ -23,7 +23,7 @@ from polyopt.frameworks.mindspore import FRAMEWORK
 from polyopt.frameworks.raw import AVERAGE_FILE, FileContents, tensors_of
 from polyopt.options import NonNegative, Positive, PositiveCount
 from polyopt.trainers.inputs import CONFIG, Inputs, RawRun
-from polyopt.trainers.mindformers import models
+from polyopt.trainers.mindformers import models, muon
 from polyopt.trainers.mindformers.config import config_in
 from polyopt.trainers.mindformers.optimizer_config import NAME, apply_settings
 from polyopt.trainers.mindformers.yaml_file import SUFFIXES, read_settings
@@ -151,6 +151,7 @@ def read(inputs: Inputs) -> RawRun | None:
         )
         for file, each in files.items()
     }
+    momenta = {k: x for each in files.values() for k, x in muon.take_momenta(each.tree).items()}
     if average := inputs.named.get(f"{AVERAGE_FILE}.ckpt"):
         files[average] = read_file(average)
     settings = read_settings([x for name, x in inputs.named.items() if name.endswith(SUFFIXES)])
@@ -169,5 +170,5 @@ def read(inputs: Inputs) -> RawRun | None:
     if (scale := common.get("loss_scale", Positive, 1)) != 1:
         contents.scaler = Scaler(scale)
     if contents.optimizer is not None and not inputs.options.get("drop_optimizer"):
-        apply_settings(saved, settings)
+        apply_settings(saved, settings, momenta)
     return saved

@@ -1,5 +1,6 @@
 """Write a folder that MindFormers' loader takes, and the settings for its YAML file."""
 
+from functools import partial
 from typing import Any
 
 import yaml
@@ -11,6 +12,7 @@ from polyopt.frameworks.group_schedules import UNSUPPORTED
 from polyopt.frameworks.mindspore.schedulers import formers_schedule
 from polyopt.frameworks.run import OptimizerState
 from polyopt.frameworks.snippet import Code, Construction, call, literal
+from polyopt.model.dialect import NativeClass
 from polyopt.trainers import arguments
 from polyopt.trainers.destination import (
     JSON,
@@ -22,12 +24,13 @@ from polyopt.trainers.destination import (
     with_masters_as_weights,
 )
 from polyopt.trainers.inputs import CONFIG
-from polyopt.trainers.mindformers import models
+from polyopt.trainers.mindformers import models, muon
 from polyopt.trainers.mindformers.config import MINDFORMERS, SETTINGS, VERSION_KEY
 from polyopt.trainers.mindformers.optimizer_config import ADAMW
 from polyopt.trainers.mindformers.reader import COMMON
 from polyopt.trainers.model_config import is_tied, without_unused
 from polyopt.trainers.model_settings import family_of, without_keys
+from polyopt.trainers.muon import conform, has_muon
 
 _MODEL, _STATE = (f"{part}-0000000-0000001.safetensors" for part in ("model", "opt"))
 _SETTINGS = "resume.yaml"
@@ -73,6 +76,7 @@ def _lr_schedule(optimizer: OptimizerState, total: int | None) -> dict[str, Any]
 class MindFormers(TrainerDestination):
     title = "MindFormers"
     native, insists = ADAMW, True
+    _muon: dict[str, Any] | None = None  # the arguments of that class, if it is the one
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         return with_masters_as_weights(super().prepare(checkpoint), self.findings)
@@ -111,9 +115,30 @@ class MindFormers(TrainerDestination):
         model = models.structure(self._config, checkpoint.tensors, is_tied(checkpoint, config))
         return without_unused(checkpoint, model, self.findings), model
 
+    def own_class(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> NativeClass | None:
+        if not has_muon(checkpoint):
+            return None
+        if "kv_lora_rank" not in self._config:
+            raise self.refuse(
+                "its Muon takes only models with latent attention, and the configuration has no "
+                "kv_lora_rank"
+            )
+        if len({(group.base_lr, group.schedule) for group in optimizer.groups}) > 1:
+            raise self.refuse("its groups differ in 'lr'")
+        if len({each.step for x, each in optimizer.pairs if hasattr(x.rule, "betas")}) > 1:
+            raise self.refuse("its Muon keeps one step count for all parameters")
+        self._muon = muon.arguments_of(optimizer, checkpoint.training.qk_clip)
+        conform(optimizer, muon.MUON, partial(muon.nearest, self._muon, self._config), self.request)
+        self.findings.retract("qk_clip")
+        if checkpoint.training.qk_clip is None:
+            self.findings.notes.append("The run has no QK-clip, so qk_clip_threshold is infinite.")
+        return muon.MUON
+
     def arrange(self, optimizer: OptimizerState, checkpoint: Checkpoint) -> None:
         order = [entry.param for entry in optimizer.param_states]
-        if obstacle := self.regrouped(optimizer, order, lambda each: not models.undecayed(each)):
+        if not self._muon and (
+            obstacle := self.regrouped(optimizer, order, lambda each: not models.undecayed(each))
+        ):
             raise self.refuse(obstacle)
         optimizer.groups = [group for group in optimizer.groups if group.parameters]
         self._schedule = _lr_schedule(optimizer, checkpoint.training.total_steps)
@@ -123,8 +148,15 @@ class MindFormers(TrainerDestination):
                 "Trainer the optimizer that the code builds."
             )
 
-    def _settings(self, result: Result, optimizer: OptimizerState) -> dict[str, Any]:
+    def _optimizer(self, optimizer: OptimizerState) -> dict[str, Any]:
+        """Return the YAML file's section."""
+        if self._muon:
+            return {"type": "Muon", **self._muon}
         rule: Any = optimizer.groups[0].rule
+        given = {"betas": list(rule.betas), "eps": rule.eps, "weight_decay": rule.weight_decay}
+        return {"type": "AdamW", **given}
+
+    def _settings(self, result: Result, optimizer: OptimizerState) -> dict[str, Any]:
         clipping = {"max_grad_norm": optimizer.max_grad_norm} if optimizer.max_grad_norm else {}
         own = self._config if VERSION_KEY in self._config else {}
         model = {key: own[key] for key in SETTINGS if key in own}
@@ -134,19 +166,16 @@ class MindFormers(TrainerDestination):
             "load_ckpt_format": "safetensors",
             "use_legacy_format": False,
             "resume_training": True,
-            "optimizer": {
-                "type": "AdamW",
-                "betas": list(rule.betas),
-                "eps": rule.eps,
-                "weight_decay": rule.weight_decay,
-            },
+            "optimizer": self._optimizer(optimizer),
             **({"lr_schedule": self._schedule} if self._schedule else {}),
             "runner_wrapper": {"use_clip_grad": bool(clipping), **clipping},
         }
 
     def files(self, result: Result) -> dict[str, File]:
         checkpoint, _, optimizer = result
-        weights, *state = self.framework.state_dicts(result.values(), result.weights, optimizer)
+        usual = None if self._muon else optimizer
+        weights, *state = self.framework.state_dicts(result.values(), result.weights, usual)
+        state = [muon.state_of(optimizer)] if optimizer and self._muon else state
         files = {_MODEL: File("safetensors", weights, {"format": "ms"})}
         if self._config:
             files[CONFIG] = File(JSON, self._config)
@@ -193,11 +222,9 @@ class MindFormers(TrainerDestination):
                     {"rate": first.base_lr, "schedule": first.schedule},
                 )
             )
-            options = {
-                "learning_rate": Code("scheduler"),
-                "betas": first.rule.betas,
-                "eps": first.rule.eps,
-            }
+            options = {"learning_rate": Code("scheduler")} | self._optimizer(optimizer)
+            options |= {"model": Code("model")} if self._muon else {}
+            kind, decay = options.pop("type"), options.pop("weight_decay")
             frozen = [each.keys[0] for each in result.frozen()]
             files = [_MODEL, _STATE]
             lines += [
@@ -213,13 +240,12 @@ class MindFormers(TrainerDestination):
             lines += [
                 "params = model.trainable_params()",
                 "groups = [",
-                "    {'params': [x for x in params if x.ndim != 1], "
-                f"'weight_decay': {first.rule.weight_decay!r}}},",
+                f"    {{'params': [x for x in params if x.ndim != 1], 'weight_decay': {decay!r}}},",
                 "    {'params': [x for x in params if x.ndim == 1], 'weight_decay': 0.0},",
                 "]",
                 "groups = [*(x for x in groups if x['params']), {'order_params': params}]",
                 f"scheduler = {literal(scheduler)}",
-                f"optimizer = {call('mindformers.core.optim.AdamW', options, 'groups')}",
+                f"optimizer = {call(f'mindformers.core.optim.{kind}', options, 'groups')}",
             ]
             if optimizer.max_grad_norm:
                 lines += [

@@ -18,7 +18,7 @@ from polyopt.trainers import arguments
 from polyopt.trainers.arguments import NamedSchedule
 from polyopt.trainers.inputs import CONFIG, Inputs, RawRun, unknown_layout
 from polyopt.trainers.model_config import lora_in
-from polyopt.trainers.paddlenlp import layouts, models
+from polyopt.trainers.paddlenlp import layouts, models, muon
 from polyopt.trainers.paddlenlp.layouts import MASTER, TITLE, Tensors
 from polyopt.trainers.paddlenlp.structures import structure
 from polyopt.trainers.settings import Settings
@@ -149,8 +149,9 @@ def _apply_arguments(saved: RawRun, inputs: Inputs, given: Settings) -> None:
     contents.schedulers = [read_dict(named[SCHEDULER_FILE])] if SCHEDULER_FILE in named else []
     if SCALER_FILE in named:
         contents.scaler = scaler_in(read_dict(named[SCALER_FILE]), SCALER_KEYS)
-    if given.get("optim", str, "adamw") != "adamw" and not saved.context.stated:
-        sign = f"the optimizer is {given.quoted('optim')}, and only 'adamw' is known"
+    optim = given.get("optim", str, "adamw")
+    if optim not in ("adamw", "muon") and not saved.context.stated:
+        sign = f"the optimizer is {given.quoted('optim')}, and only 'adamw' and 'muon' are known"
         raise unknown_layout(
             TITLE, sign, "Name the class with --optimizer, or pass --drop-optimizer"
         )
@@ -166,6 +167,8 @@ def _apply_arguments(saved: RawRun, inputs: Inputs, given: Settings) -> None:
             for name, how in _ARGUMENTS.items()
             if name in native.dialect.arguments
         }
+    if optim == "muon" and not saved.context.stated:
+        muon.apply_arguments(saved, given)
     # The arguments that `convert` writes name no schedule where its code builds one.
     if "lr_scheduler_type" in given or (given and not saved.context.report):
         _apply_schedule(saved, given)
