@@ -12,6 +12,7 @@ import polyopt_torch
 from command_line import polyopt as command
 from command_line import verify
 from polyopt import CheckpointError
+from polyopt.frameworks.files import read_dict, write
 from trainer_jobs import muon_gradients
 
 MODEL = {
@@ -120,6 +121,20 @@ def test_qk_clip_is_carried_to_mindformers(root):
         "nesterov": True
     }
     assert polyopt.load(root / "kept").training.qk_clip == 50
+
+
+def test_the_numbered_placeholders_of_later_releases_are_passed_over(root, tmp_path):
+    for file in (root / "run/iteration_00000003").glob("*.safetensors"):
+        tree = {
+            f"{key[:6]}.placeholder.{at}" if key[4:5] == "_" and x.shape == (1,) else key: x
+            for at, (key, x) in enumerate(read_dict(file).items())
+        }
+        write("safetensors", tmp_path / file.name, tree)
+    assert any(b"adam_m.placeholder" in file.read_bytes() for file in tmp_path.iterdir())
+    found, expected = polyopt.load(tmp_path, root / "run.yaml"), saved(root, 3)
+    assert found.groups == expected.groups
+    for name, state in expected.state.items():
+        np.testing.assert_equal(found.state[name].arrays, state.arrays)
 
 
 def test_what_the_files_do_not_tell_is_refused(root):

@@ -127,5 +127,5 @@ def test_options_that_deepspeed_lacks_are_refused(root, tmp_path):
     run = polyopt.load(root / "stage 1", set={"nesterov": False, "betas": (0.5, 0.6)})
     with pytest.raises(CheckpointError, match="nesterov is True for False"):
         polyopt.convert(run, "deepspeed", tmp_path / "out", layout="stages-1-2")
-    with pytest.raises(CheckpointError, match="--layout stages-1-2"):
+    with pytest.raises(CheckpointError, match="ZeRO 3 would load Muon without"):
         polyopt.convert(polyopt.load(root / "stage 1"), "deepspeed", tmp_path / "out")

@@ -133,3 +133,8 @@ def test_the_splits_of_a_models_own_code_must_be_stated(tmp_path):
     assert_goes_on(run, {}, heads=6)
     polyopt.convert(run, "paddle", tmp_path.with_name("in_paddle"))
     assert_goes_on(polyopt.load(tmp_path.with_name("in_paddle")), {}, heads=6)
+
+
+def test_no_folder_is_written_for_its_muon(tmp_path):
+    with pytest.raises(CheckpointError, match="no release of Paddle"):
+        polyopt.convert(polyopt.load(save(tmp_path, {})), "paddlenlp", tmp_path.with_name("back"))

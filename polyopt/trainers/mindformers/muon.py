@@ -128,7 +128,7 @@ def apply_settings(saved: RawRun, settings: Settings, momenta: Mapping[str, Any]
     _, contents, context = saved
     section = settings.section("optimizer")
     if "lr_scheduler" in settings or not momenta:
-        sign = "this Muon is not that of graph mode, which is the only one known"
+        sign = f"{section.quoted('type')}, and the run is not one of graph mode's Muon"
         raise unknown_layout("MindFormers", sign, "Pass --drop-optimizer to move the weights")
     section.check_keys({"type", "learning_rate", *_ARGUMENTS}, context)
     given = {key: section.get(key, *how) for key, how in _ARGUMENTS.items()}

@@ -24,6 +24,7 @@ from polyopt.trainers.inputs import CONFIG
 from polyopt.trainers.model_comparison import library_of
 from polyopt.trainers.model_config import Config, model_class_name, without_unused
 from polyopt.trainers.model_settings import family_of
+from polyopt.trainers.muon import has_muon
 from polyopt.trainers.paddlenlp import layouts, models
 from polyopt.trainers.paddlenlp.config import FUSE_KEYS, PADDLEFORMERS, PADDLENLP, model_code
 from polyopt.trainers.paddlenlp.reader import LORA_CONFIG, LORA_KEYS, SCALER_FILE, SCHEDULER_FILE
@@ -78,6 +79,8 @@ class PaddleNLP(TrainerDestination):
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         """Add master weights, without which PaddleNLP does not train in half precision."""
+        if has_muon(checkpoint):
+            raise self.refuse("its Muon needs a class that no release of Paddle up to 3.3 has")
         checkpoint, state = super().prepare(checkpoint), {}
         for name, each in checkpoint.state.items():
             if each.master is None and checkpoint.weights[name].dtype.name in _HALVES:
