@@ -101,6 +101,10 @@ class Rule(metaclass=_Validated):
         """Name the options that cannot change the weights, given the values of the others."""
         return ()
 
+    def _for_trial_on(self, shape: tuple[int, ...]) -> "Rule":
+        """Leave out the options that need other sizes. The shape may be made up, or transposed."""
+        return self
+
     def _ignores_zeros(self) -> bool:
         """Whether an element, and its state, is known to stay as it is if its gradient is zero."""
         return False

@@ -46,7 +46,7 @@ class Traits(NamedTuple):
 
 def traits(rule: Rule, param: Spec) -> Traits:
     """Return the traits of `rule` on such a parameter."""
-    return _traits(without_lr(rule), param)
+    return _traits(without_lr(rule)._for_trial_on(param.shape), param)
 
 
 def _trace_at(step: int, rule: Rule, param: Spec) -> Trace:
@@ -120,7 +120,7 @@ def _multiplications(traced: Trace) -> int:
 
 def has_elementwise_init(rule: Rule, rank: int) -> bool:
     """Whether a piece of a parameter with so many axes can start its own state. A trial tells."""
-    return _has_elementwise_init(without_lr(rule), rank)
+    return _has_elementwise_init(without_lr(rule._for_trial_on((1,) * rank)), rank)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from polyopt.model.arrays import Shape
@@ -108,6 +108,19 @@ class Muon(Rule):
         """How each matrix is divided."""
         return Split(self.output_split, self.output_interleave, self.input_split)
 
+    def _for_trial_on(self, shape: Shape) -> Rule:
+        if len(shape) < 2 or self._split_fits(self._seen(shape)):
+            return self
+        return replace(self, output_split=1, output_interleave=1, input_split=1)
+
+    def _seen(self, shape: Shape) -> Shape:
+        return shape if self.stacked else (shape[0], math.prod(shape[1:]))
+
+    def _split_fits(self, seen: Shape) -> bool:
+        outputs, inputs = self._outputs_first(seen)[-2:]
+        misfits = outputs % self.split.fewest_rows or inputs % self.input_split
+        return not (self.split.divides and misfits)
+
     def _matrix_shape(self, shape: Shape) -> Shape:
         """Return the shape of the matrix or stack that a parameter is seen as."""
         if len(shape) < 2:
@@ -116,9 +129,8 @@ class Muon(Rule):
                 "Put biases and gains in a group with a rule of their own, such as "
                 "{'params': [...], 'rule': polyopt.AdamW()}."
             )
-        seen = shape if self.stacked else (shape[0], math.prod(shape[1:]))
-        outputs, inputs = self._outputs_first(seen)[-2:]
-        if self.split.divides and (outputs % self.split.fewest_rows or inputs % self.input_split):
+        if not self._split_fits(seen := self._seen(shape)):
+            outputs, inputs = self._outputs_first(seen)[-2:]
             raise ValueError(
                 f"{self.name}'s output_split, output_interleave and input_split need a multiple of "
                 f"{self.split.fewest_rows} outputs and of {self.input_split} inputs, but a "

@@ -67,6 +67,7 @@ def train(framework, steps, dtype, *, source=None, code=None, load=None, save=No
             everything = (
                 model.trainable_params() if framework == "mindspore" else model.parameters()
             )
+            settings |= {"model": model} if settings.pop("with_model", False) else {}
             optimizer = side.adapter.Optimizer(everything, **{"rule": RULE} | settings)
             for name, value in START.items():
                 backend.write(params[name], side.to_native(name, value))

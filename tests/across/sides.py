@@ -52,7 +52,9 @@ SETUPS |= {"Prodigy": {...: polyopt.Prodigy(d0=1e-2)}}
 # No basis is renewed and no root is of a small eigenvalue, so that libraries stay together.
 _PRECONDITIONED = [polyopt.SOAP(precondition_frequency=99), polyopt.Shampoo(lr=0.1, eps=1.0)]
 SETUPS |= {rule.name: on_matrices(rule) for rule in (*ORIENTED, *_PRECONDITIONED)}
-MULTIPLYING = ("Muon", "NorMuon", "SOAP", "Shampoo")  # Their products are each framework's own.
+SETUPS |= {"split NorMuon": on_matrices(polyopt.NorMuon(lr=0.02, input_split=4))}
+# Their products are each framework's own.
+MULTIPLYING = ("Muon", "NorMuon", "split NorMuon", "SOAP", "Shampoo")
 
 
 class Side:

@@ -74,7 +74,7 @@ def test_a_fresh_run_has_the_same_bits(workers, framework, engine, dtype, state_
 )
 @pytest.mark.slow(keep=2)
 def test_int8_under_a_rule_with_sums_stays_fused_with_the_same_bits(workers, framework, rule):
-    how = settings("int8") | {"engine": "fused", "rule": rule}
+    how = settings("int8") | {"engine": "fused", "rule": rule, "with_model": framework == "paddle"}
     found = workers[framework].call(train, framework, WHOLE, "float32", **how)
     assert_same(found, under_numpy("float32", "int8", rule))
 

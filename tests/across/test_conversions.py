@@ -35,7 +35,6 @@ ARGUMENTS = {
 # The network has no sparse gradients, some cannot step on a CPU, and two save half their state.
 LEFT_OUT = {
     "torch.SparseAdam",
-    "mindspore.LazyAdam",
     "mindspore.Lamb",
     *(name for name in CLASSES if ".mint." in name),
     "mindspore.experimental.NAdam",
@@ -86,7 +85,13 @@ def check_there_and_back(inside, templates, folder, source, target, setup, hints
 
 @pytest.mark.parametrize(
     ("native", "target"),
-    [(native, target) for native in NATIVES for target in FRAMEWORKS if target != native.framework],
+    [
+        (native, target)
+        for native in NATIVES
+        for target in FRAMEWORKS
+        # Coming from files, a lazy table is taken to have been sparse.
+        if target != native.framework and not native.dialect.lazy
+    ],
     ids=str,
 )
 @pytest.mark.slow(keep=5)

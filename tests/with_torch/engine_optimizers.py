@@ -60,6 +60,18 @@ def muon(**settings):
     return make
 
 
+def split_normuon(groups):
+    """The third and fourth matrices have 128 outputs."""
+    matrices, vectors = groups
+    params = list(matrices["params"])
+    groups = [
+        vectors | {"rule": polyopt.AdamW(lr=0.01)},
+        matrices | {"params": params[:2] + params[4:]},
+        matrices | {"params": params[2:4], "output_split": (2, 1, 1), "output_interleave": 2},
+    ]
+    return polyopt_torch.Optimizer(groups, polyopt.NorMuon(lr=0.02))
+
+
 def clipped_drop_in(groups):
     optimizer = polyopt_torch.SGD(groups, lr=0.1, momentum=0.9)
     optimizer.max_grad_norm = 0.05
@@ -98,6 +110,7 @@ OPTIMIZERS = {
     "Muon": muon(),
     "clipped Muon": muon(max_grad_norm=0.05),
     "int8 Muon": muon(state_dtype="int8"),
+    "split NorMuon": split_normuon,
     "Lamb": general(polyopt.Lamb(lr=0.02)),
     "cautious": general(polyopt.AdamW(lr=0.01, cautious=True)),
     "MARS": general(polyopt.MARS(lr=0.01)),

@@ -49,6 +49,7 @@ QUICK = [
     ("ZeRO 2", "int8"),
     ("ZeRO 2", "clipped Prodigy"),
     ("ZeRO 2", "from blocks"),
+    ("ZeRO 2", "split NorMuon"),
     ("ZeRO 3", "Lamb"),
     ("ZeRO 3", "schedule-free"),
     ("FSDP1", "Muon"),

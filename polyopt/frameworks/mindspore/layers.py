@@ -48,7 +48,7 @@ def state_prefixes(rules: Iterable[Rule]) -> tuple[str, ...]:
     for rule in rules:
         for shape in ((2, 2), (2,)):
             with contextlib.suppress(ValueError):  # The rule does not take such a parameter.
-                layout = state_layout(rule, Spec(shape, "float32"))
+                layout = state_layout(rule._for_trial_on(shape), Spec(shape, "float32"))
                 own |= {entry.key for entry in own_entries(layout, STEP, ".")[1:]}
     return (*PREFIXES, MASTER_PREFIX, *own)
 

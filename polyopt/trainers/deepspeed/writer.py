@@ -123,11 +123,12 @@ class DeepSpeed(Transformers):
         """The loader restores a count only beside Adam's two moments, and at stage 3 no more."""
         for group in optimizer.groups:
             spec = group.parameters[0].param.spec if self._has_muon else Spec((2, 2), "float32")
-            fields = layout_of(group, spec).fields
+            rule = group.rule._for_trial_on(spec.shape)
+            fields = layout_of(group.like(rule, group.parameters), spec).fields
             keys = {each.entry.key for each in fields}
             half_of_adam = bool(keys & _ADAM) and not keys >= _ADAM
             scalars = [x for x in fields if x.entry.key != STEP and x.spec.shape != spec.shape]
-            elementwise = self._has_muon or traits(group.rule, Spec((2, 2), "float32")).elementwise
+            elementwise = self._has_muon or traits(rule, spec).elementwise
             if optimizer.native is None or half_of_adam or scalars or not elementwise:
                 raise CheckpointError(
                     f"DeepSpeed's Universal loader cannot restore {group.rule.name} with these "
