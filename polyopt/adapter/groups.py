@@ -91,7 +91,7 @@ def check_followed(
 @functools.lru_cache(maxsize=1024)
 def state_starts_from_lr(rule: Rule, shape: Shape) -> bool:
     """Whether a parameter's first state depends on the learning rate, as Rprop's step sizes do."""
-    param = np.broadcast_to(np.float32(1), shape)
+    param, rule = np.broadcast_to(np.float32(1), shape), rule._for_trial_on(shape)
     rules = rule, with_options(rule, {"lr": rule.lr / 2})
     with np.errstate(all="ignore"):
         first, second = (repr(first_state(each, FRUGAL_NUMPY, param)) for each in rules)

@@ -207,7 +207,8 @@ def _states(
 
     layout = state_layout(rule, spec).arrays
     if change.shape is not None:
-        other = state_layout(rule, spec._replace(shape=change.shape)).arrays
+        reshaped = spec._replace(shape=change.shape)
+        other = state_layout(rule._for_trial_on(change.shape), reshaped).arrays
         if differing := sorted(layout.keys() ^ other.keys()):
             raise _cannot_follow(change, rule, differing[0])
     for key, kept in layout.items():

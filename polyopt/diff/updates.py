@@ -186,7 +186,8 @@ class UpdateComparison:
         rules = rule_a, rule_b
         shapes = [pair.shapes[at][pair.names[at]] for at in (0, 1)]
         decomposes = any(traits(rules[at], Spec(shapes[at], "float32")).decomposes for at in (0, 1))
-        if decomposes or rule_a.init_shared() or rule_b.init_shared():
+        fit = all(rule._for_trial_on(x.before.shape) is rule for rule in rules for x in both)
+        if decomposes or not fit or rule_a.init_shared() or rule_b.init_shared():
             self._compare_options(number, history, both, decomposes)
             return
         replayable = all(map(can_replay, rules, both, shapes))

@@ -20,6 +20,7 @@ from polyopt.model.dialect import NativeClass, native_for
 from polyopt.rule import Array, Rule
 from polyopt.rules import BUILT_IN, SGD, AdamW
 from polyopt.runtime.backend import HOST
+from polyopt.runtime.optimizer import Optimizer
 from polyopt.testing.trajectories import FULL_RANK_SHAPES, Problem, decomposes, drift, shapes_for
 
 ENGINES = ("auto", "fused", "triton", "foreach")
@@ -90,6 +91,17 @@ def _weights(driver: Driver, build: Build, problem: Problem) -> tuple[list[Numpy
     return list(map(driver.backend.read, params)), ", ".join(optimizer.engines)
 
 
+def _on_the_cpu(trial: Trial, problem: Problem) -> list[NumpyArray]:
+    """Return the last weights. NumPy's optimizer has no master weights, so it steps them itself."""
+    options = dict(trial.options)
+    dtype = numpy_dtype("float32" if options.pop("master_weights", False) else trial.dtype)
+    params = [each.astype(dtype) for each in problem.weights()]
+    optimizer = Optimizer(params, trial.rule, engine="fused", **options)
+    for grads in problem.gradients():
+        optimizer.step(grads)
+    return [each.astype(numpy_dtype(trial.dtype)) for each in params]
+
+
 def _milliseconds(driver: Driver, build: Build, values: Sequence[NumpyArray]) -> float:
     """Time steps that follow each other, so the slower of Python and the device sets the pace."""
     params, times = _parameters(driver, values), []
@@ -108,8 +120,8 @@ def _reason(error: BaseException) -> str:
 
 
 def _row(driver: Driver, trial: Trial, engine: str, values: Sequence[NumpyArray]) -> dict[str, Any]:
-    problem, host = _problem(trial), driver_for("numpy")
-    expected, _ = _weights(host, _own(host, trial, "fused"), problem)
+    problem = _problem(trial)
+    expected = _on_the_cpu(trial, problem)
     row: dict[str, Any] = {"rule": trial.name, "engine": engine, "agrees": False}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
@@ -172,7 +184,8 @@ def check_device(
     layer = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width), (width,)]
     random = np.random.default_rng(0)
     model = [0.02 * random.standard_normal(x, np.float32) for x in layer * 4] if width else []
-    first = {x: _row(driver, Trial("SGD", SGD()), x, []) for x in engines}
+    optional = [each for each in engines if each in ("fused", "triton")]
+    first = {x: _row(driver, Trial("SGD", SGD()), x, []) for x in optional}
     absent = {x: row["note"] for x, row in first.items() if "ran" not in row}
     rows = []
     for trial in (each for each in trials if each.rule.name in rules):

@@ -5,6 +5,7 @@ import pytest
 import polyopt
 from command_line import polyopt as command
 from polyopt.compiler import triton as printer
+from polyopt.rules import BUILT_IN
 from problems import gradients, weights
 
 torch = pytest.importorskip("torch")
@@ -49,6 +50,11 @@ def test_check_device_compares_and_times_each_engine(gpu):
     ]
     assert [row["drift"] for row in report["rows"][:3]] == [0, 0, 0]
     assert all(row["ms"] > 0 and row["native_ms"] > 0 for row in report["rows"])
+
+
+def test_check_device_passes_every_rule_and_form_on_the_cpu():
+    report = check_device("--device", "cpu", "--engine", "foreach", "--width", 0, "--json")
+    assert {row["rule"] for row in report["rows"]} > {each.name for each in BUILT_IN}
 
 
 def test_check_device_shows_a_wrong_kernel(gpu, monkeypatch):

@@ -9,6 +9,7 @@ from torch import nn
 
 import polyopt
 import polyopt_torch
+from command_line import diff
 from polyopt_torch.backend import BACKEND
 
 RULE = polyopt.Muon(lr=1.0, weight_decay=0)
@@ -234,3 +235,21 @@ def test_large_matrices_on_which_half_of_each_symmetric_product_is_computed():
         polyopt_torch.Optimizer([weight], rule, engine=engine).step()
         changes.append(weight.detach())
     assert (changes[0] - changes[1]).norm() < 1e-5 * changes[1].norm()
+
+
+def test_diff_names_a_split_that_does_not_divide_the_samples(tmp_path):
+    def record(name, parts):
+        torch.manual_seed(0)
+        model = nn.Linear(192, 130, bias=False)
+        optimizer = polyopt_torch.Optimizer(model.parameters(), polyopt.Muon(output_split=parts))
+        with polyopt_torch.record(model, optimizer, tmp_path / name):
+            for _ in range(2):
+                model(torch.randn(200, 192)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return tmp_path / name
+
+    halves = record("halves", 2)
+    assert diff(halves, record("again", 2))["verdict"] == "equivalent"
+    (cause,) = diff(halves, record("tenths", 10))["causes"]
+    assert "output_split differs: 2 in A, 10 in B" in str(cause)
