@@ -1,4 +1,4 @@
-"""What a user might pick instead: torch's AdamW under torch.compile, and jitted optax."""
+"""What a user might pick instead: AdamW under torch.compile, jitted optax, or DeepSpeedCPUAdam."""
 
 import functools
 from collections.abc import Iterator
@@ -36,7 +36,18 @@ def _optax(framework: Any) -> Step:
     return step
 
 
+def _deepspeed(framework: Any) -> Step:
+    """It is compiled at first use, which needs a C++ compiler and ninja."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    step: Step = DeepSpeedCPUAdam(framework.params, weight_decay=0.01).step
+    return step
+
+
+PEERS = {"optax": _optax, "torch.compile": _compiled, "DeepSpeedCPUAdam": _deepspeed}
+
+
 def contests(framework: Any) -> Iterator[Contest]:
     ours = framework.entrant(framework.adapter.AdamW)
-    for name, make in (("optax", _optax), ("torch.compile", _compiled)):
+    for name, make in PEERS.items():
         yield Contest(f"AdamW against {name}", ours, {name: functools.partial(make, framework)})

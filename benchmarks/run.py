@@ -198,7 +198,7 @@ def main() -> None:
     parser.add_argument("--only", help="a regular expression for the rows to run")
     parser.add_argument("--brief", action="store_true", help="the same rows in fewer rounds")
     parser.add_argument("--rounds", type=int, help="the most rounds of a row")
-    parser.add_argument("--peers", action="store_true", help="race torch.compile and optax instead")
+    parser.add_argument("--peers", action="store_true", help="race the compiled peers instead")
     parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--skip", type=int, default=0, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

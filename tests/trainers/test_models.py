@@ -227,6 +227,16 @@ def test_a_template_of_another_architecture_is_refused():
         polyopt.convert(source, "mindformers", "out", template="fresh")
 
 
+@pytest.mark.parametrize(("change", "aliases"), [(0, ("lm_head.weight",)), (1, ())])
+def test_a_copy_of_a_tied_tensor_stays_tied_unless_it_differs(change, aliases):
+    hf_jobs.fresh("qwen2").save_pretrained("source")
+    weights = load_file(file := "source/model.safetensors")
+    head = weights["model.embed_tokens.weight"] + change
+    save_file(weights | {"lm_head.weight": head}, file, {"format": "pt"})
+    tensors = polyopt.load("source", drop_optimizer=True).tensors
+    assert tensors["model.embed_tokens.weight"].aliases == aliases
+
+
 def test_an_unknown_models_settings_are_compared_by_name():
     head = "Gemma2ForCausalLM"
     source = weights_of("gemma", head=head)

@@ -178,8 +178,10 @@ def _apply_model(
                     f"the model of {CONFIG} has {keys[0]!r}, and the files do not"
                 )
             continue
-        if len({id(live[key]) for key in present}) == 1:  # The names are tied.
-            ordered |= dict.fromkeys(keys, live[present[0]])
+        # FSDP saves a copy for each name of a tied tensor.
+        first, *others = map(live.__getitem__, present)
+        if all(each is first or same_values(each, first) for each in others):
+            ordered |= dict.fromkeys(keys, first)
         else:
             ordered |= {key: live[key] for key in present}
         if each.layer != "unstated":
@@ -187,8 +189,8 @@ def _apply_model(
         contents.names |= zip(keys, each.names, strict=True)
         if not each.decays:
             undecayed.update(keys)
-    if prefix and (others := live.keys() - ordered.keys()):
-        raise ModelBuildError(f"the base model has no place for {listing(sorted(others))}")
+    if prefix and (unplaced := live.keys() - ordered.keys()):
+        raise ModelBuildError(f"the base model has no place for {listing(sorted(unplaced))}")
     contents.weights = ordered | {k: x for k, x in live.items() if k not in ordered}
     contents.ordered = True
     contents.trainer.undecayed = lambda weight: weight.keys[0] in undecayed
