@@ -65,7 +65,7 @@ def use_processor(monkeypatch):
     return use
 
 
-def test_a_processor_that_prefetches_gives_the_same_compact_bits(use_processor):
+def test_another_processor_gives_the_same_compact_bits(use_processor):
     forms = [("float32", "int8"), ("bfloat16", "int8"), ("bfloat16", "bfloat16")]
 
     def outcomes():

@@ -23,7 +23,7 @@ from polyopt.compiler.loops import Buffer, Instruction, Kernel, Sweep
 from polyopt.model.quantize import BLOCK, BLOCK_BYTES, IN_BLOCKS
 
 SEGMENT = 1024  # elements
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 256  # On Zen 3, 2048 is slower than no prefetching at all.
 _SHORT = 1024  # elements
 
 _COMBINE = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
@@ -40,7 +40,7 @@ def _interleaves(kernel: Kernel) -> bool:
 
 
 class _SweepPrinter:
-    def __init__(self, name: str, kernel: Kernel, sweep: Sweep, prefetch: bool) -> None:
+    def __init__(self, name: str, kernel: Kernel, sweep: Sweep) -> None:
         self.function = f = Function(f"@{name}(ptr %descriptor, i64 %tile, ptr %numbers)")
         self.vectors = Vectors(f, _interleaves(kernel))
         self.kernel, self.buffers, self.sweep = kernel, kernel.buffers, sweep
@@ -72,9 +72,7 @@ class _SweepPrinter:
             at: self._on_stack(sweep.instructions[at].dtype)
             for at in (*self.phases.by_element, *self.phases.by_block)
         }
-        self.prefetched = [
-            at for at in full if prefetch and self.buffers[at].dtype not in ("index", "scale")
-        ]
+        self.prefetched = [at for at in full if self.buffers[at].dtype not in ("index", "scale")]
         # What follows a short tensor, such as one row of a table, is of no use.
         short = f.integer("icmp sle", self._elements(range(kernel.rank)), _SHORT)
         self.ahead = f.choose(short, 0, _PREFETCH_BYTES)
@@ -373,7 +371,7 @@ class _SweepPrinter:
         return vectors.convert(total, "float64", instruction.dtype)
 
 
-def print_sweeps(kernel: Kernel, names: Iterable[str], prefetch: bool = True) -> str:
+def print_sweeps(kernel: Kernel, names: Iterable[str]) -> str:
     """Return a module with one function for each sweep."""
     pairs = zip(names, kernel.sweeps, strict=True)
-    return module([_SweepPrinter(name, kernel, sweep, prefetch).function for name, sweep in pairs])
+    return module([_SweepPrinter(name, kernel, sweep).function for name, sweep in pairs])

@@ -18,9 +18,6 @@ from polyopt.compiler.llvm.transfers import print_counting, print_transfer
 from polyopt.compiler.loops import Kernel
 from polyopt.model.arrays import FLOAT_SIZES
 
-# Prefetching gains on Zen 5, but makes a large AdamW step a fifth slower on Zen 3.
-_WITHOUT_PREFETCH = ("znver1", "znver2", "znver3")
-
 _lock = threading.Lock()
 _serial = itertools.count()
 if hasattr(os, "register_at_fork"):
@@ -75,8 +72,7 @@ def compile_kernel(kernel: Kernel) -> tuple[int, ...]:
         if any(each.dtype == "float16" for each in kernel.buffers) and "-f16c" in _processor()[1]:
             raise NotFusableError("this processor cannot convert float16")
         names = [f"sweep{next(_serial)}" for _ in kernel.sweeps]
-        prefetch = _processor()[0] not in _WITHOUT_PREFETCH
-        return _add(jit, print_sweeps(kernel, names, prefetch), names)
+        return _add(jit, print_sweeps(kernel, names), names)
 
 
 @functools.cache

@@ -31,6 +31,8 @@ _TILING = Tiling(TILE, longest_row=4096, longest_column=TILE, fewest_reduced=64)
 TILE_OVERHEAD = 256  # the cost of starting a tile, in elements
 WORK_A_THREAD = 4 * TILE
 _WAVE_A_THREAD = 8 * TILE
+# A long chunk keeps the processor's prefetcher going, and many let the threads finish together.
+_LONGEST_CHUNK, _CHUNKS_A_THREAD = 16 * TILE, 16
 _Job = ctypes.c_int64 * 5
 _IDENTITY = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -86,7 +88,9 @@ class CpuLauncher:
                 pairs = np.column_stack([np.repeat(descriptors[wave], number), within])
                 # Small tensors share a chunk, so that threads seldom meet at the counter.
                 cost = np.repeat(costs[wave], number)
-                firsts = np.unique(starts(cost) // TILE, return_index=True)[1]
+                share = int(cost.sum()) // (_CHUNKS_A_THREAD * usable_cores())
+                size = min(max(share, TILE), _LONGEST_CHUNK)
+                firsts = np.unique(starts(cost) // size, return_index=True)[1]
                 edges = (pairs.ctypes.data + 16 * np.append(firsts, len(pairs))).tolist()
                 earlier = len(chunks)
                 chunks += [(function, edges[k], edges[k + 1], earlier) for k in range(len(firsts))]
