@@ -20,10 +20,12 @@ from polyopt.model.dialect import NativeClass, native_for
 from polyopt.rule import Array, Rule
 from polyopt.rules import BUILT_IN, SGD, AdamW
 from polyopt.runtime.backend import HOST
+from polyopt.runtime.executors.fused import NEEDS_CUPY, no_engine_for
 from polyopt.runtime.optimizer import Optimizer
 from polyopt.testing.trajectories import FULL_RANK_SHAPES, Problem, decomposes, drift, shapes_for
 
 ENGINES = ("auto", "fused", "triton", "foreach")
+_KERNELS = ("fused", "triton")
 _PACKAGES = ("polyopt", "triton", "triton-ascend", "cupy-cuda12x", "cupy-cuda13x", "torch-npu")
 _SHAPES = ((65, 128), (9, 9), (2051,))  # whole and partial tiles
 _ROUNDS, _STEPS_A_ROUND = 3, 10
@@ -77,8 +79,9 @@ def _native(driver: Driver, framework: str, trial: Trial) -> Build | None:
     if dialect is None or trial.options:
         return None
     cls = pkgutil.resolve_name(NativeClass(framework, dialect).path)
-    arguments = dialect.from_rule(trial.rule) or {}
-    arguments |= {"fused": True} if "fused" in inspect.signature(cls).parameters else {}
+    arguments, accepted = dialect.from_rule(trial.rule) or {}, inspect.signature(cls).parameters
+    if "fused" in accepted:  # torch's groups hold some values that its constructors do not take.
+        arguments = {key: x for key, x in arguments.items() if key in accepted} | {"fused": True}
     return lambda params: driver.construct(cls, [{"params": params}], arguments)
 
 
@@ -135,7 +138,17 @@ def _row(driver: Driver, trial: Trial, engine: str, values: Sequence[NumpyArray]
         except Exception as error:  # Whatever a device raises belongs in the report.
             row["note"] = _reason(error)
     fallbacks = [str(each.message) for each in caught if each.category is FallbackWarning]
-    return {"note": fallbacks[0]} | row if fallbacks else row
+    if fallbacks:  # A kernel that fails its own trial leaves a right result, from another engine.
+        row = {"note": fallbacks[0]} | row | {"agrees": row["agrees"] and engine not in _KERNELS}
+    return row
+
+
+def _why_unavailable(driver: Driver, engine: str) -> str | None:
+    """Say if a package is missing or the engine is not for this device. Other errors are faults."""
+    row = _row(driver, Trial("SGD", SGD()), engine, [])
+    note = "" if "ran" in row else row["note"]
+    signs = (NEEDS_CUPY, no_engine_for("")) if engine == "fused" else ("cannot be fused",)
+    return note if any(each in note for each in signs) else None
 
 
 def _versions(framework: str) -> dict[str, str]:
@@ -169,11 +182,13 @@ def check_device(
     framework = framework or (installed or list(FRAMEWORKS))[0]
     (framework,) = _chosen("--framework", [framework], list(FRAMEWORKS))
     try:
-        driver = driver_for(framework, device or "cpu")
+        driver = driver_for(framework, (device or "cpu").lower())
         if device is None:
             driver.choose_accelerator()
-        place = driver.backend.view(driver.parameter("probe", np.ones(1, np.float32))).device
-    except (AssertionError, KeyError, RuntimeError, ValueError) as error:
+        probe = driver.parameter("probe", np.ones(1, np.float32))
+        place = driver.backend.view(probe).device
+        driver.backend.read(probe)
+    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(f"{framework} cannot use {device!r}: {_reason(error)}") from None
     if device is None and place == HOST:
         raise CheckpointError(
@@ -184,20 +199,19 @@ def check_device(
     layer = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width), (width,)]
     random = np.random.default_rng(0)
     model = [0.02 * random.standard_normal(x, np.float32) for x in layer * 4] if width else []
-    optional = [each for each in engines if each in ("fused", "triton")]
-    first = {x: _row(driver, Trial("SGD", SGD()), x, []) for x in optional}
-    absent = {x: row["note"] for x, row in first.items() if "ran" not in row}
+    absent = {x: why for x in engines if x in _KERNELS and (why := _why_unavailable(driver, x))}
     rows = []
     for trial in (each for each in trials if each.rule.name in rules):
         ranks = {len(shape) for shape in shapes_for(trial.rule)}
         values = [x.astype(numpy_dtype(trial.dtype), copy=False) for x in model if x.ndim in ranks]
+        native_ms, failure = None, {}
         try:
             native = _native(driver, framework, trial)
             native_ms = _milliseconds(driver, native, values) if native and values else None
-        except Exception:  # The native class has no kernel on this device.
-            native_ms = None
+        except Exception as error:  # The native class may have no kernel on this device.
+            failure = {"note": f"The native class failed: {_reason(error)}"}
         for engine in (each for each in engines if each not in absent):
-            rows.append(_row(driver, trial, engine, values) | {"native_ms": native_ms})
+            rows.append(failure | _row(driver, trial, engine, values) | {"native_ms": native_ms})
     agree = bool(rows) and all(row["agrees"] for row in rows)
     return {
         "verdict": "equivalent" if agree else "different",

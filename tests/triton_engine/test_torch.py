@@ -5,6 +5,7 @@ import pytest
 import polyopt
 from command_line import polyopt as command
 from polyopt.compiler import triton as printer
+from polyopt.compiler.ir import NotFusableError
 from polyopt.rules import BUILT_IN
 from problems import gradients, weights
 
@@ -41,7 +42,7 @@ def check_device(*arguments, status=0):
 
 
 def test_check_device_compares_and_times_each_engine(gpu):
-    report = check_device("--device", "cpu", "--rule", "sgd", "--width", 2, "--json")
+    report = check_device("--device", "cpu", "--rule", "adam", "--width", 2, "--json")
     assert [(row["engine"], row["ran"]) for row in report["rows"]] == [
         ("auto", "fused"),
         ("fused", "fused"),
@@ -57,6 +58,23 @@ def test_check_device_passes_every_rule_and_form_on_the_cpu():
     assert {row["rule"] for row in report["rows"]} > {each.name for each in BUILT_IN}
 
 
+def test_check_device_times_torchs_adamw():
+    arguments = "--device", "cpu", "--rule", "AdamW", "--engine", "fused", "--width", 2, "--json"
+    assert check_device(*arguments)["rows"][0]["native_ms"] > 0
+
+
+@pytest.mark.parametrize("error", [NotFusableError, ValueError])
+def test_check_device_fails_if_a_kernel_does_not_load(gpu, monkeypatch, error):
+    def load(source, device):
+        raise error("it did not load")
+
+    monkeypatch.setattr("polyopt.runtime.executors.triton.device.load", load)
+    arguments = "--device", "cpu", "--rule", "SGD", "--width", 0, "--json"
+    (failed,) = [row for row in check_device(*arguments, status=1)["rows"] if not row["agrees"]]
+    assert failed["engine"] == "triton"
+    assert "it did not load" in failed["note"]
+
+
 def test_check_device_shows_a_wrong_kernel(gpu, monkeypatch):
     monkeypatch.setitem(printer._FORMS, "sign", "{0} * 0.5")
     arguments = "--device", "cpu", "--rule", "Lion", "--engine", "triton", "--width", 0
@@ -69,6 +87,7 @@ def test_check_device_shows_a_wrong_kernel(gpu, monkeypatch):
     ("arguments", "words"),
     [
         (["--device", "cpu", "--rule", "Adamm"], "--rule takes"),
+        (["--device", "meta"], "torch cannot use 'meta'"),
         (["--device", "abacus"], "torch cannot use 'abacus'"),
     ],
 )
