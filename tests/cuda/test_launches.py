@@ -66,7 +66,8 @@ def test_tables_and_scratch_outlive_their_plan_until_the_gpu_is_done(gpu):
 
     def remembering(spec, like):
         array = allocate(spec, like)
-        blocks.extend([weakref.ref(array)] * (spec.dtype == "float64"))
+        is_table = array.ndim == 1 and array.size > 19  # No state is as long.
+        blocks.extend([weakref.ref(array)] * is_table)
         return array
 
     run.stepper.backend.empty = remembering

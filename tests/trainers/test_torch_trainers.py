@@ -1,6 +1,7 @@
 """What Accelerate, Lightning and mmengine save goes on, with no flag."""
 
 import copy
+import uuid
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -209,6 +210,7 @@ def test_mmengines_file(schedulers):
         custom_hooks=[{"type": "EMAHook", "momentum": 0.5}],
         cfg={"optim_wrapper": wrapper},
         log_level="ERROR",
+        experiment_name=uuid.uuid4().hex,  # Or runs that start in one second share logs.
     ).train()
     other, average = Model(), Model()
     checkpoint = resumed(
@@ -236,6 +238,7 @@ def run_mmengine(wrapper, schedulers=BY_ITERATION, config=None):
         param_scheduler=copy.deepcopy(schedulers),
         cfg={"optim_wrapper": wrapper} if config is None else config,
         log_level="ERROR",
+        experiment_name=uuid.uuid4().hex,  # Or runs that start in one second share logs.
     ).train()
     return model
 
