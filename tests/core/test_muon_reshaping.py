@@ -9,6 +9,7 @@ from polyopt.checkpoint.findings import Findings
 from polyopt.checkpoint.info import Fusion, TensorInfo
 from polyopt.checkpoint.reshape import Reshaping, reshaped
 from polyopt.model.groups import ParamGroup
+from polyopt.model.layout import NUMPY
 from polyopt.rule import from_record, to_record
 from polyopt.rules import BUILT_IN
 
@@ -39,7 +40,7 @@ def stepped(checkpoint, names):
             assert name not in found
             weight = np.array(checkpoint.weights[name])
             rule = from_record(group.rule, BUILT_IN)
-            found[name] = rule.update(np, weight, weight, rule.init(np, weight), 1)[0]
+            found[name] = rule.update(NUMPY, weight, weight, rule.init(NUMPY, weight), 1)[0]
     return [found[name] for name in names]
 
 
