@@ -192,11 +192,13 @@ def explain(
             }
         )
     documented = next(cls for cls in type(rule).__mro__ if "update" in vars(cls))
+    paragraphs = (inspect.getdoc(documented) or "").split("\n\n")
+    equations = [x for x in paragraphs if not x.startswith(("Choose it", "Raises:", "Examples:"))]
     return {
         "optimizer": str(native),
         "arguments": arguments,
         "rule": literal(rule),
-        "mathematics": inspect.getdoc(documented),
+        "mathematics": "\n\n".join(equations),
         "state": _state_keys(native),
         "unsupported": dict(native.dialect.unsupported),
         "targets": elsewhere,

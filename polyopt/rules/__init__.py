@@ -82,7 +82,21 @@ _COUPLED = (
 def create(name: str, /, **options: Any) -> Rule:
     """Return a built-in rule by its name, as a configuration file gives it.
 
-    Letter case, "_" and "-" make no difference: "adamw", "schedule_free_sgd".
+    Args:
+        name: The rule's name. Letter case, "_" and "-" make no difference.
+        **options: The rule's options.
+
+    Returns:
+        The rule with those options.
+
+    Raises:
+        TypeError: `name` is not a string, or an option's name is unknown.
+        ValueError: No rule has that name, or an option is out of its range.
+
+    Examples:
+        >>> import polyopt
+        >>> polyopt.create("schedule_free_sgd", lr=0.5) == polyopt.ScheduleFreeSGD(lr=0.5)
+        True
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string such as 'adamw', not {name!r}.")

@@ -15,6 +15,10 @@ _SHORTEST = 5.0  # the shortest effective length at which the variance is truste
 class AdaBelief(Rule):
     """Adam with the gradient's spread about its average in place of its square.
 
+    Choose it as a variation on Adam that takes longer steps where successive gradients agree. Start
+    from Adam's `lr=1e-3`. The authors advise `eps=1e-16` for transformers and GANs, and `eps=1e-8`
+    where SGD beats Adam.
+
         g = grad + weight_decay * p       (decoupled: g = grad, p = p * (1 - lr * weight_decay))
         m = beta1 * m + (1 - beta1) * g
         s = beta2 * s + (1 - beta2) * (g - m)^2 + eps
@@ -27,10 +31,28 @@ class AdaBelief(Rule):
         p = p - lr * k * (m / c1) * sqrt(c2) / (sqrt(s) + eps)       afterwards
         k = sqrt((l - 4) (l - 2) L / ((L - 4) (L - 2) l))
 
-    The authors advise eps=1e-16 for transformers and GANs, and 1e-8 where SGD beats Adam.
-
     Zhuang et al., "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed Gradients",
     arXiv:2010.07468.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the gradient's average m and of its spread s.
+        eps: Added to the spread at every step, and to the denominator.
+        weight_decay: The strength of the weight decay.
+        decoupled_weight_decay: Whether the decay shrinks the weights, as in `AdamW`. If not, it is
+            added to the gradient.
+        rectify: Whether to use RAdam's warm-up.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.AdaBelief(lr=0.1, rectify=False)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.889, 1.111]
     """
 
     lr: NonNegative = 1e-3

@@ -13,7 +13,12 @@ _WARMUP_STEPS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Adafactor(Rule):
-    """Adafactor. The last two axes are factored, and any others are batch axes.
+    """Adam-like steps from factored second moments, which take almost no memory.
+
+    Choose it where even Adam's int8 state does not fit: for a matrix it keeps one row and one
+    column. It can be less stable than `AdamW`. The default `lr=1e-2` is the paper's, and is
+    relative to the size of the weights. For an absolute learning rate such as 1e-3, turn off
+    `scale_parameter` and `relative_step`.
 
         g = grad / global_norm                                     (0 counts as 1)
         R, C = moving row and column means of g^2, with beta2 = 1 - t^beta2_decay
@@ -23,20 +28,41 @@ class Adafactor(Rule):
         alpha = rho * max(eps[1], rms(p)) with `scale_parameter`, else rho
         p = p * (1 - lr * weight_decay) - alpha * u
 
-    - `d` caps the root mean square of u. eps[1] lets a parameter that starts at zero move.
-    - eps[0] is a floor on mean(R) and on sqrt(V); None means the dtype's epsilon. With
-      `eps_added_to_squares` it is added to g^2 instead.
-    - `beta1`: a moving average of alpha * u takes its place, without bias correction.
-    - `warmup_init`: lr * t / 10000 takes the place of lr in the relative step.
-    - `scale_weight_decay`: alpha takes the place of lr in the decay.
-    - `global_norm` is a plain divisor. Supply it before each step with `opt.set`.
-    - `keep_rms` stores rms(p) as the state "param_rms", which nothing reads.
-
-    The defaults are torch's. The paper adds 1e-30 to g^2 and has no weight decay: for that, set
-    `eps=(1e-30, 1e-3)` and `eps_added_to_squares`.
+    The last two axes are factored, and any others are batch axes. The defaults are torch's. The
+    paper adds 1e-30 to g^2 and has no weight decay: for that, set `eps=(1e-30, 1e-3)` and
+    `eps_added_to_squares`.
 
     Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost",
     arXiv:1804.04235.
+
+    Args:
+        lr: The learning rate or, with `relative_step`, its upper limit.
+        beta2_decay: The exponent with which the second moment's decay rate rises towards 1.
+        eps: The first is a floor on mean(R) and on sqrt(V), where None means the dtype's epsilon.
+            The second is a floor on rms(p), which lets a parameter that starts at zero move.
+        d: Clips the root mean square of the update u.
+        weight_decay: Decoupled weight decay: the weights shrink by lr * weight_decay a step.
+        maximize: Whether to maximize the objective.
+        beta1: Turns on momentum, which costs one array for each parameter: a moving average of
+            alpha * u takes its place, without bias correction.
+        scale_parameter: Whether the step is in proportion to the parameter's root mean square.
+        relative_step: Whether the learning rate is held below 1 / sqrt(t).
+        warmup_init: Whether lr * t / 10000 takes the place of lr in the relative step.
+        eps_added_to_squares: Whether the first `eps` is added to g^2, and is no floor.
+        scale_weight_decay: Whether alpha takes the place of lr in the decay.
+        global_norm: Divides the gradient. Supply it before each step with `optimizer.set`.
+        keep_rms: Whether to store rms(p) as the state "param_rms", which nothing reads.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range, or `warmup_init` is set without `relative_step`.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> optimizer = polyopt.Optimizer([np.ones((4, 3))], polyopt.Adafactor())
+        >>> optimizer.step([np.ones((4, 3))])
+        >>> {name: array.shape for name, array in optimizer.state[0].items()}
+        {'row_squares': (4, 1), 'column_squares': (1, 3)}
     """
 
     lr: NonNegative = 1e-2

@@ -11,16 +11,37 @@ from polyopt.rules._shared import descent_gradient
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Rule):
-    """Adagrad.
+    """Adagrad: each element's step is divided by the root of all its squared gradients so far.
+
+    Choose it for sparse features and embedding tables, where rare rows need longer steps. Its steps
+    only shrink, which can stall a long run of a deep network. Start from `lr=1e-2`.
 
         g = grad + weight_decay * p
-        s = s + g^2                        (s starts at initial_accumulator_value)
+        s = s + g^2
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
-    With `eps_inside_root` the divisor is sqrt(s + eps).
+    Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization",
+    JMLR 12, 2011.
 
-    Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic
-    Optimization", JMLR 12, 2011.
+    Args:
+        lr: The learning rate.
+        lr_decay: How fast the learning rate falls with the number of steps.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        initial_accumulator_value: The first value of the sum of squares s.
+        eps: Added to the denominator, to keep it above zero.
+        maximize: Whether to maximize the objective.
+        eps_inside_root: Whether the denominator is sqrt(s + eps).
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.Adagrad(lr=0.1)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 1e-2
@@ -55,15 +76,34 @@ class Adagrad(Rule):
 class ProximalAdagrad(Rule):
     """Adagrad with a proximal step for L1 and L2 penalties.
 
+    Choose it where you would use `Adagrad` and want an L1 penalty to set weights to exactly zero.
+    Tune the learning rate as for Adagrad.
+
         g = grad + weight_decay * p
         s = s + g^2,   step_size = lr / sqrt(s),   q = p - step_size * g
         p = sign(q) * max(|q| - step_size * l1, 0) / (1 + step_size * l2)
 
-    s starts at `initial_accumulator_value`. `l1` and `l2` weigh the penalties |p| and p^2 / 2.
-
     Duchi and Singer, "Efficient Learning using Forward-Backward Splitting", 2009 (proximal step).
-    Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic
-    Optimization", JMLR 12, 2011 (a learning rate for each element).
+    Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization",
+    JMLR 12, 2011 (a learning rate for each element).
+
+    Args:
+        lr: The learning rate.
+        initial_accumulator_value: The first value of the sum of squares s.
+        l1: The weight of the penalty |p|.
+        l2: The weight of the penalty p^2 / 2.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.ProximalAdagrad(lr=0.1, l1=10)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.569, 0.0]
     """
 
     lr: NonNegative = 1e-3
@@ -91,17 +131,38 @@ class ProximalAdagrad(Rule):
 class FTRL(Rule):
     """Follow the regularized leader.
 
+    Choose it for large linear models on sparse features, such as click prediction, where `l1` sets
+    most weights to exactly zero. It recomputes each weight from its sums, and largely forgets the
+    initial weights: do not fine-tune with it.
+
         g = grad + weight_decay * p
         s' = s + g^2,   k = -lr_power
         z = z + g - p * (s'^k - s^k) / lr
         p = (sign(z) * l1 - z) / (s'^k / lr + 2 * l2)  where |z| > l1,  else 0
 
-    The learning rate divides. At a learning rate of 0, where many schedules begin, nothing changes.
-
-    s starts at `initial_accumulator_value`, and `lr_power=0` gives a fixed learning rate. The paper
-    has k = 1/2, starts s at 0 and adds a constant beta to its root. Its lambda2 is 2 * l2.
+    The paper has k = 1/2, starts s at 0 and adds a constant beta to its root. Its lambda2 is 2 *
+    l2.
 
     McMahan et al., "Ad Click Prediction: a View from the Trenches", KDD 2013.
+
+    Args:
+        lr: The learning rate. At 0, where many schedules begin, a step changes nothing.
+        lr_power: The power of s that scales each element's learning rate. 0 keeps that fixed.
+        initial_accumulator_value: The first value of the sum of squares s.
+        l1: The weight of the penalty |p|.
+        l2: The weight of the penalty p^2.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.FTRL(lr=0.1, l1=5)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.63, 0.0]
     """
 
     lr: NonNegative = 1e-3

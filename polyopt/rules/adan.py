@@ -13,6 +13,9 @@ from polyopt.rules._shared import moving_average
 class Adan(Rule):
     """Adaptive Nesterov momentum, which looks ahead by the change in the gradient.
 
+    Choose it to try for fewer epochs than `AdamW` needs, if you can afford four arrays for each
+    parameter. The authors mostly use 5 to 10 times AdamW's learning rate.
+
         d = g - previous g                 (0 at the first step)
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * d
@@ -20,13 +23,29 @@ class Adan(Rule):
         u = (m / c1 + beta2 * v / c2) / (sqrt(n / c3) + eps),   ci = 1 - betai^t
         p = (p - lr * u) / (1 + lr * weight_decay)
 
-    With `no_prox` the decay is AdamW's: p = p * (1 - lr * weight_decay) - lr * u.
-
-    The betas and the bias corrections are those of the authors' package: the paper's betas are
-    one minus these. The package's `max_grad_norm` spans all parameters: give it to the optimizer.
+    The betas and the bias corrections are those of the authors' package: the paper's betas are one
+    minus these. The package's `max_grad_norm` spans all parameters: give it to the optimizer.
 
     Xie et al., "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep Models",
     arXiv:2208.06677.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient, its change and the square.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: Decoupled weight decay, which divides the weights after the step.
+        no_prox: Whether the decay is AdamW's instead: p = p * (1 - lr * weight_decay) - lr * u.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.Adan(lr=0.1)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 1e-3

@@ -13,20 +13,38 @@ from polyopt.rules._shared import moving_average
 class AdEMAMix(Rule):
     """AdamW with a second, much slower gradient average.
 
-        m = beta1 * m + (1 - beta1) * g
-        v = beta2 * v + (1 - beta2) * g^2
+    Choose it for pretraining over tens of thousands of steps or more, since the slow average
+    remembers about 10,000. Keep AdamW's learning rate. The paper uses an `alpha` of 4 to 10, with
+    both warm-ups as long as the run. It keeps three arrays for each parameter.
+
+        m = beta1 * m + (1 - beta1) * g,      c1 = 1 - beta1^t
+        v = beta2 * v + (1 - beta2) * g^2,    c2 = 1 - beta2^t
         s = beta3 * s + (1 - beta3) * g
         p = p * (1 - lr * weight_decay) - lr * (m / c1 + alpha * s) / (sqrt(v / c2) + eps)
 
-    with c1 = 1 - beta1^t and c2 = 1 - beta2^t.
-
-    - `alpha` weighs the slow average s, which has no bias correction.
-    - `alpha_warmup`: alpha rises linearly from 0 over that many steps.
-    - `beta3_warmup`: the half-life of s rises linearly from that of m over that many steps.
-      This is the paper's formula; the authors' code adds 1e-8 to both betas while it lasts.
-      It has no effect here unless beta3 > beta1.
-
     Pagliardini et al., "The AdEMAMix Optimizer: Better, Faster, Older", arXiv:2409.03137.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the fast average m, the second moment v and the slow average s.
+        alpha: The weight of the slow average, which has no bias correction.
+        beta3_warmup: Over this many steps, the half-life of s rises linearly from that of m. It has
+            no effect unless beta3 > beta1. This is the paper's formula; the authors' code adds 1e-8
+            to both betas while it lasts.
+        alpha_warmup: Over this many steps, `alpha` rises linearly from 0.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: Decoupled weight decay: the weights shrink by lr * weight_decay a step.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.AdEMAMix(lr=0.1, alpha=5)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 1e-3

@@ -12,16 +12,38 @@ from polyopt.rules._shared import descent_gradient, moving_average, zero_moments
 class ADOPT(Rule):
     """Adam that divides by the earlier gradients' size alone, and averages afterwards.
 
+    Choose it where Adam fails to converge on very noisy gradients, or is sensitive to beta2. Start
+    from Adam's learning rate. The first step moves nothing, and only sets v = g^2.
+
         g = grad + weight_decay * p       (decoupled: g = grad, p = p * (1 - lr * weight_decay))
         n = clip(g / max(sqrt(v), eps), -c, c),   c = (t - 1)^clip_exponent
         m = beta1 * m + (1 - beta1) * n
         p = p - lr * m
         v = beta2 * v + (1 - beta2) * g^2
 
-    The first step only sets v = g^2. With `clip_exponent=None` nothing is clipped.
-
     Taniguchi et al., "ADOPT: Modified Adam Can Converge with Any beta2 with the Optimal Rate",
-    arXiv:2411.02853. The defaults are those of the authors' code; timm's exponent is 0.333.
+    arXiv:2411.02853. The defaults are those of the authors' code.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the momentum m and of the second moment v.
+        eps: A floor on the denominator.
+        weight_decay: The strength of the weight decay.
+        decoupled_weight_decay: Whether the decay shrinks the weights, as in `AdamW`. If not, it is
+            added to the gradient.
+        clip_exponent: How fast the clipping limit grows, or None for no clipping. timm has 0.333.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> optimizer = polyopt.Optimizer([weights := np.ones(2)], polyopt.ADOPT(lr=0.1))
+        >>> for _ in range(2):
+        ...     optimizer.step([np.array([3.0, -0.5])])
+        >>> weights.round(3).tolist()
+        [0.99, 1.01]
     """
 
     lr: NonNegative = 1e-3

@@ -10,19 +10,38 @@ from polyopt.rules._shared import descent_gradient
 
 @dataclass(frozen=True, kw_only=True)
 class ASGD(Rule):
-    """Averaged stochastic gradient descent. The average is the state "param_average".
+    """Averaged stochastic gradient descent.
+
+    Choose it for convex problems, or to follow a recipe that averages SGD's weights. Use SGD's
+    learning rate, and lower `t0`, since by default averaging begins after a million steps. The
+    average is the state "param_average", which you copy into the model yourself.
 
         g = grad + weight_decay * p
         p = p * (1 - lambd * eta) - eta * g            (eta starts at lr, and mu at 1)
         a = a + mu * (p - a)
         eta = lr / (1 + lambd * lr * t)^alpha,   mu = 1 / max(1, t - t0)
 
-    So a change of learning rate takes effect one step late. `lambd` shrinks the weights and, with
-    the power `alpha`, lowers the learning rate. Averaging begins after step `t0`: until then a is a
-    copy of p.
-
     Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992 (averaging).
     The formulas for eta and mu are torch's, which follow Bottou's program sgd-2.0.
+
+    Args:
+        lr: The learning rate. A change takes effect one step late.
+        lambd: Shrinks the weights, and lowers the learning rate over time.
+        alpha: The power with which the learning rate falls.
+        t0: The step after which averaging begins. Until then the average is a copy of the weights.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        maximize: Whether to maximize the objective.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> optimizer = polyopt.Optimizer([np.ones(2)], polyopt.ASGD(lr=0.1, t0=100))
+        >>> optimizer.step([np.array([3.0, -0.5])])
+        >>> optimizer.state[0]["param_average"].round(3).tolist()
+        [0.7, 1.05]
     """
 
     lr: NonNegative = 1e-2
@@ -54,18 +73,33 @@ class ASGD(Rule):
 class SAG(Rule):
     """Stochastic average gradient: descends along the mean of the last `batches` gradients.
 
+    Choose it for a small convex problem with a few fixed batches, or to continue a run of Paddle's
+    `ASGD`. It keeps `batches` + 1 arrays for each parameter, which rules out large models.
+
         g = grad + weight_decay * p,   i = (t - 1) mod batches
         d = d - y[i] + g,   y[i] = g
         p = p - lr * d / min(t, batches)
 
-    Set `batches` to the number of batches in an epoch; the default of 1 is plain gradient descent.
-    It keeps `batches` + 1 arrays for each parameter.
+    The paper draws i at random and keeps y[i] for batch i. Taking turns, as Paddle does, makes this
+    the incremental aggregated gradient method if the batches repeat in one order.
 
-    The paper draws i at random and keeps y[i] for batch i. Taking turns, as Paddle does, makes
-    this the incremental aggregated gradient method if the batches repeat in one order.
+    Schmidt et al., "Minimizing Finite Sums with the Stochastic Average Gradient", arXiv:1309.2388.
 
-    Schmidt et al., "Minimizing Finite Sums with the Stochastic Average Gradient",
-    arXiv:1309.2388.
+    Args:
+        lr: The learning rate.
+        batches: The number of batches in an epoch. The default of 1 is plain gradient descent.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.SAG(lr=0.1, batches=4)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.7, 1.05]
     """
 
     lr: NonNegative = 1e-3

@@ -11,13 +11,31 @@ from polyopt.rules._shared import caution, moving_average
 class Lion(Rule):
     """Lion: steps of one size, along the sign of a gradient average.
 
+    Choose it to halve AdamW's state, above all with large batches. The paper advises a learning
+    rate 3 to 10 times smaller than AdamW's, and a weight decay as many times larger.
+
         p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
         m = beta2 * m + (1 - beta2) * g
 
-    beta1 blends the average with the gradient for this step only; beta2 is the average's memory.
-    With `cautious`, only signs that are the gradient's count, as in `Adam`.
-
     Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv:2302.06675.
+
+    Args:
+        lr: The learning rate, which is how far each weight moves in a step.
+        betas: The first blends the average with the gradient for this step only. The second is the
+            average's decay rate.
+        weight_decay: Decoupled weight decay: the weights shrink by lr * weight_decay a step.
+        cautious: Whether to leave out the part of a step that opposes the gradient, as in `Adam`.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.Lion(lr=0.1)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 1e-4

@@ -12,12 +12,12 @@ from polyopt.rules._shared import adam_moments, norm, zero_moments
 class MARS(Rule):
     """AdamW on a gradient whose variance is reduced by its change since the last step.
 
+    Choose it to try for fewer steps than `AdamW` needs in pretraining. It keeps a third array for
+    each matrix, and takes a higher learning rate than AdamW: start from the authors' `lr=3e-3`.
+
         c = g + gamma * beta1 / (1 - beta1) * (g - previous g)          (c = g at the first step)
         c = c / max(||c||, 1)
         m and v are Adam's moments of c, and the step is AdamW's
-
-    Unless `optimize_1d` is set, a parameter with fewer than two axes takes AdamW's step on g, with
-    `betas_1d` and the learning rate times `lr_1d_factor`.
 
     This is the paper's approximate MARS-AdamW, which needs no second backward pass. The defaults
     are those of the authors' code. That code takes the first previous g as zero, treats
@@ -25,6 +25,28 @@ class MARS(Rule):
 
     Yuan et al., "MARS: Unleashing the Power of Variance Reduction for Training Large Models",
     arXiv:2411.10438.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: Decoupled weight decay: the weights shrink by lr * weight_decay a step.
+        gamma: The strength of the variance reduction.
+        optimize_1d: Whether parameters with fewer than two axes take this step too. If not, they
+            take AdamW's step on g.
+        betas_1d: The betas of the parameters that take AdamW's step.
+        lr_1d_factor: Multiplies the learning rate of the parameters that take AdamW's step.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.MARS(lr=0.1)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 3e-3

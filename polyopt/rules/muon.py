@@ -20,16 +20,17 @@ _EACH_MATRIX: dict[str, Any] = {"axis": (-2, -1), "keepdims": True}
 class Muon(Rule):
     """Muon: momentum, made nearly orthogonal by a Newton-Schulz iteration.
 
+    Choose it for the hidden matrices of a model that you pretrain. It often needs fewer steps than
+    `AdamW` and keeps half the state, but each step multiplies matrices. Embeddings, the output
+    layer, biases and gains need AdamW, and each adapter's `muon_groups` sorts them out. Start from
+    Jordan's `lr=0.02, weight_decay=0`, or set `adjust_lr_fn="match_rms_adamw"` and keep AdamW's
+    learning rate and decay. The defaults are torch's.
+
         m = momentum * m + (1 - momentum) * g
         X = momentum * m + (1 - momentum) * g           (without `nesterov`: X = m)
         X = X / max(||X||, eps)                         (`eps_added_to_norm`: X / (||X|| + eps))
         X = a * X + (b * A + c * A^2) X,  A = X X^T     (ns_steps times; a, b, c = ns_coefficients)
         p = p * (1 - lr * weight_decay) - lr * extra_scale * s * X
-
-    `ns_coefficients` may also be a table, with a row (a, b, c) for each of the `ns_steps`.
-    `cautious_decay` decays only the elements where p and X do not differ in sign. With
-    `bias_correction`, X takes m / (1 - momentum^t) as optax does; with `nesterov` too, it takes
-    m / (1 - momentum^(t+1)) and g / (1 - momentum^t).
 
     `adjust_lr_fn` chooses s from the matrix's outputs and inputs:
 
@@ -38,30 +39,54 @@ class Muon(Rule):
         "rms_to_rms"         sqrt(outputs / inputs)
         "constant"           1
 
-    A parameter with more than two axes is seen as the matrix (out, -1), as suits a convolution.
-    With `stacked`, its last two axes are separate matrices, as suits experts; Jordan's code does
-    that for three axes. A parameter with fewer than two is refused. `inputs_first` says that the
-    matrices are stored as (in, out).
-
-    `output_split` divides each matrix's outputs into parts, each with its own norm, iteration and
-    s. It is a number of equal parts, such as 2 for gate and up or the number of heads, or the
-    parts' proportions, such as (4, 1, 1) for grouped queries. With `output_interleave=n` the
-    outputs are n runs, each of which has an equal share of every part. `input_split` divides the
-    inputs into equal parts too. With `scale_by_last_part`, all parts take the last one's s.
-
-    The defaults are torch's. Jordan's code has lr=0.02 and no weight decay, and is meant for hidden
-    layers only. "match_rms_adamw" is Liu et al.'s scale, with which AdamW's learning rates carry
-    over.
-
-    `ns_dtype="float32"` iterates in the parameter's working precision, so float64 parameters keep
-    float64. On a matrix that is far from square, it gets the same X from fewer products by
-    iterating on A. "bfloat16" rounds each intermediate matrix to that type, as the authors do. That
-    changes a step by a percent or two, and saves time only where the library multiplies in it.
+    A parameter with more than two axes is seen as the matrix (out, -1), as suits a convolution. One
+    with fewer than two, or one that a split does not divide, is refused with a `ValueError`.
 
     Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024,
     https://kellerjordan.github.io/posts/muon/.
     Liu et al., "Muon is Scalable for LLM Training", arXiv:2502.16982.
     Chen et al., "Cautious Weight Decay", arXiv:2510.12402.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay: the weights shrink by lr * weight_decay a step.
+        momentum: The decay rate of the gradient's average m.
+        nesterov: Whether to use Nesterov momentum.
+        ns_coefficients: The iteration's (a, b, c), or a table with a row for each of the
+            `ns_steps`.
+        eps: A floor on the norm that X is divided by.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: Chooses the scale s, as in the table above.
+        ns_dtype: "float32" iterates in the parameter's working precision, so float64 stays float64.
+            On a matrix that is far from square, it gets the same X from fewer products by iterating
+            on A. "bfloat16" rounds each intermediate matrix, as the authors do. That changes a step
+            by a percent or two, and saves time only where the library multiplies in it.
+        stacked: Whether the last two axes are separate matrices, as in a stack of experts. Jordan's
+            code does that for three axes.
+        inputs_first: Whether the matrices are stored as (in, out).
+        output_split: Divides each matrix's outputs into parts, each with its own norm, iteration
+            and scale. It is a number of equal parts, such as 2 for gate and up or the number of
+            heads, or the parts' proportions, such as (4, 1, 1) for grouped queries.
+        output_interleave: The outputs are this many runs, each with an equal share of every part.
+        input_split: Divides the inputs into this many equal parts too.
+        scale_by_last_part: Whether all parts take the last part's scale.
+        extra_scale: Multiplies the step, but not the weight decay.
+        cautious_decay: Whether to decay only the elements where p and X do not differ in sign.
+        eps_added_to_norm: Whether `eps` is added to the norm, and is no floor.
+        bias_correction: Whether X takes m / (1 - momentum^t), as in optax. With `nesterov`, it
+            takes m / (1 - momentum^(t+1)) and g / (1 - momentum^t).
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range, the table of `ns_coefficients` does not have
+            `ns_steps` rows, or `bias_correction` is set with a momentum of 1 or more.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights = np.zeros((2, 2))
+        >>> polyopt.Optimizer([weights], polyopt.Muon(lr=0.1)).step([np.diag([10.0, 1.0])])
+        >>> weights.diagonal().round(2).tolist()  # Both directions move alike.
+        [-0.07, -0.07]
     """
 
     lr: NonNegative = 1e-3
@@ -229,19 +254,58 @@ class Muon(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class NorMuon(Muon):
-    """Muon in which every neuron takes steps of about one size. Given Muon's orthogonalized X:
+    """Muon in which every neuron takes steps of about one size.
+
+    Choose it where you would choose `Muon`, and with the same learning rate. The paper reports
+    fewer steps in pretraining, and it keeps only one more number for each neuron. Given Muon's
+    orthogonalized X:
 
         v = beta2 * v + (1 - beta2) * mean(X^2)         (one for each output, over its inputs)
         Y = X / (sqrt(v) + neuron_eps)
         X = Y * ||X|| / (||Y|| + neuron_eps)
 
-    The rest is Muon's, with all of its options. Each part of a split keeps its own norm.
+    The rest is as in `Muon`, which says more about the options that the two share. Each part of a
+    split keeps its own norm.
 
     This follows the authors' code, which restores X's norm; the paper scales Y to a root mean
     square of 0.2. That code has lr=0.02 and no weight decay, iterates in bfloat16, and takes a
     convolution's v over the last axis alone.
 
     Li et al., "NorMuon: Making Muon more efficient and scalable", arXiv:2510.05491.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: Decoupled weight decay: the weights shrink by lr * weight_decay a step.
+        momentum: The decay rate of the gradient's average.
+        nesterov: Whether to use Nesterov momentum.
+        ns_coefficients: The iteration's (a, b, c), or a table with a row for each iteration.
+        eps: A floor on the norm that the momentum is divided by.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: Chooses the scale that a matrix gets from its shape.
+        ns_dtype: The type in which the iteration runs.
+        stacked: Whether the last two axes are separate matrices, as in a stack of experts.
+        inputs_first: Whether the matrices are stored as (in, out).
+        output_split: Divides the outputs into this many equal parts, or in these proportions.
+        output_interleave: The outputs are this many runs, each with an equal share of every part.
+        input_split: Divides the inputs into this many equal parts too.
+        scale_by_last_part: Whether all parts take the last part's scale.
+        extra_scale: Multiplies the step, but not the weight decay.
+        cautious_decay: Whether to decay only the elements where p and X do not differ in sign.
+        eps_added_to_norm: Whether `eps` is added to the norm, and is no floor.
+        bias_correction: Whether to correct the momentum for starting at zero.
+        beta2: The decay rate of each neuron's mean square v.
+        neuron_eps: Added to the two denominators above.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range, or options conflict as they do in `Muon`.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights = np.zeros((2, 1))
+        >>> polyopt.Optimizer([weights], polyopt.NorMuon(lr=0.1)).step([np.array([[9.0], [1.0]])])
+        >>> weights.round(2).tolist()  # Both neurons move alike.
+        [[-0.07], [-0.07]]
     """
 
     beta2: Beta = 0.95

@@ -12,7 +12,11 @@ from polyopt.rules._shared import adam_moments, zero_moments
 
 @dataclass(frozen=True, kw_only=True)
 class Prodigy(Rule):
-    """Adam scaled by d, a growing estimate of the distance to the solution. Leave `lr` at 1.
+    """Adam scaled by d, a growing estimate of the distance to the solution.
+
+    Choose it when you cannot afford to tune a learning rate, as for a LoRA or a new problem. Leave
+    `lr` at 1. The authors advise no schedule or a cosine one, and `safeguard_warmup=True` with a
+    warm-up. It keeps four arrays for each parameter.
 
         step_size = d * lr,   m and v are Adam's moments of d * g
         s = beta3 * s + (d / d0) * step_size * g
@@ -20,16 +24,37 @@ class Prodigy(Rule):
         new d = max(d, d_coef * r / sum(|s|))
         p = p * (1 - step_size * weight_decay) - step_size * m / (sqrt(v) + new d * eps)
 
-    The sums are over all parameters, in every group, and d starts at `d0`. beta3 defaults to
-    sqrt(beta2). At a learning rate of zero nothing changes, and t does not count that step.
-
-    - `bias_correction`: the step size is multiplied by sqrt(1 - beta2^t) / (1 - beta1^t).
-    - `safeguard_warmup`: s takes d for the step size, so that a warm-up does not inflate d.
-    - `growth_rate`: after its first rise, d grows by at most this factor a step.
-    - `decoupled_weight_decay=False`: the decay is added to g instead.
+    The sums are over all parameters, in every group.
 
     Mishchenko and Defazio, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner",
     arXiv:2306.06101. The options and defaults are those of the authors' package.
+
+    Args:
+        lr: A factor on the estimate, for a schedule to change. At 0 nothing changes, and t does not
+            count that step.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        beta3: The decay rate of the sums s and r. None means sqrt(beta2).
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The strength of the weight decay.
+        decoupled_weight_decay: Whether the decay shrinks the weights, as in `AdamW`. If not, it is
+            added to the gradient.
+        bias_correction: Whether the step size is multiplied by sqrt(1 - beta2^t) / (1 - beta1^t).
+        safeguard_warmup: Whether s takes d for the step size, so that a warm-up does not inflate d.
+        d0: The first value of d.
+        d_coef: Multiplies the estimate. Change this, not `lr`, for longer or shorter steps.
+        growth_rate: After its first rise, d grows by at most this factor a step.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> optimizer = polyopt.Optimizer([weights := np.zeros(1)], polyopt.Prodigy())
+        >>> for _ in range(300):
+        ...     optimizer.step([weights - 50])  # The minimum is at 50.
+        >>> weights.round().tolist()
+        [50.0]
     """
 
     lr: NonNegative = 1.0

@@ -10,22 +10,44 @@ from polyopt.rules._shared import descent_gradient, moving_average
 
 @dataclass(frozen=True, kw_only=True)
 class RMSprop(Rule):
-    """RMSprop.
+    """RMSprop: each element's step is divided by the root mean square of its recent gradients.
+
+    Choose it to follow a recipe that uses it, as many in reinforcement learning do. Without
+    momentum it keeps half of Adam's state. Most recipes use a learning rate of 1e-3 or less, below
+    the default. The defaults are torch's.
 
         g = grad + weight_decay * p
-        s = alpha * s + (1 - alpha) * g^2          (s starts at initial_accumulator_value)
+        s = alpha * s + (1 - alpha) * g^2
         c = alpha * c + (1 - alpha) * g  if `centered`,  else 0
         b = momentum * b + g / (sqrt(s - c^2) + eps)
         p = p - lr * b
 
-    - `eps_inside_root`: the divisor is sqrt(s - c^2 + eps).
-    - `lr_in_momentum`: lr multiplies g as it enters b, and p = p - b. The two differ once the
-      learning rate changes.
-
-    The defaults are torch's. The lecture has alpha=0.9.
-
     Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
     Graves, "Generating Sequences With Recurrent Neural Networks", arXiv:1308.0850 (centered).
+
+    Args:
+        lr: The learning rate.
+        alpha: The decay rate of the averages s and c. The lecture has 0.9.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        momentum: The share of the buffer b that each step keeps.
+        centered: Whether to divide by the gradient's standard deviation instead.
+        maximize: Whether to maximize the objective.
+        eps_inside_root: Whether the denominator is sqrt(s - c^2 + eps).
+        lr_in_momentum: Whether lr multiplies g as it enters b, so that p = p - b. The two forms
+            differ once the learning rate changes.
+        initial_accumulator_value: The first value of the mean square s.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.RMSprop(lr=0.01)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 1e-2
@@ -71,7 +93,10 @@ class RMSprop(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class Adadelta(Rule):
-    """Adadelta.
+    """Adadelta: RMSprop whose step size follows the size of its own recent steps.
+
+    Choose it to follow a recipe that uses it; `Adam` usually trains faster with the same memory.
+    The paper has no learning rate, which is `lr=1`.
 
         g = grad + weight_decay * p
         s = rho * s + (1 - rho) * g^2
@@ -79,10 +104,25 @@ class Adadelta(Rule):
         u = rho * u + (1 - rho) * d^2
         p = p - lr * d
 
-    `rho` is the memory of both averages. `eps` also sets the size of the first steps, since u
-    starts at 0. The paper has no learning rate, which is lr=1.
-
     Zeiler, "ADADELTA: An Adaptive Learning Rate Method", arXiv:1212.5701.
+
+    Args:
+        lr: A factor on the step.
+        rho: The decay rate of both averages.
+        eps: Added to both averages. It sets the size of the first steps, since u starts at 0.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        maximize: Whether to maximize the objective.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.Adadelta()).step([grad])
+        >>> weights.round(3).tolist()
+        [0.997, 1.003]
     """
 
     lr: NonNegative = 1.0

@@ -14,15 +14,15 @@ Growth = Annotated[float, Range(1, math.inf, "()")]
 
 @dataclass(frozen=True, kw_only=True)
 class Rprop(Rule):
-    """Steps by the gradient's sign, with a step size for each element.
+    """Resilient backpropagation: steps by the gradient's sign, with a step size for each element.
+
+    Choose it only if every gradient covers the whole data set: the noise of mini-batches flips the
+    signs that it adapts to. The defaults rarely need tuning.
 
         g = grad + weight_decay * p
         size = clip(size * (etas[1] if g * last > 0, etas[0] if g * last < 0, else 1), step_sizes)
         last = 0 where g * last < 0, else g
         p = p - size * sign(last)
-
-    `lr` is the first step size and nothing else, so a schedule has no effect. `etas` are the
-    factors that shrink and grow a size, and `step_sizes` its bounds. It is meant for full batches.
 
     The 1993 paper undoes the last step where the sign turns. Here, as in torch, that element only
     rests for a step: Igel and Hüsken's iRprop-.
@@ -30,6 +30,24 @@ class Rprop(Rule):
     Riedmiller and Braun, "A Direct Adaptive Method for Faster Backpropagation Learning: The RPROP
     Algorithm", 1993.
     Igel and Hüsken, "Empirical Evaluation of the Improved Rprop Learning Algorithms", 2003.
+
+    Args:
+        lr: The first step size and nothing else, so a schedule has no effect.
+        etas: The factors that shrink and grow a step size.
+        step_sizes: The smallest and the largest step size.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        maximize: Whether to maximize the objective.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range, or `step_sizes` is not in rising order.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.Rprop(lr=0.1)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.9, 1.1]
     """
 
     lr: NonNegative = 1e-2

@@ -35,6 +35,10 @@ def _averaged(
 class ScheduleFreeAdamW(Rule):
     """AdamW in which averaging the iterates takes the place of a decaying learning rate.
 
+    Choose it when you do not know how long you will train. Use a warm-up and no other schedule. The
+    authors advise 1 to 10 times AdamW's learning rate. Call `optimizer.eval()` before you evaluate
+    or publish the weights, and `optimizer.train()` before the next step.
+
         step_size = lr * min(1, t / warmup_steps)
         v = beta2 * v + (1 - beta2) * g^2
         z = z - step_size * (g / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * y)
@@ -42,12 +46,8 @@ class ScheduleFreeAdamW(Rule):
         x = (1 - c) * x + c * z
         y = beta1 * x + (1 - beta1) * z
 
-    All three start at the weights that the first step finds. The parameter holds y in training.
-    Call the optimizer's `eval()` for x, the weights to evaluate and publish, and `train()` to
-    go back. Batch normalization's running statistics must be recomputed at x.
-
-    `r` and `weight_lr_power` weight the average towards later steps and higher learning rates. The
-    paper advises a warm-up, which is off by default.
+    All three start at the weights that the first step finds. The parameter holds y in training, and
+    x after `eval()`. Batch normalization's running statistics must be recomputed at x.
 
     The paper weights by the present learning rate. The largest so far comes from the authors'
     package, and is the same unless the learning rate falls. At a learning rate of zero the paper
@@ -57,6 +57,30 @@ class ScheduleFreeAdamW(Rule):
     the learning rate instead, so there it also lowers the early steps' decay and w.
 
     Defazio et al., "The Road Less Scheduled", arXiv:2405.15682.
+
+    Args:
+        lr: The learning rate.
+        betas: The first is the share of the average x in the training weights, and acts like
+            momentum. The second is the decay rate of the second moment v.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: Decoupled weight decay, computed at the training weights.
+        warmup_steps: Over this many steps the learning rate rises linearly. 0 means no warm-up.
+        r: A higher power weights the average towards later steps.
+        weight_lr_power: A higher power weights the average towards higher learning rates.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> rule = polyopt.ScheduleFreeAdamW(lr=0.1)
+        >>> optimizer = polyopt.Optimizer([weights := np.ones(1)], rule)
+        >>> for _ in range(2):
+        ...     optimizer.step([np.ones(1)])
+        >>> optimizer.eval()
+        >>> weights.round(3).tolist()  # the mean of 0.9 and 0.8
+        [0.85]
     """
 
     lr: NonNegative = 2.5e-3
@@ -98,12 +122,37 @@ class ScheduleFreeAdamW(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleFreeSGD(Rule):
-    """`ScheduleFreeAdamW` with a plain gradient step: z = z - step_size * (g + weight_decay * y).
+    """SGD in which averaging the iterates takes the place of a decaying learning rate.
 
-    `momentum` stands for beta1. Call the optimizer's `eval()` for the weights to evaluate, and
-    `train()` to go back. The defaults are those of the authors' package.
+    Choose it where you would use `SGD` and do not know how long you will train. The authors advise
+    10 to 50 times SGD's learning rate. Call `optimizer.eval()` before you evaluate or publish the
+    weights, and `optimizer.train()` before the next step.
 
-    Defazio et al., "The Road Less Scheduled", arXiv:2405.15682.
+        z = z - step_size * (g + weight_decay * y),  and the rest as in `ScheduleFreeAdamW`
+
+    Defazio et al., "The Road Less Scheduled", arXiv:2405.15682. The defaults are those of the
+    authors' package.
+
+    Args:
+        lr: The learning rate.
+        momentum: The share of the average in the training weights. It stands for beta1.
+        weight_decay: The L2 penalty, computed at the training weights.
+        warmup_steps: Over this many steps the learning rate rises linearly. 0 means no warm-up.
+        r: A higher power weights the average towards later steps.
+        weight_lr_power: A higher power weights the average towards higher learning rates.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> optimizer = polyopt.Optimizer([weights := np.ones(1)], polyopt.ScheduleFreeSGD(lr=0.1))
+        >>> for _ in range(2):
+        ...     optimizer.step([np.ones(1)])
+        >>> optimizer.eval()
+        >>> weights.round(3).tolist()  # the mean of 0.9 and 0.8
+        [0.85]
     """
 
     lr: NonNegative = 1.0

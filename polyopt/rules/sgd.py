@@ -13,16 +13,38 @@ from polyopt.rules._shared import descent_gradient
 class SGD(Rule):
     """Stochastic gradient descent with momentum.
 
+    Choose it for convolutional networks, or where memory is tight: it keeps one array for each
+    parameter, or none without momentum. Transformers train worse with it than with `AdamW`. ResNets
+    usually start from `lr=0.1, momentum=0.9, weight_decay=1e-4`.
+
         g = grad + weight_decay * p
         b = momentum * b + (1 - dampening) * g      (the first step is not damped)
         p = p - lr * b,  or with `nesterov`  p - lr * (g + momentum * b)
-
-    With `momentum=0` there is no buffer and b = g, unless `keep_buffer` is set.
 
     This is torch's form. The paper has no dampening, and multiplies by the learning rate before the
     buffer: the two differ once the learning rate changes.
 
     Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
+
+    Args:
+        lr: The learning rate.
+        momentum: The share of the buffer b that each step keeps. With 0 there is no buffer.
+        dampening: The share of each gradient that is kept out of the buffer.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        nesterov: Whether to use Nesterov momentum.
+        maximize: Whether to maximize the objective.
+        keep_buffer: Whether to keep the buffer even with `momentum=0`.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights, grad = np.ones(2), np.array([3.0, -0.5])
+        >>> polyopt.Optimizer([weights], polyopt.SGD(lr=0.1, momentum=0.9)).step([grad])
+        >>> weights.round(3).tolist()
+        [0.7, 1.05]
     """
 
     lr: NonNegative = 1e-3

@@ -10,26 +10,43 @@ from polyopt.rules._shared import descent_gradient, gram, moving_average, transf
 
 @dataclass(frozen=True, kw_only=True)
 class Shampoo(Rule):
-    """Shampoo: Adagrad with a full matrix for each axis. For a matrix:
+    """Shampoo: Adagrad with a full matrix for each axis.
+
+    Choose it to study or reproduce the original algorithm. It has no grafting, unlike the versions
+    used at scale, so prefer `SOAP` for training. The paper has `lr=1`. For a matrix:
 
         G = grad + weight_decay * p
         L = L + G G^T,   R = R + G^T G                  (both start at eps * I)
         m = momentum * m + (1 - momentum) * L^(-1/4) G R^(-1/4)
         p = p - lr * m
 
-    With k axes the power is -1/(2k). The roots are computed at the first step and every
-    `precondition_frequency` after it. An axis longer than `max_precondition_dim` keeps only its
-    matrix's diagonal.
-
-    Eigenvalues count as at least eps. Those below about 1e-7 of the largest are rounding in
-    float32, so runs in two libraries agree only if eps is well above that.
-
-    The paper's experiments use lr=1, roots every 20 to 100 steps and diagonals above about 1,200.
-    They average the gradients with 0.9; here momentum follows the preconditioner, as in later
-    implementations. There is no grafting.
+    With k axes the power is -1/(2k).
 
     Gupta, Koren and Singer, "Shampoo: Preconditioned Stochastic Tensor Optimization",
     arXiv:1802.09568.
+
+    Args:
+        lr: The learning rate.
+        momentum: The decay rate of the update's average m. The paper averages the gradients with
+            0.9; here momentum follows the preconditioner, as in later implementations.
+        eps: A floor on the eigenvalues. Those below about 1e-7 of the largest are rounding in
+            float32, so runs in two libraries agree only if `eps` is well above that.
+        weight_decay: The L2 penalty: this multiple of the weights is added to the gradient.
+        precondition_frequency: The roots are computed at the first step, and again after every so
+            many steps. The paper has 20 to 100.
+        max_precondition_dim: A longer axis keeps only its matrix's diagonal. The default is about
+            the paper's.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> weights = np.zeros((2, 2))
+        >>> polyopt.Optimizer([weights], polyopt.Shampoo(lr=0.1)).step([np.diag([10.0, 1.0])])
+        >>> weights.diagonal().round(3).tolist()  # Both directions move alike.
+        [-0.1, -0.1]
     """
 
     lr: NonNegative = 1.0

@@ -10,24 +10,48 @@ from polyopt.rules._shared import adam_moments, gram, moving_average, transforme
 
 @dataclass(frozen=True, kw_only=True)
 class SOAP(Rule):
-    """Adam in the eigenbasis of Shampoo's statistics. For a matrix, with t counted from step 2:
+    """Adam in the eigenbasis of Shampoo's statistics.
+
+    Choose it when steps are expensive, as with large batches, and memory is not. It often needs
+    fewer steps than `AdamW`, but keeps two square matrices for each axis on top of Adam's state.
+    Start from the authors' `lr=3e-3`. For a matrix, with t counted from step 2:
 
         G' = QL^T G QR,   m and v are Adam's moments of G'
         p = p - lr * sqrt(1 - beta2^t) / (1 - beta1^t) * QL (m / (sqrt(v) + eps)) QR^T
         p = p * (1 - lr * weight_decay)
         L = beta * L + (1 - beta) * G G^T,   R likewise of G^T G;   beta is `shampoo_beta` or beta2
 
-    The first step moves nothing: it takes QL and QR from the eigenvectors of L and R. Every
-    `precondition_frequency` steps, one power iteration and a QR decomposition renew them.
-
-    Each axis of a larger array has a basis. Axes longer than `max_precondition_dim` have none, nor
-    have vectors without `precondition_1d`.
+    The first step moves nothing: it takes QL and QR from the eigenvectors of L and R. Each axis of
+    a larger array has a basis too.
 
     Where eigenvalues are equal or nearly so, as for any matrix that is far from square, the basis
     is a library's choice. Runs in two libraries then diverge at once, though both are right.
 
     Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", arXiv:2409.11321. The first
     step, the place of the decay and the defaults are those of the authors' code.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        shampoo_beta: The decay rate of the statistics L and R. None means beta2.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: Decoupled weight decay, which shrinks the weights after the step.
+        precondition_frequency: After every so many steps, one power iteration and a QR
+            decomposition renew the bases.
+        max_precondition_dim: A longer axis, such as a vocabulary, has no basis.
+        precondition_1d: Whether vectors have a basis too.
+
+    Raises:
+        TypeError: An option's name is unknown.
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> optimizer = polyopt.Optimizer([weights := np.zeros((2, 2))], polyopt.SOAP(lr=0.1))
+        >>> for _ in range(2):
+        ...     optimizer.step([np.diag([10.0, 1.0])])
+        >>> weights.diagonal().round(3).tolist()
+        [-0.1, -0.1]
     """
 
     lr: NonNegative = 3e-3
