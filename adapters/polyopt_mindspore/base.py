@@ -1,4 +1,23 @@
-"""What `Optimizer` and the drop-ins share, with the cell that takes their steps."""
+"""What `Optimizer` and the drop-ins share, with the cell that takes their steps.
+
+They differ from the native classes in these small ways:
+
+- `grad_centralization` works on the CPU too. As in MindSpore, it applies where the second axis is a
+  multiple of 16.
+- Every class takes sparse gradients, and half precision is computed in float32. Neither autocast
+  nor `to_float` reaches into a step.
+- State and master weights follow a model that is cast or reloaded.
+- A drop-in's `set` refuses what its class has no argument for, and a separate learning rate for a
+  group that was built without one.
+- A plain tensor that is assigned to `learning_rate` or `momentum` is followed. Replacing another
+  setting or a state Parameter raises, and so does `nn.LARS` around a drop-in with decay or a loss
+  scale.
+
+On a device, a step with our kernels waits to read the learning rate and the counters, since
+anything may have assigned to those Parameters. A graph's operations do not wait. Without kernels, a
+gradient of None or a rule that no graph takes has each tensor updated alone, and the counters read
+on the host.
+"""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence

@@ -2,6 +2,15 @@
 
 An optimizer's Parameters exist from the start, so a script can assign to them. The first step keeps
 what it has assigned, and makes the other first values again from the present weights and options.
+
+Like their classes, the drop-ins Rprop and ASGD take `step_size` and `eta` from the learning rate,
+and SGD discards `accum` unless `stat` is zero.
+
+Under `no_init_parameters`, state stays lazy with its weights unless it is compact. Master weights
+and state that starts from the weights are then zeros until the first step, which makes them
+whatever was assigned. In a divided model too, the step whose count is 1 makes them, so weights may
+be loaded after the compilation, and winding `global_step` back to 0 makes them again. In a graph
+that costs a `Select` and an `Assign` for each such tensor at every step.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,14 @@
 """A step made only of MindSpore's operations, for its graph compiler and for its devices.
 
 All that changes from step to step is in Parameters, so a step never visits the host.
+
+A compiled graph follows `set` where only numbers change, unless an operator holds one as a
+constant, as it does SGD's dampening and uncentered RMSProp's options. Centralization cannot be
+combined with a schedule of coupled weight decay.
+
+The step count and the learning rate are float32, and so are an operator's betas. Weights agree with
+the fused engine to 1e-5 of the distance moved, or 1e-4 for the first steps of RAdam and AdaBelief
+at beta2 = 0.999. At that beta2, an operator's second moment differs by 1.3e-5.
 """
 
 import itertools

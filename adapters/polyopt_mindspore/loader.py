@@ -1,4 +1,12 @@
-"""Check what is loaded into an optimizer's Parameters, and make its `ParamState`s follow."""
+"""Check what is loaded into an optimizer's Parameters, and make its `ParamState`s follow.
+
+`load_param_into_net` bypasses the optimizer, so the next step or compilation checks what it did,
+and raises until a whole, fitting checkpoint is loaded. One without `global_step` is refused.
+
+Moving `global_step` with `ops.assign` moves the schedule and keeps the state. `Optimizer` records
+each parameter's step count relative to it. Those counts move with it once a graph has been built,
+or if the rule keeps no beta powers, counts or scalar state.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,13 @@
-"""Choose between master weights and rounding, for an `Optimizer` that was given no `rounding`."""
+"""Choose between master weights and rounding, for an `Optimizer` that was given no `rounding`.
+
+Master weights are for all groups, even one that rounds to nearest.
+
+`load_param_into_net` fills only the Parameters that exist, and in PyNative mode a new `Optimizer`
+has no master weights. A run that had them then goes on from its half-precision weights: with
+stochastic rounding, or under `jit` with new masters. For that, a run with masters records its
+rounding as stochastic. One that release 0.1.0 saved records nearest rounding, and needs
+`load_state_dict`, graph mode or `master_weights=True`.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterator

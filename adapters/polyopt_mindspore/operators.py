@@ -1,4 +1,23 @@
-"""Write the lines of a script that update parameters: with an operator, joined, or one by one."""
+"""Write the lines of a script that update parameters: with an operator, joined, or one by one.
+
+Each parameter takes the first of these forms that fits:
+
+- A native operator steps the float32 parameters of a drop-in, and of the rules Adam, AdamW, SGD and
+  Adadelta, where it implements the same update on that device. That takes one operation a tensor,
+  two more for coupled decay and one for a loss scale, which is no more than the native class takes.
+  `max_grad_norm` adds three.
+- Under any other elementwise rule, and with half precision or master weights, tensors are joined in
+  buckets whose old and new values fit into 256 MiB. State cannot stay joined, because MindSpore
+  refuses to assign to a view. So the parameter and each state tensor take an `Assign`: two for
+  Lion, three for RAdam and four for NAdam. On GPUs, and on the CPU before MindSpore 2.10, each also
+  needs a `Slice`.
+- A tensor is updated alone under a rule with reductions or products, with centralization or lazy
+  rows, and in place of joining where the compiler may slice it.
+
+The drop-ins ASGD and Rprop have no operator. Lamb has one only on Ascend, and AdaFactor only on the
+CPU. The CPU's operators with a bug are not used: Nesterov Momentum, uncentered RMSProp, and FTRL
+with `l1`.
+"""
 
 import itertools
 import math

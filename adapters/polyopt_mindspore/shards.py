@@ -2,6 +2,9 @@
 
 MindSpore's compiler adds collectives to the forward and backward passes, and none to an optimizer's
 step. It decides which weights to slice only after it has read that step.
+
+State of a weight's shape and master weights get the weight's layout, and stay lazy if the weight
+is. Counts and scalar state are whole on every device.
 """
 
 from collections.abc import Sequence

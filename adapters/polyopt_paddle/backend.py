@@ -1,4 +1,8 @@
-"""Paddle's tensors."""
+"""Paddle's tensors.
+
+With OMP_NUM_THREADS above 1, kernels run on Paddle's OpenMP threads, which would otherwise compete
+with ours. Sums and scalar state on a device are float64 only on CPUs and GPUs.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,17 @@
-"""The step and the state dicts that `Optimizer` and the drop-ins share."""
+"""The step and the state dicts that `Optimizer` and the drop-ins share.
+
+They differ from the native classes in these small ways:
+
+- `minimize` also works with groups, and raises for a parameter that is not the optimizer's.
+- Sparse gradients work in every class, with weight decay too. `lazy_mode` costs time in proportion
+  to the rows seen.
+- Half precision works on the CPU too. Beta powers are never half precision, and with master weights
+  ASGD and Rprop keep float32 state. A native class that has half precision for these refuses our
+  state dict.
+- Master weights follow a model that is cast, and one that is reloaded unless an operator steps it.
+- A drop-in warns of an option that Paddle does not read from a group. Regularizers other than
+  `L1Decay` and `L2Decay` raise, and so does a parameter that is listed twice.
+"""
 
 import contextlib
 import functools

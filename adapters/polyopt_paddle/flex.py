@@ -1,4 +1,10 @@
-"""The state for a flex checkpoint, which says of each tensor where it lies in the whole."""
+"""The state for a flex checkpoint, which says of each tensor where it lies in the whole.
+
+Such a checkpoint does not record the rules, so the optimizer must be built as the saved run's was.
+If that had `master_weights=True` and this one has no precision argument, Paddle 3.3 raises a
+KeyError for `polyopt_0`. A schedule-free rule loads even then, and goes on with stochastic
+rounding.
+"""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,9 @@
-"""A rule's step as operations of a static program, with its state in persistable variables."""
+"""A rule's step as operations of a static program, with its state in persistable variables.
+
+The step is made of ordinary PIR operations, with no float64 for float32 parameters. The variables
+have the rule's own names. They name the algorithm but not its options, and cannot be exchanged with
+a native class's.
+"""
 
 import functools
 import math

@@ -2,6 +2,21 @@
 
 They are called as the native classes call them. What a kernel computes depends on the device, so
 an operator is used only once it has passed a self-check on scratch tensors.
+
+That check takes two steps for each device, set of types and set of options, and waits for the
+device once. Ascend's Adam and AdamW add epsilon before the bias correction. Where the check finds
+that, they are given the epsilon that makes up for it.
+
+A drop-in issues no more operations than its native class, and takes the merged operator with
+`use_multi_tensor`. With `max_grad_norm`, each gradient is also measured, and multiplied into a
+temporary. Sparse gradients cost more than natively, since they are made dense or their rows are
+gathered. A drop-in takes the foreach engine, which copies each tensor three times under an
+elementwise rule:
+
+- where the operator fails the check, or has no kernel for the device and types, as for ASGD and
+  Rprop with master weights, whose state is float32 here;
+- for NAdam after step 2,139 in float32, where the operator's momentum schedule starts to freeze;
+- for a parameter that is not contiguous, and for half-precision gradients with `max_grad_norm`.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 State with an element for each of the parameter's has the shape of the tensor that the optimizer
 lists, padding included, as Paddle's savers expect. Other state lies as the runtime divides it.
+
+Under `tensor_fusion`, an elementwise drop-in keeps the native class's state for the fused buffers,
+while `Optimizer` and `Lamb` keep state for each parameter.
 """
 
 import contextlib

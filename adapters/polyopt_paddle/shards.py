@@ -1,4 +1,19 @@
-"""Step the part of a divided model that this rank holds, or refuse before anything is written."""
+"""Step the part of a divided model that this rank holds, or refuse before anything is written.
+
+An elementwise rule with float32 state and without `max_grad_norm` adds no collective. Otherwise:
+
+- Under sharding V1, stage 2 and pipelines, a rank holds some tensors whole. All-reduces add up the
+  gradient norm and shared state, in which a weight that stages share counts once.
+- Under tensor parallelism, it holds slices along `split_axis`. A rule's sums over a tensor take
+  all-reduces too. For matrix products, one rank gathers each tensor and sends the pieces back.
+- Under sharding V2 and stage 3, it holds flat ranges, and more rules go through one rank.
+
+Compact state and stochastic rounding give the bits of one process. For that, V2 and stage 3 gather
+a Linear's weight and state at every step. `"transposed": False` in its group avoids this wherever
+the ranges begin at multiples of 64 elements, as V2's do. The random bits differ from those of one
+process under a pipeline or a `process_group`, and where V2 or stage 3 cuts the slices of tensor
+parallelism. A weight that stages share gets the same bits on each.
+"""
 
 import itertools
 import zlib

@@ -6,6 +6,13 @@ which the next step reads back. While the script holds them, each step also brin
 
 Throughout, `live` is the `ParamState` that the optimizer steps, and `state` the one that holds its
 tensors. They differ only until the parameter's first step.
+
+A dictionary that the script holds thus stays live until `set_state_dict` or `restore` replaces the
+state. On two x86-64 cores that costs each step 10 to 15 µs a parameter tensor, or about 0.4 ms for
+ASGD and for an `Optimizer`'s `sharded_state_dict`. Filling a `state_dict()` also restores `eval()`
+mode and the rounding. The next step raises if it has another rule or other options, or if the beta
+powers fit no step. The entry "polyopt" is padded to a little over 32 KiB, so that its length does
+not depend on progress and it can be filled too.
 """
 
 import math

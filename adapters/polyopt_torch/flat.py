@@ -3,7 +3,16 @@
 An elementwise rule steps such a buffer as if it were a parameter. For any other rule it is taken
 apart, and the runtime steps a view of each piece. State that all pieces have element by element
 stays one flat vector under its usual key, where the engine's checkpoints find it. The rest lies
-under `PIECES` in the buffer's entry. docs/distributed.md has that format.
+under `PIECES` in the buffer's entry.
+
+That entry is a stored format:
+
+- Counts, scalar state and `master_param` have their usual keys. A flat vector is laid out as the
+  buffer is, and has one type.
+- Under "pieces", state goes by the parameter's name and then by the rule's own key. The ranks'
+  tensors, flattened and joined in order, give the whole. A tensor of one element, and a Python
+  float for a scalar that differs from the buffer's, is the same on every rank that has it.
+- A rank that holds nothing but padding may have no entry.
 """
 
 import functools

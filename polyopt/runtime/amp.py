@@ -3,6 +3,9 @@
 The kernels read both, and the host counts the step as taken. The verdict is copied back in the
 background. It is needed at the next step, by when the GPU has that step's passes queued, so
 waiting for it never leaves the GPU idle. If the step was skipped, the counts go back then.
+
+Reading an optimizer's state waits for the verdict too. A scaled step itself waits for the stream if
+it creates state, or has sparse gradients, matrix products, DTensors or several GPUs.
 """
 
 from collections.abc import Iterable

@@ -5,6 +5,11 @@ There are three ways, and every process comes to the same one without asking the
 - "local": each process steps its own piece, since no element depends on another.
 - "sums": kernels step the pieces, with an all-reduce after each reduction (executors/shards.py).
 - "owner": one process gathers the pieces and steps the whole (owners.py). That suits any rule.
+
+Lamb takes one all-reduce a step and Adafactor three, each for all tensors together. A mesh that
+divides in two ways takes its collectives along each. Besides matrix products, an owner steps
+whatever the other ways cannot: int8 blocks that lie across two pieces, row statistics of a flat
+range, and sums on a device without our kernels.
 """
 
 import math

@@ -2,6 +2,15 @@
 
 It leaves the factor in a 0-d tensor on each device. That tensor is an operand of every update, so
 no engine needs its value in Python.
+
+A kernel reads each gradient once and adds up squares in float64, so the norm is finite even where
+float32 squares would overflow. On the CPU its bits depend on neither the framework, the threads,
+the strides nor the order of the parameters. On a GPU it takes two launches for each type of
+gradient, and about ten operations on single numbers make the factor. With CuPy's arrays, these must
+be on the current device.
+
+Without kernels, the framework's operations measure in float32, or in float64 for such gradients.
+torch takes one list operation for each type, and the others one to four operations a tensor.
 """
 
 import functools

@@ -3,6 +3,11 @@
 The owner gathers the weights, the gradient and the state, takes the step of one process, and sends
 the pieces back. State thus stays divided between steps, and an owner may change at any time.
 Tensors go in buckets, so that a process holds few wholes at once.
+
+A bucket has up to 128 MiB for each owner, or one larger parameter, and takes two all-to-alls. The
+owner keeps that much memory, and briefly needs as much again for each direction. Owners get nearly
+equal work. Under ZeRO 1 and 2 and FSDP1, most parameters lie whole on one rank, which steps them
+without any message.
 """
 
 import math

@@ -2,6 +2,11 @@
 
 Each matrix is stepped where it lies by one replica, its owner, which then broadcasts the weights
 and the state. Between steps every replica thus has all state, and an owner may change at any time.
+
+Owners get nearly equal numbers of multiplications. Every replica steps all other parameters, and
+measures the gradient norm. Before anything is written, one small all-reduce compares the matrices'
+shapes, step counts and types of state, and the first rows of their gradients. There is then one
+broadcast for every 128 MiB that an owner has stepped, or for each larger tensor.
 """
 
 import itertools

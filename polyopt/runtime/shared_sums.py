@@ -2,6 +2,9 @@
 
 A stage that runs the rule's `shared_terms` leaves each parameter's sums in cells. Any engine can
 run it, and it writes nothing of the user's.
+
+In a divided model the sums take one all-reduce, and one more where a rank may hold no piece of a
+parameter.
 """
 
 import itertools

@@ -2,6 +2,10 @@
 
 One call of compiled code does that where the framework has DLPack's C exchange table. Otherwise the
 backend is asked.
+
+That call serves plain CPU and CUDA tensors of torch 2.13 and dense ones of Paddle 3.3. One tensor
+of a subclass such as DTensor, or with more than nine axes, puts all that are stepped with it on the
+slower route.
 """
 
 import abc

@@ -2,6 +2,18 @@
 
 A count is no timing. It knows nothing of caches or latency, and a basic block of the emulator's
 build is only a rough measure of a GPU's instructions. `pytest -s` prints the figures.
+
+These are the counts in float32, with the targets on a card, which have not been measured:
+
+                                              Bytes an element  Lanes busy  Target
+    AdamW, in any order of axes (28 needed)         28.4           100%     90% of the copy rate
+    Adafactor on 3 x 3 convolutions                 83              89%     4 x AdamW's time
+    The same, channels-last                         88              93%     1.2 x contiguous
+    Adafactor on a matrix, either way round         38              97%     1.2 x contiguous
+    Lamb, in any order of axes                      44             100%     1.2 x contiguous
+
+On those convolutions Adafactor runs 8 to 11 times as many basic blocks as AdamW, so on a card it
+may be bound by arithmetic and not by memory.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 What changes from step to step is written to the tables by a kernel, from its arguments. Unlike a
 copy, that needs no pinned memory, never waits, and is kept whole in a captured graph.
+
+That takes one small launch a step, and one more for every 120 values that have changed.
 """
 
 import itertools
