@@ -79,10 +79,12 @@ def _framework(title: str, results: list[Result]) -> Iterator[str]:
         for each in results
         if each.extra_megabytes >= _NOTABLE_MEGABYTES
     ]
+    memory = f"No step raises the peak memory by {_NOTABLE_MEGABYTES} MiB or more."
+    if peaks:
+        memory = f"These steps raise the peak memory: {', '.join(peaks)}."
     yield (
         f"The first step of {first.label()} on the {first.tensor_set} set, with its compilation, "
-        f"takes {first.first_step:.2f} s.\nSteps that raise the peak memory by "
-        f"{_NOTABLE_MEGABYTES} MiB or more: {', '.join(peaks) or 'none'}."
+        f"takes {first.first_step:.2f} s.\n{memory}"
     )
 
 

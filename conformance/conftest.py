@@ -12,10 +12,24 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers, whose tensors 
 
 def pytest_addoption(parser):
     add = parser.getgroup("conformance").addoption
-    add("--backend", choices=ENGINES, help="run this backend alone; it must be installed")
-    add("--device", help="the device under test, in the backend's words (default: the CPU)")
+    add(
+        "--backend",
+        choices=ENGINES,
+        help="run this backend alone; it must be installed. An adapter of your own is listed here "
+        "once its Driver is in the entry-point group polyopt.drivers.",
+    )
+    add(
+        "--device",
+        help="the device under test, in the backend's words (default: the CPU). References always "
+        "run on the CPU, and a case whose reference is not installed is skipped.",
+    )
     add("--exhaustive", action="store_true", help="run every case in every type, for all steps")
-    add("--report", type=Path, help="the report's file (default: build/conformance.json)")
+    add(
+        "--report",
+        type=Path,
+        help="the JSON report, with each test's outcome, reason and largest gap (default: "
+        "build/conformance.json)",
+    )
 
 
 def pytest_configure(config):

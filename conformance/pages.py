@@ -11,7 +11,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from conformance.cases import CASES, TRANSCRIPTION
+from conformance.cases import CASES
 from conformance.drop_in_cases import SETTINGS
 from conformance.targets import DTYPES, ENGINES
 from polyopt.frameworks.catalogue import CLASSES, FRAMEWORKS, cause, family, related
@@ -54,11 +54,13 @@ def _sources(cls):
     return ", ".join(sorted({case.source for case in CASES if type(case.rule) is cls}))
 
 
-def _drop_in_reference(name):
-    faults = [x.fault for x in SETTINGS[CLASSES[name].framework] if x.name == name]
-    if not any(faults):
-        return "the native class"
-    return TRANSCRIPTION if all(faults) else f"the native class; for its bugs, {TRANSCRIPTION}"
+def _transcribed(always):
+    """List the classes for which a transcription stands in, in all settings or only in some."""
+    faults = {
+        name: [x.fault for x in SETTINGS[native.framework] if x.name == name]
+        for name, native in CLASSES.items()
+    }
+    return ", ".join(f"`{name}`" for name, x in faults.items() if any(x) and all(x) == always)
 
 
 def support(results):
@@ -74,7 +76,7 @@ def support(results):
         for cls in sorted(BUILT_IN, key=lambda cls: cls.name.lower())
     ]
     drop_ins = [
-        [f"`{name}`", f"`{CLASSES[name].dialect.rule.name}`", _drop_in_reference(name)]
+        [f"`{name}`", f"`{CLASSES[name].dialect.rule.name}`"]
         + [results.cell(subject=name, route="drop-in", dtype=dtype) for dtype in DTYPES[:2]]
         + [results.cell(subject=name, route="drop-in in a graph") if "mindspore" in name else ""]
         for name in CLASSES
@@ -84,7 +86,9 @@ def support(results):
         "places": table(["Backend", "Engine", *DTYPES], places),
         "skips": results.skips(),
         "rules": table(["Rule", "References", *DTYPES], rules),
-        "drop_ins": table(["Class", "Rule", "Reference", *DTYPES[:2], "In a graph"], drop_ins),
+        "drop_ins": table(["Class", "Rule", *DTYPES[:2], "In a graph"], drop_ins),
+        "with_bugs": _transcribed(always=False),
+        "without_kernel": _transcribed(always=True),
         "cases": len(CASES),
         "options": results.cell(route="option"),
     }
