@@ -15,6 +15,7 @@ from polyopt.frameworks.constructor import Constructor
 from polyopt.model.arrays import NumpyArray, Shape, Spec, finfo, numpy_dtype
 from polyopt.model.layout import state_layout
 from polyopt.rule import Array, Rule
+from polyopt.rules import Muon
 
 SHAPES: tuple[Shape, ...] = ((12, 7), (8, 8), (19,), (4, 3, 2, 5))
 # Each of these has full rank along every axis, or nearly, so its eigenvectors are well defined.
@@ -65,8 +66,19 @@ def decomposes(*rules: Rule) -> bool:
     return False
 
 
+def _divisible(shape: Shape, rules: Sequence[Muon]) -> Shape:
+    """Round a matrix's sizes up until every rule's split divides it, into parts of two or more."""
+    pairs = [rule._outputs_first((rule.split.fewest_rows, rule.input_split)) for rule in rules]
+    units = (math.lcm(*along_axis) for along_axis in zip(*pairs, strict=True))
+    return tuple(
+        unit * max(math.ceil(size / unit), 2) for size, unit in zip(shape, units, strict=True)
+    )
+
+
 def shapes_for(*rules: Rule) -> list[Shape]:
     """Return the usual shapes, or the matrices alone for a rule that refuses a vector."""
+    if split := [rule for rule in rules if isinstance(rule, Muon) and rule.split.divides]:
+        return [_divisible(shape, split) for shape in SHAPES if len(shape) == 2]
     if decomposes(*rules):
         return list(FULL_RANK_SHAPES)
     try:

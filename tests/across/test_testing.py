@@ -78,6 +78,23 @@ def test_the_built_in_rules_pass(cls):
     check_rule(cls(), frameworks=())
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        polyopt.Muon(output_split=5),
+        polyopt.Muon(output_split=(4, 1, 1), output_interleave=3, inputs_first=True),
+        polyopt.NorMuon(output_split=3, input_split=3),
+    ],
+)
+def test_the_default_shapes_suit_a_split_muon(rule):
+    check_rule(rule, steps=3, frameworks=())
+
+
+def test_the_default_shapes_suit_two_splits_and_tell_them_apart():
+    with pytest.raises(AssertionError, match="first differ"):
+        assert_equivalent(polyopt.Muon(output_split=5), polyopt.Muon(output_split=3), steps=3)
+
+
 def test_equal_optimizers_of_two_frameworks_pass():
     def build(params):
         import torch
