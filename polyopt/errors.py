@@ -13,15 +13,33 @@ class _Advising(Exception):
 
 
 class CheckpointError(_Advising, ValueError):
-    """Saved state cannot be read, or does not fit its destination. Nothing was changed."""
+    """Saved state cannot be read, or does not fit its destination. Nothing was changed.
+
+    Examples:
+        >>> import pathlib, polyopt
+        >>> pathlib.Path("empty.pt").touch()
+        >>> polyopt.load("empty.pt")
+        Traceback (most recent call last):
+        polyopt.errors.CheckpointError: ...empty...
+    """
 
 
 class MigrationWarning(_Advising, UserWarning):
-    """A run was moved, but something that it held has no place at the destination."""
+    """A run was moved, but something in it was dropped, rounded, upcast or assumed.
+
+    Examples:
+        >>> import polyopt, warnings
+        >>> warnings.simplefilter("error", polyopt.MigrationWarning)  # Raise it instead.
+    """
 
 
 class FallbackWarning(UserWarning):
-    """An update runs on a slower engine than the one that was meant for it."""
+    """An update runs on a slower engine than the one that was meant for it.
+
+    Examples:
+        >>> import polyopt, warnings
+        >>> warnings.simplefilter("error", polyopt.FallbackWarning)  # Raise it instead.
+    """
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

@@ -2,14 +2,6 @@
 
 Nothing is written in place. With JAX's arrays the step count and the learning rate are arrays too,
 so both functions can be compiled by `jax.jit`.
-
-Examples:
-    >>> import numpy as np, polyopt
-    >>> rule, params = polyopt.SGD(lr=0.5), {"weight": np.ones(2)}
-    >>> state = polyopt.functional.init(rule, params)
-    >>> params, state = polyopt.functional.update(rule, params, {"weight": np.ones(2)}, state)
-    >>> params["weight"].tolist(), state["weight"].step
-    ([0.5, 0.5], 1)
 """
 
 import copy
@@ -62,6 +54,11 @@ class State(NamedTuple):
         step: How often the parameter has been updated.
         values: The rule's state, under its own names. int8 state is in blocks of bytes.
         master: The float32 weights behind a half-precision parameter, or None.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> polyopt.functional.init(polyopt.Lion(), np.ones(2))
+        State(step=0, values={'gradient_average': array([0., 0.])}, master=None)
     """
 
     step: Any
@@ -90,6 +87,16 @@ def init(
 
     Returns:
         The nesting of `params`, with a `State` in the place of each array.
+
+    Raises:
+        TypeError: `params` holds something other than floating-point arrays.
+        ValueError: `state_dtype` is unknown, or the rule refuses it or a parameter's shape.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> state = polyopt.functional.init(polyopt.AdamW(), {"weight": np.ones(2)})
+        >>> list(state["weight"].values)
+        ['first_moment', 'second_moment']
     """
     precision, lr = Precision(state_dtype), rule.lr if learning_rate is None else learning_rate
     states = {
@@ -127,6 +134,19 @@ def update(
 
     Returns:
         The new parameters and the new state.
+
+    Raises:
+        TypeError: A parameter is not a floating-point array, or its state is not a `State`.
+        ValueError: The gradients or the state do not fit the parameters and the rule, or a keyword
+            is out of its range.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> rule, params = polyopt.SGD(lr=0.5), {"weight": np.ones(2)}
+        >>> state = polyopt.functional.init(rule, params)
+        >>> params, state = polyopt.functional.update(rule, params, {"weight": np.ones(2)}, state)
+        >>> params["weight"].tolist(), state["weight"].step
+        ([0.5, 0.5], 1)
     """
     precision = Precision("float32", rounding, seed)
     if not is_jax_array(max_grad_norm):
@@ -158,6 +178,21 @@ def eval_params(rule: Rule, params: Tree, state: Tree) -> Tree:
         rule: The algorithm, such as `polyopt.ScheduleFreeAdamW()`.
         params: The weights that are trained, which go on being so.
         state: What the last `update` returned.
+
+    Returns:
+        The evaluation weights, nested like `params`.
+
+    Raises:
+        ValueError: The state does not fit the parameters and the rule.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> rule, params = polyopt.ScheduleFreeSGD(lr=0.5), np.ones(1)
+        >>> state = polyopt.functional.init(rule, params)
+        >>> for _ in range(2):
+        ...     params, state = polyopt.functional.update(rule, params, np.ones(1), state)
+        >>> polyopt.functional.eval_params(rule, params, state).round(3).tolist()
+        [0.25]
     """
     parameters = _parameters(rule, params, params, state, Precision())
     for each in parameters.values() if has_two_sets_of_weights(rule) else ():

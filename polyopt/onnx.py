@@ -128,8 +128,14 @@ def to_rule(node: "NodeProto", *, lr: float) -> Rule:
     Returns:
         A `polyopt.Adagrad`, `polyopt.SGD` or `polyopt.Adam` with the node's options.
 
+    Raises:
+        TypeError: `node` is not an `onnx.NodeProto`.
+        ValueError: It is another operator, or an attribute is missing, unknown or out of range.
+
     Examples:
-        >>> to_rule(to_node(SGD(momentum=0.5)), lr=0.1).momentum
+        >>> import polyopt
+        >>> node = polyopt.onnx.to_node(polyopt.SGD(momentum=0.5))
+        >>> polyopt.onnx.to_rule(node, lr=0.1).momentum
         0.5
     """
     operator = _operator(node)
@@ -154,10 +160,13 @@ def to_node(rule: Rule, params: Sequence[str] = ("X",), *, name: str | None = No
         Each output is its input's name plus "_new".
 
     Raises:
-        ValueError: No operator of ONNX implements this rule with these options.
+        ImportError: The onnx package is not installed.
+        ValueError: No operator of ONNX implements this rule with these options, or `params` is
+            empty or gives two tensors one name.
 
     Examples:
-        >>> list(to_node(SGD(momentum=0.5), ["W"]).input)
+        >>> import polyopt
+        >>> list(polyopt.onnx.to_node(polyopt.SGD(momentum=0.5), ["W"]).input)
         ['R', 'T', 'W', 'W_G', 'W_V']
     """
     try:
@@ -200,9 +209,15 @@ def run_node(node: "NodeProto", inputs: Sequence[Array]) -> list[Array]:
     Returns:
         The new tensors and then the new state, as new arrays of the inputs' framework.
 
+    Raises:
+        TypeError: `node` is not an `onnx.NodeProto`, or a tensor is not float32 or float64.
+        ValueError: `to_rule` refuses the node, or the inputs do not fit it. Nothing is broadcast.
+
     Examples:
+        >>> import numpy as np, polyopt
+        >>> node = polyopt.onnx.to_node(polyopt.SGD(momentum=0.5))
         >>> weight, grad, velocity = np.ones(2), np.ones(2), np.zeros(2)
-        >>> run_node(to_node(SGD(momentum=0.5)), [0.25, 0, weight, grad, velocity])
+        >>> polyopt.onnx.run_node(node, [0.25, 0, weight, grad, velocity])
         [array([0.75, 0.75]), array([1., 1.])]
     """
     operator = _operator(node)

@@ -9,10 +9,38 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
+__all__ = [
+    "Beta",
+    "Count",
+    "Finite",
+    "Fraction",
+    "Limit",
+    "NonNegative",
+    "NonPositive",
+    "Positive",
+    "PositiveCount",
+    "Range",
+]
+
 
 @dataclass(frozen=True)
 class Range:
-    """An interval. `ends` holds its two brackets: round for an open end, square for a closed."""
+    """The interval in which an option must lie, for use in `typing.Annotated`.
+
+    Args:
+        low: The lower end.
+        high: The upper end.
+        ends: The interval's two brackets: round for an open end, and square for a closed one.
+
+    Examples:
+        >>> import dataclasses, typing, polyopt
+        >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+        ... class MyRule(polyopt.Rule):
+        ...     power: typing.Annotated[float, polyopt.options.Range(0, 2, "(]")] = 1.0
+        >>> MyRule(power=3)
+        Traceback (most recent call last):
+        ValueError: MyRule: power must be a number in (0, 2], not 3.
+    """
 
     low: float
     high: float
@@ -28,14 +56,23 @@ class Range:
 
 
 NonNegative = Annotated[float, Range(0, math.inf)]
+"""A finite number that is 0 or more."""
 NonPositive = Annotated[float, Range(-math.inf, 0, "(]")]
+"""A finite number that is 0 or less."""
 Positive = Annotated[float, Range(0, math.inf, "()")]
+"""A finite number above 0."""
 Finite = Annotated[float, Range(-math.inf, math.inf, "()")]
+"""Any finite number."""
 Limit = Annotated[float, Range(0, math.inf, "[]")]
+"""A number that is 0 or more, and may be infinite."""
 Beta = Annotated[float, Range(0, 1)]
+"""A decay rate: 0 or more, and below 1."""
 Fraction = Annotated[float, Range(0, 1, "[]")]
+"""A number from 0 to 1, both included."""
 Count = Annotated[int, Range(0, math.inf)]
+"""An integer that is 0 or more."""
 PositiveCount = Annotated[int, Range(1, math.inf)]
+"""An integer that is 1 or more."""
 
 _UNIONS = (Union, types.UnionType)
 _PLAIN = {

@@ -41,11 +41,28 @@ class _Validated(type):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rule(metaclass=_Validated):
-    """An optimization algorithm with its options: a frozen value that names no framework.
+    """The base class of all algorithms: a frozen value that holds the options, in no framework.
 
-    Subclass it as a frozen, keyword-only dataclass and write `init` and `update` as pure
-    functions over the array namespace `xp`. Files record `name` (the class name unless you set
-    it), `version` and every option. Every rule has `lr`, which is what schedulers change.
+    Subclass it as a frozen, keyword-only dataclass and write `init` and `update` as pure functions
+    over the array namespace `xp`. Each field is an option, and is checked against its annotation.
+    Files record `name` (the class name unless you set it), `version` and every option.
+
+    Args:
+        lr: The learning rate. Every rule has it, and it is what schedulers change.
+
+    Raises:
+        TypeError: An option's name is unknown, or a subclass with options is not a dataclass.
+        ValueError: An option does not fit its annotation.
+
+    Examples:
+        >>> import numpy as np, polyopt
+        >>> class SignDescent(polyopt.Rule):
+        ...     def update(self, xp, param, grad, state, step):
+        ...         return param - self.lr * xp.sign(grad), state
+        >>> weights = np.ones(2)
+        >>> polyopt.Optimizer([weights], SignDescent(lr=0.5)).step([np.array([3.0, -0.1])])
+        >>> weights.tolist()
+        [0.5, 1.5]
     """
 
     name: ClassVar[str] = "Rule"
@@ -57,41 +74,101 @@ class Rule(metaclass=_Validated):
         cls.name = cls.__dict__.get("name", cls.__name__)
 
     def init(self, xp: Namespace, param: Array) -> State:
-        """Return a parameter's first state: arrays, and Python floats for scalar state."""
+        """Make a parameter's first state. It may be called before any gradient, and repeatedly.
+
+        Args:
+            xp: The array namespace to compute with.
+            param: The parameter.
+
+        Returns:
+            The state by name: arrays, and Python floats for scalar state.
+        """
         return {}
 
     def update(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> tuple[Array, State]:
-        """Return the new parameter and the new state. `step` counts from 1."""
+        """Take one parameter's step, without changing any argument in place.
+
+        Args:
+            xp: The array namespace to compute with.
+            param: The parameter. Half precision arrives as float32, and a matrix as (out, in).
+            grad: Its gradient.
+            state: What `init` or the last `update` returned, and any shared numbers.
+            step: The number of this parameter's update, counted from 1.
+
+        Returns:
+            The new parameter, and the new state with the same keys, shapes and dtypes.
+        """
         raise NotImplementedError(f"{self.name} must define update(xp, param, grad, state, step)")
 
     def init_shared(self) -> dict[str, float]:
-        """Return the first values of numbers that all parameters share. Each finds them in `state`.
+        """Declare numbers that all parameters share. Each parameter finds them in its `state`.
 
         A step then has two phases. `shared_terms` is summed over all parameters, and
         `update_shared` makes new numbers of the sums. Then `update` reads those.
+
+        Returns:
+            The first value of each number, by name.
         """
         return {}
 
     def shared_terms(
         self, xp: Namespace, param: Array, grad: Array, state: State, step: int
     ) -> dict[str, Array]:
-        """Return arrays, each of which is summed over its elements and over all parameters."""
+        """Compute one parameter's part of the sums that `update_shared` needs.
+
+        Args:
+            xp: The array namespace to compute with.
+            param: The parameter.
+            grad: Its gradient.
+            state: Its state, with the shared numbers of the last step.
+            step: The number of this parameter's update, counted from 1.
+
+        Returns:
+            Arrays by name, each of which is summed over its elements and over all parameters.
+        """
         return {}
 
     def update_shared(
         self, shared: dict[str, float], sums: dict[str, float], step: int
     ) -> dict[str, float]:
-        """Return the new shared numbers. `step` counts the optimizer's steps from 1."""
+        """Advance the shared numbers, once in each step.
+
+        Args:
+            shared: Their present values.
+            sums: The sums of what `shared_terms` returned.
+            step: The number of the optimizer's step, counted from 1.
+
+        Returns:
+            The new shared numbers.
+        """
         return shared
 
     def to_eval(self, xp: Namespace, param: Array, state: State) -> Array:
-        """Return the weights to evaluate with, for a rule that keeps two sets."""
+        """Switch to evaluation, in a rule that keeps two sets of weights.
+
+        Args:
+            xp: The array namespace to compute with.
+            param: The training weights.
+            state: The parameter's state.
+
+        Returns:
+            The weights to evaluate with.
+        """
         return param
 
     def to_train(self, xp: Namespace, param: Array, state: State) -> Array:
-        """Undo `to_eval`."""
+        """Undo `to_eval`. Define both or neither.
+
+        Args:
+            xp: The array namespace to compute with.
+            param: What `to_eval` returned.
+            state: The parameter's state.
+
+        Returns:
+            The training weights.
+        """
         return param
 
     def _check_options(self) -> None:

@@ -53,13 +53,17 @@ __all__ = [
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Schedule:
-    """The base class of all schedules.
+    """The base class of all schedules. Call one with a position to get its factor there.
 
     Args:
-        unit: What a position counts, or None if that is not known. It is ignored for a schedule
-            inside another.
+        unit: What a position counts: "step", "epoch", or None if that is not known. It is ignored
+            for a schedule inside another.
+
+    Raises:
+        ValueError: An option is out of its range.
 
     Examples:
+        >>> from polyopt.schedules import Linear, Warmup
         >>> schedule = Warmup(length=10, then=Linear(length=100))
         >>> schedule(5), schedule(10), schedule(60)
         (0.5, 1.0, 0.5)
@@ -131,7 +135,20 @@ def _half_cosine(progress: Any, start: Any, end: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Constant(Schedule):
-    """The same `factor` at every position."""
+    """The same factor at every position.
+
+    Args:
+        factor: The multiple of the base learning rate.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Constant
+        >>> list(map(Constant(factor=0.5), [0, 100]))
+        [0.5, 0.5]
+    """
 
     factor: NonNegative = 1.0
 
@@ -147,6 +164,15 @@ class Linear(Schedule):
         length: The position at which it reaches `end`, where it then stays.
         start: The factor at position 0.
         end: The last factor.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Linear
+        >>> list(map(Linear(length=10), [0, 5, 10, 20]))
+        [1.0, 0.5, 0.0, 0.0]
     """
 
     length: Positive
@@ -159,7 +185,23 @@ class Linear(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Polynomial(Schedule):
-    """end + (start - end) * (1 - t / length) ** power, and `end` after `length`."""
+    """Polynomial decay: end + (start - end) * (1 - t / length)^power.
+
+    Args:
+        length: The position at which it reaches `end`, where it then stays.
+        power: The polynomial's power.
+        start: The factor at position 0.
+        end: The last factor.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Polynomial
+        >>> list(map(Polynomial(length=10, power=2), [0, 5, 10]))
+        [1.0, 0.25, 0.0]
+    """
 
     length: Positive
     power: NonNegative = 1.0
@@ -178,6 +220,15 @@ class Cosine(Schedule):
         length: The position at which it reaches `end`. As in the frameworks, it then rises again.
         start: The factor at position 0.
         end: The lowest factor.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Cosine
+        >>> list(map(Cosine(length=10), [0, 5, 10]))
+        [1.0, 0.5, 0.0]
     """
 
     length: Positive
@@ -190,13 +241,22 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Restarts(Schedule):
-    """Cosine annealing from 1 with warm restarts.
+    """Cosine annealing from 1 with warm restarts, like torch's `CosineAnnealingWarmRestarts`.
 
     Args:
         length: The first cycle lasts `length / cycles` positions.
         cycles: How many cycles fit into `length` if they do not grow.
         growth: Each cycle is this many times as long as the one before.
         end: The factor at the end of each cycle.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Restarts
+        >>> list(map(Restarts(length=10), [0, 5, 10, 15]))
+        [1.0, 0.5, 1.0, 0.5]
     """
 
     length: Positive
@@ -216,7 +276,21 @@ class Restarts(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Step(Schedule):
-    """gamma ** (t // every), like torch's `StepLR`."""
+    """Decay in stairs of one length, like torch's `StepLR`: gamma^(t // every).
+
+    Args:
+        every: The number of positions between two drops.
+        gamma: What each drop multiplies the factor by.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Step
+        >>> list(map(Step(every=10, gamma=0.5), [9, 10, 20]))
+        [1.0, 0.5, 0.25]
+    """
 
     every: PositiveCount
     gamma: NonNegative = 0.1
@@ -227,7 +301,21 @@ class Step(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MultiStep(Schedule):
-    """Multiplied by `gamma` at each of the `milestones`, like torch's `MultiStepLR`."""
+    """Decay at given positions, like torch's `MultiStepLR`.
+
+    Args:
+        milestones: The positions at which the factor drops.
+        gamma: What each drop multiplies the factor by.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import MultiStep
+        >>> list(map(MultiStep(milestones=(10, 15), gamma=0.5), [9, 10, 15]))
+        [1.0, 0.5, 0.25]
+    """
 
     milestones: tuple[Count, ...]
     gamma: NonNegative = 0.1
@@ -238,7 +326,20 @@ class MultiStep(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Exponential(Schedule):
-    """gamma ** t."""
+    """Exponential decay, like torch's `ExponentialLR`: gamma^t.
+
+    Args:
+        gamma: What each position multiplies the factor by.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Exponential
+        >>> list(map(Exponential(gamma=0.5), [0, 1, 2]))
+        [1.0, 0.5, 0.25]
+    """
 
     gamma: NonNegative
 
@@ -248,7 +349,20 @@ class Exponential(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class InverseSqrt(Schedule):
-    """1 / sqrt(1 + t / timescale)."""
+    """Decay by the inverse square root: 1 / sqrt(1 + t / timescale).
+
+    Args:
+        timescale: Sets how slowly it falls. After a warm-up, this is usually the warm-up's length.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import InverseSqrt
+        >>> list(map(InverseSqrt(timescale=10), [0, 30, 150]))
+        [1.0, 0.5, 0.25]
+    """
 
     timescale: Positive
 
@@ -268,6 +382,15 @@ class OneCycle(Schedule):
         curve: The shape of each phase.
         three_phase: Whether it comes back to 1 before it falls to `end`.
         momentum: The bounds between which momentum cycles inversely to the learning rate, or None.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import OneCycle
+        >>> list(map(OneCycle(length=100, rise=0.5), [0, 49, 99]))
+        [1.0, 25.0, 0.0001]
     """
 
     length: PositiveCount
@@ -305,6 +428,15 @@ class WarmupStableDecay(Schedule):
         start: The factor at position 0.
         end: The factor after the decay, where it stays.
         curve: The shape of the decay.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import WarmupStableDecay
+        >>> list(map(WarmupStableDecay(warmup=10, stable=80, decay=10), [5, 50, 95]))
+        [0.5, 1.0, 0.5]
     """
 
     warmup: Count
@@ -326,9 +458,32 @@ class WarmupStableDecay(Schedule):
 class Plateau(Schedule):
     """Lowers the learning rate when a metric stops improving, like torch's `ReduceLROnPlateau`.
 
-    The options are torch's. `best`, `bad` and `cooling` are its state: the best metric, the epochs
-    since it improved, and the cooldown that is left. Its base is the present learning rate, so
-    calling it always gives 1.
+    Its base is the present learning rate, so calling it always gives 1. Use `after` instead.
+
+    Args:
+        mode: Whether the metric should fall ("min") or rise ("max").
+        factor: What each reduction multiplies the learning rate by.
+        patience: How many values without improvement are allowed before a reduction.
+        threshold: The smallest change that counts as an improvement.
+        threshold_mode: Whether `threshold` is relative to the best value, or absolute.
+        cooldown: How many values after a reduction do not count against `patience`.
+        min_lr: The lowest learning rate.
+        eps: A smaller reduction than this is not made.
+        best: Its state: the best value so far.
+        bad: Its state: the number of values since the metric improved.
+        cooling: Its state: how much of the cooldown is left.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range.
+
+    Examples:
+        >>> from polyopt.schedules import Plateau
+        >>> schedule, lr = Plateau(factor=0.5, patience=1), 0.1
+        >>> for loss in (1.0, 1.1, 1.2):
+        ...     schedule, lr = schedule.after(loss, lr)
+        >>> lr
+        0.05
     """
 
     mode: Literal["min", "max"] = "min"
@@ -377,6 +532,15 @@ class Warmup(Schedule):
         length: The length of the warm-up.
         start: The factor at position 0.
         then: What follows, from its own position 0.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range, or `then` is a `Plateau`.
+
+    Examples:
+        >>> from polyopt.schedules import Cosine, Warmup
+        >>> list(map(Warmup(length=10, then=Cosine(length=90)), [5, 10, 55]))
+        [0.5, 1.0, 0.5]
     """
 
     length: PositiveCount
@@ -395,6 +559,17 @@ class Sequence(Schedule):
     Args:
         parts: The schedules. Each begins from its own position 0.
         milestones: The positions at which the second and later parts begin.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range, a part is a `Plateau`, or the milestones do not
+            rise or are not one fewer than the parts.
+
+    Examples:
+        >>> from polyopt.schedules import Constant, Linear, Sequence
+        >>> schedule = Sequence(parts=(Constant(), Linear(length=10)), milestones=(90,))
+        >>> list(map(schedule, [50, 95]))
+        [1.0, 0.5]
     """
 
     parts: tuple[Schedule, ...]
@@ -415,7 +590,20 @@ class Sequence(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Product(Schedule):
-    """The product of its `parts`, like torch's `ChainedScheduler`."""
+    """The product of several schedules, like torch's `ChainedScheduler`.
+
+    Args:
+        parts: The schedules, all at the same position.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range, or a part is a `Plateau`.
+
+    Examples:
+        >>> from polyopt.schedules import Constant, Linear, Product
+        >>> list(map(Product(parts=(Constant(factor=0.5), Linear(length=10))), [0, 5]))
+        [0.5, 0.25]
+    """
 
     parts: tuple[Schedule, ...]
 
@@ -425,7 +613,23 @@ class Product(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Rescaled(Schedule):
-    """`inner` at (t * times + shift) // every: in steps, say, if an epoch has `every` of them."""
+    """Another schedule at the position (t * times + shift) // every, as to count epochs in steps.
+
+    Args:
+        inner: The schedule.
+        every: How many positions make one of `inner`, such as the steps of an epoch.
+        times: How many positions of `inner` make one.
+        shift: Added before the division. A position below 0 counts as 0.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range, or `inner` is a `Plateau`.
+
+    Examples:
+        >>> from polyopt.schedules import Exponential, Rescaled
+        >>> list(map(Rescaled(inner=Exponential(gamma=0.5), every=100), [99, 100, 200]))
+        [1.0, 0.5, 0.25]
+    """
 
     inner: Schedule
     every: PositiveCount = 1
@@ -438,7 +642,21 @@ class Rescaled(Schedule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Table(Schedule):
-    """One value for each position from `first` on. The last holds for all that follow."""
+    """Any schedule, as a list of its factors.
+
+    Args:
+        values: One factor for each position. The last holds for all that follow.
+        first: The position of the first value, which also holds for all before it.
+        unit: What a position counts: "step", "epoch", or None if that is not known.
+
+    Raises:
+        ValueError: An option is out of its range, or `values` is empty.
+
+    Examples:
+        >>> from polyopt.schedules import Table
+        >>> list(map(Table(values=(1.0, 0.5)), [0, 1, 2]))
+        [1.0, 0.5, 0.5]
+    """
 
     values: tuple[NonNegative, ...]
     first: Count = 0
@@ -460,7 +678,11 @@ class Table(Schedule):
         Returns:
             The table of the function's values.
 
+        Raises:
+            ValueError: `length` is below 1, or a value is negative or not finite.
+
         Examples:
+            >>> from polyopt.schedules import Table
             >>> Table.sample(lambda t: 0.5**t, 3)
             Table(values=(1.0, 0.5, 0.25))
         """

@@ -94,4 +94,4 @@ class MindSporeModel(LiveModel):
 
 
 muon_groups = MindSporeModel.muon_groups
-"""Divide a model's parameters between Muon and AdamW. See `LiveModel.muon_groups`."""
+"""Choose Muon's parameters. See [muon_groups][polyopt.adapter.live.LiveModel.muon_groups]."""

@@ -29,6 +29,12 @@ class ScheduledRate(nn.learning_rate_schedule.LearningRateSchedule):  # type: ig
         rate: The base learning rate, which the schedule multiplies.
         schedule: A schedule of `polyopt.schedules` that counts steps.
         length: The number of steps in the table. Its last learning rate holds from there on.
+
+    Examples:
+        >>> import mindspore, polyopt, polyopt_mindspore
+        >>> lr = polyopt_mindspore.ScheduledRate(0.5, polyopt.schedules.Linear(length=10))
+        >>> float(lr(mindspore.Tensor(5)))
+        0.25
     """
 
     def __init__(self, rate: float, schedule: Schedule, length: int = 2**22) -> None:

@@ -234,13 +234,9 @@ class _Transfer(Transfer):
 
 TRANSFER = _Transfer()
 export = TRANSFER.export
-"""Copy a run into a checkpoint. See `Transfer.export`.
-
-`scheduler` is for `experimental.optim`, whose optimizers do not know theirs. `scaler` is an
-`amp.DynamicLossScaler`.
-"""
+"""Copy a live run into a checkpoint. See [export][polyopt.adapter.transfer.Transfer.export]."""
 restore = TRANSFER.restore
-"""Fill a model and its optimizers. See `Transfer.restore`."""
+"""Fill a model and its optimizer. See [restore][polyopt.adapter.transfer.Transfer.restore]."""
 
 
 def _as_schedule(learning_rate: Any) -> Any:
@@ -273,18 +269,32 @@ def resume(
     """Fill a model, and build an optimizer that goes on where the checkpoint's stopped.
 
     Args:
-        checkpoint: What `export` or `polyopt.load` returned.
+        checkpoint: What `export` or `polyopt.load` returned. The groups of several saved optimizers
+            all go into the one that is built.
         model: The model to fill.
         learning_rate: A whole schedule, from the run's first step, in place of the saved one, or a
             number to replace the saved learning rate. Groups keep the ratios of their learning
             rates.
-        **options: See `ResumeOptions`.
+        **options: The keywords of `restore`, and `state_dtype`, `rounding`, `engine` and `threads`
+            as `Optimizer` takes them. By default the first two are the saved run's.
 
     Returns:
         An optimizer whose `parameters` are in the order of `model.trainable_params()`. It follows
         the saved schedule, and applies saved clipping by one norm, a loss scale, penalties and
         centralization. A plateau schedule is its attribute `scheduler`, whose `step` takes the
         metric.
+
+    Raises:
+        CheckpointError: The model differs from the saved run's, or later updates would differ.
+            Nothing was written.
+
+    Examples:
+        >>> import mindspore, polyopt_mindspore
+        >>> old, new = mindspore.nn.Dense(4, 2), mindspore.nn.Dense(4, 2)
+        >>> native = mindspore.nn.AdamWeightDecay(old.trainable_params())
+        >>> optimizer = polyopt_mindspore.resume(polyopt_mindspore.export(old, native), new)
+        >>> optimizer.rule.weight_decay, optimizer.rule.bias_correction
+        (0.0, False)
     """
     saved = TRANSFER.fit(checkpoint, model, options, builds_schedule=learning_rate is None)
     all_groups, arguments = saved.optimizer_arguments(options)

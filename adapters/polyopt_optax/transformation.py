@@ -20,6 +20,12 @@ class TransformState(NamedTuple):
         count: How many steps have been taken, which is the schedule's position.
         param_states: Each parameter's `polyopt.functional.State`, under a name such as
             "Dense_0.kernel". Its arrays have their axes as the rule sees them.
+
+    Examples:
+        >>> import jax.numpy as jnp, polyopt, polyopt_optax
+        >>> state = polyopt_optax.transform(polyopt.Lion()).init({"bias": jnp.ones(2)})
+        >>> int(state.count), list(state.param_states["bias"].values)
+        (0, ['gradient_average'])
     """
 
     count: Any
@@ -56,9 +62,16 @@ def transform(
             axes. The first match counts, and one string stands for all parameters. Otherwise
             Flax's names decide. It matters only to a rule that treats axes differently.
 
+    Returns:
+        The transformation, whose state is a `TransformState`.
+
+    Raises:
+        TypeError: `rule` is not a rule, or `seed` is not an integer.
+        ValueError: An argument is out of its range, or `schedule` refuses the learning rate.
+
     Examples:
-        >>> import polyopt
-        >>> optimizer, params = transform(polyopt.SGD(lr=0.5)), {"bias": jnp.ones(2)}
+        >>> import jax.numpy as jnp, optax, polyopt, polyopt_optax
+        >>> optimizer, params = polyopt_optax.transform(polyopt.SGD(lr=0.5)), {"bias": jnp.ones(2)}
         >>> updates, state = optimizer.update({"bias": jnp.ones(2)}, optimizer.init(params), params)
         >>> optax.apply_updates(params, updates)["bias"].tolist()
         [0.5, 0.5]
@@ -129,6 +142,21 @@ def eval_params(rule: Rule, state: Any, params: Any, *, layouts: Layouts = None)
             rules, pass this rule's part, such as `state.inner_states["weights"]`.
         params: The weights that are trained. Those that the state does not cover stay as they are.
         layouts: What `transform` was given.
+
+    Returns:
+        The evaluation weights, nested like `params`.
+
+    Raises:
+        ValueError: `state` does not hold the state of exactly one `transform`, or `params` lacks a
+            parameter that has state.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, polyopt, polyopt_optax
+        >>> rule, params = polyopt.ScheduleFreeSGD(lr=0.5), jnp.ones(1)
+        >>> optimizer = polyopt_optax.transform(rule)
+        >>> updates, state = optimizer.update(jnp.ones(1), optimizer.init(params), params)
+        >>> polyopt_optax.eval_params(rule, state, optax.apply_updates(params, updates)).tolist()
+        [0.5]
     """
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TransformState))
     found = [node.param_states for node in nodes if isinstance(node, TransformState)]
@@ -154,6 +182,17 @@ def schedule(factors: Schedule, base_lr: float) -> optax.Schedule:
     Args:
         factors: The schedule, counted in steps.
         base_lr: The learning rate that it multiplies.
+
+    Returns:
+        A function from the step count to the learning rate, for any optax optimizer.
+
+    Raises:
+        ValueError: The schedule counts epochs, cycles momentum, or is a `Plateau`.
+
+    Examples:
+        >>> import polyopt, polyopt_optax
+        >>> float(polyopt_optax.schedule(polyopt.schedules.Linear(length=10), 0.5)(5))
+        0.25
     """
     if isinstance(factors, Plateau):
         raise ValueError("Plateau needs a metric. Use optax.contrib.reduce_on_plateau.")

@@ -107,6 +107,13 @@ def step_in_backward(optimizer: paddle.optimizer.Optimizer) -> Iterator[None]:
     Args:
         optimizer: `polyopt_paddle.Optimizer` or a drop-in.
 
+    Returns:
+        A context manager in which to run one backward pass.
+
+    Raises:
+        RuntimeError: The step needs all the gradients first, as it does in the cases above.
+        TypeError: The optimizer is not one of polyopt's.
+
     Examples:
         >>> import paddle, polyopt_paddle
         >>> model = paddle.nn.Linear(4, 2)

@@ -144,4 +144,4 @@ class PaddleModel(LiveModel):
 
 
 muon_groups = PaddleModel.muon_groups
-"""Divide a model's parameters between Muon and AdamW. See `LiveModel.muon_groups`."""
+"""Choose Muon's parameters. See [muon_groups][polyopt.adapter.live.LiveModel.muon_groups]."""

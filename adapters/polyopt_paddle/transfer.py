@@ -265,9 +265,9 @@ class _Transfer(Transfer):
 
 TRANSFER = _Transfer()
 export = TRANSFER.export
-"""Copy a run into a checkpoint. See `Transfer.export`. An optimizer knows its scheduler."""
+"""Copy a live run into a checkpoint. See [export][polyopt.adapter.transfer.Transfer.export]."""
 restore = TRANSFER.restore
-"""Fill a model and its optimizers. See `Transfer.restore`."""
+"""Fill a model and its optimizer. See [restore][polyopt.adapter.transfer.Transfer.restore]."""
 
 
 def _saved_scheduler(lrs: Sequence[LearningRate], position: int | None) -> LRScheduler:
@@ -295,16 +295,30 @@ def resume(
     """Fill a model, and build an optimizer that goes on where the checkpoint's stopped.
 
     Args:
-        checkpoint: What `export` or `polyopt.load` returned.
+        checkpoint: What `export` or `polyopt.load` returned. The groups of several saved optimizers
+            all go into the one that is built.
         model: The model to fill.
         learning_rate: A scheduler, which is stepped to the saved position in place of the saved
             schedule, or a number to replace the saved learning rate. Groups keep the ratios of
             their learning rates.
-        **options: See `ResumeOptions`.
+        **options: The keywords of `restore`, and `state_dtype`, `rounding`, `engine` and `threads`
+            as `Optimizer` takes them. By default the first two are the saved run's.
 
     Returns:
         An optimizer with the saved clipping and regularizers. Its attribute `scheduler` is the
         schedule at the saved position, for your loop to step, or None.
+
+    Raises:
+        CheckpointError: The model differs from the saved run's, or later updates would differ.
+            Nothing was written.
+
+    Examples:
+        >>> import paddle, polyopt_paddle
+        >>> old, new = paddle.nn.Linear(4, 2), paddle.nn.Linear(4, 2)
+        >>> native = paddle.optimizer.AdamW(parameters=old.parameters())
+        >>> optimizer = polyopt_paddle.resume(polyopt_paddle.export(old, native), new)
+        >>> optimizer.rule.weight_decay, optimizer.rule.bias_correction
+        (0.01, True)
     """
     saved = TRANSFER.fit(checkpoint, model, options)
     param_groups, arguments = saved.optimizer_arguments(options)

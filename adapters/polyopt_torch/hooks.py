@@ -120,6 +120,13 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> contextlib.AbstractCon
     Args:
         optimizer: `Optimizer` or a drop-in, possibly in the wrapper of a trainer.
 
+    Returns:
+        A context manager in which to run one backward pass.
+
+    Raises:
+        RuntimeError: The step needs all the gradients first, as it does in the cases above.
+        TypeError: The optimizer is not one of polyopt's.
+
     Examples:
         >>> import polyopt_torch, torch
         >>> model = torch.nn.Linear(4, 1)

@@ -154,4 +154,4 @@ class TorchModel(LiveModel):
 
 
 muon_groups = TorchModel.muon_groups
-"""Divide a model's parameters between Muon and AdamW. See `LiveModel.muon_groups`."""
+"""Choose Muon's parameters. See [muon_groups][polyopt.adapter.live.LiveModel.muon_groups]."""

@@ -103,4 +103,4 @@ class _Recorder(Recorder):
 
 
 record = _Recorder.record
-"""Write a run's first steps to a folder, for `polyopt diff`. See `Recorder.record`."""
+"""Record a run's first steps. See [record][polyopt.adapter.recorder.Recorder.record]."""

@@ -243,9 +243,9 @@ class _Transfer(Transfer):
 
 TRANSFER = _Transfer()
 export = TRANSFER.export
-"""Copy a run into a checkpoint. See `Transfer.export`."""
+"""Copy a live run into a checkpoint. See [export][polyopt.adapter.transfer.Transfer.export]."""
 restore = TRANSFER.restore
-"""Fill a model and its optimizers. See `Transfer.restore`."""
+"""Fill a model and its optimizer. See [restore][polyopt.adapter.transfer.Transfer.restore]."""
 
 
 def resume(
@@ -258,14 +258,28 @@ def resume(
     """Fill a model, and build an optimizer that goes on where the checkpoint's stopped.
 
     Args:
-        checkpoint: What `export` or `polyopt.load` returned.
+        checkpoint: What `export` or `polyopt.load` returned. The groups of several saved optimizers
+            all go into the one that is built.
         model: The model to fill.
         scheduler: A function that builds a scheduler for the optimizer, in place of the saved one.
-        **options: See `ResumeOptions`.
+        **options: The keywords of `restore`, and `state_dtype`, `rounding`, `engine` and `threads`
+            as `Optimizer` takes them. By default the first two are the saved run's.
 
     Returns:
         An optimizer that clips as the saved run did. Its attribute `scheduler` is the schedule at
         the saved position, for your loop to step, or None.
+
+    Raises:
+        CheckpointError: The model differs from the saved run's, or later updates would differ.
+            Nothing was written.
+
+    Examples:
+        >>> import polyopt_torch, torch
+        >>> old, new = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+        >>> native = torch.optim.AdamW(old.parameters())
+        >>> optimizer = polyopt_torch.resume(polyopt_torch.export(old, native), new)
+        >>> optimizer.rule.weight_decay, optimizer.rule.bias_correction
+        (0.01, True)
     """
     saved = TRANSFER.fit(checkpoint, model, options)
     param_groups, arguments = saved.optimizer_arguments(options)

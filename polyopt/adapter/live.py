@@ -122,6 +122,21 @@ class LiveModel(abc.ABC):
 
         Returns:
             Parameter groups for the adapter's `Optimizer`.
+
+        Raises:
+            CheckpointError: A pattern of `exclude` matches no parameter.
+            ValueError: `split` is none of its three values.
+
+        Examples:
+            The call is the same in each adapter. In PyTorch:
+
+            >>> import polyopt, polyopt_torch
+            >>> from torch import nn
+            >>> model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9))
+            >>> groups = polyopt_torch.muon_groups(model, adamw=polyopt.AdamW(lr=3e-4))
+            >>> optimizer = polyopt_torch.Optimizer(groups, polyopt.Muon(lr=0.02))
+            >>> [(group.rule.name, len(group.parameters)) for group in optimizer.groups]
+            [('Muon', 1), ('AdamW', 4)]
         """
         live, in_out = cls(model), cls.framework.naming.in_out
         divided = divide_for_muon(

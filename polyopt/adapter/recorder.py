@@ -58,15 +58,36 @@ class Recorder(abc.ABC):
     ) -> contextlib.AbstractContextManager[Any]:
         """Write a run's first steps to a folder, for `polyopt diff` to compare with another's.
 
+        It changes no bit of the run, and draws no random number. If recording fails, as when the
+        disk fills, it warns and the run goes on. It also warns if it saw no step. A record holds
+        samples of your weights, activations and labels, so share it as you would share those.
+
         Args:
             model: The model that is trained.
             optimizer: An optimizer of any class, or a list of several. In PyTorch, None stands for
                 the first that steps the model, as when a trainer builds it.
-            path: The folder to write.
+            path: The folder to write. An earlier record in it is replaced after the first step.
+                Give each process of a distributed run its own folder.
             steps: How many steps to record.
 
         Returns:
-            A context in which to train. The run itself is not changed.
+            A context manager in which to train.
+
+        Raises:
+            CheckpointError: A parameter is sharded, or the folder holds other files.
+            ValueError: `steps` is not from 1 to 999,999, or the optimizer is None outside PyTorch.
+
+        Examples:
+            The call is the same in each adapter. In PyTorch:
+
+            >>> import os, polyopt_torch, torch
+            >>> model = torch.nn.Linear(4, 1)
+            >>> optimizer = torch.optim.AdamW(model.parameters())
+            >>> with polyopt_torch.record(model, optimizer, "record"):
+            ...     model(torch.ones(4)).backward()
+            ...     optimizer.step()
+            >>> sorted(os.listdir("record"))
+            ['step-000000.safetensors', 'step-000001.safetensors']
         """
         return cls(model, optimizer, path, steps)
 

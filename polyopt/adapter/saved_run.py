@@ -32,22 +32,7 @@ from polyopt.schedules import Schedule
 
 
 class RestoreOptions(TypedDict, total=False):
-    """The keyword arguments of `restore`, which `resume` takes too.
-
-    Attributes:
-        rules: The classes of your own rules.
-        rename: From the checkpoint's names to the model's: a function, or a mapping.
-        accept_pairing: Take as an assumption a pairing of layers that only their order suggests.
-        skip: Patterns of untrained tensors that only one of the two has, with commas between them.
-        layer: The kind of the saved run's layers, by pattern, where its files did not tell.
-        transposed: For a matrix outside a Linear, whether the model stores it as (in, out).
-        without: What to leave out: "probe", or what `convert` takes for `--without`.
-        approximate: Accept that later updates differ from the saved run's.
-        average: A copy of the model, to be filled with the averaged weights.
-        scaler: A loss scaler of the framework's own, to be given the saved state.
-        steps_per_epoch: For a schedule that counts epochs, where the framework counts steps.
-        qkv_blocks: How often q, k and v take turns in a matrix that has all three.
-    """
+    """The keyword arguments of `restore`, whose docstring describes them."""
 
     rules: Iterable[type[Rule]]
     rename: Rename
@@ -64,14 +49,7 @@ class RestoreOptions(TypedDict, total=False):
 
 
 class ResumeOptions(RestoreOptions, total=False):
-    """The keyword arguments of `resume`: those of `restore`, and these for the new optimizer.
-
-    Attributes:
-        state_dtype: The type of its state, in place of the saved one.
-        rounding: How it rounds half-precision weights, in place of the saved way.
-        engine: As on `Optimizer`.
-        threads: As on `Optimizer`.
-    """
+    """The keyword arguments of `resume`: those of `restore`, and these for the new optimizer."""
 
     state_dtype: StateDtype | None
     rounding: Rounding | None

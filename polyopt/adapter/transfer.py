@@ -96,31 +96,39 @@ class Transfer(abc.ABC):
         Args:
             model: The model that holds everything the optimizer trains.
             optimizer: polyopt's optimizer or the framework's own, or a list of them.
-            scheduler: A scheduler that the optimizer does not hold, or a list of them.
-            transposed: For a matrix outside a Linear, whether the model stores it as (in, out).
-            scaler: The framework's loss scaler.
-            average: The model's averaged copy.
+            scheduler: A scheduler that the optimizer does not hold, or a list of them. That is
+                every scheduler of PyTorch and of MindSpore's `experimental.optim`. If you leave it
+                out, `resume` warns and `convert` needs `without=["schedule"]`.
+            transposed: For a matrix outside a Linear layer, whether the model stores it as (in,
+                out), as in `{"head.table": True}`.
+            scaler: The loss scaler: a `GradScaler`, or MindSpore's `amp.DynamicLossScaler`.
+            average: A copy of the model that holds its averaged weights, such as an EMA.
             sample: If the schedule's function is not known, store a table of its learning rates
                 below this position.
-            probe: One batch: the model's arguments as a tuple, or its keywords as a dictionary. The
-                layers' outputs are stored. With them `resume` and `restore` find which layer is
-                which, and refuse a model that gives other outputs.
+            probe: One batch: the model's arguments as a tuple, or its keywords as a dictionary. It
+                is run twice in evaluation mode, and stored with a sample of each layer's output.
+                With these, `resume` and `restore` find which layer is which, and refuse a model
+                that gives other outputs. The checkpoint then holds your data.
 
         Returns:
             A checkpoint that shares no memory with the run.
 
         Raises:
-            CheckpointError: If a checkpoint cannot describe the optimizer.
+            CheckpointError: A checkpoint cannot describe the optimizer, or the model's output for
+                the probe is random or has NaN.
+            ValueError: A scheduler belongs to none of the optimizers.
+
+        Warns:
+            MigrationWarning: A part of the run is not in the checkpoint.
 
         Examples:
-            ```python
-            import polyopt_torch
-            import torch
+            The call is the same in each adapter. In PyTorch:
 
-            model = torch.nn.Linear(4, 2)
-            checkpoint = polyopt_torch.export(model, torch.optim.AdamW(model.parameters()))
-            optimizer = polyopt_torch.resume(checkpoint, torch.nn.Linear(4, 2))
-            ```
+            >>> import polyopt_torch, torch
+            >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = torch.optim.AdamW(model.parameters())
+            >>> polyopt_torch.export(model, optimizer, probe=(torch.ones(1, 4),))
+            <Checkpoint from 'torch': 2 tensors, ['AdamW'], step 0>
         """
         live = self.live_model(model)
         saved_scaler = self.read_scaler(scaler) if scaler else None
@@ -154,16 +162,55 @@ class Transfer(abc.ABC):
     ) -> None:
         """Fill a model and an optimizer that you built, and move its schedule to where it was.
 
+        A pattern names tensors or layers, with `*` for any text and commas between alternatives.
+
         Args:
             checkpoint: What `export` or `polyopt.load` returned.
             model: The model to fill.
             optimizer: polyopt's optimizer or the framework's own, or a list of them.
             scheduler: A new scheduler that the optimizer does not hold, or a list of them.
-            **options: See `RestoreOptions`.
+
+        Keyword Args:
+            rename: Maps the checkpoint's names to the model's. It is a function of a name, or a
+                dictionary of tensors, layers or patterns, as in `{"model.*": "*"}`.
+            accept_pairing: Whether to accept, with a warning, a pairing of layers that only their
+                order suggests.
+            skip: A pattern of buffers and frozen tensors that only one of the two has. The
+                checkpoint's are dropped, and the model's keep their values.
+            layer: Maps patterns to the kind of the saved run's layers, as in `polyopt.load`.
+            transposed: For a matrix outside a Linear layer, whether the model stores it as (in,
+                out), as in `{"head.table": True}`.
+            qkv_blocks: How often q, k and v take turns in a matrix that holds all three: 1 if each
+                is whole, or the number of key heads.
+            steps_per_epoch: The length of an epoch, where the saved schedule counts epochs and the
+                framework counts steps.
+            average: A copy of the model, to be filled with the averaged weights.
+            scaler: A loss scaler of the framework's own, to be given the saved state.
+            rules: The classes of your own rules that the run used.
+            without: A list of what to leave out: "probe", which skips the check of the model's
+                outputs, or anything that `polyopt.convert` takes, such as "schedule" or "clipping".
+            approximate: Whether to accept that later updates differ from the saved run's, as when
+                Adafactor's matrix is split or reshaped.
 
         Raises:
-            CheckpointError: If the model or the optimizer differs from the saved run's. Nothing has
-                been written then.
+            CheckpointError: The model or the optimizer differs from the saved run's, or later
+                updates would differ. Nothing was written.
+            TypeError: A keyword is unknown.
+            ValueError: A scheduler belongs to none of the optimizers, or `without` names something
+                unknown.
+
+        Warns:
+            MigrationWarning: Something was dropped, rounded, upcast or assumed.
+
+        Examples:
+            The call is the same in each adapter. In PyTorch:
+
+            >>> import polyopt_torch, torch
+            >>> old, new = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+            >>> checkpoint = polyopt_torch.export(old, torch.optim.AdamW(old.parameters()))
+            >>> polyopt_torch.restore(checkpoint, new, torch.optim.AdamW(new.parameters()))
+            >>> torch.equal(new.weight, old.weight)
+            True
         """
         saved = SavedRun(checkpoint, self.live_model(model), options)
         with self.open(optimizer, scheduler, restoring=True) as optimizers:

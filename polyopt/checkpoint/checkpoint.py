@@ -44,6 +44,7 @@ class Checkpoint:
         probe: One batch and each layer's output for it, to check a ported model with.
         omissions: What later updates depend on, and the checkpoint does not hold.
         sparse_gradients: Whether the parameters of lazy groups had those, where that is known.
+        provenance: How the run was read, for `convert` to report. No copy or file keeps it.
 
     Examples:
         >>> import polyopt_torch, torch
@@ -74,7 +75,7 @@ class Checkpoint:
     probe: Probe | None = field(default=None, kw_only=True)
     omissions: tuple[Omission, ...] = field(default=(), kw_only=True)
     sparse_gradients: dict[str, bool] | None = field(default=None, kw_only=True)
-    # How it was read, as a `conversion.assembly.Provenance`. No copy, pickle or file has that.
+    # This is a `conversion.assembly.Provenance`.
     provenance: Any = field(default=None, kw_only=True, compare=False)
 
     def _contents(self) -> dict[str, Any]:
@@ -94,7 +95,14 @@ class Checkpoint:
         return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file. An existing file is replaced only once that is complete."""
+        """Write one safetensors file, which `polyopt.load` reads.
+
+        Args:
+            path: The file to write. An existing file is replaced only once the new one is complete.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         with needing_memory(f"writing {os.fspath(path)!r}"), replacing_file(path) as new:
             file.write(new, *describe(self))
 

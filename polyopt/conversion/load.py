@@ -285,20 +285,53 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Checkpoint:
 def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Checkpoint:
     """Read a run into memory, from polyopt's file or from a framework's own files or folder.
 
-    Nothing in the files is run or imported, and no framework is needed.
+    Nothing in the files is run or imported, and no framework is needed. The keywords state what a
+    framework's files leave open, and a refusal names the one that is needed. Each is the option of
+    `polyopt convert` with the same name, and one that has no meaning for the files is refused. A
+    pattern names tensors or layers, with `*` for any text and commas between alternatives.
 
     Args:
         path: A file, or a folder of them, such as a trainer's checkpoint.
         *more: Other files of the same run, such as the optimizer's and the scheduler's.
-        **options: What a framework's files leave open, such as `optimizer="paddle.AdamW"` and
-            `set={"learning_rate": 1e-3}`. Each is the option of `polyopt convert` with the same
-            name.
+
+    Keyword Args:
+        optimizer: The class that wrote the state, as in "paddle.AdamW". Its defaults apply to
+            whatever `set` leaves out. Paddle's and MindSpore's files do not tell it, and those from
+            before torch 2.6 do not tell Adam from AdamW.
+        set: The class's arguments under its own names, as in `{"learning_rate": 3e-4}`. Under a
+            schedule, that is the base learning rate, and the file gives the present one.
+        group: For Paddle and MindSpore, maps patterns to the arguments of those parameters, as in
+            `{"*.bias,*norm*": {"weight_decay": 0}}`. The first match counts. Here `lr` is the
+            group's present learning rate, and Paddle's `learning_rate` is a multiplier.
+        step: The number of steps taken, where the state does not show it.
+        schedule: The schedule's function, where the files hold only its position. It is a value of
+            `polyopt.schedules`, or its text, as in "Cosine(length=900)".
+        steps_per_epoch: The length of an epoch if the schedule counts epochs, or 1 if it counts
+            steps.
+        layer: Maps patterns to the kind of layer, where that decides a tensor's orientation or
+            name. The kinds are "linear", "in-out" (GPT-2's Conv1D), "embedding", "norm",
+            "instance-norm", "conv1d", "bilinear", "prelu" and "plain".
+        names: For torch, the names of the optimizer's parameters by index. For Paddle, a dictionary
+            from the model's keys to the generated names. It may also be a file with one name on
+            each line, or with JSON or a Python list, in UTF-8 or UTF-16.
+        order: For torch, the names as `named_parameters()` lists them, or a file of those.
+        members: For torch, maps the index of a saved group to the pattern of its parameters.
+        frozen: The pattern of the tensors that the optimizer does not hold.
+        ignore: Patterns of unknown keys, in a group or in the state, that do not change the update.
+        model_key: Which of several models in a file to take, as in "ema" or "nets.generator".
+        optimizer_key: Which of several optimizers in a file to take.
+        drop_optimizer: Whether to read the weights alone.
+        mixed_steps: Whether to accept weights and state from different steps.
+        rules: The classes of your own rules that the run used.
 
     Returns:
         The run, in arrays of its own. The files may change afterwards.
 
     Raises:
-        CheckpointError: A file is damaged, the files do not fit together, or an option is needed.
+        CheckpointError: A file is damaged, the files do not fit together, or a keyword is needed or
+            has a wrong value.
+        MemoryError: The run does not fit into memory.
+        TypeError: A keyword is unknown.
 
     Examples:
         >>> import polyopt, torch

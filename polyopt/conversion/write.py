@@ -63,37 +63,57 @@ def convert(
 ) -> dict[str, Any]:
     """Write a checkpoint into a new folder as another framework's or a trainer's own files.
 
-    The folder appears whole, or not at all. Each keyword but `progress` is the option of
-    `polyopt convert` with the same name.
+    The folder appears whole, or not at all. Each keyword but `progress` is the option of `polyopt
+    convert` with the same name. A pattern names tensors or layers, with `*` for any text and commas
+    between alternatives.
 
     Args:
         checkpoint: The run, as from `polyopt.load` or an adapter's `export`.
-        to: A framework, a trainer, or "polyopt" for polyopt's own file.
+        to: A framework ("torch", "paddle" or "mindspore"), a trainer ("transformers", "paddlenlp",
+            "mindformers" or "deepspeed"), or "polyopt" for polyopt's own file.
         output: The folder to write.
-        template: A file or folder with the fresh weights of the target model, which give its
-            names, shapes and types. Without it, the model is taken to have the same names.
-        rename: Patterns from the checkpoint's names to the target's, or a function of a name.
-        accept_pairing: Take as an assumption a pairing of layers that only their order suggests.
-        skip: Patterns of untrained tensors to leave out, with commas between them.
-        target_layer: The kind of layer, by pattern, where the target's files cannot tell it.
-        target_optimizer: The class to write the state for, as "paddle.AdamW".
-        approximate: Accept a result whose later updates differ from the saved run's.
-        without: The kinds of omission to accept, as "schedule" or "clipping".
-        force: Replace the result of an earlier conversion in `output`.
+        template: A file or folder with the fresh weights of the target model, which give its names,
+            shapes, ties and layouts. Without it, the target is taken to have the same names, and
+            its framework's own layers.
+        rename: Maps the checkpoint's names to the target's. It is a function of a name, or a
+            dictionary of tensors, layers or patterns, as in `{"model.*": "*"}`.
+        accept_pairing: Whether to accept a pairing of layers that only their order suggests. The
+            verdict then says so.
+        skip: A pattern of buffers and frozen tensors that only one of the models has. The source's
+            are dropped, and the template's keep their values.
+        target_layer: Maps patterns to the kind of the target's layers, where its files cannot tell.
+            The kinds are those of `layer` in `polyopt.load`.
+        target_optimizer: The native class to write the state for, as in "paddle.AdamW". By default
+            it is one that implements the same update, or else polyopt's `Optimizer`.
+        approximate: Whether to accept that later updates differ from the saved run's, as when
+            Adafactor's matrix is split, `target_optimizer` computes something else, or a native
+            class takes stochastically rounded weights.
+        without: What to leave out although later updates depend on it, which makes the verdict
+            "approximate". It lists any of "schedule" (which keeps the present learning rate),
+            "momentum_cycle", "clipping", "loss_scale", "penalties", "centralization",
+            "pending_gradients", "lazy_rows", "formula_term", "qk_clip" and "trainer_settings". A
+            refusal names the one that is needed.
+        force: Whether to replace the result of an earlier conversion in `output`. A folder that
+            holds anything else is refused.
         rules: The classes of your own rules that the run used.
-        progress: A function that is told the bytes just written, and the total.
-        qkv_blocks: In how many blocks q, k and v take turns, where one matrix holds all three.
-        steps_per_epoch: The length of an epoch, for a target whose schedule counts steps.
-        layout: Which of a trainer's layouts to write.
-        layer: The kind of the source's layers, by pattern, if `load` was not told.
-        schedule: The schedule's function, likewise.
-        step: The number of steps taken, likewise.
+        progress: A function that is told the number of bytes just written, and the total.
+        qkv_blocks: How often q, k and v take turns in a matrix that holds all three: 1 if each is
+            whole, or the number of key heads.
+        steps_per_epoch: The length of an epoch, where the saved schedule counts epochs and the
+            target counts steps.
+        layout: For "paddlenlp", "plain" or "unified" writes that layout alone. For "deepspeed",
+            "stages-1-2" accepts state that stage 3 cannot load.
+        layer: The kind of the source's layers, as in `polyopt.load`.
+        schedule: The schedule's function, as in `polyopt.load`.
+        step: The number of steps taken, as in `polyopt.load`.
 
     Returns:
-        The report, as the folder's report.json has it. Its "code" resumes the run.
+        The report, as the folder's report.json has it. Its "verdict" says whether the run goes on
+        the same, and its "code" resumes the run.
 
     Raises:
-        CheckpointError: The target cannot go on with the run. Nothing was written.
+        CheckpointError: The target cannot go on with the run, the folder is in use, or an argument
+            has a wrong value. Nothing was written.
 
     Examples:
         >>> import polyopt, torch

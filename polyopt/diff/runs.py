@@ -294,7 +294,8 @@ def assert_same_run(
     Args:
         first: A record's folder, or a checkpoint's file or folder.
         second: Another of the same kind, from any framework.
-        rename: Maps the first run's tensor names to the second's, where they do not pair alone.
+        rename: Maps the first run's tensor names to the second's, where they do not pair alone. It
+            is a function of a name, or a dictionary of tensors, layers or patterns.
         rules: Rule classes of your own that the runs use.
 
     Raises:
@@ -302,7 +303,11 @@ def assert_same_run(
         CheckpointError: A run cannot be read, or the two have no tensor in common.
 
     Examples:
-        >>> assert_same_run("records/torch", "records/paddle")  # doctest: +SKIP
+        >>> import polyopt.testing, polyopt_torch, torch
+        >>> model = torch.nn.Linear(4, 2)
+        >>> polyopt_torch.export(model, torch.optim.AdamW(model.parameters())).save("a")
+        >>> polyopt_torch.export(model, polyopt_torch.AdamW(model.parameters())).save("b")
+        >>> polyopt.testing.assert_same_run("a", "b")
     """
     result = diff(first, second, rename, rules)
     if result["verdict"] != "equivalent":

@@ -134,7 +134,25 @@ class Controls(abc.ABC):
         return first
 
     def set(self, *, group: int | None = None, **options: Any) -> None:
-        """Change rule options between steps, in every group or in the one numbered `group`."""
+        """Change options of the rule between steps.
+
+        Args:
+            group: The index of the one parameter group to change. By default all of them change.
+            **options: The new values, such as `lr=1e-4`. A tensor of one element counts as a
+                number.
+
+        Raises:
+            IndexError: There is no such group.
+            TypeError: A group's rule has no such option. No group was changed.
+            ValueError: A value is out of its range, or this optimizer cannot change that option.
+
+        Examples:
+            >>> import numpy as np, polyopt
+            >>> optimizer = polyopt.Optimizer([np.ones(2)], polyopt.AdamW())
+            >>> optimizer.set(lr=1e-4, weight_decay=0)
+            >>> optimizer.rule.lr
+            0.0001
+        """
         for (
             name,
             value,
@@ -150,7 +168,17 @@ class Controls(abc.ABC):
             self._set_options(changes, options)
 
     def eval(self) -> None:
-        """Put the evaluation weights into the model, for a rule that keeps two sets."""
+        """Put the evaluation weights into the model, for a rule that keeps two sets of weights.
+
+        The schedule-free rules do. With any other rule, the weights stay as they are. Call `train`
+        before the next step.
+
+        Examples:
+            >>> import numpy as np, polyopt
+            >>> optimizer = polyopt.Optimizer([np.ones(2)], polyopt.ScheduleFreeAdamW())
+            >>> optimizer.eval()  # Evaluate or publish the model now.
+            >>> optimizer.train()
+        """
         self._stepper.switch(self._current_groups(), evaluating=True)
 
     def train(self) -> None:

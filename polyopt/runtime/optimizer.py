@@ -36,6 +36,11 @@ class Optimizer(Controls):
         engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: Limits the threads of the fused engine, and never changes its results.
 
+    Raises:
+        TypeError: `params` is not a list of writable arrays or of groups, `rule` is not a rule, or
+            a group has an unknown key.
+        ValueError: `params` is empty or lists an array twice, or an argument is out of its range.
+
     Examples:
         >>> import numpy as np
         >>> import polyopt
@@ -81,10 +86,16 @@ class Optimizer(Controls):
         check_compaction(backend, self._groups)
 
     def step(self, grads: Iterable[Array | None]) -> None:
-        """Take one step.
+        """Take one step, which updates the parameters in place.
 
         Args:
             grads: One gradient for each parameter, in their order. None skips a parameter.
+
+        Raises:
+            TypeError: A gradient is neither an array nor None.
+            ValueError: The number of gradients or the shape of one is wrong, or the rule refuses a
+                parameter's shape.
+            RuntimeError: `eval` was called, and `train` has not been called since.
         """
         given = [np.asarray(each) if isinstance(each, np.generic) else each for each in grads]
         if len(given) != len(self._states):

@@ -113,31 +113,44 @@ def assert_equivalent(
     schedule: Callable[[int], float] | None = trajectories.lr_factor,
     tolerance: float = trajectories.TOLERANCE,
 ) -> None:
-    """Step two optimizers on the same gradients, each framework in a process of its own.
+    """Check that two optimizers keep the same weights and state, given the same gradients.
 
-    Rounding hides much in half precision, so such a pair must also agree in float32, and from
-    small weights.
+    Each framework runs in a process of its own, which takes some seconds to start. Each optimizer
+    is given in one of these forms:
+
+    - A rule, which runs on NumPy: `polyopt.Lion()`.
+    - A framework and a rule: `("mindspore", polyopt.Lion())`.
+    - A class's name: `"paddle.AdamW"`.
+    - A class's name and its arguments: `("polyopt_paddle.Adam", {"epsilon": 1e-6})`.
+    - A framework and a function of the parameters: `("torch", lambda params: Mine(params))`. Of a
+      class that polyopt does not know, only the weights are compared.
 
     Args:
-        first: A rule (on NumPy), a class's name such as "paddle.AdamW", a pair of that name and
-            its arguments, or a pair of a framework's name and either a rule or a function that
-            builds the optimizer from a list of parameters.
-        second: The optimizer to compare it with, in any of the same forms.
+        first: An optimizer, in one of those forms.
+        second: The optimizer to compare it with.
         steps: How many steps to take.
         shapes: The parameters' shapes. By default, a few small ones that both optimizers accept.
-        dtype: The parameters' dtype.
+        dtype: The parameters' dtype. `SOAP` and `Shampoo` need "float64", since libraries choose
+            other eigenvectors in float32. In half precision a rule rounds to nearest, as native
+            classes do, and the pair must also agree in float32 and from small weights.
         schedule: Maps a step, counted from 0, to a multiple of the learning rate. None keeps the
             learning rate constant.
         tolerance: How far the weights may differ beyond rounding, as a fraction of the distance
             moved. State that both optimizers keep may differ by this fraction of its norm.
 
     Raises:
-        AssertionError: The optimizers diverge, or rounding could hide a difference.
+        AssertionError: The optimizers diverge, and the message names the first step, tensor and
+            state entry. Or the weights moved too little to tell. Or two built-in rules, or two of
+            one class, differ in an option that the problem did not show; that is not checked for a
+            function of the parameters, or under a `tolerance` above the default.
+        CheckpointError: A class's name is unknown.
+        TypeError: An optimizer is in none of the forms.
+        ValueError: `steps` is below 1, or `shapes` is empty.
 
     Examples:
-        >>> import polyopt
+        >>> import polyopt.testing
         >>> adam = polyopt.Adam(lr=0.01, weight_decay=0.1, decoupled_weight_decay=True)
-        >>> assert_equivalent(adam, polyopt.AdamW(lr=0.01, weight_decay=0.1))
+        >>> polyopt.testing.assert_equivalent(adam, polyopt.AdamW(lr=0.01, weight_decay=0.1))
     """
     if steps < 1 or (shapes is not None and not shapes):
         raise ValueError("steps must be at least 1 and shapes not empty, or nothing is compared.")

@@ -161,25 +161,33 @@ def check_rule(
     graph: bool = True,
     tolerance: float = trajectories.TOLERANCE,
 ) -> None:
-    """Raise `AssertionError`, naming the first step, tensor and state entry, if a rule is wrong.
+    """Check that a rule of your own is sound, on every engine and in every framework.
 
-    The rule must be pure, keep to the array API and fuse. It must give one result on all engines,
-    in each framework, across a save and a load, across `eval` and `train`, and in a compiled graph.
+    The rule must leave its inputs as they are, keep to the array API, return the same dtypes and
+    shapes, and fuse. It must be rebuilt from its options as a file records them, and get its
+    weights back from `eval` and then `train`. It must give one result on all engines, in each
+    framework, across a save and a load, and in a compiled graph. Each framework runs in a process
+    of its own, which takes some seconds to start.
 
     Args:
         rule: An instance of the rule, with the options to check.
         steps: How many steps to take, at least 2.
-        shapes: The parameters' shapes. A rule with `eigh` or `qr` is compared in float64, and
-            these must give it distinct eigenvalues.
+        shapes: The parameters' shapes. By default, a few small ones that the rule accepts. A rule
+            with `eigh` or `qr` is compared in float64, and these must give it distinct eigenvalues.
         frameworks: The names of the frameworks to check in. By default, all that are installed,
             except for "optax".
-        graph: Whether to check graph mode too. It is skipped for a rule with shared state, or with
+        graph: Whether to check graph mode too, which fails for a rule that uses `if` or `math` on
+            the step or the learning rate. It is skipped for a rule with shared state, or with
             linear algebra other than matrix products.
         tolerance: How far two runs may differ, as a fraction of the distance moved.
 
+    Raises:
+        AssertionError: A check fails. The message names the first step, tensor and state entry.
+        TypeError: `rule` is not an instance of a rule, `steps` is below 2, or `shapes` is empty.
+
     Examples:
-        >>> import polyopt
-        >>> check_rule(polyopt.Lion(lr=0.01), frameworks=[])
+        >>> import polyopt.testing
+        >>> polyopt.testing.check_rule(polyopt.Lion(lr=0.01), frameworks=[])
     """
     if not isinstance(rule, Rule) or steps < 2 or (shapes is not None and not shapes):
         raise TypeError(

@@ -1,6 +1,5 @@
 """Files with the quirks of real scripts are read rightly, or refused with a remedy."""
 
-import doctest
 import json
 
 import numpy as np
@@ -248,12 +247,3 @@ def test_an_altered_report_gives_no_traceback(tmp_path, key, value):
     (out / "report.json").write_text(json.dumps(report | {key: value}))
     command("convert", out, "--to", "torch", "-o", tmp_path / "back", status=2)
     command("inspect", out, status=2)
-
-
-@pytest.mark.parametrize("name", ["Checkpoint", "load", "convert"])
-def test_the_example_in_the_docstring_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    example = doctest.DocTestParser().get_doctest(getattr(polyopt, name).__doc__, {}, name, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

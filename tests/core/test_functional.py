@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import doctest
 
 import array_api_strict
 import ml_dtypes
@@ -199,7 +198,3 @@ def update(rule=ADAM, **changes):
 def test_a_mistake_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
-
-
-def test_the_example_in_the_docstring_runs():
-    assert doctest.testmod(functional) == (0, 5)

@@ -4,7 +4,6 @@ tests/support/pickled_runs.py wrote each folder of fixtures, under a checkout of
 """
 
 import copy
-import doctest
 import importlib
 import pickle
 import subprocess
@@ -125,10 +124,3 @@ def test_a_later_format_is_refused():
         data = pickle.dumps(each, 4).replace(b"format\x94K\x01", b"format\x94K\x02")
         with pytest.raises(polyopt.CheckpointError, match=r"version 2.*Upgrade polyopt"):
             pickle.loads(data)
-
-
-def test_the_optimizer_s_example_runs():
-    example = doctest.DocTestParser().get_doctest(polyopt.Optimizer.__doc__, {}, "", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

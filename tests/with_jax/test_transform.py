@@ -1,7 +1,6 @@
 """`polyopt_optax.transform` under jit, inside optax's wrappers, and in less memory."""
 
 import dataclasses
-import doctest
 import os
 import subprocess
 import sys
@@ -15,7 +14,6 @@ import pytest
 from jax_runs import STEPS, assert_close, assert_same_state, lr_schedule, reference, run, stepper
 
 import polyopt
-import polyopt_optax
 import problems
 from polyopt import functional, schedules
 from polyopt.rules import BUILT_IN
@@ -284,10 +282,6 @@ def test_decompositions_run_only_when_they_are_due(rule, expected):
 def test_a_mistake_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
-
-
-def test_the_example_in_the_docstring_runs():
-    assert doctest.testmod(polyopt_optax.transformation) == (0, 4)
 
 
 def test_polyopt_loads_no_jax():

@@ -1,0 +1,11 @@
+"""Every public name has a whole docstring, and the examples in those run."""
+
+import pytest
+
+import polyopt_paddle
+from docstrings import examples, run_example
+
+
+@pytest.mark.parametrize("text", examples("paddle", polyopt_paddle))
+def test_the_example_runs(text, tmp_path, monkeypatch):
+    run_example(text, tmp_path, monkeypatch)
