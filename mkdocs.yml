@@ -14,13 +14,17 @@ plugins:
         python:
           paths: [., adapters]
           options:
+            docstring_options: {returns_multiple_items: false, warn_missing_types: false}
+            docstring_section_style: list
             docstring_style: google
             filters: ["!^_"]
             heading_level: 2
             members_order: source
             merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
             show_root_heading: true
-            show_signature_annotations: true
             show_source: false
 nav:
   - index.md
@@ -28,8 +32,18 @@ nav:
   - Training: [algorithms.md, engines.md, distributed.md, memory.md, schedules.md, accelerators.md, writing-a-rule.md]
   - Moving a run: [moving-a-run.md, trainers.md, sharded-checkpoints.md, migration.md]
   - Comparing runs: [equivalence.md, records.md, same-name.md]
-  - Reference:
+  - API reference:
       - api.md
+      - api-rules.md
+      - api-pytorch.md
+      - api-paddle.md
+      - api-mindspore.md
+      - api-jax.md
+      - api-arrays.md
+      - api-schedules.md
+      - api-runs.md
+      - api-writing.md
+  - Reference:
       - support.md
       - performance.md
       - file-formats.md

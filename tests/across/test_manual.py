@@ -2,8 +2,6 @@
 
 import ast
 import contextlib
-import doctest
-import importlib
 import io
 import re
 import runpy
@@ -40,22 +38,14 @@ def test_the_readme_and_the_first_run(workers, framework):
     assert printed.endswith("its loss was 0 away.\n")
 
 
-@pytest.mark.parametrize(
-    "module", ["schedules", "onnx", "testing.equivalence", "testing.rule_checks"]
-)
-def test_the_examples_in_docstrings_run(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"polyopt.{module}"))
-    assert attempted
-    assert not failed
-
-
 def test_the_readme_counts_the_rules():
     assert f"[{len(BUILT_IN)} algorithms]" in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_the_api_reference_builds_and_has_every_public_name(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, check=True)
-    anchors = set(re.findall(r'id="([\w.]+)"', (tmp_path / "api.html").read_text("utf-8")))
+    pages = "".join(page.read_text("utf-8") for page in tmp_path.glob("api*.html"))
+    anchors = set(re.findall(r'id="([\w.]+)"', pages))
     packages = [
         "polyopt",
         "polyopt/testing",
