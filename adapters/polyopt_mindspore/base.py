@@ -34,6 +34,7 @@ from polyopt.adapter import (
     Controls,
     ParamGroup,
     ParamState,
+    WeightsBefore,
     as_numpy,
     listing,
 )
@@ -62,6 +63,10 @@ from polyopt_mindspore.shards import check_divided_model, refusal
 from polyopt_mindspore.state import Binding
 
 _PRECISION_FLAGS = {"fp16", "bf16", "fp32"}
+_NO_UPDATE_NORM = (
+    "A compiled graph has no track_update_norm. Leave it off, or call the optimizer outside graph "
+    "mode and jit; the model and its gradients can stay compiled."
+)
 
 
 class StepCell(nn.Cell):  # type: ignore[misc]
@@ -93,6 +98,8 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         with stepper.lock:
             self._check_gradients(gradients)
             self._initialize()
+            if stepper.track_update_norm and (self.binding.sliced or may_divide_model()):
+                check_divided_model(self.groups.resolved, stepper, self.binding.sliced)
             graph = self._choose_graph(gradients)
             if graph is None:
                 return self._step_with_engines(gradients)
@@ -100,7 +107,11 @@ class StepCell(nn.Cell):  # type: ignore[misc]
             stepper.check_training()
             stepper.engines = graph.program.engines
             with BACKEND.stepping():
-                return bool(graph.update(gradients))
+                states = self.groups.states
+                before = WeightsBefore(BACKEND, states) if stepper.track_update_norm else None
+                stepped = bool(graph.update(gradients))
+                stepper.update_norm = before.distance(None) if before else None
+            return stepped
 
     def _choose_graph(self, gradients: Sequence[Array]) -> GraphStep | None:
         """Return the graph whose operations take this step, or None if polyopt's engines do."""
@@ -220,6 +231,7 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         except Exception as error:  # From here, the compiler would report a missing attribute.
             return Refusal(error)
         graph.is_compiled = self.binding.is_in_graph = True
+        self.binding.stepper.update_norm = None
         self.binding.stepper.engines = graph.program.engines
         return graph
 
@@ -235,6 +247,8 @@ class StepCell(nn.Cell):  # type: ignore[misc]
                 "compiled graph reads. Call the optimizer outside graph mode and jit; the "
                 "model and its gradients can stay compiled."
             )
+        if self.binding.stepper.track_update_norm:
+            raise RuntimeError(_NO_UPDATE_NORM)
         if compiler_shards_parameters() and not self._has_cloned_state:
             raise RuntimeError(
                 "This optimizer was built before the run became parallel, so the compiler cannot "
@@ -252,7 +266,7 @@ class StepCell(nn.Cell):  # type: ignore[misc]
     def _follow_division(self, groups: Sequence[LiveGroup], sparse: Sequence[bool]) -> None:
         """Refuse a step that slices would spoil, or else make ready for them."""
         binding = self.binding
-        check_divided_model(groups, binding.stepper.max_grad_norm, binding.sliced)
+        check_divided_model(groups, binding.stepper, binding.sliced)
         if binding.sliced or compiler_shards_parameters():
             self._check_storage(sparse)
             binding.divide()
@@ -369,10 +383,14 @@ class StepCell(nn.Cell):  # type: ignore[misc]
             self.binding.rebind()
             raise
 
+    @property
+    def is_compiled(self) -> bool:
+        return any(graph.is_compiled for graph in self._graphs.values())
+
     def set_max_grad_norm(self, max_norm: float | None) -> None:
         stepper = self.binding.stepper
         switches = (max_norm is None) != (stepper.max_grad_norm is None)
-        if switches and any(graph.is_compiled for graph in self._graphs.values()):
+        if switches and self.is_compiled:
             raise ValueError(
                 "Turning max_grad_norm on or off needs other operations than the compiled graph "
                 "holds. Set it before compiling: math.inf measures the norm and clips nothing."
@@ -434,6 +452,10 @@ class BaseOptimizer(Controls, private.RemembersGroups, nn.Optimizer):  # type: i
 
     def _set_max_grad_norm(self, value: float | None) -> None:
         self._step_cell.set_max_grad_norm(value)
+
+    def _check_update_norm(self) -> None:
+        if self._step_cell.is_compiled:
+            raise RuntimeError(_NO_UPDATE_NORM)
 
     @property
     def grad_norm(self) -> float | None:

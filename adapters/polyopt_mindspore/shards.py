@@ -10,7 +10,7 @@ is. Counts and scalar state are whole on every device.
 from collections.abc import Sequence
 
 from polyopt import CheckpointError
-from polyopt.adapter import ModelPart, ParamGroup, ParamState
+from polyopt.adapter import ModelPart, ParamGroup, ParamState, Stepper
 from polyopt_mindspore.backend import compiler_shards_parameters, parallel_mode
 
 _CLIPPING = (
@@ -28,7 +28,7 @@ def is_slice(state: ParamState) -> bool:
 
 
 def check_divided_model(
-    groups: Sequence[ParamGroup], max_grad_norm: float | None, sliced: Sequence[ParamState]
+    groups: Sequence[ParamGroup], stepper: Stepper, sliced: Sequence[ParamState]
 ) -> None:
     """Raise if a step would sum over a slice.
 
@@ -43,7 +43,7 @@ def check_divided_model(
     part = _LAYERWISE if is_hybrid else _SLICES
     for group in groups:
         if first := next((x for x in group.parameters if x in divided), None):
-            part.check_clipping(max_grad_norm)
+            part.check_norms(stepper)
             part.check_rule(group.rule, first.name)
             if group.preprocessing.centralize:
                 raise refusal("grad_centralization", first, "Leave it out of the group.", part)

@@ -223,6 +223,10 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             )
         super()._set_max_grad_norm(value)
 
+    def _check_update_norm(self) -> None:
+        if self._static:
+            raise RuntimeError("A static program has no track_update_norm. Train in dynamic mode.")
+
     def _update(self, groups: list[ParamGroup], grads: Sequence[list[Array]]) -> None:
         overflowed = private.get_auxiliary(self, "found_inf")  # That is how GradScaler skips.
         if isinstance(overflowed, paddle.Tensor):

@@ -54,6 +54,8 @@ class DropIn(BaseOptimizer):
         """Leave all further work, and the state so far, to the native class."""
         if self._static or self._is_native:
             return
+        if self.track_update_norm:
+            raise RuntimeError(f"{_WHERE}, which has no track_update_norm. Turn it off.")
         if self.max_grad_norm is not None or self._groups.was_set:
             raise RuntimeError(
                 f"{_WHERE}, which knows nothing of max_grad_norm and set(). Pass "
@@ -87,6 +89,10 @@ class DropIn(BaseOptimizer):
         if value is not None:
             self._refuse_if_native("max_grad_norm", "Pass grad_clip to the constructor.")
         super()._set_max_grad_norm(value)
+
+    def _check_update_norm(self) -> None:
+        self._refuse_if_native("track_update_norm", "Leave it off.")
+        super()._check_update_norm()
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         if not self._is_native:

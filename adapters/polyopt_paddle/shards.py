@@ -195,12 +195,13 @@ class Shards:
         """Tell the stepper of the other ranks, or raise if a step would be wrong."""
         self.place(groups)
         layout, stepper = self._layout, self._stepper
-        if layout is None or self._checked == (stepper.max_grad_norm,):
+        norms = stepper.max_grad_norm, stepper.track_update_norm
+        if layout is None or self._checked == norms:
             return
         rules = [self._groups.rule(number) for number in range(len(self._groups.states))]
         # A rank that holds no parameter must refuse with the others.
         if layout.against_sums:
-            layout.against_sums.check_clipping(stepper.max_grad_norm)
+            layout.against_sums.check_norms(stepper)
         if obstacle := self._known_engine().obstacle:
             for rule, states in zip(rules, self._groups.states, strict=True):
                 obstacle.check_rule(rule, states[0].name if states else "")
@@ -215,9 +216,9 @@ class Shards:
         is_divided = bool(layout.grids or layout.stages)
         if is_divided or layout.against_sums:
             self._check_own_clips()
-        sums = stepper.max_grad_norm is not None or any(rule.init_shared() for rule in rules)
+        sums = stepper.takes_norm or any(rule.init_shared() for rule in rules)
         stepper.ranks = layout.ranks if self._groups.has_pieces or (sums and is_divided) else None
-        self._checked = (stepper.max_grad_norm,)
+        self._checked = norms
 
     def check_program(self, groups: Sequence[ParamGroup]) -> None:
         """Raise if a static program would take a sum over this rank's part for the whole."""
@@ -230,7 +231,7 @@ class Shards:
                 sliced = is_sliced(state.param)
                 if sliced or is_pipeline or getattr(state.param, "no_sync", False):
                     part = _STATIC._replace(whole_tensors=not sliced)
-                    part.check_clipping(self._stepper.max_grad_norm)
+                    part.check_norms(self._stepper)
                     part.check_rule(group.rule, state.name)
                     self._check_own_clips()
 

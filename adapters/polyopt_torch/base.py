@@ -360,7 +360,7 @@ class BaseOptimizer(Controls, Picklable):
         number, group = handed_over
         rule, precision = self._rule_of(group), self._stepper.precision.of_group(group)
         dtype = BACKEND.spec(zero.partitions[number]).dtype
-        waits = zero.steps_together or self.max_grad_norm is not None
+        waits = zero.steps_together or self._stepper.takes_norm
         if not (waits or needs_pieces(rule, precision, dtype)):
             return False
         if zero.wait(number):
@@ -386,7 +386,7 @@ class BaseOptimizer(Controls, Picklable):
                     f"{self.param_groups[index]['lr']}. Check that its schedule is as long as "
                     "the run. Nothing was updated."
                 )
-            if self._parts.needs_check or stepper.max_grad_norm is not None:
+            if self._parts.needs_check or stepper.takes_norm:
                 self._check_parts(groups)
             try:
                 whole = self._with_gradients(groups, only)
@@ -407,7 +407,7 @@ class BaseOptimizer(Controls, Picklable):
     def _check_parts(self, groups: list[ParamGroup]) -> None:
         """Tell the stepper of the other ranks, or raise if it could not step as one process."""
         stepper, view = self._stepper, self._view
-        stepper.ranks = self._parts.check(groups, stepper.max_grad_norm)
+        stepper.ranks = self._parts.check(groups, stepper)
         if stepper.ranks is None:
             view.shards = None
         elif view.shards is None:

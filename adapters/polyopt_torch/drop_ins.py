@@ -91,6 +91,13 @@ class DropIn(Saveable):
             )
         super()._set_max_grad_norm(value)
 
+    def _check_update_norm(self) -> None:
+        if self.defaults.get("differentiable"):
+            raise ValueError(
+                "With differentiable=True the step is torch's own, which has no track_update_norm. "
+                "Compare the weights before and after the step."
+            )
+
     def _loss_scale(self, found_inf: torch.Tensor) -> LossScale:
         """Only a GPU knows whether it skipped a step, so from now on it keeps the counts."""
         device = self._stepper.backend.view(found_inf).device

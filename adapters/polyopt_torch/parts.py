@@ -7,7 +7,15 @@ from typing import Any
 
 import torch
 
-from polyopt.adapter import Grid, ModelPart, ParamGroup, Ranks, calling_objects, instances_of
+from polyopt.adapter import (
+    Grid,
+    ModelPart,
+    ParamGroup,
+    Ranks,
+    Stepper,
+    calling_objects,
+    instances_of,
+)
 from polyopt_torch import private
 from polyopt_torch.flat import FLAT_BUFFERS, taken_apart
 from polyopt_torch.fsdp1 import describe_fsdp1, is_undescribed
@@ -134,7 +142,7 @@ class Parts:
             has said so.
         zero: DeepSpeed's optimizer around this one.
         needs_check: While this is false, `check` would find nothing new in a step that does not
-            clip.
+            take a norm.
     """
 
     def __init__(self) -> None:
@@ -187,14 +195,14 @@ class Parts:
         self._meshes = {each.device_mesh for each in distributed}
         self._pipeline, self.needs_check = None, True
 
-    def check(self, groups: Sequence[ParamGroup], max_grad_norm: float | None) -> Ranks | None:
+    def check(self, groups: Sequence[ParamGroup], stepper: Stepper) -> Ranks | None:
         """Return the ranks that step together, or None if this one can step as if it were alone.
 
         Raise if a step would take a sum over this process's part for that over the whole.
         """
-        sums = max_grad_norm is not None or any(each.rule.init_shared() for each in groups)
+        sums = stepper.takes_norm or any(each.rule.init_shared() for each in groups)
         stages, pipeline = self._stages() if sums else ((), None)
-        self._refuse(groups, max_grad_norm, self._of_all or pipeline)
+        self._refuse(groups, stepper, self._of_all or pipeline)
         self.needs_check = sums or bool(self._of_all or self._by_param)
 
         pairs = [(x.rule, state) for x in groups for state in x.parameters] if FLAT_BUFFERS else []
@@ -235,7 +243,7 @@ class Parts:
         )
 
     def _refuse(
-        self, groups: Sequence[ParamGroup], max_grad_norm: float | None, of_all: ModelPart | None
+        self, groups: Sequence[ParamGroup], stepper: Stepper, of_all: ModelPart | None
     ) -> None:
         for group in groups if of_all or self._by_param else ():
             # Each way of dividing is checked once, in the name of its first parameter.
@@ -244,5 +252,5 @@ class Parts:
                 names[self._by_param.get(id(state.param))] = state.name
             for part, name in names.items():
                 if part:
-                    part.check_clipping(max_grad_norm)
+                    part.check_norms(stepper)
                     part.check_rule(group.rule, name)

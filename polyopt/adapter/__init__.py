@@ -116,6 +116,7 @@ from polyopt.runtime.state import (
 )
 from polyopt.runtime.stepper import Stepper
 from polyopt.runtime.unsafe import ExchangeTable, read_word
+from polyopt.runtime.update_norm import WeightsBefore
 from polyopt.runtime.watch import watch_addresses
 from polyopt.trainers.hugging_face.reader import live_schedule
 
@@ -132,6 +133,7 @@ __all__ = [  # noqa: RUF022
     "Preprocessing",
     "Rounding",
     "StateDtype",
+    "WeightsBefore",
     "Work",
     "has_coupled_decay",
     "has_two_sets_of_weights",

@@ -172,6 +172,7 @@ class GradientBuckets:
 
     def __enter__(self) -> "GradientBuckets":
         self._stepper.check_training()
+        self._check_not_measured()
         if self._stepper in _active:
             raise RuntimeError("This optimizer is already inside step_in_backward.")
         _active[self._stepper], self._stepper.steps_in_backward = self, True
@@ -189,6 +190,10 @@ class GradientBuckets:
                 RuntimeWarning,
                 stacklevel=4,
             )
+
+    def _check_not_measured(self) -> None:
+        if self._stepper.track_update_norm:
+            raise backward_step_error("track_update_norm measures one step over all of them")
 
     def add(self, param: Array, name: str, size: int) -> None:
         """Note that a parameter's gradient, of `size` bytes, is complete."""
@@ -220,6 +225,7 @@ class GradientBuckets:
 
     def check_untouched(self) -> None:
         """Raise if the loop has changed an option or a gradient since the pass."""
+        self._check_not_measured()
         if self._rules and self._rules != [each.rule for each in self._groups()]:
             raise backward_step_error(
                 "the learning rate or an option was changed after most had been applied"

@@ -6,6 +6,7 @@ from polyopt.compiler.traits import has_elementwise_init, traits
 from polyopt.model.arrays import Spec, is_half
 from polyopt.model.precision import Precision
 from polyopt.rule import Rule
+from polyopt.runtime.stepper import Stepper
 
 _MATRIX = Spec((3, 5), "float32")
 
@@ -25,12 +26,17 @@ class ModelPart(NamedTuple):
     clipping_remedy: str
     remedy: str = "Use a rule such as AdamW, which updates each element by itself."
 
-    def check_clipping(self, max_grad_norm: float | None) -> None:
-        """Raise if the optimizer clips, since its norm would be that of this part alone."""
-        if max_grad_norm is not None:
+    def check_norms(self, stepper: Stepper) -> None:
+        """Raise if a step takes a norm over the model, since that would be this part's alone."""
+        if stepper.max_grad_norm is not None:
             raise RuntimeError(
                 f"max_grad_norm needs the whole gradient of the model, but {self.cause}. "
                 f"{self.clipping_remedy} Nothing was updated."
+            )
+        if stepper.track_update_norm:
+            raise RuntimeError(
+                f"track_update_norm needs all the weights of the model, but {self.cause}. Turn it "
+                "off. Nothing was updated."
             )
 
     def check_rule(self, rule: Rule, name: str) -> None:

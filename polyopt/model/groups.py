@@ -127,3 +127,9 @@ SavedGroup: TypeAlias = ParamGroup[tuple[str, ...], dict[str, Any]]  # a checkpo
 
 
 Work = Sequence[tuple[ParamGroup, Sequence[Array]]]  # groups, each with its gradients
+
+
+def stepped(work: Work) -> list[ParamState]:
+    """Return the parameters that have a gradient."""
+    pairs = (pair for group, grads in work for pair in zip(group.parameters, grads, strict=True))
+    return [state for state, grad in pairs if grad is not None]

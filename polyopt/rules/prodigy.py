@@ -79,16 +79,24 @@ class Prodigy(Rule):
     def _beta3(self) -> float:
         return math.sqrt(self.betas[1]) if self.beta3 is None else self.beta3
 
+    def _step_size(self, d: float, t: float) -> float:
+        beta1, beta2 = self.betas
+        step_size = d * self.lr
+        if self.bias_correction:
+            step_size = step_size * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+        return step_size
+
+    def _last_step_size(self, shared: dict[str, float]) -> float:
+        """Return the step size of the step that has left this shared state."""
+        return self._step_size(shared["previous_d"], max(shared["count"], 1))
+
     def _weighted(
         self, param: Array, grad: Array, state: State, d: float, t: float
     ) -> tuple[Array, float, Array]:
         """Return the gradient, the step_size and the new s."""
-        beta1, beta2 = self.betas
         if self.weight_decay and not self.decoupled_weight_decay:
             grad = grad + self.weight_decay * param
-        step_size = d * self.lr
-        if self.bias_correction:
-            step_size = step_size * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+        step_size = self._step_size(d, t)
         weight = d / self.d0 * (d if self.safeguard_warmup else step_size)
         return grad, step_size, self._beta3() * state["gradient_sum"] + weight * grad
 

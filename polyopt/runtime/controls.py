@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from polyopt.model.groups import ParamGroup
+from polyopt.model.layout import SHARED_STEP
 from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
+from polyopt.rules import Prodigy
 from polyopt.runtime.norm import checked_max_norm
 from polyopt.runtime.stepper import Stepper
 
@@ -116,6 +118,71 @@ class Controls(abc.ABC):
     def grad_norm(self) -> float | None:
         """The last step's norm before clipping, or None. Reading it may wait for the device."""
         return self._stepper.grad_norm
+
+    @property
+    def track_update_norm(self) -> bool:
+        """Whether each step measures `update_norm`. It may change between steps.
+
+        A step that measures holds a float32 copy of the weights meanwhile, and waits for the
+        device. Where the model is divided among processes, all of them must set it alike.
+        """
+        return self._stepper.track_update_norm
+
+    @track_update_norm.setter
+    def track_update_norm(self, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise TypeError(f"track_update_norm must be True or False, not {value!r}.")
+        with self._stepper.lock:
+            if value:
+                self._check_update_norm()
+            self._stepper.track_update_norm = value
+
+    def _check_update_norm(self) -> None:  # noqa: B027
+        """Raise if the steps are taken where their update norm cannot be measured."""
+
+    @property
+    def update_norm(self) -> float | None:
+        """The L2 norm of the last step's change to all weights, or None if it was not measured.
+
+        It includes the weight decay. Where there are master weights, it is their change.
+
+        Examples:
+            >>> import numpy as np, polyopt
+            >>> optimizer = polyopt.Optimizer([np.zeros(2)], polyopt.SGD(lr=0.5))
+            >>> optimizer.track_update_norm = True
+            >>> optimizer.step([np.array([3.0, 4.0])])
+            >>> optimizer.update_norm
+            2.5
+        """
+        return self._stepper.update_norm
+
+    @property
+    def shared_state(self) -> dict[str, float]:
+        """The numbers that all parameters share, such as Prodigy's "d", after the last step.
+
+        It is empty until this object has taken a step, and for a rule without such state. If the
+        groups follow several rules with shared state, it is that of the first.
+        """
+        last = self._stepper.last_shared
+        return {key: x for key, x in last.values.items() if key != SHARED_STEP} if last else {}
+
+    @property
+    def effective_lr(self) -> float | None:
+        """The step size that Prodigy used in the last step: d * lr, with any bias correction.
+
+        If the groups' learning rates differ, it is the largest. It is None until this object has
+        taken a step, and for other rules.
+
+        Examples:
+            >>> import numpy as np, polyopt
+            >>> optimizer = polyopt.Optimizer([np.zeros(2)], polyopt.Prodigy(lr=0.5, d0=1e-3))
+            >>> optimizer.step([np.ones(2)])
+            >>> optimizer.shared_state["d"], optimizer.effective_lr
+            (0.001, 0.0005)
+        """
+        shared, rules = self._stepper.last_shared or ({}, [])
+        sizes = (rule._last_step_size(shared) for rule in rules if isinstance(rule, Prodigy))
+        return max(sizes, default=None)
 
     @property
     def rule(self) -> Rule:

@@ -61,6 +61,7 @@ def pickle_run(stepper: Stepper, states: Iterable[ParamState]) -> Record:
         "evaluating": stepper.evaluating,
         "engines": stepper.engines,
         "grad_norm": stepper.last_norm.value,
+        "track_update_norm": stepper.track_update_norm,
         "parameters": [_plain_state(state) for state in states],
     }
 
@@ -87,6 +88,7 @@ def unpickle_run(run: Record, backend: Backend) -> tuple[Stepper, list[ParamStat
     stepper.evaluating = run["evaluating"]
     stepper.engines = run["engines"]
     stepper.last_norm.value = run["grad_norm"]
+    stepper.track_update_norm = run.get("track_update_norm", False)
     return stepper, [_state(record) for record in run["parameters"]]
 
 

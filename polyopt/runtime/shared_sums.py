@@ -10,6 +10,7 @@ parameter.
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,13 @@ from polyopt.runtime.totals import sum_over_model
 from polyopt.runtime.watch import presence
 
 _Terms = dict[Grid, dict[str, list[float]]]  # the sums over each parameter, by its grid and name
+
+
+class SharedState(NamedTuple):
+    """The shared state that a step has left, and the rules of the groups that share it."""
+
+    values: dict[str, float]
+    rules: list[Rule]
 
 
 class _Stage:
@@ -67,8 +75,8 @@ class SharedSums:
         self._context, self._number, self._owned = context, number, owned
         self._groups, self._stage = [group for group, _ in work], _Stage(context, number, work)
 
-    def run(self) -> None:
-        """Give the new shared state to the parameters that have a gradient."""
+    def run(self) -> SharedState | None:
+        """Give the new shared state to the parameters that have a gradient, if any has one."""
         context, rule = self._context, self._groups[0].rule
         backend, ranks = context.plan.backend, context.ranks
         stepped = [*self._stage.cells]
@@ -76,7 +84,7 @@ class SharedSums:
             stepped += itertools.compress(group.parameters, presence(grads))
         must_join = ranks is not None and bool(ranks.grids or ranks.stages)
         if not (stepped or must_join):
-            return
+            return None
         # A parameter that sat steps out has an old copy, and so may a whole process.
         states = [state for group in self._groups for state in group.parameters]
         shared = latest(rule, {id(state.scalars): state.scalars for state in states}.values())
@@ -93,11 +101,13 @@ class SharedSums:
         if ranks is None:
             sums = {name: exact_sum(each) for name, each in terms[()].items()}
         elif not (sums := _over_ranks(backend, ranks, rule, stepped, terms)):
-            return
+            return None
         dtypes = {state.param.dtype: state.param for state in stepped or states}
         narrow = all(backend.spec(param).dtype != "float64" for param in dtypes.values())
         rules = list(dict.fromkeys(group.rule for group in self._groups))
-        _share(stepped, advanced(rules, shared, sums, narrow))
+        shared = advanced(rules, shared, sums, narrow)
+        _share(stepped, shared)
+        return SharedState(shared, rules)
 
 
 def check_shared_sums(context: StepContext, work: Work, owned: Work) -> list[SharedSums]:

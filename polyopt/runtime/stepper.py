@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from polyopt.compiler.step import Method
-from polyopt.model.groups import ParamGroup, Work
+from polyopt.model.groups import ParamGroup, Work, stepped
 from polyopt.model.partition import Ranks, ReplicaPeers
 from polyopt.model.precision import FULL_PRECISION, Precision
 from polyopt.model.state import ParamState, Scalars
@@ -25,7 +25,7 @@ from polyopt.runtime.plan import Plan, PlanKey
 from polyopt.runtime.precision import Precisions
 from polyopt.runtime.replicas import ReplicaStep
 from polyopt.runtime.select import Engine, EngineChoice
-from polyopt.runtime.shared_sums import check_shared_sums
+from polyopt.runtime.shared_sums import SharedState, check_shared_sums
 from polyopt.runtime.sparse import add_sparse_jobs, skipping_zeros
 from polyopt.runtime.state import (
     ensure_state,
@@ -35,7 +35,7 @@ from polyopt.runtime.state import (
     write_counters,
 )
 from polyopt.runtime.unsafe import StepLock
-from polyopt.runtime.watch import presence
+from polyopt.runtime.update_norm import WeightsBefore, check_measurable
 
 _Undo = list[tuple[ParamState, ParamState]]  # states that a draft has changed, each with its copy
 
@@ -66,6 +66,9 @@ class Stepper(Precisions):
             look at the parameters' `partition`.
         replicas: The ranks that share out the matrices, if the user has named any.
         sparse_only: The parameters, by id, whose dense gradients are refused. Restoring sets it.
+        track_update_norm: Whether each step measures its change to the weights.
+        update_norm: The L2 norm of that change, if the last step measured it.
+        last_shared: The shared state that the last step left, if its rule has any.
     """
 
     def __init__(
@@ -91,6 +94,9 @@ class Stepper(Precisions):
         self.replicas: ReplicaPeers | None = None
         self.sparse_only: dict[int, Array] = {}
         self.last_norm = GlobalNorm()
+        self.track_update_norm = False
+        self.update_norm: float | None = None
+        self.last_shared: SharedState | None = None
         self.pending_skip: PendingSkip | None = None
         self._plan = Plan(backend)
 
@@ -98,6 +104,11 @@ class Stepper(Precisions):
     def allocations(self) -> int:
         """A number that grows whenever a parameter is given other tensors."""
         return self._plan.revision
+
+    @property
+    def takes_norm(self) -> bool:
+        """Whether a step takes a norm over the whole model, of the gradients or of the update."""
+        return self.max_grad_norm is not None or self.track_update_norm
 
     @property
     def grad_norm(self) -> float | None:
@@ -148,6 +159,7 @@ class Stepper(Precisions):
             work = list(work)
             if self.max_grad_norm is None:
                 self.last_norm.value = None
+            self.update_norm = None
             if scaling is not None:
                 self._step_scaled(work, scaling, whole)
             elif not (self._plan.is_one_call and self._call_again(work)):
@@ -190,7 +202,7 @@ class Stepper(Precisions):
         The checks and the job are those of `_run`. Such a step has no stages, allocates nothing,
         and runs none of the framework's operations, so it needs no draft.
         """
-        if self.max_grad_norm or self.ranks is not None or self.replicas or self.sparse_only:
+        if self.takes_norm or self.ranks is not None or self.replicas or self.sparse_only:
             return False
         backend, (groups, grads) = self.backend, _side_by_side(work)
         checked = self._plan.entry(_ALL_TOGETHER, groups)
@@ -252,6 +264,9 @@ class Stepper(Precisions):
         self._plan.is_one_call = False
         with backend.stepping():
             whole, owned = whole or work, _NO_WORK
+            measures = self.track_update_norm and method == "update"
+            if measures:
+                check_measurable(backend, work, whole)
             if self.ranks is not None:
                 work, owned = self._owners().divisions.sort(work)
             if guard and (owned or self.replicas):
@@ -261,10 +276,11 @@ class Stepper(Precisions):
             if guard:
                 if not jobs or draft.afterwards or not all(job.guarded for job in jobs):
                     return False
-                stepped = (x for job in jobs for each in job.progress for x in each.states)
-                if hosted := [state for state in stepped if not state.counters]:
+                advanced = (x for job in jobs for each in job.progress for x in each.states)
+                if hosted := [state for state in advanced if not state.counters]:
                     with_cupy = any(job.engine == "fused" for job in jobs)
                     self.pending_skip = PendingSkip(backend, guard, hosted, with_cupy)
+            before = WeightsBefore(backend, stepped(whole)) if measures else None
             for job in jobs:
                 self._advance(job, job.run())
             engines = {job.engine for job in jobs}
@@ -276,6 +292,8 @@ class Stepper(Precisions):
             backend.mark_written(draft.written)
             for finish in draft.afterwards:
                 finish()
+            if before:
+                self.update_norm = before.distance(self.ranks)
         if method == "update":
             self.engines = tuple(sorted(filter(None, engines)))
             self._plan.is_one_call = jobs == [draft.known] and not _with_shared_state(work)
@@ -325,13 +343,13 @@ class Stepper(Precisions):
         """
         sharing = _with_shared_state(work) if context.method == "update" else []
         before = [(state, state.scalars) for group, _ in sharing for state in group.parameters]
+        shared = self.last_shared
         try:
             if sharing:
                 all_sums = check_shared_sums(context, sharing, owned)
                 if context.clipped:
                     self.last_norm.job(context, whole, self.max_grad_norm).run()
-                for sums in all_sums:
-                    sums.run()
+                shared = next(filter(None, [sums.run() for sums in all_sums]), shared)
             if self.replicas and self.replicas.count > 1 and context.method == "update":
                 replica = ReplicaStep(context, self.replicas, owned)
                 draft, owned = replica.draft(work, partial(self._draft, context)), replica.owned
@@ -347,6 +365,7 @@ class Stepper(Precisions):
                 state.scalars = scalars
             self.invalidate_plan()
             raise
+        self.last_shared = shared
         return draft, owned
 
     def _draft(self, context: StepContext, work: Work) -> Draft:
@@ -387,9 +406,7 @@ class Stepper(Precisions):
         groups, grads = _side_by_side(work)
         sparse = _sparse(self.backend, grads)
         if self.sparse_only:
-            states = (state for group in groups for state in group.parameters)
-            stepped = itertools.compress(states, presence(grads))
-            for state, is_sparse in zip(stepped, sparse, strict=True):
+            for state, is_sparse in zip(stepped(work), sparse, strict=True):
                 self.check_sparse(state, is_sparse)
         if any(sparse):
             work = [(skipping_zeros(x, self.chooses_rounding), given) for x, given in work]

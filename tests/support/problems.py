@@ -156,3 +156,9 @@ def saved_state(checkpoint):
     """Return a checkpoint's optimizer state as dictionaries, which `assert_equal` can compare."""
     keys = "step", "arrays", "scalars", "master", "stream"
     return {name: {k: getattr(x, k) for k in keys} for name, x in checkpoint.state.items()}
+
+
+def distance(first, second):
+    """Return the L2 distance between two lists of arrays, in float64."""
+    pairs = zip(first, second, strict=True)
+    return float(np.sqrt(sum(np.sum((np.float64(x) - np.float64(y)) ** 2) for x, y in pairs)))

@@ -142,7 +142,7 @@ def offload_is_refused():
 
 
 def main():
-    clipped, _ = alone("max_grad_norm", forward=False)
+    clipped, *_ = alone("max_grad_norm", forward=False)
     moved = {name: alone(name, forward=True)[0] for name in ("SOAP", "int8")}
     start_fleet({"V1"})
     v1_keeps_the_entry_that_its_wrapper_would_drop()

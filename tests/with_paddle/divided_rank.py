@@ -238,6 +238,7 @@ class Run:
 
     def __init__(self, engine, name, weights=None, forward=True, **more):
         self.engine, self.forward = engine, forward
+        self.measures, self.update_norm = False, None
         with new_process():
             self.model = self.layers = network(engine)
         self.params = self.model.parameters()
@@ -271,7 +272,9 @@ class Run:
     def train(self, steps):
         for step in steps:
             self.backward(step)
+            self.inner.track_update_norm = self.measures and step == STEPS - 2
             self.optimizer.step()
+            self.update_norm = self.inner.update_norm or self.update_norm
             self.inner._learning_rate.step()
             if self.engine & {"V2", "fusion"}:
                 # On a CPU, clearing would take the gradients out of their buffer.
@@ -323,7 +326,8 @@ def alone(name, forward):
     run = Run(set(), name, forward=forward)
     run.train(range(HALFWAY))
     state = values_of(run.flex())
-    return run.finish(), state
+    run.measures = True
+    return run.finish(), state, run.update_norm
 
 
 def state_gap(sharded, expected):
@@ -344,7 +348,7 @@ def are_equal(first, second):
     return all(np.array_equal(first[name], second[name]) for name in first)
 
 
-def outcome(engine, name, forward, expected, expected_state):
+def outcome(engine, name, forward, expected, expected_state, update_norm):
     """Return the gaps from one process and whether resuming is exact, or else the refusal."""
     run = Run(engine, name, forward=forward)
     try:
@@ -364,7 +368,9 @@ def outcome(engine, name, forward, expected, expected_state):
     if has_flex:
         result["state"] = state_gap(run.flex(), expected_state)
         dist.save_state_dict(run.flex(), folder)
+    run.measures = True  # The resumed runs do not measure, and must give the same bits.
     found = run.finish()
+    result["update norm"] = abs(run.update_norm / update_norm - 1)
     gaps = [(found[x.name] - own_part(x, expected[x.name])).ravel() for x in run.params]
     moved = [(found[x.name] - run.start[x.name]).ravel() for x in run.params]
     result["weights"] = float(

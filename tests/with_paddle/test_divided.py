@@ -47,6 +47,7 @@ def check(cases, folder, count=2, refused={}):  # noqa: B006
             # A stage numbers its own parameters, and so draws other random bits than one process.
             if not (name == "int8" and ("pipeline" in engine or engine == "by hand")):
                 assert outcome["weights"] < 2e-5, context
+                assert outcome["update norm"] < 2e-5, context
                 assert outcome.get("state", 0.0) < 2e-5, context
         if "pipeline" in engine and "tensor" not in engine and not word:
             assert len({each["tied"] for each in outcomes}) == 1, (engine, name)

@@ -83,6 +83,21 @@ def run(engine, name, folder):
     }
 
 
+def logged(engine, name, folder):
+    """Measure every other step, and compare what is logged with the values of one process."""
+    own = ENGINES[engine](OPTIMIZERS[name], folder)
+    alone = own.reference(OPTIMIZERS[name])
+    start, logs = alone.weights(), []
+    for each in (own, alone):
+        optimizer = getattr(each.optimizer, "optim", each.optimizer)
+        logs.append([])
+        for step in range(5):
+            optimizer.track_update_norm = step % 2 == 1
+            each.train([step])
+            logs[-1] += [optimizer.update_norm or 0.0, optimizer.effective_lr or 0.0]
+    return {"weights": gap(own.weights(), alone.weights(), start), "logs": logs}
+
+
 def into_int8(folder, from_blocks):
     """Load flat float32 state, or the flat blocks that version 0.1 kept, as each piece's int8."""
     first = ENGINES["ZeRO 2"](general(ADAMW), folder)
@@ -216,6 +231,12 @@ def clipped_in_a_chain(folder):
     return refusal_of(lambda: own.train([0]), own.weights)
 
 
+def measured_in_a_chain(folder):
+    own = ENGINES["ZeRO 3"](chain(), folder)
+    own.optimizer.optimizers[0].track_update_norm = True
+    return refusal_of(lambda: own.train([0]), own.weights)
+
+
 def pieces_out_of_int8(folder):
     own = ENGINES["ZeRO 3"](OPTIMIZERS["int8"], folder)
     out_of_int8(own)
@@ -232,6 +253,7 @@ OTHERS = {
     "chain in stage 2": lambda folder: in_a_chain("ZeRO 2", folder),
     "chain in stage 3": lambda folder: in_a_chain("ZeRO 3", folder),
     "clipped chain": clipped_in_a_chain,
+    "measured chain": measured_in_a_chain,
     "from float32": lambda folder: into_int8(folder, False),
     "from blocks": lambda folder: into_int8(folder, True),
     "stages apart": one_optimizer_for_each_stage,
@@ -250,7 +272,10 @@ def main(rank, count, folder, cases):
         # These take several buckets, and one matrix is larger than a bucket.
         owners.BUCKET_BYTES = 100_000 if name in ("SOAP", "clipped Muon") else usual
         own = folder / str(number)
-        found.append(OTHERS[name](own) if name in OTHERS else run(engine, name, own))
+        if name.startswith("logged "):
+            found.append(logged(engine, name.removeprefix("logged "), own))
+        else:
+            found.append(OTHERS[name](own) if name in OTHERS else run(engine, name, own))
         (folder / f"{rank}.json").write_text(json.dumps(found))
     dist.barrier()
     dist.destroy_process_group()

@@ -50,6 +50,8 @@ QUICK = [
     ("ZeRO 2", "clipped Prodigy"),
     ("ZeRO 2", "from blocks"),
     ("ZeRO 2", "split NorMuon"),
+    ("ZeRO 2", "logged AdamW drop-in"),
+    ("FSDP2", "logged Prodigy"),
     ("ZeRO 3", "Lamb"),
     ("ZeRO 3", "schedule-free"),
     ("FSDP1", "Muon"),
@@ -149,6 +151,31 @@ def test_a_change_of_options_is_that_of_one_process(outcomes, engine, name):
         assert found["weights"] < 2e-5
 
 
+LOGGED = {
+    "ZeRO 1 in bfloat16": ["Lamb"],
+    "ZeRO 2": ["AdamW drop-in", "Muon"],
+    "ZeRO 3": ["AdamW drop-in", "Prodigy"],
+    "FSDP1": ["AdamW drop-in", "Muon"],
+    "FSDP2": ["Prodigy", "Muon"],
+    "FSDP2 in bfloat16": ["int8"],
+    "ZeroRedundancyOptimizer": ["Lamb"],
+    "pipelining": ["Lamb", "Prodigy"],
+    "HSDP": ["Muon"],
+}
+LOGGED_CASES = [(engine, f"logged {name}") for engine, names in LOGGED.items() for name in names]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"), [pytest.param(*x, marks=marks(*x)) for x in LOGGED_CASES]
+)
+def test_the_update_norm_and_the_step_size_are_those_of_one_process(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        own, alone = found["logs"]
+        assert [norm > 0 for norm in own[::2]] == [False, True, False, True, False]
+        assert own == pytest.approx(alone, rel=2e-5)
+        assert found["weights"] < 2e-5
+
+
 CHAINS = [("ZeRO 2", "chain in stage 2"), ("ZeRO 3", "chain in stage 3")]
 
 
@@ -170,6 +197,7 @@ def test_the_state_of_pieces_is_freed_at_once(outcomes, engine, name):
 REFUSALS = {
     ("ZeRO 3", "pieces out of int8"): "Restore its group's earlier settings",
     ("ZeRO 3", "clipped chain"): "Give DeepSpeed this optimizer itself",
+    ("ZeRO 3", "measured chain"): "track_update_norm needs all the weights",
     ("pipelining", "stages apart"): "only some of this rank's pipeline stages",
     ("ZeRO 1", "pipeline"): "Set gradient_clipping in DeepSpeed's configuration",
     ("FSDP1", "export"): "Save the engine's own checkpoint",
