@@ -15,13 +15,14 @@ plugins:
           paths: [., adapters]
           options:
             docstring_options: {returns_multiple_items: false, warn_missing_types: false}
-            docstring_section_style: list
             docstring_style: google
             filters: ["!^_"]
             heading_level: 2
+            line_length: 88
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_labels: false
             show_root_heading: true

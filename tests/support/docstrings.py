@@ -57,6 +57,17 @@ def _entries(value):
     return set(re.findall(r"^    \**(\w+): \S", sections, re.MULTILINE))
 
 
+def _described_by_bases(value):
+    """An optimizer class may leave arguments to its native class or to the adapter's Optimizer."""
+    names = set()
+    for base in value.__mro__[1:] if inspect.isclass(value) else ():
+        if base.__module__.startswith("polyopt"):
+            names |= _entries(base) if base.__name__ == "Optimizer" else set()
+        elif base.__name__ == value.__name__:
+            names |= inspect.signature(base).parameters.keys()
+    return names
+
+
 def gaps(*modules):
     """List what the docstrings lack. A method may rely on the example of its class."""
     found = []
@@ -64,7 +75,7 @@ def gaps(*modules):
         if not value.__doc__:
             found.append(f"{path} has no docstring")
         elif not isinstance(value, property):
-            missing = sorted(_parameters(value) - _entries(value))
+            missing = sorted(_parameters(value) - _entries(value) - _described_by_bases(value))
             found += [f"{path} has no entry for {name}" for name in missing]
             returns = inspect.isroutine(value) and inspect.signature(value).return_annotation
             if returns not in (False, None, "None") and "Returns:\n" not in value.__doc__:
