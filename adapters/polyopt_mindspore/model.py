@@ -50,8 +50,9 @@ def _tensors(cell: Any, prefix: str) -> Iterator[Weight]:
         if isinstance(cell, nn.MultiheadAttention) and name.endswith("proj_weight"):
             layer = "linear"
         weight = Weight.live(prefix + name, tensor, BACKEND.spec(tensor), role, layer)
-        # What an EmbeddingLookup gives depends on the mode of execution.
-        weight.sparse = False if isinstance(cell, nn.Embedding | mint.nn.Embedding) else None
+        # What an EmbeddingLookup with `sparse=True` gives depends on the mode of execution.
+        if kind == "embedding" and not (isinstance(cell, nn.EmbeddingLookup) and cell.sparse):
+            weight.sparse = False
         yield weight
     for name, child in private.children(cell).items():
         if child is not None:

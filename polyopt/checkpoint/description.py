@@ -117,10 +117,9 @@ def describe(checkpoint: Any) -> tuple[Description, dict[str, NumpyArray]]:
         )
     # A reader of format 4 would ignore these fields, and take these layers for damage.
     layers = {each.layer for each in checkpoint.tensors.values()}.intersection(_LAYERS_OF_FORMAT_5)
+    sparse = checkpoint.sparse_gradients
     description = Description(
-        format=FORMAT_VERSION
-        if checkpoint.omissions or checkpoint.sparse_gradients or layers
-        else 4,
+        format=FORMAT_VERSION if checkpoint.omissions or sparse is not None or layers else 4,
         framework=checkpoint.framework,
         tensors=checkpoint.tensors,
         groups=list(map(_group_record, checkpoint.groups)),
@@ -134,7 +133,7 @@ def describe(checkpoint: Any) -> tuple[Description, dict[str, NumpyArray]]:
         lora=checkpoint.lora,
         probe=checkpoint.probe and probe.to_json(checkpoint.probe, arrays),
         omissions=checkpoint.omissions or UNSET,
-        sparse_gradients=checkpoint.sparse_gradients or UNSET,
+        sparse_gradients=UNSET if sparse is None else sparse,
     )
     return description, arrays
 
@@ -231,7 +230,9 @@ def checkpoint_fields(description: Description, arrays: dict[str, NumpyArray]) -
         "lora": description.lora,
         "probe": None if description.probe is None else probe.from_json(description.probe, arrays),
         "omissions": () if description.omissions is UNSET else description.omissions,
-        "sparse_gradients": description.sparse_gradients or None,
+        "sparse_gradients": None
+        if description.sparse_gradients is UNSET
+        else description.sparse_gradients,
     }
     if arrays:
         raise FieldError(f"it does not describe the tensors {listing(arrays)}")

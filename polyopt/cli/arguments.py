@@ -92,6 +92,14 @@ FrozenOption = Annotated[
     list[str] | None,
     _source_option("--frozen", "PATTERN", "Tensors that the optimizer does not hold."),
 ]
+SparseGradientsOption = Annotated[
+    list[str] | None,
+    _source_option(
+        "--sparse-gradients",
+        "PATTERN",
+        "The parameters that had sparse gradients under a lazy optimizer, or none.",
+    ),
+]
 ModelKeyOption = Annotated[
     str | None, _source_option("--model-key", "KEY", "Which of several models to take.")
 ]
@@ -191,6 +199,7 @@ def load_options(given: dict[str, Any]) -> LoadOptions:
         "members": {int(number): pattern for number, pattern in members.items()},
         "rules": rule_classes(given["rules"]),
         "frozen": ",".join(given["frozen"] or ()),
+        "sparse_gradients": ",".join(given["sparse_gradients"] or ()),
     }
     chosen = {name: (given | parsed).get(name) for name in LoadOptions.__annotations__}
     options: Any = {

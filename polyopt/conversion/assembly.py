@@ -154,6 +154,8 @@ def assemble(
         for group, state in optimizer.pairs
         if group.lazy
     }
+    known = {name: each for name, each in sparse.items() if each is not None}
+    is_live = any(weight.role for weight in weights)
     checkpoint = Checkpoint(
         framework=naming.framework,
         weights={},
@@ -165,7 +167,7 @@ def assemble(
         scaler=scaler,
         training=training,
         omissions=tuple(provenance.findings.omissions),
-        sparse_gradients={name: x for name, x in sparse.items() if x is not None} or None,
+        sparse_gradients=known if known or (sparse and is_live) else None,
         provenance=provenance,
     )
     # Beside layers that store (in, out), a matrix cannot be taken for the framework's usual one.

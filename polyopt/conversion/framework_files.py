@@ -33,13 +33,11 @@ class FrameworkDestination(Destination):
         if not (tables and flag):
             return []
         return [
-            "# A lazy rule moves other rows if a table's gradients are not as sparse as they were.",
-            "# Few files show that. Correct these values if your run's tables were otherwise.",
+            "# A lazy rule moves other rows unless the gradients are as sparse as they were.",
             f"for key, sparse in {literal(tables)}.items():",
-            f"    for layer in {flag[0]}:",
-            "        if getattr(layer, 'weight', None) is params[key]:",
-            f"            assert getattr(layer, {flag[1]!r}, False) == sparse, "
-            "f'{key} needs sparse={sparse}'",
+            f"    layers = [x for x in {flag[0]} if getattr(x, 'weight', None) is params[key]]",
+            f"    is_sparse = all(getattr(x, {flag[1]!r}, False) for x in layers)",
+            "    assert not layers or is_sparse == sparse, f'{key} needs sparse={sparse}'",
         ]
 
     def code(self, result: Result) -> list[str]:

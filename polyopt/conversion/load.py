@@ -12,6 +12,7 @@ from polyopt.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from polyopt.checkpoint.findings import Findings, Setting, SettingOrigin
 from polyopt.checkpoint.fit import EarlierConversion
 from polyopt.checkpoint.info import Layer
+from polyopt.checkpoint.lazy_rows import stated_gradients
 from polyopt.checkpoint.weights import (
     BATCH_COUNTER,
     STATABLE_LAYERS,
@@ -20,7 +21,7 @@ from polyopt.checkpoint.weights import (
     read_weights,
     state_layers,
 )
-from polyopt.conversion.assembly import Provenance, assemble, detach
+from polyopt.conversion.assembly import Provenance, assemble, detach, source_of
 from polyopt.conversion.report import inherit
 from polyopt.conversion.training import RESTATABLE, add_training_settings, restated
 from polyopt.errors import CheckpointError, listing
@@ -80,7 +81,7 @@ def model_of(saved: RawRun, option: str = "--layer") -> list[Weight]:
             weight.set_layer(naming, contents.layers[key], "the trainer's model")
     for row in rows:
         weight = by_key[row["destination"]]
-        weight.fusion = row.get("fusion") or weight.fusion
+        weight.fusion, weight.sparse = row.get("fusion") or weight.fusion, row.get("sparse")
         if row["layer"] in STATABLE_LAYERS:
             weight.set_layer(naming, cast(Layer, row["layer"]), REPORT)
     state_layers(naming, weights, context.options.get("layer", {}), option)
@@ -238,7 +239,7 @@ def _read_optimizer(saved: RawRun, weights: Sequence[Weight], label: str) -> Opt
 
 def _open_own_file(path: Path, file: Path, options: LoadOptions) -> Checkpoint:
     """`path` is what the user named: the file, or its folder."""
-    if idle := options.keys() - {"rules", *RESTATABLE}:
+    if idle := options.keys() - {"rules", "sparse_gradients", *RESTATABLE}:
         raise CheckpointError(
             f"A polyopt checkpoint says all that {listing(sorted(idle))} could. Leave that out."
         )
@@ -277,9 +278,14 @@ def open_run(paths: Sequence[StrPath], given: Mapping[str, Any]) -> Checkpoint:
     """Like `load`, but large arrays stay in their files, which must not change meanwhile."""
     options, files = prepared(given), [Path(each).absolute() for each in paths]
     if len(files) == 1 and (own := file.find(files[0])):
-        return _open_own_file(files[0], own, options)
-    with reading(paths):
-        return _open_native_files(files, options, listing(map(str, paths)))
+        checkpoint = _open_own_file(files[0], own, options)
+    else:
+        with reading(paths):
+            checkpoint = _open_native_files(files, options, listing(map(str, paths)))
+    if "sparse_gradients" in options:
+        patterns, keys = options["sparse_gradients"], source_of(checkpoint).keys
+        checkpoint.sparse_gradients = stated_gradients(checkpoint, patterns, keys)
+    return checkpoint
 
 
 def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Checkpoint:

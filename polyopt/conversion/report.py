@@ -98,6 +98,8 @@ def tensor_rows(placed: Sequence[Placed], provenance: Provenance) -> list[Report
                 }
             )
         )
+        if each.sparse is not None:
+            rows[-1]["sparse"] = each.sparse
     return rows
 
 

@@ -55,6 +55,7 @@ class LoadOptions(TypedDict, total=False):
     ignore: str | Sequence[str]  # patterns of unknown keys that do not change the update
     members: Mapping[int, str]  # the number of a saved group -> the pattern of its names
     frozen: str  # the pattern of tensors that the optimizer does not hold
+    sparse_gradients: str  # under a lazy optimizer, the pattern of those that had them, or "none"
     model_key: str  # where a dictionary has the weights, as "ema" or "nets.generator"
     optimizer_key: str
     drop_optimizer: bool  # leave the optimizer behind

@@ -108,6 +108,7 @@ class ReportedTensor(TypedDict):
     layer: str
     source_layer: NotRequired[str | None]
     fusion: NotRequired[Fusion | None]
+    sparse: NotRequired[bool]  # whether its gradients are, under a lazy rule
     neutral_names: list[str]
     neutral_part: tuple[Count, PositiveCount]
     neutral_transposed: bool

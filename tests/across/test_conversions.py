@@ -85,13 +85,7 @@ def check_there_and_back(inside, templates, folder, source, target, setup, hints
 
 @pytest.mark.parametrize(
     ("native", "target"),
-    [
-        (native, target)
-        for native in NATIVES
-        for target in FRAMEWORKS
-        # Coming from files, a lazy table is taken to have been sparse.
-        if target != native.framework and not native.dialect.lazy
-    ],
+    [(native, target) for native in NATIVES for target in FRAMEWORKS if target != native.framework],
     ids=str,
 )
 @pytest.mark.slow(keep=5)
@@ -100,6 +94,7 @@ def test_a_native_run_continues_elsewhere(inside, templates, tmp_path, native, t
     # These depend on a kernel's axes, and MindSpore's Conv1d has another.
     chosen = MATRICES if native.dialect.rule in (polyopt.Adafactor, polyopt.Muon) else ()
     hints = {} if native.framework == "torch" else {"optimizer": str(native), "set": arguments}
+    hints |= {"sparse_gradients": "none"} if native.dialect.lazy else {}
     setup = {"native": (name, arguments, *chosen)}
     gap = check_there_and_back(inside, templates, tmp_path, native.framework, target, setup, hints)
     # torch's Muon iterates in bfloat16, which magnifies each framework's last digit.
