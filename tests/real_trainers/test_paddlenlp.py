@@ -77,6 +77,18 @@ def test_there_and_back(moved, name, unified, record_property):
     assert found < TOLERANCE
 
 
+def test_one_round_trip(elsewhere, tmp_path):
+    """This needs no other environment than PaddleNLP's, so CI runs it."""
+    whole = hf_jobs.train_job("llama", tmp_path)
+    polyopt.convert(polyopt.load(tmp_path / "run/checkpoint-10"), "paddlenlp", tmp_path / "moved")
+    run = "llama", "moved", {"output_dir": "there"}
+    (middle,) = elsewhere("paddlenlp", "go_on", tmp_path, runs=[run])
+    back = polyopt.load(tmp_path / "there/checkpoint-20")
+    report = polyopt.convert(back, "transformers", tmp_path / "back")
+    last = hf_jobs.go_on(report["code"], tmp_path / "last", examples(JOBS["llama"][0]))
+    assert gap(by_step(middle) | last, whole, range(11, 31)) < TOLERANCE
+
+
 @pytest.mark.parametrize("lost", ["schedule", "clipping"])
 def test_the_tolerance_shows_lost_settings(moved, elsewhere, tmp_path, lost):
     root, whole, _ = moved
