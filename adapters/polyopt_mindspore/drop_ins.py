@@ -4,34 +4,90 @@ Each derives from its namesake, whose constructor checks the arguments and makes
 The signatures are written out because MindSpore's decorators hide them.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, TypeAlias, TypeVar
 
 from mindspore import Parameter, Tensor, nn
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
-from polyopt.adapter import Stepper
-from polyopt.frameworks.mindspore.optimizers import NN
-from polyopt_mindspore.backend import backend_for
+from polyopt.adapter import Dialect, DropInKeywords, drop_in_class, trainable_spec
+from polyopt.frameworks.mindspore.optimizers import NN, STEP
+from polyopt.frameworks.mindspore.state_dict import fields_by_key, layout_of
+from polyopt_mindspore import private
+from polyopt_mindspore.backend import BACKEND, backend_for
 from polyopt_mindspore.base import BaseOptimizer
 from polyopt_mindspore.groups import NativeGroups
-from polyopt_mindspore.state import Binding, parameters_by_key
+from polyopt_mindspore.optimizer import new_binding
+from polyopt_mindspore.state import Binding, parameters_by_key, rules_by_state
 
 Params: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 LearningRate: TypeAlias = float | Tensor | Iterable[float] | LearningRateSchedule
 Decay: TypeAlias = float | nn.Cell
+D = TypeVar("D", bound="type[_DropIn]")
+
+
+_DOC = """{summary}
+
+It takes the native class's arguments, with their defaults, and these keywords.
+
+Args:
+    params: Parameters, or group dictionaries.{keywords}
+
+Raises:
+    ValueError: A value is out of range, or the update cannot keep its state as `state_dtype`.
+
+Examples:
+    >>> import polyopt_mindspore
+    >>> from mindspore import nn, ops
+    >>> params = nn.Dense(4, 2).trainable_params()
+    >>> optimizer = polyopt_mindspore.{name}(paramsREQUIRED)
+    >>> optimizer(tuple(ops.ones_like(param) for param in params))
+    True
+"""
 
 
 class _DropIn(BaseOptimizer):
     def _build(self, name: str, arguments: dict[str, Any]) -> None:
-        """Construct the native class from a constructor's `locals()`, and take over its step."""
+        """Run the native class's constructor with the `locals()` of ours."""
         named = {key: value for key, value in arguments.items() if key not in ("self", "kwargs")}
         getattr(nn, name).__init__(self, **named, **arguments.get("kwargs", {}))
-        groups = NativeGroups(self, NN[name], vars(self).get("_declared", ()))
-        stepper = Stepper(backend_for("auto"), float32_scalars=True)
-        self._attach(Binding(stepper, groups, NN[name], parameters_by_key(self)))
 
 
+def _drop_in(cls: D) -> D:
+    dialect = NN[cls.__name__]
+
+    def construct(self: _DropIn, keywords: DropInKeywords, run_native: Callable[[], None]) -> None:
+        stepper = keywords.stepper(backend_for("auto"), float32_scalars=True)
+        run_native()
+        groups = NativeGroups(self, dialect, vars(self).get("_declared", ()))
+        if stepper.has_own_precision:
+            _remove_native_state(groups, dialect)
+            stepper.set_precision([({}, groups.states)], attrgetter("requires_grad"))
+            self._attach(new_binding(stepper, groups))
+        else:
+            self._attach(Binding(stepper, groups, dialect, parameters_by_key(self)))
+
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    required = [each.name for each in parameters if each.default is each.empty][2:]
+    example = "".join(f", {name}=0.5" for name in required if name != "kwargs")
+    return drop_in_class(construct, _DOC.replace("REQUIRED", example))(cls)
+
+
+def _remove_native_state(groups: NativeGroups, dialect: Dialect) -> None:
+    """Make room for state of other types. The native class's has not been given memory yet."""
+    keys: set[str] = set()
+    for state, rule in rules_by_state(groups.current()).items():
+        keys |= {
+            *fields_by_key(state.name, layout_of(rule, dialect, trainable_spec(BACKEND, state)))
+        }
+    keys -= {STEP.key, *groups.option_keys}
+    parameters = parameters_by_key(groups.optimizer)
+    private.remove_parameters(groups.optimizer, (parameters[key] for key in keys))
+
+
+@_drop_in
 class SGD(_DropIn, nn.SGD):  # type: ignore[misc]
     """`mindspore.nn.SGD` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -48,6 +104,7 @@ class SGD(_DropIn, nn.SGD):  # type: ignore[misc]
         self._build("SGD", locals())
 
 
+@_drop_in
 class Momentum(_DropIn, nn.Momentum):  # type: ignore[misc]
     """`mindspore.nn.Momentum` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -63,6 +120,7 @@ class Momentum(_DropIn, nn.Momentum):  # type: ignore[misc]
         self._build("Momentum", locals())
 
 
+@_drop_in
 class Adagrad(_DropIn, nn.Adagrad):  # type: ignore[misc]
     """`mindspore.nn.Adagrad` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -83,6 +141,7 @@ class Adagrad(_DropIn, nn.Adagrad):  # type: ignore[misc]
         self._build("Adagrad", locals())
 
 
+@_drop_in
 class Adadelta(_DropIn, nn.Adadelta):  # type: ignore[misc]
     """`mindspore.nn.Adadelta` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -98,6 +157,7 @@ class Adadelta(_DropIn, nn.Adadelta):  # type: ignore[misc]
         self._build("Adadelta", locals())
 
 
+@_drop_in
 class Adam(_DropIn, nn.Adam):  # type: ignore[misc]
     """`mindspore.nn.Adam` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -118,6 +178,7 @@ class Adam(_DropIn, nn.Adam):  # type: ignore[misc]
         self._build("Adam", locals())
 
 
+@_drop_in
 class LazyAdam(_DropIn, nn.LazyAdam):  # type: ignore[misc]
     """`mindspore.nn.LazyAdam` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -136,6 +197,7 @@ class LazyAdam(_DropIn, nn.LazyAdam):  # type: ignore[misc]
         self._build("LazyAdam", locals())
 
 
+@_drop_in
 class AdamWeightDecay(_DropIn, nn.AdamWeightDecay):  # type: ignore[misc]
     """`mindspore.nn.AdamWeightDecay` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -151,6 +213,7 @@ class AdamWeightDecay(_DropIn, nn.AdamWeightDecay):  # type: ignore[misc]
         self._build("AdamWeightDecay", locals())
 
 
+@_drop_in
 class AdaMax(_DropIn, nn.AdaMax):  # type: ignore[misc]
     """`mindspore.nn.AdaMax` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -167,6 +230,7 @@ class AdaMax(_DropIn, nn.AdaMax):  # type: ignore[misc]
         self._build("AdaMax", locals())
 
 
+@_drop_in
 class RMSProp(_DropIn, nn.RMSProp):  # type: ignore[misc]
     """`mindspore.nn.RMSProp` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -185,6 +249,7 @@ class RMSProp(_DropIn, nn.RMSProp):  # type: ignore[misc]
         self._build("RMSProp", locals())
 
 
+@_drop_in
 class Lamb(_DropIn, nn.Lamb):  # type: ignore[misc]
     """`mindspore.nn.Lamb` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -200,6 +265,7 @@ class Lamb(_DropIn, nn.Lamb):  # type: ignore[misc]
         self._build("Lamb", locals())
 
 
+@_drop_in
 class AdaFactor(_DropIn, nn.AdaFactor):  # type: ignore[misc]
     """`mindspore.nn.AdaFactor` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -226,6 +292,7 @@ class AdaFactor(_DropIn, nn.AdaFactor):  # type: ignore[misc]
             )
 
 
+@_drop_in
 class FTRL(_DropIn, nn.FTRL):  # type: ignore[misc]
     """`mindspore.nn.FTRL` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -244,6 +311,7 @@ class FTRL(_DropIn, nn.FTRL):  # type: ignore[misc]
         self._build("FTRL", locals())
 
 
+@_drop_in
 class ASGD(_DropIn, nn.ASGD):  # type: ignore[misc]
     """`mindspore.nn.ASGD` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -259,6 +327,7 @@ class ASGD(_DropIn, nn.ASGD):  # type: ignore[misc]
         self._build("ASGD", locals())
 
 
+@_drop_in
 class Rprop(_DropIn, nn.Rprop):  # type: ignore[misc]
     """`mindspore.nn.Rprop` on polyopt's engines, with its arguments and checkpoint."""
 
@@ -273,6 +342,7 @@ class Rprop(_DropIn, nn.Rprop):  # type: ignore[misc]
         self._build("Rprop", locals())
 
 
+@_drop_in
 class ProximalAdagrad(_DropIn, nn.ProximalAdagrad):  # type: ignore[misc]
     """`mindspore.nn.ProximalAdagrad` on polyopt's engines, with its arguments and checkpoint."""
 

@@ -52,6 +52,8 @@ from polyopt_mindspore.state import Binding, parameters_by_key
 
 # Options that one class keeps as Parameters and another does not, and AdaFactor's placeholder.
 _OPTIONAL_KEYS = ("learning_rate", "Parameter$")
+# Options that a drop-in takes from a schedule, or from a Parameter that is loaded with the state.
+_CHANGING = ("weight_decay", "momentum")
 
 
 def read_parameters(binding: Binding, loaded: Collection[str] = ()) -> None:
@@ -77,7 +79,8 @@ def read_parameters(binding: Binding, loaded: Collection[str] = ()) -> None:
             recorded = recorded_progress(metadata, name, position or 0)
             if metadata and recorded:
                 if loaded:
-                    check_same_rule(recorded_rule(metadata.rules[name], rule, name), rule, name)
+                    then = recorded_rule(metadata.rules[name], rule, name)
+                    check_same_rule(then, rule, name, () if groups.can_skip else _CHANGING)
                 if SKIPPED in recorded.scalars:
                     skipped.add(state)
                 if OWN_LR in recorded.scalars:

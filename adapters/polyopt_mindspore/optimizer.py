@@ -17,7 +17,9 @@ from polyopt.adapter import (
     StateDtype,
     Stepper,
     check_followed,
+    check_one_lr,
     check_rule_is_used,
+    chosen_rule,
     group_rule,
     is_lazy,
     options_of,
@@ -32,7 +34,7 @@ from polyopt_mindspore.backend import (
 )
 from polyopt_mindspore.base import BaseOptimizer
 from polyopt_mindspore.first_values import start_lazily
-from polyopt_mindspore.groups import RuleGroups
+from polyopt_mindspore.groups import Groups, RuleGroups
 from polyopt_mindspore.masters import fall_back_on_masters
 from polyopt_mindspore.state import Binding, create_parameters, rules_by_state
 
@@ -50,7 +52,7 @@ class Optimizer(BaseOptimizer):
     Args:
         params: Parameters, or group dictionaries. A group may override any option of the rule, or
             have a "rule" of its own. Its "lr" may be a schedule, or None to follow the optimizer's.
-        rule: The algorithm with its options, such as `polyopt.AdamW(weight_decay=0.01)`.
+        rule: A built-in rule's name, such as "soap", or any rule, such as `polyopt.SOAP(lr=1e-3)`.
         learning_rate: A number, list, tensor or schedule cell, in place of the rule's `lr`.
         loss_scale: Gradients are divided by it.
         max_grad_norm: After that division, clip the gradients by one L2 norm over all groups.
@@ -63,12 +65,18 @@ class Optimizer(BaseOptimizer):
         engine: "auto", "fused", "triton", "foreach" or "eager". "foreach" runs a graph's
             operations one by one.
         threads: A limit on the threads of the fused engine.
+        **options: Options of the rule, such as `weight_decay`.
+
+    Raises:
+        TypeError: The rule has no option of some name.
+        ValueError: No rule has that name, a value is out of range, or the rule cannot keep its
+            state as `state_dtype`.
 
     Examples:
-        >>> import polyopt, polyopt_mindspore
+        >>> import polyopt_mindspore
         >>> from mindspore import nn, ops
         >>> params = nn.Dense(4, 2).trainable_params()
-        >>> optimizer = polyopt_mindspore.Optimizer(params, polyopt.Lion(), learning_rate=1e-4)
+        >>> optimizer = polyopt_mindspore.Optimizer(params, "lion", learning_rate=1e-4)
         >>> optimizer(tuple(ops.ones_like(param) for param in params))
         True
     """
@@ -76,7 +84,7 @@ class Optimizer(BaseOptimizer):
     def __init__(
         self,
         params: Iterable[Array] | Iterable[Mapping[str, Any]],
-        rule: Rule,
+        rule: Rule | str,
         *,
         learning_rate: Any = None,
         loss_scale: float = 1.0,
@@ -87,11 +95,13 @@ class Optimizer(BaseOptimizer):
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
+        **options: Any,
     ) -> None:
         backend = backend_for(engine)
         stepper = Stepper(backend, engine, threads, max_grad_norm, master_weights=master_weights)
         stepper.ask_precision(state_dtype, rounding, seed)
-        rule = group_rule(rule, {})
+        check_one_lr(learning_rate, options)
+        rule = chosen_rule(rule, options)
         if _is_number(learning_rate):
             rule = with_options(rule, {"lr": learning_rate})
         if learning_rate is None or _is_number(learning_rate):
@@ -121,7 +131,7 @@ class Optimizer(BaseOptimizer):
         state_of = {id(state.param): state for state in groups.states}
         states = [[state_of[id(param)] for param in each] for each in group_params]
         stepper.set_precision(zip(declared, states, strict=True), attrgetter("requires_grad"))
-        self._attach(_new_binding(stepper, groups))
+        self._attach(new_binding(stepper, groups))
 
 
 def _is_number(lr: Any) -> bool:
@@ -156,9 +166,9 @@ def _native_group(
     return {key: value for key, value in native.items() if value is not None}
 
 
-def _new_binding(stepper: Stepper, groups: RuleGroups) -> Binding:
+def new_binding(stepper: Stepper, groups: Groups) -> Binding:
     """Create the Parameters of an `Optimizer`'s state, and fill them with first values."""
-    dialect = own_dialect(groups.rules)
+    dialect = own_dialect(groups.declared_rules())
     binding = Binding(stepper, groups, dialect, create_parameters(groups, dialect))
     lacks_kernels = device() != HOST and stepper.backend is BACKEND
     in_graph_mode = mindspore.get_context("mode") == mindspore.GRAPH_MODE

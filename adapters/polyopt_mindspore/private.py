@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import mindspore
@@ -80,6 +80,18 @@ def own_parameters(cell: nn.Cell) -> dict[str, Parameter | None]:
 
 def parameter_lists(cell: nn.Cell) -> list[Any]:
     return list(private_attribute(mindspore, cell, "_params_list").values())
+
+
+def remove_parameters(cell: nn.Cell, parameters: Iterable[Parameter]) -> None:
+    """Delete a cell's attributes that are these Parameters, or lists of them."""
+    removed = set(map(id, parameters))
+    lists = private_attribute(mindspore, cell, "_params_list")
+    for held in (own_parameters(cell), lists, vars(cell)):
+        for name, value in list(held.items()):
+            if not removed.isdisjoint(
+                map(id, value if isinstance(value, tuple | list) else [value])
+            ):
+                del held[name]
 
 
 def has_device_memory(tensor: Tensor) -> bool:

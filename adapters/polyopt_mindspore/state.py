@@ -77,15 +77,17 @@ def create_parameters(groups: Groups, dialect: Dialect | None) -> dict[str, Para
             if not is_shared(field.entry) and getattr(field.entry, "shape", "param") == "param":
                 weights[key] = state.param
     specs[KEY] = Spec((metadata_size(layouts),), "uint8")
-    specs.pop(STEP.key, None)
-    if taken := specs.keys() & private.own_parameters(optimizer).keys():
+    own = private.own_parameters(optimizer)
+    present = {key: own[key] for key in (STEP.key, *groups.option_keys) if key in own}
+    specs = {key: spec for key, spec in specs.items() if key not in present}
+    if taken := specs.keys() & own.keys():
         raise ValueError(
             f"The optimizer needs the name {listing(sorted(taken))} for its state, but a "
             "parameter has it. Rename that parameter."
         )
     created = {key: new_parameter(spec, key, weights.get(key)) for key, spec in specs.items()}
     optimizer.state = ParameterTuple(created.values())
-    return created | {STEP.key: optimizer.global_step}
+    return created | present
 
 
 def parameters_by_key(optimizer: Any) -> dict[str, Parameter]:

@@ -92,7 +92,7 @@ class _LiveOptimizer(LiveOptimizer[LiveGroup]):
             position = int(scheduler.last_epoch.asnumpy())
         elif any(group.lr.is_scheduled for group in groups):
             position = settings.position
-        dialect = None if isinstance(optimizer, Optimizer) else binding.dialect
+        dialect = None if binding.stepper.has_own_precision else binding.dialect
         super().__init__(binding.stepper, groups, dialect, position, is_native)
         if is_native and isinstance(settings, NativeGroups):
             self.note_mishandled(settings.given)

@@ -23,6 +23,7 @@ from typing_extensions import Self
 
 from polyopt import Rule
 from polyopt.adapter import (
+    KEY,
     Array,
     Controls,
     ParamGroup,
@@ -32,13 +33,15 @@ from polyopt.adapter import (
     ignores_shapes,
     listing,
 )
+from polyopt.frameworks.paddle.state_dict import decode_metadata
 from polyopt_paddle import private
 from polyopt_paddle.accumulators import Accumulators, MasterWeights
+from polyopt_paddle.engines import V1, V2
 from polyopt_paddle.flex import save_sharded_state
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.pickles import pickled_state, restore_pickled
 from polyopt_paddle.shards import Shards
-from polyopt_paddle.state import ExposedState
+from polyopt_paddle.state import ExposedState, to_numpy
 from polyopt_paddle.state_dict import load_state, save_state
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -101,7 +104,6 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
     """In dynamic mode, it steps with polyopt's engines and keeps its state in `ParamState`s."""
 
     _groups: Groups
-    _saves_metadata = False  # whether its state dict has the entry "polyopt"
     _is_native = False  # whether a drop-in has left its work to the native class
 
     def _attach(self, groups: Groups, static: bool | None = None) -> None:
@@ -155,9 +157,24 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         stepped = params
         if not self._static:
             # Only a drop-in has the native class's state for the buffers of tensor fusion.
-            wants_buffers = not self._saves_metadata and ignores_shapes(self._groups.rule(0))
+            is_plain = not self._stepper.has_own_precision
+            wants_buffers = is_plain and ignores_shapes(self._groups.rule(0))
             stepped = self._shards.reassign(params, wants_buffers)
         self._groups.follow_list(params, stepped)
+        # The wrappers of V1 and V2 would drop the entry "polyopt", or raise at the sight of it.
+        if self._stepper.has_own_precision and isinstance(self._shards.engine, V1 | V2):
+            wrapper = self._shards.engine.wrapper
+            wrapper.sharded_state_dict = self.sharded_state_dict
+            wrapper.set_state_dict = self._load_under_wrapper
+
+    def _load_under_wrapper(self, state_dict: dict[str, Any]) -> None:
+        """Load this rank's own state dict whole. The wrapper picks its share from any other."""
+        names, wrapper = {each.name for each in self._groups.params}, self._shards.engine.wrapper
+        entry = state_dict.get(KEY)
+        if entry is not None and decode_metadata(to_numpy(entry).tobytes()).rules.keys() == names:
+            self.set_state_dict(state_dict)
+        else:
+            type(wrapper).set_state_dict(wrapper, state_dict)
 
     def _check_mode(self, static: bool) -> None:
         """Dynamic state and a program's variables know nothing of each other. Allow only one."""
@@ -370,7 +387,7 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
         """Return the state in Paddle's layout. The next step follows what is written into it."""
         with self._stepper.lock:
             self._current()
-            return save_state(self._state, self._saves_metadata)
+            return save_state(self._state, with_metadata=self._stepper.has_own_precision)
 
     @_unless_native
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -384,7 +401,9 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
             self._current()
             self._groups.follow_precision(stepping=True)
             weights, ranges_of = model_sharded_state_dict, self._shards.ranges_of
-            return save_sharded_state(self._state, weights, self._saves_metadata, ranges_of)
+            return save_sharded_state(
+                self._state, weights, self._stepper.has_own_precision, ranges_of
+            )
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load saved state. If anything does not fit, raise and change nothing.

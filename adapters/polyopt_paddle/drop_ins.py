@@ -5,20 +5,19 @@ leaves the work to that class, whose operators and variables Paddle's passes and
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import paddle
 
 from polyopt import Rule
-from polyopt.adapter import Array, Stepper, finished_by
+from polyopt.adapter import Array, DropInKeywords, Stepper, drop_in_class
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt.frameworks.paddle.state_dict import MASTERS, SCHEDULER, with_first_counter
 from polyopt_paddle import private
 from polyopt_paddle.base import BaseOptimizer
 from polyopt_paddle.groups import Groups
 from polyopt_paddle.native_groups import NativeGroups
-from polyopt_paddle.operators import OperatorChoice
 
 D = TypeVar("D", bound="type[DropIn]")
 
@@ -56,6 +55,11 @@ class DropIn(BaseOptimizer):
             return
         if self.track_update_norm:
             raise RuntimeError(f"{_WHERE}, which has no track_update_norm. Turn it off.")
+        if self._stepper.has_own_precision:
+            raise RuntimeError(
+                f"{_WHERE}, which has no state_dtype, rounding or master_weights. Leave them out, "
+                "and pass multi_precision=True for master weights."
+            )
         if self.max_grad_norm is not None or self._groups.was_set:
             raise RuntimeError(
                 f"{_WHERE}, which knows nothing of max_grad_norm and set(). Pass "
@@ -107,19 +111,47 @@ class DropIn(BaseOptimizer):
                 super(BaseOptimizer, self)._create_accumulators(block, parameters)
 
 
+_DOC = """{summary}
+
+It takes the native class's arguments, with their defaults, and these keywords.
+
+Args:{keywords}
+
+Raises:
+    ValueError: A value is out of range, the update cannot keep its state as `state_dtype`, or one
+        of these keywords is given in a static graph.
+
+Examples:
+    >>> import paddle, polyopt_paddle
+    >>> model = paddle.nn.Linear(4, 2)
+    >>> optimizer = polyopt_paddle.{name}(learning_rate=1e-3, parameters=model.parameters())
+    >>> model(paddle.ones([1, 4])).sum().backward()
+    >>> optimizer.step()
+"""
+
+
 def _drop_in(cls: D) -> D:
     dialect = DIALECTS[cls.__name__]
 
-    def finish(self: DropIn) -> None:
-        self._attach(NativeGroups(self, dialect, is_drop_in=True))
-        merged = bool(private.use_multi_tensor.get(self))
-        self._stepper.engine_choice.operator = OperatorChoice(dialect, merged)
+    def construct(self: DropIn, keywords: DropInKeywords, run_native: Callable[[], None]) -> None:
+        if not paddle.in_dynamic_mode() and (keywords.asks_precision or keywords.max_grad_norm):
+            raise ValueError(
+                "In a static graph a drop-in is the native class, which has no state_dtype, "
+                "rounding, master_weights or max_grad_norm. Pass multi_precision and grad_clip, "
+                "or use polyopt_paddle.Optimizer."
+            )
+        run_native()
+        groups = NativeGroups(self, dialect, keywords)
+        groups.choose_operator()
+        if keywords.master_weights:
+            private.multi_precision.set(self, True)
+        self._attach(groups)
         if not self._static:
             self._current_groups()  # A bad option raises here, and not at the first step.
             if any(state.param.is_dist() for state in self._groups.by_name.values()):
                 self._hand_over()
 
-    return finished_by(finish)(cls)
+    return drop_in_class(construct, _DOC)(cls)
 
 
 @_drop_in
@@ -149,15 +181,7 @@ class Adam(DropIn, paddle.optimizer.Adam):
 
 @_drop_in
 class AdamW(DropIn, paddle.optimizer.AdamW):
-    """`paddle.optimizer.AdamW` on polyopt's engines, with the same arguments and state dict.
-
-    Examples:
-        >>> import paddle, polyopt_paddle
-        >>> model = paddle.nn.Linear(4, 2)
-        >>> optimizer = polyopt_paddle.AdamW(1e-3, parameters=model.parameters())
-        >>> model(paddle.ones([1, 4])).sum().backward()
-        >>> optimizer.step()
-    """
+    """`paddle.optimizer.AdamW` on polyopt's engines, with the same arguments and state dict."""
 
 
 @_drop_in

@@ -8,6 +8,7 @@ import abc
 import functools
 import itertools
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,16 +24,19 @@ from polyopt.adapter import (
     ParamGroup,
     ParamState,
     Stepper,
+    check_compaction,
     listing,
     structure,
     with_options,
 )
 from polyopt_paddle import private
+from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
 from polyopt_paddle.slices import Slices, is_slice
 
 T = TypeVar("T")
 Clips = list[tuple[Any, list[ParamState]]]  # each `grad_clip` object, with what it clips
 Alike = dict[tuple[Any, ...], list[ParamState]]  # a group's parameters, by their own settings
+LINEAR_WEIGHT = re.compile(r"linear_\d+\.w_\d+(_deepcopy_\d+)*")
 
 
 @dataclass(slots=True)
@@ -73,6 +77,13 @@ def param_attrs(params: Iterable[Array]) -> list[tuple[float, bool, Any]]:
     ]
 
 
+def _can_round(param: Array) -> bool:
+    """Whether stochastic rounding is known to work for a parameter."""
+    # Pipeline stages would round their copies of a tied weight with different bits.
+    is_tied = private.first_of_tied.get(param) is not None
+    return is_cpu_or_gpu(param.place) and not (is_tied or param.is_dist())
+
+
 class _Snapshot:
     """Objects as they were at one time. Comparing by identity is quick, and safe for tensors."""
 
@@ -110,6 +121,8 @@ class Groups(abc.ABC):
         self.unflattened: Callable[[Array], Array] | None = None
         self.elsewhere: set[ParamState] = set()  # the parameters that only other ranks step
         self._scopes: Clips = []  # a checkpoint's clipping, which may span several groups
+        # The matrices that are stored as (in, out), where only the random bits would notice.
+        self._linear: set[ParamState] = set()
         self.version = 0  # It grows whenever the groups are read again.
         # The plain list that sharding has given the optimizer, and what is stepped in its place.
         self._hidden: tuple[list[Array], list[Any]] | None = None
@@ -139,9 +152,6 @@ class Groups(abc.ABC):
     def _check_group(self, number: int, states: list[ParamState]) -> None:
         """Check a group that is new, or whose parameters have changed."""
 
-    def _parameters_changed(self) -> None:  # noqa: B027
-        """Called once all groups have been checked, and `states` is up to date."""
-
     @abc.abstractmethod
     def _read_edits(self) -> object:
         """Check the groups' dictionaries, and take over any options that were edited there.
@@ -164,9 +174,6 @@ class Groups(abc.ABC):
     @abc.abstractmethod
     def _renumber(self, moves: Mapping[int, int]) -> None:
         """Carry what is kept for each group to its new number, and forget those that have none."""
-
-    def _choose_precision(self, stepping: bool) -> None:  # noqa: B027
-        """Choose how weights are rounded, if that is open."""
 
     @property
     def declared(self) -> list[Any]:
@@ -230,9 +237,37 @@ class Groups(abc.ABC):
         With `stepping`, the optimizer may fall back on master weights.
         """
         stepper = self.stepper
-        if not (stepper.engines and stepper.precision is self._final_precision):
+        is_final = stepper.engines and stepper.precision is self._final_precision
+        if stepper.has_own_precision and not is_final:
             self._choose_precision(stepping)
             self._final_precision = stepper.precision if stepping else None
+
+    def _choose_precision(self, stepping: bool) -> None:
+        stepper, states = self.stepper, list(itertools.chain(*self.states))
+        for state in states:
+            stepper.follow_cast(state)
+        if stepping and stepper.precision.rounding == "stochastic":
+            rounded = (state.param for state in states if state.precision.rounding == "stochastic")
+            params = (param for param in rounded if not param.stop_gradient)
+            # Flat slices of a Linear's weight would have to be gathered to be rounded.
+            is_flat = self.unflattened is not None
+            if any(BACKEND.is_half(x) and (is_flat or not _can_round(x)) for x in params):
+                stepper.fall_back_on_masters()
+        for state in self._linear:
+            is_asked = not stepper.chooses_rounding and state.param.ndim == 2  # It is no slice.
+            rounds = BACKEND.is_half(state.param) or is_asked
+            transposed = state.precision.is_compact or (state.precision.is_random and rounds)
+            if transposed != state.transposed:
+                state.transposed = transposed
+                stepper.invalidate_plan()
+
+    def _check_compaction(self, number: int, rule: Rule, states: list[ParamState]) -> None:
+        precision = self.stepper.precision.of_group(self.dictionaries[number])
+        wholes = [replace(x, param=self._whole(x.param), precision=precision) for x in states]
+        check_compaction(BACKEND, [ParamGroup(rule, wholes)])
+
+    def _whole(self, param: Array) -> Array:
+        return self.unflattened(param) if self.unflattened else param
 
     def declared_rules(self) -> list[Rule]:
         """Return each declared group's rule, at its present learning rate."""
@@ -383,7 +418,10 @@ class Groups(abc.ABC):
         self.states, self._checked_ids, self._final_precision = grouped_states, ids, None
         self._sorted_by = None
         vars(self).pop("by_name", None)
-        self._parameters_changed()
+        if self.stepper.has_own_precision:
+            self._linear.intersection_update(itertools.chain(*self.states))
+            pairs = zip(self.dictionaries, self.states, strict=True)
+            self.stepper.set_precision(pairs, lambda param: not param.stop_gradient)
 
     def _sort_parameters(self, inherited: object) -> None:
         """Sorting calls the script's functions, so an option that changes every step skips it."""

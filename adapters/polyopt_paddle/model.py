@@ -12,11 +12,13 @@ from paddle import nn
 from polyopt.adapter import (
     STATISTICS,
     WEIGHT_NAMES,
+    Array,
     Layer,
     LiveModel,
     Role,
     Shape,
     Weight,
+    instances_of,
     merge_tied,
 )
 from polyopt.frameworks.paddle import FRAMEWORK
@@ -105,6 +107,15 @@ def model_tensors(model: Any) -> list[Weight]:
         replace(each, layer="embedding", transposed=False) if id(each.tensor) in tables else each
         for each in found
     )
+
+
+def models_holding(params: Iterable[Array]) -> list[Any]:
+    """Search the process for the outermost layers that hold any of these parameters."""
+    layers = [each for each in instances_of(nn.Layer) if private.sublayers.name in vars(each)]
+    inner = {id(child) for each in layers for child in private.sublayers(each).values()}
+    names = {param.name for param in params}
+    outermost = (each for each in layers if id(each) not in inner)
+    return [each for each in outermost if any(x.name in names for x in each.parameters())]
 
 
 class PaddleModel(LiveModel):

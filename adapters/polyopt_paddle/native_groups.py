@@ -10,6 +10,7 @@ import paddle
 from polyopt import Rule
 from polyopt.adapter import (
     Dialect,
+    DropInKeywords,
     ParamState,
     Preprocessing,
     Stepper,
@@ -20,10 +21,19 @@ from polyopt.adapter import (
     listing,
     with_options,
 )
-from polyopt.frameworks.paddle.optimizers import FLOAT32_STATE
+from polyopt.frameworks.paddle.optimizers import FLOAT32_STATE, own_dialect
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
-from polyopt_paddle.groups import Alike, Groups, Subgroup, param_attrs, penalties, renumbered
+from polyopt_paddle.groups import (
+    LINEAR_WEIGHT,
+    Alike,
+    Groups,
+    Subgroup,
+    param_attrs,
+    penalties,
+    renumbered,
+)
+from polyopt_paddle.operators import OperatorChoice
 
 _READ_IN_EVERY_GROUP = {"learning_rate", "weight_decay"}
 # What a step reads besides the dialect's arguments.
@@ -36,10 +46,15 @@ _SETTINGS = (
 )
 
 
-def _native_stepper(optimizer: Any, dialect: Dialect) -> Stepper:
-    """Return a stepper that keeps state in the types that the native class does."""
+def _native_stepper(optimizer: Any, dialect: Dialect, keywords: DropInKeywords) -> Stepper:
+    """Return a stepper that keeps state in the native class's types, unless asked otherwise."""
     low_precision = private.lowprecision_moment.get(optimizer, False)
-    return Stepper(
+    if low_precision and keywords.asks_precision:
+        raise ValueError(
+            "use_lowprecision_moment=True does not go with state_dtype, rounding or "
+            "master_weights. Pass state_dtype='bfloat16' in its place."
+        )
+    return keywords.stepper(
         BACKEND,
         master_weights=bool(private.multi_precision(optimizer)),
         state_follows_param=low_precision or dialect.name not in FLOAT32_STATE,
@@ -54,9 +69,14 @@ def _plain(value: Any) -> Any:
 class NativeGroups(Groups):
     """Options come from the native attributes and group dictionaries, and from `set`."""
 
-    def __init__(self, optimizer: Any, dialect: Dialect, is_drop_in: bool = False) -> None:
-        super().__init__(optimizer, _native_stepper(optimizer, dialect))
-        self._dialect, self._is_drop_in = dialect, is_drop_in
+    def __init__(
+        self, optimizer: Any, dialect: Dialect, keywords: DropInKeywords | None = None
+    ) -> None:
+        """Only a drop-in has `keywords`."""
+        super().__init__(
+            optimizer, _native_stepper(optimizer, dialect, keywords or DropInKeywords())
+        )
+        self._dialect, self._is_drop_in = dialect, keywords is not None
         # Whether the class's "weight_decay" is a regularizer.
         self._regularizes = "weight_decay" in dialect.arguments and dialect.name != "AdamW"
         self._changed: dict[int, Values] = defaultdict(dict)  # by `set`
@@ -107,8 +127,17 @@ class NativeGroups(Groups):
             x.keys() - {"learning_rate"} for x in self._changed.values()
         )
 
-    def dialect(self, rules: Iterable[Rule]) -> Dialect:
+    def dialect(self, rules: Iterable[Rule]) -> Dialect | None:
+        if self.stepper.has_own_precision:
+            return own_dialect(list(dict.fromkeys(rules)))
         return self._dialect
+
+    def choose_operator(self) -> None:
+        """Off the CPU, the native class's operator serves if the state has that class's types."""
+        merged = bool(private.use_multi_tensor.get(self.optimizer))
+        is_own = self.stepper.has_own_precision
+        choice = OperatorChoice() if is_own else OperatorChoice(self._dialect, merged)
+        self.stepper.engine_choice.operator = choice
 
     def _renumber(self, moves: Mapping[int, int]) -> None:
         self._changed = defaultdict(dict, renumbered(self._changed, moves))
@@ -118,6 +147,7 @@ class NativeGroups(Groups):
             return
         followed = ["master_weights", "multi_precision"]
         followed = followed if private.multi_precision(self.optimizer) else []
+        followed += ["state_dtype", "rounding"] if self.stepper.has_own_precision else []
         if group.get("lazy_mode", private.defaults(self.optimizer).get("lazy_mode")):
             followed.append("sparse")
         check_followed(group, followed, self._dialect.name)
@@ -137,6 +167,11 @@ class NativeGroups(Groups):
                 "any option in any group.",
                 stacklevel=2,
             )
+        if self.stepper.has_own_precision:
+            self._check_compaction(number, self.rule(number), states)
+            self._linear |= {
+                x for x in states if LINEAR_WEIGHT.fullmatch(self._whole(x.param).name)
+            }
 
     def _sort(self, number: int) -> Alike:
         ratio = self.setting(number, "lr_ratio")

@@ -8,28 +8,25 @@ from paddle.optimizer.lr import LRScheduler
 
 from polyopt import Rule
 from polyopt.adapter import (
-    KEY,
     Array,
     Engine,
     Rounding,
     StateDtype,
     Stepper,
+    check_one_lr,
     check_rule_is_used,
-    group_rule,
+    chosen_rule,
     is_sequence,
     with_options,
 )
-from polyopt.frameworks.paddle.state_dict import decode_metadata
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.base import BaseOptimizer, Pairs, _refuse_unknown
-from polyopt_paddle.engines import V1, V2
 from polyopt_paddle.graph import ProgramStep
 from polyopt_paddle.namespace import TENSORS
 from polyopt_paddle.operators import OperatorChoice
 from polyopt_paddle.peers import GroupPeers
 from polyopt_paddle.rule_groups import RuleGroups
-from polyopt_paddle.state import to_numpy
 
 
 def _listed(items: Any) -> list[Any]:
@@ -89,10 +86,11 @@ class Optimizer(BaseOptimizer):
             its own; its "lr" is a constant learning rate, and its "learning_rate" a multiplier.
             Keys that are no option, such as "name", are kept for your own use. In a static graph,
             None stands for all of the program's parameters.
-        rule: The algorithm and its options, such as `polyopt.AdamW(weight_decay=0.1)`.
+        rule: A built-in rule's name, such as "soap", or any rule, such as `polyopt.SOAP(lr=1e-3)`.
         learning_rate: A number or a scheduler, which takes the place of the rule's `lr`.
-        model: Tells which weights are stored as (in, out). A rule that depends on a matrix's
-            orientation needs this, or each group's "transposed" (a boolean, or a list of them).
+        model: Tells a rule that depends on a matrix's orientation which weights are stored as
+            (in, out). By default, the layers that hold the parameters are looked up. A group's
+            "transposed" (a boolean, or a list of them) overrides both.
         grad_clip: As on Paddle's classes, where it clips each group alone.
         max_grad_norm: Clips all groups by one norm, after any `grad_clip`.
         master_weights: Keeps float32 copies of half-precision parameters.
@@ -107,23 +105,28 @@ class Optimizer(BaseOptimizer):
             by other means than fleet's. Clipping and shared state then go by sums over them.
         replica_group: Data-parallel ranks, whose parameters and gradients are equal. They share out
             the matrices of a rule such as Muon, so they must step together. Each keeps all state.
+        **options: Options of the rule, such as `weight_decay`.
+
+    Raises:
+        TypeError: The rule has no option of some name.
+        ValueError: No rule has that name, a value is out of range, or the rule cannot keep its
+            state as `state_dtype`.
 
     Examples:
-        >>> import paddle, polyopt, polyopt_paddle
+        >>> import paddle, polyopt_paddle
         >>> model = paddle.nn.Linear(4, 2)
-        >>> optimizer = polyopt_paddle.Optimizer(model.parameters(), polyopt.Lion(lr=1e-4))
+        >>> optimizer = polyopt_paddle.Optimizer(model.parameters(), "lion", learning_rate=1e-4)
         >>> model(paddle.ones([1, 4])).sum().backward()
         >>> optimizer.step()
         >>> optimizer.clear_grad()
     """
 
     _groups: RuleGroups
-    _saves_metadata = True
 
     def __init__(
         self,
         parameters: Iterable[Array] | Iterable[Mapping[str, Any]] | None,
-        rule: Rule,
+        rule: Rule | str,
         *,
         learning_rate: float | LRScheduler | None = None,
         model: paddle.nn.Layer | None = None,
@@ -137,9 +140,11 @@ class Optimizer(BaseOptimizer):
         threads: int | None = None,
         process_group: Any = None,
         replica_group: Any = None,
+        **options: Any,
     ) -> None:
         stepper = Stepper(BACKEND, engine, threads, max_grad_norm, master_weights=master_weights)
-        rule = group_rule(rule, {})
+        check_one_lr(learning_rate, options)
+        rule = chosen_rule(rule, options)
         stepper.ask_precision(state_dtype, rounding, seed)
         _check_group("process_group", process_group, "the other parts")
         if not isinstance(learning_rate, LRScheduler):
@@ -184,23 +189,6 @@ class Optimizer(BaseOptimizer):
     def replica_group(self, group: Any) -> None:
         _check_group("replica_group", group, "the other replicas")
         self._stepper.replicas = None if group is None else GroupPeers.of(group)
-
-    def _take_plain_list(self, params: list[Array]) -> None:
-        """The wrappers of V1 and V2 would drop the entry "polyopt", or raise at the sight of it."""
-        super()._take_plain_list(params)
-        if isinstance(self._shards.engine, V1 | V2):
-            wrapper = self._shards.engine.wrapper
-            wrapper.sharded_state_dict = self.sharded_state_dict
-            wrapper.set_state_dict = self._load_under_wrapper
-
-    def _load_under_wrapper(self, state_dict: dict[str, Any]) -> None:
-        """Load this rank's own state dict whole. The wrapper picks its share from any other."""
-        names, wrapper = {each.name for each in self._groups.params}, self._shards.engine.wrapper
-        entry = state_dict.get(KEY)
-        if entry is not None and decode_metadata(to_numpy(entry).tobytes()).rules.keys() == names:
-            self.set_state_dict(state_dict)
-        else:
-            type(wrapper).set_state_dict(wrapper, state_dict)
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         with self._stepper.lock:

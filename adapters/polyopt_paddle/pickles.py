@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from polyopt.adapter import (
+    DropInKeywords,
     FirstValues,
     ParamState,
     Preprocessing,
@@ -18,7 +19,6 @@ from polyopt.adapter import (
     unpickle_run,
 )
 from polyopt.frameworks.paddle.optimizers import DIALECTS
-from polyopt_paddle import private
 from polyopt_paddle.accumulators import Accumulators, MasterWeights
 from polyopt_paddle.backend import BACKEND
 from polyopt_paddle.groups import Groups
@@ -52,6 +52,7 @@ def _plain_groups(groups: Groups, positions: Positions) -> Record:
         "order": groups._order,
         "own_lrs": dict(groups.own_lrs),
         "hidden": groups._hidden,
+        "linear": sorted(positions[state] for state in groups._linear),
         "sliced": groups.slices and list(groups.slices._wholes.values()),
     }
     if isinstance(groups, NativeGroups):
@@ -62,7 +63,6 @@ def _plain_groups(groups: Groups, positions: Positions) -> Record:
         "model": groups._model,
         "rules": dict(groups._rules),
         "settings": dict(groups._seen),
-        "linear": sorted(positions[state] for state in groups._linear),
         "preprocessing": {number: asdict(each) for number, each in groups._preprocessings.items()},
         "clips": [
             (clip, [positions[state] for state in states if state in positions])
@@ -73,11 +73,10 @@ def _plain_groups(groups: Groups, positions: Positions) -> Record:
 
 def _native_groups(optimizer: "BaseOptimizer", record: Record, stepper: Stepper) -> NativeGroups:
     dialect = DIALECTS[record["native_class"]]
-    groups = NativeGroups(optimizer, dialect, is_drop_in=True)
+    groups = NativeGroups(optimizer, dialect, DropInKeywords())
     groups.stepper = stepper
     groups._changed.update(record["changed"])
-    merged = bool(private.use_multi_tensor.get(optimizer))
-    stepper.engine_choice.operator = OperatorChoice(dialect, merged)
+    groups.choose_operator()
     return groups
 
 
@@ -86,7 +85,7 @@ def _rule_groups(
 ) -> RuleGroups:
     groups = RuleGroups(optimizer, stepper, record["default_rule"], record["model"])
     groups._rules, groups._seen = record["rules"], record["settings"]
-    groups._linear = {states[at] for at in record["linear"]}
+    stepper.has_own_precision = True
     groups._preprocessings = {
         number: Preprocessing(**each) for number, each in record["preprocessing"].items()
     }
@@ -107,6 +106,7 @@ def _groups(
     remaining = iter(states)
     groups.states = [list(itertools.islice(remaining, size)) for size in record["sizes"]]
     groups._order, groups._hidden = record["order"], record["hidden"]
+    groups._linear = {states[at] for at in record.get("linear", ())}
     groups.own_lrs = record["own_lrs"]
     groups.slices = None if record["sliced"] is None else Slices(record["sliced"])
     return groups

@@ -1,10 +1,8 @@
 """The groups of `Optimizer`."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -13,11 +11,9 @@ from polyopt import Rule
 from polyopt.adapter import (
     Array,
     Dialect,
-    ParamGroup,
     ParamState,
     Preprocessing,
     Stepper,
-    check_compaction,
     check_followed,
     group_rule,
     has_coupled_decay,
@@ -32,9 +28,18 @@ from polyopt.adapter import (
 )
 from polyopt.frameworks.paddle.optimizers import own_dialect
 from polyopt_paddle import private
-from polyopt_paddle.backend import BACKEND, is_cpu_or_gpu
-from polyopt_paddle.groups import Alike, Clips, Groups, Subgroup, param_attrs, penalties, renumbered
-from polyopt_paddle.model import model_tensors
+from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.groups import (
+    LINEAR_WEIGHT,
+    Alike,
+    Clips,
+    Groups,
+    Subgroup,
+    param_attrs,
+    penalties,
+    renumbered,
+)
+from polyopt_paddle.model import model_tensors, models_holding
 
 _RESERVED = ("params", "rule", "sparse", "learning_rate", "grad_clip", "transposed", "state_dtype")
 # Arguments of Paddle's classes that bear on the update: the value that asks for nothing, and what
@@ -54,7 +59,6 @@ _NATIVE_ARGUMENTS = {
         "Put those parameters in a group with 'weight_decay': 0",
     ),
 }
-_LINEAR_WEIGHT = re.compile(r"linear_\d+\.w_\d+(_deepcopy_\d+)*")
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,11 +87,11 @@ def _identity(param: Array) -> object:
     return id(param) if isinstance(param, paddle.Tensor) else param.name
 
 
-def _can_round(param: Array) -> bool:
-    """Whether stochastic rounding is known to work for a parameter."""
-    # Pipeline stages would round their copies of a tied weight with different bits.
-    is_tied = private.first_of_tied.get(param) is not None
-    return is_cpu_or_gpu(param.place) and not (is_tied or param.is_dist())
+def _is_bare(param: Array) -> bool:
+    """Whether a script made a tensor by itself, as opposed to a layer or a sharding engine."""
+    return (
+        re.match(r"create_parameter_|generated_tensor_|_eager_param_base_", param.name) is not None
+    )
 
 
 def _check_local(rule: Rule, states: list[ParamState]) -> None:
@@ -113,8 +117,7 @@ class RuleGroups(Groups):
         self._default, self._model = default, model
         self._rules: dict[int, Rule] = {}
         self._seen: dict[int, dict[str, Any]] = {}  # each group's settings, as last read
-        # The matrices that are stored as (in, out), where only the random bits would notice.
-        self._linear: set[ParamState] = set()
+        self._found: dict[object, bool | None] = {}  # by `_looked_up`
         self._preprocessings: dict[int, Preprocessing] = {}  # a checkpoint's, from `pin`
 
     def pin(self, preprocessings: list[Preprocessing], clips: Clips) -> None:
@@ -145,27 +148,6 @@ class RuleGroups(Groups):
             group["params"][:] = [given[group["params"][at].name] for at in kept]
         self._hidden = listed, self.dictionaries
 
-    def _choose_precision(self, stepping: bool) -> None:
-        stepper, states = self.stepper, list(itertools.chain(*self.states))
-        for state in states:
-            stepper.follow_cast(state)
-        if stepping and stepper.precision.rounding == "stochastic":
-            rounded = (state.param for state in states if state.precision.rounding == "stochastic")
-            params = (param for param in rounded if not param.stop_gradient)
-            # Flat slices of a Linear's weight would have to be gathered to be rounded.
-            is_flat = self.unflattened is not None
-            if any(BACKEND.is_half(x) and (is_flat or not _can_round(x)) for x in params):
-                stepper.fall_back_on_masters()
-        for state in self._linear:
-            is_asked = (
-                not stepper.chooses_rounding and state.param.ndim == 2
-            )  # It is no flat slice.
-            rounds = BACKEND.is_half(state.param) or is_asked
-            transposed = state.precision.is_compact or (state.precision.is_random and rounds)
-            if transposed != state.transposed:
-                state.transposed = transposed
-                stepper.invalidate_plan()
-
     def rule(self, number: int) -> Rule:
         return self._rules[number]
 
@@ -184,21 +166,11 @@ class RuleGroups(Groups):
         _check_local(rule, states)
         self._check_lr_keys(number, group)
         self._orient(number, rule, states)
-        precision = self.stepper.precision.of_group(group)
-        wholes = [replace(x, param=self._whole(x.param), precision=precision) for x in states]
-        check_compaction(BACKEND, [ParamGroup(rule, wholes)])
+        self._check_compaction(number, rule, states)
         if number not in self._rules:
             self._rules[number], self._seen[number] = rule, _settings(group)
             if "learning_rate" not in group and {"lr", "rule"} & group.keys():
                 self.own_lrs[number] = rule.lr
-
-    def _whole(self, param: Array) -> Array:
-        return self.unflattened(param) if self.unflattened else param
-
-    def _parameters_changed(self) -> None:
-        self._linear.intersection_update(itertools.chain(*self.states))
-        pairs = zip(self.dictionaries, self.states, strict=True)
-        self.stepper.set_precision(pairs, lambda param: not param.stop_gradient)
 
     def _renumber(self, moves: Mapping[int, int]) -> None:
         self._rules, self._seen = renumbered(self._rules, moves), renumbered(self._seen, moves)
@@ -265,6 +237,10 @@ class RuleGroups(Groups):
             if len(spec.shape) != 2 or transposed is False or state.started:
                 continue
             oriented = centralizes or traits(rule, spec).oriented
+            if oriented and transposed is None and self._model is None:
+                transposed = self._looked_up(param)
+                if transposed is False:
+                    continue
             if oriented and transposed is None:
                 raise ValueError(
                     f"{rule.name} depends on the orientation of parameter {state.name!r}, and "
@@ -274,13 +250,23 @@ class RuleGroups(Groups):
             # Only the choice of random bits depends on a guess from the name.
             state.transposed, self._final_precision = oriented, None
             self._linear.discard(state)
-            if not oriented and (transposed or _LINEAR_WEIGHT.fullmatch(param.name)):
+            if not oriented and (transposed or LINEAR_WEIGHT.fullmatch(param.name)):
                 self._linear.add(state)
+
+    def _looked_up(self, param: Array) -> bool | None:
+        """Say whether a parameter is stored as (in, out), going by the layers that hold it."""
+        if _identity(param) not in self._found:  # One search serves all the groups.
+            params = [self._whole(each) for each in self.params]
+            self._found = {_identity(each): False if _is_bare(each) else None for each in params}
+            for model in models_holding(params):
+                self._found |= {_identity(x.tensor): x.transposed for x in model_tensors(model)}
+        return self._found.get(_identity(param))
 
     def _sort(self, number: int) -> Alike:
         group, states = self.dictionaries[number], self.states[number]
         pinned = self._preprocessings.get(number)
         attrs = param_attrs(state.param for state in states)
+        decays = private.decay_filter.get(self.optimizer)
         alike: Alike = defaultdict(list)
         for state, (multiplier, need_clip, regularizer) in zip(states, attrs, strict=True):
             if pinned:
@@ -288,13 +274,16 @@ class RuleGroups(Groups):
             else:
                 multiplier = group.get("learning_rate", multiplier)
             l1, l2 = penalties(regularizer, f"parameter {state.name!r}")
-            alike[multiplier, need_clip, l1, l2].append(state)
+            is_exempt = decays is not None and not decays(state.param.name)
+            alike[multiplier, need_clip, l1, l2, is_exempt].append(state)
         return alike
 
     def _split(self, number: int, alike: Alike) -> Iterator[Subgroup]:
         group, pinned = self.dictionaries[number], self._preprocessings.get(number)
-        for (multiplier, need_clip, l1, l2), states in alike.items():
+        for (multiplier, need_clip, l1, l2, is_exempt), states in alike.items():
             rule = self._rules[number]
+            if is_exempt and "weight_decay" in options_of(rule):
+                rule = with_options(rule, {"weight_decay": 0.0})
             if l2 is not None and has_coupled_decay(rule):
                 # As in Paddle, a parameter's own regularizer takes the place of the optimizer's.
                 rule, l2 = with_options(rule, {"weight_decay": l2}), None

@@ -101,7 +101,7 @@ class _LiveOptimizer(LiveOptimizer[Subgroup]):
         self, optimizer: Any, stepper: Stepper, settings: Groups, is_native: bool = False
     ) -> None:
         self._optimizer, self._settings = optimizer, settings
-        dialect = settings.dialect(()) if isinstance(settings, NativeGroups) else None
+        dialect = None if stepper.has_own_precision else settings.dialect(())
         groups, scheduler = settings.subgroups(), settings.scheduler
         counts = scheduler is not None and not isinstance(scheduler, ReduceOnPlateau)
         position = scheduler.last_epoch if counts else None

@@ -8,13 +8,15 @@ code of the adapter than that and the backend's.
 import abc
 import contextlib
 import functools
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.parameter import is_lazy as lacks_shape
 from typing_extensions import Self
 
 from polyopt import Rule
@@ -27,6 +29,7 @@ from polyopt.adapter import (
     Stepper,
     Work,
     around_step,
+    check_compaction,
     check_followed,
     has_two_sets_of_weights,
     needs_pieces,
@@ -47,6 +50,7 @@ from polyopt_torch.groups import (
     interned,
     is_meta,
     lr_tensor_of,
+    param_states_of,
     within_range,
 )
 from polyopt_torch.operators import native_step
@@ -103,12 +107,23 @@ class BaseOptimizer(Controls, Picklable):
     def _is_lazy(self, group: GroupDict) -> bool:
         """Whether a group updates only the rows of a sparse gradient."""
 
-    @abc.abstractmethod
-    def _followed_keys(self, group: GroupDict) -> Collection[str]:
+    def _followed_keys(self, group: GroupDict) -> set[str]:
         """Return the keys of a group that are obeyed, of those that might be ignored."""
+        stepper = self._stepper
+        keys = {"state_dtype", "rounding"} if stepper.has_own_precision else set()
+        if stepper.master_weights:
+            keys |= {"master_weights", "multi_precision"}
+        # ZeroRedundancyOptimizer copies the constructor's arguments into the groups.
+        wrapped = self._parts.process_group is not None
+        if wrapped and group.get("max_grad_norm") == stepper.max_grad_norm:
+            keys.add("max_grad_norm")
+        return keys
 
     def _set_precision(self, groups: list[GroupDict], param_states: list[list[ParamState]]) -> None:
-        """Give each parameter the precision that its group asks for. A drop-in's ask for none."""
+        """Give each parameter the precision that its group asks for."""
+        if self._stepper.has_own_precision:
+            pairs = zip(groups, param_states, strict=True)
+            self._stepper.set_precision(pairs, operator.attrgetter("requires_grad"))
 
     def _split(self, groups: list[ParamGroup]) -> list[ParamGroup]:
         """Divide the groups whose parameters do not all follow their rule as it stands."""
@@ -168,7 +183,18 @@ class BaseOptimizer(Controls, Picklable):
         self._stepper.replicas = None if group is None else GroupPeers.of(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        # torch refuses anything but a dictionary.
+        has_say = self._stepper.has_own_precision and isinstance(param_group, dict)
+        precision = self._stepper.precision.of_group(param_group if has_say else {})
         super().add_param_group(param_group)
+        if precision.is_compact:
+            added = param_states_of(self.param_groups)[-1]
+            states = [replace(x, precision=precision) for x in added if _has_shape(x.param)]
+            try:
+                check_compaction(BACKEND, [ParamGroup(self._rule_of(param_group), states)])
+            except ValueError:
+                self.param_groups.pop()
+                raise
         self._unwrapped()._parts.add(self.param_groups[-1]["params"])
 
     def _check_keys(self, group: GroupDict) -> None:
@@ -206,7 +232,7 @@ class BaseOptimizer(Controls, Picklable):
 
     def _synchronize(self) -> None:
         """Learn whether the GPU skipped the last step, and if so take back its counts."""
-        stepper = vars(self).get("_stepper")  # A native constructor runs before there is one.
+        stepper = vars(self).get("_stepper")  # An optimizer that is being unpickled has none yet.
         if stepper is not None and stepper.pending_skip is not None:
             with stepper.lock:
                 stepper.synchronize()
@@ -470,6 +496,11 @@ class BaseOptimizer(Controls, Picklable):
                 (self._view.shards or self._stepper).switch(groups, evaluating)
             if zero and groups:
                 zero.update_model()
+
+
+def _has_shape(param: torch.Tensor) -> bool:
+    """Lazy modules and sharding engines hide a parameter's shape until later."""
+    return not (lacks_shape(param) or private.is_flattened(param) or hasattr(param, "ds_shape"))
 
 
 def _check_complex(rule: Rule, param_state: ParamState) -> None:

@@ -3,7 +3,7 @@
 Each derives from its namesake, whose signature, defaults and checks it keeps.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -13,24 +13,24 @@ from torch.optim.optimizer import ParamsT
 from polyopt import CheckpointError, Rule
 from polyopt.adapter import (
     Dialect,
+    DropInKeywords,
     LossScale,
     Metadata,
     ParamGroup,
     ParamState,
-    Stepper,
     Work,
     changed_arguments,
     check_same_rule,
-    finished_by,
+    drop_in_class,
     is_accelerator,
     options_of,
     recorded_rule,
 )
 from polyopt.frameworks.torch.optimizers import DIALECTS, LATE_ARGUMENTS
-from polyopt.frameworks.torch.state_dict import check_native_group
+from polyopt.frameworks.torch.state_dict import check_native_group, write_group
 from polyopt_torch import private, unsafe
 from polyopt_torch.backend import BACKEND
-from polyopt_torch.groups import GroupDict, assign_settings, in_turns, plain
+from polyopt_torch.groups import GroupDict, assign_settings, ignores_lr, in_turns, plain
 from polyopt_torch.state_dict import Saveable
 
 
@@ -63,16 +63,25 @@ class DropIn(Saveable):
 
     _dialect: ClassVar[Dialect]
     _given_groups = None
+    _state_follows_param = True  # whether the native class's state has the parameter's dtype
 
-    def _finish_construction(self, state_follows_param: bool = True) -> None:
-        """`state_follows_param` says that the native class's state has the parameter's dtype."""
-        float32_scalars = torch.get_default_dtype() != torch.float64
-        self._attach(
-            Stepper(
-                BACKEND, state_follows_param=state_follows_param, float32_scalars=float32_scalars
-            )
+    def _construct(self, keywords: DropInKeywords, run_native: Callable[[], None]) -> None:
+        stepper = keywords.stepper(
+            BACKEND,
+            state_follows_param=self._state_follows_param,
+            float32_scalars=torch.get_default_dtype() != torch.float64,
         )
+        self._attach(stepper)
         self._parts.note_wrappers(unsafe.calling_optimizers(self))
+        run_native()
+        if self.defaults.get("differentiable") and stepper.has_own_precision:
+            raise ValueError(
+                "With differentiable=True the step is torch's own, which has no state_dtype, "
+                "rounding or master_weights. Leave them out."
+            )
+        if stepper.has_own_precision:
+            self.state.clear()  # Adagrad's constructor makes state of the parameters' types.
+        self._set_max_grad_norm(stepper.max_grad_norm)
         self._take_edits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -80,8 +89,8 @@ class DropIn(Saveable):
             self._check_keys(param_group)
         super().add_param_group(param_group)
 
-    def _followed_keys(self, group: GroupDict) -> Collection[str]:
-        return ("sparse",) if self._dialect.lazy else ()
+    def _followed_keys(self, group: GroupDict) -> set[str]:
+        return super()._followed_keys(group) | ({"sparse"} if self._dialect.lazy else set())
 
     def _set_max_grad_norm(self, value: float | None) -> None:
         if value is not None and self.defaults.get("differentiable"):
@@ -147,6 +156,14 @@ class DropIn(Saveable):
         for index, values in arguments.items():
             assign_settings(self.param_groups[index], values)
 
+    def _saved_group(self, group: GroupDict, param_states: list[ParamState]) -> GroupDict:
+        rule, saved = self._rule_of(group), dict(group)
+        if ignores_lr(group):
+            saved["lr"] = rule.lr
+        if self._dialect.lazy:
+            saved["sparse"] = "lazy"
+        return write_group(ParamGroup(rule, param_states), saved, evaluating=False)
+
     def _merge_group(
         self, index: int, saved: GroupDict, metadata: Metadata | None, name: str
     ) -> GroupDict:
@@ -178,22 +195,35 @@ class DropIn(Saveable):
 D = TypeVar("D", bound=type[DropIn])
 
 
-_ARGS = """
+_DOC = """{summary}
 
-    Args:
-        params: Parameters, named parameters or groups.
-        **kwargs: The native class's arguments, with its defaults. `foreach` and `fused` are
-            accepted and saved, but polyopt's engines take the step either way.
-    """
+It takes the native class's arguments, with their defaults, and these keywords. `foreach` and
+`fused` are accepted and saved, but polyopt's engines take the step either way.
+
+Args:
+    params: Parameters, named parameters or groups.{keywords}
+
+Raises:
+    ValueError: A value is out of range, or the update cannot keep its state as `state_dtype`.
+
+Examples:
+    >>> import polyopt_torch, torch
+    >>> embedding = torch.nn.Embedding(9, 4, sparse=SPARSE)
+    >>> optimizer = PATH(embedding.parameters())
+    >>> embedding(torch.tensor([3])).sum().backward()
+    >>> optimizer.step()
+"""
 
 
-def _drop_in(cls: D) -> D:
-    cls.__doc__ = f"{cls.__doc__}{_ARGS}"
-    cls._dialect = DIALECTS[cls.__name__]
-    return finished_by(DropIn._finish_construction)(cls)
+def drop_in(cls: D) -> D:
+    """Give a class its dialect, polyopt's keywords and the rest of its docstring."""
+    cls._dialect = dialect = vars(cls).get("_dialect") or DIALECTS[cls.__name__]
+    doc = _DOC.replace("PATH", f"polyopt_torch.{dialect.name}")
+    doc = doc.replace(", sparse=SPARSE", ", sparse=True" if dialect.lazy else "")
+    return drop_in_class(DropIn._construct, doc)(cls)
 
 
-@_drop_in
+@drop_in
 class SGD(DropIn, torch.optim.SGD):
     """`torch.optim.SGD` on polyopt's engines."""
 
@@ -208,61 +238,63 @@ class SGD(DropIn, torch.optim.SGD):
         return in_turns(replace(group, parameters=states) if rule.momentum else group)
 
 
-@_drop_in
+@drop_in
 class Adam(DropIn, torch.optim.Adam):
     """`torch.optim.Adam` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class AdamW(DropIn, torch.optim.AdamW):
     """`torch.optim.AdamW` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class Adamax(DropIn, torch.optim.Adamax):
     """`torch.optim.Adamax` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class NAdam(DropIn, torch.optim.NAdam):
     """`torch.optim.NAdam` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class RAdam(DropIn, torch.optim.RAdam):
     """`torch.optim.RAdam` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class Adagrad(DropIn, torch.optim.Adagrad):
     """`torch.optim.Adagrad` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class Adadelta(DropIn, torch.optim.Adadelta):
     """`torch.optim.Adadelta` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class RMSprop(DropIn, torch.optim.RMSprop):
     """`torch.optim.RMSprop` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class Rprop(DropIn, torch.optim.Rprop):
     """`torch.optim.Rprop` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class ASGD(DropIn, torch.optim.ASGD):
     """`torch.optim.ASGD` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class Adafactor(DropIn, torch.optim.Adafactor):
     """`torch.optim.Adafactor` on polyopt's engines."""
 
     def _split(self, groups: list[ParamGroup]) -> list[ParamGroup]:
+        if self._stepper.has_own_precision:  # The default epsilon is that of float32 state.
+            return groups
         return [part for group in groups for part in split_by_precision(self._dialect, group)]
 
 
@@ -306,12 +338,12 @@ else:
     NativeMuon = getattr(torch.optim, "Muon", MuonArguments)
 
 
-@_drop_in
+@drop_in
 class Muon(DropIn, NativeMuon):
     """`torch.optim.Muon` on polyopt's engines."""
 
 
-@_drop_in
+@drop_in
 class SparseAdam(DropIn, torch.optim.SparseAdam):
     """`torch.optim.SparseAdam` on polyopt's engines."""
 

@@ -15,6 +15,7 @@ from polyopt import Rule
 from polyopt.adapter import (
     ParamGroup,
     ParamState,
+    chosen_rule,
     group_rule,
     is_sequence,
     options_of,
@@ -90,7 +91,7 @@ def is_meta(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_meta
 
 
-def _ignores_lr(group: GroupDict) -> bool:
+def ignores_lr(group: GroupDict) -> bool:
     """Under Hugging Face's relative step, the rule has a learning rate of its own."""
     return bool(group.get("relative_step")) and "decay_rate" in group
 
@@ -98,7 +99,7 @@ def _ignores_lr(group: GroupDict) -> bool:
 def lr_tensor_of(group: GroupDict) -> torch.Tensor | None:
     """Return a group's learning rate, if it is a tensor that the kernels read where it lies."""
     lr = group["lr"]
-    if not isinstance(lr, torch.Tensor) or lr.numel() != 1 or _ignores_lr(group):
+    if not isinstance(lr, torch.Tensor) or lr.numel() != 1 or ignores_lr(group):
         return None
     beside_params = group.get("capturable") and all(param.is_cpu for param in group["params"])
     return lr if beside_params or not lr.is_cpu else None
@@ -233,7 +234,7 @@ class Groups:
         if parsed.lr_tensor is None and within_range(group) is not group:
             self.overshot.add(at)
         is_usual = isinstance(group["lr"], float) and at not in self.overshot
-        self._has_plain_lr[at] = is_usual and not _ignores_lr(group)
+        self._has_plain_lr[at] = is_usual and not ignores_lr(group)
 
     def _changed(self, groups: list[GroupDict]) -> list[int]:
         """Return the groups that must be read again."""
@@ -341,6 +342,7 @@ class GivenGroups:
             copies.append(group | source.edits())
             if copies[-1]["rule"] is not source.rule:
                 _check_replacement(number, copies[-1], source.rule)
+                copies[-1]["rule"] = chosen_rule(copies[-1]["rule"])
         return copies
 
     def follow(self, groups: list[GroupDict]) -> None:
@@ -355,7 +357,9 @@ class GivenGroups:
             source.seen |= edits
             if group["rule"] is not source.rule:
                 _check_replacement(number, group, source.rule)
-                source.rule = group["rule"]
+                # ZeroRedundancyOptimizer copies a rule's name into the groups at every step.
+                is_name = isinstance(group["rule"], str)
+                source.rule = group["rule"] = source.rule if is_name else group["rule"]
         self._followed = self._watched(groups)
 
 

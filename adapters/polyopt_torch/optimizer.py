@@ -1,13 +1,10 @@
 """Any rule as a PyTorch optimizer."""
 
 import functools
-import operator
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy as lacks_shape
 from torch.optim.optimizer import ParamsT
 
 from polyopt import CheckpointError, Muon, Rule
@@ -21,8 +18,8 @@ from polyopt.adapter import (
     Rounding,
     StateDtype,
     Stepper,
-    check_compaction,
     check_rule_is_used,
+    chosen_rule,
     group_rule,
     is_lazy,
     options_of,
@@ -33,10 +30,9 @@ from polyopt.adapter import (
 )
 from polyopt.frameworks.torch.optimizers import IMPLEMENTATION_FLAGS, own_dialect
 from polyopt.frameworks.torch.state_dict import check_native_group, write_group
-from polyopt_torch import private, unsafe
+from polyopt_torch import unsafe
 from polyopt_torch.backend import BACKEND, is_on_cuda
-from polyopt_torch.groups import GivenGroups, GroupDict, assign_settings, param_states_of, plain
-from polyopt_torch.state import entry_in, keys_for, layout_for, up_to_date, write_entry
+from polyopt_torch.groups import GivenGroups, GroupDict, assign_settings, plain
 from polyopt_torch.state_dict import Saveable
 
 # ZeroRedundancyOptimizer saves the live groups, rules and all. A rule is nothing but its options.
@@ -56,11 +52,6 @@ _CYCLED = frozenset({"betas", "momentum"})
 _dialect_for = functools.lru_cache(maxsize=1024)(own_dialect)
 
 
-def _has_shape(param: torch.Tensor) -> bool:
-    """Lazy modules and sharding engines hide a parameter's shape until later."""
-    return not (lacks_shape(param) or private.is_flattened(param) or hasattr(param, "ds_shape"))
-
-
 class Optimizer(Saveable):
     """A `torch.optim.Optimizer` that follows a polyopt rule.
 
@@ -71,7 +62,7 @@ class Optimizer(Saveable):
     Args:
         params: Parameters, named parameters or groups, as for torch's own classes. A group may
             override any of the rule's options, or have a "rule" or "state_dtype" of its own.
-        rule: The algorithm with its options, such as `polyopt.AdamW(lr=1e-3)`.
+        rule: A built-in rule's name, such as "soap", or any rule, such as `polyopt.SOAP(lr=1e-3)`.
         max_grad_norm: Clips like `clip_grad_norm_` over all groups, but leaves `.grad` as it is.
         master_weights: Whether to keep float32 weights behind half-precision parameters.
         state_dtype: "float32", "bfloat16" or "int8".
@@ -87,11 +78,17 @@ class Optimizer(Saveable):
             `max_grad_norm` and shared state then go by all of them, so they must step together.
         replica_group: Data-parallel ranks, whose parameters and gradients are equal. They share out
             the matrices of a rule such as Muon, so they must step together. Each keeps all state.
+        **options: Options of the rule, such as `lr` and `weight_decay`.
+
+    Raises:
+        TypeError: The rule has no option of some name.
+        ValueError: No rule has that name, a value is out of range, or the rule cannot keep its
+            state as `state_dtype`.
 
     Examples:
-        >>> import polyopt, polyopt_torch, torch
+        >>> import polyopt_torch, torch
         >>> model = torch.nn.Linear(4, 1)
-        >>> optimizer = polyopt_torch.Optimizer(model.parameters(), polyopt.Lion(lr=1e-4))
+        >>> optimizer = polyopt_torch.Optimizer(model.parameters(), "lion", lr=1e-4)
         >>> model(torch.ones(4)).backward()
         >>> optimizer.step()
     """
@@ -102,7 +99,7 @@ class Optimizer(Saveable):
     def __init__(
         self,
         params: ParamsT,
-        rule: Rule,
+        rule: Rule | str,
         *,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
@@ -114,36 +111,26 @@ class Optimizer(Saveable):
         capturable: bool = False,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         replica_group: "torch.distributed.ProcessGroup | None" = None,
+        **options: Any,
     ) -> None:
+        # A tensor stays in the groups, where schedulers fill it.
+        tensors = {name: x for name, x in options.items() if isinstance(x, torch.Tensor)}
+        rule = chosen_rule(rule, options | {name: plain(x) for name, x in tensors.items()})
         stepper = Stepper(BACKEND, engine, threads, max_grad_norm, master_weights=master_weights)
         self._attach(stepper)
         stepper.ask_precision(state_dtype, rounding, seed)
         self._given_groups, self.process_group = GivenGroups(), process_group
         self.replica_group = replica_group
         flags = {"capturable": True} if capturable else {}
-        super().__init__(params, options_of(group_rule(rule, {})) | {"rule": rule} | flags)
+        super().__init__(params, options_of(rule) | tensors | {"rule": rule} | flags)
         check_rule_is_used(rule, self._given_groups.given)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._stepper.has_own_precision = True
         for group in self.param_groups:  # A rule may have gained an option.
             group |= {k: x for k, x in options_of(group["rule"]).items() if k not in group}
         self._given_groups = GivenGroups(self.param_groups)
-
-    @property
-    def param_groups(self) -> list[GroupDict]:
-        """torch's `param_groups`.
-
-        torch looks in a flattened state dict for the keys that it finds here. It is shown the
-        saved form, which has our entry in place of the rule.
-        """
-        own = self if "param_groups" in vars(self) else self._unwrapped()
-        groups: list[GroupDict] = vars(own)["param_groups"]
-        return own._saved()[0] if unsafe.is_unflattening_state_dict() else groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[GroupDict]) -> None:
-        vars(self._unwrapped())["param_groups"] = groups
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -172,34 +159,17 @@ class Optimizer(Saveable):
         self._rule_of(group)
         self._check_keys(group)
         is_lazy(group)
-        precision = self._stepper.precision.of_group(group)
         inherited = self.defaults.keys() - group.keys()
         super().add_param_group(group)
         for name in inherited:
             del group[name]
-        if precision.is_compact:
-            added = param_states_of(self.param_groups)[-1]
-            states = [replace(x, precision=precision) for x in added if _has_shape(x.param)]
-            try:
-                check_compaction(BACKEND, [ParamGroup(self._rule_of(group), states)])
-            except ValueError:
-                self.param_groups.pop()
-                raise
         self._given_groups.add(group, param_group)
         # Schedulers and callbacks expect of every group what `defaults` has, such as "betas".
         for name in inherited & _CYCLED:
             del self.defaults[name]
 
-    def _followed_keys(self, group: GroupDict) -> Collection[str]:
-        masters = ("master_weights", "multi_precision") if self._stepper.master_weights else ()
-        # ZeroRedundancyOptimizer copies the constructor's arguments into the groups.
-        clipping = ("max_grad_norm",) if group.get("max_grad_norm") == self.max_grad_norm else ()
-        wrapped = self._parts.process_group is not None
-        return {*options_of(group["rule"]), *masters, *(clipping if wrapped else ())}
-
-    def _set_precision(self, groups: list[GroupDict], param_states: list[list[ParamState]]) -> None:
-        pairs = zip(groups, param_states, strict=True)
-        self._stepper.set_precision(pairs, operator.attrgetter("requires_grad"))
+    def _followed_keys(self, group: GroupDict) -> set[str]:
+        return super()._followed_keys(group) | options_of(group["rule"]).keys()
 
     def _placeholder_lr(self, group: GroupDict) -> float:
         return without_lr(group["rule"]).lr
@@ -219,26 +189,6 @@ class Optimizer(Saveable):
     def _set_options(self, changes: Mapping[int, Rule], names: Iterable[str]) -> None:
         for index, rule in changes.items():
             assign_settings(self.param_groups[index], {name: getattr(rule, name) for name in names})
-
-    def _saved(self) -> tuple[list[GroupDict], Mapping[Any, Any]]:
-        """Give the state the keys that the present options call for, and record the rules."""
-        groups, state = self._given_groups.edited(self.param_groups), dict(self.state)
-        param_states = param_states_of(groups, self._groups.all_states())
-        pairs = self._pairs_afresh(groups, param_states)
-        # What `state` holds, under the keys that it has there. Edits are not yet taken over.
-        held = {each: (group, each) for each, group in self._view.groups.items()}
-        held |= self._view.edits(state, pairs)
-        for group, param_state in pairs:
-            before, latest = held.get(param_state, (group, param_state))
-            if before.dialect is not group.dialect and latest.started:
-                ours = keys_for(before, latest) | layout_for(before, latest).keys
-                others = {k: x for k, x in entry_in(state, latest).items() if k not in ours}
-                state[latest.param] = write_entry(group, latest) | others
-        saved = [
-            self._saved_group(group, [up_to_date(held[x][1] if x in held else x) for x in states])
-            for group, states in zip(groups, param_states, strict=True)
-        ]
-        return saved, state
 
     def _saved_group(self, group: GroupDict, param_states: list[ParamState]) -> GroupDict:
         """Use the keys of the native class that implements the same update, and add our entry."""

@@ -34,12 +34,22 @@ from polyopt.adapter import (
 )
 from polyopt.frameworks.torch import bitsandbytes
 from polyopt.frameworks.torch.state_dict import PIECES, counter_names, read_group
-from polyopt_torch import fsdp1, private
+from polyopt_torch import fsdp1, private, unsafe
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import BaseOptimizer
 from polyopt_torch.flat import FLAT_BUFFERS, taken_apart
 from polyopt_torch.groups import GroupDict, is_meta, param_states_of, within_range
-from polyopt_torch.state import Pair, can_train, keys_for, layout_for, read_entry, stand_in
+from polyopt_torch.state import (
+    Pair,
+    can_train,
+    entry_in,
+    keys_for,
+    layout_for,
+    read_entry,
+    stand_in,
+    up_to_date,
+    write_entry,
+)
 from polyopt_torch.watched_state import WatchedState, release
 
 _NOT_LOADED = ("params", "param_names", "state_dtype", "rounding")
@@ -59,9 +69,53 @@ class Saveable(BaseOptimizer):
         `name` is that of its first parameter.
         """
 
+    @abc.abstractmethod
+    def _saved_group(self, group: GroupDict, param_states: list[ParamState]) -> GroupDict:
+        """Return a group as a state dict has it, with our entry."""
+
     def _saved(self) -> tuple[list[GroupDict], Mapping[Any, Any]]:
-        """Return the groups and the state as a state dict has them, and change nothing."""
-        return self.param_groups, self.state
+        """Return the groups and the state as a state dict has them, and change nothing.
+
+        Unless that is exactly a native class's, the state gets the keys that the present options
+        call for, and the groups get our entry.
+        """
+        groups = self._stored("param_groups")
+        if not self._stepper.has_own_precision:
+            return groups, self.state
+        if self._given_groups:
+            groups = self._given_groups.edited(groups)
+        state = dict(self.state)
+        param_states = param_states_of(groups, self._groups.all_states())
+        pairs = self._pairs_afresh(groups, param_states)
+        # What `state` holds, under the keys that it has there. Edits are not yet taken over.
+        held = {each: (group, each) for each, group in self._view.groups.items()}
+        held |= self._view.edits(state, pairs)
+        for group, param_state in pairs:
+            before, latest = held.get(param_state, (group, param_state))
+            if before.dialect is not group.dialect and latest.started:
+                ours = keys_for(before, latest) | layout_for(before, latest).keys
+                others = {k: x for k, x in entry_in(state, latest).items() if k not in ours}
+                state[latest.param] = write_entry(group, latest) | others
+        saved = [
+            self._saved_group(group, [up_to_date(held[x][1] if x in held else x) for x in states])
+            for group, states in zip(groups, param_states, strict=True)
+        ]
+        return saved, state
+
+    @property
+    def param_groups(self) -> list[GroupDict]:
+        """torch's `param_groups`.
+
+        torch looks in a flattened state dict for the keys that it finds here. It is shown the
+        saved form, which may have our entry, and has no rule.
+        """
+        own = self if "param_groups" in vars(self) else self._unwrapped()
+        groups: list[GroupDict] = vars(own)["param_groups"]
+        return own._saved()[0] if unsafe.is_unflattening_state_dict() else groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[GroupDict]) -> None:
+        vars(self._unwrapped())["param_groups"] = groups
 
     def _pairs_afresh(
         self, groups: list[GroupDict], param_states: list[list[ParamState]]

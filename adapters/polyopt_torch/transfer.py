@@ -41,7 +41,7 @@ from polyopt.schedules import Constant, Plateau, Schedule
 from polyopt_torch import private
 from polyopt_torch.backend import BACKEND
 from polyopt_torch.base import BaseOptimizer, unwrapped
-from polyopt_torch.drop_ins import DropIn, group_arguments, split_by_precision
+from polyopt_torch.drop_ins import group_arguments, split_by_precision
 from polyopt_torch.groups import GroupDict, assign_settings, param_states_of, plain
 from polyopt_torch.model import TorchModel
 from polyopt_torch.optimizer import Optimizer
@@ -73,7 +73,7 @@ class _LiveOptimizer(LiveOptimizer[ParamGroup]):
         param_groups = optimizer.param_groups
         if isinstance(optimizer, BaseOptimizer):
             stepper, groups = optimizer._stepper, optimizer._current_groups()
-            dialect = optimizer._dialect if isinstance(optimizer, DropIn) else None
+            dialect = None if stepper.has_own_precision else optimizer._dialect
         else:
             dialect = dialect_of(optimizer, _natives())
             stepper = Stepper(BACKEND, state_follows_param="." not in dialect.name)

@@ -13,9 +13,15 @@ from polyopt.adapter.backward import (
     check_not_freed,
     refusing_scalers,
 )
-from polyopt.adapter.drop_in import changed_arguments, dialect_of, finished_by
+from polyopt.adapter.drop_in import DropInKeywords, changed_arguments, dialect_of, drop_in_class
 from polyopt.adapter.first_values import FirstValues, first_constants, first_scalars
-from polyopt.adapter.groups import check_followed, ignored_keys, own_keys, state_starts_from_lr
+from polyopt.adapter.groups import (
+    check_followed,
+    check_one_lr,
+    ignored_keys,
+    own_keys,
+    state_starts_from_lr,
+)
 from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr, lr_ratios
 from polyopt.adapter.live import LiveModel, LiveOptimizer
 from polyopt.adapter.model_parts import ModelPart, ignores_shapes, needs_pieces
@@ -26,6 +32,7 @@ from polyopt.adapter.private import (
     private_name,
     require_version,
 )
+from polyopt.adapter.rule_classes import RuleClass, class_for
 from polyopt.adapter.saved_run import ResumeOptions
 from polyopt.adapter.state import (
     as_numpy,
@@ -99,7 +106,7 @@ from polyopt.runtime.amp import LossScale
 from polyopt.runtime.arrays import ArrayBackend
 from polyopt.runtime.backend import FREED, HOST, Backend, HostRows, View, is_accelerator
 from polyopt.runtime.buckets import capacity
-from polyopt.runtime.controls import Controls, check_rule_is_used, group_rule, is_lazy
+from polyopt.runtime.controls import Controls, check_rule_is_used, chosen_rule, group_rule, is_lazy
 from polyopt.runtime.division import divide_array, followed_axes
 from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
 from polyopt.runtime.select import Engine
@@ -176,7 +183,9 @@ __all__ = [  # noqa: RUF022
     # Reading parameter groups
     "Controls",
     "check_followed",
+    "check_one_lr",
     "check_rule_is_used",
+    "chosen_rule",
     "group_rule",
     "ignored_keys",
     "is_lazy",
@@ -198,9 +207,13 @@ __all__ = [  # noqa: RUF022
     "stored_layout",
     "trainable_spec",
     "without_lr",
+    # A class for each rule
+    "RuleClass",
+    "class_for",
     # Drop-ins and their dialects
     "Count",
     "Dialect",
+    "DropInKeywords",
     "FirstStepFlag",
     "Power",
     "Scalar",
@@ -209,7 +222,7 @@ __all__ = [  # noqa: RUF022
     "Values",
     "changed_arguments",
     "dialect_of",
-    "finished_by",
+    "drop_in_class",
     "is_shared",
     "native_for",
     # State dicts

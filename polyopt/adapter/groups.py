@@ -38,6 +38,15 @@ def own_keys(rule: Rule, keys: Iterable[Any]) -> list[Any]:
     return others
 
 
+def check_one_lr(learning_rate: object, options: Mapping[str, Any]) -> None:
+    """Raise if a constructor was given both its framework's argument and the rule's option."""
+    if learning_rate is not None and "lr" in options:
+        raise TypeError(
+            f"The optimizer was given learning_rate={learning_rate!r} and lr={options['lr']!r}, "
+            "which are one setting. Pass only learning_rate."
+        )
+
+
 _ARGUMENTS = ("max_grad_norm", "master_weights", "multi_precision")  # of the whole optimizer
 _FORMS = {"state_dtype": ("bfloat16", "int8"), "rounding": ("stochastic",), "sparse": ("lazy",)}
 _RULE_NAMES = {cls.name.lower() for cls in BUILT_IN}
@@ -75,7 +84,12 @@ def check_followed(
             raise ValueError(
                 f"A group has max_grad_norm={group[key]!r}, but that is one norm over all groups, "
                 "so it is a setting of the optimizer and no key of a group. Remove the key, and "
-                "set optimizer.max_grad_norm."
+                "pass max_grad_norm to the optimizer."
+            )
+        if drop_in and key in ("state_dtype", "rounding", "master_weights"):
+            raise ValueError(
+                f"A group has {key}={group[key]!r}, but without such an argument {drop_in} stores "
+                f"what the native class does. Pass {key} to its constructor too."
             )
         if drop_in:
             raise ValueError(

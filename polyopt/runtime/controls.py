@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from polyopt.model.groups import ParamGroup
 from polyopt.model.layout import SHARED_STEP
 from polyopt.rule import Array, Rule, differences, same_algorithm, with_options
-from polyopt.rules import Prodigy
+from polyopt.rules import Prodigy, create
 from polyopt.runtime.norm import checked_max_norm
 from polyopt.runtime.stepper import Stepper
 
@@ -36,11 +36,21 @@ def _is_of_kind(rule: Rule, other: Rule) -> bool:
     return is_variant or same_algorithm(type(rule), type(other))
 
 
+def chosen_rule(rule: Rule | str, options: Mapping[str, Any] | None = None) -> Rule:
+    """Return a rule that was given as such or by its name, with any options that came beside it."""
+    if isinstance(rule, str):
+        return create(rule, **options or {})
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            f"Expected a rule such as polyopt.AdamW(lr=1e-3), or a name such as 'adamw', but got "
+            f"{rule!r}."
+        )
+    return with_options(rule, options) if options else rule
+
+
 def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] = ()) -> Rule:
     """Return the rule of a group dictionary: its own or the default, with its overrides."""
-    rule = group.get("rule", default)
-    if not isinstance(rule, Rule):
-        raise TypeError(f"Expected a rule such as polyopt.AdamW(lr=1e-3), but got {rule!r}.")
+    rule = chosen_rule(group.get("rule", default))
     if id(rule) in _DEFAULTS:
         alike = _is_of_kind(default, rule)
         rule = default if alike else with_options(rule, {"lr": default.lr})
@@ -51,7 +61,7 @@ def group_rule(default: Rule, group: Mapping[str, Any], reserved: Iterable[str] 
 
 def check_rule_is_used(default: Rule, groups: Iterable[Mapping[str, Any]]) -> None:
     """Raise if `muon_groups` has left the optimizer's rule without a parameter."""
-    rules = [group.get("rule", default) for group in groups]
+    rules = [chosen_rule(group.get("rule", default)) for group in groups]
     chosen = [rule for rule in rules if id(rule) in _DEFAULTS]
     if chosen and not any(_is_of_kind(default, each) for each in rules):
         names = " and ".join(dict.fromkeys(each.name for each in rules))

@@ -14,7 +14,7 @@ from polyopt.model.state import ParamState
 from polyopt.old_pickles import upgrade_optimizer
 from polyopt.rule import Array, Rule, State
 from polyopt.runtime.arrays import plain_backend
-from polyopt.runtime.controls import Controls, group_rule, is_lazy
+from polyopt.runtime.controls import Controls, chosen_rule, group_rule, is_lazy
 from polyopt.runtime.pickles import deep_copy_optimizer, pickle_run, unpickle_run
 from polyopt.runtime.select import Engine
 from polyopt.runtime.state import check_compaction
@@ -27,7 +27,8 @@ class Optimizer(Controls):
     Args:
         params: Arrays, or parameter groups. A group is a dictionary with its arrays under
             "params", and any of the rule's options or a "rule" of its own.
-        rule: The algorithm and its options, such as `polyopt.AdamW(lr=1e-3)`.
+        rule: The algorithm and its options, such as `polyopt.AdamW(lr=1e-3)`, or a built-in
+            rule's name, such as "adamw".
         max_grad_norm: Clips the gradients of all groups by one norm, without writing to them.
         state_dtype: "float32", "bfloat16" or "int8". A group may have its own.
         rounding: "stochastic" or "nearest", for half-precision weights. By default they are
@@ -35,6 +36,7 @@ class Optimizer(Controls):
         seed: Chooses the random bits with which weights and compact state are rounded.
         engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: Limits the threads of the fused engine, and never changes its results.
+        **options: Options of the rule, such as `lr`.
 
     Raises:
         TypeError: `params` is not a list of writable arrays or of groups, `rule` is not a rule, or
@@ -56,7 +58,7 @@ class Optimizer(Controls):
     def __init__(
         self,
         params: Iterable[Array] | Iterable[Mapping[str, Any]],
-        rule: Rule,
+        rule: Rule | str,
         *,
         max_grad_norm: float | None = None,
         state_dtype: StateDtype = "float32",
@@ -64,7 +66,9 @@ class Optimizer(Controls):
         seed: int = 0,
         engine: Engine = "auto",
         threads: int | None = None,
+        **options: Any,
     ) -> None:
+        rule = chosen_rule(rule, options)
         if hasattr(params, "shape") or isinstance(params, Mapping):
             raise TypeError("params must be a list of arrays or of groups. Wrap it in a list.")
         items: list[Any] = list(params)

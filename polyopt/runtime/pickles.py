@@ -54,6 +54,7 @@ def pickle_run(stepper: Stepper, states: Iterable[ParamState]) -> Record:
         "max_grad_norm": stepper.max_grad_norm,
         "master_weights": stepper.master_weights,
         "precision": asdict(stepper.precision),
+        "has_own_precision": stepper.has_own_precision,
         "chooses_rounding": stepper.chooses_rounding,
         "keeps_nearest": stepper._keeps_nearest,
         "state_follows_param": stepper.state_follows_param,
@@ -83,6 +84,7 @@ def unpickle_run(run: Record, backend: Backend) -> tuple[Stepper, list[ParamStat
         state_follows_param=run["state_follows_param"],
         float32_scalars=run["float32_scalars"],
     )
+    stepper.has_own_precision = run.get("has_own_precision", False)
     stepper.chooses_rounding = run["chooses_rounding"]
     stepper._keeps_nearest = run["keeps_nearest"]
     stepper.evaluating = run["evaluating"]

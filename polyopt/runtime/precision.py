@@ -26,6 +26,7 @@ class Precisions(abc.ABC):
     precision: Precision  # of the groups that do not state their own
     master_weights = False
     chooses_rounding = False
+    has_own_precision = False  # A drop-in without such arguments has its native class's.
     _keeps_nearest = False
     _grouped: tuple[Grouped, Callable[[Array], bool]] | None = None
 
@@ -36,7 +37,7 @@ class Precisions(abc.ABC):
     def ask_precision(self, state_dtype: StateDtype, rounding: Rounding | None, seed: int) -> None:
         """Take the arguments of an `Optimizer`."""
         self.precision = Precision(state_dtype, "nearest" if rounding is None else rounding, seed)
-        self.chooses_rounding = rounding is None
+        self.has_own_precision, self.chooses_rounding = True, rounding is None
 
     def set_precision(
         self,

@@ -29,7 +29,7 @@ def our_names():
     stored = [each for each in found if isinstance(each, ast.Attribute)]
     names = {each.attr for each in stored if isinstance(each.ctx, ast.Store)}
     names |= {each.name for each in found if isinstance(each, ast.FunctionDef)}
-    return names | {"_replace", "_saves_metadata"}
+    return names | {"_replace"}
 
 
 @pytest.mark.parametrize("path", ADAPTER, ids=lambda path: path.stem)
