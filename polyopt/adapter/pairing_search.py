@@ -2,6 +2,9 @@
 
 A layer whose input is that of a saved layer must be that layer, or one that works beside it. Which
 of several side by side it is, as with q, k and v, shows only in the layers that follow.
+
+A pair is confirmed only if exchanging it would show. One that the batch does not run, or cannot
+tell apart, stays a guess. Most models take a few passes.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""Run a batch through a live model, and keep a sample of each layer's output."""
+"""Run a batch through a live model, and keep a sample of each layer's output.
+
+The batch runs twice, in evaluation mode, and a model whose output is random or has NaN is refused.
+What a pass writes to the model's tensors is undone, and so is its use of the random generator.
+Layers inside a compiled graph are not seen.
+"""
 
 import contextlib
 import dataclasses

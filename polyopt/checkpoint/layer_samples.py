@@ -1,4 +1,8 @@
-"""What a record keeps of a step's passes: the loss, and each layer's settings and activations."""
+"""What a record keeps of a step's passes: the loss, and each layer's settings and activations.
+
+Steps 1 to 3 keep up to 8 calls of each layer, and a cross-entropy with up to 4,096 labels. The
+tensor `activations` has the samples of all calls in order, in float32.
+"""
 
 import functools
 import math
@@ -60,7 +64,16 @@ class LayerCall(Struct):
 
 
 class LayerInfo(Struct):
-    """A layer's class name, and its settings in the convention of docs/records.md."""
+    """A layer's class name, and those of these settings that it has.
+
+    - `momentum`: the weight of the new batch, as in torch.
+    - `padding_idx`: the row that gets no gradient. MindSpore's `nn.Embedding` has none, whatever
+      its argument.
+    - `dropout`: the probability of a zero, or 0 in evaluation mode.
+    - `batch_statistics`: whether a BatchNorm uses the batch's statistics.
+    - `epsilon`, `activation`, `rotary_base`: a norm's epsilon, a GELU's variant, and the base to
+      three digits.
+    """
 
     kind: str
     settings: Settings

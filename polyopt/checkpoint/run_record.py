@@ -1,4 +1,9 @@
-"""A record's folder: one file for the start and one for each step, each whole or absent."""
+"""A record's folder: one file for the start and one for each step, each whole or absent.
+
+A weight's sample follows `samples.grid`, and an activation's `layer_samples.spread`. A step's
+groups are those that it was taken with. A record of format 1 is compared without its layers, and is
+inconclusive beside one that has buffers.
+"""
 
 import os
 import re

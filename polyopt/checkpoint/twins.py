@@ -1,4 +1,13 @@
-"""Where a stock layer and its twin in another framework differ in their names and tensors."""
+"""Where a stock layer and its twin in another framework differ in their names and tensors.
+
+A norm with `affine=False` or a cell without biases may have untrained ones and zeros in one
+framework alone, and those are passed over. A template does not show that a whole layer is
+untrained, so such a `GroupNorm` needs --skip.
+
+These layers have no twin: torch's `RMSNorm`, `EmbeddingBag`, `LinearCrossEntropyLoss` and
+`AdaptiveLogSoftmaxWithLoss` (Paddle's does not save its tail), Paddle's `HSigmoidLoss` and
+`SpectralNorm`, and MindSpore's `MultiFieldEmbeddingLookup` and THOR layers.
+"""
 
 import math
 import re

@@ -29,10 +29,14 @@ def _source_option(name: str, metavar: str | None, text: str) -> Any:
 FilesArgument = Annotated[
     list[Path], Argument(metavar="FILE...", help="The files, or the folder, of one run.")
 ]
-JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 SetOption = Annotated[
     list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="An argument, under the class's own name for it."),
+    Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="An argument of the optimizer, under its class's own name for it, as epsilon=1e-6.",
+    ),
 ]
 OptimizerOption = Annotated[
     str | None,
@@ -48,20 +52,28 @@ GroupOption = Annotated[
     _source_option(
         "--group",
         "PATTERN:NAME=VALUE,...",
-        "Paddle and MindSpore: parameters with settings of their own.",
+        "For Paddle and MindSpore, the parameters that had settings of their own. The first "
+        "pattern that matches counts. lr is the group's present learning rate, and Paddle's "
+        "learning_rate is a multiplier.",
     ),
 ]
-StepOption = Annotated[int | None, _source_option("--step", "N", "The number of steps taken.")]
+StepOption = Annotated[
+    int | None, _source_option("--step", "N", "The number of steps taken, if the files hold none.")
+]
 ScheduleOption = Annotated[
     str | None,
     _source_option(
-        "--schedule", "SCHEDULE", "The schedule, as 'Warmup(length=100, then=Cosine(length=900))'."
+        "--schedule",
+        "SCHEDULE",
+        "The schedule's function, as 'Warmup(length=100, then=Cosine(length=900))'.",
     ),
 ]
 StepsPerEpochOption = Annotated[
     int | None,
     _source_option(
-        "--steps-per-epoch", "N", "For a schedule that counts epochs; 1 if it counts steps."
+        "--steps-per-epoch",
+        "N",
+        "The length of an epoch, for a schedule that counts epochs. Pass 1 if it counts steps.",
     ),
 ]
 LayerOption = Annotated[
@@ -69,7 +81,8 @@ LayerOption = Annotated[
     _source_option(
         "--layer",
         "PATTERN=KIND",
-        "linear, in-out, embedding, norm, instance-norm, conv1d, bilinear, prelu or plain.",
+        "The kind of a source's layer: linear, in-out (GPT-2's Conv1D), embedding, norm, "
+        "instance-norm, conv1d, bilinear, prelu, or plain (stored alike in every framework).",
     ),
 ]
 NamesOption = Annotated[
@@ -77,16 +90,17 @@ NamesOption = Annotated[
     _source_option(
         "--names",
         "FILE",
-        "torch: the optimizer's parameters by index. Paddle: JSON from keys to generated names.",
+        "For torch, the names of the optimizer's parameters in the order of its indices, one on "
+        "each line or as a JSON list. For Paddle, JSON from the model's keys to generated names.",
     ),
 ]
 OrderOption = Annotated[
     Path | None,
-    _source_option("--order", "FILE", "torch: the names as named_parameters() lists them."),
+    _source_option("--order", "FILE", "For torch, the names as named_parameters() lists them."),
 ]
 MembersOption = Annotated[
     list[str] | None,
-    _source_option("--members", "N=PATTERN", "torch: the parameters of saved group N."),
+    _source_option("--members", "N=PATTERN", "For torch, the parameters of saved group N, from 0."),
 ]
 FrozenOption = Annotated[
     list[str] | None,
@@ -101,10 +115,16 @@ SparseGradientsOption = Annotated[
     ),
 ]
 ModelKeyOption = Annotated[
-    str | None, _source_option("--model-key", "KEY", "Which of several models to take.")
+    str | None,
+    _source_option(
+        "--model-key",
+        "KEY",
+        "The key of the model to take, if there are several. By default, a copy under a key such "
+        "as ema is taken for the averaged weights.",
+    ),
 ]
 OptimizerKeyOption = Annotated[
-    str | None, _source_option("--optimizer-key", "KEY", "Which of several optimizers to take.")
+    str | None, _source_option("--optimizer-key", "KEY", "The key of the optimizer to take.")
 ]
 IgnoreOption = Annotated[
     list[str] | None,

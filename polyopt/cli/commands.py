@@ -29,6 +29,7 @@ from polyopt.testing.worker import Worker, WorkerError
 app = typer.Typer(
     help="Move training runs between PyTorch, Paddle and MindSpore, and compare their optimizers.",
     add_completion=False,
+    epilog="A refusal has exit status 2, and a crash has status 3.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
@@ -126,51 +127,69 @@ def convert(
         str,
         Option(metavar="TARGET", help=f"The format to write: {', '.join(write.TARGETS)}."),
     ],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new folder.")],
-    force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="The new folder to write.")
+    ],
+    force: Annotated[
+        bool, Option("--force", help="Replace the result of an earlier conversion.")
+    ] = False,
     as_json: arguments.JsonFlag = False,
     template: Annotated[
         Path | None,
         _target_option(
-            "--template", "FILE", "The weights of a fresh target model, for its names and layouts."
+            "--template",
+            "FILE",
+            "The saved weights of a fresh target model, which give its names and layouts.",
         ),
     ] = None,
     rename: Annotated[
         list[str] | None,
-        _target_option("--rename", "OLD=NEW", "Rename a tensor or a layer. * is a wildcard."),
+        _target_option("--rename", "OLD=NEW", "Rename a tensor or a layer, as in 'model.*=*'."),
     ] = None,
     accept_pairing: Annotated[
         bool,
         _target_option(
-            "--accept-pairing", None, "Assume the pairing of layers that order suggests."
+            "--accept-pairing", None, "Accept a pairing of layers that only their order suggests."
         ),
     ] = False,
     skip: Annotated[
         list[str] | None,
-        _target_option("--skip", "PATTERN", "Untrained tensors that only one of the models has."),
+        _target_option(
+            "--skip",
+            "PATTERN",
+            "Untrained tensors that only one model has. The source's are dropped, and the "
+            "template's keep their values.",
+        ),
     ] = None,
     target_layer: Annotated[
         list[str] | None,
         _target_option("--target-layer", "PATTERN=KIND", "Like --layer, for the target model."),
     ] = None,
     target_optimizer: Annotated[
-        str | None, _target_option("--target-optimizer", "CLASS", "Require this native class.")
+        str | None,
+        _target_option(
+            "--target-optimizer", "CLASS", "Write the state for this class, as paddle.AdamW."
+        ),
     ] = None,
     approximate: Annotated[
-        bool, _target_option("--approximate", None, "Accept that later updates differ.")
+        bool,
+        _target_option("--approximate", None, "Accept anything that makes later updates differ."),
     ] = False,
     without: Annotated[
         list[str] | None,
         _target_option(
             "--without",
             "WHAT",
-            "Leave out the schedule, the clipping, or what a refusal names.",
+            "Go on without the schedule, the clipping, or whatever else a refusal names.",
         ),
     ] = None,
     qkv_blocks: Annotated[
         int | None,
         _target_option(
-            "--qkv-blocks", "N", "The number of interleaved q, k, v blocks in a fused matrix."
+            "--qkv-blocks",
+            "N",
+            "How q, k and v are interleaved in a fused matrix: 1 if each is whole, or else the "
+            "number of key heads.",
         ),
     ] = None,
     layout: Annotated[
@@ -178,8 +197,8 @@ def convert(
         _target_option(
             "--layout",
             "NAME",
-            "paddlenlp: plain or unified, not both. deepspeed: stages-1-2, for state that "
-            "stage 3 cannot load.",
+            "For paddlenlp, plain or unified, to write only one. For deepspeed, stages-1-2, for "
+            "state that stage 3 cannot load.",
         ),
     ] = None,
     optimizer: arguments.OptimizerOption = None,
@@ -201,7 +220,10 @@ def convert(
     mixed_steps: arguments.MixedStepsFlag = False,
     rules: arguments.RulesOption = None,
 ) -> None:
-    """Write a run as a framework's files or a trainer's folder, and print code that resumes it."""
+    """Write a run as a framework's files or a trainer's folder, and print code that resumes it.
+
+    A PATTERN names tensors or layers, with * for any text and commas between alternatives.
+    """
     typed = dict(locals())
 
     def work() -> dict[str, Any]:
@@ -235,16 +257,25 @@ def verify(
         str | None,
         Option(
             metavar="FILE:FUNCTION",
-            help="Run this to build the source's model. It returns the model, or (model, batch).",
+            help="A function without arguments that returns the source's model, or (model, batch). "
+            "Its file is imported in the framework's own process.",
         ),
     ] = None,
     target_model: Annotated[
-        str | None, Option(metavar="FILE:FUNCTION", help="Likewise for the target's model.")
+        str | None,
+        Option(
+            metavar="FILE:FUNCTION",
+            help="Likewise for the target's model. Without a batch of its own, it gets that one.",
+        ),
     ] = None,
     as_json: arguments.JsonFlag = False,
     rules: arguments.RulesOption = None,
 ) -> None:
-    """Step both optimizers on the same gradients, and run both models. Exit 1 if they diverge."""
+    """Step a conversion's two optimizers on the same gradients, and compare the weights.
+
+    With --source-model and --target-model, also run one batch through both models.
+    The exit status is 1 unless the verdict is "equivalent".
+    """
     result = _run_and_print(
         as_json,
         terminal.verification,
@@ -261,15 +292,24 @@ def diff(
     first: Annotated[Path, Argument(metavar="A", help="A record's folder, or a checkpoint.")],
     second: Annotated[Path, Argument(metavar="B", help="Another of the same kind.")],
     rename: Annotated[
-        list[str] | None, Option(metavar="OLD=NEW", help="From A's names to B's.")
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="Pair A's tensor or layer OLD with B's NEW."),
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw the gap between two records.")
+        Path | None,
+        Option(metavar="FILE", help="Draw the gap between two records. It needs matplotlib."),
     ] = None,
     as_json: arguments.JsonFlag = False,
     rules: arguments.RulesOption = None,
 ) -> None:
-    """Find where two runs diverge, and say why. Exit 1 unless they agree."""
+    """Find where two runs diverge, and say why.
+
+    The exit status is 1 unless the verdict is "equivalent".
+
+    The JSON has the verdict, and the first difference's step, stage, layer and tensors.
+    Each of its causes has those four too, and a kind, a cause, a fix and an effect.
+    Its notes say what could not be determined, and its curves have each step's gaps.
+    """
 
     def work() -> dict[str, Any]:
         if plot:
@@ -313,21 +353,28 @@ def compare(
     second: Annotated[str, Argument(metavar="SECOND", help="As paddle.RMSProp.")],
     set_: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="For both, under either one's name."),
+        Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="An argument for both classes, under either one's name for it.",
+        ),
     ] = None,
     set_first: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="For the first alone.")
+        list[str] | None, Option(metavar="NAME=VALUE", help="An argument for the first alone.")
     ] = None,
     set_second: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="For the second alone.")
+        list[str] | None, Option(metavar="NAME=VALUE", help="An argument for the second alone.")
     ] = None,
     steps: Annotated[int, Option(min=1, max=10_000, help="How many steps to take.")] = 50,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw the drift in this picture.")
+        Path | None, Option(metavar="FILE", help="Draw the drift. It needs matplotlib.")
     ] = None,
     as_json: arguments.JsonFlag = False,
 ) -> None:
-    """Run two optimizers on the same gradients, and say why they diverge. Exit 1 if they do."""
+    """Run two optimizers on the same gradients, and say why they diverge.
+
+    The exit status is 1 unless the verdict is "equivalent".
+    """
 
     def work() -> dict[str, Any]:
         natives = [find_class(each, needs_files=False) for each in (first, second)]

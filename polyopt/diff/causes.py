@@ -1,4 +1,16 @@
-"""The causes that `diff` finds for a difference between two runs, A and B."""
+"""The causes that `diff` finds for a difference between two runs, A and B.
+
+These are the kinds of cause at each stage, as `--json` prints them:
+
+- start: weights, buffers, transposed, exchanged, tied, shape, tensors, state, count.
+- forward: activation, norm_epsilon, batch_norm_momentum, mode, dropout, attention_mask,
+  rotary_base, attention, residual, buffers, and model for the rest.
+- loss: label_smoothing, ignore_index, labels, auxiliary_loss, and loss for the rest.
+- gradient: batch, skipped_step, not_cleared, padding_idx, scale, penalty, clipping, frozen,
+  no_gradient, not_finite, and model for the rest.
+- update: any option under its own name, rule, lr, schedule, schedule_shift, schedule_unit,
+  precision, clipping, outside, unknown.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

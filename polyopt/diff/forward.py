@@ -1,4 +1,10 @@
-"""Follow one forward pass of both runs to the first layer that differs, and find the cause."""
+"""Follow one forward pass of both runs to the first layer that differs, and find the cause.
+
+The place is the first input or output whose gap stands out from those before it. Usual faults are
+replayed on the tensors before it, so activations, dropout and residuals are found even where they
+are no layer of their own. A rotary base is named if a layer keeps it as `inv_freq`, `base` or
+`rope_theta`.
+"""
 
 import math
 from collections.abc import Sequence

@@ -3,6 +3,12 @@
 Another batch, loss or forward pass changes every gradient, so the tensor that agrees best is held
 to a tight tolerance. Each of the others may be a few times further off. It may be more only where
 the records show that rounding carried a unit of a later layer across a kink, such as ReLU's.
+
+At the first step, the tolerance rises to ten times the rounding that the forward pass shows or the
+softmax explains. Later it rises to 30 times the median gap of the steps before, or 5 times their
+largest. A gradient that is only noise, as of a bias before a norm, is left out. A gap above the
+limit is a difference if it has a known cause, is in every tensor, exceeds `CERTAIN_GAP`, or changes
+a norm more than a direction. Any other is inconclusive.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""Recognize faults in the loss and the loop, where the forward passes agree."""
+"""Recognize faults in the loss and the loop, where the forward passes agree.
+
+A cross-entropy that is fitted to the logits' gradient shows the smoothing, the labels, the ignored
+rows and the divisor. Dividing a loss is advised only if that factor brings every gradient and the
+loss together, and holds at the next step.
+"""
 
 import math
 import statistics

@@ -1,4 +1,10 @@
-"""Compare two runs' updates by replaying each on its own gradients, which may differ."""
+"""Compare two runs' updates by replaying each on its own gradients, which may differ.
+
+An optimizer that polyopt does not know is replayed with the other run's rule, and if that misses,
+with one or two options at other usual values. Where neither is known, or a sample does not
+determine the step, as in Muon and Prodigy, the known options or else the steps themselves are
+compared.
+"""
 
 import copy
 import math

@@ -3,6 +3,13 @@
 It is written in a private temporary folder, which the next run removes if this one is killed.
 A folder's process holds a lock on a file inside it. The system releases that lock however the
 process ends, so a folder whose lock is free is abandoned.
+
+One from another host is removed only after a day without a change. Another user's is left, as is
+any on a file system without locks. If it holds the earlier result that --force had moved aside,
+that is put back, or stays in its `old` if the place is taken.
+
+If the output cannot be given the earlier group, its group gets no rights. In a replaced folder, a
+file with a new name is as private as the most private of the earlier files.
 """
 
 import contextlib

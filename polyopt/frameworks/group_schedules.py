@@ -1,4 +1,8 @@
-"""Give groups their schedules, find out what those count, and put them into steps."""
+"""Give groups their schedules, find out what those count, and put them into steps.
+
+The unit comes from the trainer, or from comparing the position with the optimizer's step count and
+a saved epoch. Steps that a loss scaler skipped are allowed for.
+"""
 
 import ast
 import math

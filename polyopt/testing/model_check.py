@@ -1,4 +1,10 @@
-"""Run one batch forwards and backwards through a conversion's two models, each in its process."""
+"""Run one batch forwards and backwards through a conversion's two models, each in its process.
+
+The outputs are compared as a probe's are. If they differ, another pairing is looked for before a
+layer is blamed. The loss weighs the outputs at random, and the source's gradients are converted as
+its weights were. A gradient agrees within 1e-4, or within three times what it changes when the
+source's weights move by 3e-5. Agreement confirms a guessed pairing for each layer with a gradient.
+"""
 
 import importlib.util
 import math

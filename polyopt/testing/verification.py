@@ -1,4 +1,9 @@
-"""Step a conversion's source and target on the same gradients, and measure how far they diverge."""
+"""Step a conversion's source and target on the same gradients, and measure how far they diverge.
+
+The gradients have the size that the saved state suggests. Buffers and frozen weights must be equal.
+A drop-in or the rule stands in for a class that has no kernel here, and NumPy steps both sides of a
+rule that needs eigenvectors.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""The file that mmengine's `Runner` writes."""
+"""The file that mmengine's `Runner` writes.
+
+Its schedulers count iterations, of which a step has `accumulative_counts`. A checkpoint's schedule
+counts steps, and gives the learning rate that the groups hold between two of them. An update uses
+that of its last iteration, and so does the schedule that `convert` and `resume` build.
+"""
 
 import ast
 import math

@@ -1,4 +1,10 @@
-"""What the trainers' Muon classes share. Each steps matrices by Muon, and the rest by AdamW."""
+"""What the trainers' Muon classes share. Each steps matrices by Muon, and the rest by AdamW.
+
+A run is read as groups of those two rules, one for each way of splitting a matrix. --set and
+--group take the options of `polyopt.Muon`, except `eps`. The classes differ in their scale,
+coefficients and epsilon, so a target that lacks an option refuses it by name. Where a target's
+model cuts, joins or stacks matrices, the splits follow.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""torchtitan's distributed checkpoint: weights at the top, beside the state of its components."""
+"""torchtitan's distributed checkpoint: weights at the top, beside the state of its components.
+
+Averaged weights are kept if there is one set, and the data loader's position is dropped. Moments in
+bfloat16 and the balancing of experts cannot be carried.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

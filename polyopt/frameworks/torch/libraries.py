@@ -1,6 +1,11 @@
 """The optimizers of other packages for torch that have a rule here.
 
 They are read, and never written. Arguments are group keys.
+
+An option that no rule implements is refused. timm's `caution=True` is `cautious` for `Lion` and
+`AdamWLegacy` alone. pytorch_optimizer's `AdaBelief` and `ScheduleFreeAdamW` add 1e-15 under the
+root, which no rule does. These packages' Muon and Adafactor are not read, nor is
+pytorch_optimizer's Lamb.
 """
 
 from collections.abc import Callable, Collection, Mapping

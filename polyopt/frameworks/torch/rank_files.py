@@ -1,4 +1,8 @@
-"""State dicts that every rank saved with `torch.save` for itself, joined into one."""
+"""State dicts that every rank saved with `torch.save` for itself, joined into one.
+
+Naming one rank's file names the others. Shards may be uneven or empty, replicated as in HSDP, or
+strided as under FSDP with tensor parallelism.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

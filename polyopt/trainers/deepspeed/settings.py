@@ -1,4 +1,7 @@
-"""What DeepSpeed's configuration and ZeRO's own entries tell of the optimizer and its loop."""
+"""What DeepSpeed's configuration and ZeRO's own entries tell of the optimizer and its loop.
+
+`gradient_clipping` is 1.0 by default from DeepSpeed 0.19.3 on.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

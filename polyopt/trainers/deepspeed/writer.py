@@ -1,4 +1,8 @@
-"""Write a Universal checkpoint, which DeepSpeed resumes on any number of ranks."""
+"""Write a Universal checkpoint, which DeepSpeed resumes on any number of ranks.
+
+Its loader passes over frozen parameters, so the printed code loads them first. A model with a
+config.json also gets the files of Hugging Face's Trainer, unless it was trained with Muon.
+"""
 
 import math
 import re

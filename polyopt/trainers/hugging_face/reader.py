@@ -1,4 +1,9 @@
-"""Read a Trainer's folder, or any torch run that comes with a config.json."""
+"""Read a Trainer's folder, or any torch run that comes with a config.json.
+
+The optimizer's file has indices, and does not say what was frozen. That is inferred from the
+shapes, from another step's checkpoint beside it, or from norms and biases that still have their
+first values.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,7 @@
-"""Write a folder from which the Trainer resumes."""
+"""Write a folder from which the Trainer resumes.
+
+On resuming, the Trainer takes the intervals of logging and saving from this folder.
+"""
 
 import re
 from typing import Any

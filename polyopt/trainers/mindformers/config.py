@@ -1,4 +1,8 @@
-"""What MindFormers' GPTModel makes of a config.json, and of the model's section of a YAML file."""
+"""What MindFormers' GPTModel makes of a config.json, and of the model's section of a YAML file.
+
+It lacks rope scaling, windows, `attention_bias` and `mlp_bias`. The YAML file overrides
+config.json, so the resume.yaml that is written repeats the settings.
+"""
 
 from typing import Any
 

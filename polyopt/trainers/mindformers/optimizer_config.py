@@ -1,4 +1,8 @@
-"""The optimizer, schedule and clipping that MindFormers' Trainer builds from its YAML file."""
+"""The optimizer, schedule and clipping that MindFormers' Trainer builds from its YAML file.
+
+A file without `runner_wrapper` clips at 1.0. With that section, a run clips only if `use_clip_grad`
+says so, or by default under a pipeline or parallel accumulation.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

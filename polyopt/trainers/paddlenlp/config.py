@@ -1,4 +1,13 @@
-"""What the models of PaddleNLP and PaddleFormers make of a config.json, and what they ignore."""
+"""What the models of PaddleNLP and PaddleFormers make of a config.json, and what they ignore.
+
+They lack these settings of transformers' models:
+
+- PaddleNLP's decoders: a sliding window shorter than `max_position_embeddings`; rope scaling, but
+  for Llama's `linear` and `llama3`; `attention_bias` and `mlp_bias`; a `head_dim` of their own, but
+  for Gemma's. `_FIXED` has the rest for each family.
+- PaddleFormers: rope scaling before release 1.0, and in its mixtures the router's loss, windows and
+  tied embeddings.
+"""
 
 import re
 from typing import Any

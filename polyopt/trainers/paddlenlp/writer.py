@@ -1,4 +1,8 @@
-"""Write a folder from which PaddleNLP's Trainer resumes, with `unified_checkpoint` or without."""
+"""Write a folder from which PaddleNLP's Trainer resumes, with `unified_checkpoint` or without.
+
+LoRA and half precision are written in the unified layout alone. Where the arguments have no name
+for a schedule, the printed code builds one, and the way back needs that as --schedule.
+"""
 
 import re
 from dataclasses import replace
