@@ -117,14 +117,14 @@ def _compared(first, other):
     for option, values in sorted(found.items()):
         sides = dict(zip((f"`{first}`", "this class"), values, strict=True))
         if option in settable[1]:
-            defaults.append(f"`{option}`: {values[1]!r} for {values[0]!r}")
+            defaults.append(f"`{option}` is {values[1]!r}, not {values[0]!r}")
         else:
             sentence = cause(option, sides)
             mathematics.append(f"{sentence[0].upper()}{sentence[1:]}.")
     note = " It has no CPU kernel." * (
         other.framework == "mindspore" and other.dialect.name in NO_KERNEL
     )
-    return [(" ".join(mathematics) or "The same.") + note, "; ".join(defaults)]
+    return [" ".join(mathematics) + note, "; ".join(defaults)]
 
 
 def _bugs(results, framework):
@@ -150,7 +150,11 @@ def same_name(results):
         for other in others
     ]
     return {
-        "namesakes": table(["Class", "Compared with", "Update", "Defaults"], rows),
+        "updates": table(["Class", "Compared with", "Difference"], [x[:3] for x in rows if x[2]]),
+        "defaults": table(
+            ["Class", "Compared with", "Its default"], [[*x[:2], x[3]] for x in rows if x[3]]
+        ),
+        "same": ", ".join(x[0] for x in rows if not any(x[2:])),
         "bugs": "\n\n".join(_bugs(results, framework) for framework in FRAMEWORKS),
     }
 
