@@ -323,6 +323,8 @@ def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Check
         order: For torch, the names as `named_parameters()` lists them, or a file of those.
         members: For torch, maps the index of a saved group to the pattern of its parameters.
         frozen: The pattern of the tensors that the optimizer does not hold.
+        sparse_gradients: Under a lazy optimizer, the pattern of the parameters that had sparse
+            gradients, or "none". A move to another framework needs it if the files do not say.
         ignore: Patterns of unknown keys, in a group or in the state, that do not change the update.
         model_key: Which of several models in a file to take, as in "ema" or "nets.generator".
         optimizer_key: Which of several optimizers in a file to take.
