@@ -201,6 +201,9 @@ def to_node(rule: Rule, params: Sequence[str] = ("X",), *, name: str | None = No
 def run_node(node: "NodeProto", inputs: Sequence[Array]) -> list[Array]:
     """Compute a node's outputs, in any framework. The inputs are not changed.
 
+    It uses the framework's own operations. For the fused engine, give `to_rule`'s result to an
+    optimizer.
+
     Args:
         node: An Adagrad, Momentum or Adam node.
         inputs: In the node's order: R, T, every tensor, every gradient, then each kind of state

@@ -395,6 +395,9 @@ class BaseOptimizer(Controls, paddle.optimizer.Optimizer):  # type: ignore[misc]
 
         Args:
             model_sharded_state_dict: The result of the model's own `sharded_state_dict()`.
+
+        Returns:
+            Each state tensor as a sharded weight, by its key.
         """
         with self._stepper.lock:
             self._shards.look_for_stage_2(everywhere=True)

@@ -10,7 +10,19 @@ __all__ = ["Adafactor"]
 
 @drop_in
 class Adafactor(DropIn):
-    """`transformers.Adafactor` on polyopt's engines. See `polyopt.Adafactor` for the equations."""
+    """`transformers.Adafactor` on polyopt's engines. See `polyopt.Adafactor` for the equations.
+
+    Keyword Args:
+        lr: The learning rate. It must be None with `relative_step`, and given without it.
+        eps: What is added to the squared gradient, and the least scale of a parameter.
+        clip_threshold: The largest root mean square of an update.
+        decay_rate: The power of the step count that sets the decay of the second moment.
+        beta1: The decay of an average of the updates. With None, none is kept.
+        weight_decay: Decoupled weight decay.
+        scale_parameter: Whether the learning rate is scaled by the parameter's root mean square.
+        relative_step: Whether the learning rate follows from the step count.
+        warmup_init: Whether that learning rate warms up.
+    """
 
     _dialect = DIALECTS["transformers.Adafactor"]
     _state_follows_param = False

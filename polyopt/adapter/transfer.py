@@ -109,6 +109,8 @@ class Transfer(abc.ABC):
                 is run twice in evaluation mode, and stored with a sample of each layer's output.
                 With these, `resume` and `restore` find which layer is which, and refuse a model
                 that gives other outputs. The checkpoint then holds your data.
+                What the passes write to the model's tensors is undone, and so is their use of the
+                random generator.
 
         Returns:
             A checkpoint that shares no memory with the run.

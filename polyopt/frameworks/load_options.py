@@ -41,26 +41,26 @@ StrPath = str | os.PathLike[str]
 
 
 class LoadOptions(TypedDict, total=False):
-    """The keyword arguments of `polyopt.load`. Each is the command-line option of the same name."""
+    """The keyword arguments of `polyopt.load`, whose docstring describes them."""
 
-    optimizer: str  # the class that wrote the state, as "paddle.AdamW"
-    set: Mapping[str, Any]  # its arguments, under its own names
-    group: Mapping[str, Mapping[str, Any]]  # pattern -> the arguments of those parameters
-    step: int  # the number of steps taken
-    schedule: Schedule | str  # the schedule's function, where the files do not hold it
+    optimizer: str
+    set: Mapping[str, Any]
+    group: Mapping[str, Mapping[str, Any]]
+    step: int
+    schedule: Schedule | str
     steps_per_epoch: int
-    layer: Mapping[str, str]  # pattern -> the kind of layer
-    names: Sequence[str] | Mapping[str, str] | StrPath  # by index, or key -> generated name
-    order: Sequence[str] | StrPath  # the model's parameter names, as named_parameters() lists them
-    ignore: str | Sequence[str]  # patterns of unknown keys that do not change the update
-    members: Mapping[int, str]  # the number of a saved group -> the pattern of its names
-    frozen: str  # the pattern of tensors that the optimizer does not hold
-    sparse_gradients: str  # under a lazy optimizer, the pattern of those that had them, or "none"
-    model_key: str  # where a dictionary has the weights, as "ema" or "nets.generator"
+    layer: Mapping[str, str]
+    names: Sequence[str] | Mapping[str, str] | StrPath
+    order: Sequence[str] | StrPath
+    ignore: str | Sequence[str]
+    members: Mapping[int, str]
+    frozen: str
+    sparse_gradients: str
+    model_key: str
     optimizer_key: str
-    drop_optimizer: bool  # leave the optimizer behind
-    mixed_steps: bool  # accept weights and state from different steps
-    rules: Iterable[type[Rule]]  # classes of your own rules
+    drop_optimizer: bool
+    mixed_steps: bool
+    rules: Iterable[type[Rule]]
 
 
 def after_load(options: Collection[str]) -> Caller:

@@ -100,7 +100,7 @@ class Controls(abc.ABC):
 
     @property
     def groups(self) -> list[Group]:
-        """The parameters with their rules, after decay filters and per-parameter settings."""
+        """Each group's `parameters` and `rule`, after decay filters and per-parameter settings."""
         return [
             Group([state.param for state in group.parameters], group.rule)
             for group in self._current_groups()
@@ -196,7 +196,11 @@ class Controls(abc.ABC):
 
     @property
     def rule(self) -> Rule:
-        """The one rule that all parameters follow, usable in any other framework."""
+        """The one rule that all parameters follow, usable in any other framework.
+
+        Raises:
+            ValueError: The groups follow different rules. Read `groups` instead.
+        """
         first, *others = [group.rule for group in self._current_groups() if group.parameters]
         for other in others:
             found = differences(first, other) or (

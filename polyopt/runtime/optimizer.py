@@ -39,9 +39,10 @@ class Optimizer(Controls):
         **options: Options of the rule, such as `lr`.
 
     Raises:
-        TypeError: `params` is not a list of writable arrays or of groups, `rule` is not a rule, or
-            a group has an unknown key.
-        ValueError: `params` is empty or lists an array twice, or an argument is out of its range.
+        TypeError: `params` is not a list of writable arrays or of groups, or the rule has no option
+            of some name.
+        ValueError: `params` is empty or lists an array twice, no rule has that name, or a value is
+            out of its range.
 
     Examples:
         >>> import numpy as np

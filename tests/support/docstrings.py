@@ -64,6 +64,9 @@ def _described_by_bases(value):
         if base.__module__.startswith("polyopt"):
             names |= _entries(base) if base.__name__ == "Optimizer" else set()
         elif base.__name__ == value.__name__:
+            # MindSpore's classes hide their signatures, in which every argument is positional.
+            own = inspect.signature(value).parameters.values()
+            names |= {each.name for each in own if each.kind is not each.KEYWORD_ONLY}
             names |= inspect.signature(base).parameters.keys()
     return names
 

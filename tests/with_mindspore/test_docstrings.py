@@ -3,7 +3,11 @@
 import pytest
 
 import polyopt_mindspore
-from docstrings import examples, run_example
+from docstrings import examples, gaps, run_example
+
+
+def test_no_docstring_lacks_an_argument_or_an_example():
+    assert gaps(polyopt_mindspore) == []
 
 
 @pytest.mark.parametrize("text", examples("mindspore", polyopt_mindspore))

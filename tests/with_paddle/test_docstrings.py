@@ -3,7 +3,11 @@
 import pytest
 
 import polyopt_paddle
-from docstrings import examples, run_example
+from docstrings import examples, gaps, run_example
+
+
+def test_no_docstring_lacks_an_argument_or_an_example():
+    assert gaps(polyopt_paddle) == []
 
 
 @pytest.mark.parametrize("text", examples("paddle", polyopt_paddle))

@@ -4,7 +4,11 @@ import pytest
 
 import polyopt.testing
 import polyopt_torch
-from docstrings import examples, run_example
+from docstrings import examples, gaps, run_example
+
+
+def test_no_docstring_lacks_an_argument_or_an_example():
+    assert gaps(polyopt_torch) == []
 
 
 @pytest.mark.parametrize("text", examples("torch", polyopt_torch, polyopt, polyopt.testing))
