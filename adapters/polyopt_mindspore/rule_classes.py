@@ -8,7 +8,7 @@ from typing import Any
 
 import polyopt
 from polyopt import Rule
-from polyopt.adapter import RuleClass, class_for
+from polyopt.adapter import RuleClass, class_for, take_rule
 from polyopt_mindspore.drop_ins import LearningRate, Params
 from polyopt_mindspore.optimizer import Optimizer
 
@@ -38,7 +38,7 @@ class RuleOptimizer(RuleClass, Optimizer):
     def __init__(
         self, params: Params, learning_rate: LearningRate | None = None, **keywords: Any
     ) -> None:
-        rule = self._take_rule(keywords)
+        rule = take_rule(self, keywords)
         super().__init__(params, rule, learning_rate=learning_rate, **keywords)
 
 

@@ -11,7 +11,7 @@ from paddle.optimizer.lr import LRScheduler
 
 import polyopt
 from polyopt import Rule
-from polyopt.adapter import RuleClass, class_for
+from polyopt.adapter import RuleClass, class_for, take_rule
 from polyopt_paddle import private
 from polyopt_paddle.optimizer import Optimizer
 
@@ -50,7 +50,7 @@ class RuleOptimizer(RuleClass, Optimizer):
         name: str | None = None,
         **keywords: Any,
     ) -> None:
-        rule = self._take_rule(keywords)
+        rule = take_rule(self, keywords)
         if multi_precision:
             keywords["master_weights"] = True
         private.decay_filter.set(self, apply_decay_param_fun)

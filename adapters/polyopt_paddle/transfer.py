@@ -332,8 +332,9 @@ def resume(
         own["learning_rate"] = multiplier
         own["transposed"] = [each.stored_transposed for each in group.parameters]
     from_paddle = saved.checkpoint.framework == FRAMEWORK.name
-    if from_paddle and not saved.checkpoint.training.trainer:
-        # Paddle's own clipper skips parameters without `need_clip`, which other runs ignore.
+    if from_paddle and not saved.checkpoint.training.trainer and saved.rounding is None:
+        # Paddle's own clipper skips parameters without `need_clip`, which other runs ignore. On
+        # the CPU it cannot take half precision.
         arguments["max_grad_norm"] = None
 
     arguments["learning_rate"] = leader.current if scheduler is None else scheduler

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 import polyopt
 from polyopt import Rule
-from polyopt.adapter import RuleClass, class_for
+from polyopt.adapter import RuleClass, class_for, take_rule
 from polyopt_torch.optimizer import Optimizer
 
 
@@ -39,7 +39,7 @@ class RuleOptimizer(RuleClass, Optimizer):
     def __init__(
         self, params: ParamsT, lr: float | torch.Tensor | None = None, **keywords: Any
     ) -> None:
-        rule = self._take_rule(keywords)
+        rule = take_rule(self, keywords)
         super().__init__(params, rule, lr=rule.lr if lr is None else lr, **keywords)
 
 

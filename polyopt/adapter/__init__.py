@@ -32,7 +32,7 @@ from polyopt.adapter.private import (
     private_name,
     require_version,
 )
-from polyopt.adapter.rule_classes import RuleClass, class_for
+from polyopt.adapter.rule_classes import RuleClass, class_for, take_rule
 from polyopt.adapter.saved_run import ResumeOptions
 from polyopt.adapter.state import (
     as_numpy,
@@ -210,6 +210,7 @@ __all__ = [  # noqa: RUF022
     # A class for each rule
     "RuleClass",
     "class_for",
+    "take_rule",
     # Drop-ins and their dialects
     "Count",
     "Dialect",

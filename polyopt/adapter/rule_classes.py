@@ -24,11 +24,6 @@ class RuleClass:
 
     _rule_class: ClassVar[type[Rule]]
 
-    def _take_rule(self, keywords: dict[str, Any]) -> Rule:
-        """Remove the rule's options from a constructor's keywords, and build the rule."""
-        names = [field.name for field in dataclasses.fields(self._rule_class) if field.name != "lr"]
-        return self._rule_class(**{name: keywords.pop(name) for name in names if name in keywords})
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The class for a user's rule is in no module, so a pickle says how to make it again."""
         reduced: Any = super().__reduce_ex__(protocol)
@@ -36,6 +31,13 @@ class RuleClass:
         if "_rule_class" not in vars(cls) or cls._rule_class in BUILT_IN:
             return reduced
         return _blank, (cls.__base__, cls._rule_class), *reduced[2:]
+
+
+def take_rule(optimizer: RuleClass, keywords: dict[str, Any]) -> Rule:
+    """Remove the rule's options from a constructor's keywords, and build the rule."""
+    rule = optimizer._rule_class
+    names = [field.name for field in dataclasses.fields(rule) if field.name != "lr"]
+    return rule(**{name: keywords.pop(name) for name in names if name in keywords})
 
 
 def _blank(template: type[RuleClass], rule: type[Rule]) -> RuleClass:

@@ -9,6 +9,7 @@ import pytest
 
 import polyopt
 from manual import ROOT
+from polyopt.adapter import DropInKeywords
 from polyopt.rules import BUILT_IN
 
 # Each is a set of a drop-in's keywords, with the type of weights that gives it an effect.
@@ -57,6 +58,14 @@ def check_signature(cls, rule, positional):
         name = "learning_rate" if field.name not in parameters else field.name
         assert parameters[name].default == getattr(rule, field.name)
     assert {"state_dtype", "rounding", "max_grad_norm"} < parameters.keys()
+
+
+def native_arguments(cls):
+    """Return a constructor's parameters, without those that only drop-ins have."""
+    found = inspect.signature(cls).parameters
+    added = {field.name for field in dataclasses.fields(DropInKeywords)} & found.keys()
+    assert all(found[name].kind is inspect.Parameter.KEYWORD_ONLY for name in added)
+    return [(x.name, x.kind, x.default) for x in found.values() if x.name not in added]
 
 
 def check_stub_is_current(framework):

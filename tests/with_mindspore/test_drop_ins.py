@@ -1,6 +1,5 @@
 """What a drop-in shares with its native class besides the update, which conformance/ has."""
 
-import inspect
 import re
 from collections import defaultdict
 
@@ -15,6 +14,7 @@ import problems
 from conformance.drop_in_cases import SETTINGS, with_rate_list
 from conformance.natives import defaults
 from conformance.references.mindspore_transcriptions import UPDATES, transcribe
+from constructors import native_arguments
 from polyopt.frameworks.catalogue import CLASSES
 
 STEPS, TOLERANCE = 40, 1e-5
@@ -115,8 +115,7 @@ def test_adafactor_compression_keeps_half_precision_state():
 def test_has_the_native_signature(name):
     ours = getattr(polyopt_mindspore, name)
     assert issubclass(ours, getattr(nn, name))
-    found = inspect.signature(ours.__init__).parameters
-    assert [(key, each.default) for key, each in found.items()] == list(
+    assert [(key, default) for key, _, default in native_arguments(ours.__init__)] == list(
         defaults(CLASSES[f"mindspore.{name}"]).items()
     )
     assert all(each.annotation is not each.empty for each in list(found.values())[1:])

@@ -1,6 +1,5 @@
 """How arguments, groups and saved state reach the drop-ins. conformance/ checks the updates."""
 
-import inspect
 
 import numpy as np
 import paddle
@@ -28,6 +27,7 @@ import polyopt_paddle
 from conformance.drop_in_cases import DECAY, paddle_setting, resolved
 from conformance.drop_in_cases import PADDLE as CASES
 from conformance.drop_in_cases import PADDLE_BETAS as BETAS
+from constructors import native_arguments
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from problems import drift
 
@@ -192,7 +192,7 @@ def test_lr_ratio_multiplies_the_lr(monkeypatch):
 @every_class
 def test_signature_and_ancestry(name):
     ours, native = getattr(polyopt_paddle, name), getattr(paddle.optimizer, name)
-    assert inspect.signature(ours) == inspect.signature(native)
+    assert native_arguments(ours) == native_arguments(native)
     assert issubclass(ours, native)
     assert ours(0.01, parameters=parameters()).state_dict() == {}
 

@@ -1,6 +1,5 @@
 """What a drop-in shares with its native class besides the update, which conformance/ has."""
 
-import inspect
 import subprocess
 import sys
 
@@ -27,6 +26,7 @@ from torch_runs import (
 
 import polyopt
 import polyopt_torch
+from constructors import native_arguments
 
 every_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=CASE_IDS)
 every_class = pytest.mark.parametrize("name", SETTINGS)
@@ -70,11 +70,7 @@ def test_the_state_dict_is_the_native_one(name, settings, dtype):
 
 @every_class
 def test_the_signature_is_the_native_one(name):
-    def arguments(cls):
-        found = inspect.signature(cls).parameters.values()
-        return [(each.name, each.kind, each.default) for each in found]
-
-    assert arguments(drop_in_class(name)) == arguments(native_class(name))
+    assert native_arguments(drop_in_class(name)) == native_arguments(native_class(name))
 
 
 @every_class
