@@ -42,6 +42,8 @@ from polyopt.rules import (
 )
 from polyopt.runtime.optimizer import Optimizer
 
+__version__ = "0.2.0"
+
 old_pickles.install_finder()
 
 if TYPE_CHECKING:

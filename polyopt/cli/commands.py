@@ -13,6 +13,7 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
+from polyopt import __version__
 from polyopt.advice import Caller, advising, worded
 from polyopt.cli import arguments as arguments
 from polyopt.cli import plots, terminal
@@ -48,6 +49,21 @@ _OF_FOLDERS = _COMMAND._replace(
 _OF_CLASSES = _COMMAND._replace(
     options=("set", "set_first", "set_second", "to", "plot"), instead="Leave it out."
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"polyopt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _general_options(
+    version: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Take the options that come before a command."""
 
 
 def _run_and_print(

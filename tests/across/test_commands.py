@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from sides import distance
 
 from command_line import polyopt
+from manual import ROOT
 
 ADAMW = ("AdamW", {"lr": 0.01, "weight_decay": 0.1})
 
@@ -259,3 +261,8 @@ def test_names_from_a_file_stay_text(tmp_path):
     assert not {"\x1b", "\u202e"} & {*listed, *printed}
     exec(printed.partition("then:")[2], scope := {"model": model})
     assert scope["optimizer"].state[model.get_parameter(name)]["step"] == 1
+
+
+def test_the_version_is_the_changelogs_latest():
+    version = polyopt("--version").removeprefix("polyopt ").strip()
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)[0] == version

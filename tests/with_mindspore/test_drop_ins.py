@@ -1,5 +1,6 @@
 """What a drop-in shares with its native class besides the update, which conformance/ has."""
 
+import inspect
 import re
 from collections import defaultdict
 
@@ -118,7 +119,8 @@ def test_has_the_native_signature(name):
     assert [(key, default) for key, _, default in native_arguments(ours.__init__)] == list(
         defaults(CLASSES[f"mindspore.{name}"]).items()
     )
-    assert all(each.annotation is not each.empty for each in list(found.values())[1:])
+    parameters = inspect.signature(ours).parameters.values()
+    assert all(each.annotation is not each.empty for each in parameters)
 
 
 @cases(

@@ -1,6 +1,5 @@
 """How arguments, groups and saved state reach the drop-ins. conformance/ checks the updates."""
 
-
 import numpy as np
 import paddle
 import pytest

@@ -198,10 +198,10 @@ class MaybeCentred(polyopt.Rule):
         return param - grad + (xp.mean(grad, axis=0) if self.centred else 0.0), state
 
 
-def test_an_oriented_rule_needs_to_be_told():
+def test_an_oriented_rule_needs_to_be_told_where_no_layer_says():
     model = Net()
-    with pytest.raises(ValueError, match=r"orientation of parameter 'embedding_0\.w_0'"):
-        Optimizer(model.parameters(), RowNormalized())
+    with pytest.raises(ValueError, match="orientation of parameter 'p0'"):
+        Optimizer(parameters(), RowNormalized())
     with pytest.raises(ValueError, match="orientation of parameter 'p0'"):
         Optimizer(parameters(), RowNormalized(), model=model)
     optimizer = Optimizer(parameters(), MaybeCentred())
