@@ -1,6 +1,10 @@
 """Each rule as a class with MindSpore's usual constructor.
 
 A name that mindspore.nn already has is the drop-in instead. `__init__.pyi` has the signatures.
+
+`Adafactor(eps_added_to_squares=True, scale_weight_decay=True, relative_step=False, ...)` is
+MindSpore's FusedAdaFactor operator, and `set(global_norm=norm)` before a step makes it
+FusedAdaFactorWithGlobalNorm.
 """
 
 from collections.abc import Callable
