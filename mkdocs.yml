@@ -29,10 +29,27 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Frameworks: [pytorch.md, paddle.md, mindspore.md, jax.md]
-  - Training: [algorithms.md, engines.md, distributed.md, memory.md, schedules.md, accelerators.md, writing-a-rule.md]
-  - Moving a run: [moving-a-run.md, trainers.md, sharded-checkpoints.md, migration.md]
-  - Comparing runs: [equivalence.md, records.md, same-name.md]
+  - Tutorials: [tutorial-train.md, tutorial-move.md, tutorial-compare.md]
+  - Training:
+      - choosing.md
+      - algorithms.md
+      - using-trainers.md
+      - muon.md
+      - memory.md
+      - clipping.md
+      - distributed.md
+      - accelerators.md
+      - writing-a-rule.md
+  - Frameworks:
+      - pytorch.md
+      - paddle.md
+      - paddle-distributed.md
+      - mindspore.md
+      - mindspore-distributed.md
+      - jax.md
+      - onnx.md
+  - Moving a run: [migration.md, trainers.md, sharded-checkpoints.md, moving-a-run.md, schedules.md, file-formats.md]
+  - Comparing runs: [records.md, equivalence.md, same-name.md]
   - API reference:
       - api.md
       - api-rules.md
@@ -44,11 +61,4 @@ nav:
       - api-schedules.md
       - api-runs.md
       - api-writing.md
-  - Reference:
-      - support.md
-      - performance.md
-      - file-formats.md
-      - checkpoint-format.md
-      - onnx.md
-      - architecture.md
-      - adapters.md
+  - Background: [performance.md, support.md, engines.md, checkpoint-format.md, architecture.md, adapters.md]

@@ -2,8 +2,8 @@
 
 A code is a root of the value's share of the scale, taken by shifting its bits. Like a float's,
 the codes are then evenly spaced within each power of two, so stochastic rounding is unbiased. The
-scale is a power of two, so a value that does not change keeps its code. docs/memory.md has the
-format.
+scale is a power of two, so a value that does not change keeps its code. docs/checkpoint-format.md
+has the format.
 """
 
 import math
