@@ -69,7 +69,7 @@ def main():
 
     model = network()
     params = model.trainable_params() if name == "mindspore" else model.parameters()
-    optimizer = adapter.Optimizer(params, polyopt.create("adamw", lr=0.02))
+    optimizer = adapter.Optimizer(params, "adamw", lr=0.02)
     losses = [step(model, optimizer) for _ in range(50)]
     print(f"{name}: the loss fell from {losses[0]:.3f} to {losses[-1]:.3f} in 50 steps.")
     print(f"The {optimizer.engines[0]} engine took them.")

@@ -32,6 +32,9 @@ def test_the_readme_works_with_one_framework(tmp_path, monkeypatch, framework):
     printed = run(python, shutil.copy(ROOT / "examples/first_run.py", tmp_path), cwd=tmp_path)
     assert printed.splitlines()[-2] == "The fused engine took them."
     assert printed.endswith("its loss was 0 away.\n")
+    version = run(python.with_name("polyopt"), "--version", cwd=tmp_path).split()[1]
+    assert wheel.name.startswith(f"polyopt-{version}-")
+    assert len(list(tmp_path.glob("venv/lib/*/site-packages/polyopt_*/__init__.pyi"))) == 3
     explained = run(python.with_name("polyopt"), "explain", "paddle.RMSProp", cwd=tmp_path)
     assert "eps_inside_root=True" in explained
     shutil.rmtree(tmp_path / "venv")
