@@ -19,6 +19,7 @@ from polyopt_mindspore.drop_ins import (
     Rprop,
 )
 from polyopt_mindspore.model import muon_groups
+from polyopt_mindspore.muon import MuonWithAdamW
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.recorder import record
 from polyopt_mindspore.rule_classes import (
@@ -74,6 +75,7 @@ __all__ = [
     "Lion",
     "Momentum",
     "Muon",
+    "MuonWithAdamW",
     "NAdam",
     "NorMuon",
     "Optimizer",

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 
 from polyopt_mindspore import drop_ins
 from polyopt_mindspore.model import muon_groups
+from polyopt_mindspore.muon import MuonWithAdamW
 from polyopt_mindspore.optimizer import Optimizer
 from polyopt_mindspore.recorder import record
 from polyopt_mindspore.rule_classes import optimizer_class
@@ -42,6 +43,7 @@ __all__ = [
     "Lion",
     "Momentum",
     "Muon",
+    "MuonWithAdamW",
     "NAdam",
     "NorMuon",
     "Optimizer",
@@ -70,6 +72,7 @@ class _Keywords(TypedDict, total=False):
     state_dtype: Literal["float32", "bfloat16", "int8"]
     rounding: Literal["nearest", "stochastic"] | None
     seed: int
+    track_update_norm: bool
     engine: Literal["auto", "fused", "triton", "foreach", "eager"]
     threads: int | None
 
@@ -79,6 +82,7 @@ class _DropInKeywords(TypedDict, total=False):
     seed: int
     master_weights: bool
     max_grad_norm: float | None
+    track_update_norm: bool
 
 class ADOPT(Optimizer):
     """Adam that divides by the earlier gradients' size alone, and averages afterwards."""
@@ -332,6 +336,7 @@ class Adam(drop_ins.Adam):
         seed: int = 0,
         master_weights: bool = False,
         max_grad_norm: float | None = None,
+        track_update_norm: bool = False,
         **kwargs: bool,
     ) -> None: ...
 

@@ -244,8 +244,8 @@ class StepCell(nn.Cell):  # type: ignore[misc]
         if self._must_round():
             raise RuntimeError(
                 "state_dtype and rounding need a number's bits, which no operation of a "
-                "compiled graph reads. Call the optimizer outside graph mode and jit; the "
-                "model and its gradients can stay compiled."
+                "compiled graph reads. Call the optimizer outside graph mode and jit, in PyNative "
+                "mode; the model and its gradients can stay compiled."
             )
         if self.binding.stepper.track_update_norm:
             raise RuntimeError(_NO_UPDATE_NORM)

@@ -13,6 +13,7 @@ from polyopt.adapter import (
     LiveModel,
     Role,
     Weight,
+    instances_of,
     merge_tied,
 )
 from polyopt.frameworks.mindspore import FRAMEWORK
@@ -69,6 +70,11 @@ class MindSporeModel(LiveModel):
 
     def layers(self) -> Iterable[tuple[str, Any]]:
         return [(name, each) for name, each in self.module.cells_and_names() if name]
+
+    @classmethod
+    def all_layers(cls) -> Iterable[tuple[Any, Iterable[Any]]]:
+        built = (each for each in instances_of(nn.Cell) if "training" in vars(each))
+        return [(x, x.get_parameters()) for x in built if not isinstance(x, nn.Optimizer)]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_hook(after)

@@ -62,6 +62,7 @@ class Optimizer(BaseOptimizer):
             default they are rounded stochastically, or get master weights where that cannot run,
             as in a graph, and a loaded run goes on as it was saved.
         seed: Chooses the random bits of stochastic rounding.
+        track_update_norm: Whether each step measures `update_norm`.
         engine: "auto", "fused", "triton", "foreach" or "eager". "foreach" runs a graph's
             operations one by one.
         threads: A limit on the threads of the fused engine.
@@ -93,6 +94,7 @@ class Optimizer(BaseOptimizer):
         state_dtype: StateDtype = "float32",
         rounding: Rounding | None = None,
         seed: int = 0,
+        track_update_norm: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
         **options: Any,
@@ -132,6 +134,7 @@ class Optimizer(BaseOptimizer):
         states = [[state_of[id(param)] for param in each] for each in group_params]
         stepper.set_precision(zip(declared, states, strict=True), attrgetter("requires_grad"))
         self._attach(new_binding(stepper, groups))
+        self.track_update_norm = track_update_norm
 
 
 def _is_number(lr: Any) -> bool:

@@ -17,6 +17,7 @@ from polyopt_paddle.drop_ins import (
 )
 from polyopt_paddle.hooks import step_in_backward
 from polyopt_paddle.model import muon_groups
+from polyopt_paddle.muon import MuonWithAdamW
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.recorder import record
 from polyopt_paddle.rule_classes import (
@@ -65,6 +66,7 @@ __all__ = [
     "Lion",
     "Momentum",
     "Muon",
+    "MuonWithAdamW",
     "NAdam",
     "NorMuon",
     "Optimizer",

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 from polyopt_paddle import drop_ins
 from polyopt_paddle.hooks import step_in_backward
 from polyopt_paddle.model import muon_groups
+from polyopt_paddle.muon import MuonWithAdamW
 from polyopt_paddle.optimizer import Optimizer
 from polyopt_paddle.recorder import record
 from polyopt_paddle.rule_classes import optimizer_class
@@ -40,6 +41,7 @@ __all__ = [
     "Lion",
     "Momentum",
     "Muon",
+    "MuonWithAdamW",
     "NAdam",
     "NorMuon",
     "Optimizer",
@@ -69,6 +71,7 @@ class _Keywords(TypedDict, total=False):
     state_dtype: Literal["float32", "bfloat16", "int8"]
     rounding: Literal["nearest", "stochastic"] | None
     seed: int
+    track_update_norm: bool
     engine: Literal["auto", "fused", "triton", "foreach", "eager"]
     threads: int | None
     process_group: Any
@@ -80,6 +83,7 @@ class _DropInKeywords(TypedDict, total=False):
     seed: int
     master_weights: bool
     max_grad_norm: float | None
+    track_update_norm: bool
 
 class ADOPT(Optimizer):
     """Adam that divides by the earlier gradients' size alone, and averages afterwards."""

@@ -36,6 +36,7 @@ from polyopt_paddle.slices import Slices, is_slice
 T = TypeVar("T")
 Clips = list[tuple[Any, list[ParamState]]]  # each `grad_clip` object, with what it clips
 Alike = dict[tuple[Any, ...], list[ParamState]]  # a group's parameters, by their own settings
+CLIP_SCOPE = "clip_scope"  # Groups with equal values under this key are clipped as if one.
 LINEAR_WEIGHT = re.compile(r"linear_\d+\.w_\d+(_deepcopy_\d+)*")
 
 
@@ -216,11 +217,12 @@ class Groups(abc.ABC):
     def clips(self) -> Clips:
         """Return each `grad_clip` with its parameters. Even a "global" norm is one group's."""
         default = private.grad_clip(self.optimizer)
-        return self._scopes + [
-            (clip, states)
-            for group, states in zip(self.dictionaries, self.states, strict=True)
-            if (clip := group.get("grad_clip", default)) is not None
-        ]
+        scopes: dict[object, tuple[Any, list[ParamState]]] = {}
+        for group, states in zip(self.dictionaries, self.states, strict=True):
+            if (clip := group.get("grad_clip", default)) is not None:
+                key = id(clip), group.get(CLIP_SCOPE, id(group))
+                scopes.setdefault(key, (clip, []))[1].extend(states)
+        return [*self._scopes, *scopes.values()]
 
     def follow_list(self, listed: list[Array], stepped: list[Array]) -> None:
         """Step some tensors for as long as the optimizer has the list that it is being given."""

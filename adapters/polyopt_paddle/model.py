@@ -109,9 +109,14 @@ def model_tensors(model: Any) -> list[Weight]:
     )
 
 
+def _built_layers() -> list[Any]:
+    """Return every layer in the process, but for those whose constructor has not yet run."""
+    return [each for each in instances_of(nn.Layer) if private.sublayers.name in vars(each)]
+
+
 def models_holding(params: Iterable[Array]) -> list[Any]:
     """Search the process for the outermost layers that hold any of these parameters."""
-    layers = [each for each in instances_of(nn.Layer) if private.sublayers.name in vars(each)]
+    layers = _built_layers()
     inner = {id(child) for each in layers for child in private.sublayers(each).values()}
     names = {param.name for param in params}
     outermost = (each for each in layers if id(each) not in inner)
@@ -127,6 +132,10 @@ class PaddleModel(LiveModel):
 
     def layers(self) -> Iterable[tuple[str, Any]]:
         return [(name, each) for name, each in self.module.named_sublayers() if name]
+
+    @classmethod
+    def all_layers(cls) -> Iterable[tuple[Any, Iterable[Any]]]:
+        return [(each, each.parameters()) for each in _built_layers()]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_post_hook(after)

@@ -99,6 +99,7 @@ class Optimizer(BaseOptimizer):
             default they are rounded stochastically, or get master weights where that cannot run,
             as in a static graph, and a loaded run keeps its form.
         seed: Chooses the random bits of stochastic rounding.
+        track_update_norm: Whether each step measures `update_norm`.
         engine: "auto", or the name of the one engine to use.
         threads: The number of threads for fused kernels.
         process_group: The ranks whose parameters together are the model, where that was divided
@@ -136,6 +137,7 @@ class Optimizer(BaseOptimizer):
         state_dtype: StateDtype = "float32",
         rounding: Rounding | None = None,
         seed: int = 0,
+        track_update_norm: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
         process_group: Any = None,
@@ -179,6 +181,7 @@ class Optimizer(BaseOptimizer):
         self._shards.process_group, self.replica_group = process_group, replica_group
         self._current_groups()
         self._program_step: ProgramStep | None = None
+        self.track_update_norm = track_update_norm
 
     @property
     def replica_group(self) -> Any:

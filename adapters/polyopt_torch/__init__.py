@@ -20,6 +20,7 @@ from polyopt_torch.drop_ins import (
 )
 from polyopt_torch.hooks import step_in_backward
 from polyopt_torch.model import muon_groups
+from polyopt_torch.muon import MuonWithAdamW
 from polyopt_torch.optimizer import Optimizer
 from polyopt_torch.recorder import record
 from polyopt_torch.rule_classes import (
@@ -65,6 +66,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "Muon",
+    "MuonWithAdamW",
     "NAdam",
     "NorMuon",
     "Optimizer",

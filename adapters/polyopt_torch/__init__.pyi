@@ -11,6 +11,7 @@ from polyopt_torch import drop_ins, transformers
 from polyopt_torch import private as private
 from polyopt_torch.hooks import step_in_backward
 from polyopt_torch.model import muon_groups
+from polyopt_torch.muon import MuonWithAdamW
 from polyopt_torch.optimizer import Optimizer
 from polyopt_torch.recorder import record
 from polyopt_torch.rule_classes import optimizer_class
@@ -37,6 +38,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "Muon",
+    "MuonWithAdamW",
     "NAdam",
     "NorMuon",
     "Optimizer",
@@ -65,6 +67,7 @@ class _Keywords(TypedDict, total=False):
     state_dtype: Literal["float32", "bfloat16", "int8"]
     rounding: Literal["nearest", "stochastic"] | None
     seed: int
+    track_update_norm: bool
     engine: Literal["auto", "fused", "triton", "foreach", "eager"]
     threads: int | None
     capturable: bool
@@ -77,6 +80,7 @@ class _DropInKeywords(TypedDict, total=False):
     seed: int
     master_weights: bool
     max_grad_norm: float | None
+    track_update_norm: bool
 
 class ADOPT(Optimizer):
     """Adam that divides by the earlier gradients' size alone, and averages afterwards."""

@@ -16,6 +16,7 @@ from polyopt.adapter import (
     Shape,
     Weight,
     hollow,
+    instances_of,
     listing,
     merge_tied,
 )
@@ -115,6 +116,11 @@ class TorchModel(LiveModel):
         return [
             (name, x) for name, x in named if name and "parametrizations" not in name.split(".")
         ]
+
+    @classmethod
+    def all_layers(cls) -> Iterable[tuple[Any, Iterable[Any]]]:
+        built = (each for each in instances_of(torch.nn.Module) if "training" in vars(each))
+        return [(each, each.parameters()) for each in built]
 
     def hook(self, layer: Any, before: Callable[..., None], after: Callable[..., None]) -> Any:
         return layer.register_forward_pre_hook(before), layer.register_forward_hook(after)

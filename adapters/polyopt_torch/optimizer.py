@@ -70,6 +70,7 @@ class Optimizer(Saveable):
             default they are rounded stochastically, or get master weights where that cannot run,
             and a loaded run goes on as it was saved.
         seed: Chooses the random bits of stochastic rounding.
+        track_update_norm: Whether each step measures `update_norm`.
         engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: Defaults to `torch.get_num_threads()`, and never changes a result.
         capturable: Whether the parameters' device keeps the step counts, so that a CUDA graph can
@@ -106,6 +107,7 @@ class Optimizer(Saveable):
         state_dtype: StateDtype = "float32",
         rounding: Rounding | None = None,
         seed: int = 0,
+        track_update_norm: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
         capturable: bool = False,
@@ -124,6 +126,7 @@ class Optimizer(Saveable):
         flags = {"capturable": True} if capturable else {}
         super().__init__(params, options_of(rule) | tensors | {"rule": rule} | flags)
         check_rule_is_used(rule, self._given_groups.given)
+        self.track_update_norm = track_update_norm
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -25,6 +25,7 @@ from polyopt.adapter.groups import (
 from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr, lr_ratios
 from polyopt.adapter.live import LiveModel, LiveOptimizer
 from polyopt.adapter.model_parts import ModelPart, ignores_shapes, needs_pieces
+from polyopt.adapter.muon import SplitBy, as_groups, muon_beside_adamw, selected
 from polyopt.adapter.private import (
     calling_objects,
     instances_of,
@@ -142,6 +143,10 @@ __all__ = [  # noqa: RUF022
     "StateDtype",
     "WeightsBefore",
     "Work",
+    "SplitBy",
+    "as_groups",
+    "muon_beside_adamw",
+    "selected",
     "has_coupled_decay",
     "has_two_sets_of_weights",
     "options_of",

@@ -26,6 +26,7 @@ class DropInKeywords:
     seed: int = 0
     master_weights: bool = False
     max_grad_norm: float | None = None
+    track_update_norm: bool = False
 
     @property
     def asks_precision(self) -> bool:
@@ -50,7 +51,8 @@ _KEYWORDS_DOC = """
     rounding: "stochastic" or "nearest", for half-precision weights without master weights.
     seed: Chooses the random bits of stochastic rounding.
     master_weights: Whether to keep float32 weights behind half-precision parameters.
-    max_grad_norm: Clips the gradients of all groups by one norm, inside the step."""
+    max_grad_norm: Clips the gradients of all groups by one norm, inside the step.
+    track_update_norm: Whether each step measures `update_norm`."""
 
 
 def drop_in_class(construct: Callable[..., None], doc: str) -> Callable[[T], T]:
@@ -69,7 +71,8 @@ def drop_in_class(construct: Callable[..., None], doc: str) -> Callable[[T], T]:
         def constructor(self: Any, *arguments: Any, **keywords: Any) -> None:
             ours = {name: keywords.pop(name) for name in _KEYWORDS if name in keywords}
             run_native = functools.partial(native, self, *arguments, **keywords)
-            construct(self, DropInKeywords(**ours), run_native)
+            construct(self, given := DropInKeywords(**ours), run_native)
+            self.track_update_norm = given.track_update_norm
 
         declare(
             constructor, (dict(inspect.signature(native).parameters) | dict(_KEYWORDS)).values()

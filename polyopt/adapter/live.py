@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple
 from typing_extensions import TypeVar
 
 from polyopt.adapter.learning_rates import RestorePoint
-from polyopt.adapter.muon import SplitBy, divide_for_muon
+from polyopt.adapter.muon import SplitBy, divide_for_muon, divide_groups
 from polyopt.adapter.state import install_state
 from polyopt.checkpoint.compact import from_stored
 from polyopt.checkpoint.findings import Findings
@@ -24,6 +24,7 @@ from polyopt.model.dialect import Dialect, NativeClass
 from polyopt.model.groups import ParamGroup, by_global_norm
 from polyopt.model.state import ParamState
 from polyopt.rule import Array, Rule
+from polyopt.rules import Muon
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.stepper import Stepper
 from polyopt.schedules import Schedule
@@ -138,23 +139,92 @@ class LiveModel(abc.ABC):
             >>> [(group.rule.name, len(group.parameters)) for group in optimizer.groups]
             [('Muon', 1), ('AdamW', 4)]
         """
-        live, in_out = cls(model), cls.framework.naming.in_out
+        live = cls(model)
+        return live._muon_groups(live.whole_weights(), muon, adamw, exclude, split, cls.follow_lr)
+
+    @classmethod
+    def divide_for_muon(
+        cls,
+        groups: list[dict[str, Any]],
+        model: Any,
+        adamw: Rule,
+        exclude: Iterable[str],
+        split: SplitBy,
+    ) -> list[dict[str, Any]]:
+        """Divide a trainer's groups as `muon_groups` divides their model, for `MuonWithAdamW`.
+
+        With None for `model`, that is the innermost layer which holds all of the parameters.
+        """
+        params = {id(x) for each in groups if "rule" not in each for x in each.get("params", ())}
+        if not params:
+            raise ValueError("MuonWithAdamW has no parameter to divide. Pass those of a model.")
+        live = cls(cls._holder_of(params) if model is None else model)
+        # A frozen parameter that is listed may be trained later.
+        weights = [
+            replace(each, role="parameter") if id(each.tensor) in params else each
+            for each in live.whole_weights()
+        ]
+        if missing := params - {id(each.tensor) for each in weights}:
+            raise ValueError(
+                f"model must hold all {len(params)} parameters, but lacks {len(missing)}. Pass a "
+                "model that holds them all, or give the others a group with a 'rule' of its own."
+            )
+        parts = live._muon_groups(weights, None, adamw, exclude, split, {})
+        divided = divide_groups(groups, parts, cls.follow_lr)
+        if not any(isinstance(each.get("rule"), Muon) for each in divided):
+            raise ValueError(
+                "None of the parameters is a hidden matrix, so all would follow AdamW and none "
+                "Muon. Use AdamW, or give the matrices for Muon to an Optimizer with that rule."
+            )
+        return divided
+
+    @classmethod
+    def all_layers(cls) -> Iterable[tuple[Any, Iterable[Array]]]:
+        """Return every layer in the process, with its parameters at any depth. This is slow."""
+        return ()
+
+    @classmethod
+    def _holder_of(cls, params: Set[int]) -> Any:
+        """Unlike the outermost holder, the innermost does not depend on a trainer's wrappers."""
+        holders = {id(x): x for x, own in cls.all_layers() if params <= set(map(id, own))}
+        innermost = [
+            each
+            for each in holders.values()
+            if holders.keys().isdisjoint(id(inner) for _, inner in cls(each).layers())
+        ]
+        if len(innermost) != 1:
+            raise ValueError(
+                "MuonWithAdamW must know the model of its parameters, but found "
+                f"{len(innermost)} that hold them all. Pass it as model=."
+            )
+        return innermost[0]
+
+    def _muon_groups(
+        self,
+        weights: Sequence[Weight],
+        muon: Rule | None,
+        adamw: Rule | None,
+        exclude: Iterable[str],
+        split: SplitBy,
+        follow_lr: Mapping[str, Any],
+    ) -> list[dict[str, Any]]:
+        in_out, layers = self.framework.naming.in_out, [("", self.module), *self.layers()]
         divided = divide_for_muon(
-            live.whole_weights(),
-            live.conv1d_parameters(),
+            weights,
+            self.conv1d_parameters(),
             muon,
             adamw,
             exclude,
-            cls.follow_lr,
+            follow_lr,
             in_out,
-            [("", model), *live.layers()],
+            layers,
             split,
         )
         groups = []
-        for weights, settings in divided:
-            groups.append({"params": [each.tensor for each in weights], **settings})
+        for own, settings in divided:
+            groups.append({"params": [each.tensor for each in own], **settings})
             if in_out:
-                groups[-1]["transposed"] = [each.transposed for each in weights]
+                groups[-1]["transposed"] = [each.transposed for each in own]
         return groups
 
 

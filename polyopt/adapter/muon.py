@@ -1,22 +1,27 @@
-"""Divide a model's parameters between Muon and AdamW."""
+"""Divide a model's parameters, or a trainer's groups of them, between Muon and AdamW."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from polyopt.adapter.fused_layers import FusedLayers
 from polyopt.checkpoint.patterns import select
 from polyopt.checkpoint.weights import Weight
-from polyopt.rule import Array, Rule
-from polyopt.rules import AdamW, Muon
+from polyopt.rule import Array, Rule, options_of
+from polyopt.rules import AdamW, Muon, NorMuon, create
 from polyopt.rules._matrices import split_options
 from polyopt.runtime.controls import as_default
 
 SplitBy: TypeAlias = Literal["layers", "heads"] | None
+Group: TypeAlias = dict[str, Any]
 _Options: TypeAlias = tuple[tuple[str, Any], ...]
 
 _MUON, _ADAMW = as_default(Muon(adjust_lr_fn="match_rms_adamw")), as_default(AdamW())
+_FOR_EACH_PARAMETER = ("params", "param_names", "transposed")  # the keys of a group's lists
+# The options in a trainer's group that only one of the two rules takes. "eps" is AdamW's.
+_ONLY_ADAMW = options_of(_ADAMW).keys() - {"lr", "weight_decay"}
+_ONLY_MUON = options_of(NorMuon()).keys() - options_of(_ADAMW).keys()
 _BLOCK = re.compile(r"(^|\.)\d+(?=\.[^.]+\.)")
 _KERNEL = re.compile(r"(conv|kernel|filter)\w*(\.[^.]+)?$")
 _HEAD = re.compile(r"(^|[._])(heads?|classifiers?|score)\.(\d+\.)?weight$")
@@ -125,3 +130,63 @@ def divide_for_muon(
     groups = [(hidden[key], for_muon | dict(key)) for key in by_names]
     groups.append((others, for_adamw))
     return [(own, settings) for own, settings in groups if own]
+
+
+def muon_beside_adamw(name: str, weight_decay: float) -> Rule:
+    """Return Muon or NorMuon at the scale with which it can share AdamW's learning rate."""
+    if str(name).lower() not in ("muon", "normuon"):
+        raise ValueError(f"rule must be 'muon' or 'normuon', not {name!r}.")
+    return create(name, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
+
+
+def as_groups(params: Any) -> list[Group]:
+    """Return a list of parameters, named parameters or groups as groups with plain lists."""
+
+    def listed(items: Any) -> list[Any]:
+        if isinstance(items, set):
+            raise TypeError("Parameters must come in a fixed order. Pass a list, not a set.")
+        return [items] if hasattr(items, "shape") else list(items)
+
+    items = listed(params)
+    groups = [dict(x) for x in items] if items and isinstance(items[0], Mapping) else None
+    groups = groups or [{"params": items}]
+    for group in (each for each in groups if "params" in each):
+        group["params"] = own = listed(group["params"])
+        if own and isinstance(own[0], tuple):
+            group["param_names"], group["params"] = map(list, zip(*own, strict=True))
+    return groups
+
+
+def divide_groups(
+    groups: Iterable[Group], parts: Sequence[Group], follow_lr: Mapping[str, Any]
+) -> list[Group]:
+    """Cut each of a trainer's groups along a model's `parts`, which are its `muon_groups`.
+
+    The pieces keep the group's settings and its order. A group with a "rule" stays as it is.
+    """
+    places = {
+        id(param): (number, at)
+        for number, part in enumerate(parts)
+        for at, param in enumerate(part["params"])
+    }
+    divided = []
+    for group in groups:
+        if "rule" in group or "params" not in group:
+            divided.append(group)
+            continue
+        found = [places[id(param)] for param in group["params"]]
+        for number, part in enumerate(parts):
+            chosen = {own: at for own, (holder, at) in enumerate(found) if holder == number}
+            if not chosen:
+                continue
+            foreign = _ONLY_ADAMW if isinstance(part["rule"], Muon) else _ONLY_MUON
+            settings = {k: x for k, x in selected(group, chosen).items() if k not in foreign}
+            following = {} if "lr" in group else follow_lr
+            divided.append({**selected(part, chosen.values()), **following, **settings})
+    return divided
+
+
+def selected(group: Group, places: Collection[int]) -> Group:
+    """Return a group with only some of its parameters."""
+    lists = [key for key in _FOR_EACH_PARAMETER if isinstance(group.get(key), list | tuple)]
+    return group | {key: [group[key][at] for at in places] for key in lists}

@@ -291,8 +291,8 @@ def _source(early: list[str], handed: list[int], late: list[str], results: Itera
 
 def _unprintable(rule: Rule, because: str) -> TypeError:
     return TypeError(
-        f"{rule.name} cannot run in a compiled graph, because {because}. Step outside the graph; "
-        "the model and its gradients can stay compiled."
+        f"{rule.name} cannot run in a compiled graph, because {because}. Step outside the graph, "
+        "in PyNative or dynamic mode; the model and its gradients can stay compiled."
     )
 
 

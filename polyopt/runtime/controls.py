@@ -158,8 +158,7 @@ class Controls(abc.ABC):
 
         Examples:
             >>> import numpy as np, polyopt
-            >>> optimizer = polyopt.Optimizer([np.zeros(2)], polyopt.SGD(lr=0.5))
-            >>> optimizer.track_update_norm = True
+            >>> optimizer = polyopt.Optimizer([np.zeros(2)], "sgd", lr=0.5, track_update_norm=True)
             >>> optimizer.step([np.array([3.0, 4.0])])
             >>> optimizer.update_norm
             2.5

@@ -34,6 +34,7 @@ class Optimizer(Controls):
         rounding: "stochastic" or "nearest", for half-precision weights. By default they are
             rounded stochastically, so that small steps are not lost.
         seed: Chooses the random bits with which weights and compact state are rounded.
+        track_update_norm: Whether each step measures `update_norm`.
         engine: "auto", "fused", "triton", "foreach" or "eager".
         threads: Limits the threads of the fused engine, and never changes its results.
         **options: Options of the rule, such as `lr`.
@@ -65,6 +66,7 @@ class Optimizer(Controls):
         state_dtype: StateDtype = "float32",
         rounding: Rounding | None = None,
         seed: int = 0,
+        track_update_norm: bool = False,
         engine: Engine = "auto",
         threads: int | None = None,
         **options: Any,
@@ -89,6 +91,7 @@ class Optimizer(Controls):
         self._stepper.ask_precision(state_dtype, rounding, seed)
         self._stepper.set_precision(zip(groups, (x.parameters for x in self._groups), strict=True))
         check_compaction(backend, self._groups)
+        self.track_update_norm = track_update_norm
 
     def step(self, grads: Iterable[Array | None]) -> None:
         """Take one step, which updates the parameters in place.

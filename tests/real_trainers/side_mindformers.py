@@ -232,3 +232,9 @@ def muon_go_on(folder, config, output):
     scope = {"model": _latent_model(config)}
     exec(json.loads(Path(folder, "report.json").read_text())["code"], scope)
     _muon_steps(scope["optimizer"], scope["model"], 3, 6, output)
+
+
+def choosing(choices):
+    from choosing_in_mindformers import outcome
+
+    return {choice: outcome(choice) for choice in choices}

@@ -138,3 +138,9 @@ def outputs(folders, words):
             "paddlenlp", [folder], {"drop_optimizer": True}, {"input_ids": np.array(words)}
         )
         Path(f"{folder}.pickle").write_bytes(pickle.dumps(calls))
+
+
+def choosing(choices):
+    from choosing_in_paddlenlp import outcome
+
+    return {choice: outcome(choice) for choice in choices}

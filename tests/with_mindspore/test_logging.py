@@ -7,7 +7,7 @@ from mindspore import Parameter, ops
 from ms_runs import jitted, parameters, tensors, values
 
 import polyopt
-from polyopt_mindspore import Optimizer
+from polyopt_mindspore import SGD, Optimizer
 from problems import distance, weights
 
 
@@ -27,16 +27,16 @@ def test_it_is_the_change_of_the_master_weights(dtype):
     ones = ops.cast(mindspore.Tensor(np.ones(100, np.float32)), dtype)
     param = Parameter(np.ones(100, np.float32), name="weight")
     param.assign_value(ops.cast(param, dtype))
-    optimizer = Optimizer([param], polyopt.SGD(lr=1e-4), master_weights=True)
-    optimizer.track_update_norm = True
+    optimizer = Optimizer(
+        [param], polyopt.SGD(lr=1e-4), master_weights=True, track_update_norm=True
+    )
     for _ in range(2):
         optimizer((ones,))
         assert optimizer.update_norm == pytest.approx(1e-3, rel=1e-3)
 
 
 def test_a_compiled_graph_refuses_it():
-    optimizer, grads = Optimizer(parameters(), polyopt.SGD()), tensors(weights())
-    optimizer.track_update_norm = True
+    optimizer, grads = SGD(parameters(), track_update_norm=True), tensors(weights())
     with pytest.raises(RuntimeError, match="graph has no track_update_norm"):
         jitted(optimizer)(grads)
     optimizer.track_update_norm = False

@@ -110,6 +110,7 @@ OPTIMIZERS = {
     "Muon": muon(),
     "clipped Muon": muon(max_grad_norm=0.05),
     "int8 Muon": muon(state_dtype="int8"),
+    "MuonWithAdamW": lambda groups: polyopt_torch.MuonWithAdamW(groups, lr=0.01),
     "split NorMuon": split_normuon,
     "Lamb": general(polyopt.Lamb(lr=0.02)),
     "cautious": general(polyopt.AdamW(lr=0.01, cautious=True)),

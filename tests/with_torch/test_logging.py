@@ -3,14 +3,11 @@
 import pytest
 import torch
 
-import polyopt
 import polyopt_torch
 
 
 def measured(params, **settings):
-    optimizer = polyopt_torch.Optimizer(params, polyopt.SGD(lr=1e-4), **settings)
-    optimizer.track_update_norm = True
-    return optimizer
+    return polyopt_torch.Optimizer(params, "sgd", lr=1e-4, track_update_norm=True, **settings)
 
 
 def test_it_is_the_change_of_the_master_weights():
@@ -46,11 +43,11 @@ def test_steps_that_cannot_be_measured_are_refused():
     ):
         pass
     with pytest.raises(ValueError, match="has no track_update_norm"):
-        polyopt_torch.SGD(model.parameters(), differentiable=True).track_update_norm = True
+        polyopt_torch.SGD(model.parameters(), differentiable=True, track_update_norm=True)
 
     with pytest.warns(UserWarning, match="duplicate"):
-        optimizer = polyopt_torch.SparseAdam([model.weight, model.weight])
-    optimizer.track_update_norm, before = True, model.weight.clone()
+        optimizer = polyopt_torch.SparseAdam([model.weight, model.weight], track_update_norm=True)
+    before = model.weight.clone()
     model.weight.grad = torch.ones(2, 3).to_sparse(1)
     with pytest.raises(RuntimeError, match="listed twice"):
         optimizer.step()
