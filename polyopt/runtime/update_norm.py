@@ -44,19 +44,20 @@ class WeightsBefore:
 
     def __init__(self, backend: Backend, states: Iterable[ParamState]) -> None:
         self._backend = backend
-        self._copies = {state: self._weights(state) for state in states}
+        self._copies = {state: self._weights(state, copy=True) for state in states}
         backend.addresses([*self._copies.values()])  # This waits for the host's queued work.
 
     def _converted(self, tensor: Array, dtype: str) -> Array:
-        copy = self._backend.empty(Spec(self._backend.spec(tensor).shape, dtype), tensor)
-        self._backend.assign(copy, tensor)
-        return copy
+        result = self._backend.empty(Spec(self._backend.spec(tensor).shape, dtype), tensor)
+        self._backend.assign(result, tensor)
+        return result
 
-    def _weights(self, state: ParamState) -> Array:
-        """Return a copy of the values that a step works on, in float32 or wider."""
+    def _weights(self, state: ParamState, copy: bool = False) -> Array:
+        """Return the values that a step works on, in float32 or wider."""
         backend, stored = self._backend, self._backend.spec(state.param).dtype
         dtype = working_dtype(stored)
-        own = backend.operand(self._converted(state.param, dtype))
+        converts = copy or dtype != stored
+        own = backend.operand(self._converted(state.param, dtype) if converts else state.param)
         if state.master is None:
             return own
         # As in the step, a value that was written to the parameter replaces its master weight.
@@ -64,13 +65,16 @@ class WeightsBefore:
         return backend.xp.where(backend.operand(rounded) == own, backend.operand(state.master), own)
 
     def distance(self, ranks: Ranks | None) -> float:
-        """Return the L2 norm of the change since the copy, over the parts of all processes."""
+        """Return the L2 norm of the change over the parts of all processes. Call it once."""
         backend, xp, ranks = self._backend, self._backend.xp, ranks or Ranks(None)
         sums: dict[Grid, list[Array]] = defaultdict(list)
-        for state, before in self._copies.items():
-            change = self._weights(state) - before
-            wide = xp.astype(change, getattr(xp, backend.widest_float(state.param)))
-            sums[state.peers].append(xp.sum(wide * wide))
+        for state, change in self._copies.items():
+            change -= self._weights(state)  # New memory would cost more than the arithmetic.
+            change *= change
+            # Some libraries' float32 sums lose digits over a whole matrix.
+            rows = xp.reshape(xp.sum(change, axis=-1) if change.ndim else change, (-1,))
+            wide = getattr(xp, backend.widest_float(state.param))
+            sums[state.peers].append(xp.sum(xp.astype(rows, wide)))
         own = {grid: sum(map(float, each)) for grid, each in sums.items()}
         if not (ranks.grids or ranks.stages or any(own)):
             return math.sqrt(own.get((), 0.0))

@@ -29,6 +29,13 @@ def test_measured_steps_report_their_change_and_keep_their_bits(rule, engine):
     assert pickle.loads(pickle.dumps(optimizer)).track_update_norm
 
 
+def test_a_single_number_and_an_empty_array_count_like_any_other():
+    params = [np.zeros(()), np.zeros((0, 3)), np.zeros(1)]
+    optimizer = polyopt.Optimizer(params, "sgd", lr=1.0, track_update_norm=True)
+    optimizer.step([np.full((), 3.0), np.zeros((0, 3)), np.full(1, 4.0)])
+    assert optimizer.update_norm == 5
+
+
 def test_a_step_without_gradients_has_the_norm_zero():
     optimizer = polyopt.Optimizer(weights(), polyopt.AdamW())
     optimizer.track_update_norm = True
