@@ -116,5 +116,5 @@ $(EARLIER): | .venv-paddlenlp/trainer-installed .venv-paddleformers/trainer-inst
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]" paddlepaddle
 	test $* != dev || $(BIN)/python -m pip install --quiet --constraint constraints.txt --upgrade \
-		--no-deps --target .venv/references timm mindcv
+		--no-deps --target .venv/references timm mindcv apollo-torch galore-torch
 	touch $@

@@ -18,6 +18,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+
 from move_bert import IN_ORDER, QUIET, convert, train, trainer_arguments
 
 BATCH, LENGTH, STEPS = 8, 32, 30  # The batch is that of all ranks together.

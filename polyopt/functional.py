@@ -10,6 +10,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,7 +32,7 @@ from polyopt.model.layout import (
 )
 from polyopt.model.namespace import SUBSET, restrict
 from polyopt.model.precision import Precision, Rounding, StateDtype
-from polyopt.model.quantize import BLOCK, CODES, HALFWAY, coded_shape, pack
+from polyopt.model.quantize import BLOCK, CODES, HALFWAY, Bits, coded_shape, pack
 from polyopt.model.shared_state import advanced, exact_sum, term_names
 from polyopt.rule import Array, Namespace, Rule, has_two_sets_of_weights, with_options
 from polyopt.runtime.arrays import LazyBackend, backend_for
@@ -337,7 +338,8 @@ def _without_devices(xp: Namespace) -> Namespace:
         return lambda *arguments, device=None, **options: create(*arguments, **options)
 
     names = SUBSET & {"asarray", "eye", "full", "ones", "zeros"}
-    return restrict(xp, **{name: unplaced(getattr(xp, name)) for name in names})
+    bits = Bits(SimpleNamespace(**vars(xp) | {"arange": unplaced(xp.arange)}))
+    return restrict(xp, bits, **{name: unplaced(getattr(xp, name)) for name in names})
 
 
 def _first_state(

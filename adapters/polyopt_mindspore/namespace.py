@@ -45,6 +45,11 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return reduce
 
 
+def svd(x: Array, full_matrices: bool) -> tuple[Array, Array, Array]:
+    values, left, right = ops.svd(x, full_matrices)
+    return left, values, ops.swapaxes(right, -1, -2)
+
+
 class _MindSpore(Composites):
     float32, float64 = mindspore.float32, mindspore.float64
     bfloat16, bool = mindspore.bfloat16, mindspore.bool_
@@ -60,6 +65,9 @@ class _MindSpore(Composites):
 
     def minimum(self, x: Any, y: Any, /) -> Array:
         return ops.minimum(*_tensors(x, y))
+
+    def atan2(self, y: Any, x: Any, /) -> Array:
+        return ops.atan2(*_tensors(y, x))
 
     def where(self, condition: Array, x: Any, y: Any, /) -> Array:
         return ops.select(condition, *_tensors(x, y))
@@ -107,6 +115,9 @@ class _MindSpore(Composites):
     def eye(self, n_rows: int, /, *, dtype: Any = None, device: Any = None) -> Array:
         return ops.eye(n_rows, dtype=dtype)
 
+    def triu(self, x: Array, /, *, k: int = 0) -> Array:
+        return ops.triu(x, k)
+
     def argsort(
         self, x: Array, /, *, axis: int = -1, descending: Any = False, stable: Any = True
     ) -> Array:
@@ -122,6 +133,14 @@ class _MindSpore(Composites):
 
     def _qr(self, x: Array, /) -> QR:
         return QR(*ops.qr(x))
+
+    def _svd(self, x: Array, /, *, full_matrices: Any = True) -> Any:
+        return svd(x, full_matrices)
+
+    def _solve(self, a: Array, b: Array, /) -> Array:
+        x = ops.matrix_solve(a, b)
+        x.asnumpy()  # This waits, or the error for a singular matrix would come later.
+        return x
 
 
 class MindSporeBits(Bits):
@@ -150,4 +169,5 @@ class MindSporeBits(Bits):
         return ops.arange(0, length, dtype=mindspore.int32)
 
 
-NAMESPACE, BITS = restrict(_MindSpore()), MindSporeBits(ops)
+BITS = MindSporeBits(ops)
+NAMESPACE = restrict(_MindSpore(), BITS)

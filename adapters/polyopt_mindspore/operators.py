@@ -48,7 +48,7 @@ from polyopt_mindspore.script import OPERATIONS, Script, gradient, listed, primi
 from polyopt_mindspore.shards import refusal
 
 # Run on these, an update shows which of its results may be an input, or a view of one.
-_TRACK_ALIASES = dict.fromkeys(OPERATIONS, lambda *operands: False) | dict.fromkeys(
+_TRACK_ALIASES = dict.fromkeys(OPERATIONS, lambda *operands, dtype=None: False) | dict.fromkeys(
     ("reshape", "broadcast_to", "permute_dims", "astype"), lambda x, _: x
 )
 # Fewer tensors than this are quicker to flatten than to give an update of their own.

@@ -13,6 +13,18 @@ from mindspore import Parameter, ops
 
 from polyopt.adapter import define
 from polyopt_mindspore import private
+from polyopt_mindspore.namespace import svd
+
+
+class _Pick(ops.Primitive):  # type: ignore[misc]
+    """The primitive behind a subscript, which compiles far quicker than the subscript."""
+
+    def __init__(self) -> None:
+        super().__init__("TupleGetItem")
+
+    def __call__(self, items: Any, place: int) -> Any:
+        return items[place]
+
 
 # Primitives, since the functions of `ops` are Python that the compiler would have to read.
 OPERATIONS = {
@@ -38,8 +50,12 @@ OPERATIONS = {
     "less_equal": ops.LessEqual(),
     "equal": ops.Equal(),
     "not_equal": ops.NotEqual(),
+    "atan2": ops.atan2,
     "logical_and": ops.LogicalAnd(),
     "logical_or": ops.LogicalOr(),
+    "bitwise_and": ops.BitwiseAnd(),
+    "bitwise_xor": ops.BitwiseXor(),
+    "bitwise_right_shift": ops.RightShift(),
     "where": ops.Select(),
     "reduce_sum": ops.sum,
     "reduce_mean": ops.mean,
@@ -50,8 +66,14 @@ OPERATIONS = {
     "permute_dims": ops.Transpose(),
     "slice": ops.Slice(),
     "concat": ops.cat,
+    "triu": ops.triu,
+    "svd": svd,
+    "pick": _Pick(),
+    "full": ops.full,
+    "arange": ops.arange,
     "astype": ops.Cast(),
     "boolean": mindspore.bool_,
+    "int32": mindspore.int32,
     "float16": mindspore.float16,
     "bfloat16": mindspore.bfloat16,
     "float32": mindspore.float32,
@@ -79,23 +101,12 @@ def _summed_once(values: Any, rows: Any) -> Any:
     return ops.unsorted_segment_sum(values, ops.unique(rows)[1], rows.shape[0])
 
 
-class _Pick(ops.Primitive):  # type: ignore[misc]
-    """The primitive behind a subscript, which compiles far quicker than the subscript."""
-
-    def __init__(self) -> None:
-        super().__init__("TupleGetItem")
-
-    def __call__(self, items: Any, place: int) -> Any:
-        return items[place]
-
-
 NAMES = OPERATIONS | {
     "assign": _assign,
     "assign_add": ops.AssignAdd(),
     "concat": ops.Concat(0),
     "split": private.SplitWithSize(),
     "cut": ops.Slice(),
-    "pick": _Pick(),
     "gather": _gather,
     "scatter": ops.scatter_update,
     "densify": ops.unsorted_segment_sum,

@@ -7,6 +7,7 @@ a native class's.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import paddle
 
 from polyopt import Rule
 from polyopt.adapter import (
+    FRUGAL_NUMPY,
     MASTER,
     OPERATIONS,
     Array,
@@ -30,6 +32,7 @@ from polyopt.adapter import (
     own_entries,
     print_clipping,
     print_update,
+    restrict,
     stored_layout,
     working_dtype,
 )
@@ -50,6 +53,12 @@ def _slice(x: Array, starts: Sequence[int], shape: Sequence[int]) -> Array:
     return paddle.slice(x, list(range(len(shape))), list(starts), ends)
 
 
+def _arange(length: int, dtype: Any) -> Array:
+    """Given numbers, Paddle would put them into the graph as float64, which some devices lack."""
+    start, stop, step = (paddle.full([1], each, dtype) for each in (0, length, 1))
+    return paddle.arange(start, stop, step, dtype)
+
+
 _OPERATIONS = (
     {name: getattr(paddle, name, None) for name in OPERATIONS}
     | {
@@ -58,6 +67,22 @@ _OPERATIONS = (
     }
     | {name: getattr(NAMESPACE, name) for name in ("reshape", "broadcast_to", "permute_dims")}
     | {"negative": paddle.neg, "astype": paddle.cast, "boolean": paddle.bool, "slice": _slice}
+    | {"svd": paddle.linalg.svd, "pick": operator.getitem, "arange": _arange}
+)
+
+
+def _drawn_on_host(sample: Callable[..., Any]) -> Callable[..., Array]:
+    """A static graph would round the integers by which `xp.random` multiplies to float32."""
+
+    def constant(seed: Any, like: Array, shape: Any = None) -> Array:
+        numbers = sample(seed, np.float32(0), like.shape if shape is None else shape)
+        return paddle.assign(numbers).astype(like.dtype)
+
+    return constant
+
+
+_FOR_INIT = restrict(
+    NAMESPACE, random={name: _drawn_on_host(x) for name, x in vars(FRUGAL_NUMPY.random).items()}
 )
 
 
@@ -103,7 +128,7 @@ def _state_variables(
     if waiting := [key for key in variables if key not in constants]:
         weights = state.param.astype(dtype)
         seen = weights.T if state.transposed else weights
-        first, _ = first_state(rule, NAMESPACE, seen)
+        first, _ = first_state(rule, _FOR_INIT, seen)
         for key in waiting:
             transposed = state.transposed and first[key].shape == seen.shape
             value = first[key].T if transposed else first[key]

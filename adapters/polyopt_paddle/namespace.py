@@ -46,6 +46,9 @@ class _Paddle(Composites):
     def minimum(self, x: Any, y: Any, /) -> Array:
         return paddle.minimum(*_tensors(x, y))
 
+    def atan2(self, y: Any, x: Any, /) -> Array:
+        return paddle.atan2(*_tensors(y, x))
+
     def where(self, condition: Array, x: Any, y: Any, /) -> Array:
         return paddle.where(condition, *_tensors(x, y))
 
@@ -91,6 +94,9 @@ class _Paddle(Composites):
     def eye(self, n_rows: int, /, *, dtype: Any = None, device: Any = None) -> Array:
         return paddle.eye(n_rows, dtype=dtype)
 
+    def triu(self, x: Array, /, *, k: int = 0) -> Array:
+        return paddle.triu(x, k)
+
     def argsort(
         self, x: Array, /, *, axis: int = -1, descending: Any = False, stable: Any = True
     ) -> Array:
@@ -104,6 +110,12 @@ class _Paddle(Composites):
 
     def _qr(self, x: Array, /) -> QR:
         return QR(*paddle.linalg.qr(x))
+
+    def _svd(self, x: Array, /, *, full_matrices: Any = True) -> Any:
+        return paddle.linalg.svd(x, full_matrices)
+
+    def _solve(self, a: Array, b: Array, /) -> Array:
+        return paddle.linalg.solve(a, b)
 
 
 class PaddleBits(Bits):
@@ -130,4 +142,5 @@ class PaddleBits(Bits):
         return paddle.arange(length, dtype="int32")
 
 
-NAMESPACE, BITS = restrict(_Paddle()), PaddleBits(paddle)
+BITS = PaddleBits(paddle)
+NAMESPACE = restrict(_Paddle(), BITS)

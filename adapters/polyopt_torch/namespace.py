@@ -12,10 +12,10 @@ import array_api_compat.torch as compat
 import torch
 from torch import Tensor
 
-from polyopt.adapter import QR, restrict
+from polyopt.adapter import QR, Bits, restrict
 from polyopt_torch import private
 
-_WITH_LINEAR_ALGEBRA = ("cpu", "cuda", "meta")  # Other devices may lack eigh, qr or float64.
+_WITH_LINEAR_ALGEBRA = ("cpu", "cuda", "meta")  # Other devices may lack it, or float64.
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -45,12 +45,15 @@ def _on_whole(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _decomposition(function: Callable[[Tensor], Any]) -> Callable[..., Any]:
-    def call(x: Tensor, /) -> Any:
-        if x.device.type in _WITH_LINEAR_ALGEBRA:
-            return function(x)
-        result = function(x.cpu())
-        return type(result)(*(each.to(x.device) for each in result))
+def _decomposition(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*matrices: Tensor, **options: Any) -> Any:
+        device = matrices[0].device
+        if device.type in _WITH_LINEAR_ALGEBRA:
+            return function(*matrices, **options)
+        result = function(*(each.cpu() for each in matrices), **options)
+        if isinstance(result, Tensor):
+            return result.to(device)
+        return type(result)(*(each.to(device) for each in result))
 
     return _on_whole(call)
 
@@ -67,6 +70,17 @@ def _maximum(x: Any, y: Any, /) -> Any:
 def _minimum(x: Any, y: Any, /) -> Any:
     x, y = (x, y) if isinstance(x, Tensor) else (y, x)
     return compat.minimum(x, y) if isinstance(y, Tensor) else torch.clamp(x, max=y)
+
+
+def _atan2(y: Any, x: Any, /) -> Tensor:
+    like = y if isinstance(y, Tensor) else x
+    y, x = (each if isinstance(each, Tensor) else torch.full_like(like, each) for each in (y, x))
+    angle: Tensor = compat.atan2(y, x)
+    return angle
+
+
+def _sampler(sample: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda seed, like, shape=None: beside(sample(seed, like, shape), like)
 
 
 def _clip(x: Tensor, /, min: Any = None, max: Any = None) -> Tensor:
@@ -86,15 +100,20 @@ def _asarray(value: Any, /, *, dtype: Any = None, device: Any = None, **how: Any
     return compat.asarray(value, dtype=dtype, device=device, **how)
 
 
+_PLAIN = restrict(compat)
 XP = restrict(
     compat,
-    **{name: _on_whole(getattr(compat, name)) for name in ("reshape", "argsort", "take")},
+    Bits(compat),
+    **{name: _on_whole(getattr(compat, name)) for name in ("reshape", "triu", "argsort", "take")},
     maximum=_maximum,
     minimum=_minimum,
+    atan2=_atan2,
     clip=_clip,
     sign=_sign,
     asarray=_asarray,
-    linalg={"eigh": _decomposition(restrict(compat).linalg.eigh), "qr": _decomposition(_qr)},
+    linalg={name: _decomposition(getattr(_PLAIN.linalg, name)) for name in ("eigh", "svd", "solve")}
+    | {"qr": _decomposition(_qr)},
+    random={name: _sampler(sample) for name, sample in vars(_PLAIN.random).items()},
     addmm=torch.addmm,
 )
 

@@ -29,14 +29,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyopt import compiler, scalar
+from polyopt.compiler.draws import with_draws
 from polyopt.compiler.inline import symbolic_step
 from polyopt.compiler.ir import (
     FACTOR,
     GRAD,
     HALF,
-    LINEAR_ALGEBRA,
     PARAM,
-    PRODUCTS,
+    RANDOM,
     STEP_COUNT,
     NotFusableError,
     Operand,
@@ -44,7 +44,7 @@ from polyopt.compiler.ir import (
 )
 from polyopt.compiler.lower import Access, Storage, signature
 from polyopt.compiler.prologue import NeedsNumbersError
-from polyopt.compiler.python import OPERATIONS, cast, expression
+from polyopt.compiler.python import OPERATIONS, UNPRINTABLE, cast, expression
 from polyopt.compiler.stand_in import STAND_IN, recording
 from polyopt.compiler.step import Update, clipping_factor, gradient_norm
 from polyopt.compiler.tape import Tape
@@ -197,13 +197,20 @@ def print_update(
     scalars = state_layout(rule, storages[PARAM].seen).scalars
     update = Update(rule, 1, dict.fromkeys(scalars, 0.0), preprocessing)
     try:
-        program, numbers, extents = symbolic_step(
+        program, numbers, extents, selects = symbolic_step(
             update, storages, clipped=clipped, changing=changing, nonzero=nonzero
         )
     except (NotFusableError, NeedsNumbersError) as reason:
         raise untraceable(reason) from None
-    if program.uses(LINEAR_ALGEBRA - PRODUCTS):
-        raise _unprintable(rule, "it uses eye, eigh, qr, argsort or take")
+    # Paddle's solve raises for a singular matrix, which would stop a graph among its writes.
+    if program.uses(UNPRINTABLE):
+        raise _unprintable(rule, "it uses eye, eigh, qr, solve, argsort or take")
+    if selects and program.uses({"svd"}):
+        raise _unprintable(
+            rule,
+            "a graph computes both branches of a cond, and so would take its svd at every step",
+        )
+    program = with_draws(program, in_kernel=False)
 
     # The prologue takes what all parameters have in common.
     options = [*(Operand("option", name) for name in changing), FACTOR]
@@ -232,6 +239,11 @@ def print_function(function: Callable[..., Sequence[Array]], count: int, dtype: 
     with recording(tape):
         results = [tape.operand(each, dtype).node for each in function(STAND_IN, *values)]
     program = Program(tuple(tape.operations), (), 0)
+    if any(each.op in RANDOM for each in program.operations):
+        raise TypeError(
+            "A rule's init cannot use xp.random where a graph divides the parameters, since it "
+            "does not see their whole shapes there. Keep the parameters whole."
+        )
     lines = [
         f"v{node} = {f'values[{node}]' if node < count else expression(program, node, (), dtype)}"
         for node in program.needed(results)

@@ -12,6 +12,7 @@ from polyopt.compiler.step import Update
 from polyopt.compiler.tape import Tape, Traced
 from polyopt.compiler.trace import Trace, trace
 from polyopt.model.arrays import working_dtype
+from polyopt.model.random_numbers import checked_seed
 
 _LOGIC = ("and", "or", "not")
 
@@ -41,8 +42,10 @@ class _Scalars:
                 values.append(self._apply(op, *(values[each] for each in arguments)))
         return values
 
-    def _apply(self, op: str, *values: Any) -> Traced:
+    def _apply(self, op: str, *values: Any) -> Any:
         tape = self._tape
+        if op == "seed":
+            return values[0] if type(values[0]) is Traced else checked_seed(values[0])
         if op == "where":
             condition, *choices = values
             choices = [tape.operand(each, tape.dtype) for each in choices]
@@ -124,6 +127,7 @@ class SymbolicStep(NamedTuple):
     program: Program
     numbers: tuple[float, ...]  # all that follows from the options that do not change
     extents: tuple[int, ...]
+    selects: bool  # It takes both ways at some `cond`.
 
 
 def symbolic_step(
@@ -155,4 +159,4 @@ def symbolic_step(
     scalars = [Operand("scalar", key) for key in update.scalars]
     stored = dict.fromkeys([STEP_COUNT, *options, *scalars], param.dtype)
     inlined = inline(traced, stored, param.dtype, counts=False, complements=True)
-    return SymbolicStep(*inlined, traced.extents)
+    return SymbolicStep(*inlined, traced.extents, traced.selects)

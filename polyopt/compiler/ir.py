@@ -29,7 +29,7 @@ class Operand(NamedTuple):
         "scalar",
         "total",  # a sum over the parameter, which a stage leaves for all parameters to share
         "link",  # a value that one stage of a program hands to the next
-        "index",  # each element's place in its stream of random bits
+        "index",  # each element's place in its stream of random bits or, as `PLACE`, in the whole
         "scale",  # those of the blocks of int8 state
     ]
     key: str = ""
@@ -42,17 +42,25 @@ class Operand(NamedTuple):
 
 PARAM, GRAD, HALF, FACTOR = Operand("param"), Operand("grad"), Operand("half"), Operand("factor")
 STEP_COUNT, LR, INDEX = Operand("count"), Operand("option", "lr"), Operand("index")
+PLACE = Operand("index", "place")
 PARAM_NODE = 0  # Every program begins with the input `PARAM`, whose axes its loops follow.
 
 COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 REDUCTIONS = frozenset({"sum", "mean", "max", "min"})
 VIEWS = frozenset({"permute", "view"})  # These reorder axes, or add and drop those of length 1.
 PRODUCTS = frozenset({"matmul", "addmm"})
-# The framework computes these. "eigh" and "qr" give a pair, and "part" is one of the two.
-LINEAR_ALGEBRA = PRODUCTS | {"eye", "eigh", "qr", "part", "argsort", "take"}
+DECOMPOSITIONS = frozenset(
+    {"eigh", "qr", "svd"}
+)  # Each gives several arrays, and "part" picks one.
+# Their arguments are the parts of a seed. "noise" has the parameter's axes, so kernels can draw it.
+RANDOM = frozenset({"noise", "random"})
+# The framework computes these.
+LINEAR_ALGEBRA = (
+    PRODUCTS | DECOMPOSITIONS | {"part", "solve", "eye", "triu", "argsort", "take", "random"}
+)
 RESHAPING = frozenset({"reshape", "slice", "concat"})  # Their results have axes of their own.
 # Element by element, the result of any other operation lines up with its broadcast arguments.
-REARRANGING = REDUCTIONS | VIEWS | LINEAR_ALGEBRA | RESHAPING
+REARRANGING = REDUCTIONS | VIEWS | LINEAR_ALGEBRA | RESHAPING | RANDOM
 
 
 class NotFusableError(Exception):
@@ -64,7 +72,8 @@ class Operation(NamedTuple):
 
     The detail of an "input" is its `Operand` and its stored type, of a "number" its place among
     the prologue's, of a reduction its axes, of "permute" the new order, of "take" and "concat"
-    their axis, of "slice" its starts, and of "argsort" its axis and whether it descends.
+    their axis, of "slice" its starts, of "argsort" its axis and whether it descends, of "triu" its
+    diagonal, of "svd" whether its matrices are full, and of random numbers their distribution.
     """
 
     op: str

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
+from polyopt.compiler.draws import with_draws
 from polyopt.compiler.ir import (
     PARAM_NODE,
     REDUCTIONS,
@@ -117,8 +118,6 @@ def _without_views(program: Program) -> Program:
 
 class _Splitter:
     def __init__(self, program: Program) -> None:
-        if program.has_linear_algebra:
-            raise NotFusableError("it multiplies matrices")
         axis_of, program = parameter_axes(program), _without_views(program)
         self.operations, self.results = program.operations, program.changes
         self.buffers: list[Buffer] = []
@@ -221,6 +220,9 @@ class _Splitter:
 @functools.lru_cache(maxsize=1024)
 def loop_nest(program: Program) -> LoopNest:
     """Return the sweeps that compute `program`."""
+    if program.has_linear_algebra:
+        raise NotFusableError("it multiplies matrices")
+    program = with_draws(program, in_kernel=True)
     splitter = _Splitter(program)
     sweeps = splitter.split()
     kernel = Kernel(len(splitter.merged), tuple(splitter.buffers), tuple(sweeps))

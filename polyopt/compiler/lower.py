@@ -191,7 +191,7 @@ class _ElementAccess(Access):
     """The same for one element of a kernel, where a code comes as a pair with its block's scale."""
 
     def __init__(self, tape: Tape) -> None:
-        super().__init__(STAND_IN, _TracedBits(tape))
+        super().__init__(STAND_IN, TracedBits(tape))
         self._tape = tape
 
     def element_bits(self, index: Traced, step: Traced) -> Traced:
@@ -213,7 +213,7 @@ class _ElementAccess(Access):
         return round_stochastically(self._bits, x, noise, storage.stored.dtype)
 
 
-class _ConstantTape(Tape):
+class ConstantTape(Tape):
     """Its numbers are part of the program. A "constant" has the bits of one as its detail."""
 
     def operand(self, value: Any, dtype: str) -> Traced:
@@ -225,7 +225,7 @@ class _ConstantTape(Tape):
         return first or second  # All of its arrays have the parameter's shape.
 
 
-class _TracedBits(Bits):
+class TracedBits(Bits):
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
 
@@ -271,7 +271,7 @@ def with_rounding(
         counted: Whether the device keeps the count.
         stochastic: If false, the program may change only weights, which round to nearest.
     """
-    tape = _ConstantTape(STAND_IN, (), "float32")
+    tape = ConstantTape(STAND_IN, (), "float32")
     access, storages, full = _ElementAccess(tape), dict(rounded), program.param_labels
     inputs: dict[int, Traced] = {}
     for node, operation in enumerate(program.operations):  # The inputs keep their places.

@@ -1,4 +1,10 @@
-"""Linear algebra, which goes to the framework, and the kernels around and between it."""
+"""Linear algebra, which goes to the framework, and the kernels around and between it.
+
+The framework computes it for all parameters of one shape at once. It also takes whatever has an
+axis that the parameter lacks, such as a covariance in the state, and any reshapes, slices and
+bfloat16. Elementwise work on the parameter's axes is fused before it, after it, and in between
+wherever there are three operations or more.
+"""
 
 import functools
 from collections import Counter, defaultdict

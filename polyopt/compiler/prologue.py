@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+from polyopt.model.random_numbers import checked_seed
+
 # An operation and its argument nodes, or "input" or "constant" and a place in that list.
 ScalarNode: TypeAlias = tuple[str, tuple[int, ...]]
 _OPERATORS = {
@@ -34,6 +36,7 @@ _FORMS = {op: f"v{{}} {sign} v{{}}" for op, sign in _OPERATORS.items()} | {
     "not": "~v{}",
     "abs": "abs(v{})",
     "sqrt": "sqrt(v{})",
+    "seed": "checked_seed(v{})",
     "minimum": "min(v{}, v{})",
     "maximum": "max(v{}, v{})",
     "where": "v{1} if v{0} else v{2}",
@@ -62,7 +65,7 @@ def _compile(nodes: tuple[ScalarNode, ...], *results: tuple[int, ...]) -> Any:
     lines = [f"v{at} = {_FORMS[op].format(*arguments)}" for at, (op, arguments) in enumerate(nodes)]
     lists = ("(" + "".join(f"float(v{node}), " for node in each) + ")" for each in results)
     body = [*lines, f"return {', '.join(lists)}"]
-    scope = {"sqrt": math.sqrt}
+    scope: dict[str, Any] = {"sqrt": math.sqrt, "checked_seed": checked_seed}
     exec("\n    ".join(["def prologue(constants, inputs):", *body]), scope)
     return scope["prologue"]
 

@@ -1,6 +1,9 @@
 """Print a program's nodes as straight-line Python, for a framework's graph compiler."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from polyopt.compiler.ir import REDUCTIONS, Program, shape_of
 
@@ -9,15 +12,27 @@ OPERATIONS = (
     *("negative", "abs", "sign", "sqrt", "exp", "expm1", "log", "tanh", "logical_not"),  # (x)
     *("add", "subtract", "multiply", "divide", "remainder", "pow", "matmul"),  # (x, y)
     *("maximum", "minimum", "less", "less_equal", "equal", "not_equal"),
-    *("logical_and", "logical_or"),
+    *("atan2", "logical_and", "logical_or", "bitwise_and", "bitwise_xor", "bitwise_right_shift"),
     "where",  # (condition, x, y)
     *("reduce_sum", "reduce_mean", "reduce_max", "reduce_min"),  # (x, axes, keepdims)
     *("reshape", "broadcast_to", "permute_dims"),  # (x, tuple of integers)
     "slice",  # (x, the start on each axis, the result's shape)
     "concat",  # (tuple of tensors, axis)
+    "triu",  # (x, diagonal)
+    "svd",  # (x, full_matrices), which gives (U, S, Vh)
+    "pick",  # (tuple, place)
+    "full",  # ((), number, dtype=)
+    "arange",  # (length, dtype=)
     "astype",  # (x, one of the following)
-    *("boolean", "float16", "bfloat16", "float32", "float64"),
+    *("boolean", "int32", "float16", "bfloat16", "float32", "float64"),
 )
+UNPRINTABLE = frozenset({"eye", "eigh", "qr", "solve", "argsort", "take"})
+_RENAMED = {op: f"logical_{op}" for op in ("and", "or", "not")}
+_RENAMED |= {
+    "bit_and": "bitwise_and",
+    "bit_xor": "bitwise_xor",
+    "shift_right": "bitwise_right_shift",
+}
 
 
 def cast(expression: str, source: str, target: str) -> str:
@@ -31,8 +46,13 @@ def expression(program: Program, node: int, extents: Sequence[int], dtype: str) 
     op, arguments, own, labels, detail = program.operations[node]
     if op == "number":
         return cast(f"numbers[{detail}]", dtype, own)
+    if op == "constant":
+        return f"full((), {np.array(detail, np.int32).view(own).item()!r}, dtype={own})"
+    shape = shape_of(labels, extents)
+    if op == "arange":
+        return f"reshape(arange({math.prod(shape)}, dtype={own}), {shape})"
     names, first = [f"v{each}" for each in arguments], program.operations[arguments[0]]
-    x, shape = names[0], shape_of(labels, extents)
+    x = names[0]
     if op in REDUCTIONS:
         return f"reduce_{op}({x}, {detail}, {len(labels) == len(first.labels)})"
     match op:
@@ -53,6 +73,8 @@ def expression(program: Program, node: int, extents: Sequence[int], dtype: str) 
             return f"subtract({x}, remainder({x}, astype(equal({x}, {x}), {own})))"
         case "floor_divide":
             return f"divide(subtract({x}, remainder({x}, {names[1]})), {names[1]})"
-        case "and" | "or" | "not":
-            op = f"logical_{op}"
-    return f"{op}({', '.join(names)})"
+        case "triu" | "svd":
+            return f"{op}({x}, {detail})"
+        case "part":
+            return f"pick({x}, {detail})"
+    return f"{_RENAMED.get(op, op)}({', '.join(names)})"

@@ -1,15 +1,33 @@
 """The array namespace that a rule sees while it is traced."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from polyopt.compiler.ir import UNIT, NotFusableError
+from polyopt.compiler.ir import PARAM_NODE, UNIT, NotFusableError
+from polyopt.compiler.prologue import is_number
 from polyopt.compiler.tape import INDICES, Reads, Tape, Traced
 from polyopt.model.arrays import Shape, finfo
-from polyopt.model.namespace import QR, Axis, Composites, Eigh, normalize_axes, restrict
+from polyopt.model.namespace import (
+    QR,
+    SVD,
+    Axis,
+    Composites,
+    Eigh,
+    nan_unless_finite,
+    normalize_axes,
+    restrict,
+)
+from polyopt.model.random_numbers import (
+    DISTRIBUTIONS,
+    Distribution,
+    checked_seed,
+    seed_parts,
+    shape_for,
+)
 
 # Functions such as `zeros` receive no array from which to learn the tape.
 current_tape: ContextVar[Tape] = ContextVar("current_tape")
@@ -46,11 +64,27 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
     return (shape,) if isinstance(shape, int) else tuple(shape)
 
 
-def _parts(op: str, x: Traced, *shapes: Shape) -> list[Traced]:
-    pair = x.tape.reshaped(op, (x.node,), x.dtype, x.shape)
+def _parts(op: str, x: Traced, *shapes: Shape, detail: Any = None) -> list[Traced]:
+    whole = x.tape.reshaped(op, (x.node,), x.dtype, x.shape, detail)
     return [
-        x.tape.reshaped("part", (pair.node,), x.dtype, shape, at) for at, shape in enumerate(shapes)
+        x.tape.reshaped("part", (whole.node,), x.dtype, shape, at)
+        for at, shape in enumerate(shapes)
     ]
+
+
+def _sample(distribution: Distribution, /, seed: Any, like: Traced, shape: Any = None) -> Traced:
+    tape, shape = like.tape, shape_for(like, shape)
+    # A symbol's value is known only at each step, so the prologue checks the seed.
+    parts = [
+        tape.prologue.apply("seed", x) if is_number(x) else checked_seed(x)
+        for x in seed_parts(seed)
+    ]
+    nodes = tuple([tape.operand(each, "float32").node for each in parts])
+    if shape == like.shape and like.labels == tape.operations[PARAM_NODE].labels:
+        numbers = tape.record("noise", nodes, "float32", like.labels, distribution)
+    else:
+        numbers = tape.reshaped("random", nodes, "float32", shape, distribution)
+    return tape.operand(numbers, like.dtype)
 
 
 class _StandIn(Composites):
@@ -58,7 +92,7 @@ class _StandIn(Composites):
 
     abs, sign, sqrt = _elementwise("abs"), _elementwise("sign"), _elementwise("sqrt")
     exp, log, tanh = _elementwise("exp"), _elementwise("log"), _elementwise("tanh")
-    maximum, minimum = _elementwise("maximum"), _elementwise("minimum")
+    maximum, minimum, atan2 = map(_elementwise, ("maximum", "minimum", "atan2"))
     logical_and, logical_or = _elementwise("and"), _elementwise("or")
     logical_not = _elementwise("not")
     sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))
@@ -141,6 +175,11 @@ class _StandIn(Composites):
         tape = current_tape.get()
         return tape.reshaped("eye", (), dtype or tape.default_dtype, (n_rows, n_rows))
 
+    def triu(self, x: Traced, /, *, k: int = 0) -> Traced:
+        if x.ndim < 2:
+            raise ValueError(f"triu needs matrices, not the shape {x.shape}")
+        return x.tape.reshaped("triu", (x.node,), x.dtype, x.shape, int(k))
+
     def argsort(
         self, x: Traced, /, *, axis: int = -1, descending: Any = False, stable: Any = True
     ) -> Traced:
@@ -166,8 +205,27 @@ class _StandIn(Composites):
         rank = min(rows, columns)
         return QR(*_parts("qr", x, (*stack, rows, rank), (*stack, rank, columns)))
 
+    def _svd(self, x: Traced, /, *, full_matrices: Any = True) -> list[Traced]:
+        *stack, rows, columns = x.shape
+        rank = min(rows, columns)
+        left, right = (rows, columns) if full_matrices else (rank, rank)
+        shapes = (*stack, rows, left), (*stack, rank), (*stack, right, columns)
+        return _parts("svd", x, *shapes, detail=bool(full_matrices))
 
-STAND_IN = restrict(_StandIn(), linalg={"eigh": _StandIn().linalg.eigh})
+    def _solve(self, a: Traced, b: Traced, /) -> Traced:
+        return a.tape.reshaped("solve", (a.node, b.node), b.dtype, b.shape)
+
+
+_SOURCE = _StandIn()
+STAND_IN = restrict(
+    _SOURCE,
+    # A graph calls the library's own svd, so the program itself keeps NaN away from that.
+    linalg={
+        "eigh": _SOURCE.linalg.eigh,
+        "svd": functools.partial(nan_unless_finite, _SOURCE, SVD, _SOURCE.linalg.svd),
+    },
+    random={name: functools.partial(_sample, name) for name in DISTRIBUTIONS},
+)
 
 
 @contextlib.contextmanager

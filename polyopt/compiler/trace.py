@@ -1,4 +1,10 @@
-"""Run an update on stand-in arrays, to learn what it computes."""
+"""Run an update on stand-in arrays, to learn what it computes.
+
+One trace serves all parameters that are alike in what it reads: reading `shape` or `size` costs a
+trace for each shape, and `ndim` one for each rank. Numbers become a kernel's arguments, so a new
+learning rate or step compiles nothing. A trace also finds a broken contract before anything is
+written. If it cannot finish, the eager engine checks the results one parameter at a time.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyopt.compiler.ir import (
+    DECOMPOSITIONS,
     PRODUCTS,
     REDUCTIONS,
     RESHAPING,
@@ -38,7 +39,7 @@ class Traits(NamedTuple):
     elementwise: bool  # each element's update depends on that element alone
     oriented: bool  # transposing or reshaping the parameter may change the result
     reads_shape: bool = True
-    decomposes: bool = False  # It uses eigh or qr, whose vectors are each library's choice.
+    decomposes: bool = False  # It uses eigh, qr or svd, whose vectors are each library's choice.
     reads_rank: bool = True  # It may treat a vector otherwise than a matrix.
     keeps_axes: bool = True  # A reduction or a state array has some of the axes, but not all.
     products: int = 0  # about how many multiplications a step's linear algebra takes
@@ -49,10 +50,10 @@ def traits(rule: Rule, param: Spec) -> Traits:
     return _traits(without_lr(rule)._for_trial_on(param.shape), param)
 
 
-def _trace_at(step: int, rule: Rule, param: Spec) -> Trace:
+def _trace_at(step: int, rule: Rule, param: Spec, changing: Sequence[str] | None = None) -> Trace:
     layout = state_layout(rule, param)
     scalars = dict.fromkeys(layout.scalars, 0.5)
-    return trace(Update(rule, step, scalars), param, param.dtype, layout.arrays)
+    return trace(Update(rule, step, scalars), param, param.dtype, layout.arrays, changing=changing)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,7 +68,12 @@ def late_step(rule: Rule, param: Spec) -> int:
 
 
 def _traces(rule: Rule, param: Spec) -> list[Trace]:
-    return [_trace_at(step, rule, param) for step in (1, 2, late_step(rule, param))]
+    traces = [_trace_at(step, rule, param) for step in (1, 2, late_step(rule, param))]
+    # With symbols a trace takes both ways at each `cond`, also one that those steps miss.
+    with contextlib.suppress(Exception):
+        if (both := _trace_at(1, rule, param, changing=("lr",))).selects:
+            return [both, *traces]
+    return traces
 
 
 def _outline(program: Program) -> object:
@@ -101,7 +107,7 @@ def _traits(rule: Rule, param: Spec) -> Traits:
         set(shape) - {1} for shape in foreign_state
     )
     reads_shape = any(each.reads == Reads.SHAPE for each in traces)
-    decomposes = any(each.program.uses({"eigh", "qr"}) for each in traces)
+    decomposes = any(each.program.uses(DECOMPOSITIONS) for each in traces)
     reads_rank = any(each.reads >= Reads.RANK for each in traces)
     elementwise = not (oriented or reductions or foreign_state)
     products = _multiplications(traces[-1]) or max(map(_multiplications, traces))
@@ -111,7 +117,7 @@ def _traits(rule: Rule, param: Spec) -> Traits:
 def _multiplications(traced: Trace) -> int:
     operations, total = traced.program.operations, 0
     for op, arguments, _, labels, _ in map(operations.__getitem__, traced.program.needed()):
-        if op in PRODUCTS or op in ("eigh", "qr"):
+        if op in PRODUCTS or op in DECOMPOSITIONS or op == "solve":
             first = shape_of(operations[arguments[0]].labels, traced.extents)
             result = shape_of(labels, traced.extents) if op in PRODUCTS else (_DECOMPOSING, *first)
             total += math.prod(result) * first[-1]

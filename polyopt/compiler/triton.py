@@ -57,7 +57,7 @@ _FORMS = {
     "bit_xor": "{} ^ {}",
     "truncate": "({}.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)",
     "round_float16": "{}.to(tl.float16).to(tl.float32)",
-    "pow": "libdevice.pow({}, {})",
+    **{op: f"libdevice.{op}({{}}, {{}})" for op in ("pow", "atan2")},
     **{op: f"libdevice.{op}({{}})" for op in ("exp", "log", "tanh")},
 }
 # In float32, Triton's `/` and `sqrt` are approximate.

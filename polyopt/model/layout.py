@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import types
 from typing import Any, NamedTuple
 
 import array_api_compat.numpy as compat
@@ -34,7 +33,7 @@ NUMPY = with_bfloat16(restrict(compat))
 # Constant arrays are broadcast from one element, so `init` costs no memory until it is stored.
 FRUGAL_NUMPY = with_bfloat16(
     restrict(
-        types.SimpleNamespace(**vars(NUMPY)),
+        compat,
         full=_full,
         zeros=functools.partial(_full, fill_value=0.0),
         ones=functools.partial(_full, fill_value=1.0),

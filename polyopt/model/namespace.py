@@ -1,13 +1,18 @@
-"""The subset of the array API standard (2024.12) that rules may use."""
+"""The subset of the array API standard (2024.12) that rules may use, and `random`."""
 
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from polyopt.model.arrays import numpy_dtype
+from polyopt.model.quantize import Bits
+from polyopt.model.random_numbers import DISTRIBUTIONS, sample
 from polyopt.rule import Array
 
 Axis = int | tuple[int, ...] | None
@@ -32,12 +37,12 @@ _BY_OPERATOR: dict[str, Callable[..., Array]] = {
 }
 SUBSET = frozenset(
     {*_BY_OPERATOR}
-    | {"abs", "sign", "sqrt", "exp", "log", "tanh", "maximum", "minimum", "clip", "where"}
-    | {"isfinite", "logical_and", "logical_or", "logical_not"}
+    | {"abs", "sign", "sqrt", "exp", "log", "tanh", "atan2", "maximum", "minimum", "clip"}
+    | {"where", "isfinite", "logical_and", "logical_or", "logical_not"}
     | {"sum", "mean", "max", "min", "any", "all"}
     | {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "asarray"}
     | {"reshape", "expand_dims", "squeeze", "broadcast_to", "permute_dims", "matrix_transpose"}
-    | {"eye", "argsort", "take"}
+    | {"eye", "triu", "argsort", "take"}
     | {"astype", "finfo", "float32", "float64", "bool", "inf"}
 )
 _OPTIONAL = ("bfloat16", "concat")  # Only some options of the built-in rules need these.
@@ -53,6 +58,12 @@ class QR(NamedTuple):
 
     Q: Array
     R: Array
+
+
+class SVD(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
 
 
 class _Closed(SimpleNamespace):
@@ -76,32 +87,79 @@ def _finfo(source: Callable[[Any], Any], of: Any, /) -> Any:
     return SimpleNamespace(**{name: float(getattr(info, name)) for name in names})
 
 
-def _eigh(source: Any, eigh: Callable[[Array], Any], x: Array, /) -> Eigh:
+def _zero_or_nan(source: Any, x: Array) -> Array:
+    """Return 0 for each finite matrix of a stack, and NaN for the others."""
+    return source.sum(x * 0.0, axis=(-2, -1), keepdims=True)
+
+
+def nan_unless_finite(
+    source: Any, result: Any, decompose: Callable[..., Any], x: Array, /, **options: Any
+) -> Any:
     """Give NaN for a matrix that is not finite. Libraries would raise, in the middle of a step."""
-    finite, vectors = source.where(source.isfinite(x), x, source.zeros_like(x)), None
-    # In float32, rows of zeros make some libraries raise or return NaN. An embedding has such.
+    parts = decompose(source.where(source.isfinite(x), x, source.zeros_like(x)), **options)
+    for_matrix = _zero_or_nan(source, x)
+    for_vector = source.squeeze(for_matrix, axis=-1)
+    return result(*(each + (for_matrix if each.ndim == x.ndim else for_vector) for each in parts))
+
+
+def _retried(source: Any, decompose: Callable[..., Any], x: Array, /, **options: Any) -> Any:
+    """In float32, rows of zeros make some libraries raise or return NaN. An embedding has such."""
+    parts = None
     try:
-        values, vectors = eigh(finite)
-    except NotImplementedError:  # The device has no eigh, and a wider type will not help.
+        parts = decompose(x, **options)
+    except NotImplementedError:  # The device lacks the function, and a wider type will not help.
         raise
     except (RuntimeError, ValueError):
         pass
-    if vectors is None or not bool(source.isfinite(source.sum(vectors) + source.sum(values))):
-        wide = eigh(source.astype(finite, source.float64))
-        values, vectors = (source.astype(each, x.dtype) for each in wide)
-    zero_or_nan = source.sum(x * 0.0, axis=(-2, -1), keepdims=True)
-    return Eigh(values + source.squeeze(zero_or_nan, axis=-1), vectors + zero_or_nan)
+    if parts is not None and bool(source.isfinite(sum(map(source.sum, parts)))):
+        return parts
+    wide = decompose(source.astype(x, source.float64), **options)
+    return [source.astype(each, x.dtype) for each in wide]
 
 
-def restrict(source: Any, **replacements: Any) -> Any:
-    """Return the `xp` that rules receive: the subset of `source`, and an error for the rest."""
+def _solve(source: Any, solve: Callable[[Array, Array], Array], a: Array, b: Array, /) -> Array:
+    """Give NaN for each system that is singular or not finite."""
+    if a.ndim < 2 or b.ndim < 1 or not a.shape[-1] == a.shape[-2] == b.shape[-min(b.ndim, 2)]:
+        raise ValueError(
+            "solve needs square matrices and right-hand sides with as many rows, not the shapes "
+            f"{tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    if b.ndim == 1:
+        return source.squeeze(_solve(source, solve, a, source.expand_dims(b, axis=1)), axis=-1)
+    if a.dtype != b.dtype:
+        a, b = (source.astype(x, source.float64) for x in (a, b))
+    if tuple(a.shape[:-2]) != tuple(b.shape[:-2]):  # Not every library broadcasts.
+        stack = np.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
+        a, b = (source.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b))
+    try:
+        x = solve(a, b)
+    except (RuntimeError, ValueError) as error:  # Each library has its own class of error.
+        if not re.search("[Ss]ingular|invertible", str(error)):
+            raise
+        if a.ndim == 2:
+            return b * math.nan
+        each = (_solve(source, solve, a[at, ...], b[at, ...]) for at in range(a.shape[0]))
+        return source.concat([source.expand_dims(x, axis=0) for x in each], axis=0)
+    return x + (_zero_or_nan(source, a) + _zero_or_nan(source, x))
+
+
+def restrict(source: Any, bits: Bits | None = None, **replacements: Any) -> Any:
+    """Return the `xp` that rules receive: the subset of `source`, and an error for the rest.
+
+    `bits` has the integer operations of a library that does not follow the standard in those.
+    """
+    linalg = {name: getattr(source.linalg, name) for name in ("vector_norm", "qr")}
+    for name, result in (("eigh", Eigh), ("svd", SVD)):
+        retried = functools.partial(_retried, source, getattr(source.linalg, name))
+        linalg[name] = functools.partial(nan_unless_finite, source, result, retried)
+    linalg["solve"] = functools.partial(_solve, source, source.linalg.solve)
+    linalg |= replacements.pop("linalg", {})
+    random = {x: functools.partial(sample, source, bits or Bits(source), x) for x in DISTRIBUTIONS}
+    random |= replacements.pop("random", {})
     members = {name: getattr(source, name) for name in SUBSET - replacements.keys()}
     members["finfo"] = functools.partial(_finfo, replacements.pop("finfo", None) or source.finfo)
     members |= {name: getattr(source, name) for name in _OPTIONAL if hasattr(source, name)}
-    linalg = {name: getattr(source.linalg, name) for name in ("vector_norm", "eigh", "qr")}
-    linalg["eigh"] = functools.partial(_eigh, source, linalg["eigh"])
-    linalg |= replacements.pop("linalg", {})
-    return _Closed(**members | replacements, linalg=_Closed(**linalg))
+    return _Closed(**members | replacements, linalg=_Closed(**linalg), random=_Closed(**random))
 
 
 def with_bfloat16(xp: Any) -> Any:
@@ -126,7 +184,8 @@ class Composites:
 
     def __init__(self: Any) -> None:
         vars(self).update(_BY_OPERATOR)
-        self.linalg = SimpleNamespace(vector_norm=self._vector_norm, eigh=self._eigh, qr=self._qr)
+        names = "vector_norm", "eigh", "qr", "svd", "solve"
+        self.linalg = SimpleNamespace(**{name: getattr(self, f"_{name}") for name in names})
 
     def zeros(self: Any, shape: Any, **placement: Any) -> Array:
         return self.full(shape, 0.0, **placement)

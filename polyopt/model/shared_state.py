@@ -1,4 +1,9 @@
-"""The first phase of a step, for a rule whose parameters share state."""
+"""The first phase of a step, for a rule whose parameters share state.
+
+Sums are added in float64, and rounded to float32 unless a parameter is float64, so that their order
+does not show. All groups must arrive at the same shared values, and `update` cannot change them.
+Each parameter keeps a copy among its scalar state, so state dicts and checkpoints hold them.
+"""
 
 import functools
 import math

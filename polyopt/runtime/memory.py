@@ -1,4 +1,9 @@
-"""Questions about how tensors lie in memory. None reads an element, so they suit a GPU too."""
+"""Questions about how tensors lie in memory. None reads an element, so they suit a GPU too.
+
+A gradient may be the very array that its own update overwrites. Any other overlap with a parameter
+or state of its group is refused. Groups that share memory are stepped in order, so a gradient that
+lies in an earlier group's parameter is read after that group's update.
+"""
 
 import functools
 import itertools

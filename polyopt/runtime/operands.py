@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from typing import NamedTuple, TypeVar
 
-from polyopt.compiler.ir import GRAD, HALF, INDEX, LR, PARAM, STEP_COUNT, Operand
+from polyopt.compiler.ir import GRAD, HALF, INDEX, LR, PARAM, PLACE, STEP_COUNT, Operand
 from polyopt.compiler.lower import Signature, Storage, signature
 from polyopt.compiler.traits import state_axes
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec, contiguous_strides, working_dtype
@@ -70,6 +70,10 @@ class Operands(NamedTuple):
         """Add the operands through which the stages of a program meet."""
         return self._replace(views={**self.views, **views}, kind=None)
 
+    def with_places(self) -> "Operands":
+        """Add each element's place in the whole parameter, from which `xp.random` draws."""
+        return self.with_views({PLACE: _index_of(self.state, self.views[PARAM], 0)})
+
 
 def by_kind(function: Callable[[Operands], T], params: Iterable[Operands]) -> Iterator[T]:
     """Like `map`, for a function that ignores addresses. It is called once for each kind."""
@@ -112,8 +116,8 @@ def _by_index(like: View, dtype: str, address: int) -> View:
     return View(like.shape, dtype, like.device, address, contiguous_strides(like.shape))
 
 
-def _index_of(state: ParamState, weights: View) -> View:
-    """Return each element's place in its stream of random bits, as in the whole parameter."""
+def _index_of(state: ParamState, weights: View, stream: int) -> View:
+    """Return each element's place in a stream of random bits, as in the whole parameter."""
     index, first, partition = _by_index(weights, "index", 0), 0, state.partition
     if partition and partition.box is not None and partition.is_flat:
         first = partition.box[0].start
@@ -122,7 +126,7 @@ def _index_of(state: ParamState, weights: View) -> View:
         index = index._replace(strides=contiguous_strides(seen.shape))
         first = sum(x.start * n for x, n in zip(seen.box or (), index.strides, strict=True))
     # Only the low 32 bits count, and no address may be 0.
-    return index._replace(address=2**32 + (state.stream + first) % 2**32)
+    return index._replace(address=2**32 + (stream + first) % 2**32)
 
 
 def _check_codes(state: ParamState, key: str, codes: View, weights: View) -> None:
@@ -238,7 +242,7 @@ def bind(
         (x, each.for_one_element()) for x, each in storages.items() if each.noise is not None
     ]
     if rounded:
-        views[INDEX] = _index_of(state, weights)
+        views[INDEX] = _index_of(state, weights, state.stream)
         kind.append(views[INDEX].strides)  # Those of a shard follow from the whole parameter.
     for operand, storage in rounded:
         if storage.is_coded:

@@ -9,7 +9,8 @@ import numpy as np
 
 from polyopt.adapter.driver import driver_names
 from polyopt.compiler.graph import print_update
-from polyopt.compiler.ir import LINEAR_ALGEBRA, PRODUCTS, NotFusableError
+from polyopt.compiler.ir import LINEAR_ALGEBRA, NotFusableError
+from polyopt.compiler.python import UNPRINTABLE
 from polyopt.compiler.step import Update
 from polyopt.compiler.trace import trace
 from polyopt.frameworks.catalogue import WITHOUT_FILES
@@ -173,7 +174,8 @@ def check_rule(
         rule: An instance of the rule, with the options to check.
         steps: How many steps to take, at least 2.
         shapes: The parameters' shapes. By default, a few small ones that the rule accepts. A rule
-            with `eigh` or `qr` is compared in float64, and these must give it distinct eigenvalues.
+            with `eigh`, `qr` or `svd` is compared in float64, and these must give it distinct
+            eigenvalues or singular values.
         frameworks: The names of the frameworks to check in. By default, all that are installed,
             except for "optax".
         graph: Whether to check graph mode too, which fails for a rule that uses `if` or `math` on
@@ -214,7 +216,7 @@ def check_rule(
     for engine in ("eager", "fused"):
         with _checking(rule, f"eval() and train() on the {engine} engine"):
             _check_evaluation(rule, problem, engine, tolerance)
-    unprintable = any(_uses(LINEAR_ALGEBRA - PRODUCTS, rule, spec) for spec in specs)
+    unprintable = any(_uses(UNPRINTABLE, rule, spec) for spec in specs)
     graph = graph and not (unprintable or decomposes or rule.init_shared())
     with _checking(rule, "graph mode"):
         for spec in specs if graph else ():

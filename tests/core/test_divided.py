@@ -11,6 +11,7 @@ import polyopt
 import problems
 from polyopt.adapter import ArrayBackend, ParamGroup, ParamState, Partition, Ranks, Stepper
 from polyopt.runtime import owners
+from random_rules import RANDOM
 
 SHAPES = [(70, 65), (64, 128), (9, 9), (2, 3, 4), (7,), (1, 5), (1,)]
 RULES = {
@@ -67,9 +68,12 @@ def arrays(shapes, seed):
     return [random.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-def train(name, transposed, partitions=None, shapes=SHAPES, steps=4):
-    (rule, state_dtype), backend = RULES[name], ArrayBackend(np.zeros(1))
-    stepper, states = Stepper(backend, threads=1, max_grad_norm=50.0), []
+def train(name, transposed, partitions=None, shapes=SHAPES, steps=4, engine="auto"):
+    (rule, state_dtype), backend = RULES.get(name, (name, "float32")), ArrayBackend(np.zeros(1))
+    stepper, states = (
+        Stepper(backend, engine, threads=1, max_grad_norm=1e6 if name in RANDOM else 50.0),
+        [],
+    )
     partitions = partitions or [None] * len(shapes)
     for at, (whole, partition) in enumerate(zip(arrays(shapes, 0), partitions, strict=True)):
         state = ParamState(piece_of(whole, partition), str(at), transposed and whole.ndim == 2)
@@ -109,6 +113,25 @@ def test_pieces_step_like_the_whole(layout, name, transposed):
                 if array.shape == first.shape and array.dtype == np.float32:
                     gap = np.linalg.norm(own.arrays[key] - piece_of(array, own.partition))
                     assert gap <= 2e-5 * np.linalg.norm(array)
+
+
+@pytest.mark.slow(keep=7)
+@pytest.mark.parametrize(
+    ("transposed", "engine"), [(False, "auto"), (True, "auto"), (False, "foreach")]
+)
+@pytest.mark.parametrize("rule", RANDOM, ids=lambda rule: rule.name)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pieces_draw_the_random_numbers_of_the_whole(layout, rule, transposed, engine):
+    (counts, divide), shapes = LAYOUTS[layout], [(70, 65), (9, 9), (2, 3, 4), (7,), (1, 5)]
+
+    def run(grid):
+        return train(rule, transposed, divide(shapes, grid), shapes, engine=engine)
+
+    expected = train(rule, transposed, shapes=shapes, engine="eager")
+    for found in on_every_rank(counts, run):
+        for own, whole in zip(found, expected, strict=True):
+            if own.partition.box is not None:
+                np.testing.assert_array_equal(own.param, piece_of(whole.param, own.partition))
 
 
 @pytest.mark.parametrize("name", ["SOAP", "Lamb"])

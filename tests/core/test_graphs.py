@@ -26,7 +26,8 @@ NUMPY_OPERATIONS = (
     }
     | {"pow": np.power, "permute_dims": np.transpose, "astype": lambda x, dtype: x.astype(dtype)}
     | {"slice": lambda x, at, shape: x[tuple(map(slice, at, np.add(at, shape)))]}
-    | {"concat": np.concatenate}
+    | {"concat": np.concatenate, "atan2": np.arctan2, "bitwise_right_shift": np.right_shift}
+    | {"svd": np.linalg.svd, "pick": lambda parts, at: parts[at]}
     | {"boolean": np.bool_, "bfloat16": ml_dtypes.bfloat16}
 )
 RULES = [cls() for cls in IN_GRAPHS] + [

@@ -1,9 +1,10 @@
-"""Rules with eye, eigh, qr, argsort and take, and the kernels between them."""
+"""Rules with linear algebra beyond products, and the kernels between them."""
 
 import numpy as np
 import pytest
 
 import polyopt
+from galore import GaLore
 from polyopt.compiler.graph import print_update
 from polyopt.compiler.products import split_at_products
 from polyopt.compiler.step import Update
@@ -12,10 +13,13 @@ from polyopt.model.arrays import Spec
 from polyopt.model.layout import state_layout
 from polyopt.testing import check_rule
 from problems import DECOMPOSING, Whitened, drift, gradients, weights
+from random_rules import Polar, Solving
 
 SHAPES = [(6, 6), (6, 6), (5, 4), (5, 4), (4, 5)]
 RULES = [
     Whitened(),
+    Polar(),
+    Solving(),
     polyopt.SOAP(precondition_frequency=3),
     polyopt.Shampoo(lr=0.1, momentum=0.5, eps=0.1, precondition_frequency=2),
     polyopt.Shampoo(lr=0.1, eps=0.1, max_precondition_dim=4),
@@ -37,7 +41,7 @@ def train(rule, engine, shapes, lay=np.asarray):
 @pytest.mark.parametrize("engine", ["fused", "foreach"])
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_every_engine_follows_the_rule_as_written(rule, engine, lay):
-    shapes = SHAPES + [(3, 4, 5), (1, 6), (7,), (), (0, 3)] * (rule.name != "Whitened")
+    shapes = SHAPES + [(3, 4, 5), (1, 6), (7,), (), (0, 3)] * isinstance(rule, DECOMPOSING)
     strided = lambda x: lay(np.array(lay(x), order="C"))  # noqa: E731
     found, expected = train(rule, engine, shapes, strided), train(rule, "eager", shapes)
     assert all(drift([x], [y]) < 1e-10 for x, y in zip(found, expected, strict=True))
@@ -92,6 +96,16 @@ def test_a_graph_refuses_a_decomposition():
     spec = Spec((4, 4), "float32")
     with pytest.raises(TypeError, match=r"Whitened cannot run in a compiled graph.*eigh"):
         print_update(Whitened(), spec, state_layout(Whitened(), spec).arrays)
+
+
+def test_a_graph_refuses_what_could_stop_it_or_would_be_wasted():
+    spec, rule = Spec((4, 4), "float32"), GaLore(rank=2)
+    with pytest.raises(TypeError, match=r"Solving cannot run in a compiled graph.*solve"):
+        print_update(Solving(), spec, {})
+    with pytest.raises(
+        TypeError, match=r"GaLore cannot run in a compiled graph.*svd at every step"
+    ):
+        print_update(rule, spec, state_layout(rule, spec).arrays)
 
 
 def test_check_rule_asks_no_graph_of_a_rule_that_sorts():

@@ -77,6 +77,7 @@ SMOOTH = {
     "exp": lambda xp, a, b, c, k: xp.exp(-abs(a)),
     "log": lambda xp, a, b, c, k: xp.log(1 + a * a),
     "tanh": lambda xp, a, b, c, k: xp.tanh(a * b + k),
+    "atan2": lambda xp, a, b, c, k: xp.atan2(a, 1 + abs(b)),
     "pow": lambda xp, a, b, c, k: xp.pow(1 + abs(a), -abs(b)) - 0.5 ** abs(c),
     "root": lambda xp, a, b, c, k: (1 + a * a) ** -0.5 * b,
     "blend": lambda xp, a, b, c, k: (a - b + c) / 3,
@@ -249,7 +250,13 @@ def compare_engines(rule, dtypes, check, engine):
 
 
 def test_the_programs_cover_the_subset():
-    assert SUBSET - {*EXACT, *SMOOTH, *PICKING, *ADDING} == {"matmul", "eye", "argsort", "take"}
+    assert SUBSET - {*EXACT, *SMOOTH, *PICKING, *ADDING} == {
+        "matmul",
+        "eye",
+        "triu",
+        "argsort",
+        "take",
+    }
 
 
 @pytest.mark.parametrize("seed", SEEDS)

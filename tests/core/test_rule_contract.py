@@ -176,9 +176,9 @@ VIOLATIONS = {
     ),
     "outside the subset": (lambda xp, p, g, s: (xp.cos(p), s), AttributeError, "'cos' is outside"),
     "outside linalg": (
-        lambda xp, p, g, s: (xp.linalg.svd(p), s),
+        lambda xp, p, g, s: (xp.linalg.pinv(p), s),
         AttributeError,
-        "'svd' is outside",
+        "'pinv' is outside",
     ),
     "in-place parameter": (subtract_in_place, TypeError, "must not change .* in place"),
     "in-place gradient": (scale_gradient_in_place, TypeError, "must not change .* in place"),

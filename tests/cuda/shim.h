@@ -24,7 +24,7 @@ static unsigned short float_to_half_bits(float x) { return bits_as<unsigned shor
 #define MATH(name) \
   template <class... T> static float name(float x, T... y) { return __builtin_##name##f(x, y...); } \
   template <class... T> static double name(double x, T... y) { return __builtin_##name(x, y...); }
-MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(tanh) MATH(pow) MATH(floor)
+MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(tanh) MATH(pow) MATH(atan2) MATH(floor)
 
 // All that stands for a GPU's registers and constants, and so is no memory traffic.
 static struct {

@@ -110,7 +110,7 @@ def test_transcendental_functions_and_other_ranks_compile(shape):
     class Smooth(polyopt.Rule):
         def update(self, xp, param, grad, state, step):
             large = xp.min(grad, axis=tuple(range(0, grad.ndim, 2)), keepdims=True) > 0
-            return xp.where(large, xp.tanh(param) + xp.exp(grad), xp.log(grad) ** 0.3), {}
+            return xp.where(large, xp.atan2(xp.tanh(param), xp.exp(grad)), xp.log(grad) ** 0.3), {}
 
     assert ".entry sweep0" in ptx_of(source_of(Smooth(), "float32", shape=shape))
 

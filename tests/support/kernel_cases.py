@@ -22,6 +22,7 @@ from polyopt.model.precision import Precision
 from polyopt.runtime.amp import LossScale
 from polyopt.runtime.executors.cuda.tiles import TILE
 from problems import DECOMPOSING, STRIDED, RowNormalized, drift, gradients, rate_factor, weights
+from random_rules import Drawing, NoisyRows
 
 SHAPES = [(), (0,), (1,), (3, 0), (3,), (127,), (129,), (8, 8), (TILE,), (5, 7, 3), (2 * TILE + 5,)]
 IN_BLOCKS = [(67, 71), (64, 64), (4099,), (3, 5), ()]
@@ -119,9 +120,33 @@ def test_rounding_to_half_precision_agrees_at_every_tie(gpu, dtype):
 def test_transcendental_functions_agree_to_rounding(gpu):
     class Smooth(polyopt.Rule):
         def update(self, xp, param, grad, state, step):
-            return xp.tanh(param) + xp.exp(grad) + xp.log(2 + grad**2) + xp.abs(grad) ** 0.3, {}
+            angles = xp.atan2(grad, param) + xp.atan2(0.5, grad)
+            return xp.tanh(angles) + xp.exp(grad) + xp.log(2 + grad**2) + xp.abs(grad) ** 0.3, {}
 
     assert_close(train(Smooth(), [(131,)], gpu), train(Smooth(), [(131,)]), [])
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "layout", "counted"),
+    [
+        (Drawing(), "float32", "shifted", False),
+        (Drawing(), "float64", "transposed", True),
+        (Drawing(), "bfloat16", "sliced", False),
+        (NoisyRows(), "float32", "transposed", False),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+@pytest.mark.slow(keep=2)
+def test_random_numbers_have_the_bits_of_the_cpu(gpu, rule, dtype, layout, counted):
+    shapes, kind, results = [(67, 64), (9, 9), (3, 1, 5)], numpy_dtype(dtype), []
+    for place, lay in ((gpu, LAYOUTS[layout]), (None, unchanged)):
+        params = list(map(lay, weights(shapes, kind)))
+        run = Run(rule, params, place, precision=Precision(rounding="stochastic"))
+        for grads in gradients(3, shapes, kind):
+            run.step(grads, counts_on_device=counted and bool(place))
+        results.append(run.arrays())
+    assert "launch" in gpu.log
+    assert_same_bits(*results)
 
 
 @pytest.mark.parametrize("rule", [polyopt.AdamW(), RowNormalized()], ids=lambda rule: rule.name)

@@ -5,6 +5,7 @@ from kernel_runs import EveryOperation, Run
 from polyopt.model.arrays import numpy_dtype
 from polyopt.model.precision import Precision
 from problems import STRIDED, gradients, weights
+from random_rules import Drawing
 
 STEPS = {
     "AdamW": {},
@@ -19,6 +20,7 @@ STEPS = {
 GPU_STEPS = STEPS | {
     "strided": {"layout": "transposed"},
     "every operation": {"rule": EveryOperation()},
+    "random numbers": {"rule": Drawing()},
     "float64": {"dtype": "float64"},
 }
 

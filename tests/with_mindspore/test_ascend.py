@@ -110,8 +110,11 @@ def test_the_eager_engine_uses_such_operations_too(rule):
 
 
 def test_every_operation_that_a_rule_may_need_lists_ascend():
-    printed = [each for each in OPERATIONS.values() if not isinstance(each, mindspore.Type)]
-    operators = "add sub mul div pow neg matmul less less_equal greater greater_equal eq ne"
+    own = OPERATIONS | {"svd": ops.svd, "pick": ops.swapaxes}  # Those two are written by us.
+    printed = [each for each in own.values() if not isinstance(each, mindspore.Type)]
+    operators = (
+        "matrix_solve add sub mul div pow neg matmul less less_equal greater greater_equal eq ne"
+    )
     used = [*printed, *(getattr(ops, name) for name in operators.split())]
     assert [each for each in used if "Ascend" not in platforms(each)] == []
 

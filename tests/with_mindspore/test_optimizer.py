@@ -207,7 +207,7 @@ USES = {
         name: lambda f, xp, x: (
             xp.astype(f(x, x[0]), xp.float32) + xp.astype(f(0.25, x + 3), x.dtype)
         )
-        for name in [*_BINARY.split(), "equal", "not_equal"]
+        for name in [*_BINARY.split(), "equal", "not_equal", "atan2"]
     },
     **dict.fromkeys(["sqrt", "log"], lambda f, xp, x: f(x * x + 1)),
     **dict.fromkeys(["logical_and", "logical_or"], lambda f, xp, x: f(x > 0, x < 0.2)),
@@ -230,6 +230,7 @@ USES = {
     "broadcast_to": lambda f, xp, x: f(x[0], (5, 3, 4)),
     "permute_dims": lambda f, xp, x: f(x, (2, 0, 1)),
     "astype": lambda f, xp, x: f(x, xp.float64),
+    "triu": lambda f, xp, x: f(x, k=1) + f(x),
     "eye": lambda f, xp, x: f(3, dtype=x.dtype),
     "argsort": lambda f, xp, x: xp.astype(f(x, axis=1, descending=True), x.dtype),
     "take": lambda f, xp, x: f(x, xp.argsort(x[0, 0]), axis=2),

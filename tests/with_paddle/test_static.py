@@ -20,9 +20,11 @@ from paddle_runs import (
 
 import polyopt
 import polyopt_paddle
+from apollo import Apollo
 from polyopt.frameworks.paddle.optimizers import DIALECTS
 from polyopt_paddle import Optimizer
 from problems import IN_GRAPHS, RowNormalized, drift, gradients, weights
+from random_rules import RANDOM, Drawing, Polar, Sketching
 
 
 @contextlib.contextmanager
@@ -87,6 +89,10 @@ RULES = [cls() for cls in IN_GRAPHS] + [
     polyopt.SAG(batches=3),
     polyopt.Adafactor(beta1=0.9, keep_rms=True),
     RowNormalized(),
+    Drawing(),
+    Sketching(),
+    Polar(),
+    Apollo(rank=3, update_proj_gap=5),
     polyopt.NorMuon(output_split=(2, 1, 1), output_interleave=2, bias_correction=True),
 ]
 
@@ -99,7 +105,9 @@ RULES = [cls() for cls in IN_GRAPHS] + [
 )
 @pytest.mark.slow(keep=5)
 def test_every_rule(rule, dtype, limit):
-    shapes = [(12, 7), (8, 8)] + ([] if "Muon" in rule.name else [(4, 3, 2), ()])
+    shapes = [(12, 7), (8, 8)] + (
+        [] if rule.name.endswith(("Muon", "Polar", "Apollo")) else [(4, 3, 2), ()]
+    )
     shapes = [(7, 16), (8, 8)] if getattr(rule, "output_split", 1) != 1 else shapes
     start, steps = weights(shapes, dtype), gradients(12, shapes, dtype, smallest=1e-4)
     flags = [len(shape) == 2 for shape in shapes]
@@ -125,7 +133,7 @@ def test_every_rule(rule, dtype, limit):
             reference.step(transposed(grads))
             advance(optimizer)
         found = read(params)
-    assert drift(found, transposed(arrays), start) < limit
+    assert drift(found, transposed(arrays), start) <= (0 if rule in RANDOM else limit)
 
 
 def test_groups_clipping_and_parameter_attributes():

@@ -28,6 +28,7 @@ import polyopt
 import polyopt_torch
 import problems
 from polyopt.adapter import backward
+from random_rules import Drawing, Sketching
 
 HALFWAY, STEPS = 3, 6
 MAX_NORM, CLIPPED_RULE = 1.25, polyopt.AdamW(lr=0.02)
@@ -70,7 +71,10 @@ OPTIMIZERS = {
     "Shampoo": general(polyopt.Shampoo(lr=0.1, eps=0.1, max_precondition_dim=6)),
     "SOAP": general(polyopt.SOAP(lr=0.02, precondition_frequency=2, max_precondition_dim=5)),
     "a user's rule": general(problems.RowNormalized(), engine="fused"),
+    "noise": general(Drawing(), engine="fused"),
+    "random sketches": general(Sketching()),
 }
+USERS_RULES = [problems.RowNormalized, Drawing, Sketching]
 ZERO_ARGUMENTS = {
     "NAdam drop-in": {"optimizer_class": polyopt_torch.NAdam, "lr": 0.02},
     "Lamb": {"optimizer_class": polyopt_torch.Optimizer, "rule": polyopt.Lamb(lr=0.05)},
@@ -148,7 +152,7 @@ def run_fsdp(name, share, folder):
     optimizer = OPTIMIZERS[name](model.parameters())
     load(model, optimizer, folder / name)
     outcomes["loaded"] = gathered(fit(model, optimizer, range(HALFWAY, STEPS), share))
-    polyopt_torch.restore(checkpoint, model, optimizer, rules=[problems.RowNormalized])
+    polyopt_torch.restore(checkpoint, model, optimizer, rules=USERS_RULES)
     outcomes["restored"] = gathered(fit(model, optimizer, range(HALFWAY, STEPS), share))
     return outcomes
 

@@ -36,7 +36,7 @@ _FORMS = {
     "bitcast": "bitcast({})",
     "truncate": "widen(cut_to_bfloat16({}))",
     **{op: op + "({})" for op in ("sqrt", "exp", "log", "tanh", "sign", "floor")},
-    **{op: op + "({}, {})" for op in ("pow", "maximum", "minimum")},
+    **{op: op + "({}, {})" for op in ("pow", "atan2", "maximum", "minimum")},
     **{f"round_{dtype}": f"widen({narrow}({{}}))" for dtype, narrow in _NARROW.items()},
 }
 # Signed integers must not overflow in C.

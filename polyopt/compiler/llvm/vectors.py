@@ -47,6 +47,7 @@ _INTRINSICS = {
     "log": "log",
     "tanh": "tanh",
     "pow": "pow",
+    "atan2": "atan2",
 }
 
 

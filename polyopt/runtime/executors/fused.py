@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyopt.compiler.ir import PARAM, NotFusableError
+from polyopt.compiler.ir import PARAM, PLACE, NotFusableError
 from polyopt.compiler.loops import LoopNest
 from polyopt.model.arrays import NumpyArray
 from polyopt.runtime.amp import Guard
@@ -85,6 +85,8 @@ class Kernels:
         flatten: bool = False,
         engine: str = "fused",
     ) -> None:
+        if PLACE in loops.arrays.values():
+            params = [each.with_places() for each in params]
         device = params[0].views[PARAM].device
         gpu, self._positions = cuda_index(device), [each.position for each in params]
         self._on_cpu = device == HOST and engine == "fused"

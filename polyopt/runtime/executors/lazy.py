@@ -55,7 +55,7 @@ def step_lazily(
     if 0 in shape:
         return {operand: x for operand, x in arrays.items() if operand != FACTOR}, update.scalars
     rule, keys = without_lr(update.rule), tuple(update.scalars)
-    program, numbers, extents = _traced(
+    program, numbers, extents, _ = _traced(
         rule, keys, update.preprocessing, update.method, tuple(storages.items())
     )
     access = Access(xp, backend.bits)

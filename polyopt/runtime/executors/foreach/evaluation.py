@@ -11,6 +11,7 @@ from typing import Any
 from polyopt.compiler.ir import (
     LINEAR_ALGEBRA,
     PRODUCTS,
+    RANDOM,
     REDUCTIONS,
     VIEWS,
     Operand,
@@ -21,6 +22,7 @@ from polyopt.compiler.ir import (
 from polyopt.compiler.products import is_narrow, use_counts
 from polyopt.compiler.symmetry import symmetric_products
 from polyopt.model.arrays import FLOAT_SIZES, Shape, Spec
+from polyopt.model.random_numbers import draw, host_keys, keys_of
 from polyopt.rule import Array
 from polyopt.runtime.backend import Backend
 from polyopt.runtime.executors.foreach import symmetric
@@ -124,7 +126,7 @@ class Evaluator:
     ) -> None:
         self._backend, self._xp, self._program = backend, backend.xp, program
         self._operations, self._extents, self._lead = program.operations, extents, int(stacked)
-        self._device = getattr(like, "device", None)
+        self._like, self._device = like, getattr(like, "device", None)
         # Products of bfloat16 values whose results are rounded at once. They can stay narrow.
         self._narrow: set[int] = set()
         multiplies = any(each.op in PRODUCTS for each in self._operations)
@@ -223,9 +225,25 @@ class Evaluator:
             return cast(self._backend, load(operand), stored, dtype), dtype
         if operation.op == "number":
             return numbers[operation.detail], operation.dtype
+        if operation.op in RANDOM:
+            return self._drawn(operation, held), operation.dtype
         if operation.op in _BY_LIBRARY:
             return self._by_library(operation, held), operation.dtype
         return self._compute(node, operation, held)
+
+    def _drawn(self, operation: Operation, held: dict[int, Any]) -> Array:
+        """A stack is drawn once, unless the device holds a seed for each of its layers."""
+        _, arguments, _, labels, distribution = operation
+        xp, bits, seed = self._xp, self._backend.bits, [held[each] for each in arguments]
+        if all(type(part) is float for part, _ in seed):
+            keys = host_keys(distribution, [int(part) for part, _ in seed])
+        else:
+            parts = [bits.convert(xp.reshape(self._array(*x), (-1, 1)), "int32") for x in seed]
+            keys = keys_of(bits, distribution, parts)
+        shape = shape_of(labels, self._extents or ())
+        places = xp.reshape(bits.count(math.prod(shape), self._like), (1, -1))
+        numbers = draw(bits, distribution, places, keys)
+        return xp.reshape(numbers, (*numbers.shape[: self._lead], *shape))
 
     def _by_library(self, operation: Operation, held: dict[int, Any]) -> Any:
         op, arguments, dtype, labels, detail = operation
@@ -236,19 +254,25 @@ class Evaluator:
             shape = shape_of(labels, self._extents or ())
             eye = xp.eye(shape[0], dtype=getattr(xp, dtype), device=self._device)
             return xp.reshape(eye, (1,) * lead + shape)
-        x, kept = held[arguments[0]]
-        x = cast(self._backend, x, kept, self._operations[arguments[0]].dtype)
+        x, *others = [
+            cast(self._backend, held[n][0], held[n][1], self._operations[n].dtype)
+            for n in arguments
+        ]
         if op == "take" and lead:  # Each layer has its own indices, unless all share one.
-            layers = list(map(self._backend.unstack, (x, held[arguments[1]][0])))
+            layers = list(map(self._backend.unstack, (x, *others)))
             pairs = itertools.islice(
                 zip(*map(itertools.cycle, layers), strict=True), max(map(len, layers))
             )
             return self._backend.stack([xp.take(*each, axis=detail) for each in pairs])
         if op == "take":
-            return xp.take(x, held[arguments[1]][0], axis=detail)
+            return xp.take(x, *others, axis=detail)
         if op == "argsort":
             return xp.argsort(x, axis=lead + detail[0], descending=detail[1])
-        return getattr(xp.linalg, op)(x)
+        if op == "triu":
+            return xp.triu(x, k=detail)
+        if op == "svd":
+            return xp.linalg.svd(x, full_matrices=detail)
+        return getattr(xp.linalg, op)(x, *others)
 
     def _array(self, value: Any, dtype: str) -> Array:
         if type(value) is not float:

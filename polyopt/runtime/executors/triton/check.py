@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from polyopt.compiler.descriptors import number_count
-from polyopt.compiler.ir import GRAD, INDEX, PARAM, NotFusableError, Operand
+from polyopt.compiler.ir import GRAD, INDEX, PARAM, PLACE, NotFusableError, Operand
 from polyopt.compiler.loops import LoopNest
 from polyopt.compiler.triton import Variant
 from polyopt.model.arrays import NumpyArray, Shape, contiguous_strides, numpy_dtype
@@ -62,6 +62,7 @@ class _Scratch:
                 scales = View(view.shape, "scale", device, view.address + BLOCK)
                 views[Operand("scale", operand.key)] = scales
         views[INDEX] = View(self.shape, "index", device, 2**32, contiguous_strides(self.shape))
+        views[PLACE] = views[INDEX]
         for operand in (PARAM, GRAD):  # A kernel that reads neither still needs the shape.
             views.setdefault(operand, views[INDEX]._replace(dtype="float32", address=address))
         return Operands(0, ParamState(), views)

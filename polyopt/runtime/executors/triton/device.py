@@ -71,7 +71,13 @@ def _interpreted(source: str) -> Function:
         values = function(*(each.handle.data for each in (x, *others)))
         return tl.tensor(TensorHandle(values, x.dtype), x.type)
 
-    functions = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "pow": np.power}
+    functions = {
+        "exp": np.exp,
+        "log": np.log,
+        "tanh": np.tanh,
+        "pow": np.power,
+        "atan2": np.arctan2,
+    }
     library = SimpleNamespace(
         **{name: functools.partial(apply, x) for name, x in functions.items()}
     )
