@@ -13,7 +13,7 @@ TRAINERS := paddlenlp paddleformers mindformers timm verl torchtitan
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-faults test-wheel docs lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
-.PHONY: test-triton-ascend test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
+.PHONY: test-round-trip test-triton-ascend test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py
@@ -100,6 +100,9 @@ $(FRAMEWORKS:%=test-oldest-%): test-oldest-%: .venv-oldest-%/installed
 # Trainers whose requirements clash with ours, each in an environment of its own.
 # PaddleNLP's experts fail on today's Paddle, and today's PaddleFormers needs a GPU for Qwen3.
 EARLIER := .venv-paddlenlp/paddlepaddle-3.0.0 .venv-paddleformers/paddleformers-0.4.1
+
+test-round-trip: .venv/installed-dev .venv-paddlenlp/trainer-installed
+	$(BIN)/python -m pytest -q tests/real_trainers/test_paddlenlp.py::test_one_round_trip
 
 test-real-trainers: .venv/installed-dev $(TRAINERS:%=.venv-%/trainer-installed) $(EARLIER)
 	$(BIN)/python -m pytest -q tests/real_trainers

@@ -81,6 +81,8 @@ class DropIn(Saveable):
             )
         if stepper.has_own_precision:
             self.state.clear()  # Adagrad's constructor makes state of the parameters' types.
+        if keywords != DropInKeywords():
+            unsafe.check_trainers_lr(self)
         self._set_max_grad_norm(stepper.max_grad_norm)
         self._take_edits()
 

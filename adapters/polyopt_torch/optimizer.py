@@ -126,6 +126,8 @@ class Optimizer(Saveable):
         flags = {"capturable": True} if capturable else {}
         super().__init__(params, options_of(rule) | tensors | {"rule": rule} | flags)
         check_rule_is_used(rule, self._given_groups.given)
+        if rule.lr == type(rule).lr:
+            unsafe.check_trainers_lr(self)
         self.track_update_norm = track_update_norm
 
     def __setstate__(self, state: dict[str, Any]) -> None:

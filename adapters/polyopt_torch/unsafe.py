@@ -25,6 +25,24 @@ def is_unflattening_state_dict() -> bool:
     return private.get_frame(2).f_code.co_name == private.UNFLATTEN_FUNCTION
 
 
+def check_trainers_lr(optimizer: torch.optim.Optimizer) -> None:
+    """Raise if Hugging Face's Trainer is building an optimizer without the user's learning rate.
+
+    It gives a class of the user's choice only the user's own keywords, so the default would apply.
+    """
+    for _, trainer in calling_objects(("transformers.trainer",)):
+        cls, keywords = getattr(trainer, "optimizer_cls_and_kwargs", None) or (None, {})
+        if cls is not type(optimizer) or "lr" in keywords or trainer.optimizer is not None:
+            continue
+        asked, default = trainer.args.learning_rate, optimizer.defaults["lr"]
+        if default is not None and asked not in (default, type(trainer.args).learning_rate):
+            raise ValueError(
+                f"The Trainer has learning_rate={asked}, but does not pass it to {cls.__name__}, "
+                f"which would run at its default of {default}. Add 'lr': args.learning_rate to the "
+                "dictionary in optimizer_cls_and_kwargs."
+            )
+
+
 def calling_optimizers(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
     """Return the wrappers that are building an optimizer. Nothing else tells it of them."""
     frames = (frame for frame, _ in traceback.walk_stack(private.get_frame()))

@@ -18,7 +18,15 @@ from polyopt.cli.commands import app
 from polyopt.rules import BUILT_IN
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-OWN_TESTS = {"README", "pytorch", "paddle", "mindspore", "tutorial-move", "tutorial-compare"}
+OWN_TESTS = {
+    "README",
+    "pytorch",
+    "paddle",
+    "mindspore",
+    "tutorial-train",
+    "tutorial-move",
+    "tutorial-compare",
+}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

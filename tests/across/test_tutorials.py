@@ -13,8 +13,8 @@ from manual import ROOT
 PASTE = "# Paste the printed code here.\n"
 
 
-@pytest.mark.slow(keep=2)
-@pytest.mark.parametrize("page", ["tutorial-move.md", "tutorial-compare.md"])
+@pytest.mark.slow(keep=3)
+@pytest.mark.parametrize("page", ["tutorial-train.md", "tutorial-move.md", "tutorial-compare.md"])
 def test_a_reader_sees_what_the_page_shows(page, tmp_path):
     text = (ROOT / "docs" / page).read_text("utf-8")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -44,4 +44,4 @@ def test_a_reader_sees_what_the_page_shows(page, tmp_path):
             )
             assert done.returncode == done.stdout.startswith("Different")
             outputs.append(done.stdout)
-    assert shown == 4
+    assert shown == text.count("```text") >= 3

@@ -212,3 +212,24 @@ def test_accelerate(choice):
             found = {name: getattr(optimizer.optimizer, name) for name in logs[step]}
             assert found == pytest.approx(logs[step], rel=1e-6)
         assert distance(weights(model), expected) == 0
+
+
+@pytest.mark.parametrize(
+    ("cls", "keywords"),
+    [
+        (polyopt_torch.Lion, {}),
+        (polyopt_torch.AdamW, {"state_dtype": "int8"}),
+        (polyopt_torch.Optimizer, {"rule": polyopt.Lion()}),
+    ],
+)
+def test_the_trainers_learning_rate_is_never_passed_over(cls, keywords, tmp_path):
+    def build(learning_rate, **more):
+        args = transformers.TrainingArguments(tmp_path, learning_rate=learning_rate, **QUIET)
+        choice = cls, keywords | more
+        trainer = transformers.Trainer(llama(), args, optimizer_cls_and_kwargs=choice)
+        return trainer.create_optimizer().param_groups[0]["lr"]
+
+    with pytest.raises(ValueError, match="learning_rate=3e-06, but does not pass it"):
+        build(3e-6)
+    assert build(3e-6, lr=3e-6) == 3e-6
+    assert build(transformers.TrainingArguments.learning_rate) in (1e-4, 1e-3)
