@@ -6,7 +6,8 @@ theme: readthedocs
 validation:
   omitted_files: warn
   links:
-    not_found: info  # Some lead to the source. A test follows every link.
+    not_found: warn
+    anchors: warn
 plugins:
   - search
   - mkdocstrings:

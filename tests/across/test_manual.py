@@ -23,6 +23,7 @@ OWN_TESTS = {
     "pytorch",
     "paddle",
     "mindspore",
+    "using-trainers",
     "tutorial-train",
     "tutorial-move",
     "tutorial-compare",

@@ -13,7 +13,6 @@ from manual import ROOT
 PASTE = "# Paste the printed code here.\n"
 
 
-@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize("page", ["tutorial-train.md", "tutorial-move.md", "tutorial-compare.md"])
 def test_a_reader_sees_what_the_page_shows(page, tmp_path):
     text = (ROOT / "docs" / page).read_text("utf-8")
