@@ -3,6 +3,7 @@ site_dir: build/site
 use_directory_urls: false
 strict: true
 theme: readthedocs
+extra_css: [site.css]
 validation:
   omitted_files: warn
   links:
