@@ -65,7 +65,7 @@ def _drop_in(cls: D) -> D:
         if stepper.has_own_precision:
             _remove_native_state(groups, dialect)
             stepper.set_precision([({}, groups.states)], attrgetter("requires_grad"))
-            self._attach(new_binding(stepper, groups))
+            self._attach(new_binding(stepper, groups, dialect))
         else:
             self._attach(Binding(stepper, groups, dialect, parameters_by_key(self)))
 

@@ -12,6 +12,7 @@ from polyopt import Rule
 from polyopt.adapter import (
     HOST,
     Array,
+    Dialect,
     Engine,
     Rounding,
     StateDtype,
@@ -133,7 +134,7 @@ class Optimizer(BaseOptimizer):
         state_of = {id(state.param): state for state in groups.states}
         states = [[state_of[id(param)] for param in each] for each in group_params]
         stepper.set_precision(zip(declared, states, strict=True), attrgetter("requires_grad"))
-        self._attach(new_binding(stepper, groups))
+        self._attach(new_binding(stepper, groups, own_dialect(groups.declared_rules())))
         self.track_update_norm = track_update_norm
 
 
@@ -169,9 +170,8 @@ def _native_group(
     return {key: value for key, value in native.items() if value is not None}
 
 
-def new_binding(stepper: Stepper, groups: Groups) -> Binding:
-    """Create the Parameters of an `Optimizer`'s state, and fill them with first values."""
-    dialect = own_dialect(groups.declared_rules())
+def new_binding(stepper: Stepper, groups: Groups, dialect: Dialect | None) -> Binding:
+    """Create the Parameters of the state under a class's keys, and fill them with first values."""
     binding = Binding(stepper, groups, dialect, create_parameters(groups, dialect))
     lacks_kernels = device() != HOST and stepper.backend is BACKEND
     in_graph_mode = mindspore.get_context("mode") == mindspore.GRAPH_MODE

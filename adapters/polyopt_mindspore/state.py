@@ -4,9 +4,10 @@ MindSpore reads and writes these Parameters without telling the optimizer. `save
 them, so counts, scalar state and our metadata are published after every step. `load_param_into_net`
 gives them new memory, so their addresses are compared before every step.
 
-A drop-in's keys, shapes and types are the native ones, unless it has memory keywords. `Optimizer`
-uses those of the class in `nn` or `experimental.optim` that implements the same update, or else the
-rule's own names. It adds the Parameter `polyopt`, which records its rules and step counts.
+A drop-in's keys are the native ones, and without memory keywords so are its shapes and types.
+`Optimizer` uses those of the class in `nn` or `experimental.optim` that implements the same update,
+or else the rule's own names. It adds the Parameter `polyopt`, which records its rules and step
+counts, and so does a drop-in with memory keywords.
 """
 
 import itertools

@@ -25,6 +25,12 @@ def build_model(dtype="float32"):
     return nn.SequentialCell(layers)
 
 
+def usual_arguments(cls):
+    taken = inspect.signature(cls.__init__).parameters
+    usual = {"learning_rate": 0.01, "momentum": 0.9, "relative_step": False}
+    return {name: value for name, value in usual.items() if name in taken}
+
+
 def train(model, step, steps):
     dtype = mindspore.dtype_to_nptype(model[0].weight.dtype)
     run(step, [[each.astype(dtype) for each in RANDOM[at]] for at in steps])
@@ -82,9 +88,7 @@ def test_the_stub_is_current():
 @pytest.mark.parametrize("cls", constructors.drop_ins(polyopt_mindspore), ids=lambda x: x.__name__)
 def test_a_drop_in_with_keywords_is_the_optimizer_with_them(cls, form, tmp_path):
     keywords, dtype = FORMS[form]
-    taken = inspect.signature(cls.__init__).parameters
-    usual = {"learning_rate": 0.01, "momentum": 0.9, "relative_step": False}
-    arguments = {name: value for name, value in usual.items() if name in taken}
+    arguments = usual_arguments(cls)
     model, other = build_model(dtype), build_model(dtype)
     if cls is polyopt_mindspore.FTRL and "state_dtype" in keywords:
         with pytest.raises(ValueError, match=keywords["state_dtype"]):
@@ -94,6 +98,9 @@ def test_a_drop_in_with_keywords_is_the_optimizer_with_them(cls, form, tmp_path)
     general = polyopt_mindspore.Optimizer(other.trainable_params(), drop_in.rule, **keywords)
     np.testing.assert_equal(train(model, drop_in, range(3)), train(other, general, range(3)))
     ours, theirs = saved(drop_in), saved(general)
+    if cls is polyopt_mindspore.Momentum:  # `Optimizer` keeps that state under SGD's keys.
+        ours = {key.replace("moments.", "accum."): x for key, x in ours.items()}
+        theirs = {key: x for key, x in theirs.items() if not key.startswith("stat.")}
     for key in ("polyopt", "momentum"):
         ours.pop(key, None), theirs.pop(key, None)
     np.testing.assert_equal(ours, theirs)
@@ -114,6 +121,16 @@ def test_a_drop_in_with_keywords_is_the_optimizer_with_them(cls, form, tmp_path)
         resumed = polyopt_mindspore.resume(checkpoint, model)
         resumed.max_grad_norm = drop_in.max_grad_norm
         np.testing.assert_equal(train(model, resumed, [3, 4]), expected)
+
+
+@pytest.mark.parametrize("cls", constructors.drop_ins(polyopt_mindspore), ids=lambda x: x.__name__)
+def test_a_drop_in_with_keywords_takes_over_its_native_classs_checkpoint(cls):
+    model, other = build_model(), build_model()
+    plain = cls(model.trainable_params(), **usual_arguments(cls))
+    train(model, plain, range(2))
+    optimizer = cls(other.trainable_params(), **usual_arguments(cls), master_weights=True)
+    optimizer.load_state_dict(plain.parameters_dict())
+    np.testing.assert_equal(train(other, optimizer, [2, 3]), train(model, plain, [2, 3]))
 
 
 def test_int8_adam_keeps_the_native_arguments_and_takes_over_native_state():

@@ -33,7 +33,7 @@ from polyopt.frameworks.run import (
     stored_param,
 )
 from polyopt.model.arrays import FLOAT_SIZES, intended
-from polyopt.model.dialect import Dialect, NativeClass, could_write
+from polyopt.model.dialect import Dialect, NativeClass, could_write, native_for
 from polyopt.model.entries import Scalar
 from polyopt.rule import with_options
 
@@ -77,6 +77,15 @@ def _is_undecayed(native: NativeClass, state: StoredParam) -> bool:
     """Without groups, most of the `nn` classes go by a parameter's name."""
     filters = native.dialect.name in NN.keys() - {"FTRL", "AdaFactor"}
     return filters and ("beta" in state.name or "gamma" in state.name)
+
+
+def _dialect_of_ours(tree: Mapping[str, Any], groups: Sequence[StoredGroup]) -> Dialect | None:
+    """Return the class whose keys our optimizer used. A drop-in's may not be `Optimizer`'s."""
+    rules = [group.rule for group in groups]
+    usual, fitting = own_dialect(rules), {x.dialect.name: x.dialect for x in candidates(tree)}
+    if usual is None or usual.name in fitting:
+        return usual
+    return native_for(fitting, *rules) or usual
 
 
 def describe(
@@ -153,7 +162,7 @@ def describe(
             # A native class counts steps, which the schedule of the saved run may not have.
             position += saved_position - (target["step"] or 0)
     for group in groups:
-        group.dialect = native.dialect if native else own_dialect([x.rule for x in groups])
+        group.dialect = native.dialect if native else _dialect_of_ours(tree, groups)
         if options.get("group"):
             continue
         for state in group.parameters:
