@@ -8,11 +8,11 @@ import dataclasses
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar, cast, get_type_hints
 
 from polyopt.rule import Rule
-from polyopt.rules import BUILT_IN
 
 C = TypeVar("C", bound="RuleClass")
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -25,10 +25,13 @@ class RuleClass:
     _rule_class: ClassVar[type[Rule]]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The class for a user's rule is in no module, so a pickle says how to make it again."""
+        """If the adapter does not offer the class by name, a pickle says how to make it again."""
         reduced: Any = super().__reduce_ex__(protocol)
         cls = type(self)
-        if "_rule_class" not in vars(cls) or cls._rule_class in BUILT_IN:
+        if (
+            "_rule_class" not in vars(cls)
+            or vars(sys.modules[cls.__module__]).get(cls.__name__) is cls
+        ):
             return reduced
         return _blank, (cls.__base__, cls._rule_class), *reduced[2:]
 
