@@ -8,7 +8,7 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from polyopt import AdamW
-from polyopt.adapter import SplitBy, as_groups, muon_beside_adamw, selected
+from polyopt.adapter import SplitBy, as_groups, check_has_rule, muon_beside_adamw, selected
 from polyopt_paddle import private
 from polyopt_paddle.groups import CLIP_SCOPE, param_attrs
 from polyopt_paddle.model import PaddleModel
@@ -89,3 +89,7 @@ class MuonWithAdamW(Optimizer):
         private.decay_filter.set(self, apply_decay_param_fun)
         muon = muon_beside_adamw(rule, weight_decay)
         super().__init__(groups, muon, learning_rate=learning_rate, model=model, **keywords)
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        check_has_rule(param_group)
+        super()._add_param_group(param_group)

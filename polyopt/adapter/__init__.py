@@ -25,7 +25,7 @@ from polyopt.adapter.groups import (
 from polyopt.adapter.learning_rates import LearningRate, RestorePoint, common_lr, lr_ratios
 from polyopt.adapter.live import LiveModel, LiveOptimizer
 from polyopt.adapter.model_parts import ModelPart, ignores_shapes, needs_pieces
-from polyopt.adapter.muon import SplitBy, as_groups, muon_beside_adamw, selected
+from polyopt.adapter.muon import SplitBy, as_groups, check_has_rule, muon_beside_adamw, selected
 from polyopt.adapter.private import (
     calling_objects,
     instances_of,
@@ -188,6 +188,7 @@ __all__ = [  # noqa: RUF022
     # Reading parameter groups
     "Controls",
     "check_followed",
+    "check_has_rule",
     "check_one_lr",
     "check_rule_is_used",
     "chosen_rule",

@@ -19,9 +19,10 @@ _Options: TypeAlias = tuple[tuple[str, Any], ...]
 
 _MUON, _ADAMW = as_default(Muon(adjust_lr_fn="match_rms_adamw")), as_default(AdamW())
 _FOR_EACH_PARAMETER = ("params", "param_names", "transposed")  # the keys of a group's lists
-# The options in a trainer's group that only one of the two rules takes. "eps" is AdamW's.
-_ONLY_ADAMW = options_of(_ADAMW).keys() - {"lr", "weight_decay"}
-_ONLY_MUON = options_of(NorMuon()).keys() - options_of(_ADAMW).keys()
+# The options in a trainer's group that go to one of the two rules, as the keywords of that name do.
+# Muon is left to refuse "maximize", or it would descend while AdamW ascends.
+_ONLY_MUON = options_of(NorMuon()).keys() - {"lr", "weight_decay", "eps"}
+_ONLY_ADAMW = options_of(_ADAMW).keys() - _ONLY_MUON - {"lr", "weight_decay", "maximize"}
 _BLOCK = re.compile(r"(^|\.)\d+(?=\.[^.]+\.)")
 _KERNEL = re.compile(r"(conv|kernel|filter)\w*(\.[^.]+)?$")
 _HEAD = re.compile(r"(^|[._])(heads?|classifiers?|score)\.(\d+\.)?weight$")
@@ -137,6 +138,16 @@ def muon_beside_adamw(name: str, weight_decay: float) -> Rule:
     if str(name).lower() not in ("muon", "normuon"):
         raise ValueError(f"rule must be 'muon' or 'normuon', not {name!r}.")
     return create(name, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
+
+
+def check_has_rule(group: Group) -> None:
+    """Raise for a group that is added to `MuonWithAdamW` later, and would all go to Muon."""
+    if "rule" not in group:
+        raise ValueError(
+            "MuonWithAdamW divides only the parameters that it is built with, so a group that is "
+            "added later must have a 'rule', but this one has none. Give it one, or list all "
+            "parameters in the constructor, including those that are still frozen."
+        )
 
 
 def as_groups(params: Any) -> list[Group]:

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle_runs import values, wave
 
@@ -61,3 +62,10 @@ def test_a_group_keeps_its_own_learning_rate():
     groups = [{"params": params[:3], "lr": 0.5}, {"params": params[3:], "learning_rate": 2.0}]
     found = [(x.rule.name, x.rule.lr) for x in MuonWithAdamW(0.125, groups).groups]
     np.testing.assert_equal(found, [("Muon", 0.5), ("AdamW", 0.5), ("Muon", 0.25), ("AdamW", 0.25)])
+
+
+def test_a_group_that_is_added_later_must_have_a_rule():
+    model = network()
+    optimizer = MuonWithAdamW(0.1, model.parameters()[1:], model=model)
+    with pytest.raises(ValueError, match="added later must have a 'rule'"):
+        optimizer._add_param_group({"params": model[0].parameters()})

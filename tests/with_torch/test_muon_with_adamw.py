@@ -77,3 +77,38 @@ def test_what_no_one_model_holds_is_refused():
         MuonWithAdamW(model[3].parameters(), 0.1, model=model)
     with pytest.raises(ValueError, match="'muon' or 'normuon', not 'soap'"):
         MuonWithAdamW(model.parameters(), 0.1, model=model, rule="soap")
+
+
+def test_a_group_with_a_rule_has_that_rules_learning_rate():
+    model, scale = network(), nn.Parameter(torch.ones(()))
+    groups = [{"params": model.parameters()}, {"params": scale, "rule": polyopt.SGD(lr=0.5)}]
+    optimizer = MuonWithAdamW(groups, 0.1, model=model)
+    assert [group.rule.lr for group in optimizer.groups] == [0.1, 0.1, 0.5]
+
+
+def test_a_groups_keys_mean_what_the_keywords_do():
+    model = network()
+    params = list(model.parameters())
+    in_group = MuonWithAdamW([{"params": params, "nesterov": False}], 0.1, model=model)
+    as_keyword = MuonWithAdamW(params, 0.1, nesterov=False, model=model)
+    assert [x.rule for x in in_group.groups] == [x.rule for x in as_keyword.groups]
+    assert not in_group.groups[0].rule.nesterov
+    with pytest.raises(TypeError, match="Muon has no option 'maximize'"):
+        MuonWithAdamW([{"params": params, "maximize": True}], 0.1, model=model)
+
+
+def test_the_parts_follow_edits_to_the_scripts_own_dictionaries():
+    model = network()
+    groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters(), "lr": 0.2}]
+    optimizer = MuonWithAdamW(groups, 0.1, model=model)
+    groups[1]["lr"] = 0.5
+    assert [group.rule.lr for group in optimizer.groups] == [0.1, 0.1, 0.5, 0.5]
+
+
+def test_a_group_that_is_added_later_must_have_a_rule():
+    model = network()
+    optimizer = MuonWithAdamW(model[1:].parameters(), 0.1, model=model)
+    with pytest.raises(ValueError, match="added later must have a 'rule'"):
+        optimizer.add_param_group({"params": model[0].parameters()})
+    optimizer.add_param_group({"params": model[0].parameters(), "rule": "adamw"})
+    assert [group.rule.name for group in optimizer.groups] == ["Muon", "AdamW", "AdamW"]
