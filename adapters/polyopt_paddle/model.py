@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import paddle
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel import VocabParallelEmbedding
 
 from polyopt.adapter import (
     STATISTICS,
@@ -31,7 +32,7 @@ _KINDS: list[tuple[Any, Layer]] = [
     (private.INSTANCE_NORM, "instance-norm"),
     (nn.Bilinear, "bilinear"),
     (nn.PReLU, "prelu"),
-    (nn.Embedding, "embedding"),
+    ((nn.Embedding, VocabParallelEmbedding), "embedding"),
 ]
 # Fleet's parallel layers store their weights as Linear does.
 _LINEAR_NAME = re.compile(r"((Fused|Column|Row)\w*)?Linear")
@@ -82,7 +83,7 @@ def _tensors(layer: Any, prefix: str) -> Iterator[Weight]:
         weight = Weight.live(
             prefix + name, tensor, spec, role, "linear" if linear else kind, transposed
         )
-        sparse = bool(private.gives_sparse(layer)) if kind == "embedding" else None
+        sparse = bool(private.gives_sparse.get(layer)) if kind == "embedding" else None
         yield replace(weight, full_shape=full_shapes.get(key), sparse=sparse)
     for name, child in private.sublayers(layer).items():
         if child is not None:

@@ -29,6 +29,7 @@ from polyopt.adapter import (
 from polyopt.frameworks.paddle.optimizers import own_dialect
 from polyopt_paddle import private
 from polyopt_paddle.backend import BACKEND
+from polyopt_paddle.engines import SLICE_PREFIX
 from polyopt_paddle.groups import (
     LINEAR_WEIGHT,
     Alike,
@@ -258,8 +259,10 @@ class RuleGroups(Groups):
         if _identity(param) not in self._found:  # One search serves all the groups.
             params = [self._whole(each) for each in self.params]
             self._found = {_identity(each): False if _is_bare(each) else None for each in params}
-            for model in models_holding(params):
-                self._found |= {_identity(x.tensor): x.transposed for x in model_tensors(model)}
+            weights = [each for model in models_holding(params) for each in model_tensors(model)]
+            # As inside one model, an embedding outweighs a Linear, and that any other holder.
+            weights.sort(key=lambda each: (each.layer == "embedding", each.transposed))
+            self._found |= {_identity(each.tensor): each.transposed for each in weights}
         return self._found.get(_identity(param))
 
     def _sort(self, number: int) -> Alike:
@@ -274,7 +277,8 @@ class RuleGroups(Groups):
             else:
                 multiplier = group.get("learning_rate", multiplier)
             l1, l2 = penalties(regularizer, f"parameter {state.name!r}")
-            is_exempt = decays is not None and not decays(state.param.name)
+            name = state.param.name.removeprefix(SLICE_PREFIX)  # Sharding stage 3 adds that.
+            is_exempt = decays is not None and not decays(name)
             alike[multiplier, need_clip, l1, l2, is_exempt].append(state)
         return alike
 

@@ -83,6 +83,20 @@ def drop_in(name, max_grad_norm=None, **more):
     return make
 
 
+def as_in_paddlenlp(cls):
+    def make(model):
+        decayed = {name for name in SHAPES if name.endswith(".w")}
+        return cls(
+            learning_rate=wave(),
+            parameters=model.parameters(),
+            weight_decay=3.0,
+            apply_decay_param_fun=lambda name: name in decayed,
+            grad_clip=nn.ClipGradByGlobalNorm(CLIP),
+        )
+
+    return make
+
+
 def clipping_group(model, **given):
     group = {"params": model.parameters(), "grad_clip": nn.ClipGradByGlobalNorm(CLIP)}
     return Optimizer([group], polyopt.SGD(lr=1.0), learning_rate=wave(1.0), **given)
@@ -93,6 +107,11 @@ OPTIMIZERS = {
     "AdamW drop-in": drop_in("AdamW"),
     "clipped drop-in": drop_in("Momentum", CLIP),
     "Lamb drop-in": drop_in("Lamb"),
+    "int8 drop-in": drop_in("AdamW", epsilon=1e-4, state_dtype="int8"),
+    "half drop-in with masters": drop_in("Momentum", CLIP, master_weights=True),
+    "half drop-in": drop_in("AdamW", epsilon=1e-4, rounding="stochastic"),
+    "Muon class": as_in_paddlenlp(polyopt_paddle.MuonWithAdamW),
+    "Adafactor class": as_in_paddlenlp(polyopt_paddle.Adafactor),
     "Lion": following(polyopt.Lion(lr=0.01)),
     "grad_clip": lambda model: following(
         polyopt.SGD(lr=1.0), grad_clip=nn.ClipGradByGlobalNorm(CLIP)

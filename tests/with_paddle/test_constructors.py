@@ -65,6 +65,18 @@ def test_the_layers_say_how_a_matrix_is_stored_whatever_its_name():
     np.testing.assert_allclose(moved / moved[1], [2, 1, 1], rtol=1e-4)
 
 
+def test_a_list_that_also_holds_a_linears_weight_does_not_hide_its_layout():
+    moved = []
+    for lists_before, lists_after in ((0, 0), (1, 0), (0, 1)):
+        lists = [nn.ParameterList() for _ in range(lists_before)]
+        linear = nn.Linear(8, 32, nn.initializer.Constant(0), bias_attr=False)
+        for each in (lists := lists + [nn.ParameterList() for _ in range(lists_after)]):
+            each.append(linear.weight)
+        optimizer = polyopt_paddle.Muon(0.1, linear.parameters())
+        moved += run(optimizer, linear.parameters(), [[GRADS[0][0][:8, :32]]])
+    np.testing.assert_equal(moved[1:], moved[:1] * 2)
+
+
 def test_paddles_usual_arguments():
     model, other = build_model("float16"), build_model("float16")
     first, second = other.parameters()

@@ -25,6 +25,7 @@ SOME = [
     "schedule-free",
     "int8",
     "half Lamb with masters",
+    "half drop-in with masters",
 ]
 MIXED = ["max_grad_norm", "clipped Muon", "Adafactor", "clipped Prodigy"]
 
@@ -63,7 +64,7 @@ def test_whole_tensors_slices_and_flat_ranges(tmp_path):
     ("engine", "names"),
     [
         ("data", ["ClipGradByGlobalNorm", "grad_clip", "clipped Prodigy"]),
-        ("V1", [*SOME, "grad_clip"]),
+        ("V1", [*SOME, "grad_clip", "Muon class"]),
         ("fusion", SOME),
         ("stage 2", SOME),
         ("pipeline", SOME),
