@@ -207,7 +207,8 @@ class BaseOptimizer(Controls, Picklable):
         own = self if "state" in vars(self) else self._unwrapped()
         own._synchronize()
         state: StateDict = vars(own)["state"]
-        return Lookup(own._possible_keys) if unsafe.is_unflattening_state_dict() else state
+        is_unflattening = unsafe.reading_function() == private.UNFLATTEN_FUNCTION
+        return Lookup(own._possible_keys) if is_unflattening else state
 
     @state.setter
     def state(self, state: StateDict) -> None:

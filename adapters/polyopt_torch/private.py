@@ -48,6 +48,9 @@ private_name("torch.autograd.profiler", IS_PROFILING)
 # `clip_grad_norm_` looks this up at each call, under whatever name it was imported.
 SCALING_OF_CLIP_GRAD_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 UNFLATTEN_FUNCTION = "_unflatten_optim_state_dict"  # of torch.distributed.checkpoint
+# These read an optimizer's groups to build another in its place. DeepSpeed's does so for Adagrad.
+DEEPSPEED_REPLACER = "initialize_optimizer_states"
+ACCELERATE_REPLACER = "map_pytorch_optim_to_deepspeed"
 FSDP1_SAVERS = (
     "torch.distributed.fsdp.fully_sharded_data_parallel",
     "torch.distributed.checkpoint.state_dict",

@@ -110,8 +110,15 @@ class Saveable(BaseOptimizer):
         saved form, which may have our entry, and has no rule.
         """
         own = self if "param_groups" in vars(self) else self._unwrapped()
-        groups: list[GroupDict] = vars(own)["param_groups"]
-        return own._saved()[0] if unsafe.is_unflattening_state_dict() else groups
+        groups: list[GroupDict] | None = vars(own).get("param_groups")
+        if groups is None:
+            raise AttributeError("The optimizer has no param_groups until its constructor has run.")
+        stepper = vars(own).get("_stepper")
+        if stepper is None or not (stepper.has_own_precision or stepper.takes_norm):
+            return groups  # A native class could take its place.
+        reader = unsafe.reading_function()
+        unsafe.refuse_replacement(own, reader)
+        return own._saved()[0] if reader == private.UNFLATTEN_FUNCTION else groups
 
     @param_groups.setter
     def param_groups(self, groups: list[GroupDict]) -> None:

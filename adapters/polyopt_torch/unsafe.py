@@ -12,17 +12,33 @@ from typing import Any, NoReturn
 
 import torch
 
+from polyopt import Rule
 from polyopt.adapter import backward_step_error, calling_objects, check_not_clipped_late
 from polyopt_torch import private
 
 # The call stack
 
 
-def is_unflattening_state_dict() -> bool:
-    """Whether the caller's caller is rebuilding a flattened distributed state dict."""
+def reading_function() -> str:
+    """Return the name of the function that is reading the property which calls this."""
     if torch.compiler.is_compiling():  # Dynamo cannot trace a look at the stack.
-        return False
-    return private.get_frame(2).f_code.co_name == private.UNFLATTEN_FUNCTION
+        return ""
+    return private.get_frame(2).f_code.co_name
+
+
+def refuse_replacement(optimizer: torch.optim.Optimizer, reader: str) -> None:
+    """Raise if the function that reads an optimizer's groups is going to drop the optimizer."""
+    if reader == private.ACCELERATE_REPLACER:
+        raise ValueError(
+            f"With CPU offload, Accelerate would replace this {type(optimizer).__name__} with an "
+            "optimizer of DeepSpeed's that keeps only its lr and weight_decay. Set "
+            '"zero_force_ds_cpu_optimizer": false in DeepSpeed\'s configuration.'
+        )
+    if reader == private.DEEPSPEED_REPLACER and isinstance(optimizer, torch.optim.Adagrad):
+        raise ValueError(
+            "DeepSpeed's ZeRO would replace this Adagrad with torch's own, which has none of "
+            "polyopt's keywords. Use polyopt_torch.Optimizer(params, 'adagrad', ...) instead."
+        )
 
 
 def check_trainers_lr(optimizer: torch.optim.Optimizer) -> None:
@@ -31,15 +47,19 @@ def check_trainers_lr(optimizer: torch.optim.Optimizer) -> None:
     It gives a class of the user's choice only the user's own keywords, so the default would apply.
     """
     for _, trainer in calling_objects(("transformers.trainer",)):
-        cls, keywords = getattr(trainer, "optimizer_cls_and_kwargs", None) or (None, {})
+        choice: Any = getattr(trainer, "optimizer_cls_and_kwargs", None) or (None, {})
+        cls, keywords = choice
         if cls is not type(optimizer) or "lr" in keywords or trainer.optimizer is not None:
             continue
         asked, default = trainer.args.learning_rate, optimizer.defaults["lr"]
-        if default is not None and asked not in (default, type(trainer.args).learning_rate):
+        # A rule that was built by hand may state its default, and the Trainer's be unused.
+        if isinstance(keywords.get("rule"), Rule) and asked == type(trainer.args).learning_rate:
+            continue
+        if default not in (None, asked):
             raise ValueError(
                 f"The Trainer has learning_rate={asked}, but does not pass it to {cls.__name__}, "
-                f"which would run at its default of {default}. Add 'lr': args.learning_rate to the "
-                "dictionary in optimizer_cls_and_kwargs."
+                f"which would run at its default of {default}. Add 'lr': args.learning_rate, or "
+                "the one that you want, to the dictionary in optimizer_cls_and_kwargs."
             )
 
 

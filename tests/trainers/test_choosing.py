@@ -219,6 +219,7 @@ def test_accelerate(choice):
     [
         (polyopt_torch.Lion, {}),
         (polyopt_torch.AdamW, {"state_dtype": "int8"}),
+        (polyopt_torch.Optimizer, {"rule": "lion"}),
         (polyopt_torch.Optimizer, {"rule": polyopt.Lion()}),
     ],
 )
@@ -232,4 +233,9 @@ def test_the_trainers_learning_rate_is_never_passed_over(cls, keywords, tmp_path
     with pytest.raises(ValueError, match="learning_rate=3e-06, but does not pass it"):
         build(3e-6)
     assert build(3e-6, lr=3e-6) == 3e-6
-    assert build(transformers.TrainingArguments.learning_rate) in (1e-4, 1e-3)
+    usual = transformers.TrainingArguments.learning_rate  # Many scripts choose this very value.
+    if isinstance(keywords.get("rule"), polyopt.Rule):
+        assert build(usual) == 1e-4
+    else:
+        with pytest.raises(ValueError, match="learning_rate=5e-05, but does not pass it"):
+            build(usual)

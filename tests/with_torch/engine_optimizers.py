@@ -1,6 +1,7 @@
 """The optimizers that are tried under the sharding engines. Each is made from groups."""
 
 import dataclasses
+import functools
 
 import torch
 
@@ -49,6 +50,11 @@ torch.serialization.add_safe_globals([ByLargestRows])  # ZeroRedundancyOptimizer
 def general(rule, **settings):
     """Like a trainer, keep vectors in a group of their own."""
     return lambda groups: polyopt_torch.Optimizer(groups, rule, **settings)
+
+
+def chosen(cls, **keywords):
+    """ZeroRedundancyOptimizer takes the class and the keywords apart again."""
+    return functools.partial(cls, **keywords)
 
 
 def muon(**settings):
@@ -107,6 +113,11 @@ OPTIMIZERS = {
     "AdamW drop-in": lambda groups: polyopt_torch.AdamW(groups, lr=0.01),
     "clipped drop-in": clipped_drop_in,
     "Adafactor drop-in": lambda groups: polyopt_torch.Adafactor(groups, lr=0.05),
+    "int8 drop-in": chosen(polyopt_torch.AdamW, lr=0.01, eps=1e-4, state_dtype="int8", seed=3),
+    "masters drop-in": chosen(
+        polyopt_torch.SGD, lr=0.1, momentum=0.9, master_weights=True, max_grad_norm=0.05
+    ),
+    "Lamb class": chosen(polyopt_torch.Lamb, lr=0.02, betas=(0.8, 0.9), max_grad_norm=0.05),
     "Muon": muon(),
     "clipped Muon": muon(max_grad_norm=0.05),
     "int8 Muon": muon(state_dtype="int8"),

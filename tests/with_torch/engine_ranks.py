@@ -16,9 +16,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from engine_optimizers import ADAMW, OPTIMIZERS, chain, clipped_drop_in, general
-from engines import ENGINES, HALFWAY, STEPS, import_deepspeed
+from engine_optimizers import ADAMW, OPTIMIZERS, chain, chosen, clipped_drop_in, general
+from engines import ENGINES, HALFWAY, OFFLOAD, STEPS, Alone, import_deepspeed, network
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
@@ -243,7 +244,53 @@ def pieces_out_of_int8(folder):
     return refusal_of(lambda: own.train([2]), own.weights)
 
 
+def refusal_to_build(build):
+    model = network()
+    return refusal_of(
+        lambda: build(model), lambda: [x.detach().clone() for x in model.parameters()]
+    )
+
+
+def adagrad_under_zero(folder):
+    make = chosen(polyopt_torch.Adagrad, max_grad_norm=0.05)
+    own = ENGINES["ZeRO 2"].__new__(ENGINES["ZeRO 2"])
+    own.model, own.shapes = network(), None
+    return refusal_of(lambda: own.start(make), lambda: Alone.weights(own))
+
+
+def offloaded_by_accelerate(folder):
+    import accelerate
+
+    import_deepspeed()
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2} | OFFLOAD}
+    plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config)
+    prepare = accelerate.Accelerator(deepspeed_plugin=plugin).prepare
+    return refusal_to_build(lambda model: prepare(model, polyopt_torch.Lion(model.parameters())))
+
+
+def muon_under_redundancy(folder):
+    cls = polyopt_torch.MuonWithAdamW
+    return refusal_to_build(lambda model: ZeroRedundancyOptimizer(model.parameters(), cls, lr=0.01))
+
+
+def muon_groups_under_redundancy(folder):
+    runs = []
+    for build in (ZeroRedundancyOptimizer, lambda groups, cls, **more: cls(groups, **more)):
+        run = Alone(OPTIMIZERS["Muon"], folder)
+        groups, start = polyopt_torch.muon_groups(run.model), run.weights()
+        run.optimizer = build(groups, polyopt_torch.Optimizer, rule="muon", lr=0.02)
+        run.first_lrs = [0.02] * len(groups)
+        run.train(range(HALFWAY))
+        runs.append(run.weights())
+    return {"weights": gap(*runs, start)}
+
+
 OTHERS = {
+    "replaced Adagrad": adagrad_under_zero,
+    "replaced for offload": offloaded_by_accelerate,
+    "divided groups": muon_under_redundancy,
+    "muon_groups": muon_groups_under_redundancy,
     "pieces into int8": pieces_into_int8,
     "pieces out of int8": pieces_out_of_int8,
     "shards out of int8": shards_out_of_int8,

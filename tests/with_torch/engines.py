@@ -1,6 +1,7 @@
 """One small model, trained, saved and loaded by one process and under each sharding engine."""
 
 import contextlib
+import functools
 import sys
 
 import torch
@@ -290,6 +291,9 @@ class Fsdp1Flat(Fsdp1):
 
 class Redundancy(Alone):
     def start(self, make):
+        if isinstance(make, functools.partial):
+            self.optimizer = ZeroRedundancyOptimizer(self.groups(), make.func, **make.keywords)
+            return
         given = make(self.groups())
         groups = [{"params": x["params"], "rule": x["rule"]} for x in given.param_groups]
         arguments = {"rule": groups[0]["rule"], "max_grad_norm": given.max_grad_norm}

@@ -109,6 +109,15 @@ def test_a_users_rule_becomes_a_class_that_pickles():
     assert weight.tolist() == [-1, -1]
 
 
+def test_the_class_of_a_rule_whose_name_is_a_drop_ins_pickles():
+    cls = polyopt_torch.optimizer_class(polyopt.AdamW)
+    assert type(pickle.loads(pickle.dumps(cls(build_model().parameters())))) is cls
+
+
+def test_a_drop_in_has_no_groups_before_its_constructor():
+    assert not hasattr(polyopt_torch.AdamW.__new__(polyopt_torch.AdamW), "param_groups")
+
+
 def test_the_stub_is_current():
     constructors.check_stub_is_current("torch")
 

@@ -33,11 +33,11 @@ CASES = {
     "FSDP1 thawed": ["Lamb", "Muon"],
     "FSDP1 flat": SOME_RULES,
     "FSDP2": EVERY_RULE,
-    "FSDP2 in bfloat16": ["Muon", "int8"],
+    "FSDP2 in bfloat16": ["Muon", "int8", "int8 drop-in", "masters drop-in"],
     "FSDP2 offloaded": ["SOAP", "Adafactor drop-in"],
     "columns": [*SOME_RULES, "Adafactor drop-in", "int8 foreach"],
     "columns in bfloat16": ["int8 Muon", "bfloat16 state", "bfloat16 state foreach"],
-    "ZeroRedundancyOptimizer": OVER_STAGES,
+    "ZeroRedundancyOptimizer": [*OVER_STAGES, "masters drop-in", "Lamb class"],
     "pipelining": OVER_STAGES,
     "by hand": OVER_STAGES,
     "HSDP": ["clipped Muon", "int8", "cautious"],
@@ -176,6 +176,21 @@ def test_the_update_norm_and_the_step_size_are_those_of_one_process(outcomes, en
         assert found["weights"] < 2e-5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "name"), [("ZeroRedundancyOptimizer", "int8 drop-in")])
+def test_a_rank_that_numbers_its_own_parameters_only_draws_other_bits(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["weights"] < 0.03  # That leaves room for int8's own error.
+        assert found["resumed"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "name"), [("ZeroRedundancyOptimizer", "muon_groups")])
+def test_groups_that_were_divided_beforehand_are_stepped_as_by_one_process(outcomes, engine, name):
+    for found in outcomes[engine, name]:
+        assert found["weights"] < 2e-5
+
+
 CHAINS = [("ZeRO 2", "chain in stage 2"), ("ZeRO 3", "chain in stage 3")]
 
 
@@ -200,6 +215,9 @@ REFUSALS = {
     ("ZeRO 3", "measured chain"): "track_update_norm needs all the weights",
     ("pipelining", "stages apart"): "only some of this rank's pipeline stages",
     ("ZeRO 1", "pipeline"): "Set gradient_clipping in DeepSpeed's configuration",
+    ("ZeRO 2", "replaced Adagrad"): "would replace this Adagrad",
+    ("Accelerate", "replaced for offload"): "would replace this Lion",
+    ("ZeroRedundancyOptimizer", "divided groups"): "Give it muon_groups(model)",
     ("FSDP1", "export"): "Save the engine's own checkpoint",
 }
 
