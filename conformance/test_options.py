@@ -58,6 +58,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(("cls", "option", "change"), ROWS)
 def test_changing_it_breaks_a_case(cls, option, change, lab):
     for case in (each for each in CASES if same_algorithm(type(each.rule), cls)):

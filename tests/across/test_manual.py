@@ -67,6 +67,7 @@ def test_the_api_reference_builds_and_has_every_public_name(tmp_path):
         assert {f"{module}.{name}" for name in names} - anchors == set()
 
 
+@pytest.mark.slow(keep=3)
 @pytest.mark.parametrize(
     "page",
     [x for x in PAGES if blocks(x, "python") and x.stem not in OWN_TESTS],

@@ -95,12 +95,14 @@ ARRANGEMENTS = {
 }
 
 
+@pytest.mark.slow(keep=3)
 @every_case
 def test_no_more_operations_than_the_native_class(name, options):
     ours, native = (cost(each, name, list, options) for each in (polyopt_paddle, paddle.optimizer))
     assert 0 < ours[0] <= native[0]
 
 
+@pytest.mark.slow(keep=4)
 @every_class
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
 def test_no_more_operations_at_a_constant_lr(name, arrange):

@@ -244,7 +244,7 @@ def test_settings_that_a_group_would_ignore_are_refused():
     params = list(network().parameters())
     with pytest.raises(ValueError, match="argument of the whole optimizer"):
         polyopt_torch.Optimizer([{"params": params, "rounding": "stochastic"}], polyopt.SGD())
-    with pytest.raises(ValueError, match=r"Use polyopt_torch\.Optimizer"):
+    with pytest.raises(ValueError, match="Pass state_dtype to its constructor"):
         polyopt_torch.AdamW([{"params": params, "state_dtype": "int8"}])
 
 

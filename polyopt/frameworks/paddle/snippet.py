@@ -96,8 +96,8 @@ def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) ->
         "    assert params[key].shape == weights[key].shape, key",
         "    params[key].name = name",
         "missing, _ = model.set_state_dict(weights)",
-        "assert all('.cell' in f'.{key}' for key in missing), missing  # An RNN lists its weights "
-        "twice.",
+        "# Nothing may be missing, except the second names that Paddle gives an RNN's weights.",
+        "assert all('.cell' in f'.{key}' for key in missing), missing",
     ]
     if optimizer is None:
         return lines
@@ -126,7 +126,7 @@ def resume_code(optimizer: OptimizerState | None, weights: Path, state: Path) ->
         arguments["learning_rate"] = Code(f"scheduler or {literal(arguments['learning_rate'])}")
     return [
         *lines,
-        "paddle.utils.unique_name.switch()  # Its keys end in _0, as in a new process.",
+        "paddle.utils.unique_name.switch()  # Restart Paddle's counter, to match the saved keys.",
         f"optimizer = {call(made.constructor, arguments)}",
         "optimizer.set_state_dict(state)",
     ]
