@@ -4,16 +4,17 @@ BIN := .venv/bin
 SUITES := across with_torch with_mindspore trainers with_paddle with_jax cuda triton_engine core formats
 FRAMEWORKS := torch paddle mindspore
 QUICK ?= --quick
+MARKS ?= not integration
 BASE ?= HEAD
 # Two suites run at once, so idle threads must not spin.
 PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q \
-	--require-all $(QUICK)
+	--require-all $(QUICK) -m "$(MARKS)"
 TRAINERS := paddlenlp paddleformers mindformers timm verl torchtitan
 # The suites start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-faults test-wheel docs lint benchmark test-oldest test-conformance $(SUITES:%=test-%)
-.PHONY: test-round-trip test-triton-ascend test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
+.PHONY: test-integration test-round-trip test-triton-ascend test-mindspore-compiler test-hashes test-real-trainers test-oldest-frameworks $(FRAMEWORKS:%=test-oldest-%)
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/relay.py
@@ -21,8 +22,12 @@ demo: .venv/installed-demo
 test: .venv/installed-dev
 	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-conformance $(SUITES:%=test-%)
 
+test-integration: .venv/installed-dev
+	@$(MAKE) --no-print-directory --keep-going --jobs=2 MARKS=integration \
+		test-with_torch test-trainers test-across test-with_paddle
+
 test-all:
-	@$(MAKE) --no-print-directory test QUICK=
+	@$(MAKE) --no-print-directory test QUICK= MARKS=
 	$(BIN)/python -m conformance.pages --check
 
 $(SUITES:%=test-%): test-%: .venv/installed-dev

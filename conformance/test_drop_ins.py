@@ -127,6 +127,7 @@ def _check_mindspore(runs, ours):
     return assert_within(runs.gaps(ours, native), TOLERANCE, limits)
 
 
+@pytest.mark.slow(keep=2)
 @table(SETTINGS["mindspore"], "float32")
 def test_mindspore(runs, dtype, record_property):
     record_property("gap", _check_mindspore(runs, runs.ours(dtype)))

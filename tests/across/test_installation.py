@@ -30,6 +30,7 @@ def git_url(folder):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 @pytest.mark.slow(keep=2)
+@pytest.mark.integration
 def test_an_installed_copy_runs_the_relay(tmp_path, source):
     site = tmp_path / "site"
     options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]

@@ -18,6 +18,8 @@ from command_line import diff, verify
 from command_line import polyopt as command
 from polyopt import CheckpointError
 
+pytestmark = pytest.mark.integration
+
 TOLERANCE = 2e-5  # of the distance moved
 QUICK = ("stage 1", "stage 2", "stage 3", "bfloat16 3")
 REFUSED = {"elastic": "elastic_checkpoint", "Adafactor": "Adafactor needs whole tensors"}

@@ -23,6 +23,7 @@ from sharded_jobs import LIMIT, VERL_MODELS, VERL_SCHEDULE, assert_goes_on, asse
 from trainer_jobs import BATCH, JOBS, RECIPE, examples
 
 pytestmark = [
+    pytest.mark.integration,
     pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step"),
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]

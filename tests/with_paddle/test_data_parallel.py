@@ -6,6 +6,8 @@ import pytest
 from paddle_ranks import run_ranks
 from paddle_runs import Net, assert_follows, assert_identical
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):

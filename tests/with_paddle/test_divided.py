@@ -8,7 +8,7 @@ import pytest
 from paddle_ranks import run_ranks
 from paddle_runs import since
 
-pytestmark = since("3.3", "what lets these engines run on a CPU")
+pytestmark = [pytest.mark.integration, since("3.3", "what lets these engines run on a CPU")]
 
 ALL = list(divided_rank.OPTIMIZERS)
 # Where tensors are whole, only sums over the model and the saving of state can go wrong.

@@ -12,6 +12,8 @@ from two_ranks import HALFWAY, OPTIMIZERS, STEPS, ZERO_ARGUMENTS, fit, network
 import polyopt
 import polyopt_torch
 
+pytestmark = pytest.mark.integration
+
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 needs_fsdp2 = pytest.mark.skipif(not two_ranks.HAS_FSDP2, reason="FSDP2 needs a GPU in this torch")
 

@@ -6,6 +6,8 @@ import torch
 from torch_runs import assert_same
 from two_ranks import HAS_FSDP2, launch
 
+pytestmark = pytest.mark.integration
+
 
 def outcomes(count, folder):
     launch(replica_ranks, count, folder)

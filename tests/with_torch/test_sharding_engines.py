@@ -12,6 +12,8 @@ import pytest
 from engine_optimizers import OPTIMIZERS
 from two_ranks import HAS_FSDP2
 
+pytestmark = pytest.mark.integration
+
 ON_FOUR_RANKS = ("HSDP", "rows and columns", "tensor parallel")
 IN_TRAINERS = ("Accelerate", "Trainer")
 EVERY_RULE = list(OPTIMIZERS)
