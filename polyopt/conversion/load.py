@@ -348,7 +348,7 @@ def load(path: StrPath, *more: StrPath, **options: Unpack[LoadOptions]) -> Check
         >>> model(torch.ones(3)).sum().backward()
         >>> optimizer.step()
         >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
-        >>> polyopt.load("run.pt")
+        >>> polyopt.load("run.pt", optimizer="torch.AdamW")
         <Checkpoint from 'torch': 2 tensors, ['AdamW'], step 1>
     """
     with needing_memory(f"loading {str(path)!r}"):

@@ -122,7 +122,8 @@ def convert(
         >>> model(torch.ones(3)).sum().backward()
         >>> optimizer.step()
         >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
-        >>> report = polyopt.convert(polyopt.load("run.pt"), "paddle", "for_paddle")
+        >>> checkpoint = polyopt.load("run.pt", optimizer="torch.AdamW")
+        >>> report = polyopt.convert(checkpoint, "paddle", "for_paddle")
         >>> report["verdict"], report["files"]
         ('equivalent', ['model.pdparams', 'optimizer.pdopt'])
     """

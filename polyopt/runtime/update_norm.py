@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from polyopt.model.arrays import Spec, working_dtype
+from polyopt.model.arrays import Spec, finfo, working_dtype
 from polyopt.model.groups import Work, stepped
 from polyopt.model.partition import Grid, Ranks
 from polyopt.model.state import ParamState
@@ -61,8 +61,10 @@ class WeightsBefore:
         if state.master is None:
             return own
         # As in the step, a value that was written to the parameter replaces its master weight.
-        rounded = self._converted(self._converted(state.master, stored), dtype)
-        return backend.xp.where(backend.operand(rounded) == own, backend.operand(state.master), own)
+        # Some libraries truncate when they cast, so any neighbour counts as the master's rounding.
+        xp, master, limits = backend.xp, backend.operand(state.master), finfo(stored)
+        spacing = float(limits.eps) * (xp.abs(own) + float(limits.smallest_normal))
+        return xp.where(xp.abs(master - own) <= spacing, master, own)
 
     def distance(self, ranks: Ranks | None) -> float:
         """Return the L2 norm of the change over the parts of all processes. Call it once."""

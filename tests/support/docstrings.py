@@ -61,9 +61,10 @@ def _described_by_bases(value):
     """An optimizer class may leave arguments to its native class or to the adapter's Optimizer."""
     names = set()
     for base in value.__mro__[1:] if inspect.isclass(value) else ():
-        if base.__module__.startswith("polyopt"):
+        is_stand_in = base.__name__ == f"{value.__name__}Arguments"  # An older torch has no Muon.
+        if base.__module__.startswith("polyopt") and not is_stand_in:
             names |= _entries(base) if base.__name__ == "Optimizer" else set()
-        elif base.__name__ == value.__name__:
+        elif base.__name__ == value.__name__ or is_stand_in:
             # MindSpore's classes hide their signatures, in which every argument is positional.
             own = inspect.signature(value).parameters.values()
             names |= {each.name for each in own if each.kind is not each.KEYWORD_ONLY}
