@@ -24,6 +24,8 @@ _FOR_EACH_PARAMETER = ("params", "param_names", "transposed")  # the keys of a g
 _ONLY_MUON = options_of(NorMuon()).keys() - {"lr", "weight_decay", "eps"}
 _ONLY_ADAMW = options_of(_ADAMW).keys() - _ONLY_MUON - {"lr", "weight_decay", "maximize"}
 _BLOCK = re.compile(r"(^|\.)\d+(?=\.[^.]+\.)")
+_IN_BLOCK = re.compile(r"((?:.*\.)?\d+)\.([^.]+\..+)")  # the innermost block, and the rest
+_ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _KERNEL = re.compile(r"(conv|kernel|filter)\w*(\.[^.]+)?$")
 _HEAD = re.compile(r"(^|[._])(heads?|classifiers?|score)\.(\d+\.)?weight$")
 # A table that is a plain parameter, or the first layer of a vision transformer.
@@ -41,8 +43,13 @@ def _is_hidden(weight: Weight) -> bool:
 
 
 def _unnamed_head(weights: Sequence[Weight]) -> Weight | None:
-    """Return the last matrix, unless it lies in one of several like blocks."""
+    """Return the last matrix, unless it lies in a transformer block or in a repeated one."""
     matrices = [each for each in weights if len(each.spec.shape) > 1]
+    # A pipeline stage may hold a single block, which is then known by its attention.
+    numbered = [_IN_BLOCK.fullmatch(each.names[0]) for each in matrices]
+    last = numbered[-1] if numbered else None
+    if last and any(x and x[1] == last[1] and _ATTENTION.search(x[2]) for x in numbered):
+        return None
     blocks = [(_BLOCK.sub(r"\1#", each.names[0]), each.spec.shape) for each in matrices]
     return matrices[-1] if matrices and Counter(blocks)[blocks[-1]] == 1 else None
 

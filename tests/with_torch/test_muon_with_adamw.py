@@ -112,3 +112,18 @@ def test_a_group_that_is_added_later_must_have_a_rule():
         optimizer.add_param_group({"params": model[0].parameters()})
     optimizer.add_param_group({"params": model[0].parameters(), "rule": "adamw"})
     assert [group.rule.name for group in optimizer.groups] == ["Muon", "AdamW", "AdamW"]
+
+
+def test_a_pipeline_stage_with_one_block_divides_it_as_the_whole_model_does():
+    def for_muon(module):
+        optimizer = MuonWithAdamW(module.parameters(), lr=1e-3, model=module)
+        groups = (each for each in optimizer.groups if each.rule.name == "Muon")
+        return {id(param) for group in groups for param in group.parameters}
+
+    blocks = [nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2)]
+    head = nn.Linear(8, 5)
+    stages = nn.Sequential(blocks[0]), nn.Sequential(blocks[1], head)
+    whole = for_muon(nn.Sequential(*blocks, head))
+    assert id(blocks[0].linear2.weight) in whole
+    assert id(head.weight) not in whole
+    assert for_muon(stages[0]) | for_muon(stages[1]) == whole
